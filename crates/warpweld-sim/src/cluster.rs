@@ -1,0 +1,195 @@
+//! A resident cluster: its threads, its blocks' shared memory and the places where threads meet.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::io;
+
+use corosensei::{Coroutine, Yielder};
+
+use crate::launch::WARP_SIZE;
+use crate::stack::{self, Stack};
+use crate::{Launch, thread};
+
+/// Fresh shared memory reads as NaN in every float format, so using it shows.
+const UNWRITTEN: u8 = 0xFF;
+
+pub(crate) type Body = Coroutine<(), (), (), Stack>;
+
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
+pub(crate) enum Status {
+    Ready,
+    AtBlockBarrier,
+    AtWarpInstruction,
+    AtClusterBarrier,
+    AwaitsPredecessor,
+    Polls,
+    Exited,
+}
+
+pub(crate) struct Thread {
+    /// Absent while the thread runs.
+    pub(crate) body: Option<Body>,
+    pub(crate) yielder: *const Yielder<(), ()>,
+    pub(crate) status: Status,
+    pub(crate) round_trips: u32,
+    /// The machine's count of changes when this thread last began to look at memory.
+    pub(crate) changes_seen: u64,
+    pub(crate) last_load: Option<u64>,
+    pub(crate) cluster_arrivals: u32,
+    pub(crate) released_dependents: bool,
+}
+
+/// A meeting of consecutive threads, to which each brings a word.
+pub(crate) struct Meeting {
+    arrived: usize,
+    brought: Vec<u32>,
+    /// The words of the last complete meeting. They stand until all its threads arrive again.
+    pub(crate) shared: Vec<u32>,
+}
+
+impl Meeting {
+    fn of(threads: u32) -> Self {
+        let words = vec![0; threads as usize];
+        Self { arrived: 0, brought: words.clone(), shared: words }
+    }
+
+    /// Returns whether this arrival was the last.
+    pub(crate) fn arrive(&mut self, seat: usize, word: u32) -> bool {
+        self.brought[seat] = word;
+        self.arrived = (self.arrived + 1) % self.brought.len();
+        if self.arrived == 0 {
+            std::mem::swap(&mut self.brought, &mut self.shared);
+        }
+        self.arrived == 0
+    }
+}
+
+pub(crate) struct Block {
+    pub(crate) shared: Vec<u8>,
+    pub(crate) barrier: Meeting,
+    pub(crate) live_threads: u32,
+}
+
+pub(crate) struct Cluster {
+    pub(crate) launch: Launch,
+    pub(crate) stream: u64,
+    pub(crate) grid: u64,
+    pub(crate) gpu: usize,
+    /// Its position among the grid's clusters.
+    pub(crate) index: u32,
+    pub(crate) threads: Vec<Thread>,
+    pub(crate) warps: Vec<Meeting>,
+    pub(crate) blocks: Vec<Block>,
+    /// Arrivals at the cluster barrier, over all its phases.
+    pub(crate) arrivals: u64,
+    pub(crate) ready: Vec<usize>,
+    pub(crate) polling: Vec<usize>,
+    /// The least `changes_seen` among the polling threads.
+    pub(crate) polled_at: u64,
+}
+
+impl Cluster {
+    pub(crate) fn new(launch: &Launch, stream: u64, grid: u64, gpu: usize) -> io::Result<Self> {
+        let size = launch.cluster_threads();
+        let new_thread = |stack| {
+            let body = launch.body.clone();
+            Thread {
+                body: Some(Body::with_stack(stack, move |yielder, ()| {
+                    thread::enter(yielder, body)
+                })),
+                yielder: std::ptr::null(),
+                status: Status::Ready,
+                round_trips: 0,
+                changes_seen: 0,
+                last_load: None,
+                cluster_arrivals: 0,
+                released_dependents: false,
+            }
+        };
+        let new_block = |_| Block {
+            shared: vec![UNWRITTEN; launch.shared_bytes as usize],
+            barrier: Meeting::of(launch.threads),
+            live_threads: launch.threads,
+        };
+        Ok(Self {
+            launch: launch.clone(),
+            stream,
+            grid,
+            gpu,
+            index: 0,
+            threads: stack::take(size as usize)?.into_iter().map(new_thread).collect(),
+            warps: (0..size / WARP_SIZE).map(|_| Meeting::of(WARP_SIZE)).collect(),
+            blocks: (0..launch.cluster).map(new_block).collect(),
+            arrivals: 0,
+            ready: (0..size as usize).collect(),
+            polling: Vec::new(),
+            polled_at: u64::MAX,
+        })
+    }
+
+    /// A thread's block within the cluster, and its index within that block.
+    pub(crate) fn place(&self, thread: usize) -> (usize, usize) {
+        let threads = self.launch.threads as usize;
+        (thread / threads, thread % threads)
+    }
+
+    pub(crate) fn finished(&self) -> bool {
+        self.blocks.iter().all(|block| block.live_threads == 0)
+    }
+
+    /// Readies those of `threads` that wait for `what`. All of them now depend on each other.
+    pub(crate) fn release(&mut self, threads: std::ops::Range<usize>, what: Status) {
+        let trips = self.threads[threads.clone()].iter().map(|thread| thread.round_trips).max();
+        for index in threads {
+            let thread = &mut self.threads[index];
+            thread.round_trips = trips.unwrap_or(0);
+            if thread.status == what {
+                thread.status = Status::Ready;
+                self.ready.push(index);
+            }
+        }
+    }
+
+    pub(crate) fn name_block(&self, block: usize) -> String {
+        let index = self.index * self.launch.cluster + block as u32;
+        format!("`{}` on GPU {}, block {index}", self.launch.name, self.gpu)
+    }
+
+    /// One line for each block that is still there, saying what its threads wait for.
+    pub(crate) fn waits(&self) -> impl Iterator<Item = String> {
+        let blocks = self.threads.chunks(self.launch.threads as usize).enumerate();
+        blocks.filter(|&(block, _)| self.blocks[block].live_threads > 0).map(|(block, threads)| {
+            let mut kinds = BTreeMap::new();
+            for (index, thread) in threads.iter().enumerate() {
+                kinds.entry(thread.status).or_insert((index, 0)).1 += 1;
+            }
+            let mut line = self.name_block(block) + ":";
+            for (status, (first, count)) in kinds {
+                let what = match (status, threads[first].last_load) {
+                    (Status::Ready, _) => "can run".into(),
+                    (Status::AtBlockBarrier, _) => "wait at the block barrier".into(),
+                    (Status::AtWarpInstruction, _) => "wait for the rest of their warp".into(),
+                    (Status::AtClusterBarrier, _) => "wait at the cluster barrier".into(),
+                    (Status::AwaitsPredecessor, _) => "wait for the kernel before".into(),
+                    (Status::Polls, Some(address)) => format!("poll {address:#x}"),
+                    (Status::Polls, None) => "poll shared memory or the clock".into(),
+                    (Status::Exited, _) => "have exited".into(),
+                };
+                let _ = write!(line, " {count} threads (first: {first}) {what};");
+            }
+            line
+        })
+    }
+}
+
+impl Drop for Cluster {
+    fn drop(&mut self) {
+        let bodies = self.threads.iter_mut().filter_map(|thread| thread.body.take());
+        stack::give_back(bodies.map(|mut body| {
+            // SAFETY: only a fault leaves a thread unfinished. Its stack holds a kernel's plain
+            // values and one `Arc`, which leaks; nothing refers into it.
+            unsafe { body.force_reset() };
+            body.into_stack()
+        }));
+    }
+}

@@ -1,0 +1,112 @@
+//! What a machine is built like, what it runs and what it counts.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+pub(crate) const WARP_SIZE: u32 = 32;
+const MAX_BLOCK: u32 = 1024;
+const MAX_CLUSTER: u32 = 8;
+
+/// The shape of a machine's GPUs, and its schedule.
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct Config {
+    /// Decides every choice of the scheduler.
+    pub seed: u64,
+    /// Multiprocessors per GPU.
+    pub multiprocessors: u32,
+    /// Threads that a multiprocessor holds at once. Other blocks wait for room.
+    pub threads_per_multiprocessor: u32,
+    /// How long every thread may poll in vain before that is reported as a deadlock.
+    pub patience: Duration,
+    /// How long queued work lies before it starts with nobody waiting for it. Work that is all
+    /// queued within this time runs the same way for the same seed.
+    pub start_delay: Duration,
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Self {
+            seed: 0,
+            multiprocessors: 4,
+            threads_per_multiprocessor: 1024,
+            patience: Duration::from_secs(600),
+            start_delay: Duration::from_millis(250),
+        }
+    }
+}
+
+impl Config {
+    pub(crate) fn resident_threads(&self) -> u32 {
+        self.multiprocessors.saturating_mul(self.threads_per_multiprocessor)
+    }
+}
+
+/// One run of a kernel over a one-dimensional grid.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct Launch {
+    /// The kernel's name, for reports.
+    pub name: &'static str,
+    /// What every thread runs.
+    pub body: Arc<dyn Fn() + Send + Sync>,
+    /// The architecture that the kernel believes it was compiled for: 80 for `sm_80`.
+    pub sm: u32,
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Threads in a block: whole warps.
+    pub threads: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// Shared memory per block.
+    pub shared_bytes: u32,
+    /// Whether it may start once the kernel before it has released its dependents.
+    pub dependent: bool,
+}
+
+impl Launch {
+    /// An `sm_90` launch with no clusters, shared memory or early start.
+    pub fn new(
+        name: &'static str,
+        blocks: u32,
+        threads: u32,
+        body: impl Fn() + Send + Sync + 'static,
+    ) -> Self {
+        let body = Arc::new(body);
+        Self { name, body, sm: 90, blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
+    }
+
+    pub(crate) fn cluster_threads(&self) -> u32 {
+        self.threads * self.cluster
+    }
+
+    /// Why a GPU of this shape would refuse the launch, if it would.
+    pub(crate) fn refusal(&self, config: &Config) -> Option<String> {
+        let Self { name, blocks, threads, cluster, sm, .. } = *self;
+        let reason = if !(1..=MAX_BLOCK).contains(&threads) || threads % WARP_SIZE != 0 {
+            format!("a block of {threads} threads is not 1 to 32 whole warps")
+        } else if blocks == 0 || !(1..=MAX_CLUSTER).contains(&cluster) || blocks % cluster != 0 {
+            format!("{blocks} blocks do not form clusters of {cluster}")
+        } else if sm < 90 && (cluster > 1 || self.dependent) {
+            format!("sm_{sm} has neither clusters nor dependent launch")
+        } else if self.cluster_threads() > config.resident_threads() {
+            format!("a cluster of {} threads does not fit on the GPU", self.cluster_threads())
+        } else {
+            return None;
+        };
+        Some(format!("cannot launch `{name}`: {reason}"))
+    }
+}
+
+/// What one GPU has sent over its links since it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Bytes stored into other GPUs' memory.
+    pub remote_bytes_written: u64,
+    /// Bytes loaded from other GPUs' memory.
+    pub remote_bytes_read: u64,
+    /// The longest chain of exchanges, each waiting on the last, that this GPU has seen the end of.
+    /// Seeing a peer's store is one, and so is a remote load. Chains end at a process's edge.
+    pub round_trips: u32,
+}

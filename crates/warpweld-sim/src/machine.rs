@@ -1,0 +1,237 @@
+//! The host's side of a machine: GPUs, streams and the queues that the worker drains.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
+use std::time::Instant;
+
+use crate::memory::{AddressSpace, Home, Region};
+use crate::{Allocation, Config, Fault, Launch, ShareHandle, Traffic, lock, worker};
+
+/// Set to the time at which a stream reaches it.
+pub type Timestamp = Arc<OnceLock<Instant>>;
+
+pub(crate) enum Command {
+    Run(Launch),
+    Record(Timestamp),
+}
+
+pub(crate) struct Queue {
+    pub(crate) gpu: usize,
+    pub(crate) commands: VecDeque<Command>,
+    /// Commands that are queued or running. A stream with none has no queue.
+    pub(crate) unfinished: usize,
+}
+
+/// Everything that host threads and the worker both touch.
+#[derive(Default)]
+pub(crate) struct Board {
+    pub(crate) queues: BTreeMap<u64, Queue>,
+    pub(crate) memory: Arc<AddressSpace>,
+    pub(crate) traffic: Vec<Traffic>,
+    pub(crate) fault: Option<Fault>,
+    /// Whether somebody waits for queued work, which starts it at once.
+    pub(crate) awaited: bool,
+    pub(crate) closed: bool,
+    streams_made: u64,
+}
+
+pub(crate) struct Shared {
+    pub(crate) config: Config,
+    pub(crate) board: Mutex<Board>,
+    pub(crate) work_queued: Condvar,
+    pub(crate) work_done: Condvar,
+}
+
+/// Ends the worker when the last handle to the machine goes.
+struct Owner(Arc<Shared>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        lock(&self.0.board).closed = true;
+        self.0.work_queued.notify_one();
+    }
+}
+
+/// Simulated GPUs with one address space and one scheduler. Clones are the same machine.
+#[derive(Clone)]
+pub struct Machine(Arc<Owner>);
+
+impl Machine {
+    /// A machine with no GPUs yet. It runs kernels on an operating-system thread of its own.
+    pub fn new(config: Config) -> io::Result<Self> {
+        let shared = Arc::new(Shared {
+            config,
+            board: Mutex::default(),
+            work_queued: Condvar::new(),
+            work_done: Condvar::new(),
+        });
+        let owner = Owner(Arc::clone(&shared));
+        std::thread::Builder::new()
+            .name("warpweld-sim".into())
+            .spawn(move || worker::run(&shared))?;
+        Ok(Self(Arc::new(owner)))
+    }
+
+    /// What it was made with.
+    pub fn config(&self) -> &Config {
+        &self.shared().config
+    }
+
+    /// Adds a GPU.
+    pub fn add_gpu(&self) -> Gpu {
+        let mut board = self.board();
+        board.traffic.push(Traffic::default());
+        Gpu { machine: self.clone(), index: board.traffic.len() - 1 }
+    }
+
+    fn shared(&self) -> &Shared {
+        &self.0.0
+    }
+
+    fn board(&self) -> MutexGuard<'_, Board> {
+        lock(&self.shared().board)
+    }
+
+    fn wait_while(&self, busy: impl Fn(&Board) -> bool) -> Result<(), Fault> {
+        let mut board = self.board();
+        while board.fault.is_none() && busy(&board) {
+            board.awaited = true;
+            self.shared().work_queued.notify_one();
+            board = self.shared().work_done.wait(board).unwrap_or_else(PoisonError::into_inner);
+        }
+        board.fault.clone().map_or(Ok(()), Err)
+    }
+}
+
+/// One GPU of a machine. Clones are the same GPU.
+#[derive(Clone)]
+pub struct Gpu {
+    machine: Machine,
+    index: usize,
+}
+
+impl Gpu {
+    /// The machine that it belongs to.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Memory on this GPU.
+    pub fn allocate(&self, bytes: usize) -> io::Result<Allocation> {
+        self.adopt(Region::private(bytes, Home::Gpu(self.index))?)
+    }
+
+    /// Memory on this GPU that other processes can import, and in which round trips are traced.
+    pub fn allocate_shareable(&self, bytes: usize) -> io::Result<Allocation> {
+        self.adopt(Region::shareable(bytes, Home::Gpu(self.index))?)
+    }
+
+    /// Host memory that kernels can reach.
+    pub fn allocate_host(&self, bytes: usize) -> io::Result<Allocation> {
+        self.adopt(Region::private(bytes, Home::Host)?)
+    }
+
+    /// Maps another machine's shareable memory, which must still be allocated.
+    pub fn import(&self, handle: ShareHandle) -> io::Result<Allocation> {
+        self.adopt(Region::import(handle)?)
+    }
+
+    fn adopt(&self, region: Region) -> io::Result<Allocation> {
+        let region = Arc::new(region);
+        let address =
+            Arc::make_mut(&mut self.machine.board().memory).insert(Arc::clone(&region))?;
+        Ok(Allocation { gpu: self.clone(), region, address })
+    }
+
+    pub(crate) fn free(&self, address: u64) {
+        // After a fault nothing runs, so the memory is just as free to go.
+        let _ = self.synchronize();
+        Arc::make_mut(&mut self.machine.board().memory).remove(address);
+    }
+
+    /// Copies `data` to device memory now, whatever is queued.
+    pub fn write(&self, address: u64, data: &[u8]) -> io::Result<()> {
+        // SAFETY: `with_span` checked the range, and host slices never lie in device memory.
+        self.with_span(address, data.len(), |to| unsafe { to.copy_from(data.as_ptr(), data.len()) })
+    }
+
+    /// Copies device memory into `data` now, whatever is queued.
+    pub fn read(&self, address: u64, data: &mut [u8]) -> io::Result<()> {
+        let len = data.len();
+        // SAFETY: as in `write`.
+        self.with_span(address, len, |from| unsafe { from.copy_to(data.as_mut_ptr(), len) })
+    }
+
+    fn with_span(&self, address: u64, bytes: usize, copy: impl FnOnce(*mut u8)) -> io::Result<()> {
+        let memory = Arc::clone(&self.machine.board().memory);
+        let span = memory.find(address).and_then(|(region, offset)| region.span(offset, bytes));
+        span.map(copy).map_err(|why| io::Error::other(format!("{address:#x} is {why}")))
+    }
+
+    /// A new stream.
+    pub fn stream(&self) -> Stream {
+        let mut board = self.machine.board();
+        board.streams_made += 1;
+        Stream { gpu: self.clone(), id: board.streams_made }
+    }
+
+    /// Waits for all streams of this GPU.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        self.machine.wait_while(|board| board.queues.values().any(|queue| queue.gpu == self.index))
+    }
+
+    /// The link traffic of the kernels that have finished.
+    pub fn traffic(&self) -> Traffic {
+        self.machine.board().traffic[self.index]
+    }
+}
+
+/// A queue of work that runs in order.
+pub struct Stream {
+    gpu: Gpu,
+    id: u64,
+}
+
+impl Stream {
+    /// A number that no other stream of the machine has had.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Queues a kernel.
+    pub fn launch(&self, launch: Launch) -> Result<(), Fault> {
+        let config = self.gpu.machine.config();
+        match launch.refusal(config) {
+            Some(report) => Err(Fault { report, seed: config.seed }),
+            None => self.push(Command::Run(launch)),
+        }
+    }
+
+    /// Queues the taking of a time.
+    pub fn record(&self) -> Result<Timestamp, Fault> {
+        let timestamp = Timestamp::default();
+        self.push(Command::Record(Arc::clone(&timestamp)))?;
+        Ok(timestamp)
+    }
+
+    /// Waits for everything queued here.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        self.gpu.machine.wait_while(|board| board.queues.contains_key(&self.id))
+    }
+
+    fn push(&self, command: Command) -> Result<(), Fault> {
+        let mut board = self.gpu.machine.board();
+        if let Some(fault) = &board.fault {
+            return Err(fault.clone());
+        }
+        if board.queues.is_empty() {
+            self.gpu.machine.shared().work_queued.notify_one();
+        }
+        let empty = Queue { gpu: self.gpu.index, commands: VecDeque::new(), unfinished: 0 };
+        let queue = board.queues.entry(self.id).or_insert(empty);
+        queue.commands.push_back(command);
+        queue.unfinished += 1;
+        Ok(())
+    }
+}

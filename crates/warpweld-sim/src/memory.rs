@@ -1,0 +1,164 @@
+//! Device memory. An address is an allocation's number and an offset, so a stray pointer never
+//! lands in a neighbour, and numbers are not reused, so a stale one never lands anywhere.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
+
+use rustix::fs::{MemfdFlags, memfd_create};
+use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::machine::Gpu;
+
+const OFFSET_BITS: u32 = 38;
+const NUMBERS: u32 = 1 << (u64::BITS - OFFSET_BITS);
+
+/// Names shareable memory to another process of the same user on the same host.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ShareHandle {
+    /// The owning process.
+    pub pid: u32,
+    /// The descriptor of the memory in that process.
+    pub fd: u32,
+}
+
+/// Who pays no link traffic for touching a region.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Home {
+    Gpu(usize),
+    Host,
+    OtherProcess,
+}
+
+pub(crate) struct Region {
+    start: NonNull<u8>,
+    len: usize,
+    file: Option<File>,
+    pub(crate) home: Home,
+    /// Per 8 bytes of shareable memory, the round trips that its last writer had behind it.
+    trips: OnceLock<Box<[AtomicU32]>>,
+}
+
+// SAFETY: the mapping belongs to no thread, and is only reached through raw pointers.
+unsafe impl Send for Region {}
+// SAFETY: as above.
+unsafe impl Sync for Region {}
+
+impl Region {
+    pub(crate) fn private(len: usize, home: Home) -> io::Result<Self> {
+        Self::map(len, None, home)
+    }
+
+    pub(crate) fn shareable(len: usize, home: Home) -> io::Result<Self> {
+        let file = File::from(memfd_create("warpweld-sim", MemfdFlags::CLOEXEC)?);
+        file.set_len(len as u64)?;
+        Self::map(len, Some(file), home)
+    }
+
+    pub(crate) fn import(ShareHandle { pid, fd }: ShareHandle) -> io::Result<Self> {
+        let file = File::options().read(true).write(true).open(format!("/proc/{pid}/fd/{fd}"))?;
+        Self::map(file.metadata()?.len() as usize, Some(file), Home::OtherProcess)
+    }
+
+    fn map(len: usize, file: Option<File>, home: Home) -> io::Result<Self> {
+        if len >> OFFSET_BITS != 0 {
+            return Err(io::ErrorKind::OutOfMemory.into());
+        }
+        let (anywhere, access) = (ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
+        // SAFETY: a fresh mapping at an address of the kernel's choice disturbs nothing.
+        let start = unsafe {
+            match &file {
+                Some(file) => mmap(anywhere, len.max(1), access, MapFlags::SHARED, file, 0),
+                None => rustix::mm::mmap_anonymous(anywhere, len.max(1), access, MapFlags::PRIVATE),
+            }
+        }?;
+        let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
+        Ok(Self { start, len, file, home, trips: OnceLock::new() })
+    }
+
+    /// The host's pointer to `bytes` bytes at `offset`, if they lie inside.
+    pub(crate) fn span(&self, offset: usize, bytes: usize) -> Result<*mut u8, String> {
+        if offset.checked_add(bytes).is_none_or(|end| end > self.len) {
+            return Err(format!(
+                "out of bounds: offset {offset} of a {}-byte allocation",
+                self.len
+            ));
+        }
+        Ok(self.start.as_ptr().wrapping_add(offset))
+    }
+
+    pub(crate) fn trips(&self, offset: usize) -> Option<&AtomicU32> {
+        self.file.as_ref()?;
+        let zeros = || (0..self.len.div_ceil(8)).map(|_| AtomicU32::new(0)).collect();
+        self.trips.get_or_init(zeros).get(offset / 8)
+    }
+}
+
+impl Drop for Region {
+    fn drop(&mut self) {
+        // SAFETY: this is the mapping that `map` made, and no pointer into it outlives the region.
+        let _ = unsafe { munmap(self.start.as_ptr().cast(), self.len.max(1)) };
+    }
+}
+
+/// A machine's live allocations.
+#[derive(Clone, Default)]
+pub(crate) struct AddressSpace(BTreeMap<u64, Arc<Region>>);
+
+impl AddressSpace {
+    pub(crate) fn insert(&mut self, region: Arc<Region>) -> io::Result<u64> {
+        // Process-wide, so that one machine's pointer means nothing on another.
+        static NEXT: AtomicU32 = AtomicU32::new(1);
+        let next = |number| (number < NUMBERS).then_some(number + 1);
+        let number = NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next);
+        let number = u64::from(number.map_err(|_| io::ErrorKind::OutOfMemory)?);
+        self.0.insert(number, region);
+        Ok(number << OFFSET_BITS)
+    }
+
+    pub(crate) fn remove(&mut self, address: u64) {
+        self.0.remove(&(address >> OFFSET_BITS));
+    }
+
+    pub(crate) fn find(&self, address: u64) -> Result<(&Arc<Region>, usize), String> {
+        let region = self.0.get(&(address >> OFFSET_BITS)).ok_or("in no live allocation")?;
+        Ok((region, (address & ((1 << OFFSET_BITS) - 1)) as usize))
+    }
+}
+
+/// Zero-filled memory that every GPU of a machine can reach.
+///
+/// As on a GPU, dropping it first waits for the work queued on its GPU.
+pub struct Allocation {
+    pub(crate) gpu: Gpu,
+    pub(crate) region: Arc<Region>,
+    pub(crate) address: u64,
+}
+
+impl Allocation {
+    /// The device address of the first byte.
+    pub fn address(&self) -> u64 {
+        self.address
+    }
+
+    /// The host's view of the same bytes. Kernels reach them with atomic accesses.
+    pub fn host_pointer(&self) -> NonNull<u8> {
+        self.region.start
+    }
+
+    /// The name under which [`Gpu::import`] finds it, if it was allocated as shareable.
+    pub fn share(&self) -> Option<ShareHandle> {
+        let fd = self.region.file.as_ref()?.as_raw_fd() as u32;
+        Some(ShareHandle { pid: std::process::id(), fd })
+    }
+}
+
+impl Drop for Allocation {
+    fn drop(&mut self) {
+        self.gpu.free(self.address);
+    }
+}

@@ -1,0 +1,86 @@
+//! Waiting for other threads: warps, blocks, clusters and the kernel before.
+
+use super::{park, suspend, with_current};
+use crate::cluster::{Cluster, Meeting, Status};
+use crate::launch::WARP_SIZE;
+
+/// Waits for the whole warp, and lets `read` see every lane's word.
+pub fn warp_exchange<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
+    let size = |_: &Cluster| WARP_SIZE;
+    meet(Status::AtWarpInstruction, size, |cluster, warp| &mut cluster.warps[warp], word, read)
+}
+
+/// Waits for the whole block, and lets `read` see every thread's word.
+///
+/// Unlike a GPU, this does not excuse threads that have exited.
+pub fn block_barrier<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
+    let size = |cluster: &Cluster| cluster.launch.threads;
+    meet(Status::AtBlockBarrier, size, |cluster, at| &mut cluster.blocks[at].barrier, word, read)
+}
+
+fn meet<R>(
+    status: Status,
+    size: impl Fn(&Cluster) -> u32,
+    meeting: impl Fn(&mut Cluster, usize) -> &mut Meeting,
+    word: u32,
+    read: impl FnOnce(&[u32]) -> R,
+) -> R {
+    let number = with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        let size = size(cluster) as usize;
+        let number = thread / size;
+        cluster.threads[thread].status = status;
+        if meeting(cluster, number).arrive(thread % size, word) {
+            cluster.release(number * size..(number + 1) * size, status);
+        }
+        number
+    });
+    suspend();
+    with_current(|scheduler, index, _| {
+        read(&meeting(&mut scheduler.clusters[index], number).shared)
+    })
+}
+
+/// Arrives at the cluster barrier without waiting.
+pub fn cluster_arrive() {
+    with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        cluster.threads[thread].cluster_arrivals += 1;
+        cluster.arrivals += 1;
+        if cluster.arrivals.is_multiple_of(cluster.threads.len() as u64) {
+            cluster.release(0..cluster.threads.len(), Status::AtClusterBarrier);
+        }
+    });
+}
+
+/// Waits until every thread of the cluster has arrived as often as this one.
+pub fn cluster_wait() {
+    let waits = with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        let phases = cluster.arrivals / cluster.threads.len() as u64;
+        let thread = &mut cluster.threads[thread];
+        if phases < u64::from(thread.cluster_arrivals) {
+            thread.status = Status::AtClusterBarrier;
+        }
+        thread.status != Status::Ready
+    });
+    if waits {
+        suspend();
+    }
+}
+
+/// Gives this thread's consent for the stream's next kernel to start early.
+pub fn release_dependents() {
+    with_current(|scheduler, index, thread| scheduler.release_dependents(index, thread));
+}
+
+/// Waits until the stream's earlier kernels have finished.
+pub fn wait_for_predecessor() {
+    while with_current(|scheduler, index, _| scheduler.has_predecessor(index)) {
+        park(Status::AwaitsPredecessor);
+    }
+    with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        cluster.threads[thread].round_trips = scheduler.traffic[cluster.gpu].round_trips;
+    });
+}

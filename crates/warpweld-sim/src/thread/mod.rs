@@ -1,0 +1,131 @@
+//! What a simulated thread can do. Instruction models are written with these.
+//!
+//! # Panics
+//! Every function here panics when it is called from outside a simulated kernel.
+
+mod access;
+mod meet;
+
+pub use access::{load, shared, store, update};
+pub use meet::{
+    block_barrier, cluster_arrive, cluster_wait, release_dependents, wait_for_predecessor,
+    warp_exchange,
+};
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use corosensei::Yielder;
+
+use crate::cluster::Status;
+use crate::scheduler::Scheduler;
+use crate::worker;
+
+/// Where a thread stands in its launch.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct Position {
+    /// Its index in its block.
+    pub thread: u32,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Its block's index in the grid.
+    pub block: u32,
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// The architecture of the launch: 80 for `sm_80`.
+    pub sm: u32,
+}
+
+/// Where the running thread stands.
+pub fn position() -> Position {
+    with_current(|scheduler, index, thread| {
+        let cluster = &scheduler.clusters[index];
+        let (launch, (block, thread)) = (&cluster.launch, cluster.place(thread));
+        Position {
+            thread: thread as u32,
+            threads: launch.threads,
+            block: cluster.index * launch.cluster + block as u32,
+            blocks: launch.blocks,
+            cluster: launch.cluster,
+            sm: launch.sm,
+        }
+    })
+}
+
+/// The device clock: the time for which every thread of the machine has been waiting.
+pub fn clock() -> Duration {
+    with_current(|scheduler, _, _| scheduler.clock)
+}
+
+/// Ends one fruitless turn of a spin loop. Returns once memory or the clock may have changed.
+pub fn poll() {
+    park(Status::Polls);
+}
+
+/// Stops the machine with a report that names the running thread.
+#[cold]
+pub fn fault(what: std::fmt::Arguments<'_>) -> ! {
+    with_current(|scheduler, index, thread| {
+        let cluster = &scheduler.clusters[index];
+        let (block, thread) = cluster.place(thread);
+        scheduler.fault = Some(format!("{}, thread {thread}: {what}", cluster.name_block(block)));
+    });
+    loop {
+        suspend();
+    }
+}
+
+pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>) {
+    with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        cluster.threads[thread].yielder = yielder;
+        cluster.threads[thread].round_trips = scheduler.traffic[cluster.gpu].round_trips;
+    });
+    body();
+}
+
+#[inline]
+fn with_current<R>(action: impl FnOnce(&mut Scheduler, usize, usize) -> R) -> R {
+    worker::with(|scheduler| {
+        let (index, thread) = scheduler.current.expect("device code runs inside a kernel");
+        action(scheduler, index, thread)
+    })
+}
+
+/// Hands control to the scheduler. The caller has arranged to be made ready again.
+fn suspend() {
+    let yielder =
+        with_current(|scheduler, index, thread| scheduler.clusters[index].threads[thread].yielder);
+    // SAFETY: `enter` stored this thread's own yielder, which lives as long as its body runs.
+    unsafe { &*yielder }.suspend(());
+}
+
+/// Now and then lets other threads run first.
+fn maybe_yield() {
+    let yields = with_current(|scheduler, index, thread| {
+        let yields = scheduler.rng.u8(..) < 32;
+        if yields {
+            scheduler.clusters[index].ready.push(thread);
+        }
+        yields
+    });
+    if yields {
+        suspend();
+    }
+}
+
+fn park(status: Status) {
+    with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        cluster.threads[thread].status = status;
+        cluster.polled_at = cluster.polled_at.min(cluster.threads[thread].changes_seen);
+        cluster.polling.push(thread);
+    });
+    suspend();
+    with_current(|scheduler, index, thread| {
+        scheduler.clusters[index].threads[thread].changes_seen = scheduler.changes;
+    });
+}

@@ -1,0 +1,10 @@
+//! What the target can do. On a GPU these are constants, and the branch not taken is not emitted.
+
+/// Whether the target is `sm_90` or later: clusters, dependent launch, FP8 conversions.
+#[inline(always)]
+pub fn has_sm90() -> bool {
+    on! {
+        gpu => cfg!(target_feature = "sm_90"),
+        cpu => crate::sim::position().sm >= 90,
+    }
+}

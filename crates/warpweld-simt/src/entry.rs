@@ -1,0 +1,72 @@
+//! The table of a device crate's kernels. See [`entry_points!`](crate::entry_points).
+
+use core::marker::PhantomData;
+
+/// A kernel, as the builder, the host and the simulator see it.
+#[derive(Debug)]
+pub struct Entry {
+    /// Its PTX symbol.
+    pub name: &'static str,
+    /// Its position in its crate's `ENTRIES`.
+    pub index: usize,
+    /// The largest block. Registers are capped so that a multiprocessor holds this many threads.
+    pub max_threads: u32,
+    /// Runs one simulated thread, given the bytes of the parameter struct.
+    pub simulate: unsafe fn(&[u8]),
+}
+
+/// An [`Entry`] that remembers its parameter type.
+#[derive(Debug)]
+pub struct Kernel<P> {
+    /// The untyped description.
+    pub entry: Entry,
+    #[doc(hidden)]
+    pub params: PhantomData<fn(P)>,
+}
+
+/// Reads a parameter struct back from its bytes.
+#[doc(hidden)]
+pub fn read_params<P: bytemuck::Pod>(bytes: &[u8]) -> P {
+    bytemuck::pod_read_unaligned(bytes)
+}
+
+/// Declares a crate's kernels as `name(Params), max_threads N = function;`, where the function is
+/// an `unsafe fn(&Params)`.
+///
+/// On `nvptx64` each becomes a PTX entry, for which the crate needs `#![feature(abi_ptx)]`.
+/// Elsewhere each becomes a static [`Kernel`] of that name, and `ENTRIES` lists them all.
+#[macro_export]
+macro_rules! entry_points {
+    ($($name:ident($params:ty), max_threads $threads:literal = $body:expr;)*) => {
+        $(
+            #[cfg(target_arch = "nvptx64")]
+            #[unsafe(no_mangle)]
+            unsafe extern "ptx-kernel" fn $name(params: $params) {
+                // SAFETY: whoever launches a kernel meets its function's contract.
+                unsafe { $body(&params) }
+            }
+
+            #[cfg(not(target_arch = "nvptx64"))]
+            #[doc = concat!("Runs `", stringify!($body), "`.")]
+            #[allow(non_upper_case_globals)]
+            pub static $name: $crate::entry::Kernel<$params> = $crate::entry::Kernel {
+                entry: $crate::entry::Entry {
+                    name: stringify!($name),
+                    index: EntryIndex::$name as usize,
+                    max_threads: $threads,
+                    // SAFETY: whoever launches a kernel meets its function's contract.
+                    simulate: |bytes| unsafe { $body(&$crate::entry::read_params(bytes)) },
+                },
+                params: ::core::marker::PhantomData,
+            };
+        )*
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        #[allow(non_camel_case_types)]
+        enum EntryIndex { $($name),* }
+
+        /// Every kernel of this crate.
+        #[cfg(not(target_arch = "nvptx64"))]
+        pub static ENTRIES: &[&$crate::entry::Entry] = &[$(&$name.entry),*];
+    };
+}

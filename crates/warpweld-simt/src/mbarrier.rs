@@ -1,0 +1,125 @@
+//! Barriers in shared memory that count arrivals and bytes (`sm_90` and later).
+//!
+//! # Safety
+//! Every call needs `sm_90`, and a barrier that is 8 aligned bytes of shared memory. All but
+//! [`MBarrier::init`] need its initialisation to be visible.
+
+#[cfg(target_arch = "nvptx64")]
+use core::arch::asm;
+
+use crate::shared::SharedPtr;
+
+/// A phase ends when all expected threads have arrived and all expected bytes have landed.
+#[derive(Clone, Copy)]
+pub struct MBarrier(pub SharedPtr);
+
+impl MBarrier {
+    /// Starts phase 0 of a barrier that expects one arrival a phase. The next cluster barrier makes
+    /// it visible. PTX: `mbarrier.init` and `fence.mbarrier_init`.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn init(self) {
+        on! {
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                asm!("mbarrier.init.shared::cta.b64 [{}], 1;", "fence.mbarrier_init.release.cluster;",
+                    in(reg32) self.0.0, options(nostack))
+            },
+            cpu => crate::sim::shared(None, self.0.0, |state: &mut [u8; 8]| *state = [0; 8]),
+        }
+    }
+
+    /// Arrives, and makes the phase wait for `bytes` too. PTX: `mbarrier.arrive.expect_tx`.
+    ///
+    /// # Safety
+    /// See the [module](self). One thread calls this, once a phase.
+    #[inline(always)]
+    pub unsafe fn arrive_expecting(self, bytes: u32) {
+        on! {
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};",
+                    in(reg32) self.0.0, in(reg32) bytes, options(nostack))
+            },
+            cpu => _ = model::advance(None, self, true, bytes as i32),
+        }
+    }
+
+    /// Stores `value` at `to` in block `block` of the cluster, then counts 4 bytes on that block's
+    /// copy of this barrier. PTX: `mapa` and `st.async`.
+    ///
+    /// # Safety
+    /// See the [module](self). That block must wait for the bytes before it reads them or exits.
+    #[inline(always)]
+    pub unsafe fn send_f32(self, block: u32, to: SharedPtr, value: f32) {
+        on! {
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                asm!("mapa.shared::cluster.u32 {to}, {to}, {block};",
+                    "mapa.shared::cluster.u32 {barrier}, {barrier}, {block};",
+                    "st.async.weak.shared::cluster.mbarrier::complete_tx::bytes.f32 [{to}], {value}, [{barrier}];",
+                    to = inout(reg32) to.0 => _, barrier = inout(reg32) self.0.0 => _,
+                    block = in(reg32) block, value = in(reg32) value, options(nostack))
+            },
+            cpu => {
+                crate::sim::shared(Some(block), to.0, |bytes| *bytes = value.to_le_bytes());
+                model::advance(Some(block), self, false, -4);
+            },
+        }
+    }
+
+    /// Whether the latest phase of this parity has ended. If so, its bytes can be read.
+    /// PTX: `mbarrier.try_wait.parity.acquire.cluster`.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn try_wait(self, parity: u32) -> bool {
+        on! {
+            gpu => {
+                let ended: u32;
+                // SAFETY: the caller's duty.
+                unsafe {
+                    asm!("{{ .reg .pred p;",
+                        "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{1}], {2};",
+                        "selp.u32 {0}, 1, 0, p; }}",
+                        out(reg32) ended, in(reg32) self.0.0, in(reg32) parity, options(nostack));
+                }
+                ended != 0
+            },
+            cpu => model::advance(None, self, false, 0) != parity,
+        }
+    }
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+mod model {
+    use crate::sim;
+
+    /// Applies an arrival and a change of the awaited bytes. Returns the current phase's parity.
+    pub(super) fn advance(
+        block: Option<u32>,
+        at: super::MBarrier,
+        arrive: bool,
+        bytes: i32,
+    ) -> u32 {
+        let outcome = sim::shared(block, at.0.0, |state: &mut [u8; 8]| {
+            let [parity, arrived, _, _, awaited @ ..] = *state;
+            if parity > 1 {
+                return Err("is not initialised");
+            }
+            if arrive && arrived == 1 {
+                return Err("has had its arrival for this phase");
+            }
+            let (arrived, awaited) = (arrive || arrived == 1, i32::from_le_bytes(awaited) + bytes);
+            let ends = arrived && awaited == 0;
+            state[0] = parity ^ u8::from(ends);
+            state[1] = u8::from(arrived && !ends);
+            state[4..].copy_from_slice(&awaited.to_le_bytes());
+            Ok(u32::from(state[0]))
+        });
+        outcome.unwrap_or_else(|why| sim::fault(format_args!("the mbarrier at {} {why}", at.0.0)))
+    }
+}

@@ -1,0 +1,47 @@
+//! Exchanges between the 32 lanes of a warp. Blocks are whole warps, so all lanes take part.
+
+/// Lanes in a warp.
+pub const WARP_SIZE: u32 = 32;
+
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.shfl.sync.bfly.f32"]
+    fn shuffle_butterfly(mask: u32, value: f32, lane_mask: u32, clamp: u32) -> f32;
+    #[link_name = "llvm.nvvm.redux.sync.umax"]
+    fn reduce_max(value: u32, mask: u32) -> u32;
+}
+
+/// This thread's index in its warp.
+#[inline(always)]
+pub fn lane_id() -> u32 {
+    crate::thread::thread_idx_x() % WARP_SIZE
+}
+
+/// The `value` of lane `lane_id() ^ lane_mask`. PTX: `shfl.sync.bfly`.
+///
+/// # Safety
+/// Every lane of the warp must make this call, with a `lane_mask` below 32.
+#[inline(always)]
+pub unsafe fn warp_shuffle_xor(value: f32, lane_mask: u32) -> f32 {
+    on! {
+        // SAFETY: the caller brings the whole warp.
+        gpu => unsafe { shuffle_butterfly(u32::MAX, value, lane_mask, WARP_SIZE - 1) },
+        cpu => {
+            let partner = (lane_id() ^ lane_mask) as usize;
+            f32::from_bits(crate::sim::warp_exchange(value.to_bits(), |lanes| lanes[partner]))
+        },
+    }
+}
+
+/// The largest `value` in the warp. PTX: `redux.sync.max.u32`.
+///
+/// # Safety
+/// Every lane of the warp must make this call.
+#[inline(always)]
+pub unsafe fn warp_reduce_max(value: u32) -> u32 {
+    on! {
+        // SAFETY: the caller brings the whole warp.
+        gpu => unsafe { reduce_max(value, u32::MAX) },
+        cpu => crate::sim::warp_exchange(value, |lanes| lanes.iter().copied().fold(0, u32::max)),
+    }
+}
