@@ -1,0 +1,55 @@
+//! Asks `ptxas` what a module costs.
+
+use std::path::Path;
+use std::process::Command;
+
+use crate::{Error, Target, run};
+
+/// What a kernel needs for each thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Resources {
+    /// Registers.
+    pub registers: u32,
+    /// Bytes of stack frame.
+    pub stack_bytes: u32,
+    /// Bytes stored to local memory for lack of registers.
+    pub spill_bytes: u32,
+}
+
+/// Assembles a module of one kernel with the `ptxas` at that path.
+pub fn assemble(ptxas: &Path, target: Target, module: &str) -> Result<Resources, Error> {
+    let folder = tempfile::tempdir()?;
+    let source = folder.path().join("module.ptx");
+    std::fs::write(&source, module)?;
+    let mut command = Command::new(ptxas);
+    command.args(["--verbose", "--gpu-name", target.name, "--output-file"]);
+    parse(&run(command.arg(folder.path().join("module.cubin")).arg(source))?)
+}
+
+fn parse(report: &str) -> Result<Resources, Error> {
+    let number_before = |what: &str| {
+        let number = report.split_once(what).and_then(|(head, _)| head.split_whitespace().last());
+        let missing = || Error::Ptx(format!("ptxas did not report {what}: {report}"));
+        number.and_then(|number| number.parse().ok()).ok_or_else(missing)
+    };
+    Ok(Resources {
+        registers: number_before("registers")?,
+        stack_bytes: number_before("bytes stack frame")?,
+        spill_bytes: number_before("bytes spill stores")?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn reads_registers_stack_and_spills() {
+        let report = "    16 bytes stack frame, 12 bytes spill stores, 8 bytes spill loads\n\
+            ptxas info    : Used 64 registers, used 1 barriers";
+        let expected = Resources { registers: 64, stack_bytes: 16, spill_bytes: 12 };
+        assert_eq!(parse(report).unwrap(), expected);
+        assert!(parse("").is_err());
+    }
+}

@@ -1,0 +1,86 @@
+//! Drives cargo for the `nvptx64-nvidia-cuda` target.
+
+use std::env;
+use std::ffi::OsString;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Error, Target, run, split};
+
+/// Builds one package of a workspace for the GPU.
+#[derive(Clone, Debug)]
+pub struct Builder {
+    workspace: PathBuf,
+    package: String,
+    rust_source: Option<PathBuf>,
+}
+
+impl Builder {
+    /// For `package`, a `no_std` library of the workspace in that folder.
+    pub fn new(workspace: impl Into<PathBuf>, package: impl Into<String>) -> Self {
+        Self { workspace: workspace.into(), package: package.into(), rust_source: None }
+    }
+
+    /// Names the `library` folder of a `rust-src` to use if the toolchain has none of its own.
+    pub fn fallback_rust_source(mut self, library: impl Into<PathBuf>) -> Self {
+        self.rust_source = Some(library.into());
+        self
+    }
+
+    /// Returns one module for each of `kernels`, given as a name and the threads of its largest
+    /// block. The package must have exactly these kernels.
+    pub fn build(&self, target: Target, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
+        let output = self.target_dir().join(format!("{}.{}.ptx", self.package, target.name));
+        let mut emit = OsString::from("--emit=asm=");
+        emit.push(&output);
+        let mut cargo = self.cargo("rustc", target)?;
+        cargo.args(["--crate-type", "staticlib", "--"]).arg(emit);
+        // The default leaves large register arrays on the stack. Unrolling loops whose length is
+        // not known only makes modules slower to load.
+        cargo.args(["-Cllvm-args=-unroll-threshold=20000", "-Cllvm-args=-unroll-runtime=false"]);
+        run(&mut cargo)?;
+        split::into_modules(&std::fs::read_to_string(output)?, kernels)
+    }
+
+    /// Runs clippy on the code as the GPU sees it, with warnings as errors.
+    pub fn lint(&self, target: Target) -> Result<(), Error> {
+        run(self.cargo("clippy", target)?.args(["--", "-D", "warnings"])).map(drop)
+    }
+
+    fn target_dir(&self) -> PathBuf {
+        self.workspace.join("target").join("ptx")
+    }
+
+    fn cargo(&self, subcommand: &str, target: Target) -> Result<Command, Error> {
+        let flags = [
+            &format!("-Ctarget-cpu={}", target.name),
+            &format!("-Ctarget-feature=+ptx{}", target.ptx_version),
+            "-Zunstable-options",
+            "-Cpanic=immediate-abort",
+            // This pass would copy barriers into the branches that lead to them.
+            "-Zmir-enable-passes=-JumpThreading",
+        ];
+        let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
+        cargo
+            .current_dir(&self.workspace)
+            .args([subcommand, "--quiet", "--release", "--package", &self.package])
+            .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--target-dir"])
+            .arg(self.target_dir())
+            .env("RUSTC_BOOTSTRAP", "1")
+            .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
+            .env("CARGO_PROFILE_RELEASE_LTO", "fat")
+            .env("CARGO_PROFILE_RELEASE_CODEGEN_UNITS", "1");
+        if !self.toolchain_has_source()? {
+            let library = self.rust_source.as_ref().filter(|library| library.is_dir());
+            cargo.env("__CARGO_TESTS_ONLY_SRC_ROOT", library.ok_or(Error::NoRustSource)?);
+        }
+        Ok(cargo)
+    }
+
+    fn toolchain_has_source(&self) -> Result<bool, Error> {
+        let mut rustc = Command::new(env::var_os("RUSTC").unwrap_or("rustc".into()));
+        let sysroot = run(rustc.current_dir(&self.workspace).arg("--print=sysroot"))?;
+        let sysroot = Path::new(sysroot.lines().next().unwrap_or_default());
+        Ok(sysroot.join("lib/rustlib/src/rust/library").is_dir())
+    }
+}

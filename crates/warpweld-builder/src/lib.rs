@@ -1,0 +1,68 @@
+//! Compiles a crate of Rust kernels to PTX with rustc's own NVPTX back end.
+//!
+//! It needs the `rust-src` component, but no linker, nightly toolchain or CUDA toolkit. The result
+//! is one small module for each kernel, so that a driver compiles only what gets used.
+
+mod assemble;
+mod compile;
+mod split;
+
+pub use assemble::{Resources, assemble};
+pub use compile::Builder;
+
+use std::process::Command;
+
+/// A GPU architecture, with the lowest PTX version that has every instruction used on it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Target {
+    name: &'static str,
+    ptx_version: u32,
+}
+
+impl Target {
+    /// Ampere, and every later chip.
+    pub const SM_80: Self = Self { name: "sm_80", ptx_version: 70 };
+    /// Hopper, and every later chip. `st.async` sets the version.
+    pub const SM_90: Self = Self { name: "sm_90", ptx_version: 81 };
+
+    /// The name that `ptxas` knows it by.
+    pub fn name(self) -> &'static str {
+        self.name
+    }
+}
+
+/// Why a build failed.
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+pub enum Error {
+    /// The standard library's source is needed to build `core` for the GPU.
+    #[error("rust-src is not installed; run `rustup component add rust-src`")]
+    NoRustSource,
+    /// A program could not be started, or failed.
+    #[error("`{program}` failed: {output}")]
+    Program {
+        /// Its name.
+        program: String,
+        /// What it, or the system, said.
+        output: String,
+    },
+    /// The compiler's output cannot be cut into modules.
+    #[error("unusable PTX: {0}")]
+    Ptx(String),
+    /// A file could not be read or written.
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+}
+
+/// Runs a program to its end, and returns everything that it printed.
+fn run(command: &mut Command) -> Result<String, Error> {
+    let program = command.get_program().to_string_lossy().into_owned();
+    let (succeeded, output) = match command.output() {
+        Ok(done) => {
+            let printed = [done.stdout, done.stderr].concat();
+            (done.status.success(), String::from_utf8_lossy(&printed).into_owned())
+        }
+        Err(error) => (false, error.to_string()),
+    };
+    if succeeded { Ok(output) } else { Err(Error::Program { program, output }) }
+}

@@ -1,0 +1,68 @@
+//! Cuts a crate's PTX into one module for each kernel, and adds the launch bounds.
+
+use crate::Error;
+
+const ENTRY: &str = ".visible .entry ";
+
+pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
+    let mut text = String::new();
+    for line in ptx.lines().map(tidy).filter(|line| !line.is_empty()) {
+        if line.split_whitespace().any(|word| word == ".func") {
+            return Err(Error::Ptx(format!("a function was not inlined: {line}")));
+        }
+        text += &line;
+        text.push('\n');
+    }
+    let mut parts = text.split(ENTRY);
+    let header = parts.next().unwrap_or_default();
+    let entries: Vec<&str> = parts.collect();
+    if entries.len() != kernels.len() {
+        let (found, listed) = (entries.len(), kernels.len());
+        return Err(Error::Ptx(format!("it has {found} kernels, but {listed} were listed")));
+    }
+    let module = |&(name, threads): &(&str, u32)| {
+        let entry = entries.iter().find(|entry| entry.split('(').next() == Some(name));
+        let (signature, body) = entry
+            .and_then(|entry| entry.split_once("\n{\n"))
+            .ok_or_else(|| Error::Ptx(format!("it has no kernel `{name}`")))?;
+        Ok(format!("{header}{ENTRY}{signature}\n.maxntid {threads}\n.minnctapersm 1\n{{\n{body}"))
+    };
+    kernels.iter().map(module).collect()
+}
+
+/// Drops comments and padding, and the function's number from labels, so that adding one kernel
+/// leaves the others' text alone.
+fn tidy(line: &str) -> String {
+    let code = line.split("//").next().unwrap_or_default();
+    let code = code.split_whitespace().collect::<Vec<_>>().join(" ");
+    match code.split_once("$L__BB") {
+        Some((before, label)) => {
+            format!("{before}$L{}", label.trim_start_matches(|c: char| c.is_ascii_digit()))
+        }
+        None => code,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TWO_KERNELS: &str = "// banner\n.version 7.0\n\n.visible .entry a(\n\t.param .b8 p[8]\n)\n\
+        {\n\tbra \t$L__BB0_1; // why\n}\n.visible .entry ab(\n)\n{\n$L__BB12_3:\n\tret;\n}\n";
+
+    #[test]
+    fn each_kernel_gets_the_header_and_its_own_bounds() {
+        let modules = into_modules(TWO_KERNELS, &[("ab", 64), ("a", 32)]).unwrap();
+        let first = ".version 7.0\n.visible .entry ab(\n)\n.maxntid 64\n.minnctapersm 1\n{\n$L_3:\nret;\n}\n";
+        assert_eq!(modules[0], first);
+        assert!(modules[1].contains(".maxntid 32\n") && modules[1].contains("bra $L_1;\n"));
+    }
+
+    #[test]
+    fn a_wrong_list_or_a_call_is_refused() {
+        let error = |ptx, kernels| into_modules(ptx, kernels).unwrap_err().to_string();
+        assert!(error(TWO_KERNELS, &[("a", 32)]).contains("2 kernels, but 1"));
+        assert!(error(TWO_KERNELS, &[("a", 32), ("b", 32)]).contains("no kernel `b`"));
+        assert!(error(".func helper()\n", &[]).contains("not inlined"));
+    }
+}

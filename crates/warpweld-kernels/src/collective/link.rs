@@ -1,0 +1,138 @@
+//! What a kernel knows of its group, and the one way in which it waits for another rank.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::hint::{no_unroll, opaque};
+use warpweld_simt::thread;
+
+use super::workspace::{BLOCK_STATES, EXPIRIES, MAX_BLOCKS, PEERS};
+
+/// Peers whose addresses travel in the parameters, which saves the first store a load.
+pub const NEAR_PEERS: usize = 7;
+/// A healthy wait ends before it first looks at the clock.
+const POLLS_PER_CLOCK_READ: u32 = 32;
+
+/// One rank's view of its group.
+///
+/// Its `unsafe` methods need these addresses to be live, and the kernel before to have finished.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Link {
+    /// This rank's workspace.
+    pub local: DevPtr<u8>,
+    /// The first entries of the workspace's table of peers.
+    pub near: [DevPtr<u8>; NEAR_PEERS],
+    /// A word of host memory: 0, or one more than the rank that a wait expired on.
+    pub status: DevPtr<u32>,
+    /// How long one wait may last.
+    pub timeout_ns: u64,
+    /// This rank.
+    pub rank: u32,
+    /// Ranks in the group.
+    pub world: u32,
+}
+
+/// What earlier calls left for a block.
+#[derive(Clone, Copy)]
+pub(super) struct BlockState {
+    /// Which of its two slots the next one-shot uses.
+    pub slot: u32,
+    /// Whether a wait has expired. Such a rank sends nothing more, so that a late peer cannot take
+    /// one call's data for another's. It may change during a call: never let a barrier depend on it.
+    pub poisoned: bool,
+}
+
+impl Link {
+    #[inline(always)]
+    fn state_words(&self, block: u32) -> DevPtr<[u32; 2]> {
+        self.local.offset::<[u32; 2]>(BLOCK_STATES).at(block)
+    }
+
+    #[inline(always)]
+    pub(super) unsafe fn block_state(&self) -> BlockState {
+        // SAFETY: see the type. The host keeps grids within `MAX_BLOCKS`.
+        let [slot, poisoned] =
+            unsafe { self.state_words(thread::block_idx_x()).load_relaxed_gpu() };
+        BlockState { slot, poisoned: poisoned != 0 }
+    }
+
+    /// Tells every block of the next call, however many there are, to use `slot`.
+    /// The whole grid calls this, once each block has read its state.
+    #[inline(always)]
+    pub(super) unsafe fn set_next_slot(&self, slot: u32) {
+        let mut block = thread::block_idx_x() + thread::thread_idx_x() * thread::grid_dim_x();
+        while block < MAX_BLOCKS {
+            no_unroll();
+            // SAFETY: see the type. Thread 0 writes its own block's word, and the others write
+            // those of blocks that this grid does not have.
+            unsafe { self.state_words(block).cast::<u32>().store_relaxed_gpu(slot) };
+            block += thread::num_threads();
+        }
+    }
+
+    /// The workspace of the rank `step + 1` places after this one.
+    #[inline(always)]
+    pub(super) unsafe fn peer(&self, step: u32) -> DevPtr<u8> {
+        // SAFETY: see the type. The table has `world` entries.
+        DevPtr::new(unsafe { self.local.offset::<u64>(PEERS).at(step).load() })
+    }
+
+    /// Visits the workspaces of the other `world - 1` ranks. Each rank starts with its successor,
+    /// so that they do not all store to one link at once.
+    #[inline(always)]
+    pub(super) unsafe fn for_each_peer(&self, world: u32, mut visit: impl FnMut(DevPtr<u8>)) {
+        for step in 0..NEAR_PEERS {
+            if step as u32 + 1 < world {
+                visit(self.near[step]);
+            }
+        }
+        for step in NEAR_PEERS as u32..world - 1 {
+            no_unroll();
+            // SAFETY: see the type.
+            visit(unsafe { self.peer(step) });
+        }
+    }
+
+    /// Repeats `poll` until it names no rank that is still awaited. Returns false if the deadline
+    /// passed or the group was already poisoned; the caller then carries on with what it has, so
+    /// that its block is not left at a barrier.
+    #[inline(always)]
+    pub(super) unsafe fn wait(&self, mut poll: impl FnMut() -> Option<u32>) -> bool {
+        let (mut polls_left, mut first_read) = (opaque(POLLS_PER_CLOCK_READ), u64::MAX);
+        while let Some(awaited) = poll() {
+            polls_left -= 1;
+            if polls_left == 0 {
+                polls_left = opaque(POLLS_PER_CLOCK_READ);
+                let now = thread::global_timer();
+                first_read = first_read.min(now);
+                // SAFETY: see the type.
+                unsafe {
+                    if self.block_state().poisoned {
+                        return false;
+                    }
+                    if now - first_read > self.timeout_ns {
+                        self.expire(awaited);
+                        return false;
+                    }
+                }
+            }
+            thread::spin_loop();
+        }
+        true
+    }
+
+    /// The first thread to get here tells the host and every block.
+    #[inline(always)]
+    unsafe fn expire(&self, awaited: u32) {
+        // SAFETY: see the type.
+        unsafe {
+            if self.local.offset::<u32>(EXPIRIES).increment_relaxed_gpu(u32::MAX) == 0 {
+                self.status.store_relaxed_sys(awaited + 1);
+                for block in 0..opaque(MAX_BLOCKS) {
+                    no_unroll();
+                    self.state_words(block).cast::<u32>().at(1).store_relaxed_gpu(1);
+                }
+            }
+        }
+    }
+}

@@ -1,0 +1,117 @@
+//! Storage types, and the pack: the eight neighbouring elements that a thread handles at once.
+
+use core::array::from_fn;
+use core::ops::IndexMut;
+
+use bytemuck::{Pod, cast};
+use half::{bf16, f16};
+use warpweld_simt::convert;
+use warpweld_simt::global::{DevPtr, Line};
+
+/// Elements in a pack, whatever their type.
+pub const PACK: usize = 8;
+
+/// A pack, widened.
+pub type Floats = [f32; PACK];
+
+/// A type in which activations are stored.
+pub trait Element: Pod {
+    /// A pack as it lies in memory.
+    type Pack: Pod + IndexMut<usize, Output = Line>;
+    /// Lines in a pack.
+    const LINES: usize = size_of::<Self::Pack>() / size_of::<Line>();
+    /// 1e-6 rounded to this type: the least magnitude that a per-token scale is made from.
+    const AMAX_FLOOR: f32;
+
+    /// Widens exactly.
+    fn widen(pack: Self::Pack) -> Floats;
+
+    /// Rounds to nearest, ties to even.
+    fn round(values: Floats) -> Self::Pack;
+
+    /// Loads the first `count` elements one by one. The rest are +0.
+    ///
+    /// # Safety
+    /// Those elements are readable.
+    unsafe fn load_some(from: DevPtr<Self>, count: u32) -> Self::Pack;
+
+    /// Stores the first `count` elements one by one.
+    ///
+    /// # Safety
+    /// Those elements are writable.
+    unsafe fn store_some(to: DevPtr<Self>, count: u32, pack: Self::Pack);
+}
+
+macro_rules! elementwise_access {
+    ($bits:ty) => {
+        #[inline(always)]
+        unsafe fn load_some(from: DevPtr<Self>, count: u32) -> Self::Pack {
+            let mut elements: [$bits; PACK] = [0; PACK];
+            for i in 0..PACK {
+                if (i as u32) < count {
+                    // SAFETY: the caller's duty.
+                    elements[i] = unsafe { from.cast::<$bits>().at(i as u32).load() };
+                }
+            }
+            cast(elements)
+        }
+
+        #[inline(always)]
+        unsafe fn store_some(to: DevPtr<Self>, count: u32, pack: Self::Pack) {
+            let elements: [$bits; PACK] = cast(pack);
+            for i in 0..PACK {
+                if (i as u32) < count {
+                    // SAFETY: the caller's duty.
+                    unsafe { to.cast::<$bits>().at(i as u32).store(elements[i]) };
+                }
+            }
+        }
+    };
+}
+
+macro_rules! half_element {
+    ($type:ty, $widen:path, $round:path) => {
+        impl Element for $type {
+            type Pack = [Line; 1];
+            const AMAX_FLOOR: f32 = <$type>::from_f32_const(1e-6).to_f32_const();
+
+            #[inline(always)]
+            fn widen(pack: Self::Pack) -> Floats {
+                cast(pack[0].map($widen))
+            }
+
+            #[inline(always)]
+            fn round(values: Floats) -> Self::Pack {
+                [from_fn(|i| $round(values[2 * i], values[2 * i + 1]))]
+            }
+
+            elementwise_access!(u16);
+        }
+    };
+}
+
+half_element!(bf16, convert::from_bf16x2, convert::bf16x2);
+half_element!(f16, convert::from_f16x2, convert::f16x2);
+
+impl Element for f32 {
+    type Pack = [Line; 2];
+    const AMAX_FLOOR: f32 = 1e-6;
+
+    #[inline(always)]
+    fn widen(pack: Self::Pack) -> Floats {
+        cast(pack)
+    }
+
+    #[inline(always)]
+    fn round(values: Floats) -> Self::Pack {
+        cast(values)
+    }
+
+    elementwise_access!(u32);
+}
+
+/// Adds two packs lane by lane.
+#[inline(always)]
+pub fn add(a: Floats, b: Floats) -> Floats {
+    from_fn(|i| a[i] + b[i])
+}

@@ -1,0 +1,79 @@
+//! The epilogue: residual and RMSNorm, each optional.
+
+use core::array::from_fn;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::math::{fma, sqrt};
+
+use crate::element::{Element, Floats, add};
+use crate::matrix::{Matrix, Slot};
+
+/// `z = s + residual`, then `y = z / rms(z) * gamma + beta`. A step whose operand is missing passes
+/// its input on.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct AddRmsNorm {
+    /// Added to the source.
+    pub residual: Matrix,
+    /// Receives `z`. It may be `residual`.
+    pub residual_out: Matrix,
+    /// The weight, which turns the norm on.
+    pub gamma: Matrix,
+    /// The bias.
+    pub beta: Matrix,
+    /// Added to the mean square.
+    pub eps: f32,
+    /// The row length, as the divisor of that mean.
+    pub hidden: f32,
+}
+
+impl AddRmsNorm {
+    /// Whether rows are normalised.
+    #[inline(always)]
+    pub fn normalises(&self) -> bool {
+        self.gamma.is_given()
+    }
+
+    /// Makes `z`. With no residual it keeps the bits of `s`.
+    #[inline(always)]
+    pub fn add_residual<T: Element>(&self, s: T::Pack, residual: T::Pack) -> T::Pack {
+        if self.residual.is_given() { T::round(add(T::widen(s), T::widen(residual))) } else { s }
+    }
+
+    /// The factor that normalises a row, from the sum of its squares.
+    #[inline(always)]
+    pub fn inverse_rms(&self, squares: f32) -> f32 {
+        1.0 / sqrt(squares / self.hidden + self.eps)
+    }
+
+    /// Makes `y`.
+    ///
+    /// # Safety
+    /// `beta`, if given, has this slot.
+    #[inline(always)]
+    pub unsafe fn normalise<T: Element>(
+        &self,
+        at: Slot,
+        z: T::Pack,
+        inverse_rms: f32,
+        gamma: T::Pack,
+    ) -> T::Pack {
+        let (z, gamma) = (T::widen(z), T::widen(gamma));
+        let mut y: Floats = from_fn(|i| z[i] * inverse_rms * gamma[i]);
+        if self.beta.is_given() {
+            // SAFETY: the caller's duty.
+            y = add(y, T::widen(unsafe { self.beta.load::<T>(at) }));
+        }
+        T::round(y)
+    }
+}
+
+/// A pack's share of the sum of squares. `row::reduce` fixes the order from here on.
+#[inline(always)]
+pub fn sum_of_squares<T: Element>(z: T::Pack) -> f32 {
+    let z = T::widen(z);
+    let chain = |i: usize| {
+        fma(z[i + 6], z[i + 6], fma(z[i + 4], z[i + 4], fma(z[i + 2], z[i + 2], z[i] * z[i])))
+    };
+    chain(0) + chain(1)
+}

@@ -1,0 +1,146 @@
+//! The fast walk: a row is read once and stays in the team's registers.
+
+use bytemuck::Zeroable;
+
+use super::{Reducer, Rows, Sink, Source, Team, Walk, amax};
+use crate::element::Element;
+use crate::norm::sum_of_squares;
+
+/// Each thread holds up to `PACKS` whole, aligned packs, and the team covers the row.
+pub struct Held<const PACKS: usize>;
+
+/// Runs `$body` for each pack of a row that this thread holds. It is a macro so that the body is
+/// certain to be inlined and `$i` to be a constant, which keeps the arrays in registers.
+macro_rules! for_held {
+    ($shape:expr, $team:expr, $row:expr, |$i:ident, $at:pat_param| $body:expr) => {
+        for $i in 0..PACKS {
+            let pack = $team.pack($i as u32);
+            if pack < $shape.packs {
+                let $at = $shape.slot::<Self>($row, pack);
+                $body;
+            }
+        }
+    };
+}
+
+/// A row's operands, perhaps still on their way.
+struct Fetched<T: Element, const PACKS: usize> {
+    source: [T::Pack; PACKS],
+    residual: [T::Pack; PACKS],
+    gamma: [T::Pack; PACKS],
+}
+
+impl<const PACKS: usize> Walk for Held<PACKS> {
+    const WHOLE_PACKS: bool = true;
+
+    #[inline(always)]
+    unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, mut source: S, mut reducer: Reducer) {
+        let (shape, team) = (&rows.shape, rows.shape.team());
+        let mut row = team.first_row;
+        // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
+        unsafe {
+            let mut fetched = Self::fetch(rows, &source, team, row);
+            let scale = rows.quantized.load_scale();
+            source.open();
+            if S::PUBLISHES {
+                for_held!(shape, team, row, |i, at| source.publish(at, fetched.source[i]));
+                team.for_rows_from(row + team.teams, shape, |row| {
+                    for_held!(shape, team, row, |i, at| source.publish(at, source.fetch(at)));
+                });
+                source.published();
+            }
+            let multiplier = rows.quantized.static_multiplier(scale);
+            reducer.connect();
+            loop {
+                Self::finish(rows, &source, &mut reducer, row, fetched, multiplier);
+                row += team.teams;
+                if row >= shape.rows {
+                    break;
+                }
+                fetched = Self::fetch(rows, &source, team, row);
+            }
+        }
+    }
+}
+
+impl<const PACKS: usize> Held<PACKS> {
+    /// A lone pack is a matter of latency, and its weight travels with the other operands. Several
+    /// are a matter of bandwidth, and need the registers.
+    const EARLY_GAMMA: bool = PACKS == 1;
+
+    /// # Safety
+    /// As for [`Walk::run`], and the row exists.
+    #[inline(always)]
+    unsafe fn fetch<T: Element>(
+        rows: &Rows,
+        source: &impl Source<T>,
+        team: Team,
+        row: u32,
+    ) -> Fetched<T, PACKS> {
+        let zeros = [T::Pack::zeroed(); PACKS];
+        let mut fetched = Fetched::<T, PACKS> { source: zeros, residual: zeros, gamma: zeros };
+        // SAFETY: only this thread's slots are read.
+        unsafe {
+            for i in 0..PACKS {
+                let at = rows.shape.slot::<Self>(row, team.pack(i as u32));
+                fetched.source[i] = source.fetch(at);
+                fetched.residual[i] = rows.epilogue.residual.load_if_given::<T>(at);
+                if Self::EARLY_GAMMA {
+                    fetched.gamma[i] = rows.epilogue.gamma.load_if_given::<T>(at);
+                }
+            }
+        }
+        fetched
+    }
+
+    /// # Safety
+    /// As for [`Walk::run`], and the whole team is on this row.
+    #[inline(always)]
+    unsafe fn finish<T: Element>(
+        rows: &Rows,
+        source: &impl Source<T>,
+        reducer: &mut Reducer,
+        row: u32,
+        fetched: Fetched<T, PACKS>,
+        mut multiplier: f32,
+    ) {
+        let (Rows { shape, epilogue, quantized, .. }, team) = (rows, rows.shape.team());
+        let Fetched { source: mut values, residual, mut gamma } = fetched;
+        // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
+        unsafe {
+            for_held!(shape, team, row, |i, at| values[i] = source.complete(at, values[i]));
+            if shape.padding == 2 && row + team.teams >= shape.rows {
+                warpweld_simt::grid::launch_dependents();
+            }
+            for i in 0..PACKS {
+                values[i] = epilogue.add_residual::<T>(values[i], residual[i]);
+                if epilogue.normalises() {
+                    reducer.add(team, i as u32, sum_of_squares::<T>(values[i]));
+                }
+            }
+            // These go out while the team's partial sums are on their way.
+            for_held!(shape, team, row, |i, at| {
+                epilogue.residual_out.store_if_given::<T>(at, values[i]);
+                source.release(at);
+                if !Self::EARLY_GAMMA {
+                    gamma[i] = epilogue.gamma.load_if_given::<T>(at);
+                }
+            });
+            if epilogue.normalises() {
+                let inverse_rms = epilogue.inverse_rms(reducer.sum(team, PACKS as u32));
+                for_held!(shape, team, row, |i, at| {
+                    values[i] = epilogue.normalise::<T>(at, values[i], inverse_rms, gamma[i]);
+                });
+            }
+            if quantized.needs_amax() {
+                let mut largest = 0.0;
+                for i in 0..PACKS {
+                    largest = amax::<T>(values[i], largest);
+                }
+                let largest = reducer.max(team, largest);
+                multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
+            }
+            for_held!(shape, team, row, |i, at| rows.store::<T>(at, values[i], multiplier));
+        }
+    }
+}

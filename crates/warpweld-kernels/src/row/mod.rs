@@ -1,0 +1,214 @@
+//! Walks a matrix row by row, from a source through the epilogue to the outputs.
+//!
+//! A *team* of blocks shares each row, and the grid's teams take rows in turn. If a row needs a
+//! sum or a maximum, its team is one cluster.
+
+mod held;
+mod reduce;
+mod streamed;
+
+pub use held::Held;
+pub use reduce::{Reducer, shared_bytes};
+pub use streamed::Streamed;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::thread;
+
+use crate::element::{Element, PACK};
+use crate::matrix::{Matrix, Slot};
+use crate::norm::AddRmsNorm;
+use crate::quant::Fp8;
+
+/// Where the packs of `s` come from. A walk takes each slot through these steps, in this order.
+///
+/// The steps are apart so that a walk can start all its loads before it uses any: a thread stalls
+/// at a value's first use, and each stall in a row costs a trip to the cache.
+///
+/// # Safety
+/// Each method needs a slot that is this thread's, and the steps before it to have been taken.
+#[allow(clippy::missing_safety_doc)]
+pub trait Source<T: Element> {
+    /// Whether [`Self::publish`] does anything.
+    const PUBLISHES: bool = false;
+
+    /// Starts loading the part of a pack that this GPU already has. It may be repeated, and
+    /// gives zeros for a slot that does not exist.
+    unsafe fn fetch(&self, at: Slot) -> T::Pack;
+
+    /// Starts loading what `publish` needs. The whole grid calls it, once.
+    #[inline(always)]
+    unsafe fn open(&mut self) {}
+
+    /// Gives the fetched part to whoever else needs it.
+    #[inline(always)]
+    unsafe fn publish(&self, _at: Slot, _fetched: T::Pack) {}
+
+    /// The whole grid calls this once, when each thread has published all its slots.
+    #[inline(always)]
+    unsafe fn published(&self) {}
+
+    /// Makes the pack, waiting for other GPUs if need be. It may be repeated.
+    #[inline(always)]
+    unsafe fn complete(&self, _at: Slot, fetched: T::Pack) -> T::Pack {
+        fetched
+    }
+
+    /// Says that the pack will not be asked for again.
+    #[inline(always)]
+    unsafe fn release(&self, _at: Slot) {}
+}
+
+/// A quantized output.
+pub trait Sink {
+    /// Whether the multiplier comes from [`Self::row_multiplier`].
+    fn needs_amax(&self) -> bool;
+
+    /// Starts loading the tensor's scale. Its first use waits for it, so that is a separate step.
+    ///
+    /// # Safety
+    /// The kernel before has finished.
+    unsafe fn load_scale(&self) -> f32;
+
+    /// The multiplier that the loaded scale stands for.
+    fn static_multiplier(&self, scale: f32) -> f32;
+
+    /// The multiplier of a row whose largest magnitude is `amax`. The leader records the scale.
+    ///
+    /// # Safety
+    /// The row exists, and has one leader.
+    unsafe fn row_multiplier<T: Element>(&self, row: u32, amax: f32, leader: bool) -> f32;
+
+    /// Quantizes and stores a pack.
+    ///
+    /// # Safety
+    /// The slot is one of this thread's.
+    unsafe fn store<T: Element>(&self, at: Slot, y: T::Pack, multiplier: f32);
+}
+
+/// How a thread goes through its share of the rows.
+pub trait Walk {
+    /// Whether the kernel is only launched on whole, aligned packs.
+    const WHOLE_PACKS: bool;
+
+    /// Computes and stores every output.
+    ///
+    /// # Safety
+    /// The whole grid calls this, after the kernel before has finished, with a new reducer.
+    /// Every matrix has the shape, and the launch suits this walk.
+    unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
+}
+
+/// Everything that happens to a row after its source.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Rows {
+    /// The shape of every matrix, and who works on what.
+    pub shape: Shape,
+    /// Makes `y`.
+    pub epilogue: AddRmsNorm,
+    /// Receives `y`, if given.
+    pub plain: Matrix,
+    /// Receives `y` quantized.
+    pub quantized: Fp8,
+}
+
+impl Rows {
+    /// Whether a row needs a value that depends on all of it.
+    #[inline(always)]
+    pub fn reduces(&self) -> bool {
+        self.epilogue.normalises() || self.quantized.needs_amax()
+    }
+
+    /// # Safety
+    /// The slot is one of this thread's.
+    #[inline(always)]
+    unsafe fn store<T: Element>(&self, at: Slot, y: T::Pack, multiplier: f32) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.plain.store_if_given::<T>(at, y);
+            self.quantized.store::<T>(at, y, multiplier);
+        }
+    }
+}
+
+/// The extent of a matrix, and the size of a team.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Shape {
+    /// Rows. There are at least as many as teams.
+    pub rows: u32,
+    /// Elements in a row.
+    pub hidden: u32,
+    /// Packs in a row, the last of which may be ragged.
+    pub packs: u32,
+    /// How many of them, from the first, every matrix can move in wide accesses.
+    pub whole_packs: u32,
+    /// A team has `1 << team_shift` blocks.
+    pub team_shift: u32,
+    /// Unused.
+    pub padding: u32,
+}
+
+impl Shape {
+    /// Packs in the matrix. The host keeps this below 2^31.
+    #[inline(always)]
+    pub fn cells(&self) -> u32 {
+        self.rows * self.packs
+    }
+
+    /// A pack's slot, as walk `W` would reach it.
+    #[inline(always)]
+    pub fn slot<W: Walk>(&self, row: u32, pack: u32) -> Slot {
+        let whole = W::WHOLE_PACKS || pack < self.whole_packs;
+        let elementwise =
+            (!whole).then(|| self.hidden.wrapping_sub(pack.wrapping_mul(PACK as u32)));
+        Slot { row, pack, cell: row * self.packs + pack, exists: pack < self.packs, elementwise }
+    }
+
+    #[inline(always)]
+    fn team(&self) -> Team {
+        let block = thread::block_idx_x() & ((1 << self.team_shift) - 1);
+        Team {
+            first_row: thread::block_idx_x() >> self.team_shift,
+            teams: thread::grid_dim_x() >> self.team_shift,
+            member: block * thread::block_dim_x() + thread::thread_idx_x(),
+            members: thread::block_dim_x() << self.team_shift,
+        }
+    }
+}
+
+/// A thread's team, and its place there.
+#[derive(Clone, Copy)]
+struct Team {
+    first_row: u32,
+    teams: u32,
+    member: u32,
+    members: u32,
+}
+
+impl Team {
+    /// Visits the team's rows from `row` on.
+    #[inline(always)]
+    fn for_rows_from(self, mut row: u32, shape: &Shape, mut visit: impl FnMut(u32)) {
+        while row < shape.rows {
+            visit(row);
+            row += self.teams;
+        }
+    }
+
+    /// This thread's pack when the team takes its `turn`th step along a row. It may be past the end.
+    #[inline(always)]
+    fn pack(self, turn: u32) -> u32 {
+        turn * self.members + self.member
+    }
+}
+
+/// The largest magnitude in a pack and `so_far`, skipping NaN.
+#[inline(always)]
+fn amax<T: Element>(y: T::Pack, mut so_far: f32) -> f32 {
+    let y = T::widen(y);
+    for i in 0..PACK {
+        so_far = so_far.max(y[i].abs());
+    }
+    so_far
+}

@@ -1,0 +1,52 @@
+//! What warpweld's operations compute, as plain loops. It shares no code with the kernels: it is
+//! what they are tested against.
+//!
+//! # Panics
+//! Functions here panic on slices whose lengths do not fit together.
+
+pub mod compare;
+pub mod fp8;
+pub mod fused;
+pub mod sample;
+
+use half::{bf16, f16};
+
+/// A type in which activations are stored.
+pub trait Storage: num_traits::Float + std::fmt::Debug + Send + Sync + 'static {
+    /// Widens exactly.
+    fn widen(self) -> f32;
+    /// Rounds to nearest, ties to even.
+    fn round_from(value: f32) -> Self;
+    /// The stored bits.
+    fn bits(self) -> u32;
+    /// The value that the low bits of `bits` stand for.
+    fn with_bits(bits: u32) -> Self;
+}
+
+macro_rules! storage {
+    ($($type:ty: $widen:expr, $round:expr;)*) => {$(
+        impl Storage for $type {
+            fn widen(self) -> f32 {
+                $widen(self)
+            }
+
+            fn round_from(value: f32) -> Self {
+                $round(value)
+            }
+
+            fn bits(self) -> u32 {
+                self.to_bits().into()
+            }
+
+            fn with_bits(bits: u32) -> Self {
+                Self::from_bits(bits as _)
+            }
+        }
+    )*};
+}
+
+storage! {
+    f16: f16::to_f32, f16::from_f32;
+    bf16: bf16::to_f32, bf16::from_f32;
+    f32: f32::from, f32::from;
+}

@@ -1,0 +1,160 @@
+//! `cargo xtask ptx`: writes, or checks, the PTX that the host crates embed.
+
+use std::collections::BTreeMap;
+use std::fmt::Write;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use warpweld_builder::{Builder, Error, Target, assemble};
+use warpweld_simt::entry::Entry;
+
+use crate::machine::{self, workspace};
+
+const TARGETS: [Target; 2] = [Target::SM_80, Target::SM_90];
+/// The library's PTX is downloaded and compiled into every user's program.
+const MAX_TOTAL_BYTES: usize = 12_000_000;
+
+struct DeviceCrate {
+    package: &'static str,
+    entries: &'static [&'static Entry],
+    output: &'static str,
+}
+
+fn device_crates() -> [DeviceCrate; 2] {
+    [
+        DeviceCrate {
+            package: "warpweld-kernels",
+            entries: warpweld_kernels::ENTRIES,
+            output: "crates/warpweld/ptx",
+        },
+        DeviceCrate {
+            package: "warpweld-test-kernels",
+            entries: warpweld_test_kernels::ENTRIES,
+            output: "tests/suite/ptx",
+        },
+    ]
+}
+
+pub fn run(check: bool) -> Result<()> {
+    let ptxas = machine::find_tool("ptxas", "cuda-nvcc-tools");
+    let ptxas = match ptxas {
+        Err(missing) if !check => {
+            eprintln!("registers and spills are not checked: {missing}");
+            None
+        }
+        found => Some(found?),
+    };
+    let mut problems = Vec::new();
+    for device_crate in device_crates() {
+        let files = device_crate.generate()?;
+        if let Some(ptxas) = &ptxas {
+            problems.extend(device_crate.assemble(ptxas, &files)?);
+        }
+        let bytes: usize = files.values().map(String::len).sum();
+        println!("{}: {bytes} bytes of PTX", device_crate.package);
+        if bytes > MAX_TOTAL_BYTES {
+            problems.push(format!("{} exceeds {MAX_TOTAL_BYTES} bytes", device_crate.output));
+        }
+        let folder = workspace().join(device_crate.output);
+        if !check {
+            replace(&folder, &files)?;
+        } else if read(&folder)? != files {
+            problems.push(format!("{} is stale; run `cargo xtask ptx`", device_crate.output));
+        }
+    }
+    ensure!(problems.is_empty(), "{}", problems.join("\n"));
+    Ok(())
+}
+
+/// Runs clippy on the device crates as each target sees them.
+pub fn lint() -> Result<()> {
+    for device_crate in device_crates() {
+        for target in TARGETS {
+            device_crate.builder().lint(target).map_err(explain)?;
+        }
+    }
+    Ok(())
+}
+
+type Files = BTreeMap<PathBuf, String>;
+
+fn file_name(entry: &Entry, target: Target) -> String {
+    format!("{}.{}.ptx", entry.name, target.name())
+}
+
+impl DeviceCrate {
+    fn builder(&self) -> Builder {
+        let library = machine::tools().join("lib/rustlib/src/rust/library");
+        Builder::new(workspace(), self.package).fallback_rust_source(library)
+    }
+
+    /// Every module, and the Rust expression that embeds them in the order of the entry table.
+    fn generate(&self) -> Result<Files> {
+        let kernels: Vec<_> = self.entries.iter().map(|e| (e.name, e.max_threads)).collect();
+        let mut files = Files::new();
+        for target in TARGETS {
+            let modules = self.builder().build(target, &kernels).map_err(explain)?;
+            files.extend(self.entries.iter().map(|e| file_name(e, target).into()).zip(modules));
+        }
+        let mut index = String::from("// Written by `cargo xtask ptx`.\n&[\n");
+        for entry in self.entries {
+            let modules =
+                TARGETS.map(|target| format!("include_str!({:?})", file_name(entry, target)));
+            writeln!(index, "    [{}],", modules.join(", "))?;
+        }
+        files.insert("index.rs".into(), index + "]\n");
+        Ok(files)
+    }
+
+    /// Prints each kernel's registers, and returns the complaints.
+    fn assemble(&self, ptxas: &Path, files: &Files) -> Result<Vec<String>> {
+        let mut problems = Vec::new();
+        for entry in self.entries {
+            print!("{:32}", entry.name);
+            for target in TARGETS {
+                let name = file_name(entry, target);
+                let used =
+                    assemble(ptxas, target, &files[Path::new(&name)]).context(name.clone())?;
+                print!("  {}: {:3} registers", target.name(), used.registers);
+                if used.stack_bytes + used.spill_bytes > 0 {
+                    let (stack, spill) = (used.stack_bytes, used.spill_bytes);
+                    problems.push(format!("{name} has {stack} bytes of stack and spills {spill}"));
+                }
+            }
+            println!();
+        }
+        Ok(problems)
+    }
+}
+
+fn explain(error: Error) -> anyhow::Error {
+    match error {
+        Error::NoRustSource => {
+            anyhow!("{error}, or `{}`", machine::install_command("rust-src=1.95.0"))
+        }
+        other => other.into(),
+    }
+}
+
+fn read(folder: &Path) -> Result<Files> {
+    let mut files = Files::new();
+    for file in fs::read_dir(folder).into_iter().flatten() {
+        let file = file?;
+        files.insert(file.file_name().into(), fs::read_to_string(file.path())?);
+    }
+    Ok(files)
+}
+
+/// Leaves unchanged files alone, so that nothing is rebuilt for them.
+fn replace(folder: &Path, files: &Files) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    let old = read(folder)?;
+    for gone in old.keys().filter(|name| !files.contains_key(*name)) {
+        fs::remove_file(folder.join(gone))?;
+    }
+    for (name, text) in files.iter().filter(|&(name, text)| old.get(name) != Some(text)) {
+        fs::write(folder.join(name), text)?;
+    }
+    Ok(())
+}
