@@ -1,0 +1,21 @@
+// Written by `cargo xtask ptx`.
+&[
+    [include_str!("one_shot_2_bf16.sm_80.ptx"), include_str!("one_shot_2_bf16.sm_90.ptx")],
+    [include_str!("one_shot_4_bf16.sm_80.ptx"), include_str!("one_shot_4_bf16.sm_90.ptx")],
+    [include_str!("one_shot_8_bf16.sm_80.ptx"), include_str!("one_shot_8_bf16.sm_90.ptx")],
+    [include_str!("one_shot_bf16.sm_80.ptx"), include_str!("one_shot_bf16.sm_90.ptx")],
+    [include_str!("one_shot_streamed_bf16.sm_80.ptx"), include_str!("one_shot_streamed_bf16.sm_90.ptx")],
+    [include_str!("two_shot_bf16.sm_80.ptx"), include_str!("two_shot_bf16.sm_90.ptx")],
+    [include_str!("two_shot_streamed_bf16.sm_80.ptx"), include_str!("two_shot_streamed_bf16.sm_90.ptx")],
+    [include_str!("one_shot_2_f16.sm_80.ptx"), include_str!("one_shot_2_f16.sm_90.ptx")],
+    [include_str!("one_shot_4_f16.sm_80.ptx"), include_str!("one_shot_4_f16.sm_90.ptx")],
+    [include_str!("one_shot_8_f16.sm_80.ptx"), include_str!("one_shot_8_f16.sm_90.ptx")],
+    [include_str!("one_shot_f16.sm_80.ptx"), include_str!("one_shot_f16.sm_90.ptx")],
+    [include_str!("one_shot_streamed_f16.sm_80.ptx"), include_str!("one_shot_streamed_f16.sm_90.ptx")],
+    [include_str!("two_shot_f16.sm_80.ptx"), include_str!("two_shot_f16.sm_90.ptx")],
+    [include_str!("two_shot_streamed_f16.sm_80.ptx"), include_str!("two_shot_streamed_f16.sm_90.ptx")],
+    [include_str!("one_shot_f32.sm_80.ptx"), include_str!("one_shot_f32.sm_90.ptx")],
+    [include_str!("one_shot_streamed_f32.sm_80.ptx"), include_str!("one_shot_streamed_f32.sm_90.ptx")],
+    [include_str!("two_shot_f32.sm_80.ptx"), include_str!("two_shot_f32.sm_90.ptx")],
+    [include_str!("two_shot_streamed_f32.sm_80.ptx"), include_str!("two_shot_streamed_f32.sm_90.ptx")],
+]

@@ -1,0 +1,216 @@
+//! All-reduce, fused with a residual, RMSNorm and FP8.
+
+mod check;
+mod kernels;
+mod plan;
+
+pub(crate) use kernels::prepare;
+pub(crate) use plan::Budget;
+
+use bytemuck::Zeroable;
+use warpweld_kernels::collective::{AllReduceParams, Shards};
+
+use crate::group::{WorkspaceLayout, message_bytes};
+use crate::{
+    DecodeScale, E4m3, Element, EncodeScale, Error, Group, Result, StreamRef, View, ViewMut,
+};
+
+/// How ranks exchange their addends. Every choice gives the same bits.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Algorithm {
+    /// The one-shot up to the group's [limit](crate::GroupOptions::one_shot_limit), the two-shot above.
+    #[default]
+    Auto,
+    /// Each rank pushes its addend to every other, and sums all rows. One exchange: for decode.
+    LamportOneShot,
+    /// Each rank sums a shard of the tokens, and pushes the sums. Fewest bytes: for prefill.
+    TwoShot,
+}
+
+/// How an FP8 output is scaled. The scales are in device memory, so a graph sees them change.
+#[derive(Debug)]
+#[non_exhaustive]
+pub enum Scale<'a> {
+    /// One multiplier `m` for the tensor: `q = e4m3(y * m)`.
+    Encode(View<'a, EncodeScale, 1>),
+    /// One decode scale `s` for the tensor: `q = e4m3(y * (1 / s))`.
+    Decode(View<'a, DecodeScale, 1>),
+    /// Each row is scaled to fill the format, and its decode scale is written here.
+    PerToken(ViewMut<'a, DecodeScale, 1>),
+}
+
+/// A call that is being described. Nothing happens before [`launch`](Self::launch).
+///
+/// ```text
+/// s = the sum of every rank's input      in f32, in rank order, rounded once
+/// z = s + residual                       or s
+/// y = z / rms(z) * gamma + beta          or z
+/// q = e4m3(y * multiplier)
+/// ```
+///
+/// Matrices are `[tokens, hidden]`, with any row stride. Through raw views, `output` or
+/// `residual_out` may be the very same view as `input` or the residual. Nothing else may overlap.
+#[must_use = "nothing happens before `launch`"]
+#[derive(Debug)]
+pub struct AllReduce<'a, T> {
+    group: &'a mut Group,
+    input: View<'a, T, 2>,
+    residual: Option<View<'a, T, 2>>,
+    residual_out: Option<ViewMut<'a, T, 2>>,
+    updates_residual: bool,
+    norm: Option<(View<'a, T, 1>, f32)>,
+    beta: Option<View<'a, T, 1>>,
+    output: Option<ViewMut<'a, T, 2>>,
+    fp8: Option<(ViewMut<'a, E4m3, 2>, Scale<'a>)>,
+    algorithm: Algorithm,
+    dependent: bool,
+}
+
+impl Group {
+    /// Starts describing a sum of every rank's `input`, which is `[tokens, hidden]`.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let device = Simulator::new(0)?.device();
+    /// # let bootstrap = ThreadBootstrap::create(1)?.remove(0);
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<bf16>(2, 64))?;
+    /// # let stream = device.stream()?;
+    /// # let (x, gamma) = (device.upload(&[bf16::ONE; 128])?, device.upload(&[bf16::ONE; 64])?);
+    /// # let (mut residual, mut q) = (device.zeros::<bf16>(128)?, device.zeros::<E4m3>(128)?);
+    /// # let mut scales = device.zeros::<DecodeScale>(2)?;
+    /// group
+    ///     .all_reduce(x.view([2, 64])?)
+    ///     .add_residual(residual.view_mut([2, 64])?)
+    ///     .rms_norm(gamma.view([64])?, 1e-6)
+    ///     .quantize_fp8(q.view_mut([2, 64])?, Scale::PerToken(scales.view_mut([2])?))
+    ///     .launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// # assert_eq!(scales.read(&stream)?, [DecodeScale(1.0 / 448.0); 2]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn all_reduce<'a, T: Element>(&'a mut self, input: View<'a, T, 2>) -> AllReduce<'a, T> {
+        AllReduce {
+            group: self,
+            input,
+            residual: None,
+            residual_out: None,
+            updates_residual: false,
+            norm: None,
+            beta: None,
+            output: None,
+            fp8: None,
+            algorithm: Algorithm::Auto,
+            dependent: true,
+        }
+    }
+
+    /// The algorithm that [`Algorithm::Auto`] stands for with an input of this shape.
+    pub fn auto_algorithm<T: Element>(&self, [tokens, hidden]: [usize; 2]) -> Algorithm {
+        if message_bytes(T::TYPE, tokens, hidden) <= self.layout.one_shot {
+            Algorithm::LamportOneShot
+        } else {
+            Algorithm::TwoShot
+        }
+    }
+}
+
+impl<'a, T: Element> AllReduce<'a, T> {
+    /// Adds the residual, and updates it in place to `z`. Every rank has, and gets, all of it.
+    pub fn add_residual(self, residual: ViewMut<'a, T, 2>) -> Self {
+        Self { residual: Some(View::new(residual.layout)), updates_residual: true, ..self }
+    }
+
+    /// Adds the residual, and leaves it as it is.
+    pub fn add_residual_from(self, residual: View<'a, T, 2>) -> Self {
+        Self { residual: Some(residual), updates_residual: false, ..self }
+    }
+
+    /// Stores `z`, which is the plain sum if there is no residual.
+    pub fn residual_out(self, residual_out: ViewMut<'a, T, 2>) -> Self {
+        Self { residual_out: Some(residual_out), ..self }
+    }
+
+    /// Normalises each row. `gamma` is `[hidden]`, and `hidden` is at most 1,048,576.
+    pub fn rms_norm(self, gamma: View<'a, T, 1>, eps: f32) -> Self {
+        Self { norm: Some((gamma, eps)), ..self }
+    }
+
+    /// Adds a bias of `[hidden]` after the norm.
+    pub fn beta(self, beta: View<'a, T, 1>) -> Self {
+        Self { beta: Some(beta), ..self }
+    }
+
+    /// Stores `y`.
+    pub fn output(self, output: ViewMut<'a, T, 2>) -> Self {
+        Self { output: Some(output), ..self }
+    }
+
+    /// Stores `y`, rounded to `T` first, as FP8. This can be had together with [`Self::output`].
+    pub fn quantize_fp8(self, codes: ViewMut<'a, E4m3, 2>, scale: Scale<'a>) -> Self {
+        Self { fp8: Some((codes, scale)), ..self }
+    }
+
+    /// Chooses the algorithm. All ranks must choose alike.
+    pub fn algorithm(self, algorithm: Algorithm) -> Self {
+        Self { algorithm, ..self }
+    }
+
+    /// Whether the kernel may start while the one before it finishes (programmatic dependent
+    /// launch, from `sm_90`). It reads nothing until then, so this is safe, and on by default.
+    pub fn dependent_launch(self, dependent: bool) -> Self {
+        Self { dependent, ..self }
+    }
+
+    /// Checks the call and enqueues one kernel. It neither allocates nor waits, so it can be
+    /// captured in a graph. When the kernel has finished, the input may be overwritten.
+    pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        let stream = stream.into();
+        self.group.check()?;
+        let raw_stream = stream.on(&self.group.device)?;
+        if self.group.stream.is_some_and(|last| last != raw_stream) {
+            return Err(Error::SecondStream);
+        }
+        let algorithm = match self.algorithm {
+            Algorithm::Auto => self.group.auto_algorithm::<T>(self.input.shape()),
+            chosen => chosen,
+        };
+        let Some((input, mut rows)) = check::operands(&self)? else { return Ok(()) };
+        let group = self.group;
+        let areas = areas::<T>(&group.layout, algorithm, self.input.shape())?;
+        let mut plan = plan::choose(T::TYPE, algorithm, group.size(), &rows, &group.budget);
+        plan.geometry.dependent = self.dependent;
+        rows.shape.team_shift = plan.team.ilog2();
+        rows.shape.padding = crate::TUNE[0].load(std::sync::atomic::Ordering::Relaxed);
+        let shards = match algorithm {
+            Algorithm::TwoShot => Shards::new(&rows.shape, group.link.world),
+            _ => Zeroable::zeroed(),
+        };
+        let params = AllReduceParams { link: group.link, input, rows, areas, shards };
+        // SAFETY: every operand has been checked against the shape, the areas hold the message, and
+        // the plan suits the kernel and is resident at once.
+        unsafe { group.device.launch(stream, plan.kernel, plan.geometry, &params) }?;
+        group.stream = Some(raw_stream);
+        Ok(())
+    }
+}
+
+/// The algorithm's areas of the workspace, if they hold the message.
+fn areas<T: Element>(
+    layout: &WorkspaceLayout,
+    algorithm: Algorithm,
+    [tokens, hidden]: [usize; 2],
+) -> Result<[u64; 2]> {
+    let bytes = message_bytes(T::TYPE, tokens, hidden);
+    let too_small = |capacity, remedy| Err(Error::WorkspaceTooSmall { bytes, capacity, remedy });
+    if bytes > layout.message {
+        let element = T::TYPE.name();
+        too_small(layout.message, format!("`GroupOptions::new::<{element}>({tokens}, {hidden})`"))
+    } else if algorithm == Algorithm::TwoShot {
+        Ok(layout.two_shot)
+    } else if bytes > layout.one_shot {
+        too_small(layout.one_shot, format!("`one_shot_limit({bytes})`"))
+    } else {
+        Ok(layout.slots)
+    }
+}

@@ -1,0 +1,131 @@
+//! Chooses a kernel and a grid. Nothing here affects the result's bits, or need agree across ranks.
+
+use warpweld_kernels::collective::workspace::MAX_BLOCKS;
+use warpweld_kernels::row::{Rows, shared_bytes};
+use warpweld_simt::warp::WARP_SIZE;
+
+use super::kernels::{self, Kernel};
+use crate::device::Geometry;
+use crate::element::ElementType;
+use crate::{Algorithm, DeviceInfo, Target};
+
+/// The largest cluster that every GPU with clusters can run.
+const MAX_CLUSTER: u32 = 8;
+/// The fewest blocks that any supported multiprocessor holds.
+const BLOCKS_PER_MULTIPROCESSOR: u32 = 16;
+/// Rows are not spread over blocks smaller than this: one warp for each scheduler.
+const SMALLEST_BLOCK: u32 = 128;
+
+/// How much of its GPU a rank may fill with blocks that wait for each other.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Budget {
+    multiprocessors: u32,
+    /// Ranks of the group on this GPU. They must all fit at once.
+    sharers: u32,
+    max_blocks: u32,
+    max_cluster: u32,
+}
+
+impl Budget {
+    pub fn new(device: &DeviceInfo, sharers: u32, max_blocks: u32) -> Self {
+        Self {
+            multiprocessors: device.multiprocessors,
+            sharers,
+            max_blocks: max_blocks.min(MAX_BLOCKS),
+            max_cluster: if device.target >= Target::Sm90 { MAX_CLUSTER } else { 1 },
+        }
+    }
+
+    /// A group takes at most half of the GPU. The rest is room for a second group, and for what
+    /// clusters cannot use because they must lie in one part of the chip.
+    fn blocks(&self, kernel: Kernel, threads: u32) -> u32 {
+        let each = (kernel.entry.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
+        (self.multiprocessors * each / (2 * self.sharers)).min(self.max_blocks)
+    }
+}
+
+pub(super) struct Plan {
+    pub kernel: Kernel,
+    pub geometry: Geometry,
+    /// Blocks that share a row: a power of two.
+    pub team: u32,
+}
+
+pub(super) fn choose(
+    element: ElementType,
+    algorithm: Algorithm,
+    world: usize,
+    rows: &Rows,
+    budget: &Budget,
+) -> Plan {
+    let pair = kernels::select(element, algorithm, world);
+    let planner = Planner { rows, budget };
+    let packs = rows.shape.packs;
+    let whole_warps = |threads: u32| threads.next_multiple_of(WARP_SIZE);
+    if rows.shape.whole_packs == packs {
+        let threads = |team: u32| {
+            let filled = packs.div_ceil(team);
+            whole_warps(filled.div_ceil(pair.held_packs).max(filled.min(SMALLEST_BLOCK)))
+        };
+        if let Some((team, threads)) = planner.spread(pair.held, threads) {
+            return planner.plan(pair.held, team, threads, pair.held_packs);
+        }
+    }
+    let kernel = pair.streamed;
+    let mut largest = kernel.entry.max_threads / 2;
+    while largest > WARP_SIZE && budget.blocks(kernel, largest) == 0 {
+        largest -= WARP_SIZE;
+    }
+    let threads = |team: u32| whole_warps(packs.div_ceil(team)).min(largest);
+    let (team, threads) = planner.spread(kernel, threads).unwrap_or((1, WARP_SIZE));
+    let turns = if rows.epilogue.normalises() { packs.div_ceil(team * threads) } else { 1 };
+    planner.plan(kernel, team, threads, turns)
+}
+
+struct Planner<'a> {
+    rows: &'a Rows,
+    budget: &'a Budget,
+}
+
+impl Planner<'_> {
+    /// Picks a team's size and its blocks' threads, if any fits. A multiprocessor moves few bytes a
+    /// cycle, so rows are spread wider for as long as some multiprocessors would be idle.
+    fn spread(&self, kernel: Kernel, threads_for: impl Fn(u32) -> u32) -> Option<(u32, u32)> {
+        let largest_team = if self.rows.reduces() { self.budget.max_cluster } else { MAX_BLOCKS };
+        let forced = crate::TUNE[1].load(std::sync::atomic::Ordering::Relaxed);
+        if forced > 0 {
+            return Some((forced, threads_for(forced)));
+        }
+        let mut best = None;
+        for team in (0..=largest_team.ilog2()).map(|shift| 1 << shift) {
+            let threads = threads_for(team);
+            let blocks = self.budget.blocks(kernel, threads);
+            if blocks < team {
+                continue;
+            }
+            if let Some((_, wider)) = best {
+                let idle = self.rows.shape.rows.saturating_mul(team) <= self.budget.multiprocessors;
+                // Blocks that fill a multiprocessor would leave every other one empty.
+                let too_wide = 2 * wider > kernel.entry.max_threads;
+                if !too_wide && (threads < SMALLEST_BLOCK || !idle) {
+                    break;
+                }
+            }
+            best = Some((team, threads));
+        }
+        best
+    }
+
+    fn plan(&self, kernel: Kernel, team: u32, threads: u32, turns: u32) -> Plan {
+        let teams = (self.budget.blocks(kernel, threads) / team).clamp(1, self.rows.shape.rows);
+        let reduces = self.rows.reduces();
+        let geometry = Geometry {
+            blocks: teams * team,
+            threads,
+            cluster: if reduces { team } else { 1 },
+            shared_bytes: if reduces { shared_bytes(team * threads, turns) } else { 0 },
+            dependent: false,
+        };
+        Plan { kernel, geometry, team }
+    }
+}

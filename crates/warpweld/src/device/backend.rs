@@ -1,0 +1,123 @@
+//! What the library needs from a device. The CUDA driver and the simulator each provide it.
+
+use std::any::Any;
+use std::sync::atomic::AtomicU32;
+use std::time::Duration;
+
+use warpweld_simt::entry::Entry;
+
+use super::{Target, Traffic};
+use crate::Result;
+
+/// Names memory to another process.
+pub(crate) type ShareHandle = [u8; 64];
+
+/// A `CUstream`, or the number of a simulated stream.
+pub(crate) type RawStream = usize;
+
+/// The stream for set-up and teardown. It does not wait for the library's own streams.
+pub(crate) const DEFAULT_STREAM: RawStream = 0;
+
+/// CUDA shares memory in blocks of this size, so a smaller allocation would expose its neighbours.
+pub(crate) const SHAREABLE_GRANULE: usize = 2 << 20;
+
+/// How a kernel is launched.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Geometry {
+    /// Blocks in the grid.
+    pub blocks: u32,
+    /// Threads in a block.
+    pub threads: u32,
+    /// Blocks in a cluster.
+    pub cluster: u32,
+    /// Shared memory for each block.
+    pub shared_bytes: u32,
+    /// Whether it may start before the kernel before it has finished.
+    pub dependent: bool,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Placement {
+    Private,
+    /// Other processes can import it.
+    Shareable,
+}
+
+/// An allocation or an imported mapping, released on drop.
+pub(crate) trait Memory: Send + Sync {
+    fn address(&self) -> u64;
+    fn export(&self) -> Result<ShareHandle>;
+}
+
+/// A word of host memory, zero at first, that kernels can write.
+pub(crate) trait HostWord: Send + Sync {
+    fn address(&self) -> u64;
+    fn word(&self) -> &AtomicU32;
+}
+
+/// A loaded kernel.
+pub(crate) struct Function {
+    pub raw: usize,
+    pub _module: Box<dyn Any + Send + Sync>,
+}
+
+pub(crate) trait Replay: Send + Sync {
+    fn launch(&self, stream: RawStream) -> Result<()>;
+}
+
+pub(crate) trait Timestamp: Any + Send + Sync {
+    /// `None` if `earlier` comes from another kind of device.
+    fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>>;
+}
+
+pub(crate) trait Backend: Any + Send + Sync {
+    /// Equal for devices whose pointers mean the same, and unique among processes and hosts.
+    fn address_space(&self) -> u128;
+    /// Equal for handles to the same physical GPU, in any process.
+    fn uuid(&self) -> u128;
+    fn traffic(&self) -> Option<Traffic>;
+
+    fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>>;
+    fn host_word(&self) -> Result<Box<dyn HostWord>>;
+    fn import(&self, handle: &ShareHandle) -> Result<Box<dyn Memory>>;
+    /// Lets kernels here reach the memory of a device in the same address space.
+    fn reach(&self, owner: &dyn Backend) -> Result<()>;
+
+    /// These three run after the stream's earlier work, and return when they are done.
+    ///
+    /// # Safety
+    /// The range is live device memory, and the stream is live.
+    unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()>;
+    unsafe fn read(&self, stream: RawStream, address: u64, data: &mut [u8]) -> Result<()>;
+    unsafe fn fill(&self, stream: RawStream, address: u64, word: u32, words: usize) -> Result<()>;
+
+    fn create_stream(&self) -> Result<RawStream>;
+    fn destroy_stream(&self, stream: RawStream);
+    fn synchronize(&self, stream: RawStream) -> Result<()>;
+    fn synchronize_device(&self) -> Result<()>;
+    fn record(&self, stream: RawStream) -> Result<Box<dyn Timestamp>>;
+    fn begin_capture(&self, stream: RawStream) -> Result<()>;
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
+
+    fn load(&self, entry: &Entry, ptx: &str) -> Result<Function>;
+
+    /// # Safety
+    /// The kernel's own contract, and `params` are the bytes of its parameter struct.
+    unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()>;
+}
+
+pub(crate) struct Launch<'a> {
+    pub entry: &'static Entry,
+    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    pub function: usize,
+    pub target: Target,
+    pub geometry: Geometry,
+    pub params: &'a [u8],
+}
+
+/// A number that nobody else, in any process, comes up with.
+pub(crate) fn unique_number() -> u128 {
+    use std::hash::{BuildHasher, RandomState};
+    let half = || u128::from(RandomState::new().hash_one(std::process::id()));
+    half() << 64 | half()
+}

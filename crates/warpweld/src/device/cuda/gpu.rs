@@ -1,0 +1,204 @@
+//! A CUDA GPU as a device.
+
+use std::any::Any;
+use std::sync::{Arc, LazyLock};
+use std::time::Duration;
+
+use warpweld_simt::entry::Entry;
+
+use super::context::{Context, InContext, Owned};
+use super::driver::{self, Handle, LaunchAttribute, LaunchConfig, from_cust, returned};
+use super::memory;
+use crate::device::Traffic;
+use crate::device::backend::{
+    Backend, Function, HostWord, Launch, Memory, Placement, RawStream, Replay, ShareHandle,
+    Timestamp, unique_number,
+};
+use crate::{Error, Result};
+
+pub(super) struct Gpu {
+    pub context: Arc<Context>,
+    pub uuid: u128,
+}
+
+impl Gpu {
+    fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+        let _entered = self.context.enter()?;
+        call()
+    }
+
+    fn finish(&self, stream: RawStream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
+        self.call(enqueue)?;
+        self.synchronize(stream)
+    }
+}
+
+// Every stream that reaches these methods is live and of this context: `Stream` owns it, or the
+// caller of `StreamRef::from_raw` said so.
+impl Backend for Gpu {
+    fn address_space(&self) -> u128 {
+        static PROCESS: LazyLock<u128> = LazyLock::new(unique_number);
+        *PROCESS
+    }
+
+    fn uuid(&self) -> u128 {
+        self.uuid
+    }
+
+    fn traffic(&self) -> Option<Traffic> {
+        None
+    }
+
+    fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::allocate(&self.context, bytes, placement)?))
+    }
+
+    fn host_word(&self) -> Result<Box<dyn HostWord>> {
+        Ok(Box::new(memory::host_word(&self.context)?))
+    }
+
+    fn import(&self, handle: &ShareHandle) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::import(&self.context, handle)?))
+    }
+
+    fn reach(&self, owner: &dyn Backend) -> Result<()> {
+        let owner = (owner as &dyn Any).downcast_ref::<Self>();
+        let Some(owner) = owner.filter(|owner| owner.context.raw != self.context.raw) else {
+            return Ok(());
+        };
+        // SAFETY: both contexts are live.
+        match self.call(|| unsafe { driver::cuCtxEnablePeerAccess(owner.context.raw, 0) }) {
+            Err(Error::Driver { code: driver::ERROR_PEER_ACCESS_ALREADY_ENABLED, .. }) => Ok(()),
+            other => other,
+        }
+    }
+
+    unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
+        // SAFETY: the caller vouches for the range, and the copy ends before `data`'s loan does.
+        self.finish(stream, || unsafe {
+            driver::cuMemcpyHtoDAsync_v2(address, data.as_ptr(), data.len(), stream)
+        })
+    }
+
+    unsafe fn read(&self, stream: RawStream, address: u64, data: &mut [u8]) -> Result<()> {
+        // A copy to pageable memory that waits inside the driver can hold up other threads'
+        // launches, which the work before it may be waiting for.
+        self.synchronize(stream)?;
+        // SAFETY: as in `write`.
+        self.finish(stream, || unsafe {
+            driver::cuMemcpyDtoHAsync_v2(data.as_mut_ptr(), address, data.len(), stream)
+        })
+    }
+
+    unsafe fn fill(&self, stream: RawStream, address: u64, word: u32, words: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the range.
+        self.finish(stream, || unsafe { driver::cuMemsetD32Async(address, word, words, stream) })
+    }
+
+    fn create_stream(&self) -> Result<RawStream> {
+        let flags = driver::STREAM_NON_BLOCKING;
+        // SAFETY: only writes the result.
+        self.call(|| returned(|stream| unsafe { driver::cuStreamCreate(stream, flags) }))
+    }
+
+    fn destroy_stream(&self, stream: RawStream) {
+        // SAFETY: its owner is being dropped.
+        let _ = self.call(|| unsafe { driver::cuStreamDestroy_v2(stream) });
+    }
+
+    fn synchronize(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.call(|| unsafe { driver::cuStreamSynchronize(stream) })
+    }
+
+    fn synchronize_device(&self) -> Result<()> {
+        // SAFETY: takes no arguments.
+        self.call(|| unsafe { driver::cuCtxSynchronize() })
+    }
+
+    fn record(&self, stream: RawStream) -> Result<Box<dyn Timestamp>> {
+        // SAFETY: the stream is live, and the event is destroyed once.
+        let event = InContext::make(&self.context, || unsafe {
+            let event = returned(|event| driver::cuEventCreate(event, 0))?;
+            let event = Owned::new(event, driver::cuEventDestroy_v2);
+            driver::cuEventRecord(event.raw, stream).map(|()| event)
+        })?;
+        Ok(Box::new(Event(event)))
+    }
+
+    fn begin_capture(&self, stream: RawStream) -> Result<()> {
+        // SAFETY: the stream is live.
+        self.call(|| unsafe {
+            driver::cuStreamBeginCapture_v2(stream, driver::CAPTURE_THREAD_LOCAL)
+        })
+    }
+
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
+        // SAFETY: the stream is live, and each graph is destroyed once.
+        let executable = InContext::make(&self.context, || unsafe {
+            let graph = returned(|graph| driver::cuStreamEndCapture(stream, graph))?;
+            let graph = Owned::new(graph, driver::cuGraphDestroy);
+            let executable =
+                returned(|out| driver::cuGraphInstantiateWithFlags(out, graph.raw, 0))?;
+            Ok(Owned::new(executable, driver::cuGraphExecDestroy))
+        })?;
+        Ok(Box::new(Graph(executable)))
+    }
+
+    fn load(&self, entry: &Entry, ptx: &str) -> Result<Function> {
+        let mut raw = 0;
+        let module = InContext::make(&self.context, || {
+            let module =
+                cust::module::Module::from_ptx(ptx, &[]).map_err(from_cust("cuModuleLoadData"))?;
+            // This also finishes a lazy load, which a first launch must not be left to do.
+            let function =
+                module.get_function(entry.name).map_err(from_cust("cuModuleGetFunction"))?;
+            raw = function.to_raw().expose_provenance();
+            Ok(module)
+        })?;
+        Ok(Function { raw, _module: Box::new(module) })
+    }
+
+    unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
+        let Launch { function, geometry, params, .. } = launch;
+        let attributes = [
+            LaunchAttribute::dependent(geometry.dependent),
+            LaunchAttribute::cluster(geometry.cluster),
+        ];
+        let config = LaunchConfig {
+            grid: [geometry.blocks, 1, 1],
+            block: [geometry.threads, 1, 1],
+            shared_bytes: geometry.shared_bytes,
+            stream,
+            attributes: attributes.as_ptr(),
+            attribute_count: if geometry.cluster > 1 { 2 } else { geometry.dependent.into() },
+        };
+        // SAFETY: the caller's duty. The driver copies the one parameter before it returns.
+        self.call(|| unsafe { driver::cuLaunchKernelEx(&config, function, &params.as_ptr(), 0) })
+    }
+}
+
+struct Graph(InContext<Owned<Handle>>);
+
+impl Replay for Graph {
+    fn launch(&self, stream: RawStream) -> Result<()> {
+        let _entered = self.0.context.enter()?;
+        // SAFETY: both are live, and the caller of `Graph::launch` vouches for what was captured.
+        unsafe { driver::cuGraphLaunch(self.0.raw, stream) }
+    }
+}
+
+struct Event(InContext<Owned<Handle>>);
+
+impl Timestamp for Event {
+    fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>> {
+        let (start, end) = ((earlier as &dyn Any).downcast_ref::<Self>()?.0.raw, self.0.raw);
+        // SAFETY: both events are live.
+        Some(self.0.context.enter().and_then(|_entered| unsafe {
+            driver::cuEventSynchronize(start)?;
+            driver::cuEventSynchronize(end)?;
+            let milliseconds = returned(|time| driver::cuEventElapsedTime(time, start, end))?;
+            Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
+        }))
+    }
+}

@@ -1,0 +1,97 @@
+//! Finding and opening CUDA GPUs.
+
+mod context;
+mod driver;
+mod gpu;
+mod memory;
+
+use std::ffi::{c_int, c_void};
+use std::sync::Arc;
+
+use super::{Device, DeviceId, DeviceInfo, Target};
+use crate::{Error, Result};
+use context::Context;
+use driver::{from_cust, returned};
+
+pub(super) fn count() -> Result<usize> {
+    let none = |cause: &str| Err(Error::NoGpu { cause: cause.into() });
+    let no_device = "the driver finds no device; check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+    // SAFETY: takes no pointers, and may be repeated.
+    match unsafe { driver::cuInit(0) } {
+        Err(Error::Driver { code: driver::ERROR_NO_DEVICE, .. }) => return none(no_device),
+        Err(Error::Driver { code: driver::ERROR_STUB_LIBRARY, .. }) => {
+            return none("libcuda.so.1 is the toolkit's stub, not a driver");
+        }
+        other => other?,
+    }
+    match cust::device::Device::num_devices().map_err(from_cust("cuDeviceGetCount"))? {
+        0 => none(no_device),
+        count => Ok(count as usize),
+    }
+}
+
+pub(super) fn open(ordinal: usize) -> Result<Device> {
+    let (device, info) = describe(ordinal)?;
+    assemble(Context::primary(device)?, device, info)
+}
+
+/// # Safety
+/// The context outlives the device.
+pub(super) unsafe fn borrow(raw: *mut c_void) -> Result<Device> {
+    count()?;
+    if raw.is_null() {
+        return Err(Error::argument("context", "is null"));
+    }
+    // SAFETY: the caller's duty.
+    let context = unsafe { Context::borrowed(raw.expose_provenance()) };
+    let _entered = context.enter()?;
+    // SAFETY: only writes the result.
+    let ordinal = returned(|ordinal| unsafe { driver::cuCtxGetDevice(ordinal) })?;
+    let (device, info) = describe(ordinal as usize)?;
+    assemble(context, device, info)
+}
+
+fn assemble(context: Context, device: cust::device::Device, info: DeviceInfo) -> Result<Device> {
+    // SAFETY: only writes the result.
+    let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
+    let id = DeviceId(context.raw as u64);
+    let gpu = gpu::Gpu { context: Arc::new(context), uuid: u128::from_le_bytes(uuid) };
+    Ok(Device::new(Arc::new(gpu), info, id))
+}
+
+fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
+    let count = count()?;
+    if ordinal >= count {
+        return Err(Error::argument(
+            "ordinal",
+            format!("is {ordinal}, but there are {count} GPUs"),
+        ));
+    }
+    let device =
+        cust::device::Device::get_device(ordinal as u32).map_err(from_cust("cuDeviceGet"))?;
+    // SAFETY: these only write their results.
+    let (attribute, reaches, version) = unsafe {
+        (
+            |which| returned(|value| driver::cuDeviceGetAttribute(value, which, device.as_raw())),
+            |peer| {
+                returned(|can| driver::cuDeviceCanAccessPeer(can, device.as_raw(), peer as c_int))
+            },
+            returned(|version| driver::cuDriverGetVersion(version))?,
+        )
+    };
+    let capability = 10 * attribute(driver::ATTRIBUTE_CAPABILITY_MAJOR)? as u32
+        + attribute(driver::ATTRIBUTE_CAPABILITY_MINOR)? as u32;
+    let target = if capability >= Target::Sm90.capability() { Target::Sm90 } else { Target::Sm80 };
+    let info = DeviceInfo {
+        name: device.name().map_err(from_cust("cuDeviceGetName"))?,
+        simulated: false,
+        capability,
+        target,
+        multiprocessors: attribute(driver::ATTRIBUTE_MULTIPROCESSORS)? as u32,
+        driver_version: Some(version as u32),
+        peers: (0..count).filter(|&peer| peer != ordinal && reaches(peer) == Ok(1)).collect(),
+        // Drivers from before multicast do not know the attribute.
+        multicast: attribute(driver::ATTRIBUTE_MULTICAST) == Ok(1),
+    };
+    Ok((device, info.with_target(target)?))
+}

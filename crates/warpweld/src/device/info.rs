@@ -1,0 +1,79 @@
+//! What a device is, and which code it runs.
+
+use std::fmt;
+
+use crate::{Error, Result};
+
+/// An architecture that the kernels are compiled for. Each also runs on every later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[non_exhaustive]
+pub enum Target {
+    /// Ampere.
+    Sm80,
+    /// Hopper: adds clusters, dependent launch and FP8 conversion in hardware.
+    Sm90,
+}
+
+impl Target {
+    pub(crate) fn capability(self) -> u32 {
+        match self {
+            Self::Sm80 => 80,
+            Self::Sm90 => 90,
+        }
+    }
+
+    /// CUDA 11.8 brought `cuLaunchKernelEx`, and 12.1 brought PTX 8.1.
+    fn least_driver(self) -> u32 {
+        match self {
+            Self::Sm80 => 11_080,
+            Self::Sm90 => 12_010,
+        }
+    }
+}
+
+impl fmt::Display for Target {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "sm_{}", self.capability())
+    }
+}
+
+/// A description of a [`Device`](crate::Device).
+#[derive(Clone, Debug)]
+#[non_exhaustive]
+pub struct DeviceInfo {
+    /// The product's name.
+    pub name: String,
+    /// Whether this is the simulator.
+    pub simulated: bool,
+    /// The compute capability: 90 for 9.0.
+    pub capability: u32,
+    /// The code that it runs.
+    pub target: Target,
+    /// Streaming multiprocessors.
+    pub multiprocessors: u32,
+    /// The newest CUDA that the driver supports: 13000 for 13.0. The simulator has no driver.
+    pub driver_version: Option<u32>,
+    /// The ordinals of the other GPUs whose memory this one can reach.
+    pub peers: Vec<usize>,
+    /// Whether the hardware has NVLink multicast.
+    pub multicast: bool,
+}
+
+impl DeviceInfo {
+    pub(super) fn with_target(self, target: Target) -> Result<Self> {
+        if self.capability < target.capability() {
+            return Err(Error::GpuTooOld { name: self.name, found: self.capability, target });
+        }
+        let needed = target.least_driver();
+        match self.driver_version {
+            Some(found) if found < needed => Err(Error::DriverTooOld { found, needed, target }),
+            _ => Ok(Self { target, ..self }),
+        }
+    }
+}
+
+impl fmt::Display for DeviceInfo {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{} ({} code)", self.name, self.target)
+    }
+}

@@ -1,0 +1,190 @@
+//! Devices, their memory and their streams. Only this module knows a GPU from the simulator.
+
+pub(crate) mod backend;
+mod buffer;
+#[cfg(feature = "cuda")]
+mod cuda;
+mod info;
+mod simulator;
+mod stream;
+
+pub(crate) use backend::Function;
+pub use backend::Geometry;
+pub use buffer::Buffer;
+pub use info::{DeviceInfo, Target};
+pub use simulator::Simulator;
+pub use stream::{Event, Graph, Stream, StreamRef};
+pub use warpweld_sim::Traffic;
+
+use std::ffi::c_void;
+use std::sync::{Arc, Mutex, OnceLock};
+
+use bytemuck::Pod;
+use warpweld_simt::entry::{Entry, Kernel};
+
+use crate::{Error, Result};
+use backend::{Backend, Launch};
+
+/// For each of the library's kernels, its PTX for each [`Target`].
+static MODULES: &[[&str; 2]] = include!("../../ptx/index.rs");
+
+/// Tells devices apart whose memory and streams cannot be mixed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) struct DeviceId(u64);
+
+/// A GPU or a simulated one. Clones are cheap, and are the same device.
+#[derive(Clone)]
+pub struct Device(Arc<Inner>);
+
+struct Inner {
+    /// The library's kernels, by their index. They are unloaded before the backend goes.
+    functions: Box<[OnceLock<Function>]>,
+    loading: Box<[Mutex<()>]>,
+    backend: Arc<dyn Backend>,
+    info: DeviceInfo,
+    id: DeviceId,
+}
+
+/// Stands in for the `cuda` module in builds without it.
+#[cfg(not(feature = "cuda"))]
+mod cuda {
+    use super::{Device, Error, Result, c_void};
+
+    fn not_built<T>() -> Result<T> {
+        Err(Error::NoGpu { cause: "warpweld was built without its `cuda` feature".into() })
+    }
+
+    pub fn count() -> Result<usize> {
+        not_built()
+    }
+
+    pub fn open(_ordinal: usize) -> Result<Device> {
+        not_built()
+    }
+
+    pub unsafe fn borrow(_context: *mut c_void) -> Result<Device> {
+        not_built()
+    }
+}
+
+impl Device {
+    /// How many GPUs the CUDA driver shows. None at all is [`Error::NoGpu`], with the reason.
+    pub fn cuda_count() -> Result<usize> {
+        cuda::count()
+    }
+
+    /// A GPU, in its primary context: the one that the CUDA runtime, PyTorch and cudarc use.
+    ///
+    /// The calling thread's current context is left as it was, here and in every other call.
+    pub fn cuda(ordinal: usize) -> Result<Self> {
+        cuda::open(ordinal)
+    }
+
+    /// A GPU, in a `CUcontext` that the caller owns.
+    ///
+    /// # Safety
+    /// The context must outlive the device and everything made from it.
+    pub unsafe fn from_raw_context(context: *mut c_void) -> Result<Self> {
+        // SAFETY: the caller's duty.
+        unsafe { cuda::borrow(context) }
+    }
+
+    fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
+        let functions = MODULES.iter().map(|_| OnceLock::new()).collect();
+        let loading = MODULES.iter().map(|_| Mutex::new(())).collect();
+        Self(Arc::new(Inner { functions, loading, backend, info, id }))
+    }
+
+    /// The same device, running the code of an older architecture. Memory and streams are shared.
+    pub fn with_target(&self, target: Target) -> Result<Self> {
+        let info = self.info().clone().with_target(target)?;
+        Ok(Self::new(Arc::clone(&self.0.backend), info, self.0.id))
+    }
+
+    /// What the device is, and what it can do.
+    pub fn info(&self) -> &DeviceInfo {
+        &self.0.info
+    }
+
+    /// What a simulated device has exchanged with others so far. A real one does not count.
+    pub fn traffic(&self) -> Option<Traffic> {
+        self.backend().traffic()
+    }
+
+    pub(crate) fn backend(&self) -> &dyn Backend {
+        &*self.0.backend
+    }
+
+    /// Refuses what is known to belong to another device.
+    pub(crate) fn check_owner(
+        &self,
+        argument: &'static str,
+        owner: Option<DeviceId>,
+    ) -> Result<()> {
+        if owner.is_some_and(|owner| owner != self.0.id) {
+            let problem = format!("belongs to another device than this {}", self.info().name);
+            return Err(Error::argument(argument, problem));
+        }
+        Ok(())
+    }
+
+    pub(crate) fn load(&self, entry: &Entry, modules: &[[&str; 2]]) -> Result<Function> {
+        tracing::debug!(kernel = entry.name, target = %self.info().target, "loading");
+        self.backend().load(entry, modules[entry.index][self.info().target as usize])
+    }
+
+    /// Loads one of the library's kernels, unless it is loaded.
+    pub(crate) fn prepare(&self, entry: &Entry) -> Result<&Function> {
+        let slot = &self.0.functions[entry.index];
+        if let Some(function) = slot.get() {
+            return Ok(function);
+        }
+        // Ranks that share the device would each compile the module, and unload all copies but one.
+        let _loading = crate::lock(&self.0.loading[entry.index]);
+        match slot.get() {
+            Some(function) => Ok(function),
+            None => self.load(entry, MODULES).map(|function| slot.get_or_init(|| function)),
+        }
+    }
+
+    /// Enqueues one of the library's kernels.
+    ///
+    /// # Safety
+    /// The kernel's own contract.
+    pub(crate) unsafe fn launch<P: Pod>(
+        &self,
+        stream: StreamRef<'_>,
+        kernel: &'static Kernel<P>,
+        geometry: Geometry,
+        params: &P,
+    ) -> Result<()> {
+        let function = self.prepare(&kernel.entry)?;
+        // SAFETY: the caller's duty.
+        unsafe { self.launch_function(stream, kernel, function, geometry, params) }
+    }
+
+    /// # Safety
+    /// The kernel's own contract, and `function` is that kernel on this device.
+    pub(crate) unsafe fn launch_function<P: Pod>(
+        &self,
+        stream: StreamRef<'_>,
+        kernel: &'static Kernel<P>,
+        function: &Function,
+        mut geometry: Geometry,
+        params: &P,
+    ) -> Result<()> {
+        let (entry, target) = (&kernel.entry, self.info().target);
+        // Older code has no wait for its predecessor, so it must not start early.
+        geometry.dependent &= target >= Target::Sm90;
+        let params = bytemuck::bytes_of(params);
+        let launch = Launch { entry, function: function.raw, target, geometry, params };
+        // SAFETY: the caller's duty.
+        unsafe { self.backend().launch(stream.on(self)?, launch) }
+    }
+}
+
+impl std::fmt::Debug for Device {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_tuple("Device").field(self.info()).finish()
+    }
+}

@@ -1,0 +1,106 @@
+use std::time::Duration;
+
+/// The result of anything in this crate that can fail.
+pub type Result<T, E = Error> = std::result::Result<T, E>;
+
+/// Why something was refused or failed. A refused call has touched no output.
+#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message explains its fields")]
+pub enum Error {
+    /// An argument's shape does not fit the others.
+    #[error("`{argument}` has shape {found:?}, but {expected:?} is needed")]
+    #[non_exhaustive]
+    Shape { argument: &'static str, found: Vec<usize>, expected: Vec<usize> },
+
+    /// An argument's address or strides cannot be used.
+    #[error("`{argument}` {problem}")]
+    #[non_exhaustive]
+    Layout { argument: &'static str, problem: String },
+
+    /// An argument is out of range, missing, or belongs to another device.
+    #[error("`{argument}` {problem}")]
+    #[non_exhaustive]
+    Argument { argument: &'static str, problem: String },
+
+    /// A message is larger than the group was made for.
+    #[error(
+        "`input` is a message of {bytes} bytes, but the workspace holds {capacity}; create the \
+         group with {remedy} on every rank, or split the batch"
+    )]
+    #[non_exhaustive]
+    WorkspaceTooSmall { bytes: usize, capacity: usize, remedy: String },
+
+    /// A group was used on a second stream while its first might still be busy.
+    #[error(
+        "the group's last call went to another stream, and two calls must not overlap; order this \
+         stream behind that one and call `Group::release_stream`, or use a group for each stream"
+    )]
+    #[non_exhaustive]
+    SecondStream,
+
+    /// A rank did not take part in time. The group is poisoned.
+    #[error(
+        "rank {rank} waited more than {timeout:?} for rank {awaited}; outputs from that call on are \
+         not valid, and every rank must drop the group and make a new one"
+    )]
+    #[non_exhaustive]
+    Timeout { rank: usize, awaited: usize, timeout: Duration },
+
+    /// Ranks asked for different groups. All of them get this error.
+    #[error("ranks disagree about {setting}: rank 0 has {first}, but rank {rank} has {other}")]
+    #[non_exhaustive]
+    Mismatch { setting: &'static str, first: String, rank: usize, other: String },
+
+    /// One rank could not set up its part of a group. All ranks get this error.
+    #[error("rank {rank} could not join the group: {cause}")]
+    #[non_exhaustive]
+    SetUp { rank: usize, cause: String },
+
+    /// The ranks could not exchange their set-up.
+    #[error("the bootstrap failed: {cause}")]
+    #[non_exhaustive]
+    Bootstrap { cause: String },
+
+    /// There is no GPU to use.
+    #[error("no CUDA GPU: {cause}")]
+    #[non_exhaustive]
+    NoGpu { cause: String },
+
+    /// The GPU is too old for the library, or for the target asked for.
+    #[error("{name} has compute capability {}.{}, which cannot run {target} code", found / 10, found % 10)]
+    #[non_exhaustive]
+    GpuTooOld { name: String, found: u32, target: crate::Target },
+
+    /// The driver cannot compile the kernels.
+    #[error(
+        "the CUDA driver is version {}.{}, too old for the {target} PTX; install a driver for CUDA \
+         {}.{} or later", found / 1000, found % 1000 / 10, needed / 1000, needed % 1000 / 10
+    )]
+    #[non_exhaustive]
+    DriverTooOld { found: u32, needed: u32, target: crate::Target },
+
+    /// A call to the CUDA driver failed.
+    #[error("{call} failed: {description} (CUDA error {code})")]
+    #[non_exhaustive]
+    Driver { call: &'static str, code: i32, description: String },
+
+    /// The simulator caught a fault, or lacks a resource.
+    #[error("simulator: {report}")]
+    #[non_exhaustive]
+    Simulator { report: String },
+}
+
+impl Error {
+    pub(crate) fn argument(argument: &'static str, problem: impl Into<String>) -> Self {
+        Self::Argument { argument, problem: problem.into() }
+    }
+
+    pub(crate) fn layout(argument: &'static str, problem: impl Into<String>) -> Self {
+        Self::Layout { argument, problem: problem.into() }
+    }
+
+    pub(crate) fn shape(argument: &'static str, found: &[usize], expected: &[usize]) -> Self {
+        Self::Shape { argument, found: found.into(), expected: expected.into() }
+    }
+}

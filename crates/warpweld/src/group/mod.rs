@@ -1,0 +1,123 @@
+//! Groups of ranks, and the memory that they share.
+
+mod agree;
+mod bootstrap;
+mod options;
+mod setup;
+mod symmetric;
+mod teardown;
+
+#[cfg(feature = "mpi")]
+pub use bootstrap::MpiBootstrap;
+pub use bootstrap::{Bootstrap, BootstrapError, ThreadBootstrap};
+pub use options::GroupOptions;
+pub(crate) use options::{WorkspaceLayout, message_bytes};
+
+use std::sync::atomic::Ordering;
+use std::time::Duration;
+
+use warpweld_kernels::collective::Link;
+use warpweld_kernels::collective::workspace::MAX_RANKS;
+
+use crate::all_reduce::{self, Budget};
+use crate::device::backend::{HostWord, RawStream};
+use crate::{Device, Element, Error, Result, StreamRef};
+use symmetric::Symmetric;
+
+/// One rank's membership of 1 to 64 ranks on one host, whose GPUs reach each other's memory.
+///
+/// All ranks make the same calls, with the same shapes and types, in the same order. If a rank
+/// waits for another beyond the [timeout](GroupOptions::timeout), its group is *poisoned*:
+/// [`check`](Self::check) and every later call return [`Error::Timeout`].
+///
+/// Dropping a group waits for the device. It then waits, up to the timeout, for ranks in other
+/// processes to drop theirs, unless it is poisoned. If one has not, the workspace is never freed,
+/// because that rank may still write to it.
+pub struct Group {
+    workspaces: Symmetric,
+    status: Box<dyn HostWord>,
+    pub(crate) device: Device,
+    pub(crate) link: Link,
+    pub(crate) layout: WorkspaceLayout,
+    pub(crate) budget: Budget,
+    /// The stream on which a call may still be running.
+    pub(crate) stream: Option<RawStream>,
+}
+
+impl Group {
+    /// Joins the ranks of `bootstrap`, all of which call this together.
+    ///
+    /// If they disagree, or one fails, all get the same error. The bootstrap is not kept.
+    pub fn new(device: &Device, bootstrap: &dyn Bootstrap, options: &GroupOptions) -> Result<Self> {
+        setup::join(device, bootstrap, options)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.link.rank as usize
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.link.world as usize
+    }
+
+    /// Loads the kernels for another element type than that of the options.
+    ///
+    /// Otherwise its first call loads them, which is slow, cannot be captured in a graph, and stalls
+    /// until the timeout if another rank is already waiting in the same CUDA context.
+    pub fn prepare<T: Element>(&self) -> Result<()> {
+        all_reduce::prepare(&self.device, T::TYPE, self.size())
+    }
+
+    /// Reports whether a wait has expired so far. It neither blocks nor calls the driver.
+    ///
+    /// A call's outputs are valid if this succeeds after its stream has finished it.
+    pub fn check(&self) -> Result<()> {
+        match self.status.word().load(Ordering::Acquire).checked_sub(1) {
+            None => Ok(()),
+            Some(awaited) => Err(Error::Timeout {
+                rank: self.rank(),
+                awaited: awaited as usize,
+                timeout: self.timeout(),
+            }),
+        }
+    }
+
+    /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
+    pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        let stream = stream.into().on(&self.device)?;
+        self.device.backend().synchronize(stream)?;
+        self.stream.take_if(|last| *last == stream);
+        self.check()
+    }
+
+    /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
+    /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
+    pub fn release_stream(&mut self) {
+        self.stream = None;
+    }
+
+    fn timeout(&self) -> Duration {
+        Duration::from_nanos(self.link.timeout_ns)
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(
+            formatter,
+            "Group(rank {} of {} on {})",
+            self.rank(),
+            self.size(),
+            self.device.info()
+        )
+    }
+}
+
+fn check_world(ranks: usize) -> Result<()> {
+    if (1..=MAX_RANKS as usize).contains(&ranks) {
+        return Ok(());
+    }
+    Err(Error::argument("ranks", format!("is {ranks}, but a group has 1 to {MAX_RANKS}")))
+}

@@ -1,0 +1,36 @@
+//! Raw launches, for this project's own tests. Nothing here is stable.
+
+use bytemuck::Pod;
+use warpweld_simt::entry::Kernel;
+
+pub use crate::device::Geometry;
+use crate::{Device, Result, StreamRef};
+
+/// A kernel from outside the library, ready to run on one device.
+pub struct LoadedKernel<P: 'static> {
+    device: Device,
+    kernel: &'static Kernel<P>,
+    function: crate::device::Function,
+}
+
+impl<P: Pod> LoadedKernel<P> {
+    /// `modules` is the `index.rs` that was generated for the kernel's crate.
+    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 2]]) -> Result<Self> {
+        let function = device.load(&kernel.entry, modules)?;
+        Ok(Self { device: device.clone(), kernel, function })
+    }
+
+    /// # Safety
+    /// The kernel's own contract.
+    pub unsafe fn launch(
+        &self,
+        stream: StreamRef<'_>,
+        geometry: Geometry,
+        params: &P,
+    ) -> Result<()> {
+        // SAFETY: the caller's duty.
+        unsafe {
+            self.device.launch_function(stream, self.kernel, &self.function, geometry, params)
+        }
+    }
+}

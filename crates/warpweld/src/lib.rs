@@ -1,0 +1,67 @@
+//! The GPU kernels between an LLM's matrix products, in Rust.
+//!
+//! Open a [`Device`], join a [`Group`] with the other ranks, and describe a call with
+//! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
+//! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
+//! the engine's own.
+//!
+//! ```
+//! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
+//!
+//! let simulator = Simulator::new(0)?;
+//! let sums = ThreadBootstrap::run(3, |bootstrap| {
+//!     let device = simulator.device();
+//!     let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(1, 2))?;
+//!     let stream = device.stream()?;
+//!     let x = device.upload(&[group.rank() as f32, 10.0])?;
+//!     let mut y = device.zeros::<f32>(2)?;
+//!     group.all_reduce(x.view([1, 2])?).output(y.view_mut([1, 2])?).launch(&stream)?;
+//!     group.synchronize(&stream)?;
+//!     y.read(&stream)
+//! })?;
+//! assert_eq!(sums[2].clone()?, [3.0, 30.0]);
+//! # Ok::<(), warpweld::Error>(())
+//! ```
+
+mod all_reduce;
+mod device;
+mod element;
+mod error;
+mod group;
+#[cfg(feature = "internals")]
+#[doc(hidden)]
+pub mod internals;
+mod view;
+
+pub use all_reduce::{Algorithm, AllReduce, Scale};
+pub use device::{
+    Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
+};
+pub use element::{DecodeScale, E4m3, Element, EncodeScale};
+pub use error::{Error, Result};
+#[cfg(feature = "mpi")]
+pub use group::MpiBootstrap;
+pub use group::{Bootstrap, BootstrapError, Group, GroupOptions, ThreadBootstrap};
+pub use half::{bf16, f16};
+pub use view::{View, ViewMut};
+
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+/// No lock here guards an invariant that a panic could leave half made.
+fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(PoisonError::into_inner)
+}
+pub static TUNE: [std::sync::atomic::AtomicU32; 4] =
+    [const { std::sync::atomic::AtomicU32::new(0) }; 4];
+
+/// Property tests draw the same cases on every run.
+#[cfg(test)]
+fn seeded() -> proptest::test_runner::Config {
+    let rng_seed = proptest::test_runner::RngSeed::Fixed(1);
+    proptest::test_runner::Config {
+        cases: 4000,
+        rng_seed,
+        failure_persistence: None,
+        ..Default::default()
+    }
+}
