@@ -3,8 +3,9 @@
 use crate::Storage;
 
 /// Adds the ranks' tensors in `f32`, in rank order from +0, and rounds once.
-pub fn sum<T: Storage>(addends: &[impl AsRef<[T]>]) -> Vec<T> {
-    let mut totals = vec![0.0; addends[0].as_ref().len()];
+pub fn sum<T: Storage>(addends: impl IntoIterator<Item = impl AsRef<[T]>>) -> Vec<T> {
+    let mut addends = addends.into_iter().peekable();
+    let mut totals = vec![0.0; addends.peek().map_or(0, |first| first.as_ref().len())];
     for addend in addends {
         assert_eq!(addend.as_ref().len(), totals.len());
         for (total, value) in totals.iter_mut().zip(addend.as_ref()) {

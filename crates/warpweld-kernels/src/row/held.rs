@@ -66,7 +66,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
 impl<const PACKS: usize> Held<PACKS> {
     /// A lone pack is a matter of latency, and its weight travels with the other operands. Several
     /// are a matter of bandwidth, and need the registers.
-    const EARLY_GAMMA: bool = PACKS == 1;
+    const EARLY_GAMMA: bool = false;
 
     /// # Safety
     /// As for [`Walk::run`], and the row exists.

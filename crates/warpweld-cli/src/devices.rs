@@ -1,0 +1,120 @@
+//! Turns `--device` and `--target` into a device for each rank.
+
+use std::ops::Range;
+
+use anyhow::{Result, ensure};
+use clap::ValueEnum;
+use warpweld::{Device, Error, Simulator, Target};
+
+/// The most hardware queues that the driver gives a process on one GPU.
+const CONNECTIONS: usize = 32;
+
+#[derive(clap::Args)]
+pub struct Choice {
+    /// Where to run. `auto` takes the simulator only if there is no GPU at all.
+    #[arg(long, global = true, value_enum, default_value_t = Kind::Auto)]
+    device: Kind,
+    /// Runs the code of this architecture, in place of the device's own.
+    #[arg(long, global = true, value_enum)]
+    target: Option<Architecture>,
+    /// Decides the order in which the simulator runs threads.
+    #[arg(long, global = true, default_value_t = 0)]
+    seed: u64,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+enum Kind {
+    Auto,
+    Cuda,
+    Sim,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum Architecture {
+    #[value(name = "sm_80")]
+    Sm80,
+    #[value(name = "sm_90")]
+    Sm90,
+}
+
+/// The devices that were chosen.
+pub struct Devices {
+    source: Source,
+    target: Option<Architecture>,
+    /// Why `auto` took the simulator.
+    pub no_gpu: Option<Error>,
+}
+
+enum Source {
+    Gpus(usize),
+    Simulator(Simulator),
+}
+
+impl Choice {
+    pub fn resolve(&self) -> Result<Devices> {
+        let simulator = || Simulator::new(self.seed).map(Source::Simulator);
+        let (source, no_gpu) = match (self.device != Kind::Sim).then(Device::cuda_count) {
+            None => (simulator()?, None),
+            Some(Err(error @ Error::NoGpu { .. })) if self.device == Kind::Auto => {
+                (simulator()?, Some(error))
+            }
+            Some(count) => (Source::Gpus(count?), None),
+        };
+        Ok(Devices { source, target: self.target, no_gpu })
+    }
+}
+
+impl Devices {
+    /// How many there are. The simulator counts as one, and makes as many as are opened.
+    pub fn count(&self) -> usize {
+        match self.source {
+            Source::Gpus(count) => count,
+            Source::Simulator(_) => 1,
+        }
+    }
+
+    /// A device for each of this process's ranks, which take the GPUs in turn.
+    pub fn open(&self, ranks: Range<usize>) -> Result<Vec<Device>> {
+        let mut devices: Vec<Device> = Vec::new();
+        for (index, rank) in ranks.enumerate() {
+            let device = match &self.source {
+                Source::Simulator(simulator) => self.retarget(simulator.device())?,
+                &Source::Gpus(count) if index < count => self.retarget(Device::cuda(rank % count)?)?,
+                &Source::Gpus(count) => {
+                    ensure!(
+                        index / count < CONNECTIONS,
+                        "a process can run at most {CONNECTIONS} ranks on a GPU at once, and there \
+                         are {count} GPUs; use mpirun or `--device sim`"
+                    );
+                    devices[index - count].clone()
+                }
+            };
+            devices.push(device);
+        }
+        Ok(devices)
+    }
+
+    /// Names a device, with the reason if it stands in for a GPU.
+    pub fn describe(&self, device: &Device) -> String {
+        let reason = self.no_gpu.as_ref().map(|error| format!("; {error}"));
+        format!("{}{}", device.info(), reason.unwrap_or_default())
+    }
+
+    fn retarget(&self, device: Device) -> warpweld::Result<Device> {
+        match self.target {
+            None => Ok(device),
+            Some(Architecture::Sm80) => device.with_target(Target::Sm80),
+            Some(Architecture::Sm90) => device.with_target(Target::Sm90),
+        }
+    }
+}
+
+/// Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
+/// `main` calls this first.
+pub fn widen_connections() {
+    const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
+    if std::env::var_os(VARIABLE).is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var(VARIABLE, CONNECTIONS.to_string()) };
+    }
+}

@@ -1,0 +1,130 @@
+//! Where the ranks live: as threads of this process, or one in each process of an MPI job.
+
+use anyhow::{Result, ensure};
+use warpweld::{Bootstrap, Device, ThreadBootstrap};
+
+use crate::devices::Devices;
+
+/// Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as `srun`.
+const LAUNCHER_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"];
+
+/// What a rank leaves for rank 0: a few byte strings, whose lengths are the same on every rank.
+pub type Parts = Vec<Vec<u8>>;
+
+pub enum Ranks {
+    Threads,
+    #[cfg(feature = "mpi")]
+    Processes(processes::Job),
+}
+
+impl Ranks {
+    /// MPI is started only under a launcher, because on its own it is slow to start and can fail.
+    pub fn detect() -> Result<Self> {
+        if LAUNCHER_VARIABLES.iter().all(|name| std::env::var_os(name).is_none()) {
+            return Ok(Self::Threads);
+        }
+        #[cfg(feature = "mpi")]
+        return processes::Job::start().map(Self::Processes);
+        #[cfg(not(feature = "mpi"))]
+        anyhow::bail!("this runs under an MPI launcher, but was built without `--features mpi`")
+    }
+
+    /// How many processes were launched.
+    pub fn launched(&self) -> Option<usize> {
+        match self {
+            Self::Threads => None,
+            #[cfg(feature = "mpi")]
+            Self::Processes(job) => Some(job.size()),
+        }
+    }
+
+    /// Runs `body` as each of `count` ranks. The process of rank 0 gets every rank's parts.
+    pub fn run(
+        self,
+        devices: &Devices,
+        count: usize,
+        body: impl Fn(&Device, &dyn Bootstrap) -> Result<Parts> + Sync,
+    ) -> Result<Option<Vec<Parts>>> {
+        let launched = self.launched().unwrap_or(count);
+        ensure!(launched == count, "there are {count} ranks, but {launched} processes were launched");
+        match self {
+            Self::Threads => {
+                // Refuses an impossible count before a device is opened for each.
+                ThreadBootstrap::create(count)?;
+                let devices = devices.open(0..count)?;
+                let ends = ThreadBootstrap::run(count, |rank| body(&devices[rank.rank()], &rank))?;
+                first_cause(ends).map(Some)
+            }
+            #[cfg(feature = "mpi")]
+            Self::Processes(job) => job.run(devices, body),
+        }
+    }
+}
+
+/// A rank that fails makes the others fail too, so its error is the one to show.
+fn first_cause(mut ends: Vec<Result<Parts>>) -> Result<Vec<Parts>> {
+    use warpweld::Error::{Bootstrap, Timeout};
+    let is_cause = |end: &Result<Parts>| {
+        end.as_ref()
+            .is_err_and(|error| !matches!(error.downcast_ref(), Some(Bootstrap { .. } | Timeout { .. })))
+    };
+    if let Some(rank) = ends.iter().position(is_cause) {
+        ends.swap(0, rank);
+    }
+    ends.into_iter().collect()
+}
+
+#[cfg(feature = "mpi")]
+mod processes {
+    use std::mem::ManuallyDrop;
+
+    use anyhow::{Context, Result};
+    use mpi::traits::{Communicator, Destination, Source};
+    use warpweld::{Bootstrap, Device, MpiBootstrap};
+
+    use super::Parts;
+    use crate::devices::Devices;
+
+    /// MPI counts elements in 32 bits.
+    const MESSAGE_BYTES: usize = 1 << 30;
+
+    /// Finalising waits for every process. One that fails just exits, and the launcher ends the job.
+    pub struct Job(ManuallyDrop<mpi::environment::Universe>);
+
+    impl Job {
+        pub fn start() -> Result<Self> {
+            let started = mpi::initialize_with_threading(mpi::Threading::Funneled);
+            Ok(Self(ManuallyDrop::new(started.context("MPI was already started")?.0)))
+        }
+
+        pub fn size(&self) -> usize {
+            self.0.world().size() as usize
+        }
+
+        pub fn run(
+            self,
+            devices: &Devices,
+            body: impl Fn(&Device, &dyn Bootstrap) -> Result<Parts>,
+        ) -> Result<Option<Vec<Parts>>> {
+            let world = self.0.world();
+            let rank = world.rank() as usize;
+            let own = body(&devices.open(rank..rank + 1)?[0], &MpiBootstrap::new(&world))?;
+            let all = if rank == 0 {
+                let mut all = vec![own; self.size()];
+                for (sender, parts) in (0..).zip(&mut all).skip(1) {
+                    for piece in parts.iter_mut().flat_map(|part| part.chunks_mut(MESSAGE_BYTES)) {
+                        world.process_at_rank(sender).receive_into(piece);
+                    }
+                }
+                Some(all)
+            } else {
+                for piece in own.iter().flat_map(|part| part.chunks(MESSAGE_BYTES)) {
+                    world.process_at_rank(0).send(piece);
+                }
+                None
+            };
+            drop(ManuallyDrop::into_inner(self.0));
+            Ok(all)
+        }
+    }
+}

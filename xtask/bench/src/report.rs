@@ -1,0 +1,63 @@
+//! The table and the JSON file.
+
+use std::collections::BTreeMap;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use serde_json::json;
+use warpweld::Device;
+
+pub struct Row {
+    pub family: &'static str,
+    pub case: String,
+    pub ours_us: f64,
+    /// The fastest peer, and its time.
+    pub peer: Option<(&'static str, f64)>,
+    pub floor_us: f64,
+}
+
+impl Row {
+    pub fn print(&self) {
+        let Self { family, case, ours_us, peer, floor_us } = self;
+        print!("{family:11}{case:30}{ours_us:9.2}{floor_us:9.2}");
+        match peer {
+            Some((name, us)) => println!("{us:9.2}{:8.2}x  {name}", us / ours_us),
+            None => println!(),
+        }
+    }
+}
+
+pub fn print_heading(device: &Device, bandwidth: f64) {
+    println!("{}: all ranks share it. A copy moves {:.0} GB/s.", device.info(), bandwidth / 1e3);
+    println!("{:11}{:30}  ours us floor us  peer us  speed-up", "family", "case");
+}
+
+pub fn print_means(rows: &[Row]) {
+    let mut ratios = BTreeMap::<_, Vec<f64>>::new();
+    for row in rows {
+        ratios.entry(row.family).or_default().extend(row.peer.map(|(_, us)| us / row.ours_us));
+    }
+    for (family, ratios) in ratios.iter().filter(|(_, ratios)| !ratios.is_empty()) {
+        let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
+        let (least, count) = (ratios.iter().copied().fold(f64::MAX, f64::min), ratios.len());
+        println!("{family}: geometric mean {mean:.2}x over {count} rows, least {least:.2}x");
+    }
+}
+
+pub fn write_json(path: &Path, commit: &str, device: &Device, rows: &[Row]) -> Result<()> {
+    let rounded = |us: f64| (us * 1e3).round() / 1e3;
+    let row = |row: &Row| {
+        json!({
+            "family": row.family,
+            "case": row.case,
+            "ours_us": rounded(row.ours_us),
+            "peer": row.peer.map(|(name, _)| name),
+            "peer_us": row.peer.map(|(_, us)| rounded(us)),
+            "floor_us": rounded(row.floor_us),
+        })
+    };
+    let rows: Vec<_> = rows.iter().map(row).collect();
+    let report = json!({ "commit": commit, "gpu": device.info().name, "rows": rows });
+    std::fs::write(path, format!("{report:#}\n"))
+        .with_context(|| format!("cannot write {}", path.display()))
+}

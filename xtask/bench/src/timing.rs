@@ -1,0 +1,58 @@
+//! Times replays of CUDA graphs, which leaves the host out of the figure.
+
+use anyhow::{Result, ensure};
+use warpweld::{Device, Graph, Stream};
+
+const SAMPLES: usize = 15;
+
+/// Captures `calls` calls for each rank, and gives the median microseconds that one takes on the
+/// slowest rank.
+///
+/// # Safety
+/// What `enqueue` launches stays valid until this returns.
+pub unsafe fn microseconds_per_call(
+    streams: &[Stream],
+    calls: usize,
+    mut enqueue: impl FnMut(usize) -> Result<()>,
+) -> Result<f64> {
+    let capture = |(rank, stream): (usize, &Stream)| {
+        stream.capture(|| (0..calls).try_for_each(|_| enqueue(rank)))
+    };
+    let graphs: Vec<Graph> = streams.iter().enumerate().map(capture).collect::<Result<_>>()?;
+    let replay = || -> warpweld::Result<Vec<_>> {
+        // SAFETY: the caller's duty.
+        streams.iter().zip(&graphs).try_for_each(|(stream, graph)| unsafe { graph.launch(stream) })?;
+        streams.iter().map(Stream::record).collect()
+    };
+    let mut samples = Vec::new();
+    for _ in 0..SAMPLES {
+        // The first replay brings the ranks into step, and hides the launch of the second.
+        let (starts, ends) = (replay()?, replay()?);
+        let mut slowest = 0.0f64;
+        for (start, end) in starts.iter().zip(ends) {
+            slowest = slowest.max(end.since(start)?.as_secs_f64());
+        }
+        samples.push(slowest * 1e6 / calls as f64);
+    }
+    samples.sort_by(f64::total_cmp);
+    Ok(samples[SAMPLES / 2])
+}
+
+/// Bytes read plus bytes written in a microsecond, by the driver's copy of far more than the cache.
+pub fn copy_bandwidth(device: &Device) -> Result<f64> {
+    const BYTES: usize = 1 << 30;
+    let _current = cust::quick_init()?;
+    let (from, mut to) = (device.zeros::<u8>(BYTES)?, device.zeros::<u8>(BYTES)?);
+    let (from, to) = (from.view([BYTES])?.address(), to.view_mut([BYTES])?.address());
+    let stream = device.stream()?;
+    let mut fastest = f64::MAX;
+    for _ in 0..SAMPLES {
+        let start = stream.record()?;
+        // SAFETY: both buffers have that size, and outlive the wait for the second event.
+        let status =
+            unsafe { cust::sys::cuMemcpyDtoDAsync_v2(to, from, BYTES, stream.as_raw().cast()) };
+        ensure!(status == cust::sys::CUresult::CUDA_SUCCESS, "the copy failed: {status:?}");
+        fastest = fastest.min(stream.record()?.since(&start)?.as_secs_f64());
+    }
+    Ok(2.0 * BYTES as f64 / (fastest * 1e6))
+}
