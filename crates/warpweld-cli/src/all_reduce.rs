@@ -163,9 +163,11 @@ impl<'a, T: Element> Job<'a, T> {
     fn run_rank(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Parts> {
         let (shape @ [tokens, hidden], quant) = (self.shape, self.arguments.quant);
         let slice = self.x.bytes.len() / bootstrap.size();
-        let x: Vec<T> = bytemuck::pod_collect_to_vec(&self.x.bytes[bootstrap.rank() * slice..][..slice]);
+        let x: Vec<T> =
+            bytemuck::pod_collect_to_vec(&self.x.bytes[bootstrap.rank() * slice..][..slice]);
         let len_if = |wanted: bool| if wanted { x.len() } else { 0 };
-        let upload = |values: &Option<Vec<T>>| values.as_ref().map(|v| device.upload(v)).transpose();
+        let upload =
+            |values: &Option<Vec<T>>| values.as_ref().map(|v| device.upload(v)).transpose();
         let (gamma, beta) = (upload(&self.gamma)?, upload(&self.beta)?);
         let residual = upload(&self.residual)?;
         let mut y = device.zeros::<T>(len_if(self.keeps_plain()))?;
@@ -204,9 +206,14 @@ impl<'a, T: Element> Job<'a, T> {
         }
         call.launch(&stream)?;
         group.synchronize(&stream)?;
-        [bytes(&y, &stream), bytes(&residual_out, &stream), bytes(&q, &stream), bytes(&scales, &stream)]
-            .into_iter()
-            .collect()
+        [
+            bytes(&y, &stream),
+            bytes(&residual_out, &stream),
+            bytes(&q, &stream),
+            bytes(&scales, &stream),
+        ]
+        .into_iter()
+        .collect()
     }
 
     fn write(&self, ranks: &[Parts]) -> Result<()> {
@@ -218,7 +225,8 @@ impl<'a, T: Element> Job<'a, T> {
             ("q", Dtype::F8_E4M3, shape, quant != Quant::None),
             ("scale", Dtype::F32, &scales[..], quant != Quant::None),
         ];
-        let stack = |part: usize| ranks.iter().map(|parts| &parts[part][..]).collect::<Vec<_>>().concat();
+        let stack =
+            |part: usize| ranks.iter().map(|parts| &parts[part][..]).collect::<Vec<_>>().concat();
         let stacked: Vec<_> = (0..outputs.len()).map(stack).collect();
         let mut tensors = Vec::new();
         for ((name, dtype, shape, wanted), bytes) in outputs.into_iter().zip(&stacked) {

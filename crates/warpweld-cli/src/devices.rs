@@ -79,7 +79,9 @@ impl Devices {
         for (index, rank) in ranks.enumerate() {
             let device = match &self.source {
                 Source::Simulator(simulator) => self.retarget(simulator.device())?,
-                &Source::Gpus(count) if index < count => self.retarget(Device::cuda(rank % count)?)?,
+                &Source::Gpus(count) if index < count => {
+                    self.retarget(Device::cuda(rank % count)?)?
+                }
                 &Source::Gpus(count) => {
                     ensure!(
                         index / count < CONNECTIONS,

@@ -26,7 +26,12 @@ pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
         return say(format!("{report:#}"));
     }
     let built = |present| if present { "with" } else { "without" };
-    say(format!("warpweld {}, {} CUDA, {} MPI", env!("CARGO_PKG_VERSION"), built(cuda), built(mpi)))?;
+    say(format!(
+        "warpweld {}, {} CUDA, {} MPI",
+        env!("CARGO_PKG_VERSION"),
+        built(cuda),
+        built(mpi)
+    ))?;
     say(match (driver, no_gpu) {
         (Some(version), _) => format!("driver: CUDA {version}"),
         (None, Some(reason)) => format!("driver: not used ({reason})"),

@@ -46,7 +46,10 @@ impl Ranks {
         body: impl Fn(&Device, &dyn Bootstrap) -> Result<Parts> + Sync,
     ) -> Result<Option<Vec<Parts>>> {
         let launched = self.launched().unwrap_or(count);
-        ensure!(launched == count, "there are {count} ranks, but {launched} processes were launched");
+        ensure!(
+            launched == count,
+            "there are {count} ranks, but {launched} processes were launched"
+        );
         match self {
             Self::Threads => {
                 // Refuses an impossible count before a device is opened for each.
@@ -65,8 +68,9 @@ impl Ranks {
 fn first_cause(mut ends: Vec<Result<Parts>>) -> Result<Vec<Parts>> {
     use warpweld::Error::{Bootstrap, Timeout};
     let is_cause = |end: &Result<Parts>| {
-        end.as_ref()
-            .is_err_and(|error| !matches!(error.downcast_ref(), Some(Bootstrap { .. } | Timeout { .. })))
+        end.as_ref().is_err_and(|error| {
+            !matches!(error.downcast_ref(), Some(Bootstrap { .. } | Timeout { .. }))
+        })
     };
     if let Some(rank) = ends.iter().position(is_cause) {
         ends.swap(0, rank);

@@ -60,9 +60,8 @@ impl Input {
         let Some(text) = self.header.metadata().as_ref().and_then(|all| all.get("params")) else {
             return Ok(None);
         };
-        let params: Value = serde_json::from_str(text).with_context(|| {
-            format!("the metadata's `params` is not JSON, so give `--{name}`")
-        })?;
+        let params: Value = serde_json::from_str(text)
+            .with_context(|| format!("the metadata's `params` is not JSON, so give `--{name}`"))?;
         let number = |value: &Value| {
             value.as_f64().with_context(|| format!("`{name}` in `params` is {value}, not a number"))
         };
@@ -75,7 +74,11 @@ impl Tensor<'_> {
     pub fn values<T: Pod>(self, dtype: Dtype, shape: &[usize]) -> Result<Vec<T>> {
         let name = self.name;
         ensure!(self.dtype == dtype, "`{name}` has type {}, but {dtype} is needed", self.dtype);
-        ensure!(self.shape == shape, "`{name}` has shape {:?}, but {shape:?} is needed", self.shape);
+        ensure!(
+            self.shape == shape,
+            "`{name}` has shape {:?}, but {shape:?} is needed",
+            self.shape
+        );
         Ok(bytemuck::pod_collect_to_vec(self.bytes))
     }
 
@@ -102,7 +105,8 @@ fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
         return Ok(fs::write(path, bytes)?);
     }
     let folder = path.parent().filter(|folder| !folder.as_os_str().is_empty());
-    let permissions = path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
+    let permissions =
+        path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let mut file = tempfile::Builder::new()
         .permissions(permissions)
         .tempfile_in(folder.unwrap_or(Path::new(".")))?;

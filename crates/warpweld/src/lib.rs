@@ -51,8 +51,6 @@ use std::sync::{Mutex, MutexGuard, PoisonError};
 fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
     mutex.lock().unwrap_or_else(PoisonError::into_inner)
 }
-pub static TUNE: [std::sync::atomic::AtomicU32; 4] =
-    [const { std::sync::atomic::AtomicU32::new(0) }; 4];
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

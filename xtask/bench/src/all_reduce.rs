@@ -44,7 +44,8 @@ impl Case {
 
     /// What all ranks together must read and write of their own tensors.
     fn least_bytes(self) -> usize {
-        let per_element = if self.fused { 3 * size_of::<bf16>() + 1 } else { 2 * size_of::<bf16>() };
+        let per_element =
+            if self.fused { 3 * size_of::<bf16>() + 1 } else { 2 * size_of::<bf16>() };
         self.ranks * self.tokens * self.hidden * per_element
     }
 }
@@ -64,30 +65,10 @@ pub fn measure(
     let streams = (0..case.ranks).map(|_| device.stream()).collect::<Result<_, _>>()?;
     let (operands, expected) = operands::create(device, case)?;
     let mut bench = Bench { case, streams, operands, expected };
-    if std::env::var_os("SWEEP").is_some() && case.is_decode() {
-        use std::sync::atomic::Ordering::Relaxed;
-        for generic in [0] {
-        for team in [0, 1, 2, 4, 8] {
-            if team == 1 && case.ranks * case.tokens > 64 { continue; }
-            print!("   generic {generic} team {team}:");
-            for trigger in [0, 1, 2, 3, 9] {
-                if trigger < 2 && case.ranks * case.tokens > 64 { continue; }
-                warpweld::TUNE[0].store(trigger, Relaxed);
-                warpweld::TUNE[1].store(team, Relaxed);
-                warpweld::TUNE[2].store(generic, Relaxed);
-                match bench.ours(device) {
-                    Ok(us) => print!("  t{trigger} {us:.2}"),
-                    Err(e) => print!("  t{trigger} ERR {:.30}", e.to_string()),
-                }
-            }
-            println!();
-        }}
-        warpweld::TUNE[0].store(2, Relaxed);
-        warpweld::TUNE[1].store(0, Relaxed);
-    }
     let ours_us = bench.ours(device)?;
     let peer = peer.filter(|_| case.is_decode());
-    let peer_us = peer.map(|peer| bench.flashinfer(device, peer)).transpose().context("the peer")?;
+    let peer_us =
+        peer.map(|peer| bench.flashinfer(device, peer)).transpose().context("the peer")?;
     Ok(Row {
         family: case.family(),
         case: case.to_string(),
@@ -107,7 +88,7 @@ struct Bench {
 impl Bench {
     fn ours(&mut self, device: &Device) -> Result<f64> {
         let Case { fused, ranks, tokens, hidden } = self.case;
-        let options = GroupOptions::new::<bf16>(tokens, hidden).timeout(Duration::from_millis(200));
+        let options = GroupOptions::new::<bf16>(tokens, hidden).timeout(Duration::from_secs(5));
         let groups = ThreadBootstrap::run(ranks, |rank| Group::new(device, &rank, &options))?;
         let mut groups = groups.into_iter().collect::<Result<Vec<_>, _>>()?;
         let shape = [tokens, hidden];
@@ -150,7 +131,6 @@ impl Bench {
     ) -> Result<f64> {
         let Self { case, streams, operands, expected } = self;
         let check = |operands: &mut [Operands]| {
-            if warpweld::TUNE[0].load(std::sync::atomic::Ordering::Relaxed) == 9 { return Ok(()); }
             let mut ranks = operands.iter_mut().zip(&*streams);
             ranks.try_for_each(|(operands, stream)| operands.check(stream, expected, tolerance))
         };

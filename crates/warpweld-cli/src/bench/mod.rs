@@ -146,7 +146,8 @@ fn sweep<T: Element + Storage>(
             continue;
         }
         let (count, datatype) = (shape[0] * shape[1], arguments.datatype.to_possible_value());
-        let (bytes, datatype) = (count * size_of::<T>(), datatype.as_ref().map_or("", |d| d.get_name()));
+        let (bytes, datatype) =
+            (count * size_of::<T>(), datatype.as_ref().map_or("", |d| d.get_name()));
         let mut line = format!("{bytes:12}{count:14}{datatype:>10}{:>8}{:8}", "sum", -1);
         for Measurement { microseconds, wrong: errors } in rank.measure(shape)? {
             let algorithm = bytes as f64 / microseconds.max(1e-3) / 1e3;
@@ -158,7 +159,10 @@ fn sweep<T: Element + Storage>(
         }
         print(line)?;
     }
-    print(format!("# Out of bounds values : {wrong} {}", if wrong == 0 { "OK" } else { "FAILED" }))?;
+    print(format!(
+        "# Out of bounds values : {wrong} {}",
+        if wrong == 0 { "OK" } else { "FAILED" }
+    ))?;
     print(format!("# Avg bus bandwidth    : {:.4}", bus.iter().sum::<f64>() / bus.len() as f64))?;
     ensure!(wrong == 0, "{wrong} values differ from the reference");
     Ok(())
@@ -169,7 +173,8 @@ fn heading() -> String {
         let half = format!(" {time:>8} {alg:>7} {bus:>7} {wrong:>6}");
         format!("#{size:>11}{count:>14}{kind:>10}{op:>8}{root:>8}{half}{half}")
     };
-    let names = row(["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]);
+    let names =
+        row(["size", "count", "type", "redop", "root"], ["time", "algbw", "busbw", "#wrong"]);
     let units = row(["(B)", "(elements)", "", "", ""], ["(us)", "(GB/s)", "(GB/s)", ""]);
     format!("#{:51}{:^32}{:^32}\n{names}\n{units}", "", "out-of-place", "in-place")
 }

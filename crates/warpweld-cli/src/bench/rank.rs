@@ -56,7 +56,14 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         largest: [usize; 2],
     ) -> Result<Self> {
         let group = Group::new(device, bootstrap, &arguments.route.options::<T>(largest))?;
-        Ok(Self { arguments, device, bootstrap, stream: device.stream()?, group, element: PhantomData })
+        Ok(Self {
+            arguments,
+            device,
+            bootstrap,
+            stream: device.stream()?,
+            group,
+            element: PhantomData,
+        })
     }
 
     /// Out of place, and then in place.
@@ -64,9 +71,12 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         let expected = (self.arguments.check > 0).then(|| self.expected(shape));
         let mut measure = |in_place| -> Result<Measurement> {
             let mut operands = self.operands(shape)?;
-            self.repeat(1, |rank| launch(&mut rank.group, rank.arguments, &mut operands, in_place, &rank.stream))?;
+            self.repeat(1, |rank| {
+                launch(&mut rank.group, rank.arguments, &mut operands, in_place, &rank.stream)
+            })?;
             self.group.synchronize(&self.stream)?;
-            let wrong = expected.as_ref().map(|e| self.count_wrong(&operands, in_place, e)).transpose()?;
+            let wrong =
+                expected.as_ref().map(|e| self.count_wrong(&operands, in_place, e)).transpose()?;
             let microseconds = self.time(&mut operands, in_place)?;
             let all = self.gather([microseconds, wrong.unwrap_or(0) as f64])?;
             Ok(Measurement {
@@ -130,7 +140,9 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
 
     fn time(&mut self, operands: &mut Operands<T>, in_place: bool) -> Result<f64> {
         let arguments @ &Arguments { iters, warmup_iters, cudagraph, .. } = self.arguments;
-        let mut call = |group: &mut Group, stream: &Stream| launch(group, arguments, operands, in_place, stream);
+        let mut call = |group: &mut Group, stream: &Stream| {
+            launch(group, arguments, operands, in_place, stream)
+        };
         let capture = || (0..iters).try_for_each(|_| call(&mut self.group, &self.stream));
         let graph = (cudagraph > 0).then(|| self.stream.capture(capture)).transpose()?;
         let mut step = |rank: &mut Self| match &graph {

@@ -36,16 +36,7 @@ pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &AllReduce
     // may be the input.
     unsafe {
         let reducer = Reducer::new(rows);
-        if rows.shape.padding == 4 {
-            grid::launch_dependents();
-        }
         grid::wait_for_predecessor();
-        if rows.shape.padding == 0 || rows.shape.padding == 9 {
-            grid::launch_dependents();
-        }
-        if rows.shape.padding == 9 {
-            return;
-        }
         W::run::<T, _>(rows, inbox, reducer);
     }
 }
@@ -117,9 +108,6 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
 
     #[inline(always)]
     unsafe fn published(&self) {
-        if self.params.rows.shape.padding == 1 {
-            grid::launch_dependents();
-        }
         // SAFETY: the whole grid is here, and past the barrier this block has read its state.
         unsafe {
             thread::sync_threads();

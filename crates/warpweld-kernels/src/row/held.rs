@@ -1,6 +1,7 @@
 //! The fast walk: a row is read once and stays in the team's registers.
 
 use bytemuck::Zeroable;
+use warpweld_simt::grid;
 
 use super::{Reducer, Rows, Sink, Source, Team, Walk, amax};
 use crate::element::Element;
@@ -27,7 +28,6 @@ macro_rules! for_held {
 struct Fetched<T: Element, const PACKS: usize> {
     source: [T::Pack; PACKS],
     residual: [T::Pack; PACKS],
-    gamma: [T::Pack; PACKS],
 }
 
 impl<const PACKS: usize> Walk for Held<PACKS> {
@@ -64,10 +64,6 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
 }
 
 impl<const PACKS: usize> Held<PACKS> {
-    /// A lone pack is a matter of latency, and its weight travels with the other operands. Several
-    /// are a matter of bandwidth, and need the registers.
-    const EARLY_GAMMA: bool = false;
-
     /// # Safety
     /// As for [`Walk::run`], and the row exists.
     #[inline(always)]
@@ -78,16 +74,13 @@ impl<const PACKS: usize> Held<PACKS> {
         row: u32,
     ) -> Fetched<T, PACKS> {
         let zeros = [T::Pack::zeroed(); PACKS];
-        let mut fetched = Fetched::<T, PACKS> { source: zeros, residual: zeros, gamma: zeros };
+        let mut fetched = Fetched::<T, PACKS> { source: zeros, residual: zeros };
         // SAFETY: only this thread's slots are read.
         unsafe {
             for i in 0..PACKS {
                 let at = rows.shape.slot::<Self>(row, team.pack(i as u32));
                 fetched.source[i] = source.fetch(at);
                 fetched.residual[i] = rows.epilogue.residual.load_if_given::<T>(at);
-                if Self::EARLY_GAMMA {
-                    fetched.gamma[i] = rows.epilogue.gamma.load_if_given::<T>(at);
-                }
             }
         }
         fetched
@@ -105,12 +98,15 @@ impl<const PACKS: usize> Held<PACKS> {
         mut multiplier: f32,
     ) {
         let (Rows { shape, epilogue, quantized, .. }, team) = (rows, rows.shape.team());
-        let Fetched { source: mut values, residual, mut gamma } = fetched;
+        let Fetched { source: mut values, residual } = fetched;
+        let mut gamma = [T::Pack::zeroed(); PACKS];
         // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
         unsafe {
             for_held!(shape, team, row, |i, at| values[i] = source.complete(at, values[i]));
-            if shape.padding == 2 && row + team.teams >= shape.rows {
-                warpweld_simt::grid::launch_dependents();
+            // Any sooner, and the next kernel's blocks could take the room of a peer that shares the
+            // GPU, or of a second group, while this one still waits for it.
+            if row + team.teams >= shape.rows {
+                grid::launch_dependents();
             }
             for i in 0..PACKS {
                 values[i] = epilogue.add_residual::<T>(values[i], residual[i]);
@@ -122,9 +118,7 @@ impl<const PACKS: usize> Held<PACKS> {
             for_held!(shape, team, row, |i, at| {
                 epilogue.residual_out.store_if_given::<T>(at, values[i]);
                 source.release(at);
-                if !Self::EARLY_GAMMA {
-                    gamma[i] = epilogue.gamma.load_if_given::<T>(at);
-                }
+                gamma[i] = epilogue.gamma.load_if_given::<T>(at);
             });
             if epilogue.normalises() {
                 let inverse_rms = epilogue.inverse_rms(reducer.sum(team, PACKS as u32));

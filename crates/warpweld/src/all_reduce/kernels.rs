@@ -28,8 +28,6 @@ pub(super) fn select(element: ElementType, algorithm: Algorithm, world: usize) -
         };
         return Pair { held, held_packs: TWO_SHOT_PACKS as u32, streamed };
     }
-    let world =
-        if crate::TUNE[2].load(std::sync::atomic::Ordering::Relaxed) == 1 { 0 } else { world };
     let held = match (element, world) {
         (Bf16, 2) => &kernels::one_shot_2_bf16,
         (Bf16, 4) => &kernels::one_shot_4_bf16,

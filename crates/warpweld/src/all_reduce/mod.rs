@@ -181,7 +181,6 @@ impl<'a, T: Element> AllReduce<'a, T> {
         let mut plan = plan::choose(T::TYPE, algorithm, group.size(), &rows, &group.budget);
         plan.geometry.dependent = self.dependent;
         rows.shape.team_shift = plan.team.ilog2();
-        rows.shape.padding = crate::TUNE[0].load(std::sync::atomic::Ordering::Relaxed);
         let shards = match algorithm {
             Algorithm::TwoShot => Shards::new(&rows.shape, group.link.world),
             _ => Zeroable::zeroed(),

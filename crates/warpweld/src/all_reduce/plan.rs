@@ -92,10 +92,6 @@ impl Planner<'_> {
     /// cycle, so rows are spread wider for as long as some multiprocessors would be idle.
     fn spread(&self, kernel: Kernel, threads_for: impl Fn(u32) -> u32) -> Option<(u32, u32)> {
         let largest_team = if self.rows.reduces() { self.budget.max_cluster } else { MAX_BLOCKS };
-        let forced = crate::TUNE[1].load(std::sync::atomic::Ordering::Relaxed);
-        if forced > 0 {
-            return Some((forced, threads_for(forced)));
-        }
         let mut best = None;
         for team in (0..=largest_team.ilog2()).map(|shift| 1 << shift) {
             let threads = threads_for(team);
@@ -104,7 +100,8 @@ impl Planner<'_> {
                 continue;
             }
             if let Some((_, wider)) = best {
-                let idle = self.rows.shape.rows.saturating_mul(team) <= self.budget.multiprocessors;
+                let wanted = self.rows.shape.rows.saturating_mul(team * self.budget.sharers);
+                let idle = wanted <= self.budget.multiprocessors;
                 // Blocks that fill a multiprocessor would leave every other one empty.
                 let too_wide = 2 * wider > kernel.entry.max_threads;
                 if !too_wide && (threads < SMALLEST_BLOCK || !idle) {
