@@ -53,7 +53,9 @@ impl<'a> Barriers<'a> {
             let mut sender = thread::thread_idx_x();
             while sender < link.world {
                 let flag = link.local.offset::<u32>(flags).at(sender);
-                expired |= !link.wait(|| (flag.load_acquire_sys() != call).then_some(sender));
+                let awaited = |seen: &u32| (*seen != call).then_some(sender);
+                let poll = |seen: &mut u32| *seen = flag.load_acquire_sys();
+                expired |= !link.wait(&mut flag.load_acquire_sys(), awaited, poll);
                 sender += thread::block_dim_x();
             }
             !thread::sync_threads_or(expired)

@@ -93,13 +93,18 @@ impl Link {
         }
     }
 
-    /// Repeats `poll` until it names no rank that is still awaited. Returns false if the deadline
+    /// Polls until nothing that was `seen` names an `awaited` rank. Returns false if the deadline
     /// passed or the group was already poisoned; the caller then carries on with what it has, so
     /// that its block is not left at a barrier.
     #[inline(always)]
-    pub(super) unsafe fn wait(&self, mut poll: impl FnMut() -> Option<u32>) -> bool {
+    pub(super) unsafe fn wait<Seen>(
+        &self,
+        seen: &mut Seen,
+        awaited: impl Fn(&Seen) -> Option<u32>,
+        poll: impl Fn(&mut Seen),
+    ) -> bool {
         let (mut polls_left, mut first_read) = (opaque(POLLS_PER_CLOCK_READ), u64::MAX);
-        while let Some(awaited) = poll() {
+        while let Some(awaited) = awaited(seen) {
             polls_left -= 1;
             if polls_left == 0 {
                 polls_left = opaque(POLLS_PER_CLOCK_READ);
@@ -117,6 +122,7 @@ impl Link {
                 }
             }
             thread::spin_loop();
+            poll(seen);
         }
         true
     }

@@ -99,7 +99,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
             unsafe {
                 link.for_each_peer(self.world(), |peer| {
                     for_lines::<T>(disguise::<T>(addend), |line, bits| {
-                        slot.line::<T>(peer, link.rank, at.cell, line).store_relaxed_sys(bits);
+                        slot.cell::<T>(peer, at.cell).line(link.rank, line).store_relaxed_sys(bits);
                     });
                 });
             }
@@ -122,27 +122,22 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
         let (mut sum, mut first) = ([0.0; PACK], 0);
         // SAFETY: the caller vouches for the cell, and only ranks of the group are polled.
         unsafe {
-            let receive = |sender| {
-                let cell = |line| slot.line::<T>(link.local, sender, at.cell, line);
-                pack_from::<T>(|line| cell(line).load_relaxed_sys())
-            };
+            let cell = slot.cell::<T>(link.local, at.cell).pinned();
+            let receive =
+                |sender| pack_from::<T>(|line| cell.line(sender, line).load_relaxed_sys());
             while first < self.world() {
                 // Ranks past the last stay +0, which changes no sum.
                 let mut addends = [T::Pack::zeroed(); BATCH_LINES];
                 for i in 0..batch {
                     let sender = first + i as u32;
-                    if sender == link.rank {
+                    if sender < self.world() {
                         addends[i] = disguise::<T>(own);
-                    } else if sender < self.world() {
-                        addends[i] = pack_from::<T>(|_| EMPTY_LINE);
-                    }
-                }
-                link.wait(|| {
-                    for i in 0..batch {
-                        if is_incomplete::<T>(addends[i]) {
-                            addends[i] = receive(first + i as u32);
+                        if sender != link.rank {
+                            addends[i] = receive(sender);
                         }
                     }
+                }
+                let awaited = |addends: &[T::Pack; BATCH_LINES]| {
                     let mut awaited = None;
                     for i in (0..batch).rev() {
                         if is_incomplete::<T>(addends[i]) {
@@ -150,6 +145,13 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
                         }
                     }
                     awaited
+                };
+                link.wait(&mut addends, awaited, |addends| {
+                    for i in 0..batch {
+                        if is_incomplete::<T>(addends[i]) {
+                            addends[i] = receive(first + i as u32);
+                        }
+                    }
                 });
                 for i in 0..batch {
                     sum = add(sum, T::widen(addends[i]));
@@ -163,16 +165,16 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     #[inline(always)]
     unsafe fn release(&self, at: Slot) {
         let (link, slot) = (&self.params.link, self.slot());
+        let cell = slot.cell::<T>(link.local, at.cell);
         for sender in 0..self.world() {
             if WORLD == ANY_WORLD {
                 hint::no_unroll();
             }
             if sender != link.rank {
                 for line in 0..T::LINES as u32 {
-                    let cell = slot.line::<T>(link.local, sender, at.cell, line);
                     // SAFETY: the caller vouches for the cell, which no peer writes again before
                     // this kernel has finished.
-                    unsafe { cell.store_relaxed_sys(EMPTY_LINE) };
+                    unsafe { cell.line(sender, line).store_relaxed_sys(EMPTY_LINE) };
                 }
             }
         }

@@ -187,7 +187,9 @@ unsafe fn load<T: Element>(
     wanted: bool,
 ) -> T::Pack {
     // SAFETY: the caller's duty.
-    pack_from::<T>(|line| unsafe { area.line::<T>(workspace, sender, cell, line).load_if(wanted) })
+    pack_from::<T>(|line| unsafe {
+        area.cell::<T>(workspace, cell).line(sender, line).load_if(wanted)
+    })
 }
 
 /// # Safety
@@ -202,7 +204,7 @@ unsafe fn store<T: Element>(
 ) {
     // SAFETY: the caller's duty.
     for_lines::<T>(pack, |line, bits| unsafe {
-        area.line::<T>(workspace, sender, cell, line).store(bits)
+        area.cell::<T>(workspace, cell).line(sender, line).store(bits)
     });
 }
 

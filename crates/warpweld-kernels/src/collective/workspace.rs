@@ -2,6 +2,7 @@
 //! then areas that hold packs.
 
 use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::hint::opaque_address;
 use warpweld_simt::warp::WARP_SIZE;
 
 use crate::element::Element;
@@ -11,6 +12,7 @@ pub const MAX_RANKS: u32 = 64;
 /// The most blocks in a collective's grid.
 pub const MAX_BLOCKS: u32 = 512;
 
+const RUN_BYTES: u32 = WARP_SIZE * size_of::<Line>() as u32;
 const PER_RANK_WORDS: u64 = 4 * MAX_RANKS as u64;
 
 /// Two words for each block: the slot of the next one-shot, and whether a wait has expired.
@@ -50,17 +52,31 @@ pub(super) struct Area {
 
 impl Area {
     #[inline(always)]
-    pub fn line<T: Element>(
-        self,
-        workspace: DevPtr<u8>,
-        sender: u32,
-        cell: u32,
-        line: u32,
-    ) -> DevPtr<Line> {
-        const RUN_BYTES: u32 = WARP_SIZE * size_of::<Line>() as u32;
+    pub fn cell<T: Element>(self, workspace: DevPtr<u8>, cell: u32) -> Cell {
         let sender_bytes = T::LINES as u32 * RUN_BYTES;
         let run = u64::from(cell / WARP_SIZE) * u64::from(self.senders * sender_bytes);
         let first = workspace.offset::<Line>(self.start + run).at(cell % WARP_SIZE);
-        first.offset(u64::from(sender) * u64::from(sender_bytes) + u64::from(line * RUN_BYTES))
+        Cell { first, sender_bytes }
+    }
+}
+
+/// Every sender's pack at one place in an area.
+#[derive(Clone, Copy)]
+pub(super) struct Cell {
+    first: DevPtr<Line>,
+    sender_bytes: u32,
+}
+
+impl Cell {
+    /// Keeps one address for all lines. LLVM would otherwise compute one for each ahead of a loop.
+    #[inline(always)]
+    pub fn pinned(self) -> Self {
+        Self { first: opaque_address(self.first), ..self }
+    }
+
+    #[inline(always)]
+    pub fn line(self, sender: u32, line: u32) -> DevPtr<Line> {
+        let sender = u64::from(sender) * u64::from(self.sender_bytes);
+        self.first.offset(sender + u64::from(line * RUN_BYTES))
     }
 }
