@@ -1,0 +1,70 @@
+//! Calls that cannot work: each names its cause, touches nothing, and leaves the group usable.
+
+use anyhow::{Result, ensure};
+use warpweld::{Algorithm, DecodeScale, E4m3, Scale, Simulator, View, ViewMut, bf16};
+
+use super::works;
+use crate::harness::{Rank, Test, refused};
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::threads("refusals", &[2], refusals)]
+}
+
+fn refusals(rank: &Rank) -> Result<()> {
+    const SHAPE: [usize; 2] = [4, 64];
+    let (device, stream) = (&rank.device, &rank.stream);
+    let mut group = rank.group_with(&Rank::options(2048).one_shot_limit(1024))?;
+    let (x, mut y) = (device.zeros::<bf16>(4096)?, device.upload(&[bf16::ONE; 4096])?);
+    let mut codes = device.upload(&[E4m3(0x7F); 256])?;
+    let mut scales = device.upload(&[DecodeScale(7.0); 3])?;
+    let foreign = Simulator::new(0)?.device();
+    let (foreign_x, foreign_stream) = (foreign.zeros::<bf16>(256)?, foreign.stream()?);
+
+    let (from, to) = (x.view([4096])?.address(), y.view_mut([4096])?.address());
+    // SAFETY: every call that is given one of these is refused, or else the test has failed.
+    let (strided, strided_mut, vector) = unsafe {
+        (
+            |address, shape, strides| View::<bf16, 2>::from_raw_strided(address, shape, strides),
+            |shape, strides| ViewMut::<bf16, 2>::from_raw_strided(to, shape, strides),
+            |len| View::<bf16, 1>::from_raw(from, [len]),
+        )
+    };
+    let input = |shape: [usize; 2]| strided(from, shape, [shape[1], 1]);
+    let output = |shape: [usize; 2]| strided_mut(shape, [shape[1], 1]);
+
+    let mut sum = |x, y| group.all_reduce(x).output(y).launch(stream);
+    refused(sum(input(SHAPE), output([4, 63])), &["`output`", "[4, 63]", "[4, 64]"])?;
+    refused(sum(strided(from, SHAPE, [1, 4]), output(SHAPE)), &["`input`", "strides [1, 4]"])?;
+    refused(sum(input(SHAPE), strided_mut(SHAPE, [32, 1])), &["`output`", "32", "overlap"])?;
+    refused(sum(strided(from, SHAPE, [usize::MAX, 1]), output(SHAPE)), &["address space"])?;
+    refused(sum(strided(from + 1, SHAPE, [64, 1]), output(SHAPE)), &["`input`", "element size"])?;
+    refused(sum(strided(0, SHAPE, [64, 1]), output(SHAPE)), &["`input`", "null"])?;
+    refused(sum(foreign_x.view(SHAPE)?, output(SHAPE)), &["`input`", "another device"])?;
+    refused(sum(input([17, 64]), output([17, 64])), &["2176", "2048", "new::<bf16>(17, 64)"])?;
+    refused(sum(input([1 << 40, 8]), output([1 << 40, 8])), &["workspace holds 2048"])?;
+
+    macro_rules! refuses {
+        ($shape:expr, $($step:ident($($argument:expr),*)).+ => $($word:literal),+) => {
+            let call = group.all_reduce(input($shape)).output(output($shape));
+            refused(call$(.$step($($argument),*))+.launch(stream), &[$($word),+])?;
+        };
+    }
+    refuses!([9, 64], algorithm(Algorithm::LamportOneShot) => "1024", "one_shot_limit(1152)");
+    refuses!(SHAPE, add_residual_from(input([3, 64])) => "`residual`", "[3, 64]");
+    refuses!(SHAPE, add_residual(output(SHAPE)).residual_out(output(SHAPE)) => "in place");
+    refuses!(SHAPE, rms_norm(vector(65), 1e-6) => "`gamma`", "[65]", "[64]");
+    refuses!(SHAPE, rms_norm(vector(64), f32::NAN) => "`eps`", "NaN");
+    refuses!(SHAPE, rms_norm(vector(64), 1e-6).beta(vector(8)) => "`beta`", "[8]");
+    refuses!(SHAPE, beta(vector(64)) => "`beta`", "`rms_norm`");
+    refuses!([1, 1 << 21], rms_norm(vector(1 << 21), 1e-6) => "2097152", "1048576");
+    let scale = Scale::PerToken(scales.view_mut([3])?);
+    refuses!(SHAPE, quantize_fp8(codes.view_mut(SHAPE)?, scale) => "`scale`", "[3]", "[4]");
+    refused(group.all_reduce(input(SHAPE)).launch(stream), &["`output`", "missing"])?;
+    let elsewhere = group.all_reduce(input(SHAPE)).output(output(SHAPE)).launch(&foreign_stream);
+    refused(elsewhere, &["`stream`", "another device"])?;
+
+    ensure!(y.read(stream)? == [bf16::ONE; 4096], "a refused call wrote its output");
+    ensure!(codes.read(stream)? == [E4m3(0x7F); 256], "a refused call wrote its codes");
+    ensure!(scales.read(stream)? == [DecodeScale(7.0); 3], "a refused call wrote its scales");
+    works(rank, &mut group)
+}

@@ -1,0 +1,226 @@
+//! Calls that follow each other closely: on a stream, in graphs, and beside other kernels.
+
+use std::time::Duration;
+
+use anyhow::{Error, Result};
+use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, Scale, bf16};
+use warpweld_reference::{compare, fp8, fused, sample};
+
+use super::ALGORITHMS;
+use super::call::{Call, Data, EPS, Steps, TYPES, Type};
+use super::script::{Script, largest_message};
+use crate::harness::image::Packing;
+use crate::harness::{Rank, Test, refused};
+
+const LATE: Duration = Duration::from_micros(30);
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::ranks("long_run", &[4, 2, 8], long_run),
+        Test::ranks("graphs", &[2, 4], graphs),
+        Test::ranks("dependent_chain", &[2, 4], dependent_chain),
+        Test::threads("second_stream", &[2], second_stream),
+        Test::ranks("two_groups_at_once", &[2, 4], two_groups_at_once),
+    ]
+}
+
+/// Nothing waits for the device until the end. The periods of what changes share no factor.
+fn long_run(rank: &Rank) -> Result<()> {
+    let call = |number: usize| {
+        let shape = [[64, 1, 33, 2, 0][number % 5], [64, 264, 7, 512, 40, 1024, 129][number % 7]];
+        let algorithm = ALGORITHMS[usize::from([2, 5, 6, 10].contains(&(number % 11)))];
+        let steps = [Steps::FUSED, Steps::SUM][number % 13 % 2];
+        Call::new(TYPES[number % 3], shape, algorithm, steps).with(Data::Seeded(number as u64))
+    };
+    let calls: Vec<_> = (0..rank.machine.scale(600 / rank.world, 10_000)).map(call).collect();
+    let mut group = rank.group(largest_message(&calls))?;
+    let script = Script::new(rank, &calls, Packing::Guarded)?;
+    for number in 0..calls.len() {
+        // A thread that has filled the driver's queue can hold up the launches that it waits for.
+        if number % 200 == 0 {
+            rank.meet()?;
+        }
+        rank.delay_in_turn(number, LATE)?;
+        script.launch(number, &mut group, &rank.stream)?;
+    }
+    script.check(&mut group)
+}
+
+fn graphs(rank: &Rank) -> Result<()> {
+    let [one, two] = ALGORITHMS;
+    let captures: [&[Algorithm]; 7] =
+        [&[one], &[two], &[one, one], &[two, one], &[one; 3], &[two; 3], &[one, two, one]];
+    let mut group = rank.group(1 << 16)?;
+    for captured in captures {
+        // Two plain calls follow the captured ones. Some replays leave them out.
+        let calls = |replay: usize| -> Vec<Call> {
+            let call = |(number, &algorithm): (usize, &Algorithm)| {
+                let data = Data::Seeded((8 * replay + number) as u64);
+                Call::new(Type::Bf16, [1 + number % 3, 256], algorithm, Steps::FUSED).with(data)
+            };
+            captured.iter().chain(&ALGORITHMS).enumerate().map(call).collect()
+        };
+        let count = captured.len();
+        let mut script = Script::new(rank, &calls(0)[..count], Packing::Guarded)?;
+        let mut plain = [
+            Script::new(rank, &calls(0)[count..][..1], Packing::Guarded)?,
+            Script::new(rank, &calls(0)[count + 1..], Packing::Guarded)?,
+        ];
+        let graph = rank.stream.capture(|| {
+            (0..count).try_for_each(|number| script.launch(number, &mut group, &rank.stream))
+        })?;
+        for replay in 0..rank.machine.scale(12, 100) {
+            let calls = calls(replay);
+            script.refill(&calls[..count])?;
+            rank.delay_in_turn(replay, LATE)?;
+            // SAFETY: the script and the group outlive the wait in `check`.
+            unsafe { graph.launch(&rank.stream) }?;
+            script.check(&mut group)?;
+            if let Some(plain) = plain.get_mut(replay % 3) {
+                plain.refill(&calls[count + replay % 3..][..1])?;
+                plain.run(&mut group)?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// A slow producer, two fused calls and a consumer, each of which may start early.
+struct Chain {
+    shape: [usize; 2],
+    staged: Buffer<bf16>,
+    x: Buffer<bf16>,
+    residual: Buffer<bf16>,
+    gamma: Buffer<bf16>,
+    between: Buffer<bf16>,
+    scale: Buffer<EncodeScale>,
+    codes: Buffer<E4m3>,
+    consumed: Buffer<u8>,
+}
+
+impl Chain {
+    const MULTIPLIER: f32 = 20.0;
+
+    fn new(rank: &Rank, shape @ [tokens, hidden]: [usize; 2]) -> Result<Self> {
+        let (device, len) = (&rank.device, tokens * hidden);
+        Ok(Self {
+            shape,
+            staged: device.zeros(len)?,
+            x: device.zeros(len)?,
+            residual: device.zeros(len)?,
+            gamma: device.zeros(hidden)?,
+            between: device.zeros(len)?,
+            scale: device.upload(&[EncodeScale(Self::MULTIPLIER)])?,
+            codes: device.zeros(len)?,
+            consumed: device.zeros(len)?,
+        })
+    }
+
+    /// Gives it new operands and NaN elsewhere. Returns what the consumer should get.
+    fn fill(&mut self, rank: &Rank, round: u64) -> Result<Vec<u8>> {
+        let (len, stream) = (self.x.len(), &rank.stream);
+        let values = |number: usize, len| sample::activations(100 * round + number as u64, len);
+        let (residual, gamma) = (values(98, len), values(99, self.shape[1]));
+        self.staged.write(stream, &values(rank.index, len))?;
+        self.residual.write(stream, &residual)?;
+        self.gamma.write(stream, &gamma)?;
+        self.x.write(stream, &vec![bf16::NAN; len])?;
+        self.between.write(stream, &vec![bf16::NAN; len])?;
+        self.codes.write(stream, &vec![E4m3(0x7F); len])?;
+        self.consumed.write(stream, &vec![0x7F; len])?;
+
+        let sum = fused::sum((0..rank.world).map(|rank| values(rank, len)));
+        let z = fused::add_residual(&sum, &residual);
+        let between = fused::rms_norm(&z, &gamma, None, EPS);
+        let z = fused::add_residual(&fused::sum((0..rank.world).map(|_| &between)), &z);
+        Ok(fp8::quantize(&fused::rms_norm(&z, &gamma, None, EPS), Self::MULTIPLIER))
+    }
+
+    fn enqueue(&mut self, rank: &Rank, group: &mut Group, by: [Algorithm; 2]) -> Result<()> {
+        let (shape, len, gamma) = (self.shape, self.x.len(), self.gamma.view([self.shape[1]])?);
+        let (from, to) = (self.staged.view([len])?.address(), self.x.view([len])?.address());
+        // SAFETY: both have that size, and dropping them waits for the device.
+        unsafe { rank.copy_late(from, to, 2 * len, LATE * (1 + rank.index as u32)) }?;
+        group
+            .all_reduce(self.x.view(shape)?)
+            .add_residual(self.residual.view_mut(shape)?)
+            .rms_norm(gamma, EPS)
+            .output(self.between.view_mut(shape)?)
+            .algorithm(by[0])
+            .launch(&rank.stream)?;
+        group
+            .all_reduce(self.between.view(shape)?)
+            .add_residual(self.residual.view_mut(shape)?)
+            .rms_norm(gamma, EPS)
+            .quantize_fp8(self.codes.view_mut(shape)?, Scale::Encode(self.scale.view([1])?))
+            .algorithm(by[1])
+            .launch(&rank.stream)?;
+        let (from, to) = (self.codes.view([len])?.address(), self.consumed.view([len])?.address());
+        // SAFETY: as above.
+        unsafe { rank.copy_late(from, to, len, Duration::ZERO) }
+    }
+}
+
+fn dependent_chain(rank: &Rank) -> Result<()> {
+    let (shape, rounds) = rank.machine.scale(([3, 1024], 4), ([8, 8192], 20));
+    let mut group = rank.group(2 * shape[0] * shape[1])?;
+    let mut chain = Chain::new(rank, shape)?;
+    for by in [[0, 0], [0, 1], [1, 0], [1, 1]].map(|pair| pair.map(|index| ALGORITHMS[index])) {
+        rank.meet()?;
+        let graph = rank.stream.capture(|| chain.enqueue(rank, &mut group, by))?;
+        for round in 0..rounds {
+            let expected = chain.fill(rank, round)?;
+            rank.meet()?;
+            if round % 2 == 0 {
+                chain.enqueue(rank, &mut group, by)?;
+            } else {
+                // SAFETY: the chain and the group outlive the wait below.
+                unsafe { graph.launch(&rank.stream) }?;
+            }
+            group.synchronize(&rank.stream)?;
+            let consumed = chain.consumed.read(&rank.stream)?;
+            compare::same_bytes("consumed", &consumed, &expected).map_err(Error::msg)?;
+        }
+    }
+    Ok(())
+}
+
+fn second_stream(rank: &Rank) -> Result<()> {
+    let calls = [Call::new(Type::F16, [2, 64], Algorithm::Auto, Steps::FUSED); 3];
+    let (mut group, other) = (rank.group(256)?, rank.device.stream()?);
+    let script = Script::new(rank, &calls, Packing::Guarded)?;
+    script.launch(0, &mut group, &rank.stream)?;
+    let overlapping = script.launch(1, &mut group, &other);
+    refused(overlapping.map_err(|error| format!("{error:#}")), &["another stream"])?;
+    group.synchronize(&rank.stream)?;
+    script.launch(1, &mut group, &other)?;
+    other.synchronize()?;
+    group.release_stream();
+    script.launch(2, &mut group, &rank.stream)?;
+    script.check(&mut group)
+}
+
+/// The ranks start the two groups' calls in opposite orders, with grids as large as they get.
+fn two_groups_at_once(rank: &Rank) -> Result<()> {
+    let shape = rank.machine.scale([8, 2048], [160, 8192]);
+    let calls = |first: usize| -> Vec<Call> {
+        let call = |number: usize| {
+            let call = Call::new(Type::Bf16, shape, ALGORITHMS[number / 2 % 2], Steps::FUSED);
+            call.with(Data::Seeded(number as u64))
+        };
+        (first..first + 6).map(call).collect()
+    };
+    let bytes = largest_message(&calls(0));
+    let (mut groups, other) = ([rank.group(bytes)?, rank.group(bytes)?], rank.device.stream()?);
+    let streams = [&rank.stream, &other];
+    let scripts = [
+        Script::new(rank, &calls(0), Packing::Guarded)?,
+        Script::new(rank, &calls(7), Packing::Guarded)?,
+    ];
+    for which in [rank.index % 2, 1 - rank.index % 2] {
+        let (script, group) = (&scripts[which], &mut groups[which]);
+        (0..6).try_for_each(|number| script.launch(number, group, streams[which]))?;
+    }
+    other.synchronize()?;
+    scripts.iter().zip(&mut groups).try_for_each(|(script, group)| script.check(group))
+}

@@ -1,0 +1,132 @@
+//! A rank that fails the others. Each rank is a plain child process, because mpirun would end the
+//! job, and MPS would pass the fault on.
+
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result, bail, ensure};
+use rustix::process::{Signal, getpid, kill_process};
+use warpweld::{Algorithm, Error, Group};
+
+use super::call::{Call, Residual, Steps, Type};
+use super::script::Script;
+use super::{ALGORITHMS, works};
+use crate::harness::files::FileBootstrap;
+use crate::harness::image::Packing;
+use crate::harness::{Machine, Rank, Test, process};
+
+pub const ROLE: &str = "stall";
+const WORLD: usize = 3;
+const CULPRIT: usize = WORLD - 1;
+const DEADLINE: Duration = Duration::from_millis(200);
+/// What counts as bounded on a machine that may be busy.
+const PROMPT: Duration = Duration::from_secs(5);
+const FAULTS: [Fault; 4] = [Fault::NeverCalls, Fault::Exits, Fault::IsKilled, Fault::IsLate];
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    NeverCalls,
+    Exits,
+    IsKilled,
+    IsLate,
+}
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::alone("stall/a_rank_never_calls", |machine| stage(machine, Fault::NeverCalls)),
+        Test::alone("stall/a_rank_exits", |machine| stage(machine, Fault::Exits)),
+        Test::alone("stall/a_rank_is_killed", |machine| stage(machine, Fault::IsKilled)),
+        Test::alone("stall/a_rank_is_late", |machine| stage(machine, Fault::IsLate)),
+    ]
+}
+
+fn stage(machine: Machine, fault: Fault) -> Result<()> {
+    for (number, algorithm) in ALGORITHMS.iter().enumerate() {
+        let folder = tempfile::tempdir()?;
+        let start = |rank: usize| {
+            let numbers = [fault as usize, number, rank].map(|number| number.to_string());
+            process::start(process::child(machine, ROLE)?.arg(folder.path()).args(numbers))
+        };
+        let children: Vec<_> = (0..WORLD).map(start).collect::<Result<_>>()?;
+        let ends: Vec<_> = children.into_iter().map(process::Running::wait).collect();
+        for (rank, end) in ends.into_iter().enumerate() {
+            let end = end?;
+            if (rank, fault) == (CULPRIT, Fault::IsKilled) {
+                ensure!(end.code.is_none(), "the rank was not killed: {}", end.stderr);
+            } else {
+                end.success().with_context(|| format!("rank {rank} under {algorithm:?}"))?;
+            }
+        }
+    }
+    Ok(())
+}
+
+/// Is one of the processes that [`stage`] started.
+pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
+    let [folder, fault, algorithm, index] = arguments else { bail!("four arguments are needed") };
+    let (fault, algorithm) =
+        (FAULTS[fault.parse::<usize>()?], ALGORITHMS[algorithm.parse::<usize>()?]);
+    let (folder, index) = (Path::new(folder), index.parse()?);
+    let everybody = FileBootstrap::new(folder, index, WORLD);
+    let rank = Rank::new(machine, machine.device(index)?, &everybody)?;
+    let group = rank.group_with(&Rank::options(1 << 12).timeout(DEADLINE))?;
+    let script = Script::new(&rank, &[repeatable(algorithm)], Packing::Guarded)?;
+    if index == CULPRIT {
+        return misbehave(&rank, &script, group, fault);
+    }
+    survive(&script, &rank, group, fault)?;
+    let survivors = FileBootstrap::new(folder, index, WORLD - 1);
+    let again = Rank::new(machine, rank.device.clone(), &survivors)?;
+    works(&again, &mut again.group(1024)?).context("a new group")?;
+    if matches!(fault, Fault::NeverCalls | Fault::IsLate) { rank.meet() } else { Ok(()) }
+}
+
+/// It leaves its operands alone, so it can be launched again and again.
+fn repeatable(algorithm: Algorithm) -> Call {
+    Call::new(Type::Bf16, [4, 256], algorithm, Steps { residual: Residual::Apart, ..Steps::FUSED })
+}
+
+fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Result<()> {
+    match fault {
+        Fault::NeverCalls => {}
+        Fault::Exits => std::process::exit(0),
+        Fault::IsKilled => {
+            script.run(&mut group)?;
+            (0..100).try_for_each(|_| script.launch(0, &mut group, &rank.stream))?;
+            std::thread::sleep(Duration::from_millis(10));
+            kill_process(getpid(), Signal::KILL)?;
+        }
+        Fault::IsLate => {
+            std::thread::sleep(Duration::from_secs(1));
+            // What the others sent before they gave up may complete one call, but never wrongly.
+            let error = script.run(&mut group).and_then(|()| script.run(&mut group)).err();
+            let error = error.context("the late rank did two calls alone")?;
+            ensure!(matches!(error.downcast_ref(), Some(Error::Timeout { .. })), error);
+        }
+    }
+    rank.meet()
+}
+
+fn survive(script: &Script, rank: &Rank, mut group: Group, fault: Fault) -> Result<()> {
+    let (mut start, mut error) = (Instant::now(), None);
+    for _ in 0..if fault == Fault::IsKilled { 200 } else { 1 } {
+        start = Instant::now();
+        error = script.run(&mut group).err();
+        if error.is_some() {
+            break;
+        }
+    }
+    let (waited, error) = (start.elapsed(), error.context("no call failed")?);
+    let Some(&Error::Timeout { awaited, .. }) = error.downcast_ref() else { return Err(error) };
+    ensure!((DEADLINE..PROMPT).contains(&waited), "the error took {waited:?}");
+    // A rank that dies between two stores leaves one survivor a call ahead, waiting for the other.
+    ensure!(awaited == CULPRIT || fault == Fault::IsKilled, "rank {awaited} was blamed");
+
+    let later =
+        script.launch(0, &mut group, &rank.stream).err().context("a later launch worked")?;
+    ensure!(matches!(later.downcast_ref(), Some(Error::Timeout { .. })), later);
+    let start = Instant::now();
+    drop(group);
+    ensure!(start.elapsed() < PROMPT, "teardown took {:?}", start.elapsed());
+    Ok(())
+}

@@ -1,0 +1,109 @@
+//! Values that a protocol could mistake for its own marks, or that show the order of a sum.
+
+use anyhow::{Result, ensure};
+use warpweld::bf16;
+use warpweld_reference::fused;
+
+use super::call::{Call, Data, Fp8, Operand, Residual, Steps, TYPES, Type};
+use super::{ALGORITHMS, script};
+use crate::harness::image::Packing;
+use crate::harness::{Rank, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::ranks("sentinel_look_alikes", &[2], sentinel_look_alikes),
+        Test::ranks("outputs_that_look_like_sentinels", &[2], outputs_that_look_like_sentinels),
+        Test::threads("sums_are_in_rank_order", &[4], sums_are_in_rank_order),
+    ]
+}
+
+const PAIRS: usize = 13;
+/// A pack for each lane, in which the other lanes are +0, and one pack with all lanes set.
+const LANE_PATTERNS: usize = 9 * 8;
+
+fn sign(element: Type) -> u32 {
+    if element == Type::F32 { 1 << 31 } else { 1 << 15 }
+}
+
+/// Two ranks' addends.
+fn pairs(element: Type) -> [[u32; 2]; PAIRS] {
+    let (sign, infinity) = match element {
+        Type::Bf16 => (0x8000, 0x7F80),
+        Type::F16 => (0x8000, 0x7C00),
+        Type::F32 => (0x8000_0000, 0x7F80_0000u32),
+    };
+    let least_normal = 1 << infinity.trailing_zeros();
+    let quiet = least_normal / 2;
+    [
+        [sign | 1, 0],
+        [sign, sign],
+        [sign, 0],
+        [sign | least_normal | quiet, least_normal],
+        [infinity | quiet, 0],
+        [sign | infinity | quiet, 0],
+        [infinity | 1, 0],
+        [sign | infinity | 1, sign],
+        [sign | (sign - 1), sign | (sign - 1)],
+        [infinity, 0],
+        [sign | infinity, sign],
+        [infinity, sign | infinity],
+        [infinity - 1, infinity - 1],
+    ]
+}
+
+/// Each row has one pair, in one of its two orders.
+fn look_alike(element: Type, operand: Operand, index: usize) -> u32 {
+    let (row, pack, lane) = (index / LANE_PATTERNS, index % LANE_PATTERNS / 8, index % 8);
+    match operand {
+        Operand::Input { rank } if pack == lane || pack == 8 => {
+            pairs(element)[row / 2][(row + rank) % 2]
+        }
+        Operand::Input { .. } => 0,
+        Operand::Residual => sign(element),
+        Operand::Gamma | Operand::Beta => sign(element) / 2,
+    }
+}
+
+fn sentinel_look_alikes(rank: &Rank) -> Result<()> {
+    let subnormal = fused::sum([0x80C0, 0x0080].map(|bits| [bf16::from_bits(bits)]))[0];
+    ensure!(subnormal.to_bits() == 0x8040, "the reference flushes subnormals");
+    let shape = [2 * PAIRS, LANE_PATTERNS];
+    run_every_way(rank, shape, Data::Bits(look_alike), [Steps::SUM, Steps::FUSED])
+}
+
+/// Zeros times weights with every pattern of signs give every pattern of signed zeros.
+fn outputs_that_look_like_sentinels(rank: &Rank) -> Result<()> {
+    let data = Data::Bits(|element, operand, index| match operand {
+        Operand::Gamma => {
+            sign(element) / 2 + sign(element) * ((index / 8) >> (index % 8) & 1) as u32
+        }
+        _ => 0,
+    });
+    let fixed = Steps { residual: Residual::Off, fp8: Fp8::Encode(1.0), ..Steps::FUSED };
+    run_every_way(rank, [2, 8 * 256], data, [fixed, Steps::FUSED])
+}
+
+fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: [Steps; 2]) -> Result<()> {
+    let mut calls = Vec::new();
+    for element in TYPES {
+        for algorithm in ALGORITHMS {
+            calls.extend(steps.map(|steps| Call::new(element, shape, algorithm, steps).with(data)));
+        }
+    }
+    script::run(rank, &calls, Packing::Guarded)
+}
+
+fn sums_are_in_rank_order(rank: &Rank) -> Result<()> {
+    const ADDENDS: [f32; 4] = [16_777_216.0, 1.0, 1.0, -16_777_216.0];
+    ensure!(fused::sum(ADDENDS.map(|x| [bf16::from_f32(x)])) == [bf16::ZERO]);
+    let data = Data::Bits(|_, operand, _| match operand {
+        Operand::Input { rank } => bf16::from_f32(ADDENDS[rank]).to_bits().into(),
+        _ => 0,
+    });
+    let mut calls = Vec::new();
+    for shape in [[1, 1], [1, 512], [2, 512], [3, 65], [4, 512], [5, 512], [33, 256]] {
+        let call = |algorithm| Call::new(Type::Bf16, shape, algorithm, Steps::SUM).with(data);
+        calls.extend(ALGORITHMS.map(call));
+    }
+    script::run(rank, &calls, Packing::Guarded)
+}

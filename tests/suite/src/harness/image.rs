@@ -1,0 +1,144 @@
+//! Device memory as it should be before and after some calls, with every byte accounted for.
+
+use anyhow::{Result, bail};
+use bytemuck::Pod;
+use warpweld::{Buffer, Device, Stream};
+
+/// Fills guards, gaps between rows, and outputs. It makes a NaN of every float type.
+const FILLER: u8 = 0xFF;
+const GUARD_BYTES: usize = 64;
+
+#[derive(Clone, Copy, PartialEq)]
+pub enum Packing {
+    /// One allocation, with guards around each tensor. It shows stray stores.
+    Guarded,
+    /// An allocation that ends with each tensor. The simulator and memcheck then see stray loads.
+    Exact,
+}
+
+/// Elements by which a tensor departs from the contiguous, aligned one.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Skew {
+    pub shift: usize,
+    pub padding: usize,
+}
+
+/// Where a tensor lies.
+#[derive(Clone, Copy)]
+pub struct Place {
+    arena: usize,
+    offset: usize,
+    pub stride: usize,
+}
+
+/// What a tensor holds. `None` stands for filler before, and for no change after.
+pub struct Contents<'a, E> {
+    pub before: Option<&'a [E]>,
+    pub after: Option<&'a [E]>,
+    /// Elements that pass this may stand for each other.
+    pub is_nan: fn(&[u8]) -> bool,
+}
+
+struct Label {
+    name: String,
+    offset: usize,
+    element_bytes: usize,
+    is_nan: fn(&[u8]) -> bool,
+}
+
+#[derive(Default)]
+struct Arena {
+    before: Vec<u8>,
+    after: Vec<u8>,
+    labels: Vec<Label>,
+}
+
+pub struct Image {
+    packing: Packing,
+    arenas: Vec<Arena>,
+}
+
+impl Image {
+    pub fn new(packing: Packing) -> Self {
+        Self { packing, arenas: Vec::new() }
+    }
+
+    pub fn place<E: Pod>(
+        &mut self,
+        name: String,
+        [rows, columns]: [usize; 2],
+        skew: Skew,
+        Contents { before, after, is_nan }: Contents<'_, E>,
+    ) -> Place {
+        if self.packing == Packing::Exact || self.arenas.is_empty() {
+            self.arenas.push(Arena::default());
+        }
+        let guard = if self.packing == Packing::Guarded { GUARD_BYTES } else { 0 };
+        let (index, element_bytes) = (self.arenas.len() - 1, size_of::<E>());
+        let (arena, stride) = (&mut self.arenas[index], columns + skew.padding);
+        let offset =
+            arena.before.len().max(guard).next_multiple_of(16) + skew.shift * element_bytes;
+        let end = offset + (rows * stride).saturating_sub(skew.padding) * element_bytes + guard;
+        for (bytes, values) in [(&mut arena.before, before), (&mut arena.after, after.or(before))] {
+            bytes.resize(end, FILLER);
+            for (row, values) in values.unwrap_or_default().chunks(columns.max(1)).enumerate() {
+                let start = offset + row * stride * element_bytes;
+                bytes[start..][..size_of_val(values)].copy_from_slice(bytemuck::cast_slice(values));
+            }
+        }
+        arena.labels.push(Label { name, offset, element_bytes, is_nan });
+        Place { arena: index, offset, stride }
+    }
+
+    pub fn upload(self, device: &Device) -> Result<Uploaded> {
+        let buffers = self.arenas.iter().map(|arena| device.upload(&arena.before));
+        Ok(Uploaded { buffers: buffers.collect::<Result<_, _>>()?, image: self })
+    }
+}
+
+pub struct Uploaded {
+    image: Image,
+    buffers: Vec<Buffer<u8>>,
+}
+
+impl Uploaded {
+    pub fn address(&self, place: Place) -> Result<u64> {
+        let buffer = &self.buffers[place.arena];
+        Ok(buffer.view([buffer.len()])?.address() + place.offset as u64)
+    }
+
+    /// Puts an image with the same places at the same addresses.
+    pub fn replace(&mut self, stream: &Stream, image: Image) -> Result<()> {
+        for (buffer, arena) in self.buffers.iter_mut().zip(&image.arenas) {
+            buffer.write(stream, &arena.before)?;
+        }
+        self.image = image;
+        Ok(())
+    }
+
+    /// Waits for the stream, and compares every byte.
+    pub fn check(&self, stream: &Stream) -> Result<()> {
+        let mut arenas = self.buffers.iter().zip(&self.image.arenas);
+        arenas.try_for_each(|(buffer, arena)| arena.compare(&buffer.read(stream)?))
+    }
+}
+
+impl Arena {
+    fn compare(&self, found: &[u8]) -> Result<()> {
+        if found == self.after {
+            return Ok(());
+        }
+        for byte in (0..found.len()).filter(|&byte| found[byte] != self.after[byte]) {
+            let started = self.labels.partition_point(|label| label.offset <= byte);
+            let Label { name, offset, element_bytes, is_nan } = &self.labels[started.max(1) - 1];
+            let start = byte / element_bytes * element_bytes;
+            let [found, expected] = [found, &self.after].map(|all| &all[start..][..*element_bytes]);
+            let is_filler = expected.iter().all(|&byte| byte == FILLER);
+            if is_filler || !is_nan(found) || !is_nan(expected) {
+                let element = (start as isize - *offset as isize) / *element_bytes as isize;
+                bail!("{name}, element {element} in memory, is {found:02x?}, not {expected:02x?}");
+            }
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,87 @@
+//! The devices that a test can be given.
+
+use std::fmt;
+use std::ops::Range;
+use std::sync::{LazyLock, OnceLock};
+
+use anyhow::{Context, Result, anyhow};
+use warpweld::{Device, Error, Simulator, Target};
+
+use super::Missing;
+
+#[derive(Clone, Copy)]
+pub struct Machine {
+    pub simulated: bool,
+    pub forced_sm80: bool,
+    pub seed: u64,
+}
+
+impl Machine {
+    pub fn all(seed: u64) -> [Self; 4] {
+        [(true, false), (true, true), (false, false), (false, true)]
+            .map(|(simulated, forced_sm80)| Self { simulated, forced_sm80, seed })
+    }
+
+    pub fn named(name: &str, seed: u64) -> Result<Self> {
+        let found = Self::all(seed).into_iter().find(|machine| machine.to_string() == name);
+        found.with_context(|| format!("there is no machine `{name}`"))
+    }
+
+    /// What `--device` calls it.
+    pub fn kind(self) -> &'static str {
+        if self.simulated { "sim" } else { "cuda" }
+    }
+
+    /// The first choice on the simulator, which is slow, and the second on a GPU.
+    pub fn scale<T>(self, simulated: T, real: T) -> T {
+        if self.simulated { simulated } else { real }
+    }
+
+    /// Fails with [`Missing`] if there is no such device here.
+    pub fn probe(self) -> Result<()> {
+        if self.simulated { Ok(()) } else { gpus().map(drop) }
+    }
+
+    /// A device for each of these ranks, which take the GPUs in turn.
+    pub fn devices(self, ranks: Range<usize>) -> Result<Vec<Device>> {
+        if !self.simulated {
+            return ranks.map(|rank| self.gpu(rank)).collect();
+        }
+        let simulator = Simulator::new(self.seed + ranks.end as u64)?;
+        let target = if self.forced_sm80 { Target::Sm80 } else { Target::Sm90 };
+        ranks.map(|_| Ok(simulator.device().with_target(target)?)).collect()
+    }
+
+    pub fn device(self, rank: usize) -> Result<Device> {
+        Ok(self.devices(rank..rank + 1)?.remove(0))
+    }
+
+    fn gpu(self, rank: usize) -> Result<Device> {
+        let gpus = gpus()?;
+        let ordinal = rank % gpus.len();
+        let open = || {
+            let device = Device::cuda(ordinal)?;
+            if self.forced_sm80 { device.with_target(Target::Sm80) } else { Ok(device) }
+        };
+        Ok(gpus[ordinal][usize::from(self.forced_sm80)].get_or_init(open).clone()?)
+    }
+}
+
+/// A GPU stays open, with each target's kernels loaded, from its first use on.
+type Opened = [OnceLock<warpweld::Result<Device>>; 2];
+
+fn gpus() -> Result<&'static [Opened]> {
+    static GPUS: LazyLock<warpweld::Result<Vec<Opened>>> =
+        LazyLock::new(|| Ok((0..Device::cuda_count()?).map(|_| Opened::default()).collect()));
+    match &*GPUS {
+        Ok(gpus) => Ok(gpus),
+        Err(Error::NoGpu { cause, .. }) => Err(Missing::Gpu(cause.clone()).into()),
+        Err(broken) => Err(anyhow!(broken.clone())),
+    }
+}
+
+impl fmt::Display for Machine {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(formatter, "{}{}", self.kind(), if self.forced_sm80 { "-sm_80" } else { "" })
+    }
+}

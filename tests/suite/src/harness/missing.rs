@@ -1,0 +1,28 @@
+//! Reasons to skip a test, each with its remedy.
+
+use std::path::PathBuf;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Missing {
+    #[error("no GPU ({0}); run on a host with one, where `cargo xtask bundle` needs no Rust")]
+    Gpu(String),
+    #[error(
+        "no MPI; install `mpirun`, MPI's headers and libclang \
+         (Debian: apt install openmpi-bin libopenmpi-dev libclang-dev)"
+    )]
+    Mpi,
+    #[error(
+        "built without the `cuda` feature; install NVIDIA's driver, or the stub that \
+         `cargo xtask tools` names"
+    )]
+    CudaBuild,
+    #[error("no test vectors in {}; point WARPWELD_SHARED at their folder", .0.display())]
+    Shared(PathBuf),
+}
+
+/// A path in the folder of vectors that other projects made.
+pub fn shared(path: &str) -> Result<PathBuf, Missing> {
+    let folder = std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into());
+    let path = PathBuf::from(folder).join(path);
+    if path.exists() { Ok(path) } else { Err(Missing::Shared(path)) }
+}

@@ -1,0 +1,73 @@
+//! What tests are written against, and what runs them.
+
+pub mod files;
+pub mod image;
+mod machine;
+mod missing;
+pub mod mpi;
+pub mod process;
+mod rank;
+pub mod runner;
+
+pub use machine::Machine;
+pub use missing::{Missing, shared};
+pub use rank::Rank;
+
+use anyhow::Result;
+
+/// For each test kernel, its PTX for each target.
+pub static MODULES: &[[&str; 2]] = include!("../../ptx/index.rs");
+
+#[derive(Clone, Copy)]
+pub struct Test {
+    name: &'static str,
+    body: Body,
+    /// Whether it makes sense on a machine.
+    applies: fn(Machine) -> bool,
+}
+
+#[derive(Clone, Copy)]
+enum Body {
+    Alone(fn(Machine) -> Result<()>),
+    Ranks { run: fn(&Rank) -> Result<()>, worlds: &'static [usize], under_mpi: bool },
+}
+
+impl Test {
+    /// Runs once on each device, with its own code.
+    pub fn alone(name: &'static str, run: fn(Machine) -> Result<()>) -> Self {
+        Self { name, body: Body::Alone(run), applies: |machine| !machine.forced_sm80 }
+    }
+
+    /// Runs as each rank of these numbers of threads, and with `sm_80` code for the first number.
+    pub fn threads(
+        name: &'static str,
+        worlds: &'static [usize],
+        run: fn(&Rank) -> Result<()>,
+    ) -> Self {
+        Self { name, body: Body::Ranks { run, worlds, under_mpi: false }, applies: |_| true }
+    }
+
+    /// As [`Self::threads`], and also as each rank of the [`mpi::WORLDS`].
+    pub fn ranks(
+        name: &'static str,
+        worlds: &'static [usize],
+        run: fn(&Rank) -> Result<()>,
+    ) -> Self {
+        Self { name, body: Body::Ranks { run, worlds, under_mpi: true }, applies: |_| true }
+    }
+
+    pub fn only(self, applies: fn(Machine) -> bool) -> Self {
+        Self { applies, ..self }
+    }
+}
+
+/// Succeeds if `outcome` is an error whose message has all of `words`.
+pub fn refused<T>(outcome: Result<T, impl std::fmt::Display>, words: &[&str]) -> Result<()> {
+    let Err(error) = outcome else { anyhow::bail!("no error, where one should say {words:?}") };
+    mentions(&error.to_string(), words)
+}
+
+pub fn mentions(text: &str, words: &[&str]) -> Result<()> {
+    anyhow::ensure!(words.iter().all(|word| text.contains(word)), "{words:?} is not in: {text}");
+    Ok(())
+}

@@ -1,0 +1,101 @@
+//! Runs tests with a process for each rank. One job runs many, because starting it is slow.
+
+use std::process::Command;
+use std::time::Duration;
+
+use anyhow::{Result, anyhow, ensure};
+
+use super::process::{self, Ended};
+use super::{Machine, Missing, Test};
+
+pub const WORLDS: [usize; 3] = [2, 3, 4];
+/// Starts the line that rank 0 prints when every rank has passed a test.
+const PASSED: &str = "passed";
+
+/// Puts `mpirun` before a command.
+pub fn mpirun(processes: usize, command: &Command) -> Result<Command> {
+    let found = Command::new("mpirun").arg("--version").output().is_ok();
+    ensure!(cfg!(feature = "mpi") && found, Missing::Mpi);
+    let mut mpirun = Command::new("mpirun");
+    mpirun.args(["-n", &processes.to_string()]).arg(command.get_program()).args(command.get_args());
+    // Unlike flags, Open MPI's variables do no harm to another MPI.
+    mpirun.envs([
+        ("OMPI_ALLOW_RUN_AS_ROOT", "1"),
+        ("OMPI_ALLOW_RUN_AS_ROOT_CONFIRM", "1"),
+        ("OMPI_MCA_rmaps_base_oversubscribe", "1"),
+        ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
+        ("OMPI_MCA_hwloc_base_binding_policy", "none"),
+        ("OMPI_MCA_mpi_yield_when_idle", "1"),
+    ]);
+    Ok(mpirun)
+}
+
+/// Gives each test's outcome and time. After a failure, a new job runs the rest.
+pub fn launch<'a>(
+    machine: Machine,
+    world: usize,
+    mut names: &[&'a str],
+) -> Vec<(&'a str, Result<()>, Duration)> {
+    let mut outcomes = Vec::new();
+    while !names.is_empty() {
+        let job = machine.probe().and_then(|()| {
+            process::run(&mut mpirun(world, process::child(machine, "mpi")?.args(names))?)
+        });
+        let (mut times, mut failure) = match job {
+            Ok(Ended { code, stdout, stderr }) => {
+                let time = |line: &str| line.strip_prefix(PASSED)?.trim().parse().ok();
+                let times: Vec<_> = stdout.lines().filter_map(time).collect();
+                let failed = code != Some(0) || times.len() < names.len();
+                (times, failed.then(|| anyhow!("mpirun ended with {code:?}: {stderr}")))
+            }
+            Err(error) => (Vec::new(), Some(error)),
+        };
+        // A job that fails while it shuts down fails its last test.
+        times.truncate(names.len() - usize::from(failure.is_some()));
+        let ends = times.into_iter().map(|seconds| (Ok(()), Duration::from_secs_f64(seconds)));
+        for (outcome, time) in ends.chain(failure.take().map(|why| (Err(why), Duration::ZERO))) {
+            outcomes.push((names[0], outcome, time));
+            names = &names[1..];
+        }
+    }
+    outcomes
+}
+
+/// Is one rank of a job that [`launch`] started.
+#[cfg(feature = "mpi")]
+pub fn play(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
+    use anyhow::Context;
+    use mpi::traits::Communicator;
+    use warpweld::MpiBootstrap;
+
+    let (universe, _) =
+        mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is running")?;
+    // After a failure, finalising would wait for the other ranks.
+    let universe = std::mem::ManuallyDrop::new(universe);
+    {
+        // Reversed, so that nothing can mistake the job's ranks for the communicator's.
+        let (world, color) = (universe.world(), mpi::topology::Color::with_value(0));
+        let ranks = world.split_by_color_with_key(color, -world.rank()).context("no split")?;
+        let bootstrap = MpiBootstrap::new(&ranks);
+        for name in names {
+            let test = tests.iter().find(|test| test.name == name);
+            let Some(super::Body::Ranks { run, .. }) = test.map(|test| test.body) else {
+                anyhow::bail!("there is no test `{name}` for ranks");
+            };
+            let (start, index) = (std::time::Instant::now(), ranks.rank() as usize);
+            let rank = super::Rank::new(machine, machine.device(index)?, &bootstrap)?;
+            run(&rank).with_context(|| format!("rank {index}"))?;
+            rank.meet()?;
+            if index == 0 {
+                println!("{PASSED} {}", start.elapsed().as_secs_f64());
+            }
+        }
+    }
+    drop(std::mem::ManuallyDrop::into_inner(universe));
+    Ok(())
+}
+
+#[cfg(not(feature = "mpi"))]
+pub fn play(_: Machine, _: &[Test], _: &[String]) -> Result<()> {
+    Err(Missing::Mpi.into())
+}

@@ -1,0 +1,93 @@
+//! One rank's view of a test that all ranks run.
+
+use std::time::Duration;
+
+use anyhow::{Result, anyhow};
+use warpweld::internals::{Geometry, LoadedKernel};
+use warpweld::{Bootstrap, Device, Group, GroupOptions, Stream, bf16, f16};
+use warpweld_simt::global::DevPtr;
+use warpweld_test_kernels::{CopyParams, slow_copy};
+
+use super::{MODULES, Machine};
+
+/// Long enough for a loaded machine, and short enough that a failure does not hold up the suite.
+const TIMEOUT: Duration = Duration::from_secs(30);
+
+pub struct Rank<'a> {
+    pub machine: Machine,
+    pub device: Device,
+    pub bootstrap: &'a dyn Bootstrap,
+    pub stream: Stream,
+    pub index: usize,
+    pub world: usize,
+    slow_copy: LoadedKernel<CopyParams>,
+}
+
+impl<'a> Rank<'a> {
+    pub fn new(machine: Machine, device: Device, bootstrap: &'a dyn Bootstrap) -> Result<Self> {
+        Ok(Self {
+            machine,
+            bootstrap,
+            stream: device.stream()?,
+            index: bootstrap.rank(),
+            world: bootstrap.size(),
+            slow_copy: LoadedKernel::new(&device, &slow_copy, MODULES)?,
+            device,
+        })
+    }
+
+    /// Waits for the other ranks' hosts. Ranks that share a CUDA context need this between freeing
+    /// memory, which waits for every kernel there, and launching kernels that wait for each other.
+    pub fn meet(&self) -> Result<()> {
+        self.gather(&[0]).map(drop)
+    }
+
+    pub fn gather(&self, bytes: &[u8]) -> Result<Vec<u8>> {
+        self.bootstrap.all_gather(bytes).map_err(|error| anyhow!(error))
+    }
+
+    /// A group that takes messages of up to this many bytes, of any type, by either algorithm.
+    pub fn group(&self, bytes: usize) -> Result<Group> {
+        self.group_with(&Self::options(bytes))
+    }
+
+    pub fn options(bytes: usize) -> GroupOptions {
+        GroupOptions::new::<f32>(1, bytes.div_ceil(4)).one_shot_limit(usize::MAX).timeout(TIMEOUT)
+    }
+
+    pub fn group_with(&self, options: &GroupOptions) -> Result<Group> {
+        let group = Group::new(&self.device, self.bootstrap, options)?;
+        group.prepare::<bf16>()?;
+        group.prepare::<f16>()?;
+        self.meet().map(|()| group)
+    }
+
+    /// Makes the stream late if it is this rank's turn.
+    pub fn delay_in_turn(&self, turn: usize, delay: Duration) -> Result<()> {
+        if turn % self.world != self.index {
+            return Ok(());
+        }
+        // SAFETY: copies nothing.
+        unsafe { self.copy_late(0, 0, 0, delay) }
+    }
+
+    /// Queues a dependent kernel that releases its own dependents, waits, and only then copies.
+    ///
+    /// # Safety
+    /// Both ranges stay live until it has run.
+    pub unsafe fn copy_late(
+        &self,
+        from: u64,
+        to: u64,
+        bytes: usize,
+        delay: Duration,
+    ) -> Result<()> {
+        let (from, to) = (DevPtr::new(from), DevPtr::new(to));
+        let (words, delay_ns) = (bytes as u32 / 4, delay.as_nanos() as u32);
+        let geometry =
+            Geometry { blocks: 1, threads: 32, cluster: 1, shared_bytes: 0, dependent: true };
+        let params = CopyParams { from, to, words, delay_ns };
+        // SAFETY: the caller's duty.
+        Ok(unsafe { self.slow_copy.launch((&self.stream).into(), geometry, &params) }?)
+    }
+}

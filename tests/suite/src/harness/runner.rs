@@ -1,0 +1,103 @@
+//! Runs each test wherever it applies, and keeps the score.
+
+use std::collections::BTreeMap;
+use std::process::ExitCode;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow, bail};
+use warpweld::{Bootstrap, ThreadBootstrap};
+
+use super::{Body, Machine, Missing, Rank, Test, mpi};
+
+/// When this is set, a test that is skipped for anything but a GPU fails.
+const STRICT_VARIABLE: &str = "WARPWELD_SKIP_ONLY_GPU";
+
+pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode {
+    let mut score = Score::default();
+    for machine in Machine::all(seed) {
+        let tests: Vec<_> = tests.iter().filter(|test| (test.applies)(machine)).collect();
+        let mut run = |name: String, body: &dyn Fn() -> Result<()>| {
+            if wanted(&name) {
+                let start = Instant::now();
+                let outcome = machine.probe().and_then(|()| body());
+                score.record(name, outcome, start.elapsed());
+            }
+        };
+        for &&Test { name, body, .. } in &tests {
+            match body {
+                Body::Alone(body) => run(format!("{machine}/{name}"), &|| body(machine)),
+                Body::Ranks { run: body, worlds, .. } => {
+                    for &world in if machine.forced_sm80 { &worlds[..1] } else { worlds } {
+                        let name = format!("{machine}/threads/{world}/{name}");
+                        run(name, &|| on_threads(machine, world, body));
+                    }
+                }
+            }
+        }
+        for world in mpi::WORLDS.into_iter().filter(|_| !machine.forced_sm80) {
+            let full_name = |name: &str| format!("{machine}/mpi/{world}/{name}");
+            let names = tests
+                .iter()
+                .filter(|test| matches!(test.body, Body::Ranks { under_mpi: true, .. }))
+                .map(|test| test.name)
+                .filter(|name| wanted(&full_name(name)));
+            for (name, outcome, time) in mpi::launch(machine, world, &names.collect::<Vec<_>>()) {
+                score.record(full_name(name), outcome, time);
+            }
+        }
+    }
+    score.conclude()
+}
+
+fn on_threads(machine: Machine, world: usize, body: fn(&Rank) -> Result<()>) -> Result<()> {
+    let devices = machine.devices(0..world)?;
+    let ends = ThreadBootstrap::run(world, |bootstrap| {
+        body(&Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?)
+    })?;
+    let failure = |(rank, end): (usize, Result<()>)| Some(format!("rank {rank}: {:#}", end.err()?));
+    let failures: Vec<_> = ends.into_iter().enumerate().filter_map(failure).take(8).collect();
+    if !failures.is_empty() {
+        bail!("{}", failures.join("\n"));
+    }
+    Ok(())
+}
+
+#[derive(Default)]
+struct Score {
+    passed: usize,
+    failed: Vec<String>,
+    skipped: BTreeMap<Missing, Vec<String>>,
+}
+
+impl Score {
+    fn record(&mut self, name: String, outcome: Result<()>, time: Duration) {
+        let strict = std::env::var_os(STRICT_VARIABLE).is_some();
+        let error = match outcome.map_err(anyhow::Error::downcast::<Missing>) {
+            Ok(()) => {
+                self.passed += 1;
+                return println!("ok       {name} ({:.1} s)", time.as_secs_f64());
+            }
+            Err(Ok(missing)) if !strict || matches!(missing, Missing::Gpu(_)) => {
+                println!("skipped  {name}");
+                return self.skipped.entry(missing).or_default().push(name);
+            }
+            Err(Ok(missing)) => anyhow!("{STRICT_VARIABLE} is set, but there is {missing}"),
+            Err(Err(error)) => error,
+        };
+        println!("FAILED   {name}\n    {}", format!("{error:#}").replace('\n', "\n    "));
+        self.failed.push(name);
+    }
+
+    fn conclude(self) -> ExitCode {
+        println!();
+        for (missing, names) in &self.skipped {
+            println!("skipped {} tests, from {} on: {missing}", names.len(), names[0]);
+        }
+        self.failed.iter().for_each(|name| println!("FAILED   {name}"));
+        let (passed, failed) = (self.passed, self.failed.len());
+        let skipped: usize = self.skipped.values().map(Vec::len).sum();
+        println!("{passed} passed, {failed} failed, {skipped} skipped");
+        let ran_well = failed == 0 && passed + skipped > 0;
+        if ran_well { ExitCode::SUCCESS } else { ExitCode::FAILURE }
+    }
+}

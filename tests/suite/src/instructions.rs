@@ -1,0 +1,94 @@
+//! Holds each instruction's CPU model to the chip, and the reference's casts to NVIDIA's.
+
+use anyhow::{Error, Result, ensure};
+use warpweld::internals::{Geometry, LoadedKernel};
+use warpweld::{Device, Simulator, Target, bf16};
+use warpweld_reference::{compare, fp8};
+use warpweld_simt::entry::Kernel;
+use warpweld_simt::global::DevPtr;
+use warpweld_test_kernels::{self as kernels, EXCHANGE_SHARED_BYTES, ProbeParams, RESULTS};
+
+use crate::command::tensors::Tensors;
+use crate::harness::{MODULES, Machine, Test, shared};
+
+const THREADS: usize = 128;
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::alone("models/arithmetic", arithmetic).only(|machine| !machine.simulated),
+        Test::alone("models/exchanges", exchanges).only(|machine| !machine.simulated),
+        Test::alone("models/e4m3_is_nvidias", e4m3_is_nvidias)
+            .only(|machine| machine.simulated && !machine.forced_sm80),
+    ]
+}
+
+fn probe(
+    device: &Device,
+    kernel: &'static Kernel<ProbeParams>,
+    operands: &[[u32; 3]],
+) -> Result<Vec<[u32; RESULTS]>> {
+    let len = operands.len();
+    ensure!(len.is_multiple_of(2 * THREADS));
+    let (operands, mut results) = (device.upload(operands)?, device.zeros(len)?);
+    let params = ProbeParams {
+        operands: DevPtr::new(operands.view([len])?.address()),
+        results: DevPtr::new(results.view_mut([len])?.address()),
+    };
+    let geometry = Geometry {
+        blocks: (len / THREADS) as u32,
+        threads: THREADS as u32,
+        cluster: if device.info().target >= Target::Sm90 { 2 } else { 1 },
+        shared_bytes: EXCHANGE_SHARED_BYTES,
+        dependent: false,
+    };
+    let (kernel, stream) = (LoadedKernel::new(device, kernel, MODULES)?, device.stream()?);
+    // SAFETY: there are operands and results for each thread, and the launch suits either probe.
+    unsafe { kernel.launch((&stream).into(), geometry, &params) }?;
+    Ok(results.read(&stream)?)
+}
+
+/// Every upper half, with lower halves at and beside the ties of each narrow type.
+fn arithmetic(machine: Machine) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(machine.seed);
+    let mut operands = Vec::new();
+    for upper in 0..=u32::from(u16::MAX) {
+        for lower in [0, 1, 0x0FFF, 0x1000, 0x1001, 0x3000, 0x7FFF, 0x8000, 0x8001, 0xFFFF] {
+            let [edge, any, addend] = [upper << 16 | lower, rng.u32(..), rng.u32(..)];
+            operands.extend([[edge, any, addend], [any, edge, addend]]);
+        }
+    }
+    let found = probe(&machine.device(0)?, &kernels::probe_arithmetic, &operands)?;
+    for (operands, found) in operands.into_iter().zip(found) {
+        let model = kernels::arithmetic(operands);
+        ensure!(found == model, "{operands:x?} give {found:x?}, but the models {model:x?}");
+    }
+    Ok(())
+}
+
+fn exchanges(machine: Machine) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(machine.seed);
+    let operands: Vec<_> = (0..32 * THREADS).map(|_| [(); 3].map(|()| rng.u32(..))).collect();
+    let gpu = machine.device(0)?;
+    let simulator = Simulator::new(machine.seed)?.device().with_target(gpu.info().target)?;
+    let [found, model] =
+        [gpu, simulator].map(|on| probe(&on, &kernels::probe_exchanges, &operands));
+    compare::all("results", &found?, &model?, |a, b| a == b).map_err(Error::msg)
+}
+
+fn e4m3_is_nvidias(_: Machine) -> Result<()> {
+    for file in ["cast_all_bf16", "cast_edges"] {
+        let vectors = Tensors::read(&shared(&format!("vectors/quant/{file}.safetensors"))?)?;
+        let x = match vectors.get("x")?.dtype {
+            safetensors::Dtype::BF16 => {
+                vectors.values::<bf16>("x")?.into_iter().map(bf16::to_f32).collect()
+            }
+            _ => vectors.values::<f32>("x")?,
+        };
+        let expected = &vectors.get("cuda.e4m3")?.bytes;
+        let model = |&x: &f32| warpweld_simt::convert::e4m3x2(x, 0.0) as u8;
+        let (reference, model) = (fp8::quantize(&x, 1.0), x.iter().map(model).collect::<Vec<_>>());
+        compare::same_bytes("the reference", &reference, expected).map_err(Error::msg)?;
+        compare::same_bytes("the model", &model, expected).map_err(Error::msg)?;
+    }
+    Ok(())
+}

@@ -1,0 +1,54 @@
+//! The tests that need a device. Each is written once, and runs on the simulator and on the GPU.
+
+mod all_reduce;
+mod command;
+mod groups;
+mod harness;
+mod instructions;
+
+use std::process::ExitCode;
+
+use anyhow::Result;
+use clap::Parser;
+
+use harness::{Machine, Test, runner};
+
+/// Runs the tests whose names, such as `sim/threads/4/graphs`, contain a filter.
+#[derive(Parser)]
+struct Arguments {
+    /// With none, all tests run.
+    filters: Vec<String>,
+    /// Leaves out the tests whose names contain this.
+    #[arg(long)]
+    skip: Vec<String>,
+    /// Seeds the simulator's schedules and the property tests.
+    #[arg(long, default_value_t = 0)]
+    seed: u64,
+    /// A machine, a role and its arguments: the suite starts copies of itself with this.
+    #[arg(long, hide = true, num_args = 2..)]
+    child: Vec<String>,
+}
+
+fn tests() -> Vec<Test> {
+    [instructions::tests(), groups::tests(), all_reduce::tests(), command::tests()].concat()
+}
+
+fn main() -> Result<ExitCode> {
+    let Arguments { filters, skip, seed, child } = Arguments::parse();
+    // SAFETY: there is no other thread yet. Ranks whose streams shared a connection would stall.
+    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    if let [machine, role, arguments @ ..] = &child[..] {
+        let machine = Machine::named(machine, seed)?;
+        match role.as_str() {
+            all_reduce::stalls::ROLE => all_reduce::stalls::play(machine, arguments),
+            all_reduce::costs::ROLE => all_reduce::costs::time_launches(machine),
+            _ => harness::mpi::play(machine, &tests(), arguments),
+        }?;
+        return Ok(ExitCode::SUCCESS);
+    }
+    let wanted = |name: &str| {
+        let mentions = |parts: &[String]| parts.iter().any(|part| name.contains(part));
+        (filters.is_empty() || mentions(&filters)) && !mentions(&skip)
+    };
+    Ok(runner::run(&tests(), seed, &wanted))
+}
