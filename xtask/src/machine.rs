@@ -1,30 +1,66 @@
-//! What this machine has, and how to get what it lacks.
+//! What this machine has.
 
 use std::env;
 use std::path::{Path, PathBuf};
+use std::process::Command;
 
-use anyhow::{Context, Result};
+use crate::tools;
 
 pub fn workspace() -> &'static Path {
     Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
 }
 
-/// The conda prefix in which tools are looked for besides `PATH`.
-pub fn tools() -> PathBuf {
-    let default = || env::home_dir().unwrap_or_default().join(".cache/warpweld/tools");
-    env::var_os("WARPWELD_TOOLS").map_or_else(default, PathBuf::from)
+/// Where everything that xtask builds goes.
+pub fn target() -> PathBuf {
+    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
-pub fn install_command(packages: &str) -> String {
-    let verb = if tools().join("conda-meta").is_dir() { "install" } else { "create" };
-    format!("micromamba {verb} -y -p {} -c conda-forge {packages}", tools().display())
+/// What a program prints, if it exists and succeeds.
+pub fn printed(command: &mut Command) -> Option<String> {
+    let output = command.output().ok().filter(|output| output.status.success())?;
+    Some(String::from_utf8_lossy(&output.stdout).trim().into())
 }
 
-/// Finds a CUDA program, or says how to install the conda-forge packages that hold it.
-pub fn find_tool(name: &str, packages: &str) -> Result<PathBuf> {
-    let path = env::var_os("PATH").unwrap_or_default();
-    let folders = [tools().join("bin")].into_iter().chain(env::split_paths(&path));
-    let found = folders.map(|folder| folder.join(name)).find(|program| program.is_file());
-    let install = install_command(&format!("{packages} cuda-version=13.0"));
-    found.with_context(|| format!("`{name}` is not installed; run `{install}`"))
+pub fn folders_in(variable: &str) -> Vec<PathBuf> {
+    env::var_os(variable).map(|list| env::split_paths(&list).collect()).unwrap_or_default()
+}
+
+/// The libraries that the dynamic linker knows.
+fn system_libraries() -> Vec<PathBuf> {
+    let table =
+        ["ldconfig", "/sbin/ldconfig"].iter().find_map(|it| printed(Command::new(it).arg("-p")));
+    let path = |line: &str| Some(line.split_once("=> ")?.1.into());
+    table.unwrap_or_default().lines().filter_map(path).collect()
+}
+
+/// A `libcuda` to link against.
+pub struct Driver {
+    pub library: PathBuf,
+    /// A stub links and loads, but finds no GPU.
+    pub is_stub: bool,
+}
+
+impl Driver {
+    pub fn find() -> Option<Self> {
+        const NAME: &str = "libcuda.so.1";
+        let named = folders_in("LD_LIBRARY_PATH").into_iter().map(|folder| folder.join(NAME));
+        let installed = system_libraries().into_iter().filter(|library| library.ends_with(NAME));
+        let stubs = [tools::prefix().join("lib"), "/usr/local/cuda/lib64".into()];
+        let stubs = stubs.map(|folder| folder.join("stubs/libcuda.so"));
+        let library = named.chain(installed).chain(stubs).find_map(|it| it.canonicalize().ok())?;
+        Some(Self { is_stub: library.iter().any(|part| part == "stubs"), library })
+    }
+}
+
+/// Whether the `mpi` crate can be built, which takes MPI's headers and libclang, and then run.
+pub fn has_mpi() -> bool {
+    let is_libclang = |library: &PathBuf| {
+        let name = library.file_name().unwrap_or_default().to_string_lossy();
+        name.starts_with("libclang") && !name.starts_with("libclang-cpp")
+    };
+    let libclang =
+        env::var_os("LIBCLANG_PATH").is_some() || system_libraries().iter().any(is_libclang);
+    let compiles =
+        printed(Command::new("mpicc").args(["-E", "-include", "mpi.h", "-xc", "/dev/null"]));
+    libclang && compiles.is_some() && printed(Command::new("mpirun").arg("--version")).is_some()
 }

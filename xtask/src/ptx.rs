@@ -9,7 +9,8 @@ use anyhow::{Context, Result, anyhow, ensure};
 use warpweld_builder::{Builder, Error, Target, assemble};
 use warpweld_simt::entry::Entry;
 
-use crate::machine::{self, workspace};
+use crate::machine::workspace;
+use crate::tools;
 
 const TARGETS: [Target; 2] = [Target::SM_80, Target::SM_90];
 /// The library's PTX is downloaded and compiled into every user's program.
@@ -37,8 +38,7 @@ fn device_crates() -> [DeviceCrate; 2] {
 }
 
 pub fn run(check: bool) -> Result<()> {
-    let ptxas = machine::find_tool("ptxas", "cuda-nvcc-tools");
-    let ptxas = match ptxas {
+    let ptxas = match tools::ptxas() {
         Err(missing) if !check => {
             eprintln!("registers and spills are not checked: {missing}");
             None
@@ -85,7 +85,7 @@ fn file_name(entry: &Entry, target: Target) -> String {
 
 impl DeviceCrate {
     fn builder(&self) -> Builder {
-        let library = machine::tools().join("lib/rustlib/src/rust/library");
+        let library = tools::prefix().join("lib/rustlib/src/rust/library");
         Builder::new(workspace(), self.package).fallback_rust_source(library)
     }
 
@@ -131,7 +131,7 @@ impl DeviceCrate {
 fn explain(error: Error) -> anyhow::Error {
     match error {
         Error::NoRustSource => {
-            anyhow!("{error}, or `{}`", machine::install_command("rust-src=1.95.0"))
+            anyhow!("{error}, or {}", tools::INSTALL)
         }
         other => other.into(),
     }

@@ -21,6 +21,8 @@ pub(crate) struct Grid {
     unfinished_clusters: u32,
     /// Threads that have neither released the kernel's dependents nor exited.
     pub(crate) holding_threads: u64,
+    /// The longest chain of its threads so far. Its other threads do not follow on from that.
+    round_trips: u32,
 }
 
 #[derive(Default)]
@@ -55,7 +57,9 @@ impl Scheduler {
         for (&stream, queue) in &mut board.queues {
             let grids = self.running.entry(stream).or_default();
             let before = queue.unfinished;
-            while grids.pop_front_if(|grid| grid.unfinished_clusters == 0).is_some() {
+            while let Some(grid) = grids.pop_front_if(|grid| grid.unfinished_clusters == 0) {
+                let trips = &mut self.traffic[grid.gpu].round_trips;
+                *trips = grid.round_trips.max(*trips);
                 queue.unfinished -= 1;
             }
             while let Some(command) = queue.commands.pop_front_if(|next| may_start(next, grids)) {
@@ -75,6 +79,7 @@ impl Scheduler {
                             undispatched,
                             unfinished_clusters: clusters,
                             holding_threads: u64::from(launch.blocks) * u64::from(launch.threads),
+                            round_trips: 0,
                             launch,
                         });
                     }
@@ -177,8 +182,10 @@ impl Scheduler {
         let (block, _) = cluster.place(thread);
         cluster.blocks[block].live_threads -= 1;
         cluster.threads[thread].status = Status::Exited;
-        let trips = &mut self.traffic[cluster.gpu].round_trips;
-        *trips = cluster.threads[thread].round_trips.max(*trips);
+        let trips = cluster.threads[thread].round_trips;
+        if let Some((grids, position)) = self.grids_of(index) {
+            grids[position].round_trips = grids[position].round_trips.max(trips);
+        }
     }
 
     pub(crate) fn retire_if_finished(&mut self, index: usize) {

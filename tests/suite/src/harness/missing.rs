@@ -12,8 +12,8 @@ pub enum Missing {
     )]
     Mpi,
     #[error(
-        "built without the `cuda` feature; install NVIDIA's driver, or the stub that \
-         `cargo xtask tools` names"
+        "built without the `cuda` feature; install NVIDIA's driver, or run `cargo xtask tools` \
+         for its stub"
     )]
     CudaBuild,
     #[error("no test vectors in {}; point WARPWELD_SHARED at their folder", .0.display())]

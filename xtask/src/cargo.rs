@@ -1,0 +1,96 @@
+//! Runs cargo, and what it built, with the features that a machine allows.
+
+use std::ffi::OsStr;
+use std::process::Command;
+use std::{env, fs};
+
+use anyhow::{Context, Result, ensure};
+
+use crate::machine::{self, Driver, folders_in, target, workspace};
+use crate::tools;
+
+/// The packages that have the features `cuda` and `mpi`.
+const WITH_FEATURES: [&str; 3] = ["warpweld", "warpweld-cli", "warpweld-suite"];
+
+pub struct Features {
+    pub driver: Option<Driver>,
+    pub mpi: bool,
+}
+
+impl Features {
+    pub fn detect() -> Self {
+        Self { driver: Driver::find(), mpi: machine::has_mpi() }
+    }
+
+    /// With `cuda`, and with `mpi` if that is wanted, or else the way to get them.
+    pub fn require(mpi: bool) -> Result<Self> {
+        let found = Self::detect();
+        ensure!(found.driver.is_some(), "there is no libcuda to link against; {}", tools::INSTALL);
+        ensure!(
+            found.mpi || !mpi,
+            "MPI or libclang is missing; on Debian, run \
+             `apt install openmpi-bin libopenmpi-dev libclang-dev`"
+        );
+        Ok(Self { mpi, ..found })
+    }
+
+    /// A cargo command for these packages.
+    pub fn cargo(&self, subcommand: &str, packages: &[&str]) -> Result<Command> {
+        let mut cargo = self.with_features(subcommand, packages)?;
+        cargo.args(packages.iter().flat_map(|package| ["--package", package]));
+        Ok(cargo)
+    }
+
+    /// A cargo command for every package that can be built, but for xtask, which is running.
+    pub fn on_workspace(&self, subcommand: &str) -> Result<Command> {
+        let mut cargo = self.with_features(subcommand, &WITH_FEATURES)?;
+        cargo.args(["--workspace", "--exclude", "xtask"]);
+        if self.driver.is_none() {
+            cargo.args(["--exclude", "warpweld-bench"]);
+        }
+        Ok(cargo)
+    }
+
+    fn with_features(&self, subcommand: &str, packages: &[&str]) -> Result<Command> {
+        let mut cargo = self.command(env::var_os("CARGO").unwrap_or("cargo".into()))?;
+        cargo.arg(subcommand).env("CARGO_TARGET_DIR", target());
+        for package in packages.iter().filter(|package| WITH_FEATURES.contains(package)) {
+            let features = [("cuda", self.driver.is_some()), ("mpi", self.mpi)];
+            for (feature, _) in features.into_iter().filter(|&(_, on)| on) {
+                cargo.arg(format!("--features={package}/{feature}"));
+            }
+        }
+        Ok(cargo)
+    }
+
+    /// A command that can link against the driver and load it. `cust` wants a toolkit's layout,
+    /// for which links to the one library do.
+    pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
+        let mut command = Command::new(program);
+        command.current_dir(workspace());
+        let Some(driver) = &self.driver else { return Ok(command) };
+        let (toolkit, libraries) = (target().join("cuda"), target().join("cuda/lib64"));
+        fs::create_dir_all(&libraries)?;
+        for link in ["libcuda.so", "libcuda.so.1"].map(|name| libraries.join(name)) {
+            if fs::read_link(&link).ok().as_ref() != Some(&driver.library) {
+                let _ = fs::remove_file(&link);
+                std::os::unix::fs::symlink(&driver.library, link)?;
+            }
+        }
+        if driver.is_stub {
+            let folders = [libraries].into_iter().chain(folders_in("LD_LIBRARY_PATH"));
+            command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
+        }
+        command.env("CUDA_LIBRARY_PATH", toolkit);
+        Ok(command)
+    }
+}
+
+/// Runs a command to its end, with this program's output.
+pub fn run(command: &mut Command) -> Result<()> {
+    let program = command.get_program().display().to_string();
+    let status = command.status().with_context(|| format!("cannot start `{program}`"))?;
+    let first = command.get_args().next().unwrap_or_default().display();
+    ensure!(status.success(), "`{program} {first}` failed ({status})");
+    Ok(())
+}

@@ -1,0 +1,55 @@
+//! The tools that come from conda-forge, and how to get them.
+
+use std::env;
+use std::path::PathBuf;
+use std::process::Command;
+
+use anyhow::{Context, Result};
+
+use crate::cargo::run;
+use crate::machine::folders_in;
+
+pub const INSTALL: &str = "run `cargo xtask tools`, which needs micromamba";
+pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs micromamba";
+
+const CUDA: &str = "cuda-version=13.0";
+/// Without their dependencies, which are a second Rust and a C++ compiler.
+const KERNEL_TOOLS: [&str; 5] =
+    ["rust-src=1.95.0", "cuda-nvcc-tools", "cuda-driver-dev", "cuda-driver-dev_linux-64", CUDA];
+const PEER_TOOLS: [&str; 5] =
+    ["cuda-nvcc", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", CUDA];
+
+fn home() -> PathBuf {
+    let default = || env::home_dir().unwrap_or_default().join(".cache/warpweld");
+    env::var_os("WARPWELD_TOOLS").map_or_else(default, PathBuf::from)
+}
+
+/// The conda prefix of the tools that compile and check kernels.
+pub fn prefix() -> PathBuf {
+    home().join("tools")
+}
+
+pub fn install(peers: bool) -> Result<()> {
+    let create = |prefix: PathBuf, packages: &[&str], flags: &[&str]| {
+        let verb = if prefix.join("conda-meta").is_dir() { "install" } else { "create" };
+        let mut micromamba = Command::new("micromamba");
+        micromamba.args([verb, "-y", "-q", "-c", "conda-forge", "-p"]).arg(prefix);
+        run(micromamba.args(flags).args(packages))
+    };
+    create(prefix(), &KERNEL_TOOLS, &["--no-deps"])?;
+    if peers { create(home().join("nvcc"), &PEER_TOOLS, &[]) } else { Ok(()) }
+}
+
+pub fn ptxas() -> Result<PathBuf> {
+    find("ptxas", prefix()).with_context(|| format!("`ptxas` is not installed; {INSTALL}"))
+}
+
+pub fn nvcc() -> Result<PathBuf> {
+    find("nvcc", home().join("nvcc"))
+        .with_context(|| format!("`nvcc` is not installed; {INSTALL_NVCC}"))
+}
+
+fn find(program: &str, prefix: PathBuf) -> Option<PathBuf> {
+    let folders = [prefix.join("bin")].into_iter().chain(folders_in("PATH"));
+    folders.map(|folder| folder.join(program)).find(|program| program.is_file())
+}
