@@ -67,8 +67,13 @@ impl<'a> Script<'a> {
     }
 
     pub fn check(&self, group: &mut Group) -> Result<()> {
-        group.synchronize(&self.rank.stream)?;
-        self.memory.check(&self.rank.stream)
+        let finished = group.synchronize(&self.rank.stream);
+        // After a timeout, the first wrong byte shows which call stalled.
+        let compared = self.memory.check(&self.rank.stream);
+        match (finished, compared) {
+            (Err(error), Err(wrong)) => Err(anyhow::Error::from(error).context(wrong)),
+            (finished, compared) => finished.map_err(Into::into).and(compared),
+        }
     }
 
     pub fn launch(&self, number: usize, group: &mut Group, stream: &Stream) -> Result<()> {
