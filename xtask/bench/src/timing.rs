@@ -20,11 +20,10 @@ pub unsafe fn microseconds_per_call(
     };
     let graphs: Vec<Graph> = streams.iter().enumerate().map(capture).collect::<Result<_>>()?;
     let replay = || -> warpweld::Result<Vec<_>> {
-        // SAFETY: the caller's duty.
-        streams
-            .iter()
-            .zip(&graphs)
-            .try_for_each(|(stream, graph)| unsafe { graph.launch(stream) })?;
+        for (stream, graph) in streams.iter().zip(&graphs) {
+            // SAFETY: the caller's duty.
+            unsafe { graph.launch(stream) }?;
+        }
         streams.iter().map(Stream::record).collect()
     };
     let mut samples = Vec::new();
