@@ -36,7 +36,6 @@ pub(crate) struct Thread {
     pub(crate) changes_seen: u64,
     pub(crate) last_load: Option<u64>,
     pub(crate) cluster_arrivals: u32,
-    pub(crate) released_dependents: bool,
 }
 
 /// A meeting of consecutive threads, to which each brings a word.
@@ -68,6 +67,7 @@ pub(crate) struct Block {
     pub(crate) shared: Vec<u8>,
     pub(crate) barrier: Meeting,
     pub(crate) live_threads: u32,
+    pub(crate) released_dependents: bool,
 }
 
 pub(crate) struct Cluster {
@@ -103,13 +103,13 @@ impl Cluster {
                 changes_seen: 0,
                 last_load: None,
                 cluster_arrivals: 0,
-                released_dependents: false,
             }
         };
         let new_block = |_| Block {
             shared: vec![UNWRITTEN; launch.shared_bytes as usize],
             barrier: Meeting::of(launch.threads),
             live_threads: launch.threads,
+            released_dependents: false,
         };
         Ok(Self {
             launch: launch.clone(),

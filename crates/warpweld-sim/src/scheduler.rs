@@ -19,8 +19,8 @@ pub(crate) struct Grid {
     /// Clusters that wait for room, in the order in which they will get it, last first.
     undispatched: Vec<u32>,
     unfinished_clusters: u32,
-    /// Threads that have neither released the kernel's dependents nor exited.
-    pub(crate) holding_threads: u64,
+    /// Blocks that have neither released the kernel's dependents nor exited.
+    pub(crate) holding_blocks: u32,
     /// The longest chain of its threads so far. Its other threads do not follow on from that.
     round_trips: u32,
 }
@@ -78,7 +78,7 @@ impl Scheduler {
                             gpu: queue.gpu,
                             undispatched,
                             unfinished_clusters: clusters,
-                            holding_threads: u64::from(launch.blocks) * u64::from(launch.threads),
+                            holding_blocks: launch.blocks,
                             round_trips: 0,
                             launch,
                         });
@@ -168,21 +168,24 @@ impl Scheduler {
     }
 
     pub(crate) fn release_dependents(&mut self, index: usize, thread: usize) {
-        let released = &mut self.clusters[index].threads[thread].released_dependents;
+        let (block, _) = self.clusters[index].place(thread);
+        let released = &mut self.clusters[index].blocks[block].released_dependents;
         if !std::mem::replace(released, true)
             && let Some((grids, position)) = self.grids_of(index)
         {
-            grids[position].holding_threads -= 1;
+            grids[position].holding_blocks -= 1;
         }
     }
 
     pub(crate) fn exit_thread(&mut self, index: usize, thread: usize) {
-        self.release_dependents(index, thread);
         let cluster = &mut self.clusters[index];
         let (block, _) = cluster.place(thread);
         cluster.blocks[block].live_threads -= 1;
         cluster.threads[thread].status = Status::Exited;
         let trips = cluster.threads[thread].round_trips;
+        if cluster.blocks[block].live_threads == 0 {
+            self.release_dependents(index, thread);
+        }
         if let Some((grids, position)) = self.grids_of(index) {
             grids[position].round_trips = grids[position].round_trips.max(trips);
         }
@@ -222,7 +225,7 @@ impl Scheduler {
 fn may_start(command: &Command, running: &VecDeque<Grid>) -> bool {
     match command {
         Command::Run(launch) if launch.dependent => {
-            running.iter().all(|grid| grid.holding_threads == 0)
+            running.iter().all(|grid| grid.holding_blocks == 0)
         }
         _ => running.is_empty(),
     }

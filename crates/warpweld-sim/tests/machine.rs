@@ -116,7 +116,10 @@ fn a_dependent_kernel_starts_early_and_its_wait_holds_it_back() {
     let (started, produced, consumed) =
         (memory.address(), memory.address() + 4, memory.address() + 8);
     let producer = move || {
-        thread::release_dependents();
+        // One thread speaks for its block.
+        if thread::position().thread == 0 {
+            thread::release_dependents();
+        }
         await_nonzero(started);
         thread::store(produced, 4, 42);
     };

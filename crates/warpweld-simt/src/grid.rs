@@ -15,7 +15,8 @@ pub fn wait_for_predecessor() {
     }
 }
 
-/// Lets the next kernel start once every thread has called this or exited. It publishes nothing.
+/// Lets the next kernel start once every block has called this or exited. A block's first call
+/// counts for all its threads. It publishes nothing.
 /// PTX: `griddepcontrol.launch_dependents`.
 #[inline(always)]
 pub fn launch_dependents() {

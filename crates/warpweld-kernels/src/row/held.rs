@@ -1,7 +1,7 @@
 //! The fast walk: a row is read once and stays in the team's registers.
 
 use bytemuck::Zeroable;
-use warpweld_simt::grid;
+use warpweld_simt::{arch, grid, thread};
 
 use super::{Reducer, Rows, Sink, Source, Team, Walk, amax};
 use crate::element::Element;
@@ -89,9 +89,9 @@ impl<const PACKS: usize> Held<PACKS> {
     /// # Safety
     /// As for [`Walk::run`], and the whole team is on this row.
     #[inline(always)]
-    unsafe fn finish<T: Element>(
+    unsafe fn finish<T: Element, S: Source<T>>(
         rows: &Rows,
-        source: &impl Source<T>,
+        source: &S,
         reducer: &mut Reducer,
         row: u32,
         fetched: Fetched<T, PACKS>,
@@ -105,7 +105,8 @@ impl<const PACKS: usize> Held<PACKS> {
             for_held!(shape, team, row, |i, at| values[i] = source.complete(at, values[i]));
             // Any sooner, and the next kernel's blocks could take the room of a peer that shares the
             // GPU, or of a second group, while this one still waits for it.
-            if row + team.teams >= shape.rows {
+            if S::PUBLISHES && arch::has_sm90() && row + team.teams >= shape.rows {
+                thread::sync_threads();
                 grid::launch_dependents();
             }
             for i in 0..PACKS {

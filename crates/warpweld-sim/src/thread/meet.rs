@@ -69,7 +69,7 @@ pub fn cluster_wait() {
     }
 }
 
-/// Gives this thread's consent for the stream's next kernel to start early.
+/// Gives this thread's whole block's consent for the stream's next kernel to start early.
 pub fn release_dependents() {
     with_current(|scheduler, index, thread| scheduler.release_dependents(index, thread));
 }
