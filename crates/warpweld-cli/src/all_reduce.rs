@@ -114,6 +114,11 @@ impl<'a, T: Element> Job<'a, T> {
             bail!("`x` has shape {:?}, but [ranks, tokens, hidden] is needed", x.shape);
         };
         ensure!(ranks > 0, "`x` has shape {:?}, which leaves no rank", x.shape);
+        ensure!(
+            hidden > 0 || tokens == 0 || arguments.quant != Quant::Fp8Token,
+            "`x` has shape {:?}, and an empty row has no scale",
+            x.shape
+        );
         let normalises = input.tensor("gamma").is_some();
         let for_norm = |name, shape: &[usize]| {
             let tensor = input.tensor(name).filter(|_| normalises);

@@ -100,7 +100,8 @@ pub fn write(path: &Path, tensors: &[Tensor<'_>], metadata: HashMap<String, Stri
 
 fn replace(path: &Path, bytes: &[u8]) -> Result<()> {
     // A rename would replace a link, or a device such as /dev/null, and not write to it.
-    let path = fs::canonicalize(path).unwrap_or_else(|_| path.into());
+    let dangling = |_| fs::read_link(path).map(|target| path.with_file_name("").join(target));
+    let path = fs::canonicalize(path).or_else(dangling).unwrap_or_else(|_| path.into());
     if path.exists() && !path.is_file() {
         return Ok(fs::write(path, bytes)?);
     }

@@ -23,6 +23,8 @@
 //! # Ok::<(), warpweld::Error>(())
 //! ```
 
+#![warn(missing_debug_implementations)]
+
 mod all_reduce;
 mod device;
 mod element;
@@ -30,6 +32,7 @@ mod error;
 mod group;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
+#[allow(missing_debug_implementations)]
 pub mod internals;
 mod view;
 
@@ -43,6 +46,8 @@ pub use error::{Error, Result};
 pub use group::MpiBootstrap;
 pub use group::{Bootstrap, BootstrapError, Group, GroupOptions, ThreadBootstrap};
 pub use half::{bf16, f16};
+#[cfg(feature = "mpi")]
+pub use mpi;
 pub use view::{View, ViewMut};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -1,13 +1,14 @@
 //! Stands in front of `libcuda.so.1`, in the mode that `MOCK_DRIVER` names:
 //!
 //! - `no-device`, `broken`: `cuInit` fails.
-//! - `old-driver`, `old-gpu`: there is one GPU, which can be described but not used.
+//! - `old-driver`, `driver-12.0`, `old-gpu`, `busy`: one GPU can be described but not used.
 //! - `idle-launch`: the real driver does everything but launch kernels.
 
 use std::ffi::{c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
 const SUCCESS: c_int = 0;
+const ERROR_DEVICE_UNAVAILABLE: c_int = 46;
 const ERROR_NO_DEVICE: c_int = 100;
 const ERROR_NOT_FOUND: c_int = 500;
 const ERROR_SYSTEM_DRIVER_MISMATCH: c_int = 803;
@@ -49,13 +50,23 @@ descriptions! {
         }
     }
     cuDriverGetVersion(version: &mut c_int) {
-        answer(version, if *MODE == "old-driver" { 11_040 } else { 13_000 })
+        match MODE.as_str() {
+            "old-driver" => answer(version, 11_040),
+            "driver-12.0" => answer(version, 12_000),
+            _ => answer(version, 13_000),
+        }
     }
     cuDeviceGetCount(count: &mut c_int) {
         answer(count, 1)
     }
     cuDeviceGet(device: &mut c_int, ordinal: c_int) {
         answer(device, ordinal)
+    }
+    cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int) {
+        if *MODE == "busy" { ERROR_DEVICE_UNAVAILABLE } else { answer(context, 1) }
+    }
+    cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int) {
+        answer(uuid, [1; 16])
     }
     cuDeviceGetName(name: *mut [c_char; 5], capacity: c_int, device: c_int) {
         // SAFETY: callers leave room for a real name, which is longer.

@@ -37,7 +37,7 @@ fn probe(
     let geometry = Geometry {
         blocks: (len / THREADS) as u32,
         threads: THREADS as u32,
-        cluster: if device.info().target >= Target::Sm90 { 2 } else { 1 },
+        cluster: if device.info().target == Target::Sm80 { 1 } else { 2 },
         shared_bytes: EXCHANGE_SHARED_BYTES,
         dependent: false,
     };

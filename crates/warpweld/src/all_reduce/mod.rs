@@ -89,6 +89,15 @@ impl Group {
     /// # assert_eq!(scales.read(&stream)?, [DecodeScale(1.0 / 448.0); 2]);
     /// # Ok::<(), Error>(())
     /// ```
+    ///
+    /// All operands have the input's element type:
+    ///
+    /// ```compile_fail,E0308
+    /// # use warpweld::*;
+    /// fn call(group: &mut Group, x: View<'_, bf16, 2>, y: ViewMut<'_, f16, 2>) {
+    ///     group.all_reduce(x).output(y);
+    /// }
+    /// ```
     pub fn all_reduce<'a, T: Element>(&'a mut self, input: View<'a, T, 2>) -> AllReduce<'a, T> {
         AllReduce {
             group: self,

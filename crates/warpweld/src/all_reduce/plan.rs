@@ -7,7 +7,7 @@ use warpweld_simt::warp::WARP_SIZE;
 use super::kernels::{self, Kernel};
 use crate::device::Geometry;
 use crate::element::ElementType;
-use crate::{Algorithm, DeviceInfo, Target};
+use crate::{Algorithm, DeviceInfo};
 
 /// The largest cluster that every GPU with clusters can run.
 const MAX_CLUSTER: u32 = 8;
@@ -32,7 +32,7 @@ impl Budget {
             multiprocessors: device.multiprocessors,
             sharers,
             max_blocks: max_blocks.min(MAX_BLOCKS),
-            max_cluster: if device.target >= Target::Sm90 { MAX_CLUSTER } else { 1 },
+            max_cluster: if device.target.has_sm90() { MAX_CLUSTER } else { 1 },
         }
     }
 

@@ -4,13 +4,13 @@ use std::fmt;
 
 use crate::{Error, Result};
 
-/// An architecture that the kernels are compiled for. Each also runs on every later one.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+/// An architecture that the kernels are compiled for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Target {
-    /// Ampere.
+    /// Ampere, and every later GPU.
     Sm80,
-    /// Hopper: adds clusters, dependent launch and FP8 conversion in hardware.
+    /// Hopper, and every later GPU. Adds clusters, dependent launch and FP8 conversion in hardware.
     Sm90,
 }
 
@@ -20,6 +20,11 @@ impl Target {
             Self::Sm80 => 80,
             Self::Sm90 => 90,
         }
+    }
+
+    /// Whether its code has clusters and dependent launch.
+    pub(crate) fn has_sm90(self) -> bool {
+        self.capability() >= Self::Sm90.capability()
     }
 
     /// CUDA 11.8 brought `cuLaunchKernelEx`, and 12.1 brought PTX 8.1.
@@ -76,4 +81,17 @@ impl fmt::Display for DeviceInfo {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         write!(formatter, "{} ({} code)", self.name, self.target)
     }
+}
+
+/// What a simulated device has exchanged with others since it was made.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Traffic {
+    /// Bytes stored into other devices' memory.
+    pub remote_bytes_written: u64,
+    /// Bytes loaded from other devices' memory.
+    pub remote_bytes_read: u64,
+    /// The longest chain of exchanges, each waiting on the last, that it has seen the end of.
+    /// Seeing a peer's store is one, and so is a remote load. Chains end at a process's edge.
+    pub round_trips: u32,
 }

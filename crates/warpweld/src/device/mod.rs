@@ -11,10 +11,9 @@ mod stream;
 pub(crate) use backend::Function;
 pub use backend::Geometry;
 pub use buffer::Buffer;
-pub use info::{DeviceInfo, Target};
+pub use info::{DeviceInfo, Target, Traffic};
 pub use simulator::Simulator;
 pub use stream::{Event, Graph, Stream, StreamRef};
-pub use warpweld_sim::Traffic;
 
 use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock};
@@ -111,6 +110,11 @@ impl Device {
         self.backend().traffic()
     }
 
+    /// Whether one is a clone of the other.
+    pub(crate) fn is(&self, other: &Self) -> bool {
+        Arc::ptr_eq(&self.0, &other.0)
+    }
+
     pub(crate) fn backend(&self) -> &dyn Backend {
         &*self.0.backend
     }
@@ -175,7 +179,7 @@ impl Device {
     ) -> Result<()> {
         let (entry, target) = (&kernel.entry, self.info().target);
         // Older code has no wait for its predecessor, so it must not start early.
-        geometry.dependent &= target >= Target::Sm90;
+        geometry.dependent &= target.has_sm90();
         let params = bytemuck::bytes_of(params);
         let launch = Launch { entry, function: function.raw, target, geometry, params };
         // SAFETY: the caller's duty.

@@ -58,6 +58,12 @@ impl Simulator {
     }
 }
 
+impl std::fmt::Debug for Simulator {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Simulator").finish_non_exhaustive()
+    }
+}
+
 fn failure(cause: impl ToString) -> Error {
     Error::Simulator { report: cause.to_string() }
 }
@@ -116,7 +122,9 @@ impl Backend for SimulatedGpu {
     }
 
     fn traffic(&self) -> Option<Traffic> {
-        Some(self.gpu.traffic())
+        let sim::Traffic { remote_bytes_written, remote_bytes_read, round_trips, .. } =
+            self.gpu.traffic();
+        Some(Traffic { remote_bytes_written, remote_bytes_read, round_trips })
     }
 
     fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>> {

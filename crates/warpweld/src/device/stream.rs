@@ -116,3 +116,15 @@ impl Graph {
         self.replay.launch(stream.into().on(&self.device)?)
     }
 }
+
+impl std::fmt::Debug for Event {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Event").finish_non_exhaustive()
+    }
+}
+
+impl std::fmt::Debug for Graph {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Graph").finish_non_exhaustive()
+    }
+}

@@ -26,13 +26,17 @@ use symmetric::Symmetric;
 
 /// One rank's membership of 1 to 64 ranks on one host, whose GPUs reach each other's memory.
 ///
-/// All ranks make the same calls, with the same shapes and types, in the same order. If a rank
+/// All ranks make the same calls, with the same shapes and types, in the same order. Nothing checks
+/// this: ranks that are out of step can get wrong sums and no error. So after a call was refused
+/// on one rank alone, repeat it there, corrected, or drop the group.
+///
+/// If a rank
 /// waits for another beyond the [timeout](GroupOptions::timeout), its group is *poisoned*:
 /// [`check`](Self::check) and every later call return [`Error::Timeout`].
 ///
 /// Dropping a group waits for the device. It then waits, up to the timeout, for ranks in other
-/// processes to drop theirs, unless it is poisoned. If one has not, the workspace is never freed,
-/// because that rank may still write to it.
+/// processes to drop theirs, unless it is poisoned. If one has not, it may still write to the
+/// workspace, which is kept until a later group on this device finds that it has.
 pub struct Group {
     workspaces: Symmetric,
     status: Box<dyn HostWord>,

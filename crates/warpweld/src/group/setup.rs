@@ -7,7 +7,7 @@ use warpweld_simt::global::DevPtr;
 
 use super::options::WorkspaceLayout;
 use super::symmetric::Symmetric;
-use super::{Bootstrap, Group, GroupOptions, agree, check_world};
+use super::{Bootstrap, Group, GroupOptions, agree, check_world, teardown};
 use crate::all_reduce::{self, Budget};
 use crate::device::backend::DEFAULT_STREAM;
 use crate::{Device, Error, Result};
@@ -37,6 +37,7 @@ pub(super) fn join(
     let ranks = agree::all_or_first_error(bootstrap, me)?;
     check_agreement(&ranks)?;
     let layout = layout?;
+    teardown::free_orphans(device);
 
     let address_spaces: Vec<_> = ranks.iter().map(|rank| rank.address_space).collect();
     let finish = |workspaces: &Symmetric| {

@@ -10,9 +10,9 @@ use crate::device::backend::{Memory, Placement, ShareHandle, unique_number};
 use crate::{Device, Error, Result, lock};
 
 /// A rank's own copy. Ranks in the same address space share it, so it outlives all their kernels.
-struct Replica {
-    memory: Box<dyn Memory>,
-    device: Device,
+pub(super) struct Replica {
+    pub memory: Box<dyn Memory>,
+    pub device: Device,
 }
 
 /// Where ranks in one address space find each other's copies while they connect.
@@ -84,14 +84,19 @@ impl Symmetric {
         (0..self.mappings.len()).filter(distant).collect()
     }
 
-    /// Lets go of the other ranks' copies. [`Self::address`] must not be used after this.
-    pub fn unmap_peers(&mut self) {
-        self.mappings.clear();
+    /// Lets go of the other ranks' copies, each just after `farewell` has had the address of a
+    /// distant one. [`Self::address`] must not be used after this.
+    pub fn unmap_peers(&mut self, mut farewell: impl FnMut(u64)) {
+        for mapping in self.mappings.drain(..) {
+            if let Mapping::Imported(memory) = mapping {
+                farewell(memory.address());
+            }
+        }
     }
 
-    /// Makes sure that this rank's copy is never freed.
-    pub fn leak(&self) {
-        std::mem::forget(Arc::clone(&self.own));
+    /// A hold on this rank's copy.
+    pub fn own(&self) -> Arc<Replica> {
+        Arc::clone(&self.own)
     }
 }
 

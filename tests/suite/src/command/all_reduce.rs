@@ -70,11 +70,16 @@ fn outputs(machine: Machine, processes: Option<usize>) -> Result<()> {
 fn bad_files(machine: Machine) -> Result<()> {
     let (good, hidden, none) = (only_x(), SHAPE[2], Tensors::default());
     let with_gamma = good.with("gamma", BF16, &[hidden], &values(1, hidden));
-    let cases: [(Tensors, &str, &[&str]); 9] = [
+    let cases: [(Tensors, &str, &[&str]); _] = [
         (none.with("z", BF16, &[1], &values(0, 1)), "", &["no tensor `x`"]),
         (none.with("x", BF16, &[2, 3], &values(0, 6)), "", &["`x`", "[2, 3]"]),
         (none.with("x", I16, &[1, 1, 1], &[0i16]), "", &["`x`", "I16"]),
         (none.with("x", BF16, &[65, 1, 1], &values(0, 65)), "", &["65", "64"]),
+        (
+            none.with("x", BF16, &[2, 1 << 29, 0], &values(0, 0)),
+            "--quant fp8-token",
+            &["empty row"],
+        ),
         (good.with("gamma", F16, &[hidden], &values(0, hidden)), "", &["`gamma`", "F16", "BF16"]),
         (good.with("gamma", BF16, &[7], &values(0, 7)), "", &["`gamma`", "[7]", "[100]"]),
         (with_gamma.with("residual", BF16, &[1], &values(0, 1)), "", &["`residual`", "[5, 100]"]),

@@ -63,7 +63,9 @@ fn unfit_drivers(_: Machine) -> Result<()> {
     fails(under("no-device", "info --device cuda")?, 1, &["no CUDA GPU", "finds no device"])?;
     mentions(&under("no-device", "info")?.success()?, &["simulator", "finds no device"])?;
     // A GPU that cannot be used is not hidden behind the simulator.
-    fails(under("old-driver", "info")?, 1, &["11.4", "too old", "12.1"])?;
+    fails(under("old-driver", "info")?, 1, &["11.4", "too old", "11.8"])?;
+    mentions(&under("driver-12.0", "info")?.success()?, &["Mock", "sm_80"])?;
     fails(under("old-gpu", "info")?, 1, &["7.5", "sm_80"])?;
+    fails(under("busy", "info")?, 1, &["cuDevicePrimaryCtxRetain", "46"])?;
     fails(under("broken", "info")?, 1, &["cuInit", "803"])
 }

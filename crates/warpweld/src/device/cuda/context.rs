@@ -1,5 +1,6 @@
 //! A CUDA context, and things that must be released with it current.
 
+use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
@@ -9,7 +10,7 @@ use crate::Result;
 pub(super) struct Context {
     pub raw: Handle,
     /// Keeps a primary context alive. A borrowed one is its owner's business.
-    _primary: Option<cust::context::Context>,
+    _primary: Option<Owned<c_int>>,
 }
 
 /// Puts the thread's earlier context back when dropped.
@@ -17,11 +18,16 @@ pub(super) struct Entered(Option<Handle>);
 
 impl Context {
     pub fn primary(device: cust::device::Device) -> Result<Self> {
-        // `cust` makes the context current, which the caller did not ask for.
-        let _restore = Entered(Some(current()?));
-        let primary = cust::context::Context::new(device);
-        let primary = primary.map_err(driver::from_cust("cuDevicePrimaryCtxRetain"))?;
-        Ok(Self { raw: primary.as_raw().expose_provenance(), _primary: Some(primary) })
+        // `cust` would make it current, and cannot hold the code for a GPU that is busy.
+        let device = device.as_raw();
+        // SAFETY: only writes the result, and the context is released once.
+        unsafe {
+            let raw = returned(|context| driver::cuDevicePrimaryCtxRetain(context, device))?;
+            Ok(Self {
+                raw,
+                _primary: Some(Owned::new(device, driver::cuDevicePrimaryCtxRelease_v2)),
+            })
+        }
     }
 
     /// # Safety

@@ -6,6 +6,8 @@
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
 use std::sync::LazyLock;
 
+use libloading::os::unix::Library;
+
 use crate::device::backend::ShareHandle;
 use crate::{Error, Result};
 
@@ -70,10 +72,16 @@ pub(super) struct LaunchConfig {
 const _: () = assert!(size_of::<LaunchAttribute>() == 72 && size_of::<LaunchConfig>() == 56);
 
 /// Finds a function in the driver, which `cust` has linked into the process.
+///
+/// The global scope comes first, as it does for `cust`'s calls. It lacks the driver if this code is
+/// in a library that was opened privately, such as a Python extension.
 fn resolve<F: Copy>(name: &str) -> Option<F> {
-    let process = libloading::os::unix::Library::this();
-    // SAFETY: each caller names the function's real signature, and the driver is never unloaded.
-    unsafe { process.get::<F>(name) }.ok().map(|function| *function)
+    // SAFETY: each caller names the function's real signature. The driver is loaded already, so
+    // opening it runs nothing and closing it unloads nothing.
+    unsafe {
+        let find = |library: Library| library.get::<F>(name).ok().map(|function| *function);
+        find(Library::this()).or_else(|| find(Library::new("libcuda.so.1").ok()?))
+    }
 }
 
 macro_rules! functions {
@@ -99,6 +107,8 @@ functions! {
     cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, device: c_int);
     cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int);
     cuDeviceCanAccessPeer(can: &mut c_int, device: c_int, peer: c_int);
+    cuDevicePrimaryCtxRetain(context: &mut Handle, device: c_int);
+    cuDevicePrimaryCtxRelease_v2(device: c_int);
     cuCtxGetCurrent(context: &mut Handle);
     cuCtxSetCurrent(context: Handle);
     cuCtxGetDevice(device: &mut c_int);

@@ -81,17 +81,17 @@ fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
     };
     let capability = 10 * attribute(driver::ATTRIBUTE_CAPABILITY_MAJOR)? as u32
         + attribute(driver::ATTRIBUTE_CAPABILITY_MINOR)? as u32;
-    let target = if capability >= Target::Sm90.capability() { Target::Sm90 } else { Target::Sm80 };
     let info = DeviceInfo {
         name: device.name().map_err(from_cust("cuDeviceGetName"))?,
         simulated: false,
         capability,
-        target,
+        target: Target::Sm80,
         multiprocessors: attribute(driver::ATTRIBUTE_MULTIPROCESSORS)? as u32,
         driver_version: Some(version as u32),
         peers: (0..count).filter(|&peer| peer != ordinal && reaches(peer) == Ok(1)).collect(),
         // Drivers from before multicast do not know the attribute.
         multicast: attribute(driver::ATTRIBUTE_MULTICAST) == Ok(1),
     };
-    Ok((device, info.with_target(target)?))
+    let best = info.clone().with_target(Target::Sm90).or_else(|_| info.with_target(Target::Sm80));
+    Ok((device, best?))
 }

@@ -36,3 +36,9 @@ impl<C: Communicator> Bootstrap for MpiBootstrap<'_, C> {
         Ok(all)
     }
 }
+
+impl<C> std::fmt::Debug for MpiBootstrap<'_, C> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("MpiBootstrap").finish_non_exhaustive()
+    }
+}

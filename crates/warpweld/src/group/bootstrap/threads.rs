@@ -84,6 +84,12 @@ impl Bootstrap for ThreadBootstrap {
     }
 }
 
+impl std::fmt::Debug for ThreadBootstrap {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("ThreadBootstrap").finish_non_exhaustive()
+    }
+}
+
 impl Drop for ThreadBootstrap {
     fn drop(&mut self) {
         lock(&self.table.state).gone.get_or_insert(self.rank);
