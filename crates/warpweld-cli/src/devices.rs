@@ -8,6 +8,8 @@ use warpweld::{Device, Error, Simulator, Target};
 
 /// The most hardware queues that the driver gives a process on one GPU.
 const CONNECTIONS: usize = 32;
+/// With as many ranks as queues, two ranks sometimes get the same one.
+const RANKS_PER_GPU: usize = CONNECTIONS / 2;
 
 #[derive(clap::Args)]
 pub struct Choice {
@@ -84,9 +86,9 @@ impl Devices {
                 }
                 &Source::Gpus(count) => {
                     ensure!(
-                        index / count < CONNECTIONS,
-                        "a process can run at most {CONNECTIONS} ranks on a GPU at once, and there \
-                         are {count} GPUs; use mpirun or `--device sim`"
+                        index / count < RANKS_PER_GPU,
+                        "a process can run at most {RANKS_PER_GPU} ranks on a GPU at once, and \
+                         there are {count} GPUs; use mpirun or `--device sim`"
                     );
                     devices[index - count].clone()
                 }
@@ -112,10 +114,11 @@ impl Devices {
 }
 
 /// Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
+/// A launched process is one rank, and under MPS would use up the queues of the others.
 /// `main` calls this first.
 pub fn widen_connections() {
     const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if std::env::var_os(VARIABLE).is_none() {
+    if std::env::var_os(VARIABLE).is_none() && !crate::ranks::under_launcher() {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(VARIABLE, CONNECTIONS.to_string()) };
     }

@@ -8,6 +8,10 @@ use crate::devices::Devices;
 /// Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as `srun`.
 const LAUNCHER_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"];
 
+pub fn under_launcher() -> bool {
+    LAUNCHER_VARIABLES.iter().any(|name| std::env::var_os(name).is_some())
+}
+
 /// What a rank leaves for rank 0: a few byte strings, whose lengths are the same on every rank.
 pub type Parts = Vec<Vec<u8>>;
 
@@ -20,7 +24,7 @@ pub enum Ranks {
 impl Ranks {
     /// MPI is started only under a launcher, because on its own it is slow to start and can fail.
     pub fn detect() -> Result<Self> {
-        if LAUNCHER_VARIABLES.iter().all(|name| std::env::var_os(name).is_none()) {
+        if !under_launcher() {
             return Ok(Self::Threads);
         }
         #[cfg(feature = "mpi")]

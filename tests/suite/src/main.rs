@@ -35,8 +35,10 @@ fn tests() -> Vec<Test> {
 
 fn main() -> Result<ExitCode> {
     let Arguments { filters, skip, seed, child } = Arguments::parse();
-    // SAFETY: there is no other thread yet. Ranks whose streams shared a connection would stall.
-    unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
+    // Each stream needs a hardware queue. A child is one rank, and under MPS must leave others some.
+    let queues = if child.is_empty() { "32" } else { "8" };
+    // SAFETY: there is no other thread yet.
+    unsafe { std::env::set_var(harness::process::QUEUES_VARIABLE, queues) };
     if let [machine, role, arguments @ ..] = &child[..] {
         let machine = Machine::named(machine, seed)?;
         match role.as_str() {

@@ -11,6 +11,7 @@ use rustix::process::{Pid, Signal, kill_process};
 
 use super::{Machine, Missing};
 
+pub const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
 const PATIENCE: Duration = Duration::from_secs(480);
 
 /// A file that was built into the same folder as this program.
@@ -48,6 +49,7 @@ pub struct Ended {
 pub fn start(command: &mut Command) -> Result<Running> {
     let outputs = [tempfile::tempfile()?, tempfile::tempfile()?];
     command.stdin(Stdio::null()).stdout(outputs[0].try_clone()?).stderr(outputs[1].try_clone()?);
+    command.env_remove(QUEUES_VARIABLE);
     let child = command.spawn().with_context(|| format!("cannot start {command:?}"))?;
     Ok(Running { child, outputs })
 }

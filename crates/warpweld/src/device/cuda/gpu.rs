@@ -1,7 +1,7 @@
 //! A CUDA GPU as a device.
 
 use std::any::Any;
-use std::sync::{Arc, LazyLock};
+use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use warpweld_simt::entry::Entry;
@@ -14,7 +14,7 @@ use crate::device::backend::{
     Backend, Function, HostWord, Launch, Memory, Placement, RawStream, Replay, ShareHandle,
     Timestamp, unique_number,
 };
-use crate::{Error, Result};
+use crate::{Error, Result, lock};
 
 pub(super) struct Gpu {
     pub context: Arc<Context>,
@@ -96,9 +96,15 @@ impl Backend for Gpu {
     }
 
     fn create_stream(&self) -> Result<RawStream> {
-        let flags = driver::STREAM_NON_BLOCKING;
+        // Streams that are first used at the same moment can end up in one hardware queue, where
+        // ranks that share the GPU would wait for each other. So each is used once, in turn.
+        static TURN: Mutex<()> = Mutex::new(());
+        let (_turn, flags) = (lock(&TURN), driver::STREAM_NON_BLOCKING);
         // SAFETY: only writes the result.
-        self.call(|| returned(|stream| unsafe { driver::cuStreamCreate(stream, flags) }))
+        let stream =
+            self.call(|| returned(|stream| unsafe { driver::cuStreamCreate(stream, flags) }))?;
+        let used = self.record(stream).and_then(|_event| self.synchronize(stream));
+        used.map(|()| stream).inspect_err(|_| self.destroy_stream(stream))
     }
 
     fn destroy_stream(&self, stream: RawStream) {
