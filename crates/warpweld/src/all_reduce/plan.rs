@@ -126,3 +126,48 @@ impl Planner<'_> {
         Plan { kernel, geometry, team }
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use bytemuck::Zeroable;
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use warpweld_simt::global::DevPtr;
+
+    use super::*;
+    use crate::seeded;
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn every_plan_can_be_launched_and_is_resident(
+            element in select(&[ElementType::Bf16, ElementType::F32]),
+            algorithm in select(&[Algorithm::LamportOneShot, Algorithm::TwoShot]),
+            (world, sharers) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
+            (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
+            (aligned, normalises) in any::<(bool, bool)>(),
+            (multiprocessors, max_cluster) in (14..200u32, select(&[1, MAX_CLUSTER])),
+            max_blocks in prop_oneof![1..20u32, Just(MAX_BLOCKS)],
+        ) {
+            let mut rows = Rows::zeroed();
+            (rows.shape.rows, rows.shape.packs) = (tokens, packs);
+            rows.shape.whole_packs = if aligned { packs } else { 0 };
+            rows.epilogue.gamma.base = DevPtr::new(normalises.into());
+            let budget = Budget { multiprocessors, sharers, max_blocks, max_cluster };
+            let Plan { kernel, geometry, team } =
+                choose(element, algorithm, world as usize, &rows, &budget);
+
+            let Geometry { blocks, threads, cluster, shared_bytes, .. } = geometry;
+            prop_assert!(threads % WARP_SIZE == 0 && threads <= kernel.entry.max_threads);
+            prop_assert!(blocks % team == 0 && (1..=tokens).contains(&(blocks / team)));
+            prop_assert!(blocks <= max_blocks && cluster <= max_cluster && shared_bytes <= 48 << 10);
+            let room = multiprocessors * (kernel.entry.max_threads / threads);
+            prop_assert!(2 * sharers * blocks <= room);
+            let pair = kernels::select(element, algorithm, world as usize);
+            if std::ptr::eq(kernel, pair.held) {
+                prop_assert!(aligned && team * threads * pair.held_packs >= packs);
+            }
+        }
+    }
+}
