@@ -18,7 +18,7 @@ const PROGRAMS: [(&str, &str); 4] = [
     ("warpweld-mock-driver", "libwarpweld_mock_driver.so"),
 ];
 /// The shared vectors that tests on a GPU read.
-const VECTORS: [&str; 1] = ["vectors/collectives"];
+const VECTORS: [&str; 2] = ["vectors/collectives", "vectors/quant"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -39,11 +39,13 @@ pub fn write(options: &Options) -> Result<()> {
     files.extend(peers::flashinfer(&options.peers).map(|from| (from, "libflashinfer.so".into())));
     let shared =
         workspace().join(std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into()));
-    for folder in VECTORS {
-        for file in fs::read_dir(shared.join(folder)).into_iter().flatten() {
-            let file = file?;
-            if file.path().is_file() {
-                files.push((file.path(), Path::new("shared").join(folder).join(file.file_name())));
+    let mut folders = VECTORS.map(PathBuf::from).to_vec();
+    while let Some(folder) = folders.pop() {
+        for file in fs::read_dir(shared.join(&folder)).into_iter().flatten() {
+            let name = folder.join(file?.file_name());
+            match shared.join(&name) {
+                from if from.is_dir() => folders.push(name),
+                from => files.push((from, Path::new("shared").join(name))),
             }
         }
     }

@@ -12,7 +12,9 @@ use warpweld_simt::entry::Entry;
 use crate::machine::workspace;
 use crate::tools;
 
-const TARGETS: [Target; 2] = [Target::SM_80, Target::SM_90];
+const TARGETS: [Target; 3] = [Target::SM_80, Target::SM_90, Target::SM_100A];
+/// A kernel gets an `sm_100a` module only if it uses this. Otherwise its `sm_90` one serves.
+const BLACKWELL_INSTRUCTION: &str = "cvt.rn.satfinite.e2m1x2.f32";
 /// The library's PTX is downloaded and compiled into every user's program.
 const MAX_TOTAL_BYTES: usize = 12_000_000;
 
@@ -89,18 +91,24 @@ impl DeviceCrate {
         Builder::new(workspace(), self.package).fallback_rust_source(library)
     }
 
-    /// Every module, and the Rust expression that embeds them in the order of the entry table.
+    /// Every module, and a Rust expression that names them, each in a `module!`, in the table's order.
     fn generate(&self) -> Result<Files> {
         let kernels: Vec<_> = self.entries.iter().map(|e| (e.name, e.max_threads)).collect();
         let mut files = Files::new();
         for target in TARGETS {
             let modules = self.builder().build(target, &kernels).map_err(explain)?;
-            files.extend(self.entries.iter().map(|e| file_name(e, target).into()).zip(modules));
+            let named = self.entries.iter().map(|e| file_name(e, target).into()).zip(modules);
+            files.extend(named.filter(|(_, module)| {
+                target != Target::SM_100A || module.contains(BLACKWELL_INSTRUCTION)
+            }));
         }
         let mut index = String::from("// Written by `cargo xtask ptx`.\n&[\n");
         for entry in self.entries {
-            let modules =
-                TARGETS.map(|target| format!("include_str!({:?})", file_name(entry, target)));
+            let modules = TARGETS.map(|target| {
+                let own = files.contains_key(Path::new(&file_name(entry, target)));
+                let name = file_name(entry, if own { target } else { Target::SM_90 });
+                format!("module!({name:?})")
+            });
             writeln!(index, "    [{}],", modules.join(", "))?;
         }
         files.insert("index.rs".into(), index + "]\n");
@@ -114,8 +122,8 @@ impl DeviceCrate {
             print!("{:32}", entry.name);
             for target in TARGETS {
                 let name = file_name(entry, target);
-                let used =
-                    assemble(ptxas, target, &files[Path::new(&name)]).context(name.clone())?;
+                let Some(module) = files.get(Path::new(&name)) else { continue };
+                let used = assemble(ptxas, target, module).context(name.clone())?;
                 print!("  {}: {:3} registers", target.name(), used.registers);
                 if used.stack_bytes + used.spill_bytes > 0 {
                     let (stack, spill) = (used.stack_bytes, used.spill_bytes);

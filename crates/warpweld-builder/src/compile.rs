@@ -27,8 +27,8 @@ impl Builder {
         self
     }
 
-    /// Returns one module for each of `kernels`, given as a name and the threads of its largest
-    /// block. The package must have exactly these kernels.
+    /// Returns one module for each of `kernels`, given as a name and the threads that a
+    /// multiprocessor must hold: in one block, or in two if beyond 1024. The package must have exactly these kernels.
     pub fn build(&self, target: Target, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
         let output = self.target_dir().join(format!("{}.{}.ptx", self.package, target.name));
         let mut emit = OsString::from("--emit=asm=");

@@ -3,6 +3,7 @@
 use crate::Error;
 
 const ENTRY: &str = ".visible .entry ";
+const LARGEST_BLOCK: u32 = 1024;
 
 pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
     let mut text = String::new();
@@ -25,7 +26,9 @@ pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<Str
         let (signature, body) = entry
             .and_then(|entry| entry.split_once("\n{\n"))
             .ok_or_else(|| Error::Ptx(format!("it has no kernel `{name}`")))?;
-        Ok(format!("{header}{ENTRY}{signature}\n.maxntid {threads}\n.minnctapersm 1\n{{\n{body}"))
+        let blocks = threads.div_ceil(LARGEST_BLOCK).max(1);
+        let bounds = format!(".maxntid {}\n.minnctapersm {blocks}", threads / blocks);
+        Ok(format!("{header}{ENTRY}{signature}\n{bounds}\n{{\n{body}"))
     };
     kernels.iter().map(module).collect()
 }
@@ -52,10 +55,12 @@ mod tests {
 
     #[test]
     fn each_kernel_gets_the_header_and_its_own_bounds() {
-        let modules = into_modules(TWO_KERNELS, &[("ab", 64), ("a", 32)]).unwrap();
+        let modules = into_modules(TWO_KERNELS, &[("ab", 64), ("a", 1536)]).unwrap();
         let first = ".version 7.0\n.visible .entry ab(\n)\n.maxntid 64\n.minnctapersm 1\n{\n$L_3:\nret;\n}\n";
         assert_eq!(modules[0], first);
-        assert!(modules[1].contains(".maxntid 32\n") && modules[1].contains("bra $L_1;\n"));
+        assert!(
+            modules[1].contains(" 768\n.minnctapersm 2\n") && modules[1].contains("bra $L_1;\n")
+        );
     }
 
     #[test]

@@ -37,6 +37,8 @@ enum Architecture {
     Sm80,
     #[value(name = "sm_90")]
     Sm90,
+    #[value(name = "sm_100a")]
+    Sm100a,
 }
 
 /// The devices that were chosen.
@@ -109,6 +111,7 @@ impl Devices {
             None => Ok(device),
             Some(Architecture::Sm80) => device.with_target(Target::Sm80),
             Some(Architecture::Sm90) => device.with_target(Target::Sm90),
+            Some(Architecture::Sm100a) => device.with_target(Target::Sm100a),
         }
     }
 }

@@ -5,8 +5,8 @@ use core::ops::IndexMut;
 
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
-use warpweld_simt::convert;
 use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::{convert, math};
 
 /// Elements in a pack, whatever their type.
 pub const PACK: usize = 8;
@@ -28,6 +28,9 @@ pub trait Element: Pod {
 
     /// Rounds to nearest, ties to even.
     fn round(values: Floats) -> Self::Pack;
+
+    /// The largest magnitude in some packs, skipping NaN. It is 0 if nothing is left.
+    fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32;
 
     /// Loads the first `count` elements one by one. The rest are +0.
     ///
@@ -70,7 +73,7 @@ macro_rules! elementwise_access {
 }
 
 macro_rules! half_element {
-    ($type:ty, $widen:path, $round:path) => {
+    ($type:ty, $widen:path, $round:path, $larger:path) => {
         impl Element for $type {
             type Pack = [Line; 1];
             const AMAX_FLOOR: f32 = <$type>::from_f32_const(1e-6).to_f32_const();
@@ -85,13 +88,24 @@ macro_rules! half_element {
                 [from_fn(|i| $round(values[2 * i], values[2 * i + 1]))]
             }
 
+            #[inline(always)]
+            fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32 {
+                let of = |[[a, b, c, d]]: Self::Pack| $larger($larger(a, b), $larger(c, d));
+                let mut largest = of(packs[0]);
+                for i in 1..N {
+                    largest = $larger(largest, of(packs[i]));
+                }
+                let [even, odd] = $widen(largest);
+                even.abs().max(odd.abs()).max(0.0)
+            }
+
             elementwise_access!(u16);
         }
     };
 }
 
-half_element!(bf16, convert::from_bf16x2, convert::bf16x2);
-half_element!(f16, convert::from_f16x2, convert::f16x2);
+half_element!(bf16, convert::from_bf16x2, convert::bf16x2, math::max_magnitude_bf16x2);
+half_element!(f16, convert::from_f16x2, convert::f16x2, math::max_magnitude_f16x2);
 
 impl Element for f32 {
     type Pack = [Line; 2];
@@ -105,6 +119,18 @@ impl Element for f32 {
     #[inline(always)]
     fn round(values: Floats) -> Self::Pack {
         cast(values)
+    }
+
+    #[inline(always)]
+    fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32 {
+        let mut largest = 0.0f32;
+        for pack in 0..N {
+            let values = Self::widen(packs[pack]);
+            for i in 0..PACK {
+                largest = largest.max(values[i].abs());
+            }
+        }
+        largest
     }
 
     elementwise_access!(u32);

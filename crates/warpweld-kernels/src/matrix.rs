@@ -12,7 +12,7 @@ pub struct Slot {
     pub row: u32,
     /// Its position among the row's packs.
     pub pack: u32,
-    /// Its position among the packs of all rows.
+    /// Its position among the packs of all rows. Only collectives keep this from wrapping.
     pub cell: u32,
     /// Whether it exists. A slot past the end of its row loads as zeros, and must not be stored.
     pub exists: bool,

@@ -45,13 +45,17 @@ pub fn rms_norm_f64<T: Storage>(z: &[T], gamma: &[T], eps: f32) -> Vec<f64> {
     z.chunks(gamma.len()).flat_map(normalise).collect()
 }
 
-/// The documented order: two fused chains in each 8 elements, a pairwise tree over each 256, then
-/// 32 running sums that take those in turn, and a pairwise tree over them.
 fn sum_of_squares<T: Storage>(row: &[T]) -> f32 {
+    ordered_sum(row, |sum, value| value.mul_add(value, sum))
+}
+
+/// The documented order: two chains in each 8 elements, a pairwise tree over each 256, then 32
+/// running sums that take those in turn, and a pairwise tree over them.
+pub fn ordered_sum<T: Storage>(row: &[T], add: fn(f32, f32) -> f32) -> f32 {
     let of_eight = |eight: &[T]| {
         let mut chains = [0.0f32; 2];
         for (index, value) in eight.iter().enumerate() {
-            chains[index % 2] = value.widen().mul_add(value.widen(), chains[index % 2]);
+            chains[index % 2] = add(chains[index % 2], value.widen());
         }
         chains[0] + chains[1]
     };

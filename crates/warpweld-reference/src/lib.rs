@@ -4,9 +4,12 @@
 //! # Panics
 //! Functions here panic on slices whose lengths do not fit together.
 
+pub mod casts;
 pub mod compare;
 pub mod fp8;
 pub mod fused;
+pub mod layout;
+pub mod quant;
 pub mod sample;
 
 use half::{bf16, f16};

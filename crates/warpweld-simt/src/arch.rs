@@ -8,3 +8,12 @@ pub fn has_sm90() -> bool {
         cpu => crate::sim::position().sm >= 90,
     }
 }
+
+/// Whether the target is `sm_100a`: FP4 conversions.
+#[inline(always)]
+pub fn has_sm100a() -> bool {
+    on! {
+        gpu => cfg!(target_feature = "sm_100a"),
+        cpu => crate::sim::position().sm == 100,
+    }
+}

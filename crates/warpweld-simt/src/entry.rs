@@ -9,10 +9,17 @@ pub struct Entry {
     pub name: &'static str,
     /// Its position in its crate's `ENTRIES`.
     pub index: usize,
-    /// The largest block. Registers are capped so that a multiprocessor holds this many threads.
+    /// Registers are capped so that a multiprocessor holds this many threads.
     pub max_threads: u32,
     /// Runs one simulated thread, given the bytes of the parameter struct.
     pub simulate: unsafe fn(&[u8]),
+}
+
+impl Entry {
+    /// The most threads in a block: `max_threads`, or half of that if it is beyond 1024.
+    pub fn largest_block(&self) -> u32 {
+        self.max_threads / self.max_threads.div_ceil(1024)
+    }
 }
 
 /// An [`Entry`] that remembers its parameter type.

@@ -156,6 +156,7 @@ macro_rules! store {
 }
 
 impl DevPtr<u8> {
+    load!(@ load, u8, "ld.global.u8", "", " {}, [{}];", reg16 u16, [value], value as u8);
     store!(store(u8), "st.global.u8", reg16 u16);
 }
 
@@ -169,6 +170,7 @@ impl DevPtr<u64> {
 }
 
 impl DevPtr<[u32; 2]> {
+    load!(load -> pair, "ld.global.v2.b32");
     load!(load_relaxed_gpu -> pair, "ld.relaxed.gpu.global.v2.b32");
     store!(store(pair), "st.global.v2.b32");
 }
@@ -210,6 +212,22 @@ impl DevPtr<u32> {
     store!(store(u32), "st.global.b32", reg32 u32);
     store!(store_relaxed_gpu(u32), "st.relaxed.gpu.global.b32", reg32 u32);
     store!(store_relaxed_sys(u32), "st.relaxed.sys.global.b32", reg32 u32);
+
+    /// Raises the word to at least `value`. PTX: `red.relaxed.gpu.global.max.u32`.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn max_relaxed_gpu(self, value: u32) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe {
+                asm!("red.relaxed.gpu.global.max.u32 [{}], {};", in(reg64) self.0, in(reg32) value,
+                    options(nostack))
+            },
+            cpu => _ = sim::update(self.0, |old| old.max(value)),
+        }
+    }
 
     /// Counts up, wrapping to 0 after `last`, and returns the old count.
     /// PTX: `atom.relaxed.gpu.global.inc.u32`.

@@ -1,4 +1,4 @@
-//! Programmatic dependent launch. Before `sm_90` kernels never overlap, and both calls do nothing.
+//! Programmatic dependent launch. Before `sm_90` kernels never overlap, and these calls do nothing.
 
 use crate::arch::has_sm90;
 
@@ -27,4 +27,12 @@ pub fn launch_dependents() {
             cpu => crate::sim::release_dependents(),
         }
     }
+}
+
+/// Waits for the kernels before this one, and then lets the next start. That suits a kernel which
+/// waits for nothing else.
+#[inline(always)]
+pub fn follow_predecessor() {
+    wait_for_predecessor();
+    launch_dependents();
 }

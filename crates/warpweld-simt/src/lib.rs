@@ -2,7 +2,7 @@
 //! instruction's model on [`warpweld-sim`](https://docs.rs/warpweld-sim) everywhere else.
 //!
 //! Modules and functions that rust-cuda's `cuda_std` also has carry its names. Off the GPU, all
-//! but [`convert`] and [`math`] must be called from a simulated kernel.
+//! but [`math`] and the submodules of [`convert`] must be called from a simulated kernel.
 
 #![no_std]
 #![cfg_attr(

@@ -12,3 +12,43 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
 pub fn sqrt(x: f32) -> f32 {
     arithmetic!("sqrt.rn.f32 {}, {};", reg32, [reg32 x], cpu => x.sqrt())
 }
+
+/// `a * b`, where every NaN is `0x7FFF_FFFF`. PTX: `mul.rn.f32`.
+#[inline(always)]
+pub fn mul(a: f32, b: f32) -> f32 {
+    arithmetic!("mul.rn.f32 {}, {}, {};", reg32, [reg32 a, reg32 b],
+        cpu => if (a * b).is_nan() { f32::from_bits(0x7FFF_FFFF) } else { a * b })
+}
+
+/// The smaller of `|x|` and `cap`, skipping NaN. Unlike Rust's `abs`, this one costs nothing.
+/// PTX: `abs.f32` and `min.f32`.
+#[inline(always)]
+pub fn min_magnitude(x: f32, cap: f32) -> f32 {
+    arithmetic!("{{ .reg .f32 a; abs.f32 a, {1}; min.f32 {0}, a, {2}; }}", reg32,
+        [reg32 x, reg32 cap], cpu => x.abs().min(cap))
+}
+
+macro_rules! max_magnitudes {
+    ($($name:ident: $ptx:literal, $older:literal, $infinity:literal;)*) => {$(
+        /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
+        /// PTX: `max.xorsign.abs`, or plain `max` before `sm_90`.
+        #[inline(always)]
+        pub fn $name(a: u32, b: u32) -> u32 {
+            #[cfg(all(target_arch = "nvptx64", not(target_feature = "sm_90")))]
+            return arithmetic!($older, reg32, [reg32 a & 0x7FFF_7FFF, reg32 b & 0x7FFF_7FFF], cpu => ());
+            #[cfg(any(not(target_arch = "nvptx64"), target_feature = "sm_90"))]
+            return arithmetic!($ptx, reg32, [reg32 a, reg32 b], cpu => {
+                let half = |shift: u32| {
+                    let both = [a, b].map(|pair| pair >> shift & 0x7FFF).into_iter();
+                    both.filter(|&bits| bits <= $infinity).max().unwrap_or(0x7FFF) << shift
+                };
+                half(0) | half(16) | (a ^ b) & 0x8000_8000
+            });
+        }
+    )*};
+}
+
+max_magnitudes! {
+    max_magnitude_bf16x2: "max.xorsign.abs.bf16x2 {}, {}, {};", "max.bf16x2 {}, {}, {};", 0x7F80;
+    max_magnitude_f16x2: "max.xorsign.abs.f16x2 {}, {}, {};", "max.f16x2 {}, {}, {};", 0x7C00;
+}

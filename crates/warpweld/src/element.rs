@@ -9,6 +9,15 @@ pub(crate) use sealed::ElementType;
 /// A type in which activations are stored: [`f16`](struct@f16), [`bf16`] or `f32`.
 pub trait Element: sealed::Sealed + Pod + Float + AsPrimitive<f32> + Send + Sync {}
 
+/// What can be quantized: an [`Element`], or [`E4m3`] on its way to FP4.
+pub trait Quantizable: sealed::Input + Pod {}
+
+/// A scale for a whole tensor. Its type says which way it goes: [`EncodeScale`] or [`DecodeScale`].
+pub trait TensorScale: sealed::Direction + Pod {}
+
+/// How the scales of FP8 groups and blocks are stored: as [`DecodeScale`], or as [`E8m0`].
+pub trait GroupScale: sealed::Stored + Pod {}
+
 mod sealed {
     #[derive(Clone, Copy, Debug, PartialEq, Eq)]
     pub enum ElementType {
@@ -20,6 +29,42 @@ mod sealed {
     pub trait Sealed {
         const TYPE: ElementType;
     }
+
+    pub trait Input {
+        /// `None` for FP8.
+        const ELEMENT: Option<ElementType>;
+    }
+
+    pub trait Direction {
+        const DECODES: bool;
+    }
+
+    pub trait Stored {}
+}
+
+impl<T: Element> Quantizable for T {}
+impl Quantizable for E4m3 {}
+impl TensorScale for EncodeScale {}
+impl TensorScale for DecodeScale {}
+impl GroupScale for DecodeScale {}
+impl GroupScale for E8m0 {}
+impl sealed::Stored for DecodeScale {}
+impl sealed::Stored for E8m0 {}
+
+impl<T: Element> sealed::Input for T {
+    const ELEMENT: Option<ElementType> = Some(T::TYPE);
+}
+
+impl sealed::Input for E4m3 {
+    const ELEMENT: Option<ElementType> = None;
+}
+
+impl sealed::Direction for EncodeScale {
+    const DECODES: bool = false;
+}
+
+impl sealed::Direction for DecodeScale {
+    const DECODES: bool = true;
 }
 
 macro_rules! elements {
@@ -54,6 +99,16 @@ elements!(f16 => F16, bf16 => Bf16, f32 => F32);
 #[repr(transparent)]
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
 pub struct E4m3(pub u8);
+
+/// The bits of two FP4 numbers, the first in the low half: PyTorch's `float4_e2m1fn_x2`.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct E2m1x2(pub u8);
+
+/// The decode scale `2^(byte - 127)`, or NaN for 255: PyTorch's `float8_e8m0fnu`, also called UE8M0.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Pod, Zeroable)]
+pub struct E8m0(pub u8);
 
 /// What values are multiplied by to quantize them: `code = cast(value * scale)`.
 #[repr(transparent)]

@@ -67,7 +67,7 @@ pub enum Error {
     #[non_exhaustive]
     NoGpu { cause: String },
 
-    /// The GPU is too old for the library, or for the target asked for.
+    /// The GPU is too old for the library, or cannot run the target asked for.
     #[error("{name} has compute capability {}.{}, which cannot run {target} code", found / 10, found % 10)]
     #[non_exhaustive]
     GpuTooOld { name: String, found: u32, target: crate::Target },
@@ -98,6 +98,10 @@ impl Error {
 
     pub(crate) fn layout(argument: &'static str, problem: impl Into<String>) -> Self {
         Self::Layout { argument, problem: problem.into() }
+    }
+
+    pub(crate) fn long_rows(columns: usize, most: usize) -> Self {
+        Self::argument("input", format!("has rows of {columns} elements; the most is {most}"))
     }
 
     pub(crate) fn shape(argument: &'static str, found: &[usize], expected: &[usize]) -> Self {

@@ -15,8 +15,9 @@ pub struct LoadedKernel<P: 'static> {
 
 impl<P: Pod> LoadedKernel<P> {
     /// `modules` is the `index.rs` that was generated for the kernel's crate.
-    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 2]]) -> Result<Self> {
-        let function = device.load(&kernel.entry, modules)?;
+    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 3]]) -> Result<Self> {
+        let ptx = modules[kernel.entry.index][device.info().target as usize];
+        let function = device.load(&kernel.entry, ptx)?;
         Ok(Self { device: device.clone(), kernel, function })
     }
 

@@ -3,7 +3,7 @@
 //! Open a [`Device`], join a [`Group`] with the other ranks, and describe a call with
 //! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
-//! the engine's own.
+//! the engine's own. [`Device::quantize`] and [`Device::dequantize`] need no group.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -26,21 +26,26 @@
 #![warn(missing_debug_implementations)]
 
 mod all_reduce;
+mod check;
 mod device;
 mod element;
+mod epilogue;
 mod error;
 mod group;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
 pub mod internals;
+mod quantize;
 mod view;
 
 pub use all_reduce::{Algorithm, AllReduce, Scale};
 pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };
-pub use element::{DecodeScale, E4m3, Element, EncodeScale};
+pub use element::{
+    DecodeScale, E2m1x2, E4m3, E8m0, Element, EncodeScale, GroupScale, Quantizable, TensorScale,
+};
 pub use error::{Error, Result};
 #[cfg(feature = "mpi")]
 pub use group::MpiBootstrap;
@@ -48,6 +53,9 @@ pub use group::{Bootstrap, BootstrapError, Group, GroupOptions, ThreadBootstrap}
 pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]
 pub use mpi;
+pub use quantize::{
+    Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
+};
 pub use view::{View, ViewMut};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

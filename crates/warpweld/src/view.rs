@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use crate::check::product;
 use crate::device::DeviceId;
 use crate::{Error, Result};
 
@@ -136,18 +137,23 @@ impl<const N: usize> Layout<N> {
     }
 
     fn reshape<const M: usize>(self, shape: [usize; M]) -> Result<Layout<M>> {
-        let count = |shape: &[usize]| shape.iter().fold(1usize, |n, &axis| n.saturating_mul(axis));
-        let (has, needs) = (count(&self.shape), count(&shape));
+        let (has, needs) = (product(&self.shape), product(&shape));
         if has != needs {
             let problem = format!("is {shape:?}, which has {needs} elements, but there are {has}");
             return Err(Error::argument("shape", problem));
         }
+        self.flat("view").map(|flat| Layout::contiguous(flat.address, shape, flat.owner))
+    }
+
+    /// All elements as one axis, if they are contiguous.
+    pub(crate) fn flat(self, name: &'static str) -> Result<Layout<1>> {
+        let (len, strides) = (product(&self.shape), self.strides);
         let dense = Self::contiguous(self.address, self.shape, self.owner).strides;
-        if has > 0 && (0..N).any(|axis| self.shape[axis] > 1 && self.strides[axis] != dense[axis]) {
-            let problem = format!("has strides {:?}, but reshaping needs {dense:?}", self.strides);
-            return Err(Error::layout("view", problem));
+        if len > 0 && (0..N).any(|axis| self.shape[axis] > 1 && strides[axis] != dense[axis]) {
+            let problem = format!("has strides {strides:?}, but must be contiguous: {dense:?}");
+            return Err(Error::layout(name, problem));
         }
-        Ok(Layout::contiguous(self.address, shape, self.owner))
+        Ok(Layout::contiguous(self.address, [len], self.owner))
     }
 }
 

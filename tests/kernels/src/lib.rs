@@ -4,6 +4,8 @@
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]
 
+pub mod sweep;
+
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::mbarrier::MBarrier;
@@ -14,6 +16,7 @@ warpweld_simt::entry_points! {
     slow_copy(CopyParams), max_threads 128 = copy_after_delay;
     probe_arithmetic(ProbeParams), max_threads 128 = arithmetic_probe;
     probe_exchanges(ProbeParams), max_threads 128 = exchange_probe;
+    sweep_conversions(sweep::SweepParams), max_threads 128 = sweep::sweep;
 }
 
 /// Of [`slow_copy`], which stands in for a matrix product before or after a collective.
@@ -84,16 +87,20 @@ unsafe fn arithmetic_probe(params: &ProbeParams) {
     unsafe { probe(params, arithmetic) }
 }
 
-/// Every arithmetic instruction on the same operands. Off the GPU, these are the models.
+/// Every arithmetic instruction but those of [`sweep`], on the same operands.
+/// Off the GPU, these are the models.
 #[inline(always)]
 pub fn arithmetic(operands: [u32; 3]) -> [u32; RESULTS] {
     let [a, b, c] = operands.map(f32::from_bits);
     let canonical = |x: f32| if x.is_nan() { u32::MAX } else { x.to_bits() };
+    let canonical_halves = |pair: u32, infinity: u32| {
+        (pair & 0x7FFF).min(infinity + 1) | (pair >> 16 & 0x7FFF).min(infinity + 1) << 16
+    };
     let [low, high] = convert::from_f16x2(operands[0]);
     [
-        convert::bf16x2(a, b),
-        convert::f16x2(a, b),
-        convert::e4m3x2(a, b).into(),
+        math::mul(a, b).to_bits(),
+        canonical_halves(math::max_magnitude_bf16x2(operands[0], operands[1]), 0x7F80),
+        canonical_halves(math::max_magnitude_f16x2(operands[0], operands[1]), 0x7C00),
         canonical(low),
         canonical(high),
         canonical(math::fma(a, b, c)),

@@ -1,6 +1,7 @@
 // Written by `cargo xtask ptx`.
 &[
-    [include_str!("slow_copy.sm_80.ptx"), include_str!("slow_copy.sm_90.ptx")],
-    [include_str!("probe_arithmetic.sm_80.ptx"), include_str!("probe_arithmetic.sm_90.ptx")],
-    [include_str!("probe_exchanges.sm_80.ptx"), include_str!("probe_exchanges.sm_90.ptx")],
+    [module!("slow_copy.sm_80.ptx"), module!("slow_copy.sm_90.ptx"), module!("slow_copy.sm_90.ptx")],
+    [module!("probe_arithmetic.sm_80.ptx"), module!("probe_arithmetic.sm_90.ptx"), module!("probe_arithmetic.sm_90.ptx")],
+    [module!("probe_exchanges.sm_80.ptx"), module!("probe_exchanges.sm_90.ptx"), module!("probe_exchanges.sm_90.ptx")],
+    [module!("sweep_conversions.sm_80.ptx"), module!("sweep_conversions.sm_90.ptx"), module!("sweep_conversions.sm_100a.ptx")],
 ]

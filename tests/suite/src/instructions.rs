@@ -1,15 +1,14 @@
-//! Holds each instruction's CPU model to the chip, and the reference's casts to NVIDIA's.
+//! Holds each instruction's CPU model to the chip. The conversions have their own tests.
 
 use anyhow::{Error, Result, ensure};
 use warpweld::internals::{Geometry, LoadedKernel};
-use warpweld::{Device, Simulator, Target, bf16};
-use warpweld_reference::{compare, fp8};
+use warpweld::{Device, Simulator, Target};
+use warpweld_reference::compare;
 use warpweld_simt::entry::Kernel;
 use warpweld_simt::global::DevPtr;
 use warpweld_test_kernels::{self as kernels, EXCHANGE_SHARED_BYTES, ProbeParams, RESULTS};
 
-use crate::command::tensors::Tensors;
-use crate::harness::{MODULES, Machine, Test, shared};
+use crate::harness::{MODULES, Machine, Test};
 
 const THREADS: usize = 128;
 
@@ -17,8 +16,6 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("models/arithmetic", arithmetic).only(|machine| !machine.simulated),
         Test::alone("models/exchanges", exchanges).only(|machine| !machine.simulated),
-        Test::alone("models/e4m3_is_nvidias", e4m3_is_nvidias)
-            .only(|machine| machine.simulated && !machine.forced_sm80),
     ]
 }
 
@@ -73,22 +70,4 @@ fn exchanges(machine: Machine) -> Result<()> {
     let [found, model] =
         [gpu, simulator].map(|on| probe(&on, &kernels::probe_exchanges, &operands));
     compare::all("results", &found?, &model?, |a, b| a == b).map_err(Error::msg)
-}
-
-fn e4m3_is_nvidias(_: Machine) -> Result<()> {
-    for file in ["cast_all_bf16", "cast_edges"] {
-        let vectors = Tensors::read(&shared(&format!("vectors/quant/{file}.safetensors"))?)?;
-        let x = match vectors.get("x")?.dtype {
-            safetensors::Dtype::BF16 => {
-                vectors.values::<bf16>("x")?.into_iter().map(bf16::to_f32).collect()
-            }
-            _ => vectors.values::<f32>("x")?,
-        };
-        let expected = &vectors.get("cuda.e4m3")?.bytes;
-        let model = |&x: &f32| warpweld_simt::convert::e4m3x2(x, 0.0) as u8;
-        let (reference, model) = (fp8::quantize(&x, 1.0), x.iter().map(model).collect::<Vec<_>>());
-        compare::same_bytes("the reference", &reference, expected).map_err(Error::msg)?;
-        compare::same_bytes("the model", &model, expected).map_err(Error::msg)?;
-    }
-    Ok(())
 }

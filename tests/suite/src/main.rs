@@ -2,9 +2,11 @@
 
 mod all_reduce;
 mod command;
+mod conversions;
 mod groups;
 mod harness;
 mod instructions;
+mod quantize;
 
 use std::process::ExitCode;
 
@@ -30,7 +32,8 @@ struct Arguments {
 }
 
 fn tests() -> Vec<Test> {
-    [instructions::tests(), groups::tests(), all_reduce::tests(), command::tests()].concat()
+    let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests()];
+    [of_one_gpu.concat(), groups::tests(), all_reduce::tests(), command::tests()].concat()
 }
 
 fn main() -> Result<ExitCode> {

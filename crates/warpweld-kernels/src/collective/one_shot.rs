@@ -30,7 +30,7 @@ const BATCH_LINES: usize = 8;
 /// resident all at once. `WORLD` is the group's size or [`ANY_WORLD`].
 #[inline(always)]
 pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &AllReduceParams) {
-    let rows = &params.rows;
+    let rows = &params.pinned_rows();
     let inbox = Inbox::<WORLD> { params, state: BlockState { slot: 0, poisoned: false } };
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
     // may be the input.

@@ -55,7 +55,7 @@ impl Shards {
 /// resident all at once.
 #[inline(always)]
 pub unsafe fn two_shot<T: Element, W: Walk>(params: &AllReduceParams) {
-    let AllReduceParams { link, rows, areas, .. } = params;
+    let (AllReduceParams { link, areas, .. }, rows) = (params, &params.pinned_rows());
     let addends = Area { start: areas[0], senders: link.world };
     let sums = Area { start: areas[1], senders: 1 };
     // SAFETY: the caller's duty. `sync_threads_or` and `pass` give the whole block one answer.

@@ -1,5 +1,147 @@
-//! Quantizers, as sinks: the same code serves every kernel that ends in one.
+//! Quantized tensors: as the sink of any kernel, as a source, and the kernels that only convert.
+//!
+//! A format is a [`Code`], a [`Scaling`] and a [`Blocking`]. They are run-time values, so one body
+//! gives every kernel the same bytes. A kernel gets its speed by pinning them to constants.
 
-mod fp8;
+mod blocks;
+mod codes;
+mod grid;
+pub mod kernels;
+mod sink;
+mod source;
 
-pub use fp8::{Fp8, Scaling};
+pub use grid::{Padding, ScaleGrid};
+pub use sink::{Factors, sum_of_values};
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+
+use crate::element::PACK;
+use crate::matrix::Matrix;
+
+/// Where a quantized tensor lies, and how it is made.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Quantized {
+    /// Its elements. If they are not given, nothing is encoded.
+    pub codes: Matrix,
+    /// See [`Scaling`].
+    pub scale: DevPtr<u32>,
+    /// What `scale` points to.
+    pub scaling: Scaling,
+    /// The type of its elements.
+    pub code: Code,
+    /// Which elements share a scale in `grid`.
+    pub blocking: Blocking,
+    /// Whether per-token FP8 scales stop at 1/229376, or group scales are powers of two.
+    pub restricts_scales: u32,
+    /// Added to the bits of an MX block's largest magnitude, to carry into its exponent.
+    pub exponent_carry: u32,
+    /// The least magnitude that a group's scale is made from.
+    pub eps: f32,
+    /// Two `f32` that bound the values of a per-token format, or null.
+    pub clamp: DevPtr<u32>,
+    /// Receives each row's sum under a per-token format, or null.
+    pub sums: DevPtr<u32>,
+    /// The blocks' scales.
+    pub grid: ScaleGrid,
+}
+
+/// An enum that any bits are valid for, as a kernel's parameter needs.
+macro_rules! choices {
+    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $choice:ident = $value:literal,)* }) => {
+        $(#[$doc])*
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+        pub struct $name(u32);
+
+        impl $name {
+            $($(#[$about])* pub const $choice: Self = Self($value);)*
+        }
+    };
+}
+
+choices! {
+    /// The type of a quantized element.
+    Code {
+        /// FP8.
+        E4M3 = 0,
+        /// `i8`.
+        INT8 = 1,
+        /// FP4, two to a byte.
+        E2M1 = 2,
+    }
+}
+
+choices! {
+    /// What [`Quantized::scale`] points to.
+    Scaling {
+        /// Nothing: the tensor's scale is 1.
+        ONE = 0,
+        /// The number that values are multiplied by.
+        ENCODE = 1,
+        /// Its reciprocal.
+        DECODE = 2,
+        /// One decode scale for each row, which a quantizer writes.
+        PER_TOKEN = 3,
+    }
+}
+
+choices! {
+    /// Which elements share a scale in [`Quantized::grid`].
+    Blocking {
+        /// There are no such scales.
+        NONE = 0,
+        /// 16 of a row share an E4M3.
+        NVFP4 = 1,
+        /// 32 of a row share a power of two.
+        MX = 2,
+        /// 128 of a row.
+        GROUP = 3,
+        /// 128 of each of 128 rows.
+        SQUARE = 4,
+        /// Nothing is stored, but [`Quantized::scale`] is raised to the largest magnitude.
+        MEASURE = 5,
+    }
+}
+
+impl Code {
+    /// The largest magnitude that a scale aims for.
+    #[inline(always)]
+    pub fn largest(self) -> f32 {
+        match self {
+            Self::INT8 => 127.0,
+            Self::E2M1 => 6.0,
+            _ => 448.0,
+        }
+    }
+}
+
+impl Blocking {
+    /// Elements of a row that share a scale.
+    #[inline(always)]
+    pub fn width(self) -> u32 {
+        (PACK as u32) << self.pack_shift()
+    }
+
+    #[inline(always)]
+    fn pack_shift(self) -> u32 {
+        match self {
+            Self::NVFP4 => 1,
+            Self::MX => 2,
+            _ => 4,
+        }
+    }
+
+    /// Whether neighbouring lanes find a scale together.
+    #[inline(always)]
+    pub fn spans_lanes(self) -> bool {
+        matches!(self, Self::NVFP4 | Self::MX | Self::GROUP)
+    }
+
+    /// Whether a whole tile does.
+    #[inline(always)]
+    pub fn spans_tile(self) -> bool {
+        matches!(self, Self::SQUARE | Self::MEASURE)
+    }
+}

@@ -3,9 +3,10 @@
 use bytemuck::Zeroable;
 use warpweld_simt::{arch, grid, thread};
 
-use super::{Reducer, Rows, Sink, Source, Team, Walk, amax};
+use super::{Reducer, Rows, Source, Team, Walk};
 use crate::element::Element;
 use crate::norm::sum_of_squares;
+use crate::quant::{Factors, sum_of_values};
 
 /// Each thread holds up to `PACKS` whole, aligned packs, and the team covers the row.
 pub struct Held<const PACKS: usize>;
@@ -40,7 +41,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
         // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
         unsafe {
             let mut fetched = Self::fetch(rows, &source, team, row);
-            let scale = rows.quantized.load_scale();
+            let loaded = rows.quantized.load();
             source.open();
             if S::PUBLISHES {
                 for_held!(shape, team, row, |i, at| source.publish(at, fetched.source[i]));
@@ -49,16 +50,27 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
                 });
                 source.published();
             }
-            let multiplier = rows.quantized.static_multiplier(scale);
+            let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
             loop {
-                Self::finish(rows, &source, &mut reducer, row, fetched, multiplier);
+                Self::finish(rows, &source, &mut reducer, row, fetched, factors);
                 row += team.teams;
                 if row >= shape.rows {
                     break;
                 }
                 fetched = Self::fetch(rows, &source, team, row);
             }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
+        let team = rows.shape.team();
+        // SAFETY: the caller's duty.
+        unsafe {
+            let fetched = Self::fetch(rows, &source, team, team.first_row);
+            let factors = rows.quantized.factors::<T>(rows.quantized.load());
+            Self::finish(rows, &source, &mut reducer, team.first_row, fetched, factors);
         }
     }
 }
@@ -95,9 +107,9 @@ impl<const PACKS: usize> Held<PACKS> {
         reducer: &mut Reducer,
         row: u32,
         fetched: Fetched<T, PACKS>,
-        mut multiplier: f32,
+        mut factors: Factors,
     ) {
-        let (Rows { shape, epilogue, quantized, .. }, team) = (rows, rows.shape.team());
+        let (Rows { shape, epilogue, plain, quantized }, team) = (rows, rows.shape.team());
         let Fetched { source: mut values, residual } = fetched;
         let mut gamma = [T::Pack::zeroed(); PACKS];
         // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
@@ -127,15 +139,27 @@ impl<const PACKS: usize> Held<PACKS> {
                     values[i] = epilogue.normalise::<T>(at, values[i], inverse_rms, gamma[i]);
                 });
             }
-            if quantized.needs_amax() {
-                let mut largest = 0.0;
-                for i in 0..PACKS {
-                    largest = amax::<T>(values[i], largest);
-                }
-                let largest = reducer.max(team, largest);
-                multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
+            for_held!(shape, team, row, |i, at| plain.store_if_given::<T>(at, values[i]));
+            if quantized.limits() {
+                for_held!(shape, team, row, |i, at| values[i] = factors.limit::<T>(at, values[i]));
             }
-            for_held!(shape, team, row, |i, at| rows.store::<T>(at, values[i], multiplier));
+            if quantized.sums_rows() {
+                for i in 0..PACKS {
+                    reducer.add(team, i as u32, sum_of_values::<T>(values[i]));
+                }
+                quantized.store_sum(row, reducer.sum(team, PACKS as u32), team.member == 0);
+            }
+            if quantized.needs_amax() {
+                let largest = reducer.max(team, T::amax(values));
+                factors.multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
+            }
+            let scales = quantized.grid.row(row);
+            for i in 0..PACKS {
+                let at = shape.slot::<Self>(row, team.pack(i as u32));
+                if rows.quantizes(at) {
+                    quantized.store::<T, 1>(at, [values[i]], &factors, scales);
+                }
+            }
         }
     }
 }

@@ -1,23 +1,26 @@
 //! Walks a matrix row by row, from a source through the epilogue to the outputs.
 //!
 //! A *team* of blocks shares each row, and the grid's teams take rows in turn. If a row needs a
-//! sum or a maximum, its team is one cluster.
+//! sum or a maximum, its team is one cluster. Work that needs neither goes by [`Tiles`].
 
 mod held;
 mod reduce;
 mod streamed;
+mod tiled;
 
 pub use held::Held;
 pub use reduce::{Reducer, shared_bytes};
 pub use streamed::Streamed;
+pub use tiled::{Tiled, Tiles};
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::thread;
+use warpweld_simt::warp::WARP_SIZE;
 
 use crate::element::{Element, PACK};
 use crate::matrix::{Matrix, Slot};
 use crate::norm::AddRmsNorm;
-use crate::quant::Fp8;
+use crate::quant::Quantized;
 
 /// Where the packs of `s` come from. A walk takes each slot through these steps, in this order.
 ///
@@ -35,7 +38,7 @@ pub trait Source<T: Element> {
     /// gives zeros for a slot that does not exist.
     unsafe fn fetch(&self, at: Slot) -> T::Pack;
 
-    /// Starts loading what `publish` needs. The whole grid calls it, once.
+    /// Starts loading what the later steps need. The whole grid calls it, once.
     #[inline(always)]
     unsafe fn open(&mut self) {}
 
@@ -58,33 +61,6 @@ pub trait Source<T: Element> {
     unsafe fn release(&self, _at: Slot) {}
 }
 
-/// A quantized output.
-pub trait Sink {
-    /// Whether the multiplier comes from [`Self::row_multiplier`].
-    fn needs_amax(&self) -> bool;
-
-    /// Starts loading the tensor's scale. Its first use waits for it, so that is a separate step.
-    ///
-    /// # Safety
-    /// The kernel before has finished.
-    unsafe fn load_scale(&self) -> f32;
-
-    /// The multiplier that the loaded scale stands for.
-    fn static_multiplier(&self, scale: f32) -> f32;
-
-    /// The multiplier of a row whose largest magnitude is `amax`. The leader records the scale.
-    ///
-    /// # Safety
-    /// The row exists, and has one leader.
-    unsafe fn row_multiplier<T: Element>(&self, row: u32, amax: f32, leader: bool) -> f32;
-
-    /// Quantizes and stores a pack.
-    ///
-    /// # Safety
-    /// The slot is one of this thread's.
-    unsafe fn store<T: Element>(&self, at: Slot, y: T::Pack, multiplier: f32);
-}
-
 /// How a thread goes through its share of the rows.
 pub trait Walk {
     /// Whether the kernel is only launched on whole, aligned packs.
@@ -96,6 +72,12 @@ pub trait Walk {
     /// The whole grid calls this, after the kernel before has finished, with a new reducer.
     /// Every matrix has the shape, and the launch suits this walk.
     unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
+
+    /// Does only the row that has this block's number, from a source that publishes nothing.
+    ///
+    /// # Safety
+    /// As for [`Self::run`], except that a team is one block, and only that block need call this.
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
 }
 
 /// Everything that happens to a row after its source.
@@ -109,7 +91,7 @@ pub struct Rows {
     /// Receives `y`, if given.
     pub plain: Matrix,
     /// Receives `y` quantized.
-    pub quantized: Fp8,
+    pub quantized: Quantized,
 }
 
 impl Rows {
@@ -119,15 +101,12 @@ impl Rows {
         self.epilogue.normalises() || self.quantized.needs_amax()
     }
 
-    /// # Safety
-    /// The slot is one of this thread's.
+    /// Whether a thread takes its pack to the quantizer. Lanes that share a scale all have to, even
+    /// those past the row's end.
     #[inline(always)]
-    unsafe fn store<T: Element>(&self, at: Slot, y: T::Pack, multiplier: f32) {
-        // SAFETY: the caller's duty.
-        unsafe {
-            self.plain.store_if_given::<T>(at, y);
-            self.quantized.store::<T>(at, y, multiplier);
-        }
+    fn quantizes(&self, at: Slot) -> bool {
+        let in_step = self.quantized.blocking.spans_lanes();
+        if in_step { at.pack / WARP_SIZE * WARP_SIZE < self.shape.packs } else { at.exists }
     }
 }
 
@@ -137,8 +116,8 @@ impl Rows {
 pub struct Shape {
     /// Rows. There are at least as many as teams.
     pub rows: u32,
-    /// Elements in a row.
-    pub hidden: u32,
+    /// Elements in a row's last pack.
+    pub tail: u32,
     /// Packs in a row, the last of which may be ragged.
     pub packs: u32,
     /// How many of them, from the first, every matrix can move in wide accesses.
@@ -159,10 +138,19 @@ impl Shape {
     /// A pack's slot, as walk `W` would reach it.
     #[inline(always)]
     pub fn slot<W: Walk>(&self, row: u32, pack: u32) -> Slot {
-        let whole = W::WHOLE_PACKS || pack < self.whole_packs;
-        let elementwise =
-            (!whole).then(|| self.hidden.wrapping_sub(pack.wrapping_mul(PACK as u32)));
-        Slot { row, pack, cell: row * self.packs + pack, exists: pack < self.packs, elementwise }
+        self.slot_if_whole(row, pack, W::WHOLE_PACKS)
+    }
+
+    #[inline(always)]
+    fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> Slot {
+        let elements = if pack + 1 == self.packs { self.tail } else { PACK as u32 };
+        Slot {
+            row,
+            pack,
+            cell: row.wrapping_mul(self.packs).wrapping_add(pack),
+            exists: pack < self.packs,
+            elementwise: (!all_whole && pack >= self.whole_packs).then_some(elements),
+        }
     }
 
     #[inline(always)]
@@ -201,14 +189,4 @@ impl Team {
     fn pack(self, turn: u32) -> u32 {
         turn * self.members + self.member
     }
-}
-
-/// The largest magnitude in a pack and `so_far`, skipping NaN.
-#[inline(always)]
-fn amax<T: Element>(y: T::Pack, mut so_far: f32) -> f32 {
-    let y = T::widen(y);
-    for i in 0..PACK {
-        so_far = so_far.max(y[i].abs());
-    }
-    so_far
 }

@@ -1,8 +1,11 @@
 //! The general walk: any length and alignment, by reading a row once for each value it needs.
 
-use super::{Reducer, Rows, Sink, Source, Team, Walk, amax};
+use bytemuck::Zeroable;
+
+use super::{Reducer, Rows, Source, Team, Walk};
 use crate::element::Element;
 use crate::norm::sum_of_squares;
+use crate::quant::{Factors, sum_of_values};
 
 /// Holds one pack at a time. Nothing is stored before the last pass, so outputs may be inputs.
 pub struct Streamed;
@@ -22,7 +25,7 @@ impl Walk for Streamed {
         let (shape, team) = (&rows.shape, rows.shape.team());
         // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
         unsafe {
-            let scale = rows.quantized.load_scale();
+            let loaded = rows.quantized.load();
             source.open();
             if S::PUBLISHES {
                 team.for_rows_from(team.first_row, shape, |row| {
@@ -35,11 +38,21 @@ impl Walk for Streamed {
                 });
                 source.published();
             }
-            let multiplier = rows.quantized.static_multiplier(scale);
+            let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
             team.for_rows_from(team.first_row, shape, |row| {
-                passes(rows, &source, &mut reducer, team, row, multiplier);
+                passes(rows, &source, &mut reducer, team, row, factors);
             });
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
+        let team = rows.shape.team();
+        // SAFETY: the caller's duty.
+        unsafe {
+            let factors = rows.quantized.factors::<T>(rows.quantized.load());
+            passes(rows, &source, &mut reducer, team, team.first_row, factors);
         }
     }
 }
@@ -55,44 +68,49 @@ unsafe fn passes<T: Element>(
     reducer: &mut Reducer,
     team: Team,
     row: u32,
-    mut multiplier: f32,
+    mut factors: Factors,
 ) {
-    let Rows { shape, epilogue, quantized, .. } = rows;
+    let Rows { shape, epilogue, plain, quantized } = rows;
     let turns = shape.packs.div_ceil(team.members.max(1));
     let after_squares = if quantized.needs_amax() { Pass::Amax } else { Pass::Store };
     let mut pass = if epilogue.normalises() { Pass::Squares } else { after_squares };
-    let (mut inverse_rms, mut largest) = (1.0, 0.0);
+    let (mut inverse_rms, mut largest) = (1.0, 0.0f32);
     // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
     unsafe {
         loop {
             for turn in 0..turns {
-                let mut squares = 0.0;
-                if team.pack(turn) < shape.packs {
-                    let at = shape.slot::<Streamed>(row, team.pack(turn));
+                let at = shape.slot::<Streamed>(row, team.pack(turn));
+                let mut y = T::Pack::zeroed();
+                if at.exists {
                     let residual = epilogue.residual.load_if_given::<T>(at);
                     let z =
                         epilogue.add_residual::<T>(source.complete(at, source.fetch(at)), residual);
-                    let mut y = z;
+                    y = z;
                     if pass != Pass::Squares && epilogue.normalises() {
-                        y = epilogue.normalise::<T>(
-                            at,
-                            z,
-                            inverse_rms,
-                            epilogue.gamma.load::<T>(at),
-                        );
+                        let gamma = epilogue.gamma.load::<T>(at);
+                        y = epilogue.normalise::<T>(at, z, inverse_rms, gamma);
                     }
-                    match pass {
-                        Pass::Squares => squares = sum_of_squares::<T>(z),
-                        Pass::Amax => largest = amax::<T>(y, largest),
-                        Pass::Store => {
-                            epilogue.residual_out.store_if_given::<T>(at, z);
-                            source.release(at);
-                            rows.store::<T>(at, y, multiplier);
-                        }
+                    if pass == Pass::Store {
+                        epilogue.residual_out.store_if_given::<T>(at, z);
+                        source.release(at);
+                        plain.store_if_given::<T>(at, y);
+                    }
+                    if pass != Pass::Squares && quantized.limits() {
+                        y = factors.limit::<T>(at, y);
                     }
                 }
-                if pass == Pass::Squares {
-                    reducer.add(team, turn, squares);
+                match pass {
+                    Pass::Squares => reducer.add(team, turn, sum_of_squares::<T>(y)),
+                    Pass::Amax => {
+                        largest = largest.max(T::amax([y]));
+                        if quantized.sums_rows() {
+                            reducer.add(team, turn, sum_of_values::<T>(y));
+                        }
+                    }
+                    Pass::Store if rows.quantizes(at) => {
+                        quantized.store::<T, 1>(at, [y], &factors, quantized.grid.row(row));
+                    }
+                    Pass::Store => {}
                 }
             }
             match pass {
@@ -101,8 +119,12 @@ unsafe fn passes<T: Element>(
                     pass = after_squares;
                 }
                 Pass::Amax => {
+                    let leader = team.member == 0;
+                    if quantized.sums_rows() {
+                        quantized.store_sum(row, reducer.sum(team, turns), leader);
+                    }
                     let largest = reducer.max(team, largest);
-                    multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
+                    factors.multiplier = quantized.row_multiplier::<T>(row, largest, leader);
                     pass = Pass::Store;
                 }
                 Pass::Store => return,

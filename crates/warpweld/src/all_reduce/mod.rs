@@ -10,6 +10,7 @@ pub(crate) use plan::Budget;
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::{AllReduceParams, Shards};
 
+use crate::epilogue::{Epilogue, epilogue_methods};
 use crate::group::{WorkspaceLayout, message_bytes};
 use crate::{
     DecodeScale, E4m3, Element, EncodeScale, Error, Group, Result, StreamRef, View, ViewMut,
@@ -49,19 +50,15 @@ pub enum Scale<'a> {
 /// q = e4m3(y * multiplier)
 /// ```
 ///
-/// Matrices are `[tokens, hidden]`, with any row stride. Through raw views, `output` or
-/// `residual_out` may be the very same view as `input` or the residual. Nothing else may overlap.
+/// Matrices are `[tokens, hidden]`, with any row stride. Every rank has, and gets, the whole residual.
+/// Through raw views, `output` or `residual_out` may be the very same view as `input` or the
+/// residual. Nothing else may overlap.
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
 pub struct AllReduce<'a, T> {
     group: &'a mut Group,
     input: View<'a, T, 2>,
-    residual: Option<View<'a, T, 2>>,
-    residual_out: Option<ViewMut<'a, T, 2>>,
-    updates_residual: bool,
-    norm: Option<(View<'a, T, 1>, f32)>,
-    beta: Option<View<'a, T, 1>>,
-    output: Option<ViewMut<'a, T, 2>>,
+    epilogue: Epilogue<2>,
     fp8: Option<(ViewMut<'a, E4m3, 2>, Scale<'a>)>,
     algorithm: Algorithm,
     dependent: bool,
@@ -102,12 +99,7 @@ impl Group {
         AllReduce {
             group: self,
             input,
-            residual: None,
-            residual_out: None,
-            updates_residual: false,
-            norm: None,
-            beta: None,
-            output: None,
+            epilogue: Epilogue::default(),
             fp8: None,
             algorithm: Algorithm::Auto,
             dependent: true,
@@ -125,35 +117,7 @@ impl Group {
 }
 
 impl<'a, T: Element> AllReduce<'a, T> {
-    /// Adds the residual, and updates it in place to `z`. Every rank has, and gets, all of it.
-    pub fn add_residual(self, residual: ViewMut<'a, T, 2>) -> Self {
-        Self { residual: Some(View::new(residual.layout)), updates_residual: true, ..self }
-    }
-
-    /// Adds the residual, and leaves it as it is.
-    pub fn add_residual_from(self, residual: View<'a, T, 2>) -> Self {
-        Self { residual: Some(residual), updates_residual: false, ..self }
-    }
-
-    /// Stores `z`, which is the plain sum if there is no residual.
-    pub fn residual_out(self, residual_out: ViewMut<'a, T, 2>) -> Self {
-        Self { residual_out: Some(residual_out), ..self }
-    }
-
-    /// Normalises each row. `gamma` is `[hidden]`, and `hidden` is at most 1,048,576.
-    pub fn rms_norm(self, gamma: View<'a, T, 1>, eps: f32) -> Self {
-        Self { norm: Some((gamma, eps)), ..self }
-    }
-
-    /// Adds a bias of `[hidden]` after the norm.
-    pub fn beta(self, beta: View<'a, T, 1>) -> Self {
-        Self { beta: Some(beta), ..self }
-    }
-
-    /// Stores `y`.
-    pub fn output(self, output: ViewMut<'a, T, 2>) -> Self {
-        Self { output: Some(output), ..self }
-    }
+    epilogue_methods!(2);
 
     /// Stores `y`, rounded to `T` first, as FP8. This can be had together with [`Self::output`].
     pub fn quantize_fp8(self, codes: ViewMut<'a, E4m3, 2>, scale: Scale<'a>) -> Self {

@@ -12,6 +12,8 @@ pub enum Target {
     Sm80,
     /// Hopper, and every later GPU. Adds clusters, dependent launch and FP8 conversion in hardware.
     Sm90,
+    /// Blackwell of compute capability 10.0, and no other GPU. Adds FP4 conversion in hardware.
+    Sm100a,
 }
 
 impl Target {
@@ -19,6 +21,7 @@ impl Target {
         match self {
             Self::Sm80 => 80,
             Self::Sm90 => 90,
+            Self::Sm100a => 100,
         }
     }
 
@@ -27,18 +30,24 @@ impl Target {
         self.capability() >= Self::Sm90.capability()
     }
 
-    /// CUDA 11.8 brought `cuLaunchKernelEx`, and 12.1 brought PTX 8.1.
+    fn runs_on(self, capability: u32) -> bool {
+        capability == self.capability() || (capability > self.capability() && self != Self::Sm100a)
+    }
+
+    /// CUDA 11.8 brought `cuLaunchKernelEx`, 12.1 brought PTX 8.1, and 12.8 Blackwell.
     fn least_driver(self) -> u32 {
         match self {
             Self::Sm80 => 11_080,
             Self::Sm90 => 12_010,
+            Self::Sm100a => 12_080,
         }
     }
 }
 
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "sm_{}", self.capability())
+        let suffix = if *self == Self::Sm100a { "a" } else { "" };
+        write!(formatter, "sm_{}{suffix}", self.capability())
     }
 }
 
@@ -66,7 +75,7 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     pub(super) fn with_target(self, target: Target) -> Result<Self> {
-        if self.capability < target.capability() {
+        if !target.runs_on(self.capability) {
             return Err(Error::GpuTooOld { name: self.name, found: self.capability, target });
         }
         let needed = target.least_driver();

@@ -19,13 +19,20 @@ use std::ffi::c_void;
 use std::sync::{Arc, Mutex, OnceLock};
 
 use bytemuck::Pod;
+use miniz_oxide::inflate::decompress_to_vec;
 use warpweld_simt::entry::{Entry, Kernel};
 
 use crate::{Error, Result};
 use backend::{Backend, Launch};
 
-/// For each of the library's kernels, its PTX for each [`Target`].
-static MODULES: &[[&str; 2]] = include!("../../ptx/index.rs");
+macro_rules! module {
+    ($name:literal) => {
+        include_bytes!(concat!(env!("OUT_DIR"), "/", $name))
+    };
+}
+
+/// For each of the library's kernels, its PTX for each [`Target`], as `build.rs` compressed it.
+static MODULES: &[[&[u8]; 3]] = include!("../../ptx/index.rs");
 
 /// Tells devices apart whose memory and streams cannot be mixed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -94,7 +101,7 @@ impl Device {
         Self(Arc::new(Inner { functions, loading, backend, info, id }))
     }
 
-    /// The same device, running the code of an older architecture. Memory and streams are shared.
+    /// The same device, running the code of another architecture. Memory and streams are shared.
     pub fn with_target(&self, target: Target) -> Result<Self> {
         let info = self.info().clone().with_target(target)?;
         Ok(Self::new(Arc::clone(&self.0.backend), info, self.0.id))
@@ -132,9 +139,9 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn load(&self, entry: &Entry, modules: &[[&str; 2]]) -> Result<Function> {
+    pub(crate) fn load(&self, entry: &Entry, ptx: &str) -> Result<Function> {
         tracing::debug!(kernel = entry.name, target = %self.info().target, "loading");
-        self.backend().load(entry, modules[entry.index][self.info().target as usize])
+        self.backend().load(entry, ptx)
     }
 
     /// Loads one of the library's kernels, unless it is loaded.
@@ -145,10 +152,13 @@ impl Device {
         }
         // Ranks that share the device would each compile the module, and unload all copies but one.
         let _loading = crate::lock(&self.0.loading[entry.index]);
-        match slot.get() {
-            Some(function) => Ok(function),
-            None => self.load(entry, MODULES).map(|function| slot.get_or_init(|| function)),
+        if let Some(function) = slot.get() {
+            return Ok(function);
         }
+        let ptx = decompress_to_vec(MODULES[entry.index][self.info().target as usize]);
+        let ptx = ptx.expect("the build script compressed it");
+        let function = self.load(entry, &String::from_utf8_lossy(&ptx))?;
+        Ok(slot.get_or_init(|| function))
     }
 
     /// Enqueues one of the library's kernels.

@@ -39,12 +39,12 @@ impl Simulator {
         })
     }
 
-    /// Adds a GPU that runs `sm_90` code.
+    /// Adds a GPU that runs `sm_90` code. [`Device::with_target`] makes it run any other.
     pub fn device(&self) -> Device {
         let info = DeviceInfo {
             name: "CPU simulator".into(),
             simulated: true,
-            capability: Target::Sm90.capability(),
+            capability: Target::Sm100a.capability(),
             target: Target::Sm90,
             multiprocessors: self.machine.config().multiprocessors,
             driver_version: None,

@@ -15,6 +15,15 @@ pub struct Tensor {
     pub bytes: Vec<u8>,
 }
 
+impl Tensor {
+    /// Its shape as entries, rows and columns.
+    pub fn batched_shape(&self) -> [usize; 3] {
+        let mut shape = [1; 3];
+        shape[3 - self.shape.len()..].copy_from_slice(&self.shape);
+        shape
+    }
+}
+
 #[derive(Clone, Default, PartialEq)]
 pub struct Tensors {
     pub by_name: BTreeMap<String, Tensor>,

@@ -8,7 +8,7 @@ use warpweld::{Buffer, Device, Stream};
 const FILLER: u8 = 0xFF;
 const GUARD_BYTES: usize = 64;
 
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Packing {
     /// One allocation, with guards around each tensor. It shows stray stores.
     Guarded,

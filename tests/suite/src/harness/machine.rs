@@ -56,6 +56,15 @@ impl Machine {
         Ok(self.devices(rank..rank + 1)?.remove(0))
     }
 
+    /// One device, and on the simulator also that device with the FP4 instruction.
+    pub fn variants(self) -> Result<Vec<Device>> {
+        let mut devices = self.devices(0..1)?;
+        if self.simulated && !self.forced_sm80 {
+            devices.push(devices[0].with_target(Target::Sm100a)?);
+        }
+        Ok(devices)
+    }
+
     fn gpu(self, rank: usize) -> Result<Device> {
         let gpus = gpus()?;
         let ordinal = rank % gpus.len();

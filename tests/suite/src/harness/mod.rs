@@ -15,8 +15,14 @@ pub use rank::Rank;
 
 use anyhow::Result;
 
+macro_rules! module {
+    ($name:literal) => {
+        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/ptx/", $name))
+    };
+}
+
 /// For each test kernel, its PTX for each target.
-pub static MODULES: &[[&str; 2]] = include!("../../ptx/index.rs");
+pub static MODULES: &[[&str; 3]] = include!("../../ptx/index.rs");
 
 #[derive(Clone, Copy)]
 pub struct Test {
@@ -54,6 +60,11 @@ impl Test {
         run: fn(&Rank) -> Result<()>,
     ) -> Self {
         Self { name, body: Body::Ranks { run, worlds, under_mpi: true }, applies: |_| true }
+    }
+
+    /// Runs once on each device, and again with `sm_80` code.
+    pub fn on_each_target(name: &'static str, run: fn(Machine) -> Result<()>) -> Self {
+        Self::alone(name, run).only(|_| true)
     }
 
     pub fn only(self, applies: fn(Machine) -> bool) -> Self {

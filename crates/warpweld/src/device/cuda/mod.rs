@@ -92,6 +92,7 @@ fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
         // Drivers from before multicast do not know the attribute.
         multicast: attribute(driver::ATTRIBUTE_MULTICAST) == Ok(1),
     };
-    let best = info.clone().with_target(Target::Sm90).or_else(|_| info.with_target(Target::Sm80));
+    let with = |target| info.clone().with_target(target);
+    let best = with(Target::Sm100a).or_else(|_| with(Target::Sm90)).or_else(|_| with(Target::Sm80));
     Ok((device, best?))
 }

@@ -1,0 +1,88 @@
+//! From a block's largest magnitude to its stored scale and its multiplier.
+
+use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
+use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::hint;
+use warpweld_simt::warp::warp_shuffle_xor;
+
+use super::{Blocking, Code, Factors, Quantized};
+use crate::matrix::Slot;
+
+/// The UE8M0 of 2^127, which is also that of any power of two plus that of its reciprocal.
+const LARGEST_E8M0: u8 = 254;
+
+impl Quantized {
+    /// The multiplier of the block that holds this thread's `N` packs, whose largest magnitude is
+    /// `amax`. The block's first thread records the scale.
+    ///
+    /// # Safety
+    /// The whole warp calls this, and a block's threads are neighbours from a multiple of their number.
+    #[inline(always)]
+    pub(super) unsafe fn block_multiplier<const N: usize>(
+        &self,
+        at: Slot,
+        mut amax: f32,
+        factors: &Factors,
+        scales: DevPtr<u8>,
+    ) -> f32 {
+        let shift = self.blocking.pack_shift();
+        let to = self.grid.column(scales, at.pack >> shift);
+        let leader = at.exists && (N == 1 << shift || at.pack & ((1 << shift) - 1) == 0);
+        // SAFETY: the caller's duty.
+        unsafe {
+            for step in 0..Blocking::GROUP.pack_shift() {
+                if N.ilog2() + step < shift {
+                    amax = amax.max(warp_shuffle_xor(amax, 1 << step));
+                }
+            }
+            let (byte, multiplier) = match self.blocking {
+                Blocking::NVFP4 => nvfp4_scale(amax, factors),
+                Blocking::MX => self.mx_scale(amax),
+                _ => return self.group_multiplier(amax, to, leader),
+            };
+            if leader {
+                to.store(byte);
+            }
+            multiplier
+        }
+    }
+
+    #[inline(always)]
+    fn mx_scale(&self, amax: f32) -> (u8, f32) {
+        let largest_exponent = if self.code == Code::E2M1 { 2 } else { 8 };
+        let exponent = (amax.to_bits() + self.exponent_carry) >> 23;
+        let finite = exponent.saturating_sub(largest_exponent) as u8;
+        let byte = if amax == f32::INFINITY { LARGEST_E8M0 } else { finite };
+        // Built from bits, because a reciprocal instruction may flush 2^-127.
+        (byte, f32::from_bits(((u32::from(LARGEST_E8M0) - u32::from(byte)) << 23).max(1 << 22)))
+    }
+
+    /// # Safety
+    /// A leader may write a scale to `to`.
+    #[inline(always)]
+    pub(super) unsafe fn group_multiplier(&self, amax: f32, to: DevPtr<u8>, leader: bool) -> f32 {
+        let mut scale = amax.max(self.eps) / Code::E4M3.largest();
+        let mut bits = scale.to_bits();
+        if self.restricts_scales != 0 {
+            let byte = e8m0_up(scale);
+            scale = from_e8m0(byte);
+            bits = if self.grid.holds_bytes() { byte.into() } else { scale.to_bits() };
+        }
+        if leader {
+            // SAFETY: the caller's duty.
+            unsafe { self.grid.store(to, bits) };
+        }
+        1.0 / scale
+    }
+}
+
+#[inline(always)]
+fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
+    let byte = e4m3x2(global.multiplier * (amax * (1.0 / Code::E2M1.largest())), 0.0);
+    let [scale, _] = from_e4m3x2(byte);
+    // A divisor of 0 would send the warp down the division's slow path, and zero blocks are common.
+    let divisor = if scale == 0.0 { 1.0 } else { scale * global.reciprocal };
+    let multiplier = (1.0 / f32::from_bits(hint::opaque(divisor.to_bits()))).min(f32::MAX);
+    (byte as u8, if scale == 0.0 { 0.0 } else { multiplier })
+}

@@ -1,0 +1,114 @@
+//! Packs of codes: to and from floats, and to and from memory.
+
+use core::array::from_fn;
+
+use bytemuck::cast;
+use warpweld_simt::convert::{e4m3x2, from_e4m3x2, i8x4, scaled_e2m1x8, software};
+use warpweld_simt::global::{DevPtr, Line};
+
+use super::{Code, Quantized};
+use crate::element::{Floats, PACK};
+use crate::matrix::Slot;
+
+/// A pack's codes. FP4 fills only the first word.
+pub(super) type Words = [u32; 2];
+
+impl Code {
+    /// Bytes that hold this many codes.
+    #[inline(always)]
+    fn bytes(self, codes: u32) -> u32 {
+        if self == Self::E2M1 { codes / 2 } else { codes }
+    }
+
+    #[inline(always)]
+    fn encode(self, y: Floats, multiplier: f32) -> Words {
+        if self == Self::E2M1 {
+            return [scaled_e2m1x8(y, multiplier), 0];
+        }
+        let scaled: Floats = from_fn(|i| y[i] * multiplier);
+        if self == Self::INT8 {
+            let [low, high]: [[f32; 4]; 2] = cast(scaled);
+            return [i8x4(low), i8x4(high)];
+        }
+        let mut pairs = [0u16; 4];
+        for i in 0..4 {
+            pairs[i] = e4m3x2(scaled[2 * i], scaled[2 * i + 1]);
+        }
+        cast(pairs)
+    }
+
+    #[inline(always)]
+    pub(super) fn decode(self, words: Words) -> Floats {
+        match self {
+            Self::E2M1 => from_fn(|i| software::from_e2m1(words[0] >> (4 * i))),
+            Self::INT8 => from_fn(|i| f32::from((words[i / 4] >> (i % 4 * 8)) as i8)),
+            _ => cast(cast::<_, [u16; 4]>(words).map(from_e4m3x2)),
+        }
+    }
+}
+
+impl Quantized {
+    #[inline(always)]
+    fn address(&self, at: Slot) -> DevPtr<u8> {
+        let row = u64::from(at.row) * self.codes.row_bytes;
+        self.codes.base.offset(row + u64::from(at.pack) * u64::from(self.code.bytes(PACK as u32)))
+    }
+
+    /// # Safety
+    /// The `N` slots exist and are this thread's. Unless elementwise, their codes are aligned to
+    /// their size. `N` is 1 or 2.
+    #[inline(always)]
+    pub(super) unsafe fn store_codes<const N: usize>(
+        &self,
+        at: Slot,
+        y: [Floats; N],
+        multiplier: f32,
+    ) {
+        let (to, narrow) = (self.address(at), self.code == Code::E2M1);
+        let first = self.code.encode(y[0], multiplier);
+        // SAFETY: the caller's duty.
+        unsafe {
+            if N == 2 {
+                let second = self.code.encode(y[N - 1], multiplier);
+                match narrow {
+                    true => to.cast::<Words>().store([first[0], second[0]]),
+                    false => to.cast::<Line>().store(cast([first, second])),
+                }
+            } else if let Some(count) = at.elementwise {
+                let bytes: [u8; PACK] = cast(first);
+                for i in 0..PACK {
+                    if (i as u32) < self.code.bytes(count) {
+                        to.at(i as u32).store(bytes[i]);
+                    }
+                }
+            } else if narrow {
+                to.cast::<u32>().store(first[0]);
+            } else {
+                to.cast::<Words>().store(first);
+            }
+        }
+    }
+
+    /// # Safety
+    /// The slot exists. Unless elementwise, its codes are aligned to their size.
+    #[inline(always)]
+    pub(super) unsafe fn load_codes(&self, at: Slot) -> Words {
+        let from = self.address(at);
+        // SAFETY: the caller's duty.
+        unsafe {
+            if let Some(count) = at.elementwise {
+                let mut bytes = [0u8; PACK];
+                for i in 0..PACK {
+                    if (i as u32) < self.code.bytes(count) {
+                        bytes[i] = from.at(i as u32).load();
+                    }
+                }
+                cast(bytes)
+            } else if self.code == Code::E2M1 {
+                [from.cast::<u32>().load(), 0]
+            } else {
+                from.cast::<Words>().load()
+            }
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The kernels that quantize, dequantize and move scales on one GPU.
+//!
+//! # Safety
+//! For each, the parameters describe live memory of their shape, and the launch suits the walk.
+#![allow(clippy::missing_safety_doc)]
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::thread;
+
+use super::source::Decoded;
+use super::{Blocking, Code, Padding, Quantized, ScaleGrid, Scaling};
+use crate::batch::Batch;
+use crate::element::Element;
+use crate::matrix::Matrix;
+use crate::row::{Reducer, Rows, Shape, Source, Tiled, Tiles, Walk};
+
+/// Packs that a thread of an aligned tile kernel takes in one step.
+pub const WIDE_PACKS: usize = 2;
+/// Steps whose loads a thread of a tile kernel has in flight at once.
+pub const TILE_STEPS: usize = 2;
+/// Packs that a thread of an aligned row kernel keeps in registers.
+pub const ROW_PACKS: usize = 4;
+
+/// The only argument of every quantizer.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct QuantizeParams {
+    /// The values.
+    pub input: Matrix,
+    /// Its entries.
+    pub batch: Batch,
+    /// For a tile kernel. A row kernel has a block for each row.
+    pub tiles: Tiles,
+    /// The blocks after those.
+    pub padding: Padding,
+    /// What becomes of the values.
+    pub rows: Rows,
+    /// For an FP8 input.
+    pub input_scale: InputScale,
+}
+
+/// The decode scale of an FP8 input: `numerator` over the multiplier that `scale` stands for.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct InputScale {
+    /// See [`Scaling`].
+    pub scale: DevPtr<u32>,
+    /// Not per token.
+    pub scaling: Scaling,
+    /// 6 if `scale` is the output's global scale, else 1.
+    pub numerator: f32,
+}
+
+/// The format that a kernel is compiled for.
+pub trait Preset {
+    /// Replaces run-time values by constants.
+    fn pin(quantized: Quantized) -> Quantized;
+}
+
+/// Any format.
+pub struct Any;
+
+impl Preset for Any {
+    #[inline(always)]
+    fn pin(quantized: Quantized) -> Quantized {
+        quantized
+    }
+}
+
+macro_rules! presets {
+    ($($name:ident: $code:ident, $blocking:ident $(, $($field:ident).+ = $value:expr)*;)*) => {$(
+        #[doc = concat!("`", stringify!($code), "` codes, and `", stringify!($blocking), "` blocks.")]
+        pub struct $name;
+
+        impl Preset for $name {
+            #[inline(always)]
+            fn pin(mut quantized: Quantized) -> Quantized {
+                (quantized.code, quantized.blocking) = (Code::$code, Blocking::$blocking);
+                $(quantized.$($field).+ = $value;)*
+                quantized
+            }
+        }
+    )*};
+}
+
+presets! {
+    Int8: INT8, NONE;
+    Fp8: E4M3, NONE;
+    Int8Token: INT8, NONE, scaling = Scaling::PER_TOKEN;
+    Fp8Token: E4M3, NONE, scaling = Scaling::PER_TOKEN;
+    Fp8Group: E4M3, GROUP, scaling = Scaling::ONE;
+    Fp8Square: E4M3, SQUARE, scaling = Scaling::ONE;
+    Nvfp4: E2M1, NVFP4, grid.column_bytes = 1;
+    Mxfp4: E2M1, MX, scaling = Scaling::ONE, grid.column_bytes = 1;
+    Mxfp8: E4M3, MX, scaling = Scaling::ONE, grid.column_bytes = 1;
+    Measure: E4M3, MEASURE, scaling = Scaling::ONE, codes.base = DevPtr::NULL;
+}
+
+impl QuantizeParams {
+    /// A team is one block. Without `FUSED` there is no epilogue, plain output, clamp or sum.
+    #[inline(always)]
+    fn pinned_rows<P: Preset, const FUSED: bool>(&self) -> Rows {
+        let rest = if FUSED { self.rows } else { Rows::zeroed() };
+        let (clamp, sums) = (rest.quantized.clamp, rest.quantized.sums);
+        let quantized = Quantized { clamp, sums, ..P::pin(self.rows.quantized) };
+        Rows { shape: Shape { team_shift: 0, ..self.rows.shape }, quantized, ..rest }
+    }
+
+    #[inline(always)]
+    unsafe fn run_tile<T: Element, P: Preset, const PACKS: usize>(&self, source: impl Source<T>) {
+        let rows = self.pinned_rows::<P, false>();
+        // SAFETY: the caller's duty.
+        unsafe {
+            if self.padding.is_mine() {
+                self.padding.clear(&self.rows.quantized.grid, &self.batch, DevPtr::NULL);
+            } else if PACKS == WIDE_PACKS {
+                Tiled::<WIDE_PACKS, TILE_STEPS, true>::run(&rows, &self.batch, &self.tiles, source);
+            } else {
+                Tiled::<1, TILE_STEPS, false>::run(&rows, &self.batch, &self.tiles, source);
+            }
+        }
+    }
+}
+
+/// Quantizes by tiles. With [`WIDE_PACKS`] everything is aligned to that many; otherwise `PACKS` is 1.
+#[inline(always)]
+pub unsafe fn tiles<T: Element, P: Preset, const PACKS: usize>(params: &QuantizeParams) {
+    // SAFETY: the caller's duty.
+    unsafe { params.run_tile::<T, P, PACKS>(params.input) }
+}
+
+/// [`tiles`] for an FP8 input, whose values stay `f32`.
+#[inline(always)]
+pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) {
+    let InputScale { scale, scaling, numerator } = params.input_scale;
+    let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
+    let input = Quantized { codes: params.input, scale, scaling, ..Zeroable::zeroed() };
+    // SAFETY: the caller's duty.
+    unsafe { params.run_tile::<f32, P, PACKS>(Decoded::new(input, numerator)) }
+}
+
+/// Quantizes a row in each block, if `FUSED` after the epilogue.
+#[inline(always)]
+pub unsafe fn rows<T: Element, P: Preset, W: Walk, const FUSED: bool>(params: &QuantizeParams) {
+    let (rows, batch) = (&params.pinned_rows::<P, FUSED>(), &params.batch);
+    let (entry, row) = batch.rows.split(thread::block_idx_x());
+    // SAFETY: the caller's duty. A whole block takes one branch.
+    unsafe {
+        if params.padding.is_mine() {
+            return params.padding.clear(&rows.quantized.grid, batch, rows.quantized.sums);
+        }
+        follow_predecessor();
+        if row < batch.valid_rows(entry) {
+            W::run_one::<T, _>(rows, params.input, Reducer::new(rows));
+        }
+    }
+}
+
+/// Of [`global_scale`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GlobalScaleParams {
+    /// One `f32`.
+    pub scale: DevPtr<u32>,
+    /// 0 before the tensor is measured, and 1 after.
+    pub measured: u64,
+}
+
+/// Zeroes a word for [`Blocking::MEASURE`], or turns its result into NVFP4's global scale. So the
+/// output is its own scratch.
+#[inline(always)]
+pub unsafe fn global_scale(&GlobalScaleParams { scale, measured }: &GlobalScaleParams) {
+    follow_predecessor();
+    if thread::index_1d() == 0 {
+        // SAFETY: the caller's duty.
+        unsafe {
+            let mut global = 0.0;
+            if measured != 0 {
+                global = Code::E4M3.largest() * Code::E2M1.largest() / f32::from_bits(scale.load());
+                global = if global > 0.0 && global.is_finite() { global } else { 1.0 };
+            }
+            scale.store(global.to_bits());
+        }
+    }
+}
+
+/// Of [`dequantize`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DequantizeParams {
+    /// The codes and their scales.
+    pub input: Quantized,
+    /// Receives the values.
+    pub output: Matrix,
+    /// Of both.
+    pub shape: Shape,
+    /// Their entries.
+    pub batch: Batch,
+    /// One for each block.
+    pub tiles: Tiles,
+}
+
+/// Decodes any format.
+#[inline(always)]
+pub unsafe fn dequantize<T: Element>(params: &DequantizeParams) {
+    let rows = Rows { shape: params.shape, plain: params.output, ..Zeroable::zeroed() };
+    let source = Decoded::new(Quantized { clamp: DevPtr::NULL, ..params.input }, 1.0);
+    // SAFETY: the caller's duty.
+    unsafe { Tiled::<1, TILE_STEPS, false>::run::<T>(&rows, &params.batch, &params.tiles, source) }
+}
+
+/// Of [`move_scales`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct MoveScalesParams {
+    /// Read.
+    pub from: ScaleGrid,
+    /// Written.
+    pub to: ScaleGrid,
+    /// The entries of both.
+    pub batch: Batch,
+    /// Of `to`, and its columns.
+    pub padding: Padding,
+    /// Quads in all rows: one for each thread.
+    pub quads: u32,
+    /// Fills the struct.
+    pub unused: u32,
+}
+
+/// Copies scales from one layout to another.
+#[inline(always)]
+pub unsafe fn move_scales(params: &MoveScalesParams) {
+    let MoveScalesParams { from, to, batch, padding, .. } = params;
+    // SAFETY: the caller's duty.
+    unsafe {
+        if padding.is_mine() {
+            return padding.clear(to, batch, DevPtr::NULL);
+        }
+        follow_predecessor();
+        if thread::index_1d() < params.quads {
+            let (row, quad) = padding.row_quads.split(thread::index_1d());
+            let columns = [0, 1, 2, 3].map(|i| 4 * quad + i);
+            let mut scales = [0; 4];
+            for i in 0..4 {
+                if columns[i] < padding.columns {
+                    scales[i] = from.load(from.column(from.row(row), columns[i]));
+                }
+            }
+            for i in 0..4 {
+                if columns[i] < padding.columns {
+                    to.store(to.column(to.row(row), columns[i]), scales[i]);
+                }
+            }
+        }
+    }
+}

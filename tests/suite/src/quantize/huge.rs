@@ -1,0 +1,97 @@
+//! Tensors whose offsets need more than 32 bits. Only their last rows hold data, and are checked.
+
+use std::marker::PhantomData;
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result};
+use warpweld::{Buffer, Format, ScaleLayout, bf16};
+use warpweld_reference::compare;
+
+use super::FORMATS;
+use super::call::{Addresses, Call, address};
+use super::case::{Case, Tensorwide};
+use super::expected::Expected;
+use crate::harness::{Rank, Test};
+
+/// The scales of these last rows end their buffer, in both layouts that are tried.
+const TAIL_ROWS: usize = 128;
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::threads("quant/huge", &[1], huge)]
+}
+
+fn huge(rank: &Rank) -> Result<()> {
+    let [rows, columns] = rank.machine.scale([256, 128], [65_536, 34_816]);
+    let long = rank.machine.scale(1 << 12, 1 << 32);
+    let memory = Memory::new(rank, (rows * columns).max(long + 16))?;
+    for format in FORMATS {
+        let layout =
+            if format == Format::Nvfp4 { ScaleLayout::Tiles128x4 } else { ScaleLayout::Linear };
+        let tail = Case { layout, ..Case::new(format, [1, TAIL_ROWS, columns]) };
+        memory.check(&tail, [1, rows, columns]).with_context(|| format!("{format:?}"))?;
+    }
+    let fused = Case { norm: true, ..Case::new(Format::Mxfp8, [1, TAIL_ROWS, columns]) };
+    memory.check(&fused, [1, rows, columns]).context("fused")?;
+    for extra in [8, 16] {
+        memory
+            .check(&Case::new(Format::Int8, [1, 1, 1024]), [1, 1, long + extra])
+            .context("one row")?;
+    }
+    Ok(())
+}
+
+struct Memory<'a> {
+    rank: &'a Rank<'a>,
+    x: Buffer<bf16>,
+    decoded: Buffer<bf16>,
+    codes: Buffer<u8>,
+    scales: Buffer<u8>,
+}
+
+impl<'a> Memory<'a> {
+    fn new(rank: &'a Rank<'a>, len: usize) -> Result<Self> {
+        let device = &rank.device;
+        let (x, decoded) = (device.zeros(len)?, device.zeros(len)?);
+        Ok(Self { rank, x, decoded, codes: device.zeros(len)?, scales: device.zeros(len / 16)? })
+    }
+
+    /// Runs `tail`'s call on a whole tensor of `shape`, whose end holds `tail`'s input.
+    fn check(&self, tail: &Case, shape: [usize; 3]) -> Result<()> {
+        let Rank { device, stream, .. } = self.rank;
+        let (case, format) = (Case { shape, ..tail.clone() }, tail.format);
+        let expected = Expected::<bf16>::new(tail, &tail.sample());
+        let (x, gamma) = (device.upload(&expected.x)?, device.upload(&expected.gamma)?);
+        let scale =
+            if tail.scale == Tensorwide::Computed { f32::NAN } else { expected.global_scale };
+        let (scale, codes_shape) = (device.upload(&[scale])?, format.codes_shape(shape)?);
+        let addresses = Addresses::from([
+            ("x", (address(&self.x)?, shape[2])),
+            ("decoded", (address(&self.decoded)?, shape[2])),
+            ("codes", (address(&self.codes)?, codes_shape[2])),
+            ("scales", (address(&self.scales)?, 0)),
+            ("scale", (address(&scale)?, 0)),
+            ("gamma", (address(&gamma)?, 0)),
+        ]);
+        let (bytes, end) =
+            (size_of_val(&expected.x[..]), address(&self.x)? + 2 * case.len() as u64);
+        // SAFETY: both ranges are within buffers that outlive the reads below.
+        unsafe { self.rank.copy_late(address(&x)?, end - bytes as u64, bytes, Duration::ZERO) }?;
+        let call = Call::<bf16> { device, case: &case, addresses, element: PhantomData };
+        call.quantize(stream)?;
+        call.dequantize(stream)?;
+
+        let scale_bytes = format.scales_len(case.layout, shape)? * case.scale_bytes();
+        for (name, bytes, expected) in [
+            ("codes", codes_shape.iter().product(), &expected.code.pack(&expected.codes)[..]),
+            ("scales", scale_bytes, &expected.scales),
+            ("decoded", 2 * case.len(), bytemuck::cast_slice(&expected.decoded)),
+        ] {
+            let from = call.addresses[name].0 + (bytes - expected.len()) as u64;
+            let found = device.zeros::<u8>(expected.len())?;
+            // SAFETY: as above.
+            unsafe { self.rank.copy_late(from, address(&found)?, found.len(), Duration::ZERO) }?;
+            compare::same_bytes(name, &found.read(stream)?, expected).map_err(Error::msg)?;
+        }
+        Ok(())
+    }
+}

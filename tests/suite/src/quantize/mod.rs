@@ -1,0 +1,49 @@
+//! Tests of the quantizers, the dequantizer and the scale layouts.
+
+mod call;
+mod case;
+mod checkpoints;
+mod expected;
+mod huge;
+mod interleave;
+mod random;
+mod refusals;
+mod sequences;
+mod shapes;
+mod values;
+mod vectors;
+
+use warpweld::{Format, ScaleLayout};
+
+use crate::harness::Test;
+
+const FORMATS: [Format; 9] = [
+    Format::Int8,
+    Format::Int8PerToken,
+    Format::Fp8,
+    Format::Fp8PerToken,
+    Format::Fp8PerGroup,
+    Format::Fp8PerBlock,
+    Format::Nvfp4,
+    Format::Mxfp4,
+    Format::Mxfp8,
+];
+const BYTE_LAYOUTS: [ScaleLayout; 4] =
+    [ScaleLayout::Linear, ScaleLayout::Tiles128x4, ScaleLayout::Tiles8x4, ScaleLayout::Packed];
+const FLOAT_LAYOUTS: [ScaleLayout; 3] =
+    [ScaleLayout::Linear, ScaleLayout::ColumnMajor, ScaleLayout::ColumnMajorUnpadded];
+
+pub fn tests() -> Vec<Test> {
+    [
+        values::tests(),
+        shapes::tests(),
+        random::tests(),
+        interleave::tests(),
+        sequences::tests(),
+        refusals::tests(),
+        vectors::tests(),
+        checkpoints::tests(),
+        huge::tests(),
+    ]
+    .concat()
+}

@@ -1,0 +1,98 @@
+//! Seeded random calls: every format, shape, stride, layout and option.
+
+use anyhow::Result;
+use fastrand::Rng;
+use warpweld::{Format, ScaleRule, bf16, f16};
+
+use super::case::{Case, Tensorwide};
+use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
+use crate::harness::image::{Packing, Skew};
+use crate::harness::{Machine, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::on_each_target("quant/random_calls", random_calls)]
+}
+
+fn random_calls(machine: Machine) -> Result<()> {
+    let devices = machine.variants()?;
+    let mut rng = Rng::with_seed(machine.seed + u64::from(machine.forced_sm80));
+    for _ in 0..machine.scale(600, 1000) {
+        let case = random_case(&mut rng, machine.scale(12_000, 60_000));
+        match rng.u8(..3) {
+            _ if case.fp8_input.is_some() => drop(case.check::<f32>(&devices, &case.sample())?),
+            0 => drop(case.check::<bf16>(&devices, &case.sample())?),
+            1 => drop(case.check::<f16>(&devices, &case.sample())?),
+            _ => drop(case.check::<f32>(&devices, &case.sample())?),
+        }
+    }
+    Ok(())
+}
+
+fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
+    choices[rng.usize(..choices.len())]
+}
+
+fn given_scale(rng: &mut Rng) -> Tensorwide {
+    let multiplier = 0.1 + 100.0 * rng.f32();
+    pick(rng, &[Tensorwide::Encode(multiplier), Tensorwide::Decode(1.0 / multiplier)])
+}
+
+fn random_case(rng: &mut Rng, most_elements: usize) -> Case {
+    let format = pick(rng, &FORMATS);
+    let multiple = match format {
+        Format::Nvfp4 => 16,
+        Format::Mxfp4 | Format::Mxfp8 => 32,
+        _ => pick(rng, &[1, 8, 16, 128]),
+    };
+    let (entries, most_rows) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[2, 9, 40, 270]));
+    let rows = rng.usize(1..=most_rows);
+    let columns = rng.usize(1..=(most_elements / entries / rows).max(1)).next_multiple_of(multiple);
+    let mut case = Case::new(format, [entries, rows, columns]);
+    case.seed = rng.u64(..1 << 32);
+    case.packing = pick(rng, &[Packing::Guarded, Packing::Exact]);
+    case.skews = [(); 2].map(|()| Skew {
+        shift: pick(rng, &[0, 0, 0, 0, 1, 4, 8]),
+        padding: pick(rng, &[0, 0, 0, 16, 32, 8, 3]),
+    });
+    let count = |rng: &mut Rng| rng.i32(-1..=rows as i32 + 1);
+    case.counts = (rng.u8(..4) == 0).then(|| (0..entries).map(|_| count(rng)).collect());
+    choose_options(rng, &mut case);
+    let takes_fp8 = matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
+    match rng.u8(..5) {
+        0 if takes_fp8 => {
+            let may_default = format == Format::Nvfp4 && case.scale != Tensorwide::Computed;
+            let scale =
+                if may_default && rng.bool() { Tensorwide::Absent } else { given_scale(rng) };
+            case.fp8_input = Some(scale);
+        }
+        1 | 2 if format != Format::Fp8PerBlock => {
+            [case.residual, case.norm, case.beta, case.plain] = [(); 4].map(|()| rng.bool());
+        }
+        _ => {}
+    }
+    case
+}
+
+fn choose_options(rng: &mut Rng, case: &mut Case) {
+    match case.format {
+        Format::Int8 | Format::Fp8 => case.scale = given_scale(rng),
+        Format::Int8PerToken | Format::Fp8PerToken => {
+            (case.min_scale, case.sums) = (rng.bool(), rng.u8(..3) == 0);
+            case.clamp = pick(rng, &[None, None, None, Some([-2.7, 3.3]), Some([1e-4, 1e-3])]);
+        }
+        Format::Fp8PerGroup | Format::Fp8PerBlock => {
+            (case.in_bytes, case.power_of_two) = (rng.bool(), rng.bool());
+            case.eps = pick(rng, &[None, Some(1e-10), Some(3.0)]);
+            case.layout = pick(rng, if case.in_bytes { &BYTE_LAYOUTS } else { &FLOAT_LAYOUTS });
+        }
+        Format::Nvfp4 => {
+            let given = given_scale(rng);
+            case.scale = pick(rng, &[given, given, Tensorwide::Absent, Tensorwide::Computed]);
+            case.layout = pick(rng, &BYTE_LAYOUTS);
+        }
+        _ => {
+            let rules = [ScaleRule::Up, ScaleRule::Floor, ScaleRule::Even, ScaleRule::Ceil];
+            (case.rule, case.layout) = (Some(pick(rng, &rules)), pick(rng, &BYTE_LAYOUTS));
+        }
+    }
+}

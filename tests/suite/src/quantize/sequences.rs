@@ -1,0 +1,79 @@
+//! Quantizers in graphs, and behind kernels that are still running.
+
+use std::time::Duration;
+
+use anyhow::Result;
+use warpweld::{Format, ScaleLayout, bf16};
+
+use super::FORMATS;
+use super::call::{Placed, image};
+use super::case::{Case, Tensorwide};
+use super::expected::Expected;
+use crate::harness::{Machine, Rank, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::on_each_target("quant/graphs", graphs),
+        Test::threads("quant/late_operands", &[1], late_operands),
+    ]
+}
+
+/// Each replay finds new input, new row counts and stale scales.
+fn graphs(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let stream = device.stream()?;
+    for format in FORMATS {
+        device.prepare_format::<bf16>(format)?;
+        let layout = match format {
+            Format::Nvfp4 | Format::Mxfp8 => ScaleLayout::Tiles128x4,
+            Format::Mxfp4 => ScaleLayout::Tiles8x4,
+            _ => ScaleLayout::Linear,
+        };
+        let replays = [vec![31, 31], vec![0, 7], vec![31, 1]].into_iter().zip(1..);
+        let plain = Case { layout, ..Case::new(format, [2, 31, 96]) };
+        let cases: Vec<_> = replays
+            .map(|(counts, seed)| Case { counts: Some(counts), seed, ..plain.clone() })
+            .collect();
+        let expected = |case: &Case| Expected::<bf16>::new(case, &case.sample());
+        let mut placed = Placed::new(&device, &cases[0], &expected(&cases[0]))?;
+        let graph = stream.capture(|| placed.launch(&stream))?;
+        for case in &cases {
+            placed.memory.replace(&stream, image(case, &expected(case)).0)?;
+            // SAFETY: its memory is still there.
+            unsafe { graph.launch(&stream) }?;
+            placed.memory.check(&stream)?;
+        }
+    }
+    Ok(())
+}
+
+/// A slow kernel, which has already released the quantizer, writes one of its operands.
+fn late_operands(rank: &Rank) -> Result<()> {
+    let counted = |format| Case { counts: Some(vec![3]), ..Case::new(format, [1, 4, 128]) };
+    let nvfp4 = Case { scale: Tensorwide::Encode(40.0), ..counted(Format::Nvfp4) };
+    let from_fp8 = Case { fp8_input: Some(Tensorwide::Decode(0.3)), ..nvfp4.clone() };
+    let clamped = Case { clamp: Some([-1.0, 1.0]), ..counted(Format::Int8PerToken) };
+    for (case, operands) in [
+        (nvfp4, &["x", "scale", "counts"][..]),
+        (from_fp8, &["x", "input_scale"]),
+        (clamped, &["x", "clamp", "counts"]),
+        (counted(Format::Nvfp4), &["x"]),
+    ] {
+        let expected = Expected::<f32>::new(&case, &case.sample());
+        let blank = rank.device.upload(&[0x7E7E_7E7Eu32])?;
+        for operand in operands {
+            let [placed, spare] = [(); 2].map(|()| Placed::new(&rank.device, &case, &expected));
+            let (placed, spare) = (placed?, spare?);
+            let [to, from] = [&placed, &spare].map(|placed| placed.call.addresses[operand].0);
+            // SAFETY: each range is the first word of a tensor that outlives the check.
+            unsafe {
+                rank.copy_late(blank.view([1])?.address(), to, 4, Duration::ZERO)?;
+                rank.stream.synchronize()?;
+                rank.copy_late(from, to, 4, Duration::from_millis(2))?;
+            }
+            placed.launch(&rank.stream)?;
+            placed.memory.check(&rank.stream)?;
+        }
+    }
+    Ok(())
+}
