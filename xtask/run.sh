@@ -36,13 +36,12 @@ stage_memcheck() {
   command -v compute-sanitizer >/dev/null || { echo "no compute-sanitizer"; return $SKIPPED; }
   timeout 900 compute-sanitizer --tool memcheck --error-exitcode 1 ./warpweld-suite \
     cuda/threads/{1,2,3,4,8}/random_calls cuda-sm_80/threads/4/random_calls \
-    cuda/threads/2/{every_option,sentinel_look_alikes,wide_rows} cuda/threads/3/awkward_shapes
+    cuda/threads/2/{every_option,sentinel_look_alikes,wide_rows} cuda/threads/3/awkward_shapes \
+    cuda/quant/{random_calls,padding,windows,empty,interleave}
 }
 
 stage_bench() {
-  local peers=()
-  [ ! -f libflashinfer.so ] || peers=(--flashinfer ./libflashinfer.so)
-  timeout 900 ./warpweld-bench "${peers[@]}" --commit "$(cat commit)" --json "$folder/bench.json"
+  timeout 900 ./warpweld-bench --commit "$(cat commit)" --json "$folder/bench.json"
 }
 
 report() {

@@ -36,7 +36,9 @@ pub fn write(options: &Options) -> Result<()> {
     let mut files: Vec<(PathBuf, PathBuf)> =
         vec![(workspace().join("xtask/run.sh"), "run.sh".into())];
     files.extend(PROGRAMS.map(|(_, name)| (target().join("release").join(name), name.into())));
-    files.extend(peers::flashinfer(&options.peers).map(|from| (from, "libflashinfer.so".into())));
+    for library in peers::build(&options.peers) {
+        files.push((library.clone(), library.file_name().unwrap_or_default().into()));
+    }
     let shared =
         workspace().join(std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into()));
     let mut folders = VECTORS.map(PathBuf::from).to_vec();

@@ -45,7 +45,7 @@ enum Task {
         #[arg(long)]
         check: bool,
     },
-    /// Runs rustfmt, clippy for the host and the GPU, `cargo check` and `cargo doc`.
+    /// Runs rustfmt, clippy for the host and the GPU, `cargo check`, `cargo doc`, ruff and mypy.
     Lint,
     /// Installs, with micromamba, what `ptx` and `lint` need.
     Tools {
@@ -90,10 +90,8 @@ fn bench(json: Option<PathBuf>, filter: Option<String>, peers: &peers::Options) 
     if let Some(json) = json {
         cargo.arg("--json").arg(std::path::absolute(json)?);
     }
-    if let Some(library) = peers::flashinfer(peers) {
-        cargo.arg("--flashinfer").arg(library);
-    }
-    run(&mut cargo)
+    peers::build(peers);
+    run(cargo.arg("--peers").arg(peers.folder()))
 }
 
 fn lint() -> Result<()> {
@@ -104,6 +102,11 @@ fn lint() -> Result<()> {
     }
     run(none.cargo("clippy", &["xtask"])?.args(["--", "-D", "warnings"]))?;
     ptx::lint()?;
+    for words in ["ruff format --check", "ruff check", "mypy --strict --ignore-missing-imports"] {
+        let (program, arguments) = words.split_once(' ').unwrap_or_default();
+        let mut command = Command::new(tools::python_linter(program)?);
+        run(command.current_dir(machine::workspace()).args(arguments.split(' ')).arg("xtask"))?;
+    }
     run(&mut none.cargo("check", &["warpweld", "warpweld-cli"])?)?;
     run(all.on_workspace("doc")?.arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))
 }

@@ -13,7 +13,17 @@ use crate::tools;
 const FLASHINFER: &str = "0.6.8.post1";
 /// What FlashInfer's own just-in-time compiler passes.
 const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fast_math -DNDEBUG \
-                                -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3";
+                                -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
+                                -DENABLE_BF16 -DENABLE_FP8";
+/// The sources in xtask/bench. FlashInfer's wheel holds the kernels of both.
+const PEERS: [&str; 2] = ["flashinfer", "tensorrt_llm"];
+const INCLUDES: [&str; 5] = [
+    "include",
+    "spdlog/include",
+    "cutlass/include",
+    "csrc/nv_internal",
+    "csrc/nv_internal/include",
+];
 const SMALL_LIBRARY_FLAGS: &str = "-shared -cudart static -Xlinker --gc-sections,-s \
                                    -Xcompiler -fPIC,-fvisibility=default,-ffunction-sections";
 
@@ -25,22 +35,34 @@ pub struct Options {
     peer_arch: String,
 }
 
-/// The library with FlashInfer's kernels. If it cannot be built, this says why.
-pub fn flashinfer(options: &Options) -> Option<PathBuf> {
-    build_flashinfer(options).inspect_err(|why| eprintln!("FlashInfer is left out: {why:#}")).ok()
+impl Options {
+    /// Where the libraries go.
+    pub fn folder(&self) -> PathBuf {
+        wheel_folder().join(&self.peer_arch)
+    }
 }
 
-fn build_flashinfer(Options { peer_arch }: &Options) -> Result<PathBuf> {
-    let folder = target().join(format!("peers/flashinfer-{FLASHINFER}"));
-    let source = workspace().join("xtask/bench/flashinfer.cu");
-    let library = folder.join(format!("{peer_arch}.so"));
+fn wheel_folder() -> PathBuf {
+    target().join(format!("peers/flashinfer-{FLASHINFER}"))
+}
+
+/// The peers' libraries. If one cannot be built, this says why.
+pub fn build(options: &Options) -> Vec<PathBuf> {
+    let attempt =
+        |peer| build_one(options, peer).inspect_err(|why| eprintln!("{peer} is left out: {why:#}"));
+    PEERS.into_iter().flat_map(attempt).collect()
+}
+
+fn build_one(options @ Options { peer_arch }: &Options, peer: &str) -> Result<PathBuf> {
+    let (folder, source) = (wheel_folder(), workspace().join(format!("xtask/bench/{peer}.cu")));
+    let library = options.folder().join(format!("lib{peer}.so"));
     let changed = fs::metadata(&source)?.modified()?;
     if fs::metadata(&library).and_then(|built| built.modified()).is_ok_and(|built| built > changed)
     {
         return Ok(library);
     }
     let nvcc = tools::nvcc()?;
-    fs::create_dir_all(&folder)?;
+    fs::create_dir_all(options.folder())?;
     let python = |arguments: String| {
         run(Command::new("python3").current_dir(&folder).arg("-m").args(arguments.split(' ')))
     };
@@ -50,12 +72,11 @@ fn build_flashinfer(Options { peer_arch }: &Options) -> Result<PathBuf> {
     python(format!("zipfile -e flashinfer_python-{FLASHINFER}-py3-none-any.whl ."))?;
 
     let path = nvcc.parent().map(PathBuf::from).into_iter().chain(folders_in("PATH"));
-    let includes = ["include", "spdlog/include", "cutlass/include"];
     run(Command::new(&nvcc)
         .env("PATH", env::join_paths(path)?)
         .current_dir(&folder)
         .args(FLASHINFER_FLAGS.split_whitespace().chain(SMALL_LIBRARY_FLAGS.split_whitespace()))
-        .args(includes.map(|include| format!("-Iflashinfer/data/{include}")))
+        .args(INCLUDES.map(|include| format!("-Iflashinfer/data/{include}")))
         .args([&format!("-arch={peer_arch}"), "-o"])
         .args([&library, &source]))?;
     Ok(library)

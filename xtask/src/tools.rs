@@ -18,6 +18,9 @@ const KERNEL_TOOLS: [&str; 5] =
     ["rust-src=1.95.0", "cuda-nvcc-tools", "cuda-driver-dev", "cuda-driver-dev_linux-64", CUDA];
 const PEER_TOOLS: [&str; 5] =
     ["cuda-nvcc", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", CUDA];
+/// TensorRT-LLM includes these headers, but the benchmark calls nothing of their large libraries.
+const PEER_HEADERS: [&str; 3] = ["libcublas-dev", "libcurand-dev", CUDA];
+const PYTHON_LINTERS: [&str; 2] = ["ruff", "mypy"];
 
 fn home() -> PathBuf {
     let default = || env::home_dir().unwrap_or_default().join(".cache/warpweld");
@@ -37,7 +40,17 @@ pub fn install(peers: bool) -> Result<()> {
         run(micromamba.args(flags).args(packages))
     };
     create(prefix(), &KERNEL_TOOLS, &["--no-deps"])?;
-    if peers { create(home().join("nvcc"), &PEER_TOOLS, &[]) } else { Ok(()) }
+    create(home().join("python"), &PYTHON_LINTERS, &[])?;
+    if peers {
+        create(home().join("nvcc"), &PEER_TOOLS, &[])?;
+        create(home().join("nvcc"), &PEER_HEADERS, &["--no-deps"])?;
+    }
+    Ok(())
+}
+
+pub fn python_linter(program: &str) -> Result<PathBuf> {
+    find(program, home().join("python"))
+        .with_context(|| format!("`{program}` is not installed; {INSTALL}"))
 }
 
 pub fn ptxas() -> Result<PathBuf> {

@@ -73,7 +73,7 @@ pub fn measure(
         family: case.family(),
         case: case.to_string(),
         ours_us,
-        peer: peer_us.map(|us| (flashinfer::NAME, us)),
+        peer: peer_us.map(|us| (flashinfer::NAME.into(), us)),
         floor_us: case.least_bytes() as f64 / bandwidth,
     })
 }

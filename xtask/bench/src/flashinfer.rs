@@ -3,7 +3,7 @@
 use std::ffi::c_void;
 use std::path::Path;
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 use bytemuck::Pod;
 use warpweld::{Buffer, Device, Stream, bf16};
 
@@ -37,13 +37,10 @@ pub struct FlashInfer {
 }
 
 impl FlashInfer {
-    pub fn load(path: &Path) -> Result<Self> {
-        // SAFETY: it is built from flashinfer.cu, and is never unloaded.
-        unsafe {
-            let library = libloading::Library::new(path)
-                .with_context(|| format!("cannot load {}", path.display()))?;
-            Ok(Self { one_shot: *Box::leak(Box::new(library)).get("flashinfer_one_shot")? })
-        }
+    pub fn load(folder: &Path) -> Result<Option<Self>> {
+        // SAFETY: that library is built from flashinfer.cu.
+        let entry = unsafe { crate::peer_entry(folder, "flashinfer", "flashinfer_one_shot") }?;
+        Ok(entry.map(|one_shot| Self { one_shot }))
     }
 
     /// # Safety

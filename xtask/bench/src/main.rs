@@ -4,22 +4,27 @@
 mod all_reduce;
 mod flashinfer;
 mod operands;
+mod quant;
 mod report;
 mod timing;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use clap::Parser;
 use warpweld::Device;
 
 use flashinfer::FlashInfer;
+use quant::tensorrt_llm::TensorRtLlm;
 
 #[derive(Parser)]
 struct Arguments {
-    /// The library that `cargo xtask` built from flashinfer.cu.
+    /// The folder of the peers' libraries, which `cargo xtask` builds.
+    #[arg(long, default_value = ".")]
+    peers: PathBuf,
+    /// Leaves out torch.compile, which takes a minute or more.
     #[arg(long)]
-    flashinfer: Option<PathBuf>,
+    without_torch: bool,
     /// Also writes the rows to this file.
     #[arg(long)]
     json: Option<PathBuf>,
@@ -35,20 +40,44 @@ fn main() -> Result<()> {
     // SAFETY: there is no other thread yet. Streams that share a connection would run in turn.
     unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     let device = Device::cuda(0)?;
-    let peer = arguments.flashinfer.as_deref().map(FlashInfer::load).transpose()?;
+    let (peer, tensorrt_llm) =
+        (FlashInfer::load(&arguments.peers)?, TensorRtLlm::load(&arguments.peers)?);
+    let wanted = |name: &str| name.contains(arguments.filter.as_deref().unwrap_or_default());
     let bandwidth = timing::copy_bandwidth(&device)?;
     report::print_heading(&device, bandwidth);
     let mut rows = Vec::new();
     for case in all_reduce::cases() {
         let name = format!("{} {case}", case.family());
-        if name.contains(arguments.filter.as_deref().unwrap_or_default()) {
+        if wanted(&name) {
             let row = all_reduce::measure(&device, case, peer.as_ref(), bandwidth);
             let row = row.map_err(|error| error.context(name))?;
             row.print();
             rows.push(row);
         }
     }
+    let mut cases = quant::cases();
+    cases.retain(|case| wanted(&format!("{} {case}", case.family())));
+    let peers = (tensorrt_llm.as_ref(), !arguments.without_torch);
+    rows.extend(quant::measure(&device, &cases, peers, bandwidth)?);
     report::print_means(&rows);
     let write = |path| report::write_json(path, &arguments.commit, &device, &rows);
     arguments.json.as_deref().map_or(Ok(()), write)
+}
+
+/// A function of a peer's library, which stays loaded. `None` if the library was not built.
+///
+/// # Safety
+/// The function has this type.
+unsafe fn peer_entry<F: Copy>(folder: &Path, peer: &str, name: &str) -> Result<Option<F>> {
+    let path = folder.join(format!("lib{peer}.so"));
+    if !path.exists() {
+        println!("{peer} is left out: there is no {}", path.display());
+        return Ok(None);
+    }
+    // SAFETY: the caller's duty.
+    unsafe {
+        let library = libloading::Library::new(&path)
+            .with_context(|| format!("cannot load {}", path.display()))?;
+        Ok(Some(*Box::leak(Box::new(library)).get(name)?))
+    }
 }

@@ -12,14 +12,14 @@ pub struct Row {
     pub case: String,
     pub ours_us: f64,
     /// The fastest peer, and its time.
-    pub peer: Option<(&'static str, f64)>,
+    pub peer: Option<(String, f64)>,
     pub floor_us: f64,
 }
 
 impl Row {
     pub fn print(&self) {
         let Self { family, case, ours_us, peer, floor_us } = self;
-        print!("{family:11}{case:30}{ours_us:9.2}{floor_us:9.2}");
+        print!("{family:12}{case:42}{ours_us:9.2}{floor_us:9.2}");
         match peer {
             Some((name, us)) => println!("{us:9.2}{:8.2}x  {name}", us / ours_us),
             None => println!(),
@@ -29,13 +29,16 @@ impl Row {
 
 pub fn print_heading(device: &Device, bandwidth: f64) {
     println!("{}: all ranks share it. A copy moves {:.0} GB/s.", device.info(), bandwidth / 1e3);
-    println!("{:11}{:30}  ours us floor us  peer us  speed-up", "family", "case");
+    println!("{:12}{:42}  ours us floor us  peer us  speed-up", "family", "case");
 }
 
 pub fn print_means(rows: &[Row]) {
     let mut ratios = BTreeMap::<_, Vec<f64>>::new();
     for row in rows {
-        ratios.entry(row.family).or_default().extend(row.peer.map(|(_, us)| us / row.ours_us));
+        ratios
+            .entry(row.family)
+            .or_default()
+            .extend(row.peer.as_ref().map(|(_, us)| us / row.ours_us));
     }
     for (family, ratios) in ratios.iter().filter(|(_, ratios)| !ratios.is_empty()) {
         let mean = ratios.iter().product::<f64>().powf(1.0 / ratios.len() as f64);
@@ -51,8 +54,8 @@ pub fn write_json(path: &Path, commit: &str, device: &Device, rows: &[Row]) -> R
             "family": row.family,
             "case": row.case,
             "ours_us": rounded(row.ours_us),
-            "peer": row.peer.map(|(name, _)| name),
-            "peer_us": row.peer.map(|(_, us)| rounded(us)),
+            "peer": row.peer.as_ref().map(|(name, _)| name),
+            "peer_us": row.peer.as_ref().map(|(_, us)| rounded(*us)),
             "floor_us": rounded(row.floor_us),
         })
     };

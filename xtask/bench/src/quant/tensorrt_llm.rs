@@ -1,0 +1,60 @@
+//! TensorRT-LLM's quantizers, through the entry in tensorrt_llm.cu.
+
+use std::ffi::c_void;
+use std::path::Path;
+
+use anyhow::{Result, ensure};
+use warpweld::{Format, Stream};
+
+use super::{Case, Work};
+
+pub const NAME: &str = "TensorRT-LLM, from FlashInfer 0.6.8.post1";
+
+#[repr(C)]
+struct Call {
+    input: u64,
+    codes: u64,
+    scales: u64,
+    stream: *mut c_void,
+    rows: usize,
+    columns: usize,
+    fp8: u32,
+    per_token: u32,
+}
+
+pub struct TensorRtLlm {
+    quantize: unsafe extern "C" fn(&Call) -> i32,
+}
+
+/// Its other quantizers are empty before Blackwell.
+pub(super) fn offers(case: Case) -> bool {
+    let known = matches!(case.format, Format::Int8 | Format::Int8PerToken | Format::Fp8PerToken);
+    known && case.work == Work::Quantize
+}
+
+impl TensorRtLlm {
+    pub fn load(folder: &Path) -> Result<Option<Self>> {
+        // SAFETY: that library is built from tensorrt_llm.cu.
+        let entry = unsafe { crate::peer_entry(folder, "tensorrt_llm", "tensorrt_llm_quantize") }?;
+        Ok(entry.map(|quantize| Self { quantize }))
+    }
+
+    /// # Safety
+    /// The addresses are those of the case's values, codes and scales, which outlive the kernel.
+    pub(super) unsafe fn launch(
+        &self,
+        case: Case,
+        addresses: [u64; 3],
+        stream: &Stream,
+    ) -> Result<()> {
+        let ([input, codes, scales], [rows, columns]) = (addresses, case.shape);
+        let (fp8, per_token) =
+            ((case.format == Format::Fp8PerToken).into(), (case.format != Format::Int8).into());
+        let call =
+            Call { input, codes, scales, stream: stream.as_raw(), rows, columns, fp8, per_token };
+        // SAFETY: the caller's duty.
+        let status = unsafe { (self.quantize)(&call) };
+        ensure!(status == 0, "TensorRT-LLM's launch failed with CUDA error {status}");
+        Ok(())
+    }
+}
