@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 SAMPLES = 15
+MOST_WORKERS = 10
 MULTIPLIER = 2.0
 GLOBAL_SCALE = 16.0
 FP8 = torch.float8_e4m3fn
@@ -126,7 +127,7 @@ def run(case: str, timed: bool) -> None:
 
 def compile_side_by_side(cases: list[str]) -> None:
     """Fills the compiler's cache, but not with tuning that was done on a shared GPU."""
-    workers = min(len(cases), len(os.sched_getaffinity(0)))
+    workers = min(len(cases), MOST_WORKERS, len(os.sched_getaffinity(0)))
     settings = {"TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     command = [sys.executable, __file__, "--compile"]
     children = [

@@ -129,13 +129,9 @@ impl<'a, T: Element> Job<'a, T> {
             given => given,
         };
         let multiplier = match arguments.quant {
-            Quant::Fp8 => input.required("multiplier").context("`--quant fp8`")?.scalar()?,
+            Quant::Fp8 => input.required("multiplier").context("`--quant fp8`")?.positive()?,
             _ => 1.0,
         };
-        ensure!(
-            multiplier.is_finite() && multiplier > 0.0,
-            "`multiplier` is {multiplier}, but must be finite and positive"
-        );
         Ok(Self {
             arguments,
             x,

@@ -4,6 +4,7 @@ mod all_reduce;
 mod bench;
 mod devices;
 mod info;
+mod quantize;
 mod ranks;
 mod tensors;
 
@@ -42,6 +43,10 @@ enum Operation {
     /// Sums `x` over its first axis, which is the ranks. With `gamma`, also adds `residual` and
     /// applies RMSNorm.
     AllReduce(all_reduce::Arguments),
+    /// Quantizes `x` to INT8, FP8 or FP4.
+    Quantize(quantize::encode::Arguments),
+    /// Decodes what `quantize` wrote.
+    Dequantize(quantize::decode::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -50,6 +55,10 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Info { json } => info::run(&devices, json),
         Command::Run(Operation::AllReduce(arguments)) => all_reduce::run(&devices, &arguments),
+        Command::Run(Operation::Quantize(arguments)) => quantize::encode::run(&devices, &arguments),
+        Command::Run(Operation::Dequantize(arguments)) => {
+            quantize::decode::run(&devices, &arguments)
+        }
         Command::Bench(arguments) => bench::run(&devices, &arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

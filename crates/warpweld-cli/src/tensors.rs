@@ -55,9 +55,14 @@ impl Input {
         self.tensor(name).with_context(|| format!("the input has no tensor `{name}`"))
     }
 
+    /// An entry of the metadata.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
     /// A number from the JSON object that the metadata holds as `params`.
     pub fn parameter(&self, name: &str) -> Result<Option<f64>> {
-        let Some(text) = self.header.metadata().as_ref().and_then(|all| all.get("params")) else {
+        let Some(text) = self.note("params") else {
             return Ok(None);
         };
         let params: Value = serde_json::from_str(text)
@@ -85,6 +90,16 @@ impl Tensor<'_> {
     /// The only element of an `f32` tensor of any rank.
     pub fn scalar(self) -> Result<f32> {
         Ok(self.values(Dtype::F32, &vec![1; self.shape.len()])?[0])
+    }
+
+    /// The same, if it can be a scale.
+    pub fn positive(self) -> Result<f32> {
+        let (name, value) = (self.name, self.scalar()?);
+        ensure!(
+            value.is_finite() && value > 0.0,
+            "`{name}` is {value}, but must be finite and positive"
+        );
+        Ok(value)
     }
 }
 

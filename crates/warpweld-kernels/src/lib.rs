@@ -58,6 +58,7 @@ warpweld_simt::entry_points! {
     int8_token_bf16(QuantizeParams), max_threads 2048 = rows::<bf16, Int8Token, Held<ROW_PACKS>, false>;
     fp8_token_bf16(QuantizeParams), max_threads 2048 = rows::<bf16, Fp8Token, Held<ROW_PACKS>, false>;
     fused_bf16(QuantizeParams), max_threads 512 = rows::<bf16, Any, Held<ROW_PACKS>, true>;
+    fused_spread_bf16(QuantizeParams), max_threads 1024 = spread_rows::<bf16>;
     fused_streamed_bf16(QuantizeParams), max_threads 512 = rows::<bf16, Any, Streamed, true>;
     dequantize_bf16(DequantizeParams), max_threads 1536 = dequantize::<bf16>;
 
@@ -73,11 +74,13 @@ warpweld_simt::entry_points! {
     int8_token_f16(QuantizeParams), max_threads 2048 = rows::<f16, Int8Token, Held<ROW_PACKS>, false>;
     fp8_token_f16(QuantizeParams), max_threads 2048 = rows::<f16, Fp8Token, Held<ROW_PACKS>, false>;
     fused_f16(QuantizeParams), max_threads 512 = rows::<f16, Any, Held<ROW_PACKS>, true>;
+    fused_spread_f16(QuantizeParams), max_threads 1024 = spread_rows::<f16>;
     fused_streamed_f16(QuantizeParams), max_threads 512 = rows::<f16, Any, Streamed, true>;
     dequantize_f16(DequantizeParams), max_threads 1536 = dequantize::<f16>;
 
     ragged_f32(QuantizeParams), max_threads 1024 = tiles::<f32, Any, 1>;
     fused_f32(QuantizeParams), max_threads 512 = rows::<f32, Any, Held<ROW_PACKS>, true>;
+    fused_spread_f32(QuantizeParams), max_threads 1024 = spread_rows::<f32>;
     fused_streamed_f32(QuantizeParams), max_threads 512 = rows::<f32, Any, Streamed, true>;
     dequantize_f32(DequantizeParams), max_threads 1536 = dequantize::<f32>;
 

@@ -14,7 +14,7 @@ use super::{Blocking, Code, Padding, Quantized, ScaleGrid, Scaling};
 use crate::batch::Batch;
 use crate::element::Element;
 use crate::matrix::Matrix;
-use crate::row::{Reducer, Rows, Shape, Source, Tiled, Tiles, Walk};
+use crate::row::{Held, Reducer, Rows, Shape, Source, Tiled, Tiles, Walk};
 
 /// Packs that a thread of an aligned tile kernel takes in one step.
 pub const WIDE_PACKS: usize = 2;
@@ -31,7 +31,7 @@ pub struct QuantizeParams {
     pub input: Matrix,
     /// Its entries.
     pub batch: Batch,
-    /// For a tile kernel. A row kernel has a block for each row.
+    /// For a tile kernel. A row kernel has a team for each row.
     pub tiles: Tiles,
     /// The blocks after those.
     pub padding: Padding,
@@ -122,6 +122,21 @@ impl QuantizeParams {
             }
         }
     }
+
+    #[inline(always)]
+    unsafe fn run_row<T: Element, W: Walk>(&self, rows: &Rows) {
+        let (entry, row) = self.batch.rows.split(thread::block_idx_x() >> rows.shape.team_shift);
+        // SAFETY: the caller's duty. A whole team takes one branch.
+        unsafe {
+            if self.padding.is_mine() {
+                return self.padding.clear(&rows.quantized.grid, &self.batch, rows.quantized.sums);
+            }
+            follow_predecessor();
+            if row < self.batch.valid_rows(entry) {
+                W::run_one::<T, _>(rows, self.input, Reducer::new(rows));
+            }
+        }
+    }
 }
 
 /// Quantizes by tiles. With [`WIDE_PACKS`] everything is aligned to that many; otherwise `PACKS` is 1.
@@ -144,18 +159,15 @@ pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) 
 /// Quantizes a row in each block, if `FUSED` after the epilogue.
 #[inline(always)]
 pub unsafe fn rows<T: Element, P: Preset, W: Walk, const FUSED: bool>(params: &QuantizeParams) {
-    let (rows, batch) = (&params.pinned_rows::<P, FUSED>(), &params.batch);
-    let (entry, row) = batch.rows.split(thread::block_idx_x());
-    // SAFETY: the caller's duty. A whole block takes one branch.
-    unsafe {
-        if params.padding.is_mine() {
-            return params.padding.clear(&rows.quantized.grid, batch, rows.quantized.sums);
-        }
-        follow_predecessor();
-        if row < batch.valid_rows(entry) {
-            W::run_one::<T, _>(rows, params.input, Reducer::new(rows));
-        }
-    }
+    // SAFETY: the caller's duty.
+    unsafe { params.run_row::<T, W>(&params.pinned_rows::<P, FUSED>()) }
+}
+
+/// Fused [`rows`] for so few of them that each gets a cluster, with a thread for each pack.
+#[inline(always)]
+pub unsafe fn spread_rows<T: Element>(params: &QuantizeParams) {
+    // SAFETY: the caller's duty.
+    unsafe { params.run_row::<T, Held<1>>(&params.rows) }
 }
 
 /// Of [`global_scale`].

@@ -70,6 +70,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
         unsafe {
             let fetched = Self::fetch(rows, &source, team, team.first_row);
             let factors = rows.quantized.factors::<T>(rows.quantized.load());
+            reducer.connect();
             Self::finish(rows, &source, &mut reducer, team.first_row, fetched, factors);
         }
     }

@@ -73,10 +73,10 @@ pub trait Walk {
     /// Every matrix has the shape, and the launch suits this walk.
     unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
 
-    /// Does only the row that has this block's number, from a source that publishes nothing.
+    /// Does only the row that has this team's number, from a source that publishes nothing.
     ///
     /// # Safety
-    /// As for [`Self::run`], except that a team is one block, and only that block need call this.
+    /// As for [`Self::run`], except that only this team need call it.
     unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
 }
 

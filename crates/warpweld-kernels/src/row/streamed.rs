@@ -52,6 +52,7 @@ impl Walk for Streamed {
         // SAFETY: the caller's duty.
         unsafe {
             let factors = rows.quantized.factors::<T>(rows.quantized.load());
+            reducer.connect();
             passes(rows, &source, &mut reducer, team, team.first_row, factors);
         }
     }

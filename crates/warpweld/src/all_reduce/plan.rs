@@ -9,8 +9,6 @@ use crate::device::Geometry;
 use crate::element::ElementType;
 use crate::{Algorithm, DeviceInfo};
 
-/// The largest cluster that every GPU with clusters can run.
-const MAX_CLUSTER: u32 = 8;
 /// The fewest blocks that any supported multiprocessor holds.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 16;
 /// Rows are not spread over blocks smaller than this: one warp for each scheduler.
@@ -32,7 +30,7 @@ impl Budget {
             multiprocessors: device.multiprocessors,
             sharers,
             max_blocks: max_blocks.min(MAX_BLOCKS),
-            max_cluster: if device.target.has_sm90() { MAX_CLUSTER } else { 1 },
+            max_cluster: device.target.largest_cluster(),
         }
     }
 
@@ -147,7 +145,7 @@ mod tests {
             (world, sharers) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
             (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
             (aligned, normalises) in any::<(bool, bool)>(),
-            (multiprocessors, max_cluster) in (14..200u32, select(&[1, MAX_CLUSTER])),
+            (multiprocessors, max_cluster) in (14..200u32, select(&[1u32, 8])),
             max_blocks in prop_oneof![1..20u32, Just(MAX_BLOCKS)],
         ) {
             let mut rows = Rows::zeroed();

@@ -30,6 +30,11 @@ impl Target {
         self.capability() >= Self::Sm90.capability()
     }
 
+    /// The largest cluster that every GPU with this code can run.
+    pub(crate) fn largest_cluster(self) -> u32 {
+        if self.has_sm90() { 8 } else { 1 }
+    }
+
     fn runs_on(self, capability: u32) -> bool {
         capability == self.capability() || (capability > self.capability() && self != Self::Sm100a)
     }

@@ -1,6 +1,5 @@
 //! From codes and scales back to values.
 
-use warpweld_kernels::quant::Blocking;
 use warpweld_kernels::quant::kernels::DequantizeParams;
 
 use super::{Quantized, check, kernels, plan};
@@ -64,9 +63,9 @@ impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
         if self.output.layout.is_empty() {
             return Ok(());
         }
-        let (shape, multiprocessors) = (checker.walked(), device.info().multiprocessors);
+        let shape = checker.walked();
         let (tiles, mut geometry) =
-            plan::by_tiles(&shape, &batch, Blocking::NONE, 1, multiprocessors)?;
+            plan::by_tiles(&shape, &batch, plan::Grain::DECODING, device.info())?;
         geometry.dependent = self.dependent;
         let params = DequantizeParams { input, output, shape, batch, tiles };
         // SAFETY: every operand has been checked against the shape, and the tiles cover it.

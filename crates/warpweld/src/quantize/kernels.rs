@@ -18,8 +18,9 @@ pub(super) struct Family {
     pub measure: Option<Kernel>,
     /// For all other work by tiles.
     pub ragged: Kernel,
-    /// For all other work by rows: those that a block can hold, and the rest. FP8 input has none.
-    pub fused: Option<[Kernel; 2]>,
+    /// For all other work by rows: those that a cluster holds, that a block holds, and the rest. FP8
+    /// input has none.
+    pub fused: Option<[Kernel; 3]>,
 }
 
 fn typed<P>(element: ElementType, [bf16, f16, f32]: [&entry::Kernel<P>; 3]) -> &entry::Kernel<P> {
@@ -51,6 +52,7 @@ pub(super) fn family(input: Option<ElementType>, format: Format) -> Family {
         Format::Mxfp8 => [&k::mxfp8_bf16, &k::mxfp8_f16],
     };
     let measure = [&k::measure_bf16, &k::measure_f16];
+    let spread = [&k::fused_spread_bf16, &k::fused_spread_f16, &k::fused_spread_f32];
     let held = [&k::fused_bf16, &k::fused_f16, &k::fused_f32];
     let streamed = [&k::fused_streamed_bf16, &k::fused_streamed_f16, &k::fused_streamed_f32];
     // With twice the bytes to move, `f32` leaves the general kernels time enough.
@@ -63,7 +65,7 @@ pub(super) fn family(input: Option<ElementType>, format: Format) -> Family {
         own: for_halves(own),
         measure: for_halves(measure).filter(|_| format == Format::Nvfp4),
         ragged: typed(element, [&k::ragged_bf16, &k::ragged_f16, &k::ragged_f32]),
-        fused: Some([typed(element, held), typed(element, streamed)]),
+        fused: Some([spread, held, streamed].map(|kernels| typed(element, kernels))),
     }
 }
 

@@ -134,13 +134,12 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
         stream.on(device)?;
         let mut params = self.operands()?;
         let family = kernels::family(T::ELEMENT, format);
-        let (fused, multiprocessors) =
-            (self.epilogue.does_anything(), device.info().multiprocessors);
+        let fused = self.epilogue.does_anything();
         let shape = params.rows.shape;
         // An empty row still has a per-token scale.
         let has_work = shape.rows > 0 && (shape.packs > 0 || format.is_per_token());
         let plan = |params: &mut QuantizeParams| {
-            has_work.then(|| plan::choose(&family, params, fused, multiprocessors)).transpose()
+            has_work.then(|| plan::choose(&family, params, fused, device.info())).transpose()
         };
         let run = |plan: Option<(kernels::Kernel, Geometry)>, params: &QuantizeParams| {
             let Some((kernel, geometry)) = plan else { return Ok(()) };

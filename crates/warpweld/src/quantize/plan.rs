@@ -3,65 +3,54 @@
 use warpweld_kernels::batch::{Batch, Divisor};
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::quant::kernels::{QuantizeParams, ROW_PACKS, TILE_STEPS, WIDE_PACKS};
-use warpweld_kernels::quant::{Blocking, Code, Padding, Scaling};
-use warpweld_kernels::row::{Shape, Tiles, shared_bytes};
+use warpweld_kernels::quant::{Blocking, Code, Padding, Quantized, Scaling};
+use warpweld_kernels::row::{Rows, Shape, Tiles, shared_bytes};
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::kernels::{Family, Kernel};
 use super::{MAX_COUNT, too_large};
-use crate::Result;
 use crate::device::Geometry;
+use crate::{DeviceInfo, Result};
 
-const TILE_THREADS: u32 = 256;
 /// One warp for each scheduler.
-const SMALLEST_BLOCK: u32 = 128;
+const SMALL_BLOCK: u32 = 128;
 /// Fewer neighbours than this would not fill a cache line.
 const FEWEST_LANES: u32 = 8;
 /// Threads for each multiprocessor, beyond which it is better that each does more.
 const BUSY_THREADS: u64 = 1024;
-const MOST_STEPS: u64 = 4;
 const QUADS_PER_PADDING_THREAD: u32 = 4;
 
-/// Fills in the parameters' tiles and padding.
+/// Fills in the parameters' tiles, teams and padding.
 pub(super) fn choose(
     family: &Family,
     params: &mut QuantizeParams,
     fused: bool,
-    multiprocessors: u32,
+    device: &DeviceInfo,
 ) -> Result<(Kernel, Geometry)> {
-    let (shape, quantized) = (params.rows.shape, params.rows.quantized);
-    let measures = quantized.blocking == Blocking::MEASURE;
-    let own = if measures { family.measure } else { family.own };
+    let Rows { shape, quantized, .. } = params.rows;
+    let own = if quantized.blocking == Blocking::MEASURE { family.measure } else { family.own };
     let (kernel, mut geometry) = match family.fused {
         Some(general) if fused || quantized.scaling == Scaling::PER_TOKEN => {
-            let sums = params.rows.epilogue.normalises() || quantized.sums_rows();
-            by_rows(
-                own.filter(|_| !fused && !quantized.limits()).unwrap_or(general[0]),
-                general[1],
-                &shape,
-                sums,
-                multiprocessors,
-            )
+            by_rows(own.filter(|_| !fused && !quantized.limits()), general, &params.rows, device)
         }
         _ => {
-            let (kernel, packs) = match own {
-                Some(own) if is_wide(params) => (own, WIDE_PACKS as u32),
-                _ => (family.ragged, 1),
-            };
+            let own = own.filter(|_| is_wide(&shape, &quantized));
+            let grain = Grain::encoding(&quantized, own.is_some());
             let geometry;
-            (params.tiles, geometry) =
-                by_tiles(&shape, &params.batch, quantized.blocking, packs, multiprocessors)?;
-            (kernel, geometry)
+            (params.tiles, geometry) = by_tiles(&shape, &params.batch, grain, device)?;
+            (own.unwrap_or(family.ragged), geometry)
         }
     };
+    params.rows.shape.team_shift = geometry.cluster.ilog2();
     append_padding(&mut geometry, &mut params.padding);
     Ok((kernel, geometry))
 }
 
 /// Adds the blocks that zero unused scales.
 pub(super) fn append_padding(geometry: &mut Geometry, padding: &mut Padding) {
+    let blocks = padding.quads.div_ceil(geometry.threads * QUADS_PER_PADDING_THREAD);
     padding.first_block = geometry.blocks;
-    geometry.blocks += padding.quads.div_ceil(geometry.threads * QUADS_PER_PADDING_THREAD);
+    geometry.blocks += blocks.next_multiple_of(geometry.cluster);
 }
 
 pub(super) fn grid(blocks: u32, threads: u32) -> Geometry {
@@ -69,53 +58,92 @@ pub(super) fn grid(blocks: u32, threads: u32) -> Geometry {
 }
 
 /// Whether rows are made of whole, aligned runs of [`WIDE_PACKS`].
-fn is_wide(params: &QuantizeParams) -> bool {
-    let (Shape { packs, whole_packs, .. }, quantized) = (params.rows.shape, &params.rows.quantized);
-    let run_bytes = WIDE_PACKS * PACK / if quantized.code == Code::E2M1 { 2 } else { 1 };
+fn is_wide(&Shape { packs, whole_packs, .. }: &Shape, quantized: &Quantized) -> bool {
+    let run_bytes = (WIDE_PACKS * PACK / if quantized.code == Code::E2M1 { 2 } else { 1 }) as u64;
     let codes = quantized.codes.base.address() | quantized.codes.row_bytes;
-    whole_packs == packs && packs % WIDE_PACKS as u32 == 0 && codes % run_bytes as u64 == 0
+    whole_packs == packs
+        && packs.is_multiple_of(WIDE_PACKS as u32)
+        && codes.is_multiple_of(run_bytes)
 }
 
-/// A block for each row. With few rows, each gets as many threads as it can use.
 fn by_rows(
-    held: Kernel,
-    streamed: Kernel,
-    shape: &Shape,
-    sums: bool,
-    multiprocessors: u32,
+    own: Option<Kernel>,
+    [spread, held, streamed]: [Kernel; 3],
+    rows: &Rows,
+    device: &DeviceInfo,
 ) -> (Kernel, Geometry) {
-    let fewest = shape.packs.div_ceil(ROW_PACKS as u32);
-    let holds = shape.whole_packs == shape.packs && fewest <= held.entry.largest_block();
-    let kernel = if holds { held } else { streamed };
-    let widest =
-        if shape.rows <= multiprocessors { kernel.entry.largest_block() } else { SMALLEST_BLOCK };
-    let threads = fewest.max(shape.packs.min(widest)).clamp(1, kernel.entry.largest_block());
-    let threads = threads.next_multiple_of(WARP_SIZE);
-    let turns = if holds { ROW_PACKS as u32 } else { shape.packs.div_ceil(threads) };
-    let shared_bytes = shared_bytes(threads, if sums { turns.max(1) } else { 1 });
-    (kernel, Geometry { shared_bytes, ..grid(shape.rows, threads) })
+    let (Shape { rows: count, packs, whole_packs, .. }, most) = (rows.shape, ROW_PACKS as u32);
+    let holds = |kernel: Kernel, each: u32| {
+        whole_packs == packs && packs.div_ceil(each) <= kernel.entry.largest_block()
+    };
+    let team = (device.multiprocessors / count).min(packs / SMALL_BLOCK);
+    let team = 1 << team.clamp(1, device.target.largest_cluster()).ilog2();
+    // Each with its blocks in a team, and the packs that a thread should take.
+    let (kernel, team, each) = match own.filter(|own| holds(own, most)) {
+        // Half the packs stream a little faster, unless that makes blocks large.
+        Some(own) if count > device.multiprocessors && packs <= 8 * SMALL_BLOCK => {
+            (own, 1, most / 2)
+        }
+        Some(own) => (own, 1, most),
+        None if team > 1 && holds(spread, team) => (spread, team, 1),
+        None if holds(held, most) => (held, 1, most),
+        None => (streamed, 1, most),
+    };
+    let filled = packs.div_ceil(team);
+    let threads = filled.div_ceil(each).max(filled.min(SMALL_BLOCK));
+    let threads = threads.clamp(1, kernel.entry.largest_block()).next_multiple_of(WARP_SIZE);
+    let sums = rows.epilogue.normalises() || rows.quantized.sums_rows();
+    let turns = if sums { filled.div_ceil(threads).max(most) } else { 1 };
+    let shared_bytes = shared_bytes(team * threads, turns);
+    (kernel, Geometry { cluster: team, shared_bytes, ..grid(count * team, threads) })
 }
 
-/// Cuts each entry into tiles, for threads that take `packs` in a step.
+/// What shapes a kernel's tiles.
+#[derive(Clone, Copy)]
+pub(super) struct Grain {
+    blocking: Blocking,
+    /// Packs in a thread's step.
+    packs: u32,
+    /// The steps that a thread of a large grid takes. They spread the cost of starting it.
+    steps: u64,
+    /// Whether the scales of neighbouring rows share cache lines, which a tall tile fills at once.
+    tall: bool,
+}
+
+impl Grain {
+    pub const DECODING: Self = Self { blocking: Blocking::NONE, packs: 1, steps: 4, tall: false };
+
+    fn encoding(&Quantized { code, blocking, grid, .. }: &Quantized, wide: bool) -> Self {
+        let tall = grid.quad_bytes > 4 * grid.scale_bytes;
+        let steps = match blocking {
+            _ if tall || !wide || code == Code::E2M1 => 4,
+            Blocking::NONE => 1,
+            _ => 2,
+        };
+        Self { blocking, packs: if wide { WIDE_PACKS as u32 } else { 1 }, steps, tall }
+    }
+}
+
+/// Cuts each entry into tiles.
 pub(super) fn by_tiles(
     shape: &Shape,
     batch: &Batch,
-    blocking: Blocking,
-    packs: u32,
-    multiprocessors: u32,
+    grain: Grain,
+    device: &DeviceInfo,
 ) -> Result<(Tiles, Geometry)> {
-    let (rows, runs) = (batch.rows.value(), shape.packs / packs);
-    let block_runs = blocking.width() / (packs * PACK as u32);
+    let (rows, runs, blocking) = (batch.rows.value(), shape.packs / grain.packs, grain.blocking);
+    let block_runs = blocking.width() / (grain.packs * PACK as u32);
     let (threads, lanes, steps) = if blocking == Blocking::SQUARE {
         let lanes = block_runs / TILE_STEPS as u32;
         (lanes * blocking.width(), lanes, TILE_STEPS as u32)
     } else {
-        let each = u64::from(shape.rows) * u64::from(runs) / u64::from(multiprocessors.max(1));
-        let threads = if each < u64::from(TILE_THREADS) { SMALLEST_BLOCK } else { TILE_THREADS };
-        let steps = 1 << (each / BUSY_THREADS).clamp(1, MOST_STEPS).ilog2();
+        let room = BUSY_THREADS * u64::from(device.multiprocessors.max(1));
+        let waves = u64::from(shape.rows) * u64::from(runs) / room;
+        let threads = if waves == 0 { SMALL_BLOCK } else { 2 * SMALL_BLOCK };
+        let steps = 1 << waves.clamp(1, grain.steps).ilog2();
         let sharing = if blocking.spans_lanes() { block_runs } else { 1 };
         let fewest = sharing.max(runs.next_power_of_two().min(FEWEST_LANES));
-        let lanes = tile_lanes([rows, runs], threads, steps, fewest);
+        let lanes = tile_lanes([rows, runs], threads, steps, fewest, grain.tall);
         (threads, lanes, steps.min(runs.div_ceil(lanes)))
     };
     let (across, down) = (runs.div_ceil(lanes * steps), rows.div_ceil(threads / lanes));
@@ -129,12 +157,13 @@ pub(super) fn by_tiles(
     Ok((Tiles { across, down, lane_shift: lanes.ilog2(), steps }, geometry))
 }
 
-/// How many threads share a row: as many as can, unless fewer leave clearly fewer idle.
-fn tile_lanes([rows, runs]: [u32; 2], threads: u32, steps: u32, fewest: u32) -> u32 {
+/// How many threads share a row. Of the numbers that leave few idle, the least if `tall`, else the most.
+fn tile_lanes([rows, runs]: [u32; 2], threads: u32, steps: u32, fewest: u32, tall: bool) -> u32 {
     let tiles = |lanes: u32| {
         u64::from(runs.div_ceil(lanes * steps)) * u64::from(rows.div_ceil(threads / lanes))
     };
-    let choices = || (fewest.ilog2()..=threads.ilog2()).rev().map(|shift| 1 << shift);
+    let choices = || (fewest.ilog2()..=threads.ilog2()).map(|shift| 1 << shift);
     let least = choices().map(tiles).min().unwrap_or_default();
-    choices().find(|&lanes| tiles(lanes) <= least + least / 16).unwrap_or(fewest)
+    let mut good = choices().filter(|&lanes| tiles(lanes) <= least + least / 16);
+    if tall { good.next() } else { good.next_back() }.unwrap_or(fewest)
 }

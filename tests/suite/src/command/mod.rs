@@ -2,6 +2,7 @@
 
 mod all_reduce;
 mod general;
+mod quantize;
 pub mod tensors;
 mod vectors;
 
@@ -16,7 +17,7 @@ use crate::harness::{Machine, Test, mentions, mpi};
 use tensors::Tensors;
 
 pub fn tests() -> Vec<Test> {
-    [general::tests(), all_reduce::tests(), vectors::tests()].concat()
+    [general::tests(), all_reduce::tests(), quantize::tests(), vectors::tests()].concat()
 }
 
 /// The command with these words, and no choice of device.

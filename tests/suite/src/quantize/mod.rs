@@ -13,6 +13,9 @@ mod shapes;
 mod values;
 mod vectors;
 
+pub use case::{Case, Tensorwide};
+pub use expected::Expected;
+
 use warpweld::{Format, ScaleLayout};
 
 use crate::harness::Test;

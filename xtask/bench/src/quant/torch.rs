@@ -27,8 +27,10 @@ pub fn measure(cases: impl Iterator<Item = Case>) -> Result<Vec<(String, f64)>> 
     let folder = tempfile::tempdir()?;
     let script = folder.path().join("torch_compile.py");
     std::fs::write(&script, SCRIPT)?;
-    let done =
-        Command::new("python3").arg(script).args(&cases).stderr(Stdio::inherit()).output()?;
+    // With this process's many hardware queues each, the script's workers would use them all up.
+    let mut python = Command::new("python3");
+    python.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
+    let done = python.arg(script).args(&cases).stderr(Stdio::inherit()).output()?;
     ensure!(done.status.success(), "torch_compile.py failed; `--without-torch` leaves it out");
     let printed = String::from_utf8(done.stdout)?;
     let (version, times) = printed.split_once('\n').context("torch_compile.py printed nothing")?;

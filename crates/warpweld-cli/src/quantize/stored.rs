@@ -1,0 +1,171 @@
+//! A quantized tensor as a file holds it. `docs/cli.md` describes that format.
+
+use std::collections::HashMap;
+
+use anyhow::{Context, Result, anyhow, ensure};
+use clap::ValueEnum;
+use safetensors::Dtype;
+use warpweld::{Format, ScaleLayout};
+
+use crate::tensors::Input;
+
+/// Of the file's format. Every release reads all earlier ones.
+const VERSION: &str = "1";
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum FormatName {
+    Int8,
+    Int8Token,
+    Fp8,
+    Fp8Token,
+    Fp8Group,
+    Fp8Block,
+    Nvfp4,
+    Mxfp4,
+    Mxfp8,
+}
+
+#[derive(Clone, Copy, PartialEq, ValueEnum)]
+pub enum LayoutName {
+    Linear,
+    #[value(name = "128x4")]
+    Tiles128x4,
+    #[value(name = "8x4")]
+    Tiles8x4,
+    ColumnMajor,
+    ColumnMajorUnpadded,
+    Packed,
+}
+
+/// The type and the shape of one of the file's tensors.
+pub type Part = (Dtype, Vec<usize>);
+
+pub struct Stored {
+    pub format: FormatName,
+    pub layout: LayoutName,
+    /// Of the values.
+    pub shape: Vec<usize>,
+}
+
+fn name(value: impl ValueEnum) -> String {
+    value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
+}
+
+impl Stored {
+    pub fn read(input: &Input) -> Result<Self> {
+        let note = |key| {
+            input.note(key).with_context(|| {
+                format!(
+                    "the input's metadata has no `{key}`; give a file that `run quantize` wrote"
+                )
+            })
+        };
+        let unknown = |key| move |why| anyhow!("the metadata's `{key}` is not known: {why}");
+        let (format, version) = (note("format")?, input.note("version").unwrap_or(VERSION));
+        ensure!(
+            version == VERSION,
+            "the input has version {version}, but this release reads only {VERSION}"
+        );
+        Ok(Self {
+            format: FormatName::from_str(format, false).map_err(unknown("format"))?,
+            layout: LayoutName::from_str(note("layout")?, false).map_err(unknown("layout"))?,
+            shape: serde_json::from_str(note("shape")?)
+                .context("the metadata's `shape` is not a list of lengths")?,
+        })
+    }
+
+    pub fn metadata(&self) -> HashMap<String, String> {
+        let notes = [
+            ("operation", "quantize".into()),
+            ("version", VERSION.into()),
+            ("format", name(self.format)),
+            ("layout", name(self.layout)),
+            ("shape", format!("{:?}", self.shape)),
+        ];
+        notes.into_iter().map(|(key, value)| (key.into(), value)).collect()
+    }
+
+    pub fn format(&self) -> Format {
+        match self.format {
+            FormatName::Int8 => Format::Int8,
+            FormatName::Int8Token => Format::Int8PerToken,
+            FormatName::Fp8 => Format::Fp8,
+            FormatName::Fp8Token => Format::Fp8PerToken,
+            FormatName::Fp8Group => Format::Fp8PerGroup,
+            FormatName::Fp8Block => Format::Fp8PerBlock,
+            FormatName::Nvfp4 => Format::Nvfp4,
+            FormatName::Mxfp4 => Format::Mxfp4,
+            FormatName::Mxfp8 => Format::Mxfp8,
+        }
+    }
+
+    pub fn layout(&self) -> ScaleLayout {
+        match self.layout {
+            LayoutName::Linear => ScaleLayout::Linear,
+            LayoutName::Tiles128x4 => ScaleLayout::Tiles128x4,
+            LayoutName::Tiles8x4 => ScaleLayout::Tiles8x4,
+            LayoutName::ColumnMajor => ScaleLayout::ColumnMajor,
+            LayoutName::ColumnMajorUnpadded => ScaleLayout::ColumnMajorUnpadded,
+            LayoutName::Packed => ScaleLayout::Packed,
+        }
+    }
+
+    pub fn is_static(&self) -> bool {
+        matches!(self.format, FormatName::Int8 | FormatName::Fp8)
+    }
+
+    pub fn is_per_token(&self) -> bool {
+        matches!(self.format, FormatName::Int8Token | FormatName::Fp8Token)
+    }
+
+    /// Whether these are groups or blocks in a layout that holds only bytes.
+    pub fn has_ue8m0_groups(&self) -> bool {
+        use LayoutName::{Packed, Tiles8x4, Tiles128x4};
+        matches!(self.format, FormatName::Fp8Group | FormatName::Fp8Block)
+            && matches!(self.layout, Tiles128x4 | Tiles8x4 | Packed)
+    }
+
+    /// The shape as entries, rows and columns.
+    pub fn batched(&self) -> Result<[usize; 3]> {
+        let (mut batched, rank) = ([1; 3], self.shape.len());
+        ensure!(
+            (1..=3).contains(&rank),
+            "`x` has shape {:?}, but [K], [M, K] or [B, M, K] is needed",
+            self.shape
+        );
+        batched[3 - rank..].copy_from_slice(&self.shape);
+        Ok(batched)
+    }
+
+    pub fn codes(&self) -> Result<Part> {
+        let dtype = match self.format {
+            FormatName::Int8 | FormatName::Int8Token => Dtype::I8,
+            FormatName::Nvfp4 | FormatName::Mxfp4 => Dtype::U8,
+            _ => Dtype::F8_E4M3,
+        };
+        Ok((dtype, self.unbatched(self.format().codes_shape(self.batched()?)?)))
+    }
+
+    pub fn scales(&self) -> Result<Part> {
+        let dtype = match self.format {
+            FormatName::Nvfp4 => Dtype::F8_E4M3,
+            FormatName::Mxfp4 | FormatName::Mxfp8 => Dtype::U8,
+            _ if self.has_ue8m0_groups() => Dtype::U8,
+            _ => Dtype::F32,
+        };
+        let shape @ [entries, rows, columns] = self.batched()?;
+        let len = self.format().scales_len(self.layout(), shape)?;
+        let shape = match self.format().block() {
+            _ if self.is_static() || self.layout != LayoutName::Linear => vec![len],
+            Some([height, width]) => {
+                self.unbatched([entries, rows.div_ceil(height), columns.div_ceil(width)])
+            }
+            None => self.shape[..self.shape.len() - 1].into(),
+        };
+        Ok((dtype, shape))
+    }
+
+    fn unbatched(&self, shape: [usize; 3]) -> Vec<usize> {
+        shape[3 - self.shape.len()..].into()
+    }
+}
