@@ -13,6 +13,7 @@ from functools import partial
 
 import torch
 from torch import Tensor
+from torch._inductor import config as inductor
 
 SAMPLES = 15
 MOST_WORKERS = 10
@@ -126,19 +127,18 @@ def run(case: str, timed: bool) -> None:
 
 
 def compile_side_by_side(cases: list[str]) -> None:
-    """Fills the compiler's cache, but not with tuning that was done on a shared GPU."""
+    """Fills the compiler's cache."""
     workers = min(len(cases), MOST_WORKERS, len(os.sched_getaffinity(0)))
-    settings = {"TORCHINDUCTOR_AUTOTUNE_LOCAL_CACHE": "0", "TORCHINDUCTOR_COMPILE_THREADS": "1"}
     command = [sys.executable, __file__, "--compile"]
-    children = [
-        subprocess.Popen(command + cases[first::workers], env=os.environ | settings)
-        for first in range(workers)
-    ]
+    children = [subprocess.Popen(command + cases[first::workers]) for first in range(workers)]
     for child in children:
         child.wait()
 
 
 def main(arguments: list[str]) -> None:
+    # Tuning that the workers did on a shared GPU must not be kept for the timed run.
+    inductor.autotune_local_cache = False
+    inductor.compile_threads = 1
     timed = arguments[:1] != ["--compile"]
     cases = arguments if timed else arguments[1:]
     if timed:

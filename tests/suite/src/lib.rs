@@ -1,5 +1,9 @@
-//! Makes `cargo test` compile and run the examples in the README.
+//! Makes `cargo test` compile and run the examples in the manual.
 
 #[cfg(doctest)]
 #[doc = include_str!("../../../README.md")]
 struct Readme;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/quantization.md")]
+struct Quantization;

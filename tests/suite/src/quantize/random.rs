@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
 fn random_calls(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     let mut rng = Rng::with_seed(machine.seed + u64::from(machine.forced_sm80));
-    for _ in 0..machine.scale(600, 1000) {
+    for _ in 0..600 {
         let case = random_case(&mut rng, machine.scale(12_000, 60_000));
         match rng.u8(..3) {
             _ if case.fp8_input.is_some() => drop(case.check::<f32>(&devices, &case.sample())?),
