@@ -37,7 +37,7 @@ stage_memcheck() {
   timeout 900 compute-sanitizer --tool memcheck --error-exitcode 1 ./warpweld-suite \
     cuda/threads/{1,2,3,4,8}/random_calls cuda-sm_80/threads/4/random_calls \
     cuda/threads/2/{every_option,sentinel_look_alikes,wide_rows} cuda/threads/3/awkward_shapes \
-    cuda/quant/{random_calls,padding,windows,empty,interleave}
+    cuda/quant/{random_calls,large_calls,padding,windows,empty,interleave}
 }
 
 stage_bench() {

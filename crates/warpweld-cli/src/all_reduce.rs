@@ -9,7 +9,7 @@ use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::{
     Algorithm, Bootstrap, Buffer, DecodeScale, Device, Element, EncodeScale, Group, GroupOptions,
-    Scale, Stream, bf16, f16,
+    QuantizedMut, Stream, bf16, f16,
 };
 
 use crate::devices::Choice;
@@ -197,14 +197,16 @@ impl<'a, T: Element> Job<'a, T> {
         if self.keeps_plain() {
             call = call.output(y.view_mut(shape)?);
         }
-        let scale = match quant {
-            Quant::None => None,
-            Quant::Fp8 => Some(Scale::Encode(multiplier.view([1])?)),
-            Quant::Fp8Token => Some(Scale::PerToken(scales.view_mut([tokens])?)),
+        call = match quant {
+            Quant::None => call,
+            Quant::Fp8 => {
+                call.quantize(QuantizedMut::fp8(q.view_mut(shape)?, multiplier.view([1])?))
+            }
+            Quant::Fp8Token => call.quantize(QuantizedMut::fp8_per_token(
+                q.view_mut(shape)?,
+                scales.view_mut([tokens])?,
+            )),
         };
-        if let Some(scale) = scale {
-            call = call.quantize_fp8(q.view_mut(shape)?, scale);
-        }
         call.launch(&stream)?;
         group.synchronize(&stream)?;
         [

@@ -96,8 +96,8 @@ impl Tensor<'_> {
     pub fn positive(self) -> Result<f32> {
         let (name, value) = (self.name, self.scalar()?);
         ensure!(
-            value.is_finite() && value > 0.0,
-            "`{name}` is {value}, but must be finite and positive"
+            value > 0.0 && value.is_finite() && value.recip().is_finite(),
+            "`{name}` is {value}, but it and its reciprocal must be finite and positive"
         );
         Ok(value)
     }

@@ -139,7 +139,7 @@ impl Recipe {
                 (if in_bytes { e8m0_up(exact).into() } else { scale.to_bits() }, 1.0 / scale)
             }
             Self::Nvfp4 { global } => {
-                let byte = Code::E4m3.encode(global * (amax * (1.0 / 6.0)));
+                let byte = Code::E4m3.encode(global.min(f32::MAX) * (amax * (1.0 / 6.0)));
                 let scale = Code::E4m3.decode(byte);
                 let multiplier = (1.0 / (scale * (1.0 / global))).min(f32::MAX);
                 (byte.into(), if scale == 0.0 { 0.0 } else { multiplier })

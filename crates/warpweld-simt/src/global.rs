@@ -64,7 +64,7 @@ impl<T> DevPtr<T> {
     /// The address `bytes` further on, as that of a `U`.
     #[inline(always)]
     pub const fn offset<U>(self, bytes: u64) -> DevPtr<U> {
-        DevPtr::new(self.0 + bytes)
+        DevPtr::new(self.0.wrapping_add(bytes))
     }
 
     /// The same address as that of a `U`.

@@ -3,7 +3,7 @@
 use std::error::Error;
 
 use warpweld::{
-    Algorithm, Bootstrap, DecodeScale, Device, E4m3, Group, GroupOptions, Scale, Simulator,
+    Algorithm, Bootstrap, DecodeScale, Device, E4m3, Group, GroupOptions, QuantizedMut, Simulator,
     ThreadBootstrap, bf16,
 };
 use warpweld_reference::{compare, fp8, fused, sample};
@@ -80,7 +80,7 @@ fn one_rank(
         .all_reduce(x.view(SHAPE)?)
         .add_residual(residual.view_mut(SHAPE)?)
         .rms_norm(gamma.view([hidden])?, EPS)
-        .quantize_fp8(codes.view_mut(SHAPE)?, Scale::PerToken(scales.view_mut([tokens])?))
+        .quantize(QuantizedMut::fp8_per_token(codes.view_mut(SHAPE)?, scales.view_mut([tokens])?))
         .algorithm(algorithm)
         .launch(&stream)?;
     group.synchronize(&stream)?;

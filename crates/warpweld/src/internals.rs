@@ -6,6 +6,12 @@ use warpweld_simt::entry::Kernel;
 pub use crate::device::Geometry;
 use crate::{Device, Result, StreamRef};
 
+/// The same device with the plans of one multiprocessor, so that small tensors take the paths of
+/// large ones.
+pub fn tiny(device: &Device) -> Device {
+    device.planning_for(1)
+}
+
 /// A kernel from outside the library, ready to run on one device.
 pub struct LoadedKernel<P: 'static> {
     device: Device,

@@ -39,7 +39,7 @@ pub mod internals;
 mod quantize;
 mod view;
 
-pub use all_reduce::{Algorithm, AllReduce, Scale};
+pub use all_reduce::{Algorithm, AllReduce};
 pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };

@@ -4,7 +4,7 @@ use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use warpweld::{Device, Group, GroupOptions, Scale, Stream, ThreadBootstrap, bf16};
+use warpweld::{Device, Group, GroupOptions, QuantizedMut, Stream, ThreadBootstrap, bf16};
 
 use crate::flashinfer::{self, FlashInfer, Workspace};
 use crate::operands::{self, EPS, Expected, Operands, Tolerance};
@@ -99,7 +99,7 @@ impl Bench {
                 call.add_residual_from(residual.view(shape)?)
                     .residual_out(sum.view_mut(shape)?)
                     .rms_norm(gamma.view([hidden])?, EPS)
-                    .quantize_fp8(codes.view_mut(shape)?, Scale::Decode(scale.view([1])?))
+                    .quantize(QuantizedMut::fp8(codes.view_mut(shape)?, scale.view([1])?))
             } else {
                 call.output(sum.view_mut(shape)?)
             };

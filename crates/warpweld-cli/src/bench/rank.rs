@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use anyhow::{Result, anyhow};
 use warpweld::{
-    Bootstrap, Buffer, DecodeScale, Device, E4m3, Element, Group, Scale, Stream, ViewMut,
+    Bootstrap, Buffer, DecodeScale, Device, E4m3, Element, Group, QuantizedMut, Stream, ViewMut,
 };
 use warpweld_reference::{Storage, fp8, fused, sample};
 
@@ -192,9 +192,10 @@ fn launch<T: Element>(
         None if in_place => call.output(unsafe { ViewMut::from_raw(input.address(), shape) }),
         None => call.output(output.view_mut(shape)?),
         Some(Fused { residual, gamma, codes, scales }) => {
-            let scales = Scale::PerToken(scales.view_mut([tokens])?);
+            let to =
+                QuantizedMut::fp8_per_token(codes.view_mut(shape)?, scales.view_mut([tokens])?);
             let call = call.rms_norm(gamma.view([hidden])?, EPS);
-            let call = call.quantize_fp8(codes.view_mut(shape)?, scales);
+            let call = call.quantize(to);
             if in_place {
                 call.add_residual(residual.view_mut(shape)?)
             } else {

@@ -62,6 +62,12 @@ pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
         arguments.ue8m0 || !stored.has_ue8m0_groups(),
         "this layout holds scales as bytes, so it needs `--ue8m0`"
     );
+    let grouped = matches!(stored.format, FormatName::Fp8Group | FormatName::Fp8Block);
+    ensure!(grouped || !arguments.ue8m0, "`--ue8m0` is for fp8-group and fp8-block");
+    ensure!(
+        stored.is_per_token() || !(arguments.sum || arguments.min_scale),
+        "`--sum` and `--min-scale` are for the per-token formats"
+    );
     let job = Job { arguments, input: &input, stored, device: open(choice)? };
     match x.dtype {
         Dtype::BF16 => job.run::<bf16>(x, |call, _| call),

@@ -143,7 +143,7 @@ impl Stored {
             FormatName::Nvfp4 | FormatName::Mxfp4 => Dtype::U8,
             _ => Dtype::F8_E4M3,
         };
-        Ok((dtype, self.unbatched(self.format().codes_shape(self.batched()?)?)))
+        Ok((dtype, self.unbatched(self.format().codes_shape(self.batched()?).context("`x`")?)))
     }
 
     pub fn scales(&self) -> Result<Part> {

@@ -79,7 +79,9 @@ impl Quantized {
 
 #[inline(always)]
 fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
-    let byte = e4m3x2(global.multiplier * (amax * (1.0 / Code::E2M1.largest())), 0.0);
+    // A given scale of 2688 / 0 must not make a zero block's scale NaN.
+    let finite = global.multiplier.min(f32::MAX);
+    let byte = e4m3x2(finite * (amax * (1.0 / Code::E2M1.largest())), 0.0);
     let [scale, _] = from_e4m3x2(byte);
     // A divisor of 0 would send the warp down the division's slow path, and zero blocks are common.
     let divisor = if scale == 0.0 { 1.0 } else { scale * global.reciprocal };

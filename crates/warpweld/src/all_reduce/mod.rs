@@ -12,9 +12,7 @@ use warpweld_kernels::collective::{AllReduceParams, Shards};
 
 use crate::epilogue::{Epilogue, epilogue_methods};
 use crate::group::{WorkspaceLayout, message_bytes};
-use crate::{
-    DecodeScale, E4m3, Element, EncodeScale, Error, Group, Result, StreamRef, View, ViewMut,
-};
+use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
 
 /// How ranks exchange their addends. Every choice gives the same bits.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -29,25 +27,13 @@ pub enum Algorithm {
     TwoShot,
 }
 
-/// How an FP8 output is scaled. The scales are in device memory, so a graph sees them change.
-#[derive(Debug)]
-#[non_exhaustive]
-pub enum Scale<'a> {
-    /// One multiplier `m` for the tensor: `q = e4m3(y * m)`.
-    Encode(View<'a, EncodeScale, 1>),
-    /// One decode scale `s` for the tensor: `q = e4m3(y * (1 / s))`.
-    Decode(View<'a, DecodeScale, 1>),
-    /// Each row is scaled to fill the format, and its decode scale is written here.
-    PerToken(ViewMut<'a, DecodeScale, 1>),
-}
-
 /// A call that is being described. Nothing happens before [`launch`](Self::launch).
 ///
 /// ```text
 /// s = the sum of every rank's input      in f32, in rank order, rounded once
 /// z = s + residual                       or s
 /// y = z / rms(z) * gamma + beta          or z
-/// q = e4m3(y * multiplier)
+/// codes, scales = quantize(y)
 /// ```
 ///
 /// Matrices are `[tokens, hidden]`, with any row stride. Every rank has, and gets, the whole residual.
@@ -59,7 +45,7 @@ pub struct AllReduce<'a, T> {
     group: &'a mut Group,
     input: View<'a, T, 2>,
     epilogue: Epilogue<2>,
-    fp8: Option<(ViewMut<'a, E4m3, 2>, Scale<'a>)>,
+    quantized: Option<QuantizedMut<'a, 2>>,
     algorithm: Algorithm,
     dependent: bool,
 }
@@ -80,7 +66,7 @@ impl Group {
     ///     .all_reduce(x.view([2, 64])?)
     ///     .add_residual(residual.view_mut([2, 64])?)
     ///     .rms_norm(gamma.view([64])?, 1e-6)
-    ///     .quantize_fp8(q.view_mut([2, 64])?, Scale::PerToken(scales.view_mut([2])?))
+    ///     .quantize(QuantizedMut::fp8_per_token(q.view_mut([2, 64])?, scales.view_mut([2])?))
     ///     .launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// # assert_eq!(scales.read(&stream)?, [DecodeScale(1.0 / 448.0); 2]);
@@ -100,7 +86,7 @@ impl Group {
             group: self,
             input,
             epilogue: Epilogue::default(),
-            fp8: None,
+            quantized: None,
             algorithm: Algorithm::Auto,
             dependent: true,
         }
@@ -119,9 +105,10 @@ impl Group {
 impl<'a, T: Element> AllReduce<'a, T> {
     epilogue_methods!(2);
 
-    /// Stores `y`, rounded to `T` first, as FP8. This can be had together with [`Self::output`].
-    pub fn quantize_fp8(self, codes: ViewMut<'a, E4m3, 2>, scale: Scale<'a>) -> Self {
-        Self { fp8: Some((codes, scale)), ..self }
+    /// Stores `y`, rounded to `T` first, quantized. This can be had together with [`Self::output`].
+    /// The format is [`QuantizedMut::fp8`] or [`QuantizedMut::fp8_per_token`], with no options.
+    pub fn quantize(self, to: QuantizedMut<'a, 2>) -> Self {
+        Self { quantized: Some(to), ..self }
     }
 
     /// Chooses the algorithm. All ranks must choose alike.

@@ -107,6 +107,13 @@ impl Device {
         Ok(Self::new(Arc::clone(&self.0.backend), info, self.0.id))
     }
 
+    /// The same device, planning its grids for this many multiprocessors.
+    #[cfg(feature = "internals")]
+    pub(crate) fn planning_for(&self, multiprocessors: u32) -> Self {
+        let info = DeviceInfo { multiprocessors, ..self.info().clone() };
+        Self::new(Arc::clone(&self.0.backend), info, self.0.id)
+    }
+
     /// What the device is, and what it can do.
     pub fn info(&self) -> &DeviceInfo {
         &self.0.info

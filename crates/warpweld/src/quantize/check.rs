@@ -7,7 +7,7 @@ use warpweld_kernels::quant::{Padding, Quantized, Scaling};
 use super::format::split;
 use super::layout::Scales;
 use super::tensor::Parts;
-use super::{Format, MAX_COLUMNS, MAX_COUNT, too_large};
+use super::{Format, MAX_COLUMNS, MAX_COUNT, QuantizedMut, too_large};
 use crate::check::{Access, Checker};
 use crate::epilogue::MAX_SUMMED_COLUMNS;
 use crate::view::Layout;
@@ -34,6 +34,25 @@ pub(super) fn batch<const N: usize>(
     Ok(Batch { counts, rows: Divisor::new(rows.clamp(1, MAX_COUNT) as u32), padding: 0 })
 }
 
+impl QuantizedMut<'_, 2> {
+    /// The tensor as a kernel sees it, if it is one that the all-reduce can write.
+    pub(crate) fn for_all_reduce(&self, checker: &mut Checker<'_, 2>) -> Result<Quantized> {
+        let (quantized, _) = self.parts.operands(checker, &Batch::zeroed(), Access::Write)?;
+        let Parts { format, options, .. } = self.parts;
+        if !matches!(format, Format::Fp8 | Format::Fp8PerToken)
+            || quantized.limits()
+            || options.min_scale
+        {
+            let problem = format!(
+                "is {format:?}, but the all-reduce writes only Fp8 and Fp8PerToken, with no options; \
+                 quantize its `output` with `Device::quantize`"
+            );
+            return Err(Error::argument("to", problem));
+        }
+        Ok(quantized)
+    }
+}
+
 impl<const N: usize> Parts<N> {
     /// The tensor as a kernel sees it, and the scales that a quantizer must zero.
     pub fn operands(
@@ -43,7 +62,9 @@ impl<const N: usize> Parts<N> {
         access: Access,
     ) -> Result<(Quantized, Padding)> {
         let (Self { format, options, .. }, extent) = (self, split(&checker.shape));
-        format.scales_len(options.layout, checker.shape)?;
+        let name = if access == Access::Write { "input" } else { "output" };
+        format.check_columns(name, checker.columns())?;
+        format.check_layout(options.layout)?;
         self.check_options(checker.columns())?;
         let (code, blocking) = format.parts();
         let in_bytes = format.is_grouped() && self.scale_bytes == 1;
@@ -98,7 +119,9 @@ impl<const N: usize> Parts<N> {
             }
         }
         if options.row_sums.is_some() && columns > MAX_SUMMED_COLUMNS {
-            return Err(Error::long_rows(columns, MAX_SUMMED_COLUMNS));
+            let problem =
+                format!("needs rows of at most {MAX_SUMMED_COLUMNS} elements, not {columns}");
+            return Err(Error::argument("row_sums", problem));
         }
         match options.eps {
             Some(eps) if !(eps.is_finite() && eps >= LEAST_EPS) => {

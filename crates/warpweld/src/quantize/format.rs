@@ -56,7 +56,7 @@ impl Format {
 
     /// The shape of the codes of a tensor. FP4 halves the last axis.
     pub fn codes_shape<const N: usize>(self, mut shape: [usize; N]) -> Result<[usize; N]> {
-        self.check_columns(split(&shape)[2])?;
+        self.check_columns("shape", split(&shape)[2])?;
         if let Some(columns) = shape.last_mut() {
             *columns /= self.codes_per_byte();
         }
@@ -77,12 +77,9 @@ impl Format {
         shape: [usize; N],
     ) -> Result<usize> {
         let extent @ [.., columns] = split(&shape);
-        self.check_columns(columns)?;
-        if self.block().is_none() && layout != ScaleLayout::Linear {
-            let problem = format!("is {layout:?}, but the scales of {self:?} are always Linear");
-            return Err(Error::argument("layout", problem));
-        }
-        if self.is_static() { Ok(1) } else { layout.scales_len(self.scales_extent(extent)) }
+        self.check_columns("shape", columns)?;
+        self.check_layout(layout)?;
+        if self.is_static() { Ok(1) } else { layout.stored_len(self.scales_extent(extent)) }
     }
 
     /// The entries, rows and columns of a tensor's scales. Per token, there is one column.
@@ -125,7 +122,20 @@ impl Format {
         matches!(self, Self::Mxfp4 | Self::Mxfp8)
     }
 
-    fn check_columns(self, columns: usize) -> Result<()> {
+    /// Groups and blocks take any layout, with scales of the type that it holds.
+    pub(super) fn check_layout(self, layout: ScaleLayout) -> Result<()> {
+        let problem = match self.block() {
+            _ if layout == ScaleLayout::Linear || self.is_grouped() => return Ok(()),
+            Some(_) if layout.packs_words() => return Ok(()),
+            Some(_) => format!(
+                "is {layout:?}, which holds scales of 4 bytes, but those of {self:?} have 1"
+            ),
+            None => format!("is {layout:?}, but the scales of {self:?} are always Linear"),
+        };
+        Err(Error::argument("layout", problem))
+    }
+
+    pub(super) fn check_columns(self, argument: &'static str, columns: usize) -> Result<()> {
         match self.block() {
             Some([_, width]) if !self.is_grouped() && !columns.is_multiple_of(width) => {
                 let padded = columns.div_ceil(width).saturating_mul(width);
@@ -133,7 +143,7 @@ impl Format {
                     "has rows of {columns} elements, but {self:?} needs a multiple of {width}; pad \
                      them to {padded}"
                 );
-                Err(Error::argument("input", problem))
+                Err(Error::argument(argument, problem))
             }
             _ => Ok(()),
         }

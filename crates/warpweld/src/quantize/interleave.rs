@@ -30,7 +30,7 @@ pub struct MoveScales<'a, S, const N: usize> {
 
 impl Device {
     /// Starts describing a copy of contiguous scales, `[M, C]` or a batch of those, into a layout.
-    /// Their bits are not looked at. `interleaved` has [`ScaleLayout::scales_len`] elements.
+    /// Their bits are not looked at. `interleaved` has [`ScaleLayout::stored_len`] elements.
     ///
     /// ```
     /// # use warpweld::*;

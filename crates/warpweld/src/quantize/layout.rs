@@ -37,8 +37,9 @@ pub enum ScaleLayout {
 }
 
 impl ScaleLayout {
-    /// How many elements hold scales of this shape, whose last two axes are `M` and `C`.
-    pub fn scales_len<const N: usize>(self, shape: [usize; N]) -> Result<usize> {
+    /// How many elements hold scales of this shape, whose last two axes are `M` and `C`. From the
+    /// shape of the values, use [`Format::scales_len`](super::Format::scales_len).
+    pub fn stored_len<const N: usize>(self, shape: [usize; N]) -> Result<usize> {
         let [entries, rows, columns] = split(&shape);
         if shape.contains(&0) {
             return Ok(0);
@@ -64,7 +65,7 @@ impl ScaleLayout {
     }
 
     /// Whether four neighbouring scales of a row make one word.
-    fn packs_words(self) -> bool {
+    pub(super) fn packs_words(self) -> bool {
         matches!(self, Self::Tiles128x4 | Self::Tiles8x4 | Self::Packed)
     }
 }
@@ -98,7 +99,7 @@ impl Scales {
             );
             return Err(Error::argument("layout", problem));
         }
-        let len = layout.scales_len(self.extent)?;
+        let len = layout.stored_len(self.extent)?;
         checker.tensor(name, view, [len], bytes)?;
         let Some([stored_rows, stored_columns]) = layout.stored(rows, columns).filter(|_| len > 0)
         else {

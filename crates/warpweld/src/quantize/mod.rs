@@ -199,11 +199,13 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
                 let scale = checker.words("input_scale", Some(scale), 1)?;
                 Ok(InputScale { scale, scaling, numerator: 1.0 })
             }
-            None if format == Format::Nvfp4 && !options.computes_global_scale => Ok(InputScale {
-                scale: to.scale,
-                scaling: to.scaling,
-                numerator: Code::E2M1.largest(),
-            }),
+            None if options.global_scale.is_some() && !options.computes_global_scale => {
+                Ok(InputScale {
+                    scale: to.scale,
+                    scaling: to.scaling,
+                    numerator: Code::E2M1.largest(),
+                })
+            }
             None => Err(Error::argument(
                 "input_scale",
                 "is missing; only Nvfp4 with a given global scale has a default",

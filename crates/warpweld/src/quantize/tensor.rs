@@ -173,7 +173,8 @@ impl<'a, const N: usize> QuantizedMut<'a, N> {
         self
     }
 
-    /// Stores the sum of each row of a per-token format: clamped, and not yet quantized.
+    /// Stores the sum of each row of a per-token format: clamped, and not yet quantized. A row may
+    /// then have at most 1,048,576 elements.
     pub fn row_sums(mut self, sums: ViewMut<'a, f32, 1>) -> Self {
         self.parts.options.row_sums = Some(sums.layout);
         self

@@ -3,7 +3,7 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use warpweld::{DecodeScale, E4m3, Group, GroupOptions, Scale, ThreadBootstrap, bf16};
+use warpweld::{DecodeScale, E4m3, Group, GroupOptions, QuantizedMut, ThreadBootstrap, bf16};
 
 use super::ALGORITHMS;
 use super::call::{Call, Steps, Type};
@@ -77,7 +77,10 @@ pub fn time_launches(machine: Machine) -> Result<()> {
                 .all_reduce(x.view(shape)?)
                 .add_residual(residual.view_mut(shape)?)
                 .rms_norm(gamma.view([hidden])?, 1e-6)
-                .quantize_fp8(codes.view_mut(shape)?, Scale::PerToken(scales.view_mut([tokens])?))
+                .quantize(QuantizedMut::fp8_per_token(
+                    codes.view_mut(shape)?,
+                    scales.view_mut([tokens])?,
+                ))
                 .algorithm(algorithm)
                 .launch(&stream)?;
         }

@@ -1,7 +1,7 @@
 //! Calls that cannot work: each names its cause, touches nothing, and leaves the group usable.
 
 use anyhow::{Result, ensure};
-use warpweld::{Algorithm, DecodeScale, E4m3, Scale, Simulator, View, ViewMut, bf16};
+use warpweld::{Algorithm, DecodeScale, E4m3, QuantizedMut, Simulator, View, ViewMut, bf16};
 
 use super::works;
 use crate::harness::{Rank, Test, refused};
@@ -57,8 +57,13 @@ fn refusals(rank: &Rank) -> Result<()> {
     refuses!(SHAPE, rms_norm(vector(64), 1e-6).beta(vector(8)) => "`beta`", "[8]");
     refuses!(SHAPE, beta(vector(64)) => "`beta`", "`rms_norm`");
     refuses!([1, 1 << 21], rms_norm(vector(1 << 21), 1e-6) => "2097152", "1048576");
-    let scale = Scale::PerToken(scales.view_mut([3])?);
-    refuses!(SHAPE, quantize_fp8(codes.view_mut(SHAPE)?, scale) => "`scale`", "[3]", "[4]");
+    let to = QuantizedMut::fp8_per_token(codes.view_mut(SHAPE)?, scales.view_mut([3])?);
+    refuses!(SHAPE, quantize(to) => "`scales`", "[3]", "[4]");
+    let to = QuantizedMut::fp8_per_group(
+        codes.view_mut([256])?.narrow(0, 0..192)?.reshape([3, 64])?,
+        scales.view_mut([3])?,
+    );
+    refuses!([3, 64], quantize(to) => "`to`", "Fp8PerGroup", "`Device::quantize`");
     refused(group.all_reduce(input(SHAPE)).launch(stream), &["`output`", "missing"])?;
     let elsewhere = group.all_reduce(input(SHAPE)).output(output(SHAPE)).launch(&foreign_stream);
     refused(elsewhere, &["`stream`", "another device"])?;

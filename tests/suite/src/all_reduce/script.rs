@@ -1,7 +1,9 @@
 //! Runs calls on a device, and holds all their memory to the reference.
 
 use anyhow::{Context, Result};
-use warpweld::{Element, Group, Scale, Stream, View, ViewMut, bf16, f16};
+use warpweld::{
+    DecodeScale, Element, EncodeScale, Group, QuantizedMut, Stream, View, ViewMut, bf16, f16,
+};
 
 use super::ALGORITHMS;
 use super::call::{Call, EPS, Fp8, Places, Residual, Steps, Type};
@@ -130,12 +132,17 @@ impl<'a> Script<'a> {
             }
             if let Some((codes, scale)) = places.codes.zip(places.scale) {
                 let address = memory.address(scale)?;
-                let scale = match call.steps.fp8 {
-                    Fp8::Encode(_) => Scale::Encode(View::from_raw(address, [1])),
-                    Fp8::Decode(_) => Scale::Decode(View::from_raw(address, [1])),
-                    _ => Scale::PerToken(ViewMut::from_raw(address, [tokens])),
+                let codes = matrix!(ViewMut, codes);
+                let to = match call.steps.fp8 {
+                    Fp8::Encode(_) => {
+                        QuantizedMut::fp8(codes, View::<EncodeScale, 1>::from_raw(address, [1]))
+                    }
+                    Fp8::Decode(_) => {
+                        QuantizedMut::fp8(codes, View::<DecodeScale, 1>::from_raw(address, [1]))
+                    }
+                    _ => QuantizedMut::fp8_per_token(codes, ViewMut::from_raw(address, [tokens])),
                 };
-                built = built.quantize_fp8(matrix!(ViewMut, codes), scale);
+                built = built.quantize(to);
             }
             Ok(built.algorithm(call.algorithm).dependent_launch(call.dependent).launch(stream)?)
         }

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use anyhow::{Error, Result};
-use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, Scale, bf16};
+use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
 
 use super::ALGORITHMS;
@@ -152,7 +152,7 @@ impl Chain {
             .all_reduce(self.between.view(shape)?)
             .add_residual(self.residual.view_mut(shape)?)
             .rms_norm(gamma, EPS)
-            .quantize_fp8(self.codes.view_mut(shape)?, Scale::Encode(self.scale.view([1])?))
+            .quantize(QuantizedMut::fp8(self.codes.view_mut(shape)?, self.scale.view([1])?))
             .algorithm(by[1])
             .launch(&rank.stream)?;
         let (from, to) = (self.codes.view([len])?.address(), self.consumed.view([len])?.address());

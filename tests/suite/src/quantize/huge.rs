@@ -4,8 +4,9 @@ use std::marker::PhantomData;
 use std::time::Duration;
 
 use anyhow::{Context, Error, Result};
-use warpweld::{Buffer, Format, ScaleLayout, bf16};
+use warpweld::{Buffer, Format, ScaleLayout, View, ViewMut, bf16};
 use warpweld_reference::compare;
+use warpweld_reference::layout::Layout;
 
 use super::FORMATS;
 use super::call::{Addresses, Call, address};
@@ -32,6 +33,14 @@ fn huge(rank: &Rank) -> Result<()> {
     }
     let fused = Case { norm: true, ..Case::new(Format::Mxfp8, [1, TAIL_ROWS, columns]) };
     memory.check(&fused, [1, rows, columns]).context("fused")?;
+    let fp8_input = Some(Tensorwide::Absent);
+    let from_fp8 = Case {
+        fp8_input,
+        scale: Tensorwide::Encode(3.0),
+        ..Case::new(Format::Nvfp4, [1, TAIL_ROWS, columns])
+    };
+    memory.check(&from_fp8, [1, rows, columns]).context("from FP8")?;
+    memory.check_interleave([rows, columns]).context("interleave")?;
     for extra in [8, 16] {
         memory
             .check(&Case::new(Format::Int8, [1, 1, 1024]), [1, 1, long + extra])
@@ -60,7 +69,7 @@ impl<'a> Memory<'a> {
         let Rank { device, stream, .. } = self.rank;
         let (case, format) = (Case { shape, ..tail.clone() }, tail.format);
         let expected = Expected::<bf16>::new(tail, &tail.sample());
-        let (x, gamma) = (device.upload(&expected.x)?, device.upload(&expected.gamma)?);
+        let gamma = device.upload(&expected.gamma)?;
         let scale =
             if tail.scale == Tensorwide::Computed { f32::NAN } else { expected.global_scale };
         let (scale, codes_shape) = (device.upload(&[scale])?, format.codes_shape(shape)?);
@@ -72,10 +81,10 @@ impl<'a> Memory<'a> {
             ("scale", (address(&scale)?, 0)),
             ("gamma", (address(&gamma)?, 0)),
         ]);
-        let (bytes, end) =
-            (size_of_val(&expected.x[..]), address(&self.x)? + 2 * case.len() as u64);
-        // SAFETY: both ranges are within buffers that outlive the reads below.
-        unsafe { self.rank.copy_late(address(&x)?, end - bytes as u64, bytes, Duration::ZERO) }?;
+        match tail.fp8_input {
+            Some(_) => self.write_end(case.len(), &expected.fp8_input),
+            None => self.write_end(2 * case.len(), bytemuck::cast_slice(&expected.x)),
+        }?;
         let call = Call::<bf16> { device, case: &case, addresses, element: PhantomData };
         call.quantize(stream)?;
         call.dequantize(stream)?;
@@ -86,12 +95,42 @@ impl<'a> Memory<'a> {
             ("scales", scale_bytes, &expected.scales),
             ("decoded", 2 * case.len(), bytemuck::cast_slice(&expected.decoded)),
         ] {
-            let from = call.addresses[name].0 + (bytes - expected.len()) as u64;
-            let found = device.zeros::<u8>(expected.len())?;
-            // SAFETY: as above.
-            unsafe { self.rank.copy_late(from, address(&found)?, found.len(), Duration::ZERO) }?;
-            compare::same_bytes(name, &found.read(stream)?, expected).map_err(Error::msg)?;
+            self.check_end(name, call.addresses[name].0 + bytes as u64, expected)?;
         }
         Ok(())
+    }
+
+    fn check_interleave(&self, shape @ [rows, columns]: [usize; 2]) -> Result<()> {
+        let tail: Vec<u8> = (0..TAIL_ROWS * columns).map(|index| (index % 251) as u8).collect();
+        let (len, to) = (rows * columns, address(&self.codes)?);
+        self.write_end(len, &tail)?;
+        // SAFETY: both buffers are that large, and the check waits for the work.
+        let (linear, tiled) = unsafe {
+            (View::<u8, 2>::from_raw(address(&self.x)?, shape), ViewMut::from_raw(to, [len]))
+        };
+        let call = self.rank.device.interleave_scales(linear, tiled, ScaleLayout::Tiles128x4);
+        call.launch(&self.rank.stream)?;
+        self.check_end(
+            "tiled",
+            to + len as u64,
+            &Layout::Tiles128x4.arrange(&tail, [TAIL_ROWS, columns]),
+        )
+    }
+
+    /// Replaces the last of the first `len` bytes of `x`.
+    fn write_end(&self, len: usize, bytes: &[u8]) -> Result<()> {
+        let (from, to) =
+            (self.rank.device.upload(bytes)?, address(&self.x)? + (len - bytes.len()) as u64);
+        // SAFETY: both ranges are within buffers that outlive the wait.
+        unsafe { self.rank.copy_late(address(&from)?, to, bytes.len(), Duration::ZERO) }?;
+        Ok(self.rank.stream.synchronize()?)
+    }
+
+    /// Compares the bytes before an address.
+    fn check_end(&self, name: &str, end: u64, expected: &[u8]) -> Result<()> {
+        let (found, len) = (self.rank.device.zeros::<u8>(expected.len())?, expected.len());
+        // SAFETY: as in `write_end`.
+        unsafe { self.rank.copy_late(end - len as u64, address(&found)?, len, Duration::ZERO) }?;
+        compare::same_bytes(name, &found.read(&self.rank.stream)?, expected).map_err(Error::msg)
     }
 }

@@ -26,7 +26,7 @@ fn round_trip<S: Pod + PartialEq>(
     let stale = |len| {
         device.upload::<S>(&bytemuck::pod_collect_to_vec(&vec![0x7Fu8; len * size_of::<S>()]))
     };
-    let (len, stream) = (layout.scales_len(shape)?, device.stream()?);
+    let (len, stream) = (layout.stored_len(shape)?, device.stream()?);
     let (from, mut between, mut back) = (device.upload(linear)?, stale(len)?, stale(linear.len())?);
     device
         .interleave_scales(from.view(shape)?, between.view_mut([len])?, layout)

@@ -1,8 +1,10 @@
 //! Seeded random calls: every format, shape, stride, layout and option.
 
+use std::ops::RangeInclusive;
+
 use anyhow::Result;
 use fastrand::Rng;
-use warpweld::{Format, ScaleRule, bf16, f16};
+use warpweld::{Device, Format, ScaleRule, bf16, f16, internals};
 
 use super::case::{Case, Tensorwide};
 use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
@@ -10,19 +12,37 @@ use crate::harness::image::{Packing, Skew};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::on_each_target("quant/random_calls", random_calls)]
+    vec![
+        Test::on_each_target("quant/random_calls", random_calls),
+        Test::on_each_target("quant/large_calls", large_calls),
+    ]
 }
 
 fn random_calls(machine: Machine) -> Result<()> {
-    let devices = machine.variants()?;
+    check_random(machine, &machine.variants()?, 600, 1..=machine.scale(12_000, 60_000))
+}
+
+/// Large enough that a thread takes its most steps.
+fn large_calls(machine: Machine) -> Result<()> {
+    let devices: Vec<_> = machine.variants()?.iter().map(internals::tiny).collect();
+    check_random(machine, &devices, 100, 66_000..=90_000)
+}
+
+fn check_random(
+    machine: Machine,
+    devices: &[Device],
+    calls: usize,
+    elements: RangeInclusive<usize>,
+) -> Result<()> {
     let mut rng = Rng::with_seed(machine.seed + u64::from(machine.forced_sm80));
-    for _ in 0..600 {
-        let case = random_case(&mut rng, machine.scale(12_000, 60_000));
+    for _ in 0..calls {
+        let elements = rng.usize(elements.clone());
+        let case = random_case(&mut rng, elements);
         match rng.u8(..3) {
-            _ if case.fp8_input.is_some() => drop(case.check::<f32>(&devices, &case.sample())?),
-            0 => drop(case.check::<bf16>(&devices, &case.sample())?),
-            1 => drop(case.check::<f16>(&devices, &case.sample())?),
-            _ => drop(case.check::<f32>(&devices, &case.sample())?),
+            _ if case.fp8_input.is_some() => drop(case.check::<f32>(devices, &case.sample())?),
+            0 => drop(case.check::<bf16>(devices, &case.sample())?),
+            1 => drop(case.check::<f16>(devices, &case.sample())?),
+            _ => drop(case.check::<f32>(devices, &case.sample())?),
         }
     }
     Ok(())
@@ -37,7 +57,7 @@ fn given_scale(rng: &mut Rng) -> Tensorwide {
     pick(rng, &[Tensorwide::Encode(multiplier), Tensorwide::Decode(1.0 / multiplier)])
 }
 
-fn random_case(rng: &mut Rng, most_elements: usize) -> Case {
+fn random_case(rng: &mut Rng, elements: usize) -> Case {
     let format = pick(rng, &FORMATS);
     let multiple = match format {
         Format::Nvfp4 => 16,
@@ -46,7 +66,7 @@ fn random_case(rng: &mut Rng, most_elements: usize) -> Case {
     };
     let (entries, most_rows) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[2, 9, 40, 270]));
     let rows = rng.usize(1..=most_rows);
-    let columns = rng.usize(1..=(most_elements / entries / rows).max(1)).next_multiple_of(multiple);
+    let columns = elements.div_ceil(entries * rows).next_multiple_of(multiple);
     let mut case = Case::new(format, [entries, rows, columns]);
     case.seed = rng.u64(..1 << 32);
     case.packing = pick(rng, &[Packing::Guarded, Packing::Exact]);
@@ -60,7 +80,7 @@ fn random_case(rng: &mut Rng, most_elements: usize) -> Case {
     let takes_fp8 = matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
     match rng.u8(..5) {
         0 if takes_fp8 => {
-            let may_default = format == Format::Nvfp4 && case.scale != Tensorwide::Computed;
+            let may_default = matches!(case.scale, Tensorwide::Encode(_) | Tensorwide::Decode(_));
             let scale =
                 if may_default && rng.bool() { Tensorwide::Absent } else { given_scale(rng) };
             case.fp8_input = Some(scale);

@@ -61,6 +61,7 @@ fn refusals(machine: Machine) -> Result<()> {
     refuses!(x, QuantizedMut::fp8_per_group(codes(), floats(4)).eps(0.0) => "`eps`", "1e-35");
     refuses!(x, QuantizedMut::fp8_per_block(codes(), floats(1)), add_residual_from(x) => "spans rows");
     refuses!(fp8, token(SHAPE) => "`input`", "FP8", "Nvfp4");
+    refuses!(fp8, nvfp4([4, 32], 16) => "`input_scale`", "given global scale");
     refuses!(fp8, mxfp8(8, 0) => "`input_scale`", "missing");
     refuses!(input([1 << 40, 8]), token([1 << 40, 8]) => "1099511627776 rows", "split");
     refuses!(input([1, 1 << 40]), token([1, 1 << 40]) => "1099511627776", "17179869184");
@@ -81,6 +82,7 @@ fn refusals(machine: Machine) -> Result<()> {
     refused(moving(linear, 15).launch(&stream), &["`interleaved`", "[1024]"])?;
     refused(moving(linear.narrow(1, 0..4)?, 512).launch(&stream), &["`linear`", "contiguous"])?;
     refused(Format::Mxfp4.codes_shape([3, 48]), &["multiple of 32", "64"])?;
+    refused(Format::Nvfp4.scales_len(ColumnMajor, [3, 96]), &["`layout`", "4 bytes"])?;
     refused(Format::Mxfp8.scales_len(Linear, [usize::MAX, 64]), &["addressed"])?;
 
     ensure!(memory.read(&stream)? == UNTOUCHED, "a refused call wrote something");

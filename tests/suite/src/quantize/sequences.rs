@@ -58,8 +58,10 @@ fn late_operands(rank: &Rank) -> Result<()> {
         (from_fp8, &["x", "input_scale"]),
         (clamped, &["x", "clamp", "counts"]),
         (counted(Format::Nvfp4), &["x"]),
+        (counted(Format::Fp8PerToken), &["x", "counts"]),
+        (Case { norm: true, ..Case::new(Format::Mxfp8, [1, 1, 2048]) }, &["x", "gamma"]),
     ] {
-        let expected = Expected::<f32>::new(&case, &case.sample());
+        let expected = Expected::<bf16>::new(&case, &case.sample());
         let blank = rank.device.upload(&[0x7E7E_7E7Eu32])?;
         for operand in operands {
             let [placed, spare] = [(); 2].map(|()| Placed::new(&rank.device, &case, &expected));

@@ -54,9 +54,10 @@ fn fp4_ties(machine: Machine) -> Result<()> {
 
 fn unfit_global_scales(machine: Machine) -> Result<()> {
     let (case, devices) = (Case::new(Format::Nvfp4, [1, 8, 256]), machine.variants()?);
-    let x = case.sample::<bf16>();
+    let mut x = case.sample::<bf16>();
+    x[..16].fill(bf16::ZERO);
     let fitting = global_scale(x.iter().map(|x| x.widen()));
-    for factor in [1e3, 1e30, 1e-5, 1e-30] {
+    for factor in [1e3, 1e30, f32::INFINITY, 1e-5, 1e-30] {
         let case = Case { scale: Tensorwide::Encode(fitting * factor), ..case.clone() };
         let found = case.check(&devices, &x)?;
         ensure!(found.scales.iter().all(|&byte| byte <= 0x7E), "a scale is NaN or negative");
