@@ -5,25 +5,71 @@ use safetensors::Dtype;
 use warpweld::{Format, bf16};
 
 use super::case::{Case, Tensorwide};
+use super::expected::Expected;
 use crate::command::tensors::Tensors;
 use crate::harness::{Machine, Test, shared};
 
-/// Each folder, and the relative L2 error of its linear layers.
-const CHECKPOINTS: [(&str, f64); 4] = [
-    ("ct_fp8_dynamic", 0.0253),
-    ("ct_nvfp4", 0.0948),
-    ("modelopt_fp8", 0.0262),
-    ("modelopt_nvfp4", 0.0948),
+/// Each folder, the relative L2 error of its linear layers, and the share of their codes that equal ours.
+const CHECKPOINTS: [(&str, f64, f64); 4] = [
+    // PyTorch gives this share with `x * (1 / scale)`. With `x / scale` it finds two codes more.
+    ("ct_fp8_dynamic", 0.0253, 0.9689),
+    ("ct_nvfp4", 0.0948, 0.9993),
+    ("modelopt_fp8", 0.0262, 1.0),
+    ("modelopt_nvfp4", 0.0948, 0.9987),
 ];
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::on_each_target("quant/vectors/checkpoints", checkpoints)]
+    vec![
+        Test::on_each_target("quant/vectors/checkpoints", checkpoints),
+        Test::alone("quant/vectors/checkpoint_codes", codes).only(|machine| machine.simulated),
+    ]
+}
+
+/// Quantizes the original weights with each checkpoint's own scales.
+fn codes(machine: Machine) -> Result<()> {
+    let (folder, devices) = (shared("vectors/quant/checkpoints")?, machine.variants()?);
+    let source = Tensors::read(&folder.join("source.safetensors"))?;
+    for (name, _, stated) in CHECKPOINTS {
+        let model = Tensors::read(&folder.join(name).join("model.safetensors"))?;
+        let (mut equal, mut all) = (0, 0);
+        for (weight, original) in
+            source.by_name.iter().filter(|(name, _)| name.ends_with("_proj.weight"))
+        {
+            let (case, theirs, scales) = layer(&model, weight, original.batched_shape())?;
+            let columns = case.shape[2];
+            let of_row = |scale| Case {
+                scale: Tensorwide::Decode(scale),
+                ..Case::new(Format::Fp8, [1, 1, columns])
+            };
+            let parts = match case.format {
+                Format::Fp8PerToken => {
+                    bytemuck::pod_collect_to_vec(&scales).into_iter().map(of_row).collect()
+                }
+                _ => vec![case],
+            };
+            let (x, theirs) =
+                (source.values::<bf16>(weight)?, theirs.chunks(theirs.len() / parts.len()));
+            for ((part, x), theirs) in parts.iter().zip(x.chunks(x.len() / parts.len())).zip(theirs)
+            {
+                let Expected { code, codes, .. } = part.check(&devices, x)?;
+                let pairs = codes.into_iter().zip(code.unpack(theirs));
+                equal += pairs.filter(|&(a, b)| code.decode(a) == code.decode(b)).count();
+                all += x.len();
+            }
+        }
+        let found = equal as f64 / all as f64;
+        ensure!(
+            (found - stated).abs() <= 5e-5,
+            "{found} of {name}'s codes equal ours, not {stated}"
+        );
+    }
+    Ok(())
 }
 
 fn checkpoints(machine: Machine) -> Result<()> {
     let (folder, device) = (shared("vectors/quant/checkpoints")?, machine.device(0)?);
     let source = Tensors::read(&folder.join("source.safetensors"))?;
-    for (name, stated) in CHECKPOINTS {
+    for (name, stated, _) in CHECKPOINTS {
         let model = Tensors::read(&folder.join(name).join("model.safetensors"))?;
         let (mut error, mut size) = (0.0, 0.0);
         for (weight, original) in
