@@ -125,7 +125,7 @@ fn fp8_input(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// As the first release wrote it, by hand, so that no later change to the writer can move it.
+/// A file of version 1, spelled out so that no later change to the writer can move it.
 fn stored() -> Tensors {
     let notes = [("version", "1"), ("format", "nvfp4"), ("layout", "8x4"), ("shape", "[1, 16]")];
     let metadata = Some(HashMap::from(notes.map(|(key, value)| (key.into(), value.into()))));
