@@ -23,10 +23,10 @@ pub enum Error {
     #[non_exhaustive]
     Argument { argument: &'static str, problem: String },
 
-    /// A message is larger than the group was made for.
+    /// The least piece that a message can be cut into is larger than the group was made for.
     #[error(
-        "`input` is a message of {bytes} bytes, but the workspace holds {capacity}; create the \
-         group with {remedy} on every rank, or split the batch"
+        "this call needs {bytes} bytes of workspace for its least piece, but there are {capacity}; \
+         create the group with {remedy} on every rank"
     )]
     #[non_exhaustive]
     WorkspaceTooSmall { bytes: usize, capacity: usize, remedy: String },
@@ -46,6 +46,15 @@ pub enum Error {
     )]
     #[non_exhaustive]
     Timeout { rank: usize, awaited: usize, timeout: Duration },
+
+    /// Another rank made a different call. The group is poisoned.
+    #[error(
+        "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms \
+         or places in symmetric buffers differ; outputs from that call on are not valid, and every \
+         rank must drop the group and make a new one"
+    )]
+    #[non_exhaustive]
+    OutOfStep { rank: usize, other: usize },
 
     /// Ranks asked for different groups. All of them get this error.
     #[error("ranks disagree about {setting}: rank 0 has {first}, but rank {rank} has {other}")]

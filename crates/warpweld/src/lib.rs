@@ -25,8 +25,8 @@
 
 #![warn(missing_debug_implementations)]
 
-mod all_reduce;
 mod check;
+mod collective;
 mod device;
 mod element;
 mod epilogue;
@@ -39,7 +39,7 @@ pub mod internals;
 mod quantize;
 mod view;
 
-pub use all_reduce::{Algorithm, AllReduce};
+pub use collective::*;
 pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };

@@ -11,16 +11,12 @@ mod teardown;
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, BootstrapError, ThreadBootstrap};
 pub use options::GroupOptions;
-pub(crate) use options::{WorkspaceLayout, message_bytes};
 
-use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpweld_kernels::collective::Link;
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
-use crate::all_reduce::{self, Budget};
-use crate::device::backend::{HostWord, RawStream};
+use crate::collective::Collectives;
 use crate::{Device, Element, Error, Result, StreamRef};
 use symmetric::Symmetric;
 
@@ -39,13 +35,11 @@ use symmetric::Symmetric;
 /// workspace, which is kept until a later group on this device finds that it has.
 pub struct Group {
     workspaces: Symmetric,
-    status: Box<dyn HostWord>,
+    pub(crate) collectives: Collectives,
     pub(crate) device: Device,
-    pub(crate) link: Link,
-    pub(crate) layout: WorkspaceLayout,
-    pub(crate) budget: Budget,
-    /// The stream on which a call may still be running.
-    pub(crate) stream: Option<RawStream>,
+    rank: usize,
+    size: usize,
+    timeout: Duration,
 }
 
 impl Group {
@@ -58,12 +52,12 @@ impl Group {
 
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.link.rank as usize
+        self.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.link.world as usize
+        self.size
     }
 
     /// Loads the kernels for another element type than that of the options.
@@ -71,39 +65,28 @@ impl Group {
     /// Otherwise its first call loads them, which is slow, cannot be captured in a graph, and stalls
     /// until the timeout if another rank is already waiting in the same CUDA context.
     pub fn prepare<T: Element>(&self) -> Result<()> {
-        all_reduce::prepare(&self.device, T::TYPE, self.size())
+        self.collectives.prepare(T::TYPE)
     }
 
     /// Reports whether a wait has expired so far. It neither blocks nor calls the driver.
     ///
     /// A call's outputs are valid if this succeeds after its stream has finished it.
     pub fn check(&self) -> Result<()> {
-        match self.status.word().load(Ordering::Acquire).checked_sub(1) {
-            None => Ok(()),
-            Some(awaited) => Err(Error::Timeout {
-                rank: self.rank(),
-                awaited: awaited as usize,
-                timeout: self.timeout(),
-            }),
-        }
+        self.collectives.check()
     }
 
     /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
     pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let stream = stream.into().on(&self.device)?;
         self.device.backend().synchronize(stream)?;
-        self.stream.take_if(|last| *last == stream);
+        self.collectives.stream.take_if(|last| *last == stream);
         self.check()
     }
 
     /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
     /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
     pub fn release_stream(&mut self) {
-        self.stream = None;
-    }
-
-    fn timeout(&self) -> Duration {
-        Duration::from_nanos(self.link.timeout_ns)
+        self.collectives.stream = None;
     }
 }
 
@@ -119,7 +102,7 @@ impl std::fmt::Debug for Group {
     }
 }
 
-fn check_world(ranks: usize) -> Result<()> {
+pub(crate) fn check_world(ranks: usize) -> Result<()> {
     if (1..=MAX_RANKS as usize).contains(&ranks) {
         return Ok(());
     }

@@ -56,7 +56,7 @@ impl Drop for Group {
     fn drop(&mut self) {
         let (backend, awaited) = (self.device.backend(), self.workspaces.distant_ranks());
         let idle = backend.synchronize_device().is_ok();
-        let own_flag = DEPARTURES + 4 * u64::from(self.link.rank);
+        let own_flag = DEPARTURES + 4 * self.rank as u64;
         self.workspaces.unmap_peers(|workspace| {
             if idle {
                 // SAFETY: that rank keeps its workspace until it has seen this flag.
@@ -67,7 +67,7 @@ impl Drop for Group {
             return;
         }
         let orphan = Orphan { workspace: self.workspaces.own(), awaited };
-        let patience = if self.check().is_ok() { self.timeout() } else { Duration::ZERO };
+        let patience = if self.check().is_ok() { self.timeout } else { Duration::ZERO };
         let start = Instant::now();
         while start.elapsed() < patience && orphan.is_deserted() == Some(false) {
             std::thread::sleep(POLL_INTERVAL);

@@ -16,7 +16,7 @@ const SMALLEST_BLOCK: u32 = 128;
 
 /// How much of its GPU a rank may fill with blocks that wait for each other.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct Budget {
+pub(super) struct Budget {
     multiprocessors: u32,
     /// Ranks of the group on this GPU. They must all fit at once.
     sharers: u32,

@@ -1,17 +1,11 @@
 //! All-reduce, fused with a residual, RMSNorm and FP8.
 
-mod check;
-mod kernels;
-mod plan;
-
-pub(crate) use kernels::prepare;
-pub(crate) use plan::Budget;
-
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::{AllReduceParams, Shards};
 
+use super::settings::{WorkspaceLayout, message_bytes};
+use super::{check, plan};
 use crate::epilogue::{Epilogue, epilogue_methods};
-use crate::group::{WorkspaceLayout, message_bytes};
 use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
 
 /// How ranks exchange their addends. Every choice gives the same bits.
@@ -42,10 +36,10 @@ pub enum Algorithm {
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
 pub struct AllReduce<'a, T> {
-    group: &'a mut Group,
-    input: View<'a, T, 2>,
-    epilogue: Epilogue<2>,
-    quantized: Option<QuantizedMut<'a, 2>>,
+    pub(super) group: &'a mut Group,
+    pub(super) input: View<'a, T, 2>,
+    pub(super) epilogue: Epilogue<2>,
+    pub(super) quantized: Option<QuantizedMut<'a, 2>>,
     algorithm: Algorithm,
     dependent: bool,
 }
@@ -94,7 +88,7 @@ impl Group {
 
     /// The algorithm that [`Algorithm::Auto`] stands for with an input of this shape.
     pub fn auto_algorithm<T: Element>(&self, [tokens, hidden]: [usize; 2]) -> Algorithm {
-        if message_bytes(T::TYPE, tokens, hidden) <= self.layout.one_shot {
+        if message_bytes(T::TYPE, tokens, hidden) <= self.collectives.layout.one_shot {
             Algorithm::LamportOneShot
         } else {
             Algorithm::TwoShot
@@ -128,7 +122,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
         let stream = stream.into();
         self.group.check()?;
         let raw_stream = stream.on(&self.group.device)?;
-        if self.group.stream.is_some_and(|last| last != raw_stream) {
+        if self.group.collectives.stream.is_some_and(|last| last != raw_stream) {
             return Err(Error::SecondStream);
         }
         let algorithm = match self.algorithm {
@@ -136,9 +130,9 @@ impl<'a, T: Element> AllReduce<'a, T> {
             chosen => chosen,
         };
         let Some((input, mut rows)) = check::operands(&self)? else { return Ok(()) };
-        let group = self.group;
+        let (world, group) = (self.group.size(), &mut self.group.collectives);
         let areas = areas::<T>(&group.layout, algorithm, self.input.shape())?;
-        let mut plan = plan::choose(T::TYPE, algorithm, group.size(), &rows, &group.budget);
+        let mut plan = plan::choose(T::TYPE, algorithm, world, &rows, &group.budget);
         plan.geometry.dependent = self.dependent;
         rows.shape.team_shift = plan.team.ilog2();
         let shards = match algorithm {
