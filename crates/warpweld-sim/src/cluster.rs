@@ -8,6 +8,7 @@ use corosensei::{Coroutine, Yielder};
 
 use crate::launch::WARP_SIZE;
 use crate::stack::{self, Stack};
+use crate::trips::Trips;
 use crate::{Launch, thread};
 
 /// Fresh shared memory reads as NaN in every float format, so using it shows.
@@ -31,7 +32,7 @@ pub(crate) struct Thread {
     pub(crate) body: Option<Body>,
     pub(crate) yielder: *const Yielder<(), ()>,
     pub(crate) status: Status,
-    pub(crate) round_trips: u32,
+    pub(crate) trips: Trips,
     /// The machine's count of changes when this thread last began to look at memory.
     pub(crate) changes_seen: u64,
     pub(crate) last_load: Option<u64>,
@@ -99,7 +100,7 @@ impl Cluster {
                 })),
                 yielder: std::ptr::null(),
                 status: Status::Ready,
-                round_trips: 0,
+                trips: Trips::default(),
                 changes_seen: 0,
                 last_load: None,
                 cluster_arrivals: 0,
@@ -139,10 +140,11 @@ impl Cluster {
 
     /// Readies those of `threads` that wait for `what`. All of them now depend on each other.
     pub(crate) fn release(&mut self, threads: std::ops::Range<usize>, what: Status) {
-        let trips = self.threads[threads.clone()].iter().map(|thread| thread.round_trips).max();
+        let trips = self.threads[threads.clone()].iter().map(|thread| thread.trips);
+        let trips = trips.fold(Trips::default(), Trips::joined);
         for index in threads {
             let thread = &mut self.threads[index];
-            thread.round_trips = trips.unwrap_or(0);
+            thread.trips = trips;
             if thread.status == what {
                 thread.status = Status::Ready;
                 self.ready.push(index);

@@ -102,11 +102,12 @@ impl Launch {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Bytes stored into other GPUs' memory.
+    /// Bytes stored into other GPUs' memory. A multicast store counts once.
     pub remote_bytes_written: u64,
-    /// Bytes loaded from other GPUs' memory.
+    /// Bytes loaded from other GPUs' memory. A multicast load counts once.
     pub remote_bytes_read: u64,
     /// The longest chain of exchanges, each waiting on the last, that this GPU has seen the end of.
-    /// Seeing a peer's store is one, and so is a remote load. Chains end at a process's edge.
+    /// Seeing a peer's store is one, and so are all the remote loads that a thread makes until it
+    /// next sees one. Chains end at a process's edge.
     pub round_trips: u32,
 }

@@ -4,6 +4,7 @@
 //! on [`Stream`]s and interleaved by a seeded scheduler. Every access is checked, and the first
 //! [`Fault`] stops the machine. Instruction models call into [`thread`]; no kernel is known here.
 
+mod access;
 mod cluster;
 mod fault;
 mod launch;
@@ -12,8 +13,10 @@ mod memory;
 mod scheduler;
 mod stack;
 pub mod thread;
+mod trips;
 mod worker;
 
+pub use access::{Access, Fence, Kind, Order, Scope, Semantics};
 pub use fault::Fault;
 pub use launch::{Config, Launch, Traffic};
 pub use machine::{Gpu, Machine, Stream, Timestamp};

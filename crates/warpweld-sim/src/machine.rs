@@ -137,6 +137,13 @@ impl Gpu {
         self.adopt(Region::import(handle)?)
     }
 
+    /// A new address that stands for all the allocations that start at `copies`, which are of one
+    /// size. Only `multimem` instructions may use it, and only while every copy is allocated.
+    pub fn map_multicast(&self, copies: &[u64]) -> io::Result<Allocation> {
+        let view = self.machine.board().memory.multicast(copies, Home::Gpu(self.index))?;
+        self.adopt(view)
+    }
+
     fn adopt(&self, region: Region) -> io::Result<Allocation> {
         let region = Arc::new(region);
         let address =
@@ -165,7 +172,8 @@ impl Gpu {
 
     fn with_span(&self, address: u64, bytes: usize, copy: impl FnOnce(*mut u8)) -> io::Result<()> {
         let memory = Arc::clone(&self.machine.board().memory);
-        let span = memory.find(address).and_then(|(region, offset)| region.span(offset, bytes));
+        let found = memory.find_unicast(address).map_err(String::from);
+        let span = found.and_then(|(region, offset)| region.span(offset, bytes));
         span.map(copy).map_err(|why| io::Error::other(format!("{address:#x} is {why}")))
     }
 

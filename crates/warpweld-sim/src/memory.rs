@@ -39,6 +39,8 @@ pub(crate) struct Region {
     len: usize,
     file: Option<File>,
     pub(crate) home: Home,
+    /// For a multicast view, the allocations that it stands for. It has no bytes of its own.
+    pub(crate) copies: Vec<u64>,
     /// Per 8 bytes of shareable memory, the round trips that its last writer had behind it.
     trips: OnceLock<Box<[AtomicU32]>>,
 }
@@ -64,6 +66,12 @@ impl Region {
         Self::map(file.metadata()?.len() as usize, Some(file), Home::OtherProcess)
     }
 
+    fn multicast(copies: &[u64], home: Home) -> io::Result<Self> {
+        let mut view = Self::map(0, None, home)?;
+        view.copies = copies.to_vec();
+        Ok(view)
+    }
+
     fn map(len: usize, file: Option<File>, home: Home) -> io::Result<Self> {
         if len >> OFFSET_BITS != 0 {
             return Err(io::ErrorKind::OutOfMemory.into());
@@ -77,7 +85,7 @@ impl Region {
             }
         }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, len, file, home, trips: OnceLock::new() })
+        Ok(Self { start, len, file, home, copies: Vec::new(), trips: OnceLock::new() })
     }
 
     /// The host's pointer to `bytes` bytes at `offset`, if they lie inside.
@@ -124,9 +132,42 @@ impl AddressSpace {
         self.0.remove(&(address >> OFFSET_BITS));
     }
 
-    pub(crate) fn find(&self, address: u64) -> Result<(&Arc<Region>, usize), String> {
-        let region = self.0.get(&(address >> OFFSET_BITS)).ok_or("in no live allocation")?;
-        Ok((region, (address & ((1 << OFFSET_BITS) - 1)) as usize))
+    /// A view of the allocations that start at `copies`.
+    pub(crate) fn multicast(&self, copies: &[u64], home: Home) -> io::Result<Region> {
+        let refused = |why| io::Error::new(io::ErrorKind::InvalidInput, why);
+        let mut size = None;
+        for (index, &copy) in copies.iter().enumerate() {
+            let why = match self.find_unicast(copy) {
+                Err(why) => why,
+                Ok((_, 1..)) => "not the start of an allocation",
+                Ok(_) if copies[..index].contains(&copy) => "given twice",
+                Ok((region, _)) if *size.get_or_insert(region.len) == region.len => continue,
+                Ok(_) => "not of the first copy's size",
+            };
+            return Err(refused(format!("the copy at {copy:#x} is {why}")));
+        }
+        size.ok_or_else(|| refused("a multicast view needs a copy".into()))?;
+        Region::multicast(copies, home)
+    }
+
+    #[inline]
+    pub(crate) fn find_unicast(&self, address: u64) -> Result<(&Region, usize), &'static str> {
+        let found = self.find(address).ok_or("in no live allocation")?;
+        let why = "a multicast address, which only `multimem` may use";
+        found.0.copies.is_empty().then_some(found).ok_or(why)
+    }
+
+    #[inline]
+    pub(crate) fn find_multicast(&self, address: u64) -> Result<(&Region, usize), &'static str> {
+        let found = self.find(address).ok_or("in no live allocation")?;
+        let why = "a unicast address, which `multimem` may not use";
+        (!found.0.copies.is_empty()).then_some(found).ok_or(why)
+    }
+
+    #[inline]
+    fn find(&self, address: u64) -> Option<(&Region, usize)> {
+        let region = self.0.get(&(address >> OFFSET_BITS))?;
+        Some((region, (address & ((1 << OFFSET_BITS) - 1)) as usize))
     }
 }
 
@@ -146,6 +187,7 @@ impl Allocation {
     }
 
     /// The host's view of the same bytes. Kernels reach them with atomic accesses.
+    /// A multicast view has none.
     pub fn host_pointer(&self) -> NonNull<u8> {
         self.region.start
     }

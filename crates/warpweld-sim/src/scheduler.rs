@@ -182,7 +182,7 @@ impl Scheduler {
         let (block, _) = cluster.place(thread);
         cluster.blocks[block].live_threads -= 1;
         cluster.threads[thread].status = Status::Exited;
-        let trips = cluster.threads[thread].round_trips;
+        let trips = cluster.threads[thread].trips.longest();
         if cluster.blocks[block].live_threads == 0 {
             self.release_dependents(index, thread);
         }

@@ -2,7 +2,9 @@
 
 use std::time::Duration;
 
-use warpweld_sim::{Allocation, Config, Gpu, Launch, Machine, thread};
+use warpweld_sim::{Allocation, Config, Gpu, Launch, Machine, Order, Scope, Semantics, thread};
+
+const STRONG: Semantics = (Order::Relaxed, Scope::System);
 
 fn machine(seed: u64) -> Machine {
     let mut config = Config::default();
@@ -35,7 +37,7 @@ fn assert_mentions(report: &str, parts: &[&str]) {
 }
 
 fn await_nonzero(address: u64) {
-    while thread::load(address, 4) == 0 {
+    while thread::load(address, 4, STRONG) == 0 {
         thread::poll();
     }
 }
@@ -50,7 +52,12 @@ fn a_seed_replays_its_schedule_and_another_seed_differs() {
             let body = move || {
                 let at = thread::position();
                 let slot = u64::from(first + at.block * at.threads + at.thread);
-                thread::store(address + 4 * slot, 4, thread::update(address, |n| n + 1).into());
+                thread::store(
+                    address + 4 * slot,
+                    4,
+                    thread::update(address, STRONG, |n| n + 1).into(),
+                    STRONG,
+                );
             };
             stream.launch(Launch::new("ticket", 2, 64, body)).unwrap();
         }
@@ -65,11 +72,11 @@ fn a_seed_replays_its_schedule_and_another_seed_differs() {
 #[test]
 fn bad_accesses_are_reported_with_thread_and_seed() {
     let past_the_end = fault_of(1, 32, |at| {
-        thread::store(at + 4 * u64::from(thread::position().thread.min(16)), 4, 0);
+        thread::store(at + 4 * u64::from(thread::position().thread.min(16)), 4, 0, STRONG);
     });
     assert_mentions(&past_the_end, &["`faulty`", "block 0", "out of bounds", "64-byte", "seed 7"]);
-    assert_mentions(&fault_of(1, 32, |at| _ = thread::load(at + 8, 16)), &["misaligned"]);
-    assert_mentions(&fault_of(1, 32, |_| _ = thread::load(0, 4)), &["no live allocation"]);
+    assert_mentions(&fault_of(1, 32, |at| _ = thread::load(at + 8, 16, STRONG)), &["misaligned"]);
+    assert_mentions(&fault_of(1, 32, |_| _ = thread::load(0, 4, STRONG)), &["no live allocation"]);
     let shared = fault_of(1, 32, |_| thread::shared::<4, _>(None, 0, |_| ()));
     assert_mentions(&shared, &["shared memory", "out of bounds"]);
     assert_mentions(&fault_of(1, 32, |_| panic!("planted")), &["panicked", "planted"]);
@@ -96,11 +103,11 @@ fn a_wide_store_can_be_seen_half_done() {
     let body = move || {
         for round in 0..200 {
             if thread::position().thread == 0 {
-                thread::store(address, 16, round << 64 | round);
-            } else if let seen = thread::load(address, 16)
+                thread::store(address, 16, round << 64 | round, STRONG);
+            } else if let seen = thread::load(address, 16, STRONG)
                 && seen >> 64 != seen & u128::from(u64::MAX)
             {
-                thread::store(address + 16, 4, 1);
+                thread::store(address + 16, 4, 1, STRONG);
             }
         }
     };
@@ -121,12 +128,12 @@ fn a_dependent_kernel_starts_early_and_its_wait_holds_it_back() {
             thread::release_dependents();
         }
         await_nonzero(started);
-        thread::store(produced, 4, 42);
+        thread::store(produced, 4, 42, STRONG);
     };
     let mut consumer = Launch::new("consumer", 1, 32, move || {
-        thread::store(started, 4, 1);
+        thread::store(started, 4, 1, STRONG);
         thread::wait_for_predecessor();
-        thread::store(consumed, 4, thread::load(produced, 4));
+        thread::store(consumed, 4, thread::load(produced, 4, STRONG), STRONG);
     });
     consumer.dependent = true;
     stream.launch(Launch::new("producer", 1, 32, producer)).unwrap();
@@ -142,12 +149,12 @@ fn a_ping_pong_counts_its_bytes_and_round_trips() {
     let inboxes = gpus.each_ref().map(|gpu| gpu.allocate_shareable(4).unwrap());
     let [first, second] = inboxes.each_ref().map(Allocation::address);
     let ping = move || {
-        thread::store(second, 4, 1);
+        thread::store(second, 4, 1, STRONG);
         await_nonzero(first);
     };
     let pong = move || {
         await_nonzero(second);
-        thread::store(first, 4, 1);
+        thread::store(first, 4, 1, STRONG);
     };
     gpus[0].stream().launch(Launch::new("ping", 1, 32, ping)).unwrap();
     gpus[1].stream().launch(Launch::new("pong", 1, 32, pong)).unwrap();

@@ -52,6 +52,7 @@ pub mod grid;
 pub mod hint;
 pub mod math;
 pub mod mbarrier;
+pub mod multimem;
 pub mod shared;
 pub mod thread;
 pub mod warp;

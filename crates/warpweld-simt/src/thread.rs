@@ -4,6 +4,10 @@
 use core::arch::{asm, nvptx};
 
 #[cfg(not(target_arch = "nvptx64"))]
+use warpweld_sim::{Fence, Scope};
+
+use crate::arch::has_sm90;
+#[cfg(not(target_arch = "nvptx64"))]
 use crate::sim;
 
 // LLVM knows that these are convergent. It does not know that of `asm!`.
@@ -84,7 +88,21 @@ pub fn system_fence() {
     on! {
         // SAFETY: a fence changes no state.
         gpu => unsafe { asm!("fence.acq_rel.sys;", options(nostack)) },
-        cpu => core::sync::atomic::fence(core::sync::atomic::Ordering::SeqCst),
+        cpu => sim::fence(Fence::AcqRel(Scope::System)),
+    }
+}
+
+/// Orders accesses through a multicast address against those through a unicast address of the same
+/// bytes, if it lies on the path between them. Before `sm_90` there is no multicast, and this does
+/// nothing. PTX: `fence.proxy.alias`.
+#[inline(always)]
+pub fn alias_fence() {
+    if has_sm90() {
+        on! {
+            // SAFETY: a fence changes no state.
+            gpu => unsafe { asm!("fence.proxy.alias;", options(nostack)) },
+            cpu => sim::fence(Fence::Alias),
+        }
     }
 }
 

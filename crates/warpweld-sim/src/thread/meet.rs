@@ -81,6 +81,6 @@ pub fn wait_for_predecessor() {
     }
     with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
-        cluster.threads[thread].round_trips = scheduler.traffic[cluster.gpu].round_trips;
+        cluster.threads[thread].trips.see(scheduler.traffic[cluster.gpu].round_trips);
     });
 }

@@ -5,12 +5,17 @@
 
 mod access;
 mod meet;
+mod multicast;
+mod scalar;
+mod shared;
 
-pub use access::{load, shared, store, update};
+pub use access::{fence, load, load_words, store, store_words, update};
 pub use meet::{
     block_barrier, cluster_arrive, cluster_wait, release_dependents, wait_for_predecessor,
     warp_exchange,
 };
+pub use multicast::{multicast_reduce, multicast_store};
+pub use shared::shared;
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -19,6 +24,7 @@ use corosensei::Yielder;
 
 use crate::cluster::Status;
 use crate::scheduler::Scheduler;
+use crate::trips::Trips;
 use crate::worker;
 
 /// Where a thread stands in its launch.
@@ -82,7 +88,7 @@ pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>
     with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         cluster.threads[thread].yielder = yielder;
-        cluster.threads[thread].round_trips = scheduler.traffic[cluster.gpu].round_trips;
+        cluster.threads[thread].trips = Trips::after(scheduler.traffic[cluster.gpu].round_trips);
     });
     body();
 }

@@ -1,0 +1,49 @@
+//! Accesses at a multicast address, which reach every copy behind it.
+
+use super::scalar::{self, refuse};
+use super::with_current;
+use crate::{Access, Kind, Semantics};
+
+/// Stores the low 4, 8 or 16 bytes of `value` into every copy. Each word reaches each copy by itself.
+pub fn multicast_store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
+    let access = Access { value, ..Access::new(Kind::MulticastStore, address, bytes, semantics) };
+    scalar::for_each(access, bytes.min(4), |scalar| {
+        for copy in set_out(scalar.access, scalar.bytes) {
+            scalar.store(Some(copy as usize));
+        }
+    });
+}
+
+/// Loads 4, 8 or 16 bytes. Each word is what `reduce` makes of that word of every copy, which it
+/// is given in an order that varies from call to call.
+pub fn multicast_reduce(
+    address: u64,
+    bytes: usize,
+    semantics: Semantics,
+    reduce: impl Fn(&[u32]) -> u32,
+) -> u128 {
+    let (access, mut value) = (Access::new(Kind::MulticastLoad, address, bytes, semantics), 0);
+    scalar::for_each(access, bytes.min(4), |scalar| {
+        let mut words = set_out(scalar.access, scalar.bytes);
+        words.iter_mut().for_each(|copy| *copy = scalar.load(Some(*copy as usize)) as u32);
+        value |= u128::from(reduce(&words)) << (8 * scalar.offset);
+    });
+    value
+}
+
+/// Counts a scalar's bytes, which cross the GPU's link once, and shuffles the copies' numbers.
+fn set_out(access: &Access, bytes: usize) -> Vec<u32> {
+    let copies = with_current(|scheduler, index, _| {
+        let (view, _) = scheduler.memory.find_multicast(access.address)?;
+        let traffic = &mut scheduler.traffic[scheduler.clusters[index].gpu];
+        if access.kind.writes() {
+            traffic.remote_bytes_written += bytes as u64;
+        } else {
+            traffic.remote_bytes_read += bytes as u64;
+        }
+        let mut copies: Vec<u32> = (0..view.copies.len() as u32).collect();
+        scheduler.rng.shuffle(&mut copies);
+        Ok(copies)
+    });
+    copies.unwrap_or_else(|why| refuse(access, why))
+}
