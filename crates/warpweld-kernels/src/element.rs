@@ -6,7 +6,7 @@ use core::ops::IndexMut;
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::{convert, math};
+use warpweld_simt::{convert, math, multimem};
 
 /// Elements in a pack, whatever their type.
 pub const PACK: usize = 8;
@@ -31,6 +31,12 @@ pub trait Element: Pod {
 
     /// The largest magnitude in some packs, skipping NaN. It is 0 if nothing is left.
     fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32;
+
+    /// Has the switch sum a line of all ranks' copies, in no promised order.
+    ///
+    /// # Safety
+    /// That line of a multicast view is readable.
+    unsafe fn sum_copies(from: DevPtr<Line>, in_f32: bool) -> Line;
 
     /// Loads the first `count` elements one by one. The rest are +0.
     ///
@@ -73,7 +79,7 @@ macro_rules! elementwise_access {
 }
 
 macro_rules! half_element {
-    ($type:ty, $widen:path, $round:path, $larger:path) => {
+    ($type:ty, $widen:path, $round:path, $larger:path, $sum:path) => {
         impl Element for $type {
             type Pack = [Line; 1];
             const AMAX_FLOOR: f32 = <$type>::from_f32_const(1e-6).to_f32_const();
@@ -99,13 +105,19 @@ macro_rules! half_element {
                 even.abs().max(odd.abs()).max(0.0)
             }
 
+            #[inline(always)]
+            unsafe fn sum_copies(from: DevPtr<Line>, in_f32: bool) -> Line {
+                // SAFETY: the caller's duty.
+                unsafe { $sum(from, in_f32) }
+            }
+
             elementwise_access!(u16);
         }
     };
 }
 
-half_element!(bf16, convert::from_bf16x2, convert::bf16x2, math::max_magnitude_bf16x2);
-half_element!(f16, convert::from_f16x2, convert::f16x2, math::max_magnitude_f16x2);
+half_element!(bf16, convert::from_bf16x2, convert::bf16x2, math::max_magnitude_bf16x2, multimem::sum_bf16);
+half_element!(f16, convert::from_f16x2, convert::f16x2, math::max_magnitude_f16x2, multimem::sum_f16);
 
 impl Element for f32 {
     type Pack = [Line; 2];
@@ -131,6 +143,12 @@ impl Element for f32 {
             }
         }
         largest
+    }
+
+    #[inline(always)]
+    unsafe fn sum_copies(from: DevPtr<Line>, _: bool) -> Line {
+        // SAFETY: the caller's duty.
+        unsafe { multimem::sum_f32(from) }
     }
 
     elementwise_access!(u32);

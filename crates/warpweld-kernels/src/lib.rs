@@ -16,35 +16,63 @@ pub mod norm;
 pub mod quant;
 pub mod row;
 
-use collective::{ANY_WORLD, AllReduceParams, one_shot, two_shot};
+use collective::lamport::{ANY_WORLD, LamportParams, one_shot, two_shot};
+use collective::{CopyParams, SumParams, SumRowsParams, copy, sum, sum_rows};
 use half::{bf16, f16};
 use quant::kernels::*;
 use row::{Held, Streamed};
 
-/// Packs of a row that a thread of the two-shot's aligned kernels keeps in registers.
-pub const TWO_SHOT_PACKS: usize = 4;
+/// An enum that any bits are valid for, as a kernel's parameter needs.
+macro_rules! choices {
+    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $choice:ident = $value:literal,)* }) => {
+        $(#[$doc])*
+        #[repr(transparent)]
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, bytemuck::Pod, bytemuck::Zeroable)]
+        pub struct $name(u32);
+
+        impl $name {
+            $($(#[$about])* pub const $choice: Self = Self($value);)*
+        }
+    };
+}
+
+use choices;
 
 warpweld_simt::entry_points! {
-    one_shot_2_bf16(AllReduceParams), max_threads 1024 = one_shot::<bf16, Held<1>, 2>;
-    one_shot_4_bf16(AllReduceParams), max_threads 1024 = one_shot::<bf16, Held<1>, 4>;
-    one_shot_8_bf16(AllReduceParams), max_threads 1024 = one_shot::<bf16, Held<1>, 8>;
-    one_shot_bf16(AllReduceParams), max_threads 512 = one_shot::<bf16, Held<1>, ANY_WORLD>;
-    one_shot_streamed_bf16(AllReduceParams), max_threads 384 = one_shot::<bf16, Streamed, ANY_WORLD>;
-    two_shot_bf16(AllReduceParams), max_threads 512 = two_shot::<bf16, Held<TWO_SHOT_PACKS>>;
-    two_shot_streamed_bf16(AllReduceParams), max_threads 512 = two_shot::<bf16, Streamed>;
+    lamport_one_2_bf16(LamportParams), max_threads 1024 = one_shot::<bf16, Held<1>, 2>;
+    lamport_one_4_bf16(LamportParams), max_threads 1024 = one_shot::<bf16, Held<1>, 4>;
+    lamport_one_8_bf16(LamportParams), max_threads 1024 = one_shot::<bf16, Held<1>, 8>;
+    lamport_one_bf16(LamportParams), max_threads 512 = one_shot::<bf16, Held<1>, ANY_WORLD>;
+    lamport_one_streamed_bf16(LamportParams), max_threads 384 = one_shot::<bf16, Streamed, ANY_WORLD>;
+    lamport_two_bf16(LamportParams), max_threads 768 = two_shot::<bf16, Held<1>>;
+    lamport_two_streamed_bf16(LamportParams), max_threads 512 = two_shot::<bf16, Streamed>;
+    sum_bf16(SumParams), max_threads 1024 = sum::<bf16>;
+    sum_rows_spread_bf16(SumRowsParams), max_threads 768 = sum_rows::<bf16, Held<1>>;
+    sum_rows_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Held<ROW_PACKS>>;
+    sum_rows_streamed_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Streamed>;
 
-    one_shot_2_f16(AllReduceParams), max_threads 1024 = one_shot::<f16, Held<1>, 2>;
-    one_shot_4_f16(AllReduceParams), max_threads 1024 = one_shot::<f16, Held<1>, 4>;
-    one_shot_8_f16(AllReduceParams), max_threads 1024 = one_shot::<f16, Held<1>, 8>;
-    one_shot_f16(AllReduceParams), max_threads 512 = one_shot::<f16, Held<1>, ANY_WORLD>;
-    one_shot_streamed_f16(AllReduceParams), max_threads 384 = one_shot::<f16, Streamed, ANY_WORLD>;
-    two_shot_f16(AllReduceParams), max_threads 512 = two_shot::<f16, Held<TWO_SHOT_PACKS>>;
-    two_shot_streamed_f16(AllReduceParams), max_threads 512 = two_shot::<f16, Streamed>;
+    lamport_one_2_f16(LamportParams), max_threads 1024 = one_shot::<f16, Held<1>, 2>;
+    lamport_one_4_f16(LamportParams), max_threads 1024 = one_shot::<f16, Held<1>, 4>;
+    lamport_one_8_f16(LamportParams), max_threads 1024 = one_shot::<f16, Held<1>, 8>;
+    lamport_one_f16(LamportParams), max_threads 512 = one_shot::<f16, Held<1>, ANY_WORLD>;
+    lamport_one_streamed_f16(LamportParams), max_threads 384 = one_shot::<f16, Streamed, ANY_WORLD>;
+    lamport_two_f16(LamportParams), max_threads 768 = two_shot::<f16, Held<1>>;
+    lamport_two_streamed_f16(LamportParams), max_threads 512 = two_shot::<f16, Streamed>;
+    sum_f16(SumParams), max_threads 1024 = sum::<f16>;
+    sum_rows_spread_f16(SumRowsParams), max_threads 768 = sum_rows::<f16, Held<1>>;
+    sum_rows_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Held<ROW_PACKS>>;
+    sum_rows_streamed_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Streamed>;
 
-    one_shot_f32(AllReduceParams), max_threads 512 = one_shot::<f32, Held<1>, ANY_WORLD>;
-    one_shot_streamed_f32(AllReduceParams), max_threads 384 = one_shot::<f32, Streamed, ANY_WORLD>;
-    two_shot_f32(AllReduceParams), max_threads 512 = two_shot::<f32, Held<TWO_SHOT_PACKS>>;
-    two_shot_streamed_f32(AllReduceParams), max_threads 512 = two_shot::<f32, Streamed>;
+    lamport_one_f32(LamportParams), max_threads 512 = one_shot::<f32, Held<1>, ANY_WORLD>;
+    lamport_one_streamed_f32(LamportParams), max_threads 384 = one_shot::<f32, Streamed, ANY_WORLD>;
+    lamport_two_f32(LamportParams), max_threads 768 = two_shot::<f32, Held<1>>;
+    lamport_two_streamed_f32(LamportParams), max_threads 512 = two_shot::<f32, Streamed>;
+    sum_f32(SumParams), max_threads 1024 = sum::<f32>;
+    sum_rows_spread_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<1>>;
+    sum_rows_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Held<ROW_PACKS>>;
+    sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed>;
+
+    copy_parts(CopyParams), max_threads 1024 = copy;
 
     int8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Int8, WIDE_PACKS>;
     fp8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Fp8, WIDE_PACKS>;

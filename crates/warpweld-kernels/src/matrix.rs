@@ -77,9 +77,18 @@ impl Matrix {
     /// As for [`Self::load`], if it was given, and no other thread touches the slot.
     #[inline(always)]
     pub unsafe fn store_if_given<T: Element>(&self, at: Slot, pack: T::Pack) {
-        if !self.is_given() {
-            return;
+        if self.is_given() {
+            // SAFETY: the caller's duty.
+            unsafe { self.store::<T>(at, pack) }
         }
+    }
+
+    /// Stores a pack.
+    ///
+    /// # Safety
+    /// As for [`Self::load`], and no other thread touches the slot.
+    #[inline(always)]
+    pub unsafe fn store<T: Element>(&self, at: Slot, pack: T::Pack) {
         let to = self.address::<T>(at);
         // SAFETY: the caller's duty.
         unsafe {

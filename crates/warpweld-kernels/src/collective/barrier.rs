@@ -1,64 +1,134 @@
-//! A barrier across every block of every rank.
+//! Barriers across ranks, at the start and the end of a kernel.
 //!
-//! Blocks count themselves in locally, and the last one tells the peers. So a link carries one word
-//! and no atomic (which PCIe may lack), and the ranks' grids need not match.
+//! None is in the middle, so no block ever waits for another of its own grid. A link carries one
+//! word for each barrier and no atomic (which PCIe may lack), and the ranks' grids need not match.
 
-use warpweld_simt::thread;
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::{grid, hint, thread};
 
-use super::Link;
-use super::workspace::{ARRIVALS, BARRIER_FLAGS};
+use super::workspace::{ARRIVALS, BARRIER_FLAGS, MAX_RANKS, PROGRESS};
+use super::{Link, OUT_OF_STEP};
 
-/// The two barriers of one call.
-pub(super) struct Barriers<'a> {
-    link: &'a Link,
-    /// How many calls have used them, this one included.
-    call: u32,
+/// Which barriers a kernel has.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Barriers {
+    /// Whether it waits until all ranks have finished their earlier work. Every block waits, so the
+    /// grid must leave room for other ranks on this GPU.
+    pub entry: u32,
+    /// Whether it lasts until all ranks have done their share of it. Only one block waits.
+    pub exit: u32,
+    /// Stands for the call, and must be the same on all ranks.
+    pub signature: u32,
+    /// Whether memory is also reached through a multicast view.
+    pub aliased: u32,
 }
 
-impl<'a> Barriers<'a> {
-    /// # Safety
-    /// As for [`Link`].
-    #[inline(always)]
-    pub unsafe fn new(link: &'a Link) -> Self {
-        let own_flag = link.local.offset::<u32>(BARRIER_FLAGS[1]).at(link.rank);
-        // SAFETY: the flag next changes when this very block has reached the second barrier.
-        Self { link, call: unsafe { own_flag.load_relaxed_gpu() }.wrapping_add(1) }
-    }
+/// A kernel between its barriers.
+pub(super) struct Passage<'a> {
+    link: &'a Link,
+    barriers: &'a Barriers,
+    /// How many barriers this rank has passed since the group was made.
+    pub passed: u32,
+    /// If not, peers' memory must be left alone. Blocks may differ on this.
+    pub healthy: bool,
+}
 
-    /// Publishes this block's stores, and waits for everybody else's. Returns false, on the whole
-    /// block, if a wait expired.
+impl Barriers {
+    /// Waits for the kernel before, and passes the entry barrier.
     ///
     /// # Safety
-    /// As for [`Link`]. The whole block calls this, for barrier 0 and then, if that held, for 1.
+    /// As for [`Link`]. The whole grid calls this, and later [`Passage::leave`].
     #[inline(always)]
-    pub unsafe fn pass(&self, barrier: usize) -> bool {
-        let Self { link, call } = *self;
-        let flags = BARRIER_FLAGS[barrier];
-        let mut expired = false;
-        // SAFETY: the caller's duty.
+    pub(super) unsafe fn enter<'a>(&'a self, link: &'a Link) -> Passage<'a> {
+        grid::wait_for_predecessor();
+        // SAFETY: the caller's duty. The count changes only when every block has left.
+        unsafe {
+            let [passed, expiries] = link.progress();
+            let mut passage = Passage { link, barriers: self, passed, healthy: expiries == 0 };
+            if self.entry != 0 {
+                passage.meet(thread::block_idx_x() == 0);
+            } else if self.exit == 0 {
+                grid::launch_dependents();
+            }
+            passage
+        }
+    }
+}
+
+impl Passage<'_> {
+    /// Passes the exit barrier, on the block that finishes last.
+    ///
+    /// # Safety
+    /// See [`Barriers::enter`].
+    #[inline(always)]
+    pub unsafe fn leave(mut self) {
+        let Self { link, barriers, .. } = self;
+        if barriers.entry | barriers.exit == 0 {
+            return;
+        }
+        let (leader, others) = (thread::thread_idx_x() == 0, thread::grid_dim_x() - 1);
+        let arrivals = link.local.offset::<u32>(ARRIVALS);
+        // SAFETY: the caller's duty. `sync_threads_or` gives the whole block one answer.
         unsafe {
             thread::sync_threads();
-            if thread::thread_idx_x() == 0 {
-                let last = thread::grid_dim_x() - 1;
-                thread::system_fence();
-                if link.local.offset::<u32>(ARRIVALS).increment_relaxed_gpu(last) == last {
-                    thread::system_fence();
-                    let signal = |to: warpweld_simt::global::DevPtr<u8>| {
-                        to.offset::<u32>(flags).at(link.rank).store_relaxed_sys(call);
-                    };
-                    link.for_each_peer(link.world, signal);
-                    signal(link.local);
+            let last = leader && (others == 0 || arrivals.increment_acq_rel_gpu(others) == others);
+            if !thread::sync_threads_or(last) {
+                return;
+            }
+            if barriers.exit != 0 {
+                // Another block may have given up at the entry, and left its share undone.
+                if barriers.entry != 0 {
+                    self.healthy &= link.progress()[1] == 0;
                 }
+                self.meet(true);
             }
-            let mut sender = thread::thread_idx_x();
-            while sender < link.world {
-                let flag = link.local.offset::<u32>(flags).at(sender);
-                let awaited = |seen: &u32| (*seen != call).then_some(sender);
-                let poll = |seen: &mut u32| *seen = flag.load_acquire_sys();
-                expired |= !link.wait(&mut flag.load_acquire_sys(), awaited, poll);
-                sender += thread::block_dim_x();
+            if leader {
+                link.local.offset::<u32>(PROGRESS).store_relaxed_gpu(self.passed);
             }
-            !thread::sync_threads_or(expired)
+        }
+    }
+
+    /// A peer can be one barrier ahead, so flags alternate between two words.
+    ///
+    /// # Safety
+    /// The whole block calls this, and one block of the grid `signals`.
+    #[inline(always)]
+    unsafe fn meet(&mut self, signals: bool) {
+        let Self { link, barriers, healthy, .. } = *self;
+        self.passed = self.passed.wrapping_add(1);
+        let flags = BARRIER_FLAGS + u64::from(self.passed % 2 * MAX_RANKS) * 8;
+        let flag = u64::from(barriers.signature) << 32 | u64::from(self.passed);
+        let (first, peers) = (thread::thread_idx_x(), if healthy { link.world - 1 } else { 0 });
+        let mut failed = !healthy;
+        // SAFETY: the caller's duty. A step below `peers` names another rank.
+        unsafe {
+            let mut step = first;
+            while signals && step < peers {
+                hint::no_unroll();
+                let to = link.peer(step).offset::<u64>(flags).at(link.rank);
+                if barriers.aliased != 0 {
+                    thread::alias_fence();
+                }
+                to.store_release_sys(flag);
+                step += thread::block_dim_x();
+            }
+            step = first;
+            while step < peers {
+                hint::no_unroll();
+                let sender = link.rank_after(step);
+                let from = link.local.offset::<u64>(flags).at(sender);
+                let awaited = |seen: &u64| (*seen as u32 != flag as u32).then_some(sender);
+                let mut seen = from.load_acquire_sys();
+                if link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys())
+                    && seen != flag
+                {
+                    link.poison(OUT_OF_STEP | sender);
+                }
+                failed |= seen != flag;
+                step += thread::block_dim_x();
+            }
+            self.healthy = !thread::sync_threads_or(failed);
         }
     }
 }

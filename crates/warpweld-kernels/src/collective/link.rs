@@ -2,13 +2,15 @@
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{no_unroll, opaque};
-use warpweld_simt::thread;
+use warpweld_simt::hint::{no_unroll, opaque, opaque_address};
+use warpweld_simt::{arch, thread};
 
-use super::workspace::{BLOCK_STATES, EXPIRIES, MAX_BLOCKS, PEERS};
+use super::workspace::{BLOCK_STATES, MAX_BLOCKS, PROGRESS, WORKSPACES};
 
 /// Peers whose addresses travel in the parameters, which saves the first store a load.
 pub const NEAR_PEERS: usize = 7;
+/// Marks a [`Link::status`] whose rank was not late, but made another call.
+pub const OUT_OF_STEP: u32 = 1 << 16;
 /// A healthy wait ends before it first looks at the clock.
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
@@ -20,9 +22,11 @@ const POLLS_PER_CLOCK_READ: u32 = 32;
 pub struct Link {
     /// This rank's workspace.
     pub local: DevPtr<u8>,
-    /// The first entries of the workspace's table of peers.
+    /// The multicast view of all workspaces, or null.
+    pub multicast: DevPtr<u8>,
+    /// The workspaces of the next ranks.
     pub near: [DevPtr<u8>; NEAR_PEERS],
-    /// A word of host memory: 0, or one more than the rank that a wait expired on.
+    /// A word of host memory: 0, or one more than the rank that a wait failed on.
     pub status: DevPtr<u32>,
     /// How long one wait may last.
     pub timeout_ns: u64,
@@ -33,16 +37,42 @@ pub struct Link {
 }
 
 /// What earlier calls left for a block.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, Default)]
 pub(super) struct BlockState {
-    /// Which of its two slots the next one-shot uses.
+    /// Which of its two slots the next Lamport call uses.
     pub slot: u32,
     /// Whether a wait has expired. Such a rank sends nothing more, so that a late peer cannot take
     /// one call's data for another's. It may change during a call: never let a barrier depend on it.
     pub poisoned: bool,
 }
 
+impl BlockState {
+    #[inline(always)]
+    pub fn pick(self, [even, odd]: [u64; 2]) -> u64 {
+        if self.slot == 0 { even } else { odd }
+    }
+}
+
 impl Link {
+    #[inline(always)]
+    pub(super) fn has_multicast(&self) -> bool {
+        arch::has_sm90() && !self.multicast.is_null()
+    }
+
+    /// The rank `step + 1` places after this one, where `step` is less than twice the group.
+    #[inline(always)]
+    pub(super) fn rank_after(&self, step: u32) -> u32 {
+        let wrap = |rank: u32| rank.min(rank.wrapping_sub(self.world));
+        wrap(wrap(self.rank + 1 + step))
+    }
+
+    /// See [`PROGRESS`].
+    #[inline(always)]
+    pub(super) unsafe fn progress(&self) -> [u32; 2] {
+        // SAFETY: see the type.
+        unsafe { self.local.offset::<[u32; 2]>(PROGRESS).load_relaxed_gpu() }
+    }
+
     #[inline(always)]
     fn state_words(&self, block: u32) -> DevPtr<[u32; 2]> {
         self.local.offset::<[u32; 2]>(BLOCK_STATES).at(block)
@@ -70,11 +100,30 @@ impl Link {
         }
     }
 
-    /// The workspace of the rank `step + 1` places after this one.
+    /// The workspace of a rank of the group.
+    #[inline(always)]
+    pub(super) unsafe fn workspace(&self, rank: u32) -> DevPtr<u8> {
+        let step = (rank + self.world - self.rank - 1).min(rank.wrapping_sub(self.rank + 1));
+        // SAFETY: see the type.
+        if rank == self.rank { self.local } else { unsafe { self.peer(step) } }
+    }
+
+    /// The workspace of [`Self::rank_after`], which is another rank.
     #[inline(always)]
     pub(super) unsafe fn peer(&self, step: u32) -> DevPtr<u8> {
+        let mut peer = self.near[0];
+        for near in 1..NEAR_PEERS {
+            peer = if step == near as u32 { opaque_address(self.near[near]) } else { peer };
+        }
+        // SAFETY: see the type.
+        if step < NEAR_PEERS as u32 { peer } else { unsafe { self.far_peer(step) } }
+    }
+
+    #[inline(always)]
+    unsafe fn far_peer(&self, step: u32) -> DevPtr<u8> {
+        let entry = self.local.offset::<u64>(WORKSPACES).at(self.rank_after(step));
         // SAFETY: see the type. The table has `world` entries.
-        DevPtr::new(unsafe { self.local.offset::<u64>(PEERS).at(step).load() })
+        DevPtr::new(unsafe { entry.load() })
     }
 
     /// Visits the workspaces of the other `world - 1` ranks. Each rank starts with its successor,
@@ -89,7 +138,7 @@ impl Link {
         for step in NEAR_PEERS as u32..world - 1 {
             no_unroll();
             // SAFETY: see the type.
-            visit(unsafe { self.peer(step) });
+            visit(unsafe { self.far_peer(step) });
         }
     }
 
@@ -112,11 +161,11 @@ impl Link {
                 first_read = first_read.min(now);
                 // SAFETY: see the type.
                 unsafe {
-                    if self.block_state().poisoned {
+                    if self.progress()[1] != 0 {
                         return false;
                     }
                     if now - first_read > self.timeout_ns {
-                        self.expire(awaited);
+                        self.poison(awaited);
                         return false;
                     }
                 }
@@ -129,10 +178,10 @@ impl Link {
 
     /// The first thread to get here tells the host and every block.
     #[inline(always)]
-    unsafe fn expire(&self, awaited: u32) {
+    pub(super) unsafe fn poison(&self, awaited: u32) {
         // SAFETY: see the type.
         unsafe {
-            if self.local.offset::<u32>(EXPIRIES).increment_relaxed_gpu(u32::MAX) == 0 {
+            if self.local.offset::<u32>(PROGRESS).at(1).increment_relaxed_gpu(u32::MAX) == 0 {
                 self.status.store_relaxed_sys(awaited + 1);
                 for block in 0..opaque(MAX_BLOCKS) {
                     no_unroll();

@@ -1,44 +1,34 @@
-//! Operations across the ranks of a group. `docs/collectives.md` argues why each protocol is right.
+//! Operations across the ranks of a group. `docs/protocols.md` argues why each is right.
+//!
+//! The [`lamport`] kernels each do a whole call. The other algorithms are chains of three kernels,
+//! [`copy`], [`sum`] and [`sum_rows`], any of which may have a barrier at either end.
 
+mod addends;
 mod barrier;
+mod copies;
+mod copy;
+pub mod lamport;
 mod link;
-mod one_shot;
-mod two_shot;
+mod parts;
+mod sum;
 pub mod workspace;
 
-pub use link::{Link, NEAR_PEERS};
-pub use one_shot::{ANY_WORLD, EMPTY_WORD, one_shot};
-pub use two_shot::{Shards, two_shot};
+pub use addends::{Addends, Reduction};
+pub use barrier::Barriers;
+pub use copies::Copies;
+pub use copy::{CHUNK, CopyParams, LineMove, ScaleMove, Side, copy};
+pub use link::{Link, NEAR_PEERS, OUT_OF_STEP};
+pub use parts::{Order, Parts};
+pub use sum::{SumParams, SumRowsParams, cells_at_once, sum, sum_rows};
 
-use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
 
-use crate::matrix::Matrix;
-use crate::quant::{Code, Quantized};
+use crate::quant::Quantized;
 use crate::row::Rows;
 
-/// The only argument of every all-reduce kernel.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub struct AllReduceParams {
-    /// The group.
-    pub link: Link,
-    /// This rank's addend.
-    pub input: Matrix,
-    /// The workspace offsets of the algorithm's two areas: the one-shot's slots, or the two-shot's
-    /// addends and sums.
-    pub areas: [u64; 2],
-    /// Which rank sums what, in the two-shot.
-    pub shards: Shards,
-    /// What becomes of the sum. Its unused end comes last, where it costs no cache miss.
-    pub rows: Rows,
-}
-
-impl AllReduceParams {
-    /// [`Self::rows`], with the formats and options that no all-reduce has compiled out.
-    #[inline(always)]
-    fn pinned_rows(&self) -> Rows {
-        let Quantized { codes, scale, scaling, .. } = self.rows.quantized;
-        let quantized = Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
-        Rows { quantized, ..self.rows }
-    }
+/// The rows, with the options that no collective has compiled out.
+#[inline(always)]
+fn without_limits(rows: &Rows) -> Rows {
+    let quantized = Quantized { clamp: DevPtr::NULL, sums: DevPtr::NULL, ..rows.quantized };
+    Rows { quantized, ..*rows }
 }

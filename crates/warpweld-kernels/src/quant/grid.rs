@@ -31,15 +31,15 @@ pub struct ScaleGrid {
     pub height_shift: u32,
     /// Rows of data in an entry.
     pub data_rows: Divisor,
-    /// Unused.
-    pub padding: u32,
+    /// The row of data that a walk counts as 0.
+    pub first_row: u32,
 }
 
 impl ScaleGrid {
     /// The first scale for a row of data, counted through the whole batch.
     #[inline(always)]
     pub fn row(&self, data_row: u32) -> DevPtr<u8> {
-        let (entry, row) = self.data_rows.split(data_row);
+        let (entry, row) = self.data_rows.split(self.first_row + data_row);
         self.entry_row(entry, row)
     }
 
@@ -71,7 +71,7 @@ impl ScaleGrid {
     /// # Safety
     /// `at` is a readable scale of this grid.
     #[inline(always)]
-    pub(super) unsafe fn load(&self, at: DevPtr<u8>) -> u32 {
+    pub(crate) unsafe fn load(&self, at: DevPtr<u8>) -> u32 {
         // SAFETY: the caller's duty.
         unsafe { if self.holds_bytes() { at.load().into() } else { at.cast::<u32>().load() } }
     }
@@ -79,7 +79,7 @@ impl ScaleGrid {
     /// # Safety
     /// `at` is a scale of this grid that no other thread touches.
     #[inline(always)]
-    pub(super) unsafe fn store(&self, at: DevPtr<u8>, bits: u32) {
+    pub(crate) unsafe fn store(&self, at: DevPtr<u8>, bits: u32) {
         // SAFETY: the caller's duty.
         unsafe {
             if self.holds_bytes() { at.store(bits as u8) } else { at.cast::<u32>().store(bits) }
@@ -126,8 +126,32 @@ impl Padding {
     pub(super) unsafe fn clear(&self, grid: &ScaleGrid, batch: &Batch, sums: DevPtr<u32>) {
         let threads = (thread::grid_dim_x() - self.first_block) * thread::block_dim_x();
         let block = thread::block_idx_x() - self.first_block;
-        let mut index = block * thread::block_dim_x() + thread::thread_idx_x();
+        let index = block * thread::block_dim_x() + thread::thread_idx_x();
         follow_predecessor();
+        // SAFETY: the caller's duty.
+        unsafe { self.clear_share(grid, batch, sums, [index, threads]) }
+    }
+
+    /// The same for one matrix whose rows all count, in a kernel that has no blocks to spare.
+    ///
+    /// # Safety
+    /// The whole grid calls this, after the kernel before has finished.
+    #[inline(always)]
+    pub(crate) unsafe fn clear_with_whole_grid(&self, grid: &ScaleGrid) {
+        let batch = Batch { rows: grid.data_rows, ..Zeroable::zeroed() };
+        let share = [thread::index_1d(), thread::num_threads()];
+        // SAFETY: the caller's duty.
+        unsafe { self.clear_share(grid, &batch, DevPtr::NULL, share) }
+    }
+
+    #[inline(always)]
+    unsafe fn clear_share(
+        &self,
+        grid: &ScaleGrid,
+        batch: &Batch,
+        sums: DevPtr<u32>,
+        [mut index, threads]: [u32; 2],
+    ) {
         // SAFETY: the caller's duty. No quantizing thread writes these scales.
         unsafe {
             while index < self.quads {

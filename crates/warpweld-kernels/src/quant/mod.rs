@@ -16,6 +16,7 @@ pub use sink::{Factors, sum_of_values};
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
+use crate::choices;
 use crate::element::PACK;
 use crate::matrix::Matrix;
 
@@ -45,20 +46,6 @@ pub struct Quantized {
     pub sums: DevPtr<u32>,
     /// The blocks' scales.
     pub grid: ScaleGrid,
-}
-
-/// An enum that any bits are valid for, as a kernel's parameter needs.
-macro_rules! choices {
-    ($(#[$doc:meta])* $name:ident { $($(#[$about:meta])* $choice:ident = $value:literal,)* }) => {
-        $(#[$doc])*
-        #[repr(transparent)]
-        #[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
-        pub struct $name(u32);
-
-        impl $name {
-            $($(#[$about])* pub const $choice: Self = Self($value);)*
-        }
-    };
 }
 
 choices! {

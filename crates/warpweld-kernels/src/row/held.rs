@@ -48,7 +48,9 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
                 team.for_rows_from(row + team.teams, shape, |row| {
                     for_held!(shape, team, row, |i, at| source.publish(at, source.fetch(at)));
                 });
-                source.published();
+                if !source.published() {
+                    return;
+                }
             }
             let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
@@ -112,10 +114,11 @@ impl<const PACKS: usize> Held<PACKS> {
     ) {
         let (Rows { shape, epilogue, plain, quantized }, team) = (rows, rows.shape.team());
         let Fetched { source: mut values, residual } = fetched;
+        let slots = core::array::from_fn(|i| shape.slot::<Self>(row, team.pack(i as u32)));
         let mut gamma = [T::Pack::zeroed(); PACKS];
         // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
         unsafe {
-            for_held!(shape, team, row, |i, at| values[i] = source.complete(at, values[i]));
+            values = source.complete_all(slots, values);
             // Any sooner, and the next kernel's blocks could take the room of a peer that shares the
             // GPU, or of a second group, while this one still waits for it.
             if S::PUBLISHES && arch::has_sm90() && row + team.teams >= shape.rows {
@@ -141,6 +144,7 @@ impl<const PACKS: usize> Held<PACKS> {
                 });
             }
             for_held!(shape, team, row, |i, at| plain.store_if_given::<T>(at, values[i]));
+            source.share(slots, values);
             if quantized.limits() {
                 for_held!(shape, team, row, |i, at| values[i] = factors.limit::<T>(at, values[i]));
             }

@@ -46,9 +46,12 @@ pub trait Source<T: Element> {
     #[inline(always)]
     unsafe fn publish(&self, _at: Slot, _fetched: T::Pack) {}
 
-    /// The whole grid calls this once, when each thread has published all its slots.
+    /// The whole grid calls this once, when each thread has published all its slots. The walk ends here
+    /// if that gives false.
     #[inline(always)]
-    unsafe fn published(&self) {}
+    unsafe fn published(&self) -> bool {
+        true
+    }
 
     /// Makes the pack, waiting for other GPUs if need be. It may be repeated.
     #[inline(always)]
@@ -56,9 +59,30 @@ pub trait Source<T: Element> {
         fetched
     }
 
+    /// What a row's walk calls in its place, for slots that need not exist. A source that has more to
+    /// load can then start all its loads together.
+    #[inline(always)]
+    unsafe fn complete_all<const N: usize>(
+        &self,
+        at: [Slot; N],
+        mut packs: [T::Pack; N],
+    ) -> [T::Pack; N] {
+        for i in 0..N {
+            if at[i].exists {
+                // SAFETY: the caller's duty.
+                packs[i] = unsafe { self.complete(at[i], packs[i]) };
+            }
+        }
+        packs
+    }
+
     /// Says that the pack will not be asked for again.
     #[inline(always)]
     unsafe fn release(&self, _at: Slot) {}
+
+    /// Gives `y` to whoever else needs it, for those of the slots that exist.
+    #[inline(always)]
+    unsafe fn share<const N: usize>(&self, _at: [Slot; N], _y: [T::Pack; N]) {}
 }
 
 /// How a thread goes through its share of the rows.
@@ -142,7 +166,7 @@ impl Shape {
     }
 
     #[inline(always)]
-    fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> Slot {
+    pub(crate) fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> Slot {
         let elements = if pack + 1 == self.packs { self.tail } else { PACK as u32 };
         Slot {
             row,

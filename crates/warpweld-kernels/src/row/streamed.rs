@@ -36,7 +36,9 @@ impl Walk for Streamed {
                         pack += team.members;
                     }
                 });
-                source.published();
+                if !source.published() {
+                    return;
+                }
             }
             let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
@@ -84,8 +86,8 @@ unsafe fn passes<T: Element>(
                 let mut y = T::Pack::zeroed();
                 if at.exists {
                     let residual = epilogue.residual.load_if_given::<T>(at);
-                    let z =
-                        epilogue.add_residual::<T>(source.complete(at, source.fetch(at)), residual);
+                    let [s] = source.complete_all([at], [source.fetch(at)]);
+                    let z = epilogue.add_residual::<T>(s, residual);
                     y = z;
                     if pass != Pass::Squares && epilogue.normalises() {
                         let gamma = epilogue.gamma.load::<T>(at);
@@ -95,6 +97,7 @@ unsafe fn passes<T: Element>(
                         epilogue.residual_out.store_if_given::<T>(at, z);
                         source.release(at);
                         plain.store_if_given::<T>(at, y);
+                        source.share([at], [y]);
                     }
                     if pass != Pass::Squares && quantized.limits() {
                         y = factors.limit::<T>(at, y);

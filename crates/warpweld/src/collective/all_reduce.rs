@@ -1,25 +1,16 @@
-//! All-reduce, fused with a residual, RMSNorm and FP8.
+//! All-reduce, fused with a residual, RMSNorm and a quantizer.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::collective::{AllReduceParams, Shards};
+use warpweld_kernels::row::Rows;
 
-use super::settings::{WorkspaceLayout, message_bytes};
-use super::{check, plan};
+use super::call::{Call, check_size};
+use super::chain::Chain;
+use super::settings::row_bytes;
+use super::{Algorithm, Deferred, ShardedResidual};
+use crate::check::{Access, Checker};
 use crate::epilogue::{Epilogue, epilogue_methods};
+use crate::view::Layout;
 use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
-
-/// How ranks exchange their addends. Every choice gives the same bits.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub enum Algorithm {
-    /// The one-shot up to the group's [limit](crate::GroupOptions::one_shot_limit), the two-shot above.
-    #[default]
-    Auto,
-    /// Each rank pushes its addend to every other, and sums all rows. One exchange: for decode.
-    LamportOneShot,
-    /// Each rank sums a shard of the tokens, and pushes the sums. Fewest bytes: for prefill.
-    TwoShot,
-}
 
 /// A call that is being described. Nothing happens before [`launch`](Self::launch).
 ///
@@ -30,16 +21,20 @@ pub enum Algorithm {
 /// codes, scales = quantize(y)
 /// ```
 ///
-/// Matrices are `[tokens, hidden]`, with any row stride. Every rank has, and gets, the whole residual.
-/// Through raw views, `output` or `residual_out` may be the very same view as `input` or the
-/// residual. Nothing else may overlap.
+/// Matrices are `[tokens, hidden]`, with any row stride. Through raw views, `output` or
+/// `residual_out` may be the very same view as `input` or the residual. Nothing else may overlap.
+///
+/// An operand in a [symmetric buffer](Group::symmetric_zeros) may be read or written by the other
+/// ranks directly, so it must lie at the same place, with the same stride, on all of them.
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
 pub struct AllReduce<'a, T> {
-    pub(super) group: &'a mut Group,
-    pub(super) input: View<'a, T, 2>,
-    pub(super) epilogue: Epilogue<2>,
-    pub(super) quantized: Option<QuantizedMut<'a, 2>>,
+    group: &'a mut Group,
+    input: View<'a, T, 2>,
+    epilogue: Epilogue<2>,
+    quantized: Option<QuantizedMut<'a, 2>>,
+    /// A sharded residual, or why it cannot be used.
+    sharded: Option<Result<Layout<2>>>,
     algorithm: Algorithm,
     dependent: bool,
 }
@@ -81,26 +76,43 @@ impl Group {
             input,
             epilogue: Epilogue::default(),
             quantized: None,
+            sharded: None,
             algorithm: Algorithm::Auto,
             dependent: true,
         }
     }
 
-    /// The algorithm that [`Algorithm::Auto`] stands for with an input of this shape.
-    pub fn auto_algorithm<T: Element>(&self, [tokens, hidden]: [usize; 2]) -> Algorithm {
-        if message_bytes(T::TYPE, tokens, hidden) <= self.collectives.layout.one_shot {
-            Algorithm::LamportOneShot
-        } else {
-            Algorithm::TwoShot
-        }
+    /// The same with `data` as both input and output. A vector of any length is one row.
+    pub fn all_reduce_in_place<'a, T: Element>(&'a mut self, data: ViewMut<'a, T, 2>) -> AllReduce<'a, T> {
+        self.all_reduce(View::new(data.layout)).output(data)
+    }
+
+    /// The algorithm that [`Algorithm::Auto`] stands for with this input and a whole residual.
+    pub fn auto_algorithm<T: Element>(&self, input: View<'_, T, 2>) -> Result<Algorithm> {
+        let (state, [tokens, hidden]) = (self.collectives()?, input.shape());
+        let matrix = Checker::new(&self.device, input.shape()).matrix::<T>("input", Some(input.layout), Access::Read)?;
+        check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
+        let symmetric = state.symmetric(matrix, tokens as u32, hidden * size_of::<T>());
+        Ok(state.rule(tokens * row_bytes(T::TYPE, hidden), symmetric.is_some()).algorithm)
     }
 }
 
 impl<'a, T: Element> AllReduce<'a, T> {
     epilogue_methods!(2);
 
-    /// Stores `y`, rounded to `T` first, quantized. This can be had together with [`Self::output`].
-    /// The format is [`QuantizedMut::fp8`] or [`QuantizedMut::fp8_per_token`], with no options.
+    /// Adds a residual of which each rank keeps only its own rows, and updates those in place to `z`.
+    /// Each rank then runs the epilogue on its rows alone. It needs [`Algorithm::TwoShot`], which
+    /// `Auto` then takes, and replaces any other residual.
+    pub fn add_sharded_residual(mut self, residual: &'a mut ShardedResidual<'_, T>) -> Self {
+        self.sharded = Some(residual.layout_for(self.group));
+        self
+    }
+
+    /// Stores `y`, rounded to `T` first, with the bytes of [`Device::quantize`](crate::Device::quantize).
+    /// This can be had together with [`Self::output`].
+    ///
+    /// It lacks only what needs more than a row: `Fp8PerBlock` and `compute_global_scale`, and also
+    /// `clamp` and `row_sums`.
     pub fn quantize(self, to: QuantizedMut<'a, 2>) -> Self {
         Self { quantized: Some(to), ..self }
     }
@@ -110,60 +122,91 @@ impl<'a, T: Element> AllReduce<'a, T> {
         Self { algorithm, ..self }
     }
 
-    /// Whether the kernel may start while the one before it finishes (programmatic dependent
+    /// Whether a kernel may start while the one before it finishes (programmatic dependent
     /// launch, from `sm_90`). It reads nothing until then, so this is safe, and on by default.
     pub fn dependent_launch(self, dependent: bool) -> Self {
         Self { dependent, ..self }
     }
 
-    /// Checks the call and enqueues one kernel. It neither allocates nor waits, so it can be
-    /// captured in a graph. When the kernel has finished, the input may be overwritten.
+    /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
+    /// captured in a graph. When they have finished, the input may be overwritten.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let stream = stream.into();
-        self.group.check()?;
-        let raw_stream = stream.on(&self.group.device)?;
-        if self.group.collectives.stream.is_some_and(|last| last != raw_stream) {
-            return Err(Error::SecondStream);
+        let (call, algorithm) = (self.check(), self.algorithm);
+        self.group.collectives_mut()?.enqueue(stream.into(), self.dependent, |chain| match &call {
+            Ok(Some(call)) => chain.all_reduce(call, algorithm),
+            Ok(None) => Ok(()),
+            Err(error) => Err(error.clone()),
+        })
+    }
+
+    /// Enqueues [`Algorithm::LamportTwoShot`] up to where every rank has sent its sums. Other work on
+    /// the stream can then run while they travel, and [`Deferred::finish`] does the rest.
+    ///
+    /// The message must fit that algorithm in [one piece](crate::GroupOptions::one_shot_limit).
+    pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
+        let (call, stream, dependent) = (self.check()?, stream.into(), self.dependent);
+        if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {
+            let problem = format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
+            return Err(Error::argument("algorithm", problem));
         }
-        let algorithm = match self.algorithm {
-            Algorithm::Auto => self.group.auto_algorithm::<T>(self.input.shape()),
-            chosen => chosen,
+        if self.sharded.is_some() {
+            return Err(Error::argument("residual", "is sharded, but a deferred call needs it whole"));
+        }
+        let state = self.group.collectives_mut()?;
+        state.enqueue(stream, dependent, |chain| call.map_or(Ok(()), |call| chain.lamport_exchange(&call)))?;
+        state.defers = call.is_some();
+        Ok(Deferred { state, stream, dependent, call })
+    }
+
+    /// The kernels' operands, or `None` if the call is valid and has no elements.
+    fn check(&self) -> Result<Option<Call>> {
+        let (shape @ [tokens, columns], mut steps) = (self.input.shape(), self.epilogue);
+        if let Some(residual) = &self.sharded {
+            if steps.residual_out.is_some() {
+                return Err(Error::argument("residual_out", "is given, but the residual is sharded"));
+            }
+            (steps.residual, steps.updates_residual) = (Some(residual.clone()?), true);
+        }
+        let mut checker = Checker::new(&self.group.device, shape);
+        let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
+        check_size("input", tokens, row_bytes(T::TYPE, columns))?;
+        let (epilogue, plain) = steps.operands::<T>(&mut checker)?;
+        let stores_y = steps.output.is_some() || self.quantized.is_some();
+        if !stores_y && (steps.norm.is_some() || !steps.stores_z()) {
+            return Err(Error::argument("output", "is missing; call `output`, `quantize` or both"));
+        }
+        let (quantized, padding, scale_columns) = match &self.quantized {
+            Some(to) => to.for_all_reduce(&mut checker)?,
+            None => Zeroable::zeroed(),
         };
-        let Some((input, mut rows)) = check::operands(&self)? else { return Ok(()) };
-        let (world, group) = (self.group.size(), &mut self.group.collectives);
-        let areas = areas::<T>(&group.layout, algorithm, self.input.shape())?;
-        let mut plan = plan::choose(T::TYPE, algorithm, world, &rows, &group.budget);
-        plan.geometry.dependent = self.dependent;
-        rows.shape.team_shift = plan.team.ilog2();
-        let shards = match algorithm {
-            Algorithm::TwoShot => Shards::new(&rows.shape, group.link.world),
-            _ => Zeroable::zeroed(),
+        let (rows, sharded) = (Rows { shape: checker.walked(), epilogue, plain, quantized }, self.sharded.is_some());
+        let call = Call { element: T::TYPE, columns, input, rows, padding, scale_columns, sharded };
+        let problem = match self.algorithm {
+            Algorithm::Auto | Algorithm::TwoShot => None,
+            _ if sharded => Some("a sharded residual needs TwoShot"),
+            Algorithm::TwoShotPull if !call.is_plain() => Some("that does only the plain sum"),
+            _ => None,
         };
-        let params = AllReduceParams { link: group.link, input, rows, areas, shards };
-        // SAFETY: every operand has been checked against the shape, the areas hold the message, and
-        // the plan suits the kernel and is resident at once.
-        unsafe { group.device.launch(stream, plan.kernel, plan.geometry, &params) }?;
-        group.stream = Some(raw_stream);
-        Ok(())
+        match problem {
+            Some(problem) => Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm))),
+            None => Ok((!self.input.layout.is_empty()).then_some(call)),
+        }
     }
 }
 
-/// The algorithm's areas of the workspace, if they hold the message.
-fn areas<T: Element>(
-    layout: &WorkspaceLayout,
-    algorithm: Algorithm,
-    [tokens, hidden]: [usize; 2],
-) -> Result<[u64; 2]> {
-    let bytes = message_bytes(T::TYPE, tokens, hidden);
-    let too_small = |capacity, remedy| Err(Error::WorkspaceTooSmall { bytes, capacity, remedy });
-    if bytes > layout.message {
-        let element = T::TYPE.name();
-        too_small(layout.message, format!("`GroupOptions::new::<{element}>({tokens}, {hidden})`"))
-    } else if algorithm == Algorithm::TwoShot {
-        Ok(layout.two_shot)
-    } else if bytes > layout.one_shot {
-        too_small(layout.one_shot, format!("`one_shot_limit({bytes})`"))
-    } else {
-        Ok(layout.slots)
+impl Chain<'_> {
+    pub(super) fn all_reduce(mut self, call: &Call, mut algorithm: Algorithm) -> Result<()> {
+        if algorithm == Algorithm::Auto && !call.sharded {
+            let symmetric = self.state.symmetric(call.input, call.tokens(), call.exact_row_bytes());
+            let rule = self.state.rule(call.bytes(), symmetric.is_some());
+            (algorithm, self.budget) = (rule.algorithm, self.budget.capped(rule.max_blocks));
+        }
+        match algorithm {
+            Algorithm::LamportOneShot => self.lamport_one_shot(call),
+            Algorithm::LamportTwoShot => self.lamport_two_shot(call),
+            Algorithm::OneShot => self.one_shot(call),
+            Algorithm::TwoShotPull => self.two_shot(call, call.is_plain()),
+            Algorithm::Auto | Algorithm::TwoShot => self.two_shot(call, false),
+        }
     }
 }

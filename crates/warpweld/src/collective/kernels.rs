@@ -1,58 +1,97 @@
 //! Which kernels serve an element type and a world size.
 
-use warpweld_kernels::collective::AllReduceParams;
-use warpweld_kernels::{self as kernels, TWO_SHOT_PACKS};
+use warpweld_kernels as kernels;
+use warpweld_kernels::collective::lamport::LamportParams;
+use warpweld_kernels::collective::{SumParams, SumRowsParams};
+use warpweld_simt::entry::Kernel;
 
 use crate::element::ElementType;
-use crate::{Algorithm, Device, Result};
+use crate::{Device, Result};
 
-pub(super) type Kernel = &'static warpweld_simt::entry::Kernel<AllReduceParams>;
-
-/// An algorithm's two kernels.
-pub(super) struct Pair {
+/// The kernels of one algorithm that walk rows.
+pub(super) struct Walkers<P: 'static> {
     /// For aligned rows that a team can keep in registers.
-    pub held: Kernel,
+    pub held: &'static Kernel<P>,
     /// How many packs a thread of that one keeps.
     pub held_packs: u32,
     /// For all other rows.
-    pub streamed: Kernel,
+    pub streamed: &'static Kernel<P>,
 }
 
-pub(super) fn select(element: ElementType, algorithm: Algorithm, world: usize) -> Pair {
-    use ElementType::{Bf16, F16, F32};
-    if algorithm == Algorithm::TwoShot {
-        let (held, streamed) = match element {
-            Bf16 => (&kernels::two_shot_bf16, &kernels::two_shot_streamed_bf16),
-            F16 => (&kernels::two_shot_f16, &kernels::two_shot_streamed_f16),
-            F32 => (&kernels::two_shot_f32, &kernels::two_shot_streamed_f32),
-        };
-        return Pair { held, held_packs: TWO_SHOT_PACKS as u32, streamed };
+pub(super) struct Family {
+    pub one_shot: Walkers<LamportParams>,
+    /// For 2, 4 and 8 ranks, and no format with blocks.
+    one_shot_for: [Option<&'static Kernel<LamportParams>>; 3],
+    pub two_shot: Walkers<LamportParams>,
+    pub sum: &'static Kernel<SumParams>,
+    pub few_rows: Walkers<SumRowsParams>,
+    pub many_rows: Walkers<SumRowsParams>,
+}
+
+macro_rules! family {
+    ($one:ident $one_streamed:ident $two:ident $two_streamed:ident $sum:ident
+        $spread:ident $rows:ident $streamed:ident, $one_for:expr) => {
+        Family {
+            one_shot: Walkers { held: &kernels::$one, held_packs: 1, streamed: &kernels::$one_streamed },
+            one_shot_for: $one_for,
+            two_shot: Walkers { held: &kernels::$two, held_packs: 1, streamed: &kernels::$two_streamed },
+            sum: &kernels::$sum,
+            few_rows: Walkers { held: &kernels::$spread, held_packs: 1, streamed: &kernels::$streamed },
+            many_rows: Walkers {
+                held: &kernels::$rows,
+                held_packs: kernels::quant::kernels::ROW_PACKS as u32,
+                streamed: &kernels::$streamed,
+            },
+        }
+    };
+}
+
+static BF16: Family = family!(
+    lamport_one_bf16 lamport_one_streamed_bf16 lamport_two_bf16 lamport_two_streamed_bf16 sum_bf16
+    sum_rows_spread_bf16 sum_rows_bf16 sum_rows_streamed_bf16,
+    [Some(&kernels::lamport_one_2_bf16), Some(&kernels::lamport_one_4_bf16), Some(&kernels::lamport_one_8_bf16)]
+);
+static F16: Family = family!(
+    lamport_one_f16 lamport_one_streamed_f16 lamport_two_f16 lamport_two_streamed_f16 sum_f16
+    sum_rows_spread_f16 sum_rows_f16 sum_rows_streamed_f16,
+    [Some(&kernels::lamport_one_2_f16), Some(&kernels::lamport_one_4_f16), Some(&kernels::lamport_one_8_f16)]
+);
+static F32: Family = family!(
+    lamport_one_f32 lamport_one_streamed_f32 lamport_two_f32 lamport_two_streamed_f32 sum_f32
+    sum_rows_spread_f32 sum_rows_f32 sum_rows_streamed_f32,
+    [None; 3]
+);
+
+impl Family {
+    pub fn of(element: ElementType) -> &'static Self {
+        match element {
+            ElementType::Bf16 => &BF16,
+            ElementType::F16 => &F16,
+            ElementType::F32 => &F32,
+        }
     }
-    let held = match (element, world) {
-        (Bf16, 2) => &kernels::one_shot_2_bf16,
-        (Bf16, 4) => &kernels::one_shot_4_bf16,
-        (Bf16, 8) => &kernels::one_shot_8_bf16,
-        (Bf16, _) => &kernels::one_shot_bf16,
-        (F16, 2) => &kernels::one_shot_2_f16,
-        (F16, 4) => &kernels::one_shot_4_f16,
-        (F16, 8) => &kernels::one_shot_8_f16,
-        (F16, _) => &kernels::one_shot_f16,
-        (F32, _) => &kernels::one_shot_f32,
-    };
-    let streamed = match element {
-        Bf16 => &kernels::one_shot_streamed_bf16,
-        F16 => &kernels::one_shot_streamed_f16,
-        F32 => &kernels::one_shot_streamed_f32,
-    };
-    Pair { held, held_packs: 1, streamed }
+
+    /// The one-shot that is fastest for this many ranks. It lacks some formats.
+    pub fn fastest_one_shot(&self, world: usize) -> Walkers<LamportParams> {
+        let own = [2, 4, 8].iter().position(|&ranks| ranks == world);
+        let held = own.and_then(|index| self.one_shot_for[index]).unwrap_or(self.one_shot.held);
+        Walkers { held, ..self.one_shot }
+    }
 }
 
 /// Loads every kernel that a call of this type could choose.
-pub(crate) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
-    for algorithm in [Algorithm::LamportOneShot, Algorithm::TwoShot] {
-        let pair = select(element, algorithm, world);
-        device.prepare(&pair.held.entry)?;
-        device.prepare(&pair.streamed.entry)?;
-    }
-    Ok(())
+pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
+    let family @ Family { one_shot, two_shot, sum, few_rows, many_rows, .. } = Family::of(element);
+    device.prepare_all(&[
+        &many_rows.held.entry,
+        &many_rows.streamed.entry,
+        &few_rows.held.entry,
+        &one_shot.streamed.entry,
+        &one_shot.held.entry,
+        &two_shot.streamed.entry,
+        &two_shot.held.entry,
+        &sum.entry,
+        &kernels::copy_parts.entry,
+        &family.fastest_one_shot(world).held.entry,
+    ])
 }

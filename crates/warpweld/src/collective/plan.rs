@@ -2,82 +2,103 @@
 
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::row::{Rows, shared_bytes};
+use warpweld_simt::entry::{Entry, Kernel};
 use warpweld_simt::warp::WARP_SIZE;
 
-use super::kernels::{self, Kernel};
+use super::kernels::Walkers;
+use crate::DeviceInfo;
 use crate::device::Geometry;
-use crate::element::ElementType;
-use crate::{Algorithm, DeviceInfo};
 
 /// The fewest blocks that any supported multiprocessor holds.
 const BLOCKS_PER_MULTIPROCESSOR: u32 = 16;
 /// Rows are not spread over blocks smaller than this: one warp for each scheduler.
 const SMALLEST_BLOCK: u32 = 128;
 
-/// How much of its GPU a rank may fill with blocks that wait for each other.
+const FLAT_BLOCK: u32 = 256;
+
+/// How much of its GPU a rank may fill.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Budget {
     multiprocessors: u32,
-    /// Ranks of the group on this GPU. They must all fit at once.
+    /// Ranks of the group on this GPU.
     sharers: u32,
     max_blocks: u32,
     max_cluster: u32,
+    /// Whether all blocks wait for other ranks, so that all sharers' must fit at once.
+    waits: bool,
 }
 
 impl Budget {
     pub fn new(device: &DeviceInfo, sharers: u32, max_blocks: u32) -> Self {
-        Self {
-            multiprocessors: device.multiprocessors,
-            sharers,
-            max_blocks: max_blocks.min(MAX_BLOCKS),
-            max_cluster: device.target.largest_cluster(),
-        }
+        let (multiprocessors, max_cluster) = (device.multiprocessors, device.target.largest_cluster());
+        Self { multiprocessors, sharers, max_blocks, max_cluster, waits: true }
     }
 
-    /// A group takes at most half of the GPU. The rest is room for a second group, and for what
-    /// clusters cannot use because they must lie in one part of the chip.
-    fn blocks(&self, kernel: Kernel, threads: u32) -> u32 {
-        let each = (kernel.entry.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
-        (self.multiprocessors * each / (2 * self.sharers)).min(self.max_blocks)
+    pub fn capped(self, max_blocks: u32) -> Self {
+        Self { max_blocks: self.max_blocks.min(max_blocks), ..self }
+    }
+
+    /// For a kernel in which at most one block waits.
+    pub fn never_waiting(self) -> Self {
+        Self { waits: false, ..self }
+    }
+
+    /// Whether this many threads of a kernel may wait at once.
+    pub fn holds(&self, kernel: &Entry, threads: u32) -> bool {
+        threads <= self.multiprocessors * kernel.max_threads / (2 * self.sharers)
+    }
+
+    /// Blocks that wait take at most half of the GPU. The rest is room for a second group, and for
+    /// what clusters cannot use because they must lie in one part of the chip.
+    fn blocks(&self, kernel: &Entry, threads: u32) -> u32 {
+        let all = self.multiprocessors * (kernel.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
+        if self.waits { (all / (2 * self.sharers)).min(MAX_BLOCKS) } else { all }.min(self.max_blocks)
     }
 }
 
-pub(super) struct Plan {
-    pub kernel: Kernel,
-    pub geometry: Geometry,
-    /// Blocks that share a row: a power of two.
-    pub team: u32,
+/// For a kernel that could use this many threads, and strides if it gets fewer.
+pub(super) fn flat(kernel: &Entry, wanted: u32, budget: &Budget) -> Geometry {
+    let mut threads = wanted.clamp(1, FLAT_BLOCK).next_multiple_of(WARP_SIZE);
+    while threads > WARP_SIZE && budget.blocks(kernel, threads) == 0 {
+        threads -= WARP_SIZE;
+    }
+    let blocks = wanted.div_ceil(threads).min(budget.blocks(kernel, threads)).max(1);
+    Geometry { blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
 }
 
-pub(super) fn choose(
-    element: ElementType,
-    algorithm: Algorithm,
-    world: usize,
-    rows: &Rows,
+/// For a kernel that walks rows. It sets the size of their teams.
+pub(super) fn by_rows<P>(
+    walkers: &Walkers<P>,
+    rows: &mut Rows,
     budget: &Budget,
-) -> Plan {
-    let pair = kernels::select(element, algorithm, world);
-    let planner = Planner { rows, budget };
+) -> (&'static Kernel<P>, Geometry) {
+    let (kernel, team, geometry) = choose(walkers, &Planner { rows, budget });
+    rows.shape.team_shift = team.ilog2();
+    (kernel, geometry)
+}
+
+fn choose<P>(walkers: &Walkers<P>, planner: &Planner<'_>) -> (&'static Kernel<P>, u32, Geometry) {
+    let (&Walkers { held, held_packs, streamed }, Planner { rows, budget }) = (walkers, planner);
     let packs = rows.shape.packs;
     let whole_warps = |threads: u32| threads.next_multiple_of(WARP_SIZE);
     if rows.shape.whole_packs == packs {
         let threads = |team: u32| {
             let filled = packs.div_ceil(team);
-            whole_warps(filled.div_ceil(pair.held_packs).max(filled.min(SMALLEST_BLOCK)))
+            whole_warps(filled.div_ceil(held_packs).max(filled.min(SMALLEST_BLOCK)))
         };
-        if let Some((team, threads)) = planner.spread(pair.held, threads) {
-            return planner.plan(pair.held, team, threads, pair.held_packs);
+        if let Some((team, threads)) = planner.spread(&held.entry, threads) {
+            return (held, team, planner.plan(&held.entry, team, threads, held_packs));
         }
     }
-    let kernel = pair.streamed;
-    let mut largest = kernel.entry.max_threads / 2;
+    let kernel = &streamed.entry;
+    let mut largest = kernel.max_threads / 2;
     while largest > WARP_SIZE && budget.blocks(kernel, largest) == 0 {
         largest -= WARP_SIZE;
     }
     let threads = |team: u32| whole_warps(packs.div_ceil(team)).min(largest);
     let (team, threads) = planner.spread(kernel, threads).unwrap_or((1, WARP_SIZE));
     let turns = if rows.epilogue.normalises() { packs.div_ceil(team * threads) } else { 1 };
-    planner.plan(kernel, team, threads, turns)
+    (streamed, team, planner.plan(kernel, team, threads, turns))
 }
 
 struct Planner<'a> {
@@ -88,7 +109,7 @@ struct Planner<'a> {
 impl Planner<'_> {
     /// Picks a team's size and its blocks' threads, if any fits. A multiprocessor moves few bytes a
     /// cycle, so rows are spread wider for as long as some multiprocessors would be idle.
-    fn spread(&self, kernel: Kernel, threads_for: impl Fn(u32) -> u32) -> Option<(u32, u32)> {
+    fn spread(&self, kernel: &Entry, threads_for: impl Fn(u32) -> u32) -> Option<(u32, u32)> {
         let largest_team = if self.rows.reduces() { self.budget.max_cluster } else { MAX_BLOCKS };
         let mut best = None;
         for team in (0..=largest_team.ilog2()).map(|shift| 1 << shift) {
@@ -101,7 +122,7 @@ impl Planner<'_> {
                 let wanted = self.rows.shape.rows.saturating_mul(team * self.budget.sharers);
                 let idle = wanted <= self.budget.multiprocessors;
                 // Blocks that fill a multiprocessor would leave every other one empty.
-                let too_wide = 2 * wider > kernel.entry.max_threads;
+                let too_wide = 2 * wider > kernel.max_threads;
                 if !too_wide && (threads < SMALLEST_BLOCK || !idle) {
                     break;
                 }
@@ -111,17 +132,16 @@ impl Planner<'_> {
         best
     }
 
-    fn plan(&self, kernel: Kernel, team: u32, threads: u32, turns: u32) -> Plan {
+    fn plan(&self, kernel: &Entry, team: u32, threads: u32, turns: u32) -> Geometry {
         let teams = (self.budget.blocks(kernel, threads) / team).clamp(1, self.rows.shape.rows);
         let reduces = self.rows.reduces();
-        let geometry = Geometry {
+        Geometry {
             blocks: teams * team,
             threads,
             cluster: if reduces { team } else { 1 },
             shared_bytes: if reduces { shared_bytes(team * threads, turns) } else { 0 },
             dependent: false,
-        };
-        Plan { kernel, geometry, team }
+        }
     }
 }
 
@@ -132,7 +152,9 @@ mod tests {
     use proptest::sample::select;
     use warpweld_simt::global::DevPtr;
 
+    use super::super::kernels::Family;
     use super::*;
+    use crate::element::ElementType;
     use crate::seeded;
 
     proptest! {
@@ -141,7 +163,7 @@ mod tests {
         #[test]
         fn every_plan_can_be_launched_and_is_resident(
             element in select(&[ElementType::Bf16, ElementType::F32]),
-            algorithm in select(&[Algorithm::LamportOneShot, Algorithm::TwoShot]),
+            which in 0..5usize,
             (world, sharers) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
             (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
             (aligned, normalises) in any::<(bool, bool)>(),
@@ -152,20 +174,29 @@ mod tests {
             (rows.shape.rows, rows.shape.packs) = (tokens, packs);
             rows.shape.whole_packs = if aligned { packs } else { 0 };
             rows.epilogue.gamma.base = DevPtr::new(normalises.into());
-            let budget = Budget { multiprocessors, sharers, max_blocks, max_cluster };
-            let Plan { kernel, geometry, team } =
-                choose(element, algorithm, world as usize, &rows, &budget);
+            let budget = Budget { multiprocessors, sharers, max_blocks, max_cluster, waits: true };
+            let family = Family::of(element);
+            fn planned<P>(walkers: &Walkers<P>, rows: &mut Rows, budget: &Budget) -> (&'static Entry, Geometry, u32) {
+                let (kernel, geometry) = by_rows(walkers, rows, budget);
+                let held = if std::ptr::eq(kernel, walkers.held) { walkers.held_packs } else { 0 };
+                (&kernel.entry, geometry, held)
+            }
+            let (kernel, geometry, held) = match which {
+                0 => planned(&family.fastest_one_shot(world as usize), &mut rows, &budget),
+                1 => planned(&family.one_shot, &mut rows, &budget),
+                2 => planned(&family.two_shot, &mut rows, &budget),
+                3 => planned(&family.few_rows, &mut rows, &budget),
+                _ => planned(&family.many_rows, &mut rows, &budget),
+            };
+            let team = 1 << rows.shape.team_shift;
 
             let Geometry { blocks, threads, cluster, shared_bytes, .. } = geometry;
-            prop_assert!(threads % WARP_SIZE == 0 && threads <= kernel.entry.max_threads);
+            prop_assert!(threads % WARP_SIZE == 0 && threads <= kernel.max_threads);
             prop_assert!(blocks % team == 0 && (1..=tokens).contains(&(blocks / team)));
             prop_assert!(blocks <= max_blocks && cluster <= max_cluster && shared_bytes <= 48 << 10);
-            let room = multiprocessors * (kernel.entry.max_threads / threads);
+            let room = multiprocessors * (kernel.max_threads / threads);
             prop_assert!(2 * sharers * blocks <= room);
-            let pair = kernels::select(element, algorithm, world as usize);
-            if std::ptr::eq(kernel, pair.held) {
-                prop_assert!(aligned && team * threads * pair.held_packs >= packs);
-            }
+            prop_assert!(held == 0 || aligned && team * threads * held >= packs);
         }
     }
 }

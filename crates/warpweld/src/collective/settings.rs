@@ -1,28 +1,37 @@
-//! What a group is made for, and the workspace that follows from it.
+//! The options that shape a group's calls, and the workspace that follows from them.
 
 use bytemuck::{Pod, Zeroable};
-use warpweld_kernels::collective::workspace::{HEADER_BYTES, MAX_BLOCKS, area_bytes};
+use warpweld_kernels::collective::lamport::area_bytes;
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::element::PACK;
 
+use super::chain::digest;
+use super::{Accumulation, Algorithm, Rule};
 use crate::device::backend::SHAREABLE_GRANULE;
 use crate::element::ElementType;
 use crate::group::check_world;
 use crate::{Error, GroupOptions, Result};
 
-/// Kernels number a message's packs in 32 bits, with room to spare.
-const MAX_MESSAGE_BYTES: usize = 16 << 30;
-/// By default the one-shot is used while a rank receives no more than about this from all ranks.
-const ONE_SHOT_INBOX_BYTES: usize = 4 << 20;
+/// Kernels number a message's lines in 31 bits.
+pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 30;
+/// The default size of a Lamport slot.
+const SLOT_BYTES: usize = 4 << 20;
 /// The widest pack, which is that of `f32`.
 const PACK_BYTES: usize = PACK * size_of::<f32>();
+/// 32 of those.
+const RUN_BYTES: usize = area_bytes(1, 1, PACK_BYTES as u64) as usize;
+const CACHE_LINE: usize = 128;
 
 /// The part of [`GroupOptions`] that shapes the workspace and the calls.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
     pub(super) element: ElementType,
-    max_message_bytes: usize,
+    max_tokens: usize,
+    row_bytes: usize,
     one_shot_limit: Option<usize>,
     pub(super) max_blocks: u32,
+    pub(super) rules: Option<Vec<Rule>>,
+    pub(super) load_reduce: Option<Accumulation>,
 }
 
 /// What all ranks' settings must share.
@@ -32,32 +41,60 @@ pub(crate) struct Summary {
     /// The bytes of each rank's workspace.
     pub workspace: u64,
     message: u64,
+    area: u64,
     one_shot: u64,
+    rules: u64,
+    load_reduce: u64,
 }
 
 impl Summary {
     /// Each setting's name and value.
     pub fn described(&self) -> Vec<(&'static str, String)> {
+        let rules = match self.rules {
+            0 => "the default".into(),
+            digest => format!("a table with the digest {digest:x}"),
+        };
+        let load_reduce = ["none", "F32", "Element"].get(self.load_reduce as usize);
         vec![
             ("the largest message", format!("{} bytes", self.message)),
+            ("the largest message's shape", format!("one that needs {} bytes", self.area)),
             ("the one-shot limit", format!("{} bytes", self.one_shot)),
+            ("the rules", rules),
+            ("`load_reduce`", load_reduce.copied().unwrap_or("another").into()),
         ]
     }
 }
 
 impl GroupOptions {
-    /// The largest message, in bytes, that the one-shot can take and [`Algorithm::Auto`] gives it.
-    /// The default is 4 MiB divided by the number of ranks.
-    ///
-    /// [`Algorithm::Auto`]: crate::Algorithm::Auto
+    /// The bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB divided
+    /// by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
     #[must_use]
     pub fn one_shot_limit(mut self, bytes: usize) -> Self {
         self.collectives.one_shot_limit = Some(bytes);
         self
     }
 
-    /// Caps the blocks of a kernel, all of which must be able to run at once. Set it if the process
-    /// has only part of the GPU, or to leave more of it to other streams.
+    /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
+    /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
+    #[must_use]
+    pub fn rules(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
+        self.collectives.rules = Some(rules.into_iter().collect());
+        self
+    }
+
+    /// Lets the switch do the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
+    /// [`reduce_scatter`](crate::Group::reduce_scatter), if the group has multicast.
+    ///
+    /// That about halves the bytes on a link, but the switch promises no order: bits may change from
+    /// run to run, and under the one-shot from rank to rank.
+    #[must_use]
+    pub fn load_reduce(mut self, accumulation: Accumulation) -> Self {
+        self.collectives.load_reduce = Some(accumulation);
+        self
+    }
+
+    /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
+    /// of it to other streams.
     #[must_use]
     pub fn max_blocks(mut self, blocks: u32) -> Self {
         self.collectives.max_blocks = blocks;
@@ -68,69 +105,109 @@ impl GroupOptions {
     pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.collectives.layout(ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
     }
+
+    /// How much of that an algorithm uses. The Lamport ones share theirs, and so do the others.
+    pub fn workspace_bytes_for(&self, algorithm: Algorithm, ranks: usize) -> Result<usize> {
+        let WorkspaceLayout { slots, areas, bytes, .. } = self.collectives.layout(ranks)?;
+        let (slots, areas) = (slots[0] as usize, areas[0] as usize);
+        Ok(match algorithm {
+            Algorithm::Auto => bytes - slots,
+            Algorithm::LamportOneShot | Algorithm::LamportTwoShot => areas - slots,
+            _ => bytes - areas,
+        })
+    }
 }
 
 impl Settings {
     pub fn new(element: ElementType, max_tokens: usize, hidden: usize) -> Self {
-        let max_message_bytes = message_bytes(element, max_tokens, hidden);
-        Self { element, max_message_bytes, one_shot_limit: None, max_blocks: MAX_BLOCKS }
+        Self {
+            element,
+            max_tokens,
+            row_bytes: row_bytes(element, hidden),
+            one_shot_limit: None,
+            max_blocks: u32::MAX,
+            rules: None,
+            load_reduce: None,
+        }
     }
 
     /// Checks the settings.
     pub fn summary(&self, ranks: usize) -> Result<Summary> {
-        let WorkspaceLayout { bytes, message, one_shot, .. } = self.layout(ranks)?;
-        Ok(Summary { workspace: bytes as u64, message: message as u64, one_shot: one_shot as u64 })
+        let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(ranks)?;
+        let words = |rule: &Rule| [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64];
+        let rules = self.rules.as_ref().map(|rules| digest(rules.iter().flat_map(words)));
+        Ok(Summary {
+            workspace: bytes as u64,
+            message: (self.max_tokens * self.row_bytes) as u64,
+            area: area as u64,
+            one_shot: one_shot as u64,
+            rules: rules.map_or(0, |digest| 1 << 32 | u64::from(digest)),
+            load_reduce: self.load_reduce.map_or(0, |accumulation| 1 + accumulation as u64),
+        })
     }
 
     pub(super) fn layout(&self, ranks: usize) -> Result<WorkspaceLayout> {
         check_world(ranks)?;
-        let message = self.max_message_bytes;
+        let message = self.max_tokens.saturating_mul(self.row_bytes);
         if message > MAX_MESSAGE_BYTES {
             let problem =
                 format!("gives {message} bytes, but a message has at most {MAX_MESSAGE_BYTES}");
             return Err(Error::argument("max_tokens", problem));
         }
-        if self.max_blocks == 0 {
+        let rules = self.rules.as_deref().unwrap_or_default();
+        if self.max_blocks == 0 || rules.iter().any(|rule| rule.max_blocks == 0) {
             return Err(Error::argument("max_blocks", "must not be zero"));
         }
-        let one_shot = self.one_shot_limit.unwrap_or(ONE_SHOT_INBOX_BYTES / ranks).min(message);
-        let mut end = HEADER_BYTES;
-        let mut area = |senders: usize, bytes_each: usize| {
-            let cells = bytes_each.div_ceil(PACK_BYTES) as u64;
-            let start = end;
-            end += area_bytes(senders as u32, cells, PACK_BYTES as u64);
-            start
-        };
-        let slots = [area(ranks, one_shot), area(ranks, one_shot)];
-        // The largest shard has less than twice its share, or one pack more than it.
-        let two_shot = [area(ranks, 2 * message / ranks + PACK_BYTES), area(1, message)];
-        Ok(WorkspaceLayout { message, one_shot, slots, two_shot, bytes: end as usize })
+        if rules.iter().any(|rule| rule.algorithm == Algorithm::Auto) {
+            return Err(Error::argument("rules", "has one for `Auto`, but must name algorithms"));
+        }
+        let limit = self.one_shot_limit.unwrap_or(SLOT_BYTES / ranks);
+        let piece = |bytes: usize| bytes.min(message).max(PACK_BYTES);
+        let (one_shot, two_shot) = (piece(limit), piece(limit.saturating_mul(ranks.max(2)) / 2));
+        let runs = |bytes: usize| bytes.div_ceil(RUN_BYTES);
+        let sums = (runs(two_shot) + ranks) * RUN_BYTES;
+        let slot = (ranks * runs(one_shot) * RUN_BYTES).max(sums + runs(two_shot) * RUN_BYTES);
+        // Room for every rank's shard to be as long as the longest.
+        let tokens = self.max_tokens;
+        let tokens = if tokens < ranks { tokens } else { tokens.saturating_add(ranks - 1) / ranks * ranks };
+        let area = (tokens * self.row_bytes).next_multiple_of(CACHE_LINE) + ranks * CACHE_LINE;
+        let start = HEADER_BYTES as usize;
+        Ok(WorkspaceLayout {
+            one_shot,
+            two_shot,
+            slots: [start, start + slot].map(|offset| offset as u64),
+            sums: sums as u64,
+            area,
+            areas: [0, area].map(|offset| (start + 2 * slot + offset) as u64),
+            bytes: start + 2 * (slot + area),
+        })
     }
 }
 
-/// The bytes that a message takes in a workspace.
-pub(crate) fn message_bytes(element: ElementType, tokens: usize, hidden: usize) -> usize {
-    tokens.saturating_mul(hidden.div_ceil(PACK)).saturating_mul(PACK * element.bytes())
+/// The bytes that a row takes in a workspace.
+pub(super) fn row_bytes(element: ElementType, hidden: usize) -> usize {
+    hidden.div_ceil(PACK).saturating_mul(PACK * element.bytes())
 }
 
-/// Where each algorithm's areas start, and what they hold.
+/// After its header, a workspace has two slots for the Lamport algorithms and two areas for the rest.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct WorkspaceLayout {
-    /// The bytes of the largest message.
-    pub message: usize,
-    /// The bytes of the one-shot's largest message.
+pub(super) struct WorkspaceLayout {
+    /// The bytes that the Lamport one-shot takes in one piece.
     pub one_shot: usize,
-    /// The one-shot's slots, which end where the two-shot's areas start.
+    /// The same for the Lamport two-shot.
+    pub two_shot: usize,
     pub slots: [u64; 2],
-    pub two_shot: [u64; 2],
+    /// Where in a slot the two-shot's sums start.
+    pub sums: u64,
+    /// The bytes of each area.
+    pub area: usize,
+    pub areas: [u64; 2],
     pub bytes: usize,
 }
 
 #[cfg(test)]
 mod tests {
     use proptest::prelude::*;
-    use warpweld_kernels::collective::Shards;
-    use warpweld_kernels::row::Shape;
 
     use super::*;
     use crate::{bf16, seeded};
@@ -139,33 +216,36 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn the_workspace_is_within_its_stated_bound(
+        fn the_workspace_is_within_its_stated_bounds(
             tokens in prop_oneof![0..70usize, 0..20_000usize],
             packs in 0..9000usize,
             ranks in 1..=64usize,
             limit in 0..8usize << 20,
         ) {
             let options = GroupOptions::new::<bf16>(tokens, 8 * packs).one_shot_limit(limit);
-            let bound = 3 * (tokens * packs * 16) + 2 * ranks * limit + (3 << 20);
-            prop_assert!(options.workspace_bytes(ranks).unwrap() <= bound);
+            let used = |algorithm| options.workspace_bytes_for(algorithm, ranks).unwrap();
+            let (lamport, others) = (used(Algorithm::LamportOneShot), used(Algorithm::TwoShot));
+            prop_assert!(lamport <= 2 * ranks.max(2) * limit + (256 << 10));
+            prop_assert!(others <= 2 * tokens.next_multiple_of(ranks) * packs * 16 + (32 << 10));
+            let whole = options.workspace_bytes(ranks).unwrap();
+            prop_assert!(lamport + others == used(Algorithm::Auto) && lamport + others < whole);
+            prop_assert!(whole <= 4 * (tokens * packs * 16) + 3 * ranks * limit + (3 << 20));
         }
 
         #[test]
-        fn every_message_that_is_accepted_fits_its_areas(
-            rows in 1..200u32,
-            packs in 1..300u32,
+        fn the_largest_pieces_fit_their_slots(
+            limit in 0..100_000usize,
             ranks in 1..=64u32,
             pack_bytes in prop_oneof![Just(16u64), Just(32)],
         ) {
-            let cells = u64::from(rows * packs);
-            let options = GroupOptions::new::<bf16>(1, (cells * pack_bytes / 2) as usize);
-            let layout = options.one_shot_limit(usize::MAX).collectives.layout(ranks as usize).unwrap();
-            let shape = Shape { rows, packs, ..bytemuck::Zeroable::zeroed() };
-            let largest = Shards::new(&shape, ranks).largest().into();
-            let [addends, sums] = layout.two_shot;
-            prop_assert!(layout.slots[1] + area_bytes(ranks, cells, pack_bytes) <= addends);
-            prop_assert!(addends + area_bytes(ranks, largest, pack_bytes) <= sums);
-            prop_assert!(sums + area_bytes(1, cells, pack_bytes) <= layout.bytes as u64);
+            let options = GroupOptions::new::<bf16>(1, 1 << 20).one_shot_limit(limit);
+            let layout = options.collectives.layout(ranks as usize).unwrap();
+            let [one, two] = [layout.one_shot, layout.two_shot].map(|bytes| bytes as u64 / pack_bytes);
+            let slot = layout.slots[1] - layout.slots[0];
+            let owned = two.div_ceil(32).div_ceil(ranks.into()) * 32;
+            prop_assert!(area_bytes(ranks, one, pack_bytes) <= slot);
+            prop_assert!(area_bytes(ranks, owned, pack_bytes) <= layout.sums);
+            prop_assert!(layout.sums + area_bytes(1, two, pack_bytes) <= slot);
         }
     }
 }

@@ -6,13 +6,14 @@ use std::sync::Weak;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpweld_kernels::collective::workspace::{HEADER_BYTES, PEERS};
-use warpweld_kernels::collective::{EMPTY_WORD, Link};
+use warpweld_kernels::collective::lamport::EMPTY_WORD;
+use warpweld_kernels::collective::workspace::{HEADER_BYTES, WORKSPACES};
+use warpweld_kernels::collective::{Link, OUT_OF_STEP};
 use warpweld_simt::global::DevPtr;
 
 use super::plan::Budget;
 use super::settings::WorkspaceLayout;
-use super::{Settings, kernels};
+use super::{Accumulation, Algorithm, Rule, Settings, kernels};
 use crate::device::backend::{DEFAULT_STREAM, HostWord, RawStream};
 use crate::element::ElementType;
 use crate::{Device, Error, Result};
@@ -41,12 +42,23 @@ pub(crate) struct Region {
 
 pub(crate) struct Collectives {
     pub(super) device: Device,
+    pub(super) element: ElementType,
     pub(super) link: Link,
     pub(super) layout: WorkspaceLayout,
     pub(super) budget: Budget,
+    /// `None` also without multicast.
+    pub(super) load_reduce: Option<Accumulation>,
+    /// Each with a number that is the same on all ranks.
+    pub(super) regions: Vec<(u64, Region)>,
+    /// Whether sums wait in a slot for their [`Deferred`](super::Deferred).
+    pub(super) defers: bool,
     /// The stream on which a call may still be running.
     pub stream: Option<RawStream>,
-    regions: Vec<Region>,
+    /// A planted fault.
+    #[cfg(feature = "internals")]
+    pub drops_last_barriers: bool,
+    rules: Vec<Rule>,
+    regions_made: u64,
     status: Box<dyn HostWord>,
 }
 
@@ -57,30 +69,38 @@ impl Collectives {
         device: &Device,
         settings: &Settings,
         timeout: Duration,
-        Workspaces { rank, addresses, multicast: _, sharers }: Workspaces<'_>,
+        Workspaces { rank, addresses, multicast, sharers }: Workspaces<'_>,
     ) -> Result<Self> {
         let world = addresses.len();
         let layout = settings.layout(world)?;
         kernels::prepare(device, settings.element, world)?;
-        let peers: Vec<u64> = (1..=world).map(|step| addresses[(rank + step) % world]).collect();
-        initialise(device, addresses[rank], &layout, &peers)?;
+        initialise(device, &layout, addresses, rank)?;
         let status = device.backend().host_word()?;
         let link = Link {
             local: DevPtr::new(addresses[rank]),
-            near: std::array::from_fn(|step| DevPtr::new(peers.get(step).copied().unwrap_or(0))),
+            multicast: DevPtr::new(multicast.unwrap_or(0)),
+            near: std::array::from_fn(|step| DevPtr::new(addresses[(rank + 1 + step) % world])),
             status: DevPtr::new(status.address()),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
             rank: rank as u32,
             world: world as u32,
         };
-        let budget = Budget::new(device.info(), sharers, settings.max_blocks);
+        let load_reduce = multicast.and(settings.load_reduce);
+        let defaults = || Rule::defaults(world, load_reduce.is_some());
         Ok(Self {
             device: device.clone(),
+            element: settings.element,
             link,
             layout,
-            budget,
-            stream: None,
+            budget: Budget::new(device.info(), sharers, settings.max_blocks),
+            load_reduce,
             regions: Vec::new(),
+            defers: false,
+            stream: None,
+            #[cfg(feature = "internals")]
+            drops_last_barriers: false,
+            rules: settings.rules.clone().unwrap_or_else(defaults),
+            regions_made: 0,
             status,
         })
     }
@@ -91,39 +111,54 @@ impl Collectives {
 
     /// Lets calls find the buffer by an address in it. All ranks register theirs in the same order.
     pub fn register(&mut self, region: Region) {
-        self.regions.push(region);
+        self.regions.retain(|(_, region)| region.owner.strong_count() > 0);
+        self.regions_made += 1;
+        self.regions.push((self.regions_made, region));
     }
 
-    /// Compares a few calls by multicast with the same calls peer to peer. All ranks do this together.
-    pub fn test_multicast(&mut self) -> Result<()> {
-        self.check()
-    }
-
-    /// Reports whether a wait has expired so far.
+    /// Reports whether a wait has failed so far.
     pub fn check(&self) -> Result<()> {
-        match self.status.word().load(Ordering::Acquire).checked_sub(1) {
-            None => Ok(()),
-            Some(awaited) => Err(Error::Timeout {
-                rank: self.link.rank as usize,
-                awaited: awaited as usize,
+        let Some(status) = self.status.word().load(Ordering::Acquire).checked_sub(1) else {
+            return Ok(());
+        };
+        let (rank, other) = (self.link.rank as usize, (status & !OUT_OF_STEP) as usize);
+        Err(match status & OUT_OF_STEP {
+            0 => Error::Timeout {
+                rank,
+                awaited: other,
                 timeout: Duration::from_nanos(self.link.timeout_ns),
-            }),
-        }
+            },
+            _ => Error::OutOfStep { rank, other },
+        })
+    }
+
+    /// What [`Algorithm::Auto`] stands for.
+    pub(super) fn rule(&self, bytes: usize, symmetric: bool) -> Rule {
+        let covers = |rule: &&Rule| {
+            let piece = match rule.algorithm {
+                Algorithm::LamportOneShot => self.layout.one_shot,
+                Algorithm::LamportTwoShot => self.layout.two_shot,
+                _ => usize::MAX,
+            };
+            bytes <= rule.up_to[usize::from(symmetric)].min(piece)
+        };
+        self.rules.iter().find(covers).copied().unwrap_or(Rule::new(Algorithm::TwoShot, bytes))
     }
 }
 
 fn initialise(
     device: &Device,
-    workspace: u64,
     layout: &WorkspaceLayout,
-    peers: &[u64],
+    addresses: &[u64],
+    rank: usize,
 ) -> Result<()> {
-    let mut header = vec![0; HEADER_BYTES as usize];
-    header[PEERS as usize..][..size_of_val(peers)].copy_from_slice(bytemuck::cast_slice(peers));
-    let slot_words = (layout.two_shot[0] - layout.slots[0]) as usize / size_of::<u32>();
+    let (mut header, table) = (vec![0; HEADER_BYTES as usize], bytemuck::cast_slice(addresses));
+    header[WORKSPACES as usize..][..table.len()].copy_from_slice(table);
+    let (workspace, slots) = (addresses[rank], layout.slots[0]);
+    let slot_words = (layout.areas[0] - slots) as usize / size_of::<u32>();
     // SAFETY: the workspace has this layout, and no rank uses it before all have agreed.
     unsafe {
         device.backend().write(DEFAULT_STREAM, workspace, &header)?;
-        device.backend().fill(DEFAULT_STREAM, workspace + layout.slots[0], EMPTY_WORD, slot_words)
+        device.backend().fill(DEFAULT_STREAM, workspace + slots, EMPTY_WORD, slot_words)
     }
 }

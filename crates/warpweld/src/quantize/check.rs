@@ -35,21 +35,23 @@ pub(super) fn batch<const N: usize>(
 }
 
 impl QuantizedMut<'_, 2> {
-    /// The tensor as a kernel sees it, if it is one that the all-reduce can write.
-    pub(crate) fn for_all_reduce(&self, checker: &mut Checker<'_, 2>) -> Result<Quantized> {
-        let (quantized, _) = self.parts.operands(checker, &Batch::zeroed(), Access::Write)?;
+    /// The tensor as a kernel sees it, if it is one that the all-reduce can write, the scales to
+    /// zero, and how many scales it writes for each row.
+    pub(crate) fn for_all_reduce(
+        &self,
+        checker: &mut Checker<'_, 2>,
+    ) -> Result<(Quantized, Padding, u32)> {
+        let (quantized, padding) = self.parts.operands(checker, &Batch::zeroed(), Access::Write)?;
         let Parts { format, options, .. } = self.parts;
-        if !matches!(format, Format::Fp8 | Format::Fp8PerToken)
-            || quantized.limits()
-            || options.min_scale
-        {
-            let problem = format!(
-                "is {format:?}, but the all-reduce writes only Fp8 and Fp8PerToken, with no options; \
-                 quantize its `output` with `Device::quantize`"
-            );
-            return Err(Error::argument("to", problem));
-        }
-        Ok(quantized)
+        let lacking = match () {
+            () if format == Format::Fp8PerBlock => "is Fp8PerBlock",
+            () if options.computes_global_scale => "has `compute_global_scale`",
+            () if quantized.limits() => "has `clamp` or `row_sums`",
+            () if format.is_static() => return Ok((quantized, padding, 0)),
+            () => return Ok((quantized, padding, format.scales_extent(split(&checker.shape))[2] as u32)),
+        };
+        let remedy = "which the all-reduce lacks; quantize its `output` with `Device::quantize`";
+        Err(Error::argument("to", format!("{lacking}, {remedy}")))
     }
 }
 

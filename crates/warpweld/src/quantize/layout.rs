@@ -138,7 +138,7 @@ impl Scales {
             scale_bytes: bytes as u32,
             height_shift: self.height.ilog2(),
             data_rows: Divisor::new(self.data_rows as u32),
-            padding: 0,
+            first_row: 0,
         })
     }
 

@@ -1,0 +1,124 @@
+//! Summing what a barrier has made safe to read.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::Line;
+use warpweld_simt::hint;
+
+use super::barrier::Passage;
+use super::copies::Located;
+use super::{Copies, Link};
+use crate::choices;
+use crate::element::{Element, PACK, add};
+use crate::matrix::{Matrix, Slot, pack_from};
+
+choices! {
+    /// How addends become one value.
+    Reduction {
+        /// In `f32` and in rank order, or by the switch in `f32` if they have a multicast view.
+        IN_F32 = 0,
+        /// The same, but the switch rounds after every addition.
+        IN_ELEMENT_TYPE = 1,
+        /// There is one, which keeps its bits.
+        NONE = 2,
+    }
+}
+
+/// Every rank's addend.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Addends {
+    /// Where they are.
+    pub copies: Copies,
+    /// This rank's, if it is not among them.
+    pub own: Matrix,
+    /// What is done with them.
+    pub reduction: Reduction,
+    /// Unused.
+    pub padding: u32,
+}
+
+/// [`Addends`] during one kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Summer<'a> {
+    addends: &'a Addends,
+    link: &'a Link,
+    copies: Located<'a>,
+}
+
+impl Addends {
+    #[inline(always)]
+    pub(super) fn locate<'a>(&'a self, link: &'a Link, passage: &Passage<'_>) -> Summer<'a> {
+        Summer { addends: self, link, copies: self.copies.locate(link, passage) }
+    }
+}
+
+// # Safety
+// Each method needs every addend to have the slots that exist. It gives zeros for the others.
+impl Summer<'_> {
+    /// Whether [`Self::at_once`] can do this slot.
+    #[inline(always)]
+    pub fn takes_one_load(&self, at: Slot) -> bool {
+        self.addends.reduction == Reduction::NONE
+            || self.copies.multicast().is_some() && at.elementwise.is_none()
+    }
+
+    #[inline(always)]
+    pub unsafe fn at_once<T: Element>(&self, at: Slot) -> T::Pack {
+        let in_f32 = self.addends.reduction == Reduction::IN_F32;
+        // SAFETY: the caller's duty.
+        unsafe {
+            match self.copies.multicast() {
+                None => self.copies.of(0).load::<T>(at),
+                Some(view) if at.exists & self.copies.healthy => {
+                    let from = view.address::<T>(at).cast::<Line>();
+                    pack_from::<T>(|line| T::sum_copies(from.at(line), in_f32))
+                }
+                Some(_) => T::Pack::zeroed(),
+            }
+        }
+    }
+
+    /// Loads from `RANKS` ranks at a time. If `ONCE`, the group has no more than that.
+    #[inline(always)]
+    pub unsafe fn in_order<T: Element, const N: usize, const RANKS: usize, const ONCE: bool>(
+        &self,
+        at: [Slot; N],
+    ) -> [T::Pack; N] {
+        let (Link { rank, world, .. }, own) = (*self.link, self.addends.own);
+        let (mut totals, mut first) = ([[0.0; PACK]; N], 0);
+        loop {
+            hint::no_unroll();
+            // Ranks past the last stay +0, which changes no sum.
+            let mut packs = [[T::Pack::zeroed(); N]; RANKS];
+            let mut from = [own; RANKS];
+            // SAFETY: the caller's duty. Only ranks of the group are loaded from.
+            unsafe {
+                for k in 0..RANKS {
+                    let sender = first + k as u32;
+                    let copy = self.copies.of(sender.min(world - 1));
+                    from[k] = if (sender == rank) & own.is_given() { own } else { copy };
+                }
+                for k in 0..RANKS {
+                    let wanted = (first + (k as u32) < world) & self.copies.healthy;
+                    for i in 0..N {
+                        let at = Slot { exists: at[i].exists & wanted, ..at[i] };
+                        packs[k][i] = from[k].load::<T>(at);
+                    }
+                }
+            }
+            for i in 0..N {
+                for k in 0..RANKS {
+                    totals[i] = add(totals[i], T::widen(packs[k][i]));
+                }
+            }
+            first += RANKS as u32;
+            if ONCE || first >= world {
+                let mut sums = packs[0];
+                for i in 0..N {
+                    sums[i] = T::round(totals[i]);
+                }
+                return sums;
+            }
+        }
+    }
+}

@@ -1,0 +1,113 @@
+//! One matrix for each rank: in the ranks' own memories, or side by side in this one's.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::{arch, hint, multimem};
+
+use super::Link;
+use super::barrier::Passage;
+use crate::element::Element;
+use crate::matrix::{Matrix, Slot, for_lines};
+
+/// Rank `k`'s starts at `table[k] + offset`, or with no table at `k * step + offset`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Copies {
+    /// An address for each rank, or null.
+    pub table: DevPtr<u64>,
+    /// Without a table. If it is 0, all ranks stand for one matrix.
+    pub step: u64,
+    /// After an even and after an odd number of barriers. It wraps, as a negative number would.
+    pub offsets: [u64; 2],
+    /// From one row to the next.
+    pub row_bytes: u64,
+    /// Takes the place of `table[k]` for all `k` at once, if it is to be used.
+    pub multicast: DevPtr<u8>,
+    /// How many copies a store goes to, from the next rank's on. This rank's comes last.
+    pub fan_out: u32,
+    /// Unused.
+    pub padding: u32,
+}
+
+/// [`Copies`] during one kernel.
+#[derive(Clone, Copy)]
+pub(super) struct Located<'a> {
+    copies: &'a Copies,
+    link: &'a Link,
+    offset: u64,
+    /// Whether they may be touched.
+    pub healthy: bool,
+}
+
+impl Copies {
+    #[inline(always)]
+    pub(super) fn locate<'a>(&'a self, link: &'a Link, passage: &Passage<'_>) -> Located<'a> {
+        let [even, odd] = self.offsets;
+        let offset = if passage.passed.is_multiple_of(2) { even } else { odd };
+        Located { copies: self, link, offset, healthy: passage.healthy }
+    }
+}
+
+impl Located<'_> {
+    /// # Safety
+    /// `rank` is in the group.
+    #[inline(always)]
+    pub unsafe fn of(&self, rank: u32) -> Matrix {
+        let Copies { table, step, row_bytes, .. } = *self.copies;
+        // SAFETY: a table has an entry for each rank.
+        let start =
+            if table.is_null() { u64::from(rank) * step } else { unsafe { table.at(rank).load() } };
+        Matrix { base: DevPtr::<u8>::new(start).offset(self.offset), row_bytes }
+    }
+
+    /// The view of all at once, which only `multimem` may touch.
+    #[inline(always)]
+    pub fn multicast(&self) -> Option<Matrix> {
+        let Copies { multicast, row_bytes, .. } = *self.copies;
+        let view = Matrix { base: multicast.offset(self.offset), row_bytes };
+        (arch::has_sm90() && !multicast.is_null()).then_some(view)
+    }
+
+    /// Visits the copies that a store goes to.
+    ///
+    /// # Safety
+    /// There are no more of them than ranks.
+    #[inline(always)]
+    pub unsafe fn for_each(&self, mut visit: impl FnMut(Matrix)) {
+        for step in 0..self.copies.fan_out {
+            hint::no_unroll();
+            // SAFETY: the caller's duty.
+            visit(unsafe { self.of(self.link.rank_after(step)) });
+        }
+    }
+
+    /// Stores the packs whose slots exist. Either all are elementwise, or none is.
+    ///
+    /// # Safety
+    /// Every copy has these slots, and barriers part this from all other accesses to them.
+    #[inline(always)]
+    pub unsafe fn broadcast<T: Element, const N: usize>(&self, at: [Slot; N], packs: [T::Pack; N]) {
+        if !self.healthy {
+            return;
+        }
+        // SAFETY: the caller's duty.
+        unsafe {
+            // There is no multicast store of 16 bits.
+            let Some(view) = self.multicast().filter(|_| at[0].elementwise.is_none()) else {
+                return self.for_each(|copy| {
+                    for i in 0..N {
+                        if at[i].exists {
+                            copy.store::<T>(at[i], packs[i]);
+                        }
+                    }
+                });
+            };
+            for i in 0..N {
+                if at[i].exists {
+                    let to = view.address::<T>(at[i]).cast::<Line>();
+                    for_lines::<T>(packs[i], |line, bits| multimem::store_line(to.at(line), bits));
+                }
+            }
+        }
+    }
+}

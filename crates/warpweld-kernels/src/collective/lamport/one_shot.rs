@@ -1,0 +1,106 @@
+//! The one-shot: every rank pushes its addend to every other, and each sums all rows.
+
+use bytemuck::Zeroable;
+use warpweld_simt::{grid, thread};
+
+use super::super::link::BlockState;
+use super::super::without_limits;
+use super::LamportParams;
+use super::slot::{ANY_WORLD, Area, NOBODY};
+use crate::element::Element;
+use crate::matrix::Slot;
+use crate::quant::{Code, Quantized};
+use crate::row::{Reducer, Source, Walk};
+
+/// A kernel for a fixed `WORLD` writes no format but FP8 with a scale for the tensor or each row.
+///
+/// # Safety
+/// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
+/// resident all at once. `WORLD` is the group's size or [`ANY_WORLD`].
+#[inline(always)]
+pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportParams) {
+    let mut rows = without_limits(&params.rows);
+    if WORLD != ANY_WORLD {
+        let Quantized { codes, scale, scaling, .. } = rows.quantized;
+        rows.quantized = Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
+    }
+    let inbox = Inbox::<WORLD> { params, state: BlockState::default() };
+    // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
+    // may be the input.
+    unsafe {
+        let reducer = Reducer::new(&rows);
+        grid::wait_for_predecessor();
+        W::run::<T, _>(&rows, inbox, reducer);
+        if WORLD == ANY_WORLD {
+            params.padding.clear_with_whole_grid(&rows.quantized.grid);
+        }
+    }
+}
+
+struct Inbox<'a, const WORLD: u32> {
+    params: &'a LamportParams,
+    state: BlockState,
+}
+
+impl<const WORLD: u32> Inbox<'_, WORLD> {
+    #[inline(always)]
+    fn area(&self) -> Area {
+        let senders = if WORLD == ANY_WORLD { self.params.link.world } else { WORLD };
+        Area { start: self.state.pick(self.params.slots), senders }
+    }
+
+    /// A multicast store comes back to its sender, who must see it land before emptying the cell.
+    #[inline(always)]
+    fn skipped(&self) -> u32 {
+        if self.params.link.has_multicast() { NOBODY } else { self.params.link.rank }
+    }
+}
+
+impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
+    const PUBLISHES: bool = true;
+
+    #[inline(always)]
+    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+        // SAFETY: the caller vouches for the slot.
+        unsafe { self.params.input.load::<T>(at) }
+    }
+
+    #[inline(always)]
+    unsafe fn open(&mut self) {
+        // SAFETY: the kernel before has finished.
+        self.state = unsafe { self.params.link.block_state() };
+    }
+
+    #[inline(always)]
+    unsafe fn publish(&self, at: Slot, addend: T::Pack) {
+        let (link, area) = (&self.params.link, self.area());
+        if !self.state.poisoned {
+            // SAFETY: the caller vouches for the cell, which every rank's slot has.
+            unsafe { area.send_to_peers::<T>((link, area.senders), (at.cell, link.rank), addend) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn published(&self) -> bool {
+        // SAFETY: the whole grid is here, and past the barrier this block has read its state.
+        unsafe {
+            thread::sync_threads();
+            self.params.link.set_next_slot(self.state.slot ^ 1);
+        }
+        true
+    }
+
+    #[inline(always)]
+    unsafe fn complete(&self, at: Slot, own: T::Pack) -> T::Pack {
+        let link = &self.params.link;
+        // SAFETY: the caller vouches for the cell.
+        unsafe { self.area().cell::<T>(link.local, at.cell).sum::<T, WORLD>(link, self.skipped(), own).0 }
+    }
+
+    #[inline(always)]
+    unsafe fn release(&self, at: Slot) {
+        let cell = self.area().cell::<T>(self.params.link.local, at.cell);
+        // SAFETY: the caller vouches for the cell.
+        unsafe { cell.empty::<T, WORLD>(self.skipped()) }
+    }
+}

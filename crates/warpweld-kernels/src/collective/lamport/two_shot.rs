@@ -1,0 +1,159 @@
+//! The two-shot: runs of 32 cells belong to the ranks in turn. Each rank pushes its addends to their
+//! owners, who push the sums to all. Every rank then runs the epilogue on all rows, because only
+//! sums are certain never to look empty.
+
+use bytemuck::Zeroable;
+use warpweld_simt::warp::{WARP_SIZE, lane_id};
+use warpweld_simt::{grid, hint, thread};
+
+use super::super::link::BlockState;
+use super::super::{Link, without_limits};
+use super::LamportParams;
+use super::slot::{ANY_WORLD, Area, NOBODY};
+use crate::choices;
+use crate::element::Element;
+use crate::matrix::Slot;
+use crate::row::{Reducer, Source, Walk};
+
+choices! {
+    /// What a launch does of the two-shot.
+    Phases {
+        /// All of it.
+        BOTH = 0,
+        /// It ends when this rank has sent its sums. The rows need no reduction.
+        EXCHANGE = 1,
+        /// It takes the sums of the exchange before it through the epilogue. There is no input.
+        FINISH = 2,
+    }
+}
+
+/// # Safety
+/// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
+/// resident all at once.
+#[inline(always)]
+pub unsafe fn two_shot<T: Element, W: Walk>(params: &LamportParams) {
+    let rows = without_limits(&params.rows);
+    // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
+    // may be the input.
+    unsafe {
+        let reducer = Reducer::new(&rows);
+        grid::wait_for_predecessor();
+        W::run::<T, _>(&rows, Exchange { params, state: BlockState::default() }, reducer);
+        params.padding.clear_with_whole_grid(&rows.quantized.grid);
+    }
+}
+
+struct Exchange<'a> {
+    params: &'a LamportParams,
+    state: BlockState,
+}
+
+impl Exchange<'_> {
+    #[inline(always)]
+    fn addends(&self) -> Area {
+        Area { start: self.state.pick(self.params.slots), senders: self.params.link.world }
+    }
+
+    #[inline(always)]
+    fn sums(&self) -> Area {
+        Area { start: self.addends().start + self.params.sums, senders: 1 }
+    }
+
+    /// A cell's number among its owner's, and that owner.
+    #[inline(always)]
+    fn owned(&self, cell: u32) -> (u32, u32) {
+        let (run, owner) = self.params.world.split(cell / WARP_SIZE);
+        (run * WARP_SIZE + cell % WARP_SIZE, owner)
+    }
+
+    /// # Safety
+    /// The whole grid calls this, having published.
+    #[inline(always)]
+    unsafe fn sum_own_cells<T: Element>(&self) {
+        let (link, cells) = (&self.params.link, self.params.rows.shape.cells());
+        // Blocks take the runs in turn, so that few of them still use many multiprocessors.
+        let mut run = thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
+        // SAFETY: the areas have every cell of the message.
+        unsafe {
+            loop {
+                hint::no_unroll();
+                let cell = (run * link.world + link.rank) * WARP_SIZE + lane_id();
+                if cell >= cells {
+                    return;
+                }
+                let addends = self.addends().cell::<T>(link.local, run * WARP_SIZE + lane_id());
+                let (sum, in_time) = addends.sum::<T, ANY_WORLD>(link, NOBODY, T::Pack::zeroed());
+                // A rank that owns nothing is heard of only through the owners, who must pass on
+                // that it has emptied its other slot.
+                if cells <= (link.world - 1) * WARP_SIZE {
+                    thread::system_fence();
+                }
+                if in_time & !self.state.poisoned {
+                    self.sums().send_to_peers::<T>((link, link.world), (cell, 0), sum);
+                    if !link.has_multicast() {
+                        self.sums().cell::<T>(link.local, cell).fill::<T>(0, sum);
+                    }
+                }
+                addends.empty::<T, ANY_WORLD>(NOBODY);
+                run += thread::num_threads() / WARP_SIZE;
+            }
+        }
+    }
+}
+
+impl<T: Element> Source<T> for Exchange<'_> {
+    const PUBLISHES: bool = true;
+
+    #[inline(always)]
+    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+        // SAFETY: the caller vouches for the slot.
+        unsafe { self.params.input.load_if_given::<T>(at) }
+    }
+
+    #[inline(always)]
+    unsafe fn open(&mut self) {
+        // SAFETY: the kernel before has finished.
+        self.state = unsafe { self.params.link.block_state() };
+    }
+
+    #[inline(always)]
+    unsafe fn publish(&self, at: Slot, addend: T::Pack) {
+        let (link, (cell, owner)) = (&self.params.link, self.owned(at.cell));
+        if !self.state.poisoned & (self.params.phases != Phases::FINISH) {
+            // SAFETY: the caller vouches for the cell, which its owner's slot has.
+            unsafe { self.addends().cell::<T>(link.workspace(owner), cell).fill::<T>(link.rank, addend) }
+        }
+    }
+
+    #[inline(always)]
+    unsafe fn published(&self) -> bool {
+        let LamportParams { link, phases, .. } = self.params;
+        // SAFETY: the whole grid is here, and past the barrier this block has read its state.
+        unsafe {
+            thread::sync_threads();
+            if *phases != Phases::EXCHANGE {
+                link.set_next_slot(self.state.slot ^ 1);
+            }
+            if *phases != Phases::FINISH {
+                self.sum_own_cells::<T>();
+            }
+        }
+        *phases != Phases::EXCHANGE
+    }
+
+    #[inline(always)]
+    unsafe fn complete(&self, at: Slot, _: T::Pack) -> T::Pack {
+        // An owner may be late for want of another rank's addend. That wait should expire first,
+        // and name the right rank.
+        let Link { timeout_ns, local, .. } = self.params.link;
+        let patient = Link { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..self.params.link };
+        // SAFETY: the caller vouches for the cell.
+        unsafe { self.sums().cell::<T>(local, at.cell).receive::<T>(&patient, self.owned(at.cell).1) }
+    }
+
+    #[inline(always)]
+    unsafe fn release(&self, at: Slot) {
+        // SAFETY: the caller vouches for the cell.
+        unsafe { self.sums().cell::<T>(self.params.link.local, at.cell).empty::<T, 1>(NOBODY) }
+    }
+}

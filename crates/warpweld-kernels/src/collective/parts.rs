@@ -1,0 +1,109 @@
+//! A run of consecutive units for each rank. The unit may be a row, a cell, a line or a word.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::choices;
+
+choices! {
+    /// Where a rank's part starts.
+    Order {
+        /// At its place in the whole tensor.
+        WHOLE = 0,
+        /// Straight after the part of the rank before.
+        PACKED = 1,
+        /// At 0: it has a matrix to itself.
+        ALONE = 2,
+    }
+}
+
+/// The ranks' shards, or the same slice of each.
+#[repr(C)]
+#[derive(Clone, Copy, Debug, Pod, Zeroable)]
+pub struct Parts {
+    /// This many ranks, from the first, have the longer shards.
+    longer: u32,
+    /// The lengths of the longer and the shorter shards.
+    shards: [u32; 2],
+    /// Units of each shard that come before its part.
+    skipped: u32,
+    /// The lengths of their parts.
+    lengths: [u32; 2],
+}
+
+impl Parts {
+    /// Deals units to the ranks, the first few of which get one more.
+    pub fn deal(units: u32, world: u32) -> Self {
+        let shards = [units.div_ceil(world), units / world];
+        Self { longer: units % world, shards, skipped: 0, lengths: shards }
+    }
+
+    /// Every rank's part is all the units.
+    pub fn all(units: u32) -> Self {
+        Self { lengths: [units; 2], ..Self::zeroed() }
+    }
+
+    /// The same in units of which `factor` make one.
+    pub fn times(self, factor: u32) -> Self {
+        Self {
+            longer: self.longer,
+            shards: self.shards.map(|length| length * factor),
+            skipped: self.skipped * factor,
+            lengths: self.lengths.map(|length| length * factor),
+        }
+    }
+
+    /// Cuts shards into parts of at most `most` units.
+    pub fn slices(self, most: u32) -> impl Iterator<Item = Self> {
+        (0..self.longest()).step_by(most.max(1) as usize).map(move |skipped| {
+            let lengths = self.shards.map(|shard| shard.saturating_sub(skipped).min(most));
+            Self { skipped, lengths, ..self }
+        })
+    }
+
+    /// Units in the longest part.
+    #[inline(always)]
+    pub fn longest(&self) -> u32 {
+        self.lengths[0]
+    }
+
+    /// Units in a rank's part.
+    #[inline(always)]
+    pub fn len(&self, rank: u32) -> u32 {
+        let [long, short] = self.lengths;
+        if rank < self.longer { long } else { short }
+    }
+
+    /// The first unit of a rank's part.
+    #[inline(always)]
+    pub fn start(&self, rank: u32, order: Order) -> u32 {
+        let longer = rank.min(self.longer);
+        let before = |[long, short]: [u32; 2]| longer * long + (rank - longer) * short;
+        match order {
+            Order::WHOLE => before(self.shards) + self.skipped,
+            Order::PACKED => before(self.lengths),
+            _ => 0,
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn slices_cover_every_unit_once_and_pack_without_gaps() {
+        for (units, world, most) in (0..4000u32).map(|n| (n % 97, 1 + n % 13, 1 + n % 11)) {
+            let mut visits = [0; 3 * 97];
+            for slice in Parts::deal(units, world).times(3).slices(most) {
+                for rank in 0..world {
+                    let (start, len) = (slice.start(rank, Order::WHOLE), slice.len(rank));
+                    (start..start + len).for_each(|unit| visits[unit as usize] += 1);
+                    let packed = [rank, rank + 1].map(|rank| slice.start(rank, Order::PACKED));
+                    assert!(len <= most.min(slice.longest()) && packed[1] - packed[0] == len);
+                }
+            }
+            let (inside, outside) = visits.split_at(3 * units as usize);
+            assert!(inside.iter().all(|&n| n == 1) && outside.iter().all(|&n| n == 0));
+        }
+    }
+}

@@ -1,0 +1,212 @@
+//! Launches the kernels of one call.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::collective::{
+    Addends, Barriers, CHUNK, Copies, CopyParams, LineMove, Parts, ScaleMove, Side, SumParams,
+    SumRowsParams,
+};
+use warpweld_kernels::copy_parts;
+use warpweld_kernels::quant::Padding;
+use warpweld_simt::entry::Kernel;
+use warpweld_simt::warp::WARP_SIZE;
+
+use super::Collectives;
+use super::call::Call;
+use super::kernels::Family;
+use super::places::LINE_BYTES;
+use super::plan::{self, Budget};
+use crate::device::Geometry;
+use crate::{Error, Result, StreamRef};
+
+/// Which ends of a kernel have a barrier.
+#[derive(Clone, Copy)]
+pub(super) struct Ends {
+    pub entry: bool,
+    pub exit: bool,
+}
+
+impl Ends {
+    pub const NONE: Self = Self { entry: false, exit: false };
+    pub const EXIT: Self = Self { entry: false, exit: true };
+}
+
+/// Whose parts a copy moves.
+#[derive(Clone, Copy)]
+pub(super) enum Whose {
+    Own,
+    Peers,
+    All,
+}
+
+/// The work of the kernel that copies.
+#[derive(Clone, Copy, Zeroable)]
+pub(super) struct Moves {
+    pub lines: LineMove,
+    pub scales: ScaleMove,
+    pub padding: Padding,
+}
+
+impl Moves {
+    /// Of rows that have `row_bytes`, and count as `row_lines` in `parts`.
+    pub fn of_lines(parts: Parts, row_bytes: usize, row_lines: u32, from: Side, to: Side) -> Self {
+        let (full_lines, tail) = ((row_bytes / LINE_BYTES) as u32, (row_bytes % LINE_BYTES) as u32);
+        let row_lines = Divisor::new(row_lines);
+        let lines = LineMove { parts, from, to, row_lines, full_lines, tail, padding: 0 };
+        Self { lines, ..Self::zeroed() }
+    }
+}
+
+/// Whoever calls a method that launches has checked its operands against their shapes, and keeps
+/// within the workspace. That is the kernels' contract.
+#[derive(Clone, Copy)]
+pub(super) struct Chain<'a> {
+    pub state: &'a Collectives,
+    pub stream: StreamRef<'a>,
+    pub budget: Budget,
+    pub dependent: bool,
+    /// See [`Barriers::signature`].
+    signature: u32,
+}
+
+impl Collectives {
+    /// Lets `enqueue` launch one call's kernels, if the group may take a call on this stream.
+    pub(super) fn enqueue(
+        &mut self,
+        stream: StreamRef<'_>,
+        dependent: bool,
+        enqueue: impl FnOnce(Chain<'_>) -> Result<()>,
+    ) -> Result<()> {
+        self.check()?;
+        let raw_stream = stream.on(&self.device)?;
+        if self.stream.is_some_and(|last| last != raw_stream) {
+            return Err(Error::SecondStream);
+        }
+        if self.defers {
+            let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
+            return Err(Error::argument("group", problem));
+        }
+        enqueue(Chain { state: self, stream, budget: self.budget, dependent, signature: 0 })?;
+        self.stream = Some(raw_stream);
+        Ok(())
+    }
+}
+
+/// Mixes words so that lists that differ all but never give the same number.
+pub(super) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
+    let mix = |mixed: u64, word| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    (words.into_iter().fold(1, mix) >> 32) as u32
+}
+
+impl Chain<'_> {
+    pub fn rank(&self) -> u32 {
+        self.state.link.rank
+    }
+
+    pub fn world(&self) -> u32 {
+        self.state.link.world
+    }
+
+    /// Adds to what its barriers check that all ranks agree on.
+    pub fn signed(self, words: impl IntoIterator<Item = u64>) -> Self {
+        Self { signature: digest([self.signature.into()].into_iter().chain(words)), ..self }
+    }
+
+    /// A barrier that only lets the caller overwrite what peers were reading, if it is `wanted`.
+    pub fn last_barrier(&self, wanted: bool) -> bool {
+        #[cfg(feature = "internals")]
+        let wanted = wanted && !self.state.drops_last_barriers;
+        wanted
+    }
+
+    pub fn launch<P: Pod>(
+        &self,
+        kernel: &'static Kernel<P>,
+        geometry: Geometry,
+        params: &P,
+    ) -> Result<()> {
+        let geometry = Geometry { dependent: self.dependent, ..geometry };
+        // SAFETY: see the type.
+        unsafe { self.state.device.launch(self.stream, kernel, geometry, params) }
+    }
+
+    fn barriers(&self, Ends { entry, exit }: Ends) -> Barriers {
+        let (signature, aliased) = (self.signature, self.state.multicasts().into());
+        Barriers { entry: entry.into(), exit: exit.into(), signature, aliased }
+    }
+
+    fn budget(&self, ends: Ends) -> Budget {
+        if ends.entry { self.budget } else { self.budget.never_waiting() }
+    }
+
+    pub fn barriers_alone(&self, ends: Ends) -> Result<()> {
+        self.copy(ends, Whose::Own, Moves::zeroed())
+    }
+
+    pub fn copy(&self, ends: Ends, whose: Whose, moves: Moves) -> Result<()> {
+        let (Moves { mut lines, mut scales, padding }, peers) = (moves, self.world() - 1);
+        let (first_step, ranks) = match whose {
+            Whose::Own => (peers, 1),
+            Whose::Peers => (0, peers),
+            Whose::All => (0, peers + 1),
+        };
+        if ranks == 0 {
+            (lines.parts, scales.parts) = (Parts::zeroed(), Parts::zeroed());
+        }
+        let warps = lines.parts.longest().div_ceil(CHUNK).max(scales.parts.longest().div_ceil(WARP_SIZE));
+        let threads = (warps * ranks * WARP_SIZE).max(padding.quads.div_ceil(4));
+        if threads == 0 && !ends.entry && !ends.exit {
+            return Ok(());
+        }
+        let (link, barriers) = (self.state.link, self.barriers(ends));
+        let ranks = Divisor::new(ranks.max(1));
+        let params = CopyParams { link, barriers, ranks, first_step, lines, scales, padding };
+        self.launch(&copy_parts, plan::flat(&copy_parts.entry, threads, &self.budget(ends)), &params)
+    }
+
+    /// Sums some cells of a call's input.
+    pub fn sum(
+        &self,
+        ends: Ends,
+        call: &Call,
+        cells: Range<u32>,
+        (addends, to): (Addends, Copies),
+    ) -> Result<()> {
+        let (shape, kernel) = (call.rows.shape, Family::of(call.element).sum);
+        let whole = match shape.rows {
+            _ if shape.whole_packs == shape.packs => cells.end,
+            1 => shape.whole_packs,
+            _ => 0,
+        };
+        let params = SumParams {
+            link: self.state.link,
+            barriers: self.barriers(ends),
+            addends,
+            to,
+            shape,
+            packs: Divisor::new(shape.packs),
+            cells: [cells.start, whole.clamp(cells.start, cells.end), cells.end],
+        };
+        self.launch(kernel, plan::flat(&kernel.entry, cells.len() as u32, &self.budget(ends)), &params)
+    }
+
+    /// Sums all rows of a call, and takes them through its epilogue.
+    pub fn sum_rows(&self, mut ends: Ends, call: &Call, (addends, to): (Addends, Copies)) -> Result<()> {
+        let (family, mut rows) = (Family::of(call.element), call.rows);
+        if call.tokens() == 0 {
+            return self.barriers_alone(ends);
+        }
+        let few = self.budget.holds(&family.few_rows.held.entry, rows.shape.cells());
+        let walkers = if few { &family.few_rows } else { &family.many_rows };
+        // Blocks that wait may fill only half of the GPU, which is too little for many rows.
+        if ends.entry && !self.budget.holds(&walkers.held.entry, rows.shape.cells() / walkers.held_packs) {
+            self.barriers_alone(Ends::EXIT)?;
+            ends.entry = false;
+        }
+        let (kernel, geometry) = plan::by_rows(walkers, &mut rows, &self.budget(ends));
+        let (link, barriers, padding) = (self.state.link, self.barriers(ends), call.padding);
+        self.launch(kernel, geometry, &SumRowsParams { link, barriers, addends, to, rows, padding })
+    }
+}

@@ -1,0 +1,67 @@
+//! The Lamport algorithms, each of which is one kernel.
+
+use bytemuck::Zeroable;
+use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::collective::lamport::{LamportParams, Phases};
+use warpweld_kernels::quant::{Blocking, Code, Quantized};
+use warpweld_kernels::row::Rows;
+
+use super::call::{Call, Room};
+use super::chain::Chain;
+use super::kernels::{Family, Walkers};
+use super::plan;
+use crate::Result;
+
+impl Chain<'_> {
+    pub fn lamport_one_shot(&self, call: &Call) -> Result<()> {
+        let (family, Quantized { code, blocking, restricts_scales, .. }) =
+            (Family::of(call.element), call.rows.quantized);
+        let fastest = family.fastest_one_shot(self.world() as usize);
+        let simple = (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0);
+        let walkers = if simple { &fastest } else { &family.one_shot };
+        let room = in_slots(call, self.state.layout.one_shot);
+        call.in_pieces(room, |piece| self.lamport(walkers, piece, Phases::BOTH))
+    }
+
+    pub fn lamport_two_shot(&self, call: &Call) -> Result<()> {
+        let walkers = &Family::of(call.element).two_shot;
+        let room = in_slots(call, self.state.layout.two_shot);
+        call.in_pieces(room, |piece| self.lamport(walkers, piece, Phases::BOTH))
+    }
+
+    /// The two-shot up to where every rank has sent its sums.
+    pub fn lamport_exchange(&self, call: &Call) -> Result<()> {
+        let room = in_slots(call, self.state.layout.two_shot);
+        if call.bytes() > room.bytes {
+            return Err(call.too_large(room, call.tokens()));
+        }
+        let rows = Rows { shape: call.rows.shape, ..Zeroable::zeroed() };
+        let exchange = Call::plain(call.element, call.columns, call.input, rows);
+        self.lamport(&Family::of(call.element).two_shot, &exchange, Phases::EXCHANGE)
+    }
+
+    /// The rest of it.
+    pub fn lamport_finish(&self, call: &Call) -> Result<()> {
+        let finish = Call { input: Zeroable::zeroed(), ..*call };
+        self.lamport(&Family::of(call.element).two_shot, &finish, Phases::FINISH)
+    }
+
+    fn lamport(&self, walkers: &Walkers<LamportParams>, call: &Call, phases: Phases) -> Result<()> {
+        let mut params = LamportParams {
+            link: self.state.link,
+            input: call.input,
+            slots: self.state.layout.slots,
+            rows: call.rows,
+            padding: call.padding,
+            sums: self.state.layout.sums,
+            world: Divisor::new(self.world()),
+            phases,
+        };
+        let (kernel, geometry) = plan::by_rows(walkers, &mut params.rows, &self.budget);
+        self.launch(kernel, geometry, &params)
+    }
+}
+
+fn in_slots(call: &Call, bytes: usize) -> Room {
+    Room { bytes, row_bytes: call.row_bytes(), in_slots: true }
+}

@@ -1,0 +1,195 @@
+//! Rows that are dealt to the ranks, the operations between shards and wholes, and the barrier.
+
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::row::Rows;
+
+use super::call::{Call, around, check_size};
+use super::chain::Ends;
+use super::gather::Gather;
+use super::places::LINE_BYTES;
+use super::settings::row_bytes;
+use crate::check::{Access, Checker};
+use crate::view::Layout;
+use crate::{Device, Element, Error, Group, Result, StreamRef, View, ViewMut};
+
+/// A residual of which only this rank's [shard](Group::shard) of the rows is kept up to date.
+///
+/// Calls that [add it](crate::AllReduce::add_sharded_residual) send no residual across a link. It is
+/// no view, so it cannot be taken for a whole one before [`Group::gather_residual`]:
+///
+/// ```compile_fail,E0308
+/// # use warpweld::*;
+/// fn call(group: &mut Group, x: View<'_, f32, 2>, residual: ShardedResidual<'_, f32>) {
+///     group.all_reduce(x).add_residual(residual);
+/// }
+/// ```
+#[derive(Debug)]
+pub struct ShardedResidual<'a, T> {
+    whole: ViewMut<'a, T, 2>,
+    /// The rank and the size of the group that it was sharded for.
+    place: [usize; 2],
+}
+
+impl<T> ShardedResidual<'_, T> {
+    /// That of the whole residual.
+    pub fn shape(&self) -> [usize; 2] {
+        self.whole.shape()
+    }
+
+    /// Lends this rank's rows.
+    pub fn own_rows(&mut self) -> Result<ViewMut<'_, T, 2>> {
+        let rows = shard(self.shape()[0], self.place);
+        self.whole.reborrow().narrow(0, rows)
+    }
+
+    pub(super) fn layout_for(&self, group: &Group) -> Result<Layout<2>> {
+        let ([rank, size], here) = (self.place, [group.rank(), group.size()]);
+        if self.place != here {
+            let problem =
+                format!("is the shard of rank {rank} of {size}, not of rank {} of {}", here[0], here[1]);
+            return Err(Error::argument("residual", problem));
+        }
+        Ok(self.whole.layout)
+    }
+}
+
+fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
+    let start = |rank: usize| rank * (tokens / size) + rank.min(tokens % size);
+    start(rank)..start(rank + 1)
+}
+
+/// A call that is being described. Nothing happens before [`launch`](Self::launch), which gives `R`.
+#[must_use = "nothing happens before `launch`"]
+pub struct Collective<'a, R = ()> {
+    group: &'a mut Group,
+    work: Result<Work>,
+    dependent: bool,
+    result: R,
+}
+
+#[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
+enum Work {
+    Nothing,
+    Barrier,
+    ReduceScatter(Call),
+    Gather(Gather),
+}
+
+impl Group {
+    /// This rank's rows out of `tokens`. Shards are consecutive, and the first `tokens % size` ranks
+    /// have one row more than the others.
+    pub fn shard(&self, tokens: usize) -> Range<usize> {
+        shard(tokens, [self.rank(), self.size()])
+    }
+
+    /// From now on, only this rank's rows of `residual` are read and written. It launches nothing.
+    pub fn shard_residual<'r, T: Element>(&self, residual: ViewMut<'r, T, 2>) -> ShardedResidual<'r, T> {
+        ShardedResidual { whole: residual, place: [self.rank(), self.size()] }
+    }
+
+    /// Makes a residual whole again, in place. The launch gives its view back.
+    pub fn gather_residual<'r, T: Element>(
+        &mut self,
+        residual: ShardedResidual<'r, T>,
+    ) -> Collective<'_, ViewMut<'r, T, 2>> {
+        let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(None, whole));
+        self.collective(work, residual.whole)
+    }
+
+    /// Gives every rank's `output` the rows of all ranks' [shards](Self::shard), bit for bit.
+    /// Through raw views, `shard` may be this rank's rows of `output`.
+    pub fn all_gather<'a, T: Pod>(
+        &'a mut self,
+        shard: View<'a, T, 2>,
+        output: ViewMut<'a, T, 2>,
+    ) -> Collective<'a> {
+        let work = self.gather::<T>(Some(shard.layout), output.layout);
+        self.collective(work, ())
+    }
+
+    /// Gives this rank's `shard` its [rows](Self::shard) of the sum of every rank's `input`, with the
+    /// bits of [`Self::all_reduce`]. Through raw views, `shard` may be those rows of `input`.
+    pub fn reduce_scatter<'a, T: Element>(
+        &'a mut self,
+        input: View<'a, T, 2>,
+        shard: ViewMut<'a, T, 2>,
+    ) -> Collective<'a> {
+        let work = self.scatter::<T>(input.layout, shard.layout);
+        self.collective(work, ())
+    }
+
+    /// Holds the stream until every rank's stream has got this far, and makes what they wrote to
+    /// symmetric buffers visible.
+    pub fn barrier(&mut self) -> Collective<'_> {
+        self.collective(Ok(Work::Barrier), ())
+    }
+
+    fn collective<R>(&mut self, work: Result<Work>, result: R) -> Collective<'_, R> {
+        Collective { group: self, work, dependent: true, result }
+    }
+
+    fn shard_checker<'d>(&self, device: &'d Device, [tokens, hidden]: [usize; 2]) -> (Checker<'d, 2>, u32) {
+        let rows = self.shard(tokens);
+        (Checker::new(device, [rows.len(), hidden]), rows.start as u32)
+    }
+
+    fn gather<T>(&self, shard: Option<Layout<2>>, whole: Layout<2>) -> Result<Work> {
+        let (shape @ [rows, columns], name) = (whole.shape, shard.map_or("residual", |_| "output"));
+        let to = Checker::new(&self.device, shape).matrix::<T>(name, Some(whole), Access::Write)?;
+        let row_bytes = columns.saturating_mul(size_of::<T>());
+        check_size(name, rows, row_bytes.div_ceil(LINE_BYTES).saturating_mul(LINE_BYTES))?;
+        let (mut checker, first_row) = self.shard_checker(&self.device, shape);
+        let from = match shard {
+            None => to,
+            Some(shard) => {
+                let from = checker.matrix::<T>("shard", Some(shard), Access::Read)?;
+                // With at most one row, the stride is free to be the one that shows it is in place.
+                let row_bytes = if shard.shape[0] > 1 { from.row_bytes } else { to.row_bytes };
+                around(Matrix { row_bytes, ..from }, first_row)
+            }
+        };
+        let gather = Gather { rows: rows as u32, row_bytes, from, to };
+        Ok(if rows == 0 || row_bytes == 0 { Work::Nothing } else { Work::Gather(gather) })
+    }
+
+    fn scatter<T: Element>(&self, input: Layout<2>, shard: Layout<2>) -> Result<Work> {
+        let [tokens, hidden] = input.shape;
+        let mut checker = Checker::new(&self.device, input.shape);
+        let matrix = checker.matrix::<T>("input", Some(input), Access::Read)?;
+        check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
+        let (mut own, first_row) = self.shard_checker(&self.device, input.shape);
+        let plain = around(own.matrix::<T>("shard", Some(shard), Access::Write)?, first_row);
+        let mut rows = Rows { shape: checker.walked(), plain, ..Zeroable::zeroed() };
+        rows.shape.whole_packs = rows.shape.whole_packs.min(own.walked().whole_packs);
+        let call = Call::plain(T::TYPE, hidden, matrix, rows);
+        Ok(if input.is_empty() { Work::Nothing } else { Work::ReduceScatter(call) })
+    }
+}
+
+impl<R> Collective<'_, R> {
+    /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
+    pub fn dependent_launch(self, dependent: bool) -> Self {
+        Self { dependent, ..self }
+    }
+
+    /// As [`AllReduce::launch`](crate::AllReduce::launch).
+    pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<R> {
+        let Self { group, work, dependent, result } = self;
+        group.collectives_mut()?.enqueue(stream.into(), dependent, |chain| match work? {
+            Work::Nothing => Ok(()),
+            Work::Barrier => chain.barriers_alone(Ends::EXIT),
+            Work::ReduceScatter(call) => chain.reduce_scatter(&call),
+            Work::Gather(gather) => chain.all_gather(gather),
+        })?;
+        Ok(result)
+    }
+}
+
+impl<R> std::fmt::Debug for Collective<'_, R> {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Collective").field("group", &self.group).finish_non_exhaustive()
+    }
+}

@@ -1,0 +1,231 @@
+//! The algorithms with barriers.
+
+use bytemuck::Zeroable;
+use warpweld_kernels::collective::{Addends, Copies, Order, Parts, Reduction, Side};
+use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::row::Rows;
+
+use super::Accumulation;
+use super::call::{Call, Room, shifted};
+use super::chain::{Chain, Ends, Moves, Whose};
+use super::gather::Gather;
+use super::places::{Adjust, Area, LINE_BYTES, Symmetric, callers, local, staged};
+use crate::Result;
+
+/// Which cells a rank sums.
+#[derive(Clone, Copy)]
+enum Share {
+    Everything,
+    Part(Parts),
+}
+
+impl Chain<'_> {
+    pub fn one_shot(&self, call: &Call) -> Result<()> {
+        // Peers would still be reading what this rank has overwritten.
+        let overwritten = [call.rows.plain, call.rows.epilogue.residual_out];
+        let input = self.symmetric(call, call.input);
+        let input = input.filter(|_| !overwritten.iter().any(|&output| same(output, call.input)));
+        let chain = self.signed([1]).signed_for(call, input, None);
+        call.in_pieces(self.room(call, input.is_none()), |piece| {
+            let (addends, entry) = chain.offer(piece, input, Share::Everything)?;
+            let ends = Ends { entry, exit: self.last_barrier(entry) };
+            if !piece.is_plain() {
+                return chain.sum_rows(ends, piece, (addends, Copies::zeroed()));
+            }
+            let to = local(piece.rows.plain).to_ranks(1);
+            chain.sum(ends, piece, 0..piece.rows.shape.cells(), (addends, to))
+        })
+    }
+
+    pub fn two_shot(&self, call: &Call, pulls: bool) -> Result<()> {
+        let Rows { epilogue, plain, .. } = call.rows;
+        let (input, output) = (self.symmetric(call, call.input), self.symmetric(call, plain));
+        // A residual that every rank keeps whole needs every rank to have the sums.
+        let by_owners = call.sharded
+            || !call.is_plain()
+                && !epilogue.residual_out.is_given()
+                && (output.is_some() || !plain.is_given());
+        let output = output.filter(|_| by_owners || call.is_plain());
+        let chain = self.signed([2, pulls.into(), by_owners.into()]).signed_for(call, input, output);
+        let direct = output.is_some() || by_owners && !plain.is_given() && !call.quantizes();
+        let mut room = self.room(call, input.is_none() || !direct);
+        if !by_owners {
+            return call.in_pieces(room, |piece| chain.share_sums(piece, output.is_some(), pulls));
+        }
+        let chain = chain.signed([plain.is_given().into(), Gather::codes_signature(call)]);
+        room.row_bytes = room.row_bytes.max(Gather::quantized_row_bytes(call));
+        let shards = |call: &Call| Parts::deal(call.tokens(), self.world());
+        if !call.sharded {
+            call.in_pieces(room, |piece| chain.share_results(piece, shards(piece)))?;
+        } else {
+            let too_large = || call.too_large(room, self.world().min(call.tokens()));
+            let mut slices = self.slices(shards(call), room).ok_or_else(too_large)?;
+            slices.try_for_each(|rows| chain.share_results(call, rows))?;
+        }
+        if !(plain.is_given() && call.quantizes()) {
+            return Ok(());
+        }
+        let rows = Rows { shape: call.rows.shape, quantized: call.rows.quantized, ..Zeroable::zeroed() };
+        chain.finish_locally(&Call { rows, ..*call }, local(plain))
+    }
+
+    /// `call.rows.plain` has only this rank's rows.
+    pub fn reduce_scatter(&self, call: &Call) -> Result<()> {
+        let input = self.symmetric(call, call.input);
+        let chain = self.signed([3]).signed_for(call, input, None);
+        let room = Room { row_bytes: call.pack_bytes(), ..self.room(call, input.is_none()) };
+        let shards = Parts::deal(call.tokens(), self.world()).times(call.rows.shape.packs);
+        for cells in self.slices(shards, room).into_iter().flatten() {
+            let (addends, entry) = chain.offer(call, input, Share::Part(cells))?;
+            let ends = Ends { entry, exit: self.last_barrier(entry) };
+            chain.sum(ends, call, self.own(cells), (addends, local(call.rows.plain).to_ranks(1)))?;
+        }
+        Ok(())
+    }
+
+    /// Each rank sums a shard of the cells, and all get the sums.
+    fn share_sums(&self, call: &Call, direct: bool, pulls: bool) -> Result<()> {
+        let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
+        let cells = Parts::deal(call.rows.shape.cells(), self.world());
+        let (mut addends, entry) = self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
+        let output = self.symmetric(call, plain).filter(|_| direct);
+        let to = match output {
+            Some(_) if pulls => local(plain).to_ranks(1),
+            None if pulls => state.own_area(Area::Next, row_bytes).to_ranks(1),
+            Some(output) => self.storable(call, output, &addends),
+            None => state.areas(Area::Next, row_bytes).to_ranks(self.world()),
+        };
+        if pulls {
+            addends.copies = addends.copies.unicast();
+        }
+        self.sum(Ends { entry, exit: true }, call, self.own(cells), (addends, to))?;
+
+        let (own_area, exact) = (state.own_area(Area::Last, row_bytes), call.exact_row_bytes());
+        let (from, whose, exit) = match output {
+            Some(output) if pulls => (callers(output.copies, exact), Whose::Peers, true),
+            None if pulls => (staged(state.areas(Area::Last, row_bytes), Order::WHOLE), Whose::All, false),
+            Some(_) => return Ok(()),
+            None if call.is_plain() => (staged(own_area, Order::WHOLE), Whose::All, false),
+            None => return self.finish_locally(call, own_area),
+        };
+        let moves = call.moves(cells, from, callers(local(plain), exact));
+        self.copy(Ends { entry: false, exit: self.last_barrier(exit) }, whose, moves)
+    }
+
+    /// Each rank takes its `rows` through the epilogue, and all get `y`, or else its codes.
+    fn share_results(&self, call: &Call, rows: Parts) -> Result<()> {
+        let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
+        let (cells, first) = (rows.times(call.rows.shape.packs), rows.start(self.rank(), Order::WHOLE));
+        let from_first = |copies: Copies| copies.moved((u64::from(first) * copies.row_bytes) as i64);
+        let (all, entry) = self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
+        let addends = Addends { copies: from_first(all.copies), own: shifted(all.own, first, 0), ..all };
+        let mut own = Call { padding: Zeroable::zeroed(), ..call.on_rows(first, rows.len(self.rank())) };
+        if !plain.is_given() {
+            let exit = self.last_barrier(entry && !call.quantizes());
+            self.sum_rows(Ends { entry, exit }, &own, (addends, Copies::zeroed()))?;
+            return if call.quantizes() { self.gather_quantized(call, rows) } else { Ok(()) };
+        }
+        own.rows.quantized = Zeroable::zeroed();
+        let ends = Ends { entry, exit: true };
+        if let Some(output) = self.symmetric(call, plain) {
+            own.rows.plain = Zeroable::zeroed();
+            return self.sum_rows(ends, &own, (addends, from_first(self.storable(call, output, &all))));
+        }
+        let packed = rows.start(self.rank(), Order::PACKED) as usize * row_bytes;
+        let to = state.areas(Area::Next, row_bytes).moved(packed as i64).to_ranks(self.world() - 1);
+        self.sum_rows(ends, &own, (addends, to))?;
+        let from = staged(state.own_area(Area::Last, row_bytes), Order::PACKED);
+        let moves = call.moves(cells, from, callers(local(plain), call.exact_row_bytes()));
+        self.copy(Ends::NONE, Whose::Peers, moves)
+    }
+
+    fn finish_locally(&self, call: &Call, copies: Copies) -> Result<()> {
+        let addends = Addends { copies, reduction: Reduction::NONE, ..Zeroable::zeroed() };
+        self.sum_rows(Ends::NONE, call, (addends, Copies::zeroed()))
+    }
+
+    /// Makes the ranks' inputs readable for those who sum them, at their places in the whole matrix.
+    /// Also tells whether the kernel that does must first pass a barrier.
+    fn offer(&self, call: &Call, input: Option<Symmetric>, share: Share) -> Result<(Addends, bool)> {
+        let state = self.state;
+        let addends = |copies: Copies, own: Matrix| Addends {
+            copies: if state.load_reduce.is_some() { copies } else { copies.unicast() },
+            own,
+            reduction: match state.load_reduce {
+                Some(Accumulation::Element) => Reduction::IN_ELEMENT_TYPE,
+                _ => Reduction::IN_F32,
+            },
+            padding: 0,
+        };
+        if let Some(input) = input {
+            return Ok((addends(input.copies, Matrix::zeroed()), true));
+        }
+        let (cells, whose, order) = match share {
+            Share::Everything => (Parts::all(call.rows.shape.cells()), Whose::Own, Order::ALONE),
+            Share::Part(cells) => (cells, Whose::All, Order::PACKED),
+        };
+        let (row_bytes, bytes) = (call.row_bytes(), |cells: u32| i64::from(cells) * call.pack_bytes() as i64);
+        let [start, packed] = [Order::WHOLE, order].map(|order| bytes(cells.start(self.rank(), order)));
+        let (from, each) = (callers(local(call.input), call.exact_row_bytes()), bytes(cells.longest()));
+        if state.load_reduce.is_some() || each * i64::from(self.world()) > state.layout.area as i64 {
+            let to = staged(state.own_area(Area::Next, row_bytes), order);
+            self.copy(Ends::EXIT, whose, call.moves(cells, from, to))?;
+            let copies = state.areas(Area::Last, row_bytes).moved(packed - start);
+            return Ok((addends(copies, Matrix::zeroed()), false));
+        }
+        let inboxes = state.areas(Area::Next, row_bytes).moved(each * i64::from(self.rank()));
+        let (to, whose) = match share {
+            Share::Everything => (inboxes.to_ranks(self.world() - 1), Whose::Own),
+            Share::Part(_) => (inboxes.unicast(), Whose::Peers),
+        };
+        self.copy(Ends::EXIT, whose, call.moves(cells, from, staged(to, Order::ALONE)))?;
+        let copies = Copies { step: each as u64, ..state.own_area(Area::Last, row_bytes) };
+        Ok((addends(copies.moved(-start), call.input), false))
+    }
+
+    /// An output as the target of every rank's stores. A kernel must not store by multicast to what
+    /// it loads by unicast, for no fence would lie between the two.
+    fn storable(&self, call: &Call, output: Symmetric, addends: &Addends) -> Copies {
+        let (plain, copies) = (call.rows.plain, output.copies.to_ranks(self.world()));
+        let loaded = same(plain, call.input) && addends.copies.multicast.is_null();
+        if loaded || same(plain, call.rows.epilogue.residual) { copies.unicast() } else { copies }
+    }
+
+    fn symmetric(&self, call: &Call, matrix: Matrix) -> Option<Symmetric> {
+        self.state.symmetric(matrix, call.tokens(), call.exact_row_bytes())
+    }
+
+    fn signed_for(self, call: &Call, input: Option<Symmetric>, output: Option<Symmetric>) -> Self {
+        let message = [call.element as u64, call.tokens().into(), call.columns as u64];
+        self.signed([message, Symmetric::words(input), Symmetric::words(output)].into_iter().flatten())
+    }
+
+    fn room(&self, call: &Call, stages: bool) -> Room {
+        let bytes = if stages { self.state.layout.area } else { usize::MAX };
+        Room { bytes, row_bytes: call.row_bytes(), in_slots: false }
+    }
+
+    fn own(&self, parts: Parts) -> std::ops::Range<u32> {
+        let start = parts.start(self.rank(), Order::WHOLE);
+        start..start + parts.len(self.rank())
+    }
+
+    /// Cuts shards, whose unit takes `room.row_bytes`, so that all ranks' parts fit together.
+    pub fn slices(&self, shards: Parts, room: Room) -> Option<impl Iterator<Item = Parts>> {
+        let (units, fitting) = (shards.start(self.world(), Order::WHOLE), room.bytes / room.row_bytes);
+        let most = if units as usize <= fitting { units } else { fitting as u32 / self.world() };
+        (most > 0).then(|| shards.slices(most))
+    }
+}
+
+impl Call {
+    fn moves(&self, cells: Parts, from: Side, to: Side) -> Moves {
+        let lines = (self.pack_bytes() / LINE_BYTES) as u32;
+        let row_lines = self.rows.shape.packs * lines;
+        Moves::of_lines(cells.times(lines), self.exact_row_bytes(), row_lines, from, to)
+    }
+}
+
+fn same(one: Matrix, other: Matrix) -> bool {
+    one.base.address() == other.base.address()
+}
