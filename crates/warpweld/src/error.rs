@@ -61,10 +61,24 @@ pub enum Error {
     #[non_exhaustive]
     Mismatch { setting: &'static str, first: String, rank: usize, other: String },
 
-    /// One rank could not set up its part of a group. All ranks get this error.
-    #[error("rank {rank} could not join the group: {cause}")]
+    /// One rank could not set up its part of a group or a symmetric buffer. All ranks get this error.
+    #[error("set-up failed on rank {rank}: {cause}")]
     #[non_exhaustive]
     SetUp { rank: usize, cause: String },
+
+    /// The options insist on a way of sharing, or on multicast, that cannot be had. All ranks get
+    /// this error.
+    #[error("{wanted} is not available: {cause}; `Auto` would fall back to what is")]
+    #[non_exhaustive]
+    Unavailable { wanted: &'static str, cause: String },
+
+    /// The call needs shared memory, and the group has none.
+    #[error(
+        "ranks {rank} and {peer} cannot reach each other's memory, which this call needs; make a \
+         group of GPUs with peer access, on one host or in one NVLink domain ({cause})"
+    )]
+    #[non_exhaustive]
+    Unreachable { rank: usize, peer: usize, cause: String },
 
     /// The ranks could not exchange their set-up.
     #[error("the bootstrap failed: {cause}")]
@@ -107,6 +121,10 @@ impl Error {
 
     pub(crate) fn layout(argument: &'static str, problem: impl Into<String>) -> Self {
         Self::Layout { argument, problem: problem.into() }
+    }
+
+    pub(crate) fn too_long(len: usize) -> Self {
+        Self::argument("len", format!("is {len}, more than can be addressed"))
     }
 
     pub(crate) fn long_rows(columns: usize, most: usize) -> Self {

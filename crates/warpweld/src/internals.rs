@@ -1,15 +1,62 @@
-//! Raw launches, for this project's own tests. Nothing here is stable.
+//! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
 use bytemuck::Pod;
 use warpweld_simt::entry::Kernel;
 
 pub use crate::device::Geometry;
-use crate::{Device, Result, StreamRef};
+#[cfg(feature = "cuda")]
+use crate::device::cuda::foreign;
+use crate::{Buffer, Device, GroupOptions, Result, Simulator, StreamRef};
+pub use warpweld_sim::Config as SimulatorConfig;
+
+/// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
+pub fn simulator(config: SimulatorConfig, multicast: bool) -> Result<Simulator> {
+    Simulator::from_config(config, multicast)
+}
+
+/// Makes a rank say that it runs on the host of this name.
+pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
+    options.host = Some(host.into());
+    options
+}
 
 /// The same device with the plans of one multiprocessor, so that small tensors take the paths of
 /// large ones.
 pub fn tiny(device: &Device) -> Device {
     device.planning_for(1)
+}
+
+/// Zeroed bytes from `cuMemCreate` and `cuMemMap`. The simulator gives its usual memory.
+pub fn vmm_zeros(device: &Device, len: usize) -> Result<Buffer<u8>> {
+    cfg_select! {
+        feature = "cuda" => foreign::vmm_zeros(device, len),
+        _ => device.zeros(len),
+    }
+}
+
+/// Zeroed bytes from `cuMemAllocAsync`. The simulator gives its usual memory.
+pub fn pool_zeros(device: &Device, len: usize) -> Result<Buffer<u8>> {
+    cfg_select! {
+        feature = "cuda" => foreign::pool_zeros(device, len),
+        _ => device.zeros(len),
+    }
+}
+
+/// The bytes of a GPU that no process has allocated. The simulator does not count them.
+pub fn free_bytes(_device: &Device) -> Result<Option<usize>> {
+    cfg_select! {
+        feature = "cuda" => foreign::free_bytes(_device),
+        _ => Ok(None),
+    }
+}
+
+/// C source that compiles only if `cuda.h` agrees with all that the library declares of the driver.
+/// A build without `cuda` declares nothing.
+pub fn driver_assertions() -> Option<String> {
+    cfg_select! {
+        feature = "cuda" => Some(foreign::header_assertions()),
+        _ => None,
+    }
 }
 
 /// A kernel from outside the library, ready to run on one device.

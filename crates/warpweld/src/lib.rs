@@ -49,7 +49,9 @@ pub use element::{
 pub use error::{Error, Result};
 #[cfg(feature = "mpi")]
 pub use group::MpiBootstrap;
-pub use group::{Bootstrap, BootstrapError, Group, GroupOptions, ThreadBootstrap};
+pub use group::{
+    Bootstrap, BootstrapError, Group, GroupOptions, Sharing, ThreadBootstrap, Transport,
+};
 pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]
 pub use mpi;

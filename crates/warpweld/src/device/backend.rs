@@ -6,11 +6,9 @@ use std::time::Duration;
 
 use warpweld_simt::entry::Entry;
 
+use super::share::Share;
 use super::{Target, Traffic};
 use crate::Result;
-
-/// Names memory to another process.
-pub(crate) type ShareHandle = [u8; 64];
 
 /// A `CUstream`, or the number of a simulated stream.
 pub(crate) type RawStream = usize;
@@ -36,17 +34,9 @@ pub struct Geometry {
     pub dependent: bool,
 }
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub(crate) enum Placement {
-    Private,
-    /// Other processes can import it.
-    Shareable,
-}
-
 /// An allocation or an imported mapping, released on drop.
 pub(crate) trait Memory: Send + Sync {
     fn address(&self) -> u64;
-    fn export(&self) -> Result<ShareHandle>;
 }
 
 /// A word of host memory, zero at first, that kernels can write.
@@ -70,18 +60,15 @@ pub(crate) trait Timestamp: Any + Send + Sync {
     fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>>;
 }
 
-pub(crate) trait Backend: Any + Send + Sync {
+pub(crate) trait Backend: Share + Any + Send + Sync {
     /// Equal for devices whose pointers mean the same, and unique among processes and hosts.
     fn address_space(&self) -> u128;
     /// Equal for handles to the same physical GPU, in any process.
     fn uuid(&self) -> u128;
     fn traffic(&self) -> Option<Traffic>;
 
-    fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>>;
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
     fn host_word(&self) -> Result<Box<dyn HostWord>>;
-    fn import(&self, handle: &ShareHandle) -> Result<Box<dyn Memory>>;
-    /// Lets kernels here reach the memory of a device in the same address space.
-    fn reach(&self, owner: &dyn Backend) -> Result<()>;
 
     /// These three run after the stream's earlier work, and return when they are done.
     ///

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
-use super::backend::{DEFAULT_STREAM, Memory, Placement};
+use super::backend::{DEFAULT_STREAM, Memory};
 use super::{Device, StreamRef};
 use crate::view::Layout;
 use crate::{Error, Result, View, ViewMut};
@@ -43,10 +43,13 @@ impl<T: Pod> Buffer<T> {
     fn allocate(device: &Device, len: usize) -> Result<(Self, usize)> {
         let bytes =
             len.checked_mul(size_of::<T>()).and_then(|n| n.max(1).checked_next_multiple_of(4));
-        let too_long = || Error::argument("len", format!("is {len}, more than can be addressed"));
-        let bytes = bytes.ok_or_else(too_long)?;
-        let memory = device.backend().allocate(bytes, Placement::Private)?;
-        Ok((Self { memory, device: device.clone(), len, element: PhantomData }, bytes))
+        let bytes = bytes.ok_or_else(|| Error::too_long(len))?;
+        Ok((Self::from_memory(device, device.backend().allocate(bytes)?, len), bytes))
+    }
+
+    /// The memory must hold `len` elements, and wait for the device when it is dropped.
+    pub(crate) fn from_memory(device: &Device, memory: Box<dyn Memory>, len: usize) -> Self {
+        Self { memory, device: device.clone(), len, element: PhantomData }
     }
 
     /// How many elements it has.

@@ -39,11 +39,11 @@ impl Target {
         capability == self.capability() || (capability > self.capability() && self != Self::Sm100a)
     }
 
-    /// CUDA 11.8 brought `cuLaunchKernelEx`, 12.1 brought PTX 8.1, and 12.8 Blackwell.
+    /// CUDA 11.8 brought `cuLaunchKernelEx`, 12.2 brought PTX 8.2, and 12.8 Blackwell.
     fn least_driver(self) -> u32 {
         match self {
             Self::Sm80 => 11_080,
-            Self::Sm90 => 12_010,
+            Self::Sm90 => 12_020,
             Self::Sm100a => 12_080,
         }
     }

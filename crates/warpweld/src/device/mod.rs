@@ -3,8 +3,9 @@
 pub(crate) mod backend;
 mod buffer;
 #[cfg(feature = "cuda")]
-mod cuda;
+pub(crate) mod cuda;
 mod info;
+pub(crate) mod share;
 mod simulator;
 mod stream;
 

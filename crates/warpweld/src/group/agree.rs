@@ -3,26 +3,63 @@
 use bytemuck::Pod;
 
 use super::Bootstrap;
+use crate::device::share::{Attempt, Refusal, Setback};
 use crate::{Error, Result};
 
 /// Every exchange has this size, so that even different versions can tell that they differ.
 const RECORD_BYTES: usize = 1024;
+const FAILED: u8 = 0;
 const SUCCEEDED: u8 = 1;
+const REFUSED: u8 = 2;
+const NO_PEER: u8 = u8::MAX;
 
-/// Gives every rank's value, or on every rank the error of the first one that failed.
-pub(super) fn all_or_first_error<T: Pod>(
+/// Keeps the first of this rank's values, and gathers every rank's second. If any rank had a
+/// setback, all get the same one: the first failure, or else the first refusal.
+pub(super) fn gather<K, T: Pod>(
     bootstrap: &dyn Bootstrap,
-    mine: Result<T, &Error>,
-) -> Result<Vec<T>> {
+    mine: Attempt<(K, T)>,
+) -> Attempt<(K, Vec<T>)> {
     const { assert!(size_of::<T>() < RECORD_BYTES) };
-    let mut record = match mine {
-        Ok(value) => [&[SUCCEEDED], bytemuck::bytes_of(&value)].concat(),
-        Err(error) => [&[0], error.to_string().as_bytes()].concat(),
+    let record = match &mine {
+        Ok((_, value)) => [&[SUCCEEDED], bytemuck::bytes_of(value)].concat(),
+        Err(Setback::Failed(error)) => [&[FAILED], error.to_string().as_bytes()].concat(),
+        Err(Setback::Refused(Refusal { peer, cause, .. })) => {
+            [&[REFUSED, peer.map_or(NO_PEER, |peer| peer as u8)], cause.as_bytes()].concat()
+        }
     };
+    let records = exchange(bootstrap, record)?;
+    let (mut values, mut refusal) = (Vec::new(), None);
+    for (rank, record) in records.chunks(RECORD_BYTES).enumerate() {
+        match record[0] {
+            SUCCEEDED => values.push(bytemuck::pod_read_unaligned(&record[1..=size_of::<T>()])),
+            REFUSED => {
+                let peer = (record[1] != NO_PEER).then_some(record[1].into());
+                refusal.get_or_insert(Refusal { rank, peer, cause: text(&record[2..]) });
+            }
+            _ => return Err(Error::SetUp { rank, cause: text(&record[1..]) }.into()),
+        }
+    }
+    match refusal {
+        Some(refusal) => Err(Setback::Refused(refusal)),
+        None => Ok((mine?.0, values)),
+    }
+}
+
+/// Gives this rank's value back if every rank has one.
+pub(super) fn all<K>(bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<K> {
+    gather(bootstrap, mine.map(|kept| (kept, ()))).map(|(kept, _)| kept)
+}
+
+/// Whether the ranks can no longer talk, so that nothing else can be tried.
+pub(super) fn is_cut_off(setback: &Setback) -> bool {
+    matches!(setback, Setback::Failed(Error::Bootstrap { .. }))
+}
+
+fn exchange(bootstrap: &dyn Bootstrap, mut record: Vec<u8>) -> Result<Vec<u8>> {
     record.resize(RECORD_BYTES, 0);
     let failed = |cause| Error::Bootstrap { cause };
     let records = bootstrap.all_gather(&record).map_err(|error| failed(error.to_string()))?;
-    let (found, expected) = (records.len(), bootstrap.size() * RECORD_BYTES);
+    let (found, expected) = (records.len(), bootstrap.size().saturating_mul(RECORD_BYTES));
     if found != expected {
         return Err(failed(format!("`all_gather` returned {found} bytes, not {expected}")));
     }
@@ -32,14 +69,12 @@ pub(super) fn all_or_first_error<T: Pod>(
             "`all_gather` did not put rank {rank}'s bytes in place {rank}"
         )));
     }
-    let read = |(rank, record): (usize, &[u8])| match record[0] {
-        SUCCEEDED => Ok(bytemuck::pod_read_unaligned(&record[1..=size_of::<T>()])),
-        _ => {
-            let cause = String::from_utf8_lossy(&record[1..]).trim_end_matches('\0').into();
-            Err(Error::SetUp { rank, cause })
-        }
-    };
-    records.chunks(RECORD_BYTES).enumerate().map(read).collect()
+    Ok(records)
+}
+
+/// Text that was padded with zeros.
+pub(super) fn text(bytes: &[u8]) -> String {
+    String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
 }
 
 /// Checks that every rank describes `setting` as rank 0 does.

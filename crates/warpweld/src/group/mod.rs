@@ -2,7 +2,12 @@
 
 mod agree;
 mod bootstrap;
+mod buffer;
+mod descriptors;
+mod multicast;
+mod offer;
 mod options;
+mod roster;
 mod setup;
 mod symmetric;
 mod teardown;
@@ -10,36 +15,43 @@ mod teardown;
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, BootstrapError, ThreadBootstrap};
-pub use options::GroupOptions;
-
-use std::time::Duration;
+pub use options::{GroupOptions, Sharing, Transport};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use crate::collective::Collectives;
 use crate::{Device, Element, Error, Result, StreamRef};
+use roster::Roster;
 use symmetric::Symmetric;
 
-/// One rank's membership of 1 to 64 ranks on one host, whose GPUs reach each other's memory.
+/// One rank's membership of 1 to 64 ranks.
 ///
-/// All ranks make the same calls, with the same shapes and types, in the same order. Nothing checks
-/// this: ranks that are out of step can get wrong sums and no error. So after a call was refused
-/// on one rank alone, repeat it there, corrected, or drop the group.
+/// Its collectives need all ranks' GPUs to reach each other's memory. If they do not, the group is
+/// still made, and those calls return [`Error::Unreachable`].
 ///
-/// If a rank
-/// waits for another beyond the [timeout](GroupOptions::timeout), its group is *poisoned*:
-/// [`check`](Self::check) and every later call return [`Error::Timeout`].
+/// All ranks make the same calls, with the same shapes and types, in the same order. So after a
+/// call was refused on one rank alone, repeat it there, corrected, or drop the group.
 ///
-/// Dropping a group waits for the device. It then waits, up to the timeout, for ranks in other
-/// processes to drop theirs, unless it is poisoned. If one has not, it may still write to the
-/// workspace, which is kept until a later group on this device finds that it has.
+/// If a rank waits for another beyond the [timeout](GroupOptions::timeout), its group is
+/// *poisoned*: [`check`](Self::check) and every later call return [`Error::Timeout`].
+///
+/// Dropping a group waits for the device. With multicast or [`Sharing::LegacyIpc`] it then waits, up
+/// to the timeout, for ranks in other processes to drop theirs, unless it is poisoned. Memory that
+/// another rank may still use is never freed.
 pub struct Group {
-    workspaces: Symmetric,
-    pub(crate) collectives: Collectives,
+    /// Or why there is no shared memory.
+    shared: Result<Shared>,
     pub(crate) device: Device,
-    rank: usize,
-    size: usize,
-    timeout: Duration,
+    roster: Roster,
+    options: GroupOptions,
+    passed_over: Vec<(Sharing, String)>,
+    no_multicast: Option<String>,
+}
+
+struct Shared {
+    /// Declared first, because dropping it waits for the kernels.
+    workspaces: Symmetric,
+    collectives: Collectives,
 }
 
 impl Group {
@@ -52,12 +64,32 @@ impl Group {
 
     /// This rank.
     pub fn rank(&self) -> usize {
-        self.rank
+        self.roster.rank
     }
 
     /// How many ranks there are.
     pub fn size(&self) -> usize {
-        self.size
+        self.roster.size()
+    }
+
+    /// How the ranks share memory, if they do. Never [`Sharing::Auto`].
+    pub fn sharing(&self) -> Option<Sharing> {
+        Some(self.shared.as_ref().ok()?.workspaces.blueprint.sharing)
+    }
+
+    /// Why a way of sharing was passed over, if it was tried and is not in use.
+    pub fn why_not(&self, sharing: Sharing) -> Option<&str> {
+        self.passed_over.iter().find(|(way, _)| *way == sharing).map(|(_, why)| why.as_str())
+    }
+
+    /// The transport in use. Never [`Transport::Auto`].
+    pub fn transport(&self) -> Transport {
+        if self.no_multicast.is_none() { Transport::Multicast } else { Transport::PeerToPeer }
+    }
+
+    /// Why multicast is off, if it is.
+    pub fn why_no_multicast(&self) -> Option<&str> {
+        self.no_multicast.as_deref()
     }
 
     /// Loads the kernels for another element type than that of the options.
@@ -65,28 +97,40 @@ impl Group {
     /// Otherwise its first call loads them, which is slow, cannot be captured in a graph, and stalls
     /// until the timeout if another rank is already waiting in the same CUDA context.
     pub fn prepare<T: Element>(&self) -> Result<()> {
-        self.collectives.prepare(T::TYPE)
+        self.collectives()?.prepare(T::TYPE)
     }
 
     /// Reports whether a wait has expired so far. It neither blocks nor calls the driver.
     ///
     /// A call's outputs are valid if this succeeds after its stream has finished it.
     pub fn check(&self) -> Result<()> {
-        self.collectives.check()
+        self.shared.as_ref().map_or(Ok(()), |shared| shared.collectives.check())
     }
 
     /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
     pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let stream = stream.into().on(&self.device)?;
         self.device.backend().synchronize(stream)?;
-        self.collectives.stream.take_if(|last| *last == stream);
+        if let Ok(shared) = &mut self.shared {
+            shared.collectives.stream.take_if(|last| *last == stream);
+        }
         self.check()
     }
 
     /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
     /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
     pub fn release_stream(&mut self) {
-        self.collectives.stream = None;
+        if let Ok(shared) = &mut self.shared {
+            shared.collectives.stream = None;
+        }
+    }
+
+    pub(crate) fn collectives(&self) -> Result<&Collectives> {
+        self.shared.as_ref().map(|shared| &shared.collectives).map_err(Error::clone)
+    }
+
+    pub(crate) fn collectives_mut(&mut self) -> Result<&mut Collectives> {
+        self.shared.as_mut().map(|shared| &mut shared.collectives).map_err(|error| error.clone())
     }
 }
 

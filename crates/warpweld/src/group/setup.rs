@@ -1,82 +1,131 @@
-//! Making a group: agree, allocate, map, initialise, agree again.
+//! Making a group: try multicast, then each way of sharing, all ranks together.
 
-use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::collective::workspace::DEPARTURES;
 
-use super::symmetric::Symmetric;
-use super::{Bootstrap, Group, GroupOptions, agree, check_world, teardown};
-use crate::collective::{Collectives, Summary, Workspaces};
+use super::roster::Roster;
+use super::symmetric::{Ranks, Request, Symmetric};
+use super::{Bootstrap, Group, GroupOptions, Shared, Sharing, Transport, agree, teardown};
+use crate::collective::{Collectives, Workspaces};
+use crate::device::share::{Attempt, Refusal, Setback};
 use crate::{Device, Error, Result};
 
-/// What a rank says of itself before anything is allocated. The version stays first.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Introduction {
-    version: [u8; 32],
-    host: [u8; 40],
-    simulated: u64,
-    settings: Summary,
-    address_space: [u8; 16],
-    gpu: [u8; 16],
-}
+const WAYS: [Sharing; 4] =
+    [Sharing::InProcess, Sharing::Fabric, Sharing::Descriptors, Sharing::LegacyIpc];
 
 pub(super) fn join(
     device: &Device,
     bootstrap: &dyn Bootstrap,
     options: &GroupOptions,
 ) -> Result<Group> {
-    let (rank, world) = (bootstrap.rank(), bootstrap.size());
-    check_world(world)?;
-    let me = introduce(device, options, world);
-    let ranks = agree::all_or_first_error(bootstrap, me.as_ref().copied())?;
-    check_agreement(&ranks)?;
+    let roster = Roster::gather(device, bootstrap, options)?;
     teardown::free_orphans(device);
-
-    let address_spaces: Vec<_> =
-        ranks.iter().map(|rank| u128::from_le_bytes(rank.address_space)).collect();
-    let sharers = ranks.iter().filter(|other| other.gpu == ranks[rank].gpu).count() as u32;
-    let (bytes, timeout) = (ranks[rank].settings.workspace as usize, options.timeout);
-    let finish = |workspaces: &Symmetric| {
-        let addresses: &Vec<_> = &(0..world).map(|rank| workspaces.address(rank)).collect();
-        let workspaces = Workspaces { rank, addresses, multicast: None, sharers };
-        Collectives::new(device, &options.collectives, timeout, workspaces)
+    let ranks = Ranks { device, bootstrap, roster: &roster };
+    let mut search = Search { ranks, options, passed_over: Vec::new() };
+    let multicast = (options.transport != Transport::PeerToPeer).then(|| search.with_multicast());
+    let (shared, no_multicast) = match multicast {
+        None => (search.peer_to_peer()?, Some("the options turn it off".into())),
+        Some(Ok(shared)) => (Ok(shared), None),
+        Some(Err(setback)) if agree::is_cut_off(&setback) => return Err(setback.into()),
+        Some(Err(setback)) if options.transport == Transport::Multicast => {
+            return Err(Error::Unavailable { wanted: "multicast", cause: setback.to_string() });
+        }
+        Some(Err(setback)) => (search.peer_to_peer()?, Some(setback.to_string())),
     };
-    let (workspaces, collectives) =
-        Symmetric::connect(device, bootstrap, &address_spaces, bytes, finish)?;
-    tracing::debug!(rank, world, sharers, bytes, "joined a group");
-    Ok(Group { workspaces, collectives, device: device.clone(), rank, size: world, timeout })
+    let describe = |(way, setback): &(Sharing, Setback)| (*way, setback.to_string());
+    let passed_over = search.passed_over.iter().map(describe).collect();
+    let (device, options) = (device.clone(), options.clone());
+    let group = Group { shared, device, roster, options, passed_over, no_multicast };
+    tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
+    Ok(group)
 }
 
-fn introduce(device: &Device, options: &GroupOptions, world: usize) -> Result<Introduction> {
-    if options.timeout.is_zero() {
-        return Err(Error::argument("timeout", "must not be zero"));
+struct Search<'a> {
+    ranks: Ranks<'a>,
+    options: &'a GroupOptions,
+    /// The ways that did not work in the latest round.
+    passed_over: Vec<(Sharing, Setback)>,
+}
+
+impl Search<'_> {
+    fn with_multicast(&mut self) -> Attempt<Shared> {
+        self.ranks.roster.allows_multicast()?;
+        let workspaces = self.connect(true)?.add_multicast(self.ranks)?;
+        let Shared { workspaces, mut collectives } = self.initialise(workspaces)?;
+        let tested = collectives.test_multicast();
+        // No kernel of the test may still be running if the workspaces are to go.
+        let tested = tested.and(self.ranks.device.backend().synchronize_device());
+        let verdict = tested.map(|()| collectives).map_err(|error| {
+            Setback::refused(format!("the comparison with peer to peer failed: {error}"))
+        });
+        let (workspaces, collectives) = workspaces.settle(self.ranks.bootstrap, verdict)?;
+        Ok(Shared { workspaces, collectives })
     }
-    // Containers on one host have different names but share the kernel's boot.
-    let boot = std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
-    Ok(Introduction {
-        version: padded(env!("CARGO_PKG_VERSION")),
-        host: padded(boot.trim()),
-        simulated: device.info().simulated.into(),
-        settings: options.collectives.summary(world)?,
-        address_space: device.backend().address_space().to_le_bytes(),
-        gpu: device.backend().uuid().to_le_bytes(),
-    })
-}
 
-fn padded<const N: usize>(text: &str) -> [u8; N] {
-    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
-}
-
-fn check_agreement(ranks: &[Introduction]) -> Result<(), Error> {
-    let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim_end_matches('\0').to_owned();
-    let kind =
-        |rank: &Introduction| if rank.simulated == 0 { "a GPU" } else { "the simulator" }.into();
-    agree::same(ranks, "the version of warpweld", |rank| text(&rank.version))?;
-    agree::same(ranks, "the kind of device", kind)?;
-    agree::same(ranks, "the host, which they must share", |rank| {
-        format!("boot {}", text(&rank.host))
-    })?;
-    for (index, (setting, _)) in ranks[0].settings.described().into_iter().enumerate() {
-        agree::same(ranks, setting, |rank| rank.settings.described().swap_remove(index).1)?;
+    /// The inner error leaves a group with no shared memory, and the outer one no group.
+    fn peer_to_peer(&mut self) -> Result<Result<Shared>> {
+        match (self.connect(false), self.options.sharing) {
+            (Ok(workspaces), _) => Ok(Ok(self.initialise(workspaces)?)),
+            (Err(Setback::Failed(error)), _) => Err(error),
+            (Err(Setback::Refused(_)), Sharing::Auto) => Ok(Err(self.unreachable())),
+            (Err(refusal), way) => {
+                Err(Error::Unavailable { wanted: described(way), cause: refusal.to_string() })
+            }
+        }
     }
-    Ok(())
+
+    /// Takes the first way that works. If none does, a failure counts for more than a refusal.
+    fn connect(&mut self, multicast: bool) -> Attempt<Symmetric> {
+        self.passed_over.clear();
+        let (bytes, wanted) = (self.ranks.roster.workspace_bytes(), self.options.sharing);
+        let mut verdict = Setback::refused("legacy IPC cannot carry multicast");
+        for sharing in WAYS {
+            let fits = !multicast || sharing != Sharing::LegacyIpc;
+            if !fits || ![Sharing::Auto, sharing].contains(&wanted) {
+                continue;
+            }
+            let request = Request { sharing, bytes, multicast, departures: Some(DEPARTURES) };
+            let setback = match Symmetric::connect(self.ranks, request) {
+                Err(setback) if !agree::is_cut_off(&setback) => setback,
+                outcome => return outcome,
+            };
+            if matches!(verdict, Setback::Refused(_)) {
+                verdict = setback.clone();
+            }
+            self.passed_over.push((sharing, setback));
+        }
+        Err(verdict)
+    }
+
+    fn initialise(&self, workspaces: Symmetric) -> Attempt<Shared> {
+        let Ranks { device, bootstrap, roster } = self.ranks;
+        let view = Workspaces {
+            rank: roster.rank,
+            addresses: &workspaces.addresses(),
+            multicast: workspaces.multicast(),
+            sharers: roster.sharers(),
+        };
+        let made = Collectives::new(device, &self.options.collectives, self.options.timeout, view);
+        let (workspaces, collectives) = workspaces.settle(bootstrap, made.map_err(Into::into))?;
+        Ok(Shared { workspaces, collectives })
+    }
+
+    fn unreachable(&self) -> Error {
+        let pair = |(_, setback): &(Sharing, Setback)| match setback {
+            Setback::Refused(Refusal { rank, peer: Some(peer), .. }) => Some((*rank, *peer)),
+            _ => None,
+        };
+        let (rank, peer) = self.passed_over.iter().rev().find_map(pair).unwrap_or((0, 1));
+        let reason = |(way, setback): &(Sharing, Setback)| format!("{way:?}: {setback}");
+        let cause = self.passed_over.iter().map(reason).collect::<Vec<_>>().join("; ");
+        Error::Unreachable { rank, peer, cause }
+    }
+}
+
+fn described(sharing: Sharing) -> &'static str {
+    match sharing {
+        Sharing::Auto | Sharing::InProcess => "sharing in one process",
+        Sharing::Fabric => "sharing by fabric handles",
+        Sharing::Descriptors => "sharing by file descriptors",
+        Sharing::LegacyIpc => "sharing by legacy IPC",
+    }
 }

@@ -1,121 +1,155 @@
 //! Memory of which every rank has a copy, and can reach every other rank's.
 
-use std::collections::BTreeMap;
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, OnceLock};
 
-use bytemuck::{Pod, Zeroable};
+use super::offer::{Offer, Standing};
+use super::roster::Roster;
+use super::teardown::{DEPARTURE_BYTES, Farewell};
+use super::{Bootstrap, Sharing, agree};
+use crate::Device;
+use crate::device::backend::{DEFAULT_STREAM, Memory};
+use crate::device::share::{Attempt, Blueprint, Setback, SharedMemory};
 
-use super::{Bootstrap, agree};
-use crate::device::backend::{Memory, Placement, ShareHandle, unique_number};
-use crate::{Device, Error, Result, lock};
+/// The ranks that set something up together.
+#[derive(Clone, Copy)]
+pub(super) struct Ranks<'a> {
+    pub device: &'a Device,
+    pub bootstrap: &'a dyn Bootstrap,
+    pub roster: &'a Roster,
+}
+
+#[derive(Clone, Copy)]
+pub(super) struct Request {
+    pub sharing: Sharing,
+    pub bytes: usize,
+    /// Whether [`Symmetric::add_multicast`] will follow.
+    pub multicast: bool,
+    /// Where in those bytes there is room for goodbyes. If there is none, it is added at the end.
+    pub departures: Option<u64>,
+}
 
 /// A rank's own copy. Ranks in the same address space share it, so it outlives all their kernels.
 pub(super) struct Replica {
-    pub memory: Box<dyn Memory>,
+    /// Declared first, so that the memory is unbound before it is freed.
+    pub multicast: OnceLock<Box<dyn Memory>>,
+    pub memory: Box<dyn SharedMemory>,
     pub device: Device,
 }
 
-/// Where ranks in one address space find each other's copies while they connect.
-static REPLICAS: Mutex<BTreeMap<u128, Weak<Replica>>> = Mutex::new(BTreeMap::new());
-
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-struct Offer {
-    key: u128,
-    handle: ShareHandle,
-}
-
-enum Mapping {
+pub(super) enum Mapping {
     Direct(Arc<Replica>),
     Imported(Box<dyn Memory>),
 }
 
 pub(super) struct Symmetric {
-    /// By rank. Declared first, so that imports are closed before this rank's copy is freed.
-    mappings: Vec<Mapping>,
-    own: Arc<Replica>,
+    /// By rank, and empty once this rank has let go of them.
+    pub mappings: Vec<Mapping>,
+    pub own: Arc<Replica>,
+    pub blueprint: Blueprint,
+    /// Absent if the driver's reference counts keep the memory safe.
+    pub farewell: Option<Farewell>,
 }
 
 impl Symmetric {
-    /// Allocates `bytes` on every rank and maps all copies. `finish` then prepares this rank's part.
-    /// If anything fails on any rank, all return the same error and hold nothing.
-    pub fn connect<R>(
-        device: &Device,
-        bootstrap: &dyn Bootstrap,
-        address_spaces: &[u128],
-        bytes: usize,
-        finish: impl FnOnce(&Self) -> Result<R>,
-    ) -> Result<(Self, R)> {
-        let here = device.backend().address_space();
-        let exported = address_spaces.iter().any(|&space| space != here);
-        let offered = offer(device, bytes, exported);
-        let offers =
-            agree::all_or_first_error(bootstrap, offered.as_ref().map(|(_, offer)| *offer))?;
-        let mut symmetric = Self { mappings: Vec::new(), own: offered?.0 };
-        let mapped = offers.iter().zip(address_spaces).try_for_each(|(offer, &space)| {
-            symmetric.mappings.push(map(device, offer, space == here)?);
+    /// Allocates a copy on every rank and maps them all. After a setback no rank holds anything.
+    pub fn connect(ranks: Ranks<'_>, request: Request) -> Attempt<Self> {
+        let Ranks { device, bootstrap, roster } = ranks;
+        roster.allows(request.sharing)?;
+        let (blueprint, farewell) = measure(ranks, request)?;
+        let offered = allocate(ranks, &blueprint, farewell.as_ref());
+        let ((own, standing), offers) = agree::gather(bootstrap, offered)?;
+        let mut symmetric = Self { mappings: Vec::new(), own, blueprint, farewell };
+        // Each rank starts with itself, so that they do not all queue at rank 0.
+        let mut order = (roster.rank..roster.size()).chain(0..roster.rank);
+        let mapped = order.try_for_each(|rank| {
+            let mapping = map(device, &blueprint, &offers[rank], roster.is_distant(rank));
+            symmetric.mappings.push(mapping.map_err(|setback| setback.about(rank))?);
             Ok(())
         });
-        let finished = mapped.and_then(|()| finish(&symmetric));
-        match agree::all_or_first_error(bootstrap, finished.as_ref().map(|_| ())) {
-            Ok(_) => Ok((symmetric, finished?)),
-            Err(error) => {
-                // No copy may be freed while another process still has it open.
-                symmetric.mappings.clear();
-                if let Error::SetUp { .. } = error {
-                    agree::all_or_first_error(bootstrap, Ok(()))?;
-                }
-                Err(error)
-            }
+        let (mut symmetric, ()) = symmetric.settle(bootstrap, mapped)?;
+        drop(standing);
+        symmetric.mappings.rotate_right(roster.rank);
+        Ok(symmetric)
+    }
+
+    /// Agrees on how a step of set-up went. After a setback on any rank, all free the memory.
+    pub fn settle<K>(self, bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<(Self, K)> {
+        match agree::all(bootstrap, mine) {
+            Ok(kept) => Ok((self, kept)),
+            Err(setback) => Err(self.abandon(bootstrap, setback)),
         }
     }
 
-    /// The address of a rank's copy, as this rank's kernels see it.
-    pub fn address(&self, rank: usize) -> u64 {
-        match &self.mappings[rank] {
+    /// Frees the memory after a setback that all ranks know of.
+    pub fn abandon(mut self, bootstrap: &dyn Bootstrap, setback: Setback) -> Setback {
+        self.mappings.clear();
+        if agree::is_cut_off(&setback) {
+            return setback;
+        }
+        // No copy may be freed while another process still has it open.
+        agree::all(bootstrap, Ok(())).err().unwrap_or(setback)
+    }
+
+    /// The address of every rank's copy, as this rank's kernels see it.
+    pub fn addresses(&self) -> Vec<u64> {
+        let address = |mapping: &Mapping| match mapping {
             Mapping::Direct(replica) => replica.memory.address(),
             Mapping::Imported(memory) => memory.address(),
-        }
+        };
+        self.mappings.iter().map(address).collect()
     }
 
-    /// The ranks in other address spaces, which may still use this rank's copy after it is freed.
-    pub fn distant_ranks(&self) -> Vec<usize> {
-        let distant = |&rank: &usize| matches!(self.mappings[rank], Mapping::Imported(_));
-        (0..self.mappings.len()).filter(distant).collect()
-    }
-
-    /// Lets go of the other ranks' copies, each just after `farewell` has had the address of a
-    /// distant one. [`Self::address`] must not be used after this.
-    pub fn unmap_peers(&mut self, mut farewell: impl FnMut(u64)) {
-        for mapping in self.mappings.drain(..) {
-            if let Mapping::Imported(memory) = mapping {
-                farewell(memory.address());
-            }
-        }
-    }
-
-    /// A hold on this rank's copy.
-    pub fn own(&self) -> Arc<Replica> {
-        Arc::clone(&self.own)
+    /// The address at which an access reaches all copies.
+    pub fn multicast(&self) -> Option<u64> {
+        self.own.multicast.get().map(|view| view.address())
     }
 }
 
-fn offer(device: &Device, bytes: usize, exported: bool) -> Result<(Arc<Replica>, Offer)> {
-    let memory = device.backend().allocate(bytes, Placement::Shareable)?;
-    let handle = if exported { memory.export()? } else { Zeroable::zeroed() };
-    let (own, key) = (Arc::new(Replica { memory, device: device.clone() }), unique_number());
-    let mut replicas = lock(&REPLICAS);
-    replicas.retain(|_, replica| replica.strong_count() > 0);
-    replicas.insert(key, Arc::downgrade(&own));
-    Ok((own, Offer { key, handle }))
+/// Settles on a size that suits every rank's device.
+fn measure(ranks: Ranks<'_>, request: Request) -> Attempt<(Blueprint, Option<Farewell>)> {
+    let Request { sharing, mut bytes, multicast, departures } = request;
+    let (rank, awaited) = (ranks.roster.rank, ranks.roster.distant_ranks());
+    let needs_farewell = !awaited.is_empty() && (multicast || sharing == Sharing::LegacyIpc);
+    let farewell = needs_farewell.then(|| {
+        let departures = departures.unwrap_or(bytes.next_multiple_of(DEPARTURE_BYTES) as u64);
+        bytes = bytes.max(departures as usize + DEPARTURE_BYTES);
+        Farewell { departures, rank, awaited, must_close_first: sharing == Sharing::LegacyIpc }
+    });
+    let multicast = multicast.then_some(ranks.roster.size());
+    let draft = Blueprint { sharing, bytes, granule: 1, multicast };
+    let mine = ranks.device.backend().granule(&draft).map(|granule| ((), granule));
+    let granule = agree::gather(ranks.bootstrap, mine)?.1.into_iter().fold(1, usize::max);
+    Ok((Blueprint { bytes: bytes.next_multiple_of(granule), granule, ..draft }, farewell))
 }
 
-fn map(device: &Device, offer: &Offer, same_address_space: bool) -> Result<Mapping> {
-    if !same_address_space {
-        return device.backend().import(&offer.handle).map(Mapping::Imported);
+fn allocate(
+    Ranks { device, roster, .. }: Ranks<'_>,
+    blueprint: &Blueprint,
+    farewell: Option<&Farewell>,
+) -> Attempt<((Arc<Replica>, Standing), Offer)> {
+    let backend = device.backend();
+    let memory = backend.allocate_shared(blueprint)?;
+    if let Some(Farewell { departures, .. }) = farewell {
+        let address = memory.address() + departures;
+        // SAFETY: `measure` left this room.
+        unsafe { backend.fill(DEFAULT_STREAM, address, 0, DEPARTURE_BYTES / 4) }?;
     }
-    let replica = lock(&REPLICAS).get(&offer.key).and_then(Weak::upgrade);
-    let replica = replica.ok_or(Error::Bootstrap { cause: "a rank left during set-up".into() })?;
-    device.backend().reach(replica.device.backend())?;
+    let ticket = (blueprint.sharing != Sharing::InProcess).then(|| memory.export()).transpose()?;
+    let own = Arc::new(Replica { multicast: OnceLock::new(), memory, device: device.clone() });
+    let (standing, offer) = Offer::make(Arc::clone(&own), ticket)?;
+    let can_import_own = matches!(blueprint.sharing, Sharing::Fabric | Sharing::Descriptors);
+    if can_import_own && roster.distant_ranks().is_empty() {
+        // Nobody needs the ticket, but a way that was asked for is only granted if it works.
+        backend.import(blueprint, offer.ticket()?)?;
+    }
+    Ok(((own, standing), offer))
+}
+
+fn map(device: &Device, blueprint: &Blueprint, offer: &Offer, distant: bool) -> Attempt<Mapping> {
+    if distant {
+        return device.backend().import(blueprint, offer.ticket()?).map(Mapping::Imported);
+    }
+    let replica: Arc<Replica> = offer.value()?;
+    device.backend().reach(&*replica.memory)?;
     Ok(Mapping::Direct(replica))
 }

@@ -1,97 +1,129 @@
-//! Dropping a group without hanging, and without freeing memory that a peer may still write.
+//! Dropping symmetric memory without hanging, and without taking it from a peer that may use it.
 //!
-//! Ranks say goodbye through the workspaces, not through the bootstrap, because only this wait can
-//! be given a deadline.
+//! The driver counts references to memory that was shared by descriptor or fabric handle, so each
+//! rank just lets go. It does not for legacy IPC, nor for a copy's place in a multicast view. There
+//! ranks say goodbye through the memory itself, because only that wait can be given a deadline.
 
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use warpweld_kernels::collective::workspace::{DEPARTURES, MAX_RANKS};
+use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use super::Group;
-use super::symmetric::Replica;
+use super::symmetric::{Mapping, Replica, Symmetric};
 use crate::device::backend::DEFAULT_STREAM;
 use crate::{Device, lock};
 
+/// A word from each rank, set when it will touch this copy no more.
+pub(super) const DEPARTURE_BYTES: usize = 4 * MAX_RANKS as usize;
+
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
-/// CUDA wants a mapping closed before its memory is freed, but the goodbye has to go through it.
-/// The peer closes it next, and is given this long.
+/// Legacy IPC wants a mapping closed before its memory is freed, but the goodbye has to go through
+/// it. The peer closes it next, and is given this long.
 const CLOSING_TIME: Duration = Duration::from_millis(20);
 
-/// Workspaces whose groups were dropped before all peers had said goodbye.
+/// Copies that were dropped before all peers had said goodbye.
 static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
 
-struct Orphan {
-    workspace: Arc<Replica>,
+pub(super) struct Farewell {
+    /// The offset of the departure words in every copy.
+    pub departures: u64,
+    pub rank: usize,
     /// The ranks in other address spaces.
-    awaited: Vec<usize>,
+    pub awaited: Vec<usize>,
+    pub must_close_first: bool,
+}
+
+struct Orphan {
+    replica: Arc<Replica>,
+    farewell: Farewell,
 }
 
 impl Orphan {
     /// Whether all have said goodbye, or `None` if the device cannot tell.
     fn is_deserted(&self) -> Option<bool> {
-        let Replica { memory, device } = &*self.workspace;
-        let mut flags = [0u32; MAX_RANKS as usize];
-        let (address, bytes) =
-            (memory.address() + DEPARTURES, bytemuck::cast_slice_mut(&mut flags));
-        // SAFETY: the workspace is still allocated.
+        let Replica { memory, device, .. } = &*self.replica;
+        let mut words = [0u32; MAX_RANKS as usize];
+        let address = memory.address() + self.farewell.departures;
+        let bytes = bytemuck::cast_slice_mut(&mut words);
+        // SAFETY: the copy is still allocated.
         unsafe { device.backend().read(DEFAULT_STREAM, address, bytes) }.ok()?;
-        Some(self.awaited.iter().all(|&rank| flags[rank] != 0))
+        Some(self.farewell.awaited.iter().all(|&rank| words[rank] != 0))
     }
 }
 
 /// Frees the device's orphans that no peer uses any more. Those of another device are left alone,
 /// because a borrowed context may be gone.
 pub(super) fn free_orphans(device: &Device) {
-    let deserted = |orphan: &mut Orphan| {
-        orphan.workspace.device.is(device) && orphan.is_deserted() == Some(true)
-    };
-    let freed: Vec<_> = lock(&ORPHANS).extract_if(.., deserted).collect();
-    if !freed.is_empty() {
+    let on_device = |orphan: &mut Orphan| orphan.replica.device.is(device);
+    // The driver is not called under the lock, which every device's drops need.
+    let orphans: Vec<_> = lock(&ORPHANS).extract_if(.., on_device).collect();
+    let (freed, kept): (Vec<_>, _) =
+        orphans.into_iter().partition(|orphan| orphan.is_deserted() == Some(true));
+    lock(&ORPHANS).extend(kept);
+    if freed.iter().any(|orphan| orphan.farewell.must_close_first) {
         std::thread::sleep(CLOSING_TIME);
+    }
+}
+
+impl Symmetric {
+    /// Lets go of the other ranks' copies, and waits this long for them to let go of this one.
+    fn leave(&mut self, patience: Duration) {
+        if self.mappings.is_empty() {
+            return;
+        }
+        let backend = self.own.device.backend();
+        let idle = backend.synchronize_device().is_ok();
+        let farewell = self.farewell.take();
+        for mapping in self.mappings.drain(..) {
+            if let (Mapping::Imported(memory), Some(farewell), true) = (&mapping, &farewell, idle) {
+                let word = memory.address() + farewell.departures + 4 * farewell.rank as u64;
+                // SAFETY: that rank keeps its copy until it has seen this word.
+                let _ = unsafe { backend.write(DEFAULT_STREAM, word, &[1; 4]) };
+            }
+        }
+        let Some(farewell) = farewell else { return };
+        let (orphan, start) = (Orphan { replica: Arc::clone(&self.own), farewell }, Instant::now());
+        while start.elapsed() < patience && orphan.is_deserted() == Some(false) {
+            std::thread::sleep(POLL_INTERVAL);
+        }
+        if !patience.is_zero() && orphan.is_deserted() != Some(true) {
+            tracing::warn!("a peer may still use the workspace, so it is kept");
+        }
+        lock(&ORPHANS).push(orphan);
+        free_orphans(&self.own.device);
+    }
+}
+
+impl Drop for Symmetric {
+    fn drop(&mut self) {
+        // Ranks may drop their buffers in any order, so none can wait for another.
+        self.leave(Duration::ZERO);
     }
 }
 
 impl Drop for Group {
     fn drop(&mut self) {
-        let (backend, awaited) = (self.device.backend(), self.workspaces.distant_ranks());
-        let idle = backend.synchronize_device().is_ok();
-        let own_flag = DEPARTURES + 4 * self.rank as u64;
-        self.workspaces.unmap_peers(|workspace| {
-            if idle {
-                // SAFETY: that rank keeps its workspace until it has seen this flag.
-                let _ = unsafe { backend.write(DEFAULT_STREAM, workspace + own_flag, &[1; 4]) };
-            }
-        });
-        if awaited.is_empty() {
-            return;
+        if let (Ok(()), Ok(shared)) = (self.check(), &mut self.shared) {
+            shared.workspaces.leave(self.options.timeout);
         }
-        let orphan = Orphan { workspace: self.workspaces.own(), awaited };
-        let patience = if self.check().is_ok() { self.timeout } else { Duration::ZERO };
-        let start = Instant::now();
-        while start.elapsed() < patience && orphan.is_deserted() == Some(false) {
-            std::thread::sleep(POLL_INTERVAL);
-        }
-        if orphan.is_deserted() != Some(true) {
-            tracing::warn!(rank = self.rank(), "a peer may still use the workspace, so it is kept");
-        }
-        lock(&ORPHANS).push(orphan);
-        free_orphans(&self.device);
     }
 }
 
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bootstrap, GroupOptions, Simulator, ThreadBootstrap};
+    use crate::{Bootstrap, GroupOptions, Sharing, Simulator, ThreadBootstrap};
 
     #[test]
     fn a_workspace_that_a_peer_still_had_is_freed_with_the_next_group() {
         let options = GroupOptions::new::<f32>(1, 8).timeout(Duration::from_millis(10));
+        let options = options.sharing(Sharing::LegacyIpc);
         ThreadBootstrap::run(2, |bootstrap| {
             let device = Simulator::new(0).unwrap().device();
             let mut group = Some(Group::new(&device, &bootstrap, &options).unwrap());
-            let workspace = Arc::downgrade(&group.as_ref().unwrap().workspaces.own());
+            let shared = group.as_ref().unwrap().shared.as_ref().unwrap();
+            let workspace = Arc::downgrade(&shared.workspaces.own);
             for turn in 0..2 {
                 if turn == bootstrap.rank() {
                     group.take();

@@ -4,17 +4,17 @@ use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
-use super::driver::{self, Handle, returned};
+use super::driver::{self, CUcontext, returned};
 use crate::Result;
 
 pub(super) struct Context {
-    pub raw: Handle,
+    pub raw: CUcontext,
     /// Keeps a primary context alive. A borrowed one is its owner's business.
     _primary: Option<Owned<c_int>>,
 }
 
 /// Puts the thread's earlier context back when dropped.
-pub(super) struct Entered(Option<Handle>);
+pub(super) struct Entered(Option<CUcontext>);
 
 impl Context {
     pub fn primary(device: cust::device::Device) -> Result<Self> {
@@ -32,7 +32,7 @@ impl Context {
 
     /// # Safety
     /// The context outlives this.
-    pub unsafe fn borrowed(raw: Handle) -> Self {
+    pub unsafe fn borrowed(raw: CUcontext) -> Self {
         Self { raw, _primary: None }
     }
 
@@ -46,7 +46,7 @@ impl Context {
     }
 }
 
-fn current() -> Result<Handle> {
+fn current() -> Result<CUcontext> {
     // SAFETY: only writes the result.
     returned(|context| unsafe { driver::cuCtxGetCurrent(context) })
 }

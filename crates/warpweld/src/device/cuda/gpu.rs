@@ -1,28 +1,31 @@
 //! A CUDA GPU as a device.
 
 use std::any::Any;
+use std::ffi::c_int;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
 use warpweld_simt::entry::Entry;
 
 use super::context::{Context, InContext, Owned};
-use super::driver::{self, Handle, LaunchAttribute, LaunchConfig, from_cust, returned};
+use super::driver::{
+    self, CUevent, CUgraphExec, CUlaunchAttribute, CUlaunchConfig, from_cust, returned,
+};
 use super::memory;
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, Function, HostWord, Launch, Memory, Placement, RawStream, Replay, ShareHandle,
-    Timestamp, unique_number,
+    Backend, Function, HostWord, Launch, Memory, RawStream, Replay, Timestamp, unique_number,
 };
-use crate::{Error, Result, lock};
+use crate::{Result, lock};
 
 pub(super) struct Gpu {
     pub context: Arc<Context>,
+    pub ordinal: c_int,
     pub uuid: u128,
 }
 
 impl Gpu {
-    fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = self.context.enter()?;
         call()
     }
@@ -49,34 +52,18 @@ impl Backend for Gpu {
         None
     }
 
-    fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(memory::allocate(&self.context, bytes, placement)?))
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(memory::allocate(&self.context, bytes)?))
     }
 
     fn host_word(&self) -> Result<Box<dyn HostWord>> {
         Ok(Box::new(memory::host_word(&self.context)?))
     }
 
-    fn import(&self, handle: &ShareHandle) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(memory::import(&self.context, handle)?))
-    }
-
-    fn reach(&self, owner: &dyn Backend) -> Result<()> {
-        let owner = (owner as &dyn Any).downcast_ref::<Self>();
-        let Some(owner) = owner.filter(|owner| owner.context.raw != self.context.raw) else {
-            return Ok(());
-        };
-        // SAFETY: both contexts are live.
-        match self.call(|| unsafe { driver::cuCtxEnablePeerAccess(owner.context.raw, 0) }) {
-            Err(Error::Driver { code: driver::ERROR_PEER_ACCESS_ALREADY_ENABLED, .. }) => Ok(()),
-            other => other,
-        }
-    }
-
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
         // SAFETY: the caller vouches for the range, and the copy ends before `data`'s loan does.
         self.finish(stream, || unsafe {
-            driver::cuMemcpyHtoDAsync_v2(address, data.as_ptr(), data.len(), stream)
+            driver::cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream)
         })
     }
 
@@ -86,7 +73,7 @@ impl Backend for Gpu {
         self.synchronize(stream)?;
         // SAFETY: as in `write`.
         self.finish(stream, || unsafe {
-            driver::cuMemcpyDtoHAsync_v2(data.as_mut_ptr(), address, data.len(), stream)
+            driver::cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream)
         })
     }
 
@@ -99,7 +86,7 @@ impl Backend for Gpu {
         // Streams that are first used at the same moment can end up in one hardware queue, where
         // ranks that share the GPU would wait for each other. So each is used once, in turn.
         static TURN: Mutex<()> = Mutex::new(());
-        let (_turn, flags) = (lock(&TURN), driver::STREAM_NON_BLOCKING);
+        let (_turn, flags) = (lock(&TURN), driver::CU_STREAM_NON_BLOCKING);
         // SAFETY: only writes the result.
         let stream =
             self.call(|| returned(|stream| unsafe { driver::cuStreamCreate(stream, flags) }))?;
@@ -135,7 +122,7 @@ impl Backend for Gpu {
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
         // SAFETY: the stream is live.
         self.call(|| unsafe {
-            driver::cuStreamBeginCapture_v2(stream, driver::CAPTURE_THREAD_LOCAL)
+            driver::cuStreamBeginCapture_v2(stream, driver::CU_STREAM_CAPTURE_MODE_THREAD_LOCAL)
         })
     }
 
@@ -168,23 +155,28 @@ impl Backend for Gpu {
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
         let Launch { function, geometry, params, .. } = launch;
         let attributes = [
-            LaunchAttribute::dependent(geometry.dependent),
-            LaunchAttribute::cluster(geometry.cluster),
+            CUlaunchAttribute::dependent(geometry.dependent),
+            CUlaunchAttribute::cluster(geometry.cluster),
         ];
-        let config = LaunchConfig {
-            grid: [geometry.blocks, 1, 1],
-            block: [geometry.threads, 1, 1],
-            shared_bytes: geometry.shared_bytes,
-            stream,
-            attributes: attributes.as_ptr(),
-            attribute_count: if geometry.cluster > 1 { 2 } else { geometry.dependent.into() },
+        let config = CUlaunchConfig {
+            gridDimX: geometry.blocks,
+            gridDimY: 1,
+            gridDimZ: 1,
+            blockDimX: geometry.threads,
+            blockDimY: 1,
+            blockDimZ: 1,
+            sharedMemBytes: geometry.shared_bytes,
+            hStream: stream,
+            attrs: attributes.as_ptr(),
+            numAttrs: if geometry.cluster > 1 { 2 } else { geometry.dependent.into() },
         };
+        let (mut params, extra) = (params.as_ptr().cast_mut().cast(), std::ptr::null_mut());
         // SAFETY: the caller's duty. The driver copies the one parameter before it returns.
-        self.call(|| unsafe { driver::cuLaunchKernelEx(&config, function, &params.as_ptr(), 0) })
+        self.call(|| unsafe { driver::cuLaunchKernelEx(&config, function, &mut params, extra) })
     }
 }
 
-struct Graph(InContext<Owned<Handle>>);
+struct Graph(InContext<Owned<CUgraphExec>>);
 
 impl Replay for Graph {
     fn launch(&self, stream: RawStream) -> Result<()> {
@@ -194,7 +186,7 @@ impl Replay for Graph {
     }
 }
 
-struct Event(InContext<Owned<Handle>>);
+struct Event(InContext<Owned<CUevent>>);
 
 impl Timestamp for Event {
     fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>> {

@@ -2,8 +2,14 @@
 
 mod context;
 mod driver;
+#[cfg(feature = "internals")]
+pub(crate) mod foreign;
 mod gpu;
+mod ipc;
 mod memory;
+mod multicast;
+mod share;
+mod vmm;
 
 use std::ffi::{c_int, c_void};
 use std::sync::Arc;
@@ -18,8 +24,8 @@ pub(super) fn count() -> Result<usize> {
     let no_device = "the driver finds no device; check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
     // SAFETY: takes no pointers, and may be repeated.
     match unsafe { driver::cuInit(0) } {
-        Err(Error::Driver { code: driver::ERROR_NO_DEVICE, .. }) => return none(no_device),
-        Err(Error::Driver { code: driver::ERROR_STUB_LIBRARY, .. }) => {
+        Err(Error::Driver { code: driver::CUDA_ERROR_NO_DEVICE, .. }) => return none(no_device),
+        Err(Error::Driver { code: driver::CUDA_ERROR_STUB_LIBRARY, .. }) => {
             return none("libcuda.so.1 is the toolkit's stub, not a driver");
         }
         other => other?,
@@ -55,7 +61,8 @@ fn assemble(context: Context, device: cust::device::Device, info: DeviceInfo) ->
     // SAFETY: only writes the result.
     let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
     let id = DeviceId(context.raw as u64);
-    let gpu = gpu::Gpu { context: Arc::new(context), uuid: u128::from_le_bytes(uuid) };
+    let (context, uuid) = (Arc::new(context), u128::from_le_bytes(uuid));
+    let gpu = gpu::Gpu { context, ordinal: device.as_raw(), uuid };
     Ok(Device::new(Arc::new(gpu), info, id))
 }
 
@@ -79,18 +86,18 @@ fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
             returned(|version| driver::cuDriverGetVersion(version))?,
         )
     };
-    let capability = 10 * attribute(driver::ATTRIBUTE_CAPABILITY_MAJOR)? as u32
-        + attribute(driver::ATTRIBUTE_CAPABILITY_MINOR)? as u32;
+    let capability = 10 * attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32
+        + attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
     let info = DeviceInfo {
         name: device.name().map_err(from_cust("cuDeviceGetName"))?,
         simulated: false,
         capability,
         target: Target::Sm80,
-        multiprocessors: attribute(driver::ATTRIBUTE_MULTIPROCESSORS)? as u32,
+        multiprocessors: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
         driver_version: Some(version as u32),
         peers: (0..count).filter(|&peer| peer != ordinal && reaches(peer) == Ok(1)).collect(),
         // Drivers from before multicast do not know the attribute.
-        multicast: attribute(driver::ATTRIBUTE_MULTICAST) == Ok(1),
+        multicast: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) == Ok(1),
     };
     let with = |target| info.clone().with_target(target);
     let best = with(Target::Sm100a).or_else(|_| with(Target::Sm90)).or_else(|_| with(Target::Sm80));

@@ -11,7 +11,8 @@ pub use threads::ThreadBootstrap;
 /// Whatever went wrong in a [`Bootstrap`].
 pub type BootstrapError = Box<dyn std::error::Error + Send + Sync>;
 
-/// A way for ranks to exchange a few bytes. Only [`Group::new`](crate::Group::new) uses it.
+/// A way for ranks to exchange a few bytes. Only [`Group::new`](crate::Group::new) and
+/// [`Group::symmetric_zeros`](crate::Group::symmetric_zeros) use it.
 ///
 /// An engine can implement it on whatever connects its ranks already.
 pub trait Bootstrap {

@@ -1,4 +1,4 @@
-//! The CPU simulator as a device.
+//! One simulated GPU, with its streams and graphs.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -9,70 +9,24 @@ use std::time::{Duration, Instant};
 use warpweld_sim as sim;
 use warpweld_simt::entry::Entry;
 
-use super::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWord, Launch, Memory, Placement, RawStream, Replay,
-    ShareHandle, Timestamp, unique_number,
+use super::{failure, share};
+use crate::device::Traffic;
+use crate::device::backend::{
+    Backend, DEFAULT_STREAM, Function, HostWord, Launch, Memory, RawStream, Replay, Timestamp,
 };
-use super::{Device, DeviceId, DeviceInfo, Target, Traffic};
 use crate::{Error, Result, lock};
 
-/// A machine of small, simulated GPUs that runs the real kernels on one CPU core.
-///
-/// Every access is checked for bounds and alignment, and a deadlock is reported with who waits for
-/// what. Ranks may share a simulator, or have one each, in one process or several.
-#[derive(Clone)]
-pub struct Simulator {
-    machine: sim::Machine,
-    address_space: u128,
-}
-
-impl Simulator {
-    /// The seed decides the order in which threads run. Results do not depend on it.
-    pub fn new(seed: u64) -> Result<Self> {
-        let mut config = sim::Config::default();
-        config.seed = seed;
-        // The library's own waits all have deadlines.
-        config.patience = Duration::MAX;
-        Ok(Self {
-            machine: sim::Machine::new(config).map_err(failure)?,
-            address_space: unique_number(),
-        })
-    }
-
-    /// Adds a GPU that runs `sm_90` code. [`Device::with_target`] makes it run any other.
-    pub fn device(&self) -> Device {
-        let info = DeviceInfo {
-            name: "CPU simulator".into(),
-            simulated: true,
-            capability: Target::Sm100a.capability(),
-            target: Target::Sm90,
-            multiprocessors: self.machine.config().multiprocessors,
-            driver_version: None,
-            peers: Vec::new(),
-            multicast: false,
-        };
-        let (gpu, uuid) = (self.machine.add_gpu(), unique_number());
-        let address_space = self.address_space;
-        let backend = SimulatedGpu { gpu, uuid, address_space, streams: Streams::default() };
-        Device::new(Arc::new(backend), info, DeviceId(uuid as u64))
-    }
-}
-
-impl std::fmt::Debug for Simulator {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Simulator").finish_non_exhaustive()
-    }
-}
-
-fn failure(cause: impl ToString) -> Error {
-    Error::Simulator { report: cause.to_string() }
-}
-
-struct SimulatedGpu {
-    gpu: sim::Gpu,
+pub(super) struct SimulatedGpu {
+    pub gpu: sim::Gpu,
     uuid: u128,
     address_space: u128,
     streams: Streams,
+}
+
+impl SimulatedGpu {
+    pub fn new(gpu: sim::Gpu, uuid: u128, address_space: u128) -> Self {
+        Self { gpu, uuid, address_space, streams: Streams::default() }
+    }
 }
 
 struct Queue {
@@ -127,27 +81,12 @@ impl Backend for SimulatedGpu {
         Some(Traffic { remote_bytes_written, remote_bytes_read, round_trips })
     }
 
-    fn allocate(&self, bytes: usize, placement: Placement) -> Result<Box<dyn Memory>> {
-        let allocation = match placement {
-            Placement::Private => self.gpu.allocate(bytes),
-            Placement::Shareable => self.gpu.allocate_shareable(bytes),
-        };
-        let refused = |error| failure(format!("cannot allocate {bytes} bytes: {error}"));
-        Ok(Box::new(allocation.map_err(refused)?))
+    fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
+        Ok(Box::new(self.gpu.allocate(bytes).map_err(share::no_room(bytes))?))
     }
 
     fn host_word(&self) -> Result<Box<dyn HostWord>> {
         Ok(Box::new(self.gpu.allocate_host(size_of::<u32>()).map_err(failure)?))
-    }
-
-    fn import(&self, handle: &ShareHandle) -> Result<Box<dyn Memory>> {
-        let [pid, fd, ..]: [u32; 16] = bytemuck::cast(*handle);
-        let refused = |error| failure(format!("cannot map the memory of process {pid}: {error}"));
-        Ok(Box::new(self.gpu.import(sim::ShareHandle { pid, fd }).map_err(refused)?))
-    }
-
-    fn reach(&self, _owner: &dyn Backend) -> Result<()> {
-        Ok(())
     }
 
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
@@ -230,13 +169,6 @@ impl Backend for SimulatedGpu {
 impl Memory for sim::Allocation {
     fn address(&self) -> u64 {
         self.address()
-    }
-
-    fn export(&self) -> Result<ShareHandle> {
-        let handle = self.share().ok_or_else(|| failure("this memory is not shareable"))?;
-        let mut words = [0u32; 16];
-        words[..2].copy_from_slice(&[handle.pid, handle.fd]);
-        Ok(bytemuck::cast(words))
     }
 }
 

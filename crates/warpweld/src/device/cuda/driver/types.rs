@@ -1,0 +1,165 @@
+//! The driver's types and constants, under their names in `cuda.h`.
+//!
+//! Each macro also lists what it declares, so that a test can hold all of it to that header.
+
+#![allow(non_camel_case_types, non_snake_case)]
+
+use std::ffi::{c_int, c_uint};
+
+use bytemuck::Zeroable;
+
+macro_rules! aliases {
+    ($($($name:ident),* = $type:ty;)*) => {
+        $($(pub type $name = $type;)*)*
+        #[cfg(feature = "internals")]
+        pub const ALIASES: &[(&str, usize)] = &[$($((stringify!($name), size_of::<$type>()),)*)*];
+    };
+}
+
+macro_rules! constants {
+    ($($type:ty { $($name:ident = $value:literal,)* })*) => {
+        $($(pub const $name: $type = $value;)*)*
+        #[cfg(feature = "internals")]
+        pub const CONSTANTS: &[(&str, i64)] = &[$($((stringify!($name), $name as i64),)*)*];
+    };
+}
+
+macro_rules! structures {
+    ($($(#[$attribute:meta])* $name:ident { $($field:ident: $type:ty,)* })*) => {
+        $(
+            #[repr(C)]
+            $(#[$attribute])*
+            #[derive(Clone, Copy, Zeroable)]
+            pub struct $name { $(pub $field: $type),* }
+        )*
+        #[cfg(feature = "internals")]
+        pub const STRUCTURES: &[super::header::Structure] = &[$(super::header::Structure {
+            name: stringify!($name),
+            size: size_of::<$name>(),
+            alignment: align_of::<$name>(),
+            fields: &[
+                $((stringify!($field), std::mem::offset_of!($name, $field), size_of::<$type>())),*
+            ],
+        }),*];
+    };
+}
+
+aliases! {
+    CUcontext, CUstream, CUfunction, CUevent, CUgraph, CUgraphExec = usize;
+    CUdeviceptr, CUmemGenericAllocationHandle = u64;
+    CUresult, CUdevice, CUdevice_attribute, CUstreamCaptureMode = c_int;
+    CUmemAllocationHandleType, CUmemAllocationGranularity_flags = c_int;
+    CUmulticastGranularity_flags = c_int;
+    CUuuid = [u8; 16];
+    CUmemFabricHandle = [u8; 64];
+}
+
+constants! {
+    CUresult {
+        CUDA_SUCCESS = 0,
+        CUDA_ERROR_OUT_OF_MEMORY = 2,
+        CUDA_ERROR_STUB_LIBRARY = 34,
+        CUDA_ERROR_NO_DEVICE = 100,
+        CUDA_ERROR_ILLEGAL_STATE = 401,
+        CUDA_ERROR_NOT_FOUND = 500,
+        CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
+        CUDA_ERROR_NOT_PERMITTED = 800,
+        CUDA_ERROR_SYSTEM_NOT_READY = 802,
+    }
+    CUdevice_attribute {
+        CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
+        CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+        CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
+        CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
+        CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED = 128,
+        CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED = 132,
+    }
+    c_int {
+        CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
+        CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
+        CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
+        CU_MEM_ALLOCATION_TYPE_PINNED = 1,
+        CU_MEM_LOCATION_TYPE_DEVICE = 1,
+        CU_MEM_ACCESS_FLAGS_PROT_READWRITE = 3,
+        CU_MEM_HANDLE_TYPE_NONE = 0,
+        CU_MEM_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR = 1,
+        CU_MEM_HANDLE_TYPE_FABRIC = 8,
+        CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0,
+        CU_MULTICAST_GRANULARITY_MINIMUM = 0,
+        CU_MULTICAST_GRANULARITY_RECOMMENDED = 1,
+    }
+    c_uint {
+        CU_STREAM_NON_BLOCKING = 1,
+        CU_MEMHOSTALLOC_PORTABLE = 1,
+        CU_MEMHOSTALLOC_DEVICEMAP = 2,
+        CU_IPC_MEM_LAZY_ENABLE_PEER_ACCESS = 1,
+    }
+}
+
+structures! {
+    CUipcMemHandle {
+        reserved: [u8; 64],
+    }
+    #[repr(align(8))]
+    CUlaunchAttribute {
+        id: c_int,
+        pad: u32,
+        value: [u32; 16],
+    }
+    CUlaunchConfig {
+        gridDimX: c_uint,
+        gridDimY: c_uint,
+        gridDimZ: c_uint,
+        blockDimX: c_uint,
+        blockDimY: c_uint,
+        blockDimZ: c_uint,
+        sharedMemBytes: c_uint,
+        hStream: CUstream,
+        attrs: *const CUlaunchAttribute,
+        numAttrs: c_uint,
+    }
+    CUmemLocation {
+        r#type: c_int,
+        id: CUdevice,
+    }
+    CUmemAllocationProp {
+        r#type: c_int,
+        requestedHandleTypes: CUmemAllocationHandleType,
+        location: CUmemLocation,
+        win32HandleMetaData: usize,
+        allocFlags: [u8; 8],
+    }
+    CUmemAccessDesc {
+        location: CUmemLocation,
+        flags: c_int,
+    }
+    CUmulticastObjectProp {
+        numDevices: c_uint,
+        size: usize,
+        handleTypes: u64,
+        flags: u64,
+    }
+}
+
+impl CUlaunchAttribute {
+    pub fn cluster(blocks: u32) -> Self {
+        Self::new(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [blocks, 1, 1])
+    }
+
+    pub fn dependent(allowed: bool) -> Self {
+        Self::new(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [allowed.into(), 0, 0])
+    }
+
+    fn new(id: c_int, words: [u32; 3]) -> Self {
+        let mut value = [0; 16];
+        value[..3].copy_from_slice(&words);
+        Self { id, pad: 0, value }
+    }
+}
+
+impl CUmemLocation {
+    pub fn device(id: CUdevice) -> Self {
+        Self { r#type: CU_MEM_LOCATION_TYPE_DEVICE, id }
+    }
+}

@@ -1,0 +1,132 @@
+//! Buffers of which every rank has a copy.
+
+use std::sync::Arc;
+
+use bytemuck::{Pod, Zeroable};
+
+use super::symmetric::{Ranks, Request, Symmetric};
+use super::{Bootstrap, Group, Transport, agree, teardown};
+use crate::collective::Region;
+use crate::device::backend::{DEFAULT_STREAM, Memory};
+use crate::device::share::Attempt;
+use crate::{Buffer, Error, Result};
+
+/// Far more than a GPU has, and little enough that rounding cannot overflow.
+const MAX_BYTES: usize = 1 << 60;
+
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Order {
+    group: [u8; 16],
+    rank: usize,
+    size: usize,
+    bytes: usize,
+}
+
+struct Copies {
+    /// Declared first, because dropping it waits for the kernels that read the table.
+    symmetric: Symmetric,
+    table: Box<dyn Memory>,
+}
+
+impl Memory for Arc<Copies> {
+    fn address(&self) -> u64 {
+        self.symmetric.own.memory.address()
+    }
+}
+
+impl Group {
+    /// Allocates `len` zeroed elements on every rank, where all ranks' kernels can reach them.
+    ///
+    /// All ranks call this together, with the same size and with a bootstrap that orders them as the
+    /// group does. If they disagree, or one fails, all get the same error.
+    ///
+    /// The buffer may outlive the group. Dropping it waits for the device, but for no other rank.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// let lengths = ThreadBootstrap::run(2, |bootstrap| {
+    ///     let options = GroupOptions::new::<bf16>(4, 64);
+    ///     let mut group = Group::new(&simulator.device(), &bootstrap, &options)?;
+    ///     Ok(group.symmetric_zeros::<bf16>(&bootstrap, 4 * 64)?.len())
+    /// })?;
+    /// assert_eq!(lengths, [Ok::<_, Error>(256), Ok(256)]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn symmetric_zeros<T: Pod>(
+        &mut self,
+        bootstrap: &dyn Bootstrap,
+        len: usize,
+    ) -> Result<Buffer<T>> {
+        let bytes = self.agree_on_size(bootstrap, len, size_of::<T>())?;
+        let words = bytes.div_ceil(4).max(1);
+        teardown::free_orphans(&self.device);
+        let symmetric = self.connect(bootstrap, 4 * words)?;
+        let table = self.initialise(&symmetric, words).map_err(Into::into);
+        let (symmetric, table) = symmetric.settle(bootstrap, table)?;
+        let copies = Arc::new(Copies { symmetric, table });
+        self.collectives_mut()?.register(Region {
+            bytes: copies.address()..copies.address() + bytes as u64,
+            table: copies.table.address(),
+            multicast: copies.symmetric.multicast(),
+            owner: Arc::<Copies>::downgrade(&copies),
+        });
+        Ok(Buffer::from_memory(&self.device, Box::new(copies), len))
+    }
+
+    fn agree_on_size(&self, bootstrap: &dyn Bootstrap, len: usize, each: usize) -> Result<usize> {
+        let bytes = len.checked_mul(each).filter(|&bytes| bytes <= MAX_BYTES);
+        let bytes = self.check().and(bytes.ok_or_else(|| Error::too_long(len)));
+        let (group, rank, size) = (self.roster.name(), self.rank(), self.size());
+        let order = bytes.map(|bytes| (bytes, Order { group, rank, size, bytes }));
+        let (bytes, orders) = agree::gather(bootstrap, order.map_err(Into::into))?;
+        for (place, order) in orders.iter().enumerate() {
+            let problem = if order.group != orders[0].group {
+                format!("joins different groups, as its ranks 0 and {place}")
+            } else if order.size != orders.len() {
+                format!("has {} ranks, but the group has {}", orders.len(), order.size)
+            } else if order.rank != place {
+                format!("has the group's rank {} as its rank {place}", order.rank)
+            } else {
+                continue;
+            };
+            return Err(Error::argument("bootstrap", problem));
+        }
+        let described = |order: &Order| format!("{} bytes", order.bytes);
+        agree::same(&orders, "the size of a symmetric buffer", described).map(|()| bytes)
+    }
+
+    fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
+        let ranks = Ranks { device: &self.device, bootstrap, roster: &self.roster };
+        let sharing = self.shared.as_ref().map_err(Error::clone)?.workspaces.blueprint.sharing;
+        let connect = |multicast| -> Attempt<Symmetric> {
+            Symmetric::connect(ranks, Request { sharing, bytes, multicast, departures: None })
+        };
+        if self.transport() == Transport::Multicast {
+            match connect(true).and_then(|symmetric| symmetric.add_multicast(ranks)) {
+                // A switch has room for only so many multicast objects.
+                Err(setback)
+                    if self.options.transport == Transport::Auto
+                        && !agree::is_cut_off(&setback) =>
+                {
+                    tracing::warn!(%setback, "a symmetric buffer has no multicast view");
+                }
+                outcome => return Ok(outcome?),
+            }
+        }
+        Ok(connect(false)?)
+    }
+
+    /// Zeroes this rank's copy, and gives the table of all copies' addresses.
+    fn initialise(&self, symmetric: &Symmetric, words: usize) -> Result<Box<dyn Memory>> {
+        let (backend, addresses) = (self.device.backend(), symmetric.addresses());
+        let table = backend.allocate(size_of_val(&addresses[..]))?;
+        // SAFETY: both were allocated with these sizes.
+        unsafe {
+            backend.write(DEFAULT_STREAM, table.address(), bytemuck::cast_slice(&addresses))?;
+            backend.fill(DEFAULT_STREAM, addresses[self.rank()], 0, words)?;
+        }
+        Ok(table)
+    }
+}

@@ -1,0 +1,160 @@
+//! Who is in a group, where each rank runs, and what that alone rules out.
+
+use bytemuck::{Pod, Zeroable};
+
+use super::{Bootstrap, GroupOptions, Sharing, agree, check_world};
+use crate::collective::Summary;
+use crate::device::backend::unique_number;
+use crate::device::share::{Attempt, Refusal, Setback};
+use crate::{Device, Error, Result};
+
+const LEAST_MULTICAST_DRIVER: u32 = 12_030;
+
+/// What a rank says of itself before anything is allocated. The version stays first.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+struct Member {
+    version: [u8; 32],
+    host: [u8; 40],
+    settings: Summary,
+    sharing: [u8; 16],
+    transport: [u8; 16],
+    address_space: [u8; 16],
+    gpu: [u8; 16],
+    /// Rank 0's names the group.
+    nonce: [u8; 16],
+    /// Zero on the simulator.
+    driver: u32,
+    has_multicast: u16,
+    runs_sm90: u16,
+}
+
+pub(super) struct Roster {
+    pub rank: usize,
+    members: Vec<Member>,
+}
+
+impl Roster {
+    /// Introduces the ranks to each other, and checks that they ask for the same group.
+    pub fn gather(
+        device: &Device,
+        bootstrap: &dyn Bootstrap,
+        options: &GroupOptions,
+    ) -> Result<Self> {
+        check_world(bootstrap.size())?;
+        let me = introduce(device, options, bootstrap.size());
+        let ((), members) = agree::gather(bootstrap, me.map(|me| ((), me)))?;
+        check_agreement(&members)?;
+        Ok(Self { rank: bootstrap.rank(), members })
+    }
+
+    pub fn size(&self) -> usize {
+        self.members.len()
+    }
+
+    /// The same on all ranks, and on no other group.
+    pub fn name(&self) -> [u8; 16] {
+        self.members[0].nonce
+    }
+
+    pub fn workspace_bytes(&self) -> usize {
+        self.members[self.rank].settings.workspace as usize
+    }
+
+    /// How many ranks are on this rank's GPU.
+    pub fn sharers(&self) -> u32 {
+        let gpu = self.members[self.rank].gpu;
+        self.members.iter().filter(|member| member.gpu == gpu).count() as u32
+    }
+
+    pub fn share_a_host(&self, one: usize, other: usize) -> bool {
+        self.members[one].host == self.members[other].host
+    }
+
+    fn share_pointers(&self, one: usize, other: usize) -> bool {
+        self.share_a_host(one, other)
+            && self.members[one].address_space == self.members[other].address_space
+    }
+
+    /// Whether a rank's pointers mean nothing to this one.
+    pub fn is_distant(&self, rank: usize) -> bool {
+        !self.share_pointers(self.rank, rank)
+    }
+
+    pub fn distant_ranks(&self) -> Vec<usize> {
+        (0..self.size()).filter(|&rank| self.is_distant(rank)).collect()
+    }
+
+    /// Refuses a way of sharing that cannot span these ranks.
+    pub fn allows(&self, sharing: Sharing) -> Attempt<()> {
+        let (together, cause): (fn(&Self, usize, usize) -> bool, _) = match sharing {
+            Sharing::InProcess => (Self::share_pointers, "the processes differ"),
+            Sharing::Descriptors | Sharing::LegacyIpc => (Self::share_a_host, "the hosts differ"),
+            Sharing::Auto | Sharing::Fabric => return Ok(()),
+        };
+        match (1..self.size()).find(|&rank| !together(self, 0, rank)) {
+            Some(peer) => Err(Setback::refused(cause).about(peer)),
+            None => Ok(()),
+        }
+    }
+
+    /// Refuses multicast if these ranks cannot have it.
+    pub fn allows_multicast(&self) -> Attempt<()> {
+        for (rank, member) in self.members.iter().enumerate() {
+            let twin = self.members[..rank].iter().position(|other| other.gpu == member.gpu);
+            let cause = if member.has_multicast == 0 {
+                "the device has no multicast, which takes an NVSwitch".into()
+            } else if member.runs_sm90 == 0 {
+                "the device runs sm_80 code, and multicast needs sm_90".into()
+            } else if (1..LEAST_MULTICAST_DRIVER).contains(&member.driver) {
+                "the driver is older than CUDA 12.3".into()
+            } else if let Some(twin) = twin {
+                format!("the GPU is also rank {twin}'s, and multicast needs one for each rank")
+            } else if self.size() == 1 {
+                "there is no other rank".into()
+            } else {
+                continue;
+            };
+            return Err(Setback::Refused(Refusal { rank, peer: None, cause }));
+        }
+        Ok(())
+    }
+}
+
+fn introduce(device: &Device, options: &GroupOptions, world: usize) -> Attempt<Member> {
+    if options.timeout.is_zero() {
+        return Err(Error::argument("timeout", "must not be zero").into());
+    }
+    // Containers on one host have different names but share the kernel's boot.
+    let boot = || std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+    let info = device.info();
+    Ok(Member {
+        version: padded(env!("CARGO_PKG_VERSION")),
+        host: padded(&options.host.clone().unwrap_or_else(boot)),
+        settings: options.collectives.summary(world)?,
+        sharing: padded(&format!("{:?}", options.sharing)),
+        transport: padded(&format!("{:?}", options.transport)),
+        address_space: device.backend().address_space().to_le_bytes(),
+        gpu: device.backend().uuid().to_le_bytes(),
+        nonce: unique_number().to_le_bytes(),
+        driver: info.driver_version.unwrap_or(0),
+        has_multicast: info.multicast.into(),
+        runs_sm90: info.target.has_sm90().into(),
+    })
+}
+
+fn padded<const N: usize>(text: &str) -> [u8; N] {
+    std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
+}
+
+fn check_agreement(ranks: &[Member]) -> Result<()> {
+    let kind = |rank: &Member| if rank.driver == 0 { "the simulator" } else { "a GPU" }.into();
+    agree::same(ranks, "the version of warpweld", |rank| agree::text(&rank.version))?;
+    agree::same(ranks, "the kind of device", kind)?;
+    agree::same(ranks, "the way of sharing", |rank| agree::text(&rank.sharing))?;
+    agree::same(ranks, "the transport", |rank| agree::text(&rank.transport))?;
+    for (index, (setting, _)) in ranks[0].settings.described().into_iter().enumerate() {
+        agree::same(ranks, setting, |rank| rank.settings.described().swap_remove(index).1)?;
+    }
+    Ok(())
+}
