@@ -88,7 +88,8 @@ impl Group {
 
     /// The algorithm that [`Algorithm::Auto`] stands for with an input of this shape.
     pub fn auto_algorithm<T: Element>(&self, [tokens, hidden]: [usize; 2]) -> Algorithm {
-        if message_bytes(T::TYPE, tokens, hidden) <= self.collectives.layout.one_shot {
+        let limit = self.collectives().map_or(0, |collectives| collectives.layout.one_shot);
+        if message_bytes(T::TYPE, tokens, hidden) <= limit {
             Algorithm::LamportOneShot
         } else {
             Algorithm::TwoShot
@@ -122,7 +123,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
         let stream = stream.into();
         self.group.check()?;
         let raw_stream = stream.on(&self.group.device)?;
-        if self.group.collectives.stream.is_some_and(|last| last != raw_stream) {
+        if self.group.collectives()?.stream.is_some_and(|last| last != raw_stream) {
             return Err(Error::SecondStream);
         }
         let algorithm = match self.algorithm {
@@ -130,7 +131,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
             chosen => chosen,
         };
         let Some((input, mut rows)) = check::operands(&self)? else { return Ok(()) };
-        let (world, group) = (self.group.size(), &mut self.group.collectives);
+        let (world, group) = (self.group.size(), self.group.collectives_mut()?);
         let areas = areas::<T>(&group.layout, algorithm, self.input.shape())?;
         let mut plan = plan::choose(T::TYPE, algorithm, world, &rows, &group.budget);
         plan.geometry.dependent = self.dependent;
