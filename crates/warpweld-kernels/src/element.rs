@@ -116,8 +116,20 @@ macro_rules! half_element {
     };
 }
 
-half_element!(bf16, convert::from_bf16x2, convert::bf16x2, math::max_magnitude_bf16x2, multimem::sum_bf16);
-half_element!(f16, convert::from_f16x2, convert::f16x2, math::max_magnitude_f16x2, multimem::sum_f16);
+half_element!(
+    bf16,
+    convert::from_bf16x2,
+    convert::bf16x2,
+    math::max_magnitude_bf16x2,
+    multimem::sum_bf16
+);
+half_element!(
+    f16,
+    convert::from_f16x2,
+    convert::f16x2,
+    math::max_magnitude_f16x2,
+    multimem::sum_f16
+);
 
 impl Element for f32 {
     type Pack = [Line; 2];

@@ -44,9 +44,9 @@ warpweld_simt::entry_points! {
     lamport_one_8_bf16(LamportParams), max_threads 1024 = one_shot::<bf16, Held<1>, 8>;
     lamport_one_bf16(LamportParams), max_threads 512 = one_shot::<bf16, Held<1>, ANY_WORLD>;
     lamport_one_streamed_bf16(LamportParams), max_threads 384 = one_shot::<bf16, Streamed, ANY_WORLD>;
-    lamport_two_bf16(LamportParams), max_threads 768 = two_shot::<bf16, Held<1>>;
+    lamport_two_bf16(LamportParams), max_threads 640 = two_shot::<bf16, Held<1>>;
     lamport_two_streamed_bf16(LamportParams), max_threads 512 = two_shot::<bf16, Streamed>;
-    sum_bf16(SumParams), max_threads 1024 = sum::<bf16>;
+    sum_bf16(SumParams), max_threads 768 = sum::<bf16>;
     sum_rows_spread_bf16(SumRowsParams), max_threads 768 = sum_rows::<bf16, Held<1>>;
     sum_rows_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Held<ROW_PACKS>>;
     sum_rows_streamed_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Streamed>;
@@ -56,20 +56,20 @@ warpweld_simt::entry_points! {
     lamport_one_8_f16(LamportParams), max_threads 1024 = one_shot::<f16, Held<1>, 8>;
     lamport_one_f16(LamportParams), max_threads 512 = one_shot::<f16, Held<1>, ANY_WORLD>;
     lamport_one_streamed_f16(LamportParams), max_threads 384 = one_shot::<f16, Streamed, ANY_WORLD>;
-    lamport_two_f16(LamportParams), max_threads 768 = two_shot::<f16, Held<1>>;
+    lamport_two_f16(LamportParams), max_threads 640 = two_shot::<f16, Held<1>>;
     lamport_two_streamed_f16(LamportParams), max_threads 512 = two_shot::<f16, Streamed>;
-    sum_f16(SumParams), max_threads 1024 = sum::<f16>;
+    sum_f16(SumParams), max_threads 768 = sum::<f16>;
     sum_rows_spread_f16(SumRowsParams), max_threads 768 = sum_rows::<f16, Held<1>>;
     sum_rows_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Held<ROW_PACKS>>;
     sum_rows_streamed_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Streamed>;
 
     lamport_one_f32(LamportParams), max_threads 512 = one_shot::<f32, Held<1>, ANY_WORLD>;
     lamport_one_streamed_f32(LamportParams), max_threads 384 = one_shot::<f32, Streamed, ANY_WORLD>;
-    lamport_two_f32(LamportParams), max_threads 768 = two_shot::<f32, Held<1>>;
+    lamport_two_f32(LamportParams), max_threads 640 = two_shot::<f32, Held<1>>;
     lamport_two_streamed_f32(LamportParams), max_threads 512 = two_shot::<f32, Streamed>;
-    sum_f32(SumParams), max_threads 1024 = sum::<f32>;
+    sum_f32(SumParams), max_threads 768 = sum::<f32>;
     sum_rows_spread_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<1>>;
-    sum_rows_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Held<ROW_PACKS>>;
+    sum_rows_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>>;
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed>;
 
     copy_parts(CopyParams), max_threads 1024 = copy;

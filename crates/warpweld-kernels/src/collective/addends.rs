@@ -63,19 +63,26 @@ impl Summer<'_> {
     }
 
     #[inline(always)]
-    pub unsafe fn at_once<T: Element>(&self, at: Slot) -> T::Pack {
-        let in_f32 = self.addends.reduction == Reduction::IN_F32;
+    pub unsafe fn at_once<T: Element, const N: usize>(&self, at: [Slot; N]) -> [T::Pack; N] {
+        let (in_f32, mut packs) =
+            (self.addends.reduction == Reduction::IN_F32, [T::Pack::zeroed(); N]);
         // SAFETY: the caller's duty.
         unsafe {
-            match self.copies.multicast() {
-                None => self.copies.of(0).load::<T>(at),
-                Some(view) if at.exists & self.copies.healthy => {
-                    let from = view.address::<T>(at).cast::<Line>();
-                    pack_from::<T>(|line| T::sum_copies(from.at(line), in_f32))
+            let Some(view) = self.copies.multicast() else {
+                let only = self.copies.of(0);
+                for i in 0..N {
+                    packs[i] = only.load::<T>(at[i]);
                 }
-                Some(_) => T::Pack::zeroed(),
+                return packs;
+            };
+            for i in 0..N {
+                if at[i].exists & self.copies.healthy {
+                    let from = view.address::<T>(at[i]).cast::<Line>();
+                    packs[i] = pack_from::<T>(|line| T::sum_copies(from.at(line), in_f32));
+                }
             }
         }
+        packs
     }
 
     /// Loads from `RANKS` ranks at a time. If `ONCE`, the group has no more than that.

@@ -124,7 +124,8 @@ impl CopyParams {
         let lines @ LineMove { parts, from, to, row_lines, .. } = &self.lines;
         let sources = from.copies.locate(&self.link, passage);
         let targets = to.copies.locate(&self.link, passage);
-        let place = |side: &Side, rank, index| row_lines.split(parts.start(rank, side.order) + index);
+        let place =
+            |side: &Side, rank, index| row_lines.split(parts.start(rank, side.order) + index);
         let all_whole = from.whole_lines.min(to.whole_lines) == row_lines.value();
         // SAFETY: the caller's duty. Only lines inside a part are touched.
         self.for_chunks(parts, CHUNK, |rank, first| unsafe {
@@ -185,7 +186,8 @@ impl CopyParams {
                 return;
             }
             let (row, word) = row_words.split(parts.start(rank, Order::WHOLE) + index);
-            let at = |copy: Matrix| copy.base.cast::<u32>().at(parts.start(rank, Order::PACKED) + index);
+            let at =
+                |copy: Matrix| copy.base.cast::<u32>().at(parts.start(rank, Order::PACKED) + index);
             let scale = |i: u32| {
                 let column = word * per_word + i;
                 (i < per_word && column < *columns).then(|| grid.column(grid.row(row), column))

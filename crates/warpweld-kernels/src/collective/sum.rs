@@ -63,13 +63,7 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
         }
         let whole = *first..*ragged;
         if from.takes_one_load(params.shape.slot_if_whole(0, 0, true)) {
-            each!(4, whole, true, |at| {
-                let mut sums = [T::Pack::zeroed(); 4];
-                for i in 0..4 {
-                    sums[i] = from.at_once::<T>(at[i]);
-                }
-                sums
-            });
+            each!(4, whole, true, |at| from.at_once::<T, 4>(at));
         } else {
             match (T::LINES, cells_at_once(link.world)) {
                 (1, 4) => each!(4, whole, true, |at| from.in_order::<T, 4, 2, true>(at)),
@@ -137,23 +131,16 @@ struct Summed<'a> {
 
 impl<T: Element> Source<T> for Summed<'_> {
     #[inline(always)]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
-        // SAFETY: the caller vouches for the slot.
-        if self.from.takes_one_load(at) { unsafe { self.from.at_once::<T>(at) } } else { T::Pack::zeroed() }
+    unsafe fn fetch(&self, _: Slot) -> T::Pack {
+        T::Pack::zeroed()
     }
 
     #[inline(always)]
-    unsafe fn complete_all<const N: usize>(
-        &self,
-        at: [Slot; N],
-        fetched: [T::Pack; N],
-    ) -> [T::Pack; N] {
-        if self.from.takes_one_load(at[0]) {
-            return fetched;
-        }
+    unsafe fn complete_all<const N: usize>(&self, at: [Slot; N], _: [T::Pack; N]) -> [T::Pack; N] {
         // SAFETY: the caller vouches for the slots.
         unsafe {
             match (N, T::LINES) {
+                _ if self.from.takes_one_load(at[0]) => self.from.at_once::<T, N>(at),
                 (1, _) if at[0].elementwise.is_some() => self.from.in_order::<T, N, 1, false>(at),
                 (1, 1) => self.from.in_order::<T, N, 8, false>(at),
                 (1, _) => self.from.in_order::<T, N, 4, false>(at),

@@ -129,7 +129,15 @@ impl Padding {
         let index = block * thread::block_dim_x() + thread::thread_idx_x();
         follow_predecessor();
         // SAFETY: the caller's duty.
-        unsafe { self.clear_share(grid, batch, sums, [index, threads]) }
+        unsafe {
+            self.clear_share(grid, [index, threads], |entry, row| {
+                let unused = row << grid.height_shift >= batch.valid_rows(entry);
+                if unused && !sums.is_null() {
+                    sums.at(entry * batch.rows.value() + row).store(0);
+                }
+                unused
+            });
+        }
     }
 
     /// The same for one matrix whose rows all count, in a kernel that has no blocks to spare.
@@ -138,19 +146,17 @@ impl Padding {
     /// The whole grid calls this, after the kernel before has finished.
     #[inline(always)]
     pub(crate) unsafe fn clear_with_whole_grid(&self, grid: &ScaleGrid) {
-        let batch = Batch { rows: grid.data_rows, ..Zeroable::zeroed() };
         let share = [thread::index_1d(), thread::num_threads()];
         // SAFETY: the caller's duty.
-        unsafe { self.clear_share(grid, &batch, DevPtr::NULL, share) }
+        unsafe { self.clear_share(grid, share, |_, row| row >= grid.data_rows.value()) }
     }
 
     #[inline(always)]
     unsafe fn clear_share(
         &self,
         grid: &ScaleGrid,
-        batch: &Batch,
-        sums: DevPtr<u32>,
         [mut index, threads]: [u32; 2],
+        is_unused: impl Fn(u32, u32) -> bool,
     ) {
         // SAFETY: the caller's duty. No quantizing thread writes these scales.
         unsafe {
@@ -158,11 +164,7 @@ impl Padding {
                 hint::no_unroll();
                 let (strip, row) = self.rows.split(index);
                 let ((entry, quad), row) = (self.row_quads.split(strip), self.first_row + row);
-                let unused = row << grid.height_shift >= batch.valid_rows(entry);
-                let scales = grid.scale_row(entry, row);
-                if unused && !sums.is_null() {
-                    sums.at(entry * batch.rows.value() + row).store(0);
-                }
+                let (unused, scales) = (is_unused(entry, row), grid.scale_row(entry, row));
                 if unused && self.in_words != 0 {
                     grid.column(scales, 4 * quad).cast::<u32>().store(0);
                 } else {

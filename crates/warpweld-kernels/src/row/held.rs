@@ -55,7 +55,8 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
             let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
             loop {
-                Self::finish(rows, &source, &mut reducer, row, fetched, factors);
+                let team = if PACKS > 1 { team.anew(row) } else { team };
+                Self::finish(rows, &source, &mut reducer, (team, row), fetched, factors);
                 row += team.teams;
                 if row >= shape.rows {
                     break;
@@ -73,7 +74,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
             let fetched = Self::fetch(rows, &source, team, team.first_row);
             let factors = rows.quantized.factors::<T>(rows.quantized.load());
             reducer.connect();
-            Self::finish(rows, &source, &mut reducer, team.first_row, fetched, factors);
+            Self::finish(rows, &source, &mut reducer, (team, team.first_row), fetched, factors);
         }
     }
 }
@@ -108,11 +109,11 @@ impl<const PACKS: usize> Held<PACKS> {
         rows: &Rows,
         source: &S,
         reducer: &mut Reducer,
-        row: u32,
+        (team, row): (Team, u32),
         fetched: Fetched<T, PACKS>,
         mut factors: Factors,
     ) {
-        let (Rows { shape, epilogue, plain, quantized }, team) = (rows, rows.shape.team());
+        let Rows { shape, epilogue, plain, quantized } = rows;
         let Fetched { source: mut values, residual } = fetched;
         let slots = core::array::from_fn(|i| shape.slot::<Self>(row, team.pack(i as u32)));
         let mut gamma = [T::Pack::zeroed(); PACKS];

@@ -208,6 +208,13 @@ impl Team {
         }
     }
 
+    /// The same, but seeming to depend on the row, which is below 2^31. The compiler would otherwise
+    /// keep every offset of every pack in a register from one row to the next.
+    #[inline(always)]
+    fn anew(self, row: u32) -> Self {
+        Self { member: self.member + (row >> 31), ..self }
+    }
+
     /// This thread's pack when the team takes its `turn`th step along a row. It may be past the end.
     #[inline(always)]
     fn pack(self, turn: u32) -> u32 {

@@ -83,14 +83,21 @@ impl Group {
     }
 
     /// The same with `data` as both input and output. A vector of any length is one row.
-    pub fn all_reduce_in_place<'a, T: Element>(&'a mut self, data: ViewMut<'a, T, 2>) -> AllReduce<'a, T> {
+    pub fn all_reduce_in_place<'a, T: Element>(
+        &'a mut self,
+        data: ViewMut<'a, T, 2>,
+    ) -> AllReduce<'a, T> {
         self.all_reduce(View::new(data.layout)).output(data)
     }
 
     /// The algorithm that [`Algorithm::Auto`] stands for with this input and a whole residual.
     pub fn auto_algorithm<T: Element>(&self, input: View<'_, T, 2>) -> Result<Algorithm> {
         let (state, [tokens, hidden]) = (self.collectives()?, input.shape());
-        let matrix = Checker::new(&self.device, input.shape()).matrix::<T>("input", Some(input.layout), Access::Read)?;
+        let matrix = Checker::new(&self.device, input.shape()).matrix::<T>(
+            "input",
+            Some(input.layout),
+            Access::Read,
+        )?;
         check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
         let symmetric = state.symmetric(matrix, tokens as u32, hidden * size_of::<T>());
         Ok(state.rule(tokens * row_bytes(T::TYPE, hidden), symmetric.is_some()).algorithm)
@@ -146,14 +153,20 @@ impl<'a, T: Element> AllReduce<'a, T> {
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
         let (call, stream, dependent) = (self.check()?, stream.into(), self.dependent);
         if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {
-            let problem = format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
+            let problem =
+                format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
             return Err(Error::argument("algorithm", problem));
         }
         if self.sharded.is_some() {
-            return Err(Error::argument("residual", "is sharded, but a deferred call needs it whole"));
+            return Err(Error::argument(
+                "residual",
+                "is sharded, but a deferred call needs it whole",
+            ));
         }
         let state = self.group.collectives_mut()?;
-        state.enqueue(stream, dependent, |chain| call.map_or(Ok(()), |call| chain.lamport_exchange(&call)))?;
+        state.enqueue(stream, dependent, |chain| {
+            call.map_or(Ok(()), |call| chain.lamport_exchange(&call))
+        })?;
         state.defers = call.is_some();
         Ok(Deferred { state, stream, dependent, call })
     }
@@ -163,7 +176,10 @@ impl<'a, T: Element> AllReduce<'a, T> {
         let (shape @ [tokens, columns], mut steps) = (self.input.shape(), self.epilogue);
         if let Some(residual) = &self.sharded {
             if steps.residual_out.is_some() {
-                return Err(Error::argument("residual_out", "is given, but the residual is sharded"));
+                return Err(Error::argument(
+                    "residual_out",
+                    "is given, but the residual is sharded",
+                ));
             }
             (steps.residual, steps.updates_residual) = (Some(residual.clone()?), true);
         }
@@ -179,7 +195,8 @@ impl<'a, T: Element> AllReduce<'a, T> {
             Some(to) => to.for_all_reduce(&mut checker)?,
             None => Zeroable::zeroed(),
         };
-        let (rows, sharded) = (Rows { shape: checker.walked(), epilogue, plain, quantized }, self.sharded.is_some());
+        let (rows, sharded) =
+            (Rows { shape: checker.walked(), epilogue, plain, quantized }, self.sharded.is_some());
         let call = Call { element: T::TYPE, columns, input, rows, padding, scale_columns, sharded };
         let problem = match self.algorithm {
             Algorithm::Auto | Algorithm::TwoShot => None,
@@ -188,7 +205,9 @@ impl<'a, T: Element> AllReduce<'a, T> {
             _ => None,
         };
         match problem {
-            Some(problem) => Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm))),
+            Some(problem) => {
+                Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm)))
+            }
             None => Ok((!self.input.layout.is_empty()).then_some(call)),
         }
     }

@@ -38,7 +38,8 @@ pub(super) fn check_size(argument: &'static str, rows: usize, row_bytes: usize) 
     match rows.saturating_mul(row_bytes) {
         ..=MAX_MESSAGE_BYTES => Ok(()),
         bytes => {
-            let problem = format!("has {bytes} bytes, but a message has at most {MAX_MESSAGE_BYTES}");
+            let problem =
+                format!("has {bytes} bytes, but a message has at most {MAX_MESSAGE_BYTES}");
             Err(Error::argument(argument, problem))
         }
     }
@@ -139,7 +140,8 @@ impl Call {
         if fitting > 0 {
             let each = tokens.div_ceil(tokens.div_ceil(fitting as u32));
             let mut firsts = (0..tokens).step_by(each as usize);
-            return firsts.try_for_each(|first| run(&self.on_rows(first, each.min(tokens - first))));
+            return firsts
+                .try_for_each(|first| run(&self.on_rows(first, each.min(tokens - first))));
         }
         if self.rows.epilogue.normalises() || self.quantizes() {
             return Err(self.too_large(room, 1));
@@ -156,7 +158,8 @@ impl Call {
     /// The error for when this many rows have to fit at once, and do not.
     pub fn too_large(&self, room: Room, rows: u32) -> Error {
         let (element, bytes) = (self.element.name(), rows as usize * room.row_bytes);
-        let mut remedy = format!("`GroupOptions::new::<{element}>({rows}, {})` or more", self.columns);
+        let mut remedy =
+            format!("`GroupOptions::new::<{element}>({rows}, {})` or more", self.columns);
         if room.in_slots {
             remedy += &format!(", and `one_shot_limit({bytes})`");
         }

@@ -96,7 +96,8 @@ impl Collectives {
 
 /// Mixes words so that lists that differ all but never give the same number.
 pub(super) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
-    let mix = |mixed: u64, word| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
+    let mix =
+        |mixed: u64, word: u64| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     (words.into_iter().fold(1, mix) >> 32) as u32
 }
 
@@ -155,7 +156,8 @@ impl Chain<'_> {
         if ranks == 0 {
             (lines.parts, scales.parts) = (Parts::zeroed(), Parts::zeroed());
         }
-        let warps = lines.parts.longest().div_ceil(CHUNK).max(scales.parts.longest().div_ceil(WARP_SIZE));
+        let warps =
+            lines.parts.longest().div_ceil(CHUNK).max(scales.parts.longest().div_ceil(WARP_SIZE));
         let threads = (warps * ranks * WARP_SIZE).max(padding.quads.div_ceil(4));
         if threads == 0 && !ends.entry && !ends.exit {
             return Ok(());
@@ -163,7 +165,11 @@ impl Chain<'_> {
         let (link, barriers) = (self.state.link, self.barriers(ends));
         let ranks = Divisor::new(ranks.max(1));
         let params = CopyParams { link, barriers, ranks, first_step, lines, scales, padding };
-        self.launch(&copy_parts, plan::flat(&copy_parts.entry, threads, &self.budget(ends)), &params)
+        self.launch(
+            &copy_parts,
+            plan::flat(&copy_parts.entry, threads, &self.budget(ends)),
+            &params,
+        )
     }
 
     /// Sums some cells of a call's input.
@@ -189,11 +195,20 @@ impl Chain<'_> {
             packs: Divisor::new(shape.packs),
             cells: [cells.start, whole.clamp(cells.start, cells.end), cells.end],
         };
-        self.launch(kernel, plan::flat(&kernel.entry, cells.len() as u32, &self.budget(ends)), &params)
+        self.launch(
+            kernel,
+            plan::flat(&kernel.entry, cells.len() as u32, &self.budget(ends)),
+            &params,
+        )
     }
 
     /// Sums all rows of a call, and takes them through its epilogue.
-    pub fn sum_rows(&self, mut ends: Ends, call: &Call, (addends, to): (Addends, Copies)) -> Result<()> {
+    pub fn sum_rows(
+        &self,
+        mut ends: Ends,
+        call: &Call,
+        (addends, to): (Addends, Copies),
+    ) -> Result<()> {
         let (family, mut rows) = (Family::of(call.element), call.rows);
         if call.tokens() == 0 {
             return self.barriers_alone(ends);
@@ -201,7 +216,9 @@ impl Chain<'_> {
         let few = self.budget.holds(&family.few_rows.held.entry, rows.shape.cells());
         let walkers = if few { &family.few_rows } else { &family.many_rows };
         // Blocks that wait may fill only half of the GPU, which is too little for many rows.
-        if ends.entry && !self.budget.holds(&walkers.held.entry, rows.shape.cells() / walkers.held_packs) {
+        if ends.entry
+            && !self.budget.holds(&walkers.held.entry, rows.shape.cells() / walkers.held_packs)
+        {
             self.barriers_alone(Ends::EXIT)?;
             ends.entry = false;
         }

@@ -84,16 +84,20 @@ impl Chain<'_> {
         (scales, padding): (ScaleMove, Padding),
     ) -> Result<()> {
         let (state, world, row_lines) = (self.state, self.world(), gather.row_lines());
-        let (target, padded) = (state.symmetric(to, rows, row_bytes), row_lines as usize * LINE_BYTES);
+        let (target, padded) =
+            (state.symmetric(to, rows, row_bytes), row_lines as usize * LINE_BYTES);
         let chain = self.signed(Symmetric::words(target));
         let in_place = from.base.address() == to.base.address();
-        let (fan_out, whose) = if in_place { (world - 1, Whose::Peers) } else { (world, Whose::All) };
+        let (fan_out, whose) =
+            if in_place { (world - 1, Whose::Peers) } else { (world, Whose::All) };
         let moves = |from, to| Moves::of_lines(lines, row_bytes, row_lines, from, to);
         let after_lines = (lines.start(world, Order::PACKED) as usize * LINE_BYTES) as i64;
 
         let sent = match target {
             // By multicast a rank would store over what it loads, with no fence between.
-            Some(target) if in_place => callers(target.copies.unicast().to_ranks(fan_out), row_bytes),
+            Some(target) if in_place => {
+                callers(target.copies.unicast().to_ranks(fan_out), row_bytes)
+            }
             Some(target) => callers(target.copies.to_ranks(fan_out), row_bytes),
             None => staged(state.areas(Area::Next, padded).to_ranks(fan_out), Order::PACKED),
         };
@@ -108,7 +112,8 @@ impl Chain<'_> {
             Some(_) => Moves::zeroed(),
             None => moves(landed, callers(local(to), row_bytes)),
         };
-        let scales = ScaleMove { packed: state.own_area(Area::Last, 0).moved(after_lines), ..scales };
+        let scales =
+            ScaleMove { packed: state.own_area(Area::Last, 0).moved(after_lines), ..scales };
         chain.copy(Ends::NONE, whose, Moves { scales, padding, ..unpack })
     }
 }

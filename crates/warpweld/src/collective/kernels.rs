@@ -1,5 +1,7 @@
 //! Which kernels serve an element type and a world size.
 
+use std::thread;
+
 use warpweld_kernels as kernels;
 use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
@@ -32,11 +34,23 @@ macro_rules! family {
     ($one:ident $one_streamed:ident $two:ident $two_streamed:ident $sum:ident
         $spread:ident $rows:ident $streamed:ident, $one_for:expr) => {
         Family {
-            one_shot: Walkers { held: &kernels::$one, held_packs: 1, streamed: &kernels::$one_streamed },
+            one_shot: Walkers {
+                held: &kernels::$one,
+                held_packs: 1,
+                streamed: &kernels::$one_streamed,
+            },
             one_shot_for: $one_for,
-            two_shot: Walkers { held: &kernels::$two, held_packs: 1, streamed: &kernels::$two_streamed },
+            two_shot: Walkers {
+                held: &kernels::$two,
+                held_packs: 1,
+                streamed: &kernels::$two_streamed,
+            },
             sum: &kernels::$sum,
-            few_rows: Walkers { held: &kernels::$spread, held_packs: 1, streamed: &kernels::$streamed },
+            few_rows: Walkers {
+                held: &kernels::$spread,
+                held_packs: 1,
+                streamed: &kernels::$streamed,
+            },
             many_rows: Walkers {
                 held: &kernels::$rows,
                 held_packs: kernels::quant::kernels::ROW_PACKS as u32,
@@ -82,7 +96,7 @@ impl Family {
 /// Loads every kernel that a call of this type could choose.
 pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
     let family @ Family { one_shot, two_shot, sum, few_rows, many_rows, .. } = Family::of(element);
-    device.prepare_all(&[
+    let entries = [
         &many_rows.held.entry,
         &many_rows.streamed.entry,
         &few_rows.held.entry,
@@ -93,5 +107,18 @@ pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Re
         &sum.entry,
         &kernels::copy_parts.entry,
         &family.fastest_one_shot(world).held.entry,
-    ])
+    ];
+    if device.info().simulated {
+        return entries.iter().try_for_each(|entry| device.prepare(entry).map(drop));
+    }
+    // The driver compiles each for a few tenths of a second, unless its cache has it.
+    thread::scope(|scope| {
+        let load = |entry| move || device.prepare(entry).map(drop);
+        let threads =
+            entries.map(|entry| (entry, thread::Builder::new().spawn_scoped(scope, load(entry))));
+        threads.into_iter().try_for_each(|(entry, thread)| match thread {
+            Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
+            Err(_) => load(entry)(),
+        })
+    })
 }

@@ -22,7 +22,8 @@ pub(super) struct Symmetric {
 impl Symmetric {
     /// What all ranks must agree on, of a matrix that may be symmetric.
     pub fn words(place: Option<Self>) -> [u64; 3] {
-        place.map_or([0; 3], |Self { number, copies }| [number, copies.offsets[0], copies.row_bytes])
+        place
+            .map_or([0; 3], |Self { number, copies }| [number, copies.offsets[0], copies.row_bytes])
     }
 }
 
@@ -38,11 +39,18 @@ pub(super) enum Area {
 
 impl Collectives {
     /// Where the matrix lies, if it is wholly in a symmetric buffer.
-    pub(super) fn symmetric(&self, matrix: Matrix, rows: u32, row_bytes: usize) -> Option<Symmetric> {
+    pub(super) fn symmetric(
+        &self,
+        matrix: Matrix,
+        rows: u32,
+        row_bytes: usize,
+    ) -> Option<Symmetric> {
         let start = matrix.base.address();
         let end = start + u64::from(rows.saturating_sub(1)) * matrix.row_bytes + row_bytes as u64;
         let (number, region) = self.regions.iter().find(|(_, region)| {
-            region.bytes.start <= start && end <= region.bytes.end && region.owner.strong_count() > 0
+            region.bytes.start <= start
+                && end <= region.bytes.end
+                && region.owner.strong_count() > 0
         })?;
         let copies = Copies {
             table: DevPtr::new(region.table),
@@ -82,7 +90,11 @@ impl Collectives {
 
 /// One matrix, which stands for every rank's.
 pub(super) fn local(matrix: Matrix) -> Copies {
-    Copies { offsets: [matrix.base.address(); 2], row_bytes: matrix.row_bytes, ..Zeroable::zeroed() }
+    Copies {
+        offsets: [matrix.base.address(); 2],
+        row_bytes: matrix.row_bytes,
+        ..Zeroable::zeroed()
+    }
 }
 
 /// The caller's matrix, or its symmetric `copies`, as an end of a move.

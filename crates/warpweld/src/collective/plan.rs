@@ -30,7 +30,8 @@ pub(super) struct Budget {
 
 impl Budget {
     pub fn new(device: &DeviceInfo, sharers: u32, max_blocks: u32) -> Self {
-        let (multiprocessors, max_cluster) = (device.multiprocessors, device.target.largest_cluster());
+        let (multiprocessors, max_cluster) =
+            (device.multiprocessors, device.target.largest_cluster());
         Self { multiprocessors, sharers, max_blocks, max_cluster, waits: true }
     }
 
@@ -51,8 +52,10 @@ impl Budget {
     /// Blocks that wait take at most half of the GPU. The rest is room for a second group, and for
     /// what clusters cannot use because they must lie in one part of the chip.
     fn blocks(&self, kernel: &Entry, threads: u32) -> u32 {
-        let all = self.multiprocessors * (kernel.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
-        if self.waits { (all / (2 * self.sharers)).min(MAX_BLOCKS) } else { all }.min(self.max_blocks)
+        let all =
+            self.multiprocessors * (kernel.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
+        if self.waits { (all / (2 * self.sharers)).min(MAX_BLOCKS) } else { all }
+            .min(self.max_blocks)
     }
 }
 

@@ -39,15 +39,20 @@ impl Collectives {
             (0..columns).flat_map(|column| bytes_of(element, value(column))).collect()
         };
         let expected = encode(&|column| (0..world).map(|rank| addend(rank, column)).sum());
-        let (input, stream) = (device.upload(&encode(&|column| addend(rank, column)))?, device.stream()?);
+        let (input, stream) =
+            (device.upload(&encode(&|column| addend(rank, column)))?, device.stream()?);
         let mut output = device.zeros::<u8>(input.len())?;
         let matrix = |address| Matrix { base: DevPtr::new(address), row_bytes: 0 };
         let plain = matrix(output.view_mut([input.len()])?.address());
-        let rows = Rows { shape: crate::check::shape(1, columns, true), plain, ..Zeroable::zeroed() };
-        let call = Call::plain(element, columns, matrix(input.view([input.len()])?.address()), rows);
+        let rows =
+            Rows { shape: crate::check::shape(1, columns, true), plain, ..Zeroable::zeroed() };
+        let call =
+            Call::plain(element, columns, matrix(input.view([input.len()])?.address()), rows);
 
         let mut first_wrong = None;
-        for (multicast, transport) in [(DevPtr::NULL, "peer to peer"), (self.link.multicast, "by multicast")] {
+        for (multicast, transport) in
+            [(DevPtr::NULL, "peer to peer"), (self.link.multicast, "by multicast")]
+        {
             self.link.multicast = multicast;
             for algorithm in ALGORITHMS {
                 output.write(&stream, &vec![u8::MAX; expected.len()])?;

@@ -134,7 +134,8 @@ impl Settings {
     /// Checks the settings.
     pub fn summary(&self, ranks: usize) -> Result<Summary> {
         let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(ranks)?;
-        let words = |rule: &Rule| [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64];
+        let words =
+            |rule: &Rule| [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64];
         let rules = self.rules.as_ref().map(|rules| digest(rules.iter().flat_map(words)));
         Ok(Summary {
             workspace: bytes as u64,
@@ -169,7 +170,8 @@ impl Settings {
         let slot = (ranks * runs(one_shot) * RUN_BYTES).max(sums + runs(two_shot) * RUN_BYTES);
         // Room for every rank's shard to be as long as the longest.
         let tokens = self.max_tokens;
-        let tokens = if tokens < ranks { tokens } else { tokens.saturating_add(ranks - 1) / ranks * ranks };
+        let tokens =
+            if tokens < ranks { tokens } else { tokens.saturating_add(ranks - 1) / ranks * ranks };
         let area = (tokens * self.row_bytes).next_multiple_of(CACHE_LINE) + ranks * CACHE_LINE;
         let start = HEADER_BYTES as usize;
         Ok(WorkspaceLayout {

@@ -48,8 +48,10 @@ impl<T> ShardedResidual<'_, T> {
     pub(super) fn layout_for(&self, group: &Group) -> Result<Layout<2>> {
         let ([rank, size], here) = (self.place, [group.rank(), group.size()]);
         if self.place != here {
-            let problem =
-                format!("is the shard of rank {rank} of {size}, not of rank {} of {}", here[0], here[1]);
+            let problem = format!(
+                "is the shard of rank {rank} of {size}, not of rank {} of {}",
+                here[0], here[1]
+            );
             return Err(Error::argument("residual", problem));
         }
         Ok(self.whole.layout)
@@ -86,7 +88,10 @@ impl Group {
     }
 
     /// From now on, only this rank's rows of `residual` are read and written. It launches nothing.
-    pub fn shard_residual<'r, T: Element>(&self, residual: ViewMut<'r, T, 2>) -> ShardedResidual<'r, T> {
+    pub fn shard_residual<'r, T: Element>(
+        &self,
+        residual: ViewMut<'r, T, 2>,
+    ) -> ShardedResidual<'r, T> {
         ShardedResidual { whole: residual, place: [self.rank(), self.size()] }
     }
 
@@ -131,7 +136,11 @@ impl Group {
         Collective { group: self, work, dependent: true, result }
     }
 
-    fn shard_checker<'d>(&self, device: &'d Device, [tokens, hidden]: [usize; 2]) -> (Checker<'d, 2>, u32) {
+    fn shard_checker<'d>(
+        &self,
+        device: &'d Device,
+        [tokens, hidden]: [usize; 2],
+    ) -> (Checker<'d, 2>, u32) {
         let rows = self.shard(tokens);
         (Checker::new(device, [rows.len(), hidden]), rows.start as u32)
     }

@@ -46,7 +46,8 @@ impl Chain<'_> {
                 && !epilogue.residual_out.is_given()
                 && (output.is_some() || !plain.is_given());
         let output = output.filter(|_| by_owners || call.is_plain());
-        let chain = self.signed([2, pulls.into(), by_owners.into()]).signed_for(call, input, output);
+        let chain =
+            self.signed([2, pulls.into(), by_owners.into()]).signed_for(call, input, output);
         let direct = output.is_some() || by_owners && !plain.is_given() && !call.quantizes();
         let mut room = self.room(call, input.is_none() || !direct);
         if !by_owners {
@@ -65,7 +66,8 @@ impl Chain<'_> {
         if !(plain.is_given() && call.quantizes()) {
             return Ok(());
         }
-        let rows = Rows { shape: call.rows.shape, quantized: call.rows.quantized, ..Zeroable::zeroed() };
+        let rows =
+            Rows { shape: call.rows.shape, quantized: call.rows.quantized, ..Zeroable::zeroed() };
         chain.finish_locally(&Call { rows, ..*call }, local(plain))
     }
 
@@ -78,7 +80,12 @@ impl Chain<'_> {
         for cells in self.slices(shards, room).into_iter().flatten() {
             let (addends, entry) = chain.offer(call, input, Share::Part(cells))?;
             let ends = Ends { entry, exit: self.last_barrier(entry) };
-            chain.sum(ends, call, self.own(cells), (addends, local(call.rows.plain).to_ranks(1)))?;
+            chain.sum(
+                ends,
+                call,
+                self.own(cells),
+                (addends, local(call.rows.plain).to_ranks(1)),
+            )?;
         }
         Ok(())
     }
@@ -87,7 +94,8 @@ impl Chain<'_> {
     fn share_sums(&self, call: &Call, direct: bool, pulls: bool) -> Result<()> {
         let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
         let cells = Parts::deal(call.rows.shape.cells(), self.world());
-        let (mut addends, entry) = self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
+        let (mut addends, entry) =
+            self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
         let output = self.symmetric(call, plain).filter(|_| direct);
         let to = match output {
             Some(_) if pulls => local(plain).to_ranks(1),
@@ -103,7 +111,9 @@ impl Chain<'_> {
         let (own_area, exact) = (state.own_area(Area::Last, row_bytes), call.exact_row_bytes());
         let (from, whose, exit) = match output {
             Some(output) if pulls => (callers(output.copies, exact), Whose::Peers, true),
-            None if pulls => (staged(state.areas(Area::Last, row_bytes), Order::WHOLE), Whose::All, false),
+            None if pulls => {
+                (staged(state.areas(Area::Last, row_bytes), Order::WHOLE), Whose::All, false)
+            }
             Some(_) => return Ok(()),
             None if call.is_plain() => (staged(own_area, Order::WHOLE), Whose::All, false),
             None => return self.finish_locally(call, own_area),
@@ -115,11 +125,16 @@ impl Chain<'_> {
     /// Each rank takes its `rows` through the epilogue, and all get `y`, or else its codes.
     fn share_results(&self, call: &Call, rows: Parts) -> Result<()> {
         let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
-        let (cells, first) = (rows.times(call.rows.shape.packs), rows.start(self.rank(), Order::WHOLE));
-        let from_first = |copies: Copies| copies.moved((u64::from(first) * copies.row_bytes) as i64);
-        let (all, entry) = self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
-        let addends = Addends { copies: from_first(all.copies), own: shifted(all.own, first, 0), ..all };
-        let mut own = Call { padding: Zeroable::zeroed(), ..call.on_rows(first, rows.len(self.rank())) };
+        let (cells, first) =
+            (rows.times(call.rows.shape.packs), rows.start(self.rank(), Order::WHOLE));
+        let from_first =
+            |copies: Copies| copies.moved((u64::from(first) * copies.row_bytes) as i64);
+        let (all, entry) =
+            self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
+        let addends =
+            Addends { copies: from_first(all.copies), own: shifted(all.own, first, 0), ..all };
+        let mut own =
+            Call { padding: Zeroable::zeroed(), ..call.on_rows(first, rows.len(self.rank())) };
         if !plain.is_given() {
             let exit = self.last_barrier(entry && !call.quantizes());
             self.sum_rows(Ends { entry, exit }, &own, (addends, Copies::zeroed()))?;
@@ -129,7 +144,11 @@ impl Chain<'_> {
         let ends = Ends { entry, exit: true };
         if let Some(output) = self.symmetric(call, plain) {
             own.rows.plain = Zeroable::zeroed();
-            return self.sum_rows(ends, &own, (addends, from_first(self.storable(call, output, &all))));
+            return self.sum_rows(
+                ends,
+                &own,
+                (addends, from_first(self.storable(call, output, &all))),
+            );
         }
         let packed = rows.start(self.rank(), Order::PACKED) as usize * row_bytes;
         let to = state.areas(Area::Next, row_bytes).moved(packed as i64).to_ranks(self.world() - 1);
@@ -146,7 +165,12 @@ impl Chain<'_> {
 
     /// Makes the ranks' inputs readable for those who sum them, at their places in the whole matrix.
     /// Also tells whether the kernel that does must first pass a barrier.
-    fn offer(&self, call: &Call, input: Option<Symmetric>, share: Share) -> Result<(Addends, bool)> {
+    fn offer(
+        &self,
+        call: &Call,
+        input: Option<Symmetric>,
+        share: Share,
+    ) -> Result<(Addends, bool)> {
         let state = self.state;
         let addends = |copies: Copies, own: Matrix| Addends {
             copies: if state.load_reduce.is_some() { copies } else { copies.unicast() },
@@ -164,10 +188,14 @@ impl Chain<'_> {
             Share::Everything => (Parts::all(call.rows.shape.cells()), Whose::Own, Order::ALONE),
             Share::Part(cells) => (cells, Whose::All, Order::PACKED),
         };
-        let (row_bytes, bytes) = (call.row_bytes(), |cells: u32| i64::from(cells) * call.pack_bytes() as i64);
-        let [start, packed] = [Order::WHOLE, order].map(|order| bytes(cells.start(self.rank(), order)));
-        let (from, each) = (callers(local(call.input), call.exact_row_bytes()), bytes(cells.longest()));
-        if state.load_reduce.is_some() || each * i64::from(self.world()) > state.layout.area as i64 {
+        let (row_bytes, bytes) =
+            (call.row_bytes(), |cells: u32| i64::from(cells) * call.pack_bytes() as i64);
+        let [start, packed] =
+            [Order::WHOLE, order].map(|order| bytes(cells.start(self.rank(), order)));
+        let (from, each) =
+            (callers(local(call.input), call.exact_row_bytes()), bytes(cells.longest()));
+        if state.load_reduce.is_some() || each * i64::from(self.world()) > state.layout.area as i64
+        {
             let to = staged(state.own_area(Area::Next, row_bytes), order);
             self.copy(Ends::EXIT, whose, call.moves(cells, from, to))?;
             let copies = state.areas(Area::Last, row_bytes).moved(packed - start);
@@ -197,7 +225,9 @@ impl Chain<'_> {
 
     fn signed_for(self, call: &Call, input: Option<Symmetric>, output: Option<Symmetric>) -> Self {
         let message = [call.element as u64, call.tokens().into(), call.columns as u64];
-        self.signed([message, Symmetric::words(input), Symmetric::words(output)].into_iter().flatten())
+        self.signed(
+            [message, Symmetric::words(input), Symmetric::words(output)].into_iter().flatten(),
+        )
     }
 
     fn room(&self, call: &Call, stages: bool) -> Room {
@@ -212,7 +242,8 @@ impl Chain<'_> {
 
     /// Cuts shards, whose unit takes `room.row_bytes`, so that all ranks' parts fit together.
     pub fn slices(&self, shards: Parts, room: Room) -> Option<impl Iterator<Item = Parts>> {
-        let (units, fitting) = (shards.start(self.world(), Order::WHOLE), room.bytes / room.row_bytes);
+        let (units, fitting) =
+            (shards.start(self.world(), Order::WHOLE), room.bytes / room.row_bytes);
         let most = if units as usize <= fitting { units } else { fitting as u32 / self.world() };
         (most > 0).then(|| shards.slices(most))
     }

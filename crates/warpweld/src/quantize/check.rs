@@ -48,7 +48,13 @@ impl QuantizedMut<'_, 2> {
             () if options.computes_global_scale => "has `compute_global_scale`",
             () if quantized.limits() => "has `clamp` or `row_sums`",
             () if format.is_static() => return Ok((quantized, padding, 0)),
-            () => return Ok((quantized, padding, format.scales_extent(split(&checker.shape))[2] as u32)),
+            () => {
+                return Ok((
+                    quantized,
+                    padding,
+                    format.scales_extent(split(&checker.shape))[2] as u32,
+                ));
+            }
         };
         let remedy = "which the all-reduce lacks; quantize its `output` with `Device::quantize`";
         Err(Error::argument("to", format!("{lacking}, {remedy}")))

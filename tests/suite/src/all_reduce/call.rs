@@ -1,23 +1,75 @@
 //! A description of one call, from which come both its operands and its expected results.
 
-use warpweld::{Algorithm, Element};
-use warpweld_reference::{Storage, fp8, fused, sample};
+use std::ops::Range;
 
+use fastrand::Rng;
+use warpweld::{Algorithm, Element};
+use warpweld_reference::{Storage, fused, sample};
+
+use super::steps::{Norm, Plain, Quant, Residual, Steps};
 use crate::harness::image::{Contents, Image, Place, Skew};
+use crate::quantize::{Expected, Tensorwide};
 
 pub const EPS: f32 = 1e-5;
 pub const TYPES: [Type; 3] = [Type::Bf16, Type::F16, Type::F32];
+/// A NaN to a matrix product, were it left in a layout's padding.
+const STALE_SCALE: u8 = 0x7F;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub element: Type,
     pub shape: [usize; 2],
-    pub algorithm: Algorithm,
+    pub way: Way,
     pub steps: Steps,
     pub data: Data,
+    /// Whether the input, and whether all else, lies in a symmetric buffer.
+    pub symmetric: [bool; 2],
     /// Of every operand, or of the one with this number.
     pub skew: (Skew, Option<usize>),
     pub dependent: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Way {
+    By(Algorithm),
+    Deferred,
+    ReduceScatter,
+    AllGather,
+    Barrier,
+}
+
+impl Way {
+    /// Every way to get an all-reduce.
+    pub const SUMS: [Self; 6] = [
+        Self::By(Algorithm::LamportOneShot),
+        Self::By(Algorithm::TwoShot),
+        Self::By(Algorithm::LamportTwoShot),
+        Self::By(Algorithm::OneShot),
+        Self::By(Algorithm::TwoShotPull),
+        Self::Deferred,
+    ];
+    pub const OTHERS: [Self; 3] = [Self::ReduceScatter, Self::AllGather, Self::Barrier];
+
+    pub fn all() -> Vec<Self> {
+        [&Self::SUMS[..], &Self::OTHERS].concat()
+    }
+
+    pub fn takes(self, steps: Steps) -> bool {
+        match self {
+            Self::By(Algorithm::TwoShot | Algorithm::Auto) => true,
+            Self::By(Algorithm::TwoShotPull)
+            | Self::ReduceScatter
+            | Self::AllGather
+            | Self::Barrier => steps.is_plain(),
+            _ => !steps.residual.is_sharded(),
+        }
+    }
+}
+
+impl From<Algorithm> for Way {
+    fn from(algorithm: Algorithm) -> Self {
+        Self::By(algorithm)
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -28,47 +80,10 @@ pub enum Type {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Steps {
-    pub residual: Residual,
-    pub norm: Norm,
-    pub plain: Plain,
-    pub fp8: Fp8,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Residual {
-    Off,
-    InPlace,
-    Apart,
-    OnlyRead,
-    OnlyWritten,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Norm {
-    Off,
-    Gamma,
-    GammaBeta,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Plain {
-    Off,
-    Apart,
-    OverInput,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Fp8 {
-    Off,
-    Encode(f32),
-    Decode(f32),
-    PerToken,
-}
-
-#[derive(Clone, Copy, Debug)]
 pub enum Data {
     Seeded(u64),
+    /// The same rounded to small integers, whose sums are exact in any order.
+    Integers(u64),
     /// The bits of each element, by its index.
     Bits(fn(Type, Operand, usize) -> u32),
 }
@@ -81,7 +96,7 @@ pub enum Operand {
     Beta,
 }
 
-/// Where a call's tensors lie.
+/// Where a call's tensors lie. A shard is placed as the whole that it is part of.
 pub struct Places {
     pub input: Place,
     pub residual: Option<Place>,
@@ -89,50 +104,68 @@ pub struct Places {
     pub gamma: Option<Place>,
     pub beta: Option<Place>,
     pub output: Option<Place>,
-    pub codes: Option<Place>,
-    pub scale: Option<Place>,
+    /// The codes, the scales that are written, and the one that is read.
+    pub quantized: Option<[Place; 3]>,
 }
 
-impl Steps {
-    pub const SUM: Self =
-        Self { residual: Residual::Off, norm: Norm::Off, plain: Plain::Apart, fp8: Fp8::Off };
-    pub const FUSED: Self = Self {
-        residual: Residual::InPlace,
-        norm: Norm::Gamma,
-        plain: Plain::Apart,
-        fp8: Fp8::PerToken,
-    };
-
-    /// Every combination that has an output.
-    pub fn all() -> Vec<Self> {
-        use Residual::{Apart, InPlace, OnlyRead, OnlyWritten};
-        let mut all = Vec::new();
-        for residual in [Residual::Off, InPlace, Apart, OnlyRead, OnlyWritten] {
-            for norm in [Norm::Off, Norm::Gamma, Norm::GammaBeta] {
-                for plain in [Plain::Off, Plain::Apart, Plain::OverInput] {
-                    let scalings = [Fp8::Off, Fp8::Encode(37.0), Fp8::Decode(0.07), Fp8::PerToken];
-                    all.extend(scalings.map(|fp8| Self { residual, norm, plain, fp8 }));
-                }
-            }
-        }
-        all.retain(|steps| {
-            let stores_z = matches!(steps.residual, InPlace | Apart | OnlyWritten);
-            steps.plain != Plain::Off
-                || steps.fp8 != Fp8::Off
-                || stores_z && steps.norm == Norm::Off
-        });
-        all
-    }
+/// A rank's rows, as the specification deals them.
+pub fn shard(tokens: usize, rank: usize, world: usize) -> Range<usize> {
+    let start = rank * (tokens / world) + rank.min(tokens % world);
+    start..start + tokens / world + usize::from(rank < tokens % world)
 }
 
 impl Call {
-    pub fn new(element: Type, shape: [usize; 2], algorithm: Algorithm, steps: Steps) -> Self {
-        let data = Data::Seeded((shape[0] * 31 + shape[1]) as u64);
-        Self { element, shape, algorithm, steps, data, skew: Default::default(), dependent: true }
+    /// Steps that the way or the shape cannot take give place to the nearest that they can.
+    pub fn new(element: Type, shape: [usize; 2], way: impl Into<Way>, mut steps: Steps) -> Self {
+        let way = way.into();
+        if !way.takes(steps) && steps.residual.is_sharded() {
+            steps.residual = Residual::InPlace;
+        }
+        if !way.takes(steps) {
+            steps = if steps.plain == Plain::OverInput { Steps::IN_PLACE } else { Steps::SUM };
+        }
+        if steps.quant.is_some_and(|quant| quant.format.codes_shape(shape).is_err()) {
+            steps.quant = Some(Quant::PER_TOKEN);
+        }
+        let (data, symmetric) = (Data::Seeded((shape[0] * 31 + shape[1]) as u64), [false; 2]);
+        Self {
+            element,
+            shape,
+            way,
+            steps,
+            data,
+            symmetric,
+            skew: Default::default(),
+            dependent: true,
+        }
+    }
+
+    /// Any call on this shape.
+    pub fn draw(rng: &mut Rng, shape: [usize; 2], all_steps: &[Steps]) -> Self {
+        let mut steps = all_steps[rng.usize(..all_steps.len())];
+        steps.quant = steps.quant.and_then(|_| rng.choice(Quant::ALL));
+        let way = match rng.choice(Way::all()) {
+            Some(way) if !steps.residual.is_sharded() => way,
+            _ => Algorithm::TwoShot.into(),
+        };
+        let steps = if rng.u8(..6) == 0 { Steps::IN_PLACE } else { steps };
+        let mut offset = || [0, 0, 8, 16, 1, 5][rng.usize(..6)];
+        let skew = Skew { shift: offset(), padding: offset() };
+        Self {
+            data: Data::Seeded(rng.u32(..).into()),
+            symmetric: [rng.bool(), rng.bool()],
+            skew: (skew, rng.bool().then(|| rng.usize(..7))),
+            dependent: rng.bool(),
+            ..Self::new(TYPES[rng.usize(..3)], shape, way, steps)
+        }
     }
 
     pub fn with(self, data: Data) -> Self {
         Self { data, ..self }
+    }
+
+    pub fn symmetric(self, symmetric: bool) -> Self {
+        Self { symmetric: [symmetric; 2], ..self }
     }
 
     pub fn message_bytes(&self) -> usize {
@@ -148,8 +181,12 @@ impl Call {
             Operand::Residual => (tokens * hidden, 2),
             Operand::Input { rank } => (tokens * hidden, 3 + rank as u64),
         };
+        let seeded = |seed: u64| sample::activations::<T>(seed.wrapping_mul(128) + number, len);
+        // A switch may sum zeros to -0, and so none is.
+        let integer = |x: T| T::round_from(x.widen().clamp(-3.0, 3.0).round() + 0.0);
         match self.data {
-            Data::Seeded(seed) => sample::activations(seed.wrapping_mul(128) + number, len),
+            Data::Seeded(seed) => seeded(seed),
+            Data::Integers(seed) => seeded(seed).into_iter().map(integer).collect(),
             Data::Bits(bits) => {
                 (0..len).map(|index| T::with_bits(bits(self.element, operand, index))).collect()
             }
@@ -163,8 +200,8 @@ impl Call {
         label: &str,
         (rank, world): (usize, usize),
     ) -> Places {
-        let (Steps { residual, norm, plain, fp8 }, [tokens, hidden]) = (self.steps, self.shape);
-        let reads = matches!(residual, Residual::InPlace | Residual::Apart | Residual::OnlyRead);
+        let (Steps { residual, norm, plain, quant }, [tokens, hidden]) = (self.steps, self.shape);
+        let reads = !matches!(residual, Residual::Off | Residual::OnlyWritten);
         let old = reads.then(|| self.values::<T>(Operand::Residual));
         let gamma = (norm != Norm::Off).then(|| self.values::<T>(Operand::Gamma));
         let beta = (norm == Norm::GammaBeta).then(|| self.values::<T>(Operand::Beta));
@@ -177,33 +214,57 @@ impl Call {
             Some(gamma) if hidden > 0 => fused::rms_norm(&z, gamma, beta.as_deref(), EPS),
             _ => z.clone(),
         };
-        let quantized = match fp8 {
-            Fp8::Off => None,
-            Fp8::Encode(scale) => Some((fp8::quantize(&y, scale), vec![scale])),
-            Fp8::Decode(scale) => Some((fp8::quantize(&y, 1.0 / scale), vec![scale])),
-            Fp8::PerToken => Some(fp8::quantize_per_token(&y, hidden.max(1))),
-        };
+        let quantized = quant.map(|quant| (quant, Expected::new(&quant.case(self.shape), &y)));
         // A NaN with every bit set would be taken for filler.
         let [z, y] = [z, y].map(|all| {
             all.into_iter().map(|x| if x.is_nan() { T::nan() } else { x }).collect::<Vec<_>>()
         });
+        let filler = vec![T::with_bits(u32::MAX); z.len()];
+        let elements = |rank| {
+            let rows = shard(tokens, rank, world);
+            rows.start * hidden..rows.end * hidden
+        };
+        let own_rows = |own: &[T], others: &[T]| {
+            let mut all = others.to_vec();
+            all[elements(rank)].copy_from_slice(&own[elements(rank)]);
+            all
+        };
+        let before = if plain == Plain::OverInput { &inputs[rank] } else { &filler };
+        let y = match self.way {
+            Way::ReduceScatter => own_rows(&y, before),
+            Way::AllGather => {
+                (0..world).flat_map(|rank| &inputs[rank][elements(rank)]).copied().collect()
+            }
+            Way::Barrier => before.clone(),
+            _ => y,
+        };
 
-        let skew = |number| match self.skew {
-            (_, Some(only)) if only != number => Skew::default(),
-            (skew, _) => skew,
+        let spot = |number| {
+            let skew = if self.skew.1.is_some_and(|only| only != number) {
+                Skew::default()
+            } else {
+                self.skew.0
+            };
+            (skew, self.symmetric[usize::from(number > 0)])
         };
         let name = |name| format!("`{name}` of {label}");
         let mut floats = |number, tensor, rows, before: Option<&[T]>, after: Option<&[T]>| {
             let is_nan = |bytes: &[u8]| bytemuck::pod_read_unaligned::<T>(bytes).is_nan();
             let contents = Contents { before, after, is_nan };
-            image.place(name(tensor), [rows, hidden], skew(number), contents)
+            image.place_at(name(tensor), [rows, hidden], spot(number), contents)
         };
         let over_input = (plain == Plain::OverInput).then_some(&y[..]);
         let input = floats(0, "input", tokens, Some(&inputs[rank]), over_input);
-        let updated = (residual == Residual::InPlace).then_some(&z[..]);
+        let old_and_new = old.map(|old| match residual {
+            Residual::InPlace => (old, Some(z.clone())),
+            Residual::Sharded => (own_rows(&old, &filler), Some(own_rows(&z, &filler))),
+            Residual::Gathered => (own_rows(&old, &filler), Some(z.clone())),
+            _ => (old, None),
+        });
         let mut places = Places {
             input,
-            residual: old.map(|old| floats(1, "residual", tokens, Some(&old), updated)),
+            residual: old_and_new
+                .map(|(old, new)| floats(1, "residual", tokens, Some(&old), new.as_deref())),
             residual_out: matches!(residual, Residual::Apart | Residual::OnlyWritten)
                 .then(|| floats(2, "residual_out", tokens, None, Some(&z))),
             gamma: gamma.map(|gamma| floats(3, "gamma", 1, Some(&gamma), None)),
@@ -213,16 +274,28 @@ impl Call {
                 Plain::Apart => Some(floats(5, "output", tokens, None, Some(&y))),
                 Plain::OverInput => Some(input),
             },
-            codes: None,
-            scale: None,
+            quantized: None,
         };
-        if let Some((codes, scales)) = quantized {
-            let contents = Contents { before: None, after: Some(&codes), is_nan: |_| false };
-            places.codes = Some(image.place(name("codes"), self.shape, skew(6), contents));
-            let (len, before) =
-                if fp8 == Fp8::PerToken { (tokens, None) } else { (1, Some(&scales[..])) };
-            let contents = Contents { before, after: Some(&scales), is_nan: |_| false };
-            places.scale = Some(image.place(name("scale"), [1, len], Skew::default(), contents));
+        if let Some((quant, Expected { code, codes, scales, .. })) = quantized {
+            let (codes, stale) = (code.pack(&codes), vec![STALE_SCALE; scales.len()]);
+            let given = match quant.scale {
+                Tensorwide::Encode(scale) | Tensorwide::Decode(scale) => scale.to_ne_bytes(),
+                _ => [0; 4],
+            };
+            let mut bytes = |tensor, shape, spot, before: Option<&[u8]>, after| {
+                image.place_at(
+                    name(tensor),
+                    shape,
+                    spot,
+                    Contents { before, after, is_nan: |_| false },
+                )
+            };
+            let (row_bytes, dense) = (codes.len().checked_div(tokens), (Skew::default(), false));
+            places.quantized = Some([
+                bytes("codes", [tokens, row_bytes.unwrap_or(hidden)], spot(6), None, Some(&codes)),
+                bytes("scales", [1, scales.len()], dense, Some(&stale), Some(&scales)),
+                bytes("scale", [1, 4], dense, Some(&given), None),
+            ]);
         }
         places
     }

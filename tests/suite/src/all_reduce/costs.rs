@@ -3,11 +3,14 @@
 use std::time::Instant;
 
 use anyhow::{Context, Result, ensure};
-use warpweld::{DecodeScale, E4m3, Group, GroupOptions, QuantizedMut, ThreadBootstrap, bf16};
+use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
+use warpweld::{
+    Accumulation, DecodeScale, E4m3, Group, GroupOptions, QuantizedMut, ThreadBootstrap, bf16,
+};
 
-use super::ALGORITHMS;
-use super::call::{Call, Steps, Type};
+use super::call::{Call, Data, Type, Way};
 use super::script::Script;
+use super::steps::{Plain, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Machine, Rank, Test, process};
 
@@ -16,36 +19,92 @@ const MOST_LAUNCH_NS: f64 = 1000.0;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::threads("traffic", &[2, 3, 8], traffic).only(|machine| machine.simulated),
+        Test::threads("traffic", &[2, 3, 8], traffic)
+            .on_every_route()
+            .only(|machine| machine.simulated),
         Test::alone("launch_cost", launch_cost)
             .only(|machine| !machine.simulated && !machine.forced_sm80),
     ]
 }
 
+const HIDDEN: usize = 1024;
+const FLAG_BYTES: u64 = 8;
+
+/// A call, and the least bytes stored to peers, bytes loaded from them, and exchanges in a row.
+/// `docs/protocols.md` has this table.
+fn least_traffic(
+    world: u64,
+    multicast: bool,
+    load_reduce: bool,
+) -> Vec<(Way, Steps, bool, [u64; 3])> {
+    let (peers, shard) = (world - 1, 2 * HIDDEN as u64);
+    let (message, barrier) = (world * shard, peers * FLAG_BYTES);
+    // NVFP4 has half a byte for each element, and a byte for each 16.
+    let codes = (HIDDEN / 2 + HIDDEN / 16) as u64;
+    // How many times a rank sends what all are to get, and loads what it sums.
+    let (sent, loaded) = (if multicast { 1 } else { peers }, if load_reduce { 1 } else { peers });
+    // With the switch summing, an ordinary input is staged where it is, and not pushed.
+    let staged = |[written, read, trips]: [u64; 3], pushed: u64, summed: u64| match load_reduce {
+        true => [written, read + summed, trips + 1],
+        false => [written + pushed, read, trips],
+    };
+    let scattered = |rest| staged(rest, peers * shard, shard);
+    let (fused, sum, in_place) = (Steps::FUSED, Steps::SUM, Steps::IN_PLACE);
+    let both = Steps { plain: Plain::Apart, ..Steps::SHARDED };
+    let mut table = vec![
+        (LamportOneShot.into(), fused, false, [sent * message, 0, 1]),
+        (LamportTwoShot.into(), fused, false, [(peers + sent) * shard, 0, 2]),
+        (Way::Deferred, fused, false, [(peers + sent) * shard, 0, 2]),
+        (OneShot.into(), fused, false, staged([barrier, 0, 1], sent * message, message)),
+        (OneShot.into(), fused, true, [2 * barrier, loaded * message, 3]),
+        (TwoShot.into(), fused, false, scattered([sent * shard + 2 * barrier, 0, 2])),
+        (TwoShot.into(), both, false, scattered([sent * shard + 2 * barrier, 0, 2])),
+        (TwoShot.into(), Steps::SHARDED, false, scattered([sent * codes + 2 * barrier, 0, 2])),
+        (TwoShot.into(), sum, true, [sent * shard + 2 * barrier, loaded * shard, 3]),
+        (TwoShot.into(), in_place, true, [loaded * shard + 2 * barrier, loaded * shard, 3]),
+        (Way::ReduceScatter, sum, false, scattered([barrier, 0, 1])),
+        (Way::ReduceScatter, sum, true, [2 * barrier, loaded * shard, 3]),
+        (Way::AllGather, sum, false, [sent * shard + barrier, 0, 1]),
+        (Way::AllGather, sum, true, [sent * shard + 2 * barrier, 0, 2]),
+        (Way::Barrier, sum, false, [barrier, 0, 1]),
+        (TwoShotPull.into(), in_place, true, [3 * barrier, 2 * peers * shard, 5]),
+    ];
+    if !load_reduce {
+        table.push((
+            TwoShotPull.into(),
+            sum,
+            false,
+            [peers * shard + 2 * barrier, peers * shard, 3],
+        ));
+    }
+    table
+}
+
 fn traffic(rank: &Rank) -> Result<()> {
-    let (world, peers) = (rank.world as u64, rank.world as u64 - 1);
-    let mut group = rank.group(1 << 16)?;
-    let counters = || rank.device.traffic().context("the device counts nothing");
-    for (algorithm, round_trips) in ALGORITHMS.into_iter().zip([1, 2]) {
-        let call = Call::new(Type::Bf16, [rank.world, 1024], algorithm, Steps::FUSED);
-        let message = call.message_bytes() as u64;
-        let least = match round_trips {
-            1 => peers * message,
-            _ => 2 * peers * (message / world + size_of::<u32>() as u64),
-        };
-        let (script, before) = (Script::new(rank, &[call], Packing::Guarded)?, counters()?);
-        script.run(&mut group)?;
-        let after = counters()?;
-        let found = (
-            after.remote_bytes_written - before.remote_bytes_written,
-            after.remote_bytes_read - before.remote_bytes_read,
-            after.round_trips - before.round_trips,
-        );
-        let expected = (least, 0, round_trips);
-        ensure!(
-            found == expected,
-            "{algorithm:?} wrote, read and waited {found:?}, not {expected:?}"
-        );
+    let (multicast, options) = (rank.machine.multicast, rank.routed(Rank::options(1 << 18)));
+    let counters = || {
+        let traffic = rank.device.traffic().context("the device counts nothing")?;
+        anyhow::Ok([
+            traffic.remote_bytes_written,
+            traffic.remote_bytes_read,
+            traffic.round_trips.into(),
+        ])
+    };
+    let groups = [(options.clone(), false), (options.load_reduce(Accumulation::F32), multicast)];
+    for (options, load_reduce) in groups {
+        let mut group = rank.group_with(&options)?;
+        for (way, steps, symmetric, least) in
+            least_traffic(rank.world as u64, multicast, load_reduce)
+        {
+            let call = Call::new(Type::Bf16, [rank.world, HIDDEN], way, steps).symmetric(symmetric);
+            let script =
+                Script::new(rank, &mut group, &[call.with(Data::Integers(1))], Packing::Guarded)?;
+            let before = counters()?;
+            script.run(&mut group)?;
+            let after = counters()?;
+            let found = [0, 1, 2].map(|counter| after[counter] - before[counter]);
+            ensure!(found == least, "{call:?} wrote, read and waited {found:?}, not {least:?}");
+        }
     }
     Ok(())
 }
@@ -60,7 +119,7 @@ fn launch_cost(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Prints the nanoseconds of the dearer algorithm, from making views to the end of `launch`.
+/// Prints the nanoseconds of the dearest algorithm, from making views to the end of `launch`.
 pub fn time_launches(machine: Machine) -> Result<()> {
     const CALLS: u32 = 100_000;
     let (device, shape @ [tokens, hidden]) = (machine.device(0)?, [8, 8192]);
@@ -70,7 +129,7 @@ pub fn time_launches(machine: Machine) -> Result<()> {
     let (mut residual, mut codes) = (device.zeros(x.len())?, device.zeros::<E4m3>(x.len())?);
     let (mut scales, stream) = (device.zeros::<DecodeScale>(tokens)?, device.stream()?);
     let mut dearest = 0.0f64;
-    for algorithm in ALGORITHMS {
+    for algorithm in [LamportOneShot, LamportTwoShot, OneShot, TwoShot] {
         let start = Instant::now();
         for _ in 0..CALLS {
             group

@@ -1,25 +1,36 @@
-//! Tests of the all-reduce and what is fused with it.
+//! Tests of the all-reduce, what is fused with it, and the other collectives.
 
 mod call;
 pub mod costs;
+mod endurance;
+mod launch;
+mod multicast;
+mod pieces;
 mod refusals;
 mod script;
 mod sequences;
 mod shapes;
 pub mod stalls;
+mod steps;
 mod values;
 
 pub use script::works;
 
-use warpweld::Algorithm;
-
 use crate::harness::Test;
 
-const ALGORITHMS: [Algorithm; 2] = [Algorithm::LamportOneShot, Algorithm::TwoShot];
-
 pub fn tests() -> Vec<Test> {
-    [values::tests, shapes::tests, sequences::tests, refusals::tests, stalls::tests, costs::tests]
-        .iter()
-        .flat_map(|tests| tests())
-        .collect()
+    [
+        values::tests,
+        shapes::tests,
+        pieces::tests,
+        sequences::tests,
+        endurance::tests,
+        multicast::tests,
+        refusals::tests,
+        stalls::tests,
+        costs::tests,
+    ]
+    .iter()
+    .flat_map(|tests| tests())
+    .collect()
 }

@@ -1,13 +1,20 @@
 //! Calls that cannot work: each names its cause, touches nothing, and leaves the group usable.
 
 use anyhow::{Result, ensure};
-use warpweld::{Algorithm, DecodeScale, E4m3, QuantizedMut, Simulator, View, ViewMut, bf16};
+use warpweld::{
+    Algorithm, DecodeScale, E4m3, Error, Group, QuantizedMut, Simulator, ThreadBootstrap, View,
+    ViewMut, bf16,
+};
 
 use super::works;
 use crate::harness::{Rank, Test, refused};
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::threads("refusals", &[2], refusals)]
+    vec![
+        Test::threads("refusals", &[2], refusals),
+        Test::threads("forgotten_deferred", &[2], forgotten_deferred),
+        Test::ranks("out_of_step", &[3], out_of_step),
+    ]
 }
 
 fn refusals(rank: &Rank) -> Result<()> {
@@ -40,16 +47,25 @@ fn refusals(rank: &Rank) -> Result<()> {
     refused(sum(strided(from + 1, SHAPE, [64, 1]), output(SHAPE)), &["`input`", "element size"])?;
     refused(sum(strided(0, SHAPE, [64, 1]), output(SHAPE)), &["`input`", "null"])?;
     refused(sum(foreign_x.view(SHAPE)?, output(SHAPE)), &["`input`", "another device"])?;
-    refused(sum(input([17, 64]), output([17, 64])), &["2176", "2048", "new::<bf16>(17, 64)"])?;
-    refused(sum(input([1 << 40, 8]), output([1 << 40, 8])), &["workspace holds 2048"])?;
+    refused(sum(input([1 << 40, 8]), output([1 << 40, 8])), &["`input`", "at most 17179869184"])?;
 
+    let mut sharded = group.shard_residual(output(SHAPE));
+    let alone = Group::new(&foreign, &ThreadBootstrap::create(1)?[0], &Rank::options(0))?;
+    let mut of_another_group = alone.shard_residual(output(SHAPE));
     macro_rules! refuses {
         ($shape:expr, $($step:ident($($argument:expr),*)).+ => $($word:literal),+) => {
             let call = group.all_reduce(input($shape)).output(output($shape));
             refused(call$(.$step($($argument),*))+.launch(stream), &[$($word),+])?;
         };
     }
-    refuses!([9, 64], algorithm(Algorithm::LamportOneShot) => "1024", "one_shot_limit(1152)");
+    let long = vector(2048);
+    refuses!([1, 2048], rms_norm(long, 1e-6) => "4096", "new::<bf16>(1, 2048)");
+    refuses!([1, 2048], rms_norm(long, 1e-6).algorithm(Algorithm::LamportOneShot) => "one_shot_limit(4096)");
+    refuses!(SHAPE, rms_norm(vector(64), 1e-6).algorithm(Algorithm::TwoShotPull) => "plain sum");
+    refuses!(SHAPE, add_sharded_residual(&mut sharded).algorithm(Algorithm::OneShot) => "needs TwoShot");
+    refuses!([3, 64], add_sharded_residual(&mut sharded) => "`residual`", "[4, 64]", "[3, 64]");
+    refuses!(SHAPE, add_sharded_residual(&mut sharded).residual_out(output(SHAPE)) => "sharded");
+    refuses!(SHAPE, add_sharded_residual(&mut of_another_group) => "rank 0 of 1");
     refuses!(SHAPE, add_residual_from(input([3, 64])) => "`residual`", "[3, 64]");
     refuses!(SHAPE, add_residual(output(SHAPE)).residual_out(output(SHAPE)) => "in place");
     refuses!(SHAPE, rms_norm(vector(65), 1e-6) => "`gamma`", "[65]", "[64]");
@@ -59,11 +75,24 @@ fn refusals(rank: &Rank) -> Result<()> {
     refuses!([1, 1 << 21], rms_norm(vector(1 << 21), 1e-6) => "2097152", "1048576");
     let to = QuantizedMut::fp8_per_token(codes.view_mut(SHAPE)?, scales.view_mut([3])?);
     refuses!(SHAPE, quantize(to) => "`scales`", "[3]", "[4]");
-    let to = QuantizedMut::fp8_per_group(
-        codes.view_mut([256])?.narrow(0, 0..192)?.reshape([3, 64])?,
-        scales.view_mut([3])?,
-    );
-    refuses!([3, 64], quantize(to) => "`to`", "Fp8PerGroup", "`Device::quantize`");
+    let to =
+        QuantizedMut::fp8_per_block(codes.view_mut(SHAPE)?, scales.view_mut([3])?.narrow(0, 0..1)?);
+    refuses!(SHAPE, quantize(to) => "`to`", "Fp8PerBlock", "`Device::quantize`");
+    let mut defer = |shape, algorithm| {
+        let call = group.all_reduce(input(shape)).output(output(shape)).algorithm(algorithm);
+        call.launch_deferred(stream).map(drop)
+    };
+    refused(defer(SHAPE, Algorithm::TwoShot), &["`algorithm`", "LamportTwoShot"])?;
+    refused(defer([9, 64], Algorithm::Auto), &["1024", "one_shot_limit(1152)"])?;
+    refused(
+        group.reduce_scatter(input(SHAPE), output(SHAPE)).launch(stream),
+        &["`shard`", "[2, 64]"],
+    )?;
+    refused(
+        group.all_gather(input([1, 64]), output(SHAPE)).launch(stream),
+        &["`shard`", "[2, 64]"],
+    )?;
+    refused(group.gather_residual(of_another_group).launch(stream), &["rank 0 of 1"])?;
     refused(group.all_reduce(input(SHAPE)).launch(stream), &["`output`", "missing"])?;
     let elsewhere = group.all_reduce(input(SHAPE)).output(output(SHAPE)).launch(&foreign_stream);
     refused(elsewhere, &["`stream`", "another device"])?;
@@ -72,4 +101,37 @@ fn refusals(rank: &Rank) -> Result<()> {
     ensure!(codes.read(stream)? == [E4m3(0x7F); 256], "a refused call wrote its codes");
     ensure!(scales.read(stream)? == [DecodeScale(7.0); 3], "a refused call wrote its scales");
     works(rank, &mut group)
+}
+
+fn forgotten_deferred(rank: &Rank) -> Result<()> {
+    let (mut group, mut data) = (rank.group(256)?, rank.device.zeros::<f32>(64)?);
+    rank.meet()?;
+    std::mem::forget(
+        group.all_reduce_in_place(data.view_mut([1, 64])?).launch_deferred(&rank.stream)?,
+    );
+    refused(group.barrier().launch(&rank.stream), &["`Deferred`", "forgotten"])?;
+    group.synchronize(&rank.stream)?;
+    rank.meet()
+}
+
+/// One rank differs in its length, its place in the buffer, or its operation.
+fn out_of_step(rank: &Rank) -> Result<()> {
+    for odd in [Some(0..32), Some(64..128), None] {
+        let mut group = rank.group(1024)?;
+        let mut data = group.symmetric_zeros::<f32>(rank.bootstrap, 128)?;
+        data.write(&rank.stream, &[1.0; 128])?;
+        rank.meet()?;
+        match if rank.index == 1 { odd } else { Some(0..64) } {
+            Some(range) => {
+                let call = group.all_reduce_in_place(data.view_mut([1, 128])?.narrow(1, range)?);
+                call.algorithm(Algorithm::TwoShot).launch(&rank.stream)?;
+            }
+            None => group.barrier().launch(&rank.stream)?,
+        }
+        let outcome = group.synchronize(&rank.stream);
+        ensure!(matches!(outcome, Err(Error::OutOfStep { .. })), "it gave {outcome:?}");
+        rank.meet()?;
+        ensure!(data.read(&rank.stream)? == [1.0; 128], "the buffer was written");
+    }
+    Ok(())
 }

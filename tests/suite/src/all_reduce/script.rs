@@ -1,14 +1,16 @@
 //! Runs calls on a device, and holds all their memory to the reference.
 
 use anyhow::{Context, Result};
-use warpweld::{
-    DecodeScale, Element, EncodeScale, Group, QuantizedMut, Stream, View, ViewMut, bf16, f16,
-};
+use warpweld::{Group, Stream, bf16, f16};
 
-use super::ALGORITHMS;
-use super::call::{Call, EPS, Fp8, Places, Residual, Steps, Type};
+use super::call::{Call, Places, Type, Way};
+use super::launch::launch;
+use super::steps::Steps;
 use crate::harness::Rank;
-use crate::harness::image::{Image, Packing, Place, Uploaded};
+use crate::harness::image::{Image, Packing, Uploaded};
+
+/// A thread that has filled the driver's queue can hold up the launches that it waits for.
+const MAX_LEAD: usize = 100;
 
 /// Calls whose operands are on the device. They share no tensor, so all can be checked at the end.
 pub struct Script<'a> {
@@ -20,7 +22,11 @@ pub struct Script<'a> {
 
 /// Runs calls back to back in a new group, and checks them.
 pub fn run(rank: &Rank, calls: &[Call], packing: Packing) -> Result<()> {
-    Script::new(rank, calls, packing)?.run(&mut rank.group(largest_message(calls))?)
+    run_in(rank, &mut rank.group(largest_message(calls))?, calls, packing)
+}
+
+pub fn run_in(rank: &Rank, group: &mut Group, calls: &[Call], packing: Packing) -> Result<()> {
+    Script::new(rank, group, calls, packing)?.run(group)
 }
 
 pub fn largest_message(calls: &[Call]) -> usize {
@@ -29,8 +35,8 @@ pub fn largest_message(calls: &[Call]) -> usize {
 
 /// Checks that a group can do a call of 1,024 bytes by each algorithm.
 pub fn works(rank: &Rank, group: &mut Group) -> Result<()> {
-    let calls = ALGORITHMS.map(|algorithm| Call::new(Type::F32, [4, 64], algorithm, Steps::FUSED));
-    Script::new(rank, &calls, Packing::Guarded)?.run(group)
+    let calls = Way::SUMS.map(|way| Call::new(Type::F32, [4, 64], way, Steps::FUSED));
+    run_in(rank, group, &calls, Packing::Guarded)
 }
 
 fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, Places)>) {
@@ -50,9 +56,15 @@ fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, 
 
 impl<'a> Script<'a> {
     /// All ranks call this together.
-    pub fn new(rank: &'a Rank, calls: &[Call], packing: Packing) -> Result<Self> {
+    pub fn new(
+        rank: &'a Rank,
+        group: &mut Group,
+        calls: &[Call],
+        packing: Packing,
+    ) -> Result<Self> {
         let (image, calls) = lay_out(rank, calls, packing);
-        let memory = image.upload(&rank.device)?;
+        let memory =
+            image.upload_with(&rank.device, |len| group.symmetric_zeros(rank.bootstrap, len))?;
         rank.meet().map(|()| Self { rank, calls, packing, memory })
     }
 
@@ -63,8 +75,25 @@ impl<'a> Script<'a> {
         self.rank.meet()
     }
 
+    /// Puts back what the memory held before the calls. All ranks call this together.
+    pub fn rewind(&mut self) -> Result<()> {
+        self.memory.rewind(&self.rank.stream)?;
+        self.rank.meet()
+    }
+
     pub fn run(&self, group: &mut Group) -> Result<()> {
-        (0..self.calls.len()).try_for_each(|call| self.launch(call, group, &self.rank.stream))?;
+        self.run_after(group, |_| Ok(()))
+    }
+
+    /// Does `before` ahead of each call. Nothing waits for the device until the end.
+    pub fn run_after(&self, group: &mut Group, before: impl Fn(usize) -> Result<()>) -> Result<()> {
+        for number in 0..self.calls.len() {
+            if number % MAX_LEAD == MAX_LEAD - 1 {
+                self.rank.meet()?;
+            }
+            before(number)?;
+            self.launch(number, group, &self.rank.stream)?;
+        }
         self.check(group)
     }
 
@@ -79,72 +108,14 @@ impl<'a> Script<'a> {
     }
 
     pub fn launch(&self, number: usize, group: &mut Group, stream: &Stream) -> Result<()> {
-        let (call, places) = &self.calls[number];
-        // SAFETY: the places were made for this call, and dropping the memory waits for the device.
-        let launched = unsafe {
-            match call.element {
-                Type::Bf16 => self.launch_as::<bf16>(call, places, group, stream),
-                Type::F16 => self.launch_as::<f16>(call, places, group, stream),
-                Type::F32 => self.launch_as::<f32>(call, places, group, stream),
-            }
+        let placed @ (call, _) = &self.calls[number];
+        let launch = match call.element {
+            Type::Bf16 => launch::<bf16>,
+            Type::F16 => launch::<f16>,
+            Type::F32 => launch::<f32>,
         };
+        // SAFETY: the places were made for this call, and dropping the memory waits for the device.
+        let launched = unsafe { launch(placed, &self.memory, group, stream) };
         launched.with_context(|| format!("call {number}, {call:?}"))
-    }
-
-    /// # Safety
-    /// The places hold this call's tensors, of type `T`.
-    unsafe fn launch_as<T: Element>(
-        &self,
-        call: &Call,
-        places: &Places,
-        group: &mut Group,
-        stream: &Stream,
-    ) -> Result<()> {
-        let (shape @ [tokens, hidden], memory) = (call.shape, &self.memory);
-        // SAFETY: the caller's duty.
-        unsafe {
-            macro_rules! matrix {
-                ($view:ident, $place:expr) => {
-                    $view::from_raw_strided(memory.address($place)?, shape, [$place.stride, 1])
-                };
-            }
-            let weights =
-                |place: Place| memory.address(place).map(|at| View::from_raw(at, [hidden]));
-            let mut built = group.all_reduce::<T>(matrix!(View, places.input));
-            match places.residual {
-                Some(place) if call.steps.residual == Residual::InPlace => {
-                    built = built.add_residual(matrix!(ViewMut, place));
-                }
-                Some(place) => built = built.add_residual_from(matrix!(View, place)),
-                None => {}
-            }
-            if let Some(place) = places.residual_out {
-                built = built.residual_out(matrix!(ViewMut, place));
-            }
-            if let Some(place) = places.gamma {
-                built = built.rms_norm(weights(place)?, EPS);
-            }
-            if let Some(place) = places.beta {
-                built = built.beta(weights(place)?);
-            }
-            if let Some(place) = places.output {
-                built = built.output(matrix!(ViewMut, place));
-            }
-            if let Some((codes, scale)) = places.codes.zip(places.scale) {
-                let address = memory.address(scale)?;
-                let codes = matrix!(ViewMut, codes);
-                let to = match call.steps.fp8 {
-                    Fp8::Encode(_) => {
-                        QuantizedMut::fp8(codes, View::<EncodeScale, 1>::from_raw(address, [1]))
-                    }
-                    Fp8::Decode(_) => {
-                        QuantizedMut::fp8(codes, View::<DecodeScale, 1>::from_raw(address, [1]))
-                    }
-                    _ => QuantizedMut::fp8_per_token(codes, ViewMut::from_raw(address, [tokens])),
-                };
-                built = built.quantize(to);
-            }
-            Ok(built.algorithm(call.algorithm).dependent_launch(call.dependent).launch(stream)?)
-        }
     }
 }

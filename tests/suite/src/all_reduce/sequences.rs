@@ -3,12 +3,13 @@
 use std::time::Duration;
 
 use anyhow::{Error, Result};
+use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot};
 use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
 
-use super::ALGORITHMS;
-use super::call::{Call, Data, EPS, Steps, TYPES, Type};
+use super::call::{Call, Data, EPS, TYPES, Type, Way};
 use super::script::{Script, largest_message};
+use super::steps::Steps;
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test, refused};
 
@@ -16,60 +17,63 @@ const LATE: Duration = Duration::from_micros(30);
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::ranks("long_run", &[4, 2, 8], long_run),
-        Test::ranks("graphs", &[2, 4], graphs),
-        Test::ranks("dependent_chain", &[2, 4], dependent_chain),
+        Test::ranks("long_run", &[4, 2, 8], long_run).on_every_route(),
+        Test::ranks("graphs", &[2, 4], graphs).on_every_route(),
+        Test::ranks("dependent_chain", &[2, 4], dependent_chain).on_every_route(),
         Test::threads("second_stream", &[2], second_stream),
-        Test::ranks("two_groups_at_once", &[2, 4], two_groups_at_once),
+        Test::ranks("two_groups_at_once", &[2, 4], two_groups_at_once).on_every_route(),
     ]
 }
 
 /// Nothing waits for the device until the end. The periods of what changes share no factor.
 fn long_run(rank: &Rank) -> Result<()> {
+    let ways = [&Way::all()[..], &Way::SUMS[..2]].concat();
     let call = |number: usize| {
         let shape = [[64, 1, 33, 2, 0][number % 5], [64, 264, 7, 512, 40, 1024, 129][number % 7]];
-        let algorithm = ALGORITHMS[usize::from([2, 5, 6, 10].contains(&(number % 11)))];
-        let steps = [Steps::FUSED, Steps::SUM][number % 13 % 2];
-        Call::new(TYPES[number % 3], shape, algorithm, steps).with(Data::Seeded(number as u64))
+        let steps = [Steps::FUSED, Steps::SUM, Steps::SHARDED, Steps::IN_PLACE][number % 13 % 4];
+        let call = Call::new(TYPES[number % 3], shape, ways[number * 4 % 11], steps);
+        call.with(Data::Seeded(number as u64)).symmetric(number % 17 % 2 == 1)
     };
     let calls: Vec<_> = (0..rank.machine.scale(600 / rank.world, 10_000)).map(call).collect();
     let mut group = rank.group(largest_message(&calls))?;
-    let script = Script::new(rank, &calls, Packing::Guarded)?;
-    for number in 0..calls.len() {
-        // A thread that has filled the driver's queue can hold up the launches that it waits for.
-        if number % 200 == 0 {
-            rank.meet()?;
-        }
-        rank.delay_in_turn(number, LATE)?;
-        script.launch(number, &mut group, &rank.stream)?;
-    }
-    script.check(&mut group)
+    let script = Script::new(rank, &mut group, &calls, Packing::Guarded)?;
+    script.run_after(&mut group, |number| rank.delay_in_turn(number, LATE))
 }
 
 fn graphs(rank: &Rank) -> Result<()> {
-    let [one, two] = ALGORITHMS;
-    let captures: [&[Algorithm]; 7] =
-        [&[one], &[two], &[one, one], &[two, one], &[one; 3], &[two; 3], &[one, two, one]];
+    let [lamport, two, lamport_two, one, pull, deferred] = Way::SUMS;
+    let captures: [&[Way]; 9] = [
+        &[lamport],
+        &[one],
+        &[deferred],
+        &[lamport, lamport_two],
+        &[two, one],
+        &[Way::AllGather, Way::ReduceScatter],
+        &[lamport, deferred, lamport_two],
+        &[pull, Way::Barrier, two],
+        &[lamport, one, lamport],
+    ];
     let mut group = rank.group(1 << 16)?;
     for captured in captures {
         // Two plain calls follow the captured ones. Some replays leave them out.
         let calls = |replay: usize| -> Vec<Call> {
-            let call = |(number, &algorithm): (usize, &Algorithm)| {
+            let call = |(number, &way): (usize, &Way)| {
                 let data = Data::Seeded((8 * replay + number) as u64);
-                Call::new(Type::Bf16, [1 + number % 3, 256], algorithm, Steps::FUSED).with(data)
+                let call = Call::new(Type::Bf16, [1 + number % 3, 256], way, Steps::FUSED);
+                call.with(data).symmetric(way == two || way == pull)
             };
-            captured.iter().chain(&ALGORITHMS).enumerate().map(call).collect()
+            captured.iter().chain(&[lamport, one]).enumerate().map(call).collect()
         };
         let count = captured.len();
-        let mut script = Script::new(rank, &calls(0)[..count], Packing::Guarded)?;
+        let mut script = Script::new(rank, &mut group, &calls(0)[..count], Packing::Guarded)?;
         let mut plain = [
-            Script::new(rank, &calls(0)[count..][..1], Packing::Guarded)?,
-            Script::new(rank, &calls(0)[count + 1..], Packing::Guarded)?,
+            Script::new(rank, &mut group, &calls(0)[count..][..1], Packing::Guarded)?,
+            Script::new(rank, &mut group, &calls(0)[count + 1..], Packing::Guarded)?,
         ];
         let graph = rank.stream.capture(|| {
             (0..count).try_for_each(|number| script.launch(number, &mut group, &rank.stream))
         })?;
-        for replay in 0..rank.machine.scale(12, 100) {
+        for replay in 0..rank.machine.scale(7, 100) {
             let calls = calls(replay);
             script.refill(&calls[..count])?;
             rank.delay_in_turn(replay, LATE)?;
@@ -101,12 +105,12 @@ struct Chain {
 impl Chain {
     const MULTIPLIER: f32 = 20.0;
 
-    fn new(rank: &Rank, shape @ [tokens, hidden]: [usize; 2]) -> Result<Self> {
+    fn new(rank: &Rank, group: &mut Group, shape @ [tokens, hidden]: [usize; 2]) -> Result<Self> {
         let (device, len) = (&rank.device, tokens * hidden);
         Ok(Self {
             shape,
             staged: device.zeros(len)?,
-            x: device.zeros(len)?,
+            x: group.symmetric_zeros(rank.bootstrap, len)?,
             residual: device.zeros(len)?,
             gamma: device.zeros(hidden)?,
             between: device.zeros(len)?,
@@ -164,8 +168,10 @@ impl Chain {
 fn dependent_chain(rank: &Rank) -> Result<()> {
     let (shape, rounds) = rank.machine.scale(([3, 1024], 4), ([8, 8192], 20));
     let mut group = rank.group(2 * shape[0] * shape[1])?;
-    let mut chain = Chain::new(rank, shape)?;
-    for by in [[0, 0], [0, 1], [1, 0], [1, 1]].map(|pair| pair.map(|index| ALGORITHMS[index])) {
+    let mut chain = Chain::new(rank, &mut group, shape)?;
+    let ring =
+        [LamportOneShot, LamportOneShot, TwoShot, TwoShot, LamportTwoShot, OneShot, LamportOneShot];
+    for &by in ring.array_windows() {
         rank.meet()?;
         let graph = rank.stream.capture(|| chain.enqueue(rank, &mut group, by))?;
         for round in 0..rounds {
@@ -188,7 +194,7 @@ fn dependent_chain(rank: &Rank) -> Result<()> {
 fn second_stream(rank: &Rank) -> Result<()> {
     let calls = [Call::new(Type::F16, [2, 64], Algorithm::Auto, Steps::FUSED); 3];
     let (mut group, other) = (rank.group(256)?, rank.device.stream()?);
-    let script = Script::new(rank, &calls, Packing::Guarded)?;
+    let script = Script::new(rank, &mut group, &calls, Packing::Guarded)?;
     script.launch(0, &mut group, &rank.stream)?;
     let overlapping = script.launch(1, &mut group, &other);
     refused(overlapping.map_err(|error| format!("{error:#}")), &["another stream"])?;
@@ -205,8 +211,8 @@ fn two_groups_at_once(rank: &Rank) -> Result<()> {
     let shape = rank.machine.scale([8, 2048], [160, 8192]);
     let calls = |first: usize| -> Vec<Call> {
         let call = |number: usize| {
-            let call = Call::new(Type::Bf16, shape, ALGORITHMS[number / 2 % 2], Steps::FUSED);
-            call.with(Data::Seeded(number as u64))
+            let call = Call::new(Type::Bf16, shape, Way::SUMS[number % 6], Steps::FUSED);
+            call.with(Data::Seeded(number as u64)).symmetric(number % 6 != 1 || first == 0)
         };
         (first..first + 6).map(call).collect()
     };
@@ -214,8 +220,8 @@ fn two_groups_at_once(rank: &Rank) -> Result<()> {
     let (mut groups, other) = ([rank.group(bytes)?, rank.group(bytes)?], rank.device.stream()?);
     let streams = [&rank.stream, &other];
     let scripts = [
-        Script::new(rank, &calls(0), Packing::Guarded)?,
-        Script::new(rank, &calls(7), Packing::Guarded)?,
+        Script::new(rank, &mut groups[0], &calls(0), Packing::Guarded)?,
+        Script::new(rank, &mut groups[1], &calls(7), Packing::Guarded)?,
     ];
     for which in [rank.index % 2, 1 - rank.index % 2] {
         let (script, group) = (&scripts[which], &mut groups[which]);

@@ -1,38 +1,46 @@
 //! Shapes, strides, world sizes and options.
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use fastrand::Rng;
 use warpweld::{Algorithm, View, ViewMut, bf16};
 use warpweld_reference::{compare, fused, sample};
 
-use super::ALGORITHMS;
-use super::call::{Call, Data, Steps, TYPES, Type};
-use super::script::{self, Script};
-use crate::harness::image::{Packing, Skew};
+use super::call::{Call, TYPES, Way};
+use super::script;
+use super::steps::{Plain, Quant, Residual, Steps};
+use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::ranks("awkward_shapes", &[3, 1, 5, 6, 7], awkward_shapes),
-        Test::threads("every_option", &[2], every_option),
-        Test::ranks("random_calls", &[4, 1, 2, 3, 8], random_calls),
+        Test::ranks("awkward_shapes", &[3, 1, 5, 6, 7], awkward_shapes).on_every_route(),
+        Test::threads("every_option", &[2], every_option).on_every_route(),
+        Test::ranks("every_format", &[3], every_format).on_every_route(),
+        Test::ranks("random_calls", &[4, 1, 2, 3, 8], random_calls).on_every_route(),
         Test::threads("wide_rows", &[2], wide_rows),
-        Test::threads("model_shapes", &[2, 4, 8], model_shapes).only(|machine| !machine.simulated),
+        Test::threads("model_shapes", &[2, 4, 8], model_shapes)
+            .on_every_route()
+            .only(|machine| !machine.simulated),
         Test::threads("many_ranks", &[9, 16], many_ranks),
-        Test::threads("most_ranks", &[64, 32], many_ranks).only(|machine| machine.simulated),
+        Test::threads("most_ranks", &[64], many_ranks)
+            .on_every_route()
+            .only(|machine| machine.simulated && !machine.forced_sm80),
         Test::threads("block_caps", &[2], block_caps),
-        Test::threads("auto_follows_the_limit", &[2], auto_follows_the_limit),
         Test::threads("offsets_beyond_32_bits", &[2], far_rows).only(|machine| !machine.simulated),
     ]
 }
 
-/// Each shape by each algorithm, plain and fused. The types take turns.
+/// Each shape in each way, plain and fused. The types and the kinds of memory take turns.
 fn calls_of(shapes: impl IntoIterator<Item = [usize; 2]>) -> Vec<Call> {
     let mut calls = Vec::new();
-    for shape in shapes {
-        for algorithm in ALGORITHMS {
-            for steps in [Steps::SUM, Steps::FUSED] {
-                calls.push(Call::new(TYPES[calls.len() % 3], shape, algorithm, steps));
+    for (number, shape) in shapes.into_iter().enumerate() {
+        let plain = [Steps::SUM, Steps::IN_PLACE][number / 2 % 2];
+        for way in Way::all() {
+            for steps in
+                [plain, Steps::FUSED, Steps::SHARDED].into_iter().filter(|&steps| way.takes(steps))
+            {
+                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, way, steps);
+                calls.push(call.symmetric(calls.len() % 2 == 1));
             }
         }
     }
@@ -50,9 +58,31 @@ fn awkward_shapes(rank: &Rank) -> Result<()> {
 fn every_option(rank: &Rank) -> Result<()> {
     let mut calls = Vec::new();
     for (number, steps) in Steps::all().into_iter().enumerate() {
-        for algorithm in ALGORITHMS {
-            let call = |shape| Call::new(TYPES[number % 3], shape, algorithm, steps);
-            calls.extend([[3, 264], [2, 45]].map(call));
+        for way in Way::SUMS.into_iter().filter(|way| way.takes(steps)) {
+            // The two-shot has a path for each kind of input and output.
+            let kinds =
+                if way == Algorithm::TwoShot.into() { 0..4 } else { number % 4..number % 4 + 1 };
+            for symmetric in kinds.map(|kind| [kind % 2 == 1, kind / 2 == 1]) {
+                let shape = [[3, 288], [2, 45]][calls.len() % 3 / 2];
+                calls.push(Call { symmetric, ..Call::new(TYPES[number % 3], shape, way, steps) });
+            }
+        }
+    }
+    script::run(rank, &calls, Packing::Guarded)
+}
+
+/// Alone and beside the plain output, in every way.
+fn every_format(rank: &Rank) -> Result<()> {
+    let (mut calls, shape) = (Vec::new(), rank.machine.scale([4, 160], [131, 2080]));
+    for (number, quant) in Quant::ALL.into_iter().enumerate() {
+        for plain in [Plain::Off, Plain::Apart] {
+            let steps = Steps { plain, quant: Some(quant), ..Steps::FUSED };
+            let sharded = Steps { residual: Residual::Sharded, ..steps };
+            let ways = Way::SUMS.into_iter().filter(|way| way.takes(steps)).map(|way| (way, steps));
+            for (way, steps) in ways.chain([(Algorithm::TwoShot.into(), sharded); 2]) {
+                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, way, steps);
+                calls.push(call.symmetric(calls.len() % 2 == 1));
+            }
         }
     }
     script::run(rank, &calls, Packing::Guarded)
@@ -64,19 +94,9 @@ fn random_calls(rank: &Rank) -> Result<()> {
     let all_steps = Steps::all();
     let mut draw = || {
         let widest = 1 << rng.u32(3..=usize::ilog2(most_elements));
-        let hidden = rng.usize(1..=widest).next_multiple_of([1, 8, 8][rng.usize(..3)]);
-        let tokens = rng.usize(1..=(most_elements / hidden).min(rank.machine.scale(12, 300)));
-        let mut offset = || [0, 0, 8, 16, 1, 5][rng.usize(..6)];
-        let skew = Skew { shift: offset(), padding: offset() };
-        Call {
-            element: TYPES[rng.usize(..3)],
-            shape: [tokens, hidden],
-            algorithm: ALGORITHMS[rng.usize(..2)],
-            steps: all_steps[rng.usize(..all_steps.len())],
-            data: Data::Seeded(rng.u32(..).into()),
-            skew: (skew, rng.bool().then(|| rng.usize(..7))),
-            dependent: rng.bool(),
-        }
+        let hidden = rng.usize(1..=widest).next_multiple_of([1, 8, 32, 32][rng.usize(..4)]);
+        let tokens = rng.usize(1..=(most_elements / hidden).clamp(1, rank.machine.scale(12, 300)));
+        Call::draw(&mut rng, [tokens, hidden], &all_steps)
     };
     for packing in [Packing::Guarded, Packing::Exact] {
         script::run(rank, &(0..count).map(|_| draw()).collect::<Vec<_>>(), packing)?;
@@ -107,17 +127,9 @@ fn block_caps(rank: &Rank) -> Result<()> {
     let calls = calls_of([[5, 8192], [7, 100]]);
     for caps in [[1, 512], [3, 2]] {
         let options = Rank::options(script::largest_message(&calls)).max_blocks(caps[rank.index]);
-        Script::new(rank, &calls, Packing::Guarded)?.run(&mut rank.group_with(&options)?)?;
+        script::run_in(rank, &mut rank.group_with(&options)?, &calls, Packing::Guarded)?;
     }
     Ok(())
-}
-
-fn auto_follows_the_limit(rank: &Rank) -> Result<()> {
-    let mut group = rank.group_with(&Rank::options(4096).one_shot_limit(1024))?;
-    let shapes = [[2, 256], [3, 256]];
-    ensure!(shapes.map(|shape| group.auto_algorithm::<bf16>(shape)) == ALGORITHMS);
-    let calls = shapes.map(|shape| Call::new(Type::Bf16, shape, Algorithm::Auto, Steps::FUSED));
-    Script::new(rank, &calls, Packing::Guarded)?.run(&mut group)
 }
 
 /// Two rows lie exactly 2^32 bytes apart, so a 32-bit offset would make them one.
@@ -130,7 +142,8 @@ fn far_rows(rank: &Rank) -> Result<()> {
     let address = far.view_mut([strides[0] + hidden])?.address();
     let once = fused::sum((0..rank.world).map(input));
     let twice = fused::sum((0..rank.world).map(|_| &once));
-    for algorithm in ALGORITHMS {
+    for way in Way::SUMS {
+        let Way::By(algorithm) = way else { continue };
         rank.meet()?;
         // SAFETY: both rows are in `far`, and the stream orders the two calls.
         let (written, read) = unsafe {

@@ -8,9 +8,10 @@ use anyhow::{Context, Result, bail, ensure};
 use rustix::process::{Signal, getpid, kill_process};
 use warpweld::{Algorithm, Error, Group};
 
-use super::call::{Call, Residual, Steps, Type};
+use super::call::{Call, Type};
 use super::script::Script;
-use super::{ALGORITHMS, works};
+use super::steps::{Residual, Steps};
+use super::works;
 use crate::harness::files::FileBootstrap;
 use crate::harness::image::Packing;
 use crate::harness::{Machine, Rank, Test, process};
@@ -21,6 +22,13 @@ const CULPRIT: usize = WORLD - 1;
 const DEADLINE: Duration = Duration::from_millis(200);
 /// What counts as bounded on a machine that may be busy.
 const PROMPT: Duration = Duration::from_secs(5);
+/// Each with whether its operands are symmetric.
+const ALGORITHMS: [(Algorithm, bool); 4] = [
+    (Algorithm::LamportOneShot, false),
+    (Algorithm::LamportTwoShot, false),
+    (Algorithm::TwoShot, false),
+    (Algorithm::TwoShot, true),
+];
 const FAULTS: [Fault; 4] = [Fault::NeverCalls, Fault::Exits, Fault::IsKilled, Fault::IsLate];
 
 #[derive(Clone, Copy, PartialEq)]
@@ -69,8 +77,8 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
     let (folder, index) = (Path::new(folder), index.parse()?);
     let everybody = FileBootstrap::new(folder, index, WORLD);
     let rank = Rank::new(machine, machine.device(index)?, &everybody)?;
-    let group = rank.group_with(&Rank::options(1 << 12).timeout(DEADLINE))?;
-    let script = Script::new(&rank, &[repeatable(algorithm)], Packing::Guarded)?;
+    let mut group = rank.group_with(&Rank::options(1 << 12).timeout(DEADLINE))?;
+    let script = Script::new(&rank, &mut group, &[repeatable(algorithm)], Packing::Guarded)?;
     if index == CULPRIT {
         return misbehave(&rank, &script, group, fault);
     }
@@ -82,8 +90,10 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
 }
 
 /// It leaves its operands alone, so it can be launched again and again.
-fn repeatable(algorithm: Algorithm) -> Call {
-    Call::new(Type::Bf16, [4, 256], algorithm, Steps { residual: Residual::Apart, ..Steps::FUSED })
+fn repeatable((algorithm, symmetric): (Algorithm, bool)) -> Call {
+    let residual = if symmetric { Residual::OnlyRead } else { Residual::Apart };
+    Call::new(Type::Bf16, [4, 256], algorithm, Steps { residual, ..Steps::FUSED })
+        .symmetric(symmetric)
 }
 
 fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Result<()> {

@@ -1,19 +1,22 @@
 //! Values that a protocol could mistake for its own marks, or that show the order of a sum.
 
 use anyhow::{Result, ensure};
-use warpweld::bf16;
+use warpweld::{Format, bf16};
 use warpweld_reference::fused;
 
-use super::call::{Call, Data, Fp8, Operand, Residual, Steps, TYPES, Type};
-use super::{ALGORITHMS, script};
+use super::call::{Call, Data, Operand, TYPES, Type, Way};
+use super::script;
+use super::steps::{Plain, Quant, Residual, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
+use crate::quantize::Tensorwide;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::ranks("sentinel_look_alikes", &[2], sentinel_look_alikes),
-        Test::ranks("outputs_that_look_like_sentinels", &[2], outputs_that_look_like_sentinels),
-        Test::threads("sums_are_in_rank_order", &[4], sums_are_in_rank_order),
+        Test::ranks("sentinel_look_alikes", &[2], sentinel_look_alikes).on_every_route(),
+        Test::ranks("outputs_that_look_like_sentinels", &[2], outputs_that_look_like_sentinels)
+            .on_every_route(),
+        Test::threads("sums_are_in_rank_order", &[4], sums_are_in_rank_order).on_every_route(),
     ]
 }
 
@@ -68,7 +71,7 @@ fn sentinel_look_alikes(rank: &Rank) -> Result<()> {
     let subnormal = fused::sum([0x80C0, 0x0080].map(|bits| [bf16::from_bits(bits)]))[0];
     ensure!(subnormal.to_bits() == 0x8040, "the reference flushes subnormals");
     let shape = [2 * PAIRS, LANE_PATTERNS];
-    run_every_way(rank, shape, Data::Bits(look_alike), [Steps::SUM, Steps::FUSED])
+    run_every_way(rank, shape, Data::Bits(look_alike), &[Steps::SUM, Steps::FUSED])
 }
 
 /// Zeros times weights with every pattern of signs give every pattern of signed zeros.
@@ -79,15 +82,26 @@ fn outputs_that_look_like_sentinels(rank: &Rank) -> Result<()> {
         }
         _ => 0,
     });
-    let fixed = Steps { residual: Residual::Off, fp8: Fp8::Encode(1.0), ..Steps::FUSED };
-    run_every_way(rank, [2, 8 * 256], data, [fixed, Steps::FUSED])
+    let fixed = Quant::new(Format::Fp8).scaled(Tensorwide::Encode(1.0));
+    let codes = |quant| Steps {
+        residual: Residual::Off,
+        plain: Plain::Off,
+        quant: Some(quant),
+        ..Steps::FUSED
+    };
+    let wide = Steps { plain: Plain::Apart, ..codes(Quant::PER_TOKEN) };
+    let steps = [codes(fixed), codes(Quant::swizzled_nvfp4()), wide];
+    run_every_way(rank, [2, 8 * 256], data, &steps)
 }
 
-fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: [Steps; 2]) -> Result<()> {
+fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) -> Result<()> {
     let mut calls = Vec::new();
     for element in TYPES {
-        for algorithm in ALGORITHMS {
-            calls.extend(steps.map(|steps| Call::new(element, shape, algorithm, steps).with(data)));
+        for way in Way::SUMS.into_iter().chain([Way::ReduceScatter, Way::AllGather]) {
+            for &steps in steps.iter().filter(|&&steps| way.takes(steps)) {
+                let call = Call::new(element, shape, way, steps).with(data);
+                calls.push(call.symmetric(calls.len() % 2 == 1));
+            }
         }
     }
     script::run(rank, &calls, Packing::Guarded)
@@ -102,8 +116,10 @@ fn sums_are_in_rank_order(rank: &Rank) -> Result<()> {
     });
     let mut calls = Vec::new();
     for shape in [[1, 1], [1, 512], [2, 512], [3, 65], [4, 512], [5, 512], [33, 256]] {
-        let call = |algorithm| Call::new(Type::Bf16, shape, algorithm, Steps::SUM).with(data);
-        calls.extend(ALGORITHMS.map(call));
+        for way in Way::SUMS.into_iter().chain([Way::ReduceScatter]) {
+            let call = Call::new(Type::Bf16, shape, way, Steps::SUM).with(data);
+            calls.extend([call, call.symmetric(true)]);
+        }
     }
     script::run(rank, &calls, Packing::Guarded)
 }

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, bail};
 use bytemuck::Pod;
-use warpweld::{Buffer, Device, Stream};
+use warpweld::{Buffer, Device, Stream, StreamRef};
 
 /// Fills guards, gaps between rows, and outputs. It makes a NaN of every float type.
 const FILLER: u8 = 0xFF;
@@ -48,6 +48,7 @@ struct Label {
 
 #[derive(Default)]
 struct Arena {
+    symmetric: bool,
     before: Vec<u8>,
     after: Vec<u8>,
     labels: Vec<Label>,
@@ -66,15 +67,28 @@ impl Image {
     pub fn place<E: Pod>(
         &mut self,
         name: String,
-        [rows, columns]: [usize; 2],
+        shape: [usize; 2],
         skew: Skew,
+        contents: Contents<'_, E>,
+    ) -> Place {
+        self.place_at(name, shape, (skew, false), contents)
+    }
+
+    /// Symmetric tensors share one allocation, with guards, and all ranks must place them alike.
+    pub fn place_at<E: Pod>(
+        &mut self,
+        name: String,
+        [rows, columns]: [usize; 2],
+        (skew, symmetric): (Skew, bool),
         Contents { before, after, is_nan }: Contents<'_, E>,
     ) -> Place {
-        if self.packing == Packing::Exact || self.arenas.is_empty() {
-            self.arenas.push(Arena::default());
-        }
-        let guard = if self.packing == Packing::Guarded { GUARD_BYTES } else { 0 };
-        let (index, element_bytes) = (self.arenas.len() - 1, size_of::<E>());
+        let guarded = symmetric || self.packing == Packing::Guarded;
+        let shared = self.arenas.iter().position(|arena| guarded && arena.symmetric == symmetric);
+        let index = shared.unwrap_or_else(|| {
+            self.arenas.push(Arena { symmetric, ..Arena::default() });
+            self.arenas.len() - 1
+        });
+        let (guard, element_bytes) = (if guarded { GUARD_BYTES } else { 0 }, size_of::<E>());
         let (arena, stride) = (&mut self.arenas[index], columns + skew.padding);
         let offset =
             arena.before.len().max(guard).next_multiple_of(16) + skew.shift * element_bytes;
@@ -91,7 +105,25 @@ impl Image {
     }
 
     pub fn upload(self, device: &Device) -> Result<Uploaded> {
-        let buffers = self.arenas.iter().map(|arena| device.upload(&arena.before));
+        self.upload_with(device, |len| device.zeros(len))
+    }
+
+    pub fn upload_with(
+        self,
+        device: &Device,
+        mut symmetric_zeros: impl FnMut(usize) -> warpweld::Result<Buffer<u8>>,
+    ) -> Result<Uploaded> {
+        let upload = |Arena { symmetric, before, .. }: &Arena| {
+            if !symmetric {
+                return device.upload(before);
+            }
+            let mut buffer = symmetric_zeros(before.len())?;
+            // SAFETY: the default stream is always there. A new one could share a rank's queue.
+            buffer
+                .write(unsafe { StreamRef::from_raw(std::ptr::null_mut()) }, before)
+                .map(|()| buffer)
+        };
+        let buffers = self.arenas.iter().map(upload);
         Ok(Uploaded { buffers: buffers.collect::<Result<_, _>>()?, image: self })
     }
 }
@@ -109,10 +141,14 @@ impl Uploaded {
 
     /// Puts an image with the same places at the same addresses.
     pub fn replace(&mut self, stream: &Stream, image: Image) -> Result<()> {
-        for (buffer, arena) in self.buffers.iter_mut().zip(&image.arenas) {
+        self.image = image;
+        self.rewind(stream)
+    }
+
+    pub fn rewind(&mut self, stream: &Stream) -> Result<()> {
+        for (buffer, arena) in self.buffers.iter_mut().zip(&self.image.arenas) {
             buffer.write(stream, &arena.before)?;
         }
-        self.image = image;
         Ok(())
     }
 

@@ -13,13 +13,27 @@ use super::Missing;
 pub struct Machine {
     pub simulated: bool,
     pub forced_sm80: bool,
+    /// Whether groups must use multicast. Otherwise they must not.
+    pub multicast: bool,
+    /// Whether processes must share memory by legacy IPC. Otherwise they must use descriptors.
+    pub legacy_ipc: bool,
     pub seed: u64,
 }
 
 impl Machine {
-    pub fn all(seed: u64) -> [Self; 4] {
-        [(true, false), (true, true), (false, false), (false, true)]
-            .map(|(simulated, forced_sm80)| Self { simulated, forced_sm80, seed })
+    pub fn all(seed: u64) -> [Self; 7] {
+        let sim =
+            Self { simulated: true, forced_sm80: false, multicast: false, legacy_ipc: false, seed };
+        let cuda = Self { simulated: false, ..sim };
+        [
+            sim,
+            Self { forced_sm80: true, ..sim },
+            Self { multicast: true, ..sim },
+            cuda,
+            Self { forced_sm80: true, ..cuda },
+            Self { legacy_ipc: true, ..cuda },
+            Self { multicast: true, ..cuda },
+        ]
     }
 
     pub fn named(name: &str, seed: u64) -> Result<Self> {
@@ -38,8 +52,13 @@ impl Machine {
     }
 
     /// Fails with [`Missing`] if there is no such device here.
-    pub fn probe(self) -> Result<()> {
-        if self.simulated { Ok(()) } else { gpus().map(drop) }
+    pub fn probe(self, ranks: usize) -> Result<()> {
+        if self.simulated {
+            return Ok(());
+        }
+        let enough = gpus()?.len() >= ranks;
+        let usable = !self.multicast || enough && ranks > 1 && self.gpu(0)?.info().multicast;
+        if usable { Ok(()) } else { Err(Missing::Multicast.into()) }
     }
 
     /// A device for each of these ranks, which take the GPUs in turn.
@@ -47,7 +66,8 @@ impl Machine {
         if !self.simulated {
             return ranks.map(|rank| self.gpu(rank)).collect();
         }
-        let simulator = Simulator::new(self.seed + ranks.end as u64)?;
+        let make = if self.multicast { Simulator::with_multicast } else { Simulator::new };
+        let simulator = make(self.seed + ranks.end as u64)?;
         let target = if self.forced_sm80 { Target::Sm80 } else { Target::Sm90 };
         ranks.map(|_| Ok(simulator.device().with_target(target)?)).collect()
     }
@@ -91,6 +111,12 @@ fn gpus() -> Result<&'static [Opened]> {
 
 impl fmt::Display for Machine {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{}{}", self.kind(), if self.forced_sm80 { "-sm_80" } else { "" })
+        let marks = [
+            (self.forced_sm80, "-sm_80"),
+            (self.multicast, "-multicast"),
+            (self.legacy_ipc, "-ipc"),
+        ];
+        let mark = marks.iter().find(|(applies, _)| *applies).map_or("", |(_, mark)| mark);
+        write!(formatter, "{}{mark}", self.kind())
     }
 }

@@ -6,6 +6,8 @@ use std::path::PathBuf;
 pub enum Missing {
     #[error("no GPU ({0}); run on a host with one, where `cargo xtask bundle` needs no Rust")]
     Gpu(String),
+    #[error("no multicast; it needs a GPU for each of two or more ranks, joined by an NVSwitch")]
+    Multicast,
     #[error(
         "no MPI; install `mpirun`, MPI's headers and libclang \
          (Debian: apt install openmpi-bin libopenmpi-dev libclang-dev)"

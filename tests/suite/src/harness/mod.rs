@@ -30,6 +30,8 @@ pub struct Test {
     body: Body,
     /// Whether it makes sense on a machine.
     applies: fn(Machine) -> bool,
+    /// Whether it also runs by multicast and over legacy IPC.
+    every_route: bool,
 }
 
 #[derive(Clone, Copy)]
@@ -41,7 +43,12 @@ enum Body {
 impl Test {
     /// Runs once on each device, with its own code.
     pub fn alone(name: &'static str, run: fn(Machine) -> Result<()>) -> Self {
-        Self { name, body: Body::Alone(run), applies: |machine| !machine.forced_sm80 }
+        Self {
+            name,
+            body: Body::Alone(run),
+            applies: |machine| !machine.forced_sm80,
+            every_route: false,
+        }
     }
 
     /// Runs as each rank of these numbers of threads, and with `sm_80` code for the first number.
@@ -50,16 +57,26 @@ impl Test {
         worlds: &'static [usize],
         run: fn(&Rank) -> Result<()>,
     ) -> Self {
-        Self { name, body: Body::Ranks { run, worlds, under_mpi: false }, applies: |_| true }
+        Self {
+            name,
+            body: Body::Ranks { run, worlds, under_mpi: false },
+            applies: |_| true,
+            every_route: false,
+        }
     }
 
-    /// As [`Self::threads`], and also as each rank of the [`mpi::WORLDS`].
+    /// As [`Self::threads`], and also as each rank of the [`mpi::worlds`].
     pub fn ranks(
         name: &'static str,
         worlds: &'static [usize],
         run: fn(&Rank) -> Result<()>,
     ) -> Self {
-        Self { name, body: Body::Ranks { run, worlds, under_mpi: true }, applies: |_| true }
+        Self {
+            name,
+            body: Body::Ranks { run, worlds, under_mpi: true },
+            applies: |_| true,
+            every_route: false,
+        }
     }
 
     /// Runs once on each device, and again with `sm_80` code.
@@ -69,6 +86,14 @@ impl Test {
 
     pub fn only(self, applies: fn(Machine) -> bool) -> Self {
         Self { applies, ..self }
+    }
+
+    pub fn on_every_route(self) -> Self {
+        Self { every_route: true, ..self }
+    }
+
+    fn runs_on(&self, machine: Machine) -> bool {
+        (self.applies)(machine) && (self.every_route || !(machine.multicast || machine.legacy_ipc))
     }
 }
 

@@ -8,9 +8,17 @@ use anyhow::{Result, anyhow, ensure};
 use super::process::{self, Ended};
 use super::{Machine, Missing, Test};
 
-pub const WORLDS: [usize; 3] = [2, 3, 4];
 /// Starts the line that rank 0 prints when every rank has passed a test.
 const PASSED: &str = "passed";
+
+/// The numbers of processes that tests run with.
+pub fn worlds(machine: Machine) -> &'static [usize] {
+    match machine {
+        Machine { forced_sm80: true, .. } => &[],
+        Machine { legacy_ipc: true, .. } | Machine { multicast: true, simulated: true, .. } => &[3],
+        _ => &[2, 3, 4],
+    }
+}
 
 /// Puts `mpirun` before a command.
 pub fn mpirun(processes: usize, command: &Command) -> Result<Command> {
@@ -38,7 +46,7 @@ pub fn launch<'a>(
 ) -> Vec<(&'a str, Result<()>, Duration)> {
     let mut outcomes = Vec::new();
     while !names.is_empty() {
-        let job = machine.probe().and_then(|()| {
+        let job = machine.probe(world).and_then(|()| {
             process::run(&mut mpirun(world, process::child(machine, "mpi")?.args(names))?)
         });
         let (mut times, mut failure) = match job {
@@ -83,7 +91,8 @@ pub fn play(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
                 anyhow::bail!("there is no test `{name}` for ranks");
             };
             let (start, index) = (std::time::Instant::now(), ranks.rank() as usize);
-            let rank = super::Rank::new(machine, machine.device(index)?, &bootstrap)?;
+            let mut rank = super::Rank::new(machine, machine.device(index)?, &bootstrap)?;
+            rank.is_a_process = true;
             run(&rank).with_context(|| format!("rank {index}"))?;
             rank.meet()?;
             if index == 0 {

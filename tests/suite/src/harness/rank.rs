@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use anyhow::{Result, anyhow};
 use warpweld::internals::{Geometry, LoadedKernel};
-use warpweld::{Bootstrap, Device, Group, GroupOptions, Stream, bf16, f16};
+use warpweld::{Bootstrap, Device, Group, GroupOptions, Sharing, Stream, Transport, bf16, f16};
 use warpweld_simt::global::DevPtr;
 use warpweld_test_kernels::{CopyParams, slow_copy};
 
@@ -20,6 +20,8 @@ pub struct Rank<'a> {
     pub stream: Stream,
     pub index: usize,
     pub world: usize,
+    /// Whether mpirun started each rank.
+    pub is_a_process: bool,
     slow_copy: LoadedKernel<CopyParams>,
 }
 
@@ -31,6 +33,7 @@ impl<'a> Rank<'a> {
             stream: device.stream()?,
             index: bootstrap.rank(),
             world: bootstrap.size(),
+            is_a_process: false,
             slow_copy: LoadedKernel::new(&device, &slow_copy, MODULES)?,
             device,
         })
@@ -46,9 +49,21 @@ impl<'a> Rank<'a> {
         self.bootstrap.all_gather(bytes).map_err(|error| anyhow!(error))
     }
 
-    /// A group that takes messages of up to this many bytes, of any type, by either algorithm.
+    /// A group that takes messages of up to this many bytes, of any type, in one piece.
     pub fn group(&self, bytes: usize) -> Result<Group> {
-        self.group_with(&Self::options(bytes))
+        self.group_with(&self.routed(Self::options(bytes)))
+    }
+
+    /// Insists on the transport and the sharing that the machine stands for.
+    pub fn routed(&self, options: GroupOptions) -> GroupOptions {
+        let sharing = match self.machine {
+            Machine { legacy_ipc: true, .. } => Sharing::LegacyIpc,
+            Machine { simulated: false, .. } if self.is_a_process => Sharing::Descriptors,
+            _ => Sharing::Auto,
+        };
+        let transport =
+            if self.machine.multicast { Transport::Multicast } else { Transport::PeerToPeer };
+        options.sharing(sharing).transport(transport).timeout(TIMEOUT)
     }
 
     pub fn options(bytes: usize) -> GroupOptions {
@@ -59,6 +74,7 @@ impl<'a> Rank<'a> {
         let group = Group::new(&self.device, self.bootstrap, options)?;
         group.prepare::<bf16>()?;
         group.prepare::<f16>()?;
+        group.prepare::<f32>()?;
         self.meet().map(|()| group)
     }
 

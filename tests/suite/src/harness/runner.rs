@@ -15,26 +15,28 @@ const STRICT_VARIABLE: &str = "WARPWELD_SKIP_ONLY_GPU";
 pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode {
     let mut score = Score::default();
     for machine in Machine::all(seed) {
-        let tests: Vec<_> = tests.iter().filter(|test| (test.applies)(machine)).collect();
-        let mut run = |name: String, body: &dyn Fn() -> Result<()>| {
+        let tests: Vec<_> = tests.iter().filter(|test| test.runs_on(machine)).collect();
+        let mut run = |name: String, ranks: usize, body: &dyn Fn() -> Result<()>| {
             if wanted(&name) {
                 let start = Instant::now();
-                let outcome = machine.probe().and_then(|()| body());
+                let outcome = machine.probe(ranks).and_then(|()| body());
                 score.record(name, outcome, start.elapsed());
             }
         };
         for &&Test { name, body, .. } in &tests {
             match body {
-                Body::Alone(body) => run(format!("{machine}/{name}"), &|| body(machine)),
+                Body::Alone(body) => run(format!("{machine}/{name}"), 1, &|| body(machine)),
+                Body::Ranks { .. } if machine.legacy_ipc => {}
                 Body::Ranks { run: body, worlds, .. } => {
-                    for &world in if machine.forced_sm80 { &worlds[..1] } else { worlds } {
+                    let worlds = if machine.forced_sm80 { &worlds[..1] } else { worlds };
+                    for &world in worlds.iter().filter(|&&world| world > 1 || !machine.multicast) {
                         let name = format!("{machine}/threads/{world}/{name}");
-                        run(name, &|| on_threads(machine, world, body));
+                        run(name, world, &|| on_threads(machine, world, body));
                     }
                 }
             }
         }
-        for world in mpi::WORLDS.into_iter().filter(|_| !machine.forced_sm80) {
+        for &world in mpi::worlds(machine) {
             let full_name = |name: &str| format!("{machine}/mpi/{world}/{name}");
             let names = tests
                 .iter()
@@ -77,7 +79,9 @@ impl Score {
                 self.passed += 1;
                 return println!("ok       {name} ({:.1} s)", time.as_secs_f64());
             }
-            Err(Ok(missing)) if !strict || matches!(missing, Missing::Gpu(_)) => {
+            Err(Ok(missing))
+                if !strict || matches!(missing, Missing::Gpu(_) | Missing::Multicast) =>
+            {
                 println!("skipped  {name}");
                 return self.skipped.entry(missing).or_default().push(name);
             }

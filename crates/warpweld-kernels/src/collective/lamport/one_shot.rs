@@ -22,7 +22,8 @@ pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportPa
     let mut rows = without_limits(&params.rows);
     if WORLD != ANY_WORLD {
         let Quantized { codes, scale, scaling, .. } = rows.quantized;
-        rows.quantized = Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
+        rows.quantized =
+            Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
     }
     let inbox = Inbox::<WORLD> { params, state: BlockState::default() };
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
@@ -94,7 +95,9 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     unsafe fn complete(&self, at: Slot, own: T::Pack) -> T::Pack {
         let link = &self.params.link;
         // SAFETY: the caller vouches for the cell.
-        unsafe { self.area().cell::<T>(link.local, at.cell).sum::<T, WORLD>(link, self.skipped(), own).0 }
+        unsafe {
+            self.area().cell::<T>(link.local, at.cell).sum::<T, WORLD>(link, self.skipped(), own).0
+        }
     }
 
     #[inline(always)]

@@ -66,7 +66,9 @@ impl Area {
                     multimem::store_line_relaxed_sys(cell.line(sender, line), bits);
                 });
             } else {
-                link.for_each_peer(world, |peer| self.cell::<T>(peer, cell).fill::<T>(sender, pack));
+                link.for_each_peer(world, |peer| {
+                    self.cell::<T>(peer, cell).fill::<T>(sender, pack)
+                });
             }
         }
     }

@@ -72,7 +72,8 @@ impl Exchange<'_> {
     unsafe fn sum_own_cells<T: Element>(&self) {
         let (link, cells) = (&self.params.link, self.params.rows.shape.cells());
         // Blocks take the runs in turn, so that few of them still use many multiprocessors.
-        let mut run = thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
+        let mut run =
+            thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
         // SAFETY: the areas have every cell of the message.
         unsafe {
             loop {
@@ -121,7 +122,9 @@ impl<T: Element> Source<T> for Exchange<'_> {
         let (link, (cell, owner)) = (&self.params.link, self.owned(at.cell));
         if !self.state.poisoned & (self.params.phases != Phases::FINISH) {
             // SAFETY: the caller vouches for the cell, which its owner's slot has.
-            unsafe { self.addends().cell::<T>(link.workspace(owner), cell).fill::<T>(link.rank, addend) }
+            unsafe {
+                self.addends().cell::<T>(link.workspace(owner), cell).fill::<T>(link.rank, addend)
+            }
         }
     }
 
@@ -146,9 +149,12 @@ impl<T: Element> Source<T> for Exchange<'_> {
         // An owner may be late for want of another rank's addend. That wait should expire first,
         // and name the right rank.
         let Link { timeout_ns, local, .. } = self.params.link;
-        let patient = Link { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..self.params.link };
+        let patient =
+            Link { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..self.params.link };
         // SAFETY: the caller vouches for the cell.
-        unsafe { self.sums().cell::<T>(local, at.cell).receive::<T>(&patient, self.owned(at.cell).1) }
+        unsafe {
+            self.sums().cell::<T>(local, at.cell).receive::<T>(&patient, self.owned(at.cell).1)
+        }
     }
 
     #[inline(always)]

@@ -1,0 +1,131 @@
+//! Makes a described call.
+
+use anyhow::{Result, bail, ensure};
+use warpweld::{
+    DecodeScale, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, Stream, View, ViewMut,
+};
+
+use super::call::{Call, EPS, Places, Way, shard};
+use super::steps::{Quant, Residual};
+use crate::harness::image::{Place, Uploaded};
+use crate::quantize::Tensorwide;
+
+/// # Safety
+/// The places hold this call's tensors, of type `T`, until it has run.
+pub unsafe fn launch<T: Element>(
+    (call, places): &(Call, Places),
+    memory: &Uploaded,
+    group: &mut Group,
+    stream: &Stream,
+) -> Result<()> {
+    let (shape @ [tokens, hidden], dependent) = (call.shape, call.dependent);
+    let own = shard(tokens, group.rank(), group.size());
+    ensure!(group.shard(tokens) == own, "the shard is {:?}, not {own:?}", group.shard(tokens));
+    // SAFETY: the caller's duty.
+    unsafe {
+        macro_rules! matrix {
+            ($view:ident, $place:expr) => {
+                $view::<T, 2>::from_raw_strided(memory.address($place)?, shape, [$place.stride, 1])
+            };
+        }
+        let input = matrix!(View, places.input);
+        let other = match (call.way, places.output) {
+            (Way::ReduceScatter, Some(to)) => {
+                Some(group.reduce_scatter(input, matrix!(ViewMut, to).narrow(0, own)?))
+            }
+            (Way::AllGather, Some(to)) => {
+                Some(group.all_gather(input.narrow(0, own)?, matrix!(ViewMut, to)))
+            }
+            (Way::Barrier, _) => Some(group.barrier()),
+            _ => None,
+        };
+        if let Some(other) = other {
+            return Ok(other.dependent_launch(dependent).launch(stream)?);
+        }
+
+        let mut sharded = match places.residual.filter(|_| call.steps.residual.is_sharded()) {
+            Some(place) => Some(group.shard_residual(matrix!(ViewMut, place))),
+            None => None,
+        };
+        let weights = |place: Place| memory.address(place).map(|at| View::from_raw(at, [hidden]));
+        let mut built = group.all_reduce(input).dependent_launch(dependent);
+        built = match (&mut sharded, places.residual) {
+            (Some(sharded), _) => built.add_sharded_residual(sharded),
+            (_, Some(place)) if call.steps.residual == Residual::InPlace => {
+                built.add_residual(matrix!(ViewMut, place))
+            }
+            (_, Some(place)) => built.add_residual_from(matrix!(View, place)),
+            (_, None) => built,
+        };
+        if let Some(place) = places.residual_out {
+            built = built.residual_out(matrix!(ViewMut, place));
+        }
+        if let Some(place) = places.gamma {
+            built = built.rms_norm(weights(place)?, EPS);
+        }
+        if let Some(place) = places.beta {
+            built = built.beta(weights(place)?);
+        }
+        if let Some(place) = places.output {
+            built = built.output(matrix!(ViewMut, place));
+        }
+        if let Some((quant, places)) = call.steps.quant.zip(places.quantized) {
+            built = built.quantize(destination(quant, shape, places, memory)?);
+        }
+        match call.way {
+            Way::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
+            _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
+            _ => built.launch_deferred(stream)?.finish()?,
+        }
+        if let Some(sharded) = sharded.filter(|_| call.steps.residual == Residual::Gathered) {
+            group.gather_residual(sharded).dependent_launch(dependent).launch(stream)?;
+        }
+    }
+    Ok(())
+}
+
+/// # Safety
+/// As for [`launch`].
+unsafe fn destination<'a>(
+    Quant { format, layout, scale, restricted }: Quant,
+    shape: [usize; 2],
+    [codes, scales, given]: [Place; 3],
+    memory: &Uploaded,
+) -> Result<QuantizedMut<'a, 2>> {
+    let (len, given) = (format.scales_len(layout, shape)?, memory.address(given)?);
+    let decodes = matches!(scale, Tensorwide::Decode(_));
+    // SAFETY: the caller's duty.
+    unsafe {
+        macro_rules! with {
+            ($constructor:ident, $scales:expr) => {{
+                let (address, shape) = (memory.address(codes)?, format.codes_shape(shape)?);
+                let codes = ViewMut::from_raw_strided(address, shape, [codes.stride, 1]);
+                QuantizedMut::$constructor(codes, $scales)
+            }};
+        }
+        macro_rules! scales {
+            ($type:ty) => {
+                ViewMut::<$type, 1>::from_raw(memory.address(scales)?, [len])
+            };
+        }
+        let encode = View::<EncodeScale, 1>::from_raw(given, [1]);
+        let decode = View::<DecodeScale, 1>::from_raw(given, [1]);
+        let to = match format {
+            Format::Int8 => with!(int8, encode),
+            Format::Fp8 if decodes => with!(fp8, decode),
+            Format::Fp8 => with!(fp8, encode),
+            Format::Int8PerToken => with!(int8_per_token, scales!(_)),
+            Format::Fp8PerToken if restricted => with!(fp8_per_token, scales!(_)).min_scale(),
+            Format::Fp8PerToken => with!(fp8_per_token, scales!(_)),
+            Format::Fp8PerGroup if restricted => with!(fp8_per_group, scales!(E8m0)),
+            Format::Fp8PerGroup => with!(fp8_per_group, scales!(DecodeScale)),
+            Format::Nvfp4 if scale == Tensorwide::Absent => with!(nvfp4, scales!(_)),
+            Format::Nvfp4 if decodes => with!(nvfp4, scales!(_)).global_scale(decode),
+            Format::Nvfp4 => with!(nvfp4, scales!(_)).global_scale(encode),
+            Format::Mxfp4 => with!(mxfp4, scales!(_)),
+            Format::Mxfp8 => with!(mxfp8, scales!(_)),
+            _ => bail!("no all-reduce writes {format:?}"),
+        };
+        Ok(to.layout(layout))
+    }
+}

@@ -1,0 +1,135 @@
+//! Messages beyond the workspace, the table of `Auto`, and memory that came from elsewhere.
+
+use anyhow::{Result, anyhow, ensure};
+use fastrand::Rng;
+use warpweld::{Algorithm, GroupOptions, Rule, View, ViewMut, bf16, internals};
+use warpweld_reference::{compare, fused, sample};
+
+use super::call::{Call, TYPES, Type, Way};
+use super::script::{self, Script};
+use super::steps::Steps;
+use crate::harness::image::Packing;
+use crate::harness::{Rank, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::ranks("rows_in_pieces", &[3, 1, 2], rows_in_pieces).on_every_route(),
+        Test::threads("long_rows_in_pieces", &[3], long_rows_in_pieces).on_every_route(),
+        Test::threads("symmetric_needs_no_workspace", &[3, 2], no_workspace).on_every_route(),
+        Test::threads("auto_follows_its_table", &[4], auto_follows_its_table),
+        Test::ranks("foreign_memory", &[2], foreign_memory).on_every_route(),
+    ]
+}
+
+fn run(rank: &Rank, options: GroupOptions, calls: &[Call]) -> Result<()> {
+    script::run_in(rank, &mut rank.group_with(&rank.routed(options))?, calls, Packing::Guarded)
+}
+
+fn rows_in_pieces(rank: &Rank) -> Result<()> {
+    let (mut rng, all_steps) = (Rng::with_seed(rank.machine.seed), Steps::all());
+    let widest = rank.machine.scale(160, 2080);
+    let mut draw = || {
+        let hidden = [widest, widest / 2, 8, rng.usize(1..widest)][rng.usize(..4)];
+        let shape = [rng.usize(8..40), hidden];
+        Call::draw(&mut rng, shape, &all_steps)
+    };
+    let mut calls: Vec<_> = (0..rank.machine.scale(50, 200)).map(|_| draw()).collect();
+    calls.retain(|call| call.way != Way::Deferred);
+    run(rank, GroupOptions::new::<f32>(rank.world + 1, widest), &calls)
+}
+
+/// What needs no whole row is cut anywhere.
+fn long_rows_in_pieces(rank: &Rank) -> Result<()> {
+    let steps =
+        [Steps::SUM, Steps::IN_PLACE, Steps { residual: Steps::FUSED.residual, ..Steps::SUM }];
+    let mut calls = Vec::new();
+    for way in Way::all().into_iter().filter(|&way| way != Way::Deferred) {
+        for (shape, steps) in [[1, 4097], [4, 1000], [2, 777]].into_iter().zip(steps) {
+            calls.push(Call::new(TYPES[calls.len() / 2 % 3], shape, way, steps));
+        }
+    }
+    run(rank, GroupOptions::new::<bf16>(1, 500), &calls)
+}
+
+/// A row is far beyond the workspace, so none of these could be staged.
+fn no_workspace(rank: &Rank) -> Result<()> {
+    let normalised = Steps { quant: None, plain: Steps::IN_PLACE.plain, ..Steps::SHARDED };
+    let calls = [
+        Call::new(Type::Bf16, [5, 1024], Algorithm::TwoShot, normalised),
+        Call::new(Type::F32, [2, 1001], Algorithm::OneShot, Steps::FUSED),
+    ];
+    run(rank, GroupOptions::new::<bf16>(0, 0), &calls.map(|call| call.symmetric(true)))
+}
+
+fn auto_follows_its_table(rank: &Rank) -> Result<()> {
+    use Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
+    const KIB: usize = 1 << 10;
+    let own_rules = [
+        Rule::new(LamportOneShot, 64 * KIB),
+        Rule::new(OneShot, 2 * KIB).symmetric_up_to(4 * KIB).max_blocks(1),
+        Rule::new(TwoShotPull, 8 * KIB),
+    ];
+    let options = GroupOptions::new::<bf16>(512, 4096);
+    let tables = [
+        (
+            options.clone(),
+            [(256, [LamportOneShot; 2]), (257, [LamportTwoShot, TwoShot]), (1025, [TwoShot; 2])],
+        ),
+        (
+            options.one_shot_limit(KIB).rules(own_rules),
+            [(1, [LamportOneShot; 2]), (3, [TwoShotPull, OneShot]), (9, [TwoShot; 2])],
+        ),
+    ];
+    for (options, expected) in tables {
+        let mut group = rank.group_with(&rank.routed(options))?;
+        let len = 1025 * KIB / 2;
+        let buffers =
+            [rank.device.zeros::<bf16>(len)?, group.symmetric_zeros(rank.bootstrap, len)?];
+        for (kib, algorithms) in expected {
+            for (buffer, algorithm) in buffers.iter().zip(algorithms) {
+                let found =
+                    group.auto_algorithm(buffer.view([1025, KIB / 2])?.narrow(0, 0..kib)?)?;
+                ensure!(found == algorithm, "{kib} KiB take {found:?}, not {algorithm:?}");
+            }
+        }
+        let mut calls = Vec::new();
+        for (tokens, steps) in
+            [1, 3, 9].into_iter().flat_map(|n| [(n, Steps::SUM), (n, Steps::FUSED)])
+        {
+            let call = Call::new(Type::Bf16, [tokens, KIB / 2], Algorithm::Auto, steps);
+            calls.extend([call, call.symmetric(true)]);
+        }
+        Script::new(rank, &mut group, &calls, Packing::Guarded)?.run(&mut group)?;
+    }
+    Ok(())
+}
+
+/// The input is VMM memory or pool memory, and starts at its allocation's start or 2 bytes in.
+fn foreign_memory(rank: &Rank) -> Result<()> {
+    let (shape, len) = ([5, 1024], 5 * 1024);
+    let input = |rank: usize| sample::activations::<bf16>(rank as u64, len);
+    let expected = fused::sum((0..rank.world).map(input));
+    let mut group = rank.group(2 * len)?;
+    for allocate in [internals::vmm_zeros, internals::pool_zeros] {
+        let mut memory = allocate(&rank.device, 2 * len + 2)?;
+        for (way, skipped) in Way::SUMS.into_iter().flat_map(|way| [(way, 0), (way, 1)]) {
+            let Way::By(algorithm) = way else { continue };
+            let mut values = vec![bf16::NAN; len + 1];
+            values[skipped..][..len].copy_from_slice(&input(rank.index));
+            memory.write(&rank.stream, bytemuck::cast_slice(&values))?;
+            rank.meet()?;
+            let whole: View<'_, u8, 1> = memory.view([memory.len()])?;
+            // SAFETY: the elements lie in `memory`, which is read only after the wait.
+            let data = unsafe {
+                ViewMut::<bf16, 2>::from_raw(whole.address() + 2 * skipped as u64, shape)
+            };
+            group.all_reduce_in_place(data).algorithm(algorithm).launch(&rank.stream)?;
+            group.synchronize(&rank.stream)?;
+            let found: Vec<bf16> = bytemuck::pod_collect_to_vec(&memory.read(&rank.stream)?);
+            compare::same_floats("y", &found[skipped..][..len], &expected)
+                .map_err(|why| anyhow!(why))?;
+        }
+        rank.meet()?;
+    }
+    Ok(())
+}
