@@ -9,8 +9,8 @@ use anyhow::{Context, Result, ensure};
 use crate::machine::{self, Driver, folders_in, target, workspace};
 use crate::tools;
 
-/// The packages that have the features `cuda` and `mpi`.
-const WITH_FEATURES: [&str; 3] = ["warpweld", "warpweld-cli", "warpweld-suite"];
+/// The packages that have the features `cuda` and `mpi`. The last cannot do without `cuda`.
+const WITH_FEATURES: [&str; 4] = ["warpweld", "warpweld-cli", "warpweld-suite", "warpweld-bench"];
 
 pub struct Features {
     pub driver: Option<Driver>,
@@ -43,7 +43,8 @@ impl Features {
 
     /// A cargo command for every package that can be built, but for xtask, which is running.
     pub fn on_workspace(&self, subcommand: &str) -> Result<Command> {
-        let mut cargo = self.with_features(subcommand, &WITH_FEATURES)?;
+        let buildable = WITH_FEATURES.len() - usize::from(self.driver.is_none());
+        let mut cargo = self.with_features(subcommand, &WITH_FEATURES[..buildable])?;
         cargo.args(["--workspace", "--exclude", "xtask"]);
         if self.driver.is_none() {
             cargo.args(["--exclude", "warpweld-bench"]);

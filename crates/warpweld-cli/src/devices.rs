@@ -56,7 +56,13 @@ enum Source {
 
 impl Choice {
     pub fn resolve(&self) -> Result<Devices> {
-        let simulator = || Simulator::new(self.seed).map(Source::Simulator);
+        self.resolve_with(false)
+    }
+
+    /// The same, with a simulator that has multicast or not.
+    pub fn resolve_with(&self, multicast: bool) -> Result<Devices> {
+        let make = if multicast { Simulator::with_multicast } else { Simulator::new };
+        let simulator = || make(self.seed).map(Source::Simulator);
         let (source, no_gpu) = match (self.device != Kind::Sim).then(Device::cuda_count) {
             None => (simulator()?, None),
             Some(Err(error @ Error::NoGpu { .. })) if self.device == Kind::Auto => {

@@ -6,6 +6,7 @@ mod devices;
 mod info;
 mod quantize;
 mod ranks;
+mod route;
 mod tensors;
 
 use std::io::Write;

@@ -1,4 +1,4 @@
-//! The rows of the families `fused` and `all-reduce`, all in bf16.
+//! The all-reduce at decode sizes, with ranks as streams, beside FlashInfer.
 
 use std::fmt;
 use std::time::Duration;
@@ -12,10 +12,10 @@ use crate::report::Row;
 use crate::timing::microseconds_per_call;
 
 const HIDDEN: usize = 8192;
+const CALLS: usize = 200;
 /// Ranks and tokens. Beyond these, FlashInfer's grids no longer fit one GPU together.
 const DECODE: [(usize, usize); 8] =
     [(2, 1), (2, 8), (2, 32), (4, 1), (4, 8), (4, 16), (8, 1), (8, 8)];
-const PREFILL: [(usize, usize); 4] = [(2, 256), (2, 4096), (4, 1024), (8, 1024)];
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -29,17 +29,13 @@ pub struct Case {
 pub fn cases() -> impl Iterator<Item = Case> {
     [true, false].into_iter().flat_map(|fused| {
         let case = move |(ranks, tokens)| Case { fused, ranks, tokens, hidden: HIDDEN };
-        DECODE.into_iter().chain(PREFILL).map(case)
+        DECODE.into_iter().map(case)
     })
 }
 
 impl Case {
     pub fn family(self) -> &'static str {
         if self.fused { "fused" } else { "all-reduce" }
-    }
-
-    fn is_decode(self) -> bool {
-        DECODE.contains(&(self.ranks, self.tokens))
     }
 
     /// What all ranks together must read and write of their own tensors.
@@ -66,16 +62,11 @@ pub fn measure(
     let (operands, expected) = operands::create(device, case)?;
     let mut bench = Bench { case, streams, operands, expected };
     let ours_us = bench.ours(device)?;
-    let peer = peer.filter(|_| case.is_decode());
     let peer_us =
         peer.map(|peer| bench.flashinfer(device, peer)).transpose().context("the peer")?;
-    Ok(Row {
-        family: case.family(),
-        case: case.to_string(),
-        ours_us,
-        peer: peer_us.map(|us| (flashinfer::NAME.into(), us)),
-        floor_us: case.least_bytes() as f64 / bandwidth,
-    })
+    let row =
+        Row::new(case.family(), case.to_string(), ours_us, case.least_bytes() as f64 / bandwidth);
+    Ok(Row { peer: peer_us.map(|us| (flashinfer::NAME.into(), us)), ..row })
 }
 
 struct Bench {
@@ -136,10 +127,9 @@ impl Bench {
         };
         (0..case.ranks).try_for_each(|rank| launch(rank, &mut operands[rank], &streams[rank]))?;
         check(operands)?;
-        let calls = if case.is_decode() { 200 } else { 10 };
         let enqueue = |rank| launch(rank, &mut operands[rank], &streams[rank]);
         // SAFETY: the operands and whatever `launch` holds outlive this call.
-        let us = unsafe { microseconds_per_call(streams, calls, enqueue) }?;
+        let us = unsafe { microseconds_per_call(streams, CALLS, enqueue) }?;
         check(operands).map(|()| us)
     }
 }

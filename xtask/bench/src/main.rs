@@ -1,9 +1,11 @@
-//! Times warpweld beside its peers. The ranks are streams of one GPU, so this measures the
+//! Times warpweld beside its peers. The ranks share one GPU, so this measures the
 //! protocols and the kernels, and not NVLink.
 
 mod all_reduce;
 mod flashinfer;
 mod operands;
+mod processes;
+mod python;
 mod quant;
 mod report;
 mod timing;
@@ -22,7 +24,7 @@ struct Arguments {
     /// The folder of the peers' libraries, which `cargo xtask` builds.
     #[arg(long, default_value = ".")]
     peers: PathBuf,
-    /// Leaves out torch.compile, which takes a minute or more.
+    /// Leaves out the peers from PyTorch, which take minutes.
     #[arg(long)]
     without_torch: bool,
     /// Also writes the rows to this file.
@@ -31,12 +33,20 @@ struct Arguments {
     /// The commit to name in that file.
     #[arg(long, default_value = "unknown")]
     commit: String,
+    /// Is one rank of a job that this program started.
+    #[cfg(feature = "mpi")]
+    #[arg(long, hide = true)]
+    as_rank: bool,
     /// Runs only the rows whose family and case contain this.
     filter: Option<String>,
 }
 
 fn main() -> Result<()> {
     let arguments = Arguments::parse();
+    #[cfg(feature = "mpi")]
+    if arguments.as_rank {
+        return processes::rank::run();
+    }
     // SAFETY: there is no other thread yet. Streams that share a connection would run in turn.
     unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     let device = Device::cuda(0)?;
@@ -55,6 +65,7 @@ fn main() -> Result<()> {
             rows.push(row);
         }
     }
+    rows.extend(processes::measure(&wanted, !arguments.without_torch, bandwidth)?);
     let mut cases = quant::cases();
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
     let peers = (tensorrt_llm.as_ref(), !arguments.without_torch);

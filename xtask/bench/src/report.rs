@@ -14,29 +14,39 @@ pub struct Row {
     /// The fastest peer, and its time.
     pub peer: Option<(String, f64)>,
     pub floor_us: f64,
+    /// For a fused call: the sum alone, and the time to copy the bytes that fusing adds.
+    pub unfused_us: Option<f64>,
+    /// Why there is no peer.
+    pub note: Option<String>,
 }
 
 impl Row {
+    pub fn new(family: &'static str, case: String, ours_us: f64, floor_us: f64) -> Self {
+        Self { family, case, ours_us, peer: None, floor_us, unfused_us: None, note: None }
+    }
+
     pub fn print(&self) {
-        let Self { family, case, ours_us, peer, floor_us } = self;
-        print!("{family:12}{case:42}{ours_us:9.2}{floor_us:9.2}");
-        match peer {
-            Some((name, us)) => println!("{us:9.2}{:8.2}x  {name}", us / ours_us),
-            None => println!(),
+        let Self { family, case, ours_us, peer, floor_us, unfused_us, note } = self;
+        print!("{family:12}{case:46}{ours_us:9.2}{floor_us:9.2}");
+        match (peer, unfused_us) {
+            (Some((name, us)), _) => println!("{us:9.2}{:8.2}x  {name}", us / ours_us),
+            (_, Some(us)) => println!("  {:.2} of the sum and the copy, {us:.2}", ours_us / us),
+            _ => println!("  {}", note.as_deref().unwrap_or_default()),
         }
     }
 }
 
 pub fn print_heading(device: &Device, bandwidth: f64) {
     println!("{}: all ranks share it. A copy moves {:.0} GB/s.", device.info(), bandwidth / 1e3);
-    println!("{:12}{:42}  ours us floor us  peer us  speed-up", "family", "case");
+    println!("{:12}{:46}  ours us floor us  peer us  speed-up", "family", "case");
 }
 
 pub fn print_means(rows: &[Row]) {
     let mut ratios = BTreeMap::<_, Vec<f64>>::new();
     for row in rows {
+        let hosts = if row.case.contains("processes") { " as processes" } else { "" };
         ratios
-            .entry(row.family)
+            .entry(format!("{}{hosts}", row.family))
             .or_default()
             .extend(row.peer.as_ref().map(|(_, us)| us / row.ours_us));
     }
@@ -57,6 +67,8 @@ pub fn write_json(path: &Path, commit: &str, device: &Device, rows: &[Row]) -> R
             "peer": row.peer.as_ref().map(|(name, _)| name),
             "peer_us": row.peer.as_ref().map(|(_, us)| rounded(*us)),
             "floor_us": rounded(row.floor_us),
+            "unfused_us": row.unfused_us.map(rounded),
+            "note": row.note,
         })
     };
     let rows: Vec<_> = rows.iter().map(row).collect();

@@ -7,9 +7,9 @@ use clap::{ValueEnum, value_parser};
 use warpweld::{Bootstrap, Device, Element, bf16, f16};
 use warpweld_reference::Storage;
 
-use crate::all_reduce::Route;
 use crate::devices::{Choice, Devices};
 use crate::ranks::Ranks;
+use crate::route::Route;
 use crate::say;
 use rank::{Measurement, Rank};
 
@@ -95,7 +95,7 @@ fn parse_size(text: &str) -> Result<usize> {
 
 pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
     ensure!(arguments.stepbytes != Some(0), "`--stepbytes` must not be zero");
-    let (ranks, devices) = (Ranks::detect()?, choice.resolve()?);
+    let (ranks, devices) = (Ranks::detect()?, arguments.route.devices(choice)?);
     let here = |default| arguments.ngpus.unwrap_or(default).saturating_mul(arguments.nthreads);
     ensure!(ranks.launched().is_none() || here(1) == 1, "under mpirun, each process is one rank");
     let count = ranks.launched().unwrap_or(here(DEFAULT_RANKS));
@@ -131,7 +131,7 @@ fn sweep<T: Element + Storage>(
     let mut rank = Rank::<T>::new(arguments, device, bootstrap, shape_of(last))?;
     let print = |line: String| if bootstrap.rank() == 0 { say(line) } else { Ok(()) };
     let ranks = bootstrap.size();
-    print(format!("# {ranks} ranks on {}", devices.describe(device)))?;
+    print(format!("# {ranks} ranks on {}, {:?}", devices.describe(device), rank.transport()))?;
     if device.info().simulated {
         print("# These are the simulator's times, which say nothing about a GPU.".into())?;
     } else if ranks > devices.count() {

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 
 use anyhow::{Result, anyhow};
 use warpweld::{
-    Bootstrap, Buffer, DecodeScale, Device, E4m3, Element, Group, QuantizedMut, Stream, ViewMut,
+    Bootstrap, Buffer, DecodeScale, Device, E4m3, Element, Group, QuantizedMut, Stream, Transport,
 };
 use warpweld_reference::{Storage, fp8, fused, sample};
 
@@ -66,6 +66,10 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         })
     }
 
+    pub fn transport(&self) -> Transport {
+        self.group.transport()
+    }
+
     /// Out of place, and then in place.
     pub fn measure(&mut self, shape: [usize; 2]) -> Result<[Measurement; 2]> {
         let expected = (self.arguments.check > 0).then(|| self.expected(shape));
@@ -87,7 +91,7 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         Ok([measure(false)?, measure(true)?])
     }
 
-    fn operands(&self, shape @ [tokens, hidden]: [usize; 2]) -> Result<Operands<T>> {
+    fn operands(&mut self, shape @ [tokens, hidden]: [usize; 2]) -> Result<Operands<T>> {
         let (device, len) = (self.device, tokens * hidden);
         let seeded = |seed, len| device.upload(&sample::activations::<T>(seed, len));
         let fused = || -> Result<_> {
@@ -98,18 +102,32 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
                 scales: device.zeros(tokens)?,
             })
         };
+        let input = self.input(self.group.rank(), len);
+        let mut operand = |values: &[T]| {
+            self.arguments.route.operand(
+                (device, &mut self.group, self.bootstrap),
+                &self.stream,
+                values,
+            )
+        };
         Ok(Operands {
             shape,
-            input: seeded(self.group.rank() as u64, len)?,
-            output: device.zeros(len)?,
+            input: operand(&input)?,
+            output: operand(&vec![T::zero(); len])?,
             fused: (self.arguments.operation == Operation::Fused).then(fused).transpose()?,
         })
+    }
+
+    /// Small integers, whose sums are exact also in the order of a switch.
+    fn input(&self, rank: usize, len: usize) -> Vec<T> {
+        let integer = |x: T| T::round_from(x.widen().clamp(-3.0, 3.0).round() + 0.0);
+        sample::activations(rank as u64, len).into_iter().map(integer).collect()
     }
 
     /// The output, and the codes if there are any.
     fn expected(&self, [tokens, hidden]: [usize; 2]) -> (Vec<T>, Vec<u8>) {
         let seeded = |seed| sample::activations::<T>(seed, tokens * hidden);
-        let sum = fused::sum((0..self.group.size() as u64).map(seeded));
+        let sum = fused::sum((0..self.group.size()).map(|rank| self.input(rank, tokens * hidden)));
         if self.arguments.operation == Operation::AllReduce {
             return (sum, Vec::new());
         }
@@ -185,11 +203,13 @@ fn launch<T: Element>(
 ) -> Result<()> {
     let Operands { shape, input, output, fused } = operands;
     let shape @ [tokens, hidden] = *shape;
-    let input = input.view(shape)?;
-    let call = group.all_reduce(input).algorithm(arguments.route.algorithm());
     let call = match fused {
-        // SAFETY: the all-reduce allows its output to be its input, which outlives the kernel.
-        None if in_place => call.output(unsafe { ViewMut::from_raw(input.address(), shape) }),
+        None if in_place => group.all_reduce_in_place(input.view_mut(shape)?),
+        _ => group.all_reduce(input.view(shape)?),
+    };
+    let call = call.algorithm(arguments.route.algorithm());
+    let call = match fused {
+        None if in_place => call,
         None => call.output(output.view_mut(shape)?),
         Some(Fused { residual, gamma, codes, scales }) => {
             let to =

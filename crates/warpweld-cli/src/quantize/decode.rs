@@ -62,7 +62,9 @@ fn decode<T: Element>(choice: &Choice, input: &Input, stored: &Stored) -> Result
     let len = shape.into_iter().fold(1, usize::saturating_mul);
     let (mut x, stream) = (device.zeros::<T>(len)?, device.stream()?);
     // SAFETY: both parts were checked against their shapes, and reading `x` waits for the work.
-    let mut from = unsafe { quantized!(Quantized, View, stored, codes, scales, scale.view([1])?) };
+    let mut from = unsafe {
+        quantized!(Quantized, View, stored, stored.batched()?, codes, scales, scale.view([1])?)
+    };
     if nvfp4 {
         from = from.global_scale(global.view([1])?);
     }

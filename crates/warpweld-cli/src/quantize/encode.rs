@@ -118,7 +118,7 @@ impl Job<'_> {
         let multiplier = device.upload(&[EncodeScale(given.unwrap_or(1.0))])?;
         // SAFETY: the buffers were made for these parts, and reading them waits for the work.
         let mut to = unsafe {
-            quantized!(QuantizedMut, ViewMut, stored, codes, scales, multiplier.view([1])?)
+            quantized!(QuantizedMut, ViewMut, stored, shape, codes, scales, multiplier.view([1])?)
         };
         if nvfp4 && given.is_some() {
             to = to.global_scale(multiplier.view([1])?);

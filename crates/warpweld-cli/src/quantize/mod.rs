@@ -2,7 +2,7 @@
 
 pub mod decode;
 pub mod encode;
-mod stored;
+pub mod stored;
 
 use anyhow::Result;
 use warpweld::Device;
@@ -10,16 +10,16 @@ use warpweld::Device;
 use crate::devices::Choice;
 use crate::say;
 
-/// The tensor that a `Stored` describes, as a `$tensor` of `$view`s of two buffers of bytes. `$scale`
+/// The tensor that a `Stored` describes, as a `$tensor` of `$shape`, made of `$view`s of two buffers of bytes. `$scale`
 /// serves a static format.
 ///
 /// # Safety
 /// The buffers have the sizes of its codes and its scales, and outlive the work.
 macro_rules! quantized {
-    ($tensor:ident, $view:ident, $stored:expr, $codes:expr, $scales:expr, $scale:expr) => {{
+    ($tensor:ident, $view:ident, $stored:expr, $shape:expr, $codes:expr, $scales:expr, $scale:expr) => {{
         use warpweld::{DecodeScale, E8m0};
         use $crate::quantize::stored::FormatName::*;
-        let (format, layout, shape) = ($stored.format(), $stored.layout(), $stored.batched()?);
+        let (format, layout, shape) = ($stored.format(), $stored.layout(), $shape);
         let codes = ($codes.view([$codes.len()])?.address(), format.codes_shape(shape)?);
         let scales =
             ($scales.view([$scales.len()])?.address(), [format.scales_len(layout, shape)?]);
@@ -48,7 +48,7 @@ macro_rules! quantized {
     }};
 }
 
-use quantized;
+pub(crate) use quantized;
 
 fn open(choice: &Choice) -> Result<Device> {
     let devices = choice.resolve()?;

@@ -127,6 +127,10 @@ impl Call {
         if steps.quant.is_some_and(|quant| quant.format.codes_shape(shape).is_err()) {
             steps.quant = Some(Quant::PER_TOKEN);
         }
+        // A call with no elements writes no scale either.
+        if shape[1] == 0 && steps.quant.is_some() {
+            steps = Steps { plain: Plain::Apart, quant: None, ..steps };
+        }
         let (data, symmetric) = (Data::Seeded((shape[0] * 31 + shape[1]) as u64), [false; 2]);
         Self {
             element,

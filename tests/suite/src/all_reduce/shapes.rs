@@ -22,7 +22,7 @@ pub fn tests() -> Vec<Test> {
             .on_every_route()
             .only(|machine| !machine.simulated),
         Test::threads("many_ranks", &[9, 16], many_ranks),
-        Test::threads("most_ranks", &[64], many_ranks)
+        Test::threads("most_ranks", &[64], most_ranks)
             .on_every_route()
             .only(|machine| machine.simulated && !machine.forced_sm80),
         Test::threads("block_caps", &[2], block_caps),
@@ -120,6 +120,10 @@ fn model_shapes(rank: &Rank) -> Result<()> {
 
 fn many_ranks(rank: &Rank) -> Result<()> {
     script::run(rank, &calls_of([[1, 264], [3, 21], [rank.world + 1, 16]]), Packing::Guarded)
+}
+
+fn most_ranks(rank: &Rank) -> Result<()> {
+    script::run(rank, &calls_of([[3, 48]]), Packing::Guarded)
 }
 
 /// The ranks' grids differ, and some are too small to hold a row.

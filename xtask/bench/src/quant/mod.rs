@@ -140,13 +140,13 @@ pub fn measure(
             peers.push((tensorrt_llm::NAME.into(), time?));
             operands.check(&stream, 1).context("the peer").with_context(name)?;
         }
-        let row = Row {
-            family: case.family(),
-            case: case.to_string(),
+        let row = Row::new(
+            case.family(),
+            case.to_string(),
             ours_us,
-            peer: peers.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)),
-            floor_us: operands.least_bytes() as f64 / bandwidth,
-        };
+            operands.least_bytes() as f64 / bandwidth,
+        );
+        let row = Row { peer: peers.into_iter().min_by(|a, b| a.1.total_cmp(&b.1)), ..row };
         row.print();
         rows.push(row);
     }

@@ -5,6 +5,7 @@ use std::process::{Command, Stdio};
 use anyhow::{Context, Result, ensure};
 
 use super::Case;
+use crate::python;
 
 const SCRIPT: &str = include_str!("../../torch_compile.py");
 
@@ -18,10 +19,7 @@ pub fn measure(cases: impl Iterator<Item = Case>) -> Result<Vec<(String, f64)>> 
     if cases.is_empty() {
         return Ok(Vec::new());
     }
-    let probe = "import importlib.util as u; assert u.find_spec('torch') and u.find_spec('triton')";
-    if !Command::new("python3").args(["-c", probe]).output().is_ok_and(|done| done.status.success())
-    {
-        println!("torch.compile is left out: python3 lacks it; run `pip install torch`");
+    if python::torch_version("torch.compile").is_none() {
         return Ok(Vec::new());
     }
     let folder = tempfile::tempdir()?;

@@ -195,12 +195,11 @@ fn disguise<T: Element>(pack: T::Pack) -> T::Pack {
 /// Each word arrives by itself, so each is tested.
 #[inline(always)]
 fn is_incomplete<T: Element>(pack: T::Pack) -> bool {
-    let mut least = i32::MAX;
+    let mut incomplete = false;
     for_lines::<T>(pack, |_, words| {
         for i in 0..4 {
-            least = least.min(words[i] as i32);
+            incomplete |= words[i] == EMPTY_WORD;
         }
     });
-    const { assert!(EMPTY_WORD as i32 == i32::MIN) };
-    least == i32::MIN
+    incomplete
 }

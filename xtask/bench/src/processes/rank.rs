@@ -1,0 +1,96 @@
+//! One process's part in checking and timing every size.
+
+use std::time::Duration;
+
+use anyhow::{Context, Error, Result, anyhow};
+use warpweld::{Bootstrap, Buffer, Device, Group, GroupOptions, MpiBootstrap, Stream, bf16, mpi};
+use warpweld_reference::{compare, fused, sample};
+
+use super::{Residual, Work, sizes, works};
+use crate::operands::EPS;
+use crate::timing::microseconds_per_call;
+
+const HIDDEN: usize = 8192;
+/// The data repeats after this many rows, which keeps the reference quick.
+const PERIOD: usize = 61;
+
+/// Rank 0 prints the slowest rank's microseconds for each size and work.
+pub fn run() -> Result<()> {
+    let (universe, _) =
+        mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is running")?;
+    // After a failure, finalising would wait for the other ranks.
+    let universe = std::mem::ManuallyDrop::new(universe);
+    sweep(&MpiBootstrap::new(&universe.world()))?;
+    drop(std::mem::ManuallyDrop::into_inner(universe));
+    Ok(())
+}
+
+fn sweep(bootstrap: &dyn Bootstrap) -> Result<()> {
+    let (device, len) = (Device::cuda(0)?, sizes().max().unwrap_or(0) / size_of::<bf16>());
+    let options = GroupOptions::new::<bf16>(len / HIDDEN, HIDDEN).timeout(Duration::from_secs(10));
+    let mut group = Group::new(&device, bootstrap, &options)?;
+    let period = |seed: usize| sample::activations::<bf16>(seed as u64, PERIOD * HIDDEN);
+    let (residual, gamma) = (period(100), period(101)[..HIDDEN].to_vec());
+    let sum = fused::sum((0..group.size()).map(period));
+    let y = fused::rms_norm(&fused::add_residual(&sum, &residual), &gamma, None, EPS);
+    let (stream, gamma) = (device.stream()?, device.upload(&gamma)?);
+    for bytes in sizes() {
+        let len = bytes / size_of::<bf16>();
+        let repeated =
+            |period: &[bf16]| period.iter().copied().cycle().take(len).collect::<Vec<_>>();
+        let (input, old) = (repeated(&period(group.rank())), repeated(&residual));
+        let mut buffers = [device.zeros(len)?, group.symmetric_zeros(bootstrap, len)?];
+        let mut residual = device.zeros(len)?;
+        for work in works(bytes) {
+            let data = &mut buffers[usize::from(work.symmetric)];
+            data.write(&stream, &input)?;
+            residual.write(&stream, &old)?;
+            let mut call =
+                Call { group: &mut group, work, data, residual: &mut residual, gamma: &gamma };
+            call.launch(&stream)?;
+            let expected = repeated(if work.residual.is_some() { &y } else { &sum });
+            let same = compare::same_floats("y", &call.data.read(&stream)?, &expected);
+            same.map_err(Error::msg).with_context(|| format!("{bytes} bytes, {work:?}"))?;
+            let (streams, calls) =
+                (std::slice::from_ref(&stream), ((64 << 20) / bytes).clamp(4, 200));
+            // SAFETY: the operands and the group outlive this call.
+            let us = unsafe { microseconds_per_call(streams, calls, |_| call.launch(&stream)) }?;
+            group.synchronize(&stream)?;
+            let all = bootstrap.all_gather(&us.to_ne_bytes()).map_err(|error| anyhow!(error))?;
+            if group.rank() == 0 {
+                println!("{}", all.chunks(8).map(bytemuck::pod_read_unaligned).fold(0.0, f64::max));
+            }
+        }
+    }
+    Ok(())
+}
+
+struct Call<'a> {
+    group: &'a mut Group,
+    work: Work,
+    data: &'a mut Buffer<bf16>,
+    residual: &'a mut Buffer<bf16>,
+    gamma: &'a Buffer<bf16>,
+}
+
+impl Call<'_> {
+    fn launch(&mut self, stream: &Stream) -> Result<()> {
+        let Self { group, work, data, residual, gamma } = self;
+        let shape = [data.len().div_ceil(HIDDEN), data.len().min(HIDDEN)];
+        let (data, residual, gamma) =
+            (data.view_mut(shape)?, residual.view_mut(shape)?, gamma.view([HIDDEN])?);
+        Ok(match work.residual {
+            None => group.all_reduce_in_place(data).launch(stream),
+            Some(Residual::Whole) => group
+                .all_reduce_in_place(data)
+                .add_residual(residual)
+                .rms_norm(gamma, EPS)
+                .launch(stream),
+            Some(Residual::Sharded) => {
+                let mut residual = group.shard_residual(residual);
+                let call = group.all_reduce_in_place(data).add_sharded_residual(&mut residual);
+                call.rms_norm(gamma, EPS).launch(stream)
+            }
+        }?)
+    }
+}
