@@ -6,10 +6,13 @@ use std::io;
 
 use corosensei::{Coroutine, Yielder};
 
+use crate::grid::Grid;
 use crate::launch::WARP_SIZE;
+use crate::races::{ClusterBarrier, Viewpoint};
+use crate::ready::Ready;
 use crate::stack::{self, Stack};
 use crate::trips::Trips;
-use crate::{Launch, thread};
+use crate::{Launch, Origin, thread};
 
 /// Fresh shared memory reads as NaN in every float format, so using it shows.
 const UNWRITTEN: u8 = 0xFF;
@@ -33,6 +36,7 @@ pub(crate) struct Thread {
     pub(crate) yielder: *const Yielder<(), ()>,
     pub(crate) status: Status,
     pub(crate) trips: Trips,
+    pub(crate) view: Viewpoint,
     /// The machine's count of changes when this thread last began to look at memory.
     pub(crate) changes_seen: u64,
     pub(crate) last_load: Option<u64>,
@@ -74,7 +78,7 @@ pub(crate) struct Block {
 pub(crate) struct Cluster {
     pub(crate) launch: Launch,
     pub(crate) stream: u64,
-    pub(crate) grid: u64,
+    pub(crate) grid: u32,
     pub(crate) gpu: usize,
     /// Its position among the grid's clusters.
     pub(crate) index: u32,
@@ -83,16 +87,19 @@ pub(crate) struct Cluster {
     pub(crate) blocks: Vec<Block>,
     /// Arrivals at the cluster barrier, over all its phases.
     pub(crate) arrivals: u64,
-    pub(crate) ready: Vec<usize>,
+    pub(crate) barrier: ClusterBarrier,
+    pub(crate) ready: Ready,
     pub(crate) polling: Vec<usize>,
     /// The least `changes_seen` among the polling threads.
     pub(crate) polled_at: u64,
 }
 
 impl Cluster {
-    pub(crate) fn new(launch: &Launch, stream: u64, grid: u64, gpu: usize) -> io::Result<Self> {
+    pub(crate) fn new(grid: &Grid, index: u32) -> io::Result<Self> {
+        let Grid { launch, boundaries, .. } = grid;
         let size = launch.cluster_threads();
-        let new_thread = |stack| {
+        let new_thread = |(stack, thread): (Stack, u32)| {
+            let block = index * launch.cluster + thread / launch.threads;
             let body = launch.body.clone();
             Thread {
                 body: Some(Body::with_stack(stack, move |yielder, ()| {
@@ -101,6 +108,7 @@ impl Cluster {
                 yielder: std::ptr::null(),
                 status: Status::Ready,
                 trips: Trips::default(),
+                view: boundaries.enter(block, (thread % launch.threads) as u16),
                 changes_seen: 0,
                 last_load: None,
                 cluster_arrivals: 0,
@@ -114,15 +122,16 @@ impl Cluster {
         };
         Ok(Self {
             launch: launch.clone(),
-            stream,
-            grid,
-            gpu,
-            index: 0,
-            threads: stack::take(size as usize)?.into_iter().map(new_thread).collect(),
+            stream: grid.stream,
+            grid: boundaries.grid(),
+            gpu: grid.gpu,
+            index,
+            threads: stack::take(size as usize)?.into_iter().zip(0..).map(new_thread).collect(),
             warps: (0..size / WARP_SIZE).map(|_| Meeting::of(WARP_SIZE)).collect(),
             blocks: (0..launch.cluster).map(new_block).collect(),
             arrivals: 0,
-            ready: (0..size as usize).collect(),
+            barrier: boundaries.cluster_barrier(),
+            ready: Ready::all(size as usize),
             polling: Vec::new(),
             polled_at: u64::MAX,
         })
@@ -147,9 +156,15 @@ impl Cluster {
             thread.trips = trips;
             if thread.status == what {
                 thread.status = Status::Ready;
-                self.ready.push(index);
+                self.ready.threads.push(index);
             }
         }
+    }
+
+    #[inline]
+    pub(crate) fn origin(&self, thread: usize) -> Origin {
+        let Viewpoint { block, thread, .. } = self.threads[thread].view;
+        Origin { kernel: self.launch.name, gpu: self.gpu, block, thread: thread.into() }
     }
 
     pub(crate) fn name_block(&self, block: usize) -> String {

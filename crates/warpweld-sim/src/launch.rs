@@ -3,6 +3,8 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use crate::Tamper;
+
 pub(crate) const WARP_SIZE: u32 = 32;
 const MAX_BLOCK: u32 = 1024;
 const MAX_CLUSTER: u32 = 8;
@@ -22,6 +24,12 @@ pub struct Config {
     /// How long queued work lies before it starts with nobody waiting for it. Work that is all
     /// queued within this time runs the same way for the same seed.
     pub start_delay: Duration,
+    /// Whether two accesses to device memory that PTX's memory model leaves unordered are a fault.
+    /// Memory that another process shares is not checked. Turn it off where a wait is meant to
+    /// expire, because what follows that is not ordered.
+    pub checks_races: bool,
+    /// Sees each access to device memory and each fence first, and may change it.
+    pub tamper: Option<Tamper>,
 }
 
 impl Default for Config {
@@ -32,6 +40,8 @@ impl Default for Config {
             threads_per_multiprocessor: 1024,
             patience: Duration::from_secs(600),
             start_delay: Duration::from_millis(250),
+            checks_races: true,
+            tamper: None,
         }
     }
 }

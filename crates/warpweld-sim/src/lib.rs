@@ -1,17 +1,24 @@
 //! Runs GPU kernels on a CPU, one coroutine per GPU thread.
 //!
 //! A [`Machine`] holds any number of small [`Gpu`]s that reach each other's memory. Work is queued
-//! on [`Stream`]s and interleaved by a seeded scheduler. Every access is checked, and the first
-//! [`Fault`] stops the machine. Instruction models call into [`thread`]; no kernel is known here.
+//! on [`Stream`]s and interleaved by a seeded scheduler. Every access is checked, for bounds and
+//! [for races](Config::checks_races), and the first [`Fault`] stops the machine. Instruction models
+//! call into [`thread`]; no kernel is known here.
 
 mod access;
 mod cluster;
 mod fault;
+mod grid;
 mod launch;
 mod machine;
 mod memory;
+mod numbered;
+mod races;
+mod ready;
 mod scheduler;
 mod stack;
+mod stream;
+mod tamper;
 pub mod thread;
 mod trips;
 mod worker;
@@ -19,8 +26,10 @@ mod worker;
 pub use access::{Access, Fence, Kind, Order, Scope, Semantics};
 pub use fault::Fault;
 pub use launch::{Config, Launch, Traffic};
-pub use machine::{Gpu, Machine, Stream, Timestamp};
+pub use machine::{Gpu, Machine};
 pub use memory::{Allocation, ShareHandle};
+pub use stream::{Stream, Timestamp};
+pub use tamper::{Origin, Step, Tamper};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -1,27 +1,13 @@
-//! The host's side of a machine: GPUs, streams and the queues that the worker drains.
+//! The host's side of a machine: its GPUs, their memory and waiting for them.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::BTreeMap;
 use std::io;
-use std::sync::{Arc, Condvar, Mutex, MutexGuard, OnceLock, PoisonError};
-use std::time::Instant;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::memory::{AddressSpace, Home, Region};
-use crate::{Allocation, Config, Fault, Launch, ShareHandle, Traffic, lock, worker};
-
-/// Set to the time at which a stream reaches it.
-pub type Timestamp = Arc<OnceLock<Instant>>;
-
-pub(crate) enum Command {
-    Run(Launch),
-    Record(Timestamp),
-}
-
-pub(crate) struct Queue {
-    pub(crate) gpu: usize,
-    pub(crate) commands: VecDeque<Command>,
-    /// Commands that are queued or running. A stream with none has no queue.
-    pub(crate) unfinished: usize,
-}
+use crate::races::Host;
+use crate::stream::Queue;
+use crate::{Allocation, Config, Fault, Kind, ShareHandle, Stream, Traffic, lock, worker};
 
 /// Everything that host threads and the worker both touch.
 #[derive(Default)]
@@ -29,6 +15,7 @@ pub(crate) struct Board {
     pub(crate) queues: BTreeMap<u64, Queue>,
     pub(crate) memory: Arc<AddressSpace>,
     pub(crate) traffic: Vec<Traffic>,
+    pub(crate) host: Host,
     pub(crate) fault: Option<Fault>,
     /// Whether somebody waits for queued work, which starts it at once.
     pub(crate) awaited: bool,
@@ -85,21 +72,24 @@ impl Machine {
         Gpu { machine: self.clone(), index: board.traffic.len() - 1 }
     }
 
-    fn shared(&self) -> &Shared {
+    pub(crate) fn shared(&self) -> &Shared {
         &self.0.0
     }
 
-    fn board(&self) -> MutexGuard<'_, Board> {
+    pub(crate) fn board(&self) -> MutexGuard<'_, Board> {
         lock(&self.shared().board)
     }
 
-    fn wait_while(&self, busy: impl Fn(&Board) -> bool) -> Result<(), Fault> {
+    /// Waits for the streams that `awaited` picks by their number and GPU.
+    pub(crate) fn wait_for(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
+        let busy = |board: &Board| board.queues.iter().any(|(&id, queue)| awaited(id, queue.gpu));
         let mut board = self.board();
         while board.fault.is_none() && busy(&board) {
             board.awaited = true;
             self.shared().work_queued.notify_one();
             board = self.shared().work_done.wait(board).unwrap_or_else(PoisonError::into_inner);
         }
+        board.host.has_waited(awaited);
         board.fault.clone().map_or(Ok(()), Err)
     }
 }
@@ -107,8 +97,8 @@ impl Machine {
 /// One GPU of a machine. Clones are the same GPU.
 #[derive(Clone)]
 pub struct Gpu {
-    machine: Machine,
-    index: usize,
+    pub(crate) machine: Machine,
+    pub(crate) index: usize,
 }
 
 impl Gpu {
@@ -157,24 +147,43 @@ impl Gpu {
         Arc::make_mut(&mut self.machine.board().memory).remove(address);
     }
 
-    /// Copies `data` to device memory now, whatever is queued.
+    /// Copies `data` to device memory now, whatever is queued. If that races with a kernel, the
+    /// fault comes when the machine next runs.
     pub fn write(&self, address: u64, data: &[u8]) -> io::Result<()> {
         // SAFETY: `with_span` checked the range, and host slices never lie in device memory.
-        self.with_span(address, data.len(), |to| unsafe { to.copy_from(data.as_ptr(), data.len()) })
+        self.with_span(Kind::Store, address, data.len(), |to| unsafe {
+            to.copy_from(data.as_ptr(), data.len())
+        })
     }
 
-    /// Copies device memory into `data` now, whatever is queued.
+    /// Copies device memory into `data` now, as [`Self::write`] does.
     pub fn read(&self, address: u64, data: &mut [u8]) -> io::Result<()> {
         let len = data.len();
         // SAFETY: as in `write`.
-        self.with_span(address, len, |from| unsafe { from.copy_to(data.as_mut_ptr(), len) })
+        self.with_span(Kind::Load, address, len, |from| unsafe {
+            from.copy_to(data.as_mut_ptr(), len)
+        })
     }
 
-    fn with_span(&self, address: u64, bytes: usize, copy: impl FnOnce(*mut u8)) -> io::Result<()> {
-        let memory = Arc::clone(&self.machine.board().memory);
-        let found = memory.find_unicast(address).map_err(String::from);
-        let span = found.and_then(|(region, offset)| region.span(offset, bytes));
-        span.map(copy).map_err(|why| io::Error::other(format!("{address:#x} is {why}")))
+    fn with_span(
+        &self,
+        kind: Kind,
+        address: u64,
+        bytes: usize,
+        copy: impl FnOnce(*mut u8),
+    ) -> io::Result<()> {
+        let refused = |why: &str| io::Error::other(format!("{address:#x} is {why}"));
+        let mut board = self.machine.board();
+        let memory = Arc::clone(&board.memory);
+        let (region, offset) = memory.find_unicast(address).map_err(refused)?;
+        let pointer = region.span(offset, bytes).map_err(|why| refused(&why))?;
+        if self.machine.config().checks_races && region.is_traced() {
+            let busy = !board.queues.is_empty();
+            board.host.copies(kind, address, bytes, busy);
+        }
+        drop(board);
+        copy(pointer);
+        Ok(())
     }
 
     /// A new stream.
@@ -186,60 +195,11 @@ impl Gpu {
 
     /// Waits for all streams of this GPU.
     pub fn synchronize(&self) -> Result<(), Fault> {
-        self.machine.wait_while(|board| board.queues.values().any(|queue| queue.gpu == self.index))
+        self.machine.wait_for(|_, gpu| gpu == self.index)
     }
 
     /// The link traffic of the kernels that have finished.
     pub fn traffic(&self) -> Traffic {
         self.machine.board().traffic[self.index]
-    }
-}
-
-/// A queue of work that runs in order.
-pub struct Stream {
-    gpu: Gpu,
-    id: u64,
-}
-
-impl Stream {
-    /// A number that no other stream of the machine has had.
-    pub fn id(&self) -> u64 {
-        self.id
-    }
-
-    /// Queues a kernel.
-    pub fn launch(&self, launch: Launch) -> Result<(), Fault> {
-        let config = self.gpu.machine.config();
-        match launch.refusal(config) {
-            Some(report) => Err(Fault { report, seed: config.seed }),
-            None => self.push(Command::Run(launch)),
-        }
-    }
-
-    /// Queues the taking of a time.
-    pub fn record(&self) -> Result<Timestamp, Fault> {
-        let timestamp = Timestamp::default();
-        self.push(Command::Record(Arc::clone(&timestamp)))?;
-        Ok(timestamp)
-    }
-
-    /// Waits for everything queued here.
-    pub fn synchronize(&self) -> Result<(), Fault> {
-        self.gpu.machine.wait_while(|board| board.queues.contains_key(&self.id))
-    }
-
-    fn push(&self, command: Command) -> Result<(), Fault> {
-        let mut board = self.gpu.machine.board();
-        if let Some(fault) = &board.fault {
-            return Err(fault.clone());
-        }
-        if board.queues.is_empty() {
-            self.gpu.machine.shared().work_queued.notify_one();
-        }
-        let empty = Queue { gpu: self.gpu.index, commands: VecDeque::new(), unfinished: 0 };
-        let queue = board.queues.entry(self.id).or_insert(empty);
-        queue.commands.push_back(command);
-        queue.unfinished += 1;
-        Ok(())
     }
 }

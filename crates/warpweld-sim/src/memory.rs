@@ -1,21 +1,27 @@
 //! Device memory. An address is an allocation's number and an offset, so a stray pointer never
 //! lands in a neighbour, and numbers are not reused, so a stale one never lands anywhere.
 
-use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
 use std::os::fd::AsRawFd;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 
 use crate::machine::Gpu;
+use crate::numbered::Numbered;
 
 const OFFSET_BITS: u32 = 38;
 const NUMBERS: u32 = 1 << (u64::BITS - OFFSET_BITS);
+
+/// An address's allocation and offset.
+#[inline]
+pub(crate) fn split(address: u64) -> (u64, usize) {
+    (address >> OFFSET_BITS, (address & ((1 << OFFSET_BITS) - 1)) as usize)
+}
 
 /// Names shareable memory to another process of the same user on the same host.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -39,6 +45,7 @@ pub(crate) struct Region {
     len: usize,
     file: Option<File>,
     pub(crate) home: Home,
+    exported: AtomicBool,
     /// For a multicast view, the allocations that it stands for. It has no bytes of its own.
     pub(crate) copies: Vec<u64>,
     /// Per 8 bytes of shareable memory, the round trips that its last writer had behind it.
@@ -85,10 +92,12 @@ impl Region {
             }
         }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        Ok(Self { start, len, file, home, copies: Vec::new(), trips: OnceLock::new() })
+        let (exported, copies, trips) = Default::default();
+        Ok(Self { start, len, file, home, exported, copies, trips })
     }
 
     /// The host's pointer to `bytes` bytes at `offset`, if they lie inside.
+    #[inline]
     pub(crate) fn span(&self, offset: usize, bytes: usize) -> Result<*mut u8, String> {
         if offset.checked_add(bytes).is_none_or(|end| end > self.len) {
             return Err(format!(
@@ -99,10 +108,20 @@ impl Region {
         Ok(self.start.as_ptr().wrapping_add(offset))
     }
 
-    pub(crate) fn trips(&self, offset: usize) -> Option<&AtomicU32> {
-        self.file.as_ref()?;
+    /// Whether this machine sees every access to it.
+    #[inline]
+    pub(crate) fn is_traced(&self) -> bool {
+        matches!(self.home, Home::Gpu(_)) && !self.exported.load(Ordering::Relaxed)
+    }
+
+    /// Those of an aligned access that is in bounds. Memory that is not shareable has none.
+    #[inline]
+    pub(crate) fn trips(&self, offset: usize, bytes: usize) -> &[AtomicU32] {
+        if self.file.is_none() {
+            return &[];
+        }
         let zeros = || (0..self.len.div_ceil(8)).map(|_| AtomicU32::new(0)).collect();
-        self.trips.get_or_init(zeros).get(offset / 8)
+        &self.trips.get_or_init(zeros)[offset / 8..][..bytes.div_ceil(8)]
     }
 }
 
@@ -115,7 +134,7 @@ impl Drop for Region {
 
 /// A machine's live allocations.
 #[derive(Clone, Default)]
-pub(crate) struct AddressSpace(BTreeMap<u64, Arc<Region>>);
+pub(crate) struct AddressSpace(Numbered<Arc<Region>>);
 
 impl AddressSpace {
     pub(crate) fn insert(&mut self, region: Arc<Region>) -> io::Result<u64> {
@@ -126,6 +145,10 @@ impl AddressSpace {
         let number = u64::from(number.map_err(|_| io::ErrorKind::OutOfMemory)?);
         self.0.insert(number, region);
         Ok(number << OFFSET_BITS)
+    }
+
+    pub(crate) fn has(&self, allocation: u64) -> bool {
+        self.0.contains_key(&allocation)
     }
 
     pub(crate) fn remove(&mut self, address: u64) {
@@ -166,8 +189,8 @@ impl AddressSpace {
 
     #[inline]
     fn find(&self, address: u64) -> Option<(&Region, usize)> {
-        let region = self.0.get(&(address >> OFFSET_BITS))?;
-        Some((region, (address & ((1 << OFFSET_BITS) - 1)) as usize))
+        let (allocation, offset) = split(address);
+        Some((self.0.get(&allocation)?, offset))
     }
 }
 
@@ -193,8 +216,10 @@ impl Allocation {
     }
 
     /// The name under which [`Gpu::import`] finds it, if it was allocated as shareable.
+    /// From then on it is not checked for races.
     pub fn share(&self) -> Option<ShareHandle> {
         let fd = self.region.file.as_ref()?.as_raw_fd() as u32;
+        self.region.exported.store(true, Ordering::Relaxed);
         Some(ShareHandle { pid: std::process::id(), fd })
     }
 }

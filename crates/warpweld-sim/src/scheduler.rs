@@ -5,25 +5,18 @@ use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use crate::cluster::{Cluster, Status};
-use crate::machine::{Board, Command};
+use crate::grid::Grid;
+use crate::machine::Board;
 use crate::memory::AddressSpace;
-use crate::{Config, Launch, Traffic};
+use crate::races::Checker;
+use crate::stream::Command;
+use crate::{Config, Traffic};
 
 /// How many blocks a deadlock report describes.
 const REPORTED_BLOCKS: usize = 24;
 
-pub(crate) struct Grid {
-    launch: Launch,
-    id: u64,
-    gpu: usize,
-    /// Clusters that wait for room, in the order in which they will get it, last first.
-    undispatched: Vec<u32>,
-    unfinished_clusters: u32,
-    /// Blocks that have neither released the kernel's dependents nor exited.
-    pub(crate) holding_blocks: u32,
-    /// The longest chain of its threads so far. Its other threads do not follow on from that.
-    round_trips: u32,
-}
+/// Per stream, the grids that have started, oldest first.
+type Running = BTreeMap<u64, VecDeque<Grid>>;
 
 #[derive(Default)]
 pub(crate) struct Scheduler {
@@ -31,9 +24,8 @@ pub(crate) struct Scheduler {
     pub(crate) rng: fastrand::Rng,
     pub(crate) memory: Arc<AddressSpace>,
     pub(crate) traffic: Vec<Traffic>,
-    /// Per stream, the grids that have started, oldest first.
-    running: BTreeMap<u64, VecDeque<Grid>>,
-    grids_started: u64,
+    running: Running,
+    pub(crate) races: Checker,
     pub(crate) clusters: Vec<Cluster>,
     /// The running thread: its cluster's position in `clusters`, and its own in that cluster.
     pub(crate) current: Option<(usize, usize)>,
@@ -51,7 +43,14 @@ impl Scheduler {
 
     /// Retires finished work and starts what may follow. Returns whether any command finished.
     pub(crate) fn exchange(&mut self, board: &mut Board) -> bool {
-        self.memory = Arc::clone(&board.memory);
+        if let Err(race) = self.races.catch_up(&mut board.host) {
+            self.fault = Some(race);
+            return false;
+        }
+        if !Arc::ptr_eq(&self.memory, &board.memory) {
+            self.memory = Arc::clone(&board.memory);
+            self.races.forget_freed(&self.memory);
+        }
         self.traffic.resize(board.traffic.len(), Traffic::default());
         let mut any_finished = false;
         for (&stream, queue) in &mut board.queues {
@@ -60,28 +59,23 @@ impl Scheduler {
             while let Some(grid) = grids.pop_front_if(|grid| grid.unfinished_clusters == 0) {
                 let trips = &mut self.traffic[grid.gpu].round_trips;
                 *trips = grid.round_trips.max(*trips);
+                board.host.kernel_ended(stream, grid.gpu, self.races.kernels.end(grid.boundaries));
                 queue.unfinished -= 1;
             }
             while let Some(command) = queue.commands.pop_front_if(|next| may_start(next, grids)) {
                 match command {
                     Command::Record(timestamp) => {
                         timestamp.get_or_init(Instant::now);
+                        // The host can learn of that without waiting.
+                        board.host.has_waited(|waited, _| waited == stream);
                         queue.unfinished -= 1;
                     }
-                    Command::Run(launch) => {
-                        let clusters = launch.blocks / launch.cluster;
-                        let mut undispatched: Vec<u32> = (0..clusters).collect();
-                        self.rng.shuffle(&mut undispatched);
-                        self.grids_started += 1;
-                        grids.push_back(Grid {
-                            id: self.grids_started,
-                            gpu: queue.gpu,
-                            undispatched,
-                            unfinished_clusters: clusters,
-                            holding_blocks: launch.blocks,
-                            round_trips: 0,
-                            launch,
-                        });
+                    Command::Run(launch, host) => {
+                        let boundaries =
+                            self.races.kernels.start(&launch, queue.gpu, stream, &host);
+                        let mut grid = Grid::new(launch, stream, queue.gpu, boundaries);
+                        self.rng.shuffle(&mut grid.undispatched);
+                        grids.push_back(grid);
                     }
                 }
             }
@@ -92,6 +86,9 @@ impl Scheduler {
         }
         self.running.retain(|_, grids| !grids.is_empty());
         board.queues.retain(|_, queue| queue.unfinished > 0);
+        if board.queues.is_empty() {
+            self.races.forget_copies();
+        }
         board.traffic.clone_from(&self.traffic);
         any_finished
     }
@@ -102,21 +99,15 @@ impl Scheduler {
         for cluster in &self.clusters {
             room[cluster.gpu] -= cluster.launch.cluster_threads();
         }
-        let mut waiting = Vec::new();
-        for (&stream, grids) in &mut self.running {
-            let undispatched = grids.iter_mut().filter(|grid| !grid.undispatched.is_empty());
-            waiting.extend(undispatched.map(|grid| (stream, grid)));
-        }
+        let grids = self.running.values_mut().flatten();
+        let mut waiting: Vec<_> = grids.filter(|grid| !grid.undispatched.is_empty()).collect();
         self.rng.shuffle(&mut waiting);
-        for (stream, grid) in waiting {
+        for grid in waiting {
             let (size, room) = (grid.launch.cluster_threads(), &mut room[grid.gpu]);
             while let Some(index) = grid.undispatched.pop_if(|_| size <= *room) {
                 *room -= size;
-                match Cluster::new(&grid.launch, stream, grid.id, grid.gpu) {
-                    Ok(mut cluster) => {
-                        cluster.index = index;
-                        self.clusters.push(cluster);
-                    }
+                match Cluster::new(grid, index) {
+                    Ok(cluster) => self.clusters.push(cluster),
                     Err(error) => self.fault = Some(format!("no memory for stacks: {error}")),
                 }
             }
@@ -129,7 +120,7 @@ impl Scheduler {
         let those = |test: &dyn Fn(&Cluster) -> bool| -> Vec<usize> {
             (0..clusters.len()).filter(|&index| test(&clusters[index])).collect()
         };
-        let ready = those(&|cluster| !cluster.ready.is_empty());
+        let ready = those(&|cluster| !cluster.ready.threads.is_empty());
         // Early polls mostly fail, but they are the ones that see half-finished work.
         if !ready.is_empty() && self.rng.u8(..8) != 0 {
             return self.rng.choice(ready);
@@ -138,42 +129,39 @@ impl Scheduler {
             return self.rng.choice(ready);
         };
         let cluster = &mut self.clusters[index];
-        cluster.ready.append(&mut cluster.polling);
+        cluster.ready.threads.append(&mut cluster.polling);
         cluster.polled_at = u64::MAX;
         Some(index)
     }
 
     /// Takes a random ready thread of a cluster and makes it current.
     pub(crate) fn pick_thread(&mut self, index: usize) -> Option<usize> {
-        let ready = &mut self.clusters[index].ready;
-        if ready.is_empty() || self.fault.is_some() {
+        if self.fault.is_some() {
             return None;
         }
-        let thread = ready.swap_remove(self.rng.usize(..ready.len()));
+        let thread = self.clusters[index].ready.take(&mut self.rng)?;
         self.clusters[index].threads[thread].status = Status::Ready;
         self.current = Some((index, thread));
         Some(thread)
     }
 
-    /// The grids that have started on a cluster's stream, and which of them is its own.
-    fn grids_of(&mut self, index: usize) -> Option<(&mut VecDeque<Grid>, usize)> {
-        let cluster = &self.clusters[index];
-        let grids = self.running.get_mut(&cluster.stream)?;
-        let position = grids.iter().position(|grid| grid.id == cluster.grid)?;
-        Some((grids, position))
-    }
-
-    pub(crate) fn has_predecessor(&mut self, index: usize) -> bool {
-        self.grids_of(index).is_some_and(|(_, position)| position > 0)
+    /// Orders a thread after its stream's earlier kernels, if they have finished.
+    pub(crate) fn follow_predecessor(&mut self, index: usize, thread: usize) -> bool {
+        let cluster = &mut self.clusters[index];
+        let Some((grid, 0)) = grid_of(&mut self.running, cluster) else { return false };
+        let thread = &mut cluster.threads[thread];
+        thread.trips.see(self.traffic[grid.gpu].round_trips);
+        self.races.kernels.pass_wait(&mut grid.boundaries, &mut thread.view);
+        true
     }
 
     pub(crate) fn release_dependents(&mut self, index: usize, thread: usize) {
-        let (block, _) = self.clusters[index].place(thread);
-        let released = &mut self.clusters[index].blocks[block].released_dependents;
-        if !std::mem::replace(released, true)
-            && let Some((grids, position)) = self.grids_of(index)
+        let cluster = &mut self.clusters[index];
+        let (block, _) = cluster.place(thread);
+        if !std::mem::replace(&mut cluster.blocks[block].released_dependents, true)
+            && let Some((grid, _)) = grid_of(&mut self.running, cluster)
         {
-            grids[position].holding_blocks -= 1;
+            grid.holding_blocks -= 1;
         }
     }
 
@@ -182,19 +170,19 @@ impl Scheduler {
         let (block, _) = cluster.place(thread);
         cluster.blocks[block].live_threads -= 1;
         cluster.threads[thread].status = Status::Exited;
-        let trips = cluster.threads[thread].trips.longest();
+        if let Some((grid, _)) = grid_of(&mut self.running, cluster) {
+            grid.round_trips = grid.round_trips.max(cluster.threads[thread].trips.longest());
+            grid.boundaries.exit(&cluster.threads[thread].view);
+        }
         if cluster.blocks[block].live_threads == 0 {
             self.release_dependents(index, thread);
-        }
-        if let Some((grids, position)) = self.grids_of(index) {
-            grids[position].round_trips = grids[position].round_trips.max(trips);
         }
     }
 
     pub(crate) fn retire_if_finished(&mut self, index: usize) {
         if self.clusters[index].finished() {
-            if let Some((grids, position)) = self.grids_of(index) {
-                grids[position].unfinished_clusters -= 1;
+            if let Some((grid, _)) = grid_of(&mut self.running, &self.clusters[index]) {
+                grid.unfinished_clusters -= 1;
             }
             self.clusters.swap_remove(index);
             self.changes += 1;
@@ -222,9 +210,15 @@ impl Scheduler {
     }
 }
 
+/// A cluster's grid, and how many grids of its stream still run before that.
+fn grid_of<'a>(running: &'a mut Running, cluster: &Cluster) -> Option<(&'a mut Grid, usize)> {
+    let grids = running.get_mut(&cluster.stream)?.iter_mut();
+    grids.zip(0..).find(|(grid, _)| grid.boundaries.grid() == cluster.grid)
+}
+
 fn may_start(command: &Command, running: &VecDeque<Grid>) -> bool {
     match command {
-        Command::Run(launch) if launch.dependent => {
+        Command::Run(launch, _) if launch.dependent => {
             running.iter().all(|grid| grid.holding_blocks == 0)
         }
         _ => running.is_empty(),

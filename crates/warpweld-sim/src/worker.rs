@@ -1,6 +1,6 @@
 //! The operating-system thread that runs a machine's kernels.
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;
 use std::time::{Duration, Instant};
@@ -14,16 +14,27 @@ const LONGEST_BURST: u32 = 4096;
 const NAP: Duration = Duration::from_micros(200);
 
 thread_local! {
-    static SCHEDULER: RefCell<Scheduler> = RefCell::default();
+    /// A plain pointer needs no lazy set-up, which every instruction would pay for.
+    static SCHEDULER: Cell<*const RefCell<Scheduler>> = const { Cell::new(std::ptr::null()) };
 }
 
 /// Lends the scheduler. No loan lasts across a switch of coroutines.
-#[inline]
+#[inline(always)]
 pub(crate) fn with<R>(action: impl FnOnce(&mut Scheduler) -> R) -> R {
-    SCHEDULER.with_borrow_mut(action)
+    // SAFETY: it is null, or `run` has set it on this thread and has not returned.
+    let scheduler = unsafe { SCHEDULER.get().as_ref() };
+    action(&mut scheduler.expect("device code runs inside a kernel").borrow_mut())
 }
 
+/// The whole life of a machine's thread.
 pub(crate) fn run(shared: &Shared) {
+    let scheduler = RefCell::default();
+    SCHEDULER.set(&raw const scheduler);
+    serve(shared);
+    SCHEDULER.set(std::ptr::null());
+}
+
+fn serve(shared: &Shared) {
     let seed = shared.config.seed;
     with(|scheduler| {
         scheduler.config = shared.config.clone();
@@ -62,6 +73,9 @@ fn drain(shared: &Shared) -> Result<(), String> {
         let mut board = lock(&shared.board);
         if with(|scheduler| scheduler.exchange(&mut board)) {
             shared.work_done.notify_all();
+        }
+        if let Some(report) = with(|scheduler| scheduler.fault.take()) {
+            return Err(report);
         }
         if board.closed || with(|scheduler| scheduler.is_idle()) {
             board.awaited = false;

@@ -9,6 +9,8 @@ const STRONG: Semantics = (Order::Relaxed, Scope::System);
 fn machine(seed: u64) -> Machine {
     let mut config = Config::default();
     config.seed = seed;
+    // These kernels let whole warps store to one word.
+    config.checks_races = false;
     config.patience = Duration::from_millis(50);
     config.start_delay = Duration::from_secs(3600);
     Machine::new(config).unwrap()

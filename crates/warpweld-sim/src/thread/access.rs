@@ -4,9 +4,10 @@ use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
 use std::sync::atomic::{self, AtomicU32};
 
 use super::scalar::{self, Scalar};
-use crate::{Access, Fence, Kind, Semantics};
+use super::with_current;
+use crate::{Access, Fence, Kind, Semantics, Step, Tamper};
 
-/// Loads 1, 2, 4, 8 or 16 aligned bytes. Sixteen are two separate loads.
+/// Loads 1, 2, 4, 8 or 16 aligned bytes. If strong, sixteen are two separate loads.
 pub fn load(address: u64, bytes: usize, semantics: Semantics) -> u128 {
     load_scalars(Access::new(Kind::Load, address, bytes, semantics), bytes.min(8))
 }
@@ -16,7 +17,7 @@ pub fn load_words(address: u64, bytes: usize, semantics: Semantics) -> u128 {
     load_scalars(Access::new(Kind::Load, address, bytes, semantics), bytes.min(4))
 }
 
-/// Stores the low 1, 2, 4, 8 or 16 bytes of `value`. Sixteen are two separate stores.
+/// Stores the low 1, 2, 4, 8 or 16 bytes of `value`. If strong, sixteen are two stores.
 pub fn store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
     let access = Access { value, ..Access::new(Kind::Store, address, bytes, semantics) };
     scalar::for_each(access, bytes.min(8), |scalar| scalar.store(None));
@@ -40,7 +41,17 @@ pub fn update(address: u64, semantics: Semantics, change: impl Fn(u32) -> u32) -
 }
 
 /// Orders the thread's accesses.
-pub fn fence(_: Fence) {
+pub fn fence(fence: Fence) {
+    with_current(|scheduler, index, thread| {
+        let (cluster, mut fence) = (&mut scheduler.clusters[index], Some(fence));
+        if let Some(Tamper(hook)) = &scheduler.config.tamper {
+            hook(cluster.origin(thread), Step::Fence(&mut fence));
+        }
+        if let Some(fence) = fence.filter(|_| scheduler.config.checks_races) {
+            cluster.threads[thread].view.fence(fence);
+        }
+    });
+    // For the sake of other processes.
     atomic::fence(SeqCst);
 }
 
@@ -48,7 +59,7 @@ pub fn fence(_: Fence) {
 fn load_scalars(access: Access, scalar_bytes: usize) -> u128 {
     let mut value = 0;
     scalar::for_each(access, scalar_bytes, |scalar: Scalar<'_>| {
-        value |= u128::from(scalar.load(None)) << (8 * scalar.offset);
+        value |= scalar.load(None);
     });
     value
 }

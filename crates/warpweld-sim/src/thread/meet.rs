@@ -3,6 +3,7 @@
 use super::{park, suspend, with_current};
 use crate::cluster::{Cluster, Meeting, Status};
 use crate::launch::WARP_SIZE;
+use crate::scheduler::Scheduler;
 
 /// Waits for the whole warp, and lets `read` see every lane's word.
 pub fn warp_exchange<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
@@ -31,7 +32,14 @@ fn meet<R>(
         let number = thread / size;
         cluster.threads[thread].status = status;
         if meeting(cluster, number).arrive(thread % size, word) {
-            cluster.release(number * size..(number + 1) * size, status);
+            let threads = number * size..(number + 1) * size;
+            if status == Status::AtBlockBarrier {
+                scheduler
+                    .races
+                    .block_barriers
+                    .pass(&mut cluster.threads[threads.clone()], |thread| &mut thread.view);
+            }
+            cluster.release(threads, status);
         }
         number
     });
@@ -41,13 +49,15 @@ fn meet<R>(
     })
 }
 
-/// Arrives at the cluster barrier without waiting.
+/// Arrives at the cluster barrier without waiting, and without releasing any access.
 pub fn cluster_arrive() {
     with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         cluster.threads[thread].cluster_arrivals += 1;
         cluster.arrivals += 1;
+        cluster.barrier.arrive(&cluster.threads[thread].view);
         if cluster.arrivals.is_multiple_of(cluster.threads.len() as u64) {
+            cluster.barrier.complete_phase();
             cluster.release(0..cluster.threads.len(), Status::AtClusterBarrier);
         }
     });
@@ -67,6 +77,10 @@ pub fn cluster_wait() {
     if waits {
         suspend();
     }
+    with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        cluster.barrier.leave(&mut cluster.threads[thread].view);
+    });
 }
 
 /// Gives this thread's whole block's consent for the stream's next kernel to start early.
@@ -76,11 +90,7 @@ pub fn release_dependents() {
 
 /// Waits until the stream's earlier kernels have finished.
 pub fn wait_for_predecessor() {
-    while with_current(|scheduler, index, _| scheduler.has_predecessor(index)) {
+    while !with_current(Scheduler::follow_predecessor) {
         park(Status::AwaitsPredecessor);
     }
-    with_current(|scheduler, index, thread| {
-        let cluster = &mut scheduler.clusters[index];
-        cluster.threads[thread].trips.see(scheduler.traffic[cluster.gpu].round_trips);
-    });
 }

@@ -25,7 +25,7 @@ use corosensei::Yielder;
 use crate::cluster::Status;
 use crate::scheduler::Scheduler;
 use crate::trips::Trips;
-use crate::worker;
+use crate::{Origin, worker};
 
 /// Where a thread stands in its launch.
 #[derive(Clone, Copy, Debug)]
@@ -46,14 +46,15 @@ pub struct Position {
 }
 
 /// Where the running thread stands.
+#[inline]
 pub fn position() -> Position {
     with_current(|scheduler, index, thread| {
         let cluster = &scheduler.clusters[index];
-        let (launch, (block, thread)) = (&cluster.launch, cluster.place(thread));
+        let (launch, Origin { block, thread, .. }) = (&cluster.launch, cluster.origin(thread));
         Position {
-            thread: thread as u32,
+            thread,
             threads: launch.threads,
-            block: cluster.index * launch.cluster + block as u32,
+            block,
             blocks: launch.blocks,
             cluster: launch.cluster,
             sm: launch.sm,
@@ -93,7 +94,7 @@ pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>
     body();
 }
 
-#[inline]
+#[inline(always)]
 fn with_current<R>(action: impl FnOnce(&mut Scheduler, usize, usize) -> R) -> R {
     worker::with(|scheduler| {
         let (index, thread) = scheduler.current.expect("device code runs inside a kernel");
@@ -109,12 +110,13 @@ fn suspend() {
     unsafe { &*yielder }.suspend(());
 }
 
-/// Now and then lets other threads run first.
-fn maybe_yield() {
+/// Lets other threads run first, once in so many calls.
+#[inline]
+fn maybe_yield(once_in: u8) {
     let yields = with_current(|scheduler, index, thread| {
-        let yields = scheduler.rng.u8(..) < 32;
+        let yields = scheduler.rng.u8(..once_in) == 0;
         if yields {
-            scheduler.clusters[index].ready.push(thread);
+            scheduler.clusters[index].ready.threads.push(thread);
         }
         yields
     });

@@ -4,12 +4,13 @@ use super::scalar::{self, refuse};
 use super::with_current;
 use crate::{Access, Kind, Semantics};
 
-/// Stores the low 4, 8 or 16 bytes of `value` into every copy. Each word reaches each copy by itself.
+/// Stores the low 4, 8 or 16 bytes of `value` into every copy. If strong, each word reaches each
+/// copy by itself.
 pub fn multicast_store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
     let access = Access { value, ..Access::new(Kind::MulticastStore, address, bytes, semantics) };
     scalar::for_each(access, bytes.min(4), |scalar| {
         for copy in set_out(scalar.access, scalar.bytes) {
-            scalar.store(Some(copy as usize));
+            scalar.store(Some(copy));
         }
     });
 }
@@ -24,15 +25,18 @@ pub fn multicast_reduce(
 ) -> u128 {
     let (access, mut value) = (Access::new(Kind::MulticastLoad, address, bytes, semantics), 0);
     scalar::for_each(access, bytes.min(4), |scalar| {
-        let mut words = set_out(scalar.access, scalar.bytes);
-        words.iter_mut().for_each(|copy| *copy = scalar.load(Some(*copy as usize)) as u32);
-        value |= u128::from(reduce(&words)) << (8 * scalar.offset);
+        let copies = set_out(scalar.access, scalar.bytes).into_iter();
+        let loaded: Vec<_> = copies.map(|copy| scalar.load(Some(copy))).collect();
+        for byte in (scalar.offset..scalar.offset + scalar.bytes).step_by(4) {
+            let words: Vec<_> = loaded.iter().map(|bits| (bits >> (8 * byte)) as u32).collect();
+            value |= u128::from(reduce(&words)) << (8 * byte);
+        }
     });
     value
 }
 
 /// Counts a scalar's bytes, which cross the GPU's link once, and shuffles the copies' numbers.
-fn set_out(access: &Access, bytes: usize) -> Vec<u32> {
+fn set_out(access: &Access, bytes: usize) -> Vec<usize> {
     let copies = with_current(|scheduler, index, _| {
         let (view, _) = scheduler.memory.find_multicast(access.address)?;
         let traffic = &mut scheduler.traffic[scheduler.clusters[index].gpu];
@@ -41,7 +45,7 @@ fn set_out(access: &Access, bytes: usize) -> Vec<u32> {
         } else {
             traffic.remote_bytes_read += bytes as u64;
         }
-        let mut copies: Vec<u32> = (0..view.copies.len() as u32).collect();
+        let mut copies: Vec<_> = (0..view.copies.len()).collect();
         scheduler.rng.shuffle(&mut copies);
         Ok(copies)
     });

@@ -5,7 +5,8 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
 use super::{fault, maybe_yield, with_current};
 use crate::memory::{AddressSpace, Home, Region};
-use crate::{Access, Order};
+use crate::trips::Trips;
+use crate::{Access, Order, Step, Tamper, Traffic};
 
 #[derive(Clone, Copy)]
 pub(super) struct Scalar<'a> {
@@ -15,19 +16,28 @@ pub(super) struct Scalar<'a> {
     pub(super) bytes: usize,
 }
 
-/// Visits an access's scalars in any order, as a GPU may.
+/// Visits an access's scalars of `bytes` each in any order, as a GPU may. A weak access is one
+/// scalar, because only a race could show its parts.
 #[inline]
-pub(super) fn for_each(access: Access, bytes: usize, mut visit: impl FnMut(Scalar<'_>)) {
-    let size = access.bytes;
+pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(Scalar<'_>)) {
+    let (size, mut order) = (access.bytes, [0, 1, 2, 3]);
+    let bytes = with_current(|scheduler, index, thread| {
+        if let Some(Tamper(hook)) = &scheduler.config.tamper {
+            let mut changed = access;
+            hook(scheduler.clusters[index].origin(thread), Step::Access(&mut changed));
+            let Access { address, order, scope, .. } = changed;
+            access = Access { address, order, scope, ..access };
+        }
+        if access.order == Order::Weak || size <= bytes {
+            return size;
+        }
+        scheduler.rng.shuffle(&mut order[..if size == 2 * bytes { 2 } else { 4 }]);
+        bytes
+    });
     if !size.is_power_of_two() || size > 16 || access.address & (size as u64 - 1) != 0 {
         refuse(&access, "misaligned");
     }
-    let mut order = [0, 1, 2, 3];
-    let order = &mut order[..size >> bytes.trailing_zeros()];
-    if order.len() > 1 {
-        with_current(|scheduler, _, _| scheduler.rng.shuffle(order));
-    }
-    for &mut index in order {
+    for index in &order[..size >> bytes.trailing_zeros()] {
         visit(Scalar { access: &access, offset: index * bytes, bytes });
     }
 }
@@ -40,82 +50,115 @@ pub(super) fn refuse(access: &Access, why: &str) -> ! {
 
 /// `copy` picks one of the allocations behind a multicast address.
 impl Scalar<'_> {
+    /// Returns its bits where they lie in the access's value.
     #[inline]
-    pub(super) fn load(self, copy: Option<usize>) -> u64 {
+    pub(super) fn load(self, copy: Option<usize>) -> u128 {
         let pointer = self.reach(copy);
         // SAFETY: the pointer is in bounds and aligned, and its region is alive.
-        unsafe {
+        let value: u128 = unsafe {
+            let half = |index| AtomicU64::from_ptr(pointer.cast::<u64>().add(index)).load(Acquire);
             match self.bytes {
-                1 => u64::from(AtomicU8::from_ptr(pointer).load(Acquire)),
-                2 => u64::from(AtomicU16::from_ptr(pointer.cast()).load(Acquire)),
-                4 => u64::from(AtomicU32::from_ptr(pointer.cast()).load(Acquire)),
-                _ => AtomicU64::from_ptr(pointer.cast()).load(Acquire),
+                1 => AtomicU8::from_ptr(pointer).load(Acquire).into(),
+                2 => AtomicU16::from_ptr(pointer.cast()).load(Acquire).into(),
+                4 => AtomicU32::from_ptr(pointer.cast()).load(Acquire).into(),
+                8 => half(0).into(),
+                _ => u128::from(half(0)) | u128::from(half(1)) << 64,
             }
-        }
+        };
+        value << (8 * self.offset)
     }
 
     #[inline]
     pub(super) fn store(self, copy: Option<usize>) {
-        let (pointer, value) = (self.reach(copy), (self.access.value >> (8 * self.offset)) as u64);
+        let (pointer, value) = (self.reach(copy), self.access.value >> (8 * self.offset));
         // SAFETY: as in `load`.
         unsafe {
+            let half = |index: usize| {
+                let to = AtomicU64::from_ptr(pointer.cast::<u64>().add(index));
+                to.store((value >> (64 * index)) as u64, Release);
+            };
             match self.bytes {
                 1 => AtomicU8::from_ptr(pointer).store(value as u8, Release),
                 2 => AtomicU16::from_ptr(pointer.cast()).store(value as u16, Release),
                 4 => AtomicU32::from_ptr(pointer.cast()).store(value as u32, Release),
-                _ => AtomicU64::from_ptr(pointer.cast()).store(value, Release),
+                _ => (0..self.bytes / 8).for_each(half),
             }
         }
     }
 
     /// Finds the scalar and accounts for it. The pointer is good until the thread next yields.
     pub(super) fn reach(self, copy: Option<usize>) -> *mut u8 {
-        maybe_yield();
-        let (Access { kind, order, .. }, address) =
-            (*self.access, self.access.address + self.offset as u64);
-        let pointer: Result<_, String> = with_current(|scheduler, index, thread| {
-            let (region, offset) = locate(&scheduler.memory, address, copy)?;
-            let pointer = region.span(offset, self.bytes)?;
+        // Only a race could show what happens between weak accesses.
+        maybe_yield(if self.access.order == Order::Weak { 64 } else { 8 });
+        let found = with_current(|scheduler, index, thread| {
+            let (region, start, address) = locate(&scheduler.memory, self.access.address, copy)?;
+            let pointer = region.span(start + self.offset, self.bytes)?;
             let cluster = &mut scheduler.clusters[index];
             let thread = &mut cluster.threads[thread];
             let traffic = &mut scheduler.traffic[cluster.gpu];
-            let foreign = ![Home::Gpu(cluster.gpu), Home::Host].contains(&region.home);
-            // Even its own copy is reached through the switch, but the bytes count only once.
-            let remote = foreign || kind.is_multicast();
-            let remote_bytes = if foreign && !kind.is_multicast() { self.bytes as u64 } else { 0 };
-            let trips = region.trips(offset);
-            if kind.reads() {
-                thread.last_load = Some(address);
-                let behind = trips.map_or(0, |trips| trips.load(Relaxed));
-                // A remote acquire is a wait, so what follows it cannot be in flight beside it.
-                if remote && order != Order::Acquire {
-                    thread.trips.pull(behind);
+            self.count(region, start + self.offset, cluster.gpu, &mut thread.trips, traffic);
+            if self.access.kind.reads() {
+                thread.last_load = Some(self.access.address + self.offset as u64);
+            }
+            scheduler.changes += u64::from(self.access.kind.writes());
+            let mut race = None;
+            if scheduler.config.checks_races {
+                let (races, view) = (&mut scheduler.races, &mut thread.view);
+                if !region.is_traced() {
+                    races.untraced_access(view, self.access);
                 } else {
-                    thread.trips.see(behind + u32::from(remote));
+                    let (address, bytes) = (address + self.offset as u64, self.bytes);
+                    race = races.access(view, &Access { address, bytes, ..*self.access }).err();
                 }
-                traffic.remote_bytes_read += remote_bytes;
             }
-            if kind.writes() {
-                if let Some(trips) = trips {
-                    trips.store(thread.trips.longest() + u32::from(remote), Relaxed);
-                }
-                traffic.remote_bytes_written += remote_bytes;
-                scheduler.changes += 1;
-            }
-            Ok(pointer)
+            Ok::<_, String>((pointer, race))
         });
-        pointer.unwrap_or_else(|why| refuse(self.access, &why))
+        match found {
+            Ok((pointer, None)) => pointer,
+            Ok((_, Some(race))) => fault(format_args!("{race}")),
+            Err(why) => refuse(self.access, &why),
+        }
+    }
+
+    #[inline]
+    fn count(self, region: &Region, at: usize, gpu: usize, trips: &mut Trips, sum: &mut Traffic) {
+        let Access { kind, order, .. } = *self.access;
+        let foreign = region.home != Home::Gpu(gpu) && region.home != Home::Host;
+        // Even its own copy is reached through the switch, but the bytes count only once.
+        let remote = foreign || kind.is_multicast();
+        let remote_bytes = if foreign && !kind.is_multicast() { self.bytes as u64 } else { 0 };
+        let written_after = region.trips(at, self.bytes);
+        if kind.reads() {
+            let behind = written_after.iter().map(|trips| trips.load(Relaxed)).max().unwrap_or(0);
+            // A remote acquire is a wait, so what follows it cannot be in flight beside it.
+            if remote && order != Order::Acquire {
+                trips.pull(behind);
+            } else {
+                trips.see(behind + u32::from(remote));
+            }
+            sum.remote_bytes_read += remote_bytes;
+        }
+        if kind.writes() {
+            for written_after in written_after {
+                written_after.store(trips.longest() + u32::from(remote), Relaxed);
+            }
+            sum.remote_bytes_written += remote_bytes;
+        }
     }
 }
 
+/// The region, the offset and the unicast address that an address stands for.
 #[inline]
 fn locate(
     memory: &AddressSpace,
     address: u64,
     copy: Option<usize>,
-) -> Result<(&Region, usize), &'static str> {
-    let Some(copy) = copy else { return memory.find_unicast(address) };
+) -> Result<(&Region, usize, u64), &'static str> {
+    let Some(copy) = copy else {
+        return memory.find_unicast(address).map(|(region, offset)| (region, offset, address));
+    };
     let (view, offset) = memory.find_multicast(address)?;
-    let found = memory.find_unicast(view.copies[copy]);
-    Ok((found.map_err(|_| "in a multicast view of which a copy has been freed")?.0, offset))
+    let freed = |_| "in a multicast view of which a copy has been freed";
+    let (region, _) = memory.find_unicast(view.copies[copy]).map_err(freed)?;
+    Ok((region, offset, view.copies[copy] + offset as u64))
 }

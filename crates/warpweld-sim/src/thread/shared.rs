@@ -10,7 +10,7 @@ pub fn shared<const N: usize, R>(
     offset: u32,
     access: impl FnOnce(&mut [u8; N]) -> R,
 ) -> R {
-    maybe_yield();
+    maybe_yield(8);
     let outcome = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         cluster.threads[thread].last_load = None;

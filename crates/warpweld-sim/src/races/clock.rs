@@ -1,0 +1,76 @@
+//! Sets of accesses that something is ordered after. A count for every thread would be too slow,
+//! so they are told in whole kernels, then whole blocks, and only then single threads.
+
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::progress::Progress;
+use super::record::Record;
+
+#[derive(Clone, Default)]
+pub(crate) struct Clock {
+    /// By stream, the last kernel that is wholly behind. A kernel's end is an alias fence.
+    finished: Vec<u32>,
+    /// Kernels that are partly behind, sorted by grid.
+    unfinished: Vec<Arc<Progress>>,
+}
+
+impl Clock {
+    pub(super) fn of(progress: Arc<Progress>) -> Self {
+        Self { finished: Vec::new(), unfinished: vec![progress] }
+    }
+
+    #[inline]
+    pub(super) fn finished(&self, stream: u32) -> u32 {
+        self.finished.get(stream as usize).copied().unwrap_or(0)
+    }
+
+    pub(super) fn finish(&mut self, stream: u32, grid: u32) {
+        self.finished.resize(self.finished.len().max(stream as usize + 1), 0);
+        self.finished[stream as usize] = grid;
+    }
+
+    #[inline]
+    pub(super) fn progress(&self, grid: u32) -> Option<&Progress> {
+        let index = self.unfinished.binary_search_by_key(&grid, |progress| progress.grid).ok()?;
+        Some(&self.unfinished[index])
+    }
+
+    /// Whether it holds an access made on `stream`, with an alias fence after that if `fenced`.
+    #[inline]
+    pub(super) fn holds(&self, stream: u32, access: &Record, fenced: bool) -> bool {
+        let Record { grid, block, thread, time, .. } = *access;
+        grid <= self.finished(stream)
+            || self.progress(grid).is_some_and(|known| known.holds(block, thread, time, fenced))
+    }
+
+    pub(super) fn fence_aliases(&mut self) {
+        self.unfinished.iter_mut().for_each(Progress::fence_aliases);
+    }
+
+    /// Many at once cost less than pairs, because one's finished kernel spares merging the others'
+    /// accounts of it.
+    pub(super) fn union<'a>(clocks: impl IntoIterator<Item = &'a Self> + Clone) -> Self {
+        let mut union = Self::default();
+        for Self { finished, .. } in clocks.clone() {
+            union.finished.resize(union.finished.len().max(finished.len()), 0);
+            union.finished.iter_mut().zip(finished).for_each(|(all, &one)| *all = one.max(*all));
+        }
+        let accounts = clocks.into_iter().flat_map(|clock| &clock.unfinished);
+        let mut accounts: Vec<_> =
+            accounts.filter(|account| account.grid > union.finished(account.stream)).collect();
+        accounts.sort_by_key(|account| (account.grid, Arc::as_ptr(account)));
+        accounts.dedup_by_key(|account| Arc::as_ptr(account));
+        let kernels = accounts.chunk_by(|first, second| first.grid == second.grid);
+        union.unfinished = kernels.map(Progress::union).collect();
+        union
+    }
+}
+
+/// Adds `other` to a shared clock.
+#[inline]
+pub(super) fn join(clock: &mut Rc<Clock>, other: &Rc<Clock>) {
+    if !Rc::ptr_eq(clock, other) {
+        *clock = Rc::new(Clock::union([&**clock, other]));
+    }
+}

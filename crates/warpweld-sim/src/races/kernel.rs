@@ -1,0 +1,123 @@
+//! Kernel boundaries. Each is a release, an acquire and an alias fence at system scope, for all
+//! the threads on both sides of it.
+
+use std::ops::Index;
+use std::rc::Rc;
+
+use super::barrier::ClusterBarrier;
+use super::clock::{Clock, join};
+use super::viewpoint::{Message, Viewpoint};
+use crate::Launch;
+use crate::numbered::{Numbered, get_or_insert};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Kernel {
+    pub(super) name: &'static str,
+    pub(super) gpu: usize,
+    pub(super) stream: u32,
+}
+
+#[derive(Default)]
+struct Stream {
+    /// What its last kernel started after. A dependent kernel is promised no more until it waits.
+    start: Rc<Clock>,
+    /// What follows from the end of its last finished kernel.
+    end: Rc<Clock>,
+}
+
+/// Every kernel that has started, by its grid's number. Those count from 1.
+#[derive(Default)]
+pub(crate) struct Kernels {
+    started: Vec<Kernel>,
+    streams: Numbered<Stream>,
+}
+
+impl Index<u32> for Kernels {
+    type Output = Kernel;
+
+    #[inline]
+    fn index(&self, grid: u32) -> &Kernel {
+        &self.started[grid as usize - 1]
+    }
+}
+
+/// The two ends of a running kernel.
+pub(crate) struct Boundaries {
+    kernel: Kernel,
+    grid: u32,
+    start: Rc<Message>,
+    /// `start` and the end of the kernel before, once a thread has waited for that.
+    waited: Option<Rc<Message>>,
+    /// What its exited threads had acquired or read, each clock once, by its address.
+    gathered: Numbered<Rc<Clock>>,
+}
+
+impl Kernels {
+    /// `queued_after` is what the host was ordered after when it queued the launch.
+    pub(crate) fn start(
+        &mut self,
+        launch: &Launch,
+        gpu: usize,
+        stream: u64,
+        queued_after: &Clock,
+    ) -> Boundaries {
+        let kernel = Kernel { name: launch.name, gpu, stream: stream as u32 };
+        self.started.push(kernel);
+        let Stream { start, end } = self.streams.entry(stream).or_default();
+        let mut clock = Clock::union([queued_after, if launch.dependent { start } else { end }]);
+        clock.fence_aliases();
+        *start = Rc::new(clock);
+        let start = Message::to_all(Rc::clone(start));
+        let waited = (!launch.dependent).then(|| Rc::clone(&start));
+        let grid = self.started.len() as u32;
+        Boundaries { kernel, grid, start, waited, gathered: Numbered::default() }
+    }
+
+    /// A thread leaves `griddepcontrol.wait`. The kernels before its own have been ended.
+    pub(crate) fn pass_wait(&self, own: &mut Boundaries, view: &mut Viewpoint) {
+        let waited = own.waited.get_or_insert_with(|| {
+            let end = &self.streams[&own.kernel.stream.into()].end;
+            Message::to_all(Rc::new(Clock::union([&*own.start.near, end])))
+        });
+        if Rc::ptr_eq(&view.clock, &own.start.near) && Rc::ptr_eq(&view.fenced, &own.start) {
+            (view.clock, view.fenced) = (Rc::clone(&waited.near), Rc::clone(waited));
+        } else {
+            join(&mut view.clock, &waited.near);
+            view.fenced = Message::joined(&view.fenced, waited);
+        }
+    }
+
+    /// Returns what follows from the kernel's end. A stream's kernels end in order.
+    pub(crate) fn end(&mut self, own: Boundaries) -> Clock {
+        let stream = self.streams.entry(own.kernel.stream.into()).or_default();
+        let mut itself = Clock::default();
+        itself.finish(own.kernel.stream, own.grid);
+        let gathered = own.gathered.values().map(Rc::as_ref);
+        let mut end = Clock::union(gathered.chain([&itself, &own.start.near, &stream.end]));
+        end.fence_aliases();
+        stream.end = Rc::new(end.clone());
+        end
+    }
+}
+
+impl Boundaries {
+    pub(crate) fn grid(&self) -> u32 {
+        self.grid
+    }
+
+    pub(crate) fn cluster_barrier(&self) -> ClusterBarrier {
+        ClusterBarrier::new(&self.start.near)
+    }
+
+    pub(crate) fn enter(&self, block: u32, thread: u16) -> Viewpoint {
+        Viewpoint::new(self.kernel, self.grid, block, thread, &self.start)
+    }
+
+    pub(crate) fn exit(&mut self, view: &Viewpoint) {
+        let messages = view.acquired.iter().chain(&view.unacquired).map(|(clock, _)| clock);
+        for clock in messages.chain([&view.clock]) {
+            let address = Rc::as_ptr(clock) as u64;
+            get_or_insert(&mut self.gathered, address, || Rc::clone(clock));
+        }
+    }
+}
