@@ -16,6 +16,8 @@ pub enum Missing {
          for its stub"
     )]
     CudaBuild,
+    #[error("no cuda.h; run `cargo xtask tools`, and then `cargo xtask test`")]
+    CudaHeader,
     #[error("no test vectors in {}; point WARPWELD_SHARED at their folder", .0.display())]
     Shared(PathBuf),
 }
