@@ -6,6 +6,7 @@ use warpweld_simt::entry::Kernel;
 pub use crate::device::Geometry;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
+pub use crate::group::read_copies;
 use crate::{Buffer, Device, GroupOptions, Result, Simulator, StreamRef};
 pub use warpweld_sim::Config as SimulatorConfig;
 
@@ -24,6 +25,12 @@ pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
 /// large ones.
 pub fn tiny(device: &Device) -> Device {
     device.planning_for(1)
+}
+
+/// Lets a group use multicast without its test.
+pub fn trusting_multicast(mut options: GroupOptions) -> GroupOptions {
+    options.tests_multicast = false;
+    options
 }
 
 /// Zeroed bytes from `cuMemCreate` and `cuMemMap`. The simulator gives its usual memory.

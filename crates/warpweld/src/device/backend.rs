@@ -35,7 +35,7 @@ pub struct Geometry {
 }
 
 /// An allocation or an imported mapping, released on drop.
-pub(crate) trait Memory: Send + Sync {
+pub(crate) trait Memory: Any + Send + Sync {
     fn address(&self) -> u64;
 }
 

@@ -13,8 +13,8 @@ use crate::{Error, Result, View, ViewMut};
 ///
 /// Dropping it waits for the work queued on its device.
 pub struct Buffer<T> {
-    memory: Box<dyn Memory>,
-    device: Device,
+    pub(crate) memory: Box<dyn Memory>,
+    pub(crate) device: Device,
     len: usize,
     element: PhantomData<T>,
 }

@@ -88,7 +88,7 @@ pub(crate) enum Ticket {
 }
 
 /// A rank's own copy of symmetric memory.
-pub(crate) trait SharedMemory: Memory + Any {
+pub(crate) trait SharedMemory: Memory {
     fn export(&self) -> Attempt<Ticket>;
 }
 

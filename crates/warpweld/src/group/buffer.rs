@@ -130,3 +130,20 @@ impl Group {
         Ok(table)
     }
 }
+
+/// Reads every rank's copy, at the addresses that kernels are given.
+#[cfg(feature = "internals")]
+pub fn read_copies<T: Pod>(buffer: &Buffer<T>) -> Result<Vec<Vec<T>>> {
+    let copies = (&*buffer.memory as &dyn std::any::Any).downcast_ref::<Arc<Copies>>();
+    let copies = copies.ok_or_else(|| Error::argument("buffer", "is not symmetric"))?;
+    // SAFETY: the table and the copies have these sizes, and live as long as the buffer.
+    let read =
+        |from, to: &mut [u8]| unsafe { buffer.device.backend().read(DEFAULT_STREAM, from, to) };
+    let mut table = vec![0u64; copies.symmetric.mappings.len()];
+    read(copies.table.address(), bytemuck::cast_slice_mut(&mut table))?;
+    let read_copy = |address| {
+        let mut copy = vec![T::zeroed(); buffer.len()];
+        read(address, bytemuck::cast_slice_mut(&mut copy)).map(|()| copy)
+    };
+    table.into_iter().map(read_copy).collect()
+}

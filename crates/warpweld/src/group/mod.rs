@@ -15,6 +15,8 @@ mod teardown;
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, BootstrapError, ThreadBootstrap};
+#[cfg(feature = "internals")]
+pub use buffer::read_copies;
 pub use options::{GroupOptions, Sharing, Transport};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;

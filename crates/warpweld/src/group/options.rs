@@ -45,6 +45,8 @@ pub struct GroupOptions {
     pub(super) transport: Transport,
     /// Stands in for the real host, in tests.
     pub(crate) host: Option<String>,
+    /// Off only for a mock driver, which runs no kernels.
+    pub(crate) tests_multicast: bool,
 }
 
 impl GroupOptions {
@@ -59,6 +61,7 @@ impl GroupOptions {
             sharing: Sharing::Auto,
             transport: Transport::Auto,
             host: None,
+            tests_multicast: true,
         }
     }
 

@@ -51,7 +51,8 @@ impl Search<'_> {
         self.ranks.roster.allows_multicast()?;
         let workspaces = self.connect(true)?.add_multicast(self.ranks)?;
         let Shared { workspaces, mut collectives } = self.initialise(workspaces)?;
-        let tested = collectives.test_multicast();
+        let tested =
+            if self.options.tests_multicast { collectives.test_multicast() } else { Ok(()) };
         // No kernel of the test may still be running if the workspaces are to go.
         let tested = tested.and(self.ranks.device.backend().synchronize_device());
         let verdict = tested.map(|()| collectives).map_err(|error| {

@@ -113,27 +113,69 @@ impl Drop for Group {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::{Bootstrap, GroupOptions, Sharing, Simulator, ThreadBootstrap};
+    use crate::{Bootstrap, GroupOptions, Sharing, Simulator, ThreadBootstrap, Transport};
+
+    /// Each rank has a simulator of its own, as if it were a process.
+    fn two_ranks(options: &GroupOptions, body: impl Fn(Group, &ThreadBootstrap) + Sync) {
+        let rank = |bootstrap| {
+            let device = Simulator::with_multicast(0).unwrap().device();
+            body(Group::new(&device, &bootstrap, options).unwrap(), &bootstrap);
+        };
+        ThreadBootstrap::run(2, rank).unwrap();
+    }
+
+    /// Gives the time of this rank's drop.
+    fn drop_in_turn(group: Group, bootstrap: &ThreadBootstrap) -> Duration {
+        let (mut group, mut time) = (Some(group), Duration::ZERO);
+        for turn in 0..2 {
+            let start = Instant::now();
+            group.take_if(|_| turn == bootstrap.rank());
+            time += start.elapsed();
+            bootstrap.all_gather(&[0]).unwrap();
+        }
+        time
+    }
 
     #[test]
     fn a_workspace_that_a_peer_still_had_is_freed_with_the_next_group() {
-        let options = GroupOptions::new::<f32>(1, 8).timeout(Duration::from_millis(10));
-        let options = options.sharing(Sharing::LegacyIpc);
-        ThreadBootstrap::run(2, |bootstrap| {
-            let device = Simulator::new(0).unwrap().device();
-            let mut group = Some(Group::new(&device, &bootstrap, &options).unwrap());
-            let shared = group.as_ref().unwrap().shared.as_ref().unwrap();
-            let workspace = Arc::downgrade(&shared.workspaces.own);
-            for turn in 0..2 {
-                if turn == bootstrap.rank() {
-                    group.take();
-                }
-                bootstrap.all_gather(&[0]).unwrap();
-            }
-            assert_eq!(workspace.upgrade().is_some(), bootstrap.rank() == 0);
-            let _next = Group::new(&device, &bootstrap, &options).unwrap();
+        let usual = GroupOptions::new::<f32>(1, 8).timeout(Duration::from_millis(10));
+        let mut multicast = usual.clone().transport(Transport::Multicast);
+        multicast.tests_multicast = false;
+        for options in [usual.sharing(Sharing::LegacyIpc), multicast] {
+            two_ranks(&options, |group, bootstrap| {
+                let workspace = Arc::downgrade(&group.shared.as_ref().unwrap().workspaces.own);
+                let device = group.device.clone();
+                drop_in_turn(group, bootstrap);
+                assert_eq!(workspace.upgrade().is_some(), bootstrap.rank() == 0);
+                let _next = Group::new(&device, bootstrap, &options).unwrap();
+                assert!(workspace.upgrade().is_none());
+            });
+        }
+    }
+
+    #[test]
+    fn counted_memory_is_let_go_at_once() {
+        let options = GroupOptions::new::<f32>(1, 8).transport(Transport::PeerToPeer);
+        two_ranks(&options.clone().sharing(Sharing::Descriptors), |group, bootstrap| {
+            let workspace = Arc::downgrade(&group.shared.as_ref().unwrap().workspaces.own);
+            assert!(drop_in_turn(group, bootstrap) < options.timeout);
             assert!(workspace.upgrade().is_none());
-        })
-        .unwrap();
+        });
+    }
+
+    #[test]
+    fn a_poisoned_group_waits_for_nobody() {
+        let timeout = Duration::from_secs(1);
+        let options = GroupOptions::new::<f32>(1, 8).sharing(Sharing::LegacyIpc).timeout(timeout);
+        two_ranks(&options, |mut group, bootstrap| {
+            if bootstrap.rank() == 0 {
+                let (device, stream) = (group.device.clone(), group.device.stream().unwrap());
+                let (x, mut y) = (device.zeros::<f32>(8).unwrap(), device.zeros(8).unwrap());
+                let call = group.all_reduce(x.view([1, 8]).unwrap());
+                call.output(y.view_mut([1, 8]).unwrap()).launch(&stream).unwrap();
+                group.synchronize(&stream).unwrap_err();
+            }
+            assert!(drop_in_turn(group, bootstrap) < timeout);
+        });
     }
 }

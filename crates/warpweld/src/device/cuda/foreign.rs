@@ -42,7 +42,7 @@ fn gpu(device: &Device) -> Option<&Gpu> {
     (device.backend() as &dyn Any).downcast_ref()
 }
 
-fn zeros<M: Memory + 'static>(
+fn zeros<M: Memory>(
     device: &Device,
     len: usize,
     allocate: impl FnOnce(&Gpu, usize) -> Result<M>,

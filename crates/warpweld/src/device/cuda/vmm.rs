@@ -51,8 +51,8 @@ fn properties(gpu: &Gpu, sharing: Sharing) -> CUmemAllocationProp {
 pub(super) fn granule(gpu: &Gpu, sharing: Sharing) -> Result<usize> {
     let (properties, least) = (properties(gpu, sharing), driver::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
     // SAFETY: only writes the result.
-    gpu.call(|| {
-        returned(|out| unsafe { driver::cuMemGetAllocationGranularity(out, &properties, least) })
+    gpu.call(|| unsafe {
+        returned(|out| driver::cuMemGetAllocationGranularity(out, &properties, least))
     })
 }
 

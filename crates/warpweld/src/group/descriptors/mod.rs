@@ -4,6 +4,9 @@
 //! the host can see that name and connect. So each side checks that the other has its user id, and
 //! knows a secret that travelled through the bootstrap.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::VecDeque;
 use std::io::{self, ErrorKind, IoSlice, IoSliceMut};
 use std::mem::MaybeUninit;
@@ -64,9 +67,8 @@ impl Server {
 impl Drop for Server {
     fn drop(&mut self) {
         // Unlike closing, this also works while a forked child has a copy of the socket.
-        if self.stop.shutdown(std::net::Shutdown::Both).is_ok() {
-            let _ = self.thread.take().map(JoinHandle::join);
-        }
+        let _ = net::send(&self.stop, &[0], SendFlags::NOSIGNAL);
+        let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
