@@ -2,10 +2,21 @@
 
 use anyhow::Result;
 use serde_json::{Value, json};
-use warpweld::{Device, DeviceInfo};
+use warpweld::{
+    Bootstrap, Device, DeviceInfo, Error, Group, GroupOptions, Sharing, ThreadBootstrap, Transport,
+    bf16,
+};
 
 use crate::devices::Choice;
 use crate::say;
+
+/// Each way of sharing, with its key in JSON and its name in text.
+const WAYS: [(Sharing, &str, &str); 4] = [
+    (Sharing::InProcess, "in_process", "in one process"),
+    (Sharing::Fabric, "fabric", "by fabric handles"),
+    (Sharing::Descriptors, "descriptors", "by file descriptors"),
+    (Sharing::LegacyIpc, "legacy_ipc", "by legacy IPC"),
+];
 
 pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
     let devices = choice.resolve()?;
@@ -14,14 +25,21 @@ pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
     let no_gpu = devices.no_gpu.as_ref().map(ToString::to_string);
     let driver = all[0].driver_version.map(|cuda| format!("{}.{}", cuda / 1000, cuda % 1000 / 10));
     let (cuda, mpi) = (cfg!(feature = "cuda"), cfg!(feature = "mpi"));
+    let obstacles = WAYS.map(|(way, ..)| obstacle(&opened, way, Transport::PeerToPeer));
+    let no_multicast = obstacle(&opened, Sharing::Auto, Transport::Multicast);
     if as_json {
+        let sharing = WAYS.iter().zip(obstacles).map(|(&(_, key, _), obstacle)| {
+            (key, json!({ "works": obstacle.is_none(), "why_not": obstacle }))
+        });
+        let describe = |info: &&DeviceInfo| describe(info, all.len(), no_multicast.as_deref());
         let report = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "features": { "cuda": cuda, "mpi": mpi },
             "device": if all[0].simulated { "sim" } else { "cuda" },
             "no_gpu_because": no_gpu,
             "driver": driver,
-            "devices": all.iter().map(|info| describe(info, all.len())).collect::<Vec<_>>(),
+            "sharing": sharing.collect::<Value>(),
+            "devices": all.iter().map(describe).collect::<Vec<_>>(),
         });
         return say(format!("{report:#}"));
     }
@@ -43,12 +61,31 @@ pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
         say(format!("  multiprocessors: {}", info.multiprocessors))?;
         say(format!("  PTX target: {}", info.target))?;
         say(format!("  peer access: {}", peer_access(info, all.len())))?;
-        say(format!("  multicast: off ({})", why_no_multicast(info)))?;
     }
-    Ok(())
+    for ((.., name), obstacle) in WAYS.iter().zip(obstacles) {
+        say(format!("sharing {name}: {}", verdict(obstacle)))?;
+    }
+    say(format!("multicast: {}", verdict(no_multicast)))
 }
 
-fn describe(info: &DeviceInfo, devices: usize) -> Value {
+/// Why a group with a thread for each device cannot be made this way.
+fn obstacle(devices: &[Device], sharing: Sharing, transport: Transport) -> Option<String> {
+    let options = GroupOptions::new::<bf16>(1, 8).sharing(sharing).transport(transport);
+    let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
+        Group::new(&devices[bootstrap.rank()], &bootstrap, &options).map(drop)
+    });
+    match ends.and_then(|ends| ends.into_iter().collect()) {
+        Ok(()) => None,
+        Err(Error::Unavailable { cause, .. }) => Some(cause),
+        Err(error) => Some(error.to_string()),
+    }
+}
+
+fn verdict(obstacle: Option<String>) -> String {
+    obstacle.map_or("works".into(), |cause| format!("off ({cause})"))
+}
+
+fn describe(info: &DeviceInfo, devices: usize, no_multicast: Option<&str>) -> Value {
     json!({
         "name": info.name,
         "compute_capability": capability(info),
@@ -56,8 +93,8 @@ fn describe(info: &DeviceInfo, devices: usize) -> Value {
         "ptx_target": info.target.to_string(),
         "peers": info.peers,
         "peer_access": peer_access(info, devices),
-        "multicast": false,
-        "no_multicast_because": why_no_multicast(info),
+        "multicast": no_multicast.is_none(),
+        "no_multicast_because": no_multicast,
     })
 }
 
@@ -72,8 +109,4 @@ fn peer_access(info: &DeviceInfo, devices: usize) -> String {
         0 => "none (the driver reports no link to the other GPUs)".into(),
         _ => format!("GPUs {:?}", info.peers),
     }
-}
-
-fn why_no_multicast(info: &DeviceInfo) -> &'static str {
-    if info.multicast { "this version does not use it" } else { "the device does not have it" }
 }
