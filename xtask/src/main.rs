@@ -47,7 +47,7 @@ enum Task {
     },
     /// Runs rustfmt, clippy for the host and the GPU, `cargo check`, `cargo doc`, ruff and mypy.
     Lint,
-    /// Installs, with micromamba, what `ptx` and `lint` need.
+    /// Installs, with micromamba, what `ptx`, `lint` and the check against `cuda.h` need.
     Tools {
         /// Adds nvcc, which builds the benchmark's peers.
         #[arg(long)]
@@ -79,6 +79,7 @@ fn test(suite_arguments: &[String]) -> Result<()> {
     let mut units = features.on_workspace("test")?;
     let units = if suite_arguments.is_empty() { run(units.arg("--no-fail-fast")) } else { Ok(()) };
     let mut suite = features.command(machine::target().join("debug/warpweld-suite"))?;
+    suite.env("WARPWELD_CUDA_INCLUDE", tools::cuda_include());
     units.and(run(suite.args(suite_arguments)))
 }
 

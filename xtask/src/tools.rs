@@ -14,8 +14,14 @@ pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs mic
 
 const CUDA: &str = "cuda-version=13.0";
 /// Without their dependencies, which are a second Rust and a C++ compiler.
-const KERNEL_TOOLS: [&str; 5] =
-    ["rust-src=1.95.0", "cuda-nvcc-tools", "cuda-driver-dev", "cuda-driver-dev_linux-64", CUDA];
+const KERNEL_TOOLS: [&str; 6] = [
+    "rust-src=1.95.0",
+    "cuda-nvcc-tools",
+    "cuda-driver-dev",
+    "cuda-driver-dev_linux-64",
+    "cuda-cudart-dev_linux-64",
+    CUDA,
+];
 const PEER_TOOLS: [&str; 5] =
     ["cuda-nvcc", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", CUDA];
 /// TensorRT-LLM includes these headers, but the benchmark calls nothing of their large libraries.
@@ -30,6 +36,11 @@ fn home() -> PathBuf {
 /// The conda prefix of the tools that compile and check kernels.
 pub fn prefix() -> PathBuf {
     home().join("tools")
+}
+
+/// Where `cuda.h` is, once the tools are installed.
+pub fn cuda_include() -> PathBuf {
+    prefix().join("targets/x86_64-linux/include")
 }
 
 pub fn install(peers: bool) -> Result<()> {

@@ -47,6 +47,7 @@ fn main() -> Result<ExitCode> {
         match role.as_str() {
             all_reduce::stalls::ROLE => all_reduce::stalls::play(machine, arguments),
             all_reduce::costs::ROLE => all_reduce::costs::time_launches(machine),
+            groups::mock::ROLE => groups::mock::play(arguments),
             _ => harness::mpi::play(machine, &tests(), arguments),
         }?;
         return Ok(ExitCode::SUCCESS);

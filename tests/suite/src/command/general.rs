@@ -13,6 +13,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("command/info", info),
         Test::alone("command/bench", |machine| bench(machine, None)),
         Test::alone("command/mpi/bench", |machine| bench(machine, Some(3))),
+        Test::alone("command/info_tries_each_way", info_tries_each_way).only(once),
         Test::alone("command/usage", usage).only(once),
         Test::alone("command/unfit_drivers", unfit_drivers).only(once),
     ]
@@ -25,7 +26,21 @@ fn info(machine: Machine) -> Result<()> {
     let json = run(&mut warpweld(machine, "info --json --target sm_80")?)?.success()?;
     let json: Value = serde_json::from_str(&json)?;
     ensure!(json["device"] == machine.kind() && json["devices"][0]["ptx_target"] == "sm_80", json);
+    ensure!(json["sharing"]["descriptors"]["works"] == true, json);
+    ensure!(json["devices"][0]["no_multicast_because"].is_string(), json);
     Ok(())
+}
+
+fn info_tries_each_way(_: Machine) -> Result<()> {
+    let under = |mode, words| run(mock_driver(&mut bare(words)?, mode)?)?.success();
+    let ways =
+        ["process: works", "fabric handles: off", "IMEX", "descriptors: works", "IPC: works"];
+    mentions(&under("gpus,fabric", "info")?, &ways)?;
+    mentions(&under("gpus,no-peers", "info")?, &["process: off", "multicast: off", "NVSwitch"])?;
+    let json: Value = serde_json::from_str(&under("gpus,no-vmm", "info --json")?)?;
+    let [descriptors, legacy] = ["descriptors", "legacy_ipc"].map(|way| &json["sharing"][way]);
+    ensure!(descriptors["works"] == false && legacy["works"] == true, json);
+    mentions(&descriptors["why_not"].to_string(), &["virtual memory"])
 }
 
 fn bench(machine: Machine, processes: Option<usize>) -> Result<()> {

@@ -1,0 +1,120 @@
+//! Devices and contexts, and the streams, events and modules that do nothing here.
+
+use std::ffi::{c_char, c_int, c_uint};
+
+use crate::calls::{
+    DEVICE_UNAVAILABLE, NO_DEVICE, PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_UNSUPPORTED,
+    SYSTEM_DRIVER_MISMATCH, answer,
+};
+use crate::mode;
+use crate::object::host;
+use crate::state::{CONTEXT, current_device, linked, state};
+
+const MULTIPROCESSORS: c_int = 16;
+const CAPABILITY_MAJOR: c_int = 75;
+const CAPABILITY_MINOR: c_int = 76;
+const HAS_VMM: c_int = 102;
+const HAS_DESCRIPTORS: c_int = 103;
+const HAS_FABRIC: c_int = 128;
+const HAS_MULTICAST: c_int = 132;
+
+calls! {
+    reliable fn cuInit(_flags: c_uint) {
+        let faults = [("no-device", NO_DEVICE), ("broken", SYSTEM_DRIVER_MISMATCH)];
+        faults.into_iter().find(|(word, _)| mode(word)).map_or(Ok(()), |(_, code)| Err(code))
+    }
+    reliable fn cuGetErrorString(_code: c_int, text: &mut *const c_char) {
+        answer(text, c"the mock driver says no".as_ptr())
+    }
+    reliable fn cuDriverGetVersion(version: &mut c_int) {
+        let old = [("old-driver", 11_040), ("driver-12.0", 12_000), ("driver-12.2", 12_020)];
+        answer(version, old.into_iter().find(|(word, _)| mode(word)).map_or(13_000, |old| old.1))
+    }
+    reliable fn cuDeviceGetCount(count: &mut c_int) {
+        answer(count, if mode("gpus") { 4 } else { 1 })
+    }
+    reliable fn cuDeviceGet(device: &mut c_int, ordinal: c_int) {
+        answer(device, ordinal)
+    }
+    reliable fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int) {
+        answer(uuid, bytemuck::cast([1, 1, host(), device as u32]))
+    }
+    reliable fn cuDeviceGetName(name: &mut [c_char; 5], _capacity: c_int, _device: c_int) {
+        answer(name, b"Mock\0".map(|letter| letter as c_char))
+    }
+    fallible fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, _device: c_int) {
+        let (major, minor) = if mode("old-gpu") { (7, 5) } else { (9, 0) };
+        let found = match attribute {
+            MULTIPROCESSORS => 132,
+            CAPABILITY_MAJOR => major,
+            CAPABILITY_MINOR => minor,
+            HAS_VMM | HAS_DESCRIPTORS => (!mode("no-vmm")).into(),
+            HAS_FABRIC => mode("fabric").into(),
+            HAS_MULTICAST => mode("multicast").into(),
+            _ => 0,
+        };
+        answer(value, found)
+    }
+    reliable fn cuDeviceCanAccessPeer(can: &mut c_int, device: c_int, peer: c_int) {
+        answer(can, (device != peer && linked(device, peer)).into())
+    }
+
+    reliable fn cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int) {
+        if mode("busy") { Err(DEVICE_UNAVAILABLE) } else { answer(context, device as usize + 1) }
+    }
+    reliable fn cuDevicePrimaryCtxRelease_v2(_device: c_int) {
+        Ok(())
+    }
+    reliable fn cuCtxGetCurrent(context: &mut usize) {
+        answer(context, CONTEXT.get())
+    }
+    reliable fn cuCtxSetCurrent(context: usize) {
+        CONTEXT.set(context);
+        Ok(())
+    }
+    fallible fn cuCtxEnablePeerAccess(peer: usize, flags: c_uint) {
+        let (device, peer) = (current_device(), peer as c_int - 1);
+        rule!(flags == 0 && peer != device, "peer access is for another context, with no flags");
+        if !linked(device, peer) {
+            return Err(PEER_ACCESS_UNSUPPORTED);
+        }
+        let peers = &mut state().peers[device as usize];
+        let before = std::mem::replace(peers, *peers | 1 << peer);
+        if before == *peers { Err(PEER_ACCESS_ALREADY_ENABLED) } else { Ok(()) }
+    }
+    fallible fn cuCtxSynchronize() {
+        current_device();
+        Ok(())
+    }
+
+    fallible fn cuStreamCreate(stream: &mut u64, _flags: c_uint) {
+        answer(stream, state().add_other("stream"))
+    }
+    fallible fn cuStreamSynchronize(stream: u64) {
+        rule!(stream == 0 || state().others.contains_key(&stream), "a stream is not live");
+        Ok(())
+    }
+    reliable fn cuStreamDestroy_v2(stream: u64) {
+        state().remove_other(stream, "stream")
+    }
+    fallible fn cuEventCreate(event: &mut u64, _flags: c_uint) {
+        answer(event, state().add_other("event"))
+    }
+    fallible fn cuEventRecord(_event: u64, _stream: u64) {
+        Ok(())
+    }
+    reliable fn cuEventDestroy_v2(event: u64) {
+        state().remove_other(event, "event")
+    }
+    fallible fn cuModuleLoadDataEx(
+        module: &mut u64, _image: usize, _count: c_uint, _options: usize, _values: usize
+    ) {
+        answer(module, state().add_other("module"))
+    }
+    fallible fn cuModuleGetFunction(function: &mut u64, module: u64, _name: usize) {
+        answer(function, module)
+    }
+    reliable fn cuModuleUnload(module: u64) {
+        state().remove_other(module, "module")
+    }
+}

@@ -1,0 +1,118 @@
+//! Plain memory, copies, and legacy IPC.
+
+use std::ffi::{c_uint, c_void};
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use bytemuck::Zeroable;
+
+use crate::calls::{PEER_ACCESS_UNSUPPORTED, answer};
+use crate::object::{Facts, Handle, Object, host};
+use crate::state::{Origin, Range, current_device, linked, state};
+
+const IPC: [u8; 8] = *b"ipc     ";
+const LAZY_PEER_ACCESS: c_uint = 1;
+/// A rank closes its mapping right after it has written its goodbye, but a loaded host can hold it
+/// up in between.
+const CLOSING_TIME: Duration = Duration::from_secs(10);
+
+fn store(address: u64, data: &[u8]) {
+    let mut state = state();
+    let (range, object, offset) = state.usable(address, data.len());
+    if range.origin == (Origin::Opened { written: false }) {
+        range.origin = Origin::Opened { written: true };
+        object.update(|facts| facts.writers += 1);
+    }
+    object.write(offset, data);
+}
+
+fn take(address: u64, expected: fn(Origin) -> bool) -> (Origin, Arc<Object>) {
+    current_device();
+    match state().ranges.remove(&address) {
+        Some(Range { origin, object: Some(object), .. }) if expected(origin) => (origin, object),
+        _ => crate::calls::broken("memory is released twice, or by the wrong call"),
+    }
+}
+
+calls! {
+    fallible fn cuMemAlloc_v2(address: &mut u64, bytes: usize) {
+        let device = current_device();
+        let object = Some(Object::create(Facts { bytes, device, ..Facts::zeroed() }));
+        let range = Range { origin: Origin::Allocated, bytes, object, access: 1 << device };
+        answer(address, state().add_range(range))
+    }
+    reliable fn cuMemFree_v2(address: u64) {
+        let (_, object) = take(address, |origin| origin == Origin::Allocated);
+        let start = Instant::now();
+        while let Facts { openers: openers @ 1.., writers, .. } = object.facts() {
+            let closing = writers == openers && start.elapsed() < CLOSING_TIME;
+            rule!(closing, "memory is freed while another process has it open");
+            std::thread::sleep(Duration::from_millis(1));
+        }
+        Ok(())
+    }
+    fallible fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, _flags: c_uint) {
+        // SAFETY: takes no pointers.
+        *pointer = unsafe { libc::malloc(bytes) };
+        state().others.insert(pointer.addr() as u64, "host allocation");
+        Ok(())
+    }
+    fallible fn cuMemHostGetDevicePointer_v2(address: &mut u64, pointer: u64, _flags: c_uint) {
+        answer(address, pointer)
+    }
+    reliable fn cuMemFreeHost(pointer: *mut c_void) {
+        state().remove_other(pointer.addr() as u64, "host allocation")?;
+        // SAFETY: it came from `malloc`, and was live until now.
+        unsafe { libc::free(pointer) };
+        Ok(())
+    }
+
+    fallible fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, _stream: u64) {
+        // SAFETY: the caller's duty.
+        store(to, unsafe { std::slice::from_raw_parts(from, bytes) });
+        Ok(())
+    }
+    fallible fn cuMemsetD32Async(to: u64, word: c_uint, words: usize, _stream: u64) {
+        store(to, bytemuck::cast_slice(&vec![word; words]));
+        Ok(())
+    }
+    fallible fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, _stream: u64) {
+        let (_, object, offset) = state().usable(from, bytes);
+        // SAFETY: the caller's duty.
+        object.read(offset, unsafe { std::slice::from_raw_parts_mut(to, bytes) });
+        Ok(())
+    }
+
+    fallible fn cuIpcGetMemHandle(handle: *mut Handle, address: u64) {
+        let mut state = state();
+        let (range, object, offset) = state.usable(address, 0);
+        rule!(range.origin == Origin::Allocated && offset == 0, "IPC is for `cuMemAlloc`'s bases");
+        // SAFETY: the caller's duty.
+        unsafe { handle.write_unaligned(object.handle(IPC)) };
+        Ok(())
+    }
+    fallible fn cuIpcOpenMemHandle_v2(address: &mut u64, handle: Handle, flags: c_uint) {
+        rule!(flags == LAZY_PEER_ACCESS, "an IPC handle is opened with other flags");
+        rule!(!handle.is_own(), "an IPC handle is opened by the process that made it");
+        let (object, device, mut state) = (handle.open(IPC), current_device(), state());
+        let (facts, access) = (object.facts(), 1 << device);
+        rule!(facts.host == host(), "an IPC handle is opened on another host");
+        let is_it = |open: &Arc<Object>| open.identity() == object.identity();
+        let has_it = |range: &Range| range.access == access && range.object.iter().any(is_it);
+        rule!(!state.ranges.values().any(has_it), "a context opens an IPC handle twice");
+        if !linked(device, facts.device) {
+            return Err(PEER_ACCESS_UNSUPPORTED);
+        }
+        object.update(|facts| facts.openers += 1);
+        let (origin, bytes) = (Origin::Opened { written: false }, facts.bytes);
+        answer(address, state.add_range(Range { origin, bytes, object: Some(object), access }))
+    }
+    reliable fn cuIpcCloseMemHandle(address: u64) {
+        let (origin, object) = take(address, |origin| matches!(origin, Origin::Opened { .. }));
+        object.update(|facts| {
+            facts.openers -= 1;
+            facts.writers -= u32::from(origin == Origin::Opened { written: true });
+        });
+        Ok(())
+    }
+}

@@ -1,0 +1,143 @@
+//! All that the process holds.
+
+use std::cell::Cell;
+use std::collections::BTreeMap;
+use std::ffi::c_int;
+use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
+
+use crate::calls::{Outcome, broken};
+use crate::mode;
+use crate::object::Object;
+
+pub const GRANULE: usize = 2 << 20;
+/// Handles and addresses are this far apart, and never come twice.
+const SPACING: u64 = 1 << 36;
+
+thread_local! {
+    /// The current context, which is its device's ordinal plus one.
+    pub static CONTEXT: Cell<usize> = const { Cell::new(0) };
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Origin {
+    Allocated,
+    Opened { written: bool },
+    Reserved,
+}
+
+pub struct Range {
+    pub origin: Origin,
+    pub bytes: usize,
+    /// Absent while a reservation is not mapped.
+    pub object: Option<Arc<Object>>,
+    /// A bit for each device that may use it.
+    pub access: u32,
+}
+
+pub struct Binding {
+    pub team: Arc<Object>,
+    pub memory: Arc<Object>,
+    pub device: c_int,
+    pub span: (usize, usize),
+}
+
+pub struct State {
+    last: u64,
+    pub ranges: BTreeMap<u64, Range>,
+    pub references: BTreeMap<u64, Arc<Object>>,
+    pub bindings: Vec<Binding>,
+    /// Streams, events, modules and host memory, each with its kind.
+    pub others: BTreeMap<u64, &'static str>,
+    /// For each device, a bit for each other whose plain memory it has been given access to.
+    pub peers: [u32; 4],
+}
+
+pub fn state() -> MutexGuard<'static, State> {
+    static STATE: Mutex<State> = Mutex::new(State {
+        last: 0,
+        ranges: BTreeMap::new(),
+        references: BTreeMap::new(),
+        bindings: Vec::new(),
+        others: BTreeMap::new(),
+        peers: [0; _],
+    });
+    static AT_EXIT: Once = Once::new();
+    // SAFETY: a preloaded library stays until the process ends.
+    AT_EXIT.call_once(|| _ = unsafe { libc::atexit(mock_check_for_leaks) });
+    STATE.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Fails the process if it holds anything.
+#[unsafe(no_mangle)]
+extern "C" fn mock_check_for_leaks() {
+    let state = state();
+    let ranges = state.ranges.values().map(|range| format!("{:?} range", range.origin));
+    let leaked: Vec<_> = ranges
+        .chain(state.references.values().map(|_| "reference".into()))
+        .chain(state.bindings.iter().map(|_| "binding".into()))
+        .chain(state.others.values().map(|&kind| kind.into()))
+        .collect();
+    rule!(leaked.is_empty(), "leaked: {}", leaked.join(", "));
+}
+
+pub fn current_device() -> c_int {
+    rule!(CONTEXT.get() != 0, "a call needs a current context");
+    CONTEXT.get() as c_int - 1
+}
+
+pub fn linked(one: c_int, other: c_int) -> bool {
+    one == other || !mode("no-peers")
+}
+
+impl State {
+    pub fn fresh(&mut self) -> u64 {
+        self.last += SPACING;
+        self.last
+    }
+
+    pub fn add_range(&mut self, range: Range) -> u64 {
+        let address = self.fresh();
+        self.ranges.insert(address, range);
+        address
+    }
+
+    /// The range that starts at `address`.
+    pub fn range(&mut self, address: u64) -> &mut Range {
+        self.ranges.get_mut(&address).unwrap_or_else(|| broken("an address starts no range"))
+    }
+
+    pub fn add_reference(&mut self, object: Arc<Object>) -> u64 {
+        let handle = self.fresh();
+        self.references.insert(handle, object);
+        handle
+    }
+
+    pub fn referent(&self, handle: u64) -> Arc<Object> {
+        self.references.get(&handle).cloned().unwrap_or_else(|| broken("a handle is not live"))
+    }
+
+    pub fn add_other(&mut self, kind: &'static str) -> u64 {
+        current_device();
+        let handle = self.fresh();
+        self.others.insert(handle, kind);
+        handle
+    }
+
+    pub fn remove_other(&mut self, handle: u64, kind: &str) -> Outcome {
+        rule!(self.others.remove(&handle) == Some(kind), "a {kind} that is not live is released");
+        Ok(())
+    }
+
+    /// The range that the current device may use for these bytes, and their offset in it.
+    pub fn usable(&mut self, address: u64, bytes: usize) -> (&mut Range, Arc<Object>, u64) {
+        let (device, offset) = (current_device(), address % SPACING);
+        let peers = self.peers[device as usize];
+        let range = self.range(address - offset);
+        let object = range.object.clone().unwrap_or_else(|| broken("unmapped memory is used"));
+        rule!(offset as usize + bytes <= range.bytes, "a copy runs past the end");
+        rule!(object.facts().team == 0, "a multicast address is used for an ordinary copy");
+        let as_peer = range.origin == Origin::Allocated && range.access & peers != 0;
+        rule!(range.access & 1 << device != 0 || as_peer, "memory is used without access");
+        (range, object, offset)
+    }
+}

@@ -1,0 +1,53 @@
+//! Groups that come and go leave nothing behind.
+
+use std::fs;
+
+use anyhow::{Result, ensure};
+use warpweld::internals::free_bytes;
+use warpweld::{Group, Sharing};
+
+use crate::harness::{Rank, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::ranks("groups/nothing_leaks", &[2], nothing_leaks).only(|it| !it.forced_sm80)]
+}
+
+pub fn open_descriptors() -> Result<i64> {
+    Ok(fs::read_dir("/proc/self/fd")?.count() as i64)
+}
+
+/// Each resource's name, its use, and by how much the driver, MPI and `malloc` may move that.
+fn census(rank: &Rank) -> Result<[(&'static str, i64, i64); 4]> {
+    rank.meet()?;
+    let maps = fs::read_to_string("/proc/self/maps")?;
+    let census = [
+        ("bytes of GPU memory", -(free_bytes(&rank.device)?.unwrap_or(0) as i64), 16 << 20),
+        ("descriptors", open_descriptors()?, 6),
+        ("mappings", maps.lines().count() as i64, rank.machine.scale(16, 64)),
+        ("threads", fs::read_dir("/proc/self/task")?.count() as i64, 4),
+    ];
+    rank.meet().map(|()| census)
+}
+
+fn come_and_go(rank: &Rank, way: Sharing, groups: usize) -> Result<()> {
+    let options = Rank::options(1024).sharing(way);
+    for number in 0..groups {
+        let mut group = Group::new(&rank.device, rank.bootstrap, &options)?;
+        if number < 20 {
+            group.symmetric_zeros::<u8>(rank.bootstrap, 1024)?;
+        }
+    }
+    Ok(())
+}
+
+fn nothing_leaks(rank: &Rank) -> Result<()> {
+    let many = rank.machine.scale(30, if rank.world == 2 { 1000 } else { 100 });
+    let rounds = [(Sharing::LegacyIpc, 20), (Sharing::Descriptors, 20), (Sharing::Auto, many)];
+    rounds.iter().try_for_each(|&(way, _)| come_and_go(rank, way, 2))?;
+    let before = census(rank)?;
+    rounds.iter().try_for_each(|&(way, groups)| come_and_go(rank, way, groups))?;
+    for ((resource, before, slack), (_, after, _)) in before.into_iter().zip(census(rank)?) {
+        ensure!(after <= before + slack, "{} more {resource} are in use", after - before);
+    }
+    Ok(())
+}

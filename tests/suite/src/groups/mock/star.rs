@@ -1,0 +1,69 @@
+//! A bootstrap over sockets to rank 0, for thousands of rounds between plain child processes.
+
+use std::io::{Read, Write};
+use std::os::unix::net::{UnixListener, UnixStream};
+use std::path::Path;
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, ensure};
+use warpweld::{Bootstrap, BootstrapError};
+
+/// A rank that is silent for this long has hung.
+const PATIENCE: Duration = Duration::from_secs(30);
+
+pub struct Star {
+    rank: usize,
+    size: usize,
+    /// On rank 0 one to each other rank, and elsewhere one to rank 0.
+    links: Vec<UnixStream>,
+}
+
+impl Star {
+    pub fn new(folder: &Path, rank: usize, size: usize) -> Result<Self> {
+        let path = |rank: usize| folder.join(rank.to_string());
+        let links = if rank == 0 {
+            (1..size).map(|rank| soon(|| UnixStream::connect(path(rank)))).collect::<Result<_>>()?
+        } else {
+            let listener = UnixListener::bind(path(rank))?;
+            listener.set_nonblocking(true)?;
+            vec![soon(|| listener.accept())?.0]
+        };
+        links.iter().try_for_each(|link| link.set_read_timeout(Some(PATIENCE)))?;
+        Ok(Self { rank, size, links })
+    }
+}
+
+fn soon<T>(attempt: impl Fn() -> std::io::Result<T>) -> Result<T> {
+    let start = Instant::now();
+    loop {
+        match attempt() {
+            Ok(value) => return Ok(value),
+            Err(error) => ensure!(start.elapsed() < PATIENCE, "a rank did not come: {error}"),
+        }
+        std::thread::sleep(Duration::from_millis(1));
+    }
+}
+
+impl Bootstrap for Star {
+    fn rank(&self) -> usize {
+        self.rank
+    }
+
+    fn size(&self) -> usize {
+        self.size
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<u8>, BootstrapError> {
+        let mut all = bytes.repeat(self.size);
+        if self.rank == 0 {
+            let mut parts = self.links.iter().zip(all.chunks_mut(bytes.len()).skip(1));
+            parts.try_for_each(|(mut link, part)| link.read_exact(part))?;
+            self.links.iter().try_for_each(|mut link| link.write_all(&all))?;
+        } else {
+            let mut link = &self.links[0];
+            link.write_all(bytes)?;
+            link.read_exact(&mut all)?;
+        }
+        Ok(all)
+    }
+}
