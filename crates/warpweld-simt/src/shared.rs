@@ -60,4 +60,39 @@ impl SharedPtr {
             cpu => sim::shared(None, self.0, |bytes| *bytes = value.to_le_bytes()),
         }
     }
+
+    /// PTX: `ld.shared.b64`.
+    ///
+    /// # Safety
+    /// As for [`Self::load_f32`].
+    #[inline(always)]
+    pub unsafe fn load_u64(self) -> u64 {
+        on! {
+            gpu => {
+                let value;
+                // SAFETY: the caller vouches for the address.
+                unsafe {
+                    asm!("ld.shared.b64 {}, [{}];", out(reg64) value, in(reg32) self.0,
+                        options(nostack));
+                }
+                value
+            },
+            cpu => sim::shared(None, self.0, |bytes| u64::from_le_bytes(*bytes)),
+        }
+    }
+
+    /// PTX: `st.shared.b64`.
+    ///
+    /// # Safety
+    /// As for [`Self::store_f32`].
+    #[inline(always)]
+    pub unsafe fn store_u64(self, value: u64) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe {
+                asm!("st.shared.b64 [{}], {};", in(reg32) self.0, in(reg64) value, options(nostack))
+            },
+            cpu => sim::shared(None, self.0, |bytes| *bytes = value.to_le_bytes()),
+        }
+    }
 }

@@ -4,7 +4,6 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::Line;
 use warpweld_simt::hint;
 
-use super::barrier::Passage;
 use super::copies::Located;
 use super::{Copies, Link};
 use crate::choices;
@@ -42,13 +41,16 @@ pub struct Addends {
 pub(super) struct Summer<'a> {
     addends: &'a Addends,
     link: &'a Link,
-    copies: Located<'a>,
+    pub copies: Located<'a>,
 }
 
 impl Addends {
+    /// # Safety
+    /// As for [`Copies::list`].
     #[inline(always)]
-    pub(super) fn locate<'a>(&'a self, link: &'a Link, passage: &Passage<'_>) -> Summer<'a> {
-        Summer { addends: self, link, copies: self.copies.locate(link, passage) }
+    pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Summer<'a> {
+        // SAFETY: the caller's duty.
+        Summer { addends: self, link, copies: unsafe { self.copies.list(link, shared_offset) } }
     }
 }
 

@@ -35,32 +35,42 @@ pub(super) struct Passage<'a> {
 }
 
 impl Barriers {
-    /// Waits for the kernel before, and passes the entry barrier.
+    /// Waits for the kernel before. This rank's own memory may be read from here on.
     ///
     /// # Safety
-    /// As for [`Link`]. The whole grid calls this, and later [`Passage::leave`].
+    /// As for [`Link`]. The whole grid calls this, then [`Passage::enter`] and [`Passage::leave`].
     #[inline(always)]
-    pub(super) unsafe fn enter<'a>(&'a self, link: &'a Link) -> Passage<'a> {
+    pub(super) unsafe fn approach<'a>(&'a self, link: &'a Link) -> Passage<'a> {
         grid::wait_for_predecessor();
         // SAFETY: the caller's duty. The count changes only when every block has left.
-        unsafe {
-            let [passed, expiries] = link.progress();
-            let mut passage = Passage { link, barriers: self, passed, healthy: expiries == 0 };
-            if self.entry != 0 {
-                passage.meet(thread::block_idx_x() == 0);
-            } else if self.exit == 0 {
-                grid::launch_dependents();
-            }
-            passage
-        }
+        let [passed, failures] = unsafe { link.progress() };
+        Passage { link, barriers: self, passed, healthy: failures == 0 }
     }
 }
 
 impl Passage<'_> {
+    /// Passes the entry barrier, or else just the block's own.
+    ///
+    /// # Safety
+    /// See [`Barriers::approach`].
+    #[inline(always)]
+    pub unsafe fn enter(&mut self) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if self.barriers.entry != 0 {
+                return self.meet(thread::block_idx_x() == 0);
+            }
+            if self.barriers.exit == 0 {
+                grid::launch_dependents();
+            }
+            thread::sync_threads();
+        }
+    }
+
     /// Passes the exit barrier, on the block that finishes last.
     ///
     /// # Safety
-    /// See [`Barriers::enter`].
+    /// See [`Barriers::approach`].
     #[inline(always)]
     pub unsafe fn leave(mut self) {
         let Self { link, barriers, .. } = self;
@@ -99,9 +109,11 @@ impl Passage<'_> {
         self.passed = self.passed.wrapping_add(1);
         let flags = BARRIER_FLAGS + u64::from(self.passed % 2 * MAX_RANKS) * 8;
         let flag = u64::from(barriers.signature) << 32 | u64::from(self.passed);
-        let (first, peers) = (thread::thread_idx_x(), if healthy { link.world - 1 } else { 0 });
+        // A rank that signals itself also puts its alias fence before its own other blocks.
+        let peers = if healthy { link.world - u32::from(barriers.aliased == 0) } else { 0 };
+        let first = thread::thread_idx_x();
         let mut failed = !healthy;
-        // SAFETY: the caller's duty. A step below `peers` names another rank.
+        // SAFETY: the caller's duty. A step below `peers` names a rank.
         unsafe {
             let mut step = first;
             while signals && step < peers {

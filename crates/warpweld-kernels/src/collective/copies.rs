@@ -2,10 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::{arch, hint, multimem};
+use warpweld_simt::shared::SharedPtr;
+use warpweld_simt::{arch, hint, multimem, thread};
 
 use super::Link;
 use super::barrier::Passage;
+use super::workspace::MAX_RANKS;
 use crate::element::Element;
 use crate::matrix::{Matrix, Slot, for_lines};
 
@@ -29,35 +31,59 @@ pub struct Copies {
     pub padding: u32,
 }
 
+/// The shared memory that a kernel needs for each of its [`Copies`].
+pub const LIST_BYTES: u32 = 8 * MAX_RANKS;
+
 /// [`Copies`] during one kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Located<'a> {
     copies: &'a Copies,
     link: &'a Link,
+    /// The copies' starts. From device memory, each would wait behind the loads of data.
+    list: SharedPtr,
     offset: u64,
     /// Whether they may be touched.
     pub healthy: bool,
 }
 
 impl Copies {
+    /// Lists them in shared memory. No kernel writes a table, so this need not wait for the one before.
+    ///
+    /// # Safety
+    /// The whole block calls this, and has [`LIST_BYTES`] there for it.
     #[inline(always)]
-    pub(super) fn locate<'a>(&'a self, link: &'a Link, passage: &Passage<'_>) -> Located<'a> {
-        let [even, odd] = self.offsets;
-        let offset = if passage.passed.is_multiple_of(2) { even } else { odd };
-        Located { copies: self, link, offset, healthy: passage.healthy }
+    pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Located<'a> {
+        let (list, mut rank) = (SharedPtr::base().offset(shared_offset), thread::thread_idx_x());
+        while rank < link.world {
+            hint::no_unroll();
+            let stepped = u64::from(rank) * self.step;
+            // SAFETY: the caller's duty. A table has an entry for each rank.
+            unsafe {
+                let start = if self.table.is_null() { stepped } else { self.table.at(rank).load() };
+                list.offset(8 * rank).store_u64(start);
+            }
+            rank += thread::block_dim_x();
+        }
+        Located { copies: self, link, list, offset: 0, healthy: false }
     }
 }
 
 impl Located<'_> {
+    /// Makes them usable, once the block has entered.
+    #[inline(always)]
+    pub fn open(&mut self, passage: &Passage<'_>) {
+        let [even, odd] = self.copies.offsets;
+        self.offset = if passage.passed.is_multiple_of(2) { even } else { odd };
+        self.healthy = passage.healthy;
+    }
+
     /// # Safety
     /// `rank` is in the group.
     #[inline(always)]
     pub unsafe fn of(&self, rank: u32) -> Matrix {
-        let Copies { table, step, row_bytes, .. } = *self.copies;
-        // SAFETY: a table has an entry for each rank.
-        let start =
-            if table.is_null() { u64::from(rank) * step } else { unsafe { table.at(rank).load() } };
-        Matrix { base: DevPtr::<u8>::new(start).offset(self.offset), row_bytes }
+        // SAFETY: the list has an entry for each rank.
+        let start = DevPtr::<u8>::new(unsafe { self.list.offset(8 * rank).load_u64() });
+        Matrix { base: start.offset(self.offset), row_bytes: self.copies.row_bytes }
     }
 
     /// The view of all at once, which only `multimem` may touch.

@@ -8,8 +8,8 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, multimem, thread};
 
-use super::barrier::Passage;
-use super::{Barriers, Copies, Link, Order, Parts};
+use super::copies::Located;
+use super::{Barriers, Copies, LIST_BYTES, Link, Order, Parts};
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::{Padding, ScaleGrid};
@@ -89,15 +89,23 @@ pub struct ScaleMove {
 }
 
 /// # Safety
-/// The parameters describe live memory of their shape.
+/// The parameters describe live memory of their shape, and a block has three times [`LIST_BYTES`].
 #[inline(always)]
 pub unsafe fn copy(params: &CopyParams) {
     // SAFETY: the caller's duty.
     unsafe {
-        let passage = params.barriers.enter(&params.link);
+        let CopyParams { link, lines, scales, .. } = params;
+        let (mut sources, mut targets) =
+            (lines.from.copies.list(link, 0), lines.to.copies.list(link, LIST_BYTES));
+        let mut words = scales.packed.list(link, 2 * LIST_BYTES);
+        let mut passage = params.barriers.approach(link);
+        passage.enter();
         if passage.healthy {
-            params.move_lines(&passage);
-            params.move_scales(&passage);
+            sources.open(&passage);
+            targets.open(&passage);
+            params.move_lines(sources, targets);
+            words.open(&passage);
+            params.move_scales(words);
             params.padding.clear_with_whole_grid(&params.scales.grid);
         }
         passage.leave();
@@ -120,10 +128,8 @@ impl CopyParams {
     }
 
     #[inline(always)]
-    unsafe fn move_lines(&self, passage: &Passage<'_>) {
+    unsafe fn move_lines(&self, sources: Located<'_>, targets: Located<'_>) {
         let lines @ LineMove { parts, from, to, row_lines, .. } = &self.lines;
-        let sources = from.copies.locate(&self.link, passage);
-        let targets = to.copies.locate(&self.link, passage);
         let place =
             |side: &Side, rank, index| row_lines.split(parts.start(rank, side.order) + index);
         let all_whole = from.whole_lines.min(to.whole_lines) == row_lines.value();
@@ -176,9 +182,8 @@ impl CopyParams {
     }
 
     #[inline(always)]
-    unsafe fn move_scales(&self, passage: &Passage<'_>) {
+    unsafe fn move_scales(&self, words: Located<'_>) {
         let ScaleMove { parts, grid, packed, row_words, columns } = &self.scales;
-        let words = packed.locate(&self.link, passage);
         let per_word = if grid.scale_bytes == 1 { 4 } else { 1 };
         // SAFETY: the caller's duty. Only words inside a part, and columns of the grid, are touched.
         self.for_chunks(parts, WARP_SIZE, |rank, index| unsafe {

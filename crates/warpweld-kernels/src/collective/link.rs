@@ -24,7 +24,7 @@ pub struct Link {
     pub local: DevPtr<u8>,
     /// The multicast view of all workspaces, or null.
     pub multicast: DevPtr<u8>,
-    /// The workspaces of the next ranks.
+    /// The workspaces of the next ranks. After the last comes this one.
     pub near: [DevPtr<u8>; NEAR_PEERS],
     /// A word of host memory: 0, or one more than the rank that a wait failed on.
     pub status: DevPtr<u32>,
@@ -103,12 +103,12 @@ impl Link {
     /// The workspace of a rank of the group.
     #[inline(always)]
     pub(super) unsafe fn workspace(&self, rank: u32) -> DevPtr<u8> {
-        let step = (rank + self.world - self.rank - 1).min(rank.wrapping_sub(self.rank + 1));
+        let after = rank.wrapping_sub(self.rank + 1);
         // SAFETY: see the type.
-        if rank == self.rank { self.local } else { unsafe { self.peer(step) } }
+        unsafe { self.peer(after.min(after.wrapping_add(self.world))) }
     }
 
-    /// The workspace of [`Self::rank_after`], which is another rank.
+    /// The workspace of [`Self::rank_after`], for a step within the group.
     #[inline(always)]
     pub(super) unsafe fn peer(&self, step: u32) -> DevPtr<u8> {
         let mut peer = self.near[0];

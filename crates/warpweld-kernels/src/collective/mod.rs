@@ -15,11 +15,11 @@ pub mod workspace;
 
 pub use addends::{Addends, Reduction};
 pub use barrier::Barriers;
-pub use copies::Copies;
+pub use copies::{Copies, LIST_BYTES};
 pub use copy::{CHUNK, CopyParams, LineMove, ScaleMove, Side, copy};
 pub use link::{Link, NEAR_PEERS, OUT_OF_STEP};
 pub use parts::{Order, Parts};
-pub use sum::{SumParams, SumRowsParams, cells_at_once, sum, sum_rows};
+pub use sum::{SumParams, SumRowsParams, sum, sum_rows};
 
 use warpweld_simt::global::DevPtr;
 

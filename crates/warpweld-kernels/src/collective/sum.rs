@@ -4,8 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::{hint, thread};
 
 use super::addends::Summer;
+use super::barrier::Passage;
 use super::copies::Located;
-use super::{Addends, Barriers, Copies, Link, without_limits};
+use super::{Addends, Barriers, Copies, LIST_BYTES, Link, without_limits};
 use crate::batch::Divisor;
 use crate::element::Element;
 use crate::matrix::Slot;
@@ -32,24 +33,18 @@ pub struct SumParams {
     pub cells: [u32; 3],
 }
 
-/// How many packs of 16 bytes a thread of [`sum`] works on, so as to have eight loads in flight.
-pub const fn cells_at_once(world: u32) -> u32 {
-    match world {
-        ..=2 => 4,
-        3..=4 => 2,
-        _ => 1,
-    }
-}
-
 /// # Safety
-/// The parameters describe live memory of their shape.
+/// The parameters describe live memory of their shape, and a block has twice [`LIST_BYTES`].
 #[inline(always)]
 pub unsafe fn sum<T: Element>(params: &SumParams) {
     let SumParams { link, cells: [first, ragged, end], .. } = params;
     // SAFETY: the caller's duty. A thread stores only the cells that it has loaded.
     unsafe {
-        let passage = params.barriers.enter(link);
-        let (from, to) = (params.addends.locate(link, &passage), params.to.locate(link, &passage));
+        let (mut from, mut to) = (params.addends.list(link, 0), params.to.list(link, LIST_BYTES));
+        let mut passage = params.barriers.approach(link);
+        passage.enter();
+        from.copies.open(&passage);
+        to.open(&passage);
         macro_rules! each {
             ($cells:literal, $range:expr, $whole:literal, |$at:ident| $sums:expr) => {{
                 let mut next = $range.start + thread::index_1d();
@@ -65,11 +60,12 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
         if from.takes_one_load(params.shape.slot_if_whole(0, 0, true)) {
             each!(4, whole, true, |at| from.at_once::<T, 4>(at));
         } else {
-            match (T::LINES, cells_at_once(link.world)) {
-                (1, 4) => each!(4, whole, true, |at| from.in_order::<T, 4, 2, true>(at)),
-                (1, 2) => each!(2, whole, true, |at| from.in_order::<T, 2, 4, true>(at)),
+            // Each keeps eight loads in flight.
+            match (T::LINES, link.world) {
+                (1, ..=2) => each!(4, whole, true, |at| from.in_order::<T, 4, 2, true>(at)),
+                (1, 3..=4) => each!(2, whole, true, |at| from.in_order::<T, 2, 4, true>(at)),
                 (1, _) => each!(1, whole, true, |at| from.in_order::<T, 1, 8, false>(at)),
-                (_, 4) => each!(2, whole, true, |at| from.in_order::<T, 2, 2, true>(at)),
+                (_, ..=2) => each!(2, whole, true, |at| from.in_order::<T, 2, 2, true>(at)),
                 _ => each!(1, whole, true, |at| from.in_order::<T, 1, 4, false>(at)),
             }
         }
@@ -102,34 +98,57 @@ pub struct SumRowsParams {
     pub addends: Addends,
     /// Receive `y`, beside the outputs of `rows`.
     pub to: Copies,
+    /// Where in shared memory, after what the walk needs, there is twice [`LIST_BYTES`].
+    pub lists: u64,
     /// What becomes of the sum. There is at least one.
     pub rows: Rows,
     /// The scales to zero.
     pub padding: Padding,
 }
 
+/// A thread loads from `RANKS` ranks at a time.
+///
 /// # Safety
 /// The parameters describe live memory of their shape, and the launch suits walk `W`.
 #[inline(always)]
-pub unsafe fn sum_rows<T: Element, W: Walk>(params: &SumRowsParams) {
-    let (link, rows) = (&params.link, &without_limits(&params.rows));
+pub unsafe fn sum_rows<T: Element, W: Walk, const RANKS: usize, const QUANTIZES: bool>(
+    params: &SumRowsParams,
+) {
+    let (link, lists) = (&params.link, params.lists as u32);
+    let mut rows = without_limits(&params.rows);
+    if !QUANTIZES {
+        rows.quantized = Zeroable::zeroed();
+    }
     // SAFETY: the caller's duty.
     unsafe {
-        let reducer = Reducer::new(rows);
-        let passage = params.barriers.enter(link);
-        let (from, to) = (params.addends.locate(link, &passage), params.to.locate(link, &passage));
-        W::run::<T, _>(rows, Summed { from, to }, reducer);
-        params.padding.clear_with_whole_grid(&rows.quantized.grid);
+        let reducer = Reducer::new(&rows);
+        let (from, to) =
+            (params.addends.list(link, lists), params.to.list(link, lists + LIST_BYTES));
+        let mut passage = params.barriers.approach(link);
+        W::run::<T, _>(&rows, Summed::<RANKS> { from, to, passage: &mut passage }, reducer);
+        if QUANTIZES {
+            params.padding.clear_with_whole_grid(&rows.quantized.grid);
+        }
         passage.leave();
     }
 }
 
-struct Summed<'a> {
+struct Summed<'a, 'b, const RANKS: usize> {
     from: Summer<'a>,
     to: Located<'a>,
+    passage: &'b mut Passage<'a>,
 }
 
-impl<T: Element> Source<T> for Summed<'_> {
+impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
+    /// The first row's residual arrives while the barrier lasts.
+    #[inline(always)]
+    unsafe fn open(&mut self) {
+        // SAFETY: the whole grid is here.
+        unsafe { self.passage.enter() };
+        self.from.copies.open(self.passage);
+        self.to.open(self.passage);
+    }
+
     #[inline(always)]
     unsafe fn fetch(&self, _: Slot) -> T::Pack {
         T::Pack::zeroed()
@@ -139,13 +158,10 @@ impl<T: Element> Source<T> for Summed<'_> {
     unsafe fn complete_all<const N: usize>(&self, at: [Slot; N], _: [T::Pack; N]) -> [T::Pack; N] {
         // SAFETY: the caller vouches for the slots.
         unsafe {
-            match (N, T::LINES) {
+            match at[0].elementwise {
                 _ if self.from.takes_one_load(at[0]) => self.from.at_once::<T, N>(at),
-                (1, _) if at[0].elementwise.is_some() => self.from.in_order::<T, N, 1, false>(at),
-                (1, 1) => self.from.in_order::<T, N, 8, false>(at),
-                (1, _) => self.from.in_order::<T, N, 4, false>(at),
-                (_, 1) => self.from.in_order::<T, N, 2, false>(at),
-                _ => self.from.in_order::<T, N, 1, false>(at),
+                Some(_) => self.from.in_order::<T, N, 1, false>(at),
+                None => self.from.in_order::<T, N, RANKS, false>(at),
             }
         }
     }

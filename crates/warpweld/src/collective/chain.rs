@@ -5,8 +5,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::collective::{
-    Addends, Barriers, CHUNK, Copies, CopyParams, LineMove, Parts, ScaleMove, Side, SumParams,
-    SumRowsParams,
+    Addends, Barriers, CHUNK, Copies, CopyParams, LIST_BYTES, LineMove, Parts, ScaleMove, Side,
+    SumParams, SumRowsParams,
 };
 use warpweld_kernels::copy_parts;
 use warpweld_kernels::quant::Padding;
@@ -222,8 +222,14 @@ impl Chain<'_> {
             self.barriers_alone(Ends::EXIT)?;
             ends.entry = false;
         }
-        let (kernel, geometry) = plan::by_rows(walkers, &mut rows, &self.budget(ends));
+        let (kernel, mut geometry) = plan::by_rows(walkers, &mut rows, &self.budget(ends));
+        let lists = geometry.shared_bytes.into();
+        geometry.shared_bytes += 2 * LIST_BYTES;
         let (link, barriers, padding) = (self.state.link, self.barriers(ends), call.padding);
-        self.launch(kernel, geometry, &SumRowsParams { link, barriers, addends, to, rows, padding })
+        self.launch(
+            kernel,
+            geometry,
+            &SumRowsParams { link, barriers, addends, to, lists, rows, padding },
+        )
     }
 }

@@ -1,5 +1,6 @@
 //! Chooses a kernel and a grid. Nothing here affects the result's bits, or need agree across ranks.
 
+use warpweld_kernels::collective::LIST_BYTES;
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::row::{Rows, shared_bytes};
 use warpweld_simt::entry::{Entry, Kernel};
@@ -14,7 +15,7 @@ const BLOCKS_PER_MULTIPROCESSOR: u32 = 16;
 /// Rows are not spread over blocks smaller than this: one warp for each scheduler.
 const SMALLEST_BLOCK: u32 = 128;
 
-const FLAT_BLOCK: u32 = 256;
+const FLAT_BLOCK: u32 = 384;
 
 /// How much of its GPU a rank may fill.
 #[derive(Clone, Copy, Debug)]
@@ -66,7 +67,7 @@ pub(super) fn flat(kernel: &Entry, wanted: u32, budget: &Budget) -> Geometry {
         threads -= WARP_SIZE;
     }
     let blocks = wanted.div_ceil(threads).min(budget.blocks(kernel, threads)).max(1);
-    Geometry { blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
+    Geometry { blocks, threads, cluster: 1, shared_bytes: 3 * LIST_BYTES, dependent: false }
 }
 
 /// For a kernel that walks rows. It sets the size of their teams.
