@@ -71,7 +71,7 @@ impl Roster {
         self.members[one].host == self.members[other].host
     }
 
-    fn share_pointers(&self, one: usize, other: usize) -> bool {
+    pub fn share_pointers(&self, one: usize, other: usize) -> bool {
         self.share_a_host(one, other)
             && self.members[one].address_space == self.members[other].address_space
     }

@@ -111,11 +111,14 @@ impl Search<'_> {
     }
 
     fn unreachable(&self) -> Error {
-        let pair = |(_, setback): &(Sharing, Setback)| match setback {
-            Setback::Refused(Refusal { rank, peer: Some(peer), .. }) => Some((*rank, *peer)),
-            _ => None,
+        let roster = self.ranks.roster;
+        let (rank, peer) = match self.passed_over.last() {
+            Some((_, Setback::Refused(Refusal { rank, peer, .. }))) => (*rank, *peer),
+            _ => (0, None),
         };
-        let (rank, peer) = self.passed_over.iter().rev().find_map(pair).unwrap_or((0, 1));
+        // A rank that cannot share at all is out of the reach of any other process.
+        let distant = || (0..roster.size()).find(|&other| !roster.share_pointers(rank, other));
+        let peer = peer.or_else(distant).unwrap_or((rank + 1) % roster.size());
         let reason = |(way, setback): &(Sharing, Setback)| format!("{way:?}: {setback}");
         let cause = self.passed_over.iter().map(reason).collect::<Vec<_>>().join("; ");
         Error::Unreachable { rank, peer, cause }
