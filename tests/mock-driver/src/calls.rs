@@ -1,7 +1,10 @@
 //! What every call goes through, and how a test makes one fail.
 
-use std::cell::Cell;
 use std::ffi::{CStr, c_char, c_int};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+use std::thread::{self, ThreadId};
+
+use crate::state::CONTEXT;
 
 pub const INVALID_VALUE: c_int = 1;
 pub const DEVICE_UNAVAILABLE: c_int = 46;
@@ -16,33 +19,46 @@ pub const SYSTEM_DRIVER_MISMATCH: c_int = 803;
 
 pub type Outcome<T = ()> = Result<T, c_int>;
 
-thread_local! {
-    /// How many calls still succeed, and the code of the one after them.
-    static PLAN: Cell<Option<(usize, c_int)>> = const { Cell::new(None) };
-    static FAILED: Cell<Option<&'static CStr>> = const { Cell::new(None) };
+/// A rank's calls are those of its thread, and those that other threads make on its device.
+struct Plan {
+    thread: ThreadId,
+    context: usize,
+    /// How many of them still succeed.
+    spared: usize,
+    code: c_int,
+    failed: Option<&'static CStr>,
 }
 
-/// Makes one of this thread's coming calls fail.
+fn plan() -> MutexGuard<'static, Option<Plan>> {
+    static PLAN: Mutex<Option<Plan>> = Mutex::new(None);
+    PLAN.lock().unwrap_or_else(PoisonError::into_inner)
+}
+
+/// Makes one of the calling rank's coming calls fail.
 #[unsafe(no_mangle)]
-extern "C" fn mock_fail_after(calls: usize, code: c_int) {
-    PLAN.set(Some((calls, code)));
+extern "C" fn mock_fail_after(device: usize, spared: usize, code: c_int) {
+    let (thread, context) = (thread::current().id(), device + 1);
+    *plan() = Some(Plan { thread, context, spared, code, failed: None });
 }
 
 /// Ends the plan, and names the call that failed. Null if it was not reached.
 #[unsafe(no_mangle)]
 extern "C" fn mock_failed_call() -> *const c_char {
-    PLAN.set(None);
-    FAILED.take().map_or(std::ptr::null(), CStr::as_ptr)
+    plan().take().and_then(|plan| plan.failed).map_or(std::ptr::null(), CStr::as_ptr)
 }
 
 pub fn planned_failure(name: &'static str) -> Outcome {
-    let Some((calls, code)) = PLAN.take() else { return Ok(()) };
-    if calls > 0 {
-        PLAN.set(Some((calls - 1, code)));
+    let mut plan = plan();
+    let Some(plan) = plan.as_mut().filter(|plan| plan.failed.is_none()) else { return Ok(()) };
+    if plan.thread != thread::current().id() && plan.context != CONTEXT.get() {
         return Ok(());
     }
-    FAILED.set(CStr::from_bytes_with_nul(name.as_bytes()).ok());
-    Err(code)
+    if plan.spared > 0 {
+        plan.spared -= 1;
+        return Ok(());
+    }
+    plan.failed = CStr::from_bytes_with_nul(name.as_bytes()).ok();
+    Err(plan.code)
 }
 
 /// Ends the process unless the caller has kept a rule.

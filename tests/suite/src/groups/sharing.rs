@@ -41,7 +41,7 @@ fn each_way_of_sharing(rank: &Rank) -> Result<()> {
         rank.meet()?;
         available.push(way);
     }
-    let group = rank.group(4096)?;
+    let group = rank.group_with(&Rank::options(4096))?;
     ensure!(group.sharing() == Some(available[0]), "`Auto` took {:?}", group.sharing());
     let mut better = WAYS.into_iter().take_while(|&way| way != available[0]);
     ensure!(better.all(|way| group.why_not(way).is_some()), "a reason is missing");

@@ -48,7 +48,7 @@ fn each_fails(machine: Machine, placing: Placing, mode: &str, words: &[&str]) ->
 
 /// The mock driver's own functions.
 struct Controls {
-    fail_after: extern "C" fn(usize, c_int),
+    fail_after: extern "C" fn(usize, usize, c_int),
     failed_call: extern "C" fn() -> *const c_char,
     check_for_leaks: extern "C" fn(),
 }
@@ -66,7 +66,7 @@ impl Controls {
         }
     }
 
-    /// Ends the plan on this thread, and names the call that it failed on any rank.
+    /// Ends the plan, and names the call that it failed on any rank.
     fn failed_call(&self, bootstrap: &dyn Bootstrap) -> Result<String> {
         let name = (self.failed_call)();
         // SAFETY: it is null or a static C string.
@@ -88,6 +88,10 @@ pub fn play(player: &Player) -> Result<String> {
                 .with_context(|| format!("call {spared} of rank {victim}"))?;
             let unreachable = outcome.contains("cannot reach");
             ensure!(!unreachable || code != OUT_OF_MEMORY, "{call} lacked memory, but {outcome}");
+            // Where ranks share a GPU, the failure may have met another of them.
+            let blames_victim = [format!("ranks {victim} and"), format!("and {victim} cannot")];
+            let fair = blames_victim.iter().any(|words| outcome.contains(words));
+            ensure!(!unreachable || fair || player.crowded, "{call}: {outcome}");
             player.meet()?;
             (controls.check_for_leaks)();
             // Other ranks of this process would be counted while they count.
@@ -115,7 +119,7 @@ fn set_up(
 ) -> Result<(String, String)> {
     let (device, bootstrap) = (player.device()?, &player.bootstrap);
     if let Some((spared, code)) = plan {
-        (controls.fail_after)(spared, code);
+        (controls.fail_after)(player.gpu, spared, code);
     }
     let mut group = Group::new(&device, bootstrap, &player.options());
     let buffer = match &mut group {

@@ -32,6 +32,8 @@ pub fn tests() -> Vec<Test> {
 struct Player {
     bootstrap: Star,
     gpu: usize,
+    /// Whether some ranks of this process share a GPU.
+    crowded: bool,
     host: &'static str,
 }
 
@@ -81,7 +83,8 @@ pub fn play(arguments: &[String]) -> Result<()> {
     let play = |index: usize| {
         let rank = first.parse::<usize>()? + index;
         let bootstrap = Star::new(Path::new(folder), rank, world.parse()?)?;
-        let player = Player { bootstrap, gpu: gpus[index].parse()?, host };
+        let crowded = gpus.windows(2).any(|pair| pair[0] == pair[1]);
+        let player = Player { bootstrap, gpu: gpus[index].parse()?, crowded, host };
         let report = match part.as_str() {
             failures::PART => failures::play(&player),
             machines::TRUSTING => machines::play(&player, &player.options()),
