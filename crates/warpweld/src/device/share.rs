@@ -71,6 +71,7 @@ impl std::fmt::Display for Setback {
 
 /// What every rank's copy of some symmetric memory is like.
 #[derive(Clone, Copy, Debug)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator rounds nothing"))]
 pub(crate) struct Blueprint {
     /// Never [`Sharing::Auto`].
     pub sharing: Sharing,
