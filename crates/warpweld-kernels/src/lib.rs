@@ -72,7 +72,7 @@ warpweld_simt::entry_points! {
     sum_rows_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>, 1, true>;
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
 
-    copy_parts(CopyParams), max_threads 1024 = copy;
+    copy_parts(CopyParams), max_threads 768 = copy;
 
     int8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Int8, WIDE_PACKS>;
     fp8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Fp8, WIDE_PACKS>;

@@ -20,6 +20,8 @@ pub(crate) struct Board {
     /// Whether somebody waits for queued work, which starts it at once.
     pub(crate) awaited: bool,
     pub(crate) closed: bool,
+    /// Whether a multicast view has ever been made.
+    pub(crate) has_multicast: bool,
     streams_made: u64,
 }
 
@@ -131,6 +133,7 @@ impl Gpu {
     /// size. Only `multimem` instructions may use it, and only while every copy is allocated.
     pub fn map_multicast(&self, copies: &[u64]) -> io::Result<Allocation> {
         let view = self.machine.board().memory.multicast(copies, Home::Gpu(self.index))?;
+        self.machine.board().has_multicast = true;
         self.adopt(view)
     }
 

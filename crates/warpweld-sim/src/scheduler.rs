@@ -59,7 +59,8 @@ impl Scheduler {
             while let Some(grid) = grids.pop_front_if(|grid| grid.unfinished_clusters == 0) {
                 let trips = &mut self.traffic[grid.gpu].round_trips;
                 *trips = grid.round_trips.max(*trips);
-                board.host.kernel_ended(stream, grid.gpu, self.races.kernels.end(grid.boundaries));
+                let end = self.races.kernels.end(grid.boundaries, board.has_multicast);
+                board.host.kernel_ended(stream, grid.gpu, end);
                 queue.unfinished -= 1;
             }
             while let Some(command) = queue.commands.pop_front_if(|next| may_start(next, grids)) {

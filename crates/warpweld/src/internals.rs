@@ -7,7 +7,7 @@ pub use crate::device::Geometry;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
 pub use crate::group::read_copies;
-use crate::{Buffer, Device, GroupOptions, Result, Simulator, StreamRef};
+use crate::{Buffer, Device, Group, GroupOptions, Result, Simulator, StreamRef};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
@@ -19,6 +19,11 @@ pub fn simulator(config: SimulatorConfig, multicast: bool) -> Result<Simulator> 
 pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
     options.host = Some(host.into());
     options
+}
+
+/// Plants a fault: calls lose the barrier after which their operands may be overwritten.
+pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
+    group.collectives_mut().map(|state| state.drops_last_barriers = true)
 }
 
 /// The same device with the plans of one multiprocessor, so that small tensors take the paths of

@@ -39,7 +39,9 @@ pub mod internals;
 mod quantize;
 mod view;
 
-pub use collective::*;
+pub use collective::{
+    Accumulation, Algorithm, AllReduce, Collective, Deferred, Rule, ShardedResidual,
+};
 pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };

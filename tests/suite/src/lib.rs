@@ -7,3 +7,11 @@ struct Readme;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/quantization.md")]
 struct Quantization;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/collectives.md")]
+struct Collectives;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/groups.md")]
+struct Groups;

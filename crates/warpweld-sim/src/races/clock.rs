@@ -9,8 +9,9 @@ use super::record::Record;
 
 #[derive(Clone, Default)]
 pub(crate) struct Clock {
-    /// By stream, the last kernel that is wholly behind. A kernel's end is an alias fence.
-    finished: Vec<u32>,
+    /// By stream, the last kernel that is wholly behind, and the last of those that also has an
+    /// alias fence on the path from it.
+    finished: Vec<[u32; 2]>,
     /// Kernels that are partly behind, sorted by grid.
     unfinished: Vec<Arc<Progress>>,
 }
@@ -22,12 +23,17 @@ impl Clock {
 
     #[inline]
     pub(super) fn finished(&self, stream: u32) -> u32 {
-        self.finished.get(stream as usize).copied().unwrap_or(0)
+        self.finished_if(stream, false)
+    }
+
+    #[inline]
+    fn finished_if(&self, stream: u32, fenced: bool) -> u32 {
+        self.finished.get(stream as usize).map_or(0, |last| last[usize::from(fenced)])
     }
 
     pub(super) fn finish(&mut self, stream: u32, grid: u32) {
-        self.finished.resize(self.finished.len().max(stream as usize + 1), 0);
-        self.finished[stream as usize] = grid;
+        self.finished.resize(self.finished.len().max(stream as usize + 1), [0; 2]);
+        self.finished[stream as usize][0] = grid;
     }
 
     #[inline]
@@ -40,11 +46,12 @@ impl Clock {
     #[inline]
     pub(super) fn holds(&self, stream: u32, access: &Record, fenced: bool) -> bool {
         let Record { grid, block, thread, time, .. } = *access;
-        grid <= self.finished(stream)
+        grid <= self.finished_if(stream, fenced)
             || self.progress(grid).is_some_and(|known| known.holds(block, thread, time, fenced))
     }
 
     pub(super) fn fence_aliases(&mut self) {
+        self.finished.iter_mut().for_each(|last| last[1] = last[0]);
         self.unfinished.iter_mut().for_each(Progress::fence_aliases);
     }
 
@@ -53,12 +60,17 @@ impl Clock {
     pub(super) fn union<'a>(clocks: impl IntoIterator<Item = &'a Self> + Clone) -> Self {
         let mut union = Self::default();
         for Self { finished, .. } in clocks.clone() {
-            union.finished.resize(union.finished.len().max(finished.len()), 0);
-            union.finished.iter_mut().zip(finished).for_each(|(all, &one)| *all = one.max(*all));
+            union.finished.resize(union.finished.len().max(finished.len()), [0; 2]);
+            union
+                .finished
+                .iter_mut()
+                .zip(finished)
+                .for_each(|(all, one)| *all = [0, 1].map(|i| all[i].max(one[i])));
         }
         let accounts = clocks.into_iter().flat_map(|clock| &clock.unfinished);
-        let mut accounts: Vec<_> =
-            accounts.filter(|account| account.grid > union.finished(account.stream)).collect();
+        let mut accounts: Vec<_> = accounts
+            .filter(|account| account.grid > union.finished_if(account.stream, true))
+            .collect();
         accounts.sort_by_key(|account| (account.grid, Arc::as_ptr(account)));
         accounts.dedup_by_key(|account| Arc::as_ptr(account));
         let kernels = accounts.chunk_by(|first, second| first.grid == second.grid);

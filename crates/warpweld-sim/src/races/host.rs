@@ -82,7 +82,10 @@ impl Host {
 
     /// The host has waited for the streams that `awaited` picks by their number and GPU.
     pub(crate) fn has_waited(&mut self, awaited: impl Fn(u64, usize) -> bool) {
-        for (_, (_, end)) in self.unawaited.extract_if(.., |&id, &mut (gpu, _)| awaited(id, gpu)) {
+        for (_, (_, mut end)) in
+            self.unawaited.extract_if(.., |&id, &mut (gpu, _)| awaited(id, gpu))
+        {
+            end.fence_aliases();
             self.clock = Arc::new(Clock::union([&*self.clock, &end]));
         }
     }

@@ -1,5 +1,5 @@
-//! Kernel boundaries. Each is a release, an acquire and an alias fence at system scope, for all
-//! the threads on both sides of it.
+//! Kernel boundaries. Each is a release and an acquire at system scope, for all the threads on both
+//! sides of it. It is also an alias fence, unless the second kernel is a dependent one.
 
 use std::ops::Index;
 use std::rc::Rc;
@@ -64,8 +64,12 @@ impl Kernels {
         let kernel = Kernel { name: launch.name, gpu, stream: stream as u32 };
         self.started.push(kernel);
         let Stream { start, end } = self.streams.entry(stream).or_default();
-        let mut clock = Clock::union([queued_after, if launch.dependent { start } else { end }]);
+        let mut clock =
+            Clock::union([queued_after].into_iter().chain((!launch.dependent).then_some(&**end)));
         clock.fence_aliases();
+        if launch.dependent {
+            clock = Clock::union([&clock, start]);
+        }
         *start = Rc::new(clock);
         let start = Message::to_all(Rc::clone(start));
         let waited = (!launch.dependent).then(|| Rc::clone(&start));
@@ -88,13 +92,16 @@ impl Kernels {
     }
 
     /// Returns what follows from the kernel's end. A stream's kernels end in order.
-    pub(crate) fn end(&mut self, own: Boundaries) -> Clock {
+    pub(crate) fn end(&mut self, own: Boundaries, has_aliases: bool) -> Clock {
         let stream = self.streams.entry(own.kernel.stream.into()).or_default();
         let mut itself = Clock::default();
         itself.finish(own.kernel.stream, own.grid);
         let gathered = own.gathered.values().map(Rc::as_ref);
         let mut end = Clock::union(gathered.chain([&itself, &own.start.near, &stream.end]));
-        end.fence_aliases();
+        // A clock can then forget the parts of this kernel.
+        if !has_aliases {
+            end.fence_aliases();
+        }
         stream.end = Rc::new(end.clone());
         end
     }

@@ -101,7 +101,7 @@ impl GroupOptions {
         self
     }
 
-    /// The device memory that each of `ranks` ranks will allocate.
+    /// The device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
     pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.collectives.layout(ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
     }

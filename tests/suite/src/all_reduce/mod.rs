@@ -6,6 +6,7 @@ mod endurance;
 mod launch;
 mod multicast;
 mod pieces;
+mod planted;
 mod refusals;
 mod script;
 mod sequences;
@@ -26,6 +27,7 @@ pub fn tests() -> Vec<Test> {
         sequences::tests,
         endurance::tests,
         multicast::tests,
+        planted::tests,
         refusals::tests,
         stalls::tests,
         costs::tests,

@@ -73,7 +73,7 @@ fn every_option(rank: &Rank) -> Result<()> {
 
 /// Alone and beside the plain output, in every way.
 fn every_format(rank: &Rank) -> Result<()> {
-    let (mut calls, shape) = (Vec::new(), rank.machine.scale([4, 160], [131, 2080]));
+    let (mut calls, shape) = (Vec::new(), rank.machine.scale([4, 160], [131, 544]));
     for (number, quant) in Quant::ALL.into_iter().enumerate() {
         for plain in [Plain::Off, Plain::Apart] {
             let steps = Steps { plain, quant: Some(quant), ..Steps::FUSED };

@@ -1,0 +1,129 @@
+//! Faults planted in the real kernels, each of which the simulator must report.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use warpweld::internals::{self, SimulatorConfig};
+use warpweld::{Accumulation, Algorithm, Bootstrap, ThreadBootstrap};
+use warpweld_kernels::collective::lamport::EMPTY_WORD;
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
+use warpweld_sim::{Fence, Kind, Order, Scope, Step, Tamper};
+
+use crate::harness::{Machine, Rank, Test, refused};
+
+const WORLD: usize = 3;
+const SHAPE: [usize; 2] = [6, 256];
+const LEN: usize = SHAPE[0] * SHAPE[1];
+const SEEDS: u64 = 4;
+
+#[derive(Clone, Copy, PartialEq)]
+enum Fault {
+    RelaxedRelease,
+    RelaxedAcquire,
+    GpuScope,
+    NoAliasFence,
+    NoExitBarrier,
+    WrongSlot,
+}
+
+pub fn tests() -> Vec<Test> {
+    use Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
+    use Fault::*;
+    let tests = [
+        Test::alone("planted/relaxed_release", |machine| {
+            catches(machine, RelaxedRelease, &[OneShot, TwoShot], "no release and acquire")
+        }),
+        Test::alone("planted/relaxed_acquire", |machine| {
+            catches(machine, RelaxedAcquire, &[OneShot, TwoShot], "races with")
+        }),
+        Test::alone("planted/gpu_scope", |machine| {
+            catches(machine, GpuScope, &[LamportOneShot, LamportTwoShot, TwoShot], "system scope")
+        }),
+        Test::alone("planted/no_alias_fence", |machine| {
+            catches(machine, NoAliasFence, &[OneShot, TwoShot], "no alias fence")
+        }),
+        Test::alone("planted/no_exit_barrier", |machine| {
+            catches(machine, NoExitBarrier, &[OneShot, TwoShotPull], "races with")
+        }),
+        Test::alone("planted/wrong_slot", |machine| {
+            catches(machine, WrongSlot, &[LamportOneShot, LamportTwoShot], "the second store")
+        }),
+    ];
+    tests.map(|test| test.only(|machine| machine.simulated && !machine.forced_sm80)).into()
+}
+
+fn catches(machine: Machine, fault: Fault, algorithms: &[Algorithm], why: &str) -> Result<()> {
+    for &algorithm in algorithms {
+        for seed in (0..SEEDS).map(|number| machine.seed * SEEDS + number) {
+            let machine = Machine { seed, multicast: fault == Fault::NoAliasFence, ..machine };
+            run(machine, algorithm, None)
+                .with_context(|| format!("{algorithm:?} with no fault"))?;
+            let outcome =
+                run(machine, algorithm, Some(fault)).map_err(|error| format!("{error:#}"));
+            refused(outcome, &["races with", why]).with_context(|| format!("{algorithm:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// A producer, the call and a consumer, three times over.
+fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<()> {
+    let options = Rank::options(4 * LEN).load_reduce(Accumulation::F32);
+    let slot_bytes = options.workspace_bytes_for(Algorithm::LamportOneShot, WORLD)? as u64 / 2;
+    let mut config = SimulatorConfig::default();
+    config.seed = machine.seed;
+    config.tamper = fault.map(|fault| Tamper::new(move |_, step| plant(fault, slot_bytes, step)));
+    let simulator = internals::simulator(config, machine.multicast)?;
+    let devices = [(); WORLD].map(|()| simulator.device());
+    let ends = ThreadBootstrap::run(WORLD, |bootstrap| {
+        let rank = Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?;
+        let mut group = rank.group_with(&rank.routed(options.clone()))?;
+        if fault == Some(Fault::NoExitBarrier) {
+            internals::drop_last_barriers(&mut group)?;
+        }
+        let mut symmetric = || group.symmetric_zeros::<f32>(&bootstrap, LEN);
+        let (x, mut y, private) = (symmetric()?, symmetric()?, rank.device.upload(&[1.0f32; LEN])?);
+        let [from, to, own] =
+            [&x, &y, &private].map(|buffer| buffer.view(SHAPE).map(|view| view.address()));
+        let (from, to, own) = (from?, to?, own?);
+        rank.meet()?;
+        for _ in 0..3 {
+            // SAFETY: all three have that size, and dropping them waits for the device.
+            let copy = |from, to| unsafe { rank.copy_late(from, to, 4 * LEN, Duration::ZERO) };
+            copy(own, from)?;
+            let call = group.all_reduce(x.view(SHAPE)?).output(y.view_mut(SHAPE)?);
+            call.algorithm(algorithm).launch(&rank.stream)?;
+            copy(to, own)?;
+            copy(own, to)?;
+        }
+        Ok(group.synchronize(&rank.stream)?)
+    })?;
+    // The ranks that see the fault first may leave the others with only a broken bootstrap.
+    let errors: Vec<_> =
+        ends.into_iter().filter_map(Result::<()>::err).map(|error| format!("{error:#}")).collect();
+    anyhow::ensure!(errors.is_empty(), errors.join("\n"));
+    Ok(())
+}
+
+fn plant(fault: Fault, slot_bytes: u64, step: Step<'_>) {
+    let empty: u128 = bytemuck::cast([EMPTY_WORD; 4]);
+    match (fault, step) {
+        (Fault::RelaxedRelease, Step::Access(access)) if access.order == Order::Release => {
+            access.order = Order::Relaxed;
+        }
+        (Fault::RelaxedAcquire, Step::Access(access)) if access.order == Order::Acquire => {
+            access.order = Order::Relaxed;
+        }
+        (Fault::GpuScope, Step::Access(access)) => access.scope = Scope::Gpu,
+        (Fault::NoAliasFence, Step::Fence(fence)) if *fence == Some(Fence::Alias) => *fence = None,
+        (Fault::WrongSlot, Step::Access(access))
+            if (access.kind, access.value) == (Kind::Store, empty) =>
+        {
+            // A simulated allocation starts at a multiple of 2^32.
+            let in_first = u64::from(access.address as u32) < HEADER_BYTES + slot_bytes;
+            access.address =
+                if in_first { access.address + slot_bytes } else { access.address - slot_bytes };
+        }
+        _ => {}
+    }
+}
