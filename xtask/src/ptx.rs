@@ -6,7 +6,7 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use warpweld_builder::{Builder, Error, Target, assemble};
+use warpweld_builder::{Builder, Error, Target, assemble, disassemble};
 use warpweld_simt::entry::Entry;
 
 use crate::machine::workspace;
@@ -66,6 +66,24 @@ pub fn run(check: bool) -> Result<()> {
         }
     }
     ensure!(problems.is_empty(), "{}", problems.join("\n"));
+    ptxas.filter(|_| check).map_or(Ok(()), |ptxas| check_load_reduce(&ptxas))
+}
+
+/// The machine code is the only evidence of this instruction that needs no NVSwitch.
+fn check_load_reduce(ptxas: &Path) -> Result<()> {
+    let (nvdisasm, [library, _]) = (tools::nvdisasm()?, device_crates());
+    for kernel in ["sum_bf16", "sum_f16", "sum_f32", "sum_rows_quantized_bf16"] {
+        for target in [Target::SM_90, Target::SM_100A] {
+            let file = |target: Target| {
+                workspace().join(library.output).join(format!("{kernel}.{}.ptx", target.name()))
+            };
+            let module = fs::read_to_string(file(target))
+                .or_else(|_| fs::read_to_string(file(Target::SM_90)))?;
+            let count = disassemble(ptxas, &nvdisasm, target, &module)?.matches("LDGMC").count();
+            ensure!(count > 0, "`{kernel}` has no multicast load-reduce on {}", target.name());
+            println!("{kernel:34}{}: {count} multicast load-reduces", target.name());
+        }
+    }
     Ok(())
 }
 

@@ -14,8 +14,9 @@ pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs mic
 
 const CUDA: &str = "cuda-version=13.0";
 /// Without their dependencies, which are a second Rust and a C++ compiler.
-const KERNEL_TOOLS: [&str; 6] = [
+const KERNEL_TOOLS: [&str; 7] = [
     "rust-src=1.95.0",
+    "cuda-nvdisasm",
     "cuda-nvcc-tools",
     "cuda-driver-dev",
     "cuda-driver-dev_linux-64",
@@ -66,6 +67,10 @@ pub fn python_linter(program: &str) -> Result<PathBuf> {
 
 pub fn ptxas() -> Result<PathBuf> {
     find("ptxas", prefix()).with_context(|| format!("`ptxas` is not installed; {INSTALL}"))
+}
+
+pub fn nvdisasm() -> Result<PathBuf> {
+    find("nvdisasm", prefix()).with_context(|| format!("`nvdisasm` is not installed; {INSTALL}"))
 }
 
 pub fn nvcc() -> Result<PathBuf> {

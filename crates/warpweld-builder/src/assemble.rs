@@ -1,4 +1,4 @@
-//! Asks `ptxas` what a module costs.
+//! Asks `ptxas` what a module costs, and what it becomes.
 
 use std::path::Path;
 use std::process::Command;
@@ -20,11 +20,29 @@ pub struct Resources {
 /// Assembles a module of one kernel with the `ptxas` at that path.
 pub fn assemble(ptxas: &Path, target: Target, module: &str) -> Result<Resources, Error> {
     let folder = tempfile::tempdir()?;
-    let source = folder.path().join("module.ptx");
+    parse(&write_cubin(ptxas, target, module, &folder.path().join("module.cubin"))?)
+}
+
+/// The machine code of a module, as the `nvdisasm` at that path lists it.
+pub fn disassemble(
+    ptxas: &Path,
+    nvdisasm: &Path,
+    target: Target,
+    module: &str,
+) -> Result<String, Error> {
+    let folder = tempfile::tempdir()?;
+    let cubin = folder.path().join("module.cubin");
+    write_cubin(ptxas, target, module, &cubin)?;
+    run(Command::new(nvdisasm).arg("--print-code").arg(cubin))
+}
+
+/// Returns what `ptxas` reported.
+fn write_cubin(ptxas: &Path, target: Target, module: &str, cubin: &Path) -> Result<String, Error> {
+    let source = cubin.with_extension("ptx");
     std::fs::write(&source, module)?;
     let mut command = Command::new(ptxas);
     command.args(["--verbose", "--gpu-name", target.name, "--output-file"]);
-    parse(&run(command.arg(folder.path().join("module.cubin")).arg(source))?)
+    run(command.arg(cubin).arg(source))
 }
 
 fn parse(report: &str) -> Result<Resources, Error> {

@@ -7,7 +7,7 @@ mod assemble;
 mod compile;
 mod split;
 
-pub use assemble::{Resources, assemble};
+pub use assemble::{Resources, assemble, disassemble};
 pub use compile::Builder;
 
 use std::process::Command;

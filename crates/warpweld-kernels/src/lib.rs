@@ -47,8 +47,9 @@ warpweld_simt::entry_points! {
     lamport_two_bf16(LamportParams), max_threads 640 = two_shot::<bf16, Held<1>>;
     lamport_two_streamed_bf16(LamportParams), max_threads 512 = two_shot::<bf16, Streamed>;
     sum_bf16(SumParams), max_threads 768 = sum::<bf16>;
-    sum_rows_spread_bf16(SumRowsParams), max_threads 768 = sum_rows::<bf16, Held<1>, 8, true>;
-    sum_rows_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Held<ROW_PACKS>, 2, true>;
+    sum_rows_spread_bf16(SumRowsParams), max_threads 1024 = sum_rows::<bf16, Held<1>, 4, false>;
+    sum_rows_bf16(SumRowsParams), max_threads 1024 = sum_rows::<bf16, Held<2>, 2, false>;
+    sum_rows_quantized_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Held<ROW_PACKS>, 2, true>;
     sum_rows_streamed_bf16(SumRowsParams), max_threads 512 = sum_rows::<bf16, Streamed, 4, true>;
 
     lamport_one_2_f16(LamportParams), max_threads 1024 = one_shot::<f16, Held<1>, 2>;
@@ -59,8 +60,9 @@ warpweld_simt::entry_points! {
     lamport_two_f16(LamportParams), max_threads 640 = two_shot::<f16, Held<1>>;
     lamport_two_streamed_f16(LamportParams), max_threads 512 = two_shot::<f16, Streamed>;
     sum_f16(SumParams), max_threads 768 = sum::<f16>;
-    sum_rows_spread_f16(SumRowsParams), max_threads 768 = sum_rows::<f16, Held<1>, 8, true>;
-    sum_rows_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Held<ROW_PACKS>, 2, true>;
+    sum_rows_spread_f16(SumRowsParams), max_threads 1024 = sum_rows::<f16, Held<1>, 4, false>;
+    sum_rows_f16(SumRowsParams), max_threads 1024 = sum_rows::<f16, Held<2>, 2, false>;
+    sum_rows_quantized_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Held<ROW_PACKS>, 2, true>;
     sum_rows_streamed_f16(SumRowsParams), max_threads 512 = sum_rows::<f16, Streamed, 4, true>;
 
     lamport_one_f32(LamportParams), max_threads 512 = one_shot::<f32, Held<1>, ANY_WORLD>;
@@ -68,8 +70,9 @@ warpweld_simt::entry_points! {
     lamport_two_f32(LamportParams), max_threads 640 = two_shot::<f32, Held<1>>;
     lamport_two_streamed_f32(LamportParams), max_threads 512 = two_shot::<f32, Streamed>;
     sum_f32(SumParams), max_threads 768 = sum::<f32>;
-    sum_rows_spread_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<1>, 4, true>;
-    sum_rows_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>, 1, true>;
+    sum_rows_spread_f32(SumRowsParams), max_threads 1024 = sum_rows::<f32, Held<1>, 2, false>;
+    sum_rows_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<2>, 1, false>;
+    sum_rows_quantized_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>, 1, true>;
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
 
     copy_parts(CopyParams), max_threads 768 = copy;

@@ -99,19 +99,16 @@ impl Summer<'_> {
             hint::no_unroll();
             // Ranks past the last stay +0, which changes no sum.
             let mut packs = [[T::Pack::zeroed(); N]; RANKS];
-            let mut from = [own; RANKS];
             // SAFETY: the caller's duty. Only ranks of the group are loaded from.
             unsafe {
                 for k in 0..RANKS {
                     let sender = first + k as u32;
                     let copy = self.copies.of(sender.min(world - 1));
-                    from[k] = if (sender == rank) & own.is_given() { own } else { copy };
-                }
-                for k in 0..RANKS {
-                    let wanted = (first + (k as u32) < world) & self.copies.healthy;
+                    let from = if (sender == rank) & own.is_given() { own } else { copy };
+                    let wanted = (sender < world) & self.copies.healthy;
                     for i in 0..N {
                         let at = Slot { exists: at[i].exists & wanted, ..at[i] };
-                        packs[k][i] = from[k].load::<T>(at);
+                        packs[k][i] = from.load::<T>(at);
                     }
                 }
             }

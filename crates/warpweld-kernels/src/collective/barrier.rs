@@ -13,10 +13,10 @@ use super::{Link, OUT_OF_STEP};
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Barriers {
-    /// Whether it waits until all ranks have finished their earlier work. Every block waits, so the
+    /// 1 if it waits until all ranks have finished their earlier work. Every block waits, so the
     /// grid must leave room for other ranks on this GPU.
     pub entry: u32,
-    /// Whether it lasts until all ranks have done their share of it. Only one block waits.
+    /// 1 if it lasts until all ranks have done their share of it. Only one block waits.
     pub exit: u32,
     /// Stands for the call, and must be the same on all ranks.
     pub signature: u32,
@@ -112,7 +112,7 @@ impl Passage<'_> {
         // A rank that signals itself also puts its alias fence before its own other blocks.
         let peers = if healthy { link.world - u32::from(barriers.aliased == 0) } else { 0 };
         let first = thread::thread_idx_x();
-        let mut failed = !healthy;
+        let (mut failed, mut differing) = (!healthy, None);
         // SAFETY: the caller's duty. A step below `peers` names a rank.
         unsafe {
             let mut step = first;
@@ -135,12 +135,16 @@ impl Passage<'_> {
                 if link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys())
                     && seen != flag
                 {
-                    link.poison(OUT_OF_STEP | sender);
+                    differing = Some(sender);
                 }
                 failed |= seen != flag;
                 step += thread::block_dim_x();
             }
             self.healthy = !thread::sync_threads_or(failed);
+            // Any sooner, and the flags that tell the peers the same might never be sent.
+            if let Some(sender) = differing.filter(|_| signals) {
+                link.poison(OUT_OF_STEP | sender);
+            }
         }
     }
 }

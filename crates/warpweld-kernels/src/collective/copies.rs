@@ -39,9 +39,10 @@ pub const LIST_BYTES: u32 = 8 * MAX_RANKS;
 pub(super) struct Located<'a> {
     copies: &'a Copies,
     link: &'a Link,
-    /// The copies' starts. From device memory, each would wait behind the loads of data.
+    /// The copies' starts, which are fetched while the entry barrier lasts.
     list: SharedPtr,
-    offset: u64,
+    /// Whether the number of barriers is odd.
+    odd: bool,
     /// Whether they may be touched.
     pub healthy: bool,
 }
@@ -64,7 +65,7 @@ impl Copies {
             }
             rank += thread::block_dim_x();
         }
-        Located { copies: self, link, list, offset: 0, healthy: false }
+        Located { copies: self, link, list, odd: false, healthy: false }
     }
 }
 
@@ -72,9 +73,13 @@ impl Located<'_> {
     /// Makes them usable, once the block has entered.
     #[inline(always)]
     pub fn open(&mut self, passage: &Passage<'_>) {
+        (self.odd, self.healthy) = (!passage.passed.is_multiple_of(2), passage.healthy);
+    }
+
+    #[inline(always)]
+    fn offset(&self) -> u64 {
         let [even, odd] = self.copies.offsets;
-        self.offset = if passage.passed.is_multiple_of(2) { even } else { odd };
-        self.healthy = passage.healthy;
+        if self.odd { odd } else { even }
     }
 
     /// # Safety
@@ -83,14 +88,14 @@ impl Located<'_> {
     pub unsafe fn of(&self, rank: u32) -> Matrix {
         // SAFETY: the list has an entry for each rank.
         let start = DevPtr::<u8>::new(unsafe { self.list.offset(8 * rank).load_u64() });
-        Matrix { base: start.offset(self.offset), row_bytes: self.copies.row_bytes }
+        Matrix { base: start.offset(self.offset()), row_bytes: self.copies.row_bytes }
     }
 
     /// The view of all at once, which only `multimem` may touch.
     #[inline(always)]
     pub fn multicast(&self) -> Option<Matrix> {
         let Copies { multicast, row_bytes, .. } = *self.copies;
-        let view = Matrix { base: multicast.offset(self.offset), row_bytes };
+        let view = Matrix { base: multicast.offset(self.offset()), row_bytes };
         (arch::has_sm90() && !multicast.is_null()).then_some(view)
     }
 

@@ -106,7 +106,8 @@ pub struct SumRowsParams {
     pub padding: Padding,
 }
 
-/// A thread loads from `RANKS` ranks at a time.
+/// A thread loads from `RANKS` ranks at a time. Unless it `QUANTIZES`, the kernel has half the code
+/// and registers, and starts microseconds sooner.
 ///
 /// # Safety
 /// The parameters describe live memory of their shape, and the launch suits walk `W`.

@@ -64,13 +64,15 @@ impl Rule {
     /// The table in `docs/collectives.md`.
     pub(super) fn defaults(world: usize, load_reduces: bool) -> Vec<Self> {
         const MIB: usize = 1 << 20;
-        let one_shot = Self::new(Algorithm::LamportOneShot, MIB / world);
         if world <= 2 {
             // A two-shot would send just as many bytes.
-            return vec![Self::new(Algorithm::LamportOneShot, 2 * MIB).symmetric_up_to(MIB / 2)];
+            return vec![Self::new(Algorithm::LamportOneShot, 2 * MIB).symmetric_up_to(MIB)];
         }
         // The switch halves the bytes of the two-shot with barriers.
         let two_shot = if load_reduces { MIB / 2 } else { MIB };
-        vec![one_shot, Self::new(Algorithm::LamportTwoShot, two_shot).symmetric_up_to(0)]
+        vec![
+            Self::new(Algorithm::LamportOneShot, MIB / world),
+            Self::new(Algorithm::LamportTwoShot, two_shot).symmetric_up_to(2 * two_shot / world),
+        ]
     }
 }

@@ -21,6 +21,10 @@ use super::plan::{self, Budget};
 use crate::device::Geometry;
 use crate::{Error, Result, StreamRef};
 
+/// Blocks that wait at an entry barrier may fill only half of the GPU. Beyond this many passes over
+/// the rows, it is quicker to give that barrier a kernel of its own.
+const MOST_WAITING_PASSES: u32 = 3;
+
 /// Which ends of a kernel have a barrier.
 #[derive(Clone, Copy)]
 pub(super) struct Ends {
@@ -213,12 +217,13 @@ impl Chain<'_> {
         if call.tokens() == 0 {
             return self.barriers_alone(ends);
         }
-        let few = self.budget.holds(&family.few_rows.held.entry, rows.shape.cells());
-        let walkers = if few { &family.few_rows } else { &family.many_rows };
-        // Blocks that wait may fill only half of the GPU, which is too little for many rows.
-        if ends.entry
-            && !self.budget.holds(&walkers.held.entry, rows.shape.cells() / walkers.held_packs)
-        {
+        let cells = rows.shape.cells();
+        let walkers = match () {
+            () if call.quantizes() => &family.quantized_rows,
+            () if self.budget.passes(&family.few_rows, cells) <= 1 => &family.few_rows,
+            () => &family.many_rows,
+        };
+        if ends.entry && self.budget.passes(walkers, cells) > MOST_WAITING_PASSES {
             self.barriers_alone(Ends::EXIT)?;
             ends.entry = false;
         }

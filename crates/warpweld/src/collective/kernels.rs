@@ -28,11 +28,12 @@ pub(super) struct Family {
     pub sum: &'static Kernel<SumParams>,
     pub few_rows: Walkers<SumRowsParams>,
     pub many_rows: Walkers<SumRowsParams>,
+    pub quantized_rows: Walkers<SumRowsParams>,
 }
 
 macro_rules! family {
     ($one:ident $one_streamed:ident $two:ident $two_streamed:ident $sum:ident
-        $spread:ident $rows:ident $streamed:ident, $one_for:expr) => {
+        $spread:ident $rows:ident $quantized:ident $streamed:ident, $one_for:expr) => {
         Family {
             one_shot: Walkers {
                 held: &kernels::$one,
@@ -53,6 +54,11 @@ macro_rules! family {
             },
             many_rows: Walkers {
                 held: &kernels::$rows,
+                held_packs: 2,
+                streamed: &kernels::$streamed,
+            },
+            quantized_rows: Walkers {
+                held: &kernels::$quantized,
                 held_packs: kernels::quant::kernels::ROW_PACKS as u32,
                 streamed: &kernels::$streamed,
             },
@@ -62,17 +68,17 @@ macro_rules! family {
 
 static BF16: Family = family!(
     lamport_one_bf16 lamport_one_streamed_bf16 lamport_two_bf16 lamport_two_streamed_bf16 sum_bf16
-    sum_rows_spread_bf16 sum_rows_bf16 sum_rows_streamed_bf16,
+    sum_rows_spread_bf16 sum_rows_bf16 sum_rows_quantized_bf16 sum_rows_streamed_bf16,
     [Some(&kernels::lamport_one_2_bf16), Some(&kernels::lamport_one_4_bf16), Some(&kernels::lamport_one_8_bf16)]
 );
 static F16: Family = family!(
     lamport_one_f16 lamport_one_streamed_f16 lamport_two_f16 lamport_two_streamed_f16 sum_f16
-    sum_rows_spread_f16 sum_rows_f16 sum_rows_streamed_f16,
+    sum_rows_spread_f16 sum_rows_f16 sum_rows_quantized_f16 sum_rows_streamed_f16,
     [Some(&kernels::lamport_one_2_f16), Some(&kernels::lamport_one_4_f16), Some(&kernels::lamport_one_8_f16)]
 );
 static F32: Family = family!(
     lamport_one_f32 lamport_one_streamed_f32 lamport_two_f32 lamport_two_streamed_f32 sum_f32
-    sum_rows_spread_f32 sum_rows_f32 sum_rows_streamed_f32,
+    sum_rows_spread_f32 sum_rows_f32 sum_rows_quantized_f32 sum_rows_streamed_f32,
     [None; 3]
 );
 
@@ -97,6 +103,7 @@ impl Family {
 pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
     let family @ Family { one_shot, two_shot, sum, few_rows, many_rows, .. } = Family::of(element);
     let entries = [
+        &family.quantized_rows.held.entry,
         &many_rows.held.entry,
         &many_rows.streamed.entry,
         &few_rows.held.entry,

@@ -45,9 +45,10 @@ impl Budget {
         Self { waits: false, ..self }
     }
 
-    /// Whether this many threads of a kernel may wait at once.
-    pub fn holds(&self, kernel: &Entry, threads: u32) -> bool {
-        threads <= self.multiprocessors * kernel.max_threads / (2 * self.sharers)
+    /// About how many passes the held kernel takes over this many cells, if its blocks wait.
+    pub fn passes<P>(&self, walkers: &Walkers<P>, cells: u32) -> u32 {
+        let threads = self.multiprocessors * walkers.held.entry.max_threads / (2 * self.sharers);
+        cells.div_ceil(threads.max(1) * walkers.held_packs)
     }
 
     /// Blocks that wait take at most half of the GPU. The rest is room for a second group, and for
@@ -55,8 +56,9 @@ impl Budget {
     fn blocks(&self, kernel: &Entry, threads: u32) -> u32 {
         let all =
             self.multiprocessors * (kernel.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
-        if self.waits { (all / (2 * self.sharers)).min(MAX_BLOCKS) } else { all }
-            .min(self.max_blocks)
+        let share = all / self.sharers;
+        let blocks = if self.waits { (share / 2).min(MAX_BLOCKS) } else { share.max(1).min(all) };
+        blocks.min(self.max_blocks)
     }
 }
 

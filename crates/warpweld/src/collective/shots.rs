@@ -77,8 +77,14 @@ impl Chain<'_> {
         let chain = self.signed([3]).signed_for(call, input, None);
         let room = Room { row_bytes: call.pack_bytes(), ..self.room(call, input.is_none()) };
         let shards = Parts::deal(call.tokens(), self.world()).times(call.rows.shape.packs);
+        let first = Parts::deal(call.tokens(), self.world()).start(self.rank(), Order::WHOLE);
+        let in_place = same(shifted(call.rows.plain, first, 0), shifted(call.input, first, 0));
         for cells in self.slices(shards, room).into_iter().flatten() {
-            let (addends, entry) = chain.offer(call, input, Share::Part(cells))?;
+            let (mut addends, entry) = chain.offer(call, input, Share::Part(cells))?;
+            // No fence would lie between the switch's load and the store over it.
+            if in_place && input.is_some() {
+                addends.copies = addends.copies.unicast();
+            }
             let ends = Ends { entry, exit: self.last_barrier(entry) };
             chain.sum(
                 ends,

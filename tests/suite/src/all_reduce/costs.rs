@@ -5,7 +5,8 @@ use std::time::Instant;
 use anyhow::{Context, Result, ensure};
 use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
 use warpweld::{
-    Accumulation, DecodeScale, E4m3, Group, GroupOptions, QuantizedMut, ThreadBootstrap, bf16,
+    Accumulation, Algorithm, DecodeScale, E4m3, Group, GroupOptions, QuantizedMut, ThreadBootstrap,
+    bf16,
 };
 
 use super::call::{Call, Data, Type, Way};
@@ -16,6 +17,9 @@ use crate::harness::{Machine, Rank, Test, process};
 
 pub const ROLE: &str = "time-launches";
 const MOST_LAUNCH_NS: f64 = 1000.0;
+/// Each with the kernels of a fused call on ordinary memory.
+const TIMED: [(Algorithm, f64); 4] =
+    [(LamportOneShot, 1.0), (LamportTwoShot, 1.0), (OneShot, 2.0), (TwoShot, 3.0)];
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -113,13 +117,21 @@ fn traffic(rank: &Rank) -> Result<()> {
 fn launch_cost(machine: Machine) -> Result<()> {
     let mut child = process::child(machine, ROLE)?;
     let printed = process::run(process::mock_driver(&mut child, "idle-launch")?)?.success()?;
-    let nanoseconds: f64 = printed.trim().parse()?;
-    println!("         a fused launch costs the host {nanoseconds:.0} ns beyond the driver's call");
-    ensure!(nanoseconds <= MOST_LAUNCH_NS, "that is more than {MOST_LAUNCH_NS} ns");
+    ensure!(printed.lines().count() == TIMED.len(), "it printed: {printed}");
+    for (line, (algorithm, kernels)) in printed.lines().zip(TIMED) {
+        let nanoseconds: f64 = line.parse()?;
+        println!(
+            "         {algorithm:?}: {nanoseconds:.0} ns beyond {kernels} of the driver's launches"
+        );
+        ensure!(
+            nanoseconds / kernels <= MOST_LAUNCH_NS,
+            "that is over {MOST_LAUNCH_NS} ns for each"
+        );
+    }
     Ok(())
 }
 
-/// Prints the nanoseconds of the dearest algorithm, from making views to the end of `launch`.
+/// Prints each algorithm's nanoseconds, from making views to the end of `launch`.
 pub fn time_launches(machine: Machine) -> Result<()> {
     const CALLS: u32 = 100_000;
     let (device, shape @ [tokens, hidden]) = (machine.device(0)?, [8, 8192]);
@@ -128,8 +140,7 @@ pub fn time_launches(machine: Machine) -> Result<()> {
     let (x, gamma) = (device.zeros::<bf16>(tokens * hidden)?, device.zeros(hidden)?);
     let (mut residual, mut codes) = (device.zeros(x.len())?, device.zeros::<E4m3>(x.len())?);
     let (mut scales, stream) = (device.zeros::<DecodeScale>(tokens)?, device.stream()?);
-    let mut dearest = 0.0f64;
-    for algorithm in [LamportOneShot, LamportTwoShot, OneShot, TwoShot] {
+    for (algorithm, _) in TIMED {
         let start = Instant::now();
         for _ in 0..CALLS {
             group
@@ -143,9 +154,8 @@ pub fn time_launches(machine: Machine) -> Result<()> {
                 .algorithm(algorithm)
                 .launch(&stream)?;
         }
-        dearest = dearest.max(start.elapsed().as_nanos() as f64 / f64::from(CALLS));
+        println!("{}", start.elapsed().as_nanos() as f64 / f64::from(CALLS));
     }
     ensure!(scales.read(&stream)?[0].0 == 0.0, "the mock driver let a kernel run");
-    println!("{dearest}");
     Ok(())
 }

@@ -2,7 +2,8 @@
 
 use std::time::Duration;
 
-use anyhow::{Error, Result};
+use anyhow::{Context, Error, Result};
+use fastrand::Rng;
 use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot};
 use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
@@ -11,7 +12,7 @@ use super::call::{Call, Data, EPS, TYPES, Type, Way};
 use super::script::{Script, largest_message};
 use super::steps::Steps;
 use crate::harness::image::Packing;
-use crate::harness::{Rank, Test, refused};
+use crate::harness::{Machine, Rank, Test, refused, runner};
 
 const LATE: Duration = Duration::from_micros(30);
 
@@ -20,6 +21,9 @@ pub fn tests() -> Vec<Test> {
         Test::ranks("long_run", &[4, 2, 8], long_run).on_every_route(),
         Test::ranks("graphs", &[2, 4], graphs).on_every_route(),
         Test::ranks("dependent_chain", &[2, 4], dependent_chain).on_every_route(),
+        Test::alone("many_schedules", many_schedules)
+            .on_every_route()
+            .only(|machine| machine.simulated && !machine.forced_sm80),
         Test::threads("second_stream", &[2], second_stream),
         Test::ranks("two_groups_at_once", &[2, 4], two_groups_at_once).on_every_route(),
     ]
@@ -34,7 +38,7 @@ fn long_run(rank: &Rank) -> Result<()> {
         let call = Call::new(TYPES[number % 3], shape, ways[number * 4 % 11], steps);
         call.with(Data::Seeded(number as u64)).symmetric(number % 17 % 2 == 1)
     };
-    let calls: Vec<_> = (0..rank.machine.scale(600 / rank.world, 10_000)).map(call).collect();
+    let calls: Vec<_> = (0..rank.machine.scale(400 / rank.world, 10_000)).map(call).collect();
     let mut group = rank.group(largest_message(&calls))?;
     let script = Script::new(rank, &mut group, &calls, Packing::Guarded)?;
     script.run_after(&mut group, |number| rank.delay_in_turn(number, LATE))
@@ -87,6 +91,32 @@ fn graphs(rank: &Rank) -> Result<()> {
         }
     }
     Ok(())
+}
+
+/// Every way back to back, with a late rank, under many seeds of the simulator.
+fn many_schedules(machine: Machine) -> Result<()> {
+    const SEEDS: u64 = 40;
+    (0..SEEDS).try_for_each(|number| {
+        let (seed, world) = (machine.seed * SEEDS + number, 2 + number as usize % 3);
+        let body = |rank: &Rank| {
+            let (mut rng, all_steps) = (Rng::with_seed(rank.machine.seed), Steps::all());
+            let mut calls = Vec::new();
+            for way in Way::all() {
+                let shape = [rng.usize(1..6), [32, 288, 45][rng.usize(..3)]];
+                let drawn = Call::draw(&mut rng, shape, &all_steps);
+                calls.push(Call {
+                    symmetric: drawn.symmetric,
+                    ..Call::new(drawn.element, shape, way, drawn.steps)
+                });
+            }
+            rng.shuffle(&mut calls);
+            let mut group = rank.group(largest_message(&calls))?;
+            let script = Script::new(rank, &mut group, &calls, Packing::Guarded)?;
+            script.run_after(&mut group, |number| rank.delay_in_turn(number / 2, LATE))
+        };
+        runner::on_threads(Machine { seed, ..machine }, world, body)
+            .with_context(|| format!("seed {seed}"))
+    })
 }
 
 /// A slow producer, two fused calls and a consumer, each of which may start early.

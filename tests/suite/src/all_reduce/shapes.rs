@@ -52,7 +52,10 @@ fn awkward_shapes(rank: &Rank) -> Result<()> {
     for tokens in [1, rank.world - 1, rank.world + 1] {
         shapes.extend([1, 7, 63, 65, 4097, 2880].map(|hidden| [tokens, hidden]));
     }
-    script::run(rank, &calls_of(shapes), Packing::Guarded)
+    // The simulator does a sample, which is another for each size of group.
+    let (calls, step) = (calls_of(shapes), rank.machine.scale(7, 1));
+    let calls: Vec<_> = calls.into_iter().skip(rank.world % step).step_by(step).collect();
+    script::run(rank, &calls, Packing::Guarded)
 }
 
 fn every_option(rank: &Rank) -> Result<()> {

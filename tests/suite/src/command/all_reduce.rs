@@ -2,12 +2,13 @@
 
 use anyhow::{Result, ensure};
 use safetensors::Dtype::{BF16, F8_E4M3, F16, F32, I16};
-use warpweld::bf16;
+use warpweld::{Format, ScaleLayout, bf16};
 use warpweld_reference::{fp8, fused, sample};
 
 use super::tensors::Tensors;
 use super::{Files, fails};
 use crate::harness::{Machine, Test, mpi, process};
+use crate::quantize::{Case, Expected, Tensorwide};
 
 const SHAPE: [usize; 3] = [3, 5, 100];
 const LEN: usize = SHAPE[1] * SHAPE[2];
@@ -16,6 +17,9 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("command/all_reduce", |machine| outputs(machine, None)),
         Test::alone("command/mpi/all_reduce", |machine| outputs(machine, Some(SHAPE[0]))),
+        Test::alone("command/routes", routes)
+            .on_every_route()
+            .only(|machine| !machine.forced_sm80 && !machine.legacy_ipc),
         Test::alone("command/bad_files", bad_files),
         Test::alone("command/mpi/wrong_process_count", wrong_process_count),
     ]
@@ -67,6 +71,64 @@ fn outputs(machine: Machine, processes: Option<usize>) -> Result<()> {
     Ok(())
 }
 
+/// Small integers, so that a switch too gives the reference's sums.
+fn routes(machine: Machine) -> Result<()> {
+    let shape @ [ranks, tokens, hidden] = [2, 3, 160];
+    let x: Vec<bf16> = (0..2 * tokens * hidden)
+        .map(|index| bf16::from_f32((index * 7 % 11) as f32 - 4.0))
+        .collect();
+    let (residual, gamma) = (values(1, tokens * hidden), values(2, hidden));
+    let sum = fused::sum(x.chunks(tokens * hidden));
+    let plain = Tensors::default().with("x", BF16, &shape, &x);
+    let input = plain
+        .with("residual", BF16, &[tokens, hidden], &residual)
+        .with("gamma", BF16, &[hidden], &gamma)
+        .with("global_scale", F32, &[], &[100.0f32]);
+    let z = fused::add_residual(&sum, &residual);
+    let y = fused::rms_norm(&z, &gamma, None, 1e-6);
+    let transport = if machine.multicast { "--transport multicast" } else { "" };
+    for (flags, format, layout, scale_shape) in [
+        ("one-shot --quant fp8-group", Format::Fp8PerGroup, ScaleLayout::Linear, &[2, 3, 2][..]),
+        ("two-shot --quant nvfp4 --symmetric", Format::Nvfp4, ScaleLayout::Linear, &[2, 3, 10]),
+        (
+            "lamport-two-shot --quant nvfp4 --layout 128x4",
+            Format::Nvfp4,
+            ScaleLayout::Tiles128x4,
+            &[2, 1536],
+        ),
+    ] {
+        let scale =
+            if format == Format::Nvfp4 { Tensorwide::Encode(100.0) } else { Tensorwide::Absent };
+        let expected =
+            Expected::new(&Case { layout, scale, ..Case::new(format, [1, tokens, hidden]) }, &y);
+        let found = Files::new(machine, &input)?
+            .run(&format!("all-reduce {transport} --algorithm {flags}"), None)?;
+        ensure!(
+            found.get("q")?.bytes == expected.code.pack(&expected.codes).repeat(ranks),
+            "`q` of `{flags}`"
+        );
+        let scales = found.get("scale")?;
+        ensure!(
+            scales.bytes == expected.scales.repeat(ranks) && scales.shape == scale_shape,
+            "`scale` of `{flags}`"
+        );
+        ensure!(
+            found.values::<bf16>("residual_out")? == z.repeat(ranks),
+            "the residual of `{flags}`"
+        );
+    }
+    let (files, pull) =
+        (Files::new(machine, &plain)?, format!("all-reduce {transport} --algorithm two-shot-pull"));
+    if machine.multicast {
+        return files.refuses(&pull, &["two-shot-pull", "peer to peer"]);
+    }
+    ensure!(
+        files.run(&pull, None)?.values::<bf16>("y")? == sum.repeat(ranks),
+        "the pulled sum is wrong"
+    );
+    Files::new(machine, &input)?.refuses(&pull, &["TwoShotPull", "plain sum"])
+}
+
 fn bad_files(machine: Machine) -> Result<()> {
     let (good, hidden, none) = (only_x(), SHAPE[2], Tensors::default());
     let with_gamma = good.with("gamma", BF16, &[hidden], &values(1, hidden));
@@ -85,6 +147,8 @@ fn bad_files(machine: Machine) -> Result<()> {
         (with_gamma.with("residual", BF16, &[1], &values(0, 1)), "", &["`residual`", "[5, 100]"]),
         (with_gamma.clone(), "--eps -1", &["`eps`", "-1"]),
         (with_gamma, "--quant fp8", &["`multiplier`"]),
+        (good.clone(), "--quant nvfp4", &["100", "16"]),
+        (good.clone(), "--quant fp8-token --layout 128x4", &["`--layout`"]),
     ];
     for (input, flags, cause) in cases {
         Files::new(machine, &input)?.refuses(&format!("all-reduce {flags}"), cause)?;

@@ -25,7 +25,7 @@ pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode
         };
         for &&Test { name, body, .. } in &tests {
             match body {
-                Body::Alone(body) => run(format!("{machine}/{name}"), 1, &|| body(machine)),
+                Body::Alone(body) => run(format!("{machine}/{name}"), 2, &|| body(machine)),
                 Body::Ranks { .. } if machine.legacy_ipc => {}
                 Body::Ranks { run: body, worlds, .. } => {
                     let worlds = if machine.forced_sm80 { &worlds[..1] } else { worlds };
@@ -51,7 +51,7 @@ pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode
     score.conclude()
 }
 
-fn on_threads(machine: Machine, world: usize, body: fn(&Rank) -> Result<()>) -> Result<()> {
+pub fn on_threads(machine: Machine, world: usize, body: fn(&Rank) -> Result<()>) -> Result<()> {
     let devices = machine.devices(0..world)?;
     let ends = ThreadBootstrap::run(world, |bootstrap| {
         body(&Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?)
