@@ -1,4 +1,4 @@
-"""Times one all-reduce of PyTorch's symmetric memory, as one rank of a job that mpirun started.
+"""Times the all-reduces of PyTorch's symmetric memory, as one rank of a job that mpirun started.
 
 Usage: symmetric_memory.py STORE SIZE...
 
@@ -12,6 +12,7 @@ import statistics
 import sys
 import threading
 from collections.abc import Callable
+from functools import partial
 
 os.environ["TORCH_SYMM_MEM_ALLOW_OVERLAPPING_DEVICES"] = "1"
 
@@ -49,8 +50,9 @@ def microseconds(call: Callable[[], object], calls: int) -> float:
 def main() -> None:
     rank, world = (int(os.environ[f"OMPI_COMM_WORLD_{name}"]) for name in ("RANK", "SIZE"))
     sizes = [int(size) for size in sys.argv[2:]]
-    torch.cuda.set_device(rank % torch.cuda.device_count())
-    dist.init_process_group("gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=world)
+    dist.init_process_group(
+        "gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=world
+    )
     group = dist.group.WORLD.group_name
     memory = symmetric.empty(max(sizes) // 2, dtype=torch.bfloat16, device="cuda")
     symmetric.rendezvous(memory, group)
@@ -70,7 +72,7 @@ def main() -> None:
             expected = values[: len(x)] * world + sum(range(world))
             if not torch.equal(algorithm(x), expected):
                 sys.exit(f"the {name} of {size} bytes is wrong")
-            time = microseconds(lambda run=algorithm, x=x: run(x), calls_per_graph(size))
+            time = microseconds(partial(algorithm, x), calls_per_graph(size))
             watchdog.cancel()
             if rank == 0:
                 print(name, size, time, flush=True)

@@ -70,7 +70,7 @@ warpweld_simt::entry_points! {
     lamport_two_f32(LamportParams), max_threads 640 = two_shot::<f32, Held<1>>;
     lamport_two_streamed_f32(LamportParams), max_threads 512 = two_shot::<f32, Streamed>;
     sum_f32(SumParams), max_threads 768 = sum::<f32>;
-    sum_rows_spread_f32(SumRowsParams), max_threads 1024 = sum_rows::<f32, Held<1>, 2, false>;
+    sum_rows_spread_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<1>, 2, false>;
     sum_rows_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<2>, 1, false>;
     sum_rows_quantized_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>, 1, true>;
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
