@@ -70,7 +70,7 @@ pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
 
 /// Why a group with a thread for each device cannot be made this way.
 fn obstacle(devices: &[Device], sharing: Sharing, transport: Transport) -> Option<String> {
-    let options = GroupOptions::new::<bf16>(1, 8).sharing(sharing).transport(transport);
+    let options = GroupOptions::new::<bf16>(1, 4096).sharing(sharing).transport(transport);
     let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
         Group::new(&devices[bootstrap.rank()], &bootstrap, &options).map(drop)
     });

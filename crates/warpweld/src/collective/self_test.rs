@@ -9,9 +9,10 @@ use warpweld_kernels::row::Rows;
 use warpweld_simt::global::DevPtr;
 
 use super::call::Call;
+use super::chain::digest;
 use super::{Algorithm, Collectives};
 use crate::element::ElementType;
-use crate::{Error, Result};
+use crate::{Buffer, Error, Result, Stream};
 
 /// Ranks start together, so a longer wait is for a store that was lost.
 const DEADLINE: Duration = Duration::from_secs(5);
@@ -19,46 +20,64 @@ const COLUMNS: usize = 2048;
 const ALGORITHMS: [Algorithm; 3] =
     [Algorithm::LamportOneShot, Algorithm::LamportTwoShot, Algorithm::TwoShot];
 
+/// What the test needs of the device.
+pub(crate) struct Trial {
+    input: Buffer<u8>,
+    output: Buffer<u8>,
+    stream: Stream,
+}
+
 impl Collectives {
+    pub fn trial(&self) -> Result<Trial> {
+        let (device, bytes) =
+            (&self.device, (COLUMNS * self.element.bytes()).min(self.layout.one_shot) / 32 * 32);
+        Ok(Trial {
+            input: device.zeros(bytes)?,
+            output: device.zeros(bytes)?,
+            stream: device.stream()?,
+        })
+    }
+
     /// Compares a few calls by multicast with the same calls peer to peer. All ranks do this together.
-    pub fn test_multicast(&mut self) -> Result<()> {
+    pub fn test_multicast(&mut self, trial: &mut Trial) -> Result<()> {
         let link = self.link;
         self.link.timeout_ns = DEADLINE.as_nanos() as u64;
-        let outcome = self.compare_transports();
+        let outcome = self.compare_transports(trial);
         (self.link, self.stream) = (link, None);
         outcome
     }
 
-    fn compare_transports(&mut self) -> Result<()> {
-        let (device, element, rank) = (self.device.clone(), self.element, self.link.rank as usize);
-        let columns = COLUMNS.min(self.layout.one_shot / element.bytes());
-        let world = self.link.world as usize;
-        // The sums are small integers, which are exact in any order and type.
-        let addend = |rank: usize, column: usize| ((column + rank * (1 + column / 7)) % 5) as f32;
+    fn compare_transports(&mut self, Trial { input, output, stream }: &mut Trial) -> Result<()> {
+        let (element, bytes, stream) = (self.element, input.len(), &*stream);
+        let (rank, world, columns) =
+            (self.link.rank as usize, self.link.world as usize, bytes / element.bytes());
         let encode = |value: &dyn Fn(usize) -> f32| -> Vec<u8> {
             (0..columns).flat_map(|column| bytes_of(element, value(column))).collect()
         };
-        let expected = encode(&|column| (0..world).map(|rank| addend(rank, column)).sum());
-        let (input, stream) =
-            (device.upload(&encode(&|column| addend(rank, column)))?, device.stream()?);
-        let mut output = device.zeros::<u8>(input.len())?;
         let matrix = |address| Matrix { base: DevPtr::new(address), row_bytes: 0 };
-        let plain = matrix(output.view_mut([input.len()])?.address());
+        let plain = matrix(output.view_mut([bytes])?.address());
         let rows =
             Rows { shape: crate::check::shape(1, columns, true), plain, ..Zeroable::zeroed() };
-        let call =
-            Call::plain(element, columns, matrix(input.view([input.len()])?.address()), rows);
+        let call = Call::plain(element, columns, matrix(input.view([bytes])?.address()), rows);
 
-        let mut first_wrong = None;
+        let (mut first_wrong, mut calls) = (None, 0);
         for (multicast, transport) in
             [(DevPtr::NULL, "peer to peer"), (self.link.multicast, "by multicast")]
         {
             self.link.multicast = multicast;
             for algorithm in ALGORITHMS {
-                output.write(&stream, &vec![u8::MAX; expected.len()])?;
-                self.enqueue((&stream).into(), true, |chain| chain.all_reduce(&call, algorithm))?;
+                // Small integers are exact in any order and type. They differ from call to call, or a
+                // lost store would leave the right value from the call before.
+                calls += 1;
+                let addend = |rank: usize, column: usize| {
+                    (digest([calls, rank as u64, column as u64]) % 5) as f32
+                };
+                let expected = encode(&|column| (0..world).map(|rank| addend(rank, column)).sum());
+                input.write(stream, &encode(&|column| addend(rank, column)))?;
+                output.write(stream, &vec![u8::MAX; bytes])?;
+                self.enqueue(stream.into(), true, |chain| chain.all_reduce(&call, algorithm))?;
                 // A rank that is wrong goes on, or the others would wait out their deadlines.
-                if output.read(&stream)? != expected {
+                if output.read(stream)? != expected {
                     first_wrong.get_or_insert((algorithm, transport));
                 }
             }

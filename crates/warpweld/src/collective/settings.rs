@@ -40,6 +40,7 @@ pub(crate) struct Settings {
 pub(crate) struct Summary {
     /// The bytes of each rank's workspace.
     pub workspace: u64,
+    element: u64,
     message: u64,
     area: u64,
     one_shot: u64,
@@ -55,7 +56,10 @@ impl Summary {
             digest => format!("a table with the digest {digest:x}"),
         };
         let load_reduce = ["none", "F32", "Element"].get(self.load_reduce as usize);
+        let elements = [ElementType::F16, ElementType::Bf16, ElementType::F32];
+        let element = elements.into_iter().find(|&element| element as u64 == self.element);
         vec![
+            ("the element type", element.map_or("another", ElementType::name).into()),
             ("the largest message", format!("{} bytes", self.message)),
             ("the largest message's shape", format!("one that needs {} bytes", self.area)),
             ("the one-shot limit", format!("{} bytes", self.one_shot)),
@@ -139,6 +143,7 @@ impl Settings {
         let rules = self.rules.as_ref().map(|rules| digest(rules.iter().flat_map(words)));
         Ok(Summary {
             workspace: bytes as u64,
+            element: self.element as u64,
             message: (self.max_tokens * self.row_bytes) as u64,
             area: area as u64,
             one_shot: one_shot as u64,

@@ -66,6 +66,9 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     /// Equal for handles to the same physical GPU, in any process.
     fn uuid(&self) -> u128;
     fn traffic(&self) -> Option<Traffic>;
+    fn borrows_context(&self) -> bool {
+        false
+    }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
     fn host_word(&self) -> Result<Box<dyn HostWord>>;

@@ -125,9 +125,11 @@ impl Device {
         self.backend().traffic()
     }
 
-    /// Whether one is a clone of the other.
+    /// Whether this is certain to be in the same context as `other`. A borrowed one may be gone, and
+    /// another have its handle.
     pub(crate) fn is(&self, other: &Self) -> bool {
         Arc::ptr_eq(&self.0, &other.0)
+            || self.0.id == other.0.id && !self.backend().borrows_context()
     }
 
     pub(crate) fn backend(&self) -> &dyn Backend {

@@ -1,10 +1,10 @@
 //! Buffers of which every rank has a copy.
 
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::symmetric::{Ranks, Request, Symmetric};
+use super::symmetric::{Ranks, Replica, Request, Symmetric};
 use super::{Bootstrap, Group, Transport, agree, teardown};
 use crate::collective::Region;
 use crate::device::backend::{DEFAULT_STREAM, Memory};
@@ -27,6 +27,14 @@ struct Copies {
     /// Declared first, because dropping it waits for the kernels that read the table.
     symmetric: Symmetric,
     table: Box<dyn Memory>,
+}
+
+/// Keeps the copies of a buffer that ranks of one process share until they are next together.
+/// Whoever dropped it last would otherwise free them all, and wait on each GPU for a kernel that may
+/// be waiting for this very rank.
+pub(super) struct Hold {
+    buffer: Weak<Copies>,
+    _replicas: Vec<Arc<Replica>>,
 }
 
 impl Memory for Arc<Copies> {
@@ -61,11 +69,16 @@ impl Group {
     ) -> Result<Buffer<T>> {
         let bytes = self.agree_on_size(bootstrap, len, size_of::<T>())?;
         let words = bytes.div_ceil(4).max(1);
+        self.holds.retain(|hold| hold.buffer.strong_count() > 0);
         teardown::free_orphans(&self.device);
         let symmetric = self.connect(bootstrap, 4 * words)?;
         let table = self.initialise(&symmetric, words).map_err(Into::into);
         let (symmetric, table) = symmetric.settle(bootstrap, table)?;
         let copies = Arc::new(Copies { symmetric, table });
+        self.holds.push(Hold {
+            buffer: Arc::downgrade(&copies),
+            _replicas: copies.symmetric.neighbours(),
+        });
         self.collectives_mut()?.register(Region {
             bytes: copies.address()..copies.address() + bytes as u64,
             table: copies.table.address(),

@@ -43,6 +43,7 @@ use symmetric::Symmetric;
 pub struct Group {
     /// Or why there is no shared memory.
     shared: Result<Shared>,
+    holds: Vec<buffer::Hold>,
     pub(crate) device: Device,
     roster: Roster,
     options: GroupOptions,
@@ -84,7 +85,8 @@ impl Group {
         self.passed_over.iter().find(|(way, _)| *way == sharing).map(|(_, why)| why.as_str())
     }
 
-    /// The transport in use. Never [`Transport::Auto`].
+    /// The transport in use. Never [`Transport::Auto`], and without [shared memory](Self::sharing) it
+    /// means nothing.
     pub fn transport(&self) -> Transport {
         if self.no_multicast.is_none() { Transport::Multicast } else { Transport::PeerToPeer }
     }

@@ -9,6 +9,8 @@ use crate::device::share::{Attempt, Refusal, Setback};
 use crate::{Device, Error, Result};
 
 const LEAST_MULTICAST_DRIVER: u32 = 12_030;
+/// At 0 it keeps any program from trying multicast, which a broken fabric can make fatal.
+const MULTICAST_VARIABLE: &str = "WARPWELD_MULTICAST";
 
 /// What a rank says of itself before anything is allocated. The version stays first.
 #[repr(C)]
@@ -25,7 +27,8 @@ struct Member {
     nonce: [u8; 16],
     /// Zero on the simulator.
     driver: u32,
-    has_multicast: u16,
+    has_multicast: u8,
+    forbids_multicast: u8,
     runs_sm90: u16,
 }
 
@@ -102,7 +105,9 @@ impl Roster {
     pub fn allows_multicast(&self) -> Attempt<()> {
         for (rank, member) in self.members.iter().enumerate() {
             let twin = self.members[..rank].iter().position(|other| other.gpu == member.gpu);
-            let cause = if member.has_multicast == 0 {
+            let cause = if member.forbids_multicast != 0 {
+                format!("{MULTICAST_VARIABLE} is 0")
+            } else if member.has_multicast == 0 {
                 "the device has no multicast, which takes an NVSwitch".into()
             } else if member.runs_sm90 == 0 {
                 "the device runs sm_80 code, and multicast needs sm_90".into()
@@ -139,6 +144,9 @@ fn introduce(device: &Device, options: &GroupOptions, world: usize) -> Attempt<M
         nonce: unique_number().to_le_bytes(),
         driver: info.driver_version.unwrap_or(0),
         has_multicast: info.multicast.into(),
+        forbids_multicast: std::env::var_os(MULTICAST_VARIABLE)
+            .is_some_and(|value| value == "0")
+            .into(),
         runs_sm90: info.target.has_sm90().into(),
     })
 }

@@ -34,7 +34,8 @@ pub(super) fn join(
     let describe = |(way, setback): &(Sharing, Setback)| (*way, setback.to_string());
     let passed_over = search.passed_over.iter().map(describe).collect();
     let (device, options) = (device.clone(), options.clone());
-    let group = Group { shared, device, roster, options, passed_over, no_multicast };
+    let group =
+        Group { shared, holds: Vec::new(), device, roster, options, passed_over, no_multicast };
     tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
     Ok(group)
 }
@@ -50,9 +51,16 @@ impl Search<'_> {
     fn with_multicast(&mut self) -> Attempt<Shared> {
         self.ranks.roster.allows_multicast()?;
         let workspaces = self.connect(true)?.add_multicast(self.ranks)?;
-        let Shared { workspaces, mut collectives } = self.initialise(workspaces)?;
-        let tested =
-            if self.options.tests_multicast { collectives.test_multicast() } else { Ok(()) };
+        let Shared { workspaces, collectives } = self.initialise(workspaces)?;
+        // Allocating could wait for a peer's kernel, so none is launched before all have done it.
+        let trial = collectives.trial().map(|trial| (trial, collectives)).map_err(Into::into);
+        let (workspaces, (mut trial, mut collectives)) =
+            workspaces.settle(self.ranks.bootstrap, trial)?;
+        let tested = if self.options.tests_multicast {
+            collectives.test_multicast(&mut trial)
+        } else {
+            Ok(())
+        };
         // No kernel of the test may still be running if the workspaces are to go.
         let tested = tested.and(self.ranks.device.backend().synchronize_device());
         let verdict = tested.map(|()| collectives).map_err(|error| {

@@ -82,10 +82,11 @@ impl Symmetric {
 
     /// Frees the memory after a setback that all ranks know of.
     pub fn abandon(mut self, bootstrap: &dyn Bootstrap, setback: Setback) -> Setback {
-        self.mappings.clear();
+        // The others may have got through, and so must be said goodbye to, as a drop does.
         if agree::is_cut_off(&setback) {
             return setback;
         }
+        self.mappings.clear();
         // No copy may be freed while another process still has it open.
         agree::all(bootstrap, Ok(())).err().unwrap_or(setback)
     }
@@ -97,6 +98,17 @@ impl Symmetric {
             Mapping::Imported(memory) => memory.address(),
         };
         self.mappings.iter().map(address).collect()
+    }
+
+    /// The copies of this process's ranks, if it has several.
+    pub fn neighbours(&self) -> Vec<Arc<Replica>> {
+        let direct = |mapping: &Mapping| match mapping {
+            Mapping::Direct(replica) => Some(Arc::clone(replica)),
+            Mapping::Imported(_) => None,
+        };
+        Some(self.mappings.iter().filter_map(direct).collect::<Vec<_>>())
+            .filter(|all| all.len() > 1)
+            .unwrap_or_default()
     }
 
     /// The address at which an access reaches all copies.

@@ -73,10 +73,14 @@ impl Symmetric {
             return;
         }
         let backend = self.own.device.backend();
-        let idle = backend.synchronize_device().is_ok();
+        if let Err(error) = backend.synchronize_device() {
+            // As during a capture. Unmapping what a kernel still uses would fault the whole context.
+            tracing::warn!(%error, "kernels may still use shared memory, so it is kept");
+            return std::mem::forget((std::mem::take(&mut self.mappings), Arc::clone(&self.own)));
+        }
         let farewell = self.farewell.take();
         for mapping in self.mappings.drain(..) {
-            if let (Mapping::Imported(memory), Some(farewell), true) = (&mapping, &farewell, idle) {
+            if let (Mapping::Imported(memory), Some(farewell)) = (&mapping, &farewell) {
                 let word = memory.address() + farewell.departures + 4 * farewell.rank as u64;
                 // SAFETY: that rank keeps its copy until it has seen this word.
                 let _ = unsafe { backend.write(DEFAULT_STREAM, word, &[1; 4]) };
@@ -104,7 +108,9 @@ impl Drop for Symmetric {
 
 impl Drop for Group {
     fn drop(&mut self) {
-        if let (Ok(()), Ok(shared)) = (self.check(), &mut self.shared) {
+        // A call in flight may yet poison the group.
+        let waits = self.device.backend().synchronize_device().and_then(|()| self.check()).is_ok();
+        if let (true, Ok(shared)) = (waits && !std::thread::panicking(), &mut self.shared) {
             shared.workspaces.leave(self.options.timeout);
         }
     }

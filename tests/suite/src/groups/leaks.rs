@@ -9,7 +9,11 @@ use warpweld::{Group, Sharing};
 use crate::harness::{Rank, Test};
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::ranks("groups/nothing_leaks", &[2], nothing_leaks).only(|it| !it.forced_sm80)]
+    vec![
+        Test::ranks("groups/nothing_leaks", &[2], nothing_leaks)
+            .on_every_route()
+            .only(|it| !it.forced_sm80 && !it.legacy_ipc),
+    ]
 }
 
 pub fn open_descriptors() -> Result<i64> {

@@ -10,7 +10,7 @@ use crate::Result;
 pub(super) struct Context {
     pub raw: CUcontext,
     /// Keeps a primary context alive. A borrowed one is its owner's business.
-    _primary: Option<Owned<c_int>>,
+    pub primary: Option<Owned<c_int>>,
 }
 
 /// Puts the thread's earlier context back when dropped.
@@ -25,7 +25,7 @@ impl Context {
             let raw = returned(|context| driver::cuDevicePrimaryCtxRetain(context, device))?;
             Ok(Self {
                 raw,
-                _primary: Some(Owned::new(device, driver::cuDevicePrimaryCtxRelease_v2)),
+                primary: Some(Owned::new(device, driver::cuDevicePrimaryCtxRelease_v2)),
             })
         }
     }
@@ -33,7 +33,7 @@ impl Context {
     /// # Safety
     /// The context outlives this.
     pub unsafe fn borrowed(raw: CUcontext) -> Self {
-        Self { raw, _primary: None }
+        Self { raw, primary: None }
     }
 
     pub fn enter(&self) -> Result<Entered> {

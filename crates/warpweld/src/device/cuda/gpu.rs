@@ -48,6 +48,10 @@ impl Backend for Gpu {
         self.uuid
     }
 
+    fn borrows_context(&self) -> bool {
+        self.context.primary.is_none()
+    }
+
     fn traffic(&self) -> Option<Traffic> {
         None
     }
