@@ -2,9 +2,9 @@
 
 Usage: symmetric_memory.py STORE SIZE...
 
-STORE is a file that does not exist yet, through which the ranks meet. Sizes are bytes of bf16. Rank 0
-prints a line for each algorithm and size: its name, the size and the microseconds of a call. The
-two-shot comes last, because with many ranks on one GPU its large grids never finish.
+STORE is a file that does not exist yet, through which the ranks meet. Sizes are bytes of bf16.
+Rank 0 prints a line for each algorithm and size: its name, the size and the microseconds of a call.
+The two-shot comes last, because with many ranks on one GPU its large grids never finish.
 """
 
 import os

@@ -21,12 +21,18 @@ pub(crate) struct Checker<'a, const N: usize> {
     pub shape: [usize; N],
     /// Whether every pack so far can be moved in wide accesses.
     aligned: bool,
+    /// Whether elements are only copied, and so may lie at any address.
+    bytewise: bool,
 }
 
 impl<'a, const N: usize> Checker<'a, N> {
     pub fn new(device: &'a Device, shape: [usize; N]) -> Self {
         const { assert!(N > 0, "a tensor needs an axis") };
-        Self { device, shape, aligned: true }
+        Self { device, shape, aligned: true, bytewise: false }
+    }
+
+    pub fn bytewise(self) -> Self {
+        Self { bytewise: true, ..self }
     }
 
     pub fn columns(&self) -> usize {
@@ -104,7 +110,7 @@ impl<'a, const N: usize> Checker<'a, N> {
             format!("has strides {strides:?}, but the last must be 1; make it contiguous")
         } else if address == 0 {
             "is a null pointer".into()
-        } else if !address.is_multiple_of(bytes as u64) {
+        } else if !self.bytewise && !address.is_multiple_of(bytes as u64) {
             format!("starts at {address:#x}, which is not a multiple of its element size, {bytes}")
         } else if view.end(bytes).is_none() {
             format!("has strides {strides:?}, which reach beyond the address space")

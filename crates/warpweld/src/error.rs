@@ -42,7 +42,7 @@ pub enum Error {
     /// A rank did not take part in time. The group is poisoned.
     #[error(
         "rank {rank} waited more than {timeout:?} for rank {awaited}; outputs from that call on are \
-         not valid, and every rank must drop the group and make a new one"
+         not valid, and every rank must drop the group and its symmetric buffers, and make new ones"
     )]
     #[non_exhaustive]
     Timeout { rank: usize, awaited: usize, timeout: Duration },

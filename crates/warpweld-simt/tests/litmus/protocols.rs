@@ -161,7 +161,8 @@ fn a_release_made_relaxed_is_caught() {
             access.order = Order::Relaxed;
         }
     });
-    faults_under(flag, &["multimem store", "no release and acquire"], two_shot(true));
+    // Without the release, the alias fence before it is on no path either.
+    faults_under(flag, &["multimem load", "`producer`", "no alias fence"], two_shot(true));
     let counter = spoil(|access| {
         if access.order == Order::AcqRel {
             access.order = Order::Relaxed;
@@ -184,7 +185,7 @@ fn a_dropped_alias_fence_is_caught() {
             fence.take_if(|fence| *fence == Fence::Alias);
         }
     });
-    faults_under(Some(drop_it), &["weak load", "multimem store", "no alias fence"], two_shot(true));
+    faults_under(Some(drop_it), &["multimem load", "weak store", "no alias fence"], two_shot(true));
 }
 
 #[test]

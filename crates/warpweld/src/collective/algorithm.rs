@@ -14,8 +14,7 @@ pub enum Algorithm {
     LamportTwoShot,
     /// After a barrier, each rank sums all rows.
     OneShot,
-    /// Between barriers, each rank sums a shard and stores the result on every rank: for prefill. On
-    /// symmetric buffers it needs no workspace.
+    /// Between barriers, each rank sums a shard and stores the result on every rank: for prefill.
     TwoShot,
     /// The same, but each rank fetches the others' sums. Only for a plain sum, and only peer to peer.
     TwoShotPull,

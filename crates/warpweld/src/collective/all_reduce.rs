@@ -99,6 +99,9 @@ impl Group {
             Access::Read,
         )?;
         check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
+        if input.layout.is_empty() {
+            return Ok(state.rule(0, false).algorithm);
+        }
         let symmetric = state.symmetric(matrix, tokens as u32, hidden * size_of::<T>());
         Ok(state.rule(tokens * row_bytes(T::TYPE, hidden), symmetric.is_some()).algorithm)
     }

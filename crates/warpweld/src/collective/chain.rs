@@ -1,5 +1,6 @@
 //! Launches the kernels of one call.
 
+use std::cell::Cell;
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
@@ -73,6 +74,7 @@ pub(super) struct Chain<'a> {
     pub dependent: bool,
     /// See [`Barriers::signature`].
     signature: u32,
+    launched: &'a Cell<bool>,
 }
 
 impl Collectives {
@@ -92,9 +94,21 @@ impl Collectives {
             let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
             return Err(Error::argument("group", problem));
         }
-        enqueue(Chain { state: self, stream, budget: self.budget, dependent, signature: 0 })?;
-        self.stream = Some(raw_stream);
-        Ok(())
+        let launched = &Cell::new(false);
+        let outcome = enqueue(Chain {
+            state: self,
+            stream,
+            budget: self.budget,
+            dependent,
+            signature: 0,
+            launched,
+        });
+        if launched.get() {
+            self.stream = Some(raw_stream);
+            // Half a call cannot be repeated: its barriers would meet the wrong ones of the peers.
+            self.broken = outcome.clone().err();
+        }
+        outcome
     }
 }
 
@@ -134,7 +148,9 @@ impl Chain<'_> {
     ) -> Result<()> {
         let geometry = Geometry { dependent: self.dependent, ..geometry };
         // SAFETY: see the type.
-        unsafe { self.state.device.launch(self.stream, kernel, geometry, params) }
+        unsafe { self.state.device.launch(self.stream, kernel, geometry, params) }?;
+        self.launched.set(true);
+        Ok(())
     }
 
     fn barriers(&self, Ends { entry, exit }: Ends) -> Barriers {

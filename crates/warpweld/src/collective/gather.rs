@@ -41,17 +41,14 @@ impl Gather {
         let (lines, words) = (Self::of_codes(call).row_lines(), Self::scale_words(call));
         lines as usize * LINE_BYTES + words as usize * WORD_BYTES
     }
-
-    /// What ranks that gather codes must agree on.
-    pub fn codes_signature(call: &Call) -> u64 {
-        if call.quantizes() { Self::quantized_row_bytes(call) as u64 } else { 0 }
-    }
 }
 
 impl Chain<'_> {
     pub fn all_gather(&self, gather: Gather) -> Result<()> {
         let target = self.state.symmetric(gather.to, gather.rows, gather.row_bytes);
-        let chain = self.signed([4, gather.rows.into(), gather.row_bytes as u64]);
+        let chain = self
+            .signed([4, gather.rows.into(), gather.row_bytes as u64])
+            .signed(Symmetric::words(target));
         let bytes = if target.is_some() { usize::MAX } else { self.state.layout.area };
         let room = Room { bytes, row_bytes: LINE_BYTES, in_slots: false };
         let shards = Parts::deal(gather.rows, self.world()).times(gather.row_lines());
@@ -59,6 +56,15 @@ impl Chain<'_> {
             chain.gather(gather, lines, target.is_some(), Zeroable::zeroed())?;
         }
         Ok(())
+    }
+
+    /// Has the barriers check, before any codes are sent, that the ranks agree on them.
+    pub fn signed_for_codes(self, call: &Call) -> Self {
+        let (Gather { rows, row_bytes, to, .. }, quantized) =
+            (Gather::of_codes(call), call.rows.quantized);
+        let format =
+            [row_bytes as u64, call.scale_columns.into(), quantized.grid.scale_bytes.into()];
+        self.signed(format).signed(Symmetric::words(self.state.symmetric(to, rows, row_bytes)))
     }
 
     /// Gathers the codes and scales of `rows`, once this call has passed a barrier.
@@ -86,8 +92,7 @@ impl Chain<'_> {
         let (state, world, row_lines) = (self.state, self.world(), gather.row_lines());
         let (target, padded) =
             (state.symmetric(to, rows, row_bytes), row_lines as usize * LINE_BYTES);
-        let chain = self.signed(Symmetric::words(target));
-        let in_place = from.base.address() == to.base.address();
+        let in_place = (from.base.address(), from.row_bytes) == (to.base.address(), to.row_bytes);
         let (fan_out, whose) =
             if in_place { (world - 1, Whose::Peers) } else { (world, Whose::All) };
         let moves = |from, to| Moves::of_lines(lines, row_bytes, row_lines, from, to);
@@ -105,7 +110,7 @@ impl Chain<'_> {
             let packed = state.areas(Area::Next, 0).moved(after_lines).to_ranks(fan_out);
             let scales = ScaleMove { packed, ..scales };
             let moves = Moves { scales, ..moves(callers(local(from), row_bytes), sent) };
-            chain.copy(Ends { entry, exit: true }, Whose::Own, moves)?;
+            self.copy(Ends { entry, exit: true }, Whose::Own, moves)?;
         }
         let landed = staged(state.own_area(Area::Last, padded), Order::PACKED);
         let unpack = match target {
@@ -114,6 +119,6 @@ impl Chain<'_> {
         };
         let scales =
             ScaleMove { packed: state.own_area(Area::Last, 0).moved(after_lines), ..scales };
-        chain.copy(Ends::NONE, whose, Moves { scales, padding, ..unpack })
+        self.copy(Ends::NONE, whose, Moves { scales, padding, ..unpack })
     }
 }

@@ -26,6 +26,8 @@ use crate::{Device, Element, Error, Group, Result, StreamRef, View, ViewMut};
 ///     group.all_reduce(x).add_residual(residual);
 /// }
 /// ```
+///
+/// Dropping it without a gather leaves the other ranks' rows stale.
 #[derive(Debug)]
 pub struct ShardedResidual<'a, T> {
     whole: ViewMut<'a, T, 2>,
@@ -95,7 +97,8 @@ impl Group {
         ShardedResidual { whole: residual, place: [self.rank(), self.size()] }
     }
 
-    /// Makes a residual whole again, in place. The launch gives its view back.
+    /// Makes a residual whole again, in place. The launch gives its view back. If it is refused,
+    /// nothing has changed, and [`Self::shard_residual`] gives the same shard again.
     pub fn gather_residual<'r, T: Element>(
         &mut self,
         residual: ShardedResidual<'r, T>,
@@ -147,14 +150,18 @@ impl Group {
 
     fn gather<T>(&self, shard: Option<Layout<2>>, whole: Layout<2>) -> Result<Work> {
         let (shape @ [rows, columns], name) = (whole.shape, shard.map_or("residual", |_| "output"));
-        let to = Checker::new(&self.device, shape).matrix::<T>(name, Some(whole), Access::Write)?;
+        let to = Checker::new(&self.device, shape).bytewise().matrix::<T>(
+            name,
+            Some(whole),
+            Access::Write,
+        )?;
         let row_bytes = columns.saturating_mul(size_of::<T>());
         check_size(name, rows, row_bytes.div_ceil(LINE_BYTES).saturating_mul(LINE_BYTES))?;
-        let (mut checker, first_row) = self.shard_checker(&self.device, shape);
+        let (checker, first_row) = self.shard_checker(&self.device, shape);
         let from = match shard {
             None => to,
             Some(shard) => {
-                let from = checker.matrix::<T>("shard", Some(shard), Access::Read)?;
+                let from = checker.bytewise().matrix::<T>("shard", Some(shard), Access::Read)?;
                 // With at most one row, the stride is free to be the one that shows it is in place.
                 let row_bytes = if shard.shape[0] > 1 { from.row_bytes } else { to.row_bytes };
                 around(Matrix { row_bytes, ..from }, first_row)

@@ -53,7 +53,12 @@ impl Chain<'_> {
         if !by_owners {
             return call.in_pieces(room, |piece| chain.share_sums(piece, output.is_some(), pulls));
         }
-        let chain = chain.signed([plain.is_given().into(), Gather::codes_signature(call)]);
+        let steps =
+            [plain.is_given(), call.sharded, epilogue.residual.is_given(), epilogue.normalises()];
+        let mut chain = chain.signed(steps.map(u64::from));
+        if !plain.is_given() && call.quantizes() {
+            chain = chain.signed_for_codes(call);
+        }
         room.row_bytes = room.row_bytes.max(Gather::quantized_row_bytes(call));
         let shards = |call: &Call| Parts::deal(call.tokens(), self.world());
         if !call.sharded {

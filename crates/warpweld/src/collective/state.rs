@@ -52,6 +52,8 @@ pub(crate) struct Collectives {
     pub(super) regions: Vec<(u64, Region)>,
     /// Whether sums wait in a slot for their [`Deferred`](super::Deferred).
     pub(super) defers: bool,
+    /// Why a call ended after some of its launches.
+    pub(super) broken: Option<Error>,
     /// The stream on which a call may still be running.
     pub stream: Option<RawStream>,
     /// A planted fault.
@@ -96,6 +98,7 @@ impl Collectives {
             load_reduce,
             regions: Vec::new(),
             defers: false,
+            broken: None,
             stream: None,
             #[cfg(feature = "internals")]
             drops_last_barriers: false,
@@ -116,10 +119,10 @@ impl Collectives {
         self.regions.push((self.regions_made, region));
     }
 
-    /// Reports whether a wait has failed so far.
+    /// Reports whether a wait or a launch has failed so far.
     pub fn check(&self) -> Result<()> {
         let Some(status) = self.status.word().load(Ordering::Acquire).checked_sub(1) else {
-            return Ok(());
+            return self.broken.clone().map_or(Ok(()), Err);
         };
         let (rank, other) = (self.link.rank as usize, (status & !OUT_OF_STEP) as usize);
         Err(match status & OUT_OF_STEP {

@@ -249,7 +249,9 @@ impl Call {
             } else {
                 self.skew.0
             };
-            (skew, self.symmetric[usize::from(number > 0)])
+            // Only symmetric operands must lie alike on all ranks.
+            let symmetric = self.symmetric[usize::from(number > 0)];
+            (if symmetric || rank != 1 { skew } else { Skew::default() }, symmetric)
         };
         let name = |name| format!("`{name}` of {label}");
         let mut floats = |number, tensor, rows, before: Option<&[T]>, after: Option<&[T]>| {

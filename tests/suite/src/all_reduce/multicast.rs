@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use warpweld::{Accumulation, Algorithm, Group, bf16};
 
-use super::call::{Call, Data};
+use super::call::{Call, Data, Type, Way};
 use super::script::{self, largest_message};
 use super::steps::Steps;
 use crate::harness::image::Packing;
@@ -36,7 +36,17 @@ fn load_reduce(rank: &Rank) -> Result<()> {
         let mut group = group(rank, largest_message(&calls), accumulation)?;
         script::run_in(rank, &mut group, &calls, Packing::Guarded)?;
     }
-    Ok(())
+    let in_pieces = |way| {
+        Call::new(Type::F16, [5 * rank.world + 1, 96], way, Steps::SHARDED).with(Data::Integers(1))
+    };
+    let calls =
+        [Algorithm::TwoShot.into(), Algorithm::OneShot.into(), Way::ReduceScatter].map(in_pieces);
+    script::run_in(
+        rank,
+        &mut group(rank, 192 * rank.world, Accumulation::F32)?,
+        &calls,
+        Packing::Guarded,
+    )
 }
 
 /// In bf16, 256 + 1 is 256. One rank, in turn, holds 256, and seven hold 1.

@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
         Test::threads("long_rows_in_pieces", &[3], long_rows_in_pieces).on_every_route(),
         Test::threads("symmetric_needs_no_workspace", &[3, 2], no_workspace).on_every_route(),
         Test::threads("auto_follows_its_table", &[4], auto_follows_its_table),
+        Test::threads("gather_of_any_bytes", &[2], gather_of_any_bytes),
         Test::ranks("foreign_memory", &[2], foreign_memory).on_every_route(),
     ]
 }
@@ -101,6 +102,28 @@ fn auto_follows_its_table(rank: &Rank) -> Result<()> {
         }
         Script::new(rank, &mut group, &calls, Packing::Guarded)?.run(&mut group)?;
     }
+    Ok(())
+}
+
+/// Elements have 12 bytes. Moved back by its own stride, rank 1's shard would start at the output.
+fn gather_of_any_bytes(rank: &Rank) -> Result<()> {
+    const ROW: usize = 5;
+    let own = [rank.index as u32 + 1; 3];
+    let mut memory = rank.device.upload(&[[[0; 3]; 4 * ROW], [own; 4 * ROW]].concat())?;
+    let mut group = rank.group(1024)?;
+    let start = memory.view_mut([8 * ROW])?.address();
+    // SAFETY: the output is the first half of `memory`, and the shard lies in the second.
+    let (shard, output) = unsafe {
+        let second = start + size_of::<[[u32; 3]; 4 * ROW]>() as u64;
+        (
+            View::<[u32; 3], 2>::from_raw_strided(second, [2, ROW], [2 * ROW, 1]),
+            ViewMut::from_raw(start, [4, ROW]),
+        )
+    };
+    group.all_gather(shard, output).launch(&rank.stream)?;
+    group.synchronize(&rank.stream)?;
+    let found = memory.read(&rank.stream)?;
+    ensure!(found[..4 * ROW] == [[[1; 3]; 2 * ROW], [[2; 3]; 2 * ROW]].concat(), "{found:?}");
     Ok(())
 }
 

@@ -9,7 +9,8 @@ use warpweld_kernels::collective::lamport::EMPTY_WORD;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_sim::{Fence, Kind, Order, Scope, Step, Tamper};
 
-use crate::harness::{Machine, Rank, Test, refused};
+use super::works;
+use crate::harness::{Machine, Rank, Test, mentions, refused};
 
 const WORLD: usize = 3;
 const SHAPE: [usize; 2] = [6, 256];
@@ -45,6 +46,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("planted/no_exit_barrier", |machine| {
             catches(machine, NoExitBarrier, &[OneShot, TwoShotPull], "races with")
         }),
+        Test::alone("planted/stray_multicast", stray_multicast),
         Test::alone("planted/wrong_slot", |machine| {
             catches(machine, WrongSlot, &[LamportOneShot, LamportTwoShot], "the second store")
         }),
@@ -103,6 +105,31 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
         ends.into_iter().filter_map(Result::<()>::err).map(|error| format!("{error:#}")).collect();
     anyhow::ensure!(errors.is_empty(), errors.join("\n"));
     Ok(())
+}
+
+/// A switch that swaps neighbouring lines fails the self-test, and the group works without it.
+fn stray_multicast(machine: Machine) -> Result<()> {
+    let mut config = SimulatorConfig::default();
+    config.checks_races = false;
+    config.tamper = Some(Tamper::new(|_, step| match step {
+        Step::Access(access)
+            if (access.kind, access.order) == (Kind::MulticastStore, Order::Weak) =>
+        {
+            access.address ^= 16;
+        }
+        _ => {}
+    }));
+    let simulator = internals::simulator(config, true)?;
+    let ends = ThreadBootstrap::run(WORLD, |bootstrap| {
+        let rank = Rank::new(machine, simulator.device(), &bootstrap)?;
+        let mut group = rank.group_with(&Rank::options(4096))?;
+        mentions(
+            group.why_no_multicast().unwrap_or_default(),
+            &["TwoShot by multicast", "wrong sum"],
+        )?;
+        works(&rank, &mut group)
+    })?;
+    ends.into_iter().collect()
 }
 
 fn plant(fault: Fault, slot_bytes: u64, step: Step<'_>) {

@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
         Test::threads("refusals", &[2], refusals),
         Test::threads("forgotten_deferred", &[2], forgotten_deferred),
         Test::ranks("out_of_step", &[3], out_of_step),
+        Test::threads("codes_out_of_place", &[2], codes_out_of_place),
     ]
 }
 
@@ -93,6 +94,9 @@ fn refusals(rank: &Rank) -> Result<()> {
         &["`shard`", "[2, 64]"],
     )?;
     refused(group.gather_residual(of_another_group).launch(stream), &["rank 0 of 1"])?;
+    ensure!(
+        group.auto_algorithm(x.view([4096])?.narrow(0, 0..0)?.reshape([0, usize::MAX])?).is_ok()
+    );
     refused(group.all_reduce(input(SHAPE)).launch(stream), &["`output`", "missing"])?;
     let elsewhere = group.all_reduce(input(SHAPE)).output(output(SHAPE)).launch(&foreign_stream);
     refused(elsewhere, &["`stream`", "another device"])?;
@@ -133,5 +137,21 @@ fn out_of_step(rank: &Rank) -> Result<()> {
         rank.meet()?;
         ensure!(data.read(&rank.stream)? == [1.0; 128], "the buffer was written");
     }
+    Ok(())
+}
+
+fn codes_out_of_place(rank: &Rank) -> Result<()> {
+    let (x, scale) =
+        (rank.device.upload(&[1.0f32; 128])?, rank.device.upload(&[DecodeScale(1.0)])?);
+    let mut group = rank.group(1024)?;
+    let mut codes = group.symmetric_zeros::<E4m3>(rank.bootstrap, 256)?;
+    let own = codes.view_mut([4, 64])?.narrow(0, 2 * rank.index..2 * rank.index + 2)?;
+    let call =
+        group.all_reduce(x.view([2, 64])?).quantize(QuantizedMut::fp8(own, scale.view([1])?));
+    call.algorithm(Algorithm::TwoShot).launch(&rank.stream)?;
+    refused(group.synchronize(&rank.stream), &["different calls"])?;
+    rank.meet()?;
+    let beside = &codes.read(&rank.stream)?[128 * (1 - rank.index)..][..128];
+    ensure!(beside == [E4m3(0); 128], "a peer wrote outside this rank's view");
     Ok(())
 }

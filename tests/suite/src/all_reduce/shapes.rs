@@ -122,11 +122,18 @@ fn model_shapes(rank: &Rank) -> Result<()> {
 }
 
 fn many_ranks(rank: &Rank) -> Result<()> {
-    script::run(rank, &calls_of([[1, 264], [3, 21], [rank.world + 1, 16]]), Packing::Guarded)
+    script::run(
+        rank,
+        &calls_of([[1, 256 * rank.world + 8], [3, 21], [rank.world + 1, 16]]),
+        Packing::Guarded,
+    )
 }
 
 fn most_ranks(rank: &Rank) -> Result<()> {
-    script::run(rank, &calls_of([[3, 48]]), Packing::Guarded)
+    // Every rank owns a run of this one.
+    let wide = Call::new(TYPES[0], [1, 256 * rank.world], Algorithm::LamportTwoShot, Steps::SUM);
+    let calls = [calls_of([[3, 48]]), vec![wide]].concat();
+    script::run(rank, &calls, Packing::Guarded)
 }
 
 /// The ranks' grids differ, and some are too small to hold a row.

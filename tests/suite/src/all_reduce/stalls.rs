@@ -23,11 +23,12 @@ const DEADLINE: Duration = Duration::from_millis(200);
 /// What counts as bounded on a machine that may be busy.
 const PROMPT: Duration = Duration::from_secs(5);
 /// Each with whether its operands are symmetric.
-const ALGORITHMS: [(Algorithm, bool); 4] = [
+const ALGORITHMS: [(Algorithm, bool); 5] = [
     (Algorithm::LamportOneShot, false),
     (Algorithm::LamportTwoShot, false),
     (Algorithm::TwoShot, false),
     (Algorithm::TwoShot, true),
+    (Algorithm::OneShot, true),
 ];
 const FAULTS: [Fault; 4] = [Fault::NeverCalls, Fault::Exits, Fault::IsKilled, Fault::IsLate];
 
@@ -41,8 +42,9 @@ enum Fault {
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::alone("stall/a_rank_never_calls", |machine| stage(machine, Fault::NeverCalls)),
-        Test::alone("stall/a_rank_exits", |machine| stage(machine, Fault::Exits)),
+        Test::alone("stall/a_rank_never_calls", |machine| stage(machine, Fault::NeverCalls))
+            .on_every_route(),
+        Test::alone("stall/a_rank_exits", |machine| stage(machine, Fault::Exits)).on_every_route(),
         Test::alone("stall/a_rank_is_killed", |machine| stage(machine, Fault::IsKilled)),
         Test::alone("stall/a_rank_is_late", |machine| stage(machine, Fault::IsLate)),
     ]
@@ -76,8 +78,9 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
         (FAULTS[fault.parse::<usize>()?], ALGORITHMS[algorithm.parse::<usize>()?]);
     let (folder, index) = (Path::new(folder), index.parse()?);
     let everybody = FileBootstrap::new(folder, index, WORLD);
-    let rank = Rank::new(machine, machine.device(index)?, &everybody)?;
-    let mut group = rank.group_with(&Rank::options(1 << 12).timeout(DEADLINE))?;
+    let mut rank = Rank::new(machine, machine.device(index)?, &everybody)?;
+    rank.is_a_process = true;
+    let mut group = rank.group_with(&rank.routed(Rank::options(1 << 12)).timeout(DEADLINE))?;
     let script = Script::new(&rank, &mut group, &[repeatable(algorithm)], Packing::Guarded)?;
     if index == CULPRIT {
         return misbehave(&rank, &script, group, fault);

@@ -20,7 +20,7 @@ pub struct Rank<'a> {
     pub stream: Stream,
     pub index: usize,
     pub world: usize,
-    /// Whether mpirun started each rank.
+    /// Whether each rank has a process to itself.
     pub is_a_process: bool,
     slow_copy: LoadedKernel<CopyParams>,
 }
