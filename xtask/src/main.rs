@@ -8,7 +8,7 @@ mod ptx;
 mod tools;
 
 use std::path::PathBuf;
-use std::process::Command;
+use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -78,9 +78,25 @@ fn test(suite_arguments: &[String]) -> Result<()> {
     run(features.on_workspace("build")?.arg("--all-targets"))?;
     let mut units = features.on_workspace("test")?;
     let units = if suite_arguments.is_empty() { run(units.arg("--no-fail-fast")) } else { Ok(()) };
-    let mut suite = features.command(machine::target().join("debug/warpweld-suite"))?;
-    suite.env("WARPWELD_CUDA_INCLUDE", tools::cuda_include());
-    units.and(run(suite.args(suite_arguments)))
+    let suite = || -> Result<Command> {
+        let mut suite = features.command(machine::target().join("debug/warpweld-suite"))?;
+        suite.env("WARPWELD_CUDA_INCLUDE", tools::cuda_include());
+        Ok(suite)
+    };
+    if !suite_arguments.is_empty() {
+        return run(suite()?.args(suite_arguments));
+    }
+    // A simulator uses one core, so two halves of the suite run side by side.
+    let (mut first, mut second) = (suite()?, suite()?);
+    let (first, second) = std::thread::scope(|scope| {
+        let second =
+            scope.spawn(|| second.args(["--skip", "sim/"]).stderr(Stdio::inherit()).output());
+        (run(first.arg("sim/")), second.join())
+    });
+    let second = second.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+    print!("\n{}", String::from_utf8_lossy(&second.stdout));
+    ensure!(second.status.success(), "the second half of the suite failed");
+    units.and(first)
 }
 
 fn bench(json: Option<PathBuf>, filter: Option<String>, peers: &peers::Options) -> Result<()> {
