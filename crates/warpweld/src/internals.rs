@@ -82,7 +82,7 @@ impl<P: Pod> LoadedKernel<P> {
     /// `modules` is the `index.rs` that was generated for the kernel's crate.
     pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 3]]) -> Result<Self> {
         let ptx = modules[kernel.entry.index][device.info().target as usize];
-        let function = device.load(&kernel.entry, ptx)?;
+        let function = device.load(&kernel.entry, ptx, None)?;
         Ok(Self { device: device.clone(), kernel, function })
     }
 

@@ -114,6 +114,9 @@ calls! {
     fallible fn cuModuleGetFunction(function: &mut u64, module: u64, _name: usize) {
         answer(function, module)
     }
+    fallible fn cuFuncSetAttribute(_function: u64, _attribute: i32, _value: i32) {
+        Ok(())
+    }
     reliable fn cuModuleUnload(module: u64) {
         state().remove_other(module, "module")
     }

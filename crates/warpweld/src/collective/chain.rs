@@ -16,7 +16,7 @@ use warpweld_simt::warp::WARP_SIZE;
 
 use super::Collectives;
 use super::call::Call;
-use super::kernels::Family;
+use super::kernels::{Family, load};
 use super::places::LINE_BYTES;
 use super::plan::{self, Budget};
 use crate::device::Geometry;
@@ -147,8 +147,9 @@ impl Chain<'_> {
         params: &P,
     ) -> Result<()> {
         let geometry = Geometry { dependent: self.dependent, ..geometry };
+        let (device, function) = (&self.state.device, load(&self.state.device, &kernel.entry)?);
         // SAFETY: see the type.
-        unsafe { self.state.device.launch(self.stream, kernel, geometry, params) }?;
+        unsafe { device.launch_function(self.stream, kernel, function, geometry, params) }?;
         self.launched.set(true);
         Ok(())
     }

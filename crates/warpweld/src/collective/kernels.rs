@@ -5,8 +5,9 @@ use std::thread;
 use warpweld_kernels as kernels;
 use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
-use warpweld_simt::entry::Kernel;
+use warpweld_simt::entry::{Entry, Kernel};
 
+use crate::device::Function;
 use crate::element::ElementType;
 use crate::{Device, Result};
 
@@ -99,6 +100,16 @@ impl Family {
     }
 }
 
+/// A multiprocessor changes its split between cache and shared memory only while it is empty, and
+/// takes no kernel that wants more than it has. So that blocks which wait cannot keep out the kernel
+/// that they wait for, all ask for the most. The driver rounds any lower percentage differently from
+/// kernel to kernel.
+const CARVE_OUT: u8 = 100;
+
+pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function> {
+    device.prepare_with(entry, Some(CARVE_OUT))
+}
+
 /// Loads every kernel that a call of this type could choose.
 pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
     let family @ Family { one_shot, two_shot, sum, few_rows, many_rows, .. } = Family::of(element);
@@ -116,16 +127,16 @@ pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Re
         &family.fastest_one_shot(world).held.entry,
     ];
     if device.info().simulated {
-        return entries.iter().try_for_each(|entry| device.prepare(entry).map(drop));
+        return entries.iter().try_for_each(|entry| load(device, entry).map(drop));
     }
     // The driver compiles each for a few tenths of a second, unless its cache has it.
     thread::scope(|scope| {
-        let load = |entry| move || device.prepare(entry).map(drop);
+        let task = |entry| move || load(device, entry).map(drop);
         let threads =
-            entries.map(|entry| (entry, thread::Builder::new().spawn_scoped(scope, load(entry))));
+            entries.map(|entry| (entry, thread::Builder::new().spawn_scoped(scope, task(entry))));
         threads.into_iter().try_for_each(|(entry, thread)| match thread {
             Ok(thread) => thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)),
-            Err(_) => load(entry)(),
+            Err(_) => task(entry)(),
         })
     })
 }

@@ -89,7 +89,9 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
 
-    fn load(&self, entry: &Entry, ptx: &str) -> Result<Function>;
+    /// `carve_out` is the percentage of a multiprocessor's on-chip memory to set aside as shared
+    /// memory. Without it, the driver chooses for each launch.
+    fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function>;
 
     /// # Safety
     /// The kernel's own contract, and `params` are the bytes of its parameter struct.

@@ -149,13 +149,18 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn load(&self, entry: &Entry, ptx: &str) -> Result<Function> {
+    pub(crate) fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function> {
         tracing::debug!(kernel = entry.name, target = %self.info().target, "loading");
-        self.backend().load(entry, ptx)
+        self.backend().load(entry, ptx, carve_out)
     }
 
     /// Loads one of the library's kernels, unless it is loaded.
     pub(crate) fn prepare(&self, entry: &Entry) -> Result<&Function> {
+        self.prepare_with(entry, None)
+    }
+
+    /// The same, with a [share of shared memory](Backend::load) that holds from then on.
+    pub(crate) fn prepare_with(&self, entry: &Entry, carve_out: Option<u8>) -> Result<&Function> {
         let slot = &self.0.functions[entry.index];
         if let Some(function) = slot.get() {
             return Ok(function);
@@ -167,7 +172,7 @@ impl Device {
         }
         let ptx = decompress_to_vec(MODULES[entry.index][self.info().target as usize]);
         let ptx = ptx.expect("the build script compressed it");
-        let function = self.load(entry, &String::from_utf8_lossy(&ptx))?;
+        let function = self.load(entry, &String::from_utf8_lossy(&ptx), carve_out)?;
         Ok(slot.get_or_init(|| function))
     }
 

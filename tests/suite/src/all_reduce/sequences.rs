@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Context, Error, Result};
 use fastrand::Rng;
 use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot};
-use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, bf16};
+use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, ThreadBootstrap, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
 
 use super::call::{Call, Data, EPS, TYPES, Type, Way};
@@ -24,6 +24,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("many_schedules", many_schedules)
             .on_every_route()
             .only(|machine| machine.simulated && !machine.forced_sm80),
+        Test::threads("crowded_gpu", &[2], crowded_gpu).only(|machine| !machine.simulated),
         Test::threads("second_stream", &[2], second_stream),
         Test::ranks("two_groups_at_once", &[2, 4], two_groups_at_once).on_every_route(),
     ]
@@ -217,6 +218,33 @@ fn dependent_chain(rank: &Rank) -> Result<()> {
             let consumed = chain.consumed.read(&rank.stream)?;
             compare::same_bytes("consumed", &consumed, &expected).map_err(Error::msg)?;
         }
+    }
+    Ok(())
+}
+
+/// Rank 0 waits with blocks on every multiprocessor, while rank 1 first runs every kernel in another
+/// group.
+fn crowded_gpu(rank: &Rank) -> Result<()> {
+    let bootstrap = ThreadBootstrap::create(1)?.remove(0);
+    let alone = Rank::new(rank.machine, rank.device.clone(), &bootstrap)?;
+    let shapes = [[1, 8], [3, 45], [64, 8192]];
+    let fused = |way| shapes.map(|shape| Call::new(Type::Bf16, shape, way, Steps::FUSED));
+    let others: Vec<_> = Way::all().into_iter().flat_map(fused).collect();
+    let mut other_group = alone.group(largest_message(&others))?;
+    let mut others = Script::new(&alone, &mut other_group, &others, Packing::Guarded)?;
+    let mut group = rank.group_with(&Rank::options(1 << 22).timeout(Duration::from_secs(5)))?;
+    for (shape, steps) in
+        [([400, 7], Steps::FUSED), ([400, 256], Steps::SUM), ([1, 1 << 17], Steps::SUM)]
+    {
+        others.rewind()?;
+        let call = Call::new(Type::Bf16, shape, LamportOneShot, steps);
+        let script = Script::new(rank, &mut group, &[call], Packing::Guarded)?;
+        if rank.index == 1 {
+            std::thread::sleep(Duration::from_millis(50));
+            others.run(&mut other_group)?;
+        }
+        script.run(&mut group)?;
+        rank.meet()?;
     }
     Ok(())
 }

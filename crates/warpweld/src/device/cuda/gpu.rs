@@ -142,7 +142,7 @@ impl Backend for Gpu {
         Ok(Box::new(Graph(executable)))
     }
 
-    fn load(&self, entry: &Entry, ptx: &str) -> Result<Function> {
+    fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function> {
         let mut raw = 0;
         let module = InContext::make(&self.context, || {
             let module =
@@ -151,6 +151,11 @@ impl Backend for Gpu {
             let function =
                 module.get_function(entry.name).map_err(from_cust("cuModuleGetFunction"))?;
             raw = function.to_raw().expose_provenance();
+            if let Some(percent) = carve_out {
+                let attribute = driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
+                // SAFETY: the function is live.
+                unsafe { driver::cuFuncSetAttribute(raw, attribute, percent.into()) }?;
+            }
             Ok(module)
         })?;
         Ok(Function { raw, _module: Box::new(module) })

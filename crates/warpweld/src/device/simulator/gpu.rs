@@ -148,7 +148,7 @@ impl Backend for SimulatedGpu {
         }))
     }
 
-    fn load(&self, _entry: &Entry, _ptx: &str) -> Result<Function> {
+    fn load(&self, _entry: &Entry, _ptx: &str, _: Option<u8>) -> Result<Function> {
         Ok(Function { raw: 0, _module: Box::new(()) })
     }
 

@@ -136,6 +136,7 @@ functions! {
     cuEventSynchronize(event: CUevent);
     cuEventElapsedTime(milliseconds: &mut f32, start: CUevent, end: CUevent);
     cuEventDestroy_v2(event: CUevent);
+    cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
     cuLaunchKernelEx(
         config: &CUlaunchConfig, function: CUfunction, params: &mut *mut c_void,
         extra: *mut *mut c_void

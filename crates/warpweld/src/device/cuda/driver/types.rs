@@ -47,7 +47,7 @@ macro_rules! structures {
 aliases! {
     CUcontext, CUstream, CUfunction, CUevent, CUgraph, CUgraphExec = usize;
     CUdeviceptr, CUmemGenericAllocationHandle = u64;
-    CUresult, CUdevice, CUdevice_attribute, CUstreamCaptureMode = c_int;
+    CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode = c_int;
     CUmemAllocationHandleType, CUmemAllocationGranularity_flags = c_int;
     CUmulticastGranularity_flags = c_int;
     CUuuid = [u8; 16];
@@ -65,6 +65,9 @@ constants! {
         CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED = 704,
         CUDA_ERROR_NOT_PERMITTED = 800,
         CUDA_ERROR_SYSTEM_NOT_READY = 802,
+    }
+    CUfunction_attribute {
+        CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
     }
     CUdevice_attribute {
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
