@@ -11,6 +11,7 @@ mod deferred;
 mod gather;
 mod kernels;
 mod lamport;
+mod offer;
 mod places;
 mod plan;
 mod self_test;
