@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Tests and times warpweld on this host's GPU, and writes report.txt and bench.json.
 #
-#   run.sh [-o FOLDER] [tests] [mpi] [memcheck] [bench] [multicast]
+#   run.sh [-o FOLDER] [tests] [mpi] [memcheck] [racecheck] [bench] [multicast]
 #
 # With no stage named, all run. FOLDER defaults to `report`.
 set -u -o pipefail
@@ -9,13 +9,14 @@ set -u -o pipefail
 folder=report
 if [ "${1-}" = -o ]; then folder=${2:?-o needs a folder}; shift 2; fi
 stages=("$@")
-[ $# -gt 0 ] || stages=(tests mpi memcheck bench multicast)
+[ $# -gt 0 ] || stages=(tests mpi memcheck racecheck bench multicast)
 for stage in "${stages[@]}"; do
-  case $stage in tests | mpi | memcheck | bench | multicast) ;; *) echo "no stage '$stage'" >&2; exit 2 ;; esac
+  case $stage in tests | mpi | memcheck | racecheck | bench | multicast) ;; *) echo "no stage '$stage'" >&2; exit 2 ;; esac
 done
 mkdir -p "$folder" && folder=$(cd "$folder" && pwd) && cd "$(dirname "$0")" || exit 1
 export WARPWELD_SHARED=${WARPWELD_SHARED:-$PWD/shared}
 readonly SKIPPED=77
+readonly MAMBA2_TESTS=(cuda{,-sm_80}/ssd/{{,stage/,conv/,gated_norm/}random_,{,stage/}wild_,graphs/scan})
 
 stage_tests() {
   timeout 900 ./warpweld-suite cuda --skip /mpi/ --skip cuda-multicast
@@ -38,7 +39,12 @@ stage_memcheck() {
     cuda/threads/{1,2,3,4,8}/random_calls cuda-sm_80/threads/4/random_calls \
     cuda/threads/2/{every_option,sentinel_look_alikes,wide_rows} cuda/threads/3/awkward_shapes \
     cuda/threads/3/{every_format,rows_in_pieces,long_rows_in_pieces} \
-    cuda/quant/{random_calls,large_calls,padding,windows,empty,interleave}
+    cuda/quant/{random_calls,large_calls,padding,windows,empty,interleave} "${MAMBA2_TESTS[@]}"
+}
+
+stage_racecheck() {
+  command -v compute-sanitizer >/dev/null || { echo "no compute-sanitizer"; return $SKIPPED; }
+  timeout 900 compute-sanitizer --tool racecheck --error-exitcode 1 ./warpweld-suite "${MAMBA2_TESTS[@]}"
 }
 
 stage_bench() {

@@ -5,17 +5,15 @@ then one with the microseconds of each. The method is that of src/timing.rs.
 """
 
 import os
-import statistics
 import subprocess
 import sys
-from collections.abc import Callable
 from functools import partial
 
 import torch
 from torch import Tensor
 from torch._inductor import config as inductor
+from torch_timing import microseconds
 
-SAMPLES = 15
 MOST_WORKERS = 10
 MULTIPLIER = 2.0
 GLOBAL_SCALE = 16.0
@@ -95,22 +93,6 @@ def check(name: str, x: Tensor, given: Tensor, codes: Tensor) -> None:
     error = float((decoded - values).norm() / values.norm())
     if not error < (0.15 if "fp4" in name else 0.04):
         raise SystemExit(f"{name} decodes with a relative error of {error}")
-
-
-def microseconds(call: Callable[[int], object], calls: int) -> float:
-    graph = torch.cuda.CUDAGraph()
-    with torch.cuda.graph(graph):
-        for index in range(calls):
-            call(index)
-    samples = []
-    for _ in range(SAMPLES):
-        start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-        for event in (start, end):
-            graph.replay()
-            event.record()
-        end.synchronize()
-        samples.append(1e3 * float(start.elapsed_time(end)) / calls)
-    return statistics.median(samples)
 
 
 def run(case: str, timed: bool) -> None:

@@ -11,6 +11,7 @@ use crate::machine::{folders_in, target, workspace};
 use crate::tools;
 
 const FLASHINFER: &str = "0.6.8.post1";
+const MAMBA_SSM: &str = "2.3.2.post1";
 /// What FlashInfer's own just-in-time compiler passes.
 const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fast_math -DNDEBUG \
                                 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
@@ -46,11 +47,22 @@ fn wheel_folder() -> PathBuf {
     target().join(format!("peers/flashinfer-{FLASHINFER}"))
 }
 
-/// The peers' libraries. If one cannot be built, this says why.
+/// The peers' libraries and packages. If one cannot be had, this says why.
 pub fn build(options: &Options) -> Vec<PathBuf> {
-    let attempt =
-        |peer| build_one(options, peer).inspect_err(|why| eprintln!("{peer} is left out: {why:#}"));
-    PEERS.into_iter().flat_map(attempt).collect()
+    let built = PEERS.map(|peer| (peer, build_one(options, peer)));
+    let explained = |(peer, outcome): (&str, Result<PathBuf>)| {
+        outcome.inspect_err(|why| eprintln!("{peer} is left out: {why:#}"))
+    };
+    built.into_iter().chain([("mamba_ssm", fetch_mamba_ssm(options))]).flat_map(explained).collect()
+}
+
+fn fetch_mamba_ssm(options: &Options) -> Result<PathBuf> {
+    let package = options.folder().join("mamba_ssm");
+    if !fs::read_to_string(package.join("__init__.py")).is_ok_and(|text| text.contains(MAMBA_SSM)) {
+        let script = workspace().join("xtask/bench/fetch_mamba_ssm.py");
+        run(Command::new("python3").arg(script).arg(MAMBA_SSM).arg(options.folder()))?;
+    }
+    Ok(package)
 }
 
 fn build_one(options @ Options { peer_arch }: &Options, peer: &str) -> Result<PathBuf> {

@@ -12,9 +12,11 @@ use warpweld_simt::entry::Entry;
 use crate::machine::workspace;
 use crate::tools;
 
-const TARGETS: [Target; 3] = [Target::SM_80, Target::SM_90, Target::SM_100A];
-/// A kernel gets an `sm_100a` module only if it uses this. Otherwise its `sm_90` one serves.
-const BLACKWELL_INSTRUCTION: &str = "cvt.rn.satfinite.e2m1x2.f32";
+const TARGETS: [Target; 4] = [Target::SM_80, Target::SM_90, Target::SM_90A, Target::SM_100A];
+/// A kernel gets a module for one of these only if it uses the instruction. Otherwise its `sm_90` one
+/// serves.
+const SPECIFIC: [(Target, &str); 2] =
+    [(Target::SM_90A, "wgmma."), (Target::SM_100A, "cvt.rn.satfinite.e2m1x2.f32")];
 /// The library's PTX is downloaded and compiled into every user's program.
 const MAX_TOTAL_BYTES: usize = 12_000_000;
 
@@ -117,7 +119,9 @@ impl DeviceCrate {
             let modules = self.builder().build(target, &kernels).map_err(explain)?;
             let named = self.entries.iter().map(|e| file_name(e, target).into()).zip(modules);
             files.extend(named.filter(|(_, module)| {
-                target != Target::SM_100A || module.contains(BLACKWELL_INSTRUCTION)
+                SPECIFIC
+                    .iter()
+                    .all(|&(chip, instruction)| chip != target || module.contains(instruction))
             }));
         }
         let mut index = String::from("// Written by `cargo xtask ptx`.\n&[\n");
@@ -146,6 +150,9 @@ impl DeviceCrate {
                 if used.stack_bytes + used.spill_bytes > 0 {
                     let (stack, spill) = (used.stack_bytes, used.spill_bytes);
                     problems.push(format!("{name} has {stack} bytes of stack and spills {spill}"));
+                }
+                if used.serialized {
+                    problems.push(format!("{name} has its `wgmma` instructions serialized"));
                 }
             }
             println!();

@@ -15,6 +15,8 @@ pub struct Resources {
     pub stack_bytes: u32,
     /// Bytes stored to local memory for lack of registers.
     pub spill_bytes: u32,
+    /// Whether the assembler had to make asynchronous matrix products wait for each other.
+    pub serialized: bool,
 }
 
 /// Assembles a module of one kernel with the `ptxas` at that path.
@@ -52,9 +54,12 @@ fn parse(report: &str) -> Result<Resources, Error> {
         number.and_then(|number| number.parse().ok()).ok_or_else(missing)
     };
     Ok(Resources {
-        registers: number_before("registers")?,
+        registers: number_before("registers, used")?,
         stack_bytes: number_before("bytes stack frame")?,
         spill_bytes: number_before("bytes spill stores")?,
+        serialized: ["instructions are serialized", "wait is injected"]
+            .iter()
+            .any(|it| report.contains(it)),
     })
 }
 
@@ -66,7 +71,8 @@ mod tests {
     fn reads_registers_stack_and_spills() {
         let report = "    16 bytes stack frame, 12 bytes spill stores, 8 bytes spill loads\n\
             ptxas info    : Used 64 registers, used 1 barriers";
-        let expected = Resources { registers: 64, stack_bytes: 16, spill_bytes: 12 };
+        let expected =
+            Resources { registers: 64, stack_bytes: 16, spill_bytes: 12, serialized: false };
         assert_eq!(parse(report).unwrap(), expected);
         assert!(parse("").is_err());
     }

@@ -24,6 +24,8 @@ impl Target {
     pub const SM_80: Self = Self { name: "sm_80", ptx_version: 70 };
     /// Hopper, and every later chip. `st.async` sets the version.
     pub const SM_90: Self = Self { name: "sm_90", ptx_version: 82 };
+    /// Hopper, and no other chip.
+    pub const SM_90A: Self = Self { name: "sm_90a", ptx_version: 82 };
     /// Blackwell of compute capability 10.0, and no other chip.
     pub const SM_100A: Self = Self { name: "sm_100a", ptx_version: 86 };
 

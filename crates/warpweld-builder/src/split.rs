@@ -3,6 +3,8 @@
 use crate::Error;
 
 const ENTRY: &str = ".visible .entry ";
+/// What `warpweld-simt` calls a kernel's parameter, whose real name it cannot know.
+const PARAMETER: &str = "warpweld_params";
 const LARGEST_BLOCK: u32 = 1024;
 
 pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
@@ -28,7 +30,12 @@ pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<Str
             .ok_or_else(|| Error::Ptx(format!("it has no kernel `{name}`")))?;
         let blocks = threads.div_ceil(LARGEST_BLOCK).max(1);
         let bounds = format!(".maxntid {}\n.minnctapersm {blocks}", threads / blocks);
-        Ok(format!("{header}{ENTRY}{signature}\n{bounds}\n{{\n{body}"))
+        let mut module = format!("{header}{ENTRY}{signature}\n{bounds}\n{{\n{body}");
+        if module.contains(PARAMETER) {
+            // The hardware reads tensor maps in place, and rustc cannot align a parameter for that.
+            module = module.replacen(".param .align 8 ", ".param .align 64 ", 1);
+        }
+        Ok(module.replace(PARAMETER, &format!("{name}_param_0")))
     };
     kernels.iter().map(module).collect()
 }
@@ -37,7 +44,7 @@ pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<Str
 /// leaves the others' text alone.
 fn tidy(line: &str) -> String {
     let code = line.split("//").next().unwrap_or_default();
-    let code = code.split_whitespace().collect::<Vec<_>>().join(" ");
+    let code = code.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ",");
     match code.split_once("$L__BB") {
         Some((before, label)) => {
             format!("{before}$L{}", label.trim_start_matches(|c: char| c.is_ascii_digit()))
@@ -61,6 +68,13 @@ mod tests {
         assert!(
             modules[1].contains(" 768\n.minnctapersm 2\n") && modules[1].contains("bra $L_1;\n")
         );
+    }
+
+    #[test]
+    fn a_parameter_that_is_read_in_place_is_named_and_aligned() {
+        let ptx = ".visible .entry a(\n.param .align 8 .b8 a_param_0[8]\n)\n{\nwarpweld_params\n}";
+        let module = &into_modules(ptx, &[("a", 32)]).unwrap()[0];
+        assert!(module.contains(".param .align 64 ") && module.contains("{\na_param_0\n"));
     }
 
     #[test]

@@ -37,6 +37,8 @@ enum Architecture {
     Sm80,
     #[value(name = "sm_90")]
     Sm90,
+    #[value(name = "sm_90a")]
+    Sm90a,
     #[value(name = "sm_100a")]
     Sm100a,
 }
@@ -59,7 +61,14 @@ impl Choice {
         self.resolve_with(false)
     }
 
-    /// The same, with a simulator that has multicast or not.
+    /// Opens the first device, and says which it is.
+    pub fn open_one(&self) -> Result<Device> {
+        let devices = self.resolve()?;
+        let device = devices.open(0..1)?.remove(0);
+        crate::say(format!("on {}", devices.describe(&device))).map(|()| device)
+    }
+
+    /// As [`Self::resolve`], with a simulator that has multicast or not.
     pub fn resolve_with(&self, multicast: bool) -> Result<Devices> {
         let make = if multicast { Simulator::with_multicast } else { Simulator::new };
         let simulator = || make(self.seed).map(Source::Simulator);
@@ -117,6 +126,7 @@ impl Devices {
             None => Ok(device),
             Some(Architecture::Sm80) => device.with_target(Target::Sm80),
             Some(Architecture::Sm90) => device.with_target(Target::Sm90),
+            Some(Architecture::Sm90a) => device.with_target(Target::Sm90a),
             Some(Architecture::Sm100a) => device.with_target(Target::Sm100a),
         }
     }

@@ -7,6 +7,7 @@ mod info;
 mod quantize;
 mod ranks;
 mod route;
+mod ssd;
 mod tensors;
 
 use std::io::Write;
@@ -48,6 +49,8 @@ enum Operation {
     Quantize(quantize::encode::Arguments),
     /// Decodes what `quantize` wrote.
     Dequantize(quantize::decode::Arguments),
+    /// Runs the Mamba-2 scan, its last stage, its decode step, or its convolution and norm.
+    Ssd(ssd::Arguments),
 }
 
 fn main() -> ExitCode {
@@ -60,6 +63,7 @@ fn main() -> ExitCode {
         Command::Run(Operation::Dequantize(arguments)) => {
             quantize::decode::run(&devices, &arguments)
         }
+        Command::Run(Operation::Ssd(arguments)) => ssd::run(&devices, &arguments),
         Command::Bench(arguments) => bench::run(&devices, &arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

@@ -6,6 +6,7 @@ use core::ops::IndexMut;
 use bytemuck::{Pod, cast};
 use half::{bf16, f16};
 use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::matrix::Operand;
 use warpweld_simt::{convert, math, multimem};
 
 /// Elements in a pack, whatever their type.
@@ -51,6 +52,24 @@ pub trait Element: Pod {
     unsafe fn store_some(to: DevPtr<Self>, count: u32, pack: Self::Pack);
 }
 
+/// A type of 16 bits, which tensor cores multiply.
+pub trait Half: Element<Pack = [Line; 1]> {
+    /// What the instructions call it.
+    const OPERAND: Operand;
+
+    /// Widens two exactly.
+    fn widen_pair(pair: u32) -> [f32; 2];
+
+    /// Rounds two to nearest, ties to even.
+    fn round_pair(pair: [f32; 2]) -> u32;
+
+    /// Widens one exactly.
+    #[inline(always)]
+    fn widen_one(bits: u16) -> f32 {
+        Self::widen_pair(bits.into())[0]
+    }
+}
+
 macro_rules! elementwise_access {
     ($bits:ty) => {
         #[inline(always)]
@@ -79,7 +98,21 @@ macro_rules! elementwise_access {
 }
 
 macro_rules! half_element {
-    ($type:ty, $widen:path, $round:path, $larger:path, $sum:path) => {
+    ($type:ty, $operand:path, $widen:path, $round:path, $larger:path, $sum:path) => {
+        impl Half for $type {
+            const OPERAND: Operand = $operand;
+
+            #[inline(always)]
+            fn widen_pair(pair: u32) -> [f32; 2] {
+                $widen(pair)
+            }
+
+            #[inline(always)]
+            fn round_pair([low, high]: [f32; 2]) -> u32 {
+                $round(low, high)
+            }
+        }
+
         impl Element for $type {
             type Pack = [Line; 1];
             const AMAX_FLOOR: f32 = <$type>::from_f32_const(1e-6).to_f32_const();
@@ -118,6 +151,7 @@ macro_rules! half_element {
 
 half_element!(
     bf16,
+    Operand::Bf16,
     convert::from_bf16x2,
     convert::bf16x2,
     math::max_magnitude_bf16x2,
@@ -125,6 +159,7 @@ half_element!(
 );
 half_element!(
     f16,
+    Operand::F16,
     convert::from_f16x2,
     convert::f16x2,
     math::max_magnitude_f16x2,

@@ -15,12 +15,19 @@ pub mod matrix;
 pub mod norm;
 pub mod quant;
 pub mod row;
+pub mod ssd;
+pub mod tile;
 
 use collective::lamport::{ANY_WORLD, LamportParams, one_shot, two_shot};
 use collective::{CopyParams, SumParams, SumRowsParams, copy, sum, sum_rows};
 use half::{bf16, f16};
 use quant::kernels::*;
 use row::{Held, Streamed};
+use ssd::conv::{ConvParams, conv};
+use ssd::decode::{DecodeParams, decode};
+use ssd::gated_norm::{GatedNormParams, gated_norm};
+use ssd::scan::{ScanParams, scan};
+use ssd::stage::{StageParams, chunk_scan};
 
 /// An enum that any bits are valid for, as a kernel's parameter needs.
 macro_rules! choices {
@@ -120,4 +127,20 @@ warpweld_simt::entry_points! {
     ragged_e4m3(QuantizeParams), max_threads 1024 = fp8_tiles::<Any, 1>;
     nvfp4_global_scale(GlobalScaleParams), max_threads 32 = global_scale;
     relayout_scales(MoveScalesParams), max_threads 1024 = move_scales;
+
+    scan_64_bf16(ScanParams), max_threads 256 = scan::<bf16, 1>;
+    scan_128_bf16(ScanParams), max_threads 256 = scan::<bf16, 2>;
+    scan_256_bf16(ScanParams), max_threads 256 = scan::<bf16, 4>;
+    chunk_scan_bf16(StageParams), max_threads 512 = chunk_scan::<bf16>;
+    decode_bf16(DecodeParams), max_threads 640 = decode::<bf16>;
+    conv_bf16(ConvParams), max_threads 512 = conv::<bf16>;
+    gated_norm_bf16(GatedNormParams), max_threads 1024 = gated_norm::<bf16>;
+
+    scan_64_f16(ScanParams), max_threads 256 = scan::<f16, 1>;
+    scan_128_f16(ScanParams), max_threads 256 = scan::<f16, 2>;
+    scan_256_f16(ScanParams), max_threads 256 = scan::<f16, 4>;
+    chunk_scan_f16(StageParams), max_threads 512 = chunk_scan::<f16>;
+    decode_f16(DecodeParams), max_threads 640 = decode::<f16>;
+    conv_f16(ConvParams), max_threads 512 = conv::<f16>;
+    gated_norm_f16(GatedNormParams), max_threads 1024 = gated_norm::<f16>;
 }

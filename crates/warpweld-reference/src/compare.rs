@@ -27,3 +27,16 @@ pub fn all<A: std::fmt::Debug, B: std::fmt::Debug>(
     let (count, len, got, expected) = (wrong.count() + 1, got.len(), &got[first], &expected[first]);
     Err(format!("`{name}`[{first}] is {got:?}, not {expected:?}; {count} of {len} differ"))
 }
+
+/// Within a relative L2 error. NaN is near nothing.
+pub fn near(name: &str, got: &[f32], expected: &[f64], tolerance: f64) -> Result<(), String> {
+    all(name, got, expected, |_, _| true)?;
+    let errors =
+        got.iter().zip(expected).map(|(&got, expected)| (f64::from(got) - expected).powi(2));
+    let error = errors.sum::<f64>().sqrt();
+    let norm = expected.iter().map(|value| value * value).sum::<f64>().sqrt();
+    if error <= tolerance * norm {
+        return Ok(());
+    }
+    Err(format!("`{name}` has a relative error of {:.2e}, beyond {tolerance:e}", error / norm))
+}

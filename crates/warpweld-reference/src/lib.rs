@@ -11,6 +11,7 @@ pub mod fused;
 pub mod layout;
 pub mod quant;
 pub mod sample;
+pub mod ssd;
 
 use half::{bf16, f16};
 

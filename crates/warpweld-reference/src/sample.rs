@@ -1,6 +1,7 @@
 //! Seeded test data.
 
 use crate::Storage;
+use crate::ssd::{Chunk, Layer, Tokens};
 
 /// Values of both signs over several binades, with the odd outlier, as activations have.
 pub fn activations<T: Storage>(seed: u64, len: usize) -> Vec<T> {
@@ -10,4 +11,41 @@ pub fn activations<T: Storage>(seed: u64, len: usize) -> Vec<T> {
         T::round_from((rng.f32() - 0.5) * (rng.f32() + 0.1) * scale)
     };
     (0..len).map(|_| next()).collect()
+}
+
+/// Uniform values in a range, rounded to `T` and widened again.
+pub fn uniform<T: Storage>(rng: &mut fastrand::Rng, len: usize, [low, high]: [f32; 2]) -> Vec<f32> {
+    (0..len).map(|_| T::round_from(low + rng.f32() * (high - low)).widen()).collect()
+}
+
+/// A Mamba-2 layer of `[H, P, G, N]` with `D` and softplus, whose heads forget within ten tokens to a
+/// thousand.
+pub fn layer(seed: u64, [heads, channels, groups, state_size]: [usize; 4]) -> Layer {
+    let mut per_head = {
+        let mut rng = fastrand::Rng::with_seed(seed);
+        move |range| uniform::<f32>(&mut rng, heads, range)
+    };
+    let a = per_head([-4.0, 1.0]).into_iter().map(|logarithm| -logarithm.exp()).collect();
+    let (dt_bias, d) = (Some(per_head([-4.0, -2.0])), Some(per_head([0.1, 0.3])));
+    Layer { heads, channels, groups, state_size, a, dt_bias, d, softplus: true, limits: None }
+}
+
+/// Its activations, with `z`. `C` leans towards `B`, so that a lone token's output does not cancel.
+pub fn tokens<T: Storage>(seed: u64, layer: &Layer, count: usize) -> Tokens {
+    let mut rng = fastrand::Rng::with_seed(!seed);
+    let mut of = |each: usize, range| uniform::<T>(&mut rng, count * each, range);
+    let (by_head, by_group) = (layer.heads * layer.channels, layer.groups * layer.state_size);
+    let (b, noise) = (of(by_group, [-1.0, 1.0]), of(by_group, [-0.7, 0.7]));
+    let c = b.iter().zip(noise).map(|(b, noise)| T::round_from(b + noise).widen()).collect();
+    let z = Some(of(by_head, [-2.0, 4.0]));
+    Tokens { x: of(by_head, [-2.0, 2.0]), dt: of(layer.heads, [-1.5, 1.5]), b, c, z }
+}
+
+/// Numbers of the sizes that the first four stages give for a chunk of `rows`.
+pub fn chunk<T: Storage>(seed: u64, layer: &Layer, rows: usize) -> Chunk {
+    let rng = &mut fastrand::Rng::with_seed(seed);
+    let dc = uniform::<f32>(rng, rows, [0.01, 0.2]);
+    let da = (1..=rows).map(|steps| -0.2 * dc[..steps].iter().sum::<f32>()).collect();
+    let os = uniform::<T>(rng, layer.state_size * layer.channels, [-0.2, 0.2]);
+    Chunk { os, dc, da, cb: uniform::<T>(rng, rows * rows, [-4.0, 4.0]) }
 }

@@ -7,15 +7,13 @@ use std::io;
 use corosensei::{Coroutine, Yielder};
 
 use crate::grid::Grid;
-use crate::launch::WARP_SIZE;
+use crate::launch::{WARP_SIZE, WARPGROUP_SIZE};
+use crate::onchip::SharedMemory;
 use crate::races::{ClusterBarrier, Viewpoint};
 use crate::ready::Ready;
 use crate::stack::{self, Stack};
 use crate::trips::Trips;
 use crate::{Launch, Origin, thread};
-
-/// Fresh shared memory reads as NaN in every float format, so using it shows.
-const UNWRITTEN: u8 = 0xFF;
 
 pub(crate) type Body = Coroutine<(), (), (), Stack>;
 
@@ -23,6 +21,7 @@ pub(crate) type Body = Coroutine<(), (), (), Stack>;
 pub(crate) enum Status {
     Ready,
     AtBlockBarrier,
+    AtWarpgroupBarrier,
     AtWarpInstruction,
     AtClusterBarrier,
     AwaitsPredecessor,
@@ -43,22 +42,25 @@ pub(crate) struct Thread {
     pub(crate) cluster_arrivals: u32,
 }
 
-/// A meeting of consecutive threads, to which each brings a word.
-pub(crate) struct Meeting {
+/// The most that a lane brings to a warp instruction: the operands of an `mma`.
+pub type Words = [u32; 6];
+
+/// A meeting of consecutive threads, to which each brings a word or several.
+pub(crate) struct Meeting<W = u32> {
     arrived: usize,
-    brought: Vec<u32>,
+    brought: Vec<W>,
     /// The words of the last complete meeting. They stand until all its threads arrive again.
-    pub(crate) shared: Vec<u32>,
+    pub(crate) shared: Vec<W>,
 }
 
-impl Meeting {
+impl<W: Copy + Default> Meeting<W> {
     fn of(threads: u32) -> Self {
-        let words = vec![0; threads as usize];
+        let words = vec![W::default(); threads as usize];
         Self { arrived: 0, brought: words.clone(), shared: words }
     }
 
     /// Returns whether this arrival was the last.
-    pub(crate) fn arrive(&mut self, seat: usize, word: u32) -> bool {
+    pub(crate) fn arrive(&mut self, seat: usize, word: W) -> bool {
         self.brought[seat] = word;
         self.arrived = (self.arrived + 1) % self.brought.len();
         if self.arrived == 0 {
@@ -69,7 +71,7 @@ impl Meeting {
 }
 
 pub(crate) struct Block {
-    pub(crate) shared: Vec<u8>,
+    pub(crate) shared: SharedMemory,
     pub(crate) barrier: Meeting,
     pub(crate) live_threads: u32,
     pub(crate) released_dependents: bool,
@@ -83,7 +85,8 @@ pub(crate) struct Cluster {
     /// Its position among the grid's clusters.
     pub(crate) index: u32,
     pub(crate) threads: Vec<Thread>,
-    pub(crate) warps: Vec<Meeting>,
+    pub(crate) warps: Vec<Meeting<Words>>,
+    pub(crate) warpgroups: Vec<Meeting<()>>,
     pub(crate) blocks: Vec<Block>,
     /// Arrivals at the cluster barrier, over all its phases.
     pub(crate) arrivals: u64,
@@ -115,7 +118,7 @@ impl Cluster {
             }
         };
         let new_block = |_| Block {
-            shared: vec![UNWRITTEN; launch.shared_bytes as usize],
+            shared: SharedMemory::new(launch.shared_bytes),
             barrier: Meeting::of(launch.threads),
             live_threads: launch.threads,
             released_dependents: false,
@@ -128,6 +131,7 @@ impl Cluster {
             index,
             threads: stack::take(size as usize)?.into_iter().zip(0..).map(new_thread).collect(),
             warps: (0..size / WARP_SIZE).map(|_| Meeting::of(WARP_SIZE)).collect(),
+            warpgroups: (0..size / WARPGROUP_SIZE).map(|_| Meeting::of(WARPGROUP_SIZE)).collect(),
             blocks: (0..launch.cluster).map(new_block).collect(),
             arrivals: 0,
             barrier: boundaries.cluster_barrier(),
@@ -185,6 +189,7 @@ impl Cluster {
                 let what = match (status, threads[first].last_load) {
                     (Status::Ready, _) => "can run".into(),
                     (Status::AtBlockBarrier, _) => "wait at the block barrier".into(),
+                    (Status::AtWarpgroupBarrier, _) => "wait for their warpgroup".into(),
                     (Status::AtWarpInstruction, _) => "wait for the rest of their warp".into(),
                     (Status::AtClusterBarrier, _) => "wait at the cluster barrier".into(),
                     (Status::AwaitsPredecessor, _) => "wait for the kernel before".into(),

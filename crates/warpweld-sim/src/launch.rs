@@ -6,6 +6,7 @@ use std::time::Duration;
 use crate::Tamper;
 
 pub(crate) const WARP_SIZE: u32 = 32;
+pub(crate) const WARPGROUP_SIZE: u32 = 4 * WARP_SIZE;
 const MAX_BLOCK: u32 = 1024;
 const MAX_CLUSTER: u32 = 8;
 
@@ -62,6 +63,8 @@ pub struct Launch {
     pub body: Arc<dyn Fn() + Send + Sync>,
     /// The architecture that the kernel believes it was compiled for: 80 for `sm_80`.
     pub sm: u32,
+    /// Whether that is the variant for one chip alone, such as `sm_90a`.
+    pub specific: bool,
     /// Blocks in the grid.
     pub blocks: u32,
     /// Threads in a block: whole warps.
@@ -83,7 +86,17 @@ impl Launch {
         body: impl Fn() + Send + Sync + 'static,
     ) -> Self {
         let body = Arc::new(body);
-        Self { name, body, sm: 90, blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
+        Self {
+            name,
+            body,
+            sm: 90,
+            specific: false,
+            blocks,
+            threads,
+            cluster: 1,
+            shared_bytes: 0,
+            dependent: false,
+        }
     }
 
     pub(crate) fn cluster_threads(&self) -> u32 {

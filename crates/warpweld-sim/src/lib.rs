@@ -13,6 +13,7 @@ mod launch;
 mod machine;
 mod memory;
 mod numbered;
+mod onchip;
 mod races;
 mod ready;
 mod scheduler;
@@ -28,6 +29,7 @@ pub use fault::Fault;
 pub use launch::{Config, Launch, Traffic};
 pub use machine::{Gpu, Machine};
 pub use memory::{Allocation, ShareHandle};
+pub use onchip::{CELL_BYTES, Cells, Groups, Proxy, Write};
 pub use stream::{Stream, Timestamp};
 pub use tamper::{Origin, Step, Tamper};
 

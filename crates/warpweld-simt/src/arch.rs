@@ -9,6 +9,18 @@ pub fn has_sm90() -> bool {
     }
 }
 
+/// Whether the target is `sm_90a`: `wgmma`.
+#[inline(always)]
+pub fn has_sm90a() -> bool {
+    on! {
+        gpu => cfg!(target_feature = "sm_90a"),
+        cpu => {
+            let position = crate::sim::position();
+            position.sm == 90 && position.specific
+        },
+    }
+}
+
 /// Whether the target is `sm_100a`: FP4 conversions.
 #[inline(always)]
 pub fn has_sm100a() -> bool {

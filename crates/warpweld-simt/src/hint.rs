@@ -25,3 +25,25 @@ pub fn opaque_address<T>(pointer: DevPtr<T>) -> DevPtr<T> {
     let address = pointer.address();
     DevPtr::new(arithmetic!("mov.b64 {}, {};", reg64, [reg64 address], cpu => address))
 }
+
+/// `value`, which LLVM must now have worked out: neither it nor its uses move past the instructions
+/// around this point.
+#[inline(always)]
+pub fn settle(value: f32) -> f32 {
+    on! {
+        gpu => {
+            let mut value = value;
+            // SAFETY: no instruction.
+            unsafe { core::arch::asm!("// {}", inout(reg32) value, options(nostack)) };
+            value
+        },
+        cpu => value,
+    }
+}
+
+/// `value`, as if it changed with a loop's `counter`, which is below 2^31. What follows from it is then
+/// worked out in each turn, and takes no registers between them.
+#[inline(always)]
+pub fn afresh(value: u32, counter: u32) -> u32 {
+    value + (opaque(counter) >> 31)
+}

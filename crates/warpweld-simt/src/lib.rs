@@ -44,6 +44,8 @@ macro_rules! arithmetic {
 }
 
 pub mod arch;
+pub mod async_copy;
+pub mod bulk;
 pub mod cluster;
 pub mod convert;
 pub mod entry;
@@ -51,11 +53,13 @@ pub mod global;
 pub mod grid;
 pub mod hint;
 pub mod math;
+pub mod matrix;
 pub mod mbarrier;
 pub mod multimem;
 pub mod shared;
 pub mod thread;
 pub mod warp;
+pub mod warpgroup;
 
 #[cfg(not(target_arch = "nvptx64"))]
 use warpweld_sim::thread as sim;

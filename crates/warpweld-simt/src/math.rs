@@ -1,4 +1,4 @@
-//! IEEE operations that `core` lacks. Rust's own `+`, `*` and `/` are IEEE too, and never fused.
+//! Operations that `core` lacks. Rust's own `+`, `*` and `/` are IEEE too, and never fused.
 
 /// `a * b + c`, rounded once. PTX: `fma.rn.f32`.
 #[inline(always)]
@@ -18,6 +18,30 @@ pub fn sqrt(x: f32) -> f32 {
 pub fn mul(a: f32, b: f32) -> f32 {
     arithmetic!("mul.rn.f32 {}, {}, {};", reg32, [reg32 a, reg32 b],
         cpu => if (a * b).is_nan() { f32::from_bits(0x7FFF_FFFF) } else { a * b })
+}
+
+/// `2^x` within 2 units in the last place. A subnormal result is 0. PTX: `ex2.approx.ftz.f32`.
+#[inline(always)]
+pub fn approximate_exp2(x: f32) -> f32 {
+    arithmetic!("ex2.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(x.exp2()))
+}
+
+/// The logarithm to base 2, within `2^-22` or that share of it, whichever is more.
+/// PTX: `lg2.approx.ftz.f32`.
+#[inline(always)]
+pub fn approximate_log2(x: f32) -> f32 {
+    arithmetic!("lg2.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(x).log2())
+}
+
+/// `1 / x` within 1 unit in the last place. Subnormals are 0. PTX: `rcp.approx.ftz.f32`.
+#[inline(always)]
+pub fn approximate_reciprocal(x: f32) -> f32 {
+    arithmetic!("rcp.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(1.0 / flushed(x)))
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+fn flushed(x: f32) -> f32 {
+    if x.is_subnormal() { 0.0f32.copysign(x) } else { x }
 }
 
 /// The smaller of `|x|` and `cap`, skipping NaN. Unlike Rust's `abs`, this one costs nothing.

@@ -14,8 +14,8 @@ use crate::shared::SharedPtr;
 pub struct MBarrier(pub SharedPtr);
 
 impl MBarrier {
-    /// Starts phase 0 of a barrier that expects one arrival a phase. The next cluster barrier makes
-    /// it visible. PTX: `mbarrier.init` and `fence.mbarrier_init`.
+    /// Starts phase 0 of a barrier that expects one arrival a phase. The next barrier of the
+    /// cluster, or of those who use it, makes it visible. PTX: `mbarrier.init` and `fence.mbarrier_init`.
     ///
     /// # Safety
     /// See the [module](self).
@@ -91,6 +91,38 @@ impl MBarrier {
             },
             cpu => model::advance(None, self, false, 0) != parity,
         }
+    }
+
+    /// Waits until the latest phase of this parity has ended, and with it this block's
+    /// [bulk copies](crate::bulk). PTX: a loop on `mbarrier.try_wait.parity`.
+    ///
+    /// # Safety
+    /// See the [module](self). The copies have been started, or will be whatever this thread does.
+    #[inline(always)]
+    #[allow(named_asm_labels, reason = "braces make a PTX label local")]
+    pub unsafe fn wait(self, parity: u32) {
+        on! {
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                asm!("{{ .reg .pred p; again:",
+                    "mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {};", "@!p bra again; }}",
+                    in(reg32) self.0.0, in(reg32) parity, options(nostack))
+            },
+            cpu => {
+                while model::advance(None, self, false, 0) == parity {
+                    crate::sim::poll();
+                }
+                crate::sim::cells(|cells| {
+                    cells.bulk_copies_landed(self.0.0);
+                    Ok(())
+                });
+            },
+        }
+    }
+
+    #[cfg(not(target_arch = "nvptx64"))]
+    pub(crate) fn count_bytes(self, bytes: u32) {
+        model::advance(None, self, false, -(bytes as i32));
     }
 }
 

@@ -4,6 +4,10 @@
 use core::arch::asm;
 
 #[cfg(not(target_arch = "nvptx64"))]
+use warpweld_sim::{Proxy, Write};
+
+use crate::global::Line;
+#[cfg(not(target_arch = "nvptx64"))]
 use crate::sim;
 
 #[cfg(target_arch = "nvptx64")]
@@ -24,6 +28,12 @@ impl SharedPtr {
     #[inline(always)]
     pub fn offset(self, bytes: u32) -> Self {
         Self(self.0 + bytes)
+    }
+
+    /// The first address from this one on that is a multiple of `bytes`, a power of two.
+    #[inline(always)]
+    pub fn aligned(self, bytes: u32) -> Self {
+        Self((self.0 + bytes - 1) & !(bytes - 1))
     }
 
     /// PTX: `ld.shared.f32`.
@@ -93,6 +103,115 @@ impl SharedPtr {
                 asm!("st.shared.b64 [{}], {};", in(reg32) self.0, in(reg64) value, options(nostack))
             },
             cpu => sim::shared(None, self.0, |bytes| *bytes = value.to_le_bytes()),
+        }
+    }
+
+    /// PTX: `ld.shared.v2.f32`.
+    ///
+    /// # Safety
+    /// As for [`Self::load_f32`].
+    #[inline(always)]
+    pub unsafe fn load_f32x2(self) -> [f32; 2] {
+        on! {
+            gpu => {
+                let (a, b);
+                // SAFETY: the caller vouches for the address.
+                unsafe {
+                    asm!("ld.shared.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b,
+                        in(reg32) self.0, options(nostack));
+                }
+                [a, b]
+            },
+            cpu => sim::shared(None, self.0, |bytes: &mut [u8; 8]| bytemuck::cast(*bytes)),
+        }
+    }
+
+    /// PTX: `st.shared.b16`.
+    ///
+    /// # Safety
+    /// As for [`Self::store_f32`].
+    #[inline(always)]
+    pub unsafe fn store_u16(self, value: u16) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe {
+                asm!("st.shared.b16 [{}], {};", in(reg32) self.0, in(reg16) value, options(nostack))
+            },
+            cpu => sim::shared(None, self.0, |bytes| *bytes = value.to_le_bytes()),
+        }
+    }
+
+    /// PTX: `ld.shared.v4.b32`.
+    ///
+    /// # Safety
+    /// As for [`Self::load_f32`].
+    #[inline(always)]
+    pub unsafe fn load_line(self) -> Line {
+        on! {
+            gpu => {
+                let (a, b, c, d);
+                // SAFETY: the caller vouches for the address.
+                unsafe {
+                    asm!("ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];", out(reg32) a, out(reg32) b,
+                        out(reg32) c, out(reg32) d, in(reg32) self.0, options(nostack));
+                }
+                [a, b, c, d]
+            },
+            cpu => self.read_cell(),
+        }
+    }
+
+    /// PTX: `st.shared.v4.b32`.
+    ///
+    /// # Safety
+    /// As for [`Self::store_f32`].
+    #[inline(always)]
+    pub unsafe fn store_line(self, line: Line) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe {
+                asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};", in(reg32) self.0, in(reg32) line[0],
+                    in(reg32) line[1], in(reg32) line[2], in(reg32) line[3], options(nostack))
+            },
+            cpu => self.write_cell(line, Write::Store),
+        }
+    }
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+impl SharedPtr {
+    pub(crate) fn read_cell(self) -> Line {
+        let read =
+            sim::cells(|cells| cells.read(self.0, Proxy::Generic).map_err(|why| (self.0, why)));
+        bytemuck::cast(read)
+    }
+
+    pub(crate) fn write_cell(self, line: Line, how: Write) {
+        let bytes = bytemuck::cast(line);
+        sim::cells(|cells| cells.write(self.0, bytes, how).map_err(|why| (self.0, why)));
+    }
+}
+
+/// Where the 128-byte swizzle puts the byte at `offset`: each cell of 16 bytes moves within its row
+/// of 128, so that a column of eight cells covers all banks.
+#[inline(always)]
+pub const fn swizzled(offset: u32) -> u32 {
+    offset ^ (offset >> 3 & 0x70)
+}
+
+/// Orders this thread's accesses to shared memory before those of the tensor cores and the copy
+/// engine that follow a barrier. Only `sm_90a` code uses either, so elsewhere this does nothing.
+/// PTX: `fence.proxy.async.shared::cta`.
+#[inline(always)]
+pub fn proxy_fence() {
+    if crate::arch::has_sm90a() {
+        on! {
+            // SAFETY: a fence changes no state.
+            gpu => unsafe { asm!("fence.proxy.async.shared::cta;", options(nostack)) },
+            cpu => sim::cells(|cells| {
+                cells.proxy_fence();
+                Ok(())
+            }),
         }
     }
 }

@@ -7,6 +7,10 @@ pub const WARP_SIZE: u32 = 32;
 unsafe extern "C" {
     #[link_name = "llvm.nvvm.shfl.sync.bfly.f32"]
     fn shuffle_butterfly(mask: u32, value: f32, lane_mask: u32, clamp: u32) -> f32;
+    #[link_name = "llvm.nvvm.shfl.sync.idx.i32"]
+    fn shuffle_index(mask: u32, value: u32, lane: u32, clamp: u32) -> u32;
+    #[link_name = "llvm.nvvm.bar.warp.sync"]
+    fn barrier(mask: u32);
     #[link_name = "llvm.nvvm.redux.sync.umax"]
     fn reduce_max(value: u32, mask: u32) -> u32;
 }
@@ -28,8 +32,34 @@ pub unsafe fn warp_shuffle_xor(value: f32, lane_mask: u32) -> f32 {
         gpu => unsafe { shuffle_butterfly(u32::MAX, value, lane_mask, WARP_SIZE - 1) },
         cpu => {
             let partner = (lane_id() ^ lane_mask) as usize;
-            f32::from_bits(crate::sim::warp_exchange(value.to_bits(), |lanes| lanes[partner]))
+            f32::from_bits(crate::sim::warp_exchange([value.to_bits()], |lanes| lanes[partner][0]))
         },
+    }
+}
+
+/// The `value` of lane `lane % 32`. PTX: `shfl.sync.idx`.
+///
+/// # Safety
+/// Every lane of the warp must make this call.
+#[inline(always)]
+pub unsafe fn warp_shuffle_idx(value: u32, lane: u32) -> u32 {
+    on! {
+        // SAFETY: the caller brings the whole warp.
+        gpu => unsafe { shuffle_index(u32::MAX, value, lane, WARP_SIZE - 1) },
+        cpu => crate::sim::warp_exchange([value], |lanes| lanes[(lane % WARP_SIZE) as usize][0]),
+    }
+}
+
+/// Waits for the warp, and orders its accesses to shared memory. PTX: `bar.warp.sync`.
+///
+/// # Safety
+/// Every lane of the warp must make this call.
+#[inline(always)]
+pub unsafe fn sync_warp() {
+    on! {
+        // SAFETY: the caller brings the whole warp.
+        gpu => unsafe { barrier(u32::MAX) },
+        cpu => crate::sim::warp_exchange([], |_| ()),
     }
 }
 
@@ -42,6 +72,6 @@ pub unsafe fn warp_reduce_max(value: u32) -> u32 {
     on! {
         // SAFETY: the caller brings the whole warp.
         gpu => unsafe { reduce_max(value, u32::MAX) },
-        cpu => crate::sim::warp_exchange(value, |lanes| lanes.iter().copied().fold(0, u32::max)),
+        cpu => crate::sim::warp_exchange([value], |lanes| lanes.iter().fold(0, |max, l| l[0].max(max))),
     }
 }

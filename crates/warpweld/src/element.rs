@@ -9,6 +9,9 @@ pub(crate) use sealed::ElementType;
 /// A type in which activations are stored: [`f16`](struct@f16), [`bf16`] or `f32`.
 pub trait Element: sealed::Sealed + Pod + Float + AsPrimitive<f32> + Send + Sync {}
 
+/// An [`Element`] that tensor cores multiply: [`f16`](struct@f16) or [`bf16`].
+pub trait Half: Element {}
+
 /// What can be quantized: an [`Element`], or [`E4m3`] on its way to FP4.
 pub trait Quantizable: sealed::Input + Pod {}
 
@@ -42,6 +45,8 @@ mod sealed {
     pub trait Stored {}
 }
 
+impl Half for f16 {}
+impl Half for bf16 {}
 impl<T: Element> Quantizable for T {}
 impl Quantizable for E4m3 {}
 impl TensorScale for EncodeScale {}

@@ -1,13 +1,15 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
 use bytemuck::Pod;
+use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Kernel;
 
 pub use crate::device::Geometry;
+use crate::device::SharedMemory;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
 pub use crate::group::read_copies;
-use crate::{Buffer, Device, Group, GroupOptions, Result, Simulator, StreamRef};
+use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, StreamRef};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
@@ -27,9 +29,14 @@ pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
 }
 
 /// The same device with the plans of one multiprocessor, so that small tensors take the paths of
-/// large ones.
+/// large ones. It has the least shared memory of any GPU that the library runs on.
 pub fn tiny(device: &Device) -> Device {
-    device.planning_for(1)
+    device.planning_for(1, 99 << 10)
+}
+
+/// Keeps a scan from using the tensor memory accelerator.
+pub fn never_in_bulk<T: Half>(scan: Scan<'_, T>) -> Scan<'_, T> {
+    scan.never_in_bulk()
 }
 
 /// Lets a group use multicast without its test.
@@ -71,6 +78,16 @@ pub fn driver_assertions() -> Option<String> {
     }
 }
 
+/// Describes 16-bit elements for bulk copies. `strides` are bytes, and the last axis is dense.
+pub fn tensor_map(
+    device: &Device,
+    address: u64,
+    shape: [u64; 3],
+    strides: [u64; 2],
+) -> Result<TensorMap> {
+    device.backend().tensor_map(address, shape, strides)
+}
+
 /// A kernel from outside the library, ready to run on one device.
 pub struct LoadedKernel<P: 'static> {
     device: Device,
@@ -80,9 +97,9 @@ pub struct LoadedKernel<P: 'static> {
 
 impl<P: Pod> LoadedKernel<P> {
     /// `modules` is the `index.rs` that was generated for the kernel's crate.
-    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 3]]) -> Result<Self> {
+    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 4]]) -> Result<Self> {
         let ptx = modules[kernel.entry.index][device.info().target as usize];
-        let function = device.load(&kernel.entry, ptx, None)?;
+        let function = device.load(&kernel.entry, ptx, SharedMemory::Default)?;
         Ok(Self { device: device.clone(), kernel, function })
     }
 

@@ -3,7 +3,8 @@
 //! Open a [`Device`], join a [`Group`] with the other ranks, and describe a call with
 //! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
-//! the engine's own. [`Device::quantize`] and [`Device::dequantize`] need no group.
+//! the engine's own. The quantizers, from [`Device::quantize`], and Mamba-2, from [`Device::scan`],
+//! need no group.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -37,6 +38,7 @@ mod group;
 #[allow(missing_debug_implementations)]
 pub mod internals;
 mod quantize;
+mod ssd;
 mod view;
 
 pub use collective::{
@@ -46,7 +48,8 @@ pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };
 pub use element::{
-    DecodeScale, E2m1x2, E4m3, E8m0, Element, EncodeScale, GroupScale, Quantizable, TensorScale,
+    DecodeScale, E2m1x2, E4m3, E8m0, Element, EncodeScale, GroupScale, Half, Quantizable,
+    TensorScale,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "mpi")]
@@ -60,6 +63,7 @@ pub use mpi;
 pub use quantize::{
     Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
 };
+pub use ssd::{ChunkScan, Chunks, Conv1d, GatedNorm, NByP, PByN, Scan, Sequences};
 pub use view::{View, ViewMut};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

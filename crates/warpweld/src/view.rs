@@ -80,7 +80,8 @@ macro_rules! views {
                 self.layout.narrow(axis, range, size_of::<T>()).map(Self::new)
             }
 
-            /// Gives a contiguous view another shape with as many elements.
+            /// Gives the same elements, in the same order, another shape. Any axis can be split;
+            /// axes can be joined if there are no gaps between them.
             pub fn reshape<const M: usize>(self, shape: [usize; M]) -> Result<$view<'a, T, M>> {
                 self.layout.reshape(shape).map($view::new)
             }
@@ -142,7 +143,30 @@ impl<const N: usize> Layout<N> {
             let problem = format!("is {shape:?}, which has {needs} elements, but there are {has}");
             return Err(Error::argument("shape", problem));
         }
-        self.flat("view").map(|flat| Layout::contiguous(flat.address, shape, flat.owner))
+        let mut reshaped = Layout::contiguous(self.address, shape, self.owner);
+        if self.is_empty() {
+            return Ok(reshaped);
+        }
+        let mut axes = (0..N).rev().filter(|&axis| self.shape[axis] > 1);
+        // The equally spaced elements that no new axis has taken yet.
+        let (mut run, mut stride) = (1usize, 1usize);
+        for (length, new_stride) in shape.into_iter().zip(&mut reshaped.strides).rev() {
+            while let Some(axis) = (!run.is_multiple_of(length)).then(|| axes.next()).flatten() {
+                if run == 1 {
+                    stride = self.strides[axis];
+                } else if self.strides[axis] != stride.saturating_mul(run) {
+                    let problem = format!(
+                        "has strides {:?}, with gaps that shape {shape:?} cannot express",
+                        self.strides
+                    );
+                    return Err(Error::layout("view", problem));
+                }
+                run = run.saturating_mul(self.shape[axis]);
+            }
+            *new_stride = stride;
+            (run, stride) = (run / length, stride.saturating_mul(length));
+        }
+        Ok(reshaped)
     }
 
     /// All elements as one axis, if they are contiguous.
@@ -173,9 +197,14 @@ mod tests {
     }
 
     #[test]
-    fn only_contiguous_views_of_the_same_size_reshape() {
+    fn reshaping_keeps_the_elements_and_their_order() {
         assert_eq!(matrix().reshape([2, 3, 4]).unwrap().strides(), [12, 4, 1]);
         assert!(matrix().reshape([25]).is_err() && matrix().reshape([usize::MAX, 2]).is_err());
         assert!(matrix().narrow(1, 0..3).unwrap().reshape([12]).is_err());
+        let columns = matrix().narrow(1, 2..6).unwrap();
+        assert_eq!(columns.reshape([2, 2, 2, 2]).unwrap().strides(), [12, 6, 2, 1]);
+        assert_eq!(columns.reshape([4, 1, 4]).unwrap().strides(), [6, 4, 1]);
+        assert!(columns.reshape([2, 8]).is_err());
+        assert_eq!(matrix().reshape([3, 8]).unwrap().strides(), [8, 1]);
     }
 }

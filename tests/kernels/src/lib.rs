@@ -5,6 +5,7 @@
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]
 
 pub mod sweep;
+pub mod tiles;
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
@@ -17,6 +18,8 @@ warpweld_simt::entry_points! {
     probe_arithmetic(ProbeParams), max_threads 128 = arithmetic_probe;
     probe_exchanges(ProbeParams), max_threads 128 = exchange_probe;
     sweep_conversions(sweep::SweepParams), max_threads 128 = sweep::sweep;
+    probe_tiles_bf16(tiles::TileParams), max_threads 128 = tiles::probe::<true>;
+    probe_tiles_f16(tiles::TileParams), max_threads 128 = tiles::probe::<false>;
 }
 
 /// Of [`slow_copy`], which stands in for a matrix product before or after a collective.

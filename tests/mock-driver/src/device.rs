@@ -13,6 +13,7 @@ use crate::state::{CONTEXT, current_device, linked, state};
 const MULTIPROCESSORS: c_int = 16;
 const CAPABILITY_MAJOR: c_int = 75;
 const CAPABILITY_MINOR: c_int = 76;
+const SHARED_BYTES: c_int = 97;
 const HAS_VMM: c_int = 102;
 const HAS_DESCRIPTORS: c_int = 103;
 const HAS_FABRIC: c_int = 128;
@@ -48,6 +49,7 @@ calls! {
             MULTIPROCESSORS => 132,
             CAPABILITY_MAJOR => major,
             CAPABILITY_MINOR => minor,
+            SHARED_BYTES => 227 << 10,
             HAS_VMM | HAS_DESCRIPTORS => (!mode("no-vmm")).into(),
             HAS_FABRIC => mode("fabric").into(),
             HAS_MULTICAST => mode("multicast").into(),

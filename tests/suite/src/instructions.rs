@@ -1,11 +1,13 @@
 //! Holds each instruction's CPU model to the chip. The conversions have their own tests.
 
 use anyhow::{Error, Result, ensure};
-use warpweld::internals::{Geometry, LoadedKernel};
-use warpweld::{Device, Simulator, Target};
-use warpweld_reference::compare;
+use warpweld::internals::{self, Geometry, LoadedKernel};
+use warpweld::{Device, Half, Simulator, Target, bf16, f16};
+use warpweld_reference::{Storage, compare};
+use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Kernel;
-use warpweld_simt::global::DevPtr;
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_test_kernels::tiles::{LINES, SHARED_BYTES, TileParams};
 use warpweld_test_kernels::{self as kernels, EXCHANGE_SHARED_BYTES, ProbeParams, RESULTS};
 
 use crate::harness::{MODULES, Machine, Test};
@@ -16,6 +18,11 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("models/arithmetic", arithmetic).only(|machine| !machine.simulated),
         Test::alone("models/exchanges", exchanges).only(|machine| !machine.simulated),
+        Test::alone("models/tiles", |machine| {
+            tiles::<bf16>(machine, &kernels::probe_tiles_bf16)?;
+            tiles::<f16>(machine, &kernels::probe_tiles_f16)
+        })
+        .only(|machine| !machine.simulated),
     ]
 }
 
@@ -70,4 +77,52 @@ fn exchanges(machine: Machine) -> Result<()> {
     let [found, model] =
         [gpu, simulator].map(|on| probe(&on, &kernels::probe_exchanges, &operands));
     compare::all("results", &found?, &model?, |a, b| a == b).map_err(Error::msg)
+}
+
+fn tiles<T: Half + Storage>(machine: Machine, kernel: &'static Kernel<TileParams>) -> Result<()> {
+    // The bulk copy reaches past this tensor's last row and column.
+    const SHAPE: [u64; 3] = [70, 3, 88];
+    let mut rng = fastrand::Rng::with_seed(machine.seed);
+    let numbers = (0..SHAPE.iter().product()).map(|_| T::round_from(rng.i8(-9..10).into()));
+    let numbers: Vec<T> = numbers.collect();
+    let run = |device: &Device| -> Result<Vec<Line>> {
+        let (tensor, mut results) = (device.upload(&numbers)?, device.zeros(THREADS * LINES)?);
+        let address = tensor.view([numbers.len()])?.address();
+        let map = match device.info().target {
+            Target::Sm90a => {
+                internals::tensor_map(device, address, SHAPE, [6 * SHAPE[2], 2 * SHAPE[2]])?
+            }
+            _ => TensorMap([0; 16]),
+        };
+        let to = DevPtr::new(results.view_mut([THREADS * LINES])?.address());
+        let params = TileParams {
+            map,
+            tile: DevPtr::new(address),
+            results: to,
+            index: [11, 2, 32],
+            padding: 0,
+        };
+        let geometry = Geometry {
+            blocks: 1,
+            threads: THREADS as u32,
+            cluster: 1,
+            shared_bytes: SHARED_BYTES,
+            dependent: false,
+        };
+        let (kernel, stream) = (LoadedKernel::new(device, kernel, MODULES)?, device.stream()?);
+        // SAFETY: the tensor has more than a tile, and there are results for each thread.
+        unsafe { kernel.launch((&stream).into(), geometry, &params) }?;
+        Ok(results.read(&stream)?)
+    };
+    let gpu = machine.device(0)?;
+    let (found, model) =
+        (run(&gpu)?, run(&Simulator::new(machine.seed)?.device().with_target(gpu.info().target)?)?);
+    let close = |(a, b): (&u32, &u32)| (f32::from_bits(*a) / f32::from_bits(*b) - 1.0).abs() < 1e-5;
+    for line in 0..LINES {
+        let [found, model] =
+            [&found, &model].map(|all| Vec::from_iter(all.chunks(LINES).map(|own| own[line])));
+        let agree = |a: &Line, b: &Line| a == b || line == 0 && a.iter().zip(b).all(close);
+        compare::all(&format!("line {line}"), &found, &model, agree).map_err(Error::msg)?;
+    }
+    Ok(())
 }

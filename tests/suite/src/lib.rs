@@ -15,3 +15,7 @@ struct Collectives;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/groups.md")]
 struct Groups;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/mamba2.md")]
+struct Mamba2;

@@ -7,6 +7,7 @@ mod groups;
 mod harness;
 mod instructions;
 mod quantize;
+mod ssd;
 
 use std::process::ExitCode;
 
@@ -32,7 +33,7 @@ struct Arguments {
 }
 
 fn tests() -> Vec<Test> {
-    let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests()];
+    let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests(), ssd::tests()];
     [of_one_gpu.concat(), groups::tests(), all_reduce::tests(), command::tests()].concat()
 }
 

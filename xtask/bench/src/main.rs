@@ -8,6 +8,7 @@ mod processes;
 mod python;
 mod quant;
 mod report;
+mod ssd;
 mod timing;
 
 use std::path::{Path, PathBuf};
@@ -70,6 +71,10 @@ fn main() -> Result<()> {
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
     let peers = (tensorrt_llm.as_ref(), !arguments.without_torch);
     rows.extend(quant::measure(&device, &cases, peers, bandwidth)?);
+    let mut cases = ssd::cases();
+    cases.retain(|case| wanted(&format!("{} {case}", case.family())));
+    let peers = (!arguments.without_torch).then_some(&*arguments.peers);
+    rows.extend(ssd::measure(&device, &cases, peers, bandwidth)?);
     report::print_means(&rows);
     let write = |path| report::write_json(path, &arguments.commit, &device, &rows);
     arguments.json.as_deref().map_or(Ok(()), write)

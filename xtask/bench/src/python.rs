@@ -1,6 +1,11 @@
-//! Finding PyTorch.
+//! Finding PyTorch, and running peers in it.
 
-use std::process::Command;
+use std::path::Path;
+use std::process::{Command, Stdio};
+
+use anyhow::{Context, Result, ensure};
+
+const TIMING: &str = include_str!("../torch_timing.py");
 
 /// Its version, or `None` after saying that the `peer` is left out.
 pub fn torch_version(peer: &str) -> Option<String> {
@@ -12,4 +17,28 @@ pub fn torch_version(peer: &str) -> Option<String> {
         println!("{peer} is left out: python3 lacks it; run `pip install torch`");
     }
     version.map(|done| String::from_utf8_lossy(&done.stdout).trim().into())
+}
+
+/// Runs a script that prints its peer's version, and then a line for each case. It can import
+/// torch_timing.py, and the packages in `packages`.
+pub fn time(
+    script: &str,
+    packages: Option<&Path>,
+    cases: &[String],
+) -> Result<(String, Vec<String>)> {
+    let folder = tempfile::tempdir()?;
+    std::fs::write(folder.path().join("peer.py"), script)?;
+    std::fs::write(folder.path().join("torch_timing.py"), TIMING)?;
+    let mut python = Command::new("python3");
+    // With this process's many hardware queues each, the script's workers would use them all up.
+    python
+        .env_remove("CUDA_DEVICE_MAX_CONNECTIONS")
+        .envs(packages.map(|path| ("PYTHONPATH", path)));
+    let done =
+        python.arg(folder.path().join("peer.py")).args(cases).stderr(Stdio::inherit()).output()?;
+    ensure!(done.status.success(), "a peer in PyTorch failed; `--without-torch` leaves them out");
+    let printed = String::from_utf8(done.stdout)?;
+    let (version, lines) = printed.split_once('\n').context("a peer in PyTorch printed nothing")?;
+    ensure!(lines.lines().count() == cases.len(), "a peer in PyTorch printed: {printed}");
+    Ok((version.into(), lines.lines().map(String::from).collect()))
 }

@@ -16,7 +16,7 @@ pub struct Row {
     pub floor_us: f64,
     /// For a fused call: the sum alone, and the time to copy the bytes that fusing adds.
     pub unfused_us: Option<f64>,
-    /// Why there is no peer.
+    /// Why there is no peer, or how much scratch was needed.
     pub note: Option<String>,
 }
 

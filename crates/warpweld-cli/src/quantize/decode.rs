@@ -8,8 +8,8 @@ use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::{DecodeScale, Element, EncodeScale, Quantized, View, bf16, f16};
 
+use super::quantized;
 use super::stored::{FormatName, Part, Stored};
-use super::{open, quantized};
 use crate::devices::Choice;
 use crate::tensors::{self, Input, Tensor};
 
@@ -55,7 +55,7 @@ fn decode<T: Element>(choice: &Choice, input: &Input, stored: &Stored) -> Result
     let global = if nvfp4 { input.required("global_scale")?.positive()? } else { 1.0 };
     let scale = if stored.is_static() { input.required("scale")?.scalar()? } else { 1.0 };
 
-    let (device, shape) = (open(choice)?, stored.batched()?);
+    let (device, shape) = (choice.open_one()?, stored.batched()?);
     let (codes, scales) = (device.upload(&codes)?, device.upload(&scales)?);
     let (global, scale) =
         (device.upload(&[EncodeScale(global)])?, device.upload(&[DecodeScale(scale)])?);

@@ -10,8 +10,8 @@ use warpweld::{
     View, ViewMut, bf16, f16,
 };
 
+use super::quantized;
 use super::stored::{FormatName, LayoutName, Part, Stored};
-use super::{open, quantized};
 use crate::devices::Choice;
 use crate::tensors::{self, Input, Tensor};
 
@@ -68,7 +68,7 @@ pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
         stored.is_per_token() || !(arguments.sum || arguments.min_scale),
         "`--sum` and `--min-scale` are for the per-token formats"
     );
-    let job = Job { arguments, input: &input, stored, device: open(choice)? };
+    let job = Job { arguments, input: &input, stored, device: choice.open_one()? };
     match x.dtype {
         Dtype::BF16 => job.run::<bf16>(x, |call, _| call),
         Dtype::F16 => job.run::<f16>(x, |call, _| call),

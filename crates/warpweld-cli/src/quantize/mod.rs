@@ -4,12 +4,6 @@ pub mod decode;
 pub mod encode;
 pub mod stored;
 
-use anyhow::Result;
-use warpweld::Device;
-
-use crate::devices::Choice;
-use crate::say;
-
 /// The tensor that a `Stored` describes, as a `$tensor` of `$shape`, made of `$view`s of two buffers of bytes. `$scale`
 /// serves a static format.
 ///
@@ -49,9 +43,3 @@ macro_rules! quantized {
 }
 
 pub(crate) use quantized;
-
-fn open(choice: &Choice) -> Result<Device> {
-    let devices = choice.resolve()?;
-    let device = devices.open(0..1)?.remove(0);
-    say(format!("on {}", devices.describe(&device))).map(|()| device)
-}

@@ -9,6 +9,7 @@ mod streamed;
 mod tiled;
 
 pub use held::Held;
+pub(crate) use reduce::butterfly_sum;
 pub use reduce::{Reducer, shared_bytes};
 pub use streamed::Streamed;
 pub use tiled::{Tiled, Tiles};

@@ -163,7 +163,7 @@ impl Reducer {
 /// # Safety
 /// The whole warp calls this.
 #[inline(always)]
-unsafe fn butterfly_sum(mut value: f32) -> f32 {
+pub(crate) unsafe fn butterfly_sum(mut value: f32) -> f32 {
     for step in 0..WARP_SIZE.ilog2() {
         // SAFETY: the caller's duty.
         value += unsafe { warp_shuffle_xor(value, 1 << step) };

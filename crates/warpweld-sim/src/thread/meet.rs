@@ -1,14 +1,22 @@
 //! Waiting for other threads: warps, blocks, clusters and the kernel before.
 
 use super::{park, suspend, with_current};
-use crate::cluster::{Cluster, Meeting, Status};
-use crate::launch::WARP_SIZE;
+use crate::cluster::{Cluster, Meeting, Status, Words};
+use crate::launch::{WARP_SIZE, WARPGROUP_SIZE};
 use crate::scheduler::Scheduler;
 
-/// Waits for the whole warp, and lets `read` see every lane's word.
-pub fn warp_exchange<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
-    let size = |_: &Cluster| WARP_SIZE;
-    meet(Status::AtWarpInstruction, size, |cluster, warp| &mut cluster.warps[warp], word, read)
+/// Waits for the whole warp, and lets `read` see every lane's words: up to six, and then zeros.
+#[inline]
+pub fn warp_exchange<const N: usize, R>(words: [u32; N], read: impl FnOnce(&[Words]) -> R) -> R {
+    let (size, mut all) = (|_: &Cluster| WARP_SIZE, Words::default());
+    all[..N].copy_from_slice(&words);
+    meet(Status::AtWarpInstruction, size, |cluster, warp| &mut cluster.warps[warp], all, read)
+}
+
+/// Waits for the thread's run of four warps. It orders no access to device memory.
+pub fn warpgroup_barrier() {
+    let size = |_: &Cluster| WARPGROUP_SIZE;
+    meet(Status::AtWarpgroupBarrier, size, |cluster, at| &mut cluster.warpgroups[at], (), |_| ());
 }
 
 /// Waits for the whole block, and lets `read` see every thread's word.
@@ -19,12 +27,12 @@ pub fn block_barrier<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
     meet(Status::AtBlockBarrier, size, |cluster, at| &mut cluster.blocks[at].barrier, word, read)
 }
 
-fn meet<R>(
+fn meet<W: Copy + Default, R>(
     status: Status,
     size: impl Fn(&Cluster) -> u32,
-    meeting: impl Fn(&mut Cluster, usize) -> &mut Meeting,
-    word: u32,
-    read: impl FnOnce(&[u32]) -> R,
+    meeting: impl Fn(&mut Cluster, usize) -> &mut Meeting<W>,
+    word: W,
+    read: impl FnOnce(&[W]) -> R,
 ) -> R {
     let number = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];

@@ -12,10 +12,10 @@ mod shared;
 pub use access::{fence, load, load_words, store, store_words, update};
 pub use meet::{
     block_barrier, cluster_arrive, cluster_wait, release_dependents, wait_for_predecessor,
-    warp_exchange,
+    warp_exchange, warpgroup_barrier,
 };
 pub use multicast::{multicast_reduce, multicast_store};
-pub use shared::shared;
+pub use shared::{cells, shared};
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -43,6 +43,8 @@ pub struct Position {
     pub cluster: u32,
     /// The architecture of the launch: 80 for `sm_80`.
     pub sm: u32,
+    /// Whether that is the variant for one chip alone, such as `sm_90a`.
+    pub specific: bool,
 }
 
 /// Where the running thread stands.
@@ -58,6 +60,7 @@ pub fn position() -> Position {
             blocks: launch.blocks,
             cluster: launch.cluster,
             sm: launch.sm,
+            specific: launch.specific,
         }
     })
 }

@@ -1,6 +1,7 @@
 //! Checked accesses to shared memory.
 
 use super::{fault, maybe_yield, with_current};
+use crate::{Cells, Proxy, Write};
 
 /// Lets `access` read and change `N` aligned bytes of shared memory as one step.
 ///
@@ -14,7 +15,8 @@ pub fn shared<const N: usize, R>(
     let outcome = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         cluster.threads[thread].last_load = None;
-        let position = block.map_or(cluster.place(thread).0, |block| block as usize);
+        let (own_block, thread) = cluster.place(thread);
+        let position = block.map_or(own_block, |block| block as usize);
         let block = cluster.blocks.get_mut(position).ok_or("in no block of the cluster")?;
         if block.live_threads == 0 {
             return Err("in a block that has exited");
@@ -22,14 +24,37 @@ pub fn shared<const N: usize, R>(
         if !(offset as usize).is_multiple_of(N) {
             return Err("misaligned");
         }
-        let bytes = block.shared.get_mut(offset as usize..).and_then(<[u8]>::first_chunk_mut);
-        let bytes = bytes.ok_or("out of bounds")?;
+        let bytes = block.shared.bytes.get_mut(offset as usize..);
+        let bytes = bytes.and_then(<[u8]>::first_chunk_mut).ok_or("out of bounds")?;
         let before = *bytes;
         let result = access(bytes);
-        scheduler.changes += u64::from(*bytes != before);
+        let changed = *bytes != before;
+        scheduler.changes += u64::from(changed);
+        if block.shared.is_tracked() {
+            let mut cells = block.shared.seen_by(thread as u32, cluster.launch.threads);
+            cells.check(offset, Proxy::Generic)?;
+            if changed {
+                cells.mark(offset, Write::Store);
+            }
+        }
         Ok(result)
     });
     outcome.unwrap_or_else(|why| {
         fault(format_args!("{N}-byte access to shared memory at {offset} is {why}"))
+    })
+}
+
+/// Lets `access` use the block's shared memory by whole cells, as one step. It fails with the offset
+/// of a cell and what is wrong with that.
+#[inline]
+pub fn cells<R>(access: impl FnOnce(&mut Cells<'_>) -> Result<R, (u32, &'static str)>) -> R {
+    maybe_yield(32);
+    let outcome = with_current(|scheduler, index, thread| {
+        let cluster = &mut scheduler.clusters[index];
+        let (block, thread) = cluster.place(thread);
+        access(&mut cluster.blocks[block].shared.seen_by(thread as u32, cluster.launch.threads))
+    });
+    outcome.unwrap_or_else(|(offset, why)| {
+        fault(format_args!("the cell of shared memory at {offset} is {why}"))
     })
 }

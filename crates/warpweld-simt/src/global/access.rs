@@ -116,6 +116,20 @@ impl DevPtr<u8> {
 impl DevPtr<u16> {
     load!(load -> u16, "ld.global.b16", reg16 u16);
     store!(store(u16), "st.global.b16", reg16 u16);
+
+    /// Starts to bring the element into the L2 cache. PTX: `prefetch.global.L2`.
+    ///
+    /// # Safety
+    /// See the [module](super).
+    #[inline(always)]
+    pub unsafe fn prefetch(self) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) self.0, options(nostack)) },
+            // SAFETY: the caller's duty.
+            cpu => _ = unsafe { self.load() },
+        }
+    }
 }
 
 impl DevPtr<u64> {

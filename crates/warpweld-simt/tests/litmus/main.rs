@@ -6,4 +6,5 @@ mod multicast;
 mod patterns;
 mod protocols;
 mod rig;
+mod tiles;
 mod traffic;

@@ -151,7 +151,7 @@ fn two_strong_stores_need_an_order_or_a_read_between_them() {
                 if reads_first {
                     await_count(word, 1, RELAXED);
                 }
-                sim::warp_exchange(0, |_| ());
+                sim::warp_exchange([], |_| ());
                 if thread::thread_idx_x() == 5 {
                     sim::store(word, 4, 2, RELAXED);
                 }
@@ -199,7 +199,7 @@ fn a_block_barrier_orders_its_own_block() {
     let barrier = || sim::block_barrier(0, |_| ());
     passes(swap(33, barrier));
     faults(&["block 0", "block 1"], swap(64, barrier));
-    faults(&["no block barrier"], swap(1, || sim::warp_exchange(0, |_| ())));
+    faults(&["no block barrier"], swap(1, || sim::warp_exchange([], |_| ())));
 }
 
 #[test]

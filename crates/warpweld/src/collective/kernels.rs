@@ -7,7 +7,7 @@ use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
 use warpweld_simt::entry::{Entry, Kernel};
 
-use crate::device::Function;
+use crate::device::{Function, SharedMemory};
 use crate::element::ElementType;
 use crate::{Device, Result};
 
@@ -107,7 +107,7 @@ impl Family {
 const CARVE_OUT: u8 = 100;
 
 pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function> {
-    device.prepare_with(entry, Some(CARVE_OUT))
+    device.prepare_with(entry, SharedMemory::CarveOut(CARVE_OUT))
 }
 
 /// Loads every kernel that a call of this type could choose.

@@ -4,6 +4,7 @@ use std::any::Any;
 use std::sync::atomic::AtomicU32;
 use std::time::Duration;
 
+use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Entry;
 
 use super::share::Share;
@@ -32,6 +33,17 @@ pub struct Geometry {
     pub shared_bytes: u32,
     /// Whether it may start before the kernel before it has finished.
     pub dependent: bool,
+}
+
+/// What a kernel asks for, once, of a multiprocessor's on-chip memory.
+#[derive(Clone, Copy)]
+pub(crate) enum SharedMemory {
+    /// Up to 48 KiB a block. The driver divides the memory for each launch.
+    Default,
+    /// The same, with this percentage always set aside as shared memory.
+    CarveOut(u8),
+    /// Up to this many bytes a block.
+    Large(u32),
 }
 
 /// An allocation or an imported mapping, released on drop.
@@ -89,9 +101,11 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
 
-    /// `carve_out` is the percentage of a multiprocessor's on-chip memory to set aside as shared
-    /// memory. Without it, the driver chooses for each launch.
-    fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function>;
+    fn load(&self, entry: &Entry, ptx: &str, shared: SharedMemory) -> Result<Function>;
+
+    /// Describes 16-bit elements for bulk copies. `strides` are bytes, and the last axis is dense.
+    /// They and the address are multiples of 16.
+    fn tensor_map(&self, address: u64, shape: [u64; 3], strides: [u64; 2]) -> Result<TensorMap>;
 
     /// # Safety
     /// The kernel's own contract, and `params` are the bytes of its parameter struct.

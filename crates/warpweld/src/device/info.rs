@@ -12,6 +12,8 @@ pub enum Target {
     Sm80,
     /// Hopper, and every later GPU. Adds clusters, dependent launch and FP8 conversion in hardware.
     Sm90,
+    /// Hopper, and no other GPU. Adds asynchronous matrix products.
+    Sm90a,
     /// Blackwell of compute capability 10.0, and no other GPU. Adds FP4 conversion in hardware.
     Sm100a,
 }
@@ -20,7 +22,7 @@ impl Target {
     pub(crate) fn capability(self) -> u32 {
         match self {
             Self::Sm80 => 80,
-            Self::Sm90 => 90,
+            Self::Sm90 | Self::Sm90a => 90,
             Self::Sm100a => 100,
         }
     }
@@ -35,15 +37,20 @@ impl Target {
         if self.has_sm90() { 8 } else { 1 }
     }
 
+    /// Whether only GPUs of exactly its capability run it.
+    pub(crate) fn is_specific(self) -> bool {
+        matches!(self, Self::Sm90a | Self::Sm100a)
+    }
+
     fn runs_on(self, capability: u32) -> bool {
-        capability == self.capability() || (capability > self.capability() && self != Self::Sm100a)
+        capability == self.capability() || (capability > self.capability() && !self.is_specific())
     }
 
     /// CUDA 11.8 brought `cuLaunchKernelEx`, 12.2 brought PTX 8.2, and 12.8 Blackwell.
     fn least_driver(self) -> u32 {
         match self {
             Self::Sm80 => 11_080,
-            Self::Sm90 => 12_020,
+            Self::Sm90 | Self::Sm90a => 12_020,
             Self::Sm100a => 12_080,
         }
     }
@@ -51,7 +58,7 @@ impl Target {
 
 impl fmt::Display for Target {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let suffix = if *self == Self::Sm100a { "a" } else { "" };
+        let suffix = if self.is_specific() { "a" } else { "" };
         write!(formatter, "sm_{}{suffix}", self.capability())
     }
 }
@@ -70,6 +77,8 @@ pub struct DeviceInfo {
     pub target: Target,
     /// Streaming multiprocessors.
     pub multiprocessors: u32,
+    /// The most shared memory that a block can have.
+    pub(crate) shared_bytes: u32,
     /// The newest CUDA that the driver supports: 13000 for 13.0. The simulator has no driver.
     pub driver_version: Option<u32>,
     /// The ordinals of the other GPUs whose memory this one can reach.
@@ -80,7 +89,7 @@ pub struct DeviceInfo {
 
 impl DeviceInfo {
     pub(super) fn with_target(self, target: Target) -> Result<Self> {
-        if !target.runs_on(self.capability) {
+        if !self.simulated && !target.runs_on(self.capability) {
             return Err(Error::GpuTooOld { name: self.name, found: self.capability, target });
         }
         let needed = target.least_driver();

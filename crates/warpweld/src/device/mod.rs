@@ -9,8 +9,8 @@ pub(crate) mod share;
 mod simulator;
 mod stream;
 
-pub(crate) use backend::Function;
 pub use backend::Geometry;
+pub(crate) use backend::{Function, SharedMemory};
 pub use buffer::Buffer;
 pub use info::{DeviceInfo, Target, Traffic};
 pub use simulator::Simulator;
@@ -33,7 +33,7 @@ macro_rules! module {
 }
 
 /// For each of the library's kernels, its PTX for each [`Target`], as `build.rs` compressed it.
-static MODULES: &[[&[u8]; 3]] = include!("../../ptx/index.rs");
+static MODULES: &[[&[u8]; 4]] = include!("../../ptx/index.rs");
 
 /// Tells devices apart whose memory and streams cannot be mixed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -108,10 +108,11 @@ impl Device {
         Ok(Self::new(Arc::clone(&self.0.backend), info, self.0.id))
     }
 
-    /// The same device, planning its grids for this many multiprocessors.
+    /// The same device, planning for this many multiprocessors, of at most this much shared memory.
     #[cfg(feature = "internals")]
-    pub(crate) fn planning_for(&self, multiprocessors: u32) -> Self {
-        let info = DeviceInfo { multiprocessors, ..self.info().clone() };
+    pub(crate) fn planning_for(&self, multiprocessors: u32, shared_bytes: u32) -> Self {
+        let shared_bytes = shared_bytes.min(self.info().shared_bytes);
+        let info = DeviceInfo { multiprocessors, shared_bytes, ..self.info().clone() };
         Self::new(Arc::clone(&self.0.backend), info, self.0.id)
     }
 
@@ -149,18 +150,18 @@ impl Device {
         Ok(())
     }
 
-    pub(crate) fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function> {
+    pub(crate) fn load(&self, entry: &Entry, ptx: &str, shared: SharedMemory) -> Result<Function> {
         tracing::debug!(kernel = entry.name, target = %self.info().target, "loading");
-        self.backend().load(entry, ptx, carve_out)
+        self.backend().load(entry, ptx, shared)
     }
 
     /// Loads one of the library's kernels, unless it is loaded.
     pub(crate) fn prepare(&self, entry: &Entry) -> Result<&Function> {
-        self.prepare_with(entry, None)
+        self.prepare_with(entry, SharedMemory::Default)
     }
 
-    /// The same, with a [share of shared memory](Backend::load) that holds from then on.
-    pub(crate) fn prepare_with(&self, entry: &Entry, carve_out: Option<u8>) -> Result<&Function> {
+    /// The same, with a request for shared memory that holds from then on.
+    pub(crate) fn prepare_with(&self, entry: &Entry, shared: SharedMemory) -> Result<&Function> {
         let slot = &self.0.functions[entry.index];
         if let Some(function) = slot.get() {
             return Ok(function);
@@ -172,7 +173,7 @@ impl Device {
         }
         let ptx = decompress_to_vec(MODULES[entry.index][self.info().target as usize]);
         let ptx = ptx.expect("the build script compressed it");
-        let function = self.load(entry, &String::from_utf8_lossy(&ptx), carve_out)?;
+        let function = self.load(entry, &String::from_utf8_lossy(&ptx), shared)?;
         Ok(slot.get_or_init(|| function))
     }
 

@@ -3,6 +3,7 @@
 mod all_reduce;
 mod general;
 mod quantize;
+mod ssd;
 pub mod tensors;
 mod vectors;
 
@@ -17,7 +18,8 @@ use crate::harness::{Machine, Test, mentions, mpi};
 use tensors::Tensors;
 
 pub fn tests() -> Vec<Test> {
-    [general::tests(), all_reduce::tests(), quantize::tests(), vectors::tests()].concat()
+    [general::tests(), all_reduce::tests(), quantize::tests(), ssd::tests(), vectors::tests()]
+        .concat()
 }
 
 /// The command with these words, and no choice of device.

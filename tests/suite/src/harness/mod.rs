@@ -22,7 +22,7 @@ macro_rules! module {
 }
 
 /// For each test kernel, its PTX for each target.
-pub static MODULES: &[[&str; 3]] = include!("../../ptx/index.rs");
+pub static MODULES: &[[&str; 4]] = include!("../../ptx/index.rs");
 
 #[derive(Clone, Copy)]
 pub struct Test {

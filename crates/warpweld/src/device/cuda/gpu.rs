@@ -5,6 +5,7 @@ use std::ffi::c_int;
 use std::sync::{Arc, LazyLock, Mutex};
 use std::time::Duration;
 
+use warpweld_simt::bulk::{TILE, TensorMap};
 use warpweld_simt::entry::Entry;
 
 use super::context::{Context, InContext, Owned};
@@ -14,7 +15,8 @@ use super::driver::{
 use super::memory;
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, Function, HostWord, Launch, Memory, RawStream, Replay, Timestamp, unique_number,
+    Backend, Function, HostWord, Launch, Memory, RawStream, Replay, SharedMemory, Timestamp,
+    unique_number,
 };
 use crate::{Result, lock};
 
@@ -142,7 +144,7 @@ impl Backend for Gpu {
         Ok(Box::new(Graph(executable)))
     }
 
-    fn load(&self, entry: &Entry, ptx: &str, carve_out: Option<u8>) -> Result<Function> {
+    fn load(&self, entry: &Entry, ptx: &str, shared: SharedMemory) -> Result<Function> {
         let mut raw = 0;
         let module = InContext::make(&self.context, || {
             let module =
@@ -151,14 +153,46 @@ impl Backend for Gpu {
             let function =
                 module.get_function(entry.name).map_err(from_cust("cuModuleGetFunction"))?;
             raw = function.to_raw().expose_provenance();
-            if let Some(percent) = carve_out {
-                let attribute = driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT;
-                // SAFETY: the function is live.
-                unsafe { driver::cuFuncSetAttribute(raw, attribute, percent.into()) }?;
-            }
+            let (attribute, value) = match shared {
+                SharedMemory::Default => return Ok(module),
+                SharedMemory::CarveOut(percent) => {
+                    (driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent.into())
+                }
+                SharedMemory::Large(bytes) => {
+                    (driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int)
+                }
+            };
+            // SAFETY: the function is live.
+            unsafe { driver::cuFuncSetAttribute(raw, attribute, value) }?;
             Ok(module)
         })?;
         Ok(Function { raw, _module: Box::new(module) })
+    }
+
+    fn tensor_map(&self, address: u64, shape: [u64; 3], strides: [u64; 2]) -> Result<TensorMap> {
+        #[repr(align(128))]
+        struct Aligned(driver::CUtensorMap);
+        let mut map = Aligned([0; 16]);
+        // The driver counts axes from the dense one.
+        let (shape, strides) = ([shape[2], shape[1], shape[0]], [strides[1], strides[0]]);
+        // SAFETY: reads three axes of each array, and only writes the map.
+        self.call(|| unsafe {
+            driver::cuTensorMapEncodeTiled(
+                &mut map.0,
+                driver::CU_TENSOR_MAP_DATA_TYPE_UINT16,
+                3,
+                std::ptr::without_provenance_mut(address as usize),
+                shape.as_ptr(),
+                strides.as_ptr(),
+                [TILE, 1, TILE].as_ptr(),
+                [1; 3].as_ptr(),
+                driver::CU_TENSOR_MAP_INTERLEAVE_NONE,
+                driver::CU_TENSOR_MAP_SWIZZLE_128B,
+                driver::CU_TENSOR_MAP_L2_PROMOTION_L2_128B,
+                driver::CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE,
+            )
+        })?;
+        Ok(TensorMap(map.0))
     }
 
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {

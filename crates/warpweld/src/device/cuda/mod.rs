@@ -94,12 +94,15 @@ fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
         capability,
         target: Target::Sm80,
         multiprocessors: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
+        shared_bytes: attribute(driver::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
+            as u32,
         driver_version: Some(version as u32),
         peers: (0..count).filter(|&peer| peer != ordinal && reaches(peer) == Ok(1)).collect(),
         // Drivers from before multicast do not know the attribute.
         multicast: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) == Ok(1),
     };
     let with = |target| info.clone().with_target(target);
-    let best = with(Target::Sm100a).or_else(|_| with(Target::Sm90)).or_else(|_| with(Target::Sm80));
-    Ok((device, best?))
+    let best =
+        [Target::Sm100a, Target::Sm90a, Target::Sm90].into_iter().find_map(|it| with(it).ok());
+    Ok((device, best.map_or_else(|| with(Target::Sm80), Ok)?))
 }

@@ -7,12 +7,14 @@ use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
 use warpweld_sim as sim;
+use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Entry;
 
 use super::{failure, share};
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWord, Launch, Memory, RawStream, Replay, Timestamp,
+    Backend, DEFAULT_STREAM, Function, HostWord, Launch, Memory, RawStream, Replay, SharedMemory,
+    Timestamp,
 };
 use crate::{Error, Result, lock};
 
@@ -148,8 +150,12 @@ impl Backend for SimulatedGpu {
         }))
     }
 
-    fn load(&self, _entry: &Entry, _ptx: &str, _: Option<u8>) -> Result<Function> {
+    fn load(&self, _entry: &Entry, _ptx: &str, _: SharedMemory) -> Result<Function> {
         Ok(Function { raw: 0, _module: Box::new(()) })
+    }
+
+    fn tensor_map(&self, address: u64, shape: [u64; 3], strides: [u64; 2]) -> Result<TensorMap> {
+        Ok(TensorMap::simulated(address, shape, strides))
     }
 
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
@@ -159,6 +165,7 @@ impl Backend for SimulatedGpu {
         let body = move || unsafe { (entry.simulate)(&params) };
         let mut launch = sim::Launch::new(entry.name, geometry.blocks, geometry.threads, body);
         launch.sm = target.capability();
+        launch.specific = target.is_specific();
         launch.cluster = geometry.cluster;
         launch.shared_bytes = geometry.shared_bytes;
         launch.dependent = geometry.dependent;

@@ -13,6 +13,8 @@ use super::{Device, DeviceId, DeviceInfo, Target};
 use crate::{Error, Result};
 use gpu::SimulatedGpu;
 
+const HOPPER_SHARED_BYTES: u32 = 227 << 10;
+
 /// A machine of small, simulated GPUs that runs the real kernels on one CPU core.
 ///
 /// Every access is checked for bounds and alignment, and a deadlock is reported with who waits for
@@ -50,6 +52,7 @@ impl Simulator {
             capability: Target::Sm100a.capability(),
             target: Target::Sm90,
             multiprocessors: self.machine.config().multiprocessors,
+            shared_bytes: HOPPER_SHARED_BYTES,
             driver_version: None,
             peers: Vec::new(),
             multicast: self.multicast,

@@ -136,6 +136,13 @@ functions! {
     cuEventSynchronize(event: CUevent);
     cuEventElapsedTime(milliseconds: &mut f32, start: CUevent, end: CUevent);
     cuEventDestroy_v2(event: CUevent);
+    #[expect(clippy::too_many_arguments, reason = "the driver's")]
+    cuTensorMapEncodeTiled(
+        map: &mut CUtensorMap, element: CUtensorMapDataType, axes: cuuint32_t, address: *mut c_void,
+        shape: *const cuuint64_t, strides: *const cuuint64_t, tile: *const cuuint32_t,
+        steps: *const cuuint32_t, interleave: CUtensorMapInterleave, swizzle: CUtensorMapSwizzle,
+        promotion: CUtensorMapL2promotion, fill: CUtensorMapFloatOOBfill
+    );
     cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
     cuLaunchKernelEx(
         config: &CUlaunchConfig, function: CUfunction, params: &mut *mut c_void,

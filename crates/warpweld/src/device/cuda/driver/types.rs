@@ -50,6 +50,11 @@ aliases! {
     CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode = c_int;
     CUmemAllocationHandleType, CUmemAllocationGranularity_flags = c_int;
     CUmulticastGranularity_flags = c_int;
+    CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle = c_int;
+    CUtensorMapL2promotion, CUtensorMapFloatOOBfill = c_int;
+    cuuint32_t = u32;
+    cuuint64_t = u64;
+    CUtensorMap = [u64; 16];
     CUuuid = [u8; 16];
     CUmemFabricHandle = [u8; 64];
 }
@@ -67,12 +72,14 @@ constants! {
         CUDA_ERROR_SYSTEM_NOT_READY = 802,
     }
     CUfunction_attribute {
+        CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES = 8,
         CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT = 9,
     }
     CUdevice_attribute {
         CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT = 16,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR = 75,
         CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR = 76,
+        CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN = 97,
         CU_DEVICE_ATTRIBUTE_VIRTUAL_MEMORY_MANAGEMENT_SUPPORTED = 102,
         CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_POSIX_FILE_DESCRIPTOR_SUPPORTED = 103,
         CU_DEVICE_ATTRIBUTE_HANDLE_TYPE_FABRIC_SUPPORTED = 128,
@@ -91,6 +98,11 @@ constants! {
         CU_MEM_ALLOC_GRANULARITY_MINIMUM = 0,
         CU_MULTICAST_GRANULARITY_MINIMUM = 0,
         CU_MULTICAST_GRANULARITY_RECOMMENDED = 1,
+        CU_TENSOR_MAP_DATA_TYPE_UINT16 = 1,
+        CU_TENSOR_MAP_INTERLEAVE_NONE = 0,
+        CU_TENSOR_MAP_SWIZZLE_128B = 3,
+        CU_TENSOR_MAP_L2_PROMOTION_L2_128B = 2,
+        CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE = 0,
     }
     c_uint {
         CU_STREAM_NON_BLOCKING = 1,

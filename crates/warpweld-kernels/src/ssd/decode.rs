@@ -1,0 +1,226 @@
+//! The recurrence token by token, for a few tokens. It is bound by the states' traffic.
+//!
+//! A *team* of neighbouring lanes takes four rows of a state. Each lane has two *quads* of four
+//! columns, placed so that the team's accesses are dense.
+
+use bytemuck::{Pod, Zeroable, cast};
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::hint::{afresh, no_unroll};
+use warpweld_simt::math::fma;
+use warpweld_simt::thread::{block_idx_x, thread_idx_x};
+use warpweld_simt::warp::warp_shuffle_xor;
+
+use super::layer::Layer;
+use super::states::StateType;
+use super::{exp, silu};
+use crate::batch::Divisor;
+use crate::element::{Floats, Half, PACK};
+
+/// Threads in a block.
+pub const THREADS: u32 = 128;
+/// Rows that a team takes, and elements in a quad.
+pub const QUAD: usize = 4;
+
+/// The parameters of [`decode`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DecodeParams {
+    /// The operands.
+    pub layer: Layer,
+    /// Blocks for each sequence.
+    pub blocks: Divisor,
+    /// Teams for each head.
+    pub teams: Divisor,
+    /// A team has `1 << team_shift` lanes: at least one for each pack of a row, and for each row.
+    pub team_shift: u32,
+    /// Nonzero if `x`, `B`, `C` and `z` have their quads aligned to 8 bytes.
+    pub aligned: u32,
+}
+
+/// What a lane needs of one token, as it was loaded. Nothing waits for it until it is widened.
+#[derive(Clone, Copy, Default)]
+struct Token {
+    dt: u16,
+    x: [u32; 2],
+    z: [u32; 2],
+    b: [[u32; 2]; 2],
+    c: [[u32; 2]; 2],
+}
+
+impl Token {
+    /// # Safety
+    /// The token, the head, and the quads at `channel` and at `columns` exist.
+    #[inline(always)]
+    unsafe fn load(
+        params: &DecodeParams,
+        [token, head, channel]: [u32; 3],
+        columns: [u32; 2],
+    ) -> Self {
+        let layer = &params.layer;
+        let group = layer.heads_in_group.split(head).0;
+        let (x, z) = (layer.x.at(token, head, channel), layer.z.at(token, head, channel));
+        let [b, c] = [&layer.b, &layer.c].map(|it| columns.map(|at| it.at(token, group, at)));
+        let quads = [x, if layer.z.is_given() { z } else { x }, b[0], b[1], c[0], c[1]];
+        // SAFETY: the caller's duty.
+        unsafe {
+            let dt = layer.dt.at(token, head, 0).load();
+            let [x, z, b0, b1, c0, c1] = match params.aligned {
+                0 => quads.map(|from| cast([0, 1, 2, 3].map(|at| from.at(at).load()))),
+                _ => quads.map(|from| from.cast::<[u32; 2]>().load()),
+            };
+            Self { dt, x, z, b: [b0, b1], c: [c0, c1] }
+        }
+    }
+}
+
+#[inline(always)]
+fn widen<T: Half>(quad: [u32; 2]) -> [f32; QUAD] {
+    cast(quad.map(T::widen_pair))
+}
+
+/// Where a lane's share of a state lies in any slot.
+struct Share {
+    element: StateType,
+    /// The first column of each quad.
+    columns: [u32; 2],
+    first_row: u64,
+    row_bytes: u32,
+    exists: bool,
+}
+
+impl Share {
+    #[inline(always)]
+    fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
+        let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
+        slot.offset::<u8>(self.first_row * u64::from(self.row_bytes)).at(within).cast()
+    }
+
+    /// Zeros for a null slot.
+    ///
+    /// # Safety
+    /// Any other is readable.
+    #[inline(always)]
+    unsafe fn load(&self, slot: DevPtr<u8>) -> [Floats; QUAD] {
+        // SAFETY: the caller's duty.
+        let line = |row, quad| unsafe {
+            self.quad(slot, row, quad).load_if(self.exists & !slot.is_null())
+        };
+        let firsts = [0, 1, 2, 3].map(|row| line(row, 0));
+        match self.element {
+            StateType::F32 => [0, 1, 2, 3].map(|row| cast([firsts[row], line(row, 1)])),
+            StateType::BF16 => {
+                firsts.map(|line| cast(line.map(|pair| StateType::BF16.widen_pair(pair))))
+            }
+            _ => firsts.map(|line| cast(line.map(|pair| StateType::F16.widen_pair(pair)))),
+        }
+    }
+
+    /// Does nothing for a null slot.
+    ///
+    /// # Safety
+    /// Any other is writable.
+    #[inline(always)]
+    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; QUAD]) {
+        if !self.exists | slot.is_null() {
+            return;
+        }
+        for row in 0..QUAD {
+            // SAFETY: the caller's duty.
+            unsafe {
+                if self.element == StateType::F32 {
+                    let lines: [Line; 2] = cast(state[row]);
+                    self.quad(slot, row, 0).store(lines[0]);
+                    self.quad(slot, row, 1).store(lines[1]);
+                } else {
+                    let pairs: [[f32; 2]; 4] = cast(state[row]);
+                    self.quad(slot, row, 0).store(pairs.map(|pair| self.element.round_pair(pair)));
+                }
+            }
+        }
+    }
+}
+
+/// # Safety
+/// The operands are as their types say, and each sequence has its blocks of [`THREADS`].
+#[inline(always)]
+pub unsafe fn decode<T: Half>(params: &DecodeParams) {
+    let Layer { sequences, states, state_size, .. } = &params.layer;
+    let layer = &params.layer;
+    let (index, block) = params.blocks.split(block_idx_x());
+    let thread = block * THREADS + thread_idx_x();
+    let (team, lane) = (thread >> params.team_shift, thread & ((1 << params.team_shift) - 1));
+    let (head, quad) = params.teams.split(team);
+    let exists = (head < layer.heads) & (lane * (PACK as u32) < *state_size);
+    let writes = (head < layer.heads) & (lane < QUAD as u32);
+    // A lane that has nothing to do repeats the first one's loads, to stay in the shuffles.
+    let (head, pack) = (if head < layer.heads { head } else { 0 }, if exists { lane } else { 0 });
+    let channel = quad * QUAD as u32;
+    let wide = states.element == StateType::F32;
+    let share = Share {
+        element: states.element,
+        columns: if wide {
+            [4 * pack, 4 * pack + state_size / 2]
+        } else {
+            [8 * pack, 8 * pack + 4]
+        },
+        first_row: (head * layer.channels + channel).into(),
+        row_bytes: state_size * states.element.bytes(),
+        exists,
+    };
+    follow_predecessor();
+    // SAFETY: the caller's duty. A lane writes only what it alone has read, and the whole warp has the
+    // same sequence.
+    unsafe {
+        let Some(sequence) = sequences.get(index) else { return };
+        let (clock, mut inputs) = (layer.clock(head), Token::default());
+        if sequence.length > 0 {
+            inputs = Token::load(params, [sequence.start, head, channel], share.columns);
+        }
+        // The team's first lanes each finish one row.
+        let skip = layer.skip(head, channel + lane % QUAD as u32);
+        let mut state = share.load(states.initial.slot(sequence.read_slot));
+        for done in 0.. {
+            no_unroll();
+            for entry in 0..sequences.checkpoints {
+                no_unroll();
+                let (length, slot) = sequences.checkpoint(index, entry);
+                if length == done {
+                    share.store(states.saved.slot(slot), &state);
+                }
+            }
+            if done == sequence.length {
+                break;
+            }
+            let (x, step) = (widen::<T>(inputs.x), layer.step::<T>(clock, inputs.dt));
+            let [b, c]: [Floats; 2] = [inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
+            let (decay, mut y) = (exp(clock.a * step), [0.0; QUAD]);
+            for row in 0..QUAD {
+                for column in 0..PACK {
+                    state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);
+                    y[row] = fma(state[row][column], c[column], y[row]);
+                }
+                y[row] = if exists { y[row] } else { 0.0 };
+            }
+            for bit in 0..params.team_shift {
+                no_unroll();
+                y = y.map(|sum| sum + warp_shuffle_xor(sum, 1 << bit));
+            }
+            let token = sequence.start + done;
+            if writes {
+                let own = |[a, b, c, d]: [f32; QUAD]| {
+                    let (low, high) = if lane % 2 == 0 { (a, c) } else { (b, d) };
+                    if lane < 2 { low } else { high }
+                };
+                let gate = if layer.z.is_given() { silu(own(widen::<T>(inputs.z))) } else { 1.0 };
+                let y = fma(skip, own(x), own(y)) * gate;
+                layer.y.at(token, head, channel + lane).store(T::round_pair([y; 2]) as u16);
+            }
+            if done + 1 < sequence.length {
+                inputs =
+                    Token::load(params, [token + 1, afresh(head, done), channel], share.columns);
+            }
+        }
+        share.store(states.last.slot(sequence.write_slot), &state);
+    }
+}

@@ -1,0 +1,125 @@
+//! The operands of the recurrence, which the scan and the decode step share.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+
+use super::sequences::Sequences;
+use super::softplus;
+use super::states::States;
+use crate::batch::Divisor;
+use crate::element::Half;
+use crate::tile::Window;
+
+/// A tensor of 16-bit elements by token, by head or group, and along a dense axis.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Heads {
+    /// The first element, or null for an argument that was not given.
+    pub base: DevPtr<u8>,
+    /// Bytes from one token to the next.
+    pub token_bytes: u64,
+    /// Bytes from one head to the next.
+    pub head_bytes: u64,
+}
+
+impl Heads {
+    /// Whether the argument was given.
+    #[inline(always)]
+    pub fn is_given(&self) -> bool {
+        !self.base.is_null()
+    }
+
+    /// The address of an element.
+    #[inline(always)]
+    pub fn at(&self, token: u32, head: u32, index: u32) -> DevPtr<u16> {
+        let bytes = u64::from(token) * self.token_bytes + u64::from(head) * self.head_bytes;
+        self.base.offset::<u16>(bytes).at(index)
+    }
+
+    /// One head's `columns` elements of `rows` tokens, from `token` on.
+    #[inline(always)]
+    pub fn window(&self, token: u32, head: u32, rows: u32, columns: u32) -> Window {
+        Window {
+            corner: self.at(token, head, 0).cast(),
+            row_bytes: self.token_bytes,
+            rows,
+            columns,
+        }
+    }
+}
+
+/// The number at `index`, or 0 if the vector was not given.
+///
+/// # Safety
+/// If it was given, it has that number.
+#[inline(always)]
+pub(super) unsafe fn float_or_zero(vector: DevPtr<u32>, index: u32) -> f32 {
+    // SAFETY: the caller's duty.
+    if vector.is_null() { 0.0 } else { f32::from_bits(unsafe { vector.at(index).load() }) }
+}
+
+/// The operands, under the names that they have in the recurrence. Vectors hold `f32`.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[allow(missing_docs)]
+pub struct Layer {
+    pub x: Heads,
+    pub dt: Heads,
+    pub b: Heads,
+    pub c: Heads,
+    pub z: Heads,
+    pub y: Heads,
+    pub a: DevPtr<u32>,
+    pub dt_bias: DevPtr<u32>,
+    pub d: DevPtr<u32>,
+    pub sequences: Sequences,
+    pub states: States,
+    pub heads: u32,
+    /// In a head: P, a multiple of 8.
+    pub channels: u32,
+    /// N, a multiple of 8.
+    pub state_size: u32,
+    pub heads_in_group: Divisor,
+    /// Nonzero if `d` has a number for each channel, and not just for each head.
+    pub d_per_channel: u32,
+    pub softplus: u32,
+    pub dt_min: f32,
+    pub dt_max: f32,
+}
+
+/// What turns a head's `dt` into its step and its decay.
+#[derive(Clone, Copy)]
+pub(super) struct Clock {
+    pub a: f32,
+    bias: f32,
+}
+
+impl Layer {
+    /// # Safety
+    /// The head exists.
+    #[inline(always)]
+    pub(super) unsafe fn clock(&self, head: u32) -> Clock {
+        // SAFETY: the caller's duty.
+        unsafe { Clock { a: float_or_zero(self.a, head), bias: float_or_zero(self.dt_bias, head) } }
+    }
+
+    /// The step for these bits of `dt`. NaN stays NaN.
+    #[inline(always)]
+    pub(super) fn step<T: Half>(&self, clock: Clock, dt: u16) -> f32 {
+        let biased = T::widen_one(dt) + clock.bias;
+        let step = if self.softplus != 0 { softplus(biased) } else { biased };
+        let step = if step < self.dt_min { self.dt_min } else { step };
+        if step > self.dt_max { self.dt_max } else { step }
+    }
+
+    /// The factor of `x` in `y`.
+    ///
+    /// # Safety
+    /// The channel exists.
+    #[inline(always)]
+    pub(super) unsafe fn skip(&self, head: u32, channel: u32) -> f32 {
+        let index = if self.d_per_channel != 0 { head * self.channels + channel } else { head };
+        // SAFETY: the caller's duty.
+        unsafe { float_or_zero(self.d, index) }
+    }
+}

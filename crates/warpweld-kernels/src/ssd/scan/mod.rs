@@ -1,0 +1,91 @@
+//! The whole scan, with the state in registers.
+//!
+//! A block takes one *unit*, which is up to 64 channels of a head, through a run of tokens in chunks
+//! of 64. With `a` the running sum of `A d` in the chunk, and `S` the state that enters it:
+//!
+//! ```text
+//! M[i, j] = (C Bᵀ)[i, j] exp(a[i] - a[j]) d[j]    for j <= i, else 0
+//! yᵀ      = (S Cᵀ) exp(a) + D xᵀ + xᵀ Mᵀ
+//! S       = S exp(a[63]) + (xᵀ exp(a[63] - a) d) B
+//! ```
+//!
+//! The first line does not depend on the state. So one warpgroup, the *feeder*, loads the tiles and
+//! makes `M` a chunk ahead, while the other, the *carrier*, does the rest. They meet once a chunk.
+//! `y` is made transposed so that `S` is always a left operand, which never has to leave registers.
+//!
+//! A long sequence of few heads is split into segments. A first pass, without outputs, finds what each
+//! segment adds to the state; the second starts each segment from the sum of those before it.
+
+mod carrier;
+mod decays;
+mod feeder;
+mod room;
+mod state;
+mod work;
+
+pub use room::Room;
+pub use work::{SHORTEST_SEGMENT, segments};
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::bulk::TensorMap;
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::warpgroup::WARPGROUP_SIZE;
+
+use super::layer::Layer;
+use super::states::Pool;
+use crate::batch::Divisor;
+use crate::element::Half;
+use crate::tile::{STRIPS, warp_index};
+use work::Work;
+
+/// Threads in a block.
+pub const THREADS: u32 = 2 * WARPGROUP_SIZE;
+
+/// The parameters of [`scan`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct ScanParams {
+    /// Those of `x`, `B` and `C`, if `bulk` is nonzero. They must come first, to be aligned.
+    pub maps: [TensorMap; 3],
+    /// The operands.
+    pub layer: Layer,
+    /// A state in `f32` for each segment: the sequence's starting state for its first, and for each
+    /// other what the segment before it adds.
+    pub partial_states: Pool,
+    /// For each segment and unit, by how much the state decays over the segment before it.
+    pub partial_decays: DevPtr<u32>,
+    /// Units in a head.
+    pub units_in_head: Divisor,
+    /// Units in all heads.
+    pub units: Divisor,
+    /// The most segments in a sequence.
+    pub ways: u32,
+    /// Chunks that shared memory holds at once.
+    pub stages: u32,
+    /// Nonzero if whole chunks come by bulk copies.
+    pub bulk: u32,
+    /// Zero for the first pass.
+    pub outputs: u32,
+}
+
+/// Runs one pass, for states of up to `64 * SLABS` columns.
+///
+/// # Safety
+/// The operands are as their types say. There is a block of [`THREADS`] with [`Room::bytes`] for each
+/// unit of each partial state, and then, with `outputs`, for each unit of each sequence.
+#[inline(always)]
+pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
+    let outputs = params.outputs != 0;
+    let gated = outputs && params.layer.z.is_given();
+    let room = Room { slabs: SLABS as u32, outputs, gated, stages: params.stages };
+    follow_predecessor();
+    // SAFETY: the caller's duty. All threads of the block find the same work.
+    unsafe {
+        let Some(work) = Work::find(params, outputs) else { return };
+        match warp_index().checked_sub(STRIPS as u32) {
+            None => feeder::run::<T, SLABS>(params, room, &work, warp_index()),
+            Some(strip) => carrier::run::<T, SLABS>(params, room, &work, strip),
+        }
+    }
+}

@@ -1,0 +1,95 @@
+//! What lies where in a block's shared memory.
+
+use warpweld_simt::mbarrier::MBarrier;
+use warpweld_simt::shared::SharedPtr;
+
+use super::decays::{self, Decays};
+use crate::element::Half;
+use crate::tile::{ALIGNMENT, TILE_BYTES, Tile};
+
+/// The carrier's chunk, the feeder's, and the one after.
+const DECAY_SETS: u32 = 3;
+const BARRIERS_AT: u32 = DECAY_SETS * decays::BYTES;
+const TILES_AT: u32 = (BARRIERS_AT + 8 * Room::MOST_STAGES).next_multiple_of(ALIGNMENT);
+
+/// The layout for one launch. A *stage* holds a chunk's tiles: `x`, `B`, `C` and `z`.
+#[derive(Clone, Copy)]
+pub struct Room {
+    /// Tiles in each of `B` and `C`.
+    pub slabs: u32,
+    /// Whether the pass makes `y`, and so needs `C` and `M`.
+    pub outputs: bool,
+    /// Whether it needs `z`.
+    pub gated: bool,
+    /// From 1 to [`Self::MOST_STAGES`].
+    pub stages: u32,
+}
+
+/// One chunk's tiles. `y` replaces `x`.
+#[derive(Clone, Copy)]
+pub(super) struct Stage<T> {
+    pub x: Tile<T>,
+    pub b: Tile<T>,
+    pub c: Tile<T>,
+    pub z: Tile<T>,
+}
+
+impl Room {
+    /// One each to drain, to carry and to mix, and two on their way.
+    pub const MOST_STAGES: u32 = 5;
+
+    /// The shared memory that a block needs.
+    pub fn bytes(self) -> u32 {
+        ALIGNMENT + TILES_AT + (self.mixers() + self.stages * self.stage_tiles()) * TILE_BYTES
+    }
+
+    /// Whether the feeder and the carrier work at the same time. With one stage they take turns.
+    #[inline(always)]
+    pub(super) fn overlaps(self) -> bool {
+        self.stages > 1
+    }
+
+    /// The stage after this one.
+    #[inline(always)]
+    pub(super) fn after(self, stage: u32) -> u32 {
+        if stage + 1 == self.stages { 0 } else { stage + 1 }
+    }
+
+    #[inline(always)]
+    fn mixers(self) -> u32 {
+        if self.outputs { 1 + u32::from(self.overlaps()) } else { 0 }
+    }
+
+    #[inline(always)]
+    fn stage_tiles(self) -> u32 {
+        1 + self.slabs * (1 + u32::from(self.outputs)) + u32::from(self.gated)
+    }
+
+    #[inline(always)]
+    fn at(offset: u32) -> SharedPtr {
+        SharedPtr::base().aligned(ALIGNMENT).offset(offset)
+    }
+
+    #[inline(always)]
+    pub(super) fn decays(chunk: u32) -> Decays {
+        Decays(Self::at(chunk % DECAY_SETS * decays::BYTES))
+    }
+
+    /// Counts the bytes of a stage's bulk copies.
+    #[inline(always)]
+    pub(super) fn barrier(stage: u32) -> MBarrier {
+        MBarrier(Self::at(BARRIERS_AT + 8 * stage))
+    }
+
+    /// A chunk's `M`.
+    #[inline(always)]
+    pub(super) fn mixer<T: Half>(self, chunk: u32) -> Tile<T> {
+        Tile::at(Self::at(TILES_AT)).after(chunk & u32::from(self.overlaps()))
+    }
+
+    #[inline(always)]
+    pub(super) fn stage<T: Half>(self, stage: u32) -> Stage<T> {
+        let x = Tile::at(Self::at(TILES_AT)).after(self.mixers() + stage * self.stage_tiles());
+        Stage { x, b: x.after(1), c: x.after(1 + self.slabs), z: x.after(1 + 2 * self.slabs) }
+    }
+}

@@ -1,0 +1,390 @@
+//! The chunk scan alone: `y = exp(dA) (C Os) + M x + D x`, from the earlier stages' results.
+//!
+//! A block takes 128 rows of a chunk, for two *units* of one group, each up to 64 channels of a head.
+//! The units share the left operands, `C` and `CB`. A warp takes a strip from each end of the rows, so
+//! that all have the same share of the triangle.
+
+use core::marker::PhantomData;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::async_copy;
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
+use warpweld_simt::math::fma;
+use warpweld_simt::shared::SharedPtr;
+use warpweld_simt::thread::{block_idx_x, sync_threads};
+use warpweld_simt::warp::{lane_id, sync_warp};
+
+use super::layer::{Heads, float_or_zero};
+use super::sequences::{last_where, load_clamped};
+use super::{exp, silu};
+use crate::batch::Divisor;
+use crate::element::Half;
+use crate::tile::{
+    Pair, PerColumn, STRIP, STRIPS, Sums, TILE, TILE_BYTES, Tile, Window, warp_index,
+};
+
+/// Rows that a block takes, which is also the threads for each of its units.
+pub const ROWS: u32 = 2 * TILE;
+/// Threads in a block.
+pub const THREADS: u32 = 2 * ROWS;
+/// The longest chunk.
+pub const LONGEST_CHUNK: u32 = 2 * ROWS;
+const STAGES: u32 = 3;
+/// For each unit, a half of the left operand's rows and its own right operand.
+const STAGE_TILES: u32 = 4;
+const VECTOR_BYTES: u32 = 4 * TILE;
+/// Beside its tiles, a stage has each unit's `dA` and `dc` for its columns.
+const STAGE_BYTES: u32 = STAGE_TILES * TILE_BYTES + 4 * VECTOR_BYTES;
+/// A block's shared memory, which is all that the smallest GPUs allow.
+pub const SHARED_BYTES: u32 = STAGES * STAGE_BYTES;
+
+/// The parameters of [`chunk_scan`], under the names that they have in the formula.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+#[allow(missing_docs)]
+pub struct StageParams {
+    pub x: Heads,
+    pub c: Heads,
+    pub z: Heads,
+    pub y: Heads,
+    /// Dense, by slot, head, N and P.
+    pub os: DevPtr<u8>,
+    /// Dense, by slot, group, row and column.
+    pub cb: DevPtr<u8>,
+    /// Dense, by slot, head and row. So is `dc`. Both are aligned to 16 bytes.
+    pub da: DevPtr<u32>,
+    pub dc: DevPtr<u32>,
+    pub d: DevPtr<u32>,
+    /// Each sequence's length if the batch is padded, and else their running totals.
+    pub last_token_ids: DevPtr<u32>,
+    pub sequences: u32,
+    pub tokens: u32,
+    /// Rows for each sequence of a padded batch, or 0.
+    pub padded_length: u32,
+    /// Rows in a chunk: [`ROWS`] or [`LONGEST_CHUNK`].
+    pub chunk: u32,
+    pub heads_in_group: u32,
+    pub channels: u32,
+    pub state_size: u32,
+    pub units_in_head: Divisor,
+    /// Blocks for the same rows of one group.
+    pub pairs: Divisor,
+    pub groups: Divisor,
+}
+
+impl StageParams {
+    /// The first token of the chunk in a slot, and how many it has.
+    ///
+    /// # Safety
+    /// There is a number for each sequence, and a padded batch has rows for the slot.
+    #[inline(always)]
+    unsafe fn tokens_of(&self, slot: u32) -> (u32, u32) {
+        // SAFETY: the caller's duty.
+        let entry =
+            |sequence, most| unsafe { load_clamped(self.last_token_ids.at(sequence), most) };
+        let chunks = |tokens: u32| (tokens + self.chunk - 1) >> self.chunk.trailing_zeros();
+        let (start, end, first_slot) = if self.padded_length > 0 {
+            let each = chunks(self.padded_length);
+            let (sequence, start) = (slot / each, slot / each * self.padded_length);
+            (start, start + entry(sequence, self.padded_length), sequence * each)
+        } else {
+            let start =
+                |sequence: u32| if sequence == 0 { 0 } else { entry(sequence - 1, self.tokens) };
+            let first_slot = |sequence: u32| (chunks(start(sequence)) + sequence).saturating_sub(1);
+            let sequence = last_where(self.sequences, |sequence| first_slot(sequence) <= slot);
+            (start(sequence), entry(sequence, self.tokens), first_slot(sequence))
+        };
+        let token = start.saturating_add((slot - first_slot).saturating_mul(self.chunk));
+        (token, end.saturating_sub(token).min(self.chunk))
+    }
+}
+
+/// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.
+///
+/// # Safety
+/// The whole warp calls each method, and a step's stage is its to use.
+struct Job<'a, T> {
+    params: &'a StageParams,
+    element: PhantomData<T>,
+    /// Which of the block's units it works on, and which of that unit's warps it is.
+    side: u32,
+    warp: u32,
+    slot: u32,
+    group: u32,
+    head: u32,
+    first_channel: u32,
+    /// The head's channels, or 0 if the group has no unit left for this side.
+    channels: u32,
+    token: u32,
+    length: u32,
+    first_row: u32,
+    state_steps: u32,
+    last_step: u32,
+}
+
+/// # Safety
+/// The operands are as their types say. There is a block of [`THREADS`] with [`SHARED_BYTES`] for each
+/// pair, group, run of [`ROWS`] and slot.
+#[inline(always)]
+pub unsafe fn chunk_scan<T: Half>(params: &StageParams) {
+    follow_predecessor();
+    // SAFETY: the caller's duty. A step's barrier shows its copies, and frees the stage before it.
+    unsafe {
+        let job = Job::<T>::find(params);
+        if job.first_row >= job.length {
+            return;
+        }
+        let mut sums = [Sums::ZERO; 2];
+        for next in 0..job.last_step + STAGES {
+            no_unroll();
+            let job = job.afresh(next);
+            let later = job.own_logarithms();
+            async_copy::wait::<{ STAGES - 2 }>();
+            sync_threads();
+            job.copy(next);
+            async_copy::commit();
+            match next.checked_sub(STAGES - 1) {
+                Some(step) if step < job.state_steps => job.add_states(step, later, &mut sums),
+                Some(step) if step < job.last_step => job.add_tokens(step, later, &mut sums),
+                _ => (),
+            }
+        }
+        job.afresh(job.last_step).finish(sums);
+    }
+}
+
+impl<'a, T: Half> Job<'a, T> {
+    #[inline(always)]
+    unsafe fn find(params: &'a StageParams) -> Self {
+        let (rest, pair) = params.pairs.split(block_idx_x());
+        let (run, group) = params.groups.split(rest);
+        // The later rows take longer, so they go first.
+        let (slot, first_row) =
+            if params.chunk == ROWS { (run, 0) } else { (run / 2, !run % 2 * ROWS) };
+        // SAFETY: see the type.
+        let ((token, length), warp) = unsafe { (params.tokens_of(slot), warp_index()) };
+        let (side, warp) = (warp / STRIPS as u32, warp % STRIPS as u32);
+        let (head, part) = params.units_in_head.split(2 * pair + side);
+        let state_steps = params.state_size.div_ceil(TILE);
+        Self {
+            params,
+            element: PhantomData,
+            side,
+            // The two warps of a scheduler get opposite shares of each step.
+            warp: if side == 0 { warp } else { STRIPS as u32 - 1 - warp },
+            slot,
+            group,
+            head: group * params.heads_in_group + head.min(params.heads_in_group - 1),
+            first_channel: part * TILE,
+            channels: if head < params.heads_in_group { params.channels } else { 0 },
+            token,
+            length,
+            first_row,
+            state_steps,
+            last_step: state_steps + length.min(first_row + ROWS).div_ceil(TILE),
+        }
+    }
+
+    /// There are no registers to keep addresses in from step to step.
+    #[inline(always)]
+    fn afresh(&self, step: u32) -> Self {
+        let [head, slot, token, warp, length] =
+            [self.head, self.slot, self.token, self.warp, self.length].map(|it| afresh(it, step));
+        Self { head, slot, token, warp, length, ..*self }
+    }
+
+    #[inline(always)]
+    fn stage(&self, step: u32) -> Tile<T> {
+        Tile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
+    }
+
+    /// The warp's strip in each half of the block's rows.
+    #[inline(always)]
+    fn strip(&self, half: usize) -> u32 {
+        if half == 0 { self.warp } else { STRIPS as u32 - 1 - self.warp }
+    }
+
+    /// That strip's first row in the chunk.
+    #[inline(always)]
+    fn row(&self, half: usize) -> u32 {
+        self.first_row + TILE * half as u32 + STRIP * self.strip(half)
+    }
+
+    /// The unit's part of `x`, `y` or `z`, from a row of the chunk on.
+    #[inline(always)]
+    fn unit(&self, tensor: &Heads, row: u32) -> Window {
+        tensor
+            .window(self.token, self.head, self.length, self.channels)
+            .right(self.first_channel)
+            .down(row)
+    }
+
+    #[inline(always)]
+    fn head_index(&self) -> u64 {
+        let heads = self.params.groups.value() * self.params.heads_in_group;
+        u64::from(self.slot) * u64::from(heads) + u64::from(self.head)
+    }
+
+    /// The head's `dA` or `dc`.
+    #[inline(always)]
+    fn vector(&self, all: DevPtr<u32>) -> DevPtr<u32> {
+        all.offset(4 * self.head_index() * u64::from(self.params.chunk))
+    }
+
+    /// Where a step has the unit's `dA`, and then its `dc`.
+    #[inline(always)]
+    fn vectors(&self, step: u32) -> SharedPtr {
+        self.stage(step).after(STAGE_TILES).address().offset(2 * VECTOR_BYTES * self.side)
+    }
+
+    #[inline(always)]
+    unsafe fn copy(&self, step: u32) {
+        let StageParams { chunk, state_size, channels, .. } = *self.params;
+        let dense = |base: DevPtr<u8>, index: u64, rows: u32, columns: u32| {
+            let row_bytes = 2 * u64::from(columns);
+            Window {
+                corner: base.offset(index * u64::from(rows) * row_bytes),
+                row_bytes,
+                rows,
+                columns,
+            }
+        };
+        let own_rows = self.first_row + TILE * self.side;
+        let [left, right] = if step < self.state_steps {
+            let c = self.params.c.window(self.token, self.group, self.length, state_size);
+            let os = dense(self.params.os, self.head_index(), state_size, channels);
+            let os = Window { columns: self.channels, ..os }.right(self.first_channel);
+            [c.down(own_rows).right(TILE * step), os.down(TILE * step)]
+        } else if step < self.last_step {
+            let column = TILE * (step - self.state_steps);
+            let index = u64::from(self.slot) * u64::from(self.params.groups.value())
+                + u64::from(self.group);
+            if self.warp == 0 {
+                let vector = if lane_id() < 16 { self.params.da } else { self.params.dc };
+                let from = self.vector(vector).at(column + 4 * (lane_id() % 16)).cast();
+                // SAFETY: see the type. The chunk has these columns.
+                unsafe {
+                    async_copy::copy_or_zero(self.vectors(step).offset(16 * lane_id()), from, true)
+                }
+            }
+            let cb = dense(self.params.cb, index, chunk, chunk);
+            let cb = Window { rows: self.length, columns: own_rows + TILE, ..cb };
+            [cb.down(own_rows).right(column), self.unit(&self.params.x, column)]
+        } else if step == self.last_step && self.params.z.is_given() {
+            [0, TILE].map(|row| self.unit(&self.params.z, self.first_row + row))
+        } else {
+            return;
+        };
+        // SAFETY: see the type.
+        unsafe {
+            left.fill(self.stage(step).after(self.side), self.warp);
+            right.fill(self.stage(step).after(2 + self.side), self.warp);
+        }
+    }
+
+    /// `dA` for this lane's two rows of each strip.
+    #[inline(always)]
+    unsafe fn own_logarithms(&self) -> [[f32; 2]; 2] {
+        let of = |half, side| self.vector(self.params.da).at(self.row(half) + Pair(side).row());
+        // SAFETY: the chunk has those rows.
+        [0, 1].map(|half| [0, 1].map(|side| f32::from_bits(unsafe { of(half, side).load() })))
+    }
+
+    /// Adds 64 terms of `C Os`, and scales the sums after the last.
+    #[inline(always)]
+    unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
+        let stage = self.stage(step);
+        // SAFETY: see the type.
+        unsafe {
+            for square in 0..opaque(STRIPS as u32) {
+                no_unroll();
+                let os = stage.after(2 + self.side).terms::<false>(square);
+                for half in 0..2 {
+                    sums[half].add_step::<T>(
+                        stage.after(half as u32).square(self.strip(half), square),
+                        &os,
+                    );
+                }
+            }
+            if step + 1 == self.state_steps {
+                for half in 0..2 {
+                    let kept = later[half].map(exp);
+                    sums[half] = sums[half].map(|pair, _, sum| sum * kept[pair.side()]);
+                }
+            }
+        }
+    }
+
+    /// Adds those of 64 terms of `M x` that lie on or below the diagonal, and there `D x`.
+    #[inline(always)]
+    unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
+        let (stage, first) = (self.stage(step), TILE * (step - self.state_steps));
+        let x = stage.after(2 + self.side);
+        // SAFETY: see the type.
+        unsafe {
+            for square in
+                0..((self.row(1) + STRIP).saturating_sub(first) / STRIP).min(STRIPS as u32)
+            {
+                no_unroll();
+                let column = first + STRIP * square;
+                let vectors = self.vectors(step).offset(4 * STRIP * square);
+                let earlier = PerColumn::<2>::load(vectors);
+                let steps = PerColumn::<2>::load(vectors.offset(VECTOR_BYTES));
+                let mut mixers = [[0; 4]; 2];
+                for half in 0..2 {
+                    if half == 0 && self.row(0) < column {
+                        continue;
+                    }
+                    let products = stage.after(half as u32).square(self.strip(half), square);
+                    for pair in (0..4).map(Pair) {
+                        let values = [0, 1].map(|at| {
+                            let decay =
+                                exp((later[half][pair.side()] - earlier.of(pair)[at]).min(0.0));
+                            T::widen_pair(products[pair.0])[at] * decay * steps.of(pair)[at]
+                        });
+                        mixers[half][pair.0] = T::round_pair(values);
+                    }
+                    if self.row(half) == column {
+                        for pair in (0..4).map(Pair) {
+                            mixers[half][pair.0] &= pair.lower_mask(0);
+                        }
+                    }
+                }
+                let terms = x.terms::<false>(square);
+                sums[1].add_step::<T>(mixers[1], &terms);
+                if self.row(0) >= column {
+                    sums[0].add_step::<T>(mixers[0], &terms);
+                }
+            }
+            for half in 0..2 {
+                if !self.params.d.is_null() && self.row(half).wrapping_sub(first) < TILE {
+                    let (d, x) =
+                        (float_or_zero(self.params.d, self.head), x.rows(self.strip(half)));
+                    sums[half] = sums[half].map(|pair, at, sum| fma(d, x.get(pair)[at], sum));
+                }
+            }
+        }
+    }
+
+    /// Gates the sums, and stores them through the tiles that `z` came in.
+    #[inline(always)]
+    unsafe fn finish(&self, mut sums: [Sums; 2]) {
+        for half in 0..2 {
+            let (tile, strip) =
+                (self.stage(self.last_step).after(2 * half as u32 + self.side), self.strip(half));
+            // SAFETY: see the type. No other warp uses these strips.
+            unsafe {
+                if self.params.z.is_given() {
+                    let z = tile.rows(strip);
+                    sums[half] = sums[half].map(|pair, at, sum| sum * silu(z.get(pair)[at]));
+                    sync_warp();
+                }
+                tile.set_rows(strip, sums[half].round());
+                sync_warp();
+                self.unit(&self.params.y, self.first_row + TILE * half as u32).drain(tile, strip);
+            }
+        }
+    }
+}

@@ -1,0 +1,192 @@
+//! Matrices of 64 x 64 for the tensor cores.
+//!
+//! A [`Tile`] lies in shared memory, and a [`Window`] of a tensor fills or drains it. A warp holds a
+//! *strip* of 16 rows in registers, as [`Halves`] to multiply or as [`Sums`].
+//!
+//! # Safety
+//! A whole warp makes each call on a tile. The tile lies in the block's shared memory, its copies
+//! have been waited for, and a barrier separates each write from other warps' accesses.
+
+mod product;
+mod strip;
+mod window;
+
+pub use product::{Pending, finish_products};
+pub use strip::{Halves, Pair, PerColumn, Sums};
+pub use window::Window;
+
+use core::array::from_fn;
+use core::marker::PhantomData;
+
+use warpweld_simt::arch::has_sm90;
+pub use warpweld_simt::bulk::{TILE, TILE_BYTES};
+use warpweld_simt::matrix;
+use warpweld_simt::shared::{SharedPtr, swizzled};
+use warpweld_simt::thread::thread_idx_x;
+use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx};
+
+use crate::element::Half;
+
+/// Rows in a strip, and terms in one step of a product.
+pub const STRIP: u32 = 16;
+/// Strips in a tile.
+pub const STRIPS: usize = (TILE / STRIP) as usize;
+/// Bulk copies and `wgmma` swizzle by address, so their tiles start at a multiple of this.
+pub const ALIGNMENT: u32 = 1024;
+const ROW_BYTES: u32 = TILE_BYTES / TILE;
+
+/// This warp's index in its block, in a form that the assembler knows to be the same in all lanes.
+///
+/// # Safety
+/// The whole warp calls this.
+#[inline(always)]
+pub unsafe fn warp_index() -> u32 {
+    // SAFETY: the caller's duty.
+    unsafe { warp_shuffle_idx(thread_idx_x() / WARP_SIZE, 0) }
+}
+
+/// Swizzled rows of `T` in shared memory.
+#[derive(Clone, Copy)]
+pub struct Tile<T>(SharedPtr, PhantomData<T>);
+
+/// The order in which a square of 16 x 16 gives its four quarters.
+#[derive(Clone, Copy)]
+enum Order {
+    DownFirst,
+    AcrossFirst,
+}
+
+impl<T: Half> Tile<T> {
+    /// The tile at an address that is a multiple of 128, or of [`ALIGNMENT`].
+    #[inline(always)]
+    pub fn at(address: SharedPtr) -> Self {
+        Self(address, PhantomData)
+    }
+
+    /// Its first byte.
+    #[inline(always)]
+    pub fn address(self) -> SharedPtr {
+        self.0
+    }
+
+    /// The tile `tiles` further on.
+    #[inline(always)]
+    pub fn after(self, tiles: u32) -> Self {
+        Self::at(self.0.offset(tiles * TILE_BYTES))
+    }
+
+    #[inline(always)]
+    fn element(self, row: u32, column: u32) -> SharedPtr {
+        self.0.offset(swizzled(row * ROW_BYTES + 2 * column))
+    }
+
+    /// The row that this lane names, of the square that is `down` and `across` squares in.
+    #[inline(always)]
+    fn lane_row(self, down: u32, across: u32, order: Order) -> SharedPtr {
+        let (lane, second, later) = (lane_id(), lane_id() / 8 % 2, lane_id() / 16);
+        let (lower, right) = match order {
+            Order::DownFirst => (second, later),
+            Order::AcrossFirst => (later, second),
+        };
+        let within = swizzled((8 * lower + lane % 8) * ROW_BYTES + 16 * right);
+        self.0.offset((within ^ (2 * STRIP * across)) + down * STRIP * ROW_BYTES)
+    }
+
+    /// A square of 16 x 16, as a left operand.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn square(self, down: u32, across: u32) -> [u32; 4] {
+        // SAFETY: the caller's duty.
+        unsafe { matrix::load::<false>(self.lane_row(down, across, Order::DownFirst)) }
+    }
+
+    /// One of its strips.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn rows(self, strip: u32) -> Halves<T> {
+        // SAFETY: the caller's duty.
+        Halves::new(from_fn(|step| unsafe { self.square(strip, step as u32) }))
+    }
+
+    /// A strip of its transpose.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn columns(self, strip: u32) -> Halves<T> {
+        let row = |step: usize| self.lane_row(step as u32, strip, Order::AcrossFirst);
+        // SAFETY: the caller's duty.
+        Halves::new(from_fn(|step| unsafe { matrix::load::<true>(row(step)) }))
+    }
+
+    /// Writes one of its strips.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn set_rows(self, strip: u32, values: Halves<T>) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if has_sm90() {
+                for step in 0..STRIPS {
+                    let row = self.lane_row(strip, step as u32, Order::DownFirst);
+                    matrix::store::<false>(row, values.squares[step]);
+                }
+            } else {
+                for pair in Pair::all() {
+                    let to = self.element(STRIP * strip + pair.row(), pair.column());
+                    to.store_f32(f32::from_bits(values.bits(pair)));
+                }
+            }
+        }
+    }
+
+    /// Writes a strip of its transpose.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn set_columns(self, strip: u32, values: Halves<T>) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if has_sm90() {
+                for step in 0..STRIPS {
+                    let row = self.lane_row(step as u32, strip, Order::AcrossFirst);
+                    matrix::store::<true>(row, values.squares[step]);
+                }
+            } else {
+                for pair in Pair::all() {
+                    for half in 0..2 {
+                        // The swizzle repeats every eight rows, so four addresses serve all pairs.
+                        let to = self.element(Pair(0).column() + half, STRIP * strip + pair.row());
+                        let to = to.offset(pair.pack_column() * ROW_BYTES);
+                        to.store_u16((values.bits(pair) >> (16 * half)) as u16);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Sixteen terms of every column, as the right operands of eight `mma`. If `TRANSPOSED`, of every
+    /// row.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[inline(always)]
+    pub unsafe fn terms<const TRANSPOSED: bool>(self, step: u32) -> [[u32; 2]; 2 * STRIPS] {
+        // SAFETY: the caller's duty.
+        let squares: [[u32; 4]; STRIPS] = from_fn(|index| unsafe {
+            match TRANSPOSED {
+                true => {
+                    matrix::load::<false>(self.lane_row(index as u32, step, Order::AcrossFirst))
+                }
+                false => matrix::load::<true>(self.lane_row(step, index as u32, Order::DownFirst)),
+            }
+        });
+        bytemuck::cast(squares)
+    }
+}

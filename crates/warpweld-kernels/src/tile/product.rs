@@ -1,0 +1,98 @@
+//! Products of a strip and a tile: by `wgmma` on `sm_90a`, and else by `ldmatrix` and `mma`.
+
+use warpweld_simt::arch::has_sm90a;
+use warpweld_simt::matrix;
+use warpweld_simt::warpgroup::{self, InFlight};
+
+use super::{Halves, STRIPS, Sums, Tile};
+use crate::element::Half;
+
+impl Sums {
+    /// Adds the product of a [square](Tile::square) and sixteen [terms](Tile::terms).
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[inline(always)]
+    pub unsafe fn add_step<T: Half>(&mut self, left: [u32; 4], right: &[[u32; 2]; 2 * STRIPS]) {
+        let packs = self.0.as_chunks_mut::<4>().0;
+        for pack in 0..2 * STRIPS {
+            // SAFETY: the caller's duty.
+            packs[pack] = unsafe { matrix::multiply(T::OPERAND, packs[pack], left, right[pack]) };
+        }
+    }
+}
+
+/// Sums that products are being added to. A target uses only one of the fields.
+pub struct Pending {
+    asynchronous: InFlight,
+    immediate: Sums,
+}
+
+impl Pending {
+    /// Starts from `sums`.
+    #[inline(always)]
+    pub fn new(sums: Sums) -> Self {
+        Self { asynchronous: InFlight::new(sums.0), immediate: sums }
+    }
+
+    /// Starts to add `left * right`.
+    ///
+    /// # Safety
+    /// As for [`InFlight::add_product`], on any target.
+    #[inline(always)]
+    pub unsafe fn add<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
+        // SAFETY: the caller's duty.
+        unsafe { self.add_product::<T, false>(left, right) }
+    }
+
+    /// Starts to add `left` times the transpose of `right`.
+    ///
+    /// # Safety
+    /// As for [`Self::add`].
+    #[inline(always)]
+    pub unsafe fn add_transposed<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
+        // SAFETY: the caller's duty.
+        unsafe { self.add_product::<T, true>(left, right) }
+    }
+
+    #[inline(always)]
+    unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
+        &mut self,
+        left: &Halves<T>,
+        right: Tile<T>,
+    ) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if has_sm90a() {
+                let sums = &mut self.asynchronous;
+                return sums.add_product::<TRANSPOSED>(T::OPERAND, left.squares, right.address());
+            }
+            for step in 0..STRIPS {
+                let terms = right.terms::<TRANSPOSED>(step as u32);
+                self.immediate.add_step::<T>(left.squares[step], &terms);
+            }
+        }
+    }
+
+    /// The sums.
+    ///
+    /// # Safety
+    /// [`finish_products`] has covered all that was added.
+    #[inline(always)]
+    pub unsafe fn finished(self) -> Sums {
+        // SAFETY: the caller's duty.
+        if has_sm90a() { Sums(unsafe { self.asynchronous.landed() }) } else { self.immediate }
+    }
+}
+
+/// Waits for all but the latest `PENDING` products.
+///
+/// # Safety
+/// The whole warpgroup calls this.
+#[inline(always)]
+pub unsafe fn finish_products<const PENDING: u32>() {
+    if has_sm90a() {
+        // SAFETY: the caller's duty.
+        unsafe { warpgroup::wait::<PENDING>() }
+    }
+}

@@ -1,0 +1,167 @@
+//! Mamba-2 in `f64`: the recurrence, the chunk scan, the convolution and the gated norm.
+
+use std::ops::Range;
+
+/// A layer's sizes and weights.
+#[derive(Clone, Debug, Default)]
+pub struct Layer {
+    /// H.
+    pub heads: usize,
+    /// P.
+    pub channels: usize,
+    /// G.
+    pub groups: usize,
+    /// N.
+    pub state_size: usize,
+    /// For each head.
+    pub a: Vec<f32>,
+    /// For each head.
+    pub dt_bias: Option<Vec<f32>>,
+    /// For each head, or for each of its channels.
+    pub d: Option<Vec<f32>>,
+    /// Whether `dt` goes through softplus.
+    pub softplus: bool,
+    /// What `dt` is then clamped to, if not to 0 and infinity.
+    pub limits: Option<[f32; 2]>,
+}
+
+/// A batch's activations, widened.
+#[derive(Clone, Debug, Default)]
+pub struct Tokens {
+    /// `[T, H, P]`.
+    pub x: Vec<f32>,
+    /// `[T, H]`.
+    pub dt: Vec<f32>,
+    /// `[T, G, N]`.
+    pub b: Vec<f32>,
+    /// `[T, G, N]`.
+    pub c: Vec<f32>,
+    /// `[T, H, P]`.
+    pub z: Option<Vec<f32>>,
+}
+
+/// What the first four stages make of one chunk, for one head.
+#[derive(Clone, Debug)]
+pub struct Chunk {
+    /// `[N, P]`.
+    pub os: Vec<f32>,
+    /// `[Q]`.
+    pub dc: Vec<f32>,
+    /// `[Q]`.
+    pub da: Vec<f32>,
+    /// `[Q, Q]`.
+    pub cb: Vec<f32>,
+}
+
+fn silu(value: f64) -> f64 {
+    value / (1.0 + (-value).exp())
+}
+
+fn widened(values: &[f32], row: usize, len: usize) -> Vec<f64> {
+    values[row * len..][..len].iter().map(|&value| value.into()).collect()
+}
+
+impl Layer {
+    /// The group whose `B` and `C` a head uses.
+    pub fn group(&self, head: usize) -> usize {
+        head / (self.heads / self.groups)
+    }
+
+    fn step(&self, head: usize, dt: f32) -> f64 {
+        let biased = f64::from(dt) + self.dt_bias.as_ref().map_or(0.0, |bias| bias[head].into());
+        let softened = biased.max(0.0) + (-biased.abs()).exp().ln_1p();
+        let [min, max] = self.limits.unwrap_or([0.0, f32::INFINITY]).map(f64::from);
+        if self.softplus { softened } else { biased }.clamp(min, max)
+    }
+
+    fn skipped_and_gated(
+        &self,
+        tokens: &Tokens,
+        [token, head, channel]: [usize; 3],
+        sum: f64,
+    ) -> f64 {
+        let index = (token * self.heads + head) * self.channels + channel;
+        let d = self.d.as_ref().map_or(0.0, |d| {
+            d[if d.len() == self.heads { head } else { head * self.channels + channel }]
+        });
+        let gate = tokens.z.as_ref().map_or(1.0, |z| silu(z[index].into()));
+        (sum + f64::from(d) * f64::from(tokens.x[index])) * gate
+    }
+
+    /// Takes one head's `state`, `[P, N]`, through some tokens. Returns their `y`, `[tokens, P]`.
+    pub fn recur(
+        &self,
+        tokens: &Tokens,
+        range: Range<usize>,
+        head: usize,
+        state: &mut [f64],
+    ) -> Vec<f64> {
+        let mut y = Vec::new();
+        for token in range {
+            let step = self.step(head, tokens.dt[token * self.heads + head]);
+            let decay = (f64::from(self.a[head]) * step).exp();
+            let x = widened(&tokens.x, token * self.heads + head, self.channels);
+            let [b, c] = [&tokens.b, &tokens.c]
+                .map(|all| widened(all, token * self.groups + self.group(head), self.state_size));
+            for (channel, row) in state.chunks_mut(self.state_size).enumerate() {
+                let mut sum = 0.0;
+                for ((value, b), c) in row.iter_mut().zip(&b).zip(&c) {
+                    *value = decay * *value + step * x[channel] * b;
+                    sum += *value * c;
+                }
+                y.push(self.skipped_and_gated(tokens, [token, head, channel], sum));
+            }
+        }
+        y
+    }
+
+    /// One head's `y`, `[tokens, P]`, for the tokens of a chunk. It reads neither `dt` nor `B`.
+    pub fn scan_chunk(
+        &self,
+        tokens: &Tokens,
+        range: Range<usize>,
+        head: usize,
+        chunk: &Chunk,
+    ) -> Vec<f64> {
+        let [da, dc] = [&chunk.da, &chunk.dc].map(|vector| widened(vector, 0, vector.len()));
+        let mut y = Vec::new();
+        for (i, token) in range.clone().enumerate() {
+            let mut sums = vec![0.0; self.channels];
+            let mut add = |factor: f64, row: &[f32]| {
+                sums.iter_mut()
+                    .zip(row)
+                    .for_each(|(sum, &value)| *sum += factor * f64::from(value));
+            };
+            let c = widened(&tokens.c, token * self.groups + self.group(head), self.state_size);
+            for (c, os) in c.into_iter().zip(chunk.os.chunks(self.channels)) {
+                add(da[i].exp() * c, os);
+            }
+            for j in 0..=i {
+                let x = &tokens.x[((range.start + j) * self.heads + head) * self.channels..];
+                add(f64::from(chunk.cb[i * da.len() + j]) * (da[i] - da[j]).exp() * dc[j], x);
+            }
+            let finished =
+                |(channel, sum)| self.skipped_and_gated(tokens, [token, head, channel], sum);
+            y.extend(sums.into_iter().enumerate().map(finished));
+        }
+        y
+    }
+}
+
+/// One channel's outputs. `inputs` start with the state, which is one shorter than the weights.
+pub fn convolve(inputs: &[f32], weights: &[f32], bias: f32, with_silu: bool) -> Vec<f64> {
+    let output = |window: &[f32]| {
+        let products = window.iter().zip(weights).map(|(&x, &w)| f64::from(x) * f64::from(w));
+        let sum = f64::from(bias) + products.sum::<f64>();
+        if with_silu { silu(sum) } else { sum }
+    };
+    inputs.windows(weights.len()).map(output).collect()
+}
+
+/// The gated RMSNorm of one group of one token.
+pub fn gated_norm(y: &[f32], z: &[f32], weight: &[f32], eps: f32, gate_last: bool) -> Vec<f64> {
+    let gated = |at: usize| f64::from(y[at]) * silu(z[at].into());
+    let squares = (0..y.len()).map(|at| if gate_last { y[at].into() } else { gated(at) }.powi(2));
+    let rms = (squares.sum::<f64>() / y.len() as f64 + f64::from(eps)).sqrt();
+    (0..y.len()).map(|at| f64::from(weight[at]) * gated(at) / rms).collect()
+}

@@ -1,0 +1,224 @@
+//! Four consecutive warps, from a multiple of four: their barrier, and their asynchronous matrix
+//! product (`sm_90a`).
+
+#[cfg(target_arch = "nvptx64")]
+use core::arch::asm;
+
+use crate::matrix::Operand;
+use crate::shared::SharedPtr;
+#[cfg(not(target_arch = "nvptx64"))]
+use crate::sim;
+
+/// Threads in a warpgroup.
+pub const WARPGROUP_SIZE: u32 = 128;
+
+#[cfg(target_arch = "nvptx64")]
+unsafe extern "C" {
+    #[link_name = "llvm.nvvm.barrier.cta.sync.count"]
+    fn barrier_sync(barrier: u32, threads: u32);
+}
+
+/// Waits for the block's first warpgroup, and orders its accesses to shared memory.
+/// PTX: `barrier.sync 1, 128`.
+///
+/// # Safety
+/// Every thread of that warpgroup must make this call, and no other.
+#[inline(always)]
+pub unsafe fn sync_first() {
+    on! {
+        // SAFETY: the caller brings the whole warpgroup.
+        gpu => unsafe { barrier_sync(1, WARPGROUP_SIZE) },
+        cpu => sim::warpgroup_barrier(),
+    }
+}
+
+/// A thread's share of 64 x 64 sums that the tensor cores may be adding to. Warp `w` has the rows
+/// from `16 * w`, as the sums of eight [`multiply`](crate::matrix::multiply) calls side by side.
+pub struct InFlight {
+    sums: [f32; 32],
+    #[cfg(not(target_arch = "nvptx64"))]
+    group: Option<u32>,
+}
+
+impl InFlight {
+    /// Sums that nothing is being added to yet.
+    #[inline(always)]
+    pub fn new(sums: [f32; 32]) -> Self {
+        Self {
+            sums,
+            #[cfg(not(target_arch = "nvptx64"))]
+            group: None,
+        }
+    }
+
+    /// Starts to add `a * b`, or `a` times the transpose of `b`, as a group of its own.
+    /// PTX: `wgmma.fence`, four `wgmma.mma_async.m64n64k16` and `wgmma.commit_group`.
+    ///
+    /// `a` is the warp's 16 rows, as the operands of four `multiply` calls. `b` is 64 rows of 64
+    /// elements, [swizzled](crate::shared::swizzled).
+    ///
+    /// # Safety
+    /// The target is `sm_90a`, and the whole warpgroup makes this call with the same `b`. That is
+    /// aligned to 1024, its writers have made a [proxy fence](crate::shared::proxy_fence), and
+    /// nobody writes it until the group has been waited for.
+    #[inline(always)]
+    pub unsafe fn add_product<const TRANSPOSED: bool>(
+        &mut self,
+        operand: Operand,
+        a: [[u32; 4]; 4],
+        b: SharedPtr,
+    ) {
+        // The next 16 terms lie along a row of a transposed operand, and else 16 rows down.
+        let step = if TRANSPOSED { 32 } else { 2048 };
+        let b: [u64; 4] = core::array::from_fn(|k| descriptor(b) + k as u64 * (step >> 4));
+        on! {
+            gpu => {
+                let sums = &mut self.sums;
+                macro_rules! step {
+                    ($types:literal, $a:literal, $b:literal) => {
+                        concat!("wgmma.mma_async.sync.aligned.m64n64k16.f32.", $types,
+                            " {{{0},{1},{2},{3},{4},{5},{6},{7},{8},{9},{10},{11},{12},{13},{14},\
+                            {15},{16},{17},{18},{19},{20},{21},{22},{23},{24},{25},{26},{27},{28},\
+                            {29},{30},{31}}}, {{", $a, "}}, ", $b, ", 1, 1, 1, {52};")
+                    };
+                }
+                macro_rules! product {
+                    ($types:literal) => {
+                        product!($types, [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21
+                            22 23 24 25 26 27 28 29 30 31], [0 1 2 3])
+                    };
+                    ($types:literal, [$($sum:literal)*], [$($k:literal)*]) => {
+                        asm!("wgmma.fence.sync.aligned;",
+                            step!($types, "{32},{33},{34},{35}", "{48}"),
+                            step!($types, "{36},{37},{38},{39}", "{49}"),
+                            step!($types, "{40},{41},{42},{43}", "{50}"),
+                            step!($types, "{44},{45},{46},{47}", "{51}"),
+                            "wgmma.commit_group.sync.aligned;",
+                            $(inout(reg32) sums[$sum],)*
+                            $(in(reg32) a[$k][0], in(reg32) a[$k][1],
+                                in(reg32) a[$k][2], in(reg32) a[$k][3],)*
+                            $(in(reg64) b[$k],)* const !TRANSPOSED as u32, options(nostack))
+                    };
+                }
+                // SAFETY: the caller's duty.
+                unsafe {
+                    match operand {
+                        Operand::F16 => product!("f16.f16"),
+                        Operand::Bf16 => product!("bf16.bf16"),
+                    }
+                }
+            },
+            cpu => {
+                for (a, b) in a.into_iter().zip(b) {
+                    model::add_product(&mut self.sums, operand, a, b, !TRANSPOSED);
+                }
+                self.group = Some(sim::cells(|cells| Ok(cells.products().commit())));
+            },
+        }
+    }
+
+    /// The sums. On the simulator, it is a fault if a product has not been waited for.
+    ///
+    /// # Safety
+    /// [`wait`] has covered every product that was added.
+    #[inline(always)]
+    pub unsafe fn landed(self) -> [f32; 32] {
+        on! {
+            gpu => self.sums.map(crate::hint::settle),
+            cpu => {
+                let done = sim::cells(|cells| Ok(*cells.products()));
+                if self.group.is_some_and(|group| !done.has_completed(group)) {
+                    sim::fault(format_args!("sums are read before their product was waited for"));
+                }
+                self.sums
+            },
+        }
+    }
+}
+
+/// Waits for all but the latest `PENDING` products. PTX: `wgmma.wait_group`.
+///
+/// # Safety
+/// The target is `sm_90a`, and the whole warpgroup makes this call.
+#[inline(always)]
+pub unsafe fn wait<const PENDING: u32>() {
+    on! {
+        // SAFETY: the caller's duty.
+        gpu => unsafe { asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack)) },
+        cpu => sim::cells(|cells| {
+            cells.products().wait(PENDING);
+            Ok(())
+        }),
+    }
+}
+
+/// Bytes from each run of eight rows to the next.
+const STRIDE: u64 = 1024;
+
+/// Describes rows of 128 swizzled bytes. A tile is too narrow for the other stride to be used.
+#[inline(always)]
+fn descriptor(tile: SharedPtr) -> u64 {
+    const SWIZZLE_128: u64 = 1 << 62;
+    SWIZZLE_128 | (STRIDE >> 4) << 32 | (STRIDE >> 4) << 16 | u64::from(tile.0 >> 4 & 0x3FFF)
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+mod model {
+    use core::array::from_fn;
+
+    use bytemuck::pod_read_unaligned;
+    use warpweld_sim::Proxy;
+
+    use crate::matrix::Operand;
+    use crate::matrix::model::{dot, row, widen};
+    use crate::shared::swizzled;
+    use crate::{sim, warp};
+
+    /// One `wgmma.mma_async`. It takes effect at once.
+    pub(super) fn add_product(
+        sums: &mut [f32; 32],
+        operand: Operand,
+        a: [u32; 4],
+        descriptor: u64,
+        rows_are_terms: bool,
+    ) {
+        let lane = warp::lane_id();
+        let field = |shift: u32| (descriptor >> shift & 0x3FFF) as u32 * 16;
+        let address = |term: u32, column: u32| {
+            let (row, within) = if rows_are_terms { (term, column) } else { (column, term) };
+            swizzled(field(0) + row / 8 * field(32) + row % 8 * 128 + 2 * within)
+        };
+        let rows = sim::warp_exchange(a, |lanes| {
+            [[0, 2], [1, 3]].map(|pair| widen(operand, row(lanes, lane as usize / 4, pair)))
+        });
+        sim::cells(|cells| {
+            // The lanes share the checking of the operand's 128 cells.
+            for cell in 4 * lane..4 * lane + 4 {
+                let offset = match rows_are_terms {
+                    true => address(cell / 8, cell % 8 * 8),
+                    false => address(cell % 2 * 8, cell / 2),
+                };
+                cells.read(offset, Proxy::Async).map_err(|why| (offset, why))?;
+            }
+            let word = |term, column| {
+                let bytes = cells.bytes().get(address(term, column) as usize..);
+                bytes.and_then(|bytes| bytes.get(..4)).map_or(0, pod_read_unaligned::<u32>)
+            };
+            for (matrix, sums) in (0..).zip(sums.as_chunks_mut::<4>().0) {
+                let first = 8 * matrix + 2 * (lane % 4);
+                let columns: [[u32; 8]; 2] = if rows_are_terms {
+                    let both: [u32; 16] = from_fn(|term| word(term as u32, first));
+                    let half = |term: usize, shift: u32| both[term] >> shift & 0xFFFF;
+                    [0, 16].map(|by| from_fn(|k| half(2 * k, by) | half(2 * k + 1, by) << 16))
+                } else {
+                    [0, 1].map(|at| from_fn(|k| word(2 * k as u32, first + at)))
+                };
+                let columns = columns.map(|column| widen(operand, column));
+                for (at, sum) in sums.iter_mut().enumerate() {
+                    *sum += dot(&rows[at / 2], &columns[at % 2]);
+                }
+            }
+            Ok(())
+        });
+    }
+}

@@ -1,0 +1,63 @@
+//! Which kernel serves a type and a state size.
+
+use warpweld_kernels as k;
+use warpweld_kernels::ssd::conv::ConvParams;
+use warpweld_kernels::ssd::decode::DecodeParams;
+use warpweld_kernels::ssd::gated_norm::GatedNormParams;
+use warpweld_kernels::ssd::scan::ScanParams;
+use warpweld_kernels::ssd::stage::StageParams;
+use warpweld_simt::entry::{Entry, Kernel};
+
+use super::plan;
+use crate::device::SharedMemory;
+use crate::element::ElementType;
+use crate::{Device, Half, Result};
+
+fn typed<T: Half, P>([bf16, f16]: [&'static Kernel<P>; 2]) -> &'static Kernel<P> {
+    if T::TYPE == ElementType::Bf16 { bf16 } else { f16 }
+}
+
+/// Loads a kernel that takes more shared memory than a launch may ask for by default.
+fn large<P>(device: &Device, kernel: &'static Kernel<P>) -> Result<&'static Kernel<P>> {
+    let shared = SharedMemory::Large(device.info().shared_bytes);
+    device.prepare_with(&kernel.entry, shared).map(|_| kernel)
+}
+
+pub(super) fn scan<T: Half>(device: &Device, slabs: u32) -> Result<&'static Kernel<ScanParams>> {
+    let kernels = match slabs {
+        1 => [&k::scan_64_bf16, &k::scan_64_f16],
+        2 => [&k::scan_128_bf16, &k::scan_128_f16],
+        _ => [&k::scan_256_bf16, &k::scan_256_f16],
+    };
+    large(device, typed::<T, _>(kernels))
+}
+
+pub(super) fn stage<T: Half>(device: &Device) -> Result<&'static Kernel<StageParams>> {
+    large(device, typed::<T, _>([&k::chunk_scan_bf16, &k::chunk_scan_f16]))
+}
+
+pub(super) fn decode<T: Half>() -> &'static Kernel<DecodeParams> {
+    typed::<T, _>([&k::decode_bf16, &k::decode_f16])
+}
+
+pub(super) fn conv<T: Half>() -> &'static Kernel<ConvParams> {
+    typed::<T, _>([&k::conv_bf16, &k::conv_f16])
+}
+
+pub(super) fn gated_norm<T: Half>() -> &'static Kernel<GatedNormParams> {
+    typed::<T, _>([&k::gated_norm_bf16, &k::gated_norm_f16])
+}
+
+impl Device {
+    /// Loads every Mamba-2 kernel for activations of `T` and states of `state_size` columns.
+    ///
+    /// Without this, a call loads its kernel when it first needs it. That takes a moment, and waits
+    /// for the kernels that are running on the GPU.
+    pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
+        scan::<T>(self, plan::slabs(state_size)?)?;
+        stage::<T>(self)?;
+        let others: [&Entry; 3] =
+            [&decode::<T>().entry, &conv::<T>().entry, &gated_norm::<T>().entry];
+        others.into_iter().try_for_each(|entry| self.prepare(entry).map(drop))
+    }
+}

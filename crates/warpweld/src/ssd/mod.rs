@@ -1,0 +1,18 @@
+//! Mamba-2: the scan, the decode step, and the convolution and the norm on either side of them.
+
+mod conv;
+mod gated_norm;
+mod kernels;
+mod plan;
+mod scan;
+mod sequences;
+mod stage;
+mod states;
+mod tensors;
+
+pub use conv::Conv1d;
+pub use gated_norm::GatedNorm;
+pub use scan::Scan;
+pub use sequences::Sequences;
+pub use stage::{ChunkScan, Chunks};
+pub use states::{NByP, PByN};

@@ -1,0 +1,102 @@
+//! A probe of the instructions that move and multiply tiles, for one warpgroup.
+
+use bytemuck::{Pod, Zeroable, cast};
+use warpweld_simt::arch::{has_sm90, has_sm90a};
+use warpweld_simt::bulk::{TILE_BYTES, TensorMap, copy_tile};
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::matrix::{self, Operand};
+use warpweld_simt::mbarrier::MBarrier;
+use warpweld_simt::shared::{SharedPtr, proxy_fence, swizzled};
+use warpweld_simt::warpgroup::{self, InFlight, WARPGROUP_SIZE};
+use warpweld_simt::{async_copy, math, thread, warp};
+
+/// Three tiles, a barrier, and room to align them.
+pub const SHARED_BYTES: u32 = 3 * TILE_BYTES + 2048;
+/// Lines that each thread writes. Those of instructions that the target lacks are left alone.
+pub const LINES: usize = 26;
+/// Lines in a tile, for each thread.
+const TURNS: u32 = TILE_BYTES / 16 / WARPGROUP_SIZE;
+
+/// Of [`probe`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct TileParams {
+    /// What the bulk copy reads, on `sm_90a`.
+    pub map: TensorMap,
+    /// A tile of small whole numbers, whose products add up exactly in any order.
+    pub tile: DevPtr<Line>,
+    /// [`LINES`] for each thread. The first has approximations of `2^x`, `log2 x` and `1 / x`.
+    pub results: DevPtr<Line>,
+    /// Where the bulk copy starts.
+    pub index: [u32; 3],
+    /// Unused.
+    pub padding: u32,
+}
+
+/// # Safety
+/// One block of a warpgroup with [`SHARED_BYTES`] runs this, and the parameters are as described.
+#[inline(always)]
+pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
+    let (me, operand) = (thread::thread_idx_x(), if BF16 { Operand::Bf16 } else { Operand::F16 });
+    let tile = |index: u32| SharedPtr::base().aligned(1024).offset(index * TILE_BYTES);
+    let cell = |index: u32, cell: u32| tile(index).offset(swizzled(16 * cell));
+    let (barrier, mut next) = (MBarrier(tile(3)), params.results.at(me * LINES as u32));
+    // SAFETY: the caller's duty. Barriers lie between each write of a cell and other threads' reads.
+    unsafe {
+        let mut put = |line: Line| {
+            next.store(line);
+            next = next.at(1);
+        };
+        let x = (me + 1) as f32 * 0.37;
+        let shuffled = f32::from_bits(warp::warp_shuffle_idx(x.to_bits(), 5 * me + 3));
+        put(cast([
+            math::approximate_exp2(-x),
+            math::approximate_log2(x),
+            math::approximate_reciprocal(x),
+            shuffled,
+        ]));
+
+        for own in (0..TURNS).map(|turn| turn * WARPGROUP_SIZE + me) {
+            async_copy::copy_or_zero(cell(0, own), params.tile.at(own), own % 37 != 0);
+            async_copy::commit();
+        }
+        async_copy::wait::<0>();
+        proxy_fence();
+        if has_sm90a() && me == 0 {
+            barrier.init();
+            barrier.arrive_expecting(TILE_BYTES);
+            copy_tile::<0>(tile(1), &params.map, params.index, barrier);
+        }
+        warpgroup::sync_first();
+
+        let row = |step: u32| cell(0, (7 * me + 131 * step) % (TILE_BYTES / 16));
+        let left = [0, 1, 2, 3].map(|step| matrix::load::<false>(row(step)));
+        let [a, b, c, d] = matrix::load::<true>(row(4));
+        put(left[0]);
+        put([a, b, c, d]);
+        put(cast(matrix::multiply(operand, [1.0, -2.0, me as f32, 0.5], left[1], [a, d])));
+        if !has_sm90() {
+            return;
+        }
+        matrix::store::<false>(cell(2, 5 * me % 128), left[2]);
+        matrix::store::<true>(cell(2, 128 + 3 * me % 128), left[3]);
+        warpgroup::sync_first();
+        put(cell(2, me).load_line());
+        put(cell(2, 128 + me).load_line());
+        if !has_sm90a() {
+            return;
+        }
+        barrier.wait(0);
+        warp::sync_warp();
+        for turn in 0..TURNS {
+            put(tile(1).offset(16 * (turn * WARPGROUP_SIZE + me)).load_line());
+        }
+        let mut sums = [InFlight::new([3.0; 32]), InFlight::new([0.0; 32])];
+        sums[0].add_product::<false>(operand, left, tile(0));
+        warpgroup::wait::<0>();
+        sums[1].add_product::<true>(operand, left, tile(1));
+        warpgroup::wait::<0>();
+        let lines: [Line; 16] = cast(sums.map(|sums| sums.landed()));
+        lines.into_iter().for_each(put);
+    }
+}

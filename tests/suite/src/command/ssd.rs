@@ -1,0 +1,181 @@
+//! `warpweld run ssd`, on vectors that transformers and mamba_ssm made.
+
+use anyhow::{Context, Error, Result, ensure};
+use safetensors::Dtype;
+use warpweld::{bf16, f16};
+use warpweld_reference::compare;
+
+use super::Files;
+use super::tensors::Tensors;
+use crate::harness::{Machine, Test, shared};
+use crate::ssd::tolerance;
+
+/// Its `M` and its state pass the range of f16, which is the documented limit.
+const BEYOND_F16: &str = "range_fp16";
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::on_each_target("command/ssd/vectors", vectors),
+        Test::alone("command/ssd/refusals", refusals),
+    ]
+}
+
+fn widened(tensors: &Tensors, name: &str) -> Result<Vec<f32>> {
+    Ok(match tensors.get(name)?.dtype {
+        Dtype::BF16 => tensors.values(name)?.into_iter().map(bf16::to_f32).collect(),
+        Dtype::F16 => tensors.values(name)?.into_iter().map(f16::to_f32).collect(),
+        _ => tensors.values(name)?,
+    })
+}
+
+fn vectors(machine: Machine) -> Result<()> {
+    let target = match machine {
+        Machine { forced_sm80: true, .. } => "--target sm_80",
+        Machine { simulated: true, .. } => "--target sm_90a",
+        _ => "",
+    };
+    let mut checked = 0;
+    for file in shared("vectors/ssd")?.read_dir()? {
+        let path = file?.path();
+        if let Some(name) =
+            path.file_name().and_then(|name| name.to_str()?.strip_suffix(".safetensors"))
+        {
+            let given = Tensors::read(&path)?;
+            let found = Files::new(machine, &given)?.run(&format!("ssd {target}"), None);
+            found.and_then(|found| check(name, &given, &found)).context(name.to_owned())?;
+            checked += 1;
+        }
+    }
+    ensure!(checked > 0, "there are no vectors");
+    Ok(())
+}
+
+/// Each sequence's tokens. A decode step's rows count as sequences.
+fn sequences(given: &Tensors, tokens: usize) -> Result<Vec<Vec<usize>>> {
+    let integers = |name| {
+        given.values::<i32>(name).map(|all| Vec::from_iter(all.into_iter().map(|it| it as usize)))
+    };
+    let between =
+        |edges: &[usize]| edges.windows(2).map(|pair| (pair[0]..pair[1]).collect()).collect();
+    if let Ok(slots) = integers("slots") {
+        return Ok((0..slots.len())
+            .map(|row| (row..tokens).step_by(slots.len()).collect())
+            .collect());
+    }
+    let Ok(ends) = integers("last_token_ids") else { return Ok(between(&integers("cu_seqlens")?)) };
+    let params: serde_json::Value =
+        serde_json::from_str(&given.metadata.as_ref().context("no metadata")?["params"])?;
+    if params["packed"] == true {
+        return Ok(between(&[&[0], &ends[..]].concat()));
+    }
+    let each = tokens / ends.len();
+    Ok(ends
+        .iter()
+        .enumerate()
+        .map(|(index, length)| (index * each..index * each + length).collect())
+        .collect())
+}
+
+fn check(file: &str, given: &Tensors, found: &Tensors) -> Result<()> {
+    let bound = if file.ends_with("fp16") { tolerance::<f16>() } else { tolerance::<bf16>() };
+    let results = [
+        "y",
+        "final_states",
+        "checkpoint_states",
+        "pool_after",
+        "conv_out",
+        "conv_state_after",
+        "norm_out_gate_first",
+        "norm_out_gate_last",
+    ];
+    for name in results.into_iter().filter(|name| given.get(name).is_ok()) {
+        let shape = &given.get(name)?.shape;
+        ensure!(
+            &found.get(name)?.shape == shape,
+            "`{name}` has shape {:?}",
+            found.get(name)?.shape
+        );
+        let (found, expected) = (widened(found, name)?, widened(given, name)?);
+        // Each part is some runs of one length: a head of a sequence, a head of a state, or a row.
+        let (run, parts): (usize, Vec<(usize, Vec<usize>)>) = match shape[..] {
+            [.., heads, channels] if name == "y" => {
+                let of = |tokens: Vec<usize>| {
+                    (0..heads).map(move |head| {
+                        (head, tokens.iter().map(|token| token * heads + head).collect())
+                    })
+                };
+                (
+                    channels,
+                    sequences(given, found.len() / heads / channels)?
+                        .into_iter()
+                        .flat_map(of)
+                        .collect(),
+                )
+            }
+            [slots, heads, rows, columns] => {
+                (rows * columns, (0..slots * heads).map(|at| (at % heads, vec![at])).collect())
+            }
+            _ => (found.len() / shape[0], (0..shape[0]).map(|row| (0, vec![row])).collect()),
+        };
+        for (head, runs) in parts {
+            let pick = |all: &[f32]| {
+                Vec::from_iter(runs.iter().flat_map(|at| &all[at * run..][..run]).copied())
+            };
+            let (mut found, mut expected) =
+                (pick(&found), Vec::from_iter(pick(&expected).into_iter().map(f64::from)));
+            if expected.iter().all(|value| value.is_nan()) {
+                continue;
+            }
+            if file == BEYOND_F16 && name == "y" {
+                // What is finite must still be right.
+                (found, expected) =
+                    found.into_iter().zip(expected).filter(|(found, _)| found.is_finite()).unzip();
+            }
+            compare::near(name, &found, &expected, bound)
+                .map_err(Error::msg)
+                .with_context(|| format!("head {head}"))?;
+        }
+    }
+    if let Ok(slots) = given.values::<i32>("slots") {
+        let (before, after) = (given.get("pool_before")?, &found.get("pool_after")?.bytes);
+        let each = after.len() / before.shape[0];
+        let mut unnamed = (0..before.shape[0]).filter(|&slot| !slots.contains(&(slot as i32)));
+        ensure!(
+            unnamed.all(|slot| after[slot * each..][..each] == before.bytes[slot * each..][..each]),
+            "a slot lost its bits"
+        );
+    }
+    Ok(())
+}
+
+fn refusals(machine: Machine) -> Result<()> {
+    let ones = [bf16::ONE; 48];
+    let of = |tensors: Tensors, name| tensors.with(name, Dtype::BF16, &[3, 1, 8], &ones[..24]);
+    let scan = ["x", "B", "C"].into_iter().fold(Tensors::default(), of);
+    let scan =
+        scan.with("dt", Dtype::BF16, &[3, 1], &ones[..3]).with("A", Dtype::F32, &[1], &[0.0f32]);
+    let found = Files::new(machine, &scan)?.run("ssd", None)?;
+    ensure!(
+        found.values::<f32>("final_states")? == [3.0; 64],
+        "three tokens of ones do not make 3"
+    );
+
+    let with_params = |params: &str| Tensors {
+        metadata: Some([("params".into(), params.into())].into()),
+        ..scan.clone()
+    };
+    for (input, cause) in [
+        (with_params(r#"{"kind": "train"}"#), &["`train`"][..]),
+        (with_params(r#"{"dt_softplus": 1}"#), &["`dt_softplus`", "true or false"]),
+        (with_params(r#"{"kind": "decode"}"#), &["`x`", "4 axes"]),
+        (with_params(r#"{"kind": "stage"}"#), &["`xBC`"]),
+        (with_params("[1"), &["JSON"]),
+        (scan.with("x", Dtype::F32, &[3, 1, 8], &ones), &["`x`", "F32"]),
+        (scan.with("x", Dtype::BF16, &[3, 1, 12], &ones[..36]), &["head dimension of 12"]),
+        (scan.with("cu_seqlens", Dtype::I32, &[2], &[0, 4]), &["`cu_seqlens`", "3"]),
+        (scan.with("checkpoint_lens", Dtype::I32, &[1], &[4]), &["`checkpoint_lens`"]),
+    ] {
+        Files::new(machine, &input)?.refuses("ssd", cause)?;
+    }
+    Ok(())
+}

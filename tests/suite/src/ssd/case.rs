@@ -1,0 +1,255 @@
+//! A batch for the scan or the decode step, and what the reference makes of it.
+
+use std::ops::Range;
+
+use anyhow::{Context, Error, Result, ensure};
+use warpweld_reference::ssd::{Layer, Tokens};
+use warpweld_reference::{compare, sample};
+
+use super::{Half, State, tolerance};
+use crate::harness::image::Skew;
+
+/// The reference is slow, so it checks no more heads than this. The others must be finite.
+const HEADS_CHECKED: usize = 6;
+
+#[derive(Clone, Debug)]
+pub struct Sequence {
+    pub tokens: Range<usize>,
+    pub read: i32,
+    pub write: i32,
+    pub resumed: bool,
+    /// Each one's length and slot.
+    pub checkpoints: Vec<[i32; 2]>,
+}
+
+impl Sequence {
+    /// Resumed, in place.
+    pub fn new(tokens: Range<usize>, slot: i32) -> Self {
+        Self { tokens, read: slot, write: slot, resumed: true, checkpoints: Vec::new() }
+    }
+
+    /// One after the other, each in the slot of its index.
+    pub fn packed(lengths: &[usize]) -> Vec<Self> {
+        let start = |index| lengths[..index].iter().sum();
+        (0..lengths.len())
+            .map(|index| Self::new(start(index)..start(index + 1), index as i32))
+            .collect()
+    }
+
+    /// Sequences that use every way of naming slots, and the number of slots that they need.
+    pub fn random(rng: &mut fastrand::Rng, lengths: &[usize]) -> (Vec<Self>, usize) {
+        let mut free = Vec::from_iter(0..4 * lengths.len() as i32);
+        let (slots, mut sequences) = (free.len(), Self::packed(lengths));
+        rng.shuffle(&mut free);
+        for (sequence, free) in sequences.iter_mut().zip(free.chunks(4)) {
+            let choices = [[-1, -1], [free[0], free[1]], [-1, free[0]], [free[0], slots as i32]];
+            [sequence.read, sequence.write] = *choices.get(rng.usize(..8)).unwrap_or(&[free[0]; 2]);
+            sequence.resumed = rng.u8(..4) > 0;
+            let lengths = -1..sequence.tokens.len() as i32 + 2;
+            sequence.checkpoints = free[2..2 + rng.usize(..3)]
+                .iter()
+                .map(|&slot| [rng.i32(lengths.clone()), slot])
+                .collect();
+        }
+        (sequences, slots)
+    }
+
+    pub fn is_padding(&self) -> bool {
+        self.read < 0 && self.write < 0
+    }
+
+    /// After how many tokens its state goes to which of `slots`, in order. The last may go nowhere.
+    pub fn stops(&self, slots: usize) -> Vec<(usize, Option<usize>)> {
+        let within =
+            |number: i32, end: usize| usize::try_from(number).ok().filter(|&number| number < end);
+        let stop = |&[length, slot]: &[i32; 2]| {
+            Some((within(length, self.tokens.len() + 1)?, within(slot, slots)))
+        };
+        let mut stops: Vec<_> = self.checkpoints.iter().filter_map(stop).collect();
+        stops.sort_unstable();
+        stops.push((self.tokens.len(), within(self.write, slots)));
+        stops
+    }
+
+    /// The slot that it starts from, if any.
+    pub fn source(&self, slots: usize) -> Option<usize> {
+        usize::try_from(self.read).ok().filter(|&slot| self.resumed && slot < slots)
+    }
+}
+
+#[derive(Clone)]
+pub struct Case {
+    pub layer: Layer,
+    pub tokens: Tokens,
+    pub sequences: Vec<Sequence>,
+    /// Slots of `[H, P, N]`.
+    pub pool: Vec<f32>,
+    pub skew: Skew,
+    pub decodes: bool,
+}
+
+/// `y`, which is NaN where it was not written, and the pool.
+pub struct Results {
+    pub y: Vec<f32>,
+    pub pool: Vec<f32>,
+}
+
+impl Results {
+    pub fn same_as(&self, other: &Self) -> Result<()> {
+        compare::same_floats("y", &self.y, &other.y).map_err(Error::msg)?;
+        compare::same_floats("pool", &self.pool, &other.pool).map_err(Error::msg)
+    }
+}
+
+impl Case {
+    /// Sequences of these lengths, of a layer of `[H, P, G, N]`. States are exact in every type.
+    pub fn new<T: Half>(seed: u64, sizes: [usize; 4], lengths: &[usize]) -> Self {
+        let layer = sample::layer(seed, sizes);
+        let tokens = sample::tokens::<T>(seed, &layer, lengths.iter().sum());
+        let (sequences, skew) = (Sequence::packed(lengths), Skew::default());
+        Self { layer, tokens, sequences, pool: Vec::new(), skew, decodes: false }
+            .with_slots(lengths.len())
+    }
+
+    pub fn with_slots(self, slots: usize) -> Self {
+        let mut rng = fastrand::Rng::with_seed(slots as u64);
+        let pool = (0..slots * self.state_len()).map(|_| f32::from(rng.i8(..)) / 512.0).collect();
+        Self { pool, ..self }
+    }
+
+    pub fn token_count(&self) -> usize {
+        self.tokens.dt.len() / self.layer.heads
+    }
+
+    pub fn state_len(&self) -> usize {
+        self.layer.heads * self.layer.channels * self.layer.state_size
+    }
+
+    pub fn slots(&self) -> usize {
+        self.pool.len() / self.state_len()
+    }
+
+    /// The same layer and pool, with these runs of its tokens packed as a new batch.
+    pub fn select(&self, sequences: &[Sequence]) -> Self {
+        let pick = |all: &Vec<f32>| {
+            let each = all.len() / self.token_count();
+            sequences
+                .iter()
+                .flat_map(|it| &all[it.tokens.start * each..it.tokens.end * each])
+                .copied()
+                .collect()
+        };
+        let Tokens { x, dt, b, c, z } = &self.tokens;
+        let tokens =
+            Tokens { x: pick(x), dt: pick(dt), b: pick(b), c: pick(c), z: z.as_ref().map(pick) };
+        let places = Sequence::packed(&Vec::from_iter(sequences.iter().map(|it| it.tokens.len())));
+        let moved =
+            |(it, place): (&Sequence, Sequence)| Sequence { tokens: place.tokens, ..it.clone() };
+        Self {
+            tokens,
+            sequences: sequences.iter().zip(places).map(moved).collect(),
+            ..self.clone()
+        }
+    }
+
+    /// Puts NaN in all that must not be read: padding rows, and slots that nobody starts from.
+    pub fn poison(mut self) -> Self {
+        let (count, slots, state_len) = (self.token_count(), self.slots(), self.state_len());
+        let Tokens { x, dt, b, c, z } = &mut self.tokens;
+        for all in [x, dt, b, c].into_iter().chain(z) {
+            let each = all.len() / count.max(1);
+            for padding in self.sequences.iter().filter(|it| it.is_padding()) {
+                all[padding.tokens.start * each..padding.tokens.end * each].fill(f32::NAN);
+            }
+        }
+        for (slot, state) in self.pool.chunks_mut(state_len).enumerate() {
+            if self.sequences.iter().all(|it| it.source(slots) != Some(slot)) {
+                state.fill(f32::NAN);
+            }
+        }
+        self
+    }
+
+    /// One head's part of some tokens of `y`.
+    pub fn of_head(&self, y: &[f32], tokens: &Range<usize>, head: usize) -> Vec<f32> {
+        let Layer { heads, channels, .. } = self.layer;
+        tokens
+            .clone()
+            .flat_map(|token| &y[(token * heads + head) * channels..][..channels])
+            .copied()
+            .collect()
+    }
+
+    pub fn checked_heads(&self) -> impl Iterator<Item = usize> + use<> {
+        (0..self.layer.heads).rev().step_by(self.layer.heads.div_ceil(HEADS_CHECKED))
+    }
+
+    pub fn check<T: Half, S: State>(&self, found: &Results) -> Result<()> {
+        let (state_len, row) = (self.state_len(), self.layer.heads * self.layer.channels);
+        let (mut idle_tokens, mut idle_slots) =
+            (vec![true; self.token_count()], vec![true; self.slots()]);
+        for (index, sequence) in
+            self.sequences.iter().enumerate().filter(|(_, it)| !it.is_padding())
+        {
+            for head in self.checked_heads() {
+                self.check_head::<T, S>(found, sequence, head)
+                    .with_context(|| format!("sequence {index}, head {head}"))?;
+            }
+            idle_tokens[sequence.tokens.clone()].fill(false);
+            sequence
+                .stops(self.slots())
+                .into_iter()
+                .filter_map(|stop| stop.1)
+                .for_each(|slot| idle_slots[slot] = false);
+        }
+        for (token, (y, idle)) in found.y.chunks(row).zip(idle_tokens).enumerate() {
+            ensure!(
+                y.iter().all(|y| if idle { y.is_nan() } else { y.is_finite() }),
+                "token {token} has {y:?}"
+            );
+        }
+        for (slot, (after, before)) in
+            found.pool.chunks(state_len).zip(self.pool.chunks(state_len)).enumerate()
+        {
+            match idle_slots[slot] {
+                true => compare::same_floats("a slot that nobody writes", after, before)
+                    .map_err(Error::msg)?,
+                false => ensure!(
+                    after.iter().all(|value| value.is_finite()),
+                    "slot {slot} is not finite"
+                ),
+            }
+        }
+        Ok(())
+    }
+
+    fn check_head<T: Half, S: State>(
+        &self,
+        found: &Results,
+        sequence: &Sequence,
+        head: usize,
+    ) -> Result<()> {
+        let len = self.layer.channels * self.layer.state_size;
+        let place = |slot: usize| {
+            (slot * self.layer.heads + head) * len..(slot * self.layer.heads + head + 1) * len
+        };
+        let source = sequence.source(self.slots()).map(|slot| &self.pool[place(slot)]);
+        let mut state = source
+            .map_or(vec![0.0; len], |state| state.iter().map(|&value| value.into()).collect());
+        let (mut y, mut done) = (Vec::new(), sequence.tokens.start);
+        for (length, slot) in sequence.stops(self.slots()) {
+            let end = sequence.tokens.start + length;
+            y.extend(self.layer.recur(&self.tokens, done..end, head, &mut state));
+            done = end;
+            if let Some(slot) = slot {
+                // The decode step rounds nothing on the way.
+                let exact = self.decodes && size_of::<S>() == size_of::<f32>();
+                let bound = if exact { 1e-4 } else { tolerance::<T>().max(tolerance::<S>()) };
+                compare::near(&format!("slot {slot}"), &found.pool[place(slot)], &state, bound)
+                    .map_err(Error::msg)?;
+            }
+        }
+        let found = self.of_head(&found.y, &sequence.tokens, head);
+        compare::near("y", &found, &y, tolerance::<T>()).map_err(Error::msg)
+    }
+}

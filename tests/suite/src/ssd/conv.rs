@@ -1,0 +1,109 @@
+//! The convolution.
+
+use anyhow::{Context, Error, Result};
+use warpweld::{Device, ViewMut, bf16, f16};
+use warpweld_reference::ssd::convolve;
+use warpweld_reference::{compare, sample};
+
+use super::Half;
+use super::call::Tables;
+use super::case::Sequence;
+use super::shapes::random_skew;
+use super::tensor::Tensor;
+use crate::harness::{Machine, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::on_each_target("ssd/conv/random_calls", random_calls)]
+}
+
+fn random_calls(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    (0..machine.scale(80, 300)).try_for_each(|round| {
+        let seed = machine.seed * 1000 + round;
+        [random_call::<bf16>, random_call::<f16>][round as usize % 2](&device, seed)
+            .with_context(|| format!("seed {seed}"))
+    })
+}
+
+/// Within half a step of `T`, and a little for `f32`'s sums. NaN stands for not written.
+pub fn rounds_to<T: Half>(found: &f32, expected: &f64) -> bool {
+    let bound = 0.51 * f64::from(T::epsilon().widen()) * expected.abs() + 2e-6;
+    (f64::from(*found) - expected).abs() <= bound || found.is_nan() && expected.is_nan()
+}
+
+fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
+    let rng = &mut fastrand::Rng::with_seed(seed);
+    let (channels, width) =
+        ([1, 8, 13, 136, 1040][rng.usize(..5)], [4, 4, 4, 3, 2, 1][rng.usize(..6)]);
+    let lengths =
+        Vec::from_iter((0..rng.usize(1..6)).map(|_| rng.usize(..70) >> [0, 4][rng.usize(..2)]));
+    let (sequences, slots) = Sequence::random(rng, &lengths);
+    let (tokens, kept, skew) =
+        (lengths.iter().sum::<usize>() + rng.usize(..3), width - 1, random_skew(rng));
+    let (with_silu, with_bias, channels_last) = (rng.bool(), rng.bool(), rng.bool());
+    let [input, weight, bias, before] = [tokens, width, 1, slots * kept]
+        .map(|each| sample::uniform::<T>(rng, each * channels, [-2.0, 2.0]));
+    let strides = if channels_last { [1, channels] } else { [kept, 1] };
+    let place = |slot: usize, channel: usize, age: usize| {
+        slot * kept * channels + channel * strides[0] + age * strides[1]
+    };
+
+    let (mut expected, mut after) = (vec![f64::NAN; input.len()], before.clone());
+    for (sequence, channel) in sequences
+        .iter()
+        .filter(|it| !it.is_padding())
+        .flat_map(|it| (0..channels).map(move |channel| (it, channel)))
+    {
+        let state = (0..kept).map(|age| {
+            sequence.source(slots).map_or(0.0, |slot| before[place(slot, channel, age)])
+        });
+        let inputs = Vec::from_iter(
+            state.chain(sequence.tokens.clone().map(|token| input[token * channels + channel])),
+        );
+        let outputs = convolve(
+            &inputs,
+            &weight[channel * width..][..width],
+            if with_bias { bias[channel] } else { 0.0 },
+            with_silu,
+        );
+        sequence
+            .tokens
+            .clone()
+            .zip(outputs)
+            .for_each(|(token, output)| expected[token * channels + channel] = output);
+        for (length, slot) in
+            sequence.stops(slots).into_iter().filter_map(|(length, slot)| Some((length, slot?)))
+        {
+            (0..kept).for_each(|age| after[place(slot, channel, age)] = inputs[length + age]);
+        }
+    }
+
+    let (stream, tables) = (device.stream()?, Tables::new(device, &sequences)?);
+    let input = Tensor::<T, 2>::new(device, [tokens, channels], skew, &input)?;
+    let (weight, bias) = (
+        Tensor::new(device, [channels, width], skew, &weight)?,
+        Tensor::new(device, [1, channels], skew, &bias)?,
+    );
+    let (mut output, pool) = (
+        Tensor::blank(device, [tokens, channels], skew)?,
+        Tensor::<T, 2>::new(device, [slots, kept * channels], skew, &before)?,
+    );
+    let (address, [slot_stride, _]) = (pool.view()?.address(), pool.view()?.strides());
+    // SAFETY: these are the pool's elements in another order, and it outlives the work.
+    let states = unsafe {
+        ViewMut::from_raw_strided(
+            address,
+            [slots, channels, kept],
+            [slot_stride, strides[0], strides[1]],
+        )
+    };
+    let call = device
+        .conv1d(input.view()?, weight.view()?, output.view_mut()?)
+        .sequences(tables.sequences()?)
+        .state_pool(states)
+        .silu(with_silu);
+    if with_bias { call.bias(bias.view()?.reshape([channels])?) } else { call }.launch(&stream)?;
+    compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>)
+        .map_err(Error::msg)?;
+    compare::same_floats("pool", &pool.read(&stream)?, &after).map_err(Error::msg)
+}

@@ -1,0 +1,70 @@
+//! The gated RMSNorm.
+
+use anyhow::{Context, Error, Result};
+use warpweld::{Device, bf16, f16};
+use warpweld_reference::ssd::gated_norm;
+use warpweld_reference::{compare, sample};
+
+use super::Half;
+use super::conv::rounds_to;
+use super::shapes::random_skew;
+use super::tensor::Tensor;
+use crate::harness::{Machine, Test};
+
+const EPS: f32 = 1e-3;
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::on_each_target("ssd/gated_norm/random_calls", random_calls)]
+}
+
+fn random_calls(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    (0..machine.scale(40, 200)).try_for_each(|round| {
+        let seed = machine.seed * 1000 + round;
+        [random_call::<bf16>, random_call::<f16>][round as usize % 2](&device, seed)
+            .with_context(|| format!("seed {seed}"))
+    })
+}
+
+/// With two ranks, each has half of a single group's channels.
+fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
+    let rng = &mut fastrand::Rng::with_seed(seed);
+    let (tokens, ranks, skew, gate_last) =
+        (rng.usize(1..4), rng.usize(1..3), random_skew(rng), rng.bool());
+    let (groups, width) = (
+        if ranks > 1 { 1 } else { rng.usize(1..4) },
+        ranks * [8, 160, 1032, 5120, 16_384][rng.usize(..5)],
+    );
+    let (shape @ [_, channels], own) = ([tokens, groups * width], groups * width / ranks);
+    let [y, mut z, weight] =
+        [tokens, tokens, 1].map(|rows| sample::uniform::<T>(rng, rows * channels, [-3.0, 3.0]));
+    z[..2].copy_from_slice(&[-100.0, 100.0]);
+    let runs = y.chunks(width).zip(z.chunks(width)).zip(weight.chunks(width).cycle());
+    let expected =
+        Vec::from_iter(runs.flat_map(|((y, z), weight)| gated_norm(y, z, weight, EPS, gate_last)));
+
+    let (y, z) =
+        (Tensor::<T, 2>::new(device, shape, skew, &y)?, Tensor::new(device, shape, skew, &z)?);
+    let (weight, mut output) =
+        (Tensor::new(device, [1, channels], skew, &weight)?, Tensor::blank(device, shape, skew)?);
+    let (stream, part) = (device.stream()?, |rank: usize| rank * own..(rank + 1) * own);
+    let start = |rank| -> Result<_> {
+        let call =
+            device.gated_norm(y.view()?.narrow(1, part(rank))?, z.view()?.narrow(1, part(rank))?);
+        Ok(call.groups(groups).gate_last(gate_last))
+    };
+    let (mut totals, mut sums) =
+        (vec![0.0; tokens * groups], device.zeros::<f32>(tokens * groups)?);
+    for rank in 0..ranks {
+        start(rank)?.give_sums(sums.view_mut([tokens, groups])?).launch(&stream)?;
+        totals.iter_mut().zip(sums.read(&stream)?).for_each(|(total, sum)| *total += sum);
+    }
+    sums.write(&stream, &totals)?;
+    for rank in 0..ranks {
+        let weight = weight.view()?.reshape([channels])?.narrow(0, part(rank))?;
+        let call = start(rank)?.output(weight, EPS, output.view_mut()?.narrow(1, part(rank))?);
+        if ranks > 1 { call.take_sums(sums.view([tokens, groups])?, width) } else { call }
+            .launch(&stream)?;
+    }
+    compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>).map_err(Error::msg)
+}

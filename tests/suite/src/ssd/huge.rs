@@ -1,0 +1,106 @@
+//! Offsets beyond 32 bits.
+
+use std::ops::Range;
+
+use anyhow::{Error, Result, ensure};
+use warpweld::{Device, PByN, Sequences, Stream, View, ViewMut, bf16};
+use warpweld_reference::compare;
+
+use super::case::Case;
+use super::tensor::Tensor;
+use super::tolerance;
+use crate::harness::image::Skew;
+use crate::harness::{Machine, Test};
+
+const SIZES: [usize; 4] = [256, 64, 8, 128];
+const TOKENS: usize = 140_000;
+/// The last tokens have values. The others are zeros, which leave the state at zero.
+const LIVE: usize = 1200;
+const RESUMED: usize = 1024;
+/// An `f32` pool of these states passes 2^31 elements at slot 1024.
+const SLOTS: usize = 1030;
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::alone("ssd/huge", huge).only(|machine| !machine.simulated)]
+}
+
+/// A convolution of width 1 is a strided copy.
+fn copy(device: &Device, stream: &Stream, from: View<bf16, 2>, to: ViewMut<bf16, 2>) -> Result<()> {
+    let ones = device.upload(&vec![bf16::ONE; from.shape()[1]])?;
+    device.conv1d(from, ones.view([ones.len(), 1])?, to).silu(false).launch(stream)?;
+    Ok(stream.synchronize()?)
+}
+
+/// All inputs are columns of one projection: z, x, B, C and dt.
+fn huge(machine: Machine) -> Result<()> {
+    let (device, [heads, channels, groups, state_size]) = (machine.device(0)?, SIZES);
+    let (stream, case) = (device.stream()?, Case::new::<bf16>(machine.seed, SIZES, &[LIVE]));
+    let tokens = &case.tokens;
+    let parts =
+        [tokens.z.as_ref().unwrap_or(&tokens.x), &tokens.x, &tokens.b, &tokens.c, &tokens.dt];
+    let edge = |part: usize| parts[..part].iter().map(|values| values.len() / LIVE).sum::<usize>();
+    let (width, row) = (edge(parts.len()), heads * channels);
+    let mut projection = device.zeros::<bf16>(TOKENS * width)?;
+    for (part, values) in parts.iter().enumerate() {
+        let from = Tensor::new(&device, [LIVE, values.len() / LIVE], Skew::default(), values)?;
+        let to = projection.view_mut([TOKENS, width])?.narrow(0, TOKENS - LIVE..TOKENS)?;
+        copy(&device, &stream, from.view()?, to.narrow(1, edge(part)..edge(part + 1))?)?;
+    }
+    let vector = |values: &Option<Vec<f32>>| device.upload(values.as_deref().unwrap_or_default());
+    let (a, bias, d) =
+        (device.upload(&case.layer.a)?, vector(&case.layer.dt_bias)?, vector(&case.layer.d)?);
+    let (mut y, mut pool) =
+        (device.zeros::<bf16>(TOKENS * row)?, device.zeros::<f32>(SLOTS * case.state_len())?);
+    let tables = device.upload(&[SLOTS as i32 - 1, -1, 0, (TOKENS - RESUMED) as i32])?;
+    let entry = |index: usize| tables.view([4])?.narrow(0, index..index + 1);
+
+    // Returns the last `LIVE` tokens of `y`.
+    let mut run = |range: Range<usize>, sequences: Sequences, decodes: bool| -> Result<Vec<f32>> {
+        let part = |part: usize| {
+            projection
+                .view([TOKENS, width])?
+                .narrow(0, range.clone())?
+                .narrow(1, edge(part)..edge(part + 1))
+        };
+        let (by_head, by_group) =
+            ([range.len(), heads, channels], [range.len(), groups, state_size]);
+        let (x, b, c) =
+            (part(1)?.reshape(by_head)?, part(2)?.reshape(by_group)?, part(3)?.reshape(by_group)?);
+        let output = y.view_mut([TOKENS, heads, channels])?.narrow(0, range.clone())?;
+        let start = if decodes { Device::decode } else { Device::scan };
+        start(&device, x, part(4)?, a.view([heads])?, b, c, output)
+            .sequences(sequences)
+            .dt_bias(bias.view([heads])?)
+            .dt_softplus(true)
+            .skip(d.view([heads])?)
+            .gate(part(0)?.reshape(by_head)?)
+            .state_pool(PByN(pool.view_mut([SLOTS, heads, channels, state_size])?))
+            .launch(&stream)?;
+        let mut live = Tensor::blank(&device, [LIVE, row], Skew::default())?;
+        copy(
+            &device,
+            &stream,
+            y.view([TOKENS, row])?.narrow(0, TOKENS - LIVE..TOKENS)?,
+            live.view_mut()?,
+        )?;
+        live.read(&stream)
+    };
+    let saving =
+        Sequences::equal(1).checkpoints(entry(3)?.reshape([1, 1])?, entry(0)?.reshape([1, 1])?);
+    let resuming = Sequences::equal(1).slots(entry(0)?).write_slots(entry(1)?);
+    let whole = run(0..TOKENS, saving, false)?;
+    let decoded = run(TOKENS - RESUMED..TOKENS, resuming, true)?;
+    ensure!(
+        run(TOKENS - RESUMED..TOKENS, resuming, false)? == whole,
+        "a resumed call differs from one pass"
+    );
+    for head in case.checked_heads() {
+        let expected =
+            case.layer.recur(tokens, 0..LIVE, head, &mut vec![0.0; channels * state_size]);
+        for y in [&whole, &decoded] {
+            compare::near("y", &case.of_head(y, &(0..LIVE), head), &expected, tolerance::<bf16>())
+                .map_err(Error::msg)?;
+        }
+    }
+    Ok(())
+}

@@ -1,0 +1,82 @@
+//! Extreme steps and decays.
+
+use anyhow::{Context, Error, Result, ensure};
+use warpweld::{bf16, f16};
+use warpweld_reference::{Storage, compare};
+
+use super::call::{Call, checked};
+use super::case::{Case, Sequence};
+use super::{device, tolerance};
+use crate::harness::{Machine, Test};
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::on_each_target("ssd/huge_decays", huge_decays),
+        Test::on_each_target("ssd/large_steps", large_steps),
+        Test::on_each_target("ssd/beyond_f16", beyond_f16),
+    ]
+}
+
+/// One head, with no `D` to hide behind, whose steps are `dt` itself.
+fn stepping(machine: Machine, tokens: usize, a: f32, dt: impl Fn(usize) -> f32) -> Case {
+    let mut case = Case::new::<bf16>(machine.seed, [1, 64, 1, 64], &[tokens]);
+    (case.layer.a, case.layer.dt_bias, case.layer.d, case.layer.softplus) =
+        (vec![a], None, None, false);
+    (case.tokens.dt, case.tokens.z) =
+        ((0..tokens).map(|token| bf16::round_from(dt(token)).widen()).collect(), None);
+    case
+}
+
+/// Holds each token by itself to the reference.
+fn every_row(case: &Case, y: &[f32]) -> Result<()> {
+    let mut state: Vec<f64> = case.pool.iter().map(|&value| value.into()).collect();
+    let expected = case.layer.recur(&case.tokens, 0..case.token_count(), 0, &mut state);
+    let mut rows = y.chunks(64).zip(expected.chunks(64)).enumerate();
+    rows.try_for_each(|(token, (y, expected))| {
+        compare::near(&format!("token {token}"), y, expected, tolerance::<bf16>())
+            .map_err(Error::msg)
+    })
+}
+
+fn huge_decays(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    let case = stepping(machine, 516, -1e7, |token| if token % 2 == 0 { 50.0 } else { 1e-7 });
+    let mut results = checked::<bf16, f32>(&device, &case.select(&[Sequence::new(0..512, 0)]))?;
+    for token in 512..516 {
+        let step = Case {
+            pool: results.pool,
+            decodes: true,
+            ..case.select(&[Sequence::new(token..token + 1, 0)])
+        };
+        let stepped = checked::<bf16, f32>(&device, &step)?;
+        (results.pool, _) = (stepped.pool, results.y.extend(stepped.y));
+    }
+    case.check::<bf16, f32>(&results)
+}
+
+fn large_steps(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    let steps: [fn(usize) -> f32; 3] =
+        [|token| if token == 0 { 100.0 } else { 0.1 }, |_| 3.0, |_| 0.0];
+    for (index, dt) in steps.into_iter().enumerate() {
+        let case = stepping(machine, 200, -1.0, dt);
+        every_row(&case, &checked::<bf16, f32>(&device, &case)?.y)
+            .with_context(|| format!("steps {index}"))?;
+    }
+    Ok(())
+}
+
+/// The documented limit: a state beyond f16's range gives outputs that are not finite, never wrong ones.
+/// The decode step has no such limit.
+fn beyond_f16(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    let mut case = Case::new::<f16>(machine.seed, [1, 8, 1, 8], &[2]);
+    case.pool.fill(1e5);
+    case.tokens.c.fill(1.0 / 1024.0);
+    checked::<f16, f32>(&device, &Case { decodes: true, ..case.clone() })?;
+    let (stream, mut call) = (device.stream()?, Call::<f16, f32>::new(&device, &case)?);
+    call.launch(&stream)?;
+    let y = call.results(&stream)?.y;
+    ensure!(y.iter().all(|y| !y.is_finite()), "the outputs are {y:?}");
+    Ok(())
+}

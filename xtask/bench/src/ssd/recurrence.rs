@@ -1,0 +1,93 @@
+//! Times the scan and the decode step, with `D`, a bias and softplus. Each writes its last states.
+
+use anyhow::{Error, Result};
+use warpweld::{Device, Element, PByN, Sequences, Stream, Target, bf16, internals};
+use warpweld_reference::{compare, sample};
+
+use super::{Case, Measured, Probe, TOLERANCE, Work, last_head, repeated};
+use crate::timing::microseconds_per_call;
+
+/// The inputs repeat after this many tokens.
+const PERIOD: usize = 251;
+
+pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
+    let probe = if let Work::Probe(probe) = case.work { probe } else { Probe::Default };
+    let portable = probe == Probe::WithoutWgmma && device.info().target == Target::Sm90a;
+    let device = &if portable { device.with_target(Target::Sm90)? } else { device.clone() };
+    let (sizes @ [heads, channels, groups, state_size], tokens) = (case.model.sizes, case.tokens());
+    let (by_head, by_group) = ([tokens, heads, channels], [tokens, groups, state_size]);
+    let (count, decodes) = (case.lengths.len(), matches!(case.work, Work::Decode { .. }));
+    let layer = sample::layer(1, sizes);
+    let mut pattern = sample::tokens::<bf16>(1, &layer, PERIOD);
+    pattern.z = pattern.z.filter(|_| probe == Probe::Gated);
+
+    let tensor = |values: &Vec<f32>| repeated(device, values, values.len() / PERIOD * tokens);
+    let (x, dt, b, c) =
+        (tensor(&pattern.x)?, tensor(&pattern.dt)?, tensor(&pattern.b)?, tensor(&pattern.c)?);
+    let (z, mut y) = (pattern.z.as_ref().map(tensor).transpose()?, device.zeros::<bf16>(x.len())?);
+    let vector = |values: &Option<Vec<f32>>| device.upload(values.as_deref().unwrap_or_default());
+    let (a, bias, d) = (device.upload(&layer.a)?, vector(&layer.dt_bias)?, vector(&layer.d)?);
+    let pool_shape = [count * case.copies(), heads, channels, state_size];
+    let mut pool = device.zeros::<S>(pool_shape.iter().product())?;
+    let slots = device.upload(&Vec::from_iter(0..pool_shape[0] as i32))?;
+    let offsets = (0..=count).map(|index| case.lengths[..index].iter().sum::<usize>() as i32);
+    let offsets = device.upload(&Vec::from_iter(offsets))?;
+    let splits = !decodes && probe != Probe::Unsplit;
+    let scratch_bytes = if splits {
+        device.scan_scratch_bytes(count, tokens, [heads, channels, state_size])?
+    } else {
+        0
+    };
+    let mut scratch = device.zeros::<u8>(scratch_bytes)?;
+    device.prepare_mamba2::<bf16>(state_size)?;
+
+    let mut calls = 0;
+    let mut launch = |stream: &Stream, y: &mut warpweld::Buffer<bf16>| -> Result<()> {
+        let start = if decodes { Device::decode } else { Device::scan };
+        let (x, dt, b, c) =
+            (x.view(by_head)?, dt.view([tokens, heads])?, b.view(by_group)?, c.view(by_group)?);
+        let first = calls % case.copies() * count;
+        calls += 1;
+        let sequences = if case.is_ragged() {
+            Sequences::packed(offsets.view([count + 1])?)
+        } else {
+            Sequences::equal(count)
+        };
+        let mut call = start(device, x, dt, a.view([heads])?, b, c, y.view_mut(by_head)?)
+            .sequences(sequences.slots(slots.view([slots.len()])?.narrow(0, first..first + count)?))
+            .dt_bias(bias.view([heads])?)
+            .dt_softplus(true)
+            .skip(d.view([heads])?)
+            .split(splits)
+            .scratch(scratch.view_mut([scratch_bytes])?);
+        let pool = PByN(pool.view_mut(pool_shape)?);
+        call = if decodes { call.state_pool(pool) } else { call.last_states(pool) };
+        if let Some(z) = &z {
+            call = call.gate(z.view(by_head)?);
+        }
+        Ok(if probe == Probe::WithoutTma { internals::never_in_bulk(call) } else { call }
+            .launch(stream)?)
+    };
+
+    let stream = device.stream()?;
+    launch(&stream, &mut y)?;
+    let (first, mut state, mut expected) =
+        (tokens - case.lengths[count - 1], vec![0.0; channels * state_size], Vec::new());
+    for token in (first..tokens).map(|token| token % PERIOD) {
+        expected.extend(layer.recur(&pattern, token..token + 1, heads - 1, &mut state));
+    }
+    let found = last_head(&y.read(&stream)?[first * heads * channels..], sizes);
+    compare::near("y", &found, &expected, TOLERANCE).map_err(Error::msg)?;
+
+    // SAFETY: the operands outlive the timing.
+    let microseconds = unsafe {
+        microseconds_per_call(std::slice::from_ref(&stream), case.calls(), |_| {
+            launch(&stream, &mut y)
+        })
+    }?;
+    let activations = 2 * x.len() + dt.len() + 2 * b.len() + z.map_or(0, |z| z.len());
+    let states = count * heads * channels * state_size * size_of::<S>();
+    // Decode is held to its states' traffic alone.
+    let least_bytes = if decodes { 2 * states } else { 2 * activations + states };
+    Ok(Measured { microseconds, least_bytes, scratch_bytes })
+}

@@ -1,0 +1,50 @@
+//! Times the chunk scan alone, with `D`, on sequences of whole chunks.
+
+use anyhow::{Error, Result};
+use warpweld::{Chunks, Device, NByP, bf16};
+use warpweld_reference::ssd::{Chunk, Tokens};
+use warpweld_reference::{compare, sample};
+
+use super::{Case, Measured, TOLERANCE, last_head, repeated};
+use crate::timing::microseconds_per_call;
+
+pub fn measure(device: &Device, case: &Case) -> Result<Measured> {
+    let (sizes @ [heads, channels, groups, state_size], chunk) =
+        (case.model.sizes, case.model.chunk);
+    let (tokens, count, slots) = (case.tokens(), case.lengths.len(), case.tokens() / chunk);
+    // Every chunk has the same numbers, at addresses of its own.
+    let layer = sample::layer(1, sizes);
+    let pattern = Tokens { z: None, ..sample::tokens::<bf16>(1, &layer, chunk) };
+    let each = sample::chunk::<bf16>(1, &layer, chunk);
+    let Chunk { os, dc, da, cb } = &each;
+    let halves = |values: &[f32], each: usize| repeated(device, values, slots * each);
+    let (x, c) = (halves(&pattern.x, pattern.x.len())?, halves(&pattern.c, pattern.c.len())?);
+    let (all_os, all_cb) = (halves(os, heads * os.len())?, halves(cb, groups * cb.len())?);
+    let (all_dc, all_da) =
+        (device.upload(&dc.repeat(slots * heads))?, device.upload(&da.repeat(slots * heads))?);
+    let (d, mut y) =
+        (device.upload(layer.d.as_deref().unwrap_or_default())?, device.zeros::<bf16>(x.len())?);
+    let lengths = device.upload(&vec![case.lengths[0] as i32; count])?;
+    let chunks = Chunks::new(
+        NByP(all_os.view([slots, heads, state_size, channels])?),
+        all_dc.view([slots, heads, chunk])?,
+        all_da.view([slots, heads, chunk])?,
+        all_cb.view([slots, groups, chunk, chunk])?,
+    );
+    device.prepare_mamba2::<bf16>(state_size)?;
+
+    let (stream, by_head) = (device.stream()?, [tokens, heads, channels]);
+    let launch = |_| {
+        let (x, c) = (x.view(by_head)?, c.view([tokens, groups, state_size])?);
+        let call = device.chunk_scan(x, c, chunks, lengths.view([count])?, y.view_mut(by_head)?);
+        Ok(call.skip(d.view([heads])?).launch(&stream)?)
+    };
+    // SAFETY: the operands outlive the timing.
+    let microseconds =
+        unsafe { microseconds_per_call(std::slice::from_ref(&stream), case.calls(), launch) }?;
+    let found = last_head(&y.read(&stream)?[x.len() - pattern.x.len()..], sizes);
+    let expected = layer.scan_chunk(&pattern, 0..chunk, heads - 1, &each);
+    compare::near("y", &found, &expected, TOLERANCE).map_err(Error::msg)?;
+    let least_bytes = 2 * (2 * x.len() + c.len() + all_os.len() + all_cb.len()) + 8 * all_dc.len();
+    Ok(Measured { microseconds, least_bytes, scratch_bytes: 0 })
+}
