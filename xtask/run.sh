@@ -16,7 +16,7 @@ done
 mkdir -p "$folder" && folder=$(cd "$folder" && pwd) && cd "$(dirname "$0")" || exit 1
 export WARPWELD_SHARED=${WARPWELD_SHARED:-$PWD/shared}
 readonly SKIPPED=77
-readonly MAMBA2_TESTS=(cuda{,-sm_80}/ssd/{{,stage/,conv/,gated_norm/}random_,{,stage/}wild_,graphs/scan})
+readonly MAMBA2_TESTS=(cuda{,-sm_80}/ssd/{{,stage/,conv/,gated_norm/}random_,{,stage/}wild_,graphs/scan,pipelines})
 
 stage_tests() {
   timeout 900 ./warpweld-suite cuda --skip /mpi/ --skip cuda-multicast

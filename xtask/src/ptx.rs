@@ -113,9 +113,12 @@ impl DeviceCrate {
 
     /// Every module, and a Rust expression that names them, each in a `module!`, in the table's order.
     fn generate(&self) -> Result<Files> {
-        let kernels: Vec<_> = self.entries.iter().map(|e| (e.name, e.max_threads)).collect();
         let mut files = Files::new();
         for target in TARGETS {
+            let bound = |e: &Entry| {
+                if target == Target::SM_90A { e.max_threads_on_sm90a } else { e.max_threads }
+            };
+            let kernels: Vec<_> = self.entries.iter().map(|e| (e.name, bound(e))).collect();
             let modules = self.builder().build(target, &kernels).map_err(explain)?;
             let named = self.entries.iter().map(|e| file_name(e, target).into()).zip(modules);
             files.extend(named.filter(|(_, module)| {

@@ -86,7 +86,8 @@ pub(crate) struct Cluster {
     pub(crate) index: u32,
     pub(crate) threads: Vec<Thread>,
     pub(crate) warps: Vec<Meeting<Words>>,
-    pub(crate) warpgroups: Vec<Meeting<()>>,
+    /// The barriers of runs of one warpgroup, and of two.
+    pub(crate) warpgroups: [Vec<Meeting<()>>; 2],
     pub(crate) blocks: Vec<Block>,
     /// Arrivals at the cluster barrier, over all its phases.
     pub(crate) arrivals: u64,
@@ -131,7 +132,8 @@ impl Cluster {
             index,
             threads: stack::take(size as usize)?.into_iter().zip(0..).map(new_thread).collect(),
             warps: (0..size / WARP_SIZE).map(|_| Meeting::of(WARP_SIZE)).collect(),
-            warpgroups: (0..size / WARPGROUP_SIZE).map(|_| Meeting::of(WARPGROUP_SIZE)).collect(),
+            warpgroups: [WARPGROUP_SIZE, 2 * WARPGROUP_SIZE]
+                .map(|run| (0..size / run).map(|_| Meeting::of(run)).collect()),
             blocks: (0..launch.cluster).map(new_block).collect(),
             arrivals: 0,
             barrier: boundaries.cluster_barrier(),

@@ -11,6 +11,8 @@ pub struct Entry {
     pub index: usize,
     /// Registers are capped so that a multiprocessor holds this many threads.
     pub max_threads: u32,
+    /// The same on `sm_90a`, where a kernel may have more warpgroups, which trade registers.
+    pub max_threads_on_sm90a: u32,
     /// Runs one simulated thread, given the bytes of the parameter struct.
     pub simulate: unsafe fn(&[u8]),
 }
@@ -38,13 +40,13 @@ pub fn read_params<P: bytemuck::Pod>(bytes: &[u8]) -> P {
 }
 
 /// Declares a crate's kernels as `name(Params), max_threads N = function;`, where the function is
-/// an `unsafe fn(&Params)`.
+/// an `unsafe fn(&Params)`. `max_threads N, on sm_90a M` gives that target another bound.
 ///
 /// On `nvptx64` each becomes a PTX entry, for which the crate needs `#![feature(abi_ptx)]`.
 /// Elsewhere each becomes a static [`Kernel`] of that name, and `ENTRIES` lists them all.
 #[macro_export]
 macro_rules! entry_points {
-    ($($name:ident($params:ty), max_threads $threads:literal = $body:expr;)*) => {
+    ($($name:ident($params:ty), max_threads $threads:literal $(, on sm_90a $more:literal)? = $body:expr;)*) => {
         $(
             #[cfg(target_arch = "nvptx64")]
             #[unsafe(no_mangle)]
@@ -61,6 +63,7 @@ macro_rules! entry_points {
                     name: stringify!($name),
                     index: EntryIndex::$name as usize,
                     max_threads: $threads,
+                    max_threads_on_sm90a: [$($more,)? $threads][0],
                     // SAFETY: whoever launches a kernel meets its function's contract.
                     simulate: |bytes| unsafe { $body(&$crate::entry::read_params(bytes)) },
                 },

@@ -18,18 +18,43 @@ unsafe extern "C" {
     fn barrier_sync(barrier: u32, threads: u32);
 }
 
-/// Waits for the block's first warpgroup, and orders its accesses to shared memory.
-/// PTX: `barrier.sync 1, 128`.
+/// Waits for the block's first one or two warpgroups, and orders their accesses to shared memory.
+/// PTX: `barrier.sync` with a count.
 ///
 /// # Safety
-/// Every thread of that warpgroup must make this call, and no other.
+/// Every thread of those warpgroups must make this call, and no other.
 #[inline(always)]
-pub unsafe fn sync_first() {
+pub unsafe fn sync_first<const COUNT: u32>() {
     on! {
-        // SAFETY: the caller brings the whole warpgroup.
-        gpu => unsafe { barrier_sync(1, WARPGROUP_SIZE) },
-        cpu => sim::warpgroup_barrier(),
+        // SAFETY: the caller brings all those threads.
+        gpu => unsafe { barrier_sync(COUNT, COUNT * WARPGROUP_SIZE) },
+        cpu => sim::warpgroup_barrier(COUNT),
     }
+}
+
+macro_rules! register_counts {
+    ($($(#[$doc:meta])* $name:ident = $ptx:literal;)*) => {$(
+        $(#[$doc])*
+        #[doc = concat!("It does nothing but on `sm_90a`. PTX: `", $ptx, "`.")]
+        ///
+        /// # Safety
+        /// The whole warpgroup makes this call. What the block claims, it also releases.
+        #[inline(always)]
+        pub unsafe fn $name<const COUNT: u32>() {
+            #[cfg(target_arch = "nvptx64")]
+            if crate::arch::has_sm90a() {
+                // SAFETY: the caller's duty.
+                unsafe { asm!(concat!($ptx, ".sync.aligned.u32 {};"), const COUNT, options(nostack)) }
+            }
+        }
+    )*};
+}
+
+register_counts! {
+    /// Keeps `COUNT` registers for each thread, and gives the rest to the block.
+    release_registers = "setmaxnreg.dec";
+    /// Waits until the block can give each thread `COUNT` registers.
+    claim_registers = "setmaxnreg.inc";
 }
 
 /// A thread's share of 64 x 64 sums that the tensor cores may be adding to. Warp `w` has the rows

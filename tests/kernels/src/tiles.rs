@@ -67,7 +67,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
             barrier.arrive_expecting(TILE_BYTES);
             copy_tile::<0>(tile(1), &params.map, params.index, barrier);
         }
-        warpgroup::sync_first();
+        warpgroup::sync_first::<1>();
 
         let row = |step: u32| cell(0, (7 * me + 131 * step) % (TILE_BYTES / 16));
         let left = [0, 1, 2, 3].map(|step| matrix::load::<false>(row(step)));
@@ -80,7 +80,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         }
         matrix::store::<false>(cell(2, 5 * me % 128), left[2]);
         matrix::store::<true>(cell(2, 128 + 3 * me % 128), left[3]);
-        warpgroup::sync_first();
+        warpgroup::sync_first::<1>();
         put(cell(2, me).load_line());
         put(cell(2, 128 + me).load_line());
         if !has_sm90a() {

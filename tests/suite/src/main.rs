@@ -14,6 +14,7 @@ use std::process::ExitCode;
 use anyhow::Result;
 use clap::Parser;
 
+use harness::process::QUEUES_VARIABLE;
 use harness::{Machine, Test, runner};
 
 /// Runs the tests whose names, such as `sim/threads/4/graphs`, contain a filter.
@@ -40,9 +41,10 @@ fn tests() -> Vec<Test> {
 fn main() -> Result<ExitCode> {
     let Arguments { filters, skip, seed, child } = Arguments::parse();
     // Each stream needs a hardware queue. A child is one rank, and under MPS must leave others some.
-    let queues = if child.is_empty() { "32" } else { "8" };
-    // SAFETY: there is no other thread yet.
-    unsafe { std::env::set_var(harness::process::QUEUES_VARIABLE, queues) };
+    if !child.is_empty() || std::env::var_os(QUEUES_VARIABLE).is_none() {
+        // SAFETY: there is no other thread yet.
+        unsafe { std::env::set_var(QUEUES_VARIABLE, if child.is_empty() { "32" } else { "8" }) };
+    }
     if let [machine, role, arguments @ ..] = &child[..] {
         let machine = Machine::named(machine, seed)?;
         match role.as_str() {

@@ -6,7 +6,7 @@ use safetensors::Dtype;
 use serde_json::{Map, Value};
 use warpweld::{Buffer, Device, Stream, View, ViewMut, bf16, f16};
 
-use crate::tensors::Input;
+use crate::tensors::{Input, Tensor};
 
 /// The JSON object in the metadata.
 pub struct Params(Map<String, Value>);
@@ -114,16 +114,20 @@ impl Job<'_> {
 
     /// A tensor of any float type, as `f32`.
     pub fn widened<const N: usize>(&self, name: &str) -> Result<Held<f32, N>> {
-        let (tensor, shape) = (self.input.required(name)?, self.shape(name)?);
-        let values = match tensor.dtype {
-            Dtype::F32 => tensor.values(Dtype::F32, &shape)?,
-            Dtype::F16 => tensor.values(Dtype::F16, &shape)?.into_iter().map(f16::to_f32).collect(),
+        self.upload(Dtype::F32, self.shape(name)?, &self.floats(name)?)
+    }
+
+    /// Its elements, on the host.
+    pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
+        let tensor @ Tensor { shape, .. } = self.input.required(name)?;
+        Ok(match tensor.dtype {
+            Dtype::F32 => tensor.values(Dtype::F32, shape)?,
+            Dtype::F16 => tensor.values(Dtype::F16, shape)?.into_iter().map(f16::to_f32).collect(),
             Dtype::BF16 => {
-                tensor.values(Dtype::BF16, &shape)?.into_iter().map(bf16::to_f32).collect()
+                tensor.values(Dtype::BF16, shape)?.into_iter().map(bf16::to_f32).collect()
             }
             other => bail!("`{name}` has type {other}, but F32, F16 or BF16 is needed"),
-        };
-        self.upload(Dtype::F32, shape, &values)
+        })
     }
 
     pub fn optional_widened<const N: usize>(&self, name: &str) -> Result<Option<Held<f32, N>>> {

@@ -18,6 +18,10 @@ struct Weights {
 
 impl Weights {
     fn read(job: &Job) -> Result<Self> {
+        ensure!(
+            job.floats("A")?.iter().all(|&a| a <= 0.0),
+            "`A` must be at most 0; from a checkpoint's `A_log`, it is `-exp(A_log)`"
+        );
         let per_channel = job.input.tensor("D").is_some_and(|d| d.shape.len() > 1);
         Ok(Self {
             a: job.widened("A")?,

@@ -19,7 +19,7 @@ use crate::matrix::{Matrix, Slot};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
-/// The widest filter. A narrower one gets zeros for its oldest weights.
+/// The widest filter. A narrower one lacks its oldest taps.
 pub const WIDEST: usize = 4;
 /// Tokens that a thread takes a pack through.
 pub const RUN: u32 = 32;
@@ -124,7 +124,10 @@ impl ConvParams {
     fn apply(&self, filter: &Filter, inputs: [f32; WIDEST]) -> f32 {
         let mut sum = filter.bias;
         for tap in 0..WIDEST {
-            sum = fma(filter.weights[tap], inputs[tap], sum);
+            // Zero times an infinite input would be NaN.
+            if tap as u32 + self.width >= WIDEST as u32 {
+                sum = fma(filter.weights[tap], inputs[tap], sum);
+            }
         }
         if self.activates != 0 { silu(sum) } else { sum }
     }

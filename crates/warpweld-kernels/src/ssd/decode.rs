@@ -103,12 +103,14 @@ impl Share {
     #[inline(always)]
     unsafe fn load(&self, slot: DevPtr<u8>) -> [Floats; QUAD] {
         // SAFETY: the caller's duty.
-        let line = |row, quad| unsafe {
-            self.quad(slot, row, quad).load_if(self.exists & !slot.is_null())
+        let line = |row, quad, wanted: bool| unsafe {
+            self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
         };
-        let firsts = [0, 1, 2, 3].map(|row| line(row, 0));
+        // All are under way before any branch.
+        let firsts = [0, 1, 2, 3].map(|row| line(row, 0, true));
+        let seconds = [0, 1, 2, 3].map(|row| line(row, 1, self.element == StateType::F32));
         match self.element {
-            StateType::F32 => [0, 1, 2, 3].map(|row| cast([firsts[row], line(row, 1)])),
+            StateType::F32 => [0, 1, 2, 3].map(|row| cast([firsts[row], seconds[row]])),
             StateType::BF16 => {
                 firsts.map(|line| cast(line.map(|pair| StateType::BF16.widen_pair(pair))))
             }

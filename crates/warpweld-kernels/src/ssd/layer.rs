@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::hint::settle;
 
 use super::sequences::Sequences;
 use super::softplus;
@@ -107,7 +108,9 @@ impl Layer {
     #[inline(always)]
     pub(super) fn step<T: Half>(&self, clock: Clock, dt: u16) -> f32 {
         let biased = T::widen_one(dt) + clock.bias;
-        let step = if self.softplus != 0 { softplus(biased) } else { biased };
+        // Two steps overlap only if neither has a branch.
+        let softened = settle(softplus(biased));
+        let step = if self.softplus != 0 { softened } else { biased };
         let step = if step < self.dt_min { self.dt_min } else { step };
         if step > self.dt_max { self.dt_max } else { step }
     }

@@ -140,7 +140,8 @@ pub unsafe fn chunk_scan<T: Half>(params: &StageParams) {
         for next in 0..job.last_step + STAGES {
             no_unroll();
             let job = job.afresh(next);
-            let later = job.own_logarithms();
+            // The next turn waits for these loads, which the first copies must not.
+            let later = if next >= STAGES - 1 { job.own_logarithms() } else { [[0.0; 2]; 2] };
             async_copy::wait::<{ STAGES - 2 }>();
             sync_threads();
             job.copy(next);
@@ -300,11 +301,12 @@ impl<'a, T: Half> Job<'a, T> {
         unsafe {
             for square in 0..opaque(STRIPS as u32) {
                 no_unroll();
-                let os = stage.after(2 + self.side).terms::<false>(square);
+                let os =
+                    [0, 1, 2, 3].map(|at| stage.after(2 + self.side).terms::<false>(square, at));
                 for half in 0..2 {
                     sums[half].add_step::<T>(
                         stage.after(half as u32).square(self.strip(half), square),
-                        &os,
+                        |at| os[at],
                     );
                 }
             }
@@ -352,10 +354,10 @@ impl<'a, T: Half> Job<'a, T> {
                         }
                     }
                 }
-                let terms = x.terms::<false>(square);
-                sums[1].add_step::<T>(mixers[1], &terms);
+                let terms = [0, 1, 2, 3].map(|at| x.terms::<false>(square, at));
+                sums[1].add_step::<T>(mixers[1], |at| terms[at]);
                 if self.row(0) >= column {
-                    sums[0].add_step::<T>(mixers[0], &terms);
+                    sums[0].add_step::<T>(mixers[0], |at| terms[at]);
                 }
             }
             for half in 0..2 {

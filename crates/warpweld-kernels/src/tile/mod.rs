@@ -171,22 +171,20 @@ impl<T: Half> Tile<T> {
         }
     }
 
-    /// Sixteen terms of every column, as the right operands of eight `mma`. If `TRANSPOSED`, of every
-    /// row.
+    /// Sixteen terms of sixteen columns, as the right operands of two `mma`. If `TRANSPOSED`, of rows.
     ///
     /// # Safety
     /// See the [module](self).
     #[inline(always)]
-    pub unsafe fn terms<const TRANSPOSED: bool>(self, step: u32) -> [[u32; 2]; 2 * STRIPS] {
+    pub unsafe fn terms<const TRANSPOSED: bool>(self, step: u32, square: usize) -> [u32; 4] {
         // SAFETY: the caller's duty.
-        let squares: [[u32; 4]; STRIPS] = from_fn(|index| unsafe {
+        unsafe {
             match TRANSPOSED {
                 true => {
-                    matrix::load::<false>(self.lane_row(index as u32, step, Order::AcrossFirst))
+                    matrix::load::<false>(self.lane_row(square as u32, step, Order::AcrossFirst))
                 }
-                false => matrix::load::<true>(self.lane_row(step, index as u32, Order::DownFirst)),
+                false => matrix::load::<true>(self.lane_row(step, square as u32, Order::DownFirst)),
             }
-        });
-        bytemuck::cast(squares)
+        }
     }
 }

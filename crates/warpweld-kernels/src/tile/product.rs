@@ -8,16 +8,21 @@ use super::{Halves, STRIPS, Sums, Tile};
 use crate::element::Half;
 
 impl Sums {
-    /// Adds the product of a [square](Tile::square) and sixteen [terms](Tile::terms).
+    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of each square's columns.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[inline(always)]
-    pub unsafe fn add_step<T: Half>(&mut self, left: [u32; 4], right: &[[u32; 2]; 2 * STRIPS]) {
+    pub unsafe fn add_step<T: Half>(&mut self, left: [u32; 4], right: impl Fn(usize) -> [u32; 4]) {
         let packs = self.0.as_chunks_mut::<4>().0;
-        for pack in 0..2 * STRIPS {
+        for square in 0..STRIPS {
+            let [a, b, c, d] = right(square);
             // SAFETY: the caller's duty.
-            packs[pack] = unsafe { matrix::multiply(T::OPERAND, packs[pack], left, right[pack]) };
+            unsafe {
+                packs[2 * square] = matrix::multiply(T::OPERAND, packs[2 * square], left, [a, b]);
+                packs[2 * square + 1] =
+                    matrix::multiply(T::OPERAND, packs[2 * square + 1], left, [c, d]);
+            }
         }
     }
 }
@@ -68,8 +73,8 @@ impl Pending {
                 return sums.add_product::<TRANSPOSED>(T::OPERAND, left.squares, right.address());
             }
             for step in 0..STRIPS {
-                let terms = right.terms::<TRANSPOSED>(step as u32);
-                self.immediate.add_step::<T>(left.squares[step], &terms);
+                let terms = |square| right.terms::<TRANSPOSED>(step as u32, square);
+                self.immediate.add_step::<T>(left.squares[step], terms);
             }
         }
     }

@@ -101,14 +101,6 @@ impl Sums {
         self
     }
 
-    /// Works out one square of 16 x 16 now, as `new(a pair, a place in it)`.
-    #[inline(always)]
-    pub fn set_square(&mut self, square: usize, new: impl Fn(Pair, usize) -> f32) {
-        for index in 8 * square..8 * square + 8 {
-            self.0[index] = settle(new(Pair(index / 2), index % 2));
-        }
-    }
-
     /// The same values, which the compiler must have worked out by this point.
     #[inline(always)]
     pub fn settled(self) -> Self {

@@ -13,10 +13,16 @@ pub fn warp_exchange<const N: usize, R>(words: [u32; N], read: impl FnOnce(&[Wor
     meet(Status::AtWarpInstruction, size, |cluster, warp| &mut cluster.warps[warp], all, read)
 }
 
-/// Waits for the thread's run of four warps. It orders no access to device memory.
-pub fn warpgroup_barrier() {
-    let size = |_: &Cluster| WARPGROUP_SIZE;
-    meet(Status::AtWarpgroupBarrier, size, |cluster, at| &mut cluster.warpgroups[at], (), |_| ());
+/// Waits for the thread's run of one or two warpgroups. It orders no access to device memory.
+pub fn warpgroup_barrier(count: u32) {
+    let (size, runs) = (|_: &Cluster| count * WARPGROUP_SIZE, count as usize - 1);
+    meet(
+        Status::AtWarpgroupBarrier,
+        size,
+        |cluster, at| &mut cluster.warpgroups[runs][at],
+        (),
+        |_| (),
+    );
 }
 
 /// Waits for the whole block, and lets `read` see every thread's word.

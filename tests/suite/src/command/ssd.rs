@@ -172,6 +172,7 @@ fn refusals(machine: Machine) -> Result<()> {
         (with_params("[1"), &["JSON"]),
         (scan.with("x", Dtype::F32, &[3, 1, 8], &ones), &["`x`", "F32"]),
         (scan.with("x", Dtype::BF16, &[3, 1, 12], &ones[..36]), &["head dimension of 12"]),
+        (scan.with("A", Dtype::F32, &[1], &[1.0f32]), &["`A`", "A_log"]),
         (scan.with("cu_seqlens", Dtype::I32, &[2], &[0, 4]), &["`cu_seqlens`", "3"]),
         (scan.with("checkpoint_lens", Dtype::I32, &[1], &[4]), &["`checkpoint_lens`"]),
     ] {

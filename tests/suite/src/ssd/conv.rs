@@ -41,8 +41,11 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
     let (tokens, kept, skew) =
         (lengths.iter().sum::<usize>() + rng.usize(..3), width - 1, random_skew(rng));
     let (with_silu, with_bias, channels_last) = (rng.bool(), rng.bool(), rng.bool());
-    let [input, weight, bias, before] = [tokens, width, 1, slots * kept]
+    let [mut input, weight, bias, before] = [tokens, width, 1, slots * kept]
         .map(|each| sample::uniform::<T>(rng, each * channels, [-2.0, 2.0]));
+    if let Some(lone) = input.get_mut(5 * channels) {
+        *lone = f32::NAN;
+    }
     let strides = if channels_last { [1, channels] } else { [kept, 1] };
     let place = |slot: usize, channel: usize, age: usize| {
         slot * kept * channels + channel * strides[0] + age * strides[1]

@@ -3,8 +3,9 @@
 use std::ops::Range;
 
 use anyhow::{Error, Result, ensure};
-use warpweld::{Device, PByN, Sequences, Stream, View, ViewMut, bf16};
+use warpweld::{Buffer, Chunks, Device, NByP, PByN, Sequences, Stream, View, ViewMut, bf16};
 use warpweld_reference::compare;
+use warpweld_reference::ssd::Chunk;
 
 use super::case::Case;
 use super::tensor::Tensor;
@@ -66,6 +67,9 @@ fn huge(machine: Machine) -> Result<()> {
             ([range.len(), heads, channels], [range.len(), groups, state_size]);
         let (x, b, c) =
             (part(1)?.reshape(by_head)?, part(2)?.reshape(by_group)?, part(3)?.reshape(by_group)?);
+        let mut live = Tensor::blank(&device, [LIVE, row], Skew::default())?;
+        let stale = y.view_mut([TOKENS, row])?.narrow(0, TOKENS - RESUMED..TOKENS)?;
+        copy(&device, &stream, live.view()?.narrow(0, 0..RESUMED)?, stale)?;
         let output = y.view_mut([TOKENS, heads, channels])?.narrow(0, range.clone())?;
         let start = if decodes { Device::decode } else { Device::scan };
         start(&device, x, part(4)?, a.view([heads])?, b, c, output)
@@ -76,7 +80,6 @@ fn huge(machine: Machine) -> Result<()> {
             .gate(part(0)?.reshape(by_head)?)
             .state_pool(PByN(pool.view_mut([SLOTS, heads, channels, state_size])?))
             .launch(&stream)?;
-        let mut live = Tensor::blank(&device, [LIVE, row], Skew::default())?;
         copy(
             &device,
             &stream,
@@ -102,5 +105,38 @@ fn huge(machine: Machine) -> Result<()> {
                 .map_err(Error::msg)?;
         }
     }
-    Ok(())
+    stage(&device, &case, projection.view([TOKENS, width])?.narrow(1, 0..edge(4))?, &mut y)
+}
+
+/// With zeros from the earlier stages, the chunk scan leaves `D x`, gated.
+fn stage(device: &Device, case: &Case, zxbc: View<bf16, 2>, y: &mut Buffer<bf16>) -> Result<()> {
+    const CHUNK: usize = 128;
+    let ([heads, channels, groups, state_size], slots) = (SIZES, TOKENS.div_ceil(CHUNK));
+    let (stream, row, by_head) = (device.stream()?, heads * channels, [TOKENS, heads, channels]);
+    let (halves, floats) =
+        (device.zeros::<bf16>(slots * case.state_len())?, device.zeros(slots * heads * CHUNK)?);
+    let cb = halves.view([halves.len()])?.narrow(0, 0..slots * groups * CHUNK * CHUNK)?;
+    let (os, steps) =
+        (halves.view([slots, heads, state_size, channels])?, floats.view([slots, heads, CHUNK])?);
+    let chunks = Chunks::new(NByP(os), steps, steps, cb.reshape([slots, groups, CHUNK, CHUNK])?);
+    let (length, d) = (
+        device.upload(&[TOKENS as i32])?,
+        device.upload(case.layer.d.as_deref().unwrap_or_default())?,
+    );
+    let c = zxbc.narrow(1, 2 * row + groups * state_size..2 * (row + groups * state_size))?;
+    let (x, c) =
+        (zxbc.narrow(1, row..2 * row)?.reshape(by_head)?, c.reshape([TOKENS, groups, state_size])?);
+    device
+        .chunk_scan(x, c, chunks, length.view([1])?, y.view_mut(by_head)?)
+        .skip(d.view([heads])?)
+        .gate(zxbc.narrow(1, 0..row)?.reshape(by_head)?)
+        .launch(&stream)?;
+
+    let mut last = Tensor::blank(device, [1, row], Skew::default())?;
+    copy(device, &stream, y.view([TOKENS, row])?.narrow(0, TOKENS - 1..TOKENS)?, last.view_mut()?)?;
+    let zeros =
+        Chunk { os: vec![0.0; state_size * channels], dc: vec![0.0], da: vec![0.0], cb: vec![0.0] };
+    let expected = case.layer.scan_chunk(&case.tokens, LIVE - 1..LIVE, heads - 1, &zeros);
+    compare::near("y", &last.read(&stream)?[row - channels..], &expected, tolerance::<bf16>())
+        .map_err(Error::msg)
 }

@@ -125,7 +125,7 @@ fn real_models(machine: Machine) -> Result<()> {
 fn pipelines(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     let cramped = internals::tiny(&device);
-    for (state_size, gated) in [(64, true), (128, false), (128, true), (256, true)] {
+    for (state_size, gated) in [(64, true), (64, false), (128, false), (128, true), (256, true)] {
         let mut case = Case::new::<bf16>(
             machine.seed,
             [machine.scale(1, 40), 64, 1, state_size],
@@ -151,13 +151,14 @@ fn long_sequences(machine: Machine) -> Result<()> {
     let large = [[16, 64, 2, 128], [3, 80, 1, 256], [1, 8, 1, 8]]
         .map(|sizes| (sizes, vec![100, 33_000, 0, 2048, 9001]));
     for (sizes, lengths) in
-        machine.scale(vec![([1, 16, 1, 16], vec![100, 3100, 0, 2048])], large.into())
+        machine.scale(vec![([1, 16, 1, 72], vec![100, 3100, 0, 2048])], large.into())
     {
         let mut case = Case::new::<bf16>(machine.seed, sizes, &lengths).with_slots(10);
         case.layer.a.fill(-0.01);
         case.sequences[1].checkpoints = vec![[1024, 5], [0, 6], [2049, 7], [lengths[1] as i32, 8]];
         case.sequences[3].resumed = false;
         let batch = checked::<bf16, f32>(&device, &case)?;
+        checked::<bf16, f32>(&internals::tiny(&device), &case)?.same_as(&batch)?;
         let last = &case.sequences[3];
         let alone = case.select(std::slice::from_ref(last));
         let found = checked::<bf16, f32>(&device, &alone)?;

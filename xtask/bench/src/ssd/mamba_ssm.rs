@@ -1,6 +1,7 @@
 //! mamba_ssm, through mamba2.py.
 
 use std::path::Path;
+use std::process::Command;
 
 use anyhow::{Context, Result};
 
@@ -22,6 +23,11 @@ pub fn measure(folder: &Path, cases: &[&Case]) -> Result<Vec<Timed>> {
     }
     if !folder.join("mamba_ssm").is_dir() {
         println!("mamba_ssm is left out: it is not in {}", folder.display());
+        return Ok(Vec::new());
+    }
+    if !Command::new("python3").args(["-c", "import einops, packaging"]).output()?.status.success()
+    {
+        println!("mamba_ssm is left out: run `pip install einops packaging`");
         return Ok(Vec::new());
     }
     let describe = |case: &&Case| {

@@ -16,7 +16,7 @@ use crate::ssd::states::StateType;
 use crate::tile::{Halves, Pending, PerColumn, Sums, finish_products};
 
 /// # Safety
-/// The second warpgroup calls this, while the first runs the feeder on the same work.
+/// The last warpgroup calls this, while the others play their parts in the same work.
 #[inline(always)]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
@@ -25,7 +25,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     strip: u32,
 ) {
     let layer = &params.layer;
-    // SAFETY: the caller's duty. A chunk's first barrier is where the feeder hands it over.
+    // SAFETY: the caller's duty. A chunk's first barrier is where the mixer hands it over.
     unsafe {
         let mut state = starting_state::<SLABS>(params, work, strip, room.outputs);
         let skip =
@@ -45,10 +45,10 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                     }
                     stage = room.after(stage);
                 }
-                if !span.save_to.is_null() {
+                let slot = work.slot_after(params, &span);
+                if !slot.is_null() {
                     let element = if room.outputs { layer.states.element } else { StateType::F32 };
-                    Rows::new(layer, work, afresh(strip, span.length), span.save_to, element)
-                        .store(&state);
+                    Rows::new(layer, work, afresh(strip, span.length), slot, element).store(&state);
                 }
             },
         );
@@ -89,7 +89,7 @@ unsafe fn starting_state<const SLABS: usize>(
     state
 }
 
-/// A chunk that the feeder has handed over.
+/// A chunk that the mixer has handed over.
 ///
 /// # Safety
 /// The whole warpgroup calls each method.
@@ -128,14 +128,19 @@ impl<T: Half> Chunk<T> {
             if self.room.outputs && has_sm90a() {
                 return self.carry_interleaved(state, skip);
             }
-            let x = self.tiles.x.columns(self.strip);
-            if self.room.outputs {
+            // Loading `x` again costs less than the registers that would keep it.
+            let x = || self.tiles.x.columns(self.strip);
+            let x = if self.room.outputs {
                 let mut y = Pending::new(Sums::ZERO);
                 for slab in 0..SLABS {
                     y.add_transposed(&state[slab].round(), self.tiles.c.after(slab as u32));
                 }
-                self.store(self.add_tokens(y.finished(), &x, skip).finished());
-            }
+                let (y, x) = (self.add_tokens(y.finished(), &x(), skip).finished(), x());
+                self.store(y);
+                x
+            } else {
+                x()
+            };
             let weighted = self.weighted(&x);
             let mut next = state.map(|slab| Pending::new(self.decayed(slab)));
             for slab in 0..SLABS {

@@ -9,8 +9,11 @@
 //! S       = S exp(a[63]) + (xᵀ exp(a[63] - a) d) B
 //! ```
 //!
-//! The first line does not depend on the state. So one warpgroup, the *feeder*, loads the tiles and
-//! makes `M` a chunk ahead, while the other, the *carrier*, does the rest. They meet once a chunk.
+//! Three parts work side by side, each on its own chunk, and meet once a chunk. The *loader* moves tiles
+//! and makes `a` and `d`. The *mixer* makes `M`, which does not depend on the state. The *carrier* does
+//! the rest. Each is a warpgroup on `sm_90a`, where the first two can give registers to the carrier;
+//! elsewhere the loader mixes too.
+//!
 //! `y` is made transposed so that `S` is always a left operand, which never has to leave registers.
 //!
 //! A long sequence of few heads is split into segments. A first pass, without outputs, finds what each
@@ -18,7 +21,8 @@
 
 mod carrier;
 mod decays;
-mod feeder;
+mod loader;
+mod mixer;
 mod room;
 mod state;
 mod work;
@@ -27,10 +31,11 @@ pub use room::Room;
 pub use work::{SHORTEST_SEGMENT, segments};
 
 use bytemuck::{Pod, Zeroable};
+use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
-use warpweld_simt::warpgroup::WARPGROUP_SIZE;
+use warpweld_simt::warpgroup::{claim_registers, release_registers};
 
 use super::layer::Layer;
 use super::states::Pool;
@@ -39,8 +44,16 @@ use crate::element::Half;
 use crate::tile::{STRIPS, warp_index};
 use work::Work;
 
-/// Threads in a block.
-pub const THREADS: u32 = 2 * WARPGROUP_SIZE;
+// Three warpgroups start with 168 registers each, and trade them for these.
+const LOADER_REGISTERS: u32 = 96;
+const MIXER_REGISTERS: u32 = 152;
+const CARRIER_REGISTERS: u32 = 3 * 168 - LOADER_REGISTERS - MIXER_REGISTERS;
+
+/// Whether the mixer is a warpgroup of its own.
+#[inline(always)]
+fn has_mixer() -> bool {
+    has_sm90a()
+}
 
 /// The parameters of [`scan`].
 #[repr(C)]
@@ -72,7 +85,8 @@ pub struct ScanParams {
 /// Runs one pass, for states of up to `64 * SLABS` columns.
 ///
 /// # Safety
-/// The operands are as their types say. There is a block of [`THREADS`] with [`Room::bytes`] for each
+/// The operands are as their types say. There is a block of two warpgroups, or three on `sm_90a`,
+/// with [`Room::bytes`] for each
 /// unit of each partial state, and then, with `outputs`, for each unit of each sequence.
 #[inline(always)]
 pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
@@ -83,9 +97,17 @@ pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
     // SAFETY: the caller's duty. All threads of the block find the same work.
     unsafe {
         let Some(work) = Work::find(params, outputs) else { return };
-        match warp_index().checked_sub(STRIPS as u32) {
-            None => feeder::run::<T, SLABS>(params, room, &work, warp_index()),
-            Some(strip) => carrier::run::<T, SLABS>(params, room, &work, strip),
+        let warp = warp_index();
+        let (warpgroup, strip) = (warp / STRIPS as u32, warp % STRIPS as u32);
+        if warpgroup == 0 {
+            release_registers::<LOADER_REGISTERS>();
+            loader::run::<T, SLABS>(params, room, &work, strip);
+        } else if has_mixer() && warpgroup == 1 {
+            release_registers::<MIXER_REGISTERS>();
+            mixer::run::<T, SLABS>(params, room, &work, strip);
+        } else {
+            claim_registers::<CARRIER_REGISTERS>();
+            carrier::run::<T, SLABS>(params, room, &work, strip);
         }
     }
 }

@@ -7,7 +7,7 @@ use super::decays::{self, Decays};
 use crate::element::Half;
 use crate::tile::{ALIGNMENT, TILE_BYTES, Tile};
 
-/// The carrier's chunk, the feeder's, and the one after.
+/// The carrier's chunk, the mixer's, and the one after.
 const DECAY_SETS: u32 = 3;
 const BARRIERS_AT: u32 = DECAY_SETS * decays::BYTES;
 const TILES_AT: u32 = (BARRIERS_AT + 8 * Room::MOST_STAGES).next_multiple_of(ALIGNMENT);
@@ -43,7 +43,7 @@ impl Room {
         ALIGNMENT + TILES_AT + (self.mixers() + self.stages * self.stage_tiles()) * TILE_BYTES
     }
 
-    /// Whether the feeder and the carrier work at the same time. With one stage they take turns.
+    /// Whether the carrier works at the same time as the others. With one stage they take turns.
     #[inline(always)]
     pub(super) fn overlaps(self) -> bool {
         self.stages > 1

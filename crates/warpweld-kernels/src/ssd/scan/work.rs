@@ -1,7 +1,8 @@
 //! Which tokens a block takes, and where it stops to save the state.
 
+use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::no_unroll;
+use warpweld_simt::hint::{afresh, no_unroll};
 use warpweld_simt::thread::block_idx_x;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
@@ -40,14 +41,28 @@ pub(super) struct Span {
     /// The first, counted in the batch.
     pub start: u32,
     pub length: u32,
-    /// The slot for the state after them, or null.
-    pub save_to: DevPtr<u8>,
+    /// The entry of the checkpoint that they end at, or else they end the block's work.
+    checkpoint: Option<u32>,
+    /// How many chunks come by bulk copies. Those take all 64 tokens, and past the end there may be NaN.
+    bulk_chunks: u32,
 }
 
 impl Span {
     #[inline(always)]
     pub fn chunks(&self) -> u32 {
         self.length.div_ceil(TILE)
+    }
+
+    /// It is false of chunks that the span does not have.
+    #[inline(always)]
+    pub fn is_bulk(&self, chunk: u32) -> bool {
+        chunk < self.bulk_chunks
+    }
+
+    /// Whether the mixer must wait for the loader: for the first decays, or for ordinary copies.
+    #[inline(always)]
+    pub fn is_awaited(&self, chunk: u32) -> bool {
+        (chunk == 0) | !self.is_bulk(chunk)
     }
 }
 
@@ -121,6 +136,28 @@ impl Work {
         })
     }
 
+    /// The slot for the state after a span, or null.
+    ///
+    /// # Safety
+    /// The span is one of this work's.
+    #[inline(always)]
+    pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> DevPtr<u8> {
+        let (sequences, states) = (&params.layer.sequences, &params.layer.states);
+        match (span.checkpoint, self.segment) {
+            // SAFETY: the caller's duty.
+            (Some(entry), _) => {
+                states.saved.slot(unsafe { sequences.checkpoint(self.sequence.index, entry) }.1)
+            }
+            (_, Some((segment, _))) if !self.outputs => {
+                params.partial_states.slot(afresh(segment, span.length))
+            }
+            _ if self.to == self.sequence.length => {
+                states.last.slot(afresh(self.sequence.write_slot, span.length))
+            }
+            _ => DevPtr::NULL,
+        }
+    }
+
     /// Visits the spans between checkpoints, in order. Some may be empty.
     ///
     /// # Safety
@@ -149,19 +186,14 @@ impl Work {
                 (length, !warp_reduce_max(if nearest.0 == length { !nearest.1 } else { 0 }))
             };
             let is_last = length > self.to;
-            let save_to = match self.segment {
-                // SAFETY: the entry was found above.
-                _ if !is_last => {
-                    states.saved.slot(unsafe { sequences.checkpoint(self.sequence.index, entry) }.1)
-                }
-                Some((segment, _)) if !self.outputs => params.partial_states.slot(segment),
-                _ if self.to == self.sequence.length => states.last.slot(self.sequence.write_slot),
-                _ => DevPtr::NULL,
-            };
+            let checkpoint = (!is_last).then_some(entry);
+            let tokens = length.min(self.to) - done;
+            let bulk_chunks = if has_sm90a() && params.bulk != 0 { tokens / TILE } else { 0 };
             visit(Span {
                 start: self.sequence.start + done,
-                length: length.min(self.to) - done,
-                save_to,
+                length: tokens,
+                checkpoint,
+                bulk_chunks,
             });
             if is_last {
                 return;

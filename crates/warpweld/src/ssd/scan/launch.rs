@@ -1,11 +1,13 @@
 //! Checks a described scan, and enqueues its kernels.
 
+use std::ops::Range;
+
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::ssd::decode::{self, DecodeParams, QUAD};
 use warpweld_kernels::ssd::layer::Layer;
-use warpweld_kernels::ssd::scan::{self, ScanParams};
+use warpweld_kernels::ssd::scan::ScanParams;
 use warpweld_kernels::ssd::states::{Pool, StateType, States};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::bulk::TensorMap;
@@ -21,6 +23,9 @@ use crate::ssd::tensors::{ALIGNMENT, Sizes, Tensors, aligned, count, rows_aligne
 use crate::ssd::{Sequences, kernels};
 use crate::view::Layout;
 use crate::{Device, Error, Half, Result, StreamRef, Target};
+
+/// The strides in bytes that a tensor map can hold.
+const MAP_STRIDES: Range<u64> = 1..1 << 40;
 
 impl Device {
     /// Enough [scratch](Scan::scratch) for any scan of up to this many sequences and tokens in all.
@@ -153,7 +158,12 @@ impl<'a, T: Half> Scan<'a, T> {
         let longest = self.batch().length(sizes.tokens).unwrap_or(sizes.tokens);
         let split = Split::new(sizes, self.batch().count(), longest, !self.options.never_splits);
         let scratch = self.checked_scratch(split.scratch_bytes())?;
-        let maps = self.tensor_maps(sizes, &layer);
+        let maps = self.tensor_maps(sizes, &layer)?;
+        let kernel = kernels::scan::<T>(self.device, slabs)?;
+        let threads = match self.device.info().target {
+            Target::Sm90a => kernel.entry.max_threads_on_sm90a,
+            _ => kernel.entry.max_threads,
+        };
         let pass = |outputs: bool, items: u32| {
             let room =
                 plan::room(slabs, outputs, layer.z.is_given(), self.device.info().shared_bytes);
@@ -173,11 +183,10 @@ impl<'a, T: Half> Scan<'a, T> {
                 bulk: maps.is_some().into(),
                 outputs: outputs.into(),
             };
-            self.geometry([items, split.units], scan::THREADS, room.bytes()).map(|it| (it, params))
+            self.geometry([items, split.units], threads, room.bytes()).map(|it| (it, params))
         };
         let passes =
             [pass(false, split.segments)?, pass(true, split.segments + layer.sequences.count)?];
-        let kernel = kernels::scan::<T>(self.device, slabs)?;
         for (geometry, params) in passes.iter().filter(|(geometry, _)| geometry.blocks > 0) {
             // SAFETY: every operand has been checked, and the scratch has room for every segment.
             unsafe { self.device.launch(stream, kernel, *geometry, params) }?;
@@ -210,12 +219,12 @@ impl<'a, T: Half> Scan<'a, T> {
     }
 
     /// `None` if the copy engine cannot read the tensors. Ordinary copies give the same bits.
-    fn tensor_maps(&self, sizes: &Sizes, layer: &Layer) -> Option<[TensorMap; 3]> {
+    fn tensor_maps(&self, sizes: &Sizes, layer: &Layer) -> Result<Option<[TensorMap; 3]>> {
         if self.device.info().target != Target::Sm90a
             || self.options.never_in_bulk
             || sizes.tokens < TILE
         {
-            return None;
+            return Ok(None);
         }
         let shapes = [sizes.by_head(), sizes.by_group(), sizes.by_group()];
         let mut maps = [TensorMap::zeroed(); 3];
@@ -223,11 +232,13 @@ impl<'a, T: Half> Scan<'a, T> {
             let shape = shape.map(|size| size as u64);
             let strides =
                 [tensor.token_bytes, if shape[1] > 1 { tensor.head_bytes } else { 2 * shape[2] }];
-            if !rows_aligned(&tensor, ALIGNMENT) || strides.contains(&0) {
-                return None;
+            if !rows_aligned(&tensor, ALIGNMENT)
+                || !strides.iter().all(|it| MAP_STRIDES.contains(it))
+            {
+                return Ok(None);
             }
-            *map = self.device.backend().tensor_map(tensor.base.address(), shape, strides).ok()?;
+            *map = self.device.backend().tensor_map(tensor.base.address(), shape, strides)?;
         }
-        Some(maps)
+        Ok(Some(maps))
     }
 }

@@ -1,0 +1,232 @@
+//! The warpgroup that loads chunks, makes their decays, and stores `y`. Each warp has a strip of 16
+//! tokens. The warps take turns at the decays and at starting bulk copies.
+
+use warpweld_simt::async_copy;
+use warpweld_simt::bulk::{TensorMap, copy_tile};
+use warpweld_simt::hint::{no_unroll, opaque};
+use warpweld_simt::shared::proxy_fence;
+use warpweld_simt::thread::{sync_threads, thread_idx_x};
+use warpweld_simt::warp::{lane_id, sync_warp};
+use warpweld_simt::warpgroup::sync_first;
+
+use super::mixer::Mixer;
+use super::room::{Room, Stage};
+use super::work::{Span, Work};
+use super::{ScanParams, has_mixer};
+use crate::element::Half;
+use crate::ssd::layer::{Clock, Heads};
+use crate::tile::{STRIPS, TILE, TILE_BYTES, Window};
+
+/// # Safety
+/// The first warpgroup calls this, while the others play their parts in the same work.
+#[inline(always)]
+pub(super) unsafe fn run<T: Half, const SLABS: usize>(
+    params: &ScanParams,
+    room: Room,
+    work: &Work,
+    strip: u32,
+) {
+    // SAFETY: the caller's duty. Other threads first use the barriers after a `sync_first`.
+    unsafe {
+        if has_mixer() && thread_idx_x() == 0 {
+            for stage in 0..Room::MOST_STAGES {
+                Room::barrier(stage).init();
+            }
+        }
+        let (clock, mut mixer) = (params.layer.clock(work.head), Mixer::new(room, strip));
+        work.for_spans(
+            params,
+            #[inline(always)]
+            |span| {
+                if span.length > 0 {
+                    Loader { params, room, work, strip, clock, span }.load::<T, SLABS>(&mut mixer);
+                }
+            },
+        );
+        if !has_mixer() {
+            mixer.finish(params, work);
+        }
+    }
+}
+
+/// # Safety
+/// The whole warpgroup calls each method, with chunks that the span has unless it says otherwise.
+struct Loader<'a> {
+    params: &'a ScanParams,
+    room: Room,
+    work: &'a Work,
+    strip: u32,
+    clock: Clock,
+    span: Span,
+}
+
+impl Loader<'_> {
+    /// Each turn empties a stage and starts to fill it again, while an earlier chunk is mixed.
+    #[inline(always)]
+    unsafe fn load<T: Half, const SLABS: usize>(&self, mixer: &mut Mixer) {
+        let (room, span, chunks) = (self.room, self.span, self.span.chunks());
+        // The carrier has one stage, and the mixer another.
+        let ahead = room.stages.saturating_sub(2);
+        let (mut filling, mut mixing) = (0, 0);
+        // SAFETY: see the type. A stage is drained after the barrier that ends the carrier's use of
+        // it, and the same thread refills each cell, or else a `sync_first` comes between.
+        unsafe {
+            let mut dt = self.load_dt(self.strip);
+            for next in 0..chunks + room.stages {
+                no_unroll();
+                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(ahead));
+                if room.outputs && next >= room.stages {
+                    self.channels(&self.params.layer.y, next - room.stages)
+                        .drain(tiles.x, self.strip);
+                }
+                if room.gated | !span.is_bulk(next) {
+                    if next < chunks {
+                        self.copy(next, tiles);
+                    }
+                    async_copy::commit();
+                    wait_for_copies(ahead);
+                    if chunk < chunks && !span.is_bulk(chunk) {
+                        proxy_fence();
+                    }
+                }
+                sync_first::<1>();
+                if span.is_bulk(next) & self.has_turn(chunk.wrapping_add(3)) {
+                    self.copy_in_bulk::<T, SLABS>(next, filling);
+                }
+                filling = room.after(filling);
+
+                if chunk < chunks {
+                    if span.is_awaited(chunk) {
+                        if chunk == 0 {
+                            self.make_decays::<T>(0, &mut dt);
+                        }
+                        if has_mixer() { sync_first::<2>() } else { sync_first::<1>() }
+                    }
+                    self.make_decays::<T>(chunk + 1, &mut dt);
+                    if !has_mixer() {
+                        mixer.mix::<T, SLABS>(&span, chunk, mixing);
+                        mixing = room.after(mixing);
+                    }
+                    sync_threads();
+                    if !room.overlaps() {
+                        sync_threads();
+                    }
+                } else if chunk == chunks && room.overlaps() {
+                    sync_threads();
+                }
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn has_turn(&self, chunk: u32) -> bool {
+        chunk % STRIPS as u32 == self.strip
+    }
+
+    #[inline(always)]
+    fn window(&self, tensor: &Heads, chunk: u32, head: u32, columns: u32) -> Window {
+        tensor.window(
+            self.span.start + TILE * chunk,
+            head,
+            self.span.length - TILE * chunk,
+            columns,
+        )
+    }
+
+    /// The unit's part of `x`, `y` or `z`.
+    #[inline(always)]
+    fn channels(&self, tensor: &Heads, chunk: u32) -> Window {
+        self.window(tensor, chunk, self.work.head, self.params.layer.channels)
+            .right(self.work.first_channel)
+    }
+
+    /// Starts the copies that are not made in bulk.
+    #[inline(always)]
+    unsafe fn copy<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
+        let (layer, room) = (&self.params.layer, self.room);
+        // SAFETY: see the type.
+        unsafe {
+            if room.gated {
+                self.channels(&layer.z, chunk).fill(tiles.z, self.strip);
+            }
+            if self.span.is_bulk(chunk) {
+                return;
+            }
+            self.channels(&layer.x, chunk).fill(tiles.x, self.strip);
+            let [b, c] = [&layer.b, &layer.c]
+                .map(|it| self.window(it, chunk, self.work.group, layer.state_size));
+            for slab in 0..opaque(room.slabs) {
+                no_unroll();
+                b.right(TILE * slab).fill(tiles.b.after(slab), self.strip);
+                if room.outputs {
+                    c.right(TILE * slab).fill(tiles.c.after(slab), self.strip);
+                }
+            }
+        }
+    }
+
+    /// Starts the other copies. Only one warp calls this.
+    #[inline(always)]
+    unsafe fn copy_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
+        const MAP: usize = size_of::<TensorMap>();
+        let (&Work { head, group, first_channel, .. }, [x, b, c]) = (self.work, &self.params.maps);
+        let (tiles, barrier) = (self.room.stage::<T>(stage), Room::barrier(stage));
+        let (token, count) =
+            (self.span.start + TILE * chunk, 1 + SLABS as u32 * (1 + u32::from(self.room.outputs)));
+        // SAFETY: see the type. The maps are the first parameters.
+        unsafe {
+            if lane_id() == 0 {
+                barrier.arrive_expecting(count * TILE_BYTES);
+                copy_tile::<0>(tiles.x.address(), x, [token, head, first_channel], barrier);
+                for slab in 0..SLABS as u32 {
+                    let index = [token, group, TILE * slab];
+                    copy_tile::<MAP>(tiles.b.after(slab).address(), b, index, barrier);
+                    if self.room.outputs {
+                        copy_tile::<{ 2 * MAP }>(tiles.c.after(slab).address(), c, index, barrier);
+                    }
+                }
+            }
+            sync_warp();
+        }
+    }
+
+    /// This lane's two of any chunk. Past the span's end they repeat its last. An array would be packed
+    /// into one register, which waits for the loads at once.
+    #[inline(always)]
+    unsafe fn load_dt(&self, chunk: u32) -> (u16, u16) {
+        let load = |at: u32| {
+            let token = (TILE * chunk + 2 * lane_id() + at).min(self.span.length - 1);
+            // SAFETY: the span has that token.
+            unsafe { self.params.layer.dt.at(self.span.start + token, self.work.head, 0).load() }
+        };
+        (load(0), load(1))
+    }
+
+    /// If it is this warp's turn, writes the decays of any chunk, and loads `dt` for its next turn.
+    #[inline(always)]
+    unsafe fn make_decays<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) {
+        if !self.has_turn(chunk) {
+            return;
+        }
+        let step = |dt: u16, at: u32| {
+            let step = self.params.layer.step::<T>(self.clock, dt);
+            if TILE * chunk + 2 * lane_id() + at < self.span.length { step } else { 0.0 }
+        };
+        // SAFETY: the carrier is at most two chunks behind, and there are three sets.
+        unsafe {
+            Room::decays(chunk).write(self.clock.a, [step(dt.0, 0), step(dt.1, 1)]);
+            *dt = self.load_dt(chunk + STRIPS as u32);
+        }
+    }
+}
+
+/// Waits for all but this thread's latest `pending` groups.
+#[inline(always)]
+fn wait_for_copies(pending: u32) {
+    match pending {
+        0 => async_copy::wait::<0>(),
+        1 => async_copy::wait::<1>(),
+        2 => async_copy::wait::<2>(),
+        _ => async_copy::wait::<3>(),
+    }
+}
