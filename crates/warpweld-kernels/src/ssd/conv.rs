@@ -109,8 +109,8 @@ impl ConvParams {
     /// The channel exists.
     #[inline(always)]
     unsafe fn filter<T: Half>(&self, channel: u32) -> Filter {
-        // SAFETY: see above.
         let load = |wanted: bool, from: DevPtr<u16>| {
+            // SAFETY: see above.
             if wanted { T::widen_one(unsafe { from.load() }) } else { 0.0 }
         };
         let weights = [0, 1, 2, 3].map(|tap| {

@@ -52,8 +52,8 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
     };
     let usual = || scan(4, [2, 8, 1, 16]);
     let pool = |shape| PByN(any.output::<f32, 4>(shape));
-    // SAFETY: the call is refused.
     let strided = |shift: u64, strides| {
+        // SAFETY: the call is refused.
         PByN(unsafe {
             ViewMut::<f32, 4>::from_raw_strided(any.address() + shift, [2, 2, 8, 16], strides)
         })

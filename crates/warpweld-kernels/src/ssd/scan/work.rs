@@ -144,8 +144,8 @@ impl Work {
     pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> DevPtr<u8> {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         match (span.checkpoint, self.segment) {
-            // SAFETY: the caller's duty.
             (Some(entry), _) => {
+                // SAFETY: the caller's duty.
                 states.saved.slot(unsafe { sequences.checkpoint(self.sequence.index, entry) }.1)
             }
             (_, Some((segment, _))) if !self.outputs => {
