@@ -3,8 +3,8 @@
 use std::path::PathBuf;
 use std::{env, fs, io};
 
-/// Higher levels gain a few percent for several times the work.
-const LEVEL: u8 = 4;
+/// Higher levels gain next to nothing for twice the work.
+const LEVEL: u8 = 7;
 
 fn main() -> io::Result<()> {
     println!("cargo::rerun-if-changed=ptx");

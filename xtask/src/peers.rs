@@ -25,7 +25,7 @@ const INCLUDES: [&str; 5] = [
     "csrc/nv_internal",
     "csrc/nv_internal/include",
 ];
-const SMALL_LIBRARY_FLAGS: &str = "-shared -cudart static -Xlinker --gc-sections,-s \
+const SMALL_LIBRARY_FLAGS: &str = "-shared -cudart static --compress-mode=size -Xlinker --gc-sections,-s \
                                    -Xcompiler -fPIC,-fvisibility=default,-ffunction-sections";
 
 #[derive(clap::Args)]
@@ -89,7 +89,8 @@ fn build_one(options @ Options { peer_arch }: &Options, peer: &str) -> Result<Pa
         .current_dir(&folder)
         .args(FLASHINFER_FLAGS.split_whitespace().chain(SMALL_LIBRARY_FLAGS.split_whitespace()))
         .args(INCLUDES.map(|include| format!("-Iflashinfer/data/{include}")))
-        .args([&format!("-arch={peer_arch}"), "-o"])
+        .arg(format!("-gencode=arch={},code={peer_arch}", peer_arch.replace("sm_", "compute_")))
+        .arg("-o")
         .args([&library, &source]))?;
     Ok(library)
 }

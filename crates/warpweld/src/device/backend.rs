@@ -37,6 +37,7 @@ pub struct Geometry {
 
 /// What a kernel asks for, once, of a multiprocessor's on-chip memory.
 #[derive(Clone, Copy)]
+#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) enum SharedMemory {
     /// Up to 48 KiB a block. The driver divides the memory for each launch.
     Default,
