@@ -9,6 +9,7 @@ mod access;
 mod cluster;
 mod fault;
 mod grid;
+mod hazards;
 mod launch;
 mod machine;
 mod memory;

@@ -5,6 +5,9 @@
 
 use std::collections::BTreeMap;
 
+use crate::hazards::Hazards;
+use crate::launch::WARP_SIZE;
+
 /// Bytes in a cell: what one thread copies, and a row of a matrix that `ldmatrix` reads.
 pub const CELL_BYTES: usize = 16;
 /// Fresh shared memory reads as NaN in every float format, so using it shows.
@@ -77,12 +80,14 @@ pub(crate) struct SharedMemory {
     marks: Vec<Option<Mark>>,
     threads: Vec<Progress>,
     bulk_waits: BTreeMap<u32, u32>,
+    pub(crate) hazards: Hazards,
 }
 
 impl SharedMemory {
     pub(crate) fn new(bytes: u32) -> Self {
         let bytes = vec![UNWRITTEN; bytes as usize];
-        Self { bytes, marks: Vec::new(), threads: Vec::new(), bulk_waits: BTreeMap::new() }
+        let (marks, threads, bulk_waits, hazards) = Default::default();
+        Self { bytes, marks, threads, bulk_waits, hazards }
     }
 
     #[inline]
@@ -96,6 +101,7 @@ impl SharedMemory {
         if !self.is_tracked() {
             self.marks = vec![None; self.bytes.len().div_ceil(CELL_BYTES)];
             self.threads = vec![Progress::default(); threads as usize];
+            self.hazards = Hazards::new(self.marks.len(), (threads / WARP_SIZE) as usize);
         }
         Cells { memory: self, thread }
     }
@@ -115,7 +121,7 @@ impl Cells<'_> {
 
     /// Reads the cell at `offset`, or says why that is wrong.
     #[inline]
-    pub fn read(&self, offset: u32, proxy: Proxy) -> Result<[u8; CELL_BYTES], &'static str> {
+    pub fn read(&mut self, offset: u32, proxy: Proxy) -> Result<[u8; CELL_BYTES], &'static str> {
         let bytes = self.memory.bytes.get(offset as usize..).and_then(<[u8]>::first_chunk);
         if !(offset as usize).is_multiple_of(CELL_BYTES) {
             return Err("misaligned");
@@ -134,8 +140,7 @@ impl Cells<'_> {
     ) -> Result<(), &'static str> {
         self.read(offset, Proxy::Generic)?;
         self.memory.bytes[offset as usize..][..CELL_BYTES].copy_from_slice(&bytes);
-        self.mark(offset, how);
-        Ok(())
+        self.mark(offset, how)
     }
 
     /// The thread's groups of copies.
@@ -161,7 +166,7 @@ impl Cells<'_> {
     }
 
     #[inline]
-    pub(crate) fn check(&self, offset: u32, proxy: Proxy) -> Result<(), &'static str> {
+    pub(crate) fn check(&mut self, offset: u32, proxy: Proxy) -> Result<(), &'static str> {
         let of = |thread: u32| &self.memory.threads[thread as usize];
         let (landed, fenced) = match self.memory.marks[offset as usize / CELL_BYTES] {
             None => (true, true),
@@ -176,18 +181,22 @@ impl Cells<'_> {
         } else if proxy == Proxy::Async && !fenced {
             Err("read by the tensor cores, but its writer has made no proxy fence")
         } else {
-            Ok(())
+            self.memory
+                .hazards
+                .read(offset as usize / CELL_BYTES, (self.thread / WARP_SIZE) as usize)
         }
     }
 
     #[inline]
-    pub(crate) fn mark(&mut self, offset: u32, how: Write) {
+    pub(crate) fn mark(&mut self, offset: u32, how: Write) -> Result<(), &'static str> {
         let (thread, progress) = (self.thread, *self.progress());
         self.memory.marks[offset as usize / CELL_BYTES] = Some(match how {
             Write::Store => Mark::Stored { thread, fences: progress.fences },
             Write::Copy => Mark::Copied { thread, group: progress.copies.committed },
             Write::Bulk(barrier) => Mark::Bulk { barrier, waits: self.bulk_waits(barrier) },
         });
+        let (cell, warp) = (offset as usize / CELL_BYTES, (thread / WARP_SIZE) as usize);
+        self.memory.hazards.write(cell, warp, matches!(how, Write::Bulk(_)))
     }
 
     fn bulk_waits(&self, barrier: u32) -> u32 {

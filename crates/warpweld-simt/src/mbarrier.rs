@@ -27,7 +27,7 @@ impl MBarrier {
                 asm!("mbarrier.init.shared::cta.b64 [{}], 1;", "fence.mbarrier_init.release.cluster;",
                     in(reg32) self.0.0, options(nostack))
             },
-            cpu => crate::sim::shared(None, self.0.0, |state: &mut [u8; 8]| *state = [0; 8]),
+            cpu => crate::sim::mbarrier(None, self.0.0, |state: &mut [u8; 8]| *state = [0; 8]),
         }
     }
 
@@ -137,7 +137,7 @@ mod model {
         arrive: bool,
         bytes: i32,
     ) -> u32 {
-        let outcome = sim::shared(block, at.0.0, |state: &mut [u8; 8]| {
+        let outcome = sim::mbarrier(block, at.0.0, |state: &mut [u8; 8]| {
             let [parity, arrived, _, _, awaited @ ..] = *state;
             if parity > 1 {
                 return Err("is not initialised");

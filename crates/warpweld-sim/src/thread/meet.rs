@@ -53,6 +53,11 @@ fn meet<W: Copy + Default, R>(
                     .block_barriers
                     .pass(&mut cluster.threads[threads.clone()], |thread| &mut thread.view);
             }
+            if status != Status::AtWarpInstruction {
+                let (block, first) = cluster.place(threads.start);
+                let warps = first / WARP_SIZE as usize..(first + size) / WARP_SIZE as usize;
+                cluster.blocks[block].shared.hazards.pass_barrier(warps);
+            }
             cluster.release(threads, status);
         }
         number

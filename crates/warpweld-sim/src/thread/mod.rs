@@ -15,7 +15,7 @@ pub use meet::{
     warp_exchange, warpgroup_barrier,
 };
 pub use multicast::{multicast_reduce, multicast_store};
-pub use shared::{cells, shared};
+pub use shared::{cells, mbarrier, shared};
 
 use std::sync::Arc;
 use std::time::Duration;

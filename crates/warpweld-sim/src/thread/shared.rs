@@ -11,6 +11,20 @@ pub fn shared<const N: usize, R>(
     offset: u32,
     access: impl FnOnce(&mut [u8; N]) -> R,
 ) -> R {
+    bytes(block, offset, true, access)
+}
+
+/// As [`shared`], for the state of an mbarrier, which any warp may use at any time.
+pub fn mbarrier<R>(block: Option<u32>, offset: u32, access: impl FnOnce(&mut [u8; 8]) -> R) -> R {
+    bytes(block, offset, false, access)
+}
+
+fn bytes<const N: usize, R>(
+    block: Option<u32>,
+    offset: u32,
+    is_data: bool,
+    access: impl FnOnce(&mut [u8; N]) -> R,
+) -> R {
     maybe_yield(8);
     let outcome = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
@@ -30,11 +44,11 @@ pub fn shared<const N: usize, R>(
         let result = access(bytes);
         let changed = *bytes != before;
         scheduler.changes += u64::from(changed);
-        if block.shared.is_tracked() {
+        if is_data && block.shared.is_tracked() {
             let mut cells = block.shared.seen_by(thread as u32, cluster.launch.threads);
             cells.check(offset, Proxy::Generic)?;
             if changed {
-                cells.mark(offset, Write::Store);
+                cells.mark(offset, Write::Store)?;
             }
         }
         Ok(result)
