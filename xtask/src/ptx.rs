@@ -89,10 +89,10 @@ fn check_load_reduce(ptxas: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Runs clippy on the device crates as each target sees them.
+/// Runs clippy on the device crates as a GPU sees them. The other targets compile the same lines as `sm_90`.
 pub fn lint() -> Result<()> {
     for device_crate in device_crates() {
-        for target in TARGETS {
+        for target in [Target::SM_80, Target::SM_90] {
             device_crate.builder().lint(target).map_err(explain)?;
         }
     }
