@@ -1,3 +1,9 @@
 //! MSCCL++ execution plans, with no device: both file formats, one internal form, and the checker.
 
+mod error;
+pub mod limits;
+mod load;
 pub mod program;
+
+pub use error::{Error, ErrorKind};
+pub use load::load;

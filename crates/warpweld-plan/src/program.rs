@@ -3,6 +3,7 @@
 //! All chunks of a call are equally long, and a multiple of [`GRANULE`]; the executor pads a message
 //! that does not divide so. Every index is rank-level. A block synchronises its threads between steps.
 
+use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 
 /// Bytes that every chunk, share and pipeline unit is a multiple of.
@@ -31,6 +32,20 @@ pub struct Program {
     pub ranks: Vec<Rank>,
 }
 
+impl Program {
+    /// Where `rank`'s `area` really lies: an area that aliases no larger one, and a chunk of it.
+    pub fn home(&self, rank: u32, area: Area) -> (Area, u32) {
+        let part = rank.saturating_mul(self.chunks[area as usize]);
+        match (self.in_place, self.collective, area) {
+            (true, Collective::AllGather, Area::Input) => (Area::Output, part),
+            (true, Collective::AllGather, _) => (area, 0),
+            (true, Collective::ReduceScatter, Area::Output) => (Area::Input, part),
+            (true, _, Area::Output) => (Area::Input, 0),
+            _ => (area, 0),
+        }
+    }
+}
+
 /// What a plan computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
@@ -51,6 +66,33 @@ pub enum Collective {
     Custom,
 }
 
+impl Collective {
+    /// The output's chunks, if an input of `input` chunks suits this collective on `ranks` ranks.
+    pub(crate) fn output_chunks(self, input: u32, ranks: u32) -> Option<u32> {
+        match self {
+            Self::AllGather => input.checked_mul(ranks),
+            Self::ReduceScatter | Self::AllToAll if !input.is_multiple_of(ranks) => None,
+            Self::ReduceScatter => input.checked_div(ranks),
+            _ => Some(input),
+        }
+    }
+}
+
+/// As plan files spell it.
+impl Display for Collective {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(match self {
+            Self::AllReduce => "allreduce",
+            Self::AllGather => "allgather",
+            Self::ReduceScatter => "reducescatter",
+            Self::AllToAll => "alltoall",
+            Self::SendReceive => "sendrecv",
+            Self::Broadcast => "broadcast",
+            Self::Custom => "custom",
+        })
+    }
+}
+
 /// A rank's memory. No two areas overlap, but for input and output in place.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
 pub enum Area {
@@ -63,6 +105,12 @@ pub enum Area {
     /// Scratch that holds packets, so each byte takes two. Calls alternate between two copies, and
     /// reading waits for this call's flag.
     Packets,
+}
+
+impl Display for Area {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        f.pad(["input", "output", "scratch", "packets"][*self as usize])
+    }
 }
 
 /// One rank's part.
@@ -197,6 +245,11 @@ pub struct Extent {
 }
 
 impl Extent {
+    /// All of `chunks` chunks.
+    pub fn whole(chunks: u32) -> Self {
+        Self { chunks, share: 0, shares: 1 }
+    }
+
     /// This share of `bytes`. Edges are proportional and rounded down, so their order is the same at
     /// every size, and what the checker finds at one size holds at all.
     pub fn share_of(self, bytes: u64) -> std::ops::Range<u64> {

@@ -1,0 +1,175 @@
+//! Turns the ops of either format into steps.
+
+use std::collections::BTreeMap;
+use std::mem;
+
+use super::Kind;
+use super::header::Header;
+use super::json::Node;
+use super::links::Links;
+use crate::error::Result;
+use crate::limits::{MAX_BLOCKS, MAX_IDS, MAX_STEPS};
+use crate::program::{
+    Action, Area, Channel, Extent, Move, Owner, Program, Rank, Reduction, Run, Step, Transfer,
+};
+
+/// Writes one rank's blocks, one after another.
+pub(super) struct Block<'a> {
+    pub header: &'a Header,
+    pub rank: u32,
+    /// The op being read: its name, position and extent.
+    pub name: &'static str,
+    pub position: u32,
+    pub extent: Extent,
+    pub steps: Vec<Step>,
+    program: &'a mut Program,
+    links: &'a mut Links,
+    steps_in_plan: &'a mut usize,
+    barriers: BTreeMap<u64, u32>,
+}
+
+/// Whether a run holds plain data or packets.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Form {
+    Plain,
+    Packed,
+}
+
+impl<'a> Block<'a> {
+    pub fn new(
+        header: &'a Header,
+        program: &'a mut Program,
+        links: &'a mut Links,
+        steps_in_plan: &'a mut usize,
+        rank: u32,
+    ) -> Self {
+        Self {
+            header,
+            rank,
+            name: "",
+            position: 0,
+            extent: Extent::whole(0),
+            steps: Vec::new(),
+            program,
+            links,
+            steps_in_plan,
+            barriers: BTreeMap::new(),
+        }
+    }
+
+    pub fn part(&mut self) -> &mut Rank {
+        &mut self.program.ranks[self.rank as usize]
+    }
+
+    pub fn finish(&mut self, node: &Node) -> Result<()> {
+        node.within(*self.steps_in_plan as u64, MAX_STEPS as u32)?;
+        let steps = mem::take(&mut self.steps);
+        self.part().blocks.push(steps);
+        Ok(())
+    }
+
+    pub fn peer(&self, node: &Node) -> Result<u32> {
+        match node.index(self.program.ranks.len(), "ranks")? {
+            peer if peer == self.rank => Err(node.invalid("a rank cannot be its own peer")),
+            peer => Ok(peer),
+        }
+    }
+
+    /// Declares a channel to the rank at `node`, and gives its number and that rank.
+    pub fn connect(&mut self, node: &Node, kind: Kind) -> Result<(u32, u32)> {
+        let peer = self.peer(node)?;
+        let channels = &mut self.part().channels;
+        channels.push(Channel { peer, far_end: None, is_port: kind == Kind::Port });
+        Ok((node.within(channels.len() as u64, MAX_IDS)? - 1, peer))
+    }
+
+    pub fn bind(&mut self, group: &Node, area: Area) -> Result<Owner> {
+        self.links.bind(self.program, self.rank, area, &group.get("ranks")).map(Owner::Group)
+    }
+
+    /// The run of this op's length whose first chunk is at `start`.
+    pub fn run(&mut self, owner: Owner, buffer: Area, start: &Node, form: Form) -> Result<Run> {
+        let (chunk, chunks) = (start.number()?, self.extent.chunks);
+        let bound = self.header.bounds[buffer as usize];
+        if chunk.saturating_add(chunks.into()) > bound.into() {
+            return Err(start.invalid(format_args!(
+                "a run of {chunks} from chunk {chunk} leaves the {bound} chunks of {buffer}"
+            )));
+        }
+        let area = match form {
+            Form::Plain => buffer,
+            Form::Packed if !self.header.has_packets => {
+                return Err(start.invalid("packets need the protocol \"LL\""));
+            }
+            Form::Packed if buffer != Area::Scratch => {
+                return Err(start.invalid(format_args!("packets must be in scratch, not {buffer}")));
+            }
+            Form::Packed => Area::Packets,
+        };
+        // Scratch that no op names need not exist.
+        let used = &mut self.program.chunks[area as usize];
+        *used = (*used).max(chunk as u32 + chunks);
+        Ok(Run { owner, area, chunk: chunk as u32 })
+    }
+
+    pub fn push(&mut self, action: Action) {
+        *self.steps_in_plan += 1;
+        self.steps.push(Step { action, name: self.name, op: Some(self.position) });
+    }
+
+    pub fn barrier(&mut self, id: &Node, blocks: &Node) -> Result<()> {
+        let count = blocks.positive(MAX_BLOCKS)?;
+        let barriers = &mut self.program.ranks[self.rank as usize].barriers;
+        let index = *self.barriers.entry(id.number()?).or_insert_with(|| {
+            barriers.push(count);
+            barriers.len() as u32 - 1
+        });
+        id.within(barriers.len() as u64, MAX_IDS)?;
+        let earlier = barriers[index as usize];
+        if earlier != count {
+            return Err(blocks.invalid(format_args!("is {count}, but {earlier} at an earlier use")));
+        }
+        self.push(Action::Barrier(index));
+        Ok(())
+    }
+
+    pub fn reduce(&mut self, sources: Vec<Run>, destinations: Vec<Run>, reduction: Reduction) {
+        self.push(Action::Move(Move { sources, destinations, extent: self.extent, reduction }));
+    }
+
+    /// One of an op's copies. Those that share a source become one step, which reads it once.
+    pub fn copy(&mut self, from: Run, to: Run) {
+        if let Some(Step { action: Action::Move(last), op, .. }) = self.steps.last_mut()
+            && *op == Some(self.position)
+            && (last.sources[0], last.extent) == (from, self.extent)
+        {
+            last.destinations.push(to);
+        } else {
+            self.reduce(vec![from], vec![to], Reduction::Sum);
+        }
+    }
+
+    /// The forms of source and destination in an op of the `put` family.
+    pub fn put_forms(&self, kind: Kind) -> (Form, Form) {
+        match (self.name, kind) {
+            ("ppkt", Kind::Memory) => (Form::Plain, Form::Packed),
+            ("ppkt" | "rppkt", _) => (Form::Packed, Form::Packed),
+            _ => (Form::Plain, Form::Plain),
+        }
+    }
+
+    pub fn send(&mut self, channel: u32, from: Run, to: Run) {
+        let (extent, awaits_packets) = (self.extent, self.name == "rppkt");
+        self.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }));
+    }
+
+    /// The signal and flush that some ops of the `put` family end with.
+    pub fn end_put(&mut self, channels: Vec<u32>) {
+        if matches!(self.name, "pws" | "pwsf") {
+            self.push(Action::Signal(channels.clone()));
+        }
+        if self.name == "pwsf" {
+            self.push(Action::Flush(channels));
+        }
+    }
+}

@@ -1,0 +1,208 @@
+//! The classic format, in which a channel binds a local buffer to one of the peer's.
+
+use std::collections::BTreeMap;
+
+use super::block::{Block, Form};
+use super::json::Node;
+use super::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use crate::error::Result;
+use crate::limits::MAX_CHUNKS;
+use crate::program::{Action, Area, Extent, Owner, Reduction, Run};
+
+const OPS: &[(&[&str], &[Kind])] = &[
+    (&["nop", "barrier", "copy", "cpkt", "tpkt", "re", "reduce", "rpkt"], LOCAL),
+    (&["put", "ppkt", "rppkt", "signal", "wait"], PAIRED),
+    (&["pws", "pwsf", "flush"], PORT),
+    (&["get", "rs", "rspkt", "rrc", "rrcs"], MEMORY),
+    (&["glres"], SWITCH),
+];
+
+/// The local buffer, the peer's, and the kind.
+type Key = (Area, Area, Kind);
+
+/// Channels by key: each one's number on the rank, and whose memory it reaches.
+#[derive(Default)]
+struct Channels(BTreeMap<Key, Vec<(u32, Owner)>>);
+
+impl Channels {
+    fn pick(&self, key: Key, id: &Node) -> Result<(u32, Owner)> {
+        let channels = self.0.get(&key).map_or(&[][..], Vec::as_slice);
+        id.pick(channels, "channels with these buffers and this type")
+    }
+}
+
+pub(super) fn read_rank(block: &mut Block, gpu: &Node, blocks: &[Node]) -> Result<()> {
+    let of_rank = rank_channels(block, &gpu.get("channels"))?;
+    for node in blocks {
+        let mut channels = Channels::default();
+        for entry in node.get("channels").list_or_empty()? {
+            let key = key(&entry, Kind::read(&entry.get("ctype"))?)?;
+            for id in entry.get("cids").list()? {
+                channels.0.entry(key).or_default().push(of_rank.pick(key, &id)?);
+            }
+        }
+        for (position, op) in (0..).zip(&node.get("ops").list()?) {
+            let (name, kind) = identify(op, "ctype", OPS)?;
+            (block.name, block.position) = (name, position);
+            Op { block, op, kind, channels: &channels }.read()?;
+        }
+        block.finish(node)?;
+    }
+    Ok(())
+}
+
+fn key(node: &Node, kind: Kind) -> Result<Key> {
+    Ok((read_buffer(&node.get("src"))?, read_buffer(&node.get("dst"))?, kind))
+}
+
+fn rank_channels(block: &mut Block, list: &Node) -> Result<Channels> {
+    let mut channels = Channels::default();
+    for entry in list.list_or_empty()? {
+        let buffer = |name| read_buffer(&entry.get(name));
+        match Kind::read(&entry.get("type"))? {
+            Kind::Local => return Err(entry.get("type").expected("a channel type")),
+            Kind::Switch => {
+                let area = buffer("buff")?;
+                let bound = channels.0.entry((area, area, Kind::Switch)).or_default();
+                for group in entry.get("rankGroups").list()? {
+                    bound.push((0, block.bind(&group, area)?));
+                }
+            }
+            kind => {
+                let key = (buffer("srcbuff")?, buffer("dstbuff")?, kind);
+                for peer in entry.get("connectedTo").list()? {
+                    let (channel, peer) = block.connect(&peer, kind)?;
+                    channels.0.entry(key).or_default().push((channel, Owner::Rank(peer)));
+                }
+            }
+        }
+    }
+    Ok(channels)
+}
+
+/// The fields that give a side's buffers and its channels.
+type Side = [&'static str; 2];
+const INBOUND: Side = ["i_buff", "i_cids"];
+const OUTBOUND: Side = ["o_buff", "o_cids"];
+
+/// The fields that give a local run's buffer and its first chunk.
+type Fields = [&'static str; 2];
+const SOURCE: Fields = ["srcbuff", "srcoff"];
+const DESTINATION: Fields = ["dstbuff", "dstoff"];
+const LISTED: Fields = ["buff", "off"];
+
+struct Op<'a, 'b> {
+    block: &'a mut Block<'b>,
+    op: &'a Node<'a>,
+    kind: Kind,
+    channels: &'a Channels,
+}
+
+impl Op<'_, '_> {
+    fn read(&mut self) -> Result<()> {
+        let op = self.op;
+        let action = match self.block.name {
+            "nop" => Action::Nothing,
+            "signal" => Action::Signal(self.channels(OUTBOUND)?),
+            "wait" => Action::Wait(self.channels(INBOUND)?),
+            "flush" => Action::Flush(self.channels(OUTBOUND)?),
+            "barrier" => {
+                return self.block.barrier(&op.get("barrier_id"), &op.get("nthread_blocks"));
+            }
+            name => {
+                self.block.extent = Extent::whole(op.get("cnt").count(MAX_CHUNKS)?);
+                return match name {
+                    "put" | "ppkt" | "rppkt" | "pws" | "pwsf" => self.put(),
+                    "get" => self.get(),
+                    "glres" => self.switch(),
+                    _ => self.reduce(),
+                };
+            }
+        };
+        self.block.push(action);
+        Ok(())
+    }
+
+    fn channels(&self, [buffers, ids]: Side) -> Result<Vec<u32>> {
+        let key = key(&self.op.get(buffers), self.kind)?;
+        let channel = |entry: &Node| Ok(self.channels.pick(key, &entry.get("id"))?.0);
+        self.op.get(ids).list()?.iter().map(channel).collect()
+    }
+
+    fn remote(&mut self, [buffers, ids]: Side, form: Form) -> Result<Vec<Run>> {
+        let key = key(&self.op.get(buffers), self.kind)?;
+        let run = |entry: &Node| {
+            let (_, peer) = self.channels.pick(key, &entry.get("id"))?;
+            self.block.run(peer, key.1, &entry.get("off"), form)
+        };
+        self.op.get(ids).list_from(1)?.iter().map(run).collect()
+    }
+
+    fn local(&mut self, node: &Node, [buffer, start]: Fields, form: Form) -> Result<Run> {
+        let owner = Owner::Rank(self.block.rank);
+        self.block.run(owner, read_buffer(&node.get(buffer))?, &node.get(start), form)
+    }
+
+    fn put(&mut self) -> Result<()> {
+        let (from_form, to_form) = self.block.put_forms(self.kind);
+        let channels = self.channels(OUTBOUND)?;
+        let targets = self.remote(OUTBOUND, to_form)?;
+        let op = self.op;
+        for (index, source) in op.get("srcs").list_of(targets.len())?.iter().enumerate() {
+            let from = self.local(source, LISTED, from_form)?;
+            match self.kind {
+                Kind::Port => self.block.send(channels[index], from, targets[index]),
+                _ => self.block.copy(from, targets[index]),
+            }
+        }
+        self.block.end_put(channels);
+        Ok(())
+    }
+
+    fn get(&mut self) -> Result<()> {
+        let sources = self.remote(INBOUND, Form::Plain)?;
+        let op = self.op;
+        for (target, from) in op.get("dsts").list_of(sources.len())?.iter().zip(sources) {
+            let to = self.local(target, LISTED, Form::Plain)?;
+            self.block.copy(from, to);
+        }
+        Ok(())
+    }
+
+    fn switch(&mut self) -> Result<()> {
+        let mut run = |ids, [buffer, start]: Fields| {
+            let area = read_buffer(&self.op.get(buffer))?;
+            let key = (area, area, Kind::Switch);
+            let (_, group) = self.channels.pick(key, &self.op.get(ids).list_of(1)?[0].get("id"))?;
+            self.block.run(group, area, &self.op.get(start), Form::Plain)
+        };
+        let (from, to) = (run("i_cids", SOURCE)?, run("o_cids", DESTINATION)?);
+        self.block.copy(from, to);
+        Ok(())
+    }
+
+    /// Every op that has one local source and one local destination, and perhaps more of either.
+    fn reduce(&mut self) -> Result<()> {
+        let (op, name) = (self.op, self.block.name);
+        let packed_if = |is_packed| if is_packed { Form::Packed } else { Form::Plain };
+        let mut sources = vec![self.local(op, SOURCE, packed_if(name == "cpkt"))?];
+        let mut destinations = vec![self.local(op, DESTINATION, packed_if(name == "tpkt"))?];
+        let others = packed_if(matches!(name, "rpkt" | "rspkt"));
+        if matches!(name, "rrc" | "rrcs") {
+            sources.extend(self.remote(INBOUND, others)?);
+        } else if !matches!(name, "copy" | "cpkt" | "tpkt") {
+            for source in op.get("srcs").list()? {
+                sources.push(self.local(&source, LISTED, others)?);
+            }
+        }
+        if others == Form::Packed {
+            // Packet sums add the plain run last.
+            sources.rotate_left(1);
+        }
+        if matches!(name, "rs" | "rspkt" | "rrcs") {
+            destinations.extend(self.remote(OUTBOUND, others)?);
+        }
+        self.block.reduce(sources, destinations, Reduction::Sum);
+        Ok(())
+    }
+}

@@ -1,0 +1,127 @@
+//! The top-level fields, and the chunk counts that all ranks share.
+
+use std::ops::RangeInclusive;
+
+use super::json::Node;
+use crate::error::Result;
+use crate::limits::{MAX_CHUNKS, MAX_THREADS};
+use crate::program::{Collective, Program, Rank};
+
+/// What reading ops needs to know, and the program does not keep.
+pub(super) struct Header {
+    pub is_classic: bool,
+    pub has_packets: bool,
+    /// What a pipeline's unit must be a multiple of.
+    pub alignment: u64,
+    /// Chunks that ops may name in input, output and scratch.
+    pub bounds: [u32; 3],
+}
+
+impl Header {
+    /// Also gives the program, with empty ranks and no scratch.
+    pub fn read(root: &Node, gpus: &[Node]) -> Result<(Self, Program)> {
+        let is_classic = gpus[0].get("inputChunks").present().is_some();
+        let protocol = root.get("protocol");
+        let has_packets = match protocol.text()? {
+            "Simple" => false,
+            "LL" => true,
+            _ => return Err(protocol.expected("\"Simple\" or \"LL\"")),
+        };
+        let collective = match root.get("collective").text()? {
+            "allreduce" => Collective::AllReduce,
+            "allgather" => Collective::AllGather,
+            "reducescatter" => Collective::ReduceScatter,
+            "alltoall" => Collective::AllToAll,
+            "sendrecv" => Collective::SendReceive,
+            "broadcast" => Collective::Broadcast,
+            _ => Collective::Custom,
+        };
+        let in_place = root.get("inplace").flag()?;
+        let declared = declared_chunks(gpus, is_classic)?;
+        let [input, output] = fill_in(collective, gpus, declared)?;
+        let mut alignment = 16;
+        if is_classic {
+            check_chunk_groups(gpus, if declared[0] > 0 { input } else { output })?;
+        } else if let Some(node) = root.get("buffer_alignment").present() {
+            alignment = node.positive(u32::MAX)?.into();
+        }
+        let threads = root.get("num_threads_per_block").present();
+        let doubles = root.get("use_double_scratch_buffer").present();
+        let program = Program {
+            name: root.get("name").text()?.into(),
+            collective,
+            in_place,
+            sizes: sizes(root, is_classic)?,
+            threads: threads.map_or(Ok(MAX_THREADS), |node| node.positive(MAX_THREADS))?,
+            chunks: [input, output, 0, 0],
+            doubles_scratch: doubles.map_or(Ok(false), |node| node.flag())? && !is_classic,
+            groups: Vec::new(),
+            ranks: vec![Rank::default(); gpus.len()],
+        };
+        let bounds = if in_place { [input, output, declared[2]] } else { declared };
+        Ok((Self { is_classic, has_packets, alignment, bounds }, program))
+    }
+}
+
+fn sizes(root: &Node, is_classic: bool) -> Result<RangeInclusive<u64>> {
+    let least = root.get("min_message_size").number_or(0)?;
+    let node = root.get("max_message_size");
+    let end = node.number_or(u64::MAX)?;
+    // Classic leaves its upper end out, but the default there means no bound.
+    match end.checked_sub((is_classic && end != u64::MAX).into()) {
+        Some(most) if least <= most => Ok(least..=most),
+        _ => Err(node.invalid(format_args!("leaves no size from min_message_size, {least}"))),
+    }
+}
+
+/// The largest count of each buffer. A rank that never names its input or output may say 0.
+fn declared_chunks(gpus: &[Node], is_classic: bool) -> Result<[u32; 3]> {
+    let [input, output, scratch] = if is_classic {
+        ["inputChunks", "outputChunks", "scratchChunks"]
+    } else {
+        ["input_chunks", "output_chunks", "scratch_chunks"]
+    };
+    let mut counts = [0; 3];
+    for gpu in gpus {
+        for (name, most) in [input, output, scratch].into_iter().zip(&mut counts) {
+            let node = gpu.get(name);
+            let count = node.count(MAX_CHUNKS)?;
+            if name != scratch && count != 0 && *most != 0 && count != *most {
+                return Err(node.invalid(format_args!("is {count}, but {most} on another rank")));
+            }
+            *most = count.max(*most);
+        }
+    }
+    Ok(counts)
+}
+
+fn fill_in(collective: Collective, gpus: &[Node], declared: [u32; 3]) -> Result<[u32; 2]> {
+    let ranks = gpus.len() as u32;
+    let [input, output] = match (collective, declared) {
+        (Collective::AllGather, [0, output, _]) => [output / ranks, output],
+        (Collective::ReduceScatter, [0, output, _]) => [output * ranks, output],
+        (_, [0, output, _]) => [output, output],
+        (_, [input, 0, _]) => [input, collective.output_chunks(input, ranks).unwrap_or(0)],
+        (_, [input, output, _]) => [input, output],
+    };
+    let fits =
+        collective == Collective::Custom || collective.output_chunks(input, ranks) == Some(output);
+    if input == 0 || !fits {
+        let [input, output, _] = declared;
+        return Err(gpus[0].invalid(format_args!(
+            "{input} input and {output} output chunks do not fit {collective} on {ranks} ranks"
+        )));
+    }
+    gpus[0].within(input.max(output).into(), MAX_CHUNKS)?;
+    Ok([input, output])
+}
+
+fn check_chunk_groups(gpus: &[Node], chunks: u32) -> Result<()> {
+    for gpu in gpus {
+        let node = gpu.get("chunkGroups");
+        if !chunks.is_multiple_of(node.positive(MAX_CHUNKS)?) {
+            return Err(node.invalid(format_args!("must divide the {chunks} chunks")));
+        }
+    }
+    Ok(())
+}
