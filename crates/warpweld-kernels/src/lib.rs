@@ -13,6 +13,7 @@ pub mod collective;
 pub mod element;
 pub mod matrix;
 pub mod norm;
+pub mod plan;
 pub mod quant;
 pub mod row;
 pub mod ssd;
@@ -21,6 +22,7 @@ pub mod tile;
 use collective::lamport::{ANY_WORLD, LamportParams, one_shot, two_shot};
 use collective::{CopyParams, SumParams, SumRowsParams, copy, sum, sum_rows};
 use half::{bf16, f16};
+use plan::{PartsParams, PlanParams};
 use quant::kernels::*;
 use row::{Held, Streamed};
 use ssd::conv::{ConvParams, conv};
@@ -83,6 +85,9 @@ warpweld_simt::entry_points! {
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
 
     copy_parts(CopyParams), max_threads 768 = copy;
+
+    plan_interpreter(PlanParams), max_threads 1024 = plan::interpret;
+    plan_copy(PartsParams), max_threads 1024 = plan::copy_parts;
 
     int8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Int8, WIDE_PACKS>;
     fp8_bf16(QuantizeParams), max_threads 1536 = tiles::<bf16, Fp8, WIDE_PACKS>;

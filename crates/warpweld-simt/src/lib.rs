@@ -2,7 +2,7 @@
 //! instruction's model on [`warpweld-sim`](https://docs.rs/warpweld-sim) everywhere else.
 //!
 //! Modules and functions that rust-cuda's `cuda_std` also has carry its names. Off the GPU, all
-//! but [`math`] and the submodules of [`convert`] must be called from a simulated kernel.
+//! but [`math`], [`lanes`] and the submodules of [`convert`] must be called from a simulated kernel.
 
 #![no_std]
 #![cfg_attr(
@@ -52,6 +52,7 @@ pub mod entry;
 pub mod global;
 pub mod grid;
 pub mod hint;
+pub mod lanes;
 pub mod math;
 pub mod matrix;
 pub mod mbarrier;

@@ -11,11 +11,12 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::mbarrier::MBarrier;
 use warpweld_simt::shared::SharedPtr;
-use warpweld_simt::{arch, cluster, convert, grid, math, thread, warp};
+use warpweld_simt::{arch, cluster, convert, grid, lanes, math, thread, warp};
 
 warpweld_simt::entry_points! {
     slow_copy(CopyParams), max_threads 128 = copy_after_delay;
     probe_arithmetic(ProbeParams), max_threads 128 = arithmetic_probe;
+    probe_lanes(ProbeParams), max_threads 128 = lanes_probe;
     probe_exchanges(ProbeParams), max_threads 128 = exchange_probe;
     sweep_conversions(sweep::SweepParams), max_threads 128 = sweep::sweep;
     probe_tiles_bf16(tiles::TileParams), max_threads 128 = tiles::probe::<true>;
@@ -110,6 +111,30 @@ pub fn arithmetic(operands: [u32; 3]) -> [u32; RESULTS] {
         canonical(math::sqrt(a)),
         canonical(a / b),
         canonical(a.abs().max(b.abs())),
+    ]
+}
+
+/// # Safety
+/// As for [`probe`].
+#[inline(always)]
+unsafe fn lanes_probe(params: &ProbeParams) {
+    // SAFETY: the caller's duty.
+    unsafe { probe(params, lanewise) }
+}
+
+/// The same for the instructions of [`lanes`].
+#[inline(always)]
+pub fn lanewise([a, b, _]: [u32; 3]) -> [u32; RESULTS] {
+    [
+        lanes::add_f32(a, b),
+        lanes::min_f32(a, b),
+        lanes::max_f32(a, b),
+        lanes::add_f16x2(a, b),
+        lanes::min_f16x2(a, b),
+        lanes::max_f16x2(a, b),
+        lanes::add_bf16x2(a, b),
+        lanes::min_bf16x2(a, b),
+        lanes::max_bf16x2(a, b),
     ]
 }
 

@@ -17,6 +17,7 @@ const THREADS: usize = 128;
 pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("models/arithmetic", arithmetic).only(|machine| !machine.simulated),
+        Test::on_each_target("models/lanes", lanes).only(|machine| !machine.simulated),
         Test::alone("models/exchanges", exchanges).only(|machine| !machine.simulated),
         Test::alone("models/tiles", |machine| {
             tiles::<bf16>(machine, &kernels::probe_tiles_bf16)?;
@@ -64,6 +65,24 @@ fn arithmetic(machine: Machine) -> Result<()> {
     let found = probe(&machine.device(0)?, &kernels::probe_arithmetic, &operands)?;
     for (operands, found) in operands.into_iter().zip(found) {
         let model = kernels::arithmetic(operands);
+        ensure!(found == model, "{operands:x?} give {found:x?}, but the models {model:x?}");
+    }
+    Ok(())
+}
+
+/// Every half beside itself, its negative, a neighbour and anything.
+fn lanes(machine: Machine) -> Result<()> {
+    let mut rng = fastrand::Rng::with_seed(machine.seed);
+    let mut operands = Vec::new();
+    for half in 0..=u32::from(u16::MAX) {
+        for a in [half << 16, half << 16 | half] {
+            let others = [a, a ^ 0x8000_0000, a ^ 0x8000, a ^ rng.u32(..) & 0x8FFF_8FFF, rng.u32(..)];
+            operands.extend(others.map(|b| [a, b, 0]));
+        }
+    }
+    let found = probe(&machine.device(0)?, &kernels::probe_lanes, &operands)?;
+    for (operands, found) in operands.into_iter().zip(found) {
+        let model = kernels::lanewise(operands);
         ensure!(found == model, "{operands:x?} give {found:x?}, but the models {model:x?}");
     }
     Ok(())

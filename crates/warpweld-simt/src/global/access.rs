@@ -185,6 +185,7 @@ impl DevPtr<u32> {
     store!(store(u32), "st.global.b32", reg32 u32);
     store!(store_relaxed_gpu(u32), "st.relaxed.gpu.global.b32", reg32 u32);
     store!(store_relaxed_sys(u32), "st.relaxed.sys.global.b32", reg32 u32);
+    store!(store_release_sys(u32), "st.release.sys.global.b32", reg32 u32);
     increment!(increment_relaxed_gpu, "atom.relaxed.gpu.global.inc.u32");
     increment!(increment_acq_rel_gpu, "atom.acq_rel.gpu.global.inc.u32");
 

@@ -1,0 +1,148 @@
+//! The interpreter of execution plans. `docs/plans.md` describes its protocols.
+//!
+//! The host compiles each block's steps into pages of [`Cell`]s. A block brings a page into shared
+//! memory, working out this call's addresses and lengths on the way, and then runs its steps. The
+//! first page is ready before the kernel before has finished.
+
+mod block;
+mod code;
+mod copy;
+mod counters;
+mod lines;
+mod mailbox;
+mod operator;
+mod packets;
+pub mod queue;
+mod watch;
+
+pub use code::{Cell, Opcode, Slot, flags};
+pub use copy::{LINES_IN_FLIGHT, PartsParams, copy_parts};
+pub use counters::COUNTER_BYTES;
+pub use mailbox::LETTER_BYTES;
+pub use operator::Operator;
+pub use packets::IS_PACKETS;
+pub use watch::OUT_OF_STEP;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::{grid, hint, thread};
+
+use block::{Block, Step};
+
+/// The offset in a workspace of a word that counts the waits which have failed.
+pub const FAILURES: u64 = 0;
+/// Of a word that counts the requests to the proxy.
+pub const REQUESTS: u64 = 128;
+/// Where the plans' own state may start.
+pub const HEADER_BYTES: u64 = 256;
+/// The distance between two blocks' counts of calls.
+pub const CALLS_STRIDE: u64 = 32;
+/// A trace has the times of this many rounds of a pipeline.
+pub const TRACED_ROUNDS: u64 = 256;
+
+/// Of [`interpret`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct PlanParams {
+    /// Block `b` starts on page `b`.
+    pub pages: DevPtr<Cell>,
+    /// This rank's workspace.
+    pub workspace: DevPtr<u8>,
+    /// For each block, how many calls it has begun.
+    pub calls: DevPtr<u32>,
+    /// A word of host memory: 0, or the [name](Cell::words) of the cell that a wait failed on.
+    pub status: DevPtr<u32>,
+    /// The proxy's [`queue`], or null.
+    pub queue: DevPtr<u8>,
+    /// How long one wait may last.
+    pub timeout_ns: u64,
+    /// Of a chunk of plain data.
+    pub chunk_bytes: u64,
+    /// What the first slots hold.
+    pub slots: [u64; Slot::GIVEN],
+    /// Cells in a page.
+    pub page_cells: u32,
+    /// Where in shared memory the page lies. The slots come before it.
+    pub page_offset: u32,
+    /// The count of calls wraps after this odd number. A call's flag is one more than its count.
+    pub last_call: u32,
+    /// 1 if packets move 8 bytes at a time.
+    pub narrow_packets: u32,
+    /// 1 if the next kernel may start while this one runs.
+    pub releases_dependents: u32,
+    /// 1 if the switch sums the narrow types in `f32`.
+    pub sums_in_f32: u32,
+}
+
+/// # Safety
+/// The pages are a checked plan's, all that they and the parameters name is live, and the grids of
+/// all ranks can be resident at once.
+#[inline(always)]
+pub unsafe fn interpret(params: &PlanParams) {
+    // SAFETY: the caller's duty. All threads of a block read the same steps, and so take the same
+    // path up to each barrier.
+    unsafe {
+        let (mut block, mut page) = (Block::begin(params), thread::block_idx_x());
+        loop {
+            hint::no_unroll();
+            let mut step = block.stage(page);
+            page = loop {
+                hint::no_unroll();
+                if step.has(flags::OPENS) && !open(&block) {
+                    return;
+                }
+                let failed = match step.opcode() {
+                    Opcode::PACKETS => packets::run(&block, &step),
+                    Opcode::END if step.has(flags::SWEEPS) && block.is_wrapping() => false,
+                    Opcode::END => return,
+                    Opcode::JUMP => break step.value() as u32,
+                    Opcode::REPEAT => break block.repeat(&step),
+                    _ => run(&block, &step),
+                };
+                if step.has(flags::ALIASED) {
+                    thread::alias_fence();
+                }
+                step = step.next();
+                if thread::sync_threads_or(failed) {
+                    return;
+                }
+            };
+        }
+    }
+}
+
+/// Waits for the kernel before, and tells whether this rank was healthy before that.
+#[inline(always)]
+unsafe fn open(block: &Block<'_>) -> bool {
+    // SAFETY: the slots are ready once a page is.
+    let healthy = unsafe { block.slot(Slot::CALL) } >> 32 == 0;
+    grid::wait_for_predecessor();
+    if block.params.releases_dependents != 0 {
+        grid::launch_dependents();
+    }
+    healthy
+}
+
+/// Tells whether a wait of this thread has failed.
+#[inline(always)]
+unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
+    // SAFETY: as for `interpret`.
+    unsafe {
+        match step.opcode() {
+            Opcode::LINES if !block.switches(step) => lines::run(step),
+            Opcode::SWITCH if block.switches(step) => lines::switch(block, step),
+            Opcode::CHECK => return thread::thread_idx_x() == 0 && watch::is_poisoned(block.params),
+            Opcode::SIGNAL => return counters::signal(block, step),
+            Opcode::WAIT => return counters::wait(block, step),
+            Opcode::BARRIER => return counters::barrier(block, step),
+            Opcode::POST => return queue::post(block, step),
+            Opcode::FLUSH => return queue::flush(block, step),
+            Opcode::ANNOUNCE => mailbox::announce(block, step),
+            Opcode::LOCATE => return mailbox::locate(block, step),
+            Opcode::SWEEP => packets::sweep(step),
+            Opcode::STAMP => block.stamp(step),
+            _ => {}
+        }
+    }
+    false
+}

@@ -1,0 +1,94 @@
+//! Reductions of every element type, chosen at run time.
+
+use warpweld_simt::lanes;
+
+use crate::choices;
+
+choices! {
+    /// A reduction on an element type.
+    Operator {
+        /// The sum of `bf16`.
+        ADD_BF16 = 0,
+        /// The sum of `f16`.
+        ADD_F16 = 1,
+        /// The sum of `f32`.
+        ADD_F32 = 2,
+        /// The sum of either kind of integer, which wraps.
+        ADD_INTEGER = 3,
+        /// The least `bf16`.
+        MIN_BF16 = 4,
+        /// The greatest `bf16`.
+        MAX_BF16 = 5,
+        /// The least `f16`.
+        MIN_F16 = 6,
+        /// The greatest `f16`.
+        MAX_F16 = 7,
+        /// The least `f32`.
+        MIN_F32 = 8,
+        /// The greatest `f32`.
+        MAX_F32 = 9,
+        /// The least `i32`.
+        MIN_I32 = 10,
+        /// The greatest `i32`.
+        MAX_I32 = 11,
+        /// The least `u32`.
+        MIN_U32 = 12,
+        /// The greatest `u32`.
+        MAX_U32 = 13,
+    }
+}
+
+impl Operator {
+    /// As a header holds it: below the word that changes no other, which for a sum of floats is -0.
+    pub fn with_identity(self) -> u64 {
+        let identity = match self {
+            Self::ADD_BF16 | Self::ADD_F16 => 0x8000_8000,
+            Self::ADD_F32 | Self::MAX_I32 => 0x8000_0000,
+            Self::ADD_INTEGER | Self::MAX_U32 => 0,
+            Self::MIN_I32 => 0x7FFF_FFFF,
+            // Also a NaN of every type.
+            _ => u32::MAX,
+        };
+        u64::from(identity) << 32 | u64::from(self.0)
+    }
+
+    /// The reverse.
+    #[inline(always)]
+    pub(super) fn split(value: u64) -> (Self, u32) {
+        (Self(value as u32), (value >> 32) as u32)
+    }
+
+    /// Folds the terms into `words` from left to right, after one choice of instruction.
+    #[inline(always)]
+    pub(super) fn fold<const WORDS: usize, const TERMS: usize>(
+        self,
+        words: &mut [u32; WORDS],
+        terms: &[[u32; WORDS]; TERMS],
+    ) {
+        macro_rules! by {
+            ($combine:expr) => {
+                for term in 0..TERMS {
+                    for word in 0..WORDS {
+                        words[word] = $combine(words[word], terms[term][word]);
+                    }
+                }
+            };
+        }
+        match self {
+            Self::ADD_BF16 => by!(lanes::add_bf16x2),
+            Self::ADD_F16 => by!(lanes::add_f16x2),
+            Self::ADD_F32 => by!(lanes::add_f32),
+            Self::ADD_INTEGER => by!(u32::wrapping_add),
+            Self::MIN_BF16 => by!(lanes::min_bf16x2),
+            Self::MAX_BF16 => by!(lanes::max_bf16x2),
+            Self::MIN_F16 => by!(lanes::min_f16x2),
+            Self::MAX_F16 => by!(lanes::max_f16x2),
+            Self::MIN_F32 => by!(lanes::min_f32),
+            Self::MAX_F32 => by!(lanes::max_f32),
+            Self::MIN_I32 => by!(|a: u32, b: u32| (a as i32).min(b as i32) as u32),
+            Self::MAX_I32 => by!(|a: u32, b: u32| (a as i32).max(b as i32) as u32),
+            Self::MIN_U32 => by!(u32::min),
+            _ => by!(u32::max),
+        }
+    }
+}
