@@ -7,6 +7,7 @@
 
 mod access;
 mod cluster;
+mod engine;
 mod fault;
 mod grid;
 mod hazards;

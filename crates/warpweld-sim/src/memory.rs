@@ -46,6 +46,8 @@ pub(crate) struct Region {
     file: Option<File>,
     pub(crate) home: Home,
     exported: AtomicBool,
+    /// Whether a [copy engine](Gpu::transfer) has written to it.
+    pub(crate) fed: AtomicBool,
     /// For a multicast view, the allocations that it stands for. It has no bytes of its own.
     pub(crate) copies: Vec<u64>,
     /// Per 8 bytes of shareable memory, the round trips that its last writer had behind it.
@@ -92,8 +94,8 @@ impl Region {
             }
         }?;
         let start = NonNull::new(start.cast()).ok_or(io::ErrorKind::OutOfMemory)?;
-        let (exported, copies, trips) = Default::default();
-        Ok(Self { start, len, file, home, exported, copies, trips })
+        let (exported, fed, copies, trips) = Default::default();
+        Ok(Self { start, len, file, home, exported, fed, copies, trips })
     }
 
     /// The host's pointer to `bytes` bytes at `offset`, if they lie inside.

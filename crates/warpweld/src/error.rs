@@ -47,6 +47,21 @@ pub enum Error {
     #[non_exhaustive]
     Timeout { rank: usize, awaited: usize, timeout: Duration },
 
+    /// A wait in a plan did not end in time. The group is poisoned.
+    #[error(
+        "rank {rank}, block {block} waited more than {timeout:?} at {op} for {}; outputs from that \
+         call on are not valid, and every rank must drop the group, its executors and its symmetric \
+         buffers, and make new ones",
+        awaited.map_or("its own blocks or its proxy".into(), |rank| format!("rank {rank}"))
+    )]
+    #[non_exhaustive]
+    PlanTimeout { rank: usize, block: usize, op: String, awaited: Option<usize>, timeout: Duration },
+
+    /// A plan cannot be read, or would hang, race or give a wrong result.
+    #[error("the plan is refused: {cause}")]
+    #[non_exhaustive]
+    Plan { kind: crate::plan::Flaw, cause: String },
+
     /// Another rank made a different call. The group is poisoned.
     #[error(
         "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms \
@@ -121,6 +136,10 @@ impl Error {
 
     pub(crate) fn layout(argument: &'static str, problem: impl Into<String>) -> Self {
         Self::Layout { argument, problem: problem.into() }
+    }
+
+    pub(crate) fn bootstrap(cause: impl ToString) -> Self {
+        Self::Bootstrap { cause: cause.to_string() }
     }
 
     pub(crate) fn too_long(len: usize) -> Self {

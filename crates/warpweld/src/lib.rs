@@ -4,7 +4,7 @@
 //! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
 //! the engine's own. The quantizers, from [`Device::quantize`], and Mamba-2, from [`Device::scan`],
-//! need no group.
+//! need no group. [`plan`] runs MSCCL++'s execution plans.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -37,6 +37,7 @@ mod group;
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
 pub mod internals;
+pub mod plan;
 mod quantize;
 mod ssd;
 mod view;
@@ -55,7 +56,7 @@ pub use error::{Error, Result};
 #[cfg(feature = "mpi")]
 pub use group::MpiBootstrap;
 pub use group::{
-    Bootstrap, BootstrapError, Group, GroupOptions, Sharing, ThreadBootstrap, Transport,
+    Bootstrap, BootstrapError, Group, GroupOptions, Messenger, Sharing, ThreadBootstrap, Transport,
 };
 pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]

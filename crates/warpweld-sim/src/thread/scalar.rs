@@ -109,6 +109,9 @@ impl Scalar<'_> {
                 } else {
                     let (address, bytes) = (address + self.offset as u64, self.bytes);
                     race = races.access(view, &Access { address, bytes, ..*self.access }).err();
+                    if !self.access.kind.writes() && region.fed.load(Relaxed) {
+                        races.untraced_access(view, self.access);
+                    }
                 }
             }
             Ok::<_, String>((pointer, race))

@@ -47,11 +47,7 @@ impl Collectives {
     ) -> Option<Symmetric> {
         let start = matrix.base.address();
         let end = start + u64::from(rows.saturating_sub(1)) * matrix.row_bytes + row_bytes as u64;
-        let (number, region) = self.regions.iter().find(|(_, region)| {
-            region.bytes.start <= start
-                && end <= region.bytes.end
-                && region.owner.strong_count() > 0
-        })?;
+        let (number, region) = self.region_of(start..end)?;
         let copies = Copies {
             table: DevPtr::new(region.table),
             offsets: [start - region.bytes.start; 2],

@@ -29,7 +29,7 @@ pub(crate) struct Settings {
     max_tokens: usize,
     row_bytes: usize,
     one_shot_limit: Option<usize>,
-    pub(super) max_blocks: u32,
+    pub(crate) max_blocks: u32,
     pub(super) rules: Option<Vec<Rule>>,
     pub(super) load_reduce: Option<Accumulation>,
 }

@@ -14,7 +14,7 @@ use warpweld_simt::global::DevPtr;
 use super::plan::Budget;
 use super::settings::WorkspaceLayout;
 use super::{Accumulation, Algorithm, Rule, Settings, kernels};
-use crate::device::backend::{DEFAULT_STREAM, HostWord, RawStream};
+use crate::device::backend::{DEFAULT_STREAM, HostWords, RawStream};
 use crate::element::ElementType;
 use crate::{Device, Error, Result};
 
@@ -33,7 +33,8 @@ pub(crate) struct Workspaces<'a> {
 pub(crate) struct Region {
     /// This rank's copy.
     pub bytes: Range<u64>,
-    /// Device memory with the address of every rank's copy, by rank.
+    /// Device memory with the address of every rank's copy, by rank, and then the address at which each
+    /// rank sees this one's.
     pub table: u64,
     pub multicast: Option<u64>,
     /// Dead once the buffer is gone.
@@ -47,7 +48,7 @@ pub(crate) struct Collectives {
     pub(super) layout: WorkspaceLayout,
     pub(super) budget: Budget,
     /// `None` also without multicast.
-    pub(super) load_reduce: Option<Accumulation>,
+    pub load_reduce: Option<Accumulation>,
     /// Each with a number that is the same on all ranks.
     pub(super) regions: Vec<(u64, Region)>,
     /// Whether sums wait in a slot for their [`Deferred`](super::Deferred).
@@ -61,7 +62,7 @@ pub(crate) struct Collectives {
     pub drops_last_barriers: bool,
     rules: Vec<Rule>,
     regions_made: u64,
-    status: Box<dyn HostWord>,
+    status: Box<dyn HostWords>,
 }
 
 impl Collectives {
@@ -77,7 +78,7 @@ impl Collectives {
         let layout = settings.layout(world)?;
         kernels::prepare(device, settings.element, world)?;
         initialise(device, &layout, addresses, rank)?;
-        let status = device.backend().host_word()?;
+        let status = device.backend().host_words(1)?;
         let link = Link {
             local: DevPtr::new(addresses[rank]),
             multicast: DevPtr::new(multicast.unwrap_or(0)),
@@ -119,9 +120,18 @@ impl Collectives {
         self.regions.push((self.regions_made, region));
     }
 
+    /// The symmetric buffer that has all these bytes, and its number.
+    pub fn region_of(&self, bytes: Range<u64>) -> Option<&(u64, Region)> {
+        self.regions.iter().find(|(_, region)| {
+            region.bytes.start <= bytes.start
+                && bytes.end <= region.bytes.end
+                && region.owner.strong_count() > 0
+        })
+    }
+
     /// Reports whether a wait or a launch has failed so far.
     pub fn check(&self) -> Result<()> {
-        let Some(status) = self.status.word().load(Ordering::Acquire).checked_sub(1) else {
+        let Some(status) = self.status.words()[0].load(Ordering::Acquire).checked_sub(1) else {
             return self.broken.clone().map_or(Ok(()), Err);
         };
         let (rank, other) = (self.link.rank as usize, (status & !OUT_OF_STEP) as usize);

@@ -52,10 +52,10 @@ pub(crate) trait Memory: Any + Send + Sync {
     fn address(&self) -> u64;
 }
 
-/// A word of host memory, zero at first, that kernels can write.
-pub(crate) trait HostWord: Send + Sync {
+/// Host memory, zero at first, that kernels and copy engines can reach.
+pub(crate) trait HostWords: Send + Sync {
     fn address(&self) -> u64;
-    fn word(&self) -> &AtomicU32;
+    fn words(&self) -> &[AtomicU32];
 }
 
 /// A loaded kernel.
@@ -84,7 +84,7 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>>;
-    fn host_word(&self) -> Result<Box<dyn HostWord>>;
+    fn host_words(&self, len: usize) -> Result<Box<dyn HostWords>>;
 
     /// These three run after the stream's earlier work, and return when they are done.
     ///
@@ -93,6 +93,16 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()>;
     unsafe fn read(&self, stream: RawStream, address: u64, data: &mut [u8]) -> Result<()>;
     unsafe fn fill(&self, stream: RawStream, address: u64, word: u32, words: usize) -> Result<()>;
+
+    /// Queues a copy of whole words on a stream that runs no kernels. It waits for nothing.
+    ///
+    /// # Safety
+    /// Both ranges are device memory or [`HostWords`], and live until the stream has done it.
+    unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()>;
+    /// Lets this thread wait for its streams while another thread captures a graph.
+    fn ignore_captures(&self) -> Result<()> {
+        Ok(())
+    }
 
     fn create_stream(&self) -> Result<RawStream>;
     fn destroy_stream(&self, stream: RawStream);

@@ -7,7 +7,7 @@ use crate::device::share::{Attempt, Refusal, Setback};
 use crate::{Error, Result};
 
 /// Every exchange has this size, so that even different versions can tell that they differ.
-const RECORD_BYTES: usize = 1024;
+pub(super) const RECORD_BYTES: usize = 1024;
 const FAILED: u8 = 0;
 const SUCCEEDED: u8 = 1;
 const REFUSED: u8 = 2;

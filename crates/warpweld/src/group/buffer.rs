@@ -20,7 +20,7 @@ struct Order {
     group: [u8; 16],
     rank: usize,
     size: usize,
-    bytes: usize,
+    value: u64,
 }
 
 struct Copies {
@@ -67,12 +67,15 @@ impl Group {
         bootstrap: &dyn Bootstrap,
         len: usize,
     ) -> Result<Buffer<T>> {
-        let bytes = self.agree_on_size(bootstrap, len, size_of::<T>())?;
+        let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= MAX_BYTES);
+        let bytes = bytes.map(|bytes| bytes as u64).ok_or_else(|| Error::too_long(len));
+        let setting = "the size of a symmetric buffer";
+        let bytes = self.agree_on(bootstrap, setting, bytes, |bytes| format!("{bytes} bytes"))? as usize;
         let words = bytes.div_ceil(4).max(1);
         self.holds.retain(|hold| hold.buffer.strong_count() > 0);
         teardown::free_orphans(&self.device);
-        let symmetric = self.connect(bootstrap, 4 * words)?;
-        let table = self.initialise(&symmetric, words).map_err(Into::into);
+        let (symmetric, views) = self.connect(bootstrap, 4 * words)?.with_views(bootstrap)?;
+        let table = self.initialise(&symmetric, &views, words).map_err(Into::into);
         let (symmetric, table) = symmetric.settle(bootstrap, table)?;
         let copies = Arc::new(Copies { symmetric, table });
         self.holds.push(Hold {
@@ -88,12 +91,17 @@ impl Group {
         Ok(Buffer::from_memory(&self.device, Box::new(copies), len))
     }
 
-    fn agree_on_size(&self, bootstrap: &dyn Bootstrap, len: usize, each: usize) -> Result<usize> {
-        let bytes = len.checked_mul(each).filter(|&bytes| bytes <= MAX_BYTES);
-        let bytes = self.check().and(bytes.ok_or_else(|| Error::too_long(len)));
+    /// Checks that the bootstrap joins this healthy group's ranks, and that all have one value.
+    pub(crate) fn agree_on(
+        &self,
+        bootstrap: &dyn Bootstrap,
+        setting: &'static str,
+        mine: Result<u64>,
+        describe: impl Fn(u64) -> String,
+    ) -> Result<u64> {
         let (group, rank, size) = (self.roster.name(), self.rank(), self.size());
-        let order = bytes.map(|bytes| (bytes, Order { group, rank, size, bytes }));
-        let (bytes, orders) = agree::gather(bootstrap, order.map_err(Into::into))?;
+        let order = self.check().and(mine).map(|value| (value, Order { group, rank, size, value }));
+        let (value, orders) = agree::gather(bootstrap, order.map_err(Into::into))?;
         for (place, order) in orders.iter().enumerate() {
             let problem = if order.group != orders[0].group {
                 format!("joins different groups, as its ranks 0 and {place}")
@@ -106,11 +114,10 @@ impl Group {
             };
             return Err(Error::argument("bootstrap", problem));
         }
-        let described = |order: &Order| format!("{} bytes", order.bytes);
-        agree::same(&orders, "the size of a symmetric buffer", described).map(|()| bytes)
+        agree::same(&orders, setting, |order| describe(order.value)).map(|()| value)
     }
 
-    fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
+    pub(super) fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
         let ranks = Ranks { device: &self.device, bootstrap, roster: &self.roster };
         let sharing = self.shared.as_ref().map_err(Error::clone)?.workspaces.blueprint.sharing;
         let connect = |multicast| -> Attempt<Symmetric> {
@@ -131,14 +138,14 @@ impl Group {
         Ok(connect(false)?)
     }
 
-    /// Zeroes this rank's copy, and gives the table of all copies' addresses.
-    fn initialise(&self, symmetric: &Symmetric, words: usize) -> Result<Box<dyn Memory>> {
-        let (backend, addresses) = (self.device.backend(), symmetric.addresses());
+    /// Zeroes this rank's copy, and gives the table of a [`Region`].
+    pub(super) fn initialise(&self, symmetric: &Symmetric, views: &[u64], words: usize) -> Result<Box<dyn Memory>> {
+        let (backend, addresses) = (self.device.backend(), [&symmetric.addresses(), views].concat());
         let table = backend.allocate(size_of_val(&addresses[..]))?;
         // SAFETY: both were allocated with these sizes.
         unsafe {
             backend.write(DEFAULT_STREAM, table.address(), bytemuck::cast_slice(&addresses))?;
-            backend.fill(DEFAULT_STREAM, addresses[self.rank()], 0, words)?;
+            backend.fill(DEFAULT_STREAM, symmetric.own.memory.address(), 0, words)?;
         }
         Ok(table)
     }

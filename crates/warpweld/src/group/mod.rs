@@ -4,6 +4,7 @@ mod agree;
 mod bootstrap;
 mod buffer;
 mod descriptors;
+mod islands;
 mod multicast;
 mod offer;
 mod options;
@@ -14,14 +15,16 @@ mod teardown;
 
 #[cfg(feature = "mpi")]
 pub use bootstrap::MpiBootstrap;
-pub use bootstrap::{Bootstrap, BootstrapError, ThreadBootstrap};
+pub use bootstrap::{Bootstrap, BootstrapError, Messenger, ThreadBootstrap};
 #[cfg(feature = "internals")]
 pub use buffer::read_copies;
+pub(crate) use islands::Islands;
 pub use options::{GroupOptions, Sharing, Transport};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use crate::collective::Collectives;
+use crate::plan::Executors;
 use crate::{Device, Element, Error, Result, StreamRef};
 use roster::Roster;
 use symmetric::Symmetric;
@@ -29,7 +32,7 @@ use symmetric::Symmetric;
 /// One rank's membership of 1 to 64 ranks.
 ///
 /// Its collectives need all ranks' GPUs to reach each other's memory. If they do not, the group is
-/// still made, and those calls return [`Error::Unreachable`].
+/// still made, and those calls return [`Error::Unreachable`]. [Plans](crate::plan) can still run.
 ///
 /// All ranks make the same calls, with the same shapes and types, in the same order. So after a
 /// call was refused on one rank alone, repeat it there, corrected, or drop the group.
@@ -44,9 +47,10 @@ pub struct Group {
     /// Or why there is no shared memory.
     shared: Result<Shared>,
     holds: Vec<buffer::Hold>,
+    pub(crate) executors: Executors,
     pub(crate) device: Device,
-    roster: Roster,
-    options: GroupOptions,
+    pub(crate) roster: Roster,
+    pub(crate) options: GroupOptions,
     passed_over: Vec<(Sharing, String)>,
     no_multicast: Option<String>,
 }
@@ -108,6 +112,7 @@ impl Group {
     ///
     /// A call's outputs are valid if this succeeds after its stream has finished it.
     pub fn check(&self) -> Result<()> {
+        self.executors.check()?;
         self.shared.as_ref().map_or(Ok(()), |shared| shared.collectives.check())
     }
 
@@ -115,6 +120,7 @@ impl Group {
     pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let stream = stream.into().on(&self.device)?;
         self.device.backend().synchronize(stream)?;
+        self.executors.stream.take_if(|last| *last == stream);
         if let Ok(shared) = &mut self.shared {
             shared.collectives.stream.take_if(|last| *last == stream);
         }
@@ -124,6 +130,7 @@ impl Group {
     /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
     /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
     pub fn release_stream(&mut self) {
+        self.executors.stream = None;
         if let Ok(shared) = &mut self.shared {
             shared.collectives.stream = None;
         }
@@ -134,6 +141,7 @@ impl Group {
     }
 
     pub(crate) fn collectives_mut(&mut self) -> Result<&mut Collectives> {
+        self.executors.check()?;
         self.shared.as_mut().map(|shared| &mut shared.collectives).map_err(|error| error.clone())
     }
 }
@@ -148,6 +156,11 @@ impl std::fmt::Debug for Group {
             self.device.info()
         )
     }
+}
+
+/// Gives this rank's value back if every rank has one. Otherwise all get the same error.
+pub(crate) fn on_all_ranks<K>(bootstrap: &dyn Bootstrap, mine: Result<K>) -> Result<K> {
+    Ok(agree::all(bootstrap, mine.map_err(Into::into))?)
 }
 
 pub(crate) fn check_world(ranks: usize) -> Result<()> {

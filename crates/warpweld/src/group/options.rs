@@ -40,7 +40,7 @@ pub enum Transport {
 #[derive(Clone, Debug)]
 pub struct GroupOptions {
     pub(crate) collectives: Settings,
-    pub(super) timeout: Duration,
+    pub(crate) timeout: Duration,
     pub(super) sharing: Sharing,
     pub(super) transport: Transport,
     /// Stands in for the real host, in tests.

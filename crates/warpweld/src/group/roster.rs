@@ -32,7 +32,7 @@ struct Member {
     runs_sm90: u16,
 }
 
-pub(super) struct Roster {
+pub(crate) struct Roster {
     pub rank: usize,
     members: Vec<Member>,
 }
@@ -49,6 +49,12 @@ impl Roster {
         let ((), members) = agree::gather(bootstrap, me.map(|me| ((), me)))?;
         check_agreement(&members)?;
         Ok(Self { rank: bootstrap.rank(), members })
+    }
+
+    /// Of some of the ranks, this one among them.
+    pub fn of(&self, ranks: &[usize]) -> Self {
+        let members = ranks.iter().map(|&rank| self.members[rank]).collect();
+        Self { rank: ranks.partition_point(|&rank| rank < self.rank), members }
     }
 
     pub fn size(&self) -> usize {

@@ -9,7 +9,7 @@ use crate::collective::{Collectives, Workspaces};
 use crate::device::share::{Attempt, Refusal, Setback};
 use crate::{Device, Error, Result};
 
-const WAYS: [Sharing; 4] =
+pub(super) const WAYS: [Sharing; 4] =
     [Sharing::InProcess, Sharing::Fabric, Sharing::Descriptors, Sharing::LegacyIpc];
 
 pub(super) fn join(
@@ -34,8 +34,9 @@ pub(super) fn join(
     let describe = |(way, setback): &(Sharing, Setback)| (*way, setback.to_string());
     let passed_over = search.passed_over.iter().map(describe).collect();
     let (device, options) = (device.clone(), options.clone());
+    let (holds, executors) = Default::default();
     let group =
-        Group { shared, holds: Vec::new(), device, roster, options, passed_over, no_multicast };
+        Group { shared, holds, executors, device, roster, options, passed_over, no_multicast };
     tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
     Ok(group)
 }

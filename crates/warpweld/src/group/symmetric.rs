@@ -2,6 +2,8 @@
 
 use std::sync::{Arc, OnceLock};
 
+use warpweld_kernels::collective::workspace::MAX_RANKS;
+
 use super::offer::{Offer, Standing};
 use super::roster::Roster;
 use super::teardown::{DEPARTURE_BYTES, Farewell};
@@ -98,6 +100,16 @@ impl Symmetric {
             Mapping::Imported(memory) => memory.address(),
         };
         self.mappings.iter().map(address).collect()
+    }
+
+    /// Also gives the address at which each rank's kernels see this rank's copy.
+    pub fn with_views(self, bootstrap: &dyn Bootstrap) -> Attempt<(Self, Vec<u64>)> {
+        let mut mine = [0; MAX_RANKS as usize];
+        mine[..self.mappings.len()].copy_from_slice(&self.addresses());
+        match agree::gather(bootstrap, Ok(((), mine))) {
+            Ok(((), all)) => Ok((self, all.iter().map(|seen| seen[bootstrap.rank()]).collect())),
+            Err(setback) => Err(self.abandon(bootstrap, setback)),
+        }
     }
 
     /// The copies of this process's ranks, if it has several.

@@ -15,7 +15,7 @@ use super::driver::{
 use super::memory;
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, Function, HostWord, Launch, Memory, RawStream, Replay, SharedMemory, Timestamp,
+    Backend, Function, HostWords, Launch, Memory, RawStream, Replay, SharedMemory, Timestamp,
     unique_number,
 };
 use crate::{Result, lock};
@@ -62,8 +62,8 @@ impl Backend for Gpu {
         Ok(Box::new(memory::allocate(&self.context, bytes)?))
     }
 
-    fn host_word(&self) -> Result<Box<dyn HostWord>> {
-        Ok(Box::new(memory::host_word(&self.context)?))
+    fn host_words(&self, len: usize) -> Result<Box<dyn HostWords>> {
+        Ok(Box::new(memory::host_words(&self.context, len)?))
     }
 
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
@@ -86,6 +86,17 @@ impl Backend for Gpu {
     unsafe fn fill(&self, stream: RawStream, address: u64, word: u32, words: usize) -> Result<()> {
         // SAFETY: the caller vouches for the range.
         self.finish(stream, || unsafe { driver::cuMemsetD32Async(address, word, words, stream) })
+    }
+
+    unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
+        // SAFETY: the caller vouches for the ranges.
+        self.call(|| unsafe { driver::cuMemcpyAsync(to, from, bytes, stream) })
+    }
+
+    fn ignore_captures(&self) -> Result<()> {
+        let mut mode = driver::CU_STREAM_CAPTURE_MODE_RELAXED;
+        // SAFETY: only exchanges the mode.
+        self.call(|| unsafe { driver::cuThreadExchangeStreamCaptureMode(&mut mode) })
     }
 
     fn create_stream(&self) -> Result<RawStream> {

@@ -8,7 +8,7 @@ use cust::memory::DeviceBuffer;
 use super::context::{Context, InContext, Owned};
 use super::driver::{self, from_cust, returned};
 use crate::Result;
-use crate::device::backend::{HostWord, Memory};
+use crate::device::backend::{HostWords, Memory};
 
 pub(super) type Plain = InContext<DeviceBuffer<u8>>;
 
@@ -25,36 +25,37 @@ impl Memory for Plain {
     }
 }
 
-pub(super) struct PinnedWord {
+pub(super) struct PinnedWords {
     pointer: Owned<*mut std::ffi::c_void>,
     address: u64,
+    len: usize,
 }
 
 // SAFETY: the memory belongs to no thread, and is only used atomically.
-unsafe impl Send for PinnedWord {}
+unsafe impl Send for PinnedWords {}
 // SAFETY: as above.
-unsafe impl Sync for PinnedWord {}
+unsafe impl Sync for PinnedWords {}
 
-pub(super) fn host_word(context: &Arc<Context>) -> Result<InContext<PinnedWord>> {
+pub(super) fn host_words(context: &Arc<Context>, len: usize) -> Result<InContext<PinnedWords>> {
     // SAFETY: the memory is freed once, and its device address is asked for while it lives.
     let pinned = InContext::make(context, || unsafe {
         let flags = driver::CU_MEMHOSTALLOC_PORTABLE | driver::CU_MEMHOSTALLOC_DEVICEMAP;
-        let raw = returned(|pointer| driver::cuMemHostAlloc(pointer, size_of::<u32>(), flags))?;
+        let raw = returned(|pointer| driver::cuMemHostAlloc(pointer, 4 * len, flags))?;
         let pointer = Owned::new(raw, driver::cuMemFreeHost);
         let address = returned(|address| driver::cuMemHostGetDevicePointer_v2(address, raw, 0))?;
-        Ok(PinnedWord { pointer, address })
+        Ok(PinnedWords { pointer, address, len })
     })?;
-    pinned.word().store(0, Ordering::Relaxed);
+    pinned.words().iter().for_each(|word| word.store(0, Ordering::Relaxed));
     Ok(pinned)
 }
 
-impl HostWord for InContext<PinnedWord> {
+impl HostWords for InContext<PinnedWords> {
     fn address(&self) -> u64 {
         self.address
     }
 
-    fn word(&self) -> &AtomicU32 {
-        // SAFETY: an aligned word that lives as long as `self`, and is only used atomically.
-        unsafe { AtomicU32::from_ptr(self.pointer.raw.cast()) }
+    fn words(&self) -> &[AtomicU32] {
+        // SAFETY: that many aligned words, which live as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.pointer.raw.cast(), self.len) }
     }
 }

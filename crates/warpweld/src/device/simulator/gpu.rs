@@ -13,7 +13,7 @@ use warpweld_simt::entry::Entry;
 use super::{failure, share};
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWord, Launch, Memory, RawStream, Replay, SharedMemory,
+    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawStream, Replay, SharedMemory,
     Timestamp,
 };
 use crate::{Error, Result, lock};
@@ -87,8 +87,8 @@ impl Backend for SimulatedGpu {
         Ok(Box::new(self.gpu.allocate(bytes).map_err(share::no_room(bytes))?))
     }
 
-    fn host_word(&self) -> Result<Box<dyn HostWord>> {
-        Ok(Box::new(self.gpu.allocate_host(size_of::<u32>()).map_err(failure)?))
+    fn host_words(&self, len: usize) -> Result<Box<dyn HostWords>> {
+        Ok(Box::new(Pinned { memory: self.gpu.allocate_host(4 * len).map_err(failure)?, len }))
     }
 
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
@@ -108,6 +108,10 @@ impl Backend for SimulatedGpu {
             let bytes = bytemuck::cast_slice(&page[..page.len().min(words - done)]);
             self.gpu.write(address + 4 * done as u64, bytes).map_err(failure)
         })
+    }
+
+    unsafe fn copy(&self, _: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
+        self.gpu.transfer(to, from, bytes).map_err(failure)
     }
 
     fn create_stream(&self) -> Result<RawStream> {
@@ -179,14 +183,19 @@ impl Memory for sim::Allocation {
     }
 }
 
-impl HostWord for sim::Allocation {
+struct Pinned {
+    memory: sim::Allocation,
+    len: usize,
+}
+
+impl HostWords for Pinned {
     fn address(&self) -> u64 {
-        self.address()
+        self.memory.address()
     }
 
-    fn word(&self) -> &AtomicU32 {
-        // SAFETY: a page-aligned word that lives as long as `self`, and is only used atomically.
-        unsafe { self.host_pointer().cast().as_ref() }
+    fn words(&self) -> &[AtomicU32] {
+        // SAFETY: that many page-aligned words, which live as long as `self`.
+        unsafe { std::slice::from_raw_parts(self.memory.host_pointer().cast().as_ptr(), self.len) }
     }
 }
 

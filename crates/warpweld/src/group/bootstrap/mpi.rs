@@ -1,8 +1,14 @@
-use mpi::traits::{Communicator, CommunicatorCollectives};
+use mpi::environment::threading_support;
+use mpi::request::{Request, StaticScope};
+use mpi::topology::SimpleCommunicator;
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, MatchedReceiveVec, Source};
 
-use super::{Bootstrap, BootstrapError};
+use super::{Bootstrap, BootstrapError, Messenger};
 
 /// The ranks of an MPI communicator.
+///
+/// Its [messenger](Bootstrap::messenger) needs `MPI_THREAD_MULTIPLE`, and an executor that has one
+/// must be dropped before MPI is finalised.
 ///
 /// ```no_run
 /// # use warpweld::{Device, Group, GroupOptions, MpiBootstrap, bf16};
@@ -34,6 +40,57 @@ impl<C: Communicator> Bootstrap for MpiBootstrap<'_, C> {
         let mut all = vec![0; bytes.len() * self.size()];
         self.0.all_gather_into(bytes, &mut all[..]);
         Ok(all)
+    }
+
+    fn messenger(&self) -> Result<Box<dyn Messenger>, BootstrapError> {
+        // First, so that a rank which then refuses leaves none waiting.
+        let communicator = self.0.duplicate();
+        if threading_support() != mpi::Threading::Multiple {
+            return Err("messages need MPI to be started with `Threading::Multiple`".into());
+        }
+        Ok(Box::new(MpiMessenger { communicator, under_way: Vec::new() }))
+    }
+}
+
+struct MpiMessenger {
+    communicator: SimpleCommunicator,
+    under_way: Vec<(Request<'static, [u8], StaticScope>, Vec<u8>)>,
+}
+
+// SAFETY: under `MPI_THREAD_MULTIPLE` any thread may use a handle.
+unsafe impl Send for MpiMessenger {}
+
+impl MpiMessenger {
+    fn forget_finished(&mut self) {
+        let unfinished = |(request, message): (Request<'static, [u8], _>, _)| Some((request.test().err()?, message));
+        self.under_way = self.under_way.drain(..).filter_map(unfinished).collect();
+    }
+}
+
+impl Messenger for MpiMessenger {
+    fn send(&mut self, rank: usize, message: Vec<u8>) -> Result<(), BootstrapError> {
+        if rank >= self.communicator.size() as usize {
+            return Err(format!("there is no rank {rank}").into());
+        }
+        // SAFETY: the bytes stay where they are until the request has finished, or for ever.
+        let bytes = unsafe { std::slice::from_raw_parts(message.as_ptr(), message.len()) };
+        let request = self.communicator.process_at_rank(rank as i32).immediate_send(StaticScope, bytes);
+        self.under_way.push((request, message));
+        Ok(())
+    }
+
+    fn receive(&mut self) -> Result<Option<(usize, Vec<u8>)>, BootstrapError> {
+        self.forget_finished();
+        let received = self.communicator.any_process().immediate_matched_probe().map(MatchedReceiveVec::matched_receive_vec);
+        Ok(received.map(|(message, status)| (status.source_rank() as usize, message)))
+    }
+}
+
+impl Drop for MpiMessenger {
+    fn drop(&mut self) {
+        self.forget_finished();
+        // Waiting for a rank that has left would never end.
+        std::mem::forget(std::mem::take(&mut self.under_way));
     }
 }
 

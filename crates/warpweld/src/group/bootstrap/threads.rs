@@ -1,6 +1,7 @@
+use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::{Bootstrap, BootstrapError};
+use super::{Bootstrap, BootstrapError, Messenger};
 use crate::group::check_world;
 use crate::{Error, Result, lock};
 
@@ -24,14 +25,24 @@ struct State {
     /// The last round's result. It stands until every rank has come back for the next.
     gathered: Vec<u8>,
     gone: Option<usize>,
+    /// Of the ranks' newest messengers.
+    inboxes: Vec<Option<Sender<Letter>>>,
+}
+
+type Letter = (usize, Vec<u8>);
+
+struct ThreadMessenger {
+    rank: usize,
+    inboxes: Vec<Sender<Letter>>,
+    inbox: Receiver<Letter>,
 }
 
 impl ThreadBootstrap {
     /// One bootstrap for each of `ranks` threads, in rank order.
     pub fn create(ranks: usize) -> Result<Vec<Self>> {
         check_world(ranks)?;
-        let state =
-            State { brought: vec![None; ranks], rounds: 0, gathered: Vec::new(), gone: None };
+        let (brought, inboxes) = (vec![None; ranks], vec![None; ranks]);
+        let state = State { brought, rounds: 0, gathered: Vec::new(), gone: None, inboxes };
         let table =
             Arc::new(Table { size: ranks, state: Mutex::new(state), changed: Condvar::new() });
         Ok((0..ranks).map(|rank| Self { rank, table: Arc::clone(&table) }).collect())
@@ -81,6 +92,26 @@ impl Bootstrap for ThreadBootstrap {
             Some(rank) if state.rounds == round => Err(format!("rank {rank} has left").into()),
             _ => Ok(state.gathered.clone()),
         }
+    }
+
+    fn messenger(&self) -> Result<Box<dyn Messenger>, BootstrapError> {
+        let (sender, inbox) = channel();
+        lock(&self.table.state).inboxes[self.rank] = Some(sender);
+        self.all_gather(&[0])?;
+        let inboxes = lock(&self.table.state).inboxes.iter().flatten().cloned().collect();
+        self.all_gather(&[0])?;
+        Ok(Box::new(ThreadMessenger { rank: self.rank, inboxes, inbox }))
+    }
+}
+
+impl Messenger for ThreadMessenger {
+    fn send(&mut self, rank: usize, message: Vec<u8>) -> Result<(), BootstrapError> {
+        let inbox = self.inboxes.get(rank).ok_or_else(|| format!("there is no rank {rank}"))?;
+        inbox.send((self.rank, message)).map_err(|_| format!("rank {rank} has left").into())
+    }
+
+    fn receive(&mut self) -> Result<Option<Letter>, BootstrapError> {
+        Ok(self.inbox.try_recv().ok())
     }
 }
 

@@ -71,6 +71,7 @@ functions! {
     cuMemFreeHost(pointer: *mut c_void);
     cuMemcpyHtoDAsync_v2(to: CUdeviceptr, from: *const c_void, bytes: usize, stream: CUstream);
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream);
+    cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
     cuMemsetD32Async(to: CUdeviceptr, word: c_uint, words: usize, stream: CUstream);
     #[cfg(feature = "internals")]
     cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
@@ -127,6 +128,7 @@ functions! {
     cuStreamSynchronize(stream: CUstream);
     cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     cuStreamEndCapture(stream: CUstream, graph: &mut CUgraph);
+    cuThreadExchangeStreamCaptureMode(mode: &mut CUstreamCaptureMode);
     cuGraphInstantiateWithFlags(executable: &mut CUgraphExec, graph: CUgraph, flags: u64);
     cuGraphLaunch(executable: CUgraphExec, stream: CUstream);
     cuGraphExecDestroy(executable: CUgraphExec);
