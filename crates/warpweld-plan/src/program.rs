@@ -5,6 +5,7 @@
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
+use std::slice;
 
 /// Bytes that every chunk, share and pipeline unit is a multiple of.
 pub const GRANULE: u64 = 16;
@@ -42,6 +43,23 @@ impl Program {
             (true, Collective::ReduceScatter, Area::Output) => (Area::Input, part),
             (true, _, Area::Output) => (Area::Input, 0),
             _ => (area, 0),
+        }
+    }
+
+    /// Links two different ranks by a new channel, and gives its number on each.
+    pub(crate) fn connect(&mut self, a: u32, b: u32, is_port: bool) -> [u32; 2] {
+        let ends = [a, b].map(|rank| self.ranks[rank as usize].channels.len() as u32);
+        for (rank, peer, far_end) in [(a, b, Some(ends[1])), (b, a, Some(ends[0]))] {
+            self.ranks[rank as usize].channels.push(Channel { peer, far_end, is_port });
+        }
+        ends
+    }
+
+    /// The ranks that have a run.
+    pub(crate) fn owners<'a>(&'a self, owner: &'a Owner) -> &'a [u32] {
+        match owner {
+            Owner::Rank(rank) => slice::from_ref(rank),
+            Owner::Group(group) => &self.groups[*group as usize],
         }
     }
 }
@@ -171,6 +189,26 @@ pub enum Action {
     Send(Transfer),
     /// Repeats steps over slices of their runs.
     Pipeline(Pipeline),
+}
+
+impl Action {
+    /// What it reads, and what it stores.
+    pub(crate) fn runs(&self) -> (&[Run], &[Run]) {
+        match self {
+            Self::Move(data) => (&data.sources, &data.destinations),
+            Self::Send(copy) => (slice::from_ref(&copy.from), slice::from_ref(&copy.to)),
+            _ => (&[], &[]),
+        }
+    }
+
+    /// The channels or semaphores that it lists.
+    pub(crate) fn ids(&self) -> &[u32] {
+        match self {
+            Self::Signal(ids) | Self::Wait(ids) | Self::Flush(ids) => ids,
+            Self::Release(ids) | Self::Acquire(ids) => ids,
+            _ => &[],
+        }
+    }
 }
 
 /// Folds the sources from left to right, and stores the result at every destination. Packets are

@@ -1,0 +1,34 @@
+//! How a finding names an op.
+
+use std::fmt::{self, Display};
+
+use crate::error::{Error, ErrorKind};
+use crate::program::Step;
+
+/// A step, and where it stands.
+#[derive(Clone, Copy)]
+pub(super) struct Site<'a> {
+    pub rank: u32,
+    pub block: u32,
+    /// The op of the pipeline that holds it.
+    pub pipeline: Option<u32>,
+    pub step: &'a Step,
+}
+
+impl Site<'_> {
+    pub fn error(&self, kind: ErrorKind, message: impl Display) -> Error {
+        Error::new(kind, format_args!("{self} {message}"))
+    }
+}
+
+impl Display for Site<'_> {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let Self { rank, block, pipeline, step: Step { name, op, .. } } = self;
+        write!(f, "rank {rank}, block {block}, ")?;
+        match (pipeline, op) {
+            (Some(outer), Some(op)) => write!(f, "op {outer}.{op} ({name})"),
+            (None, Some(op)) => write!(f, "op {op} ({name})"),
+            (_, None) => write!(f, "added {name}"),
+        }
+    }
+}
