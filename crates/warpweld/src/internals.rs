@@ -1,6 +1,7 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
 use bytemuck::Pod;
+use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Kernel;
 
@@ -9,6 +10,7 @@ use crate::device::SharedMemory;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
 pub use crate::group::read_copies;
+use crate::plan::{ExecutorOptions, Plan};
 use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, StreamRef};
 pub use warpweld_sim::Config as SimulatorConfig;
 
@@ -21,6 +23,22 @@ pub fn simulator(config: SimulatorConfig, multicast: bool) -> Result<Simulator> 
 pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
     options.host = Some(host.into());
     options
+}
+
+/// Makes the flag of an executor's packets wrap after this even number of calls.
+pub fn wrapping_after(mut options: ExecutorOptions, calls: u32) -> ExecutorOptions {
+    options.last_call = calls - 1;
+    options
+}
+
+/// Checks a plan in its internal form.
+pub fn plan_of(program: Program) -> Result<Plan> {
+    Plan::checking(program)
+}
+
+/// A plan's internal form.
+pub fn program_of(plan: &Plan) -> &Program {
+    plan.program()
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

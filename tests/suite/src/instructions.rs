@@ -76,7 +76,8 @@ fn lanes(machine: Machine) -> Result<()> {
     let mut operands = Vec::new();
     for half in 0..=u32::from(u16::MAX) {
         for a in [half << 16, half << 16 | half] {
-            let others = [a, a ^ 0x8000_0000, a ^ 0x8000, a ^ rng.u32(..) & 0x8FFF_8FFF, rng.u32(..)];
+            let others =
+                [a, a ^ 0x8000_0000, a ^ 0x8000, a ^ rng.u32(..) & 0x8FFF_8FFF, rng.u32(..)];
             operands.extend(others.map(|b| [a, b, 0]));
         }
     }

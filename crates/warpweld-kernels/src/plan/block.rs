@@ -103,7 +103,8 @@ impl<'a> Block<'a> {
             loop {
                 hint::no_unroll();
                 let index = first + hint::afresh(thread::thread_idx_x(), page);
-                let (from, wanted) = (pages.at(page * page_cells + index).cast::<Line>(), index < page_cells);
+                let (from, wanted) =
+                    (pages.at(page * page_cells + index).cast::<Line>(), index < page_cells);
                 let cell = [from.load_if(wanted), from.at(1).load_if(wanted)];
                 thread::sync_threads();
                 self.flag = self.slot(Slot::CALL) as u32 + 1;
@@ -121,7 +122,8 @@ impl<'a> Block<'a> {
 
     #[inline(always)]
     unsafe fn resolve(&self, Cell { value, words, slot, chunks, stride }: Cell) -> Line {
-        let (bytes, words) = (u64::from(chunks) * self.params.chunk_bytes, join(words[0], words[1]));
+        let (bytes, words) =
+            (u64::from(chunks) * self.params.chunk_bytes, join(words[0], words[1]));
         if slot != Slot::SPAN {
             let half = if self.flag & 1 == 0 { stride } else { 0 };
             // SAFETY: see the module.

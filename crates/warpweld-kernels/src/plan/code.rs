@@ -40,7 +40,8 @@ choices! {
         LOCATE = 10,
         /// Ends the block if a wait of this rank has ever failed.
         CHECK = 11,
-        /// On the last block to reach its source, a counter, zeroes the span of its destination.
+        /// Ends every block but the last to reach its source, a counter. That one zeroes the span of its
+        /// destination.
         SWEEP = 12,
         /// Stores the time at the header's value, plus the span's value for each round.
         STAMP = 13,
@@ -72,10 +73,12 @@ pub mod flags {
     pub const ALIASED: u32 = 1 << 9;
     /// An `END` that the last two calls before the flag wraps pass over.
     pub const SWEEPS: u32 = 1 << 10;
+    /// Its packets release and acquire.
+    pub const FENCED: u32 = 1 << 11;
     /// The switch can do this step if it can store.
-    pub const SWITCH_STORES: u32 = 1 << 11;
+    pub const SWITCH_STORES: u32 = 1 << 12;
     /// The switch can do this step if it can sum.
-    pub const SWITCH_SUMS: u32 = 1 << 12;
+    pub const SWITCH_SUMS: u32 = 1 << 13;
 }
 
 /// A number that changes from call to call, in shared memory. Those that come in pairs are for the

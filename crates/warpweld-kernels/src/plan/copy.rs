@@ -23,7 +23,11 @@ pub(super) struct Lines {
 impl Lines {
     /// Visits this thread's lines between two offsets, if `threads` share them.
     #[inline(always)]
-    pub fn for_each([start, end]: [u64; 2], [thread, threads]: [u32; 2], mut visit: impl FnMut(Self)) {
+    pub fn for_each(
+        [start, end]: [u64; 2],
+        [thread, threads]: [u32; 2],
+        mut visit: impl FnMut(Self),
+    ) {
         let (lane, each) = (thread % WARP_SIZE, LINES_IN_FLIGHT as u64 * LINE_BYTES);
         let mut at = start + u64::from(thread - lane) * each + u64::from(lane) * LINE_BYTES;
         while at < end {

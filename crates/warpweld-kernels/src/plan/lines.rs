@@ -42,7 +42,8 @@ pub(super) unsafe fn run(step: &Step) {
 pub(super) unsafe fn switch(block: &Block<'_>, step: &Step) {
     // SAFETY: see the module.
     unsafe {
-    let ((operator, _), in_f32) = (Operator::split(step.value()), block.params.sums_in_f32 != 0);
+        let ((operator, _), in_f32) =
+            (Operator::split(step.value()), block.params.sums_in_f32 != 0);
         let (source, destination) = (step.operand(0), step.operand(1));
         for_each(step, |lines| {
             let mut values: [Line; LINES_IN_FLIGHT] = [[0; 4]; LINES_IN_FLIGHT];

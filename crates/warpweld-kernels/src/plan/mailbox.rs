@@ -26,7 +26,8 @@ pub(super) unsafe fn announce(block: &Block<'_>, step: &Step) {
             let seen_at = views.at(word / 2).load() + place % (1 << Slot::OFFSET_BITS);
             let letter = [seen_at, place, block.slot(Slot::SIGNATURE)];
             for part in 0..letter.len() {
-                let packet = [letter[part] as u32, block.flag, (letter[part] >> 32) as u32, block.flag];
+                let packet =
+                    [letter[part] as u32, block.flag, (letter[part] >> 32) as u32, block.flag];
                 address.cast::<Line>().at(part as u32).store_relaxed_sys(packet);
             }
             false

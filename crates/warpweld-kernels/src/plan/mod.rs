@@ -91,7 +91,7 @@ pub unsafe fn interpret(params: &PlanParams) {
                 if step.has(flags::OPENS) && !open(&block) {
                     return;
                 }
-                let failed = match step.opcode() {
+                let ends = match step.opcode() {
                     Opcode::PACKETS => packets::run(&block, &step),
                     Opcode::END if step.has(flags::SWEEPS) && block.is_wrapping() => false,
                     Opcode::END => return,
@@ -103,7 +103,7 @@ pub unsafe fn interpret(params: &PlanParams) {
                     thread::alias_fence();
                 }
                 step = step.next();
-                if thread::sync_threads_or(failed) {
+                if thread::sync_threads_or(ends) {
                     return;
                 }
             };
@@ -123,7 +123,7 @@ unsafe fn open(block: &Block<'_>) -> bool {
     healthy
 }
 
-/// Tells whether a wait of this thread has failed.
+/// Tells whether this thread has a reason to end the block, which is mostly that a wait has failed.
 #[inline(always)]
 unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: as for `interpret`.
@@ -131,7 +131,9 @@ unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
         match step.opcode() {
             Opcode::LINES if !block.switches(step) => lines::run(step),
             Opcode::SWITCH if block.switches(step) => lines::switch(block, step),
-            Opcode::CHECK => return thread::thread_idx_x() == 0 && watch::is_poisoned(block.params),
+            Opcode::CHECK => {
+                return thread::thread_idx_x() == 0 && watch::is_poisoned(block.params);
+            }
             Opcode::SIGNAL => return counters::signal(block, step),
             Opcode::WAIT => return counters::wait(block, step),
             Opcode::BARRIER => return counters::barrier(block, step),
@@ -139,7 +141,7 @@ unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
             Opcode::FLUSH => return queue::flush(block, step),
             Opcode::ANNOUNCE => mailbox::announce(block, step),
             Opcode::LOCATE => return mailbox::locate(block, step),
-            Opcode::SWEEP => packets::sweep(step),
+            Opcode::SWEEP => return packets::sweep(step),
             Opcode::STAMP => block.stamp(step),
             _ => {}
         }

@@ -9,9 +9,9 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::opaque;
 use warpweld_simt::{hint, thread};
 
-use super::Operator;
 use super::block::{Block, Step, join};
 use super::watch::Watch;
+use super::{Operator, flags};
 
 /// The most sources that a thread polls at once.
 const MOST_POLLED: usize = 8;
@@ -53,11 +53,18 @@ unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step:
                 let mut watch = Watch::new();
                 let terms = loop {
                     hint::no_unroll();
-                    let (terms, late) = poll::<WORDS, POLLED>(block, step, if POLLED < MOST_POLLED { 0 } else { watch.afresh(first) }, at);
+                    let (terms, late) = poll::<WORDS, POLLED>(
+                        block,
+                        step,
+                        if POLLED < MOST_POLLED { 0 } else { watch.afresh(first) },
+                        at,
+                    );
                     if late == NOBODY {
                         break terms;
                     }
-                    if watch.gives_up(block.params, || step.operand((first + late).min(step.sources() - 1)).name) {
+                    if watch.gives_up(block.params, || {
+                        step.operand((first + late).min(step.sources() - 1)).name
+                    }) {
                         return true;
                     }
                 };
@@ -70,6 +77,9 @@ unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step:
                 if POLLED < MOST_POLLED || first >= step.sources() {
                     break;
                 }
+            }
+            if step.has(flags::FENCED) {
+                thread::system_fence();
             }
             scatter(block, step, at, words);
             at += u64::from(step.threads() * payload);
@@ -92,7 +102,8 @@ unsafe fn poll<const WORDS: usize, const POLLED: usize>(
     at: u64,
 ) -> ([[u32; WORDS]; POLLED], u32) {
     let (payload, last) = (4 * WORDS as u64, step.sources() - 1);
-    let is_given = |index| index <= POLLED / 2 && POLLED < MOST_POLLED || first + index as u32 <= last;
+    let is_given =
+        |index| index <= POLLED / 2 && POLLED < MOST_POLLED || first + index as u32 <= last;
     let source = |index| if is_given(index) { first + index as u32 } else { last };
     let (mut loaded, mut packets) = ([[0; 4]; POLLED], 0);
     for index in 0..POLLED {
@@ -101,7 +112,11 @@ unsafe fn poll<const WORDS: usize, const POLLED: usize>(
             let run = step.address(source(index));
             let mark = run.address() as u32 & IS_PACKETS as u32;
             packets = opaque(packets | mark << index);
-            let from = run.offset::<u64>(if mark != 0 { (2 * at).wrapping_sub(IS_PACKETS) } else { at & !payload });
+            let from = run.offset::<u64>(if mark != 0 {
+                (2 * at).wrapping_sub(IS_PACKETS)
+            } else {
+                at & !payload
+            });
             loaded[index] = match WORDS {
                 1 => cast([from.load_relaxed_sys(), 0]),
                 _ => from.cast::<Line>().load_relaxed_sys(),
@@ -128,7 +143,12 @@ unsafe fn poll<const WORDS: usize, const POLLED: usize>(
 
 /// Plain data is stored strongly too, because a neighbour may be loading it.
 #[inline(always)]
-unsafe fn scatter<const WORDS: usize>(block: &Block<'_>, step: &Step, at: u64, words: [u32; WORDS]) {
+unsafe fn scatter<const WORDS: usize>(
+    block: &Block<'_>,
+    step: &Step,
+    at: u64,
+    words: [u32; WORDS],
+) {
     let (low, high) = (words[0], words[WORDS - 1]);
     // SAFETY: see the module.
     unsafe {
@@ -137,33 +157,37 @@ unsafe fn scatter<const WORDS: usize>(block: &Block<'_>, step: &Step, at: u64, w
             hint::no_unroll();
             let (run, is_packet) = (next, next.address() & IS_PACKETS != 0);
             next = step.address(step.sources() + destination);
-            let to: DevPtr<u8> = run.offset(if is_packet { (2 * at).wrapping_sub(IS_PACKETS) } else { at });
+            let to: DevPtr<u8> =
+                run.offset(if is_packet { (2 * at).wrapping_sub(IS_PACKETS) } else { at });
             match (WORDS, is_packet) {
                 (1, false) => to.cast::<u32>().store_relaxed_sys(low),
                 (1, true) => to.cast::<u64>().store_relaxed_sys(join(low, block.flag)),
                 (_, false) => to.cast::<u64>().store_relaxed_sys(join(low, high)),
-                (_, true) => to.cast::<Line>().store_relaxed_sys([low, block.flag, high, block.flag]),
+                (_, true) => {
+                    to.cast::<Line>().store_relaxed_sys([low, block.flag, high, block.flag])
+                }
             }
         }
     }
 }
 
-/// Clears a half for the last time before the flag wraps, so that no old flag can come round again.
-/// Once all blocks are here it has been read, and peers write it next in the call after the next.
-/// The whole block calls this.
+/// Clears a half after its last use before the flag wraps, so that no old flag can come round again.
+/// The whole block calls this, and is told whether it was left to another.
 #[inline(always)]
-pub(super) unsafe fn sweep(step: &Step) {
+pub(super) unsafe fn sweep(step: &Step) -> bool {
     let (leader, others) = (thread::thread_idx_x() == 0, thread::grid_dim_x() - 1);
     // SAFETY: see the module.
     unsafe {
         let (arrivals, half) = (step.address(0).cast::<u32>(), step.address(1));
-        if thread::sync_threads_or(leader && arrivals.increment_acq_rel_gpu(others) == others) {
-            let mut at = u64::from(step.thread()) * size_of::<Line>() as u64;
-            while at < step.span()[1] {
-                hint::no_unroll();
-                half.offset::<Line>(at).store_relaxed_sys([0; 4]);
-                at += u64::from(step.threads()) * size_of::<Line>() as u64;
-            }
+        if !thread::sync_threads_or(leader && arrivals.increment_acq_rel_gpu(others) == others) {
+            return true;
+        }
+        let mut at = u64::from(step.thread()) * size_of::<Line>() as u64;
+        while at < step.span()[1] {
+            hint::no_unroll();
+            half.offset::<Line>(at).store_relaxed_sys([0; 4]);
+            at += u64::from(step.threads()) * size_of::<Line>() as u64;
         }
     }
+    false
 }

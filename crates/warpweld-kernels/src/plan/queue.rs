@@ -49,7 +49,10 @@ pub(super) unsafe fn post(block: &Block<'_>, step: &Step) -> bool {
             }
             let to = step.operand(step.sources() + index);
             let place = queue.offset::<Request>(RING).at(before % LENGTH).cast::<Line>();
-            place.store_relaxed_sys(cast([to.address.address() + start, from.address.address() + start]));
+            place.store_relaxed_sys(cast([
+                to.address.address() + start,
+                from.address.address() + start,
+            ]));
             place.at(1).cast::<u64>().store_relaxed_sys(bytes);
             let words: DevPtr<u32> = place.at(1).cast();
             words.at(2).store_relaxed_sys(to.word);

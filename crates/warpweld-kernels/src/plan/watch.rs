@@ -87,7 +87,12 @@ impl Watch {
 /// # Safety
 /// As for [`poison`], and the count is live.
 #[inline(always)]
-pub(super) unsafe fn misses(params: &PlanParams, count: DevPtr<u32>, target: u32, name: u32) -> bool {
+pub(super) unsafe fn misses(
+    params: &PlanParams,
+    count: DevPtr<u32>,
+    target: u32,
+    name: u32,
+) -> bool {
     let mut watch = Watch::new();
     // SAFETY: the caller's duty.
     unsafe {

@@ -70,7 +70,8 @@ impl Group {
         let bytes = len.checked_mul(size_of::<T>()).filter(|&bytes| bytes <= MAX_BYTES);
         let bytes = bytes.map(|bytes| bytes as u64).ok_or_else(|| Error::too_long(len));
         let setting = "the size of a symmetric buffer";
-        let bytes = self.agree_on(bootstrap, setting, bytes, |bytes| format!("{bytes} bytes"))? as usize;
+        let bytes =
+            self.agree_on(bootstrap, setting, bytes, |bytes| format!("{bytes} bytes"))? as usize;
         let words = bytes.div_ceil(4).max(1);
         self.holds.retain(|hold| hold.buffer.strong_count() > 0);
         teardown::free_orphans(&self.device);
@@ -139,8 +140,14 @@ impl Group {
     }
 
     /// Zeroes this rank's copy, and gives the table of a [`Region`].
-    pub(super) fn initialise(&self, symmetric: &Symmetric, views: &[u64], words: usize) -> Result<Box<dyn Memory>> {
-        let (backend, addresses) = (self.device.backend(), [&symmetric.addresses(), views].concat());
+    pub(super) fn initialise(
+        &self,
+        symmetric: &Symmetric,
+        views: &[u64],
+        words: usize,
+    ) -> Result<Box<dyn Memory>> {
+        let (backend, addresses) =
+            (self.device.backend(), [&symmetric.addresses(), views].concat());
         let table = backend.allocate(size_of_val(&addresses[..]))?;
         // SAFETY: both were allocated with these sizes.
         unsafe {

@@ -44,7 +44,8 @@ impl Group {
         teardown::free_orphans(&self.device);
         let connected = match self.sharing() {
             Some(_) => {
-                let (symmetric, views) = self.connect(bootstrap, 4 * words)?.with_views(bootstrap)?;
+                let (symmetric, views) =
+                    self.connect(bootstrap, 4 * words)?.with_views(bootstrap)?;
                 Ok((symmetric, views, (0..self.size()).collect()))
             }
             None => {
@@ -66,15 +67,18 @@ impl Group {
     }
 
     fn connect_on_host(&self, all: &dyn Bootstrap, bytes: usize) -> Attempt<Connected> {
-        let neighbours = (0..self.size()).filter(|&rank| self.roster.share_a_host(self.rank(), rank));
+        let neighbours =
+            (0..self.size()).filter(|&rank| self.roster.share_a_host(self.rank(), rank));
         let mut outcome = Err(Setback::refused("no way of sharing was tried"));
         for members in [neighbours.collect(), vec![self.rank()]] {
-            let (roster, bootstrap) = (&self.roster.of(&members), &Island { all, members: &members });
+            let (roster, bootstrap) =
+                (&self.roster.of(&members), &Island { all, members: &members });
             for sharing in WAYS {
                 let request = Request { sharing, bytes, multicast: false, departures: None };
-                outcome = Symmetric::connect(Ranks { device: &self.device, bootstrap, roster }, request)
-                    .and_then(|symmetric| symmetric.with_views(bootstrap))
-                    .map(|(symmetric, views)| (symmetric, views, members.clone()));
+                outcome =
+                    Symmetric::connect(Ranks { device: &self.device, bootstrap, roster }, request)
+                        .and_then(|symmetric| symmetric.with_views(bootstrap))
+                        .map(|(symmetric, views)| (symmetric, views, members.clone()));
                 if !matches!(outcome, Err(Setback::Refused(_))) {
                     return outcome;
                 }

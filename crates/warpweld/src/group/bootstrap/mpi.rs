@@ -62,7 +62,9 @@ unsafe impl Send for MpiMessenger {}
 
 impl MpiMessenger {
     fn forget_finished(&mut self) {
-        let unfinished = |(request, message): (Request<'static, [u8], _>, _)| Some((request.test().err()?, message));
+        let unfinished = |(request, message): (Request<'static, [u8], _>, _)| {
+            Some((request.test().err()?, message))
+        };
         self.under_way = self.under_way.drain(..).filter_map(unfinished).collect();
     }
 }
@@ -74,14 +76,19 @@ impl Messenger for MpiMessenger {
         }
         // SAFETY: the bytes stay where they are until the request has finished, or for ever.
         let bytes = unsafe { std::slice::from_raw_parts(message.as_ptr(), message.len()) };
-        let request = self.communicator.process_at_rank(rank as i32).immediate_send(StaticScope, bytes);
+        let request =
+            self.communicator.process_at_rank(rank as i32).immediate_send(StaticScope, bytes);
         self.under_way.push((request, message));
         Ok(())
     }
 
     fn receive(&mut self) -> Result<Option<(usize, Vec<u8>)>, BootstrapError> {
         self.forget_finished();
-        let received = self.communicator.any_process().immediate_matched_probe().map(MatchedReceiveVec::matched_receive_vec);
+        let received = self
+            .communicator
+            .any_process()
+            .immediate_matched_probe()
+            .map(MatchedReceiveVec::matched_receive_vec);
         Ok(received.map(|(message, status)| (status.source_rank() as usize, message)))
     }
 }

@@ -1,0 +1,127 @@
+//! Chooses the width of a plan's blocks. Nothing here affects the result, or need agree across ranks.
+
+use warpweld_kernels::plan::{Cell, LINES_IN_FLIGHT, Slot};
+use warpweld_kernels::{plan_copy, plan_interpreter};
+use warpweld_plan::program::{Action, GRANULE};
+use warpweld_simt::warp::WARP_SIZE;
+
+use super::{Plan, survey};
+use crate::device::{Geometry, SharedMemory};
+use crate::{DeviceInfo, Error, Group, Result};
+
+/// Both kernels ask for the same, so that blocks which wait cannot keep out a copy that they wait for.
+/// The rest is cache, which loads in flight take room in.
+const CARVE_OUT: u8 = 25;
+pub(super) const SHARED_MEMORY: SharedMemory = SharedMemory::CarveOut(CARVE_OUT);
+/// What the driver adds to each block's shared memory.
+const RESERVED_BYTES: u32 = 1024;
+const MOST_SHARED_BYTES: u32 = 48 << 10;
+/// What a thread moves at once.
+const PLAIN_BYTES: u64 = LINES_IN_FLIGHT as u64 * GRANULE;
+/// One warp counts the call while another loads the first page.
+const NARROWEST_WITH_PACKETS: u32 = 2 * WARP_SIZE;
+const COPY_BLOCK: u32 = 256;
+
+#[derive(Clone, Copy)]
+pub(super) struct Grid {
+    blocks: u32,
+    widest: u32,
+    pub page_offset: u32,
+    shared_bytes: u32,
+    /// The longest share of a move, in chunks: of plain data, and with packets.
+    longest: [f64; 2],
+    /// With a proxy it is not, because the driver may need the room for a copy.
+    pub releases_dependents: bool,
+}
+
+impl Grid {
+    /// `most_blocks` is the most in any plan of the executor.
+    pub fn new(
+        group: &Group,
+        plan: &Plan,
+        page_cells: u32,
+        most_blocks: u32,
+        has_proxy: bool,
+    ) -> Result<Self> {
+        let (device, sharers) = (group.device.info(), group.roster.sharers());
+        let steps = &plan.program().ranks[group.rank()].blocks;
+        let (blocks, page_offset) =
+            (steps.len() as u32, Slot::PEERS.plus(2 * plan.ranks() as u32).0 * Slot::BYTES);
+        let shared_bytes = page_offset + (page_cells + 1) * Cell::STAGED_BYTES;
+        // Ranks on one GPU may each have two calls there, of any of the plans.
+        let needed = match sharers {
+            1 if has_proxy => 2 * blocks,
+            1 => blocks,
+            _ => 2 * sharers * most_blocks,
+        };
+        let room = |threads| resident_blocks(device, threads, shared_bytes);
+        let widths = std::iter::successors(
+            Some(1 << plan.program().threads.max(WARP_SIZE).ilog2()),
+            |width| Some(width / 2),
+        );
+        let widest =
+            widths.take_while(|&width| width >= WARP_SIZE).find(|&width| room(width) >= needed);
+        let cap = group.options.collectives.max_blocks;
+        let Some(widest) = widest.filter(|_| blocks <= cap) else {
+            let problem = format!(
+                "has {plan:?}, whose {blocks} blocks cannot all be resident: with {sharers} ranks on \
+                 the GPU that takes room for {needed}, and there is room for {} with {shared_bytes} \
+                 bytes of shared memory each; use a plan with fewer blocks",
+                room(WARP_SIZE).min(cap)
+            );
+            return Err(Error::argument("plans", problem));
+        };
+        let mut longest = [0.0f64; 2];
+        for step in steps.iter().flat_map(|steps| survey::flat(steps)) {
+            let is_polled = matches!(&step.action, Action::Send(copy) if copy.awaits_packets);
+            if let Some((_, extent)) = survey::runs(&step.action)
+                .filter(|_| is_polled || matches!(step.action, Action::Move(_)))
+            {
+                let longest = &mut longest[usize::from(survey::has_packets(&step.action))];
+                *longest = longest.max(f64::from(extent.chunks) / f64::from(extent.shares));
+            }
+        }
+        Ok(Self {
+            blocks,
+            widest,
+            page_offset,
+            shared_bytes,
+            longest,
+            releases_dependents: !has_proxy,
+        })
+    }
+
+    /// No wider than moves each share in one pass.
+    pub fn geometry(&self, chunk_bytes: u64, packet_bytes: u64) -> Geometry {
+        let [plain, packed] = self.longest.map(|chunks| (chunks * chunk_bytes as f64) as u64);
+        let wanted =
+            (plain / PLAIN_BYTES).max(packed / packet_bytes).min(self.widest.into()) as u32;
+        let narrowest = if self.longest[1] > 0.0 { NARROWEST_WITH_PACKETS } else { WARP_SIZE };
+        let threads = wanted.next_power_of_two().max(narrowest).min(self.widest);
+        let (blocks, shared_bytes, dependent) =
+            (self.blocks, self.shared_bytes, self.releases_dependents);
+        Geometry { blocks, threads, cluster: 1, shared_bytes, dependent }
+    }
+}
+
+fn resident_blocks(device: &DeviceInfo, threads: u32, shared_bytes: u32) -> u32 {
+    let most = if matches!(device.capability, 80 | 90 | 100) { 32 } else { 16 };
+    let by_memory = match shared_bytes {
+        ..=MOST_SHARED_BYTES => {
+            (device.shared_bytes * u32::from(CARVE_OUT) / 100 / (shared_bytes + RESERVED_BYTES))
+                .max(1)
+        }
+        _ => 0,
+    };
+    device.multiprocessors * (plan_interpreter.entry.max_threads / threads).min(by_memory).min(most)
+}
+
+/// For a copy of parts of this length. It never starts early, where it could take the room of a
+/// peer's plan.
+pub(super) fn of_copy(device: &DeviceInfo, bytes: u64, is_aligned: bool) -> Geometry {
+    let wanted = bytes.div_ceil(if is_aligned { PLAIN_BYTES } else { PLAIN_BYTES / 8 });
+    let threads = (wanted.min(COPY_BLOCK.into()) as u32).next_multiple_of(WARP_SIZE);
+    let most = device.multiprocessors * plan_copy.entry.max_threads / COPY_BLOCK;
+    let blocks = wanted.div_ceil(threads.into()).min(most.into()) as u32;
+    Geometry { blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
+}

@@ -1,0 +1,47 @@
+//! Execution plans: collectives as data, in MSCCL++'s formats.
+//!
+//! A [`Plan`] has been proved not to hang or race. All ranks of a group make an [`Executor`] from a
+//! set of plans, and call it with [`Group::execute`](crate::Group::execute).
+//!
+//! ```no_run
+//! use warpweld::plan::{ExecutorOptions, Plan};
+//! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
+//!
+//! let (simulator, plans) = (Simulator::new(0)?, [Plan::from_file("allreduce.json")?]);
+//! let sums = ThreadBootstrap::run(plans[0].ranks(), |bootstrap| {
+//!     let device = simulator.device();
+//!     let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(1, 1))?;
+//!     let mut executor = group.executor(&bootstrap, &plans, &ExecutorOptions::new(1 << 20))?;
+//!     let (stream, mut x) = (device.stream()?, device.upload(&[1, 2, 3])?);
+//!     group.execute_in_place(&mut executor, x.view_mut([3])?).launch(&stream)?;
+//!     group.synchronize(&stream)?;
+//!     x.read(&stream)
+//! })?;
+//! # Ok::<(), warpweld::Error>(())
+//! ```
+
+mod alarm;
+mod call;
+mod checked;
+mod compile;
+mod element;
+mod executor;
+mod fences;
+mod grid;
+mod layout;
+mod operands;
+mod options;
+mod pages;
+mod proxy;
+mod relay;
+mod survey;
+mod trace;
+
+pub use call::{Execution, Packet};
+pub use checked::Plan;
+pub use element::Reducible;
+pub use executor::Executor;
+pub(crate) use executor::Executors;
+pub use options::ExecutorOptions;
+pub use warpweld_plan::program::{Collective, Reduction};
+pub use warpweld_plan::{Additions, ErrorKind as Flaw};

@@ -1,0 +1,112 @@
+//! Steps in the interpreter's form, and the pages that they are laid out on.
+
+use bytemuck::Zeroable;
+use warpweld_kernels::plan::{Cell, Opcode, Slot, flags};
+use warpweld_plan::program::Extent;
+
+/// A page has more only for a step that is longer.
+const PAGE_CELLS: usize = 256;
+/// Of a step with no operands, as each page ends with.
+const BARE_CELLS: usize = 2;
+
+/// A cell that keeps its value.
+pub(super) fn constant(value: u64) -> Cell {
+    Cell { value, ..Cell::zeroed() }
+}
+
+/// `unit` is that of the pipeline, if there is one.
+pub(super) fn span(Extent { chunks, share, shares }: Extent, unit: Option<u64>) -> Cell {
+    // Rounded up, so that the kernel's product rounds down to what a division would give.
+    let [value, end] =
+        [share, share + 1].map(|share| (u128::from(share) << 63).div_ceil(shares.into()) as u64);
+    Cell {
+        value,
+        words: bytemuck::cast(end),
+        slot: Slot::SPAN,
+        chunks,
+        stride: unit.unwrap_or(u64::MAX),
+    }
+}
+
+pub(super) struct Code {
+    pub opcode: Opcode,
+    pub flags: u32,
+    /// Its words are overwritten.
+    pub header: Cell,
+    pub span: Cell,
+    pub sources: Vec<Cell>,
+    pub destinations: Vec<Cell>,
+}
+
+impl Code {
+    pub fn new(opcode: Opcode, sources: Vec<Cell>) -> Self {
+        let (header, span) = (Cell::zeroed(), Cell::zeroed());
+        Self { opcode, flags: 0, header, span, sources, destinations: Vec::new() }
+    }
+
+    pub fn bare(opcode: Opcode, header: Cell, span: Cell) -> Self {
+        Self { header, span, ..Self::new(opcode, Vec::new()) }
+    }
+
+    /// Counts beyond 16 bits are cut off, but no such page fits shared memory.
+    fn cells(self) -> impl Iterator<Item = Cell> {
+        let counts = self.sources.len() as u32 | (self.destinations.len() as u32) << 16;
+        let header = Cell { words: [self.opcode.bits() | self.flags, counts], ..self.header };
+        [header, self.span].into_iter().chain(self.sources).chain(self.destinations)
+    }
+}
+
+/// The first pages are where the blocks start.
+pub(super) struct Pages {
+    pages: Vec<Vec<Cell>>,
+    block: usize,
+    current: usize,
+}
+
+impl Pages {
+    pub fn new(blocks: usize) -> Self {
+        Self { pages: vec![Vec::new(); blocks], block: 0, current: 0 }
+    }
+
+    pub fn push(&mut self, code: Code) {
+        let (cells, used) = (Vec::from_iter(code.cells()), self.pages[self.current].len());
+        if used > 0 && used + cells.len() + BARE_CELLS > PAGE_CELLS {
+            self.turn();
+        }
+        self.pages[self.current].extend(cells);
+    }
+
+    /// Goes on on a new page, and gives its number.
+    pub fn turn(&mut self) -> u32 {
+        self.leave(|next| Code::bare(Opcode::JUMP, constant(next.into()), Cell::zeroed()))
+    }
+
+    /// Repeats all from page `first` on, until the rounds cover `chunks`.
+    pub fn repeat(&mut self, first: u32, unit: u64, chunks: u32) {
+        let span = |next| Cell { words: [first, next], chunks, ..Cell::zeroed() };
+        self.leave(|next| Code::bare(Opcode::REPEAT, constant(unit), span(next)));
+    }
+
+    fn leave(&mut self, code: impl FnOnce(u32) -> Code) -> u32 {
+        let next = self.pages.len();
+        self.pages[self.current].extend(code(next as u32).cells());
+        self.pages.push(Vec::new());
+        self.current = next;
+        next as u32
+    }
+
+    /// Goes on with the next block.
+    pub fn end_block(&mut self) {
+        self.pages[self.current].extend(Code::new(Opcode::END, Vec::new()).cells());
+        self.pages[self.block][0].words[0] |= flags::OPENS;
+        self.block += 1;
+        self.current = self.block;
+    }
+
+    /// All pages, made equally long, and that length.
+    pub fn finish(mut self) -> (Vec<Cell>, u32) {
+        let longest = self.pages.iter().map(Vec::len).max().unwrap_or(0);
+        self.pages.iter_mut().for_each(|page| page.resize(longest, Cell::zeroed()));
+        (self.pages.concat(), longest as u32)
+    }
+}
