@@ -1,11 +1,20 @@
 //! MSCCL++ execution plans, with no device: both file formats, one internal form, and the checker.
+//!
+//! [`load`] reads a file and a [`Builder`] writes a plan in Rust. Either gives a
+//! [`Program`](program::Program), and only one that [`check`] has passed may run.
 
+mod build;
 mod check;
 mod error;
 pub mod limits;
 mod load;
+#[cfg(feature = "mutate")]
+#[doc(hidden)]
+pub mod mutate;
 pub mod program;
 
+pub use build::{Block, Builder, Chunks};
 pub use check::{Additions, Checked, check};
 pub use error::{Error, ErrorKind};
 pub use load::load;
+pub use program::{Collective, Reduction};

@@ -22,5 +22,5 @@ pub const MAX_SEMAPHORE: u32 = 1 << 30;
 pub const MAX_STEPS: usize = 1 << 20;
 /// Bytes that the checker may set aside to follow one call.
 pub const MAX_CHECK_BYTES: u64 = 1 << 30;
-/// Units of the checker's work on one plan, each of a few nanoseconds.
-pub const MAX_CHECK_WORK: u64 = 1 << 30;
+/// Units of the checker's work on one plan, which come to a few seconds.
+pub const MAX_CHECK_WORK: u64 = 1 << 29;

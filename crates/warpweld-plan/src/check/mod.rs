@@ -25,6 +25,7 @@ use std::fmt::{self, Display};
 
 use self::budget::Budget;
 use self::calls::Needs;
+use self::sizes::{Size, Sizes};
 use self::trace::Trace;
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::Program;
@@ -109,8 +110,17 @@ pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
 }
 
 fn examine(program: &Program, budget: &mut Budget) -> Result<Needs> {
+    let Sizes { exact, smaller, rounds } = sizes::to_check(program)?;
+    // What passes with caution passes at every smaller size, and most plans do.
+    let is_proved = !smaller.is_empty()
+        && examine_at(program, &[exact.cautious()], budget).is_ok_and(|needs| needs.is_empty());
+    let sizes = if is_proved { rounds } else { [vec![exact], smaller, rounds].concat() };
+    examine_at(program, &sizes, budget)
+}
+
+fn examine_at(program: &Program, sizes: &[Size], budget: &mut Budget) -> Result<Needs> {
     let mut needs = Needs::default();
-    for size in sizes::to_check(program)? {
+    for &size in sizes {
         budget.release();
         let trace = Trace::unroll(program, size, budget)?;
         balance::validate(&trace)?;

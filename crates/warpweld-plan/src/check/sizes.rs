@@ -13,20 +13,35 @@ const QUARTER_ROUNDS: [u64; 5] = [2, 4, 8, 12, 17];
 /// The most rounds that are followed to use up a semaphore's initial value.
 const MOST_ROUNDS: u64 = 256;
 
+pub(super) struct Sizes {
+    /// At which every two shares that can overlap do. It stands for all larger sizes.
+    pub exact: Size,
+    /// At which some share of packets may be empty, and so tell its reader nothing.
+    pub smaller: Vec<Size>,
+    /// At which pipelines go round.
+    pub rounds: Vec<Size>,
+}
+
 #[derive(Clone, Copy)]
 pub(super) struct Size {
     pub chunk_bytes: u64,
+    /// Whether blocks learn only from the packets that end a chunk, which are there at every size.
+    pub is_cautious: bool,
     /// Only the ratio of chunk to unit matters, so units are divided by one and multiplied by the other.
     unit_scale: (u64, u64),
 }
 
 impl Size {
+    pub fn cautious(self) -> Self {
+        Self { is_cautious: true, ..self }
+    }
+
     pub fn unit_bytes(self, unit: u64) -> u64 {
         (unit / self.unit_scale.0).saturating_mul(self.unit_scale.1).saturating_mul(GRANULE)
     }
 }
 
-pub(super) fn to_check(program: &Program) -> Result<Vec<Size>> {
+pub(super) fn to_check(program: &Program) -> Result<Sizes> {
     let (mut shares, mut pipelines) = (vec![1], Vec::new());
     for step in program.ranks.iter().flat_map(|rank| &rank.blocks).flatten() {
         match &step.action {
@@ -41,12 +56,17 @@ pub(super) fn to_check(program: &Program) -> Result<Vec<Size>> {
     let divisor = pipelines.iter().fold(0, |divisor, &(unit, _)| gcd(divisor, unit)).max(1);
     let least = pipelines.iter().map(|&(unit, _)| unit / divisor).min().unwrap_or(1);
     let unit_scale = (divisor, SCALED_UNIT.div_ceil(least));
-    let size = |granules: u64| Size { chunk_bytes: granules.max(1) * GRANULE, unit_scale };
+    let size = |granules: u64| Size {
+        chunk_bytes: granules.max(1) * GRANULE,
+        is_cautious: false,
+        unit_scale,
+    };
 
-    // An empty share of packets tells its reader nothing, so each size that has one is followed.
-    let exact = resolution(shares);
-    let smallest = if program.chunks[Area::Packets as usize] > 0 { 1 } else { exact };
-    let mut sizes: Vec<_> = (smallest..=exact).rev().map(size).collect();
+    let exact = size(resolution(shares));
+    let has_packets = program.chunks[Area::Packets as usize] > 0;
+    let smaller =
+        (1..exact.chunk_bytes / GRANULE).rev().filter(|_| has_packets).map(size).collect();
+    let mut sizes = Sizes { exact, smaller, rounds: Vec::new() };
 
     let credit = program.ranks.iter().flat_map(|rank| &rank.semaphores).max();
     let past_credit = credit.map_or(0, |&credit| 4 * MOST_ROUNDS.min(u64::from(credit) + 2));
@@ -58,7 +78,7 @@ pub(super) fn to_check(program: &Program) -> Result<Vec<Size>> {
         if unit > LARGEST_UNIT {
             return Err(too_large("the ratio between pipeline units"));
         }
-        sizes.extend(quarters.clone().map(|quarters| size(unit * quarters / 4 / chunks)));
+        sizes.rounds.extend(quarters.clone().map(|quarters| size(unit * quarters / 4 / chunks)));
     }
     Ok(sizes)
 }

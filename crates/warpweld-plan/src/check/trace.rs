@@ -28,6 +28,7 @@ pub(super) struct Trace<'a> {
     pub blocks: Vec<Range<u32>>,
     /// Cells in a chunk.
     pub pieces: u32,
+    is_cautious: bool,
     /// The chunk of a rank's memory at which each area starts, and last the chunks in all.
     starts: [u32; 5],
     /// Each rank's first counter, and last the counters in all. Channels come before semaphores.
@@ -56,7 +57,7 @@ impl<'a> Event<'a> {
 
 impl<'a> Trace<'a> {
     pub fn unroll(program: &'a Program, size: Size, budget: &mut Budget) -> Result<Self> {
-        let mut trace = Self::empty(program);
+        let mut trace = Self::empty(program, size.is_cautious);
         let mut edges = Vec::new();
         for (rank, part) in (0..).zip(&program.ranks) {
             for (block, steps) in (0..).zip(&part.blocks) {
@@ -76,7 +77,7 @@ impl<'a> Trace<'a> {
         Ok(trace)
     }
 
-    fn empty(program: &'a Program) -> Self {
+    fn empty(program: &'a Program, is_cautious: bool) -> Self {
         let mut starts = [0; 5];
         for (index, area) in AREAS.into_iter().enumerate() {
             let is_real = program.home(0, area).0 == area;
@@ -86,7 +87,15 @@ impl<'a> Trace<'a> {
         for (rank, part) in program.ranks.iter().enumerate() {
             counters.push(counters[rank] + (part.channels.len() + part.semaphores.len()) as u32);
         }
-        Self { program, events: Vec::new(), blocks: Vec::new(), pieces: 1, starts, counters }
+        Self {
+            program,
+            events: Vec::new(),
+            blocks: Vec::new(),
+            pieces: 1,
+            is_cautious,
+            starts,
+            counters,
+        }
     }
 
     /// Adds the events of a step, and to `edges` the bytes of its runs that each one touches.
@@ -152,6 +161,11 @@ impl<'a> Trace<'a> {
 
     pub fn event(&self, index: u32) -> &Event<'a> {
         &self.events[index as usize]
+    }
+
+    /// Whether the packets at this offset of a run order their reader's later steps.
+    pub fn is_reliable(&self, offset: u32) -> bool {
+        !self.is_cautious || (offset + 1).is_multiple_of(self.pieces)
     }
 
     pub fn cell_count(&self) -> usize {

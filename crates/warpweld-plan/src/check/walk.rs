@@ -178,7 +178,7 @@ impl<'a, 'b> Walk<'a, 'b> {
                     if let Some(obstacle) = self.await_packets(event) {
                         return Ok(Some(obstacle));
                     }
-                    for offset in event.span.clone() {
+                    for offset in event.span.clone().filter(|&at| self.trace.is_reliable(at)) {
                         self.receive(event, offset)?;
                     }
                     self.learn(event)?;
@@ -331,7 +331,7 @@ impl<'a, 'b> Walk<'a, 'b> {
                 self.receive(event, offset)?;
                 self.join.clock(&view.clock);
                 loaded.clock = self.join.finish(self.budget)?;
-                learned.push(loaded.clock.clone());
+                learned.extend(self.trace.is_reliable(offset).then(|| loaded.clock.clone()));
             }
             outcome.begun[1] &= loaded.clock.begun;
             let lane = publishes.then(|| self.join.new_threads(1));

@@ -1,0 +1,179 @@
+//! The ops of a built plan.
+
+use std::fmt::Display;
+
+use super::{Builder, Chunks};
+use crate::error::ErrorKind;
+use crate::limits::MAX_STEPS;
+use crate::program::{
+    Action, Area, Collective, Extent, Move, Owner, Reduction, Run, Step, Transfer,
+};
+
+/// Adds ops to one thread block, which runs them in order.
+///
+/// A block has one channel to each peer. It leads to that peer's block of the same number.
+#[derive(Debug)]
+pub struct Block<'a> {
+    builder: &'a mut Builder,
+    rank: u32,
+    block: u32,
+    /// The op being added.
+    name: &'static str,
+    op: u32,
+    extent: Extent,
+}
+
+impl<'a> Block<'a> {
+    pub(super) fn new(builder: &'a mut Builder, rank: u32, block: u32) -> Self {
+        Self { builder, rank, block, name: "", op: 0, extent: Extent::whole(0) }
+    }
+
+    /// Narrows the copies and reductions that follow on this handle to part `share` of `shares`, so
+    /// that several blocks can split the same chunks.
+    pub fn share(&mut self, share: u32, shares: u32) -> &mut Self {
+        self.extent = Extent { share, shares, ..self.extent };
+        self
+    }
+
+    /// Copies `from` to each of `to`, and reads it only once.
+    ///
+    /// A copy to another host is queued, and takes effect before the next signal to that peer. Its
+    /// source must be on this rank and stay as it is until a flush. Both ends are packets, or neither.
+    pub fn copy(&mut self, from: Chunks, to: impl IntoIterator<Item = Chunks>) -> &mut Self {
+        self.add("copy", |block| {
+            let (far, near): (Vec<_>, Vec<_>) = to.into_iter().partition(|to| block.is_far(to));
+            let awaits_packets = from.area == Area::Packets;
+            block.extent.chunks = from.end.saturating_sub(from.start);
+            for to in &far {
+                let channel = block.channel(to.rank?)?;
+                let (from, to, extent) = (block.run(from)?, block.run(*to)?, block.extent);
+                block.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }))?;
+            }
+            if near.is_empty() { Some(()) } else { block.movement(vec![from], near) }
+        })
+    }
+
+    /// Combines `from` from left to right, and stores the result at each of `to`. All are on this host.
+    pub fn reduce(
+        &mut self,
+        from: impl IntoIterator<Item = Chunks>,
+        to: impl IntoIterator<Item = Chunks>,
+    ) -> &mut Self {
+        self.add("reduce", |block| {
+            block.movement(from.into_iter().collect(), to.into_iter().collect())
+        })
+    }
+
+    /// Tells each of `peers` that the ops before this one are done.
+    pub fn signal(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+        self.add("signal", |block| block.on_channels(peers, Action::Signal))
+    }
+
+    /// Waits for one signal from each of `peers`.
+    pub fn wait(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+        self.add("wait", |block| block.on_channels(peers, Action::Wait))
+    }
+
+    /// Waits until this block's copies to each of `peers`, on other hosts, have taken effect.
+    pub fn flush(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+        self.add("flush", |block| block.on_channels(peers, Action::Flush))
+    }
+
+    /// Waits until every block of this rank has come to a barrier.
+    pub fn barrier(&mut self) -> &mut Self {
+        self.add("barrier", |block| {
+            // Its count is set when the plan is complete.
+            block.builder.program.ranks[block.rank as usize].barriers = vec![0];
+            block.push(Action::Barrier(0))
+        })
+    }
+
+    /// Runs `op` unless the plan already has a mistake, so that `op` may rely on rank and block.
+    fn add(&mut self, name: &'static str, op: impl FnOnce(&mut Self) -> Option<()>) -> &mut Self {
+        if self.builder.mistake.is_none() {
+            let last = self.steps().last().and_then(|step| step.op);
+            (self.name, self.op) = (name, last.map_or(0, |op| op + 1));
+            op(self);
+        }
+        self
+    }
+
+    fn steps(&mut self) -> &mut Vec<Step> {
+        &mut self.builder.program.ranks[self.rank as usize].blocks[self.block as usize]
+    }
+
+    fn require(&mut self, holds: bool, message: impl Display) -> Option<()> {
+        let Self { rank, block, name, op, .. } = *self;
+        if !holds {
+            let message = format_args!("rank {rank}, block {block}, op {op} ({name}) {message}");
+            self.builder.refuse(ErrorKind::Invalid, message);
+        }
+        holds.then_some(())
+    }
+
+    fn push(&mut self, action: Action) -> Option<()> {
+        self.builder.steps += 1;
+        if self.builder.steps > MAX_STEPS {
+            let message = format_args!("steps are over the limit of {MAX_STEPS}");
+            self.builder.refuse(ErrorKind::TooLarge, message);
+            return None;
+        }
+        let step = Step { action, name: self.name, op: Some(self.op) };
+        self.steps().push(step);
+        Some(())
+    }
+
+    fn is_far(&self, chunks: &Chunks) -> bool {
+        let hosts = &self.builder.hosts;
+        let host = chunks.rank.and_then(|rank| hosts.get(rank as usize));
+        host.is_some_and(|&host| host != hosts[self.rank as usize])
+    }
+
+    fn channel(&mut self, peer: u32) -> Option<u32> {
+        let Self { rank, block, .. } = *self;
+        let is_peer = peer != rank && (peer as usize) < self.builder.hosts.len();
+        self.require(is_peer, format_args!("cannot have rank {peer} as a peer"))?;
+        let Builder { channels, program, hosts, .. } = self.builder;
+        if let Some(&channel) = channels.get(&[rank, block, peer]) {
+            return Some(channel);
+        }
+        let [near, far] = program.connect(rank, peer, hosts[rank as usize] != hosts[peer as usize]);
+        channels.extend([([rank, block, peer], near), ([peer, block, rank], far)]);
+        Some(near)
+    }
+
+    fn on_channels(
+        &mut self,
+        peers: impl IntoIterator<Item = u32>,
+        action: fn(Vec<u32>) -> Action,
+    ) -> Option<()> {
+        let channels: Vec<_> =
+            peers.into_iter().map(|peer| self.channel(peer)).collect::<Option<_>>()?;
+        if channels.is_empty() { Some(()) } else { self.push(action(channels)) }
+    }
+
+    fn run(&mut self, Chunks { rank, area, start, end }: Chunks) -> Option<Run> {
+        self.require(start <= end, format_args!("has chunks {start}..{end}, which run backwards"))?;
+        self.require(end - start == self.extent.chunks, "has runs of different lengths")?;
+        let program = &mut self.builder.program;
+        let is_custom_output = (program.collective, area) == (Collective::Custom, Area::Output);
+        if is_custom_output || matches!(area, Area::Scratch | Area::Packets) {
+            program.chunks[area as usize] = program.chunks[area as usize].max(end);
+        }
+        program.doubles_scratch |= area == Area::Scratch;
+        Some(Run { owner: Owner::Rank(rank.unwrap_or(self.rank)), area, chunk: start })
+    }
+
+    fn movement(&mut self, from: Vec<Chunks>, to: Vec<Chunks>) -> Option<()> {
+        let is_near = !from.iter().chain(&to).any(|chunks| self.is_far(chunks));
+        self.require(is_near, "reaches another host, which only a copy from this rank can")?;
+        self.extent.chunks = from.first().map_or(0, |from| from.end.saturating_sub(from.start));
+        self.require(!from.is_empty(), "needs a source")?;
+        let mut runs = |list: Vec<Chunks>| -> Option<Vec<Run>> {
+            list.into_iter().map(|chunks| self.run(chunks)).collect()
+        };
+        let (sources, destinations) = (runs(from)?, runs(to)?);
+        let (extent, reduction) = (self.extent, Reduction::Sum);
+        self.push(Action::Move(Move { sources, destinations, extent, reduction }))
+    }
+}

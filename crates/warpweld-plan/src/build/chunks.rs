@@ -1,0 +1,48 @@
+//! How a built plan names memory.
+
+use std::ops::Range;
+
+use crate::program::Area;
+
+/// Neighbouring chunks of one buffer. They are on the rank that runs the op, unless [`on`](Self::on)
+/// names another.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[must_use]
+pub struct Chunks {
+    pub(super) rank: Option<u32>,
+    pub(super) area: Area,
+    pub(super) start: u32,
+    pub(super) end: u32,
+}
+
+impl Chunks {
+    fn new(area: Area, Range { start, end }: Range<u32>) -> Self {
+        Self { rank: None, area, start, end }
+    }
+
+    /// Of the caller's input.
+    pub fn input(chunks: Range<u32>) -> Self {
+        Self::new(Area::Input, chunks)
+    }
+
+    /// Of the caller's output.
+    pub fn output(chunks: Range<u32>) -> Self {
+        Self::new(Area::Output, chunks)
+    }
+
+    /// Of scratch that holds plain data.
+    pub fn scratch(chunks: Range<u32>) -> Self {
+        Self::new(Area::Scratch, chunks)
+    }
+
+    /// Of scratch that holds packets. Reading them waits until they are stored, so they need no
+    /// signal. Only their own rank may read them.
+    pub fn packets(chunks: Range<u32>) -> Self {
+        Self::new(Area::Packets, chunks)
+    }
+
+    /// The same chunks on `rank`.
+    pub fn on(self, rank: u32) -> Self {
+        Self { rank: Some(rank), ..self }
+    }
+}

@@ -1,0 +1,156 @@
+//! Writes plans in Rust.
+
+mod block;
+mod built_in;
+mod chunks;
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::ops::RangeInclusive;
+
+pub use self::block::Block;
+pub use self::chunks::Chunks;
+use crate::error::{Error, ErrorKind};
+use crate::limits::{MAX_BLOCKS, MAX_RANKS, MAX_THREADS};
+use crate::program::{Action, Collective, Move, Owner, Program, Rank, Reduction, Run, Step};
+
+/// A plan that is being written. A mistake is kept, and reported when the plan is checked.
+///
+/// Scratch and packets are as long as the ops need, and calls alternate between two copies of each.
+/// Handshakes and flushes that only keep calls apart may be left out: the checker adds them.
+///
+/// ```
+/// # use warpweld_plan::{Builder, Chunks, Collective};
+/// let mut plan = Builder::new("swap", Collective::SendReceive, 2, 1);
+/// for (rank, peer) in [(0, 1), (1, 0)] {
+///     plan.block(rank, 0)
+///         .copy(Chunks::input(0..1), [Chunks::packets(0..1).on(peer)])
+///         .copy(Chunks::packets(0..1), [Chunks::output(0..1)]);
+/// }
+/// # assert!(warpweld_plan::check(plan.into_program()?)?.added().is_empty());
+/// # Ok::<(), warpweld_plan::Error>(())
+/// ```
+#[derive(Clone, Debug)]
+#[must_use]
+pub struct Builder {
+    program: Program,
+    hosts: Vec<u32>,
+    reduction: Reduction,
+    /// By rank, block and peer.
+    channels: BTreeMap<[u32; 3], u32>,
+    steps: usize,
+    mistake: Option<Error>,
+}
+
+impl Builder {
+    /// An empty plan for `ranks` ranks that share memory, whose input is cut into `input_chunks`.
+    ///
+    /// The collective sets the output's length. For [`Collective::Custom`] that is the input's, or
+    /// more if the ops name more.
+    pub fn new(name: &str, collective: Collective, ranks: u32, input_chunks: u32) -> Self {
+        let hosts = vec![0; ranks.min(MAX_RANKS + 1) as usize];
+        Self::across_hosts(name, collective, &hosts, input_chunks)
+    }
+
+    /// As [`new`](Self::new), where rank `r` is on host `hosts[r]`. Ranks on different hosts are linked
+    /// by port channels.
+    pub fn across_hosts(
+        name: &str,
+        collective: Collective,
+        hosts: &[u32],
+        input_chunks: u32,
+    ) -> Self {
+        let ranks = hosts.len().min(MAX_RANKS as usize);
+        let output_chunks = collective.output_chunks(input_chunks, ranks as u32).unwrap_or(0);
+        let mut builder = Self {
+            program: Program {
+                name: name.into(),
+                collective,
+                in_place: false,
+                sizes: 0..=u64::MAX,
+                threads: MAX_THREADS,
+                chunks: [input_chunks, output_chunks, 0, 0],
+                doubles_scratch: false,
+                groups: Vec::new(),
+                ranks: vec![Rank::default(); ranks],
+            },
+            hosts: hosts[..ranks].into(),
+            reduction: Reduction::Sum,
+            channels: BTreeMap::new(),
+            steps: 0,
+            mistake: None,
+        };
+        if hosts.len() > ranks {
+            builder
+                .refuse(ErrorKind::TooLarge, format_args!("ranks are over the limit of {ranks}"));
+        }
+        builder
+    }
+
+    /// Says whether input and output alias, as the collective has them do. At first they do not.
+    pub fn in_place(mut self, in_place: bool) -> Self {
+        self.program.in_place = in_place;
+        self
+    }
+
+    /// Sets how all of the plan's reductions combine values. At first they sum.
+    pub fn reduction(mut self, reduction: Reduction) -> Self {
+        self.reduction = reduction;
+        self
+    }
+
+    /// Sets the message sizes that the plan is meant for, in bytes. At first that is all.
+    pub fn sizes(mut self, bytes: RangeInclusive<u64>) -> Self {
+        self.program.sizes = bytes;
+        self
+    }
+
+    /// Block number `block` of `rank`, to add ops to its end.
+    pub fn block(&mut self, rank: u32, block: u32) -> Block<'_> {
+        if block >= MAX_BLOCKS {
+            let message = format_args!("block {block} is over the limit of {MAX_BLOCKS} on a rank");
+            self.refuse(ErrorKind::TooLarge, message);
+        } else if let Some(Rank { blocks, .. }) = self.program.ranks.get_mut(rank as usize) {
+            blocks.resize(blocks.len().max(block as usize + 1), Vec::new());
+        } else {
+            let ranks = self.hosts.len();
+            self.refuse(ErrorKind::Invalid, format_args!("there is no rank {rank}, of {ranks}"));
+        }
+        Block::new(self, rank, block)
+    }
+
+    fn refuse(&mut self, kind: ErrorKind, message: impl Display) {
+        self.mistake.get_or_insert_with(|| Error::new(kind, message));
+    }
+
+    /// The internal form, which is still to be checked.
+    #[doc(hidden)]
+    pub fn into_program(self) -> Result<Program, Error> {
+        let Self { mut program, reduction, mistake, .. } = self;
+        mistake.map_or(Ok(()), Err)?;
+        let mut ranks = std::mem::take(&mut program.ranks);
+        for Rank { barriers, blocks, .. } in &mut ranks {
+            barriers.fill(blocks.len() as u32);
+            for steps in blocks {
+                steps.retain_mut(|Step { action, .. }| {
+                    let Action::Move(data) = action else { return true };
+                    data.reduction = reduction;
+                    trim(&program, data)
+                });
+            }
+        }
+        Ok(Program { ranks, ..program })
+    }
+}
+
+/// Drops the stores of a copy that, in place, land on its source. Says whether the move is still needed.
+fn trim(program: &Program, data: &mut Move) -> bool {
+    let place = |run: &Run| {
+        let (Owner::Rank(rank) | Owner::Group(rank)) = run.owner;
+        let (area, first) = program.home(rank, run.area);
+        (run.owner, area, first.saturating_add(run.chunk))
+    };
+    let (&[source], false) = (&data.sources[..], data.destinations.is_empty()) else { return true };
+    data.destinations.retain(|run| run.area == source.area || place(run) != place(&source));
+    !data.destinations.is_empty()
+}
