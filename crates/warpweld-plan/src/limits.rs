@@ -4,6 +4,8 @@
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 /// JSON values in a file.
 pub const MAX_VALUES: usize = 1 << 22;
+/// Fields in one JSON object.
+pub const MAX_FIELDS: usize = 1024;
 /// JSON arrays and objects inside one another.
 pub const MAX_NESTING: usize = 64;
 /// Ranks in a plan.

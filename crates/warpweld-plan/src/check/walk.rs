@@ -141,7 +141,10 @@ impl<'a, 'b> Walk<'a, 'b> {
     fn finish(mut self) -> Result<Call<'a>> {
         let mut blocks = self.blocks.iter();
         let ends = self.trace.program.ranks.iter().map(|rank| {
-            blocks.by_ref().take(rank.blocks.len()).for_each(|block| self.join.view(&block.view));
+            for block in blocks.by_ref().take(rank.blocks.len()) {
+                self.join.view(&block.view);
+                self.join.pay(self.budget)?;
+            }
             self.join.finish(self.budget)
         });
         let ends = ends.collect::<Result<_>>()?;
@@ -217,6 +220,7 @@ impl<'a, 'b> Walk<'a, 'b> {
             // Blocks that have learned nothing since their last barrier still share its clock.
             if !last.replace(&view.clock).is_some_and(|last| Rc::ptr_eq(last, &view.clock)) {
                 self.join.clock(&view.clock);
+                self.join.pay(self.budget)?;
             }
             self.join.stamp(view.own);
         }

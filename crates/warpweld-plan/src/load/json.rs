@@ -6,7 +6,7 @@ use std::fmt::{self, Display};
 use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visitor};
 
 use crate::error::{Error, ErrorKind, Result};
-use crate::limits::{MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES};
+use crate::limits::{MAX_FIELDS, MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES};
 
 /// Several times smaller than `serde_json::Value`, and holds only what a plan can use.
 pub(super) enum Json<'a> {
@@ -131,6 +131,10 @@ impl<'a> Visitor<'a> for &mut Parser {
                 .next_value_seed(&mut *self)
                 .inspect_err(|_| self.path.insert_str(0, &format!(".{}", excerpt(&key))))?;
             fields.push((key, value));
+            if fields.len() > MAX_FIELDS {
+                let message = format_args!("the object is over the limit of {MAX_FIELDS} fields");
+                return Err(de::Error::custom(message));
+            }
         }
         self.depth -= 1;
         Ok(Json::Object(fields.into()))

@@ -1,0 +1,75 @@
+//! What is added so that calls can follow one another.
+
+use serde_json::Value;
+use warpweld_plan::program::Program;
+use warpweld_plan::{check, load};
+
+use crate::notation::{FORMATS, current, pair};
+use crate::support::interpreter::find_fault;
+use crate::{passes, verdict, with};
+
+/// Requires that the plan gains just this, and that it goes wrong exactly if it gains something.
+#[track_caller]
+fn gains(plan: &Value, added: &str) {
+    assert_eq!(passes(plan).to_string(), added);
+    let program = load(plan.to_string().as_bytes()).unwrap();
+    assert_eq!(find_fault(&program, 200).is_none(), added == "nothing");
+    let checked = verdict(plan).unwrap();
+    assert_eq!(checked.program() == &program, added == "nothing");
+    assert!(check(checked.program().clone()).unwrap().added().is_empty());
+}
+
+#[test]
+fn each_handshake_is_added_on_its_own() {
+    for format in FORMATS {
+        for (ops, added) in [
+            ("signal P; wait P; put i0 > P:o0; signal P; wait P", "nothing"),
+            ("put i0 > P:o0; signal P; wait P", "opening handshake"),
+            ("signal P; wait P; get P:i0 > o0", "closing handshake"),
+            ("get P:i0 > o0", "opening handshake, closing handshake"),
+            ("signal P; wait P; port pws i0 > P:s0; port wait P; copy s0 > o0", "flush"),
+            (
+                "signal P; wait P; port pws i0 > P:s0; port wait P; copy s0 > o0; signal P; wait P",
+                "nothing",
+            ),
+            ("port put i0 > P:o0", "opening handshake, closing handshake, flush"),
+        ] {
+            gains(&pair(format, "sendrecv", [1; 3], ops), added);
+        }
+    }
+}
+
+#[test]
+fn two_halves_of_scratch_spare_a_handshake() {
+    let plan = pair(current, "sendrecv", [1; 3], "put i0 > P:s0; signal P; wait P; copy s0 > o0");
+    gains(&plan, "opening handshake");
+    gains(&with(&plan, "/use_double_scratch_buffer", true), "nothing");
+    gains(&pair(current, "sendrecv", [1; 3], "ppkt i0 > P:s0 | upkt s0 > o0"), "nothing");
+}
+
+#[test]
+fn a_rank_that_only_sends_packets_is_held_back() {
+    let plan = current("broadcast", [1; 3], &["copy i0 > o0 | ppkt i0 > 1:s0", "upkt s0 > o0"]);
+    gains(&plan, "opening handshake");
+    let checked = verdict(&plan).unwrap();
+    let blocks = checked.program().ranks.iter().flat_map(|rank| &rank.blocks);
+    let names: Vec<Vec<_>> =
+        blocks.map(|steps| steps.iter().map(|step| step.name).collect()).collect();
+    assert_eq!(names, [vec!["copy"], vec!["opening wait", "ppkt"], vec!["opening signal", "upkt"]]);
+}
+
+#[test]
+fn a_handshake_between_hosts_is_on_a_port_channel() {
+    let ranks = ["copy i0 > o0; put i0 > 1:o0; port put i0 > 2:o0", "", ""];
+    let mut program = load(current("broadcast", [1; 3], &ranks).to_string().as_bytes()).unwrap();
+    // The notation links all ranks by memory, and this plan needs none of those links.
+    program.groups.clear();
+    program.ranks.iter_mut().flat_map(|rank| &mut rank.channels).for_each(|end| end.is_port = true);
+    program.ranks[2].blocks.clear();
+    let added = |program: &Program| -> Vec<_> {
+        program.ranks[0].channels[4..].iter().map(|end| (end.peer, end.is_port)).collect()
+    };
+    let checked = check(program).unwrap();
+    assert_eq!(added(checked.program()), [(1, false), (2, true)]);
+    assert_eq!(find_fault(checked.program(), 20), None);
+}
