@@ -4,6 +4,8 @@
 pub const MAX_FILE_BYTES: usize = 64 << 20;
 /// JSON values in a file.
 pub const MAX_VALUES: usize = 1 << 22;
+/// Fields in one JSON object.
+pub const MAX_FIELDS: usize = 1024;
 /// JSON arrays and objects inside one another.
 pub const MAX_NESTING: usize = 64;
 /// Ranks in a plan.
@@ -22,5 +24,5 @@ pub const MAX_SEMAPHORE: u32 = 1 << 30;
 pub const MAX_STEPS: usize = 1 << 20;
 /// Bytes that the checker may set aside to follow one call.
 pub const MAX_CHECK_BYTES: u64 = 1 << 30;
-/// Units of the checker's work on one plan, each of a few nanoseconds.
-pub const MAX_CHECK_WORK: u64 = 1 << 30;
+/// Units of the checker's work on one plan, which come to a few seconds.
+pub const MAX_CHECK_WORK: u64 = 1 << 29;
