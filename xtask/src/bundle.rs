@@ -18,7 +18,7 @@ const PROGRAMS: [(&str, &str); 4] = [
     ("warpweld-mock-driver", "libwarpweld_mock_driver.so"),
 ];
 /// The shared vectors that tests on a GPU read.
-const VECTORS: [&str; 3] = ["vectors/collectives", "vectors/quant", "vectors/ssd"];
+const VECTORS: [&str; 4] = ["vectors/collectives", "vectors/quant", "vectors/ssd", "plans"];
 
 #[derive(clap::Args)]
 pub struct Options {
@@ -46,7 +46,8 @@ pub fn write(options: &Options) -> Result<()> {
     if options.vectors {
         let shared = std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into());
         for vectors in VECTORS {
-            copy(&workspace().join(&shared).join(vectors), &bundle.join("shared/vectors"))?;
+            let folder = bundle.join("shared").join(vectors).with_file_name("");
+            copy(&workspace().join(&shared).join(vectors), &folder)?;
         }
     }
     println!(

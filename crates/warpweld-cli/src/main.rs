@@ -4,6 +4,7 @@ mod all_reduce;
 mod bench;
 mod devices;
 mod info;
+mod plan;
 mod quantize;
 mod ranks;
 mod route;
@@ -36,6 +37,9 @@ enum Command {
     /// Runs an operation on the tensors in a safetensors file.
     #[command(subcommand)]
     Run(Operation),
+    /// Checks or runs an MSCCL++ execution plan.
+    #[command(subcommand)]
+    Plan(plan::Action),
     /// Times an operation over a range of sizes, as nccl-tests does.
     Bench(bench::Arguments),
 }
@@ -64,6 +68,7 @@ fn main() -> ExitCode {
             quantize::decode::run(&devices, &arguments)
         }
         Command::Run(Operation::Ssd(arguments)) => ssd::run(&devices, &arguments),
+        Command::Plan(action) => plan::run(&devices, &action),
         Command::Bench(arguments) => bench::run(&devices, &arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };

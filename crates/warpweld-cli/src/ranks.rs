@@ -70,10 +70,13 @@ impl Ranks {
 
 /// A rank that fails makes the others fail too, so its error is the one to show.
 fn first_cause(mut ends: Vec<Result<Parts>>) -> Result<Vec<Parts>> {
-    use warpweld::Error::{Bootstrap, Timeout};
+    use warpweld::Error::{Bootstrap, PlanTimeout, Timeout};
     let is_cause = |end: &Result<Parts>| {
         end.as_ref().is_err_and(|error| {
-            !matches!(error.downcast_ref(), Some(Bootstrap { .. } | Timeout { .. }))
+            !matches!(
+                error.downcast_ref(),
+                Some(Bootstrap { .. } | Timeout { .. } | PlanTimeout { .. })
+            )
         })
     };
     if let Some(rank) = ends.iter().position(is_cause) {
@@ -101,7 +104,8 @@ mod processes {
 
     impl Job {
         pub fn start() -> Result<Self> {
-            let started = mpi::initialize_with_threading(mpi::Threading::Funneled);
+            // A plan that spans hosts sends its messages from another thread.
+            let started = mpi::initialize_with_threading(mpi::Threading::Multiple);
             Ok(Self(ManuallyDrop::new(started.context("MPI was already started")?.0)))
         }
 

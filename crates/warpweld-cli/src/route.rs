@@ -34,10 +34,22 @@ enum AlgorithmName {
 }
 
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
-enum TransportName {
+pub enum TransportName {
     Auto,
     P2p,
     Multicast,
+}
+
+impl TransportName {
+    pub fn apply(self, options: GroupOptions) -> GroupOptions {
+        match self {
+            Self::Auto => options,
+            Self::P2p => options.transport(Transport::PeerToPeer),
+            Self::Multicast => {
+                options.transport(Transport::Multicast).load_reduce(Accumulation::F32)
+            }
+        }
+    }
 }
 
 impl Route {
@@ -67,13 +79,7 @@ impl Route {
         if matches!(self.algorithm(), Algorithm::LamportOneShot | Algorithm::LamportTwoShot) {
             options = options.one_shot_limit(usize::MAX);
         }
-        match self.transport {
-            TransportName::Auto => options,
-            TransportName::P2p => options.transport(Transport::PeerToPeer),
-            TransportName::Multicast => {
-                options.transport(Transport::Multicast).load_reduce(Accumulation::F32)
-            }
-        }
+        self.transport.apply(options)
     }
 
     /// An input or an output that holds `values`. All ranks call this together.

@@ -110,7 +110,12 @@ pub fn write(path: &Path, tensors: &[Tensor<'_>], metadata: HashMap<String, Stri
         views.push((name, TensorView::new(*dtype, shape.to_vec(), bytes)?));
     }
     let bytes = safetensors::serialize(views, Some(metadata))?;
-    replace(path, &bytes).with_context(|| format!("cannot write {}", path.display()))
+    write_bytes(path, &bytes)
+}
+
+/// The same for a file of any kind.
+pub fn write_bytes(path: &Path, bytes: &[u8]) -> Result<()> {
+    replace(path, bytes).with_context(|| format!("cannot write {}", path.display()))
 }
 
 fn replace(path: &Path, bytes: &[u8]) -> Result<()> {

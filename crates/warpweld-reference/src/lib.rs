@@ -9,6 +9,7 @@ pub mod compare;
 pub mod fp8;
 pub mod fused;
 pub mod layout;
+pub mod plans;
 pub mod quant;
 pub mod sample;
 pub mod ssd;

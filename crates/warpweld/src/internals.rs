@@ -1,17 +1,22 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
 use bytemuck::Pod;
+use warpweld_kernels::plan::PartsParams;
+use warpweld_kernels::plan_copy;
 use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Kernel;
+use warpweld_simt::global::DevPtr;
 
 pub use crate::device::Geometry;
 use crate::device::SharedMemory;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
 pub use crate::group::read_copies;
-use crate::plan::{ExecutorOptions, Plan};
-use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, StreamRef};
+use crate::plan::{self, ExecutorOptions, Plan};
+use crate::{
+    Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, Stream, StreamRef,
+};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
@@ -39,6 +44,28 @@ pub fn plan_of(program: Program) -> Result<Plan> {
 /// A plan's internal form.
 pub fn program_of(plan: &Plan) -> &Program {
     plan.program()
+}
+
+/// Queues the kernel by which executors stage messages, on a grid of its own choice or of this many
+/// blocks of the greatest width.
+///
+/// # Safety
+/// Both ranges stay live until it has run. Their addresses and their length are even, and not 0.
+pub unsafe fn plain_copy(
+    stream: (&Device, &Stream),
+    [to, from]: [u64; 2],
+    bytes: usize,
+    blocks: Option<u32>,
+) -> Result<()> {
+    let ((device, stream), bytes) = (stream, bytes as u64);
+    let (from, to) = (DevPtr::new(from), DevPtr::new(to));
+    let params = PartsParams { from, to, from_stride: 0, to_stride: 0, bytes, parts: 1 };
+    let (chosen, threads) =
+        (plan::of_copy(device.info(), bytes, true), plan_copy.entry.largest_block());
+    let geometry = blocks.map_or(chosen, |blocks| Geometry { blocks, threads, ..chosen });
+    device.prepare_with(&plan_copy.entry, plan::SHARED_MEMORY)?;
+    // SAFETY: the caller's duty.
+    unsafe { device.launch(stream.into(), &plan_copy, geometry, &params) }
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

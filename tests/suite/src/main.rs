@@ -6,6 +6,7 @@ mod conversions;
 mod groups;
 mod harness;
 mod instructions;
+mod plans;
 mod quantize;
 mod ssd;
 
@@ -35,7 +36,8 @@ struct Arguments {
 
 fn tests() -> Vec<Test> {
     let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests(), ssd::tests()];
-    [of_one_gpu.concat(), groups::tests(), all_reduce::tests(), command::tests()].concat()
+    [of_one_gpu.concat(), groups::tests(), all_reduce::tests(), plans::tests(), command::tests()]
+        .concat()
 }
 
 fn main() -> Result<ExitCode> {

@@ -4,6 +4,7 @@
 mod all_reduce;
 mod flashinfer;
 mod operands;
+mod plan;
 mod processes;
 mod python;
 mod quant;
@@ -62,6 +63,14 @@ fn main() -> Result<()> {
         if wanted(&name) {
             let row = all_reduce::measure(&device, case, peer.as_ref(), bandwidth);
             let row = row.map_err(|error| error.context(name))?;
+            row.print();
+            rows.push(row);
+        }
+    }
+    for case in plan::cases() {
+        let name = format!("{} {case}", plan::FAMILY);
+        if wanted(&name) {
+            let row = plan::measure(&device, case, bandwidth).context(name)?;
             row.print();
             rows.push(row);
         }

@@ -11,7 +11,7 @@ use warpweld_plan::Checked;
 use warpweld_plan::limits::MAX_FILE_BYTES;
 use warpweld_plan::program::{Area, GRANULE, Program};
 
-use super::{Additions, Collective, Flaw};
+use super::{Additions, Builder, Collective, Flaw};
 use crate::view::Layout;
 use crate::{Error, Result};
 
@@ -29,6 +29,11 @@ impl From<warpweld_plan::Error> for Error {
 }
 
 impl Plan {
+    /// Checks a plan that was written in Rust, or a built-in one such as [`Builder::all_reduce`].
+    pub fn new(builder: Builder) -> Result<Self> {
+        Self::checking(builder.into_program()?)
+    }
+
     /// Loads and checks a plan in either of MSCCL++'s formats.
     pub fn from_json(json: &[u8]) -> Result<Self> {
         Self::checking(warpweld_plan::load(json)?)

@@ -12,7 +12,7 @@ use crate::{DeviceInfo, Error, Group, Result};
 /// Both kernels ask for the same, so that blocks which wait cannot keep out a copy that they wait for.
 /// The rest is cache, which loads in flight take room in.
 const CARVE_OUT: u8 = 25;
-pub(super) const SHARED_MEMORY: SharedMemory = SharedMemory::CarveOut(CARVE_OUT);
+pub(crate) const SHARED_MEMORY: SharedMemory = SharedMemory::CarveOut(CARVE_OUT);
 /// What the driver adds to each block's shared memory.
 const RESERVED_BYTES: u32 = 1024;
 const MOST_SHARED_BYTES: u32 = 48 << 10;
@@ -118,7 +118,7 @@ fn resident_blocks(device: &DeviceInfo, threads: u32, shared_bytes: u32) -> u32 
 
 /// For a copy of parts of this length. It never starts early, where it could take the room of a
 /// peer's plan.
-pub(super) fn of_copy(device: &DeviceInfo, bytes: u64, is_aligned: bool) -> Geometry {
+pub(crate) fn of_copy(device: &DeviceInfo, bytes: u64, is_aligned: bool) -> Geometry {
     let wanted = bytes.div_ceil(if is_aligned { PLAIN_BYTES } else { PLAIN_BYTES / 8 });
     let threads = (wanted.min(COPY_BLOCK.into()) as u32).next_multiple_of(WARP_SIZE);
     let most = device.multiprocessors * plan_copy.entry.max_threads / COPY_BLOCK;

@@ -3,12 +3,12 @@
 //! A [`Plan`] has been proved not to hang or race. All ranks of a group make an [`Executor`] from a
 //! set of plans, and call it with [`Group::execute`](crate::Group::execute).
 //!
-//! ```no_run
-//! use warpweld::plan::{ExecutorOptions, Plan};
+//! ```
+//! use warpweld::plan::{Builder, ExecutorOptions, Plan};
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
 //!
-//! let (simulator, plans) = (Simulator::new(0)?, [Plan::from_file("allreduce.json")?]);
-//! let sums = ThreadBootstrap::run(plans[0].ranks(), |bootstrap| {
+//! let (simulator, plans) = (Simulator::new(0)?, [Plan::new(Builder::all_reduce_packets(2, 1))?]);
+//! let sums = ThreadBootstrap::run(2, |bootstrap| {
 //!     let device = simulator.device();
 //!     let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(1, 1))?;
 //!     let mut executor = group.executor(&bootstrap, &plans, &ExecutorOptions::new(1 << 20))?;
@@ -17,6 +17,7 @@
 //!     group.synchronize(&stream)?;
 //!     x.read(&stream)
 //! })?;
+//! assert_eq!(sums[1].clone()?, [2, 4, 6]);
 //! # Ok::<(), warpweld::Error>(())
 //! ```
 
@@ -42,6 +43,9 @@ pub use checked::Plan;
 pub use element::Reducible;
 pub use executor::Executor;
 pub(crate) use executor::Executors;
+#[cfg(feature = "internals")]
+pub(crate) use grid::{SHARED_MEMORY, of_copy};
 pub use options::ExecutorOptions;
-pub use warpweld_plan::program::{Collective, Reduction};
-pub use warpweld_plan::{Additions, ErrorKind as Flaw};
+pub use warpweld_plan::{
+    Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction,
+};

@@ -2,6 +2,7 @@
 
 mod all_reduce;
 mod general;
+mod plan;
 mod quantize;
 mod ssd;
 pub mod tensors;
@@ -18,8 +19,15 @@ use crate::harness::{Machine, Test, mentions, mpi};
 use tensors::Tensors;
 
 pub fn tests() -> Vec<Test> {
-    [general::tests(), all_reduce::tests(), quantize::tests(), ssd::tests(), vectors::tests()]
-        .concat()
+    [
+        general::tests(),
+        all_reduce::tests(),
+        plan::tests(),
+        quantize::tests(),
+        ssd::tests(),
+        vectors::tests(),
+    ]
+    .concat()
 }
 
 /// The command with these words, and no choice of device.
@@ -40,15 +48,16 @@ fn fails(ended: Ended, status: i32, words: &[&str]) -> Result<()> {
     mentions(&stderr, words)
 }
 
-/// An input file and an output file for `warpweld run`.
+/// An input file and an output file for `warpweld run` or `warpweld plan run`.
 struct Files {
     machine: Machine,
     folder: TempDir,
+    plan: Option<PathBuf>,
 }
 
 impl Files {
     fn new(machine: Machine, input: &Tensors) -> Result<Self> {
-        let files = Self { machine, folder: tempfile::tempdir()? };
+        let files = Self { machine, folder: tempfile::tempdir()?, plan: None };
         input.write(&files.input()).map(|()| files)
     }
 
@@ -60,8 +69,11 @@ impl Files {
         self.folder.path().join("out.safetensors")
     }
 
+    /// With a plan, the words are only flags.
     fn command(&self, words: &str) -> Result<Command> {
-        let mut command = warpweld(self.machine, &format!("run {words}"))?;
+        let verb = if self.plan.is_some() { "plan run" } else { "run" };
+        let mut command = warpweld(self.machine, &format!("{verb} {words}"))?;
+        command.args(&self.plan);
         command.arg(self.input()).arg("-o").arg(self.output());
         Ok(command)
     }

@@ -77,7 +77,7 @@ pub fn play(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
     use warpweld::MpiBootstrap;
 
     let (universe, _) =
-        mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is running")?;
+        mpi::initialize_with_threading(mpi::Threading::Multiple).context("MPI is running")?;
     // After a failure, finalising would wait for the other ranks.
     let universe = std::mem::ManuallyDrop::new(universe);
     {

@@ -51,7 +51,11 @@ pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode
     score.conclude()
 }
 
-pub fn on_threads(machine: Machine, world: usize, body: fn(&Rank) -> Result<()>) -> Result<()> {
+pub fn on_threads(
+    machine: Machine,
+    world: usize,
+    body: impl Fn(&Rank) -> Result<()> + Sync,
+) -> Result<()> {
     let devices = machine.devices(0..world)?;
     let ends = ThreadBootstrap::run(world, |bootstrap| {
         body(&Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?)

@@ -65,7 +65,13 @@ impl Compiler<'_> {
                 queued.destinations.push(Cell { words: [peer, 0], ..to });
             } else {
                 let takes_turns = self.is_contended.get(&own) == Some(&true);
-                direct.sources.push(self.named(to, own as u32 | u32::from(takes_turns), None));
+                let cell = self.named(to, own as u32 | u32::from(takes_turns), None);
+                // Alone, so that no warp holds its turn at one counter while it waits at another.
+                if takes_turns {
+                    self.pages.push(Code::new(Opcode::SIGNAL, vec![cell]));
+                } else {
+                    direct.sources.push(cell);
+                }
             }
         }
         for code in [direct, queued].into_iter().filter(|code| !code.sources.is_empty()) {

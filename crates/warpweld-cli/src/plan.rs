@@ -1,0 +1,166 @@
+//! `warpweld plan`.
+
+use std::collections::HashMap;
+use std::path::{Path, PathBuf};
+use std::sync::OnceLock;
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+use clap::{Subcommand, ValueEnum};
+use safetensors::Dtype;
+use warpweld::plan::{ExecutorOptions, Packet, Plan, Reducible};
+use warpweld::{Bootstrap, Device, Group, GroupOptions, bf16, f16};
+
+use crate::devices::Choice;
+use crate::ranks::{Parts, Ranks};
+use crate::route::TransportName;
+use crate::say;
+use crate::tensors::{self, Input, Tensor};
+
+#[derive(Subcommand)]
+pub enum Action {
+    /// Proves that a plan cannot hang or race, and computes its collective. It needs no device.
+    Check {
+        /// A JSON file, in either format.
+        plan: PathBuf,
+    },
+    /// Checks a plan, and runs it on `x`, whose first axis is the ranks.
+    Run(Arguments),
+}
+
+#[derive(clap::Args)]
+pub struct Arguments {
+    /// A JSON file, in either format.
+    plan: PathBuf,
+    /// Holds `x`.
+    input: PathBuf,
+    /// Receives `y`: each rank's output, stacked.
+    #[arg(short, long)]
+    output: PathBuf,
+    /// How wide the accesses to packets are.
+    #[arg(long, value_enum, default_value_t = PacketName::Ll16)]
+    packet: PacketName,
+    /// Receives the time of each op, as a Chrome trace.
+    #[arg(long, value_name = "FILE")]
+    trace: Option<PathBuf>,
+    /// `multicast` runs switch channels on the switch, which sums in no promised order.
+    #[arg(long, value_enum, default_value_t = TransportName::Auto)]
+    transport: TransportName,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+enum PacketName {
+    Ll8,
+    Ll16,
+}
+
+pub fn run(choice: &Choice, action: &Action) -> Result<()> {
+    match action {
+        Action::Check { plan } => describe(&load(plan)?),
+        Action::Run(arguments) => {
+            let (plan, input) = (load(&arguments.plan)?, Input::read(&arguments.input)?);
+            let job = Job { arguments, plan, x: input.required("x")?, trace: OnceLock::new() };
+            match job.x.dtype {
+                Dtype::I32 => job.run::<i32>(choice),
+                Dtype::U32 => job.run::<u32>(choice),
+                Dtype::F16 => job.run::<f16>(choice),
+                Dtype::BF16 => job.run::<bf16>(choice),
+                Dtype::F32 => job.run::<f32>(choice),
+                other => bail!("`x` has type {other}, but I32, U32, F16, BF16 or F32 is needed"),
+            }
+        }
+    }
+}
+
+fn load(path: &Path) -> Result<Plan> {
+    Plan::from_file(path).with_context(|| path.display().to_string())
+}
+
+fn describe(plan: &Plan) -> Result<()> {
+    let (name, collective, ranks, blocks) =
+        (plan.name(), plan.collective(), plan.ranks(), plan.blocks());
+    let place = if plan.is_in_place() { "in place" } else { "out of place" };
+    let sizes = match plan.message_sizes().into_inner() {
+        (0, u64::MAX) => "any size".into(),
+        (least, u64::MAX) => format!("{least} bytes or more"),
+        (least, most) => format!("{least} to {most} bytes"),
+    };
+    say(format!(
+        "{name:?} is sound: {collective}, {place}, on {ranks} ranks with up to {blocks} blocks each"
+    ))?;
+    say(format!(
+        "messages: {sizes}, with no padding for inputs of a multiple of {}",
+        plan.input_multiple()
+    ))?;
+    say(format!("added: {}", plan.additions()))?;
+    say("checked on the CPU, with no device")
+}
+
+struct Job<'a> {
+    arguments: &'a Arguments,
+    plan: Plan,
+    x: Tensor<'a>,
+    /// Every rank gets the same.
+    trace: OnceLock<String>,
+}
+
+impl Job<'_> {
+    fn run<T: Reducible>(&self, choice: &Choice) -> Result<()> {
+        let (count, shape) = (self.plan.ranks(), self.x.shape);
+        ensure!(
+            shape.len() == 2 && shape[0] == count,
+            "`x` has shape {shape:?}, but the plan needs [{count}, elements]: a row for each rank"
+        );
+        let (ranks, len) =
+            (Ranks::detect()?, self.plan.output_len(shape[1]).context("a row of `x`")?);
+        let devices = choice.resolve_with(self.arguments.transport == TransportName::Multicast)?;
+        let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
+        let gathered = ranks.run(&devices, count, |device, bootstrap| {
+            if bootstrap.rank() == 0 {
+                say(format!("{count} ranks as {hosts} on {}", devices.describe(device)))?;
+            }
+            self.run_rank::<T>(device, bootstrap, len)
+        })?;
+        let Some(parts) = gathered else { return Ok(()) };
+        if let Some((path, trace)) = self.arguments.trace.as_ref().zip(self.trace.get()) {
+            tensors::write_bytes(path, trace.as_bytes())?;
+        }
+        let y = Tensor {
+            name: "y",
+            dtype: self.x.dtype,
+            shape: &[count, len],
+            bytes: &parts.concat().concat(),
+        };
+        tensors::write(&self.arguments.output, &[y], HashMap::new())
+    }
+
+    fn run_rank<T: Reducible>(
+        &self,
+        device: &Device,
+        bootstrap: &dyn Bootstrap,
+        len: usize,
+    ) -> Result<Parts> {
+        let Arguments { packet, trace, transport, .. } = self.arguments;
+        let row = self.x.bytes.len() / bootstrap.size();
+        let x: Vec<T> =
+            bytemuck::pod_collect_to_vec(&self.x.bytes[bootstrap.rank() * row..][..row]);
+        let (stream, x, mut y) = (device.stream()?, device.upload(&x)?, device.zeros::<T>(len)?);
+        let mut group =
+            Group::new(device, bootstrap, &transport.apply(GroupOptions::new::<f32>(1, 1)))?;
+        let options = ExecutorOptions::new(row.max(len * size_of::<T>())).trace(trace.is_some());
+        let mut executor = group.executor(bootstrap, std::slice::from_ref(&self.plan), &options)?;
+        let packet = match packet {
+            PacketName::Ll8 => Packet::Ll8,
+            PacketName::Ll16 => Packet::Ll16,
+        };
+        let call = group.execute(&mut executor, x.view([x.len()])?, y.view_mut([len])?);
+        call.packet(packet).launch(&stream)?;
+        group.synchronize(&stream)?;
+        // No rank may free memory while another's kernel still needs its proxy.
+        bootstrap.all_gather(&[0]).map_err(|error| anyhow!(error))?;
+        if trace.is_some() {
+            let trace = executor.chrome_trace(bootstrap, &stream)?;
+            self.trace.get_or_init(|| trace);
+        }
+        Ok(vec![bytemuck::pod_collect_to_vec(&y.read(&stream)?)])
+    }
+}

@@ -1,0 +1,83 @@
+//! The collectives of execution plans. Each function takes every rank's input.
+
+use half::{bf16, f16};
+
+use crate::Storage;
+
+/// What plans reduce.
+pub trait Value: Copy {
+    /// Rounded to the type. Integers wrap.
+    fn sum(self, other: Self) -> Self;
+    /// It skips a NaN, and puts -0 below +0.
+    fn least(self, other: Self) -> Self;
+    /// Likewise.
+    fn greatest(self, other: Self) -> Self;
+}
+
+macro_rules! values {
+    (integers $($integer:ty),*; floats $($float:ty),*) => {
+        $(impl Value for $integer {
+            fn sum(self, other: Self) -> Self {
+                self.wrapping_add(other)
+            }
+
+            fn least(self, other: Self) -> Self {
+                self.min(other)
+            }
+
+            fn greatest(self, other: Self) -> Self {
+                self.max(other)
+            }
+        })*
+
+        $(impl Value for $float {
+            fn sum(self, other: Self) -> Self {
+                Self::round_from(self.widen() + other.widen())
+            }
+
+            fn least(self, other: Self) -> Self {
+                let is_lower = other < self || other == self && other.is_sign_negative();
+                if self.is_nan() || is_lower { other } else { self }
+            }
+
+            fn greatest(self, other: Self) -> Self {
+                -(-self).least(-other)
+            }
+        })*
+    };
+}
+
+values!(integers i32, u32; floats f16, bf16, f32);
+
+/// Combines the inputs in rank order.
+pub fn all_reduce<T: Copy>(inputs: &[Vec<T>], combine: fn(T, T) -> T) -> Vec<T> {
+    let at = |index: usize| {
+        inputs[1..].iter().fold(inputs[0][index], |total, input| combine(total, input[index]))
+    };
+    (0..inputs[0].len()).map(at).collect()
+}
+
+/// A rank's part of that.
+pub fn reduce_scatter<T: Copy>(inputs: &[Vec<T>], combine: fn(T, T) -> T, rank: usize) -> Vec<T> {
+    part(&all_reduce(inputs, combine), rank, inputs.len()).to_vec()
+}
+
+/// The inputs, joined.
+pub fn all_gather<T: Copy>(inputs: &[Vec<T>]) -> Vec<T> {
+    inputs.concat()
+}
+
+/// A rank's part of each input, joined.
+pub fn all_to_all<T: Copy>(inputs: &[Vec<T>], rank: usize) -> Vec<T> {
+    inputs.iter().flat_map(|input| part(input, rank, inputs.len())).copied().collect()
+}
+
+/// The input of the rank before, in a ring.
+pub fn send_receive<T: Copy>(inputs: &[Vec<T>], rank: usize) -> Vec<T> {
+    inputs[(rank + inputs.len() - 1) % inputs.len()].clone()
+}
+
+fn part<T>(whole: &[T], rank: usize, ranks: usize) -> &[T] {
+    let len = whole.len() / ranks;
+    &whole[rank * len..][..len]
+}

@@ -1,0 +1,25 @@
+//! Tests of the executor of plans.
+
+mod cases;
+mod channels;
+mod refusals;
+mod samples;
+mod script;
+mod trace;
+mod values;
+
+pub use script::{Outcome, random};
+
+use crate::harness::Test;
+
+pub fn tests() -> Vec<Test> {
+    [
+        values::tests(),
+        channels::tests(),
+        refusals::tests(),
+        trace::tests(),
+        samples::tests(),
+        cases::tests(),
+    ]
+    .concat()
+}

@@ -1,0 +1,198 @@
+//! What is refused, and what happens when a rank fails the others.
+
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, bail, ensure};
+use warpweld::plan::{Builder, ExecutorOptions, Plan};
+use warpweld::{Bootstrap, BootstrapError, Error, Group, internals};
+
+use super::channels::port_ring;
+use super::script::{Call, Script, group, group_on};
+use crate::harness::{Machine, Rank, Test, refused};
+
+const DEADLINE: Duration = Duration::from_millis(100);
+
+pub fn tests() -> Vec<Test> {
+    let own_code = |machine: Machine| !machine.forced_sm80;
+    vec![
+        Test::threads("plans/refused_executors", &[2], executors).only(own_code),
+        Test::threads("plans/refused_calls", &[2], calls).only(own_code),
+        Test::threads("plans/deadlines", &[2], deadlines),
+        Test::threads("plans/out_of_step", &[2], out_of_step).only(own_code),
+    ]
+}
+
+/// An engine's bootstrap that only gathers.
+struct Mute<'a>(&'a dyn Bootstrap);
+
+impl Bootstrap for Mute<'_> {
+    fn rank(&self) -> usize {
+        self.0.rank()
+    }
+
+    fn size(&self) -> usize {
+        self.0.size()
+    }
+
+    fn all_gather(&self, bytes: &[u8]) -> Result<Vec<u8>, BootstrapError> {
+        self.0.all_gather(bytes)
+    }
+}
+
+fn executors(rank: &Rank) -> Result<()> {
+    let (mut group, options) = (group(rank)?, ExecutorOptions::new(1024));
+    let mut refuses = |builders: Vec<Builder>, options: &ExecutorOptions, words: &[&str]| {
+        let plans: Vec<_> = builders.into_iter().map(Plan::new).collect::<Result<_, _>>()?;
+        refused(group.executor(rank.bootstrap, &plans, options), words)
+    };
+    let usual = || Builder::all_reduce(2, 2);
+    // The same name, and another content.
+    refuses(
+        vec![Builder::all_reduce(2, 1 + rank.index as u32)],
+        &options,
+        &["disagree about the plans"],
+    )?;
+    refuses(
+        vec![usual()],
+        &ExecutorOptions::new(1 + rank.index),
+        &["disagree about the executor's options"],
+    )?;
+    refuses(vec![], &options, &["0 plans"])?;
+    refuses(vec![Builder::all_reduce(3, 1)], &options, &["3 ranks", "the group has 2"])?;
+    refuses(vec![usual(), Builder::all_gather(2, 1)], &options, &["allreduce", "allgather"])?;
+    refuses(vec![usual()], &ExecutorOptions::new(usize::MAX), &["max_message_bytes", "TiB"])?;
+    if rank.machine.simulated {
+        refuses(
+            vec![Builder::all_reduce_packets(2, 129)],
+            &options,
+            &["129 blocks", "resident", "room for 128"],
+        )?;
+    }
+    let plans = [Plan::new(usual())?];
+    Script::new(rank, &mut group, &plans, &options)?.run(&[Call::fitting(&plans[0], 1024)])?;
+    let (all, none) =
+        (ExecutorOptions::new(64 << 20), ExecutorOptions::new(64 << 20).staging_limit(0));
+    let staging = all.workspace_bytes(&plans)? - none.workspace_bytes(&plans)?;
+    ensure!(staging == 128 << 20, "staging takes {staging} bytes");
+
+    let capped = rank.routed(Rank::options(64)).max_blocks(1 + rank.index as u32);
+    let mut capped = Group::new(&rank.device, rank.bootstrap, &capped)?;
+    refused(
+        capped.executor(rank.bootstrap, &plans, &options),
+        &["rank 0", "2 blocks", "resident"],
+    )?;
+    let mut apart = group_on(rank, &[0, 1])?;
+    refused(apart.executor(rank.bootstrap, &plans, &options), &["ranks 0 and 1", "port channel"])?;
+    refused(
+        apart.executor(&Mute(rank.bootstrap), &[port_ring(2, 1)?], &options),
+        &["Bootstrap::messenger"],
+    )?;
+    rank.meet()
+}
+
+fn calls(rank: &Rank) -> Result<()> {
+    let (mut group, mut other, stream) = (group(rank)?, group(rank)?, &rank.stream);
+    let plans = [Plan::new(Builder::reduce_scatter(2, 1).sizes(32..=4096))?];
+    let mut script =
+        Script::new(rank, &mut group, &plans, &ExecutorOptions::new(1024).staging_limit(256))?;
+    let (x, mut y, second) =
+        (rank.device.zeros::<u32>(512)?, rank.device.upload(&[7u32; 512])?, rank.device.stream()?);
+    let Script { group, executor, .. } = &mut script;
+    for (input, output, words) in [
+        (0..512, 256, &["2048 bytes", "ExecutorOptions::new(2048)"][..]),
+        (0..4, 2, &["16 bytes", "32..=4096"]),
+        (0..9, 4, &["9 elements", "2 equal parts"]),
+        (0..16, 16, &["`output`", "[16]", "[8]"]),
+        (0..128, 64, &["staging_limit", "symmetric buffers"]),
+        (1..129, 64, &["staging_limit", "multiples of 16"]),
+        (0..130, 65, &["staging_limit", "input_multiple"]),
+    ] {
+        let (input, output) =
+            (x.view([512])?.narrow(0, input)?, y.view_mut([512])?.narrow(0, 0..output)?);
+        refused(group.execute(executor, input, output).launch(stream), words)?;
+    }
+    let columns = y.view_mut([32, 16])?.narrow(1, 0..2)?;
+    refused(group.execute_in_place(executor, columns).launch(stream), &["`buffer`", "contiguous"])?;
+    let buffer = y.view_mut([512])?.narrow(0, 0..16)?;
+    refused(other.execute_in_place(executor, buffer).launch(stream), &["another group"])?;
+    ensure!(y.read(stream)? == [7; 512], "a refused call has written");
+
+    rank.meet()?;
+    let mut buffer = y.view_mut([512])?.narrow(0, 0..16)?;
+    group.execute_in_place(executor, buffer.reborrow()).launch(stream)?;
+    refused(group.execute_in_place(executor, buffer).launch(&second), &["another stream"])?;
+    group.synchronize(stream)?;
+    script.run(&[Call::fitting(&plans[0], 1024)])
+}
+
+/// Rank 1 never calls. Rank 0 calls three times, and waits only once.
+fn deadlines(rank: &Rank) -> Result<()> {
+    for (plan, hosts, op) in [
+        (Plan::new(Builder::all_reduce_packets(2, 1))?, [0, 0], "op 1 (reduce)"),
+        (Plan::new(Builder::all_reduce(2, 1))?, [0, 0], "the added exchange of addresses"),
+        (port_ring(2, 1)?, [0, 1], "the added opening wait"),
+    ] {
+        let options =
+            internals::on_host(Rank::options(64).timeout(DEADLINE), &hosts[rank.index].to_string());
+        let mut group = Group::new(&rank.device, rank.bootstrap, &options)?;
+        let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(64))?;
+        let (x, mut y) = (rank.device.zeros::<f32>(16)?, rank.device.zeros(16)?);
+        rank.meet()?;
+        if rank.index == 0 {
+            let calls = rank.stream.capture(|| {
+                (0..3).try_for_each(|_| {
+                    group
+                        .execute(&mut executor, x.view([16])?, y.view_mut([16])?)
+                        .launch(&rank.stream)
+                })
+            })?;
+            let start = Instant::now();
+            // SAFETY: all that it uses outlives the wait.
+            unsafe { calls.launch(&rank.stream) }?;
+            match group.synchronize(&rank.stream) {
+                Err(Error::PlanTimeout {
+                    rank: 0, block: 0, op: found, awaited: Some(1), ..
+                }) if found == op => {}
+                other => bail!("{executor:?} ended with {other:?}"),
+            }
+            ensure!(
+                (DEADLINE..50 * DEADLINE).contains(&start.elapsed()),
+                "it took {:?}",
+                start.elapsed()
+            );
+            let words = ["rank 0, block 0", op, "for rank 1"];
+            refused(
+                group.execute(&mut executor, x.view([16])?, y.view_mut([16])?).launch(&rank.stream),
+                &words,
+            )?;
+            drop(executor);
+            refused(group.check(), &words)?;
+            if group.sharing().is_some() {
+                refused(
+                    group
+                        .all_reduce(x.view([1, 16])?)
+                        .output(y.view_mut([1, 16])?)
+                        .launch(&rank.stream),
+                    &words,
+                )?;
+            }
+        }
+        rank.meet()?;
+    }
+    Ok(())
+}
+
+/// Neither rank touches the other's buffer, whose size it has wrong.
+fn out_of_step(rank: &Rank) -> Result<()> {
+    let (mut group, plan) = (group(rank)?, Plan::new(Builder::all_reduce(2, 1).in_place(true))?);
+    let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(1024))?;
+    let mut x = group.symmetric_zeros::<u32>(rank.bootstrap, 256)?;
+    x.write(&rank.stream, &[1; 256])?;
+    rank.meet()?;
+    let buffer = x.view_mut([256])?.narrow(0, 0..128 << rank.index)?;
+    group.execute_in_place(&mut executor, buffer).launch(&rank.stream)?;
+    refused(group.synchronize(&rank.stream), &["made different calls"])?;
+    rank.meet()?;
+    ensure!(x.read(&rank.stream)? == [1; 256], "the buffer was written");
+    Ok(())
+}
