@@ -12,10 +12,10 @@ use super::{CALLS_STRIDE, Cell, Opcode, PlanParams, Slot, TRACED_ROUNDS, flags, 
 
 pub(super) struct Block<'a> {
     pub params: &'a PlanParams,
-    /// Of this call's packets. It is known once a page is staged.
+    /// Of this call's packets. It is known once a page is staged, and 0 if an earlier call has failed.
     pub flag: u32,
     /// Of the pipeline, and 0 outside one.
-    round: u64,
+    round: u32,
 }
 
 #[derive(Clone, Copy)]
@@ -60,7 +60,7 @@ impl<'a> Block<'a> {
                 for slot in 0..Slot::GIVEN {
                     block.set_slot(Slot(slot as u32), params.slots[slot]);
                 }
-                block.set_slot(Slot::CALL, join(count, failures));
+                block.set_slot(Slot::FLAG, if failures == 0 { count + 1 } else { 0 }.into());
             }
         }
         block
@@ -107,7 +107,7 @@ impl<'a> Block<'a> {
                     (pages.at(page * page_cells + index).cast::<Line>(), index < page_cells);
                 let cell = [from.load_if(wanted), from.at(1).load_if(wanted)];
                 thread::sync_threads();
-                self.flag = self.slot(Slot::CALL) as u32 + 1;
+                self.flag = self.slot(Slot::FLAG) as u32;
                 if wanted {
                     staged.offset(index * Cell::STAGED_BYTES).store_line(self.resolve(cast(cell)));
                 }
@@ -129,7 +129,7 @@ impl<'a> Block<'a> {
             // SAFETY: see the module.
             return cast([value + unsafe { self.slot(slot) } + bytes + half, words]);
         }
-        let skipped = self.round * stride;
+        let skipped = u64::from(self.round) * stride;
         let lines = bytes.saturating_sub(skipped).min(stride) / size_of::<Line>() as u64;
         let edge = |fraction: u64| {
             let before = (u128::from(2 * lines) * u128::from(fraction)) >> 64;
@@ -143,7 +143,7 @@ impl<'a> Block<'a> {
     pub unsafe fn repeat(&mut self, step: &Step) -> u32 {
         // SAFETY: see the module.
         let (unit, [bytes, pages]) = unsafe { (step.value(), step.span()) };
-        let again = (self.round + 1) * unit < bytes;
+        let again = u64::from(self.round + 1) * unit < bytes;
         self.round = if again { self.round + 1 } else { 0 };
         (if again { pages } else { pages >> 32 }) as u32
     }
@@ -153,7 +153,7 @@ impl<'a> Block<'a> {
         if thread::thread_idx_x() == 0 && self.round < TRACED_ROUNDS {
             // SAFETY: see the module.
             unsafe {
-                let to = DevPtr::<Line>::new(step.value() + self.round * step.span()[0]);
+                let to = DevPtr::<Line>::new(step.value() + u64::from(self.round) * step.span()[0]);
                 to.store(cast([thread::global_timer(), self.flag.into()]));
             }
         }
@@ -229,6 +229,12 @@ impl Step {
         self.counts & 0xFFFF
     }
 
+    /// How many of the sources of a move with packets count.
+    #[inline(always)]
+    pub fn terms(&self) -> u32 {
+        self.code >> flags::TERMS_SHIFT
+    }
+
     #[inline(always)]
     pub fn destinations(&self) -> u32 {
         self.counts >> 16
@@ -238,6 +244,12 @@ impl Step {
     pub unsafe fn span(&self) -> [u64; 2] {
         // SAFETY: see the module.
         cast(unsafe { self.at.offset(Cell::STAGED_BYTES).load_line() })
+    }
+
+    /// `value`, as if it followed from `cause`.
+    #[inline(always)]
+    pub fn after(&self, value: u32, cause: u32) -> u32 {
+        hint::afresh(value, cause & self.code)
     }
 
     /// This thread's index. What follows from it takes no registers during other steps.

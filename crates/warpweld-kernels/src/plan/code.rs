@@ -79,6 +79,9 @@ pub mod flags {
     pub const SWITCH_STORES: u32 = 1 << 12;
     /// The switch can do this step if it can sum.
     pub const SWITCH_SUMS: u32 = 1 << 13;
+    /// From this bit on, `PACKETS` has the number of its sources before they were
+    /// [padded](crate::plan::padded_sources).
+    pub const TERMS_SHIFT: u32 = 16;
 }
 
 /// A number that changes from call to call, in shared memory. Those that come in pairs are for the
@@ -106,8 +109,8 @@ impl Slot {
     pub const OPERATORS: Self = Self(11);
     /// How many slots the host gives.
     pub const GIVEN: usize = 14;
-    /// The count of failed waits above that of calls.
-    pub(super) const CALL: Self = Self(14);
+    /// The flag of the call's packets.
+    pub(super) const FLAG: Self = Self(14);
     /// A pair for each rank: the address of its buffer.
     pub const PEERS: Self = Self(15);
     /// No slot. It marks a cell as a span.

@@ -20,7 +20,7 @@ pub use copy::{LINES_IN_FLIGHT, PartsParams, copy_parts};
 pub use counters::COUNTER_BYTES;
 pub use mailbox::LETTER_BYTES;
 pub use operator::Operator;
-pub use packets::IS_PACKETS;
+pub use packets::{IS_PACKETS, padded_sources};
 pub use watch::OUT_OF_STEP;
 
 use bytemuck::{Pod, Zeroable};
@@ -38,7 +38,7 @@ pub const HEADER_BYTES: u64 = 256;
 /// The distance between two blocks' counts of calls.
 pub const CALLS_STRIDE: u64 = 32;
 /// A trace has the times of this many rounds of a pipeline.
-pub const TRACED_ROUNDS: u64 = 256;
+pub const TRACED_ROUNDS: u32 = 256;
 
 /// Of [`interpret`].
 #[repr(C)]
@@ -88,16 +88,25 @@ pub unsafe fn interpret(params: &PlanParams) {
             let mut step = block.stage(page);
             page = loop {
                 hint::no_unroll();
-                if step.has(flags::OPENS) && !open(&block) {
-                    return;
+                if step.has(flags::OPENS) {
+                    grid::wait_for_predecessor();
+                    if params.releases_dependents != 0 {
+                        grid::launch_dependents();
+                    }
+                    if block.flag == 0 {
+                        return;
+                    }
                 }
+                // The steps of a call in which latency counts are spared the jump table.
                 let ends = match step.opcode() {
                     Opcode::PACKETS => packets::run(&block, &step),
                     Opcode::END if step.has(flags::SWEEPS) && block.is_wrapping() => false,
                     Opcode::END => return,
-                    Opcode::JUMP => break step.value() as u32,
-                    Opcode::REPEAT => break block.repeat(&step),
-                    _ => run(&block, &step),
+                    opcode => match Opcode::of(hint::opaque(opcode.bits())) {
+                        Opcode::JUMP => break step.value() as u32,
+                        Opcode::REPEAT => break block.repeat(&step),
+                        opcode => run(opcode, &block, &step),
+                    },
                 };
                 if step.has(flags::ALIASED) {
                     thread::alias_fence();
@@ -111,24 +120,12 @@ pub unsafe fn interpret(params: &PlanParams) {
     }
 }
 
-/// Waits for the kernel before, and tells whether this rank was healthy before that.
-#[inline(always)]
-unsafe fn open(block: &Block<'_>) -> bool {
-    // SAFETY: the slots are ready once a page is.
-    let healthy = unsafe { block.slot(Slot::CALL) } >> 32 == 0;
-    grid::wait_for_predecessor();
-    if block.params.releases_dependents != 0 {
-        grid::launch_dependents();
-    }
-    healthy
-}
-
 /// Tells whether this thread has a reason to end the block, which is mostly that a wait has failed.
 #[inline(always)]
-unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
+unsafe fn run(opcode: Opcode, block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: as for `interpret`.
     unsafe {
-        match step.opcode() {
+        match opcode {
             Opcode::LINES if !block.switches(step) => lines::run(step),
             Opcode::SWITCH if block.switches(step) => lines::switch(block, step),
             Opcode::CHECK => {

@@ -7,7 +7,7 @@
 use bytemuck::cast;
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::opaque;
-use warpweld_simt::{hint, thread};
+use warpweld_simt::{arch, hint, thread};
 
 use super::block::{Block, Step, join};
 use super::watch::Watch;
@@ -15,64 +15,81 @@ use super::{Operator, flags};
 
 /// The most sources that a thread polls at once.
 const MOST_POLLED: usize = 8;
-const NOBODY: u32 = u32::MAX;
 /// Marks the address of a run of packets.
 pub const IS_PACKETS: u64 = 1;
+
+/// How many sources a step lists if it has this many. The last one is repeated to fill the list.
+pub fn padded_sources(terms: usize) -> usize {
+    terms.next_multiple_of(terms.next_power_of_two().min(MOST_POLLED))
+}
 
 /// Tells whether a wait failed. Such a thread stores nothing more.
 #[inline(always)]
 pub(super) unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: see the module.
     unsafe {
-        match (block.params.narrow_packets != 0, step.sources()) {
-            (false, 1) => walk::<2, 1>(block, step),
-            (false, 2) => walk::<2, 2>(block, step),
-            (false, 3 | 4) => walk::<2, 4>(block, step),
-            (false, _) => walk::<2, MOST_POLLED>(block, step),
-            (true, 1) => walk::<1, 1>(block, step),
-            (true, _) => walk::<1, MOST_POLLED>(block, step),
+        match block.params.narrow_packets {
+            0 => of_width::<2>(block, step),
+            _ => of_width::<1>(block, step),
         }
     }
 }
 
-/// With `POLLED` at 1 there is one source, whose bits are kept. Below the most, there are more than
-/// half that many.
+#[inline(always)]
+unsafe fn of_width<const WORDS: usize>(block: &Block<'_>, step: &Step) -> bool {
+    // SAFETY: see the module.
+    unsafe {
+        match step.sources() {
+            1 => walk::<WORDS, 1>(block, step),
+            2 => walk::<WORDS, 2>(block, step),
+            4 => walk::<WORDS, 4>(block, step),
+            _ => walk::<WORDS, MOST_POLLED>(block, step),
+        }
+    }
+}
+
+/// A lone source keeps its bits.
 #[inline(always)]
 unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step: &Step) -> bool {
     let payload = 4 * WORDS as u32;
     // SAFETY: see the module.
     unsafe {
-        let [start, end] = step.span();
+        let [start, mut end] = step.span();
         let mut at = start + u64::from(step.thread() * payload);
         while at < end {
             hint::no_unroll();
-            let (operator, identity) = Operator::split(step.value());
-            let (mut words, mut first) = ([identity; WORDS], 0);
+            let (mut words, mut first) = ([0; WORDS], 0);
             loop {
                 hint::no_unroll();
                 let mut watch = Watch::new();
-                let terms = loop {
+                let polled = loop {
                     hint::no_unroll();
-                    let (terms, late) = poll::<WORDS, POLLED>(
-                        block,
-                        step,
-                        if POLLED < MOST_POLLED { 0 } else { watch.afresh(first) },
-                        at,
-                    );
-                    if late == NOBODY {
-                        break terms;
+                    let polled = Polled::<WORDS, POLLED>::load(step, first, at);
+                    // Unless every test needs the last load, the assembler tests some before it.
+                    // On `sm_80` it does not, and has no register to spare.
+                    let late = polled.late(match POLLED {
+                        MOST_POLLED if arch::has_sm90() => {
+                            step.after(block.flag, polled.lines[POLLED - 1][1])
+                        }
+                        _ => block.flag,
+                    });
+                    if late == 0 {
+                        break polled;
                     }
-                    if watch.gives_up(block.params, || {
-                        step.operand((first + late).min(step.sources() - 1)).name
-                    }) {
+                    if watch
+                        .gives_up(block.params, || step.operand(first + late.trailing_zeros()).name)
+                    {
                         return true;
                     }
                 };
+                let (operator, identity) = Operator::split(step.value());
+                let terms = polled.terms(at, step.terms() - first, identity);
                 if POLLED == 1 {
                     words = terms[0];
-                } else {
-                    operator.fold(&mut words, &terms);
+                    break;
                 }
+                words = if first == 0 { [identity; WORDS] } else { words };
+                operator.fold(&mut words, &terms);
                 first += POLLED as u32;
                 if POLLED < MOST_POLLED || first >= step.sources() {
                     break;
@@ -81,6 +98,8 @@ unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step:
             if step.has(flags::FENCED) {
                 thread::system_fence();
             }
+            // Read again, so that it takes no registers from the polls.
+            end = step.span()[1];
             scatter(block, step, at, words);
             at += u64::from(step.threads() * payload);
         }
@@ -88,57 +107,67 @@ unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step:
     false
 }
 
-/// The data of the sources from `first` on, and one that lacks its flag. Past the last source the
-/// data is the operator's identity.
-///
-/// A plain source is loaded as if it were a packet, along with a neighbour's data, and the last
-/// source stands in for those past it. So no branch comes between the loads, and all are in flight
-/// together.
-#[inline(always)]
-unsafe fn poll<const WORDS: usize, const POLLED: usize>(
-    block: &Block<'_>,
-    step: &Step,
-    first: u32,
-    at: u64,
-) -> ([[u32; WORDS]; POLLED], u32) {
-    let (payload, last) = (4 * WORDS as u64, step.sources() - 1);
-    let is_given =
-        |index| index <= POLLED / 2 && POLLED < MOST_POLLED || first + index as u32 <= last;
-    let source = |index| if is_given(index) { first + index as u32 } else { last };
-    let (mut loaded, mut packets) = ([[0; 4]; POLLED], 0);
-    for index in 0..POLLED {
-        // SAFETY: see the module.
-        unsafe {
-            let run = step.address(source(index));
-            let mark = run.address() as u32 & IS_PACKETS as u32;
-            packets = opaque(packets | mark << index);
-            let from = run.offset::<u64>(if mark != 0 {
-                (2 * at).wrapping_sub(IS_PACKETS)
-            } else {
-                at & !payload
-            });
-            loaded[index] = match WORDS {
-                1 => cast([from.load_relaxed_sys(), 0]),
-                _ => from.cast::<Line>().load_relaxed_sys(),
-            };
+/// What one look at some sources has found.
+struct Polled<const WORDS: usize, const POLLED: usize> {
+    lines: [Line; POLLED],
+    /// A bit for each source that is packets.
+    packets: u32,
+}
+
+impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
+    const PAYLOAD: u64 = 4 * WORDS as u64;
+
+    /// A plain source is loaded as if it were a packet, along with a neighbour's data. So no branch
+    /// comes between the loads, and all are in flight together.
+    #[inline(always)]
+    unsafe fn load(step: &Step, first: u32, at: u64) -> Self {
+        let (mut lines, mut packets) = ([[0; 4]; POLLED], 0);
+        for index in 0..POLLED {
+            // SAFETY: see the module.
+            unsafe {
+                let run = step.address(first + index as u32);
+                let mark = run.address() as u32 & IS_PACKETS as u32;
+                packets = opaque(packets | mark << index);
+                // Rounding down also takes the mark off.
+                let from =
+                    DevPtr::<u64>::new((run.address() + (at << mark)) & !(2 * Self::PAYLOAD - 1));
+                lines[index] = match WORDS {
+                    1 => cast([from.load_relaxed_sys(), 0]),
+                    _ => from.cast::<Line>().load_relaxed_sys(),
+                };
+            }
         }
+        Self { lines, packets }
     }
-    // SAFETY: see the module.
-    let (_, identity) = Operator::split(unsafe { step.value() });
-    let (mut terms, mut late) = ([[identity; WORDS]; POLLED], NOBODY);
-    for index in 0..POLLED {
-        let (line, is_packet) = (loaded[index], packets >> index & 1 != 0);
-        let unflagged = (line[1] != block.flag) | (line[2 * WORDS - 1] != block.flag);
-        late = if is_packet & unflagged { index as u32 } else { late };
-        for word in 0..WORDS {
-            // LLVM would choose between the words' addresses, which puts them on the stack.
-            let [lower, upper] = [opaque(line[word]), opaque(line[WORDS + word])];
-            let plain = if at & payload == 0 { lower } else { upper };
-            let term = if is_packet { line[2 * word] } else { plain };
-            terms[index][word] = if is_given(index) { term } else { identity };
+
+    /// A bit for each packet that lacks the flag.
+    #[inline(always)]
+    fn late(&self, flag: u32) -> u32 {
+        let mut unflagged = 0;
+        for index in 0..POLLED {
+            let line = self.lines[index];
+            unflagged |= u32::from((line[1] ^ flag) | (line[2 * WORDS - 1] ^ flag) != 0) << index;
         }
+        unflagged & self.packets
     }
-    (terms, late)
+
+    /// The data. Past `count` sources it is the operator's identity.
+    #[inline(always)]
+    fn terms(&self, at: u64, count: u32, identity: u32) -> [[u32; WORDS]; POLLED] {
+        let mut terms = [[identity; WORDS]; POLLED];
+        for index in 0..POLLED {
+            let is_given = index <= POLLED / 2 && POLLED < MOST_POLLED || (index as u32) < count;
+            for word in 0..WORDS {
+                // LLVM would choose between the words' addresses, which puts them on the stack.
+                let line = self.lines[index];
+                let [lower, upper] = [opaque(line[word]), opaque(line[WORDS + word])];
+                let plain = if at & Self::PAYLOAD == 0 { lower } else { upper };
+                let term = if self.packets >> index & 1 != 0 { line[2 * word] } else { plain };
+                terms[index][word] = if is_given { term } else { identity };
+            }
+        }
+        terms
+    }
 }
 
 /// Plain data is stored strongly too, because a neighbour may be loading it.

@@ -49,12 +49,6 @@ impl Watch {
         Self { polls: hint::opaque(0), first_read: u64::MAX }
     }
 
-    /// `value`, such that what follows from it takes no registers between polls.
-    #[inline(always)]
-    pub fn afresh(&self, value: u32) -> u32 {
-        hint::afresh(value, self.polls)
-    }
-
     /// Ends a poll that was in vain, and tells whether to give up.
     ///
     /// # Safety

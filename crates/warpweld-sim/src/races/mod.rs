@@ -40,7 +40,7 @@ use crate::{Access, Kind, Order};
 use barrier::BlockBarriers;
 use kernel::Kernels;
 use record::Record;
-use rules::Judge;
+use rules::{Judge, Missing};
 use shadow::Shadow;
 use viewpoint::{Message, Route};
 
@@ -61,8 +61,14 @@ pub(crate) struct Checker {
 impl Checker {
     /// Checks and records an access, given at the unicast address of the bytes that it reaches.
     /// A strong one is a single scalar, and takes effect before any other thread runs.
+    /// `repeats` tells whether a store leaves the bytes as they are.
     #[inline]
-    pub(crate) fn access(&mut self, view: &mut Viewpoint, access: &Access) -> Result<(), String> {
+    pub(crate) fn access(
+        &mut self,
+        view: &mut Viewpoint,
+        access: &Access,
+        repeats: impl Fn() -> bool,
+    ) -> Result<(), String> {
         let (allocation, offset) = split(access.address);
         let shadow = get_or_insert(&mut self.shadows, allocation, Shadow::default);
         if let Some(copy) = shadow.copies.racing_with(view, offset, access) {
@@ -70,7 +76,9 @@ impl Checker {
         }
         let (mut cell, mut new) = (shadow.cell(offset), Record::new(view, access));
         let judge = Judge { kernels: &self.kernels, view };
-        if let Some((old, missing)) = judge.find_race(cell.records(), &new) {
+        if let Some((old, missing)) = judge.find_race(cell.records(), &new)
+            && !(matches!(missing, Missing::OrderOfStores) && repeats())
+        {
             return Err(report::race(&judge, access, old, missing));
         }
         if access.order != Order::Weak {

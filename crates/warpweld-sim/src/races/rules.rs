@@ -3,8 +3,8 @@
 //! 1. A pair is fine if the later access is ordered after the earlier. Where only one of them is
 //!    at a multicast address, an alias fence must lie on the path.
 //! 2. Two strong accesses whose scopes reach each other may race, even through an alias, unless
-//!    both are stores. PTX allows that too, but a protocol that lets it happen loses a value. Such
-//!    stores need no alias fence.
+//!    both are stores, of different values. PTX allows that too, but a protocol that lets it happen
+//!    loses a value. Such stores need no alias fence.
 //! 3. Whatever is ordered after a strong read is ordered after the write that it saw.
 
 use super::kernel::Kernels;

@@ -108,7 +108,9 @@ impl Scalar<'_> {
                     races.untraced_access(view, self.access);
                 } else {
                     let (address, bytes) = (address + self.offset as u64, self.bytes);
-                    race = races.access(view, &Access { address, bytes, ..*self.access }).err();
+                    let access = Access { address, bytes, ..*self.access };
+                    // SAFETY: the pointer is in bounds, and its region is alive.
+                    race = races.access(view, &access, || unsafe { self.is_at(pointer) }).err();
                     if !self.access.kind.writes() && region.fed.load(Relaxed) {
                         races.untraced_access(view, self.access);
                     }
@@ -121,6 +123,17 @@ impl Scalar<'_> {
             Ok((_, Some(race))) => fault(format_args!("{race}")),
             Err(why) => refuse(self.access, &why),
         }
+    }
+
+    /// Whether the bytes that it would store are there already.
+    ///
+    /// # Safety
+    /// That many bytes are readable.
+    unsafe fn is_at(self, pointer: *mut u8) -> bool {
+        let stored = self.access.value.to_le_bytes();
+        // SAFETY: the caller's duty.
+        let found = |byte| unsafe { AtomicU8::from_ptr(pointer.add(byte)) }.load(Relaxed);
+        (0..self.bytes).all(|byte| found(byte) == stored[self.offset + byte])
     }
 
     #[inline]

@@ -3,9 +3,9 @@
 //! Plans share only the staging areas, which like a caller's buffers are a rank's own between calls.
 
 use warpweld_kernels::plan::{CALLS_STRIDE, COUNTER_BYTES, HEADER_BYTES, LETTER_BYTES, Slot};
-use warpweld_plan::program::{Area, Rank};
+use warpweld_plan::program::{Action, Area, Pipeline, Rank, Step};
 
-use super::{ExecutorOptions, Plan};
+use super::{ExecutorOptions, Plan, survey};
 use crate::{Error, Result};
 
 /// Few enough that the kernel reaches every counter by an offset of 32 bits.
@@ -50,9 +50,9 @@ impl Layout {
         let mut staged = [0; 2];
         for (plan, own) in plans.iter().zip(&mut all) {
             let program = plan.program();
+            check_rounds(plan, options.max_message)?;
             let bytes = |area: Area, message: usize| {
-                let message = (message as u64).min(*program.sizes.end()).min(2 * MAX_BYTES);
-                u64::from(program.chunks[area as usize]) * plan.chunk_bytes(message)
+                u64::from(program.chunks[area as usize]) * longest_chunk(plan, message)
             };
             own.scratch =
                 layout.halves(bytes(Area::Scratch, options.max_message), program.doubles_scratch);
@@ -98,6 +98,25 @@ impl Layout {
         let start = self.take(bytes);
         Halves { start, stride: if is_doubled { self.take(bytes) - start } else { 0 } }
     }
+}
+
+/// For messages of up to this size, as far as any workspace could hold them.
+fn longest_chunk(plan: &Plan, message: usize) -> u64 {
+    plan.chunk_bytes((message as u64).min(*plan.message_sizes().end()).min(2 * MAX_BYTES))
+}
+
+fn check_rounds(plan: &Plan, message: usize) -> Result<()> {
+    let is_too_long = |step: &Step| match step.action {
+        Action::Pipeline(Pipeline { unit, chunks, .. }) => {
+            u64::from(chunks) * longest_chunk(plan, message) / unit >= u32::MAX.into()
+        }
+        _ => false,
+    };
+    if survey::blocks(plan.program()).any(|(_, _, steps)| steps.iter().any(is_too_long)) {
+        let problem = format!("is {message}, which takes 2^32 rounds of a pipeline in {plan:?}");
+        return Err(Error::argument("max_message_bytes", problem));
+    }
+    Ok(())
 }
 
 fn check_set(plans: &[Plan]) -> Result<()> {

@@ -20,7 +20,7 @@ struct Mark {
     block: u32,
     /// `None` at the block's start.
     ended: Option<Site>,
-    round: u64,
+    round: u32,
 }
 
 /// A plan's stamps on one rank. Each block's lie in the order in which they are taken.
@@ -34,7 +34,7 @@ pub(super) struct Timeline {
 struct Event {
     plan: usize,
     site: Site,
-    round: u64,
+    round: u32,
     nanoseconds: [u64; 2],
 }
 

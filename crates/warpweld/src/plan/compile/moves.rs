@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::slice;
 
 use bytemuck::Zeroable;
-use warpweld_kernels::plan::{Cell, IS_PACKETS, Opcode, Slot, flags};
+use warpweld_kernels::plan::{Cell, IS_PACKETS, Opcode, Slot, flags, padded_sources};
 use warpweld_plan::program::{Area, Extent, Move, Owner, Program, Reduction, Run, Transfer};
 
 use super::Compiler;
@@ -78,14 +78,21 @@ impl Compiler<'_> {
         reduction: Reduction,
     ) -> Code {
         let has_packets = sources.iter().chain(destinations).any(|run| run.area == Area::Packets);
-        Code {
-            opcode: if has_packets { Opcode::PACKETS } else { Opcode::LINES },
-            flags: self.move_flags | if has_packets { self.packet_flags } else { 0 },
+        let mut code = Code {
+            opcode: Opcode::LINES,
+            flags: self.move_flags,
             header: Cell { slot: Slot::OPERATORS.plus(reduction as u32), ..Cell::zeroed() },
             span: span(extent, self.unit),
             sources: self.operands(sources, true),
             destinations: self.operands(destinations, false),
+        };
+        if let (true, Some(&last)) = (has_packets, code.sources.last()) {
+            let terms = code.sources.len();
+            code.sources.resize(padded_sources(terms), last);
+            code.opcode = Opcode::PACKETS;
+            code.flags |= self.packet_flags | (terms as u32) << flags::TERMS_SHIFT;
         }
+        code
     }
 
     pub(super) fn movement(&mut self, data: &Move) {
