@@ -181,3 +181,11 @@ fn a_deadlock_that_only_some_matchings_have() {
         refused(&plan, Deadlock, "waits on semaphore 0");
     }
 }
+
+#[test]
+fn a_semaphore_that_is_a_lock_is_not_proved_safe() {
+    let plan =
+        current("custom", [1; 3], &["sem_acquire 0; sem_release 0 | sem_acquire 0; sem_release 0"]);
+    refused(&with(&plan, "/gpus/0/semaphores/0/init_value", 1), Deadlock, "possible deadlock");
+    passes(&with(&plan, "/gpus/0/semaphores/0/init_value", 2));
+}
