@@ -58,13 +58,18 @@ def sample(batch: int, tokens: int, sizes: list[int]) -> Layer:
     return Layer(half(heads, channels), half(heads), -a, b, c, d, bias - 3)
 
 
+def labels(lengths: list[int]) -> Tensor | None:
+    """Each token's sequence, if their lengths differ, so that they are packed."""
+    if len(set(lengths)) == 1:
+        return None
+    return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).int()[None].cuda()
+
+
 def scan(it: Layer, chunk: int, lengths: list[int]) -> Call:
-    """Sequences of different lengths are packed."""
     options: dict[str, object] = {"return_final_states": True}
-    if len(set(lengths)) > 1:
-        labels = torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths))
+    if (seq_idx := labels(lengths)) is not None:
         options = {
-            "seq_idx": labels.int()[None].cuda(),
+            "seq_idx": seq_idx,
             "cu_seqlens": torch.tensor([0, *itertools.accumulate(lengths)]).int().cuda(),
             "return_varlen_states": True,
         }
@@ -74,12 +79,14 @@ def scan(it: Layer, chunk: int, lengths: list[int]) -> Call:
     )
 
 
-def stage(it: Layer, chunk: int) -> Call:
+def stage(it: Layer, chunk: int, lengths: list[int]) -> Call:
+    packed = {"seq_idx": labels(lengths)}
     _, _, dc, da, states, _ = ssd_combined._mamba_chunk_scan_combined_fwd(
-        it.x, it.dt, it.a, it.b, it.c, chunk, dt_bias=it.bias, dt_softplus=True
+        it.x, it.dt, it.a, it.b, it.c, chunk, dt_bias=it.bias, dt_softplus=True, **packed
     )
-    cb = ssd_combined._bmm_chunk_fwd(it.c, it.b, chunk, output_dtype=torch.float32)
-    return lambda _: ssd_combined._chunk_scan_fwd(cb, it.x, dc, da, it.c, states, D=it.d)[:1]
+    cb = ssd_combined._bmm_chunk_fwd(it.c, it.b, chunk, output_dtype=torch.float32, **packed)
+    operands = (cb, it.x, dc, da, it.c, states)
+    return lambda _: ssd_combined._chunk_scan_fwd(*operands, D=it.d, **packed)[:1]
 
 
 def decode(it: Layer, dtype: torch.dtype, copies: int) -> Call:
@@ -106,7 +113,7 @@ def run(case: str) -> None:
     if work == "scan":
         call = scan(layer, chunk, lengths)
     elif work == "stage":
-        call = stage(layer, chunk)
+        call = stage(layer, chunk, lengths)
     else:
         call = decode(layer, torch.float32 if work == "decode-f32" else torch.bfloat16, copies)
     layer.check(call(0)[0], min(lengths[0], CHECKED_TOKENS))

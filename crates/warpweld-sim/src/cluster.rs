@@ -7,7 +7,7 @@ use std::io;
 use corosensei::{Coroutine, Yielder};
 
 use crate::grid::Grid;
-use crate::launch::{WARP_SIZE, WARPGROUP_SIZE};
+use crate::launch::WARP_SIZE;
 use crate::onchip::SharedMemory;
 use crate::races::{ClusterBarrier, Viewpoint};
 use crate::ready::Ready;
@@ -21,7 +21,6 @@ pub(crate) type Body = Coroutine<(), (), (), Stack>;
 pub(crate) enum Status {
     Ready,
     AtBlockBarrier,
-    AtWarpgroupBarrier,
     AtWarpInstruction,
     AtClusterBarrier,
     AwaitsPredecessor,
@@ -86,8 +85,6 @@ pub(crate) struct Cluster {
     pub(crate) index: u32,
     pub(crate) threads: Vec<Thread>,
     pub(crate) warps: Vec<Meeting<Words>>,
-    /// The barriers of runs of one warpgroup, and of two.
-    pub(crate) warpgroups: [Vec<Meeting<()>>; 2],
     pub(crate) blocks: Vec<Block>,
     /// Arrivals at the cluster barrier, over all its phases.
     pub(crate) arrivals: u64,
@@ -132,8 +129,6 @@ impl Cluster {
             index,
             threads: stack::take(size as usize)?.into_iter().zip(0..).map(new_thread).collect(),
             warps: (0..size / WARP_SIZE).map(|_| Meeting::of(WARP_SIZE)).collect(),
-            warpgroups: [WARPGROUP_SIZE, 2 * WARPGROUP_SIZE]
-                .map(|run| (0..size / run).map(|_| Meeting::of(run)).collect()),
             blocks: (0..launch.cluster).map(new_block).collect(),
             arrivals: 0,
             barrier: boundaries.cluster_barrier(),
@@ -191,7 +186,6 @@ impl Cluster {
                 let what = match (status, threads[first].last_load) {
                     (Status::Ready, _) => "can run".into(),
                     (Status::AtBlockBarrier, _) => "wait at the block barrier".into(),
-                    (Status::AtWarpgroupBarrier, _) => "wait for their warpgroup".into(),
                     (Status::AtWarpInstruction, _) => "wait for the rest of their warp".into(),
                     (Status::AtClusterBarrier, _) => "wait at the cluster barrier".into(),
                     (Status::AwaitsPredecessor, _) => "wait for the kernel before".into(),

@@ -6,7 +6,6 @@ use std::time::Duration;
 use crate::Tamper;
 
 pub(crate) const WARP_SIZE: u32 = 32;
-pub(crate) const WARPGROUP_SIZE: u32 = 4 * WARP_SIZE;
 const MAX_BLOCK: u32 = 1024;
 const MAX_CLUSTER: u32 = 8;
 

@@ -101,7 +101,7 @@ impl SharedMemory {
         if !self.is_tracked() {
             self.marks = vec![None; self.bytes.len().div_ceil(CELL_BYTES)];
             self.threads = vec![Progress::default(); threads as usize];
-            self.hazards = Hazards::new(self.marks.len(), (threads / WARP_SIZE) as usize);
+            self.hazards = Hazards::new(self.marks.len());
         }
         Cells { memory: self, thread }
     }

@@ -7,6 +7,13 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
         cpu => a.mul_add(b, c))
 }
 
+/// [`fma`], brought into `0..=1`, and 0 for NaN. PTX: `fma.rn.sat.f32`.
+#[inline(always)]
+pub fn saturating_fma(a: f32, b: f32, c: f32) -> f32 {
+    arithmetic!("fma.rn.sat.f32 {}, {}, {}, {};", reg32, [reg32 a, reg32 b, reg32 c],
+        cpu => if a.mul_add(b, c) > 0.0 { a.mul_add(b, c).min(1.0) } else { 0.0 })
+}
+
 /// The correctly rounded square root. PTX: `sqrt.rn.f32`.
 #[inline(always)]
 pub fn sqrt(x: f32) -> f32 {

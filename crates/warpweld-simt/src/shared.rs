@@ -36,6 +36,17 @@ impl SharedPtr {
         Self((self.0 + bytes - 1) & !(bytes - 1))
     }
 
+    /// The same address, which the assembler keeps in a register. It would work [`Self::base`] out
+    /// again in each turn of a loop, from a special register that is slow to read.
+    ///
+    /// # Safety
+    /// The whole warp calls this, with one address.
+    #[inline(always)]
+    pub unsafe fn kept(self) -> Self {
+        // SAFETY: the caller's duty.
+        Self(unsafe { crate::warp::warp_shuffle_idx(self.0, 0) })
+    }
+
     /// PTX: `ld.shared.f32`.
     ///
     /// # Safety

@@ -1,4 +1,4 @@
-//! Four consecutive warps, from a multiple of four: their barrier, and their asynchronous matrix
+//! Four consecutive warps, from a multiple of four: their registers, and their asynchronous matrix
 //! product (`sm_90a`).
 
 #[cfg(target_arch = "nvptx64")]
@@ -11,26 +11,6 @@ use crate::sim;
 
 /// Threads in a warpgroup.
 pub const WARPGROUP_SIZE: u32 = 128;
-
-#[cfg(target_arch = "nvptx64")]
-unsafe extern "C" {
-    #[link_name = "llvm.nvvm.barrier.cta.sync.count"]
-    fn barrier_sync(barrier: u32, threads: u32);
-}
-
-/// Waits for the block's first one or two warpgroups, and orders their accesses to shared memory.
-/// PTX: `barrier.sync` with a count.
-///
-/// # Safety
-/// Every thread of those warpgroups must make this call, and no other.
-#[inline(always)]
-pub unsafe fn sync_first<const COUNT: u32>() {
-    on! {
-        // SAFETY: the caller brings all those threads.
-        gpu => unsafe { barrier_sync(COUNT, COUNT * WARPGROUP_SIZE) },
-        cpu => sim::warpgroup_barrier(COUNT),
-    }
-}
 
 macro_rules! register_counts {
     ($($(#[$doc:meta])* $name:ident = $ptx:literal;)*) => {$(
@@ -55,6 +35,30 @@ register_counts! {
     release_registers = "setmaxnreg.dec";
     /// Waits until the block can give each thread `COUNT` registers.
     claim_registers = "setmaxnreg.inc";
+}
+
+/// Four `wgmma` as a group. The sums are operands 0 to 31, and each step names its others.
+#[cfg(target_arch = "nvptx64")]
+macro_rules! product {
+    (@ $($all:tt)*) => {
+        product!([0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21 22 23 24 25 26 27 28 29 30
+            31] $($all)*)
+    };
+    ([$($sum:literal)*] $types:literal, $sums:expr, [$($step:literal),*], $($others:tt)*) => {
+        asm!("wgmma.fence.sync.aligned;",
+            $(concat!("wgmma.mma_async.sync.aligned.m64n64k16.f32.", $types,
+                " {{{0},{1},{2},{3},{4},{5},{6},{7},{8},{9},{10},{11},{12},{13},{14},{15},{16},\
+                {17},{18},{19},{20},{21},{22},{23},{24},{25},{26},{27},{28},{29},{30},{31}}}, ",
+                $step, ";"),)*
+            "wgmma.commit_group.sync.aligned;",
+            $(inout(reg32) $sums[$sum],)* $($others)*, options(nostack))
+    };
+    ($operand:expr, $sums:expr, [$($step:literal),*], $($others:tt)*) => {
+        match $operand {
+            Operand::F16 => product!(@ "f16.f16", $sums, [$($step),*], $($others)*),
+            Operand::Bf16 => product!(@ "bf16.bf16", $sums, [$($step),*], $($others)*),
+        }
+    };
 }
 
 /// A thread's share of 64 x 64 sums that the tensor cores may be adding to. Warp `w` has the rows
@@ -93,53 +97,53 @@ impl InFlight {
         a: [[u32; 4]; 4],
         b: SharedPtr,
     ) {
-        // The next 16 terms lie along a row of a transposed operand, and else 16 rows down.
-        let step = if TRANSPOSED { 32 } else { 2048 };
-        let b: [u64; 4] = core::array::from_fn(|k| descriptor(b) + k as u64 * (step >> 4));
+        let b = descriptors(b, !TRANSPOSED);
         on! {
-            gpu => {
-                let sums = &mut self.sums;
-                macro_rules! step {
-                    ($types:literal, $a:literal, $b:literal) => {
-                        concat!("wgmma.mma_async.sync.aligned.m64n64k16.f32.", $types,
-                            " {{{0},{1},{2},{3},{4},{5},{6},{7},{8},{9},{10},{11},{12},{13},{14},\
-                            {15},{16},{17},{18},{19},{20},{21},{22},{23},{24},{25},{26},{27},{28},\
-                            {29},{30},{31}}}, {{", $a, "}}, ", $b, ", 1, 1, 1, {52};")
-                    };
-                }
-                macro_rules! product {
-                    ($types:literal) => {
-                        product!($types, [0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19 20 21
-                            22 23 24 25 26 27 28 29 30 31], [0 1 2 3])
-                    };
-                    ($types:literal, [$($sum:literal)*], [$($k:literal)*]) => {
-                        asm!("wgmma.fence.sync.aligned;",
-                            step!($types, "{32},{33},{34},{35}", "{48}"),
-                            step!($types, "{36},{37},{38},{39}", "{49}"),
-                            step!($types, "{40},{41},{42},{43}", "{50}"),
-                            step!($types, "{44},{45},{46},{47}", "{51}"),
-                            "wgmma.commit_group.sync.aligned;",
-                            $(inout(reg32) sums[$sum],)*
-                            $(in(reg32) a[$k][0], in(reg32) a[$k][1],
-                                in(reg32) a[$k][2], in(reg32) a[$k][3],)*
-                            $(in(reg64) b[$k],)* const !TRANSPOSED as u32, options(nostack))
-                    };
-                }
-                // SAFETY: the caller's duty.
-                unsafe {
-                    match operand {
-                        Operand::F16 => product!("f16.f16"),
-                        Operand::Bf16 => product!("bf16.bf16"),
-                    }
-                }
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                product!(operand, self.sums, [
+                    "{{{32},{33},{34},{35}}}, {48}, 1, 1, 1, {52}",
+                    "{{{36},{37},{38},{39}}}, {49}, 1, 1, 1, {52}",
+                    "{{{40},{41},{42},{43}}}, {50}, 1, 1, 1, {52}",
+                    "{{{44},{45},{46},{47}}}, {51}, 1, 1, 1, {52}"],
+                    in(reg32) a[0][0], in(reg32) a[0][1], in(reg32) a[0][2], in(reg32) a[0][3],
+                    in(reg32) a[1][0], in(reg32) a[1][1], in(reg32) a[1][2], in(reg32) a[1][3],
+                    in(reg32) a[2][0], in(reg32) a[2][1], in(reg32) a[2][2], in(reg32) a[2][3],
+                    in(reg32) a[3][0], in(reg32) a[3][1], in(reg32) a[3][2], in(reg32) a[3][3],
+                    in(reg64) b[0], in(reg64) b[1], in(reg64) b[2], in(reg64) b[3],
+                    const !TRANSPOSED as u32)
             },
-            cpu => {
-                for (a, b) in a.into_iter().zip(b) {
-                    model::add_product(&mut self.sums, operand, a, b, !TRANSPOSED);
-                }
-                self.group = Some(sim::cells(|cells| Ok(cells.products().commit())));
-            },
+            cpu => self.model(operand, a, b, !TRANSPOSED),
         }
+    }
+
+    /// Starts to add `a` times the transpose of `b`, which both lie in shared memory.
+    /// PTX: as for [`Self::add_product`].
+    ///
+    /// # Safety
+    /// As for [`Self::add_product`], where what holds of `b` holds of `a` too.
+    #[inline(always)]
+    pub unsafe fn add_product_of_tiles(&mut self, operand: Operand, a: SharedPtr, b: SharedPtr) {
+        let (a, b) = (descriptors(a, false), descriptors(b, false));
+        on! {
+            // SAFETY: the caller's duty.
+            gpu => unsafe {
+                product!(operand, self.sums, [
+                    "{32}, {36}, 1, 1, 1, 0, 0", "{33}, {37}, 1, 1, 1, 0, 0",
+                    "{34}, {38}, 1, 1, 1, 0, 0", "{35}, {39}, 1, 1, 1, 0, 0"],
+                    in(reg64) a[0], in(reg64) a[1], in(reg64) a[2], in(reg64) a[3],
+                    in(reg64) b[0], in(reg64) b[1], in(reg64) b[2], in(reg64) b[3])
+            },
+            cpu => self.model(operand, a.map(model::left_operand), b, false),
+        }
+    }
+
+    #[cfg(not(target_arch = "nvptx64"))]
+    fn model(&mut self, operand: Operand, a: [[u32; 4]; 4], b: [u64; 4], rows_are_terms: bool) {
+        for (a, b) in a.into_iter().zip(b) {
+            model::add_product(&mut self.sums, operand, a, b, rows_are_terms);
+        }
+        self.group = Some(sim::cells(|cells| Ok(cells.products().commit())));
     }
 
     /// The sums. On the simulator, it is a fault if a product has not been waited for.
@@ -180,11 +184,16 @@ pub unsafe fn wait<const PENDING: u32>() {
 /// Bytes from each run of eight rows to the next.
 const STRIDE: u64 = 1024;
 
-/// Describes rows of 128 swizzled bytes. A tile is too narrow for the other stride to be used.
+/// Describes each 16 terms of a tile with rows of 128 swizzled bytes. A tile is too narrow for the
+/// other stride to be used.
 #[inline(always)]
-fn descriptor(tile: SharedPtr) -> u64 {
+fn descriptors(tile: SharedPtr, rows_are_terms: bool) -> [u64; 4] {
     const SWIZZLE_128: u64 = 1 << 62;
-    SWIZZLE_128 | (STRIDE >> 4) << 32 | (STRIDE >> 4) << 16 | u64::from(tile.0 >> 4 & 0x3FFF)
+    let (first, step) = (tile.0 >> 4 & 0x3FFF, if rows_are_terms { 2048 >> 4 } else { 32 >> 4 });
+    [0, 1, 2, 3].map(|k| {
+        (SWIZZLE_128 | (STRIDE >> 4) << 32)
+            | u64::from(((STRIDE as u32 >> 4) << 16) + first + k * step)
+    })
 }
 
 #[cfg(not(target_arch = "nvptx64"))]
@@ -197,7 +206,24 @@ mod model {
     use crate::matrix::Operand;
     use crate::matrix::model::{dot, row, widen};
     use crate::shared::swizzled;
-    use crate::{sim, warp};
+    use crate::{sim, thread, warp};
+
+    fn address(descriptor: u64, row: u32, within: u32) -> u32 {
+        let field = |shift: u32| (descriptor >> shift & 0x3FFF) as u32 * 16;
+        swizzled(field(0) + row / 8 * field(32) + row % 8 * 128 + 2 * within)
+    }
+
+    /// What this lane would hold of a left operand that lies in shared memory.
+    pub(super) fn left_operand(descriptor: u64) -> [u32; 4] {
+        let lane = warp::lane_id();
+        let row = thread::thread_idx_x() % super::WARPGROUP_SIZE / 32 * 16 + lane / 4;
+        [0, 1, 2, 3].map(|quarter| {
+            let offset = address(descriptor, row + 8 * (quarter % 2), 8 * (quarter / 2));
+            let cell =
+                sim::cells(|cells| cells.read(offset, Proxy::Async).map_err(|why| (offset, why)));
+            bytemuck::cast::<_, [u32; 4]>(cell)[lane as usize % 4]
+        })
+    }
 
     /// One `wgmma.mma_async`. It takes effect at once.
     pub(super) fn add_product(
@@ -208,10 +234,9 @@ mod model {
         rows_are_terms: bool,
     ) {
         let lane = warp::lane_id();
-        let field = |shift: u32| (descriptor >> shift & 0x3FFF) as u32 * 16;
         let address = |term: u32, column: u32| {
             let (row, within) = if rows_are_terms { (term, column) } else { (column, term) };
-            swizzled(field(0) + row / 8 * field(32) + row % 8 * 128 + 2 * within)
+            address(descriptor, row, within)
         };
         let rows = sim::warp_exchange(a, |lanes| {
             [[0, 2], [1, 3]].map(|pair| widen(operand, row(lanes, lane as usize / 4, pair)))

@@ -13,7 +13,7 @@ use warpweld_simt::{async_copy, math, thread, warp};
 /// Three tiles, a barrier, and room to align them.
 pub const SHARED_BYTES: u32 = 3 * TILE_BYTES + 2048;
 /// Lines that each thread writes. Those of instructions that the target lacks are left alone.
-pub const LINES: usize = 26;
+pub const LINES: usize = 27;
 /// Lines in a tile, for each thread.
 const TURNS: u32 = TILE_BYTES / 16 / WARPGROUP_SIZE;
 
@@ -55,6 +55,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
             math::approximate_reciprocal(x),
             shuffled,
         ]));
+        put(cast([0.01, -1.0, 3.0, f32::NAN].map(|by| math::saturating_fma(x, by, 0.25))));
 
         for own in (0..TURNS).map(|turn| turn * WARPGROUP_SIZE + me) {
             async_copy::copy_or_zero(cell(0, own), params.tile.at(own), own % 37 != 0);
@@ -67,7 +68,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
             barrier.arrive_expecting(TILE_BYTES);
             copy_tile::<0>(tile(1), &params.map, params.index, barrier);
         }
-        warpgroup::sync_first::<1>();
+        thread::sync_threads();
 
         let row = |step: u32| cell(0, (7 * me + 131 * step) % (TILE_BYTES / 16));
         let left = [0, 1, 2, 3].map(|step| matrix::load::<false>(row(step)));
@@ -80,7 +81,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         }
         matrix::store::<false>(cell(2, 5 * me % 128), left[2]);
         matrix::store::<true>(cell(2, 128 + 3 * me % 128), left[3]);
-        warpgroup::sync_first::<1>();
+        thread::sync_threads();
         put(cell(2, me).load_line());
         put(cell(2, 128 + me).load_line());
         if !has_sm90a() {
@@ -95,6 +96,7 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         sums[0].add_product::<false>(operand, left, tile(0));
         warpgroup::wait::<0>();
         sums[1].add_product::<true>(operand, left, tile(1));
+        sums[1].add_product_of_tiles(operand, tile(0), tile(1));
         warpgroup::wait::<0>();
         let lines: [Line; 16] = cast(sums.map(|sums| sums.landed()));
         lines.into_iter().for_each(put);

@@ -96,19 +96,24 @@ impl Share {
         slot.offset::<u8>(self.first_row * u64::from(self.row_bytes)).at(within).cast()
     }
 
-    /// Zeros for a null slot.
+    /// Each row's lines, as they lie in the slot. Zeros for a null slot.
     ///
     /// # Safety
     /// Any other is readable.
     #[inline(always)]
-    unsafe fn load(&self, slot: DevPtr<u8>) -> [Floats; QUAD] {
+    unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; QUAD]; 2] {
         // SAFETY: the caller's duty.
         let line = |row, quad, wanted: bool| unsafe {
             self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
         };
-        // All are under way before any branch.
-        let firsts = [0, 1, 2, 3].map(|row| line(row, 0, true));
-        let seconds = [0, 1, 2, 3].map(|row| line(row, 1, self.element == StateType::F32));
+        [
+            [0, 1, 2, 3].map(|row| line(row, 0, true)),
+            [0, 1, 2, 3].map(|row| line(row, 1, self.element == StateType::F32)),
+        ]
+    }
+
+    #[inline(always)]
+    fn widen(&self, [firsts, seconds]: [[Line; QUAD]; 2]) -> [Floats; QUAD] {
         match self.element {
             StateType::F32 => [0, 1, 2, 3].map(|row| cast([firsts[row], seconds[row]])),
             StateType::BF16 => {
@@ -140,6 +145,27 @@ impl Share {
                 }
             }
         }
+    }
+}
+
+/// Gives each lane the team's sum for row `lane % QUAD`.
+///
+/// # Safety
+/// The whole warp calls this.
+#[inline(always)]
+unsafe fn sum_over_team(rows: [f32; QUAD], lane: u32, team_shift: u32) -> f32 {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let halve = |even: f32, odd: f32, bit: u32| {
+            let (kept, given) = if lane & bit == 0 { (even, odd) } else { (odd, even) };
+            kept + warp_shuffle_xor(given, bit)
+        };
+        let mut sum = halve(halve(rows[0], rows[1], 1), halve(rows[2], rows[3], 1), 2);
+        for bit in QUAD.ilog2()..team_shift {
+            no_unroll();
+            sum += warp_shuffle_xor(sum, 1 << bit);
+        }
+        sum
     }
 }
 
@@ -175,13 +201,15 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
     // same sequence.
     unsafe {
         let Some(sequence) = sequences.get(index) else { return };
+        // The state comes from furthest away, so it is asked for first and used last.
+        let lines = share.load(states.initial.slot(sequence.read_slot));
         let (clock, mut inputs) = (layer.clock(head), Token::default());
         if sequence.length > 0 {
             inputs = Token::load(params, [sequence.start, head, channel], share.columns);
         }
         // The team's first lanes each finish one row.
         let skip = layer.skip(head, channel + lane % QUAD as u32);
-        let mut state = share.load(states.initial.slot(sequence.read_slot));
+        let mut state = share.widen(lines);
         for done in 0.. {
             no_unroll();
             for entry in 0..sequences.checkpoints {
@@ -204,10 +232,7 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 }
                 y[row] = if exists { y[row] } else { 0.0 };
             }
-            for bit in 0..params.team_shift {
-                no_unroll();
-                y = y.map(|sum| sum + warp_shuffle_xor(sum, 1 << bit));
-            }
+            let y = sum_over_team(y, lane, params.team_shift);
             let token = sequence.start + done;
             if writes {
                 let own = |[a, b, c, d]: [f32; QUAD]| {
@@ -215,7 +240,7 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                     if lane < 2 { low } else { high }
                 };
                 let gate = if layer.z.is_given() { silu(own(widen::<T>(inputs.z))) } else { 1.0 };
-                let y = fma(skip, own(x), own(y)) * gate;
+                let y = fma(skip, own(x), y) * gate;
                 layer.y.at(token, head, channel + lane).store(T::round_pair([y; 2]) as u16);
             }
             if done + 1 < sequence.length {

@@ -4,6 +4,7 @@
 //! The units share the left operands, `C` and `CB`. A warp takes a strip from each end of the rows, so
 //! that all have the same share of the triangle.
 
+use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
@@ -11,7 +12,7 @@ use warpweld_simt::async_copy;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::hint::{afresh, no_unroll, opaque};
-use warpweld_simt::math::fma;
+use warpweld_simt::math::{approximate_exp2, fma, saturating_fma};
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::{block_idx_x, sync_threads};
 use warpweld_simt::warp::{lane_id, sync_warp};
@@ -99,6 +100,14 @@ impl StageParams {
         let token = start.saturating_add((slot - first_slot).saturating_mul(self.chunk));
         (token, end.saturating_sub(token).min(self.chunk))
     }
+}
+
+/// The decay between two values of `dA`, and at most 1. Scaling their difference by a power of two is
+/// exact, and lets the instruction that takes it also cap it.
+#[inline(always)]
+fn between(earlier: f32, later: f32) -> f32 {
+    const TO_ZERO: f32 = 128.0;
+    approximate_exp2(saturating_fma(earlier, 1.0 / TO_ZERO, later / -TO_ZERO) * (-TO_ZERO * LOG2_E))
 }
 
 /// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.
@@ -280,7 +289,10 @@ impl<'a, T: Half> Job<'a, T> {
         };
         // SAFETY: see the type.
         unsafe {
-            left.fill(self.stage(step).after(self.side), self.warp);
+            // Nobody reads what lies wholly above the diagonal.
+            if step == self.last_step || left.columns > 0 {
+                left.fill(self.stage(step).after(self.side), self.warp);
+            }
             right.fill(self.stage(step).after(2 + self.side), self.warp);
         }
     }
@@ -288,9 +300,11 @@ impl<'a, T: Half> Job<'a, T> {
     /// `dA` for this lane's two rows of each strip.
     #[inline(always)]
     unsafe fn own_logarithms(&self) -> [[f32; 2]; 2] {
-        let of = |half, side| self.vector(self.params.da).at(self.row(half) + Pair(side).row());
-        // SAFETY: the chunk has those rows.
-        [0, 1].map(|half| [0, 1].map(|side| f32::from_bits(unsafe { of(half, side).load() })))
+        [0, 1].map(|half| {
+            let upper = self.vector(self.params.da).at(self.row(half) + Pair(0).row());
+            // SAFETY: the chunk has those rows.
+            [upper, upper.at(8)].map(|from| f32::from_bits(unsafe { from.load() }))
+        })
     }
 
     /// Adds 64 terms of `C Os`, and scales the sums after the last.
@@ -342,8 +356,7 @@ impl<'a, T: Half> Job<'a, T> {
                     let products = stage.after(half as u32).square(self.strip(half), square);
                     for pair in (0..4).map(Pair) {
                         let values = [0, 1].map(|at| {
-                            let decay =
-                                exp((later[half][pair.side()] - earlier.of(pair)[at]).min(0.0));
+                            let decay = between(earlier.of(pair)[at], later[half][pair.side()]);
                             T::widen_pair(products[pair.0])[at] * decay * steps.of(pair)[at]
                         });
                         mixers[half][pair.0] = T::round_pair(values);

@@ -60,6 +60,22 @@ impl Pending {
         unsafe { self.add_product::<T, true>(left, right) }
     }
 
+    /// [`Self::add_transposed`] for this warp's `strip` of a tile.
+    ///
+    /// # Safety
+    /// As for [`InFlight::add_product_of_tiles`], on any target.
+    #[inline(always)]
+    pub unsafe fn add_of_tiles<T: Half>(&mut self, left: Tile<T>, strip: u32, right: Tile<T>) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if has_sm90a() {
+                self.asynchronous.add_product_of_tiles(T::OPERAND, left.address(), right.address())
+            } else {
+                self.add_transposed(&left.rows(strip), right)
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
         &mut self,

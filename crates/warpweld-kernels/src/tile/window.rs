@@ -2,15 +2,17 @@
 
 use warpweld_simt::async_copy::copy_or_zero;
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::hint::{no_unroll, opaque};
+use warpweld_simt::hint::{no_unroll, opaque, opaque_address};
+use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::warp::lane_id;
 
-use super::{STRIP, TILE, Tile};
+use super::{ROW_BYTES, STRIP, TILE, Tile};
 use crate::element::{Half, PACK};
 
 const PACKS_IN_ROW: u32 = TILE / PACK as u32;
-/// A warp moves this many rows at once, and takes as many turns over a strip.
+/// A warp moves this many rows at once.
 const ROWS_AT_ONCE: u32 = 4;
+const TURNS: u32 = STRIP / ROWS_AT_ONCE;
 
 /// The part of a matrix that a tile stands for. Beyond its rows and columns, the tile is zero.
 #[derive(Clone, Copy)]
@@ -45,13 +47,25 @@ impl Window {
         (self.corner.address() | self.row_bytes).is_multiple_of(size_of::<Line>() as u64)
     }
 
-    /// This lane's pack in one turn over a strip: its row, column and address, and whether it exists.
+    /// This lane's pack in one turn over a strip: its cell, its address, and whether it exists.
     #[inline(always)]
-    fn pack(&self, strip: u32, turn: u32) -> (u32, u32, DevPtr<Line>, bool) {
-        let first = STRIP * strip + lane_id() / PACKS_IN_ROW;
-        let (row, column) = (first + ROWS_AT_ONCE * turn, lane_id() % PACKS_IN_ROW * PACK as u32);
-        let address = self.down(first).right(column).down(ROWS_AT_ONCE * turn).corner;
-        (row, column, address.cast(), (row < self.rows) & (column < self.columns))
+    fn pack<T: Half>(
+        &self,
+        tile: Tile<T>,
+        strip: u32,
+        turn: u32,
+    ) -> (SharedPtr, DevPtr<Line>, bool) {
+        let (row, column) = (lane_id() / PACKS_IN_ROW, lane_id() % PACKS_IN_ROW * PACK as u32);
+        // The swizzle repeats every other turn, so two addresses serve all.
+        let within = swizzled(row * ROW_BYTES + 2 * column) ^ (turn % 2 * ROWS_AT_ONCE * 16);
+        let cell = tile.address().offset(STRIP * strip * ROW_BYTES + within);
+        let (first, later) = (STRIP * strip + row, ROWS_AT_ONCE * turn);
+        let address = opaque_address(self.down(first).right(column).corner);
+        (
+            cell.offset(later * ROW_BYTES),
+            address.offset(u64::from(later) * self.row_bytes),
+            first + later < if column < self.columns { self.rows } else { 0 },
+        )
     }
 
     /// Starts to copy one strip of `tile`, in this thread's open group of copies.
@@ -63,21 +77,21 @@ impl Window {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() & (self.rows.min(self.columns) >= TILE) {
-                for turn in 0..STRIP / ROWS_AT_ONCE {
-                    let (row, column, from, _) = self.pack(strip, turn);
-                    copy_or_zero(tile.element(row, column), from, true);
+                for turn in 0..TURNS {
+                    let (cell, from, _) = self.pack(tile, strip, turn);
+                    copy_or_zero(cell, from, true);
                 }
                 return;
             }
-            for turn in 0..opaque(STRIP / ROWS_AT_ONCE) {
+            for turn in 0..opaque(TURNS) {
                 no_unroll();
-                let (row, column, from, exists) = self.pack(strip, turn);
+                let (cell, from, exists) = self.pack(tile, strip, turn);
                 if self.is_aligned() {
-                    copy_or_zero(tile.element(row, column), from, exists);
+                    copy_or_zero(cell, from, exists);
                 } else {
                     let [line] =
                         if exists { T::load_some(from.cast(), PACK as u32) } else { [[0; 4]] };
-                    tile.element(row, column).store_line(line);
+                    cell.store_line(line);
                 }
             }
         }
@@ -92,22 +106,20 @@ impl Window {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() {
-                let mut lines = [[0; 4]; (STRIP / ROWS_AT_ONCE) as usize];
-                for turn in 0..STRIP / ROWS_AT_ONCE {
-                    let (row, column, ..) = self.pack(strip, turn);
-                    lines[turn as usize] = tile.element(row, column).load_line();
+                let mut lines = [[0; 4]; TURNS as usize];
+                for turn in 0..TURNS {
+                    lines[turn as usize] = self.pack(tile, strip, turn).0.load_line();
                 }
-                for turn in 0..STRIP / ROWS_AT_ONCE {
-                    if let (.., to, true) = self.pack(strip, turn) {
-                        to.store(lines[turn as usize]);
-                    }
+                for turn in 0..TURNS {
+                    let (_, to, exists) = self.pack(tile, strip, turn);
+                    to.store_if(exists, lines[turn as usize]);
                 }
                 return;
             }
-            for turn in 0..opaque(STRIP / ROWS_AT_ONCE) {
+            for turn in 0..opaque(TURNS) {
                 no_unroll();
-                if let (row, column, to, true) = self.pack(strip, turn) {
-                    T::store_some(to.cast(), PACK as u32, [tile.element(row, column).load_line()]);
+                if let (cell, to, true) = self.pack(tile, strip, turn) {
+                    T::store_some(to.cast(), PACK as u32, [cell.load_line()]);
                 }
             }
         }

@@ -2,7 +2,7 @@
 
 use super::{park, suspend, with_current};
 use crate::cluster::{Cluster, Meeting, Status, Words};
-use crate::launch::{WARP_SIZE, WARPGROUP_SIZE};
+use crate::launch::WARP_SIZE;
 use crate::scheduler::Scheduler;
 
 /// Waits for the whole warp, and lets `read` see every lane's words: up to six, and then zeros.
@@ -11,18 +11,6 @@ pub fn warp_exchange<const N: usize, R>(words: [u32; N], read: impl FnOnce(&[Wor
     let (size, mut all) = (|_: &Cluster| WARP_SIZE, Words::default());
     all[..N].copy_from_slice(&words);
     meet(Status::AtWarpInstruction, size, |cluster, warp| &mut cluster.warps[warp], all, read)
-}
-
-/// Waits for the thread's run of one or two warpgroups. It orders no access to device memory.
-pub fn warpgroup_barrier(count: u32) {
-    let (size, runs) = (|_: &Cluster| count * WARPGROUP_SIZE, count as usize - 1);
-    meet(
-        Status::AtWarpgroupBarrier,
-        size,
-        |cluster, at| &mut cluster.warpgroups[runs][at],
-        (),
-        |_| (),
-    );
 }
 
 /// Waits for the whole block, and lets `read` see every thread's word.
@@ -52,11 +40,7 @@ fn meet<W: Copy + Default, R>(
                     .races
                     .block_barriers
                     .pass(&mut cluster.threads[threads.clone()], |thread| &mut thread.view);
-            }
-            if status != Status::AtWarpInstruction {
-                let (block, first) = cluster.place(threads.start);
-                let warps = first / WARP_SIZE as usize..(first + size) / WARP_SIZE as usize;
-                cluster.blocks[block].shared.hazards.pass_barrier(warps);
+                cluster.blocks[number].shared.hazards.pass_barrier();
             }
             cluster.release(threads, status);
         }

@@ -12,7 +12,7 @@ mod shared;
 pub use access::{fence, load, load_words, store, store_words, update};
 pub use meet::{
     block_barrier, cluster_arrive, cluster_wait, release_dependents, wait_for_predecessor,
-    warp_exchange, warpgroup_barrier,
+    warp_exchange,
 };
 pub use multicast::{multicast_reduce, multicast_store};
 pub use shared::{cells, mbarrier, shared};

@@ -176,6 +176,24 @@ impl DevPtr<Line> {
             cpu => if wanted { model::load(self, model::Spelling::WEAK) } else { [0; 4] },
         }
     }
+
+    /// [`Self::store`] if `wanted`, with no branch. PTX: `@p st.global.v4.b32`.
+    ///
+    /// # Safety
+    /// See the [module](super), if `wanted`.
+    #[inline(always)]
+    pub unsafe fn store_if(self, wanted: bool, line: Line) {
+        on! {
+            // SAFETY: the caller vouches for the address.
+            gpu => unsafe {
+                asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0;",
+                    "@p st.global.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
+                    in(reg32) u32::from(wanted), in(reg64) self.0, in(reg32) line[0],
+                    in(reg32) line[1], in(reg32) line[2], in(reg32) line[3], options(nostack))
+            },
+            cpu => if wanted { model::store(self, line, model::Spelling::WEAK) },
+        }
+    }
 }
 
 impl DevPtr<u32> {

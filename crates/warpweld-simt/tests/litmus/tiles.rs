@@ -92,23 +92,23 @@ fn tensor_cores_need_a_proxy_fence_and_their_sums_a_wait() {
     });
 }
 
-/// The first warp writes a cell, the last reads it, and the first writes it again. Between them lie
-/// barriers of this many of three warpgroups.
-fn hand_over(rig: &Rig, barriers: [u32; 2]) {
+/// The first warp writes a cell, the last reads it, and the first writes it again. A barrier may lie
+/// in each gap.
+fn hand_over(rig: &Rig, barriers: [bool; 2]) {
     let body = move || {
         let (me, cell) = (thread::thread_idx_x(), SharedPtr::base());
         // SAFETY: the simulator checks every access.
         unsafe {
-            let meet = |warpgroups| match warpgroups {
-                3 => thread::sync_threads(),
-                _ if me < 2 * WARPGROUP_SIZE => warpgroup::sync_first::<2>(),
-                _ => (),
+            let meet = |wanted| {
+                if wanted {
+                    thread::sync_threads();
+                }
             };
             if me == 0 {
                 cell.store_line([1; 4]);
             }
             meet(barriers[0]);
-            if me == 3 * WARPGROUP_SIZE - 1 {
+            if me == WARPGROUP_SIZE - 1 {
                 cell.load_line();
             }
             meet(barriers[1]);
@@ -117,15 +117,15 @@ fn hand_over(rig: &Rig, barriers: [u32; 2]) {
             }
         }
     };
-    let mut launch = Launch::new("hand_over", 1, 3 * WARPGROUP_SIZE, body);
+    let mut launch = Launch::new("hand_over", 1, WARPGROUP_SIZE, body);
     launch.shared_bytes = 16;
     rig.launch(0, launch);
 }
 
 #[test]
-fn warps_share_a_cell_only_across_a_barrier_that_both_pass() {
-    passes(|rig| hand_over(rig, [3, 3]));
-    for barriers in [[2, 3], [3, 2]] {
+fn warps_share_a_cell_only_across_a_barrier() {
+    passes(|rig| hand_over(rig, [true, true]));
+    for barriers in [[false, true], [true, false]] {
         faults(&["by another warp, with no barrier since"], |rig| hand_over(rig, barriers));
     }
 }

@@ -69,10 +69,8 @@ pub fn cases() -> Vec<Case> {
     let mut cases = Vec::new();
     for work in [Work::Scan, Work::Stage] {
         cases.extend(usual.map(|(model, count, length)| case(work, model, count, length)));
-        if work == Work::Scan {
-            let lengths = (0..64).map(|index| 17 + (index * 613 + 300) % 991).collect();
-            cases.push(Case { work, model: MAMBA2, lengths });
-        }
+        let lengths = (0..64).map(|index| 17 + (index * 613 + 300) % 991).collect();
+        cases.push(Case { work, model: MAMBA2, lengths });
     }
     let probes = [
         (Probe::Default, MAMBA2, 1, 163_840),

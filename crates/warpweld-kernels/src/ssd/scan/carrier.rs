@@ -3,11 +3,13 @@
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::hint::{afresh, no_unroll};
 use warpweld_simt::math::fma;
+use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::sync_warp;
 
 use super::ScanParams;
-use super::room::{Room, Stage};
+use super::decays::Decays;
+use super::room::{Places, Stage};
 use super::state::{Rows, channels};
 use super::work::Work;
 use crate::element::Half;
@@ -20,12 +22,12 @@ use crate::tile::{Halves, Pending, PerColumn, Sums, finish_products};
 #[inline(always)]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
-    room: Room,
+    room: Places,
     work: &Work,
     strip: u32,
 ) {
     let layer = &params.layer;
-    // SAFETY: the caller's duty. A chunk's first barrier is where the mixer hands it over.
+    // SAFETY: the caller's duty. The barrier before a chunk is where the mixer hands it over.
     unsafe {
         let mut state = starting_state::<SLABS>(params, work, strip, room.outputs);
         let skip =
@@ -37,6 +39,9 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                 let mut stage = 0;
                 for chunk in 0..span.chunks() {
                     no_unroll();
+                    if span.is_awaited(chunk, &room) {
+                        sync_threads();
+                    }
                     sync_threads();
                     let chunk = Chunk { room, index: chunk, tiles: room.stage::<T>(stage), strip };
                     state = chunk.carry(state, skip);
@@ -89,31 +94,33 @@ unsafe fn starting_state<const SLABS: usize>(
     state
 }
 
+/// What the tokens add to the state is this times `B`.
+#[inline(always)]
+fn weighted<T: Half>(x: &Halves<T>, weights: PerColumn<8>) -> Halves<T> {
+    x.widen().map(|pair, at, x| x * weights.of(pair)[at]).round()
+}
+
+#[inline(always)]
+fn decayed(slab: Sums, decay: f32) -> Sums {
+    slab.map(|_, _, value| value * decay).settled()
+}
+
 /// A chunk that the mixer has handed over.
 ///
 /// # Safety
 /// The whole warpgroup calls each method.
 struct Chunk<T> {
-    room: Room,
+    room: Places,
     index: u32,
     tiles: Stage<T>,
     strip: u32,
 }
 
 impl<T: Half> Chunk<T> {
-    /// What the tokens add to the state is this times `B`.
     #[inline(always)]
-    unsafe fn weighted(&self, x: &Halves<T>) -> Halves<T> {
+    unsafe fn vector(&self, which: fn(Decays) -> SharedPtr) -> PerColumn<8> {
         // SAFETY: the chunk has been handed over.
-        let weights = unsafe { PerColumn::<8>::load(Room::decays(self.index).weights()) };
-        x.widen().map(|pair, at, x| x * weights.of(pair)[at]).round()
-    }
-
-    #[inline(always)]
-    unsafe fn decayed(&self, slab: Sums) -> Sums {
-        // SAFETY: the chunk has been handed over.
-        let decay = unsafe { Room::decays(self.index).whole() };
-        slab.map(|_, _, value| value * decay).settled()
+        unsafe { PerColumn::load(which(self.room.decays(self.index))) }
     }
 
     /// Returns the state after the chunk. If the pass has outputs, it also replaces `x` by `y`.
@@ -135,14 +142,16 @@ impl<T: Half> Chunk<T> {
                 for slab in 0..SLABS {
                     y.add_transposed(&state[slab].round(), self.tiles.c.after(slab as u32));
                 }
-                let (y, x) = (self.add_tokens(y.finished(), &x(), skip).finished(), x());
+                let y = self.add_tokens(y.finished(), &x(), self.vector(Decays::kept), skip);
+                let (y, x) = (y.finished(), x());
                 self.store(y);
                 x
             } else {
                 x()
             };
-            let weighted = self.weighted(&x);
-            let mut next = state.map(|slab| Pending::new(self.decayed(slab)));
+            let weighted = weighted(&x, self.vector(Decays::weights));
+            let decay = self.room.decays(self.index).whole();
+            let mut next = state.map(|slab| Pending::new(decayed(slab, decay)));
             for slab in 0..SLABS {
                 next[slab].add(&weighted, self.tiles.b.after(slab as u32));
             }
@@ -162,6 +171,10 @@ impl<T: Half> Chunk<T> {
         let Self { tiles, strip, .. } = *self;
         // SAFETY: see the type.
         unsafe {
+            // Products keep shared memory busy, so loads go before them, if there are registers.
+            let tokens = || (tiles.x.columns(strip), self.vector(Decays::weights));
+            let decay = self.room.decays(self.index).whole();
+            let early = if SLABS <= 2 { Some(tokens()) } else { None };
             let mut y = Pending::new(Sums::ZERO);
             // There are registers for two rounded slabs.
             for first in (0..SLABS).step_by(2) {
@@ -171,20 +184,23 @@ impl<T: Half> Chunk<T> {
                 let rounded = [first, (first + 1) % SLABS].map(|slab| state[slab].round());
                 // Once a product is under way, the assembler would make this wait for it.
                 for slab in first..SLABS.min(first + 2) {
-                    state[slab] = self.decayed(state[slab]);
+                    state[slab] = decayed(state[slab], decay);
                 }
                 for slab in first..SLABS.min(first + 2) {
                     y.add_transposed(&rounded[slab % 2], tiles.c.after(slab as u32));
                 }
             }
-            let x = tiles.x.columns(strip);
-            let (weighted, mut next) = (self.weighted(&x), state.map(Pending::new));
+            let (x, weights) = if let Some(early) = early { early } else { tokens() };
+            let kept = if SLABS <= 2 { Some(self.vector(Decays::kept)) } else { None };
+            let (weighted, mut next) = (weighted(&x, weights), state.map(Pending::new));
             next[0].add(&weighted, tiles.b);
 
             finish_products::<1>();
-            // A large state leaves no registers to keep `x` in.
-            let x = if SLABS > 2 { tiles.x.columns(strip) } else { x };
-            let y = self.add_tokens(y.finished(), &x, skip);
+            let (x, kept) = match kept {
+                Some(kept) => (x, kept),
+                None => (tiles.x.columns(strip), self.vector(Decays::kept)),
+            };
+            let y = self.add_tokens(y.finished(), &x, kept, skip);
             for slab in 1..SLABS {
                 next[slab].add(&weighted, tiles.b.after(slab as u32));
             }
@@ -201,10 +217,15 @@ impl<T: Half> Chunk<T> {
 
     /// Takes `S Cᵀ`, and starts to make it into `yᵀ`.
     #[inline(always)]
-    unsafe fn add_tokens(&self, of_state: Sums, x: &Halves<T>, skip: [f32; 2]) -> Pending {
+    unsafe fn add_tokens(
+        &self,
+        of_state: Sums,
+        x: &Halves<T>,
+        kept: PerColumn<8>,
+        skip: [f32; 2],
+    ) -> Pending {
         // SAFETY: see the type.
         unsafe {
-            let kept = PerColumn::<8>::load(Room::decays(self.index).kept());
             let mut y =
                 Pending::new(of_state.map(|pair, at, y| {
                     fma(y, kept.of(pair)[at], skip[pair.side()] * x.get(pair)[at])

@@ -1,16 +1,15 @@
 //! The warpgroup that loads chunks, makes their decays, and stores `y`. Each warp has a strip of 16
-//! tokens. The warps take turns at the decays and at starting bulk copies.
+//! tokens. The warps take turns at the decays, and at emptying a stage for bulk copies.
 
 use warpweld_simt::async_copy;
 use warpweld_simt::bulk::{TensorMap, copy_tile};
 use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::shared::proxy_fence;
-use warpweld_simt::thread::{sync_threads, thread_idx_x};
+use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
-use warpweld_simt::warpgroup::sync_first;
 
 use super::mixer::Mixer;
-use super::room::{Room, Stage};
+use super::room::{Places, Stage};
 use super::work::{Span, Work};
 use super::{ScanParams, has_mixer};
 use crate::element::Half;
@@ -22,17 +21,12 @@ use crate::tile::{STRIPS, TILE, TILE_BYTES, Window};
 #[inline(always)]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
-    room: Room,
+    room: Places,
     work: &Work,
     strip: u32,
 ) {
-    // SAFETY: the caller's duty. Other threads first use the barriers after a `sync_first`.
+    // SAFETY: the caller's duty.
     unsafe {
-        if has_mixer() && thread_idx_x() == 0 {
-            for stage in 0..Room::MOST_STAGES {
-                Room::barrier(stage).init();
-            }
-        }
         let (clock, mut mixer) = (params.layer.clock(work.head), Mixer::new(room, strip));
         work.for_spans(
             params,
@@ -53,7 +47,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
 /// The whole warpgroup calls each method, with chunks that the span has unless it says otherwise.
 struct Loader<'a> {
     params: &'a ScanParams,
-    room: Room,
+    room: Places,
     work: &'a Work,
     strip: u32,
     clock: Clock,
@@ -65,47 +59,50 @@ impl Loader<'_> {
     #[inline(always)]
     unsafe fn load<T: Half, const SLABS: usize>(&self, mixer: &mut Mixer) {
         let (room, span, chunks) = (self.room, self.span, self.span.chunks());
-        // The carrier has one stage, and the mixer another.
-        let ahead = room.stages.saturating_sub(2);
         let (mut filling, mut mixing) = (0, 0);
         // SAFETY: see the type. A stage is drained after the barrier that ends the carrier's use of
-        // it, and the same thread refills each cell, or else a `sync_first` comes between.
+        // it, and the warp that drains a strip also refills it.
         unsafe {
             let mut dt = self.load_dt(self.strip);
             for next in 0..chunks + room.stages {
                 no_unroll();
-                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(ahead));
-                if room.outputs && next >= room.stages {
-                    self.channels(&self.params.layer.y, next - room.stages)
-                        .drain(tiles.x, self.strip);
+                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(room.lead()));
+                let (is_bulk, has_turn) =
+                    (span.is_bulk(next), self.has_turn(chunk.wrapping_add(3)));
+                if room.outputs & (next >= room.stages) & (has_turn | !is_bulk) {
+                    let y = self.channels(&self.params.layer.y, next - room.stages);
+                    for later in 0..opaque(if is_bulk { STRIPS as u32 } else { 1 }) {
+                        no_unroll();
+                        y.drain(tiles.x, self.strip ^ later);
+                    }
                 }
-                if room.gated | !span.is_bulk(next) {
+                if is_bulk & has_turn {
+                    self.copy_in_bulk::<T, SLABS>(next, filling);
+                }
+                let copies = room.gated | !is_bulk;
+                if copies {
                     if next < chunks {
                         self.copy(next, tiles);
                     }
                     async_copy::commit();
-                    wait_for_copies(ahead);
-                    if chunk < chunks && !span.is_bulk(chunk) {
-                        proxy_fence();
-                    }
-                }
-                sync_first::<1>();
-                if span.is_bulk(next) & self.has_turn(chunk.wrapping_add(3)) {
-                    self.copy_in_bulk::<T, SLABS>(next, filling);
                 }
                 filling = room.after(filling);
 
                 if chunk < chunks {
-                    if span.is_awaited(chunk) {
+                    if span.is_awaited(chunk, &room) {
                         if chunk == 0 {
                             self.make_decays::<T>(0, &mut dt);
                         }
-                        if has_mixer() { sync_first::<2>() } else { sync_first::<1>() }
+                        self.await_copies(chunk, room.lead());
+                        sync_threads();
                     }
                     self.make_decays::<T>(chunk + 1, &mut dt);
                     if !has_mixer() {
                         mixer.mix::<T, SLABS>(&span, chunk, mixing);
                         mixing = room.after(mixing);
+                    }
+                    if copies {
+                        self.await_copies(chunk + 1, room.lead().saturating_sub(1));
                     }
                     sync_threads();
                     if !room.overlaps() {
@@ -115,6 +112,20 @@ impl Loader<'_> {
                     sync_threads();
                 }
             }
+        }
+    }
+
+    /// Waits for all but this thread's latest `pending` groups, so that `chunk` can be mixed.
+    #[inline(always)]
+    fn await_copies(&self, chunk: u32, pending: u32) {
+        match pending {
+            0 => async_copy::wait::<0>(),
+            1 => async_copy::wait::<1>(),
+            2 => async_copy::wait::<2>(),
+            _ => async_copy::wait::<3>(),
+        }
+        if !self.span.is_bulk(chunk) {
+            proxy_fence();
         }
     }
 
@@ -170,11 +181,12 @@ impl Loader<'_> {
     unsafe fn copy_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
         const MAP: usize = size_of::<TensorMap>();
         let (&Work { head, group, first_channel, .. }, [x, b, c]) = (self.work, &self.params.maps);
-        let (tiles, barrier) = (self.room.stage::<T>(stage), Room::barrier(stage));
+        let (tiles, barrier) = (self.room.stage::<T>(stage), self.room.barrier(stage));
         let (token, count) =
             (self.span.start + TILE * chunk, 1 + SLABS as u32 * (1 + u32::from(self.room.outputs)));
         // SAFETY: see the type. The maps are the first parameters.
         unsafe {
+            sync_warp();
             if lane_id() == 0 {
                 barrier.arrive_expecting(count * TILE_BYTES);
                 copy_tile::<0>(tiles.x.address(), x, [token, head, first_channel], barrier);
@@ -214,19 +226,8 @@ impl Loader<'_> {
         };
         // SAFETY: the carrier is at most two chunks behind, and there are three sets.
         unsafe {
-            Room::decays(chunk).write(self.clock.a, [step(dt.0, 0), step(dt.1, 1)]);
+            self.room.decays(chunk).write(self.clock.a, [step(dt.0, 0), step(dt.1, 1)]);
             *dt = self.load_dt(chunk + STRIPS as u32);
         }
-    }
-}
-
-/// Waits for all but this thread's latest `pending` groups.
-#[inline(always)]
-fn wait_for_copies(pending: u32) {
-    match pending {
-        0 => async_copy::wait::<0>(),
-        1 => async_copy::wait::<1>(),
-        2 => async_copy::wait::<2>(),
-        _ => async_copy::wait::<3>(),
     }
 }

@@ -4,11 +4,10 @@ use warpweld_simt::hint::no_unroll;
 use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
-use warpweld_simt::warpgroup::sync_first;
 
 use super::ScanParams;
 use super::decays::between;
-use super::room::Room;
+use super::room::Places;
 use super::work::{Span, Work};
 use crate::element::Half;
 use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products};
@@ -18,7 +17,7 @@ use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products};
 #[inline(always)]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
-    room: Room,
+    room: Places,
     work: &Work,
     strip: u32,
 ) {
@@ -32,8 +31,8 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                 let mut stage = 0;
                 for chunk in 0..span.chunks() {
                     no_unroll();
-                    if span.is_awaited(chunk) {
-                        sync_first::<2>();
+                    if span.is_awaited(chunk, &room) {
+                        sync_threads();
                     }
                     mixer.mix::<T, SLABS>(&span, chunk, stage);
                     stage = room.after(stage);
@@ -50,7 +49,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
 
 /// What lasts from chunk to chunk.
 pub(super) struct Mixer {
-    room: Room,
+    room: Places,
     strip: u32,
     /// The parity of each stage's barrier.
     phases: u32,
@@ -60,7 +59,7 @@ pub(super) struct Mixer {
 
 impl Mixer {
     #[inline(always)]
-    pub fn new(room: Room, strip: u32) -> Self {
+    pub fn new(room: Places, strip: u32) -> Self {
         Self { room, strip, phases: 0, kept: 1.0 }
     }
 
@@ -71,11 +70,11 @@ impl Mixer {
     #[inline(always)]
     pub unsafe fn mix<T: Half, const SLABS: usize>(&mut self, span: &Span, chunk: u32, stage: u32) {
         let (tiles, decays, first) =
-            (self.room.stage::<T>(stage), Room::decays(chunk), STRIP * self.strip);
+            (self.room.stage::<T>(stage), self.room.decays(chunk), STRIP * self.strip);
         // SAFETY: the caller's duty. The carrier has finished with the `M` that this replaces.
         unsafe {
             if span.is_bulk(chunk) {
-                Room::barrier(stage).wait(self.phases >> stage & 1);
+                self.room.barrier(stage).wait(self.phases >> stage & 1);
                 self.phases ^= 1 << stage;
                 sync_warp();
             }
@@ -85,11 +84,7 @@ impl Mixer {
             }
             let mut products = Pending::new(Sums::ZERO);
             for slab in 0..SLABS as u32 {
-                if slab == 2 {
-                    // There are registers for two slabs of `C`.
-                    finish_products::<0>();
-                }
-                products.add_transposed(&tiles.c.after(slab).rows(self.strip), tiles.b.after(slab));
+                products.add_of_tiles(tiles.c.after(slab), self.strip, tiles.b.after(slab));
             }
             let later = [0, 1]
                 .map(|side| decays.logarithms().offset(4 * (first + Pair(side).row())).load_f32());

@@ -14,6 +14,9 @@
 //! the rest. Each is a warpgroup on `sm_90a`, where the first two can give registers to the carrier;
 //! elsewhere the loader mixes too.
 //!
+//! Every barrier takes the whole block. `compute-sanitizer` reports races in a correct kernel in which
+//! only some warps pass a named one.
+//!
 //! `y` is made transposed so that `S` is always a left operand, which never has to leave registers.
 //!
 //! A long sequence of few heads is split into segments. A first pass, without outputs, finds what each
@@ -35,6 +38,7 @@ use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::thread::{sync_threads, thread_idx_x};
 use warpweld_simt::warpgroup::{claim_registers, release_registers};
 
 use super::layer::Layer;
@@ -42,11 +46,12 @@ use super::states::Pool;
 use crate::batch::Divisor;
 use crate::element::Half;
 use crate::tile::{STRIPS, warp_index};
+use room::Places;
 use work::Work;
 
 // Three warpgroups start with 168 registers each, and trade them for these.
-const LOADER_REGISTERS: u32 = 96;
-const MIXER_REGISTERS: u32 = 152;
+const LOADER_REGISTERS: u32 = 120;
+const MIXER_REGISTERS: u32 = 128;
 const CARRIER_REGISTERS: u32 = 3 * 168 - LOADER_REGISTERS - MIXER_REGISTERS;
 
 /// Whether the mixer is a warpgroup of its own.
@@ -93,9 +98,14 @@ pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
     let outputs = params.outputs != 0;
     let gated = outputs && params.layer.z.is_given();
     let room = Room { slabs: SLABS as u32, outputs, gated, stages: params.stages };
-    follow_predecessor();
     // SAFETY: the caller's duty. All threads of the block find the same work.
     unsafe {
+        let room = Places::new(room);
+        if has_sm90a() && thread_idx_x() < Room::MOST_STAGES {
+            room.barrier(thread_idx_x()).init();
+        }
+        sync_threads();
+        follow_predecessor();
         let Some(work) = Work::find(params, outputs) else { return };
         let warp = warp_index();
         let (warpgroup, strip) = (warp / STRIPS as u32, warp % STRIPS as u32);

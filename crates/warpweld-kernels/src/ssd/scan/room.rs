@@ -1,5 +1,7 @@
 //! What lies where in a block's shared memory.
 
+use core::ops::Deref;
+
 use warpweld_simt::mbarrier::MBarrier;
 use warpweld_simt::shared::SharedPtr;
 
@@ -25,6 +27,22 @@ pub struct Room {
     pub stages: u32,
 }
 
+/// A [`Room`] in a running block.
+#[derive(Clone, Copy)]
+pub(super) struct Places {
+    room: Room,
+    base: SharedPtr,
+}
+
+impl Deref for Places {
+    type Target = Room;
+
+    #[inline(always)]
+    fn deref(&self) -> &Room {
+        &self.room
+    }
+}
+
 /// One chunk's tiles. `y` replaces `x`.
 #[derive(Clone, Copy)]
 pub(super) struct Stage<T> {
@@ -45,51 +63,63 @@ impl Room {
 
     /// Whether the carrier works at the same time as the others. With one stage they take turns.
     #[inline(always)]
-    pub(super) fn overlaps(self) -> bool {
+    pub(super) fn overlaps(&self) -> bool {
         self.stages > 1
+    }
+
+    /// How many chunks the copies start ahead of the mixer. It has one stage, and the carrier another.
+    #[inline(always)]
+    pub(super) fn lead(&self) -> u32 {
+        self.stages.saturating_sub(2)
     }
 
     /// The stage after this one.
     #[inline(always)]
-    pub(super) fn after(self, stage: u32) -> u32 {
+    pub(super) fn after(&self, stage: u32) -> u32 {
         if stage + 1 == self.stages { 0 } else { stage + 1 }
     }
 
     #[inline(always)]
-    fn mixers(self) -> u32 {
+    fn mixers(&self) -> u32 {
         if self.outputs { 1 + u32::from(self.overlaps()) } else { 0 }
     }
 
     #[inline(always)]
-    fn stage_tiles(self) -> u32 {
+    fn stage_tiles(&self) -> u32 {
         1 + self.slabs * (1 + u32::from(self.outputs)) + u32::from(self.gated)
     }
+}
 
+impl Places {
+    /// # Safety
+    /// The whole warp calls this.
     #[inline(always)]
-    fn at(offset: u32) -> SharedPtr {
-        SharedPtr::base().aligned(ALIGNMENT).offset(offset)
+    pub(super) unsafe fn new(room: Room) -> Self {
+        // SAFETY: the caller's duty.
+        Self { room, base: unsafe { SharedPtr::base().aligned(ALIGNMENT).kept() } }
     }
 
     #[inline(always)]
-    pub(super) fn decays(chunk: u32) -> Decays {
-        Decays(Self::at(chunk % DECAY_SETS * decays::BYTES))
+    pub(super) fn decays(&self, chunk: u32) -> Decays {
+        Decays(self.base.offset(chunk % DECAY_SETS * decays::BYTES))
     }
 
     /// Counts the bytes of a stage's bulk copies.
     #[inline(always)]
-    pub(super) fn barrier(stage: u32) -> MBarrier {
-        MBarrier(Self::at(BARRIERS_AT + 8 * stage))
+    pub(super) fn barrier(&self, stage: u32) -> MBarrier {
+        MBarrier(self.base.offset(BARRIERS_AT + 8 * stage))
     }
 
     /// A chunk's `M`.
     #[inline(always)]
-    pub(super) fn mixer<T: Half>(self, chunk: u32) -> Tile<T> {
-        Tile::at(Self::at(TILES_AT)).after(chunk & u32::from(self.overlaps()))
+    pub(super) fn mixer<T: Half>(&self, chunk: u32) -> Tile<T> {
+        Tile::at(self.base.offset(TILES_AT)).after(chunk & u32::from(self.overlaps()))
     }
 
     #[inline(always)]
-    pub(super) fn stage<T: Half>(self, stage: u32) -> Stage<T> {
-        let x = Tile::at(Self::at(TILES_AT)).after(self.mixers() + stage * self.stage_tiles());
+    pub(super) fn stage<T: Half>(&self, stage: u32) -> Stage<T> {
+        let x =
+            Tile::at(self.base.offset(TILES_AT)).after(self.mixers() + stage * self.stage_tiles());
         Stage { x, b: x.after(1), c: x.after(1 + self.slabs), z: x.after(1 + 2 * self.slabs) }
     }
 }

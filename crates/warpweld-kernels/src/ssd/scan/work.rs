@@ -2,11 +2,11 @@
 
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{afresh, no_unroll};
-use warpweld_simt::thread::block_idx_x;
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
+use warpweld_simt::thread::{block_idx_x, sync_threads};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
-use super::ScanParams;
+use super::{Room, ScanParams};
 use crate::ssd::sequences::Sequence;
 use crate::tile::TILE;
 
@@ -59,10 +59,12 @@ impl Span {
         chunk < self.bulk_chunks
     }
 
-    /// Whether the mixer must wait for the loader: for the first decays, or for ordinary copies.
+    /// Whether an extra barrier comes before the mixer's turn: for the first decays, or for ordinary
+    /// copies that could not start a turn earlier.
     #[inline(always)]
-    pub fn is_awaited(&self, chunk: u32) -> bool {
-        (chunk == 0) | !self.is_bulk(chunk)
+    pub fn is_awaited(&self, chunk: u32, room: &Room) -> bool {
+        // LLVM would otherwise copy a whole loop's body for its first turn.
+        (opaque(chunk) == 0) | (!self.is_bulk(chunk) & (room.lead() == 0))
     }
 }
 
@@ -158,10 +160,10 @@ impl Work {
         }
     }
 
-    /// Visits the spans between checkpoints, in order. Some may be empty.
+    /// Visits the spans between checkpoints, in order. Some may be empty. A barrier lies between two.
     ///
     /// # Safety
-    /// The whole warp calls this.
+    /// The whole block calls this.
     #[inline(always)]
     pub unsafe fn for_spans(&self, params: &ScanParams, mut visit: impl FnMut(Span)) {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
@@ -198,6 +200,8 @@ impl Work {
             if is_last {
                 return;
             }
+            // SAFETY: the caller's duty.
+            unsafe { sync_threads() };
             (done, first_entry) = (length, entry + 1);
         }
     }
