@@ -44,7 +44,8 @@ stage_memcheck() {
 
 stage_racecheck() {
   command -v compute-sanitizer >/dev/null || { echo "no compute-sanitizer"; return $SKIPPED; }
-  timeout 900 compute-sanitizer --tool racecheck --error-exitcode 1 ./warpweld-suite "${MAMBA2_TESTS[@]}"
+  WARPWELD_BRIEF=1 timeout 900 compute-sanitizer --tool racecheck --error-exitcode 1 \
+    ./warpweld-suite "${MAMBA2_TESTS[@]}"
 }
 
 stage_bench() {

@@ -5,6 +5,8 @@ use crate::Error;
 const ENTRY: &str = ".visible .entry ";
 /// What `warpweld-simt` calls a kernel's parameter, whose real name it cannot know.
 const PARAMETER: &str = "warpweld_params";
+/// LLVM's names for each class of registers, and shorter ones, which save a tenth of the text.
+const REGISTERS: [(&str, &str); 4] = [("%rd", "d"), ("%rs", "s"), ("%r", "r"), ("%p", "p")];
 const LARGEST_BLOCK: u32 = 1024;
 
 pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
@@ -45,12 +47,23 @@ pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<Str
 fn tidy(line: &str) -> String {
     let code = line.split("//").next().unwrap_or_default();
     let code = code.split_whitespace().collect::<Vec<_>>().join(" ").replace(", ", ",");
+    let code = REGISTERS.iter().fold(code, |code, (long, short)| shorten(&code, long, short));
     match code.split_once("$L__BB") {
         Some((before, label)) => {
             format!("{before}$L{}", label.trim_start_matches(|c: char| c.is_ascii_digit()))
         }
         None => code,
     }
+}
+
+/// Renames a class of registers where it is declared or numbered. Special registers have longer names.
+fn shorten(code: &str, long: &str, short: &str) -> String {
+    let mut parts = code.split(long);
+    let first = parts.next().unwrap_or_default().to_owned();
+    parts.fold(first, |text, rest| {
+        let is_of_class = rest.starts_with(|next: char| next == '<' || next.is_ascii_digit());
+        text + if is_of_class { short } else { long } + rest
+    })
 }
 
 #[cfg(test)]
@@ -68,6 +81,11 @@ mod tests {
         assert!(
             modules[1].contains(" 768\n.minnctapersm 2\n") && modules[1].contains("bra $L_1;\n")
         );
+    }
+
+    #[test]
+    fn only_special_registers_keep_their_sigil() {
+        assert_eq!(tidy("@%p1 op %rd2, %rs3, %r4, %pm0;"), "@p1 op d2,s3,r4,%pm0;");
     }
 
     #[test]

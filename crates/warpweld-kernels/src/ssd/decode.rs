@@ -1,7 +1,9 @@
 //! The recurrence token by token, for a few tokens. It is bound by the states' traffic.
 //!
-//! A *team* of neighbouring lanes takes four rows of a state. Each lane has two *quads* of four
+//! A *team* of neighbouring lanes takes eight rows of a state. Each lane has two *quads* of four
 //! columns, placed so that the team's accesses are dense.
+
+use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable, cast};
 use warpweld_simt::global::{DevPtr, Line};
@@ -19,7 +21,9 @@ use crate::element::{Floats, Half, PACK};
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
-/// Rows that a team takes, and elements in a quad.
+/// Rows that a team takes. With fewer, too little of a 16-bit state would be on its way at once.
+pub const ROWS: usize = 8;
+/// Elements in a quad.
 pub const QUAD: usize = 4;
 
 /// The parameters of [`decode`].
@@ -34,7 +38,7 @@ pub struct DecodeParams {
     pub teams: Divisor,
     /// A team has `1 << team_shift` lanes: at least one for each pack of a row, and for each row.
     pub team_shift: u32,
-    /// Nonzero if `x`, `B`, `C` and `z` have their quads aligned to 8 bytes.
+    /// Nonzero if `x`, `B` and `C` have their quads aligned to 8 bytes.
     pub aligned: u32,
 }
 
@@ -42,34 +46,36 @@ pub struct DecodeParams {
 #[derive(Clone, Copy, Default)]
 struct Token {
     dt: u16,
-    x: [u32; 2],
-    z: [u32; 2],
+    z: u16,
+    x: [[u32; 2]; 2],
     b: [[u32; 2]; 2],
     c: [[u32; 2]; 2],
 }
 
 impl Token {
     /// # Safety
-    /// The token, the head, and the quads at `channel` and at `columns` exist.
+    /// The token, the head, and the rows from `channel` and the quads at `columns` exist.
     #[inline(always)]
     unsafe fn load(
         params: &DecodeParams,
-        [token, head, channel]: [u32; 3],
+        [token, head, channel, own]: [u32; 4],
         columns: [u32; 2],
     ) -> Self {
         let layer = &params.layer;
         let group = layer.heads_in_group.split(head).0;
-        let (x, z) = (layer.x.at(token, head, channel), layer.z.at(token, head, channel));
+        let x = layer.x.at(token, head, channel);
         let [b, c] = [&layer.b, &layer.c].map(|it| columns.map(|at| it.at(token, group, at)));
-        let quads = [x, if layer.z.is_given() { z } else { x }, b[0], b[1], c[0], c[1]];
+        let quads = [x, x.at(QUAD as u32), b[0], b[1], c[0], c[1]];
         // SAFETY: the caller's duty.
         unsafe {
             let dt = layer.dt.at(token, head, 0).load();
-            let [x, z, b0, b1, c0, c1] = match params.aligned {
+            let z =
+                if layer.z.is_given() { layer.z.at(token, head, channel + own).load() } else { 0 };
+            let [x0, x1, b0, b1, c0, c1] = match params.aligned {
                 0 => quads.map(|from| cast([0, 1, 2, 3].map(|at| from.at(at).load()))),
                 _ => quads.map(|from| from.cast::<[u32; 2]>().load()),
             };
-            Self { dt, x, z, b: [b0, b1], c: [c0, c1] }
+            Self { dt, z, x: [x0, x1], b: [b0, b1], c: [c0, c1] }
         }
     }
 }
@@ -90,6 +96,12 @@ struct Share {
 }
 
 impl Share {
+    /// There are no registers to keep the rows' addresses in.
+    #[inline(always)]
+    fn afresh(&self, counter: u32) -> Self {
+        Self { row_bytes: afresh(self.row_bytes, counter), ..*self }
+    }
+
     #[inline(always)]
     fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
         let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
@@ -101,21 +113,21 @@ impl Share {
     /// # Safety
     /// Any other is readable.
     #[inline(always)]
-    unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; QUAD]; 2] {
+    unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; ROWS]; 2] {
         // SAFETY: the caller's duty.
         let line = |row, quad, wanted: bool| unsafe {
             self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
         };
         [
-            [0, 1, 2, 3].map(|row| line(row, 0, true)),
-            [0, 1, 2, 3].map(|row| line(row, 1, self.element == StateType::F32)),
+            from_fn(|row| line(row, 0, true)),
+            from_fn(|row| line(row, 1, self.element == StateType::F32)),
         ]
     }
 
     #[inline(always)]
-    fn widen(&self, [firsts, seconds]: [[Line; QUAD]; 2]) -> [Floats; QUAD] {
+    fn widen(&self, [firsts, seconds]: [[Line; ROWS]; 2]) -> [Floats; ROWS] {
         match self.element {
-            StateType::F32 => [0, 1, 2, 3].map(|row| cast([firsts[row], seconds[row]])),
+            StateType::F32 => from_fn(|row| cast([firsts[row], seconds[row]])),
             StateType::BF16 => {
                 firsts.map(|line| cast(line.map(|pair| StateType::BF16.widen_pair(pair))))
             }
@@ -128,11 +140,11 @@ impl Share {
     /// # Safety
     /// Any other is writable.
     #[inline(always)]
-    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; QUAD]) {
+    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS]) {
         if !self.exists | slot.is_null() {
             return;
         }
-        for row in 0..QUAD {
+        for row in 0..ROWS {
             // SAFETY: the caller's duty.
             unsafe {
                 if self.element == StateType::F32 {
@@ -148,20 +160,27 @@ impl Share {
     }
 }
 
-/// Gives each lane the team's sum for row `lane % QUAD`.
+/// Narrows the rows down to one, by `choose(even, odd, the bit of the row's number that tells them apart)`.
+#[inline(always)]
+fn pick(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
+    let [a, b, c, d] = from_fn(|pair| choose(rows[2 * pair], rows[2 * pair + 1], 1));
+    choose(choose(a, b, 2), choose(c, d, 2), 4)
+}
+
+/// Gives each lane the team's sum for row `lane % ROWS`.
 ///
 /// # Safety
 /// The whole warp calls this.
 #[inline(always)]
-unsafe fn sum_over_team(rows: [f32; QUAD], lane: u32, team_shift: u32) -> f32 {
+unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, team_shift: u32) -> f32 {
     // SAFETY: the caller's duty.
     unsafe {
         let halve = |even: f32, odd: f32, bit: u32| {
             let (kept, given) = if lane & bit == 0 { (even, odd) } else { (odd, even) };
             kept + warp_shuffle_xor(given, bit)
         };
-        let mut sum = halve(halve(rows[0], rows[1], 1), halve(rows[2], rows[3], 1), 2);
-        for bit in QUAD.ilog2()..team_shift {
+        let mut sum = pick(rows, halve);
+        for bit in ROWS.ilog2()..team_shift {
             no_unroll();
             sum += warp_shuffle_xor(sum, 1 << bit);
         }
@@ -178,12 +197,12 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
     let (index, block) = params.blocks.split(block_idx_x());
     let thread = block * THREADS + thread_idx_x();
     let (team, lane) = (thread >> params.team_shift, thread & ((1 << params.team_shift) - 1));
-    let (head, quad) = params.teams.split(team);
+    let (head, run) = params.teams.split(team);
     let exists = (head < layer.heads) & (lane * (PACK as u32) < *state_size);
-    let writes = (head < layer.heads) & (lane < QUAD as u32);
+    let writes = (head < layer.heads) & (lane < ROWS as u32);
     // A lane that has nothing to do repeats the first one's loads, to stay in the shuffles.
     let (head, pack) = (if head < layer.heads { head } else { 0 }, if exists { lane } else { 0 });
-    let channel = quad * QUAD as u32;
+    let (channel, own) = (run * ROWS as u32, lane % ROWS as u32);
     let wide = states.element == StateType::F32;
     let share = Share {
         element: states.element,
@@ -205,10 +224,10 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         let lines = share.load(states.initial.slot(sequence.read_slot));
         let (clock, mut inputs) = (layer.clock(head), Token::default());
         if sequence.length > 0 {
-            inputs = Token::load(params, [sequence.start, head, channel], share.columns);
+            inputs = Token::load(params, [sequence.start, head, channel, own], share.columns);
         }
         // The team's first lanes each finish one row.
-        let skip = layer.skip(head, channel + lane % QUAD as u32);
+        let skip = layer.skip(head, channel + own);
         let mut state = share.widen(lines);
         for done in 0.. {
             no_unroll();
@@ -216,16 +235,17 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 no_unroll();
                 let (length, slot) = sequences.checkpoint(index, entry);
                 if length == done {
-                    share.store(states.saved.slot(slot), &state);
+                    share.afresh(entry).store(states.saved.slot(slot), &state);
                 }
             }
             if done == sequence.length {
                 break;
             }
-            let (x, step) = (widen::<T>(inputs.x), layer.step::<T>(clock, inputs.dt));
-            let [b, c]: [Floats; 2] = [inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
-            let (decay, mut y) = (exp(clock.a * step), [0.0; QUAD]);
-            for row in 0..QUAD {
+            let step = layer.step::<T>(clock, inputs.dt);
+            let [x, b, c]: [Floats; 3] =
+                [inputs.x, inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
+            let (decay, mut y) = (exp(clock.a * step), [0.0; ROWS]);
+            for row in 0..ROWS {
                 for column in 0..PACK {
                     state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);
                     y[row] = fma(state[row][column], c[column], y[row]);
@@ -235,19 +255,19 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
             let y = sum_over_team(y, lane, params.team_shift);
             let token = sequence.start + done;
             if writes {
-                let own = |[a, b, c, d]: [f32; QUAD]| {
-                    let (low, high) = if lane % 2 == 0 { (a, c) } else { (b, d) };
-                    if lane < 2 { low } else { high }
-                };
-                let gate = if layer.z.is_given() { silu(own(widen::<T>(inputs.z))) } else { 1.0 };
-                let y = fma(skip, own(x), y) * gate;
+                let gate = if layer.z.is_given() { silu(T::widen_one(inputs.z)) } else { 1.0 };
+                let x = pick(x, |even, odd, bit| if lane & bit == 0 { even } else { odd });
+                let y = fma(skip, x, y) * gate;
                 layer.y.at(token, head, channel + lane).store(T::round_pair([y; 2]) as u16);
             }
             if done + 1 < sequence.length {
-                inputs =
-                    Token::load(params, [token + 1, afresh(head, done), channel], share.columns);
+                inputs = Token::load(
+                    params,
+                    [token + 1, afresh(head, done), channel, own],
+                    share.columns,
+                );
             }
         }
-        share.store(states.last.slot(sequence.write_slot), &state);
+        share.afresh(sequence.length).store(states.last.slot(sequence.write_slot), &state);
     }
 }

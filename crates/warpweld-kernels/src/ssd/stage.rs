@@ -1,8 +1,10 @@
 //! The chunk scan alone: `y = exp(dA) (C Os) + M x + D x`, from the earlier stages' results.
 //!
 //! A block takes 128 rows of a chunk, for two *units* of one group, each up to 64 channels of a head.
-//! The units share the left operands, `C` and `CB`. A warp takes a strip from each end of the rows, so
-//! that all have the same share of the triangle.
+//! The units share the left operands, `C` and `CB`. A warp makes two *pieces* of 16 x 64:
+//!
+//! - of one unit, a strip from each end of the rows, so that all have the same share of the triangle;
+//! - or, if the units are *twins* of one head, one strip of both, which have the same `M`.
 
 use core::f32::consts::LOG2_E;
 use core::marker::PhantomData;
@@ -114,7 +116,7 @@ fn between(earlier: f32, later: f32) -> f32 {
 ///
 /// # Safety
 /// The whole warp calls each method, and a step's stage is its to use.
-struct Job<'a, T> {
+struct Job<'a, T, const TWINS: bool> {
     params: &'a StageParams,
     element: PhantomData<T>,
     /// Which of the block's units it works on, and which of that unit's warps it is.
@@ -135,13 +137,13 @@ struct Job<'a, T> {
 
 /// # Safety
 /// The operands are as their types say. There is a block of [`THREADS`] with [`SHARED_BYTES`] for each
-/// pair, group, run of [`ROWS`] and slot.
+/// pair, group, run of [`ROWS`] and slot. With `TWINS`, a head has an even number of units.
 #[inline(always)]
-pub unsafe fn chunk_scan<T: Half>(params: &StageParams) {
+pub unsafe fn chunk_scan<T: Half, const TWINS: bool>(params: &StageParams) {
     follow_predecessor();
     // SAFETY: the caller's duty. A step's barrier shows its copies, and frees the stage before it.
     unsafe {
-        let job = Job::<T>::find(params);
+        let job = Job::<T, TWINS>::find(params);
         if job.first_row >= job.length {
             return;
         }
@@ -165,7 +167,7 @@ pub unsafe fn chunk_scan<T: Half>(params: &StageParams) {
     }
 }
 
-impl<'a, T: Half> Job<'a, T> {
+impl<'a, T: Half, const TWINS: bool> Job<'a, T, TWINS> {
     #[inline(always)]
     unsafe fn find(params: &'a StageParams) -> Self {
         let (rest, pair) = params.pairs.split(block_idx_x());
@@ -200,9 +202,10 @@ impl<'a, T: Half> Job<'a, T> {
     /// There are no registers to keep addresses in from step to step.
     #[inline(always)]
     fn afresh(&self, step: u32) -> Self {
-        let [head, slot, token, warp, length] =
-            [self.head, self.slot, self.token, self.warp, self.length].map(|it| afresh(it, step));
-        Self { head, slot, token, warp, length, ..*self }
+        let [head, group, slot, token, warp, length] =
+            [self.head, self.group, self.slot, self.token, self.warp, self.length]
+                .map(|it| afresh(it, step));
+        Self { head, group, slot, token, warp, length, ..*self }
     }
 
     #[inline(always)]
@@ -210,16 +213,34 @@ impl<'a, T: Half> Job<'a, T> {
         Tile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
     }
 
-    /// The warp's strip in each half of the block's rows.
+    /// Whether the later twin has only one square of channels.
     #[inline(always)]
-    fn strip(&self, half: usize) -> u32 {
-        if half == 0 { self.warp } else { STRIPS as u32 - 1 - self.warp }
+    fn has_stub(&self) -> bool {
+        self.channels <= (self.first_channel | TILE) + STRIP
     }
 
-    /// That strip's first row in the chunk.
+    /// The half of the block's rows that a piece lies in.
     #[inline(always)]
-    fn row(&self, half: usize) -> u32 {
-        self.first_row + TILE * half as u32 + STRIP * self.strip(half)
+    fn half(&self, piece: usize) -> u32 {
+        if TWINS { self.side } else { piece as u32 }
+    }
+
+    /// The side whose unit it belongs to.
+    #[inline(always)]
+    fn owner(&self, piece: usize) -> u32 {
+        if TWINS { 1 - piece as u32 } else { self.side }
+    }
+
+    /// Its strip in that half.
+    #[inline(always)]
+    fn strip(&self, piece: usize) -> u32 {
+        if piece == 0 || TWINS { self.warp } else { STRIPS as u32 - 1 - self.warp }
+    }
+
+    /// Its first row in the chunk.
+    #[inline(always)]
+    fn row(&self, piece: usize) -> u32 {
+        self.first_row + TILE * self.half(piece) + STRIP * self.strip(piece)
     }
 
     /// The unit's part of `x`, `y` or `z`, from a row of the chunk on.
@@ -297,38 +318,76 @@ impl<'a, T: Half> Job<'a, T> {
         }
     }
 
-    /// `dA` for this lane's two rows of each strip.
+    /// `dA` for this lane's two rows of each piece.
     #[inline(always)]
     unsafe fn own_logarithms(&self) -> [[f32; 2]; 2] {
-        [0, 1].map(|half| {
-            let upper = self.vector(self.params.da).at(self.row(half) + Pair(0).row());
+        [0, 1].map(|piece| {
+            let upper = self.vector(self.params.da).at(self.row(piece) + Pair(0).row());
             // SAFETY: the chunk has those rows.
             [upper, upper.at(8)].map(|from| f32::from_bits(unsafe { from.load() }))
         })
     }
 
+    /// A piece's square of a step's left operand.
+    #[inline(always)]
+    unsafe fn left(&self, step: u32, piece: usize, square: u32) -> [u32; 4] {
+        // SAFETY: see the type.
+        unsafe { self.stage(step).after(self.half(piece)).square(self.strip(piece), square) }
+    }
+
+    #[inline(always)]
+    fn right(&self, step: u32, piece: usize) -> Tile<T> {
+        self.stage(step).after(2 + self.owner(piece))
+    }
+
+    /// Adds 16 terms to both pieces, whose left operands `left` makes. Piece 0 may lie above the diagonal.
+    #[inline(always)]
+    unsafe fn add_terms(
+        &self,
+        [step, square]: [u32; 2],
+        has_both: bool,
+        left: impl Fn(usize) -> [u32; 4],
+        sums: &mut [Sums; 2],
+    ) {
+        // SAFETY: see the type.
+        unsafe {
+            let terms = |piece, at| self.right(step, piece).terms::<false>(square, at);
+            let (mut own, mut right) = (left(1), [0, 1, 2, 3].map(|at| terms(1, at)));
+            sums[1].add_step::<T, STRIPS>(own, |at| right[at]);
+            if TWINS {
+                if self.has_stub() {
+                    return sums[0].add_step::<T, 1>(own, |at| terms(0, at));
+                }
+                right = [0, 1, 2, 3].map(|at| terms(0, at));
+            } else if has_both {
+                own = left(0);
+            } else {
+                return;
+            }
+            sums[0].add_step::<T, STRIPS>(own, |at| right[at]);
+        }
+    }
+
     /// Adds 64 terms of `C Os`, and scales the sums after the last.
     #[inline(always)]
     unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
-        let stage = self.stage(step);
-        // SAFETY: see the type.
-        unsafe {
-            for square in 0..opaque(STRIPS as u32) {
-                no_unroll();
-                let os =
-                    [0, 1, 2, 3].map(|at| stage.after(2 + self.side).terms::<false>(square, at));
-                for half in 0..2 {
-                    sums[half].add_step::<T>(
-                        stage.after(half as u32).square(self.strip(half), square),
-                        |at| os[at],
-                    );
-                }
+        for square in 0..opaque(STRIPS as u32) {
+            no_unroll();
+            // SAFETY: see the type.
+            unsafe {
+                self.add_terms(
+                    [step, square],
+                    true,
+                    #[inline(always)]
+                    |piece| self.left(step, piece, square),
+                    sums,
+                )
             }
-            if step + 1 == self.state_steps {
-                for half in 0..2 {
-                    let kept = later[half].map(exp);
-                    sums[half] = sums[half].map(|pair, _, sum| sum * kept[pair.side()]);
-                }
+        }
+        if step + 1 == self.state_steps {
+            for piece in 0..2 {
+                let kept = later[piece].map(exp);
+                sums[piece] = sums[piece].map(|pair, _, sum| sum * kept[pair.side()]);
             }
         }
     }
@@ -336,48 +395,44 @@ impl<'a, T: Half> Job<'a, T> {
     /// Adds those of 64 terms of `M x` that lie on or below the diagonal, and there `D x`.
     #[inline(always)]
     unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
-        let (stage, first) = (self.stage(step), TILE * (step - self.state_steps));
-        let x = stage.after(2 + self.side);
+        let first = TILE * (step - self.state_steps);
+        let squares = ((self.row(1) + STRIP).saturating_sub(first) / STRIP).min(STRIPS as u32);
         // SAFETY: see the type.
         unsafe {
-            for square in
-                0..((self.row(1) + STRIP).saturating_sub(first) / STRIP).min(STRIPS as u32)
-            {
+            for square in 0..squares {
                 no_unroll();
                 let column = first + STRIP * square;
                 let vectors = self.vectors(step).offset(4 * STRIP * square);
                 let earlier = PerColumn::<2>::load(vectors);
                 let steps = PerColumn::<2>::load(vectors.offset(VECTOR_BYTES));
-                let mut mixers = [[0; 4]; 2];
-                for half in 0..2 {
-                    if half == 0 && self.row(0) < column {
-                        continue;
-                    }
-                    let products = stage.after(half as u32).square(self.strip(half), square);
-                    for pair in (0..4).map(Pair) {
-                        let values = [0, 1].map(|at| {
-                            let decay = between(earlier.of(pair)[at], later[half][pair.side()]);
-                            T::widen_pair(products[pair.0])[at] * decay * steps.of(pair)[at]
-                        });
-                        mixers[half][pair.0] = T::round_pair(values);
-                    }
-                    if self.row(half) == column {
+                self.add_terms(
+                    [step, square],
+                    self.row(0) >= column,
+                    #[inline(always)]
+                    |piece| {
+                        let mut mixer = self.left(step, piece, square);
                         for pair in (0..4).map(Pair) {
-                            mixers[half][pair.0] &= pair.lower_mask(0);
+                            mixer[pair.0] = T::round_pair([0, 1].map(|at| {
+                                let decay =
+                                    between(earlier.of(pair)[at], later[piece][pair.side()]);
+                                T::widen_pair(mixer[pair.0])[at] * decay * steps.of(pair)[at]
+                            }));
                         }
-                    }
-                }
-                let terms = [0, 1, 2, 3].map(|at| x.terms::<false>(square, at));
-                sums[1].add_step::<T>(mixers[1], |at| terms[at]);
-                if self.row(0) >= column {
-                    sums[0].add_step::<T>(mixers[0], |at| terms[at]);
-                }
+                        if self.row(piece) == column {
+                            for pair in (0..4).map(Pair) {
+                                mixer[pair.0] &= pair.lower_mask(0);
+                            }
+                        }
+                        mixer
+                    },
+                    sums,
+                );
             }
-            for half in 0..2 {
-                if !self.params.d.is_null() && self.row(half).wrapping_sub(first) < TILE {
-                    let (d, x) =
-                        (float_or_zero(self.params.d, self.head), x.rows(self.strip(half)));
-                    sums[half] = sums[half].map(|pair, at, sum| fma(d, x.get(pair)[at], sum));
+            for piece in 0..2 {
+                if !self.params.d.is_null() && self.row(piece).wrapping_sub(first) < TILE {
+                    let d = float_or_zero(self.params.d, self.head);
+                    let x = self.right(step, piece).rows(self.strip(piece));
+                    sums[piece] = sums[piece].map(|pair, at, sum| fma(d, x.get(pair)[at], sum));
                 }
             }
         }
@@ -386,19 +441,21 @@ impl<'a, T: Half> Job<'a, T> {
     /// Gates the sums, and stores them through the tiles that `z` came in.
     #[inline(always)]
     unsafe fn finish(&self, mut sums: [Sums; 2]) {
-        for half in 0..2 {
-            let (tile, strip) =
-                (self.stage(self.last_step).after(2 * half as u32 + self.side), self.strip(half));
+        for piece in 0..2 {
+            let (half, owner, strip) = (self.half(piece), self.owner(piece), self.strip(piece));
+            let tile = self.stage(self.last_step).after(2 * half + owner);
+            let owner =
+                Self { first_channel: self.first_channel ^ (TILE * (owner ^ self.side)), ..*self };
             // SAFETY: see the type. No other warp uses these strips.
             unsafe {
                 if self.params.z.is_given() {
                     let z = tile.rows(strip);
-                    sums[half] = sums[half].map(|pair, at, sum| sum * silu(z.get(pair)[at]));
+                    sums[piece] = sums[piece].map(|pair, at, sum| sum * silu(z.get(pair)[at]));
                     sync_warp();
                 }
-                tile.set_rows(strip, sums[half].round());
+                tile.set_rows(strip, sums[piece].round());
                 sync_warp();
-                self.unit(&self.params.y, self.first_row + TILE * half as u32).drain(tile, strip);
+                owner.unit(&self.params.y, self.first_row + TILE * half).drain(tile, strip);
             }
         }
     }

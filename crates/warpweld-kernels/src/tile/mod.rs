@@ -13,7 +13,7 @@ mod window;
 
 pub use product::{Pending, finish_products};
 pub use strip::{Halves, Pair, PerColumn, Sums};
-pub use window::Window;
+pub use window::{TURNS, Window};
 
 use core::array::from_fn;
 use core::marker::PhantomData;

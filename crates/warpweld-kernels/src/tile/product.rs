@@ -8,14 +8,19 @@ use super::{Halves, STRIPS, Sums, Tile};
 use crate::element::Half;
 
 impl Sums {
-    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of each square's columns.
+    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of the first `SQUARES`
+    /// squares' columns.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[inline(always)]
-    pub unsafe fn add_step<T: Half>(&mut self, left: [u32; 4], right: impl Fn(usize) -> [u32; 4]) {
+    pub unsafe fn add_step<T: Half, const SQUARES: usize>(
+        &mut self,
+        left: [u32; 4],
+        right: impl Fn(usize) -> [u32; 4],
+    ) {
         let packs = self.0.as_chunks_mut::<4>().0;
-        for square in 0..STRIPS {
+        for square in 0..SQUARES {
             let [a, b, c, d] = right(square);
             // SAFETY: the caller's duty.
             unsafe {
@@ -90,7 +95,7 @@ impl Pending {
             }
             for step in 0..STRIPS {
                 let terms = |square| right.terms::<TRANSPOSED>(step as u32, square);
-                self.immediate.add_step::<T>(left.squares[step], terms);
+                self.immediate.add_step::<T, STRIPS>(left.squares[step], terms);
             }
         }
     }

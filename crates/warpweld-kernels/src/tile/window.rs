@@ -12,7 +12,8 @@ use crate::element::{Half, PACK};
 const PACKS_IN_ROW: u32 = TILE / PACK as u32;
 /// A warp moves this many rows at once.
 const ROWS_AT_ONCE: u32 = 4;
-const TURNS: u32 = STRIP / ROWS_AT_ONCE;
+/// The turns that a warp takes over a strip.
+pub const TURNS: usize = (STRIP / ROWS_AT_ONCE) as usize;
 
 /// The part of a matrix that a tile stands for. Beyond its rows and columns, the tile is zero.
 #[derive(Clone, Copy)]
@@ -42,8 +43,9 @@ impl Window {
         Self { corner, rows: self.rows.saturating_sub(rows), ..self }
     }
 
+    /// Whether every row can be moved in lines.
     #[inline(always)]
-    fn is_aligned(&self) -> bool {
+    pub fn is_aligned(&self) -> bool {
         (self.corner.address() | self.row_bytes).is_multiple_of(size_of::<Line>() as u64)
     }
 
@@ -77,13 +79,13 @@ impl Window {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() & (self.rows.min(self.columns) >= TILE) {
-                for turn in 0..TURNS {
+                for turn in 0..TURNS as u32 {
                     let (cell, from, _) = self.pack(tile, strip, turn);
                     copy_or_zero(cell, from, true);
                 }
                 return;
             }
-            for turn in 0..opaque(TURNS) {
+            for turn in 0..opaque(TURNS as u32) {
                 no_unroll();
                 let (cell, from, exists) = self.pack(tile, strip, turn);
                 if self.is_aligned() {
@@ -106,21 +108,32 @@ impl Window {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() {
-                let mut lines = [[0; 4]; TURNS as usize];
-                for turn in 0..TURNS {
-                    lines[turn as usize] = self.pack(tile, strip, turn).0.load_line();
-                }
-                for turn in 0..TURNS {
-                    let (_, to, exists) = self.pack(tile, strip, turn);
-                    to.store_if(exists, lines[turn as usize]);
-                }
-                return;
+                return self.drain_aligned::<T, TURNS>(tile, strip);
             }
-            for turn in 0..opaque(TURNS) {
+            for turn in 0..opaque(TURNS as u32) {
                 no_unroll();
                 if let (cell, to, true) = self.pack(tile, strip, turn) {
                     T::store_some(to.cast(), PACK as u32, [cell.load_line()]);
                 }
+            }
+        }
+    }
+
+    /// Stores `COUNT` turns from the start of `strip` on, with all its loads under way at once.
+    ///
+    /// # Safety
+    /// As for [`Self::drain`], and the window [is aligned](Self::is_aligned).
+    #[inline(always)]
+    pub unsafe fn drain_aligned<T: Half, const COUNT: usize>(&self, tile: Tile<T>, strip: u32) {
+        let mut lines = [[0; 4]; COUNT];
+        // SAFETY: the caller's duty.
+        unsafe {
+            for turn in 0..COUNT {
+                lines[turn] = self.pack(tile, strip, turn as u32).0.load_line();
+            }
+            for turn in 0..COUNT {
+                let (_, to, exists) = self.pack(tile, strip, turn as u32);
+                to.store_if(exists, lines[turn]);
             }
         }
     }

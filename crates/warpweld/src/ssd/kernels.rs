@@ -32,8 +32,12 @@ pub(super) fn scan<T: Half>(device: &Device, slabs: u32) -> Result<&'static Kern
     large(device, typed::<T, _>(kernels))
 }
 
-pub(super) fn stage<T: Half>(device: &Device) -> Result<&'static Kernel<StageParams>> {
-    large(device, typed::<T, _>([&k::chunk_scan_bf16, &k::chunk_scan_f16]))
+pub(super) fn stage<T: Half>(device: &Device, twins: bool) -> Result<&'static Kernel<StageParams>> {
+    let kernels = match twins {
+        false => [&k::chunk_scan_bf16, &k::chunk_scan_f16],
+        true => [&k::chunk_scan_twins_bf16, &k::chunk_scan_twins_f16],
+    };
+    large(device, typed::<T, _>(kernels))
 }
 
 pub(super) fn decode<T: Half>() -> &'static Kernel<DecodeParams> {
@@ -55,7 +59,8 @@ impl Device {
     /// for the kernels that are running on the GPU.
     pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
         scan::<T>(self, plan::slabs(state_size)?)?;
-        stage::<T>(self)?;
+        stage::<T>(self, false)?;
+        stage::<T>(self, true)?;
         let others: [&Entry; 3] =
             [&decode::<T>().entry, &conv::<T>().entry, &gated_norm::<T>().entry];
         others.into_iter().try_for_each(|entry| self.prepare(entry).map(drop))

@@ -46,9 +46,14 @@ impl Machine {
         if self.simulated { "sim" } else { "cuda" }
     }
 
-    /// The first choice on the simulator, which is slow, and the second on a GPU.
+    /// The first choice on the simulator, which is slow, and the second on a GPU. A sanitizer can ask
+    /// for the first too.
     pub fn scale<T>(self, simulated: T, real: T) -> T {
-        if self.simulated { simulated } else { real }
+        if self.simulated || std::env::var_os("WARPWELD_BRIEF").is_some() {
+            simulated
+        } else {
+            real
+        }
     }
 
     /// Fails with [`Missing`] if there is no such device here.

@@ -64,7 +64,7 @@ pub fn random_skew(rng: &mut fastrand::Rng) -> Skew {
 
 pub fn random_sizes(rng: &mut fastrand::Rng) -> [usize; 4] {
     let groups = rng.usize(1..3);
-    let channels = [8, 24, 64, 64, 80, 128][rng.usize(..6)];
+    let channels = [8, 24, 64, 64, 72, 80, 104, 128, 136, 208][rng.usize(..10)];
     [groups * rng.usize(1..4), channels, groups, [8, 40, 64, 72, 128, 136, 256][rng.usize(..7)]]
 }
 

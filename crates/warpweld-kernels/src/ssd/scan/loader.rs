@@ -1,5 +1,8 @@
-//! The warpgroup that loads chunks, makes their decays, and stores `y`. Each warp has a strip of 16
-//! tokens. The warps take turns at the decays, and at emptying a stage for bulk copies.
+//! The warpgroup that loads chunks, makes their decays, and stores `y`.
+//!
+//! For ordinary copies, each warp has a strip of 16 tokens. Four other jobs are each a long chain of
+//! dependent instructions, so the warps take them in rotation, one a turn: the bulk copies of `B` and
+//! `C`; storing `y`, with the bulk copy of `x` that replaces it; a chunk's steps; and its decays.
 
 use warpweld_simt::async_copy;
 use warpweld_simt::bulk::{TensorMap, copy_tile};
@@ -14,7 +17,7 @@ use super::work::{Span, Work};
 use super::{ScanParams, has_mixer};
 use crate::element::Half;
 use crate::ssd::layer::{Clock, Heads};
-use crate::tile::{STRIPS, TILE, TILE_BYTES, Window};
+use crate::tile::{STRIPS, TILE, TILE_BYTES, TURNS, Window};
 
 /// # Safety
 /// The first warpgroup calls this, while the others play their parts in the same work.
@@ -63,7 +66,7 @@ impl Loader<'_> {
         // SAFETY: see the type. A stage is drained after the barrier that ends the carrier's use of
         // it, and the warp that drains a strip also refills it.
         unsafe {
-            let mut dt = self.load_dt(self.strip);
+            let (mut dt, mut steps) = (self.load_dt(self.strip), [0.0; 2]);
             for next in 0..chunks + room.stages {
                 no_unroll();
                 let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(room.lead()));
@@ -71,13 +74,20 @@ impl Loader<'_> {
                     (span.is_bulk(next), self.has_turn(chunk.wrapping_add(3)));
                 if room.outputs & (next >= room.stages) & (has_turn | !is_bulk) {
                     let y = self.channels(&self.params.layer.y, next - room.stages);
-                    for later in 0..opaque(if is_bulk { STRIPS as u32 } else { 1 }) {
-                        no_unroll();
-                        y.drain(tiles.x, self.strip ^ later);
+                    if is_bulk & y.is_aligned() {
+                        Window { rows: TILE, ..y }
+                            .drain_aligned::<T, { STRIPS * TURNS }>(tiles.x, 0);
+                    } else {
+                        for later in 0..opaque(if is_bulk { STRIPS as u32 } else { 1 }) {
+                            no_unroll();
+                            y.drain(tiles.x, self.strip ^ later);
+                        }
                     }
                 }
                 if is_bulk & has_turn {
-                    self.copy_in_bulk::<T, SLABS>(next, filling);
+                    self.copy_x_in_bulk::<T>(next, filling);
+                } else if is_bulk & self.has_turn(chunk) {
+                    self.copy_group_in_bulk::<T, SLABS>(next, filling);
                 }
                 let copies = room.gated | !is_bulk;
                 if copies {
@@ -91,12 +101,16 @@ impl Loader<'_> {
                 if chunk < chunks {
                     if span.is_awaited(chunk, &room) {
                         if chunk == 0 {
-                            self.make_decays::<T>(0, &mut dt);
+                            steps = self.steps::<T>(self.strip, &mut dt);
+                            self.write_decays(0, steps);
                         }
                         self.await_copies(chunk, room.lead());
                         sync_threads();
                     }
-                    self.make_decays::<T>(chunk + 1, &mut dt);
+                    self.write_decays(chunk + 1, steps);
+                    if self.has_turn(chunk + 2) & (chunk + 2 >= STRIPS as u32) {
+                        steps = self.steps::<T>(chunk + 2, &mut dt);
+                    }
                     if !has_mixer() {
                         mixer.mix::<T, SLABS>(&span, chunk, mixing);
                         mixing = room.after(mixing);
@@ -176,22 +190,34 @@ impl Loader<'_> {
         }
     }
 
-    /// Starts the other copies. Only one warp calls this.
+    /// Only one warp calls this, which has drained the whole tile.
     #[inline(always)]
-    unsafe fn copy_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
-        const MAP: usize = size_of::<TensorMap>();
-        let (&Work { head, group, first_channel, .. }, [x, b, c]) = (self.work, &self.params.maps);
-        let (tiles, barrier) = (self.room.stage::<T>(stage), self.room.barrier(stage));
-        let (token, count) =
-            (self.span.start + TILE * chunk, 1 + SLABS as u32 * (1 + u32::from(self.room.outputs)));
+    unsafe fn copy_x_in_bulk<T: Half>(&self, chunk: u32, stage: u32) {
+        let index = [self.span.start + TILE * chunk, self.work.head, self.work.first_channel];
+        let (to, barrier) = (self.room.stage::<T>(stage).x.address(), self.room.barrier(stage));
         // SAFETY: see the type. The maps are the first parameters.
         unsafe {
             sync_warp();
             if lane_id() == 0 {
+                copy_tile::<0>(to, &self.params.maps[0], index, barrier);
+            }
+            sync_warp();
+        }
+    }
+
+    /// Starts the copies of `B` and `C`, and counts the bytes of `x` too. Only one warp calls this.
+    #[inline(always)]
+    unsafe fn copy_group_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
+        const MAP: usize = size_of::<TensorMap>();
+        let [_, b, c] = &self.params.maps;
+        let (tiles, barrier) = (self.room.stage::<T>(stage), self.room.barrier(stage));
+        let count = 1 + SLABS as u32 * (1 + u32::from(self.room.outputs));
+        // SAFETY: see the type. The maps are the first parameters.
+        unsafe {
+            if lane_id() == 0 {
                 barrier.arrive_expecting(count * TILE_BYTES);
-                copy_tile::<0>(tiles.x.address(), x, [token, head, first_channel], barrier);
                 for slab in 0..SLABS as u32 {
-                    let index = [token, group, TILE * slab];
+                    let index = [self.span.start + TILE * chunk, self.work.group, TILE * slab];
                     copy_tile::<MAP>(tiles.b.after(slab).address(), b, index, barrier);
                     if self.room.outputs {
                         copy_tile::<{ 2 * MAP }>(tiles.c.after(slab).address(), c, index, barrier);
@@ -214,20 +240,25 @@ impl Loader<'_> {
         (load(0), load(1))
     }
 
-    /// If it is this warp's turn, writes the decays of any chunk, and loads `dt` for its next turn.
+    /// This lane's two steps of any chunk. It replaces `dt` by that of the warp's next turn.
     #[inline(always)]
-    unsafe fn make_decays<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) {
-        if !self.has_turn(chunk) {
-            return;
-        }
+    unsafe fn steps<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
         let step = |dt: u16, at: u32| {
             let step = self.params.layer.step::<T>(self.clock, dt);
             if TILE * chunk + 2 * lane_id() + at < self.span.length { step } else { 0.0 }
         };
-        // SAFETY: the carrier is at most two chunks behind, and there are three sets.
-        unsafe {
-            self.room.decays(chunk).write(self.clock.a, [step(dt.0, 0), step(dt.1, 1)]);
-            *dt = self.load_dt(chunk + STRIPS as u32);
+        let steps = [step(dt.0, 0), step(dt.1, 1)];
+        // SAFETY: see the type.
+        *dt = unsafe { self.load_dt(chunk + STRIPS as u32) };
+        steps
+    }
+
+    /// If it is this warp's turn, writes the decays of any chunk.
+    #[inline(always)]
+    unsafe fn write_decays(&self, chunk: u32, steps: [f32; 2]) {
+        if self.has_turn(chunk) {
+            // SAFETY: the carrier is at most two chunks behind, and there are three sets.
+            unsafe { self.room.decays(chunk).write(self.clock.a, steps) }
         }
     }
 }

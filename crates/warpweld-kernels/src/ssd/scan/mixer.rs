@@ -82,14 +82,15 @@ impl Mixer {
                 self.kept *= decays.whole();
                 return;
             }
-            let mut products = Pending::new(Sums::ZERO);
-            for slab in 0..SLABS as u32 {
-                products.add_of_tiles(tiles.c.after(slab), self.strip, tiles.b.after(slab));
-            }
+            // Products keep shared memory busy, so these go first.
             let later = [0, 1]
                 .map(|side| decays.logarithms().offset(4 * (first + Pair(side).row())).load_f32());
             let earlier = PerColumn::<8>::load(decays.logarithms());
             let steps = PerColumn::<8>::load(decays.steps());
+            let mut products = Pending::new(Sums::ZERO);
+            for slab in 0..SLABS as u32 {
+                products.add_of_tiles(tiles.c.after(slab), self.strip, tiles.b.after(slab));
+            }
             let factors = Sums::ZERO.map(|pair, at, _| {
                 between(earlier.of(pair)[at], later[pair.side()]) * steps.of(pair)[at]
             });

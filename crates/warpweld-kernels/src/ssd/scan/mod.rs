@@ -49,11 +49,6 @@ use crate::tile::{STRIPS, warp_index};
 use room::Places;
 use work::Work;
 
-// Three warpgroups start with 168 registers each, and trade them for these.
-const LOADER_REGISTERS: u32 = 120;
-const MIXER_REGISTERS: u32 = 128;
-const CARRIER_REGISTERS: u32 = 3 * 168 - LOADER_REGISTERS - MIXER_REGISTERS;
-
 /// Whether the mixer is a warpgroup of its own.
 #[inline(always)]
 fn has_mixer() -> bool {
@@ -109,14 +104,27 @@ pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
         let Some(work) = Work::find(params, outputs) else { return };
         let warp = warp_index();
         let (warpgroup, strip) = (warp / STRIPS as u32, warp % STRIPS as u32);
+        // Three warpgroups start with 168 registers each. The largest state needs the most.
         if warpgroup == 0 {
-            release_registers::<LOADER_REGISTERS>();
+            if SLABS > 2 {
+                release_registers::<128>()
+            } else {
+                release_registers::<144>()
+            }
             loader::run::<T, SLABS>(params, room, &work, strip);
         } else if has_mixer() && warpgroup == 1 {
-            release_registers::<MIXER_REGISTERS>();
+            if SLABS > 2 {
+                release_registers::<120>()
+            } else {
+                release_registers::<128>()
+            }
             mixer::run::<T, SLABS>(params, room, &work, strip);
         } else {
-            claim_registers::<CARRIER_REGISTERS>();
+            if SLABS > 2 {
+                claim_registers::<256>()
+            } else {
+                claim_registers::<232>()
+            }
             carrier::run::<T, SLABS>(params, room, &work, strip);
         }
     }

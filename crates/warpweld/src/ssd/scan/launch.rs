@@ -5,7 +5,7 @@ use std::ops::Range;
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::element::PACK;
-use warpweld_kernels::ssd::decode::{self, DecodeParams, QUAD};
+use warpweld_kernels::ssd::decode::{self, DecodeParams, QUAD, ROWS};
 use warpweld_kernels::ssd::layer::Layer;
 use warpweld_kernels::ssd::scan::ScanParams;
 use warpweld_kernels::ssd::states::{Pool, StateType, States};
@@ -132,10 +132,10 @@ impl<'a, T: Half> Scan<'a, T> {
     }
 
     fn launch_tokens(&self, stream: StreamRef<'_>, layer: Layer) -> Result<()> {
-        let lanes = (layer.state_size / PACK as u32).max(QUAD as u32).next_power_of_two();
-        let teams = layer.channels / QUAD as u32;
+        let lanes = (layer.state_size / PACK as u32).max(ROWS as u32).next_power_of_two();
+        let teams = layer.channels / ROWS as u32;
         let each = (layer.heads * teams * lanes).div_ceil(decode::THREADS);
-        let inputs = [layer.x, layer.b, layer.c, layer.z];
+        let inputs = [layer.x, layer.b, layer.c];
         let params = DecodeParams {
             layer,
             blocks: Divisor::new(each),
