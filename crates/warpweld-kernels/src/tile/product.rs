@@ -8,14 +8,19 @@ use super::{Halves, STRIPS, Sums, Tile};
 use crate::element::Half;
 
 impl Sums {
-    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of each square's columns.
+    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of the first `SQUARES`
+    /// squares' columns.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[inline(always)]
-    pub unsafe fn add_step<T: Half>(&mut self, left: [u32; 4], right: impl Fn(usize) -> [u32; 4]) {
+    pub unsafe fn add_step<T: Half, const SQUARES: usize>(
+        &mut self,
+        left: [u32; 4],
+        right: impl Fn(usize) -> [u32; 4],
+    ) {
         let packs = self.0.as_chunks_mut::<4>().0;
-        for square in 0..STRIPS {
+        for square in 0..SQUARES {
             let [a, b, c, d] = right(square);
             // SAFETY: the caller's duty.
             unsafe {
@@ -60,6 +65,22 @@ impl Pending {
         unsafe { self.add_product::<T, true>(left, right) }
     }
 
+    /// [`Self::add_transposed`] for this warp's `strip` of a tile.
+    ///
+    /// # Safety
+    /// As for [`InFlight::add_product_of_tiles`], on any target.
+    #[inline(always)]
+    pub unsafe fn add_of_tiles<T: Half>(&mut self, left: Tile<T>, strip: u32, right: Tile<T>) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if has_sm90a() {
+                self.asynchronous.add_product_of_tiles(T::OPERAND, left.address(), right.address())
+            } else {
+                self.add_transposed(&left.rows(strip), right)
+            }
+        }
+    }
+
     #[inline(always)]
     unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
         &mut self,
@@ -74,7 +95,7 @@ impl Pending {
             }
             for step in 0..STRIPS {
                 let terms = |square| right.terms::<TRANSPOSED>(step as u32, square);
-                self.immediate.add_step::<T>(left.squares[step], terms);
+                self.immediate.add_step::<T, STRIPS>(left.squares[step], terms);
             }
         }
     }
