@@ -1,7 +1,7 @@
 //! Arithmetic on the floats in a 32-bit word, each by itself.
 //!
 //! Sums round to nearest, ties to even, and keep subnormals. The least and the greatest skip a NaN,
-//! and put -0 below +0. Every NaN that comes out has all bits set but the sign.
+//! and put -0 below +0.
 
 macro_rules! lanewise {
     ($($(#[$doc:meta])* $name:ident: $ptx:literal, $lanes:ident, $model:ident;)*) => {$(

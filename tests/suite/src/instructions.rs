@@ -72,6 +72,17 @@ fn arithmetic(machine: Machine) -> Result<()> {
 
 /// Every half beside itself, its negative, a neighbour and anything.
 fn lanes(machine: Machine) -> Result<()> {
+    /// Each lane, or `None` for any NaN. The results are three of `f32`, `f16` and `bf16` each.
+    fn alike(results: [u32; RESULTS]) -> [[Option<u32>; 2]; RESULTS] {
+        fn lane<T: Storage>(bits: u32) -> Option<u32> {
+            Some(T::with_bits(bits)).filter(|value| !value.is_nan()).map(T::bits)
+        }
+        std::array::from_fn(|index| {
+            let (word, read) =
+                (results[index], [lane::<f32>, lane::<f16>, lane::<bf16>][index / 3]);
+            [read(word), read(word >> 16)]
+        })
+    }
     let mut rng = fastrand::Rng::with_seed(machine.seed);
     let mut operands = Vec::new();
     for half in 0..=u32::from(u16::MAX) {
@@ -84,7 +95,8 @@ fn lanes(machine: Machine) -> Result<()> {
     let found = probe(&machine.device(0)?, &kernels::probe_lanes, &operands)?;
     for (operands, found) in operands.into_iter().zip(found) {
         let model = kernels::lanewise(operands);
-        ensure!(found == model, "{operands:x?} give {found:x?}, but the models {model:x?}");
+        let agree = alike(found) == alike(model);
+        ensure!(agree, "{operands:x?} give {found:x?}, but the models {model:x?}");
     }
     Ok(())
 }

@@ -19,3 +19,7 @@ struct Groups;
 #[cfg(doctest)]
 #[doc = include_str!("../../../docs/mamba2.md")]
 struct Mamba2;
+
+#[cfg(doctest)]
+#[doc = include_str!("../../../docs/plans.md")]
+struct Plans;

@@ -69,7 +69,8 @@ impl Group {
     /// the call is, and otherwise one that is not.
     ///
     /// All ranks call this together, with the same plans and options, and with a bootstrap that
-    /// orders them as the group does. If they disagree, or one fails, all get the same error.
+    /// orders them as the group does. If they disagree, or one fails, all get the same error. It
+    /// waits for the device.
     pub fn executor(
         &mut self,
         bootstrap: &dyn Bootstrap,
@@ -78,7 +79,9 @@ impl Group {
     ) -> Result<Executor> {
         let described = |digest| format!("those with the digest {digest:x}");
         self.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
-        self.agree_on(bootstrap, "the executor's options", Ok(digest(options)), described)?;
+        // Allocating could hold up a proxy that an earlier call waits for.
+        let idle = self.device.backend().synchronize_device().map(|()| digest(options));
+        self.agree_on(bootstrap, "the executor's options", idle, described)?;
         let layout = Layout::new(plans, options)?;
         if plans[0].ranks() != self.size() {
             let problem =
