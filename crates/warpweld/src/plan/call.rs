@@ -32,6 +32,7 @@ pub struct Execution<'a, T> {
     executor: &'a mut Executor,
     buffers: Result<Buffers>,
     packet: Packet,
+    dependent: bool,
     element: PhantomData<&'a mut [T]>,
 }
 
@@ -54,13 +55,7 @@ impl Group {
     ) -> Execution<'a, T> {
         let flat =
             || Ok(Buffers::Apart([input.layout.flat("input")?, output.layout.flat("output")?]));
-        Execution {
-            group: self,
-            executor,
-            buffers: flat(),
-            packet: Packet::default(),
-            element: PhantomData,
-        }
+        Execution::new(self, executor, flat())
     }
 
     /// The same on one buffer, which is the larger of input and output. The smaller is this rank's
@@ -71,21 +66,25 @@ impl Group {
         buffer: ViewMut<'a, T, N>,
     ) -> Execution<'a, T> {
         let buffers = buffer.layout.flat("buffer").map(Buffers::InPlace);
-        Execution {
-            group: self,
-            executor,
-            buffers,
-            packet: Packet::default(),
-            element: PhantomData,
-        }
+        Execution::new(self, executor, buffers)
     }
 }
 
-impl<T: Reducible> Execution<'_, T> {
+impl<'a, T: Reducible> Execution<'a, T> {
+    fn new(group: &'a mut Group, executor: &'a mut Executor, buffers: Result<Buffers>) -> Self {
+        let packet = Packet::default();
+        Self { group, executor, buffers, packet, dependent: true, element: PhantomData }
+    }
+
     /// Chooses the kind of packet, for a plan that has any.
-    pub fn packet(mut self, packet: Packet) -> Self {
-        self.packet = packet;
-        self
+    pub fn packet(self, packet: Packet) -> Self {
+        Self { packet, ..self }
+    }
+
+    /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch). A plan with port
+    /// channels never starts early.
+    pub fn dependent_launch(self, dependent: bool) -> Self {
+        Self { dependent, ..self }
     }
 
     /// Checks the call and enqueues it.
@@ -110,8 +109,9 @@ impl<T: Reducible> Execution<'_, T> {
         let Operands { homes, before, after } =
             Placer { group, executor, prepared, buffers, message, chunk_bytes }.place()?;
         let params = self.params(index, homes, [message, chunk_bytes]);
-        let geometry =
+        let mut geometry =
             prepared.grid.geometry(chunk_bytes, if self.packet == Packet::Ll8 { 4 } else { 8 });
+        geometry.dependent &= self.dependent;
 
         self.group.executors.stream = Some(raw_stream);
         let device = &self.group.device;

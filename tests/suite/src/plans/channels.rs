@@ -18,6 +18,8 @@ pub fn tests() -> Vec<Test> {
         Test::threads("plans/pipelines", &[3], pipelines),
         Test::threads("plans/packets_as_signals", &[2], packets_as_signals),
         Test::ranks("plans/ports", &[3], ports).only(|machine| !machine.forced_sm80),
+        Test::threads("plans/idle_proxies", &[2], idle_proxies)
+            .only(|machine| !machine.forced_sm80),
         Test::ranks("plans/two_hosts", &[4, 3], two_hosts).only(|machine| !machine.forced_sm80),
         Test::threads("plans/long_transfers", &[2], long_transfers)
             .only(|machine| !machine.forced_sm80),
@@ -181,6 +183,40 @@ fn through_ports(rank: &Rank, group: &mut warpweld::Group) -> Result<()> {
 
 fn ports(rank: &Rank) -> Result<()> {
     through_ports(rank, &mut group(rank)?)
+}
+
+/// For each proxy thread of this process, the hundredths of a second that it has run.
+fn proxy_times() -> Result<Vec<u64>> {
+    let mut times = Vec::new();
+    for task in std::fs::read_dir("/proc/self/task")? {
+        let status = std::fs::read_to_string(task?.path().join("stat")).unwrap_or_default();
+        if let Some((_, fields)) = status.split_once("(warpweld-proxy) ") {
+            let user_and_system = fields.split(' ').skip(11).take(2).map(str::parse::<u64>);
+            times.push(user_and_system.sum::<Result<_, _>>()?);
+        }
+    }
+    Ok(times)
+}
+
+/// They sleep, and end with their executors.
+fn idle_proxies(rank: &Rank) -> Result<()> {
+    let (mut group, plan) = (group_on(rank, &[0, 1])?, port_ring(2, 1)?);
+    let mut script = Script::of(rank, &mut group, &plan, 16)?;
+    script.run(&[Call::fitting(&plan, 16)])?;
+    let before: u64 = proxy_times()?.iter().sum();
+    std::thread::sleep(Duration::from_millis(400));
+    let after = proxy_times()?;
+    ensure!(
+        after.len() == 2 && after.iter().sum::<u64>() < before + 20,
+        "they have run for {after:?}, from {before}"
+    );
+    rank.meet()?;
+    drop(script);
+    rank.meet()?;
+    // A thread that has been joined is listed a moment longer.
+    std::thread::sleep(Duration::from_millis(50));
+    ensure!(proxy_times()?.is_empty(), "a proxy has outlived its executor");
+    Ok(())
 }
 
 fn two_hosts(rank: &Rank) -> Result<()> {

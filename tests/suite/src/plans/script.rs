@@ -272,6 +272,8 @@ impl<'a> Script<'a> {
             true => self.group.execute_in_place(&mut self.executor, output),
             false => self.group.execute(&mut self.executor, input, output),
         };
+        // Both ways of launching are covered without a choice of their own.
+        let execution = execution.dependent_launch(call.packet == Packet::Ll16);
         Ok(execution.packet(call.packet).launch(&self.rank.stream)?)
     }
 }

@@ -52,9 +52,12 @@ impl<C: Communicator> Bootstrap for MpiBootstrap<'_, C> {
     }
 }
 
+/// A request, and the bytes that it reads.
+type Sending = (Request<'static, [u8], StaticScope>, Vec<u8>);
+
 struct MpiMessenger {
     communicator: SimpleCommunicator,
-    under_way: Vec<(Request<'static, [u8], StaticScope>, Vec<u8>)>,
+    under_way: Vec<Sending>,
 }
 
 // SAFETY: under `MPI_THREAD_MULTIPLE` any thread may use a handle.
@@ -62,9 +65,7 @@ unsafe impl Send for MpiMessenger {}
 
 impl MpiMessenger {
     fn forget_finished(&mut self) {
-        let unfinished = |(request, message): (Request<'static, [u8], _>, _)| {
-            Some((request.test().err()?, message))
-        };
+        let unfinished = |(request, message): Sending| Some((request.test().err()?, message));
         self.under_way = self.under_way.drain(..).filter_map(unfinished).collect();
     }
 }
