@@ -131,8 +131,9 @@ warpweld_simt::entry_points! {
     scan_64_bf16(ScanParams), max_threads 256, on sm_90a 384 = scan::<bf16, 1>;
     scan_128_bf16(ScanParams), max_threads 256, on sm_90a 384 = scan::<bf16, 2>;
     scan_256_bf16(ScanParams), max_threads 256, on sm_90a 384 = scan::<bf16, 4>;
-    chunk_scan_bf16(StageParams), max_threads 512 = chunk_scan::<bf16, false>;
-    chunk_scan_twins_bf16(StageParams), max_threads 512 = chunk_scan::<bf16, true>;
+    chunk_scan_bf16(StageParams), max_threads 512 = chunk_scan::<bf16, 0>;
+    chunk_scan_twins_bf16(StageParams), max_threads 512 = chunk_scan::<bf16, 4>;
+    chunk_scan_80_bf16(StageParams), max_threads 512 = chunk_scan::<bf16, 1>;
     decode_bf16(DecodeParams), max_threads 512 = decode::<bf16>;
     conv_bf16(ConvParams), max_threads 512 = conv::<bf16>;
     gated_norm_bf16(GatedNormParams), max_threads 1024 = gated_norm::<bf16>;
@@ -140,8 +141,9 @@ warpweld_simt::entry_points! {
     scan_64_f16(ScanParams), max_threads 256, on sm_90a 384 = scan::<f16, 1>;
     scan_128_f16(ScanParams), max_threads 256, on sm_90a 384 = scan::<f16, 2>;
     scan_256_f16(ScanParams), max_threads 256, on sm_90a 384 = scan::<f16, 4>;
-    chunk_scan_f16(StageParams), max_threads 512 = chunk_scan::<f16, false>;
-    chunk_scan_twins_f16(StageParams), max_threads 512 = chunk_scan::<f16, true>;
+    chunk_scan_f16(StageParams), max_threads 512 = chunk_scan::<f16, 0>;
+    chunk_scan_twins_f16(StageParams), max_threads 512 = chunk_scan::<f16, 4>;
+    chunk_scan_80_f16(StageParams), max_threads 512 = chunk_scan::<f16, 1>;
     decode_f16(DecodeParams), max_threads 512 = decode::<f16>;
     conv_f16(ConvParams), max_threads 512 = conv::<f16>;
     gated_norm_f16(GatedNormParams), max_threads 1024 = gated_norm::<f16>;

@@ -99,6 +99,19 @@ impl Window {
         }
     }
 
+    /// [`Self::fill`] for only the strip's first square. The rest keeps what it held.
+    ///
+    /// # Safety
+    /// As for [`Self::fill`], and the window [is aligned](Self::is_aligned).
+    #[inline(always)]
+    pub unsafe fn fill_square<T: Half>(&self, tile: Tile<T>, strip: u32) {
+        let (row, column) = (STRIP * strip + lane_id() / 2, lane_id() % 2 * PACK as u32);
+        let (from, exists) =
+            (self.down(row).right(column).corner, (row < self.rows) & (column < self.columns));
+        // SAFETY: the caller's duty.
+        unsafe { copy_or_zero(tile.element(row, column), from.cast(), exists) }
+    }
+
     /// Stores one strip of `tile`. Each lane reads the cells that it would [fill](Self::fill).
     ///
     /// # Safety

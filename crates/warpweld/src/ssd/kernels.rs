@@ -6,6 +6,7 @@ use warpweld_kernels::ssd::decode::DecodeParams;
 use warpweld_kernels::ssd::gated_norm::GatedNormParams;
 use warpweld_kernels::ssd::scan::ScanParams;
 use warpweld_kernels::ssd::stage::StageParams;
+use warpweld_kernels::tile::TILE;
 use warpweld_simt::entry::{Entry, Kernel};
 
 use super::plan;
@@ -32,10 +33,14 @@ pub(super) fn scan<T: Half>(device: &Device, slabs: u32) -> Result<&'static Kern
     large(device, typed::<T, _>(kernels))
 }
 
-pub(super) fn stage<T: Half>(device: &Device, twins: bool) -> Result<&'static Kernel<StageParams>> {
-    let kernels = match twins {
-        false => [&k::chunk_scan_bf16, &k::chunk_scan_f16],
-        true => [&k::chunk_scan_twins_bf16, &k::chunk_scan_twins_f16],
+pub(super) fn stage<T: Half>(
+    device: &Device,
+    channels: u32,
+) -> Result<&'static Kernel<StageParams>> {
+    let kernels = match (channels.div_ceil(TILE) % 2, channels) {
+        (1, _) => [&k::chunk_scan_bf16, &k::chunk_scan_f16],
+        (_, ..=80) => [&k::chunk_scan_80_bf16, &k::chunk_scan_80_f16],
+        _ => [&k::chunk_scan_twins_bf16, &k::chunk_scan_twins_f16],
     };
     large(device, typed::<T, _>(kernels))
 }
@@ -59,8 +64,9 @@ impl Device {
     /// for the kernels that are running on the GPU.
     pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
         scan::<T>(self, plan::slabs(state_size)?)?;
-        stage::<T>(self, false)?;
-        stage::<T>(self, true)?;
+        for channels in [64, 80, 128] {
+            stage::<T>(self, channels)?;
+        }
         let others: [&Entry; 3] =
             [&decode::<T>().entry, &conv::<T>().entry, &gated_norm::<T>().entry];
         others.into_iter().try_for_each(|entry| self.prepare(entry).map(drop))

@@ -176,7 +176,7 @@ impl<'a, T: Half> ChunkScan<'a, T> {
         let (threads, shared_bytes) = (stage::THREADS, stage::SHARED_BYTES);
         let geometry =
             Geometry { blocks, threads, cluster: 1, shared_bytes, dependent: self.dependent };
-        let kernel = kernels::stage::<T>(self.device, units_in_head.is_multiple_of(2))?;
+        let kernel = kernels::stage::<T>(self.device, sizes.channels)?;
         // SAFETY: every operand has been checked, and has every slot that the grid names.
         unsafe { self.device.launch(stream, kernel, geometry, &params) }
     }

@@ -14,9 +14,6 @@
 //! the rest. Each is a warpgroup on `sm_90a`, where the first two can give registers to the carrier;
 //! elsewhere the loader mixes too.
 //!
-//! Every barrier takes the whole block. `compute-sanitizer` reports races in a correct kernel in which
-//! only some warps pass a named one.
-//!
 //! `y` is made transposed so that `S` is always a left operand, which never has to leave registers.
 //!
 //! A long sequence of few heads is split into segments. A first pass, without outputs, finds what each
