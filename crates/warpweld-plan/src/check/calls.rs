@@ -3,7 +3,8 @@
 //! Counts come out even in every call, so order passes from one call to the next only where a rank
 //! finishes one and begins another. An access precedes one of the next call exactly if some rank both
 //! finishes after the first and begins before the second; two calls apart, there is one more such link.
-//! The next call may have another size, so a store conflicts with any earlier access to its area.
+//! Each call may have another size, so a store conflicts with any earlier access to its area, and only
+//! the links that every size has count.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -13,7 +14,8 @@ use super::ranks_in;
 use super::trace::{Event, Trace};
 use super::walk::Call;
 use crate::error::Result;
-use crate::program::{Action, Area, Run};
+use crate::limits::MAX_RANKS;
+use crate::program::{Action, Area, Program, Run};
 
 /// A rank, one of its blocks, and a peer or a channel.
 pub(super) type Need = (u32, u32, u32);
@@ -24,7 +26,7 @@ pub(super) struct Needs {
     pub openings: BTreeSet<Need>,
     /// The same, perhaps after the peer has finished.
     pub closings: BTreeSet<Need>,
-    /// The block's rank may finish with its transfer still on the channel.
+    /// The block's transfer may still be on the channel when its rank finishes, or at its closing signal.
     pub flushes: BTreeSet<Need>,
     /// The block stores to scratch that an earlier call may be using, unless the peer has begun.
     pub reuses: BTreeSet<Need>,
@@ -40,71 +42,96 @@ impl Needs {
     }
 }
 
-pub(super) fn find_needs(
-    trace: &Trace,
-    call: &Call,
-    needs: &mut Needs,
-    budget: &mut Budget,
-) -> Result<()> {
-    let moves = || {
+/// What calls of several sizes have shown. They may come in any order.
+pub(super) struct Calls {
+    needs: Needs,
+    /// For each scratch area of each rank: the sets of ranks that finish after one of its accesses.
+    uses: BTreeMap<(u32, Area), BTreeSet<u64>>,
+    /// A rank and block, the scratch area that it stores to, and the ranks that have begun by then.
+    stores: BTreeSet<([u32; 2], (u32, Area), u64)>,
+    /// For each rank, those that have begun any call that it has finished.
+    begun_at_end: [u64; MAX_RANKS as usize],
+}
+
+impl Calls {
+    pub fn new() -> Self {
+        Self {
+            needs: Needs::default(),
+            uses: BTreeMap::new(),
+            stores: BTreeSet::new(),
+            begun_at_end: [u64::MAX; MAX_RANKS as usize],
+        }
+    }
+
+    /// Whether the callers' buffers are safe in the calls so far.
+    pub fn are_buffers_safe(&self) -> bool {
+        self.needs.are_buffers_safe()
+    }
+
+    pub fn add(&mut self, trace: &Trace, call: &Call, budget: &mut Budget) -> Result<()> {
+        self.begun_at_end.iter_mut().zip(&call.ends).for_each(|(set, end)| *set &= end.begun);
         let events = (0..).zip(&trace.events).zip(&call.outcomes);
-        events.filter(|((_, event), _)| !event.span.is_empty())
-    };
-    // For each scratch area of each rank: the sets of ranks that finish after one of its accesses.
-    let mut uses = BTreeMap::<_, BTreeSet<u64>>::new();
-    for ((index, event), outcome) in moves() {
-        let (rank, block) = (event.site.rank, event.site.block);
-        budget.spend(4 * call.ends.len() as u64)?;
-        let stamp = Stamp::through(outcome.thread, index);
-        let finishers =
-            call.ends.iter().rev().fold(0, |set, end| set << 1 | u64::from(end.knows(stamp)));
-        if let Action::Send(transfer) = event.action()
-            && finishers >> rank & 1 == 0
-        {
-            needs.flushes.insert((rank, block, transfer.channel));
-        }
-        let (sources, destinations) = event.runs();
-        for (runs, begun) in [sources, destinations].into_iter().zip(outcome.begun) {
-            for run in runs {
-                for &owner in trace.program.owners(&run.owner) {
-                    if matches!(run.area, Area::Scratch | Area::Packets) {
-                        if !is_received(trace, call, (index, event), run, owner) {
-                            uses.entry((owner, run.area))
-                                .or_default()
-                                .insert(finishers | 1 << rank);
+        for ((index, event), outcome) in events.filter(|((_, event), _)| !event.span.is_empty()) {
+            let (rank, block) = (event.site.rank, event.site.block);
+            budget.spend(4 * call.ends.len() as u64)?;
+            let stamp = Stamp::through(outcome.thread, index);
+            let finishers =
+                call.ends.iter().rev().fold(0, |set, end| set << 1 | u64::from(end.knows(stamp)));
+            let (sources, destinations) = event.runs();
+            let mut needs_closing = false;
+            for (is_store, runs) in [(false, sources), (true, destinations)] {
+                let begun = outcome.begun[usize::from(is_store)];
+                for run in runs {
+                    for &owner in trace.program.owners(&run.owner) {
+                        if matches!(run.area, Area::Scratch | Area::Packets) {
+                            let area = (owner, run.area);
+                            if !is_received(trace, call, (index, event), run, owner) {
+                                self.uses.entry(area).or_default().insert(finishers | 1 << rank);
+                            }
+                            self.stores.extend(is_store.then_some(([rank, block], area, begun)));
+                        } else if owner != rank {
+                            let lacks =
+                                |set: u64| (set >> owner & 1 == 0).then_some((rank, block, owner));
+                            self.needs.openings.extend(lacks(begun));
+                            self.needs.closings.extend(lacks(finishers));
+                            needs_closing |= lacks(finishers).is_some();
                         }
-                    } else if owner != rank {
-                        let lacks =
-                            |set: u64| (set >> owner & 1 == 0).then_some((rank, block, owner));
-                        needs.openings.extend(lacks(begun));
-                        needs.closings.extend(lacks(finishers));
                     }
                 }
             }
+            if let Action::Send(transfer) = event.action() {
+                // A closing signal tells only what its own block knows.
+                let is_done = if needs_closing {
+                    call.views[event.thread as usize].knows(stamp)
+                } else {
+                    finishers >> rank & 1 == 1
+                };
+                self.needs.flushes.extend((!is_done).then_some((rank, block, transfer.channel)));
+            }
         }
+        Ok(())
     }
-    for ((_, event), outcome) in moves() {
-        let begun = outcome.begun[1];
-        let begun_last_call =
-            ranks_in(begun).fold(0, |set, rank| set | call.ends[rank as usize].begun);
-        for run in event.runs().1 {
-            let has_halves = run.area == Area::Packets || trace.program.doubles_scratch;
-            for &owner in trace.program.owners(&run.owner) {
-                let mut past = if has_halves { begun_last_call } else { begun };
-                let Some(uses) = uses.get(&(owner, run.area)) else { continue };
-                budget.spend(uses.len() as u64)?;
-                for &finishers in uses {
-                    if finishers & past == 0 {
-                        let is_owner = finishers >> owner & 1 == 1;
-                        let peer = if is_owner { owner } else { finishers.trailing_zeros() };
-                        needs.reuses.insert((event.site.rank, event.site.block, peer));
-                        past |= 1 << peer;
-                    }
+
+    pub fn into_needs(self, program: &Program, budget: &mut Budget) -> Result<Needs> {
+        let Self { mut needs, uses, stores, begun_at_end } = self;
+        for ([rank, block], (owner, area), begun) in stores {
+            let mut past = if area == Area::Packets || program.doubles_scratch {
+                ranks_in(begun).fold(0, |set, rank| set | begun_at_end[rank as usize])
+            } else {
+                begun
+            };
+            for &finishers in uses.get(&(owner, area)).into_iter().flatten() {
+                budget.spend(1)?;
+                if finishers & past == 0 {
+                    let is_owner = finishers >> owner & 1 == 1;
+                    let peer = if is_owner { owner } else { finishers.trailing_zeros() };
+                    needs.reuses.insert((rank, block, peer));
+                    past |= 1 << peer;
                 }
             }
         }
+        Ok(needs)
     }
-    Ok(())
 }
 
 /// Whether the event stored these packets and all were read, so that the reads stand for it.

@@ -24,7 +24,7 @@ mod walk;
 use std::fmt::{self, Display};
 
 use self::budget::Budget;
-use self::calls::Needs;
+use self::calls::{Calls, Needs};
 use self::sizes::{Size, Sizes};
 use self::trace::Trace;
 use crate::error::{Error, ErrorKind, Result};
@@ -112,23 +112,30 @@ pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
 fn examine(program: &Program, budget: &mut Budget) -> Result<Needs> {
     let Sizes { exact, smaller, rounds } = sizes::to_check(program)?;
     // What passes with caution passes at every smaller size, and most plans do.
-    let is_proved = !smaller.is_empty()
-        && examine_at(program, &[exact.cautious()], budget).is_ok_and(|needs| needs.is_empty());
-    let sizes = if is_proved { rounds } else { [vec![exact], smaller, rounds].concat() };
-    examine_at(program, &sizes, budget)
+    if !smaller.is_empty() {
+        let sizes = [&[exact.cautious()], &rounds[..]].concat();
+        if examine_at(program, &sizes, budget).is_ok_and(|needs| needs.is_empty()) {
+            return Ok(Needs::default());
+        }
+    }
+    examine_at(program, &[vec![exact], rounds, smaller].concat(), budget)
 }
 
+/// Stops at the first size that leaves a buffer unsafe, as the plan that is mended is examined afresh.
 fn examine_at(program: &Program, sizes: &[Size], budget: &mut Budget) -> Result<Needs> {
-    let mut needs = Needs::default();
+    let mut calls = Calls::new();
     for &size in sizes {
         budget.release();
         let trace = Trace::unroll(program, size, budget)?;
         balance::validate(&trace)?;
         let call = walk::follow(&trace, budget)?;
         result::validate(&trace, &call.memory)?;
-        calls::find_needs(&trace, &call, &mut needs, budget)?;
+        calls.add(&trace, &call, budget)?;
+        if !calls.are_buffers_safe() {
+            break;
+        }
     }
-    Ok(needs)
+    calls.into_needs(program, budget)
 }
 
 /// The ranks in a set that has one bit for each.

@@ -48,6 +48,22 @@ fn two_halves_of_scratch_spare_a_handshake() {
 }
 
 #[test]
+fn a_small_call_between_two_large_ones_may_keep_nothing_apart() {
+    let swap = |share| format!("ppkt i0 > P:s0 {share}; upkt s0 > o0 {share}");
+    gains(&pair(current, "custom", [1; 3], &swap("1/2")), "nothing");
+    // The first half of one granule is empty.
+    gains(&pair(current, "custom", [1; 3], &swap("0/2")), "opening handshake");
+}
+
+#[test]
+fn a_closing_handshake_follows_a_transfer_that_another_block_flushes() {
+    let put = "signal P; wait P; port put i0 > P:o0";
+    let plan = |rest| pair(current, "sendrecv", [1; 3], &format!("{put}; {rest}"));
+    gains(&plan("port flush P"), "closing handshake");
+    gains(&plan("barrier 0 2 | barrier 0 2; port flush P"), "closing handshake, flush");
+}
+
+#[test]
 fn a_rank_that_only_sends_packets_is_held_back() {
     let plan = current("broadcast", [1; 3], &["copy i0 > o0 | ppkt i0 > 1:s0", "upkt s0 > o0"]);
     gains(&plan, "opening handshake");

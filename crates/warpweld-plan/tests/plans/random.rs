@@ -1,6 +1,7 @@
 //! Random plans. One that passes the checker must finish, with one result, on every schedule.
 
 use fastrand::Rng;
+use warpweld_plan::ErrorKind::TooLarge;
 
 use crate::notation::current;
 use crate::support::interpreter::find_fault;
@@ -16,6 +17,8 @@ struct Writer {
     /// Chunks of each rank that some op has written: plain ones by name, and packets by number.
     plain: Vec<Vec<String>>,
     packets: Vec<Vec<usize>>,
+    /// Whether ops move only the first half of their chunks, which is empty at the least size.
+    takes_first_shares: bool,
 }
 
 impl Writer {
@@ -69,8 +72,13 @@ impl Writer {
                 return self.push(peer, format!("{port}wait {rank}"));
             }
         };
-        let shares = self.rng.choice([1, 1, 1, 2, 3]).unwrap();
-        (0..shares).for_each(|share| self.push(rank, format!("{op} {share}/{shares}")));
+        let shares =
+            if self.takes_first_shares { 2 } else { self.rng.choice([1, 1, 1, 2, 3]).unwrap() };
+        for share in 0..shares {
+            if share == 0 || !self.takes_first_shares {
+                self.push(rank, format!("{op} {share}/{shares}"));
+            }
+        }
     }
 }
 
@@ -85,14 +93,19 @@ fn random_plans_are_refused_or_have_one_result() {
             blocks: vec![Default::default(); ranks],
             plain: vec![vec!["i0".into(), "i1".into()]; ranks],
             packets: vec![Vec::new(); ranks],
+            takes_first_shares: seed % 5 == 0,
         };
         (0..ops).for_each(|_| writer.add_op());
         let texts: Vec<_> = writer.blocks.iter().map(|blocks| blocks.join("|")).collect();
         let texts: Vec<_> = texts.iter().map(String::as_str).collect();
         let plan = with(&current("custom", [CHUNKS as u32; 3], &texts), "/inplace", in_place);
-        if let Ok(checked) = verdict(&with(&plan, "/use_double_scratch_buffer", seed % 2 == 0)) {
-            sound += 1;
-            assert_eq!(find_fault(checked.program(), 20), None, "seed {seed}: {texts:?}");
+        match verdict(&with(&plan, "/use_double_scratch_buffer", seed % 2 == 0)) {
+            Ok(checked) => {
+                sound += 1;
+                assert_eq!(find_fault(checked.program(), 20), None, "seed {seed}: {texts:?}");
+            }
+            // Additions that never suffice end this way.
+            Err(error) => assert_ne!(error.kind(), TooLarge, "seed {seed}: {texts:?}"),
         }
     }
     assert!(sound > seeds / 10, "only {sound} plans passed");

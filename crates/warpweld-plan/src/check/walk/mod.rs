@@ -24,6 +24,8 @@ pub(super) struct Call<'a> {
     pub outcomes: Vec<Outcome>,
     /// What each rank knows when all its blocks have finished.
     pub ends: Vec<Rc<Clock>>,
+    /// What each block knows when it has finished.
+    pub views: Vec<View>,
 }
 
 /// What is known about an event that moved data.
@@ -150,7 +152,8 @@ impl<'a, 'b> Walk<'a, 'b> {
             self.join.finish(self.budget)
         });
         let ends = ends.collect::<Result<_>>()?;
-        Ok(Call { memory: self.memory, outcomes: self.outcomes, ends })
+        let views = self.blocks.into_iter().map(|block| block.view).collect();
+        Ok(Call { memory: self.memory, outcomes: self.outcomes, ends, views })
     }
 
     fn step(&mut self, index: u32) -> Result<Option<Obstacle>> {
