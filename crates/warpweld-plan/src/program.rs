@@ -212,7 +212,8 @@ impl Action {
 }
 
 /// Folds the sources from left to right, and stores the result at every destination. Packets are
-/// unpacked when read and packed when written.
+/// unpacked when read and packed when written. Storing packets releases the block's earlier steps,
+/// and reading them acquires.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Move {
     /// At least one.
