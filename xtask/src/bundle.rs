@@ -34,11 +34,11 @@ pub struct Options {
 
 pub fn write(options: &Options) -> Result<()> {
     let features = Features::require(!options.without_mpi)?;
-    run(features.cargo("build", &PROGRAMS.map(|(package, _)| package))?.arg("--release"))?;
+    run(features.cargo("build", &PROGRAMS.map(|(package, _)| package))?.arg("--profile=bundle"))?;
 
     let bundle = workspace().join("bundle");
     let mut files = vec![workspace().join("xtask/run.sh")];
-    files.extend(PROGRAMS.map(|(_, name)| target().join("release").join(name)));
+    files.extend(PROGRAMS.map(|(_, name)| target().join("bundle").join(name)));
     files.extend(peers::build(&options.peers));
     let bytes = files.iter().map(|from| copy(from, &bundle)).sum::<Result<u64>>()?;
     fs::write(bundle.join("commit"), commit())?;

@@ -47,7 +47,7 @@ pub fn program_of(plan: &Plan) -> &Program {
 }
 
 /// Queues the kernel by which executors stage messages, on a grid of its own choice or of this many
-/// blocks of the greatest width.
+/// blocks of the greatest width, which then have the cache that a plan's do.
 ///
 /// # Safety
 /// Both ranges stay live until it has run. Their addresses and their length are even, and not 0.
@@ -63,9 +63,9 @@ pub unsafe fn plain_copy(
     let (chosen, threads) =
         (plan::of_copy(device.info(), bytes, true), plan_copy.entry.largest_block());
     let geometry = blocks.map_or(chosen, |blocks| Geometry { blocks, threads, ..chosen });
-    device.prepare_with(&plan_copy.entry, plan::SHARED_MEMORY)?;
+    let shared = if blocks.is_some() { SharedMemory::Quarter } else { SharedMemory::Most };
     // SAFETY: the caller's duty.
-    unsafe { device.launch(stream.into(), &plan_copy, geometry, &params) }
+    unsafe { device.launch_with(stream.into(), (&plan_copy, shared), geometry, &params) }
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

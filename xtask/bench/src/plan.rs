@@ -21,6 +21,8 @@ const PACKETS_PER_BLOCK: [usize; 4] = [64, 128, 256, 512];
 const PACKET_BYTES: usize = 8;
 /// Few enough that all ranks' blocks have the greatest width on one GPU.
 const MEMORY_BLOCKS: u32 = 16;
+/// Of the inputs. It is a prime, so that no misplaced chunk looks right.
+const PERIOD: usize = 100_003;
 
 #[derive(Clone, Copy)]
 pub struct Case {
@@ -116,15 +118,21 @@ impl Bench {
         let len = case.bytes / size_of::<bf16>();
         let input_len =
             if case.collective == Some(Collective::AllGather) { len / case.ranks } else { len };
-        let inputs: Vec<_> =
-            (0..case.ranks as u64).map(|rank| sample::activations(rank, input_len)).collect();
-        let expected = |rank| match case.collective {
-            None | Some(Collective::AllReduce) => plans::all_reduce(&inputs, Value::sum),
-            Some(Collective::AllGather) => plans::all_gather(&inputs),
-            Some(Collective::ReduceScatter) => plans::reduce_scatter(&inputs, Value::sum, rank),
-            Some(_) => plans::all_to_all(&inputs, rank),
+        let inputs: Vec<_> = (0..case.ranks as u64)
+            .map(|rank| {
+                sample::activations(rank, PERIOD).repeat(input_len.div_ceil(PERIOD))[..input_len]
+                    .to_vec()
+            })
+            .collect();
+        let sum = || plans::all_reduce(&inputs, Value::sum);
+        let expected = match case.collective {
+            None | Some(Collective::AllReduce) => vec![sum(); case.ranks],
+            Some(Collective::AllGather) => vec![plans::all_gather(&inputs); case.ranks],
+            Some(Collective::ReduceScatter) => {
+                sum().chunks(len / case.ranks).map(Vec::from).collect()
+            }
+            Some(_) => (0..case.ranks).map(|rank| plans::all_to_all(&inputs, rank)).collect(),
         };
-        let expected = (0..case.ranks).map(expected).collect();
         let hidden = if case.collective.is_none() { len } else { 1 };
         let options = GroupOptions::new::<bf16>(1, hidden).timeout(Duration::from_secs(5));
         let ranks = ThreadBootstrap::run(case.ranks, |bootstrap| -> Result<Rank> {
@@ -209,9 +217,9 @@ impl Bench {
                 .try_for_each(|(rank, stream)| rank.group.synchronize(stream))?;
             for ((rank, stream), expected) in ranks.iter_mut().zip(&*streams).zip(expected) {
                 let found = rank.output.read(stream)?;
-                let same = |a: &bf16, b: &bf16| a.to_bits() == b.to_bits();
-                compare::all("output", &found[..expected.len()], expected, same)
-                    .map_err(Error::msg)?;
+                let [found_bits, expected]: [&[u16]; 2] =
+                    [&found[..expected.len()], expected].map(bytemuck::cast_slice);
+                compare::all("output", found_bits, expected, u16::eq).map_err(Error::msg)?;
                 rank.output.write(stream, &vec![bf16::NAN; found.len()])?;
             }
             Ok(())

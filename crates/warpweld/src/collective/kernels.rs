@@ -100,14 +100,8 @@ impl Family {
     }
 }
 
-/// A multiprocessor changes its split between cache and shared memory only while it is empty, and
-/// takes no kernel that wants more than it has. So that blocks which wait cannot keep out the kernel
-/// that they wait for, all ask for the most. The driver rounds any lower percentage differently from
-/// kernel to kernel.
-const CARVE_OUT: u8 = 100;
-
 pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function> {
-    device.prepare_with(entry, SharedMemory::CarveOut(CARVE_OUT))
+    device.prepare_with(entry, SharedMemory::Most)
 }
 
 /// Loads every kernel that a call of this type could choose.

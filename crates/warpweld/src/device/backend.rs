@@ -41,10 +41,22 @@ pub struct Geometry {
 pub(crate) enum SharedMemory {
     /// Up to 48 KiB a block. The driver divides the memory for each launch.
     Default,
-    /// The same, with this percentage always set aside as shared memory.
-    CarveOut(u8),
+    /// The same, with all of it set aside as shared memory. A multiprocessor changes its split only
+    /// while it is empty, and takes no kernel that wants more than it has. So kernels ask for this if
+    /// blocks which wait could keep out one that they wait for. The driver rounds any lower share
+    /// differently from kernel to kernel.
+    Most,
+    /// The same, with about a quarter. The rest is cache, which loads in flight take room in.
+    Quarter,
     /// Up to this many bytes a block.
     Large(u32),
+}
+
+impl SharedMemory {
+    /// How much is set aside, if a share is asked for.
+    pub fn percent(self) -> u32 {
+        if matches!(self, Self::Quarter) { 25 } else { 100 }
+    }
 }
 
 /// An allocation or an imported mapping, released on drop.

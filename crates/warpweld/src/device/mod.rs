@@ -44,8 +44,9 @@ pub(crate) struct DeviceId(u64);
 pub struct Device(Arc<Inner>);
 
 struct Inner {
-    /// The library's kernels, by their index. They are unloaded before the backend goes.
-    functions: Box<[OnceLock<Function>]>,
+    /// The library's kernels, by their index, and whether they ask for [`SharedMemory::Quarter`]. They
+    /// are unloaded before the backend goes.
+    functions: Box<[[OnceLock<Function>; 2]]>,
     loading: Box<[Mutex<()>]>,
     backend: Arc<dyn Backend>,
     info: DeviceInfo,
@@ -97,7 +98,7 @@ impl Device {
     }
 
     fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
-        let functions = MODULES.iter().map(|_| OnceLock::new()).collect();
+        let functions = MODULES.iter().map(|_| Default::default()).collect();
         let loading = MODULES.iter().map(|_| Mutex::new(())).collect();
         Self(Arc::new(Inner { functions, loading, backend, info, id }))
     }
@@ -162,7 +163,8 @@ impl Device {
 
     /// The same, with a request for shared memory that holds from then on.
     pub(crate) fn prepare_with(&self, entry: &Entry, shared: SharedMemory) -> Result<&Function> {
-        let slot = &self.0.functions[entry.index];
+        let slot =
+            &self.0.functions[entry.index][usize::from(matches!(shared, SharedMemory::Quarter))];
         if let Some(function) = slot.get() {
             return Ok(function);
         }
@@ -188,7 +190,22 @@ impl Device {
         geometry: Geometry,
         params: &P,
     ) -> Result<()> {
-        let function = self.prepare(&kernel.entry)?;
+        // SAFETY: the caller's duty.
+        unsafe { self.launch_with(stream, (kernel, SharedMemory::Default), geometry, params) }
+    }
+
+    /// The same, with a request as in [`Self::prepare_with`].
+    ///
+    /// # Safety
+    /// The kernel's own contract.
+    pub(crate) unsafe fn launch_with<P: Pod>(
+        &self,
+        stream: StreamRef<'_>,
+        (kernel, shared): (&'static Kernel<P>, SharedMemory),
+        geometry: Geometry,
+        params: &P,
+    ) -> Result<()> {
+        let function = self.prepare_with(&kernel.entry, shared)?;
         // SAFETY: the caller's duty.
         unsafe { self.launch_function(stream, kernel, function, geometry, params) }
     }

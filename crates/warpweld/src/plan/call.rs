@@ -112,6 +112,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
         let mut geometry =
             prepared.grid.geometry(chunk_bytes, if self.packet == Packet::Ll8 { 4 } else { 8 });
         geometry.dependent &= self.dependent;
+        let shared = prepared.grid.shared;
 
         self.group.executors.stream = Some(raw_stream);
         let device = &self.group.device;
@@ -120,9 +121,9 @@ impl<'a, T: Reducible> Execution<'a, T> {
                 .is_multiple_of(GRANULE);
             // SAFETY: one side is a view that was checked, and the other has room for it, padded.
             unsafe {
-                device.launch(
+                device.launch_with(
                     stream,
-                    &plan_copy,
+                    (&plan_copy, shared),
                     grid::of_copy(device.info(), params.bytes, is_aligned),
                     params,
                 )
@@ -130,7 +131,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
         };
         before.iter().flatten().try_for_each(copy)?;
         // SAFETY: the plan is checked, its areas have room for this message, and the grid is resident.
-        unsafe { device.launch(stream, &plan_interpreter, geometry, &params) }?;
+        unsafe { device.launch_with(stream, (&plan_interpreter, shared), geometry, &params) }?;
         if let Some(proxy) = &self.executor.proxy {
             proxy.wake();
         }

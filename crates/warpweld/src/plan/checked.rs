@@ -16,7 +16,8 @@ use crate::view::Layout;
 use crate::{Error, Result};
 
 /// What every block of every rank does in one collective. It finishes, has no race and gives its
-/// collective's result, on every schedule and at every size.
+/// collective's result, on every schedule. The proof covers every size, but only some numbers of a
+/// pipeline's rounds.
 ///
 /// It needs no device. Clones are cheap, and plans with the same content are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]

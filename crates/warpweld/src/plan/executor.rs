@@ -8,7 +8,7 @@ use warpweld_kernels::{plan_copy, plan_interpreter};
 use super::alarm::Alarm;
 use super::checked::digest;
 use super::compile::{Compiler, Setting};
-use super::grid::{Grid, SHARED_MEMORY};
+use super::grid::Grid;
 use super::layout::Layout;
 use super::proxy::Proxy;
 use super::survey::Survey;
@@ -120,8 +120,6 @@ impl Group {
         messenger: Option<Box<dyn Messenger>>,
     ) -> Result<Executor> {
         let (device, rank) = (self.device.clone(), self.rank());
-        device.prepare_with(&plan_interpreter.entry, SHARED_MEMORY)?;
-        device.prepare_with(&plan_copy.entry, SHARED_MEMORY)?;
         let switch =
             islands.multicast().and(self.collectives().ok().and_then(|state| state.load_reduce));
         let most_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
@@ -141,8 +139,11 @@ impl Group {
             let (cells, page_cells) =
                 Compiler::new((plan.program(), survey), setting, &mut waits, timeline.as_mut())
                     .compile();
+            let grid = Grid::new(self, plan, page_cells, most_blocks, setting.has_proxy)?;
+            device.prepare_with(&plan_interpreter.entry, grid.shared)?;
+            device.prepare_with(&plan_copy.entry, grid.shared)?;
             prepared.push(Prepared {
-                grid: Grid::new(self, plan, page_cells, most_blocks, setting.has_proxy)?,
+                grid,
                 plan: plan.clone(),
                 pages: device.upload(&cells)?,
                 page_cells,

@@ -9,10 +9,6 @@ use super::{Plan, survey};
 use crate::device::{Geometry, SharedMemory};
 use crate::{DeviceInfo, Error, Group, Result};
 
-/// Both kernels ask for the same, so that blocks which wait cannot keep out a copy that they wait for.
-/// The rest is cache, which loads in flight take room in.
-const CARVE_OUT: u8 = 25;
-pub(crate) const SHARED_MEMORY: SharedMemory = SharedMemory::CarveOut(CARVE_OUT);
 /// What the driver adds to each block's shared memory.
 const RESERVED_BYTES: u32 = 1024;
 const MOST_SHARED_BYTES: u32 = 48 << 10;
@@ -28,6 +24,8 @@ pub(super) struct Grid {
     widest: u32,
     pub page_offset: u32,
     shared_bytes: u32,
+    /// What the interpreter and the copies around it ask for.
+    pub shared: SharedMemory,
     /// The longest share of a move, in chunks: of plain data, and with packets.
     longest: [f64; 2],
     /// With a proxy it is not, because the driver may need the room for a copy.
@@ -54,7 +52,9 @@ impl Grid {
             1 => blocks,
             _ => 2 * sharers * most_blocks,
         };
-        let room = |threads| resident_blocks(device, threads, shared_bytes);
+        let may_keep_others_out = (sharers > 1 || has_proxy) && needed > device.multiprocessors;
+        let shared = if may_keep_others_out { SharedMemory::Most } else { SharedMemory::Quarter };
+        let room = |threads| resident_blocks(device, threads, (shared_bytes, shared));
         let widths = std::iter::successors(
             Some(1 << plan.program().threads.max(WARP_SIZE).ilog2()),
             |width| Some(width / 2),
@@ -86,6 +86,7 @@ impl Grid {
             widest,
             page_offset,
             shared_bytes,
+            shared,
             longest,
             releases_dependents: !has_proxy,
         })
@@ -104,12 +105,15 @@ impl Grid {
     }
 }
 
-fn resident_blocks(device: &DeviceInfo, threads: u32, shared_bytes: u32) -> u32 {
+fn resident_blocks(
+    device: &DeviceInfo,
+    threads: u32,
+    (shared_bytes, shared): (u32, SharedMemory),
+) -> u32 {
     let most = if matches!(device.capability, 80 | 90 | 100) { 32 } else { 16 };
     let by_memory = match shared_bytes {
         ..=MOST_SHARED_BYTES => {
-            (device.shared_bytes * u32::from(CARVE_OUT) / 100 / (shared_bytes + RESERVED_BYTES))
-                .max(1)
+            (device.shared_bytes * shared.percent() / 100 / (shared_bytes + RESERVED_BYTES)).max(1)
         }
         _ => 0,
     };

@@ -44,7 +44,7 @@ pub use element::Reducible;
 pub use executor::Executor;
 pub(crate) use executor::Executors;
 #[cfg(feature = "internals")]
-pub(crate) use grid::{SHARED_MEMORY, of_copy};
+pub(crate) use grid::of_copy;
 pub use options::ExecutorOptions;
 pub use warpweld_plan::{
     Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction,

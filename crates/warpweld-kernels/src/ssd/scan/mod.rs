@@ -83,8 +83,8 @@ pub struct ScanParams {
 ///
 /// # Safety
 /// The operands are as their types say. There is a block of two warpgroups, or three on `sm_90a`,
-/// with [`Room::bytes`] for each
-/// unit of each partial state, and then, with `outputs`, for each unit of each sequence.
+/// with [`Room::bytes`] for each unit of each partial state, and then, with `outputs`, for each unit
+/// of each sequence.
 #[inline(always)]
 pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
     let outputs = params.outputs != 0;

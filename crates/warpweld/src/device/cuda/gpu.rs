@@ -166,9 +166,10 @@ impl Backend for Gpu {
             raw = function.to_raw().expose_provenance();
             let (attribute, value) = match shared {
                 SharedMemory::Default => return Ok(module),
-                SharedMemory::CarveOut(percent) => {
-                    (driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT, percent.into())
-                }
+                SharedMemory::Most | SharedMemory::Quarter => (
+                    driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
+                    shared.percent() as c_int,
+                ),
                 SharedMemory::Large(bytes) => {
                     (driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int)
                 }

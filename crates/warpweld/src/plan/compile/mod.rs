@@ -91,9 +91,15 @@ impl<'a> Compiler<'a> {
                 self.pages
                     .push(Code { flags: self.move_flags, ..Code::new(Opcode::CHECK, Vec::new()) });
             }
+            // Opening signals need no address, so they travel while the addresses do.
+            let is_signal =
+                |step: &&Step| matches!(step.action, Action::Signal(_) | Action::Nothing);
+            let (signals, rest) = steps.split_at(steps.iter().take_while(is_signal).count());
+            self.announce();
+            self.steps(signals, None);
             self.site = Site::added(block, "exchange of addresses");
-            self.exchange_addresses(steps);
-            self.steps(steps, None);
+            self.locate(rest);
+            self.steps(rest, None);
             self.site = Site::added(block, "clearing of packets");
             self.sweep();
             self.pages.end_block();
@@ -175,29 +181,34 @@ impl<'a> Compiler<'a> {
         self.setting.islands.addresses[rank as usize].unwrap_or(0)
     }
 
-    /// Tells peers where the buffers lie that they use, and learns that of those which this block does.
-    fn exchange_addresses(&mut self, steps: &[Step]) {
-        let Setting { rank, layout: PlanLayout { letters, .. }, staging: None, .. } = self.setting
-        else {
-            return;
-        };
-        let word = |rank: u32, area: usize| 2 * rank + area as u32;
-        let mailbox = |workspace: u64, word: u32| Cell {
-            value: workspace + letters.start + u64::from(word) * LETTER_BYTES,
+    fn mailbox(&self, reader: u32, word: u32) -> Cell {
+        let letters = self.setting.layout.letters;
+        Cell {
+            value: self.workspace(reader) + letters.start + u64::from(word) * LETTER_BYTES,
             stride: letters.stride,
             ..Cell::zeroed()
-        };
+        }
+    }
+
+    /// Tells peers where the buffers lie that they use.
+    fn announce(&mut self) {
+        let Setting { rank, staging: None, .. } = self.setting else { return };
         let mut told = Vec::new();
         for (area, pairs) in self.survey.visits.iter().enumerate().filter(|_| self.site.block == 0)
         {
             for &(visitor, _) in pairs.iter().filter(|&&(_, owner)| owner == rank) {
-                let to = mailbox(self.workspace(visitor), word(rank, area));
+                let to = self.mailbox(visitor, word(rank, area));
                 told.push(Cell { words: [word(visitor, area), 0], ..to });
             }
         }
         if !told.is_empty() {
             self.pages.push(Code::new(Opcode::ANNOUNCE, told));
         }
+    }
+
+    /// Learns where the peers' buffers lie that these steps use.
+    fn locate(&mut self, steps: &[Step]) {
+        let Setting { rank, staging: None, .. } = self.setting else { return };
         let sides = survey::flat(steps)
             .filter_map(|step| survey::runs(&step.action))
             .flat_map(|(sides, _)| sides);
@@ -206,10 +217,9 @@ impl<'a> Compiler<'a> {
         let asked: BTreeMap<_, _> =
             used.map(|place| (word(place.owner, place.area as usize), place.owner)).collect();
         if !asked.is_empty() {
-            let own = self.workspace(rank);
             let letters = asked
                 .into_iter()
-                .map(|(word, owner)| self.named(mailbox(own, word), word, Some(owner)))
+                .map(|(word, owner)| self.named(self.mailbox(rank, word), word, Some(owner)))
                 .collect();
             self.pages.push(Code::new(Opcode::LOCATE, letters));
             self.stamp(Some(self.site));
@@ -217,4 +227,9 @@ impl<'a> Compiler<'a> {
             self.pages.turn();
         }
     }
+}
+
+/// Names a rank's input or output in a letter.
+fn word(rank: u32, area: usize) -> u32 {
+    2 * rank + area as u32
 }
