@@ -14,6 +14,8 @@ pub struct Error {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
+    /// The file cannot be read.
+    Unreadable,
     /// The file is not a plan in either format.
     Malformed,
     /// The plan is past one of the stated limits.

@@ -24,6 +24,7 @@ pub use options::{GroupOptions, Sharing, Transport};
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use crate::collective::Collectives;
+use crate::device::backend::RawStream;
 use crate::plan::Executors;
 use crate::{Device, Element, Error, Result, StreamRef};
 use roster::Roster;
@@ -120,19 +121,21 @@ impl Group {
     pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let stream = stream.into().on(&self.device)?;
         self.device.backend().synchronize(stream)?;
-        self.executors.stream.take_if(|last| *last == stream);
-        if let Ok(shared) = &mut self.shared {
-            shared.collectives.stream.take_if(|last| *last == stream);
-        }
+        self.last_stream().take_if(|last| *last == stream);
         self.check()
     }
 
     /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
     /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
     pub fn release_stream(&mut self) {
-        self.executors.stream = None;
-        if let Ok(shared) = &mut self.shared {
-            shared.collectives.stream = None;
+        *self.last_stream() = None;
+    }
+
+    /// The stream on which a call of any kind may still be running.
+    pub(crate) fn last_stream(&mut self) -> &mut Option<RawStream> {
+        match &mut self.shared {
+            Ok(shared) => &mut shared.collectives.stream,
+            Err(_) => &mut self.executors.stream,
         }
     }
 

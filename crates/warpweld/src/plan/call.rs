@@ -46,7 +46,7 @@ impl Group {
     /// Runs the executor's collective from `input` to `output`. Both are contiguous, of any shapes,
     /// and the output has [`Plan::output_len`](super::Plan::output_len) elements.
     ///
-    /// All ranks make the same call, with the same type and lengths. Their buffers may lie anywhere.
+    /// All ranks call the same method, with the same type and lengths. Their buffers may lie anywhere.
     pub fn execute<'a, T: Reducible, const N: usize, const M: usize>(
         &'a mut self,
         executor: &'a mut Executor,
@@ -89,13 +89,14 @@ impl<'a, T: Reducible> Execution<'a, T> {
 
     /// Checks the call and enqueues it.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        let last_stream = *self.group.last_stream();
         let (stream, Self { group, executor, .. }) = (stream.into(), &self);
         group.check()?;
         if executor.group != group.roster.name() || executor.alarm.rank != group.rank() {
             return Err(Error::argument("executor", "was made by another group"));
         }
         let raw_stream = stream.on(&group.device)?;
-        if group.executors.stream.is_some_and(|last| last != raw_stream) {
+        if last_stream.is_some_and(|last| last != raw_stream) {
             return Err(Error::SecondStream);
         }
         let (index, buffers) = self.choose()?;
@@ -114,7 +115,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
         geometry.dependent &= self.dependent;
         let shared = prepared.grid.shared;
 
-        self.group.executors.stream = Some(raw_stream);
+        *self.group.last_stream() = Some(raw_stream);
         let device = &self.group.device;
         let copy = |params: &PartsParams| {
             let is_aligned = (params.from.address() | params.to.address() | params.bytes)

@@ -45,7 +45,7 @@ impl Plan {
         let (path, mut json) = (path.as_ref(), Vec::new());
         let read = |file: File| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut json);
         File::open(path).and_then(read).map_err(|error| Error::Plan {
-            kind: Flaw::Malformed,
+            kind: Flaw::Unreadable,
             cause: format!("{} cannot be read: {error}", path.display()),
         })?;
         Self::from_json(&json)

@@ -43,6 +43,8 @@ pub(super) struct Prepared {
     pub grid: Grid,
     /// Whether peers use this rank's input, and its output.
     pub is_visited: [bool; 2],
+    /// Whether that holds of any rank.
+    pub has_visits: bool,
     pub timeline: Option<Timeline>,
 }
 
@@ -50,7 +52,7 @@ pub(super) struct Prepared {
 #[derive(Default)]
 pub(crate) struct Executors {
     alarms: Vec<Arc<Alarm>>,
-    /// The stream on which a call may still be running.
+    /// The stream on which a call may still be running, in a group that has no other collectives.
     pub stream: Option<RawStream>,
     /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
     /// with a waiting kernel's stream would hold them up.
@@ -148,6 +150,7 @@ impl Group {
                 pages: device.upload(&cells)?,
                 page_cells,
                 is_visited: survey.is_visited(rank as u32),
+                has_visits: survey.visits.iter().any(|pairs| !pairs.is_empty()),
                 timeline,
             });
         }

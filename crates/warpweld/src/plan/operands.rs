@@ -40,6 +40,10 @@ pub(super) struct Placer<'a> {
 impl Placer<'_> {
     pub fn place(&self) -> Result<Operands> {
         let (plan, [input, output]) = (&self.prepared.plan, &self.buffers);
+        // No letter would tell this rank that a peer has refused to stage so much.
+        if self.prepared.has_visits && self.group.sharing().is_none() {
+            self.may_stage(plan.message_side(), "a group that shares memory")?;
+        }
         let overlap = input.start < output.end && output.start < input.end;
         let [(source, from), (target, to)] = [Area::Input, Area::Output].map(|area| {
             let (home, chunk) = plan.program().home(self.group.rank() as u32, area);
@@ -92,10 +96,24 @@ impl Placer<'_> {
         })
     }
 
+    fn may_stage(&self, buffer: usize, remedy: &str) -> Result<()> {
+        let (message, limit) = (self.message, self.executor.options.staging_limit);
+        if message > limit as u64 {
+            let problem = format!(
+                "makes a message of {message} bytes that has to be staged, but the executor's \
+                 `staging_limit` is {limit}; raise that, or use {remedy}"
+            );
+            return Err(Error::argument(["input", "output"][buffer], problem));
+        }
+        Ok(())
+    }
+
     /// For an area: one of the caller's buffers if it `is_free` and will do, and else the workspace.
     fn home(&self, area: usize, buffer: usize, is_free: bool) -> Result<Home> {
         let (bytes, [part, padded]) = (self.buffers[buffer].clone(), self.part_bytes());
-        let address = bytes.start;
+        let (address, is_visited) = (bytes.start, self.prepared.is_visited[area]);
+        // A rank reaches its own buffer through the switch too.
+        let is_shown = is_visited || self.executor.switch.is_some();
         let region =
             || self.group.sharing().and_then(|_| self.group.collectives().ok())?.region_of(bytes);
         let remedy = if part != padded {
@@ -104,9 +122,7 @@ impl Placer<'_> {
             "buffers at multiples of 16 bytes"
         } else if !is_free {
             "a call that is in place if the plan is, and only then"
-        } else if !self.prepared.is_visited[area] {
-            return Ok(Home { address, ..Home::default() });
-        } else if let Some((number, region)) = region() {
+        } else if let Some((number, region)) = is_shown.then(region).flatten() {
             let offset = address - region.bytes.start;
             return Ok(Home {
                 address,
@@ -114,18 +130,13 @@ impl Placer<'_> {
                 views: region.table + (self.group.size() * size_of::<u64>()) as u64,
                 place: number << Slot::OFFSET_BITS | offset,
             });
+        } else if !is_visited {
+            return Ok(Home { address, ..Home::default() });
         } else {
             "symmetric buffers"
         };
-        let Executor { islands, layout, options, .. } = self.executor;
-        let (message, limit, offset) = (self.message, options.staging_limit, layout.staging[area]);
-        if message > limit as u64 {
-            let problem = format!(
-                "makes a message of {message} bytes that has to be staged, but the executor's \
-                 `staging_limit` is {limit}; raise that, or use {remedy}"
-            );
-            return Err(Error::argument(["input", "output"][buffer], problem));
-        }
+        self.may_stage(buffer, remedy)?;
+        let (islands, offset) = (&self.executor.islands, self.executor.layout.staging[area]);
         let multicast = islands.multicast().map(|view| view + offset);
         Ok(Home {
             address: islands.own() + offset,

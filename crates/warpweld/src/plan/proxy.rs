@@ -150,7 +150,8 @@ impl Server {
     fn serve(&mut self, orders: &Orders, alarm: &Alarm) -> Result<()> {
         self.engine.device.backend().ignore_captures()?;
         let mut idle_since = Instant::now();
-        loop {
+        // After a failure the caller may free what is still queued.
+        while alarm.check().is_ok() {
             // Read first, so that the turn below sees all that the last kernel has queued.
             let stops = orders.stop.load(Ordering::Acquire);
             if self.turn()? | orders.expect_work.swap(false, Ordering::Relaxed) {
@@ -159,9 +160,7 @@ impl Server {
             }
             let idle = idle_since.elapsed();
             if stops
-                && (self.unfinished.is_empty() && self.next().is_none()
-                    || idle > alarm.timeout
-                    || alarm.check().is_err())
+                && (self.unfinished.is_empty() && self.next().is_none() || idle > alarm.timeout)
             {
                 return Ok(());
             }
@@ -171,6 +170,7 @@ impl Server {
                 thread::park_timeout((idle / SLEEP_DIVISOR).min(LONGEST_SLEEP));
             }
         }
+        Ok(())
     }
 
     /// Does all that can be done now, and tells whether there was any.

@@ -51,13 +51,14 @@ pub(super) fn places<'a>(program: &'a Program, runs: &'a [Run]) -> impl Iterator
     })
 }
 
-/// What a step loads, what it stores, and how much.
+/// What a step loads, what it stores, and how much, unless that is nothing at every size.
 pub(super) fn runs(action: &Action) -> Option<([&[Run]; 2], Extent)> {
-    match action {
-        Action::Move(data) => Some(([&data.sources, &data.destinations], data.extent)),
-        Action::Send(copy) => Some(([&copy.from, &copy.to].map(slice::from_ref), copy.extent)),
-        _ => None,
-    }
+    let (sides, extent) = match action {
+        Action::Move(data) => ([&data.sources[..], &data.destinations], data.extent),
+        Action::Send(copy) => ([&copy.from, &copy.to].map(slice::from_ref), copy.extent),
+        _ => return None,
+    };
+    (extent.chunks > 0).then_some((sides, extent))
 }
 
 pub(super) fn has_packets(action: &Action) -> bool {

@@ -14,10 +14,12 @@ use crate::harness::{Rank, Test};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::threads("plans/switch", &[3], switch).on_every_route(),
+        Test::ranks("plans/switch", &[3], switch).on_every_route(),
         Test::threads("plans/pipelines", &[3], pipelines),
         Test::threads("plans/packets_as_signals", &[2], packets_as_signals),
         Test::ranks("plans/ports", &[3], ports).only(|machine| !machine.forced_sm80),
+        Test::threads("plans/two_executors", &[2], two_executors)
+            .only(|machine| !machine.forced_sm80),
         Test::threads("plans/idle_proxies", &[2], idle_proxies)
             .only(|machine| !machine.forced_sm80),
         Test::ranks("plans/two_hosts", &[4, 3], two_hosts).only(|machine| !machine.forced_sm80),
@@ -56,7 +58,11 @@ pub fn exact<T: Storage>(seed: u64, len: usize) -> Vec<T> {
 fn switch(rank: &Rank) -> Result<()> {
     let (mut group, ranks, bytes) =
         (group(rank)?, rank.world as u32, rank.machine.scale(1536, 3 << 18));
+    let mut rooted = Builder::new("rooted", Collective::Broadcast, ranks, 1);
+    let outputs = (0..ranks).map(|peer| Chunks::output(0..1).on(peer));
+    rooted.block(0, 0).copy(Chunks::input(0..1), outputs);
     for builder in [
+        rooted,
         Builder::all_reduce(ranks, 2),
         Builder::reduce_scatter(ranks, 2),
         Builder::all_gather(ranks, 2),
@@ -72,7 +78,10 @@ fn switch(rank: &Rank) -> Result<()> {
             let between = moved();
             // At different places no multicast address fits all ranks.
             script.run_with(&[Call { shift: 16 * rank.index, ..call }], exact::<f32>)?;
-            if let (Some(before), Some(between), Some(after)) = (before, between, moved()) {
+            let moves_data = rank.index == 0 || plan.collective() != Collective::Broadcast;
+            if let (Some(before), Some(between), Some(after), true) =
+                (before, between, moved(), moves_data)
+            {
                 let (aligned, shifted) = (between - before, after - between);
                 ensure!(
                     (aligned < shifted) == rank.machine.multicast,
@@ -236,4 +245,18 @@ fn long_transfers(rank: &Rank) -> Result<()> {
     let mut script = Script::of(rank, &mut group, &plan, bytes)?;
     script.manner = Manner::Apart;
     script.run(&[Call::fitting(&plan, bytes)])
+}
+
+/// Each has flags, halves and a proxy of its own, however their calls alternate.
+fn two_executors(rank: &Rank) -> Result<()> {
+    let (mut group, ranks) = (group(rank)?, rank.world as u32);
+    for plan in [Plan::new(Builder::all_reduce_packets(ranks, 2))?, port_ring(ranks, 2)?] {
+        let mut other = Script::of(rank, &mut group, &plan, 1024)?.executor;
+        let mut script = Script::of(rank, &mut group, &plan, 1024)?;
+        for calls in [1, 1, 2, 3, 1] {
+            script.run(&vec![Call::fitting(&plan, 1024); calls])?;
+            std::mem::swap(&mut script.executor, &mut other);
+        }
+    }
+    Ok(())
 }

@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
-use warpweld::plan::{Builder, ExecutorOptions, Plan};
+use warpweld::plan::{Builder, Chunks, Collective, ExecutorOptions, Flaw, Plan};
 use warpweld::{Bootstrap, BootstrapError, Error, Group, internals};
 
 use super::channels::port_ring;
@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::threads("plans/refused_executors", &[2], executors).only(own_code),
         Test::threads("plans/refused_calls", &[2], calls).only(own_code),
+        Test::threads("plans/refused_everywhere", &[2], everywhere).only(own_code),
         Test::threads("plans/deadlines", &[2], deadlines),
         Test::threads("plans/out_of_step", &[2], out_of_step).only(own_code),
     ]
@@ -195,4 +196,19 @@ fn out_of_step(rank: &Rank) -> Result<()> {
     rank.meet()?;
     ensure!(x.read(&rank.stream)? == [1; 256], "the buffer was written");
     Ok(())
+}
+
+/// Between hosts, a rank that would not stage must not store beyond what its peer can.
+fn everywhere(rank: &Rank) -> Result<()> {
+    let mut builder = Builder::across_hosts("push", Collective::Broadcast, &[0, 1], 1);
+    builder.block(0, 0).copy(Chunks::input(0..1), [0, 1].map(|peer| Chunks::output(0..1).on(peer)));
+    let (mut group, options) =
+        (group_on(rank, &[0, 1])?, ExecutorOptions::new(1024).staging_limit(256));
+    let mut executor = group.executor(rank.bootstrap, &[Plan::new(builder)?], &options)?;
+    let (x, mut y) = (rank.device.zeros::<u32>(256)?, rank.device.zeros::<u32>(256)?);
+    let call = group.execute(&mut executor, x.view([256])?, y.view_mut([256])?);
+    refused(call.launch(&rank.stream), &["staging_limit"])?;
+    let missing = Plan::from_file("");
+    ensure!(matches!(missing, Err(Error::Plan { kind: Flaw::Unreadable, .. })), "{missing:?}");
+    rank.meet()
 }

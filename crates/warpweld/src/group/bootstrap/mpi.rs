@@ -1,7 +1,7 @@
 use mpi::environment::threading_support;
 use mpi::request::{Request, StaticScope};
 use mpi::topology::SimpleCommunicator;
-use mpi::traits::{Communicator, CommunicatorCollectives, Destination, MatchedReceiveVec, Source};
+use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Source};
 
 use super::{Bootstrap, BootstrapError, Messenger};
 
@@ -48,16 +48,18 @@ impl<C: Communicator> Bootstrap for MpiBootstrap<'_, C> {
         if threading_support() != mpi::Threading::Multiple {
             return Err("messages need MPI to be started with `Threading::Multiple`".into());
         }
-        Ok(Box::new(MpiMessenger { communicator, under_way: Vec::new() }))
+        Ok(Box::new(MpiMessenger { communicator, under_way: Vec::new(), arriving: None }))
     }
 }
 
-/// A request, and the bytes that it reads.
-type Sending = (Request<'static, [u8], StaticScope>, Vec<u8>);
+/// A request, and the bytes that it reads or writes.
+type Transfer = (Request<'static, [u8], StaticScope>, Vec<u8>);
 
 struct MpiMessenger {
     communicator: SimpleCommunicator,
-    under_way: Vec<Sending>,
+    under_way: Vec<Transfer>,
+    /// A long message needs its sender's help, so it may take many calls to arrive.
+    arriving: Option<Transfer>,
 }
 
 // SAFETY: under `MPI_THREAD_MULTIPLE` any thread may use a handle.
@@ -65,7 +67,7 @@ unsafe impl Send for MpiMessenger {}
 
 impl MpiMessenger {
     fn forget_finished(&mut self) {
-        let unfinished = |(request, message): Sending| Some((request.test().err()?, message));
+        let unfinished = |(request, message): Transfer| Some((request.test().err()?, message));
         self.under_way = self.under_way.drain(..).filter_map(unfinished).collect();
     }
 }
@@ -85,12 +87,23 @@ impl Messenger for MpiMessenger {
 
     fn receive(&mut self) -> Result<Option<(usize, Vec<u8>)>, BootstrapError> {
         self.forget_finished();
-        let received = self
-            .communicator
-            .any_process()
-            .immediate_matched_probe()
-            .map(MatchedReceiveVec::matched_receive_vec);
-        Ok(received.map(|(message, status)| (status.source_rank() as usize, message)))
+        if self.arriving.is_none()
+            && let Some((matched, status)) =
+                self.communicator.any_process().immediate_matched_probe()
+        {
+            let mut message = vec![0; status.count(u8::equivalent_datatype()) as usize];
+            // SAFETY: as in `send`, and nothing reads them until then.
+            let bytes =
+                unsafe { std::slice::from_raw_parts_mut(message.as_mut_ptr(), message.len()) };
+            self.arriving =
+                Some((matched.immediate_matched_receive_into(StaticScope, bytes), message));
+        }
+        let Some((request, message)) = self.arriving.take() else { return Ok(None) };
+        match request.test() {
+            Ok(status) => return Ok(Some((status.source_rank() as usize, message))),
+            Err(request) => self.arriving = Some((request, message)),
+        }
+        Ok(None)
     }
 }
 
@@ -98,7 +111,7 @@ impl Drop for MpiMessenger {
     fn drop(&mut self) {
         self.forget_finished();
         // Waiting for a rank that has left would never end.
-        std::mem::forget(std::mem::take(&mut self.under_way));
+        std::mem::forget((std::mem::take(&mut self.under_way), self.arriving.take()));
     }
 }
 
