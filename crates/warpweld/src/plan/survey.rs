@@ -61,6 +61,14 @@ pub(super) fn runs(action: &Action) -> Option<([&[Run]; 2], Extent)> {
     (extent.chunks > 0).then_some((sides, extent))
 }
 
+/// Other steps are not compiled.
+pub(super) fn has_effect(step: &Step) -> bool {
+    match &step.action {
+        Action::Move(_) | Action::Send(_) => runs(&step.action).is_some(),
+        action => *action != Action::Nothing,
+    }
+}
+
 pub(super) fn has_packets(action: &Action) -> bool {
     let sides = runs(action).into_iter().flat_map(|(sides, _)| sides);
     sides.flatten().any(|run| run.area == Area::Packets)

@@ -39,7 +39,7 @@ struct Event {
 }
 
 fn count(steps: &[Step]) -> usize {
-    steps.iter().filter(|step| step.action != Action::Nothing).count()
+    steps.iter().filter(|step| survey::has_effect(step)).count()
 }
 
 impl Timeline {

@@ -143,10 +143,7 @@ impl<'a> Compiler<'a> {
     /// A trace shows ops as they were written.
     fn fused(&self, steps: &[Step]) -> Vec<Step> {
         let mut steps = steps.to_vec();
-        steps.retain(|step| match &step.action {
-            Action::Move(_) | Action::Send(_) => survey::runs(&step.action).is_some(),
-            action => *action != Action::Nothing,
-        });
+        steps.retain(survey::has_effect);
         steps.dedup_by(|later, kept| {
             let (Action::Move(later), Action::Move(kept)) = (&later.action, &mut kept.action)
             else {
