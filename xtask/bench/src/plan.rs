@@ -31,26 +31,40 @@ pub struct Case {
     ranks: usize,
     /// Of the larger of input and output.
     bytes: usize,
+    /// On each rank, for memory channels.
+    blocks: u32,
 }
 
 pub fn cases() -> Vec<Case> {
     use Collective::{AllGather, AllReduce, AllToAll, ReduceScatter};
-    let by_packets =
-        |ranks| [8, 16, 32, 64].map(|kib| Case { collective: None, ranks, bytes: kib << 10 });
+    let by_packets = |ranks| {
+        [8, 16, 32, 64].map(|kib| Case { collective: None, ranks, bytes: kib << 10, blocks: 0 })
+    };
     let by_memory = |ranks| {
-        let case = |collective| Case { collective: Some(collective), ranks, bytes: 64 << 20 };
+        let case = |collective| Case {
+            collective: Some(collective),
+            ranks,
+            bytes: 64 << 20,
+            blocks: MEMORY_BLOCKS,
+        };
         [AllReduce, AllGather, ReduceScatter, AllToAll].map(case)
     };
-    [[2, 4, 8].map(by_packets).concat(), [2, 4].map(by_memory).concat()].concat()
+    let other_blocks = [8, 32].map(|blocks| Case { blocks, ..by_memory(4)[0] });
+    [[2, 4, 8].map(by_packets).concat(), [2, 4].map(by_memory).concat(), other_blocks.into()]
+        .concat()
 }
 
 impl fmt::Display for Case {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { collective, ranks, bytes } = self;
+        let Self { collective, ranks, bytes, blocks } = self;
         match collective {
             None => write!(formatter, "packet allreduce, {ranks} ranks, {} KiB", bytes >> 10),
             Some(collective) => {
-                write!(formatter, "memory {collective}, {ranks} ranks, {} MiB", bytes >> 20)
+                write!(
+                    formatter,
+                    "memory {collective}, {ranks} ranks, {} MiB, {blocks} blocks",
+                    bytes >> 20
+                )
             }
         }
     }
@@ -81,14 +95,8 @@ pub fn measure(device: &Device, case: Case, bandwidth: f64) -> Result<Row> {
                 Collective::ReduceScatter => Builder::reduce_scatter,
                 _ => Builder::all_to_all,
             };
-            let ours_us = bench.plan(built_in(ranks, MEMORY_BLOCKS))?;
-            (
-                ours_us,
-                (
-                    format!("a plain copy by {MEMORY_BLOCKS} blocks on each rank"),
-                    bench.copy(device)?,
-                ),
-            )
+            let ours_us = bench.plan(built_in(ranks, case.blocks))?;
+            (ours_us, ("a plain copy by as many blocks".into(), bench.copy(device)?))
         }
     };
     let least_bytes =
@@ -192,14 +200,12 @@ impl Bench {
 
     /// Of as many bytes as each rank of the plan loads or stores, whichever is more.
     fn copy(&mut self, device: &Device) -> Result<f64> {
-        let (expected, bytes) = (self.inputs.clone(), self.case.bytes);
+        let (expected, Case { bytes, blocks, .. }) = (self.inputs.clone(), self.case);
         self.check_and_time(&expected, |Rank { input, output, .. }, stream| {
             let ends =
                 [output.view_mut([output.len()])?.address(), input.view([input.len()])?.address()];
             // SAFETY: both buffers have that size, and outlive the timing.
-            Ok(unsafe {
-                internals::plain_copy((device, stream), ends, bytes, Some(MEMORY_BLOCKS))
-            }?)
+            Ok(unsafe { internals::plain_copy((device, stream), ends, bytes, Some(blocks)) }?)
         })
     }
 

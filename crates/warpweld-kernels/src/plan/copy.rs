@@ -14,13 +14,13 @@ const WARP_BYTES: u64 = WARP_SIZE as u64 * LINE_BYTES;
 /// A thread's lines, at one offset in any number of runs. They are a warp's access apart, which
 /// keeps their distances constant.
 #[derive(Clone, Copy)]
-pub(super) struct Lines<const COUNT: usize = LINES_IN_FLIGHT> {
+pub(super) struct Lines {
     at: u64,
     /// The bytes from there to the end, as far as they matter.
     left: u32,
 }
 
-impl<const COUNT: usize> Lines<COUNT> {
+impl Lines {
     /// Visits this thread's lines between two offsets, if `threads` share them.
     #[inline(always)]
     pub fn for_each(
@@ -28,7 +28,7 @@ impl<const COUNT: usize> Lines<COUNT> {
         [thread, threads]: [u32; 2],
         mut visit: impl FnMut(Self),
     ) {
-        let (lane, each) = (thread % WARP_SIZE, COUNT as u64 * LINE_BYTES);
+        let (lane, each) = (thread % WARP_SIZE, LINES_IN_FLIGHT as u64 * LINE_BYTES);
         let mut at = start + u64::from(thread - lane) * each + u64::from(lane) * LINE_BYTES;
         while at < end {
             hint::no_unroll();
@@ -47,20 +47,12 @@ impl<const COUNT: usize> Lines<COUNT> {
     /// # Safety
     /// The run is readable between the offsets.
     #[inline(always)]
-    pub unsafe fn load(self, run: DevPtr<u8>) -> [Line; COUNT] {
-        // SAFETY: the caller's duty.
-        unsafe { self.load_if(true, run) }
-    }
-
-    /// # Safety
-    /// As for [`Self::load`], if the run `exists`.
-    #[inline(always)]
-    pub unsafe fn load_if(self, exists: bool, run: DevPtr<u8>) -> [Line; COUNT] {
-        let mut lines = [[0; 4]; COUNT];
-        for index in 0..COUNT {
+    pub unsafe fn load(self, run: DevPtr<u8>) -> [Line; LINES_IN_FLIGHT] {
+        let mut lines = [[0; 4]; LINES_IN_FLIGHT];
+        for index in 0..LINES_IN_FLIGHT {
             let (from, wanted) = self.line(run, index);
             // SAFETY: the caller's duty.
-            lines[index] = unsafe { from.load_if(exists & wanted) };
+            lines[index] = unsafe { from.load_if(wanted) };
         }
         lines
     }
@@ -68,8 +60,8 @@ impl<const COUNT: usize> Lines<COUNT> {
     /// # Safety
     /// The run is writable between the offsets.
     #[inline(always)]
-    pub unsafe fn store(self, run: DevPtr<u8>, lines: [Line; COUNT]) {
-        for index in 0..COUNT {
+    pub unsafe fn store(self, run: DevPtr<u8>, lines: [Line; LINES_IN_FLIGHT]) {
+        for index in 0..LINES_IN_FLIGHT {
             if let (to, true) = self.line(run, index) {
                 // SAFETY: the caller's duty.
                 unsafe { to.store(lines[index]) };
@@ -108,9 +100,7 @@ pub unsafe fn copy_parts(params: &PartsParams) {
         let aligned = (from.address() | to.address()).is_multiple_of(LINE_BYTES);
         let whole = if aligned { params.bytes / LINE_BYTES * LINE_BYTES } else { 0 };
         // SAFETY: the caller's duty.
-        <Lines>::for_each([0, whole], threads, |lines| unsafe {
-            lines.store(to, lines.load(from))
-        });
+        Lines::for_each([0, whole], threads, |lines| unsafe { lines.store(to, lines.load(from)) });
         let mut at = whole + 2 * u64::from(threads[0]);
         while at < params.bytes {
             hint::no_unroll();

@@ -5,17 +5,16 @@
 
 use bytemuck::cast;
 use warpweld_simt::global::Line;
-use warpweld_simt::{arch, hint, multimem, thread};
+use warpweld_simt::{hint, multimem, thread};
 
 use super::block::{Block, Step};
 use super::copy::Lines;
 use super::{LINES_IN_FLIGHT, Operator};
 
-/// The most sources that a thread loads at once.
-const TOGETHER: usize = 4;
+type Words = [u32; 4 * LINES_IN_FLIGHT];
 
 #[inline(always)]
-unsafe fn for_each<const COUNT: usize>(step: &Step, visit: impl FnMut(Lines<COUNT>)) {
+unsafe fn for_each(step: &Step, visit: impl FnMut(Lines)) {
     // SAFETY: see the module.
     Lines::for_each(unsafe { step.span() }, [step.thread(), step.threads()], visit);
 }
@@ -24,50 +23,18 @@ unsafe fn for_each<const COUNT: usize>(step: &Step, visit: impl FnMut(Lines<COUN
 pub(super) unsafe fn run(step: &Step) {
     // SAFETY: see the module. A thread stores only the lines that it has loaded.
     unsafe {
-        let sources = step.sources();
-        // `sm_80` has no registers for the other way.
-        if sources <= 2 || !arch::has_sm90() {
-            return for_each::<LINES_IN_FLIGHT>(step, |lines| {
-                let mut words: [u32; 4 * LINES_IN_FLIGHT] = cast(lines.load(step.address(0)));
-                for source in 1..sources {
-                    hint::no_unroll();
-                    let (operator, _) = Operator::split(step.value());
-                    operator.fold(&mut words, &[cast(lines.load(step.address(source)))]);
-                }
-                scatter(step, lines, cast(words));
-            });
-        }
-        // Each round of loads queues behind the other warps' stores, so there must be few.
-        for_each::<2>(step, |lines| {
-            let (mut words, mut first) = ([Operator::split(step.value()).1; 8], 0);
-            while first < sources {
+        let ((operator, _), sources) = (Operator::split(step.value()), step.sources());
+        for_each(step, |lines| {
+            let mut words: Words = cast(lines.load(step.address(0)));
+            for source in 1..sources {
                 hint::no_unroll();
-                let mut terms = [[0; 8]; TOGETHER];
-                for term in 0..TOGETHER {
-                    let source = first + term as u32;
-                    terms[term] =
-                        cast(lines.load_if(source < sources, step.address(source.min(sources))));
-                }
-                // Read again, so that they take no registers from the loads.
-                let (operator, identity) = Operator::split(step.value());
-                for term in 1..TOGETHER {
-                    let is_given = first + (term as u32) < sources;
-                    terms[term] = terms[term].map(|word| if is_given { word } else { identity });
-                }
-                operator.fold(&mut words, &terms);
-                first += TOGETHER as u32;
+                operator.fold(&mut words, &[cast(lines.load(step.address(source)))]);
             }
-            scatter(step, lines, cast(words));
+            for destination in sources..sources + step.destinations() {
+                hint::no_unroll();
+                lines.store(step.address(destination), cast(words));
+            }
         });
-    }
-}
-
-#[inline(always)]
-unsafe fn scatter<const COUNT: usize>(step: &Step, lines: Lines<COUNT>, values: [Line; COUNT]) {
-    for destination in step.sources()..step.sources() + step.destinations() {
-        hint::no_unroll();
-        // SAFETY: see the module.
-        unsafe { lines.store(step.address(destination), values) };
     }
 }
 
@@ -78,7 +45,7 @@ pub(super) unsafe fn switch(block: &Block<'_>, step: &Step) {
         let ((operator, _), in_f32) =
             (Operator::split(step.value()), block.params.sums_in_f32 != 0);
         let (source, destination) = (step.operand(0), step.operand(1));
-        for_each::<LINES_IN_FLIGHT>(step, |lines| {
+        for_each(step, |lines| {
             let mut values: [Line; LINES_IN_FLIGHT] = [[0; 4]; LINES_IN_FLIGHT];
             macro_rules! sum {
                 ($sum:path $(, $in_f32:literal)?) => {

@@ -92,7 +92,12 @@ fn choose<P>(walkers: &Walkers<P>, planner: &Planner<'_>) -> (&'static Kernel<P>
             let filled = packs.div_ceil(team);
             whole_warps(filled.div_ceil(held_packs).max(filled.min(SMALLEST_BLOCK)))
         };
-        if let Some((team, threads)) = planner.spread(&held.entry, threads) {
+        // A cluster of blocks that each need most of a multiprocessor may find no part of the chip with
+        // room, once another kernel's smaller blocks wait all over it.
+        let finds_room = |&(team, threads): &(u32, u32)| {
+            !(budget.waits && rows.reduces() && team > 1 && 2 * threads > held.entry.max_threads)
+        };
+        if let Some((team, threads)) = planner.spread(&held.entry, threads).filter(finds_room) {
             return (held, team, planner.plan(&held.entry, team, threads, held_packs));
         }
     }
@@ -202,6 +207,7 @@ mod tests {
             prop_assert!(blocks <= max_blocks && cluster <= max_cluster && shared_bytes <= 48 << 10);
             let room = multiprocessors * (kernel.max_threads / threads);
             prop_assert!(2 * sharers * blocks <= room);
+            prop_assert!(cluster == 1 || 2 * threads <= kernel.max_threads);
             prop_assert!(held == 0 || aligned && team * threads * held >= packs);
         }
     }
