@@ -65,7 +65,8 @@ impl Builder {
             .current_dir(&self.workspace)
             .args([subcommand, "--quiet", "--release", "--package", &self.package])
             .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--target-dir"])
-            .arg(self.target_dir())
+            // A folder for each, so that a lint does not wait for a build's lock.
+            .arg(self.target_dir().join(subcommand))
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
             .env("CARGO_PROFILE_RELEASE_LTO", "fat")
