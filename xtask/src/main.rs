@@ -70,7 +70,7 @@ fn main() -> Result<()> {
 fn demo() -> Result<()> {
     let driver = Driver::find().filter(|driver| !driver.is_stub);
     let mut cargo = Features { driver, mpi: false }.cargo("run", &["warpweld"])?;
-    run(cargo.args(["--quiet", "--example", "demo"]))
+    run(cargo.args(["--quiet", "--profile=quick", "--example", "demo"]))
 }
 
 fn test(suite_arguments: &[String]) -> Result<()> {
