@@ -20,13 +20,13 @@ impl Divisor {
     }
 
     /// What it divides by.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn value(self) -> u32 {
         self.value
     }
 
     /// The quotient and the remainder.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn split(self, number: u32) -> (u32, u32) {
         let quotient = ((u64::from(number) * u64::from(self.factor)) >> self.shift) as u32;
         (quotient, number - quotient * self.value)
@@ -50,7 +50,7 @@ impl Batch {
     ///
     /// # Safety
     /// The entry exists, and the kernel before has finished.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn valid_rows(&self, entry: u32) -> u32 {
         if self.counts.is_null() {
             return self.rows.value;

@@ -64,7 +64,7 @@ pub trait Half: Element<Pack = [Line; 1]> {
     fn round_pair(pair: [f32; 2]) -> u32;
 
     /// Widens one exactly.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn widen_one(bits: u16) -> f32 {
         Self::widen_pair(bits.into())[0]
     }
@@ -72,7 +72,7 @@ pub trait Half: Element<Pack = [Line; 1]> {
 
 macro_rules! elementwise_access {
     ($bits:ty) => {
-        #[inline(always)]
+        #[cfg_attr(gpu, inline(always))]
         unsafe fn load_some(from: DevPtr<Self>, count: u32) -> Self::Pack {
             let mut elements: [$bits; PACK] = [0; PACK];
             for i in 0..PACK {
@@ -84,7 +84,7 @@ macro_rules! elementwise_access {
             cast(elements)
         }
 
-        #[inline(always)]
+        #[cfg_attr(gpu, inline(always))]
         unsafe fn store_some(to: DevPtr<Self>, count: u32, pack: Self::Pack) {
             let elements: [$bits; PACK] = cast(pack);
             for i in 0..PACK {
@@ -102,12 +102,12 @@ macro_rules! half_element {
         impl Half for $type {
             const OPERAND: Operand = $operand;
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn widen_pair(pair: u32) -> [f32; 2] {
                 $widen(pair)
             }
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn round_pair([low, high]: [f32; 2]) -> u32 {
                 $round(low, high)
             }
@@ -117,17 +117,17 @@ macro_rules! half_element {
             type Pack = [Line; 1];
             const AMAX_FLOOR: f32 = <$type>::from_f32_const(1e-6).to_f32_const();
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn widen(pack: Self::Pack) -> Floats {
                 cast(pack[0].map($widen))
             }
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn round(values: Floats) -> Self::Pack {
                 [from_fn(|i| $round(values[2 * i], values[2 * i + 1]))]
             }
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32 {
                 let of = |[[a, b, c, d]]: Self::Pack| $larger($larger(a, b), $larger(c, d));
                 let mut largest = of(packs[0]);
@@ -138,7 +138,7 @@ macro_rules! half_element {
                 even.abs().max(odd.abs()).max(0.0)
             }
 
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             unsafe fn sum_copies(from: DevPtr<Line>, in_f32: bool) -> Line {
                 // SAFETY: the caller's duty.
                 unsafe { $sum(from, in_f32) }
@@ -170,17 +170,17 @@ impl Element for f32 {
     type Pack = [Line; 2];
     const AMAX_FLOOR: f32 = 1e-6;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn widen(pack: Self::Pack) -> Floats {
         cast(pack)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn round(values: Floats) -> Self::Pack {
         cast(values)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32 {
         let mut largest = 0.0f32;
         for pack in 0..N {
@@ -192,7 +192,7 @@ impl Element for f32 {
         largest
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn sum_copies(from: DevPtr<Line>, _: bool) -> Line {
         // SAFETY: the caller's duty.
         unsafe { multimem::sum_f32(from) }
@@ -202,7 +202,7 @@ impl Element for f32 {
 }
 
 /// Adds two packs lane by lane.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn add(a: Floats, b: Floats) -> Floats {
     from_fn(|i| a[i] + b[i])
 }

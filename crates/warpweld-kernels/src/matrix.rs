@@ -33,13 +33,13 @@ pub struct Matrix {
 
 impl Matrix {
     /// Whether the argument was given.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_given(&self) -> bool {
         !self.base.is_null()
     }
 
     /// The address of a pack of `T`s.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn address<T>(&self, at: Slot) -> DevPtr<T> {
         let row = self.base.offset::<[T; PACK]>(u64::from(at.row) * self.row_bytes);
         row.at(at.pack).cast()
@@ -49,7 +49,7 @@ impl Matrix {
     ///
     /// # Safety
     /// The matrix holds `T`s and has this slot, aligned to 16 bytes unless it is elementwise.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<T: Element>(&self, at: Slot) -> T::Pack {
         let from = self.address::<T>(at);
         // SAFETY: the caller's duty.
@@ -65,7 +65,7 @@ impl Matrix {
     ///
     /// # Safety
     /// As for [`Self::load`], if it was given.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_if_given<T: Element>(&self, at: Slot) -> T::Pack {
         // SAFETY: the caller's duty.
         unsafe { self.load::<T>(Slot { exists: at.exists & self.is_given(), ..at }) }
@@ -75,7 +75,7 @@ impl Matrix {
     ///
     /// # Safety
     /// As for [`Self::load`], if it was given, and no other thread touches the slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_if_given<T: Element>(&self, at: Slot, pack: T::Pack) {
         if self.is_given() {
             // SAFETY: the caller's duty.
@@ -87,7 +87,7 @@ impl Matrix {
     ///
     /// # Safety
     /// As for [`Self::load`], and no other thread touches the slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<T: Element>(&self, at: Slot, pack: T::Pack) {
         let to = self.address::<T>(at);
         // SAFETY: the caller's duty.
@@ -101,7 +101,7 @@ impl Matrix {
 }
 
 /// Builds a pack from its lines.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn pack_from<T: Element>(mut line: impl FnMut(u32) -> Line) -> T::Pack {
     let mut pack = T::Pack::zeroed();
     for index in 0..T::LINES {
@@ -111,7 +111,7 @@ pub fn pack_from<T: Element>(mut line: impl FnMut(u32) -> Line) -> T::Pack {
 }
 
 /// Visits a pack's lines.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn for_lines<T: Element>(pack: T::Pack, mut visit: impl FnMut(u32, Line)) {
     for index in 0..T::LINES {
         visit(index as u32, pack[index]);

@@ -29,19 +29,19 @@ pub struct AddRmsNorm {
 
 impl AddRmsNorm {
     /// Whether rows are normalised.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn normalises(&self) -> bool {
         self.gamma.is_given()
     }
 
     /// Makes `z`. With no residual it keeps the bits of `s`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn add_residual<T: Element>(&self, s: T::Pack, residual: T::Pack) -> T::Pack {
         if self.residual.is_given() { T::round(add(T::widen(s), T::widen(residual))) } else { s }
     }
 
     /// The factor that normalises a row, from the sum of its squares.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn inverse_rms(&self, squares: f32) -> f32 {
         1.0 / sqrt(squares / self.hidden + self.eps)
     }
@@ -50,7 +50,7 @@ impl AddRmsNorm {
     ///
     /// # Safety
     /// `beta`, if given, has this slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn normalise<T: Element>(
         &self,
         at: Slot,
@@ -69,7 +69,7 @@ impl AddRmsNorm {
 }
 
 /// A pack's share of the sum of squares. `row::reduce` fixes the order from here on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn sum_of_squares<T: Element>(z: T::Pack) -> f32 {
     let z = T::widen(z);
     let chain = |i: usize| {

@@ -47,7 +47,7 @@ pub(super) struct Summer<'a> {
 impl Addends {
     /// # Safety
     /// As for [`Copies::list`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Summer<'a> {
         // SAFETY: the caller's duty.
         Summer { addends: self, link, copies: unsafe { self.copies.list(link, shared_offset) } }
@@ -58,13 +58,13 @@ impl Addends {
 // Each method needs every addend to have the slots that exist. It gives zeros for the others.
 impl Summer<'_> {
     /// Whether [`Self::at_once`] can do this slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn takes_one_load(&self, at: Slot) -> bool {
         self.addends.reduction == Reduction::NONE
             || self.copies.multicast().is_some() && at.elementwise.is_none()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn at_once<T: Element, const N: usize>(&self, at: [Slot; N]) -> [T::Pack; N] {
         let (in_f32, mut packs) =
             (self.addends.reduction == Reduction::IN_F32, [T::Pack::zeroed(); N]);
@@ -88,7 +88,7 @@ impl Summer<'_> {
     }
 
     /// Loads from `RANKS` ranks at a time. If `ONCE`, the group has no more than that.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn in_order<T: Element, const N: usize, const RANKS: usize, const ONCE: bool>(
         &self,
         at: [Slot; N],

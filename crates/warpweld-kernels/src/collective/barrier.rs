@@ -39,7 +39,7 @@ impl Barriers {
     ///
     /// # Safety
     /// As for [`Link`]. The whole grid calls this, then [`Passage::enter`] and [`Passage::leave`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn approach<'a>(&'a self, link: &'a Link) -> Passage<'a> {
         grid::wait_for_predecessor();
         // SAFETY: the caller's duty. The count changes only when every block has left.
@@ -53,7 +53,7 @@ impl Passage<'_> {
     ///
     /// # Safety
     /// See [`Barriers::approach`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn enter(&mut self) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -71,7 +71,7 @@ impl Passage<'_> {
     ///
     /// # Safety
     /// See [`Barriers::approach`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn leave(mut self) {
         let Self { link, barriers, .. } = self;
         if barriers.entry | barriers.exit == 0 {
@@ -103,7 +103,7 @@ impl Passage<'_> {
     ///
     /// # Safety
     /// The whole block calls this, and one block of the grid `signals`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn meet(&mut self, signals: bool) {
         let Self { link, barriers, healthy, .. } = *self;
         self.passed = self.passed.wrapping_add(1);

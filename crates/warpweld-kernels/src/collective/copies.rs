@@ -52,7 +52,7 @@ impl Copies {
     ///
     /// # Safety
     /// The whole block calls this, and has [`LIST_BYTES`] there for it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Located<'a> {
         let (list, mut rank) = (SharedPtr::base().offset(shared_offset), thread::thread_idx_x());
         while rank < link.world {
@@ -71,12 +71,12 @@ impl Copies {
 
 impl Located<'_> {
     /// Makes them usable, once the block has entered.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn open(&mut self, passage: &Passage<'_>) {
         (self.odd, self.healthy) = (!passage.passed.is_multiple_of(2), passage.healthy);
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn offset(&self) -> u64 {
         let [even, odd] = self.copies.offsets;
         if self.odd { odd } else { even }
@@ -84,7 +84,7 @@ impl Located<'_> {
 
     /// # Safety
     /// `rank` is in the group.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn of(&self, rank: u32) -> Matrix {
         // SAFETY: the list has an entry for each rank.
         let start = DevPtr::<u8>::new(unsafe { self.list.offset(8 * rank).load_u64() });
@@ -92,7 +92,7 @@ impl Located<'_> {
     }
 
     /// The view of all at once, which only `multimem` may touch.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn multicast(&self) -> Option<Matrix> {
         let Copies { multicast, row_bytes, .. } = *self.copies;
         let view = Matrix { base: multicast.offset(self.offset()), row_bytes };
@@ -103,7 +103,7 @@ impl Located<'_> {
     ///
     /// # Safety
     /// There are no more of them than ranks.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn for_each(&self, mut visit: impl FnMut(Matrix)) {
         for step in 0..self.copies.fan_out {
             hint::no_unroll();
@@ -116,7 +116,7 @@ impl Located<'_> {
     ///
     /// # Safety
     /// Every copy has these slots, and barriers part this from all other accesses to them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn broadcast<T: Element, const N: usize>(&self, at: [Slot; N], packs: [T::Pack; N]) {
         if !self.healthy {
             return;

@@ -90,7 +90,7 @@ pub struct ScaleMove {
 
 /// # Safety
 /// The parameters describe live memory of their shape, and a block has three times [`LIST_BYTES`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn copy(params: &CopyParams) {
     // SAFETY: the caller's duty.
     unsafe {
@@ -115,7 +115,7 @@ pub unsafe fn copy(params: &CopyParams) {
 impl CopyParams {
     /// Gives this thread a rank, and the first unit of a `chunk` of its part, until all are done.
     /// Warps take the ranks in turn, which keeps every link busy.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn for_chunks(&self, parts: &Parts, chunk: u32, mut visit: impl FnMut(u32, u32)) {
         let chunks = parts.longest().div_ceil(chunk) * self.ranks.value();
         let mut next = thread::index_1d() / WARP_SIZE;
@@ -127,7 +127,7 @@ impl CopyParams {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn move_lines(&self, sources: Located<'_>, targets: Located<'_>) {
         let lines @ LineMove { parts, from, to, row_lines, .. } = &self.lines;
         let place =
@@ -181,7 +181,7 @@ impl CopyParams {
         });
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn move_scales(&self, words: Located<'_>) {
         let ScaleMove { parts, grid, packed, row_words, columns } = &self.scales;
         let per_word = if grid.scale_bytes == 1 { 4 } else { 1 };
@@ -218,13 +218,13 @@ impl CopyParams {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn address(matrix: Matrix, (row, line): (u32, u32)) -> DevPtr<Line> {
     matrix.base.offset::<Line>(u64::from(row) * matrix.row_bytes).at(line)
 }
 
 impl LineMove {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn bytes(&self, line: u32) -> u32 {
         match line.cmp(&self.full_lines) {
             Ordering::Less => LINE_BYTES,
@@ -235,7 +235,7 @@ impl LineMove {
 
     /// # Safety
     /// The matrix has this line. Bytes past the row's end are given as 0.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, source: Matrix, at: (u32, u32)) -> Line {
         let (from, mut bytes) = (address(source, at), [0u8; LINE_BYTES as usize]);
         // SAFETY: the caller's duty.
@@ -254,7 +254,7 @@ impl LineMove {
 
     /// # Safety
     /// The matrix has this line.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, target: Matrix, at: (u32, u32), bits: Line) {
         let (to, bytes): (_, [u8; LINE_BYTES as usize]) = (address(target, at), cast(bits));
         // SAFETY: the caller's duty.

@@ -47,38 +47,38 @@ pub(super) struct BlockState {
 }
 
 impl BlockState {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn pick(self, [even, odd]: [u64; 2]) -> u64 {
         if self.slot == 0 { even } else { odd }
     }
 }
 
 impl Link {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn has_multicast(&self) -> bool {
         arch::has_sm90() && !self.multicast.is_null()
     }
 
     /// The rank `step + 1` places after this one, where `step` is less than twice the group.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn rank_after(&self, step: u32) -> u32 {
         let wrap = |rank: u32| rank.min(rank.wrapping_sub(self.world));
         wrap(wrap(self.rank + 1 + step))
     }
 
     /// See [`PROGRESS`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn progress(&self) -> [u32; 2] {
         // SAFETY: see the type.
         unsafe { self.local.offset::<[u32; 2]>(PROGRESS).load_relaxed_gpu() }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn state_words(&self, block: u32) -> DevPtr<[u32; 2]> {
         self.local.offset::<[u32; 2]>(BLOCK_STATES).at(block)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn block_state(&self) -> BlockState {
         // SAFETY: see the type. The host keeps grids within `MAX_BLOCKS`.
         let [slot, poisoned] =
@@ -88,7 +88,7 @@ impl Link {
 
     /// Tells every block of the next call, however many there are, to use `slot`.
     /// The whole grid calls this, once each block has read its state.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn set_next_slot(&self, slot: u32) {
         let mut block = thread::block_idx_x() + thread::thread_idx_x() * thread::grid_dim_x();
         while block < MAX_BLOCKS {
@@ -101,7 +101,7 @@ impl Link {
     }
 
     /// The workspace of a rank of the group.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn workspace(&self, rank: u32) -> DevPtr<u8> {
         let after = rank.wrapping_sub(self.rank + 1);
         // SAFETY: see the type.
@@ -109,7 +109,7 @@ impl Link {
     }
 
     /// The workspace of [`Self::rank_after`], for a step within the group.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn peer(&self, step: u32) -> DevPtr<u8> {
         let mut peer = self.near[0];
         for near in 1..NEAR_PEERS {
@@ -119,7 +119,7 @@ impl Link {
         if step < NEAR_PEERS as u32 { peer } else { unsafe { self.far_peer(step) } }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn far_peer(&self, step: u32) -> DevPtr<u8> {
         let entry = self.local.offset::<u64>(WORKSPACES).at(self.rank_after(step));
         // SAFETY: see the type. The table has `world` entries.
@@ -128,7 +128,7 @@ impl Link {
 
     /// Visits the workspaces of the other `world - 1` ranks. Each rank starts with its successor,
     /// so that they do not all store to one link at once.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn for_each_peer(&self, world: u32, mut visit: impl FnMut(DevPtr<u8>)) {
         for step in 0..NEAR_PEERS {
             if step as u32 + 1 < world {
@@ -145,7 +145,7 @@ impl Link {
     /// Polls until nothing that was `seen` names an `awaited` rank. Returns false if the deadline
     /// passed or the group was already poisoned; the caller then carries on with what it has, so
     /// that its block is not left at a barrier.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn wait<Seen>(
         &self,
         seen: &mut Seen,
@@ -177,7 +177,7 @@ impl Link {
     }
 
     /// The first thread to get here tells the host and every block.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn poison(&self, awaited: u32) {
         // SAFETY: see the type.
         unsafe {

@@ -27,7 +27,7 @@ use crate::quant::Quantized;
 use crate::row::Rows;
 
 /// The rows, with the options that no collective has compiled out.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn without_limits(rows: &Rows) -> Rows {
     let quantized = Quantized { clamp: DevPtr::NULL, sums: DevPtr::NULL, ..rows.quantized };
     Rows { quantized, ..*rows }

@@ -61,20 +61,20 @@ impl Parts {
     }
 
     /// Units in the longest part.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn longest(&self) -> u32 {
         self.lengths[0]
     }
 
     /// Units in a rank's part.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn len(&self, rank: u32) -> u32 {
         let [long, short] = self.lengths;
         if rank < self.longer { long } else { short }
     }
 
     /// The first unit of a rank's part.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn start(&self, rank: u32, order: Order) -> u32 {
         let longer = rank.min(self.longer);
         let before = |[long, short]: [u32; 2]| longer * long + (rank - longer) * short;

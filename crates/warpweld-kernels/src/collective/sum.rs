@@ -35,7 +35,7 @@ pub struct SumParams {
 
 /// # Safety
 /// The parameters describe live memory of their shape, and a block has twice [`LIST_BYTES`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn sum<T: Element>(params: &SumParams) {
     let SumParams { link, cells: [first, ragged, end], .. } = params;
     // SAFETY: the caller's duty. A thread stores only the cells that it has loaded.
@@ -75,7 +75,7 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
 }
 
 impl SumParams {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn slots<const N: usize>(&self, first: u32, end: u32, whole: bool) -> [Slot; N] {
         core::array::from_fn(|i| {
             let cell = first + i as u32 * thread::num_threads();
@@ -111,7 +111,7 @@ pub struct SumRowsParams {
 ///
 /// # Safety
 /// The parameters describe live memory of their shape, and the launch suits walk `W`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn sum_rows<T: Element, W: Walk, const RANKS: usize, const QUANTIZES: bool>(
     params: &SumRowsParams,
 ) {
@@ -142,7 +142,7 @@ struct Summed<'a, 'b, const RANKS: usize> {
 
 impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
     /// The first row's residual arrives while the barrier lasts.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
         // SAFETY: the whole grid is here.
         unsafe { self.passage.enter() };
@@ -150,12 +150,12 @@ impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
         self.to.open(self.passage);
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch(&self, _: Slot) -> T::Pack {
         T::Pack::zeroed()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete_all<const N: usize>(&self, at: [Slot; N], _: [T::Pack; N]) -> [T::Pack; N] {
         // SAFETY: the caller vouches for the slots.
         unsafe {
@@ -167,7 +167,7 @@ impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn share<const N: usize>(&self, at: [Slot; N], y: [T::Pack; N]) {
         // SAFETY: the caller vouches for the slots.
         unsafe { self.to.broadcast::<T, N>(at, y) }

@@ -32,12 +32,12 @@ pub(super) struct Operand {
     pub name: u32,
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) fn join(low: u32, high: u32) -> u64 {
     u64::from(high) << 32 | u64::from(low)
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn place_of(slot: Slot) -> SharedPtr {
     SharedPtr::base().offset(slot.0 * Slot::BYTES)
 }
@@ -47,7 +47,7 @@ impl<'a> Block<'a> {
     ///
     /// The last call has counted itself, even if it still runs, because it let this one start only
     /// afterwards. So the flag costs no time once the kernel before has finished.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn begin(params: &'a PlanParams) -> Self {
         let block = Self { params, flag: 0, round: 0 };
         // The first threads are loading the page meanwhile.
@@ -66,26 +66,26 @@ impl<'a> Block<'a> {
         block
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn slot(&self, slot: Slot) -> u64 {
         // SAFETY: see the module.
         unsafe { place_of(slot).load_u64() }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn set_slot(&self, slot: Slot, value: u64) {
         // SAFETY: see the module.
         unsafe { place_of(slot).store_u64(value) }
     }
 
     /// Whether this is the last use of its half of the packets before the flag wraps.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_wrapping(&self) -> bool {
         self.flag >= self.params.last_call
     }
 
     /// Whether the switch does this step, or the one that this stands in for.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn switches(&self, step: &Step) -> bool {
         let needs = step.code & (flags::SWITCH_STORES | flags::SWITCH_SUMS);
         // SAFETY: see the module.
@@ -93,7 +93,7 @@ impl<'a> Block<'a> {
     }
 
     /// Replaces the page in shared memory, and gives its first step. The whole block calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stage(&mut self, page: u32) -> Step {
         let PlanParams { pages, page_cells, page_offset, .. } = *self.params;
         let (staged, mut first) = (SharedPtr::base().offset(page_offset), 0);
@@ -120,7 +120,7 @@ impl<'a> Block<'a> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn resolve(&self, Cell { value, words, slot, chunks, stride }: Cell) -> Line {
         let (bytes, words) =
             (u64::from(chunks) * self.params.chunk_bytes, join(words[0], words[1]));
@@ -139,7 +139,7 @@ impl<'a> Block<'a> {
     }
 
     /// Ends a round, and gives the next page.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn repeat(&mut self, step: &Step) -> u32 {
         // SAFETY: see the module.
         let (unit, [bytes, pages]) = unsafe { (step.value(), step.span()) };
@@ -148,7 +148,7 @@ impl<'a> Block<'a> {
         (if again { pages } else { pages >> 32 }) as u32
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn stamp(&self, step: &Step) {
         if thread::thread_idx_x() == 0 && self.round < TRACED_ROUNDS {
             // SAFETY: see the module.
@@ -161,32 +161,32 @@ impl<'a> Block<'a> {
 }
 
 impl Step {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn at(at: SharedPtr) -> Self {
         // SAFETY: see the module.
         let words = unsafe { at.offset(8).load_u64() };
         Self { at, code: words as u32, counts: (words >> 32) as u32 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn next(&self) -> Self {
         // SAFETY: a page ends with a step that leaves it.
         unsafe { Self::at(self.place_of(self.sources() + self.destinations())) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn place_of(&self, operand: u32) -> SharedPtr {
         self.at.offset((2 + operand) * Cell::STAGED_BYTES)
     }
 
     /// Sources come first. The one past the last can be read too, and means nothing.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn address(&self, index: u32) -> DevPtr<u8> {
         // SAFETY: see the module.
         DevPtr::new(unsafe { self.place_of(index).load_u64() })
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn operand(&self, index: u32) -> Operand {
         // SAFETY: see the module.
         let [low, high, word, name] = unsafe { self.place_of(index).load_line() };
@@ -194,7 +194,7 @@ impl Step {
     }
 
     /// Deals the sources out among the block's threads, and tells whether `fails` did for any.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn any_source(&self, mut fails: impl FnMut(u32, Operand) -> bool) -> bool {
         let mut index = self.thread();
         while index < self.sources() {
@@ -208,58 +208,58 @@ impl Step {
         false
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn opcode(&self) -> Opcode {
         Opcode::of(self.code)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn has(&self, flag: u32) -> bool {
         self.code & flag != 0
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn value(&self) -> u64 {
         // SAFETY: see the module.
         unsafe { self.at.load_u64() }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn sources(&self) -> u32 {
         self.counts & 0xFFFF
     }
 
     /// How many of the sources of a move with packets count.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn terms(&self) -> u32 {
         self.code >> flags::TERMS_SHIFT
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn destinations(&self) -> u32 {
         self.counts >> 16
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn span(&self) -> [u64; 2] {
         // SAFETY: see the module.
         cast(unsafe { self.at.offset(Cell::STAGED_BYTES).load_line() })
     }
 
     /// `value`, as if it followed from `cause`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn after(&self, value: u32, cause: u32) -> u32 {
         hint::afresh(value, cause & self.code)
     }
 
     /// This thread's index. What follows from it takes no registers during other steps.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn thread(&self) -> u32 {
         hint::afresh(thread::thread_idx_x(), self.code)
     }
 
     /// The block's width, likewise.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn threads(&self) -> u32 {
         hint::afresh(thread::block_dim_x(), self.code)
     }

@@ -59,7 +59,7 @@ impl Opcode {
         self.0
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn of(word: u32) -> Self {
         Self(word & 0xFF)
     }
@@ -122,7 +122,7 @@ impl Slot {
     pub const BYTES: u32 = 16;
 
     /// A later one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub const fn plus(self, index: u32) -> Self {
         Self(self.0 + index)
     }

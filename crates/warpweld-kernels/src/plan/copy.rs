@@ -22,7 +22,7 @@ pub(super) struct Lines {
 
 impl Lines {
     /// Visits this thread's lines between two offsets, if `threads` share them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn for_each(
         [start, end]: [u64; 2],
         [thread, threads]: [u32; 2],
@@ -38,7 +38,7 @@ impl Lines {
     }
 
     /// The address of a line, and whether it is before the end.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn line(self, run: DevPtr<u8>, index: usize) -> (DevPtr<Line>, bool) {
         let distance = index as u64 * WARP_BYTES;
         (run.offset::<u8>(self.at).offset(distance), index == 0 || (distance as u32) < self.left)
@@ -46,7 +46,7 @@ impl Lines {
 
     /// # Safety
     /// The run is readable between the offsets.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(self, run: DevPtr<u8>) -> [Line; LINES_IN_FLIGHT] {
         let mut lines = [[0; 4]; LINES_IN_FLIGHT];
         for index in 0..LINES_IN_FLIGHT {
@@ -59,7 +59,7 @@ impl Lines {
 
     /// # Safety
     /// The run is writable between the offsets.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store(self, run: DevPtr<u8>, lines: [Line; LINES_IN_FLIGHT]) {
         for index in 0..LINES_IN_FLIGHT {
             if let (to, true) = self.line(run, index) {
@@ -90,7 +90,7 @@ pub struct PartsParams {
 
 /// # Safety
 /// The parts are live, and none that is written overlaps another.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn copy_parts(params: &PartsParams) {
     let threads = [thread::index_1d(), thread::num_threads()];
     for part in 0..params.parts {

@@ -20,7 +20,7 @@ const BEGUN: u64 = 64;
 /// Those that it has sent, if blocks take turns.
 const SENT: u64 = 96;
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn signal(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: see the module.
     unsafe {
@@ -40,7 +40,7 @@ pub(super) unsafe fn signal(block: &Block<'_>, step: &Step) -> bool {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn wait(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: see the module.
     unsafe {
@@ -51,7 +51,7 @@ pub(super) unsafe fn wait(block: &Block<'_>, step: &Step) -> bool {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn barrier(block: &Block<'_>, step: &Step) -> bool {
     if thread::thread_idx_x() != 0 {
         return false;

@@ -13,13 +13,13 @@ use super::{LINES_IN_FLIGHT, Operator};
 
 type Words = [u32; 4 * LINES_IN_FLIGHT];
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn for_each(step: &Step, visit: impl FnMut(Lines)) {
     // SAFETY: see the module.
     Lines::for_each(unsafe { step.span() }, [step.thread(), step.threads()], visit);
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run(step: &Step) {
     // SAFETY: see the module. A thread stores only the lines that it has loaded.
     unsafe {
@@ -38,7 +38,7 @@ pub(super) unsafe fn run(step: &Step) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn switch(block: &Block<'_>, step: &Step) {
     // SAFETY: see the module.
     unsafe {

@@ -16,7 +16,7 @@ use super::watch::{OUT_OF_STEP, Watch, poison};
 /// The room for a letter.
 pub const LETTER_BYTES: u64 = 64;
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn announce(block: &Block<'_>, step: &Step) {
     // SAFETY: see the module.
     unsafe {
@@ -36,7 +36,7 @@ pub(super) unsafe fn announce(block: &Block<'_>, step: &Step) {
 }
 
 /// The whole block calls this. It tells whether a wait failed, or a peer made another call.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn locate(block: &Block<'_>, step: &Step) -> bool {
     let mut misplaced = false;
     // SAFETY: see the module.

@@ -77,7 +77,7 @@ pub struct PlanParams {
 /// # Safety
 /// The pages are a checked plan's, all that they and the parameters name is live, and the grids of
 /// all ranks can be resident at once.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn interpret(params: &PlanParams) {
     // SAFETY: the caller's duty. All threads of a block read the same steps, and so take the same
     // path up to each barrier.
@@ -121,7 +121,7 @@ pub unsafe fn interpret(params: &PlanParams) {
 }
 
 /// Tells whether this thread has a reason to end the block, which is mostly that a wait has failed.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn run(opcode: Opcode, block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: as for `interpret`.
     unsafe {

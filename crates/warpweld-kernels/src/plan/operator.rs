@@ -53,13 +53,13 @@ impl Operator {
     }
 
     /// The reverse.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn split(value: u64) -> (Self, u32) {
         (Self(value as u32), (value >> 32) as u32)
     }
 
     /// Folds the terms into `words` from left to right, after one choice of instruction.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn fold<const WORDS: usize, const TERMS: usize>(
         self,
         words: &mut [u32; WORDS],

@@ -24,7 +24,7 @@ pub fn padded_sources(terms: usize) -> usize {
 }
 
 /// Tells whether a wait failed. Such a thread stores nothing more.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: see the module.
     unsafe {
@@ -35,7 +35,7 @@ pub(super) unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn of_width<const WORDS: usize>(block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: see the module.
     unsafe {
@@ -49,7 +49,7 @@ unsafe fn of_width<const WORDS: usize>(block: &Block<'_>, step: &Step) -> bool {
 }
 
 /// A lone source keeps its bits.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step: &Step) -> bool {
     let payload = 4 * WORDS as u32;
     // SAFETY: see the module.
@@ -119,7 +119,7 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
 
     /// A plain source is loaded as if it were a packet, along with a neighbour's data. So no branch
     /// comes between the loads, and all are in flight together.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(step: &Step, first: u32, at: u64) -> Self {
         let (mut lines, mut packets) = ([[0; 4]; POLLED], 0);
         for index in 0..POLLED {
@@ -141,7 +141,7 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
     }
 
     /// A bit for each packet that lacks the flag.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn late(&self, flag: u32) -> u32 {
         let mut unflagged = 0;
         for index in 0..POLLED {
@@ -152,7 +152,7 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
     }
 
     /// The data. Past `count` sources it is the operator's identity.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn terms(&self, at: u64, count: u32, identity: u32) -> [[u32; WORDS]; POLLED] {
         let mut terms = [[identity; WORDS]; POLLED];
         for index in 0..POLLED {
@@ -171,7 +171,7 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
 }
 
 /// Plain data is stored strongly too, because a neighbour may be loading it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn scatter<const WORDS: usize>(
     block: &Block<'_>,
     step: &Step,
@@ -202,7 +202,7 @@ unsafe fn scatter<const WORDS: usize>(
 
 /// Clears a half after its last use before the flag wraps, so that no old flag can come round again.
 /// The whole block calls this, and is told whether it was left to another.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn sweep(step: &Step) -> bool {
     let (leader, others) = (thread::thread_idx_x() == 0, thread::grid_dim_x() - 1);
     // SAFETY: see the module.

@@ -31,7 +31,7 @@ pub struct Request {
 
 /// # Safety
 /// As for [`interpret`](super::interpret).
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn post(block: &Block<'_>, step: &Step) -> bool {
     let (params, queue) = (block.params, block.params.queue);
     // SAFETY: the caller's duty. The proxy has done with a place once it has counted its request.
@@ -64,7 +64,7 @@ pub(super) unsafe fn post(block: &Block<'_>, step: &Step) -> bool {
 
 /// # Safety
 /// As for [`post`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn flush(block: &Block<'_>, step: &Step) -> bool {
     let params = block.params;
     // SAFETY: the caller's duty.

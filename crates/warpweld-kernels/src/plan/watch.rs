@@ -10,14 +10,14 @@ pub const OUT_OF_STEP: u32 = 1 << 31;
 /// A healthy wait ends before it first looks at the clock.
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) fn failures(params: &PlanParams) -> DevPtr<u32> {
     params.workspace.offset(FAILURES)
 }
 
 /// # Safety
 /// The workspace is live.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn is_poisoned(params: &PlanParams) -> bool {
     // SAFETY: the caller's duty.
     unsafe { failures(params).load_relaxed_gpu() != 0 }
@@ -27,7 +27,7 @@ pub(super) unsafe fn is_poisoned(params: &PlanParams) -> bool {
 ///
 /// # Safety
 /// The workspace and the status are live.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn poison(params: &PlanParams, status: u32) {
     // SAFETY: the caller's duty.
     unsafe {
@@ -44,7 +44,7 @@ pub(super) struct Watch {
 }
 
 impl Watch {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new() -> Self {
         Self { polls: hint::opaque(0), first_read: u64::MAX }
     }
@@ -53,7 +53,7 @@ impl Watch {
     ///
     /// # Safety
     /// As for [`poison`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn gives_up(&mut self, params: &PlanParams, name: impl FnOnce() -> u32) -> bool {
         self.polls += 1;
         if self.polls == POLLS_PER_CLOCK_READ {
@@ -80,7 +80,7 @@ impl Watch {
 ///
 /// # Safety
 /// As for [`poison`], and the count is live.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn misses(
     params: &PlanParams,
     count: DevPtr<u32>,

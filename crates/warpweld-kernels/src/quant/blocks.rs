@@ -18,7 +18,7 @@ impl Quantized {
     ///
     /// # Safety
     /// The whole warp calls this, and a block's threads are neighbours from a multiple of their number.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn block_multiplier<const N: usize>(
         &self,
         at: Slot,
@@ -48,7 +48,7 @@ impl Quantized {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn mx_scale(&self, amax: f32) -> (u8, f32) {
         let largest_exponent = if self.code == Code::E2M1 { 2 } else { 8 };
         let exponent = (amax.to_bits() + self.exponent_carry) >> 23;
@@ -60,7 +60,7 @@ impl Quantized {
 
     /// # Safety
     /// A leader may write a scale to `to`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn group_multiplier(&self, amax: f32, to: DevPtr<u8>, leader: bool) -> f32 {
         let mut scale = amax.max(self.eps) / Code::E4M3.largest();
         let mut bits = scale.to_bits();
@@ -77,7 +77,7 @@ impl Quantized {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
     // A given scale of 2688 / 0 must not make a zero block's scale NaN.
     let finite = global.multiplier.min(f32::MAX);

@@ -15,12 +15,12 @@ pub(super) type Words = [u32; 2];
 
 impl Code {
     /// Bytes that hold this many codes.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn bytes(self, codes: u32) -> u32 {
         if self == Self::E2M1 { codes / 2 } else { codes }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn encode(self, y: Floats, multiplier: f32) -> Words {
         if self == Self::E2M1 {
             return [scaled_e2m1x8(y, multiplier), 0];
@@ -37,7 +37,7 @@ impl Code {
         cast(pairs)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn decode(self, words: Words) -> Floats {
         match self {
             Self::E2M1 => from_fn(|i| software::from_e2m1(words[0] >> (4 * i))),
@@ -48,7 +48,7 @@ impl Code {
 }
 
 impl Quantized {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn address(&self, at: Slot) -> DevPtr<u8> {
         let row = u64::from(at.row) * self.codes.row_bytes;
         self.codes.base.offset(row + u64::from(at.pack) * u64::from(self.code.bytes(PACK as u32)))
@@ -57,7 +57,7 @@ impl Quantized {
     /// # Safety
     /// The `N` slots exist and are this thread's. Unless elementwise, their codes are aligned to
     /// their size. `N` is 1 or 2.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn store_codes<const N: usize>(
         &self,
         at: Slot,
@@ -91,7 +91,7 @@ impl Quantized {
 
     /// # Safety
     /// The slot exists. Unless elementwise, its codes are aligned to their size.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn load_codes(&self, at: Slot) -> Words {
         let from = self.address(at);
         // SAFETY: the caller's duty.

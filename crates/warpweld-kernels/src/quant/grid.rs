@@ -37,19 +37,19 @@ pub struct ScaleGrid {
 
 impl ScaleGrid {
     /// The first scale for a row of data, counted through the whole batch.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn row(&self, data_row: u32) -> DevPtr<u8> {
         let (entry, row) = self.data_rows.split(self.first_row + data_row);
         self.entry_row(entry, row)
     }
 
     /// The same for a row of one entry.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn entry_row(&self, entry: u32, data_row: u32) -> DevPtr<u8> {
         self.scale_row(entry, data_row >> self.height_shift)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn scale_row(&self, entry: u32, row: u32) -> DevPtr<u8> {
         let (band, within) = (row >> self.band_shift, row & ((1 << self.band_shift) - 1));
         let start = u64::from(entry) * self.entry_bytes + u64::from(band) * self.band_bytes;
@@ -57,20 +57,20 @@ impl ScaleGrid {
     }
 
     /// A scale of the row that starts at `row`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn column(&self, row: DevPtr<u8>, column: u32) -> DevPtr<u8> {
         let quad = u64::from(column / 4) * u64::from(self.quad_bytes);
         row.offset(quad + u64::from(column % 4) * u64::from(self.column_bytes))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn holds_bytes(&self) -> bool {
         self.scale_bytes == 1
     }
 
     /// # Safety
     /// `at` is a readable scale of this grid.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn load(&self, at: DevPtr<u8>) -> u32 {
         // SAFETY: the caller's duty.
         unsafe { if self.holds_bytes() { at.load().into() } else { at.cast::<u32>().load() } }
@@ -78,7 +78,7 @@ impl ScaleGrid {
 
     /// # Safety
     /// `at` is a scale of this grid that no other thread touches.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn store(&self, at: DevPtr<u8>, bits: u32) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -112,7 +112,7 @@ pub struct Padding {
 
 impl Padding {
     /// Whether this block has no other work.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn is_mine(&self) -> bool {
         thread::block_idx_x() >= self.first_block
     }
@@ -122,7 +122,7 @@ impl Padding {
     ///
     /// # Safety
     /// [`Self::is_mine`], and all arguments describe one tensor.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn clear(&self, grid: &ScaleGrid, batch: &Batch, sums: DevPtr<u32>) {
         let threads = (thread::grid_dim_x() - self.first_block) * thread::block_dim_x();
         let block = thread::block_idx_x() - self.first_block;
@@ -144,14 +144,14 @@ impl Padding {
     ///
     /// # Safety
     /// The whole grid calls this, after the kernel before has finished.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn clear_with_whole_grid(&self, grid: &ScaleGrid) {
         let share = [thread::index_1d(), thread::num_threads()];
         // SAFETY: the caller's duty.
         unsafe { self.clear_share(grid, share, |_, row| row >= grid.data_rows.value()) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn clear_share(
         &self,
         grid: &ScaleGrid,

@@ -63,7 +63,7 @@ pub trait Preset {
 pub struct Any;
 
 impl Preset for Any {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn pin(quantized: Quantized) -> Quantized {
         quantized
     }
@@ -75,7 +75,7 @@ macro_rules! presets {
         pub struct $name;
 
         impl Preset for $name {
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             fn pin(mut quantized: Quantized) -> Quantized {
                 (quantized.code, quantized.blocking) = (Code::$code, Blocking::$blocking);
                 $(quantized.$($field).+ = $value;)*
@@ -100,7 +100,7 @@ presets! {
 
 impl QuantizeParams {
     /// A team is one block. Without `FUSED` there is no epilogue, plain output, clamp or sum.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn pinned_rows<P: Preset, const FUSED: bool>(&self) -> Rows {
         let rest = if FUSED { self.rows } else { Rows::zeroed() };
         let (clamp, sums) = (rest.quantized.clamp, rest.quantized.sums);
@@ -108,7 +108,7 @@ impl QuantizeParams {
         Rows { shape: Shape { team_shift: 0, ..self.rows.shape }, quantized, ..rest }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run_tile<T: Element, P: Preset, const PACKS: usize>(&self, source: impl Source<T>) {
         let rows = self.pinned_rows::<P, false>();
         // SAFETY: the caller's duty.
@@ -123,7 +123,7 @@ impl QuantizeParams {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run_row<T: Element, W: Walk>(&self, rows: &Rows) {
         let (entry, row) = self.batch.rows.split(thread::block_idx_x() >> rows.shape.team_shift);
         // SAFETY: the caller's duty. A whole team takes one branch.
@@ -140,14 +140,14 @@ impl QuantizeParams {
 }
 
 /// Quantizes by tiles. With [`WIDE_PACKS`] everything is aligned to that many; otherwise `PACKS` is 1.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn tiles<T: Element, P: Preset, const PACKS: usize>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
     unsafe { params.run_tile::<T, P, PACKS>(params.input) }
 }
 
 /// [`tiles`] for an FP8 input, whose values stay `f32`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) {
     let InputScale { scale, scaling, numerator } = params.input_scale;
     let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
@@ -157,14 +157,14 @@ pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) 
 }
 
 /// Quantizes a row in each block, if `FUSED` after the epilogue.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn rows<T: Element, P: Preset, W: Walk, const FUSED: bool>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
     unsafe { params.run_row::<T, W>(&params.pinned_rows::<P, FUSED>()) }
 }
 
 /// Fused [`rows`] for so few of them that each gets a cluster, with a thread for each pack.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn spread_rows<T: Element>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
     unsafe { params.run_row::<T, Held<1>>(&params.rows) }
@@ -182,7 +182,7 @@ pub struct GlobalScaleParams {
 
 /// Zeroes a word for [`Blocking::MEASURE`], or turns its result into NVFP4's global scale. So the
 /// output is its own scratch.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn global_scale(&GlobalScaleParams { scale, measured }: &GlobalScaleParams) {
     follow_predecessor();
     if thread::index_1d() == 0 {
@@ -215,7 +215,7 @@ pub struct DequantizeParams {
 }
 
 /// Decodes any format.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn dequantize<T: Element>(params: &DequantizeParams) {
     let rows = Rows { shape: params.shape, plain: params.output, ..Zeroable::zeroed() };
     let source = Decoded::new(Quantized { clamp: DevPtr::NULL, ..params.input }, 1.0);
@@ -242,7 +242,7 @@ pub struct MoveScalesParams {
 }
 
 /// Copies scales from one layout to another.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn move_scales(params: &MoveScalesParams) {
     let MoveScalesParams { from, to, batch, padding, .. } = params;
     // SAFETY: the caller's duty.

@@ -94,7 +94,7 @@ choices! {
 
 impl Code {
     /// The largest magnitude that a scale aims for.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn largest(self) -> f32 {
         match self {
             Self::INT8 => 127.0,
@@ -106,12 +106,12 @@ impl Code {
 
 impl Blocking {
     /// Elements of a row that share a scale.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn width(self) -> u32 {
         (PACK as u32) << self.pack_shift()
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn pack_shift(self) -> u32 {
         match self {
             Self::NVFP4 => 1,
@@ -121,13 +121,13 @@ impl Blocking {
     }
 
     /// Whether neighbouring lanes find a scale together.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn spans_lanes(self) -> bool {
         matches!(self, Self::NVFP4 | Self::MX | Self::GROUP)
     }
 
     /// Whether a whole tile does.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn spans_tile(self) -> bool {
         matches!(self, Self::SQUARE | Self::MEASURE)
     }

@@ -33,7 +33,7 @@ impl Quantized {
     ///
     /// # Safety
     /// The kernel before has finished.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(&self) -> Loaded {
         let mut loaded = Loaded { scale: 1.0, clamp: [f32::NEG_INFINITY, f32::INFINITY] };
         // SAFETY: these modes point to one readable `f32`, and a clamp to two.
@@ -49,7 +49,7 @@ impl Quantized {
     }
 
     /// What the loaded numbers stand for, for values of type `T`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn factors<T: Element>(&self, Loaded { scale, clamp }: Loaded) -> Factors {
         let multiplier = if self.scaling == Scaling::DECODE { 1.0 / scale } else { scale };
         let [low, high, ..] = T::widen(T::round(from_fn(|i| clamp[i % 2])));
@@ -57,26 +57,26 @@ impl Quantized {
     }
 
     /// Whether values go through [`Factors::limit`] first.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn limits(&self) -> bool {
         !self.clamp.is_null() || self.sums_rows()
     }
 
     /// Whether [`Self::store_sum`] is wanted.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn sums_rows(&self) -> bool {
         !self.sums.is_null()
     }
 
     /// Whether [`Self::row_multiplier`] is wanted.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn needs_amax(&self) -> bool {
         self.scaling == Scaling::PER_TOKEN || self.blocking == Blocking::MEASURE
     }
 
     /// # Safety
     /// The row exists, and has one leader.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_sum(&self, row: u32, sum: f32, leader: bool) {
         if leader {
             // SAFETY: there is a sum for each row.
@@ -88,7 +88,7 @@ impl Quantized {
     ///
     /// # Safety
     /// The row exists, and has one leader.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn row_multiplier<T: Element>(&self, row: u32, amax: f32, leader: bool) -> f32 {
         if self.blocking == Blocking::MEASURE {
             // SAFETY: the caller's duty.
@@ -109,7 +109,7 @@ impl Quantized {
     ///
     /// # Safety
     /// The tile has one leader, for which that scale exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn tile_multiplier(
         &self,
         scales: DevPtr<u8>,
@@ -128,7 +128,7 @@ impl Quantized {
 
     /// # Safety
     /// `scale` is one word, which only this changes during the kernel.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn measure(&self, amax: f32, leader: bool) -> f32 {
         if leader {
             // SAFETY: the caller's duty. Magnitudes are ordered as their bits are.
@@ -143,7 +143,7 @@ impl Quantized {
     /// # Safety
     /// The slots are this thread's, and `N` is 1 or 2. If a scale spans lanes, the whole warp calls
     /// this, with zeros for slots that do not exist.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<T: Element, const N: usize>(
         &self,
         at: Slot,
@@ -167,7 +167,7 @@ impl Quantized {
 
 impl Factors {
     /// Clamps a pack, letting NaN through. Elements past the row's end stay 0.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn limit<T: Element>(&self, at: Slot, y: T::Pack) -> T::Pack {
         let ([low, high], mut y) = (self.clamp, T::widen(y));
         for i in 0..PACK {
@@ -181,7 +181,7 @@ impl Factors {
 }
 
 /// A pack's share of its row's sum. `row::reduce` fixes the order from here on.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn sum_of_values<T: Element>(y: T::Pack) -> f32 {
     let y = T::widen(y);
     (y[0] + y[2] + y[4] + y[6]) + (y[1] + y[3] + y[5] + y[7])

@@ -11,7 +11,7 @@ use crate::matrix::{Matrix, Slot};
 use crate::row::Source;
 
 impl<T: Element> Source<T> for Matrix {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch(&self, at: Slot) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.load::<T>(at) }
@@ -27,7 +27,7 @@ pub(super) struct Decoded {
 }
 
 impl Decoded {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn new(from: Quantized, numerator: f32) -> Self {
         Self { from, numerator, tensor_scale: 1.0 }
     }
@@ -35,7 +35,7 @@ impl Decoded {
 
 impl<T: Element> Source<T> for Decoded {
     /// Gives no values yet, but the words of the codes and the bits of their scale.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch(&self, at: Slot) -> T::Pack {
         let (from @ Quantized { grid, blocking, .. }, mut raw) = (&self.from, T::Pack::zeroed());
         if at.exists {
@@ -55,7 +55,7 @@ impl<T: Element> Source<T> for Decoded {
         raw
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
         // SAFETY: the kernel before has finished.
         let loaded = unsafe { self.from.load() };
@@ -66,7 +66,7 @@ impl<T: Element> Source<T> for Decoded {
         };
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete(&self, _at: Slot, raw: T::Pack) -> T::Pack {
         let (from, [low, high, bits, _]) = (&self.from, raw[0]);
         let scale = match from.blocking {

@@ -34,7 +34,7 @@ struct Fetched<T: Element, const PACKS: usize> {
 impl<const PACKS: usize> Walk for Held<PACKS> {
     const WHOLE_PACKS: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, mut source: S, mut reducer: Reducer) {
         let (shape, team) = (&rows.shape, rows.shape.team());
         let mut row = team.first_row;
@@ -66,7 +66,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
         let team = rows.shape.team();
         // SAFETY: the caller's duty.
@@ -82,7 +82,7 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
 impl<const PACKS: usize> Held<PACKS> {
     /// # Safety
     /// As for [`Walk::run`], and the row exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch<T: Element>(
         rows: &Rows,
         source: &impl Source<T>,
@@ -104,7 +104,7 @@ impl<const PACKS: usize> Held<PACKS> {
 
     /// # Safety
     /// As for [`Walk::run`], and the whole team is on this row.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn finish<T: Element, S: Source<T>>(
         rows: &Rows,
         source: &S,

@@ -40,29 +40,29 @@ pub trait Source<T: Element> {
     unsafe fn fetch(&self, at: Slot) -> T::Pack;
 
     /// Starts loading what the later steps need. The whole grid calls it, once.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {}
 
     /// Gives the fetched part to whoever else needs it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn publish(&self, _at: Slot, _fetched: T::Pack) {}
 
     /// The whole grid calls this once, when each thread has published all its slots. The walk ends here
     /// if that gives false.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn published(&self) -> bool {
         true
     }
 
     /// Makes the pack, waiting for other GPUs if need be. It may be repeated.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete(&self, _at: Slot, fetched: T::Pack) -> T::Pack {
         fetched
     }
 
     /// What a row's walk calls in its place, for slots that need not exist. A source that has more to
     /// load can then start all its loads together.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete_all<const N: usize>(
         &self,
         at: [Slot; N],
@@ -78,11 +78,11 @@ pub trait Source<T: Element> {
     }
 
     /// Says that the pack will not be asked for again.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn release(&self, _at: Slot) {}
 
     /// Gives `y` to whoever else needs it, for those of the slots that exist.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn share<const N: usize>(&self, _at: [Slot; N], _y: [T::Pack; N]) {}
 }
 
@@ -121,14 +121,14 @@ pub struct Rows {
 
 impl Rows {
     /// Whether a row needs a value that depends on all of it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn reduces(&self) -> bool {
         self.epilogue.normalises() || self.quantized.needs_amax()
     }
 
     /// Whether a thread takes its pack to the quantizer. Lanes that share a scale all have to, even
     /// those past the row's end.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn quantizes(&self, at: Slot) -> bool {
         let in_step = self.quantized.blocking.spans_lanes();
         if in_step { at.pack / WARP_SIZE * WARP_SIZE < self.shape.packs } else { at.exists }
@@ -155,18 +155,18 @@ pub struct Shape {
 
 impl Shape {
     /// Packs in the matrix. The host keeps this below 2^31.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn cells(&self) -> u32 {
         self.rows * self.packs
     }
 
     /// A pack's slot, as walk `W` would reach it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn slot<W: Walk>(&self, row: u32, pack: u32) -> Slot {
         self.slot_if_whole(row, pack, W::WHOLE_PACKS)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(crate) fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> Slot {
         let elements = if pack + 1 == self.packs { self.tail } else { PACK as u32 };
         Slot {
@@ -178,7 +178,7 @@ impl Shape {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn team(&self) -> Team {
         let block = thread::block_idx_x() & ((1 << self.team_shift) - 1);
         Team {
@@ -201,7 +201,7 @@ struct Team {
 
 impl Team {
     /// Visits the team's rows from `row` on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn for_rows_from(self, mut row: u32, shape: &Shape, mut visit: impl FnMut(u32)) {
         while row < shape.rows {
             visit(row);
@@ -211,13 +211,13 @@ impl Team {
 
     /// The same, but seeming to depend on the row, which is below 2^31. The compiler would otherwise
     /// keep every offset of every pack in a register from one row to the next.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn anew(self, row: u32) -> Self {
         Self { member: self.member + (row >> 31), ..self }
     }
 
     /// This thread's pack when the team takes its `turn`th step along a row. It may be past the end.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn pack(self, turn: u32) -> u32 {
         turn * self.members + self.member
     }

@@ -38,7 +38,7 @@ impl Reducer {
     /// # Safety
     /// The whole grid calls this, and then passes it to a walk. If the rows need reductions, a team
     /// is a cluster and has [`shared_bytes`] in each block.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn new(rows: &Rows) -> Self {
         let clustered = arch::has_sm90() && rows.reduces();
         let reducer =
@@ -60,7 +60,7 @@ impl Reducer {
     ///
     /// # Safety
     /// The whole grid calls this, once.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn connect(&self) {
         if self.blocks > 1 {
             // SAFETY: all threads arrived in `new`.
@@ -72,7 +72,7 @@ impl Reducer {
     ///
     /// # Safety
     /// The whole team calls this for each turn from 0, and then [`Self::sum`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn add(&self, team: Team, turn: u32, term: f32) {
         // SAFETY: the caller's duty.
         unsafe { self.send(team.pack(turn) / WARP_SIZE, butterfly_sum(term)) };
@@ -82,7 +82,7 @@ impl Reducer {
     ///
     /// # Safety
     /// See [`Self::add`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn sum(&mut self, team: Team, turns: u32) -> f32 {
         // SAFETY: the caller's duty.
         unsafe { butterfly_sum(self.collect(turns * team.members / WARP_SIZE, |a, b| a + b)) }
@@ -92,7 +92,7 @@ impl Reducer {
     ///
     /// # Safety
     /// The whole team calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn max(&mut self, team: Team, magnitude: f32) -> f32 {
         // SAFETY: the caller's duty.
         unsafe {
@@ -103,19 +103,19 @@ impl Reducer {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn barrier(round: u32) -> MBarrier {
         MBarrier(SharedPtr::base().offset(round % 2 * BARRIER_BYTES))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn cell(&self, tile: u32) -> SharedPtr {
         SharedPtr::base().offset(2 * BARRIER_BYTES + (2 * tile + self.round % 2) * CELL_BYTES)
     }
 
     /// # Safety
     /// The warp agrees on `value`, and is the only one to send this tile in this round.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn send(&self, tile: u32, value: f32) {
         // SAFETY: every block reads the cell only in `collect`, and does not exit before.
         unsafe {
@@ -133,7 +133,7 @@ impl Reducer {
     ///
     /// # Safety
     /// The whole team calls this, having sent exactly `tiles` tiles.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn collect(&mut self, tiles: u32, fold: impl Fn(f32, f32) -> f32) -> f32 {
         let (mut tile, mut result) = (lane_id(), 0.0);
         // SAFETY: the caller's duty.
@@ -162,7 +162,7 @@ impl Reducer {
 
 /// # Safety
 /// The whole warp calls this.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(crate) unsafe fn butterfly_sum(mut value: f32) -> f32 {
     for step in 0..WARP_SIZE.ilog2() {
         // SAFETY: the caller's duty.

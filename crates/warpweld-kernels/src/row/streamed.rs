@@ -20,7 +20,7 @@ enum Pass {
 impl Walk for Streamed {
     const WHOLE_PACKS: bool = false;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, mut source: S, mut reducer: Reducer) {
         let (shape, team) = (&rows.shape, rows.shape.team());
         // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
@@ -48,7 +48,7 @@ impl Walk for Streamed {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
         let team = rows.shape.team();
         // SAFETY: the caller's duty.
@@ -64,7 +64,7 @@ impl Walk for Streamed {
 ///
 /// # Safety
 /// As for [`Walk::run`], and the whole team is on this row.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn passes<T: Element>(
     rows: &Rows,
     source: &impl Source<T>,

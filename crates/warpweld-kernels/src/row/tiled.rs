@@ -35,7 +35,7 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
     /// # Safety
     /// The whole block calls this. The tile exists, and every matrix has the shape. If a scale spans
     /// the tile, the block has [`super::shared_bytes`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn run<T: Element>(
         rows: &Rows,
         batch: &Batch,
@@ -111,7 +111,7 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
 
     /// # Safety
     /// The slots are this thread's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch<T: Element>(
         source: &impl Source<T>,
         slots: [[Slot; PACKS]; STEPS],

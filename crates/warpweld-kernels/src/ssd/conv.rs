@@ -82,7 +82,7 @@ struct Filter {
 
 /// # Safety
 /// The operands are as their types say. Each sequence and then each run has its blocks of [`THREADS`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn conv<T: Half>(params: &ConvParams) {
     follow_predecessor();
     let openings = params.sequences.count * params.opening_blocks.value();
@@ -98,7 +98,7 @@ pub unsafe fn conv<T: Half>(params: &ConvParams) {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn element(matrix: &Matrix, row: u32, column: u32) -> DevPtr<u16> {
     matrix.base.offset::<u16>(u64::from(row) * matrix.row_bytes).at(column)
 }
@@ -107,7 +107,7 @@ fn element(matrix: &Matrix, row: u32, column: u32) -> DevPtr<u16> {
 /// For each method, the operands are as their types say.
 impl ConvParams {
     /// The channel exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn filter<T: Half>(&self, channel: u32) -> Filter {
         let load = |wanted: bool, from: DevPtr<u16>| {
             // SAFETY: see above.
@@ -120,7 +120,7 @@ impl ConvParams {
         Filter { weights, bias: load(!self.bias.is_null(), self.bias.at(channel)) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn apply(&self, filter: &Filter, inputs: [f32; WIDEST]) -> f32 {
         let mut sum = filter.bias;
         for tap in 0..WIDEST {
@@ -133,7 +133,7 @@ impl ConvParams {
     }
 
     /// Where a slot has the input that is `age` of [`HISTORY`], oldest first. Null if it has none.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn stored(&self, states: &Histories, slot: u32, channel: u32, age: usize) -> DevPtr<u16> {
         let slot = states.pool.slot(slot);
         match (age as u32 + self.width).checked_sub(WIDEST as u32) {
@@ -144,7 +144,7 @@ impl ConvParams {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open<T: Half>(&self, index: u32, channel: u32) {
         // SAFETY: see above. Only the sequence's own tokens are touched.
         unsafe {
@@ -188,7 +188,7 @@ impl ConvParams {
     }
 
     /// The tokens of a run, as bits, that lie far enough into a sequence to need no state.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn inner_tokens(&self, first: u32) -> u32 {
         let sequences = &self.sequences;
         let before = |token: u32| {
@@ -209,7 +209,7 @@ impl ConvParams {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Half>(&self, first: u32, pack: u32) {
         let count = self.channels.saturating_sub(pack * PACK as u32).min(PACK as u32);
         if count == 0 {

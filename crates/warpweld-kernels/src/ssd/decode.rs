@@ -55,7 +55,7 @@ struct Token {
 impl Token {
     /// # Safety
     /// The token, the head, and the rows from `channel` and the quads at `columns` exist.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(
         params: &DecodeParams,
         [token, head, channel, own]: [u32; 4],
@@ -80,7 +80,7 @@ impl Token {
     }
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn widen<T: Half>(quad: [u32; 2]) -> [f32; QUAD] {
     cast(quad.map(T::widen_pair))
 }
@@ -97,12 +97,12 @@ struct Share {
 
 impl Share {
     /// There are no registers to keep the rows' addresses in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn afresh(&self, counter: u32) -> Self {
         Self { row_bytes: afresh(self.row_bytes, counter), ..*self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
         let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
         slot.offset::<u8>(self.first_row * u64::from(self.row_bytes)).at(within).cast()
@@ -112,7 +112,7 @@ impl Share {
     ///
     /// # Safety
     /// Any other is readable.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; ROWS]; 2] {
         // SAFETY: the caller's duty.
         let line = |row, quad, wanted: bool| unsafe {
@@ -124,7 +124,7 @@ impl Share {
         ]
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn widen(&self, [firsts, seconds]: [[Line; ROWS]; 2]) -> [Floats; ROWS] {
         match self.element {
             StateType::F32 => from_fn(|row| cast([firsts[row], seconds[row]])),
@@ -139,7 +139,7 @@ impl Share {
     ///
     /// # Safety
     /// Any other is writable.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS]) {
         if !self.exists | slot.is_null() {
             return;
@@ -161,7 +161,7 @@ impl Share {
 }
 
 /// Narrows the rows down to one, by `choose(even, odd, the bit of the row's number that tells them apart)`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn pick(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
     let [a, b, c, d] = from_fn(|pair| choose(rows[2 * pair], rows[2 * pair + 1], 1));
     choose(choose(a, b, 2), choose(c, d, 2), 4)
@@ -171,7 +171,7 @@ fn pick(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
 ///
 /// # Safety
 /// The whole warp calls this.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, team_shift: u32) -> f32 {
     // SAFETY: the caller's duty.
     unsafe {
@@ -190,7 +190,7 @@ unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, team_shift: u32) -> f32 {
 
 /// # Safety
 /// The operands are as their types say, and each sequence has its blocks of [`THREADS`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn decode<T: Half>(params: &DecodeParams) {
     let Layer { sequences, states, state_size, .. } = &params.layer;
     let layer = &params.layer;

@@ -54,7 +54,7 @@ pub struct GatedNormParams {
 /// # Safety
 /// The operands are as their types say. There is a block for each group of each token, of whole warps
 /// that cover it, with [`SHARED_BYTES`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
     let (row, group) = params.groups.split(block_idx_x());
     let slots = [0, 1].map(|turn| {
@@ -108,7 +108,7 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
 
 /// # Safety
 /// The whole block calls this, once.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn block_sum(own: f32) -> f32 {
     let cell = |warp: u32| SharedPtr::base().offset(4 * warp);
     // SAFETY: the caller's duty.

@@ -25,20 +25,20 @@ pub struct Heads {
 
 impl Heads {
     /// Whether the argument was given.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_given(&self) -> bool {
         !self.base.is_null()
     }
 
     /// The address of an element.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn at(&self, token: u32, head: u32, index: u32) -> DevPtr<u16> {
         let bytes = u64::from(token) * self.token_bytes + u64::from(head) * self.head_bytes;
         self.base.offset::<u16>(bytes).at(index)
     }
 
     /// One head's `columns` elements of `rows` tokens, from `token` on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn window(&self, token: u32, head: u32, rows: u32, columns: u32) -> Window {
         Window {
             corner: self.at(token, head, 0).cast(),
@@ -53,7 +53,7 @@ impl Heads {
 ///
 /// # Safety
 /// If it was given, it has that number.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn float_or_zero(vector: DevPtr<u32>, index: u32) -> f32 {
     // SAFETY: the caller's duty.
     if vector.is_null() { 0.0 } else { f32::from_bits(unsafe { vector.at(index).load() }) }
@@ -98,14 +98,14 @@ pub(super) struct Clock {
 impl Layer {
     /// # Safety
     /// The head exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn clock(&self, head: u32) -> Clock {
         // SAFETY: the caller's duty.
         unsafe { Clock { a: float_or_zero(self.a, head), bias: float_or_zero(self.dt_bias, head) } }
     }
 
     /// The step for these bits of `dt`. NaN stays NaN.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn step<T: Half>(&self, clock: Clock, dt: u16) -> f32 {
         let biased = T::widen_one(dt) + clock.bias;
         // Two steps overlap only if neither has a branch.
@@ -119,7 +119,7 @@ impl Layer {
     ///
     /// # Safety
     /// The channel exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn skip(&self, head: u32, channel: u32) -> f32 {
         let index = if self.d_per_channel != 0 { head * self.channels + channel } else { head };
         // SAFETY: the caller's duty.

@@ -13,18 +13,18 @@ use core::f32::consts::{LN_2, LOG2_E};
 
 use warpweld_simt::math::{approximate_exp2, approximate_log2, approximate_reciprocal, fma};
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn exp(x: f32) -> f32 {
     approximate_exp2(x * LOG2_E)
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn silu(x: f32) -> f32 {
     x * approximate_reciprocal(1.0 + exp(-x))
 }
 
 /// `ln(1 + e^x)`, which keeps its relative accuracy however small it is.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn softplus(x: f32) -> f32 {
     let small = exp(-x.abs());
     let series = small * fma(small, fma(small, fma(small, -0.25, 1.0 / 3.0), -0.5), 1.0);

@@ -52,14 +52,14 @@ pub(super) struct Sequence {
 ///
 /// # Safety
 /// It is readable.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn load_clamped(from: DevPtr<u32>, most: u32) -> u32 {
     // SAFETY: the caller's duty.
     ((unsafe { from.load() } as i32).max(0) as u32).min(most)
 }
 
 /// The last index below `count` that `holds`, if that goes from true to false; else 0.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     let (mut low, mut high) = (0, count);
     while high - low > 1 {
@@ -72,7 +72,7 @@ pub(super) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
 
 impl Sequences {
     /// The first token of sequence `index`, which may be one past the last.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn offset(&self, index: u32) -> u32 {
         if self.offsets.is_null() {
             return index * self.length;
@@ -82,7 +82,7 @@ impl Sequences {
     }
 
     /// `None` for padding: a sequence whose slots are both negative.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn get(&self, index: u32) -> Option<Sequence> {
         // SAFETY: see the module.
         unsafe {
@@ -104,7 +104,7 @@ impl Sequences {
     }
 
     /// The length and the slot of one of a sequence's checkpoints. Negative numbers come out huge.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn checkpoint(&self, sequence: u32, entry: u32) -> (u32, u32) {
         let index = sequence * self.checkpoints + entry;
         // SAFETY: see the module.

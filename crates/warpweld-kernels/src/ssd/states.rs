@@ -21,19 +21,19 @@ choices! {
 
 impl StateType {
     /// Of an element.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn bytes(self) -> u32 {
         if self == Self::F32 { 4 } else { 2 }
     }
 
     /// Widens a pair of either 16-bit type.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn widen_pair(self, pair: u32) -> [f32; 2] {
         if self == Self::BF16 { bf16::widen_pair(pair) } else { f16::widen_pair(pair) }
     }
 
     /// Rounds a pair to either 16-bit type.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn round_pair(self, pair: [f32; 2]) -> u32 {
         if self == Self::BF16 { bf16::round_pair(pair) } else { f16::round_pair(pair) }
     }
@@ -53,7 +53,7 @@ pub struct Pool {
 
 impl Pool {
     /// The address of a slot, or null if there is no such slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn slot(&self, slot: u32) -> DevPtr<u8> {
         let slot = u64::from(slot);
         if slot < self.slots { self.base.offset(slot * self.slot_bytes) } else { DevPtr::NULL }

@@ -39,7 +39,7 @@ const ROW_BYTES: u32 = TILE_BYTES / TILE;
 ///
 /// # Safety
 /// The whole warp calls this.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn warp_index() -> u32 {
     // SAFETY: the caller's duty.
     unsafe { warp_shuffle_idx(thread_idx_x() / WARP_SIZE, 0) }
@@ -58,30 +58,30 @@ enum Order {
 
 impl<T: Half> Tile<T> {
     /// The tile at an address that is a multiple of 128, or of [`ALIGNMENT`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn at(address: SharedPtr) -> Self {
         Self(address, PhantomData)
     }
 
     /// Its first byte.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn address(self) -> SharedPtr {
         self.0
     }
 
     /// The tile `tiles` further on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn after(self, tiles: u32) -> Self {
         Self::at(self.0.offset(tiles * TILE_BYTES))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn element(self, row: u32, column: u32) -> SharedPtr {
         self.0.offset(swizzled(row * ROW_BYTES + 2 * column))
     }
 
     /// The row that this lane names, of the square that is `down` and `across` squares in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn lane_row(self, down: u32, across: u32, order: Order) -> SharedPtr {
         let (lane, second, later) = (lane_id(), lane_id() / 8 % 2, lane_id() / 16);
         let (lower, right) = match order {
@@ -96,7 +96,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn square(self, down: u32, across: u32) -> [u32; 4] {
         // SAFETY: the caller's duty.
         unsafe { matrix::load::<false>(self.lane_row(down, across, Order::DownFirst)) }
@@ -106,7 +106,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn rows(self, strip: u32) -> Halves<T> {
         // SAFETY: the caller's duty.
         Halves::new(from_fn(|step| unsafe { self.square(strip, step as u32) }))
@@ -116,7 +116,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn columns(self, strip: u32) -> Halves<T> {
         let row = |step: usize| self.lane_row(step as u32, strip, Order::AcrossFirst);
         // SAFETY: the caller's duty.
@@ -127,7 +127,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn set_rows(self, strip: u32, values: Halves<T>) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -149,7 +149,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn set_columns(self, strip: u32, values: Halves<T>) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -175,7 +175,7 @@ impl<T: Half> Tile<T> {
     ///
     /// # Safety
     /// See the [module](self).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn terms<const TRANSPOSED: bool>(self, step: u32, square: usize) -> [u32; 4] {
         // SAFETY: the caller's duty.
         unsafe {

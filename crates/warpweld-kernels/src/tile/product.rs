@@ -13,7 +13,7 @@ impl Sums {
     ///
     /// # Safety
     /// The whole warp calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_step<T: Half, const SQUARES: usize>(
         &mut self,
         left: [u32; 4],
@@ -40,7 +40,7 @@ pub struct Pending {
 
 impl Pending {
     /// Starts from `sums`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(sums: Sums) -> Self {
         Self { asynchronous: InFlight::new(sums.0), immediate: sums }
     }
@@ -49,7 +49,7 @@ impl Pending {
     ///
     /// # Safety
     /// As for [`InFlight::add_product`], on any target.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
         // SAFETY: the caller's duty.
         unsafe { self.add_product::<T, false>(left, right) }
@@ -59,7 +59,7 @@ impl Pending {
     ///
     /// # Safety
     /// As for [`Self::add`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_transposed<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
         // SAFETY: the caller's duty.
         unsafe { self.add_product::<T, true>(left, right) }
@@ -69,7 +69,7 @@ impl Pending {
     ///
     /// # Safety
     /// As for [`InFlight::add_product_of_tiles`], on any target.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_of_tiles<T: Half>(&mut self, left: Tile<T>, strip: u32, right: Tile<T>) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -81,7 +81,7 @@ impl Pending {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
         &mut self,
         left: &Halves<T>,
@@ -104,7 +104,7 @@ impl Pending {
     ///
     /// # Safety
     /// [`finish_products`] has covered all that was added.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finished(self) -> Sums {
         // SAFETY: the caller's duty.
         if has_sm90a() { Sums(unsafe { self.asynchronous.landed() }) } else { self.immediate }
@@ -115,7 +115,7 @@ impl Pending {
 ///
 /// # Safety
 /// The whole warpgroup calls this.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn finish_products<const PENDING: u32>() {
     if has_sm90a() {
         // SAFETY: the caller's duty.

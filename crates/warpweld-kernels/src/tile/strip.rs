@@ -17,37 +17,37 @@ pub struct Pair(pub usize);
 
 impl Pair {
     /// Every pair.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn all() -> impl Iterator<Item = Self> {
         (0..PAIRS).map(Self)
     }
 
     /// Which of the lane's two rows it lies in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn side(self) -> usize {
         self.0 % 2
     }
 
     /// Its row in the strip.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn row(self) -> u32 {
         lane_id() / 4 + 8 * self.side() as u32
     }
 
     /// The first of the eight columns that it shares with the other lanes' pairs.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn pack_column(self) -> u32 {
         8 * (self.0 / 2) as u32
     }
 
     /// The column of its first element.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn column(self) -> u32 {
         self.pack_column() + 2 * (lane_id() % 4)
     }
 
     /// The bits of those of its halves that lie on or below the diagonal which starts at `column`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn lower_mask(self, column: u32) -> u32 {
         let keeps = |at| u32::from(self.column() + at <= self.row() + column);
         keeps(0) * 0xFFFF + keeps(1) * 0xFFFF_0000
@@ -61,7 +61,7 @@ pub struct PerColumn<const PACKS: usize>([[f32; 2]; PACKS]);
 impl<const PACKS: usize> PerColumn<PACKS> {
     /// # Safety
     /// There are `8 * PACKS` numbers there, aligned to 8 bytes, and nobody is writing them.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(vector: SharedPtr) -> Self {
         let mut values = [[0.0; 2]; PACKS];
         for pack in 0..PACKS {
@@ -72,7 +72,7 @@ impl<const PACKS: usize> PerColumn<PACKS> {
     }
 
     /// The numbers for a pair's columns.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn of(&self, pair: Pair) -> [f32; 2] {
         self.0[pair.0 / 2]
     }
@@ -87,13 +87,13 @@ impl Sums {
     pub const ZERO: Self = Self([0.0; 2 * PAIRS]);
 
     /// A pair's values.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn get(&self, pair: Pair) -> [f32; 2] {
         [self.0[2 * pair.0], self.0[2 * pair.0 + 1]]
     }
 
     /// Replaces each value by `new(its pair, its place in the pair, the value)`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn map(mut self, mut new: impl FnMut(Pair, usize, f32) -> f32) -> Self {
         for index in 0..2 * PAIRS {
             self.0[index] = new(Pair(index / 2), index % 2, self.0[index]);
@@ -102,13 +102,13 @@ impl Sums {
     }
 
     /// The same values, which the compiler must have worked out by this point.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn settled(self) -> Self {
         self.map(|_, _, value| settle(value))
     }
 
     /// Rounds to nearest, ties to even.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn round<T: Half>(&self) -> Halves<T> {
         let mut squares = [[0; 4]; STRIPS];
         for pair in Pair::all() {
@@ -126,24 +126,24 @@ pub struct Halves<T> {
 }
 
 impl<T: Half> Halves<T> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn new(squares: [[u32; 4]; STRIPS]) -> Self {
         Self { squares, element: PhantomData }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn bits(&self, pair: Pair) -> u32 {
         self.squares[pair.0 / 4][pair.0 % 4]
     }
 
     /// A pair's values.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn get(&self, pair: Pair) -> [f32; 2] {
         T::widen_pair(self.bits(pair))
     }
 
     /// Clears whatever lies above the diagonal which starts at `column`, be it infinite or NaN.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn lower(mut self, column: u32) -> Self {
         for pair in Pair::all() {
             self.squares[pair.0 / 4][pair.0 % 4] &= pair.lower_mask(column);
@@ -152,7 +152,7 @@ impl<T: Half> Halves<T> {
     }
 
     /// Widens exactly.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn widen(&self) -> Sums {
         Sums::ZERO.map(|pair, at, _| self.get(pair)[at])
     }

@@ -30,27 +30,27 @@ pub struct Window {
 
 impl Window {
     /// The window that starts `columns` further right.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn right(self, columns: u32) -> Self {
         let corner = self.corner.offset(2 * u64::from(columns));
         Self { corner, columns: self.columns.saturating_sub(columns), ..self }
     }
 
     /// The window that starts `rows` further down.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn down(self, rows: u32) -> Self {
         let corner = self.corner.offset(u64::from(rows) * self.row_bytes);
         Self { corner, rows: self.rows.saturating_sub(rows), ..self }
     }
 
     /// Whether every row can be moved in lines.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_aligned(&self) -> bool {
         (self.corner.address() | self.row_bytes).is_multiple_of(size_of::<Line>() as u64)
     }
 
     /// This lane's pack in one turn over a strip: its cell, its address, and whether it exists.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn pack<T: Half>(
         &self,
         tile: Tile<T>,
@@ -74,7 +74,7 @@ impl Window {
     ///
     /// # Safety
     /// The window is readable, and nobody touches the strip until the group has been waited for.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill<T: Half>(&self, tile: Tile<T>, strip: u32) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -103,7 +103,7 @@ impl Window {
     ///
     /// # Safety
     /// As for [`Self::fill`], and the window [is aligned](Self::is_aligned).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill_square<T: Half>(&self, tile: Tile<T>, strip: u32) {
         let (row, column) = (STRIP * strip + lane_id() / 2, lane_id() % 2 * PACK as u32);
         let (from, exists) =
@@ -116,7 +116,7 @@ impl Window {
     ///
     /// # Safety
     /// The window is writable, and nobody is writing the strip.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn drain<T: Half>(&self, tile: Tile<T>, strip: u32) {
         // SAFETY: the caller's duty.
         unsafe {
@@ -136,7 +136,7 @@ impl Window {
     ///
     /// # Safety
     /// As for [`Self::drain`], and the window [is aligned](Self::is_aligned).
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn drain_aligned<T: Half, const COUNT: usize>(&self, tile: Tile<T>, strip: u32) {
         let mut lines = [[0; 4]; COUNT];
         // SAFETY: the caller's duty.

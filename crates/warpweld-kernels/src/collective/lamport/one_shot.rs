@@ -17,7 +17,7 @@ use crate::row::{Reducer, Source, Walk};
 /// # Safety
 /// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
 /// resident all at once. `WORLD` is the group's size or [`ANY_WORLD`].
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportParams) {
     let mut rows = without_limits(&params.rows);
     if WORLD != ANY_WORLD {
@@ -44,14 +44,14 @@ struct Inbox<'a, const WORLD: u32> {
 }
 
 impl<const WORLD: u32> Inbox<'_, WORLD> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn area(&self) -> Area {
         let senders = if WORLD == ANY_WORLD { self.params.link.world } else { WORLD };
         Area { start: self.state.pick(self.params.slots), senders }
     }
 
     /// A multicast store comes back to its sender, who must see it land before emptying the cell.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn skipped(&self) -> u32 {
         if self.params.link.has_multicast() { NOBODY } else { self.params.link.rank }
     }
@@ -60,19 +60,19 @@ impl<const WORLD: u32> Inbox<'_, WORLD> {
 impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     const PUBLISHES: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch(&self, at: Slot) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.params.input.load::<T>(at) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
         // SAFETY: the kernel before has finished.
         self.state = unsafe { self.params.link.block_state() };
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn publish(&self, at: Slot, addend: T::Pack) {
         let (link, area) = (&self.params.link, self.area());
         if !self.state.poisoned {
@@ -81,7 +81,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn published(&self) -> bool {
         // SAFETY: the whole grid is here, and past the barrier this block has read its state.
         unsafe {
@@ -91,7 +91,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
         true
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete(&self, at: Slot, own: T::Pack) -> T::Pack {
         let link = &self.params.link;
         // SAFETY: the caller vouches for the cell.
@@ -100,7 +100,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn release(&self, at: Slot) {
         let cell = self.area().cell::<T>(self.params.link.local, at.cell);
         // SAFETY: the caller vouches for the cell.

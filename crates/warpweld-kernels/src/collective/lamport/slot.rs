@@ -39,7 +39,7 @@ pub(super) struct Area {
 }
 
 impl Area {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn cell<T: Element>(self, workspace: DevPtr<u8>, cell: u32) -> Cell {
         let sender_bytes = T::LINES as u32 * RUN_BYTES;
         let run = u64::from(cell / WARP_SIZE) * u64::from(self.senders * sender_bytes);
@@ -51,7 +51,7 @@ impl Area {
     ///
     /// # Safety
     /// As for [`Cell`], on every rank.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn send_to_peers<T: Element>(
         self,
         (link, world): (&Link, u32),
@@ -85,13 +85,13 @@ pub(super) struct Cell {
 }
 
 impl Cell {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn line(self, sender: u32, line: u32) -> DevPtr<Line> {
         let sender = u64::from(sender) * u64::from(self.sender_bytes);
         self.first.offset(sender + u64::from(line * RUN_BYTES))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn fill<T: Element>(self, sender: u32, pack: T::Pack) {
         // SAFETY: see the type.
         for_lines::<T>(disguise::<T>(pack), |line, bits| unsafe {
@@ -99,14 +99,14 @@ impl Cell {
         });
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn look<T: Element>(self, sender: u32) -> T::Pack {
         // SAFETY: see the type.
         pack_from::<T>(|line| unsafe { self.line(sender, line).load_words_relaxed_sys() })
     }
 
     /// Waits for the pack of a cell that has one sender, which is that `rank`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn receive<T: Element>(self, link: &Link, rank: u32) -> T::Pack {
         // SAFETY: see the type.
         unsafe {
@@ -119,7 +119,7 @@ impl Cell {
 
     /// Waits for all senders but `skipped`, whose addend is `own`, and sums in rank order. Also
     /// tells whether all came in time. `WORLD` is their number or [`ANY_WORLD`].
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<T: Element, const WORLD: u32>(
         self,
         link: &Link,
@@ -170,7 +170,7 @@ impl Cell {
     }
 
     /// Nobody fills the cell again before this kernel has finished.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn empty<T: Element, const WORLD: u32>(self, skipped: u32) {
         for sender in 0..self.senders {
             if WORLD == ANY_WORLD {
@@ -187,13 +187,13 @@ impl Cell {
 }
 
 /// Changes a pack so that no part of it looks empty.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn disguise<T: Element>(pack: T::Pack) -> T::Pack {
     pack_from::<T>(|line| pack[line as usize].map(|word| if word == EMPTY_WORD { 0 } else { word }))
 }
 
 /// Each word arrives by itself, so each is tested.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn is_incomplete<T: Element>(pack: T::Pack) -> bool {
     let mut incomplete = false;
     for_lines::<T>(pack, |_, words| {

@@ -30,7 +30,7 @@ choices! {
 /// # Safety
 /// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
 /// resident all at once.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn two_shot<T: Element, W: Walk>(params: &LamportParams) {
     let rows = without_limits(&params.rows);
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
@@ -49,18 +49,18 @@ struct Exchange<'a> {
 }
 
 impl Exchange<'_> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn addends(&self) -> Area {
         Area { start: self.state.pick(self.params.slots), senders: self.params.link.world }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn sums(&self) -> Area {
         Area { start: self.addends().start + self.params.sums, senders: 1 }
     }
 
     /// A cell's number among its owner's, and that owner.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn owned(&self, cell: u32) -> (u32, u32) {
         let (run, owner) = self.params.world.split(cell / WARP_SIZE);
         (run * WARP_SIZE + cell % WARP_SIZE, owner)
@@ -68,7 +68,7 @@ impl Exchange<'_> {
 
     /// # Safety
     /// The whole grid calls this, having published.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn sum_own_cells<T: Element>(&self) {
         let (link, cells) = (&self.params.link, self.params.rows.shape.cells());
         // Blocks take the runs in turn, so that few of them still use many multiprocessors.
@@ -105,19 +105,19 @@ impl Exchange<'_> {
 impl<T: Element> Source<T> for Exchange<'_> {
     const PUBLISHES: bool = true;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch(&self, at: Slot) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.params.input.load_if_given::<T>(at) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
         // SAFETY: the kernel before has finished.
         self.state = unsafe { self.params.link.block_state() };
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn publish(&self, at: Slot, addend: T::Pack) {
         let (link, (cell, owner)) = (&self.params.link, self.owned(at.cell));
         if !self.state.poisoned & (self.params.phases != Phases::FINISH) {
@@ -128,7 +128,7 @@ impl<T: Element> Source<T> for Exchange<'_> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn published(&self) -> bool {
         let LamportParams { link, phases, .. } = self.params;
         // SAFETY: the whole grid is here, and past the barrier this block has read its state.
@@ -144,7 +144,7 @@ impl<T: Element> Source<T> for Exchange<'_> {
         *phases != Phases::EXCHANGE
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn complete(&self, at: Slot, _: T::Pack) -> T::Pack {
         // An owner may be late for want of another rank's addend. That wait should expire first,
         // and name the right rank.
@@ -157,7 +157,7 @@ impl<T: Element> Source<T> for Exchange<'_> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn release(&self, at: Slot) {
         // SAFETY: the caller vouches for the cell.
         unsafe { self.sums().cell::<T>(self.params.link.local, at.cell).empty::<T, 1>(NOBODY) }

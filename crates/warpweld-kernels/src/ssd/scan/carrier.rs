@@ -19,7 +19,7 @@ use crate::tile::{Halves, Pending, PerColumn, Sums, finish_products};
 
 /// # Safety
 /// The last warpgroup calls this, while the others play their parts in the same work.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
     room: Places,
@@ -34,7 +34,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
             channels(work, strip).map(|at| layer.skip(work.head, at.min(layer.channels - 1)));
         work.for_spans(
             params,
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |span| {
                 let mut stage = 0;
                 for chunk in 0..span.chunks() {
@@ -65,7 +65,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
 ///
 /// # Safety
 /// The first pass has finished, if this is the second.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn starting_state<const SLABS: usize>(
     params: &ScanParams,
     work: &Work,
@@ -95,12 +95,12 @@ unsafe fn starting_state<const SLABS: usize>(
 }
 
 /// What the tokens add to the state is this times `B`.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn weighted<T: Half>(x: &Halves<T>, weights: PerColumn<8>) -> Halves<T> {
     x.widen().map(|pair, at, x| x * weights.of(pair)[at]).round()
 }
 
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn decayed(slab: Sums, decay: f32) -> Sums {
     slab.map(|_, _, value| value * decay).settled()
 }
@@ -117,14 +117,14 @@ struct Chunk<T> {
 }
 
 impl<T: Half> Chunk<T> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn vector(&self, which: fn(Decays) -> SharedPtr) -> PerColumn<8> {
         // SAFETY: the chunk has been handed over.
         unsafe { PerColumn::load(which(self.room.decays(self.index))) }
     }
 
     /// Returns the state after the chunk. If the pass has outputs, it also replaces `x` by `y`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn carry<const SLABS: usize>(
         &self,
         state: [Sums; SLABS],
@@ -162,7 +162,7 @@ impl<T: Half> Chunk<T> {
 
     /// The same where products are asynchronous. Those of the state go before and after `xᵀ Mᵀ`, to
     /// keep the tensor cores busy while `y` is scaled and rounded.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn carry_interleaved<const SLABS: usize>(
         &self,
         mut state: [Sums; SLABS],
@@ -216,7 +216,7 @@ impl<T: Half> Chunk<T> {
     }
 
     /// Takes `S Cᵀ`, and starts to make it into `yᵀ`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add_tokens(
         &self,
         of_state: Sums,
@@ -236,7 +236,7 @@ impl<T: Half> Chunk<T> {
     }
 
     /// Gates `yᵀ`, and puts it in the place of `x`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, mut y: Sums) {
         // SAFETY: see the type. Only this warp reads or writes its columns of `x`.
         unsafe {

@@ -19,32 +19,32 @@ const FLOOR: f32 = -100.0;
 pub(super) struct Decays(pub SharedPtr);
 
 /// The decay between two running sums. Rounding can put them in the wrong order.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) fn between(earlier: f32, later: f32) -> f32 {
     approximate_exp2((later - earlier).min(0.0))
 }
 
 impl Decays {
     /// The running sum of `A d`, as a logarithm to base 2.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn logarithms(self) -> SharedPtr {
         self.0
     }
 
     /// `d`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn steps(self) -> SharedPtr {
         self.0.offset(VECTOR_BYTES)
     }
 
     /// What is left at each token of the state that entered the chunk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn kept(self) -> SharedPtr {
         self.0.offset(2 * VECTOR_BYTES)
     }
 
     /// Each token's weight in the state that leaves the chunk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn weights(self) -> SharedPtr {
         self.0.offset(3 * VECTOR_BYTES)
     }
@@ -53,7 +53,7 @@ impl Decays {
     ///
     /// # Safety
     /// The vectors have been written, before a barrier.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn whole(self) -> f32 {
         // SAFETY: the caller's duty.
         unsafe { self.kept().offset(VECTOR_BYTES - 4).load_f32() }
@@ -63,7 +63,7 @@ impl Decays {
     ///
     /// # Safety
     /// The whole warp calls this, and nobody else is using the vectors.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn write(self, a: f32, steps: [f32; 2]) {
         let own = steps.map(|step| {
             let logarithm = a * LOG2_E * step;

@@ -21,7 +21,7 @@ use crate::tile::{STRIPS, TILE, TILE_BYTES, TURNS, Window};
 
 /// # Safety
 /// The first warpgroup calls this, while the others play their parts in the same work.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
     room: Places,
@@ -33,7 +33,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
         let (clock, mut mixer) = (params.layer.clock(work.head), Mixer::new(room, strip));
         work.for_spans(
             params,
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |span| {
                 if span.length > 0 {
                     Loader { params, room, work, strip, clock, span }.load::<T, SLABS>(&mut mixer);
@@ -59,7 +59,7 @@ struct Loader<'a> {
 
 impl Loader<'_> {
     /// Each turn empties a stage and starts to fill it again, while an earlier chunk is mixed.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load<T: Half, const SLABS: usize>(&self, mixer: &mut Mixer) {
         let (room, span, chunks) = (self.room, self.span, self.span.chunks());
         let (mut filling, mut mixing) = (0, 0);
@@ -130,7 +130,7 @@ impl Loader<'_> {
     }
 
     /// Waits for all but this thread's latest `pending` groups, so that `chunk` can be mixed.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn await_copies(&self, chunk: u32, pending: u32) {
         match pending {
             0 => async_copy::wait::<0>(),
@@ -143,12 +143,12 @@ impl Loader<'_> {
         }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn has_turn(&self, chunk: u32) -> bool {
         chunk % STRIPS as u32 == self.strip
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn window(&self, tensor: &Heads, chunk: u32, head: u32, columns: u32) -> Window {
         tensor.window(
             self.span.start + TILE * chunk,
@@ -159,14 +159,14 @@ impl Loader<'_> {
     }
 
     /// The unit's part of `x`, `y` or `z`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn channels(&self, tensor: &Heads, chunk: u32) -> Window {
         self.window(tensor, chunk, self.work.head, self.params.layer.channels)
             .right(self.work.first_channel)
     }
 
     /// Starts the copies that are not made in bulk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn copy<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
         let (layer, room) = (&self.params.layer, self.room);
         // SAFETY: see the type.
@@ -191,7 +191,7 @@ impl Loader<'_> {
     }
 
     /// Only one warp calls this, which has drained the whole tile.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn copy_x_in_bulk<T: Half>(&self, chunk: u32, stage: u32) {
         let index = [self.span.start + TILE * chunk, self.work.head, self.work.first_channel];
         let (to, barrier) = (self.room.stage::<T>(stage).x.address(), self.room.barrier(stage));
@@ -206,7 +206,7 @@ impl Loader<'_> {
     }
 
     /// Starts the copies of `B` and `C`, and counts the bytes of `x` too. Only one warp calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn copy_group_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
         const MAP: usize = size_of::<TensorMap>();
         let [_, b, c] = &self.params.maps;
@@ -230,7 +230,7 @@ impl Loader<'_> {
 
     /// This lane's two of any chunk. Past the span's end they repeat its last. An array would be packed
     /// into one register, which waits for the loads at once.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load_dt(&self, chunk: u32) -> (u16, u16) {
         let load = |at: u32| {
             let token = (TILE * chunk + 2 * lane_id() + at).min(self.span.length - 1);
@@ -241,7 +241,7 @@ impl Loader<'_> {
     }
 
     /// This lane's two steps of any chunk. It replaces `dt` by that of the warp's next turn.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn steps<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
         let step = |dt: u16, at: u32| {
             let step = self.params.layer.step::<T>(self.clock, dt);
@@ -254,7 +254,7 @@ impl Loader<'_> {
     }
 
     /// If it is this warp's turn, writes the decays of any chunk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn write_decays(&self, chunk: u32, steps: [f32; 2]) {
         if self.has_turn(chunk) {
             // SAFETY: the carrier is at most two chunks behind, and there are three sets.

@@ -14,7 +14,7 @@ use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products};
 
 /// # Safety
 /// The second of three warpgroups calls this, while the others play their parts in the same work.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
     room: Places,
@@ -26,7 +26,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     unsafe {
         work.for_spans(
             params,
-            #[inline(always)]
+            #[cfg_attr(gpu, inline(always))]
             |span| {
                 let mut stage = 0;
                 for chunk in 0..span.chunks() {
@@ -58,7 +58,7 @@ pub(super) struct Mixer {
 }
 
 impl Mixer {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(room: Places, strip: u32) -> Self {
         Self { room, strip, phases: 0, kept: 1.0 }
     }
@@ -67,7 +67,7 @@ impl Mixer {
     ///
     /// # Safety
     /// The whole warpgroup calls this, after a barrier that shows the chunk's decays and other copies.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn mix<T: Half, const SLABS: usize>(&mut self, span: &Span, chunk: u32, stage: u32) {
         let (tiles, decays, first) =
             (self.room.stage::<T>(stage), self.room.decays(chunk), STRIP * self.strip);
@@ -107,7 +107,7 @@ impl Mixer {
     ///
     /// # Safety
     /// The scratch has room for it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish(self, params: &ScanParams, work: &Work) {
         if let Some((segment, _)) = work.segment
             && !self.room.outputs

@@ -47,7 +47,7 @@ use room::Places;
 use work::Work;
 
 /// Whether the mixer is a warpgroup of its own.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn has_mixer() -> bool {
     has_sm90a()
 }
@@ -85,7 +85,7 @@ pub struct ScanParams {
 /// The operands are as their types say. There is a block of two warpgroups, or three on `sm_90a`,
 /// with [`Room::bytes`] for each unit of each partial state, and then, with `outputs`, for each unit
 /// of each sequence.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
     let outputs = params.outputs != 0;
     let gated = outputs && params.layer.z.is_given();

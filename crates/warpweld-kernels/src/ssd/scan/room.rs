@@ -37,7 +37,7 @@ pub(super) struct Places {
 impl Deref for Places {
     type Target = Room;
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn deref(&self) -> &Room {
         &self.room
     }
@@ -62,29 +62,29 @@ impl Room {
     }
 
     /// Whether the carrier works at the same time as the others. With one stage they take turns.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn overlaps(&self) -> bool {
         self.stages > 1
     }
 
     /// How many chunks the copies start ahead of the mixer. It has one stage, and the carrier another.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn lead(&self) -> u32 {
         self.stages.saturating_sub(2)
     }
 
     /// The stage after this one.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn after(&self, stage: u32) -> u32 {
         if stage + 1 == self.stages { 0 } else { stage + 1 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn mixers(&self) -> u32 {
         if self.outputs { 1 + u32::from(self.overlaps()) } else { 0 }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn stage_tiles(&self) -> u32 {
         1 + self.slabs * (1 + u32::from(self.outputs)) + u32::from(self.gated)
     }
@@ -93,30 +93,30 @@ impl Room {
 impl Places {
     /// # Safety
     /// The whole warp calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn new(room: Room) -> Self {
         // SAFETY: the caller's duty.
         Self { room, base: unsafe { SharedPtr::base().aligned(ALIGNMENT).kept() } }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn decays(&self, chunk: u32) -> Decays {
         Decays(self.base.offset(chunk % DECAY_SETS * decays::BYTES))
     }
 
     /// Counts the bytes of a stage's bulk copies.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn barrier(&self, stage: u32) -> MBarrier {
         MBarrier(self.base.offset(BARRIERS_AT + 8 * stage))
     }
 
     /// A chunk's `M`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn mixer<T: Half>(&self, chunk: u32) -> Tile<T> {
         Tile::at(self.base.offset(TILES_AT)).after(chunk & u32::from(self.overlaps()))
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub(super) fn stage<T: Half>(&self, stage: u32) -> Stage<T> {
         let x =
             Tile::at(self.base.offset(TILES_AT)).after(self.mixers() + stage * self.stage_tiles());

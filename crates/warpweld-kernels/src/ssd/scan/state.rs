@@ -11,7 +11,7 @@ use crate::ssd::states::StateType;
 use crate::tile::{Pair, STRIP, Sums, TILE};
 
 /// The channel of each of a lane's two rows. It may be past the head's last.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub(super) fn channels(work: &Work, strip: u32) -> [u32; 2] {
     [0, 1].map(|side| work.first_channel + STRIP * strip + Pair(side).row())
 }
@@ -26,7 +26,7 @@ pub(super) struct Rows {
 }
 
 impl Rows {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn new(
         layer: &Layer,
         work: &Work,
@@ -49,7 +49,7 @@ impl Rows {
     }
 
     /// Visits the lane's pairs of a slab that exist, each with its address.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn for_pairs<U>(&self, slab: usize, mut visit: impl FnMut(Pair, DevPtr<U>)) {
         for side in 0..2 {
             let columns = opaque(if self.exist[side] { self.columns } else { 0 });
@@ -66,7 +66,7 @@ impl Rows {
     ///
     /// # Safety
     /// The slot is readable.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_to<const SLABS: usize>(&self, state: &mut [Sums; SLABS], decay: f32) {
         for slab in 0..SLABS {
             let mut loaded = [[0.0; 2]; 16];
@@ -88,7 +88,7 @@ impl Rows {
 
     /// # Safety
     /// The slot is writable.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<const SLABS: usize>(&self, state: &[Sums; SLABS]) {
         for slab in 0..SLABS {
             let values = |pair| state[slab].get(pair);

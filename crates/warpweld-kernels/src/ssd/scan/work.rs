@@ -14,7 +14,7 @@ use crate::tile::TILE;
 pub const SHORTEST_SEGMENT: u32 = 1024;
 
 /// How many segments a sequence is split into, or 0 if it stays whole.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub fn segments(length: u32, ways: u32) -> u32 {
     let count = ways.min(length / SHORTEST_SEGMENT);
     if count > 1 { count } else { 0 }
@@ -48,20 +48,20 @@ pub(super) struct Span {
 }
 
 impl Span {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn chunks(&self) -> u32 {
         self.length.div_ceil(TILE)
     }
 
     /// It is false of chunks that the span does not have.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_bulk(&self, chunk: u32) -> bool {
         chunk < self.bulk_chunks
     }
 
     /// Whether an extra barrier comes before the mixer's turn: for the first decays, or for ordinary
     /// copies that could not start a turn earlier.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_awaited(&self, chunk: u32, room: &Room) -> bool {
         // LLVM would otherwise copy a whole loop's body for its first turn.
         (opaque(chunk) == 0) | (!self.is_bulk(chunk) & (room.lead() == 0))
@@ -72,7 +72,7 @@ impl Span {
 ///
 /// # Safety
 /// The whole warp calls this.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 unsafe fn owner(params: &ScanParams, segment: u32) -> Option<(u32, u32)> {
     let sequences = &params.layer.sequences;
     let (mut first, mut passed) = (0, 0);
@@ -105,7 +105,7 @@ impl Work {
     ///
     /// # Safety
     /// The whole warp calls this, in a grid as [`super::scan`] needs it.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &ScanParams, outputs: bool) -> Option<Self> {
         let (item, unit) = params.units.split(block_idx_x());
         let whole = item.checked_sub(params.partial_states.slots as u32);
@@ -142,7 +142,7 @@ impl Work {
     ///
     /// # Safety
     /// The span is one of this work's.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> DevPtr<u8> {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         match (span.checkpoint, self.segment) {
@@ -164,7 +164,7 @@ impl Work {
     ///
     /// # Safety
     /// The whole block calls this.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn for_spans(&self, params: &ScanParams, mut visit: impl FnMut(Span)) {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         let entries = if self.outputs { sequences.checkpoints } else { 0 };

@@ -10,7 +10,7 @@ use crate::element::Half;
 use crate::tile::{TILE, Window};
 
 impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn copy(&self, step: u32) {
         let StageParams { chunk, state_size, channels, .. } = *self.params;
         let dense = |base: DevPtr<u8>, index: u64, rows: u32, columns: u32| {

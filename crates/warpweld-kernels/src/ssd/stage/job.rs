@@ -36,7 +36,7 @@ pub(super) struct Job<'a, T, const TWIN: usize> {
 }
 
 impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &'a StageParams) -> Self {
         let (rest, pair) = params.pairs.split(block_idx_x());
         let (run, group) = params.groups.split(rest);
@@ -68,7 +68,7 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
     }
 
     /// There are no registers to keep addresses in from step to step.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn afresh(&self, step: u32) -> Self {
         let [head, first_channel, slot, token, warp, length] =
             [self.head, self.first_channel, self.slot, self.token, self.warp, self.length]
@@ -76,43 +76,43 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
         Self { head, first_channel, slot, token, warp, length, ..*self }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn stage(&self, step: u32) -> Tile<T> {
         Tile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
     }
 
     /// Whether a piece has only one square of channels.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn is_stub(&self, piece: usize) -> bool {
         TWIN == 1 && piece == 0
     }
 
     /// The half of the block's rows that a piece lies in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn half(&self, piece: usize) -> u32 {
         if TWIN > 0 { self.side } else { piece as u32 }
     }
 
     /// The side whose unit it belongs to.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn owner(&self, piece: usize) -> u32 {
         if TWIN > 0 { 1 - piece as u32 } else { self.side }
     }
 
     /// Its strip in that half.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn strip(&self, piece: usize) -> u32 {
         if piece == 0 || TWIN > 0 { self.warp } else { STRIPS as u32 - 1 - self.warp }
     }
 
     /// Its first row in the chunk.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn row(&self, piece: usize) -> u32 {
         self.first_row + TILE * self.half(piece) + STRIP * self.strip(piece)
     }
 
     /// The unit's part of `x`, `y` or `z`, from a row of the chunk on.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn unit(&self, tensor: &Heads, row: u32) -> Window {
         tensor
             .window(self.token, self.head, self.length, self.channels)
@@ -120,20 +120,20 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
             .down(row)
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn head_index(&self) -> u64 {
         let heads = self.params.groups.value() * self.params.heads_in_group;
         u64::from(self.slot) * u64::from(heads) + u64::from(self.head)
     }
 
     /// The head's `dA` or `dc`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn vector(&self, all: DevPtr<u32>) -> DevPtr<u32> {
         all.offset(4 * self.head_index() * u64::from(self.params.chunk))
     }
 
     /// Where a step has the unit's `dA`, and then its `dc`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub fn vectors(&self, step: u32) -> SharedPtr {
         self.stage(step).after(STAGE_TILES).address().offset(2 * VECTOR_BYTES * self.side)
     }

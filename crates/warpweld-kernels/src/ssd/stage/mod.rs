@@ -78,7 +78,7 @@ impl StageParams {
     ///
     /// # Safety
     /// There is a number for each sequence, and a padded batch has rows for the slot.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn tokens_of(&self, slot: u32) -> (u32, u32) {
         // SAFETY: the caller's duty.
         let entry =
@@ -104,7 +104,7 @@ impl StageParams {
 /// The operands are as their types say. There is a block of [`THREADS`] with [`SHARED_BYTES`] for each
 /// pair, group, run of [`ROWS`] and slot. `TWIN` is 0, or else a head has an even number of units, and
 /// the later twins have at most that many squares of channels: 1 or 4.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 pub unsafe fn chunk_scan<T: Half, const TWIN: usize>(params: &StageParams) {
     follow_predecessor();
     // SAFETY: the caller's duty. A step's barrier shows its copies, and frees the stage before it.

@@ -15,7 +15,7 @@ use crate::tile::{Pair, PerColumn, STRIP, STRIPS, Sums, TILE, Tile};
 
 /// The decay between two values of `dA`, and at most 1. Scaling their difference by a power of two is
 /// exact, and lets the instruction that takes it also cap it.
-#[inline(always)]
+#[cfg_attr(gpu, inline(always))]
 fn between(earlier: f32, later: f32) -> f32 {
     const TO_ZERO: f32 = 128.0;
     approximate_exp2(saturating_fma(earlier, 1.0 / TO_ZERO, later / -TO_ZERO) * (-TO_ZERO * LOG2_E))
@@ -23,7 +23,7 @@ fn between(earlier: f32, later: f32) -> f32 {
 
 impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     /// `dA` for this lane's two rows of each piece.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn own_logarithms(&self) -> [[f32; 2]; 2] {
         [0, 1].map(|piece| {
             let upper = self.vector(self.params.da).at(self.row(piece) + Pair(0).row());
@@ -33,19 +33,19 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     }
 
     /// A piece's square of a step's left operand.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn left(&self, step: u32, piece: usize, square: u32) -> [u32; 4] {
         // SAFETY: see the type.
         unsafe { self.stage(step).after(self.half(piece)).square(self.strip(piece), square) }
     }
 
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn right(&self, step: u32, piece: usize) -> Tile<T> {
         self.stage(step).after(2 + self.owner(piece))
     }
 
     /// Replaces those of a piece's sums that stand for channels, as [`Sums::map`] does.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     fn update(&self, sums: &mut [Sums; 2], piece: usize, new: impl Fn(Pair, usize, f32) -> f32) {
         let exists = |pair: Pair| !self.is_stub(piece) || pair.pack_column() < STRIP;
         sums[piece] =
@@ -53,7 +53,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     }
 
     /// Adds 16 terms to both pieces, whose left operands `left` makes. Piece 0 may lie above the diagonal.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn add_terms(
         &self,
         [step, square]: [u32; 2],
@@ -81,7 +81,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     }
 
     /// Adds 64 terms of `C Os`, and scales the sums after the last.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
         for square in 0..opaque(STRIPS as u32) {
             no_unroll();
@@ -90,7 +90,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 self.add_terms(
                     [step, square],
                     true,
-                    #[inline(always)]
+                    #[cfg_attr(gpu, inline(always))]
                     |piece| self.left(step, piece, square),
                     sums,
                 )
@@ -105,7 +105,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     }
 
     /// Adds those of 64 terms of `M x` that lie on or below the diagonal, and there `D x`.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
         let first = TILE * (step - self.state_steps);
         let squares = ((self.row(1) + STRIP).saturating_sub(first) / STRIP).min(STRIPS as u32);
@@ -120,7 +120,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 self.add_terms(
                     [step, square],
                     self.row(0) >= column,
-                    #[inline(always)]
+                    #[cfg_attr(gpu, inline(always))]
                     |piece| {
                         let mut mixer = self.left(step, piece, square);
                         for pair in (0..4).map(Pair) {
@@ -151,7 +151,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     }
 
     /// Gates the sums, and stores them through the tiles that `z` came in.
-    #[inline(always)]
+    #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish(&self, mut sums: [Sums; 2]) {
         for piece in 0..2 {
             let (half, owner, strip) = (self.half(piece), self.owner(piece), self.strip(piece));
