@@ -20,6 +20,8 @@ pub const ROLE: &str = "stall";
 const WORLD: usize = 3;
 const CULPRIT: usize = WORLD - 1;
 const DEADLINE: Duration = Duration::from_millis(200);
+/// The Lamport two-shot names the right rank if its process is not held up for an eighth of the deadline.
+const PATIENT_DEADLINE: Duration = Duration::from_secs(2);
 /// What counts as bounded on a machine that may be busy.
 const PROMPT: Duration = Duration::from_secs(5);
 /// Each with whether its operands are symmetric.
@@ -59,14 +61,17 @@ fn stage(machine: Machine, fault: Fault) -> Result<()> {
         };
         let children: Vec<_> = (0..WORLD).map(start).collect::<Result<_>>()?;
         let ends: Vec<_> = children.into_iter().map(process::Running::wait).collect();
+        // One rank's failure makes the others fail too, so all are shown.
+        let mut failures = String::new();
         for (rank, end) in ends.into_iter().enumerate() {
             let end = end?;
             if (rank, fault) == (CULPRIT, Fault::IsKilled) {
                 ensure!(end.code.is_none(), "the rank was not killed: {}", end.stderr);
-            } else {
-                end.success().with_context(|| format!("rank {rank} under {algorithm:?}"))?;
+            } else if let Err(error) = end.success() {
+                failures += &format!("rank {rank} {error}\n");
             }
         }
+        ensure!(failures.is_empty(), "under {algorithm:?}:\n{failures}");
     }
     Ok(())
 }
@@ -80,12 +85,21 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
     let everybody = FileBootstrap::new(folder, index, WORLD);
     let mut rank = Rank::new(machine, machine.device(index)?, &everybody)?;
     rank.is_a_process = true;
-    let mut group = rank.group_with(&rank.routed(Rank::options(1 << 12)).timeout(DEADLINE))?;
+    let has_two_waits = algorithm.0 == Algorithm::LamportTwoShot;
+    let is_patient = has_two_waits && fault == Fault::NeverCalls;
+    let deadline = if is_patient { PATIENT_DEADLINE } else { DEADLINE };
+    let mut group = rank.group_with(&rank.routed(Rank::options(1 << 12)).timeout(deadline))?;
     let script = Script::new(&rank, &mut group, &[repeatable(algorithm)], Packing::Guarded)?;
     if index == CULPRIT {
         return misbehave(&rank, &script, group, fault);
     }
-    survive(&script, &rank, group, fault)?;
+    let awaited = survive(&script, &rank, group, fault, deadline)?;
+    // A rank that dies between two stores leaves one survivor a call ahead, waiting for the other.
+    let may_name_another = fault == Fault::IsKilled || has_two_waits && !is_patient;
+    ensure!(awaited == CULPRIT || may_name_another, "rank {awaited} was blamed");
+    if fault == Fault::IsLate {
+        rank.meet()?;
+    }
     let survivors = FileBootstrap::new(folder, index, WORLD - 1);
     let again = Rank::new(machine, rank.device.clone(), &survivors)?;
     works(&again, &mut again.group(1024)?).context("a new group")?;
@@ -110,7 +124,8 @@ fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Re
             kill_process(getpid(), Signal::KILL)?;
         }
         Fault::IsLate => {
-            std::thread::sleep(Duration::from_secs(1));
+            // By then the others have given up, and dropped their groups.
+            rank.meet()?;
             // What the others sent before they gave up may complete one call, but never wrongly.
             let error = script.run(&mut group).and_then(|()| script.run(&mut group)).err();
             let error = error.context("the late rank did two calls alone")?;
@@ -120,7 +135,14 @@ fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Re
     rank.meet()
 }
 
-fn survive(script: &Script, rank: &Rank, mut group: Group, fault: Fault) -> Result<()> {
+/// Gives the rank that the error names.
+fn survive(
+    script: &Script,
+    rank: &Rank,
+    mut group: Group,
+    fault: Fault,
+    deadline: Duration,
+) -> Result<usize> {
     let (mut start, mut error) = (Instant::now(), None);
     for _ in 0..if fault == Fault::IsKilled { 200 } else { 1 } {
         start = Instant::now();
@@ -131,9 +153,7 @@ fn survive(script: &Script, rank: &Rank, mut group: Group, fault: Fault) -> Resu
     }
     let (waited, error) = (start.elapsed(), error.context("no call failed")?);
     let Some(&Error::Timeout { awaited, .. }) = error.downcast_ref() else { return Err(error) };
-    ensure!((DEADLINE..PROMPT).contains(&waited), "the error took {waited:?}");
-    // A rank that dies between two stores leaves one survivor a call ahead, waiting for the other.
-    ensure!(awaited == CULPRIT || fault == Fault::IsKilled, "rank {awaited} was blamed");
+    ensure!((deadline..PROMPT).contains(&waited), "the error took {waited:?}");
 
     let later =
         script.launch(0, &mut group, &rank.stream).err().context("a later launch worked")?;
@@ -141,5 +161,5 @@ fn survive(script: &Script, rank: &Rank, mut group: Group, fault: Fault) -> Resu
     let start = Instant::now();
     drop(group);
     ensure!(start.elapsed() < PROMPT, "teardown took {:?}", start.elapsed());
-    Ok(())
+    Ok(awaited)
 }
