@@ -107,19 +107,14 @@ fn file_name(entry: &Entry, target: Target) -> String {
 
 impl DeviceCrate {
     fn builder(&self) -> Builder {
-        let library = tools::prefix().join("lib/rustlib/src/rust/library");
-        Builder::new(workspace(), self.package).fallback_rust_source(library)
+        Builder::new(workspace(), self.package).fallback_rust_source(tools::rust_source())
     }
 
     /// Every module, and a Rust expression that names them, each in a `module!`, in the table's order.
     fn generate(&self) -> Result<Files> {
         let mut files = Files::new();
         for target in TARGETS {
-            let bound = |e: &Entry| {
-                if target == Target::SM_90A { e.max_threads_on_sm90a } else { e.max_threads }
-            };
-            let kernels: Vec<_> = self.entries.iter().map(|e| (e.name, bound(e))).collect();
-            let modules = self.builder().build(target, &kernels).map_err(explain)?;
+            let modules = self.builder().build(target, self.entries).map_err(explain)?;
             let named = self.entries.iter().map(|e| file_name(e, target).into()).zip(modules);
             files.extend(named.filter(|(_, module)| {
                 SPECIFIC

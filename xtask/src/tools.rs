@@ -39,6 +39,11 @@ pub fn prefix() -> PathBuf {
     home().join("tools")
 }
 
+/// The standard library's source, for a toolchain that has none.
+pub fn rust_source() -> PathBuf {
+    prefix().join("lib/rustlib/src/rust/library")
+}
+
 /// Where `cuda.h` is, once the tools are installed.
 pub fn cuda_include() -> PathBuf {
     prefix().join("targets/x86_64-linux/include")

@@ -5,6 +5,8 @@ use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use warpweld_simt::entry::Entry;
+
 use crate::{Error, Target, run, split};
 
 /// Builds one package of a workspace for the GPU.
@@ -16,20 +18,27 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// For `package`, a `no_std` library of the workspace in that folder.
+    /// For `package`, whose library is `no_std`, of the workspace in that folder. It builds into
+    /// `target/ptx` there.
     pub fn new(workspace: impl Into<PathBuf>, package: impl Into<String>) -> Self {
-        Self { workspace: workspace.into(), package: package.into(), rust_source: None }
+        let rust_source = env::var_os("RUST_SRC_PATH").map(PathBuf::from);
+        Self { workspace: workspace.into(), package: package.into(), rust_source }
     }
 
-    /// Names the `library` folder of a `rust-src` to use if the toolchain has none of its own.
+    /// Names the `library` folder of a `rust-src` to use if the toolchain has none of its own. The
+    /// default is `$RUST_SRC_PATH`.
     pub fn fallback_rust_source(mut self, library: impl Into<PathBuf>) -> Self {
         self.rust_source = Some(library.into());
         self
     }
 
-    /// Returns one module for each of `kernels`, given as a name and the threads that a
-    /// multiprocessor must hold: in one block, or in two if beyond 1024. The package must have exactly these kernels.
-    pub fn build(&self, target: Target, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
+    /// Returns one module for each of `entries`, which are the package's `ENTRIES`.
+    pub fn build(&self, target: Target, entries: &[&Entry]) -> Result<Vec<String>, Error> {
+        let bound = |entry: &Entry| match target {
+            Target::SM_90A => entry.max_threads_on_sm90a,
+            _ => entry.max_threads,
+        };
+        let kernels: Vec<_> = entries.iter().map(|entry| (entry.name, bound(entry))).collect();
         let output = self.target_dir().join(format!("{}.{}.ptx", self.package, target.name));
         let mut emit = OsString::from("--emit=asm=");
         emit.push(&output);
@@ -39,7 +48,7 @@ impl Builder {
         // not known only makes modules slower to load.
         cargo.args(["-Cllvm-args=-unroll-threshold=20000", "-Cllvm-args=-unroll-runtime=false"]);
         run(&mut cargo)?;
-        split::into_modules(&std::fs::read_to_string(output)?, kernels)
+        split::into_modules(&std::fs::read_to_string(output)?, &kernels)
     }
 
     /// Runs clippy on the code as the GPU sees it, with warnings as errors.
@@ -55,6 +64,7 @@ impl Builder {
         let flags = [
             &format!("-Ctarget-cpu={}", target.name),
             &format!("-Ctarget-feature=+ptx{}", target.ptx_version),
+            "--cfg=gpu",
             "-Zunstable-options",
             "-Cpanic=immediate-abort",
             // This pass would copy barriers into the branches that lead to them.
@@ -63,7 +73,7 @@ impl Builder {
         let mut cargo = Command::new(env::var_os("CARGO").unwrap_or("cargo".into()));
         cargo
             .current_dir(&self.workspace)
-            .args([subcommand, "--quiet", "--release", "--package", &self.package])
+            .args([subcommand, "--quiet", "--release", "--lib", "--package", &self.package])
             .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--target-dir"])
             // A folder for each, so that a lint does not wait for a build's lock.
             .arg(self.target_dir().join(subcommand))

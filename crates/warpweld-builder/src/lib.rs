@@ -2,6 +2,17 @@
 //!
 //! It needs the `rust-src` component, but no linker, nightly toolchain or CUDA toolkit. The result
 //! is one small module for each kernel, so that a driver compiles only what gets used.
+//!
+//! It sets `cfg(gpu)`. A kernel must inline all that it calls, and `#[cfg_attr(gpu, inline(always))]` asks
+//! for that without making the simulator's copy several times larger and slower to build.
+//!
+//! ```no_run
+//! use warpweld_builder::{Builder, Target};
+//! # mod my_kernels { pub static ENTRIES: &[&warpweld_simt::entry::Entry] = &[]; }
+//!
+//! let modules = Builder::new(".", "my-kernels").build(Target::SM_80, my_kernels::ENTRIES)?;
+//! # Ok::<(), warpweld_builder::Error>(())
+//! ```
 
 mod assemble;
 mod compile;
@@ -44,6 +55,7 @@ pub enum Error {
     NoRustSource,
     /// A program could not be started, or failed.
     #[error("`{program}` failed: {output}")]
+    #[non_exhaustive]
     Program {
         /// Its name.
         program: String,

@@ -2,6 +2,8 @@
 //!
 //! [`load`] reads a file and a [`Builder`] writes a plan in Rust. Either gives a
 //! [`Program`](program::Program), and only one that [`check`] has passed may run.
+//!
+//! Only what `warpweld::plan` exports of this crate is a stable interface.
 
 mod build;
 mod check;

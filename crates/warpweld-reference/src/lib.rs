@@ -1,5 +1,5 @@
 //! What warpweld's operations compute, as plain loops. It shares no code with the kernels: it is
-//! what they are tested against.
+//! what they are tested against, and has no stable interface.
 //!
 //! # Panics
 //! Functions here panic on slices whose lengths do not fit together.

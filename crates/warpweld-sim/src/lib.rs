@@ -4,6 +4,8 @@
 //! on [`Stream`]s and interleaved by a seeded scheduler. Every access is checked, for bounds and
 //! [for races](Config::checks_races), and the first [`Fault`] stops the machine. Instruction models
 //! call into [`thread`]; no kernel is known here.
+//!
+//! This crate has no stable interface. Use `warpweld::Simulator`.
 
 mod access;
 mod cluster;

@@ -4,6 +4,7 @@ use core::marker::PhantomData;
 
 /// A kernel, as the builder, the host and the simulator see it.
 #[derive(Debug)]
+#[non_exhaustive]
 pub struct Entry {
     /// Its PTX symbol.
     pub name: &'static str,
@@ -14,14 +15,24 @@ pub struct Entry {
     /// The same on `sm_90a`, where a kernel may have more warpgroups, which trade registers.
     pub max_threads_on_sm90a: u32,
     /// Runs one simulated thread, given the bytes of the parameter struct.
+    #[doc(hidden)]
     pub simulate: unsafe fn(&[u8]),
 }
 
 impl Entry {
     /// The most threads in a block: `max_threads`, or half of that if it is beyond 1024.
     pub fn largest_block(&self) -> u32 {
-        self.max_threads / self.max_threads.div_ceil(1024)
+        in_one_block(self.max_threads)
     }
+
+    /// The same on `sm_90a`.
+    pub fn largest_block_on_sm90a(&self) -> u32 {
+        in_one_block(self.max_threads_on_sm90a)
+    }
+}
+
+fn in_one_block(threads: u32) -> u32 {
+    threads / threads.div_ceil(1024).max(1)
 }
 
 /// An [`Entry`] that remembers its parameter type.
@@ -29,8 +40,20 @@ impl Entry {
 pub struct Kernel<P> {
     /// The untyped description.
     pub entry: Entry,
+    params: PhantomData<fn(P)>,
+}
+
+impl<P> Kernel<P> {
     #[doc(hidden)]
-    pub params: PhantomData<fn(P)>,
+    pub const fn declared(
+        name: &'static str,
+        index: usize,
+        [max_threads, max_threads_on_sm90a]: [u32; 2],
+        simulate: unsafe fn(&[u8]),
+    ) -> Self {
+        let entry = Entry { name, index, max_threads, max_threads_on_sm90a, simulate };
+        Self { entry, params: PhantomData }
+    }
 }
 
 /// Reads a parameter struct back from its bytes.
@@ -58,17 +81,13 @@ macro_rules! entry_points {
             #[cfg(not(target_arch = "nvptx64"))]
             #[doc = concat!("Runs `", stringify!($body), "`.")]
             #[allow(non_upper_case_globals)]
-            pub static $name: $crate::entry::Kernel<$params> = $crate::entry::Kernel {
-                entry: $crate::entry::Entry {
-                    name: stringify!($name),
-                    index: EntryIndex::$name as usize,
-                    max_threads: $threads,
-                    max_threads_on_sm90a: [$($more,)? $threads][0],
-                    // SAFETY: whoever launches a kernel meets its function's contract.
-                    simulate: |bytes| unsafe { $body(&$crate::entry::read_params(bytes)) },
-                },
-                params: ::core::marker::PhantomData,
-            };
+            pub static $name: $crate::entry::Kernel<$params> = $crate::entry::Kernel::declared(
+                stringify!($name),
+                EntryIndex::$name as usize,
+                [$threads, [$($more,)? $threads][0]],
+                // SAFETY: whoever launches a kernel meets its function's contract.
+                |bytes| unsafe { $body(&$crate::entry::read_params(bytes)) },
+            );
         )*
 
         #[cfg(not(target_arch = "nvptx64"))]

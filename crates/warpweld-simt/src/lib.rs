@@ -3,6 +3,9 @@
 //!
 //! Modules and functions that rust-cuda's `cuda_std` also has carry its names. Off the GPU, all
 //! but [`math`], [`lanes`] and the submodules of [`convert`] must be called from a simulated kernel.
+//!
+//! Declare kernels with [`entry_points!`], compile them with `warpweld-builder`, and run them with
+//! `warpweld`'s `Device::load_kernel`.
 
 #![no_std]
 #![cfg_attr(

@@ -13,6 +13,7 @@ use crate::shared::SharedPtr;
 
 /// A type that tensor cores multiply.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum Operand {
     /// IEEE half precision.
     F16,

@@ -1,22 +1,17 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
-use bytemuck::Pod;
 use warpweld_kernels::plan::PartsParams;
 use warpweld_kernels::plan_copy;
 use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
-use warpweld_simt::entry::Kernel;
 use warpweld_simt::global::DevPtr;
 
-pub use crate::device::Geometry;
-use crate::device::SharedMemory;
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
+use crate::device::{Geometry, SharedMemory};
 pub use crate::group::read_copies;
 use crate::plan::{self, ExecutorOptions, Plan};
-use crate::{
-    Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, Stream, StreamRef,
-};
+use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
@@ -131,34 +126,4 @@ pub fn tensor_map(
     strides: [u64; 2],
 ) -> Result<TensorMap> {
     device.backend().tensor_map(address, shape, strides)
-}
-
-/// A kernel from outside the library, ready to run on one device.
-pub struct LoadedKernel<P: 'static> {
-    device: Device,
-    kernel: &'static Kernel<P>,
-    function: crate::device::Function,
-}
-
-impl<P: Pod> LoadedKernel<P> {
-    /// `modules` is the `index.rs` that was generated for the kernel's crate.
-    pub fn new(device: &Device, kernel: &'static Kernel<P>, modules: &[[&str; 4]]) -> Result<Self> {
-        let ptx = modules[kernel.entry.index][device.info().target as usize];
-        let function = device.load(&kernel.entry, ptx, SharedMemory::Default)?;
-        Ok(Self { device: device.clone(), kernel, function })
-    }
-
-    /// # Safety
-    /// The kernel's own contract.
-    pub unsafe fn launch(
-        &self,
-        stream: StreamRef<'_>,
-        geometry: Geometry,
-        params: &P,
-    ) -> Result<()> {
-        // SAFETY: the caller's duty.
-        unsafe {
-            self.device.launch_function(stream, self.kernel, &self.function, geometry, params)
-        }
-    }
 }

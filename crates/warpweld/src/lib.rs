@@ -4,7 +4,8 @@
 //! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
 //! the engine's own. The quantizers, from [`Device::quantize`], and Mamba-2, from [`Device::scan`],
-//! need no group. [`plan`] runs MSCCL++'s execution plans.
+//! need no group. [`plan`] runs MSCCL++'s execution plans, and [`Device::load_kernel`] a kernel of
+//! your own.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -28,6 +29,7 @@
 
 mod check;
 mod collective;
+mod custom;
 mod device;
 mod element;
 mod epilogue;
@@ -43,8 +45,9 @@ mod ssd;
 mod view;
 
 pub use collective::{
-    Accumulation, Algorithm, AllReduce, Collective, Deferred, Rule, ShardedResidual,
+    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
 };
+pub use custom::{CustomCall, CustomKernel};
 pub use device::{
     Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
 };
@@ -64,7 +67,7 @@ pub use mpi;
 pub use quantize::{
     Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
 };
-pub use ssd::{ChunkScan, Chunks, Conv1d, GatedNorm, NByP, PByN, Scan, Sequences};
+pub use ssd::{ChunkInputs, ChunkScan, Conv1d, GatedNorm, NByP, PByN, Scan, Sequences};
 pub use view::{View, ViewMut};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -3,7 +3,6 @@
 use std::sync::OnceLock;
 
 use anyhow::{Error, Result, ensure};
-use warpweld::internals::{Geometry, LoadedKernel};
 use warpweld::{Device, Target, bf16};
 use warpweld_reference::casts::{self, Code};
 use warpweld_reference::compare;
@@ -13,7 +12,7 @@ use warpweld_test_kernels::sweep::{NAMES, SweepParams, mix};
 use warpweld_test_kernels::sweep_conversions;
 
 use crate::command::tensors::Tensors;
-use crate::harness::{MODULES, Machine, Missing, Test, shared};
+use crate::harness::{Machine, Missing, Test, load, shared};
 
 /// Each takes a range of patterns that starts at a multiple of this.
 const THREADS: u32 = 1 << 16;
@@ -59,17 +58,15 @@ fn sweep(device: &Device, start: u32, groups: u32) -> Result<Vec<Checksums>> {
     let mut checksums = device.zeros::<Checksums>(THREADS as usize)?;
     let address = DevPtr::new(checksums.view_mut([THREADS as usize])?.address());
     let params = SweepParams { checksums: address, stride: THREADS, groups, one: 1.0, start };
-    let geometry = Geometry {
-        blocks: THREADS / BLOCK,
-        threads: BLOCK,
-        cluster: 1,
-        shared_bytes: 0,
-        dependent: false,
-    };
-    let (kernel, stream) =
-        (LoadedKernel::new(device, &sweep_conversions, MODULES)?, device.stream()?);
+    let (kernel, stream) = (load(device, &sweep_conversions)?, device.stream()?);
     // SAFETY: there are checksums for each thread.
-    unsafe { kernel.launch((&stream).into(), geometry, &params) }?;
+    unsafe {
+        kernel
+            .call(params)
+            .blocks((THREADS / BLOCK) as usize)
+            .threads(BLOCK as usize)
+            .launch(&stream)
+    }?;
     Ok(checksums.read(&stream)?)
 }
 

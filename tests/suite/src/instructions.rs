@@ -1,7 +1,7 @@
 //! Holds each instruction's CPU model to the chip. The conversions have their own tests.
 
 use anyhow::{Error, Result, ensure};
-use warpweld::internals::{self, Geometry, LoadedKernel};
+use warpweld::internals;
 use warpweld::{Device, Half, Simulator, Target, bf16, f16};
 use warpweld_reference::{Storage, compare};
 use warpweld_simt::bulk::TensorMap;
@@ -10,7 +10,7 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_test_kernels::tiles::{LINES, SHARED_BYTES, TileParams};
 use warpweld_test_kernels::{self as kernels, EXCHANGE_SHARED_BYTES, ProbeParams, RESULTS};
 
-use crate::harness::{MODULES, Machine, Test};
+use crate::harness::{Machine, Test, load};
 
 const THREADS: usize = 128;
 
@@ -39,16 +39,11 @@ fn probe(
         operands: DevPtr::new(operands.view([len])?.address()),
         results: DevPtr::new(results.view_mut([len])?.address()),
     };
-    let geometry = Geometry {
-        blocks: (len / THREADS) as u32,
-        threads: THREADS as u32,
-        cluster: if device.info().target == Target::Sm80 { 1 } else { 2 },
-        shared_bytes: EXCHANGE_SHARED_BYTES,
-        dependent: false,
-    };
-    let (kernel, stream) = (LoadedKernel::new(device, kernel, MODULES)?, device.stream()?);
+    let (kernel, stream) = (load(device, kernel)?, device.stream()?);
+    let cluster = if device.info().target == Target::Sm80 { 1 } else { 2 };
+    let call = kernel.call(params).blocks(len / THREADS).cluster(cluster);
     // SAFETY: there are operands and results for each thread, and the launch suits either probe.
-    unsafe { kernel.launch((&stream).into(), geometry, &params) }?;
+    unsafe { call.shared_bytes(EXCHANGE_SHARED_BYTES as usize).launch(&stream) }?;
     Ok(results.read(&stream)?)
 }
 
@@ -134,16 +129,9 @@ fn tiles<T: Half + Storage>(machine: Machine, kernel: &'static Kernel<TileParams
             index: [11, 2, 32],
             padding: 0,
         };
-        let geometry = Geometry {
-            blocks: 1,
-            threads: THREADS as u32,
-            cluster: 1,
-            shared_bytes: SHARED_BYTES,
-            dependent: false,
-        };
-        let (kernel, stream) = (LoadedKernel::new(device, kernel, MODULES)?, device.stream()?);
+        let (kernel, stream) = (load(device, kernel)?, device.stream()?);
         // SAFETY: the tensor has more than a tile, and there are results for each thread.
-        unsafe { kernel.launch((&stream).into(), geometry, &params) }?;
+        unsafe { kernel.call(params).shared_bytes(SHARED_BYTES as usize).launch(&stream) }?;
         Ok(results.read(&stream)?)
     };
     let gpu = machine.device(0)?;

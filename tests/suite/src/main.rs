@@ -3,6 +3,7 @@
 mod all_reduce;
 mod command;
 mod conversions;
+mod engine;
 mod groups;
 mod harness;
 mod instructions;
@@ -36,8 +37,15 @@ struct Arguments {
 
 fn tests() -> Vec<Test> {
     let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests(), ssd::tests()];
-    [of_one_gpu.concat(), groups::tests(), all_reduce::tests(), plans::tests(), command::tests()]
-        .concat()
+    [
+        of_one_gpu.concat(),
+        groups::tests(),
+        all_reduce::tests(),
+        plans::tests(),
+        engine::tests(),
+        command::tests(),
+    ]
+    .concat()
 }
 
 fn main() -> Result<ExitCode> {
@@ -52,6 +60,7 @@ fn main() -> Result<ExitCode> {
         match role.as_str() {
             all_reduce::stalls::ROLE => all_reduce::stalls::play(machine, arguments),
             all_reduce::costs::ROLE => all_reduce::costs::time_launches(machine),
+            engine::ROLE => engine::start_cold(machine),
             groups::mock::ROLE => groups::mock::play(arguments),
             _ => harness::mpi::play(machine, &tests(), arguments),
         }?;

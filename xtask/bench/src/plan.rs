@@ -20,7 +20,7 @@ pub const FAMILY: &str = "plan";
 const PACKETS_PER_BLOCK: [usize; 4] = [64, 128, 256, 512];
 const PACKET_BYTES: usize = 8;
 /// Few enough that all ranks' blocks have the greatest width on one GPU.
-const MEMORY_BLOCKS: u32 = 16;
+const MEMORY_BLOCKS: usize = 16;
 /// Of the inputs. It is a prime, so that no misplaced chunk looks right.
 const PERIOD: usize = 100_003;
 
@@ -32,7 +32,7 @@ pub struct Case {
     /// Of the larger of input and output.
     bytes: usize,
     /// On each rank, for memory channels.
-    blocks: u32,
+    blocks: usize,
 }
 
 pub fn cases() -> Vec<Case> {
@@ -71,12 +71,12 @@ impl fmt::Display for Case {
 }
 
 pub fn measure(device: &Device, case: Case, bandwidth: f64) -> Result<Row> {
-    let (mut bench, ranks) = (Bench::new(device, case)?, case.ranks as u32);
+    let (mut bench, ranks) = (Bench::new(device, case)?, case.ranks);
     let (ours_us, peer) = match case.collective {
         None => {
             let mut fastest = (f64::MAX, 0);
             for packets in PACKETS_PER_BLOCK {
-                let blocks = (case.bytes / PACKET_BYTES / packets) as u32;
+                let blocks = case.bytes / PACKET_BYTES / packets;
                 let us = bench.plan(Builder::all_reduce_packets(ranks, blocks))?;
                 fastest = if us < fastest.0 { (us, blocks) } else { fastest };
             }
@@ -205,7 +205,9 @@ impl Bench {
             let ends =
                 [output.view_mut([output.len()])?.address(), input.view([input.len()])?.address()];
             // SAFETY: both buffers have that size, and outlive the timing.
-            Ok(unsafe { internals::plain_copy((device, stream), ends, bytes, Some(blocks)) }?)
+            Ok(unsafe {
+                internals::plain_copy((device, stream), ends, bytes, Some(blocks as u32))
+            }?)
         })
     }
 

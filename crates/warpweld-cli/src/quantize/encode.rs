@@ -191,9 +191,6 @@ impl Arguments {
         if let Some(eps) = self.eps {
             to = to.eps(eps);
         }
-        if self.ue8m0 {
-            to = to.power_of_two_scales();
-        }
-        if self.min_scale { to.min_scale() } else { to }
+        to.power_of_two_scales(self.ue8m0).min_scale(self.min_scale)
     }
 }

@@ -61,7 +61,8 @@ fn normalise<T: Half>(job: &Job, name: &'static str, gate_last: bool) -> Result<
         .gated_norm(input.view()?, z.view()?)
         .groups(channels / size)
         .gate_last(gate_last)
-        .output(weight.view()?, job.params.number("eps", DEFAULT_EPS)?, output.view_mut()?)
+        .rms_norm(weight.view()?, job.params.number("eps", DEFAULT_EPS)?)
+        .output(output.view_mut()?)
         .launch(&job.stream)?;
     job.output(name, &output)
 }

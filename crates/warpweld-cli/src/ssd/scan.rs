@@ -131,7 +131,7 @@ pub fn decode<T: Half>(job: &Job) -> Result<Vec<Output>> {
         let y = y.view_mut()?.narrow(0, step..step + 1)?.reshape([rows, heads, channels])?;
         let call = job
             .device
-            .decode(
+            .decode_step(
                 of_step(&x, step)?,
                 dt,
                 weights.a.view()?,

@@ -2,7 +2,7 @@
 
 use anyhow::{Result, ensure};
 use safetensors::Dtype;
-use warpweld::{Chunks, Half, NByP};
+use warpweld::{ChunkInputs, Half, NByP};
 
 use super::job::{Job, Output};
 
@@ -28,7 +28,7 @@ pub fn run<T: Half>(job: &Job) -> Result<Vec<Output>> {
     let x = xbc.view()?.narrow(1, 0..by_head)?.reshape(shape)?;
     let c =
         xbc.view()?.narrow(1, width - by_group..width)?.reshape([tokens, groups, state_size])?;
-    let chunks = Chunks::new(NByP(os.view()?), dc.view()?, da.view()?, cb.view()?);
+    let chunks = ChunkInputs::new(NByP(os.view()?), dc.view()?, da.view()?, cb.view()?);
     let mut call = job.device.chunk_scan(x, c, chunks, ends.view()?, y.view_mut()?).packed(packed);
     if let Some(d) = &d {
         call = call.skip(d.view()?);

@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::{Builder, Chunks};
+use super::{Builder, Chunks, narrow};
 use crate::error::ErrorKind;
 use crate::limits::MAX_STEPS;
 use crate::program::{
@@ -30,8 +30,8 @@ impl<'a> Block<'a> {
 
     /// Narrows the copies and reductions that follow on this handle to part `share` of `shares`, so
     /// that several blocks can split the same chunks.
-    pub fn share(&mut self, share: u32, shares: u32) -> &mut Self {
-        self.extent = Extent { share, shares, ..self.extent };
+    pub fn share(&mut self, share: usize, shares: usize) -> &mut Self {
+        self.extent = Extent { share: narrow(share), shares: narrow(shares), ..self.extent };
         self
     }
 
@@ -65,17 +65,17 @@ impl<'a> Block<'a> {
     }
 
     /// Tells each of `peers` that the ops before this one are done.
-    pub fn signal(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+    pub fn signal(&mut self, peers: impl IntoIterator<Item = usize>) -> &mut Self {
         self.add("signal", |block| block.on_channels(peers, Action::Signal))
     }
 
     /// Waits for one signal from each of `peers`.
-    pub fn wait(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+    pub fn wait(&mut self, peers: impl IntoIterator<Item = usize>) -> &mut Self {
         self.add("wait", |block| block.on_channels(peers, Action::Wait))
     }
 
     /// Waits until this block's copies to each of `peers`, on other hosts, have taken effect.
-    pub fn flush(&mut self, peers: impl IntoIterator<Item = u32>) -> &mut Self {
+    pub fn flush(&mut self, peers: impl IntoIterator<Item = usize>) -> &mut Self {
         self.add("flush", |block| block.on_channels(peers, Action::Flush))
     }
 
@@ -144,11 +144,11 @@ impl<'a> Block<'a> {
 
     fn on_channels(
         &mut self,
-        peers: impl IntoIterator<Item = u32>,
+        peers: impl IntoIterator<Item = usize>,
         action: fn(Vec<u32>) -> Action,
     ) -> Option<()> {
         let channels: Vec<_> =
-            peers.into_iter().map(|peer| self.channel(peer)).collect::<Option<_>>()?;
+            peers.into_iter().map(|peer| self.channel(narrow(peer))).collect::<Option<_>>()?;
         if channels.is_empty() { Some(()) } else { self.push(action(channels)) }
     }
 

@@ -2,13 +2,13 @@
 
 use std::ops::Range;
 
-use super::{Block, Builder, Chunks};
+use super::{Block, Builder, Chunks, narrow};
 use crate::error::ErrorKind;
 use crate::program::Collective;
 
 impl Builder {
     /// An all-reduce for bandwidth: each rank reduces its part of every input into every output.
-    pub fn all_reduce(ranks: u32, blocks: u32) -> Self {
+    pub fn all_reduce(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("allreduce", Collective::AllReduce, ranks, ranks);
         plan.between_handshakes(blocks, |block, rank| {
             let inputs = (0..ranks).map(|peer| Chunks::input(one(rank)).on(peer));
@@ -20,7 +20,7 @@ impl Builder {
     }
 
     /// An all-reduce for latency, with no handshake: each rank sends its input to all as packets.
-    pub fn all_reduce_packets(ranks: u32, blocks: u32) -> Self {
+    pub fn all_reduce_packets(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("allreduce_packets", Collective::AllReduce, ranks, 1);
         plan.each_block(blocks, |block, rank| {
             let input = Chunks::input(0..1);
@@ -32,7 +32,7 @@ impl Builder {
     }
 
     /// An all-gather: each rank stores its input in every output.
-    pub fn all_gather(ranks: u32, blocks: u32) -> Self {
+    pub fn all_gather(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("allgather", Collective::AllGather, ranks, 1);
         plan.between_handshakes(blocks, |block, rank| {
             let outputs = everyone(rank, ranks).map(|peer| Chunks::output(one(rank)).on(peer));
@@ -41,7 +41,7 @@ impl Builder {
     }
 
     /// A reduce-scatter: each rank reduces its part of every input.
-    pub fn reduce_scatter(ranks: u32, blocks: u32) -> Self {
+    pub fn reduce_scatter(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("reducescatter", Collective::ReduceScatter, ranks, ranks);
         plan.between_handshakes(blocks, |block, rank| {
             let inputs = (0..ranks).map(|peer| Chunks::input(one(rank)).on(peer));
@@ -50,7 +50,7 @@ impl Builder {
     }
 
     /// An all-to-all: each rank stores each part where it belongs. It cannot be in place.
-    pub fn all_to_all(ranks: u32, blocks: u32) -> Self {
+    pub fn all_to_all(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("alltoall", Collective::AllToAll, ranks, ranks);
         plan.between_handshakes(blocks, |block, rank| {
             for peer in everyone(rank, ranks) {
@@ -60,7 +60,7 @@ impl Builder {
     }
 
     /// A broadcast: each rank passes one part of `root`'s input to all, which spares the root's links.
-    pub fn broadcast(ranks: u32, blocks: u32, root: u32) -> Self {
+    pub fn broadcast(ranks: usize, blocks: usize, root: usize) -> Self {
         let plan = Self::new("broadcast", Collective::Broadcast, ranks, ranks);
         plan.between_handshakes(blocks, |block, rank| {
             let outputs = everyone(rank, ranks).map(|peer| Chunks::output(one(rank)).on(peer));
@@ -72,21 +72,20 @@ impl Builder {
     ///
     /// Each host deals the chunks out among its ranks. A rank reduces its chunks over its host, swaps
     /// them with their owners on the other hosts, and stores the totals in every output of its host.
-    pub fn all_reduce_across_hosts(hosts: &[u32], blocks: u32) -> Self {
+    pub fn all_reduce_across_hosts(hosts: &[usize], blocks: usize) -> Self {
         let mut plan =
             Self::across_hosts("allreduce_across_hosts", Collective::AllReduce, hosts, 1);
         let hosts = plan.hosts.clone();
-        let mut ranks: Vec<u32> = (0..hosts.len() as u32).collect();
-        ranks.sort_by_key(|&rank| hosts[rank as usize]);
-        let teams: Vec<_> =
-            ranks.chunk_by(|&a, &b| hosts[a as usize] == hosts[b as usize]).collect();
+        let mut ranks: Vec<usize> = (0..hosts.len()).collect();
+        ranks.sort_by_key(|&rank| hosts[rank]);
+        let teams: Vec<_> = ranks.chunk_by(|&a, &b| hosts[a] == hosts[b]).collect();
         let chunks = teams.iter().map(|team| team.len()).max().unwrap_or(0);
-        plan.program.chunks[..2].fill(chunks as u32);
+        plan.program.chunks[..2].fill(narrow(chunks));
         let owner = |team: usize, chunk: usize| teams[team][chunk % teams[team].len()];
         // Where `team` keeps the sum of `chunk` over the team `from`.
         let sum = |team: usize, chunk: usize, from: usize| {
             let slot = chunk / teams[team].len() * teams.len() + from;
-            Chunks::scratch(one(slot as u32)).on(owner(team, chunk))
+            Chunks::scratch(one(slot)).on(owner(team, chunk))
         };
         plan.each_block(blocks, |block, rank| {
             let team = teams.iter().position(|team| team.contains(&rank)).unwrap_or(0);
@@ -98,7 +97,7 @@ impl Builder {
             block.signal(neighbours()).wait(neighbours());
             for chunk in owned() {
                 let own = sum(team, chunk, team);
-                block.reduce(on_team(Chunks::input(one(chunk as u32))), [own]);
+                block.reduce(on_team(Chunks::input(one(chunk))), [own]);
                 block.copy(own, other_teams().map(|other| sum(other, chunk, team)));
                 partners.extend(other_teams().map(|other| owner(other, chunk)));
             }
@@ -107,17 +106,17 @@ impl Builder {
             block.signal(partners.clone()).wait(partners.clone());
             for chunk in owned() {
                 let sums = (0..teams.len()).map(|from| sum(team, chunk, from));
-                block.reduce(sums, on_team(Chunks::output(one(chunk as u32))));
+                block.reduce(sums, on_team(Chunks::output(one(chunk))));
             }
             block.signal(neighbours()).flush(partners).wait(neighbours());
         })
     }
 
-    fn each_block(mut self, blocks: u32, write: impl Fn(&mut Block, u32)) -> Self {
+    fn each_block(mut self, blocks: usize, write: impl Fn(&mut Block, usize)) -> Self {
         if blocks == 0 {
             self.refuse(ErrorKind::Invalid, "a plan needs a block");
         }
-        for rank in 0..self.hosts.len() as u32 {
+        for rank in 0..self.hosts.len() {
             // From the last block, so that too many are refused before any is written.
             for block in (0..blocks).rev() {
                 if self.mistake.is_some() {
@@ -130,8 +129,8 @@ impl Builder {
     }
 
     /// For ops that touch every rank's input or output.
-    fn between_handshakes(self, blocks: u32, write: impl Fn(&mut Block, u32)) -> Self {
-        let ranks = self.hosts.len() as u32;
+    fn between_handshakes(self, blocks: usize, write: impl Fn(&mut Block, usize)) -> Self {
+        let ranks = self.hosts.len();
         self.each_block(blocks, |block, rank| {
             block.signal(peers(rank, ranks)).wait(peers(rank, ranks));
             write(block, rank);
@@ -140,16 +139,16 @@ impl Builder {
     }
 }
 
-fn one(chunk: u32) -> Range<u32> {
+fn one(chunk: usize) -> Range<usize> {
     chunk..chunk + 1
 }
 
 /// The other ranks, starting after `rank` so that all do not turn to the same one at once.
-fn peers(rank: u32, ranks: u32) -> impl Iterator<Item = u32> {
+fn peers(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     (rank + 1..ranks).chain(0..rank)
 }
 
 /// The other ranks, and then `rank`.
-fn everyone(rank: u32, ranks: u32) -> impl Iterator<Item = u32> {
+fn everyone(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     peers(rank, ranks).chain([rank])
 }

@@ -2,6 +2,7 @@
 
 use std::ops::Range;
 
+use super::narrow;
 use crate::program::Area;
 
 /// Neighbouring chunks of one buffer. They are on the rank that runs the op, unless [`on`](Self::on)
@@ -16,33 +17,33 @@ pub struct Chunks {
 }
 
 impl Chunks {
-    fn new(area: Area, Range { start, end }: Range<u32>) -> Self {
-        Self { rank: None, area, start, end }
+    fn new(area: Area, Range { start, end }: Range<usize>) -> Self {
+        Self { rank: None, area, start: narrow(start), end: narrow(end) }
     }
 
     /// Of the caller's input.
-    pub fn input(chunks: Range<u32>) -> Self {
+    pub fn input(chunks: Range<usize>) -> Self {
         Self::new(Area::Input, chunks)
     }
 
     /// Of the caller's output.
-    pub fn output(chunks: Range<u32>) -> Self {
+    pub fn output(chunks: Range<usize>) -> Self {
         Self::new(Area::Output, chunks)
     }
 
     /// Of scratch that holds plain data.
-    pub fn scratch(chunks: Range<u32>) -> Self {
+    pub fn scratch(chunks: Range<usize>) -> Self {
         Self::new(Area::Scratch, chunks)
     }
 
     /// Of scratch that holds packets. Reading them waits until they are stored, so they need no
     /// signal. Only their own rank may read them.
-    pub fn packets(chunks: Range<u32>) -> Self {
+    pub fn packets(chunks: Range<usize>) -> Self {
         Self::new(Area::Packets, chunks)
     }
 
     /// The same chunks on `rank`.
-    pub fn on(self, rank: u32) -> Self {
-        Self { rank: Some(rank), ..self }
+    pub fn on(self, rank: usize) -> Self {
+        Self { rank: Some(narrow(rank)), ..self }
     }
 }

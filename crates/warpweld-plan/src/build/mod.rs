@@ -27,14 +27,14 @@ use crate::program::{Action, Collective, Move, Owner, Program, Rank, Reduction, 
 ///         .copy(Chunks::input(0..1), [Chunks::packets(0..1).on(peer)])
 ///         .copy(Chunks::packets(0..1), [Chunks::output(0..1)]);
 /// }
-/// # assert!(warpweld_plan::check(plan.into_program()?)?.added().is_empty());
+/// # assert!(warpweld_plan::check(plan.try_into()?)?.added().is_empty());
 /// # Ok::<(), warpweld_plan::Error>(())
 /// ```
 #[derive(Clone, Debug)]
 #[must_use]
 pub struct Builder {
     program: Program,
-    hosts: Vec<u32>,
+    hosts: Vec<usize>,
     reduction: Reduction,
     /// By rank, block and peer.
     channels: BTreeMap<[u32; 3], u32>,
@@ -47,8 +47,8 @@ impl Builder {
     ///
     /// The collective sets the output's length. For [`Collective::Custom`] that is the input's, or
     /// more if the ops name more.
-    pub fn new(name: &str, collective: Collective, ranks: u32, input_chunks: u32) -> Self {
-        let hosts = vec![0; ranks.min(MAX_RANKS + 1) as usize];
+    pub fn new(name: &str, collective: Collective, ranks: usize, input_chunks: usize) -> Self {
+        let hosts = vec![0; ranks.min(MAX_RANKS as usize + 1)];
         Self::across_hosts(name, collective, &hosts, input_chunks)
     }
 
@@ -57,10 +57,10 @@ impl Builder {
     pub fn across_hosts(
         name: &str,
         collective: Collective,
-        hosts: &[u32],
-        input_chunks: u32,
+        hosts: &[usize],
+        input_chunks: usize,
     ) -> Self {
-        let ranks = hosts.len().min(MAX_RANKS as usize);
+        let (ranks, input_chunks) = (hosts.len().min(MAX_RANKS as usize), narrow(input_chunks));
         let output_chunks = collective.output_chunks(input_chunks, ranks as u32).unwrap_or(0);
         let mut builder = Self {
             program: Program {
@@ -100,33 +100,36 @@ impl Builder {
     }
 
     /// Sets the message sizes that the plan is meant for, in bytes. At first that is all.
-    pub fn sizes(mut self, bytes: RangeInclusive<u64>) -> Self {
+    pub fn message_sizes(mut self, bytes: RangeInclusive<u64>) -> Self {
         self.program.sizes = bytes;
         self
     }
 
     /// Block number `block` of `rank`, to add ops to its end.
-    pub fn block(&mut self, rank: u32, block: u32) -> Block<'_> {
-        if block >= MAX_BLOCKS {
+    pub fn block(&mut self, rank: usize, block: usize) -> Block<'_> {
+        if block >= MAX_BLOCKS as usize {
             let message = format_args!("block {block} is over the limit of {MAX_BLOCKS} on a rank");
             self.refuse(ErrorKind::TooLarge, message);
-        } else if let Some(Rank { blocks, .. }) = self.program.ranks.get_mut(rank as usize) {
-            blocks.resize(blocks.len().max(block as usize + 1), Vec::new());
+        } else if let Some(Rank { blocks, .. }) = self.program.ranks.get_mut(rank) {
+            blocks.resize(blocks.len().max(block + 1), Vec::new());
         } else {
             let ranks = self.hosts.len();
             self.refuse(ErrorKind::Invalid, format_args!("there is no rank {rank}, of {ranks}"));
         }
-        Block::new(self, rank, block)
+        Block::new(self, narrow(rank), narrow(block))
     }
 
     fn refuse(&mut self, kind: ErrorKind, message: impl Display) {
         self.mistake.get_or_insert_with(|| Error::new(kind, message));
     }
+}
 
-    /// The internal form, which is still to be checked.
-    #[doc(hidden)]
-    pub fn into_program(self) -> Result<Program, Error> {
-        let Self { mut program, reduction, mistake, .. } = self;
+/// The internal form, which is still to be checked.
+impl TryFrom<Builder> for Program {
+    type Error = Error;
+
+    fn try_from(builder: Builder) -> Result<Self, Error> {
+        let Builder { mut program, reduction, mistake, .. } = builder;
         mistake.map_or(Ok(()), Err)?;
         let mut ranks = std::mem::take(&mut program.ranks);
         for Rank { barriers, blocks, .. } in &mut ranks {
@@ -139,7 +142,7 @@ impl Builder {
                 });
             }
         }
-        Ok(Program { ranks, ..program })
+        Ok(Self { ranks, ..program })
     }
 }
 
@@ -153,4 +156,9 @@ fn trim(program: &Program, data: &mut Move) -> bool {
     let (&[source], false) = (&data.sources[..], data.destinations.is_empty()) else { return true };
     data.destinations.retain(|run| run.area == source.area || place(run) != place(&source));
     !data.destinations.is_empty()
+}
+
+/// A number that does not fit is past every limit, and stays so.
+fn narrow(number: usize) -> u32 {
+    u32::try_from(number).unwrap_or(u32::MAX)
 }

@@ -9,10 +9,10 @@ use warpweld_plan::{Block, Builder, Checked, Chunks, Collective, Error, Reductio
 use crate::{fails, runs};
 
 fn verdict(plan: Builder) -> Result<Checked, Error> {
-    plan.into_program().and_then(check)
+    plan.try_into().and_then(check)
 }
 
-fn built_in(ranks: u32, blocks: u32) -> Vec<Builder> {
+fn built_in(ranks: usize, blocks: usize) -> Vec<Builder> {
     // Hosts of one, two, three and more ranks, and not in order.
     let hosts: Vec<_> = (0..ranks).map(|rank| (rank * 11 % ranks * 2).isqrt()).collect();
     let either_way = [
@@ -45,7 +45,7 @@ fn built_in_plans_are_right_as_written() {
 
 #[test]
 fn the_packet_all_reduce_is_two_moves() {
-    let plan = Builder::all_reduce_packets(8, 4).reduction(Reduction::Max).sizes(1..=9);
+    let plan = Builder::all_reduce_packets(8, 4).reduction(Reduction::Max).message_sizes(1..=9);
     let checked = verdict(plan).unwrap();
     let is_move =
         |action: &&Action| matches!(action, Action::Move(data) if data.reduction == Reduction::Max);
@@ -58,7 +58,7 @@ fn the_packet_all_reduce_is_two_moves() {
 fn a_broadcast_reads_only_its_root() {
     for root in 0..3 {
         let checked = verdict(Builder::broadcast(3, 1, root)).unwrap();
-        let reads_another = |action: &Action| matches!(action, Action::Move(data) if data.sources[0].owner != Owner::Rank(root));
+        let reads_another = |action: &Action| matches!(action, Action::Move(data) if data.sources[0].owner != Owner::Rank(root as u32));
         assert!(!actions(checked.program()).any(reads_another));
     }
 }
@@ -82,13 +82,13 @@ fn only_ports_link_hosts() {
 fn impossible_built_in_plans_are_refused() {
     for (ranks, blocks, kind, words) in [
         (65, 1, TooLarge, "ranks are over the limit of 64"),
-        (2, u32::MAX, TooLarge, "over the limit of 1024"),
+        (2, usize::MAX, TooLarge, "over the limit of 1024"),
         (2, 0, Invalid, "needs a block"),
     ] {
         built_in(ranks, blocks).into_iter().for_each(|plan| fails(verdict(plan), kind, words));
     }
     built_in(0, 1).into_iter().for_each(|plan| fails(verdict(plan), Invalid, "needs a rank"));
-    fails(verdict(Builder::all_reduce(u32::MAX, 1)), TooLarge, "ranks");
+    fails(verdict(Builder::all_reduce(usize::MAX, 1)), TooLarge, "ranks");
     fails(verdict(Builder::broadcast(2, 1, 2)), Invalid, "names rank 2, of 2");
     fails(verdict(Builder::all_to_all(2, 1).in_place(true)), Race, "a race");
 }
@@ -109,7 +109,7 @@ fn a_written_plan_may_leave_its_handshakes_to_the_checker() {
 #[test]
 fn a_mistake_in_a_written_plan_names_its_op() {
     type Mistake = fn(&mut Block);
-    const ONE: Range<u32> = 0..1;
+    const ONE: Range<usize> = 0..1;
     let mistakes: [(Mistake, &str); 9] = [
         (|b| _ = b.barrier().signal([0]), "op 1 (signal) cannot have rank 0 as a peer"),
         (|b| _ = b.wait([3]), "cannot have rank 3 as a peer"),

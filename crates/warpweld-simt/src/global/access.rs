@@ -196,6 +196,28 @@ impl DevPtr<Line> {
     }
 }
 
+impl DevPtr<f32> {
+    /// PTX: `ld.global.b32`.
+    ///
+    /// # Safety
+    /// See the [module](super).
+    #[inline(always)]
+    pub unsafe fn load(self) -> f32 {
+        // SAFETY: the caller's duty.
+        f32::from_bits(unsafe { self.cast::<u32>().load() })
+    }
+
+    /// PTX: `st.global.b32`.
+    ///
+    /// # Safety
+    /// See the [module](super).
+    #[inline(always)]
+    pub unsafe fn store(self, value: f32) {
+        // SAFETY: the caller's duty.
+        unsafe { self.cast::<u32>().store(value.to_bits()) }
+    }
+}
+
 impl DevPtr<u32> {
     load!(load -> u32, "ld.global.b32", reg32 u32);
     load!(load_relaxed_gpu -> u32, "ld.relaxed.gpu.global.b32", reg32 u32);

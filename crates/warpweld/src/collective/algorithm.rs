@@ -5,7 +5,7 @@
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Algorithm {
-    /// That of the group's first [`Rule`] that covers the message, or else [`Self::TwoShot`].
+    /// That of the group's first [`AlgorithmRule`] that covers the message, or else [`Self::TwoShot`].
     #[default]
     Auto,
     /// Each rank pushes its addend to every other, and sums all rows. One exchange: for decode.
@@ -34,14 +34,14 @@ pub enum Accumulation {
 /// A row of the table that [`Algorithm::Auto`] follows. See
 /// [`GroupOptions::rules`](crate::GroupOptions::rules).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Rule {
+pub struct AlgorithmRule {
     pub(super) algorithm: Algorithm,
     /// For an ordinary input, and for one in a symmetric buffer.
     pub(super) up_to: [usize; 2],
     pub(super) max_blocks: u32,
 }
 
-impl Rule {
+impl AlgorithmRule {
     /// Uses `algorithm` for messages of up to this many bytes.
     pub fn new(algorithm: Algorithm, up_to_bytes: usize) -> Self {
         Self { algorithm, up_to: [up_to_bytes; 2], max_blocks: u32::MAX }
@@ -56,8 +56,8 @@ impl Rule {
 
     /// Caps the blocks of each kernel further than the group does.
     #[must_use]
-    pub fn max_blocks(self, max_blocks: u32) -> Self {
-        Self { max_blocks, ..self }
+    pub fn max_blocks(self, blocks: usize) -> Self {
+        Self { max_blocks: blocks.try_into().unwrap_or(u32::MAX), ..self }
     }
 
     /// The table in `docs/collectives.md`.

@@ -83,6 +83,21 @@ impl Group {
     }
 
     /// The same with `data` as both input and output. A vector of any length is one row.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(3, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of three ranks:
+    /// let mut x = device.upload(&[1.0f32, 2.0])?;
+    /// group.all_reduce_in_place(x.view_mut([1, 2])?).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(x.read(&stream)?, [3.0, 6.0]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn all_reduce_in_place<'a, T: Element>(
         &'a mut self,
         data: ViewMut<'a, T, 2>,
@@ -153,6 +168,23 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// the stream can then run while they travel, and [`Deferred::finish`] does the rest.
     ///
     /// The message must fit that algorithm in [one piece](crate::GroupOptions::one_shot_limit).
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of two ranks:
+    /// let mut x = device.upload(&[1.0f32, 2.0])?;
+    /// let sums = group.all_reduce_in_place(x.view_mut([1, 2])?).launch_deferred(&stream)?;
+    /// // Work that does not touch `x` goes here.
+    /// sums.finish()?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(x.read(&stream)?, [2.0, 4.0]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
         let (call, stream, dependent) = (self.check()?, stream.into(), self.dependent);
         if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {

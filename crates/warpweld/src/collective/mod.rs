@@ -20,9 +20,9 @@ mod shards;
 mod shots;
 mod state;
 
-pub use algorithm::{Accumulation, Algorithm, Rule};
+pub use algorithm::{Accumulation, Algorithm, AlgorithmRule};
 pub use all_reduce::AllReduce;
 pub use deferred::Deferred;
 pub(crate) use settings::{Settings, Summary};
-pub use shards::{Collective, ShardedResidual};
+pub use shards::{CollectiveCall, ShardedResidual};
 pub(crate) use state::{Collectives, Region, Workspaces};

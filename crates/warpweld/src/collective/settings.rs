@@ -6,7 +6,7 @@ use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::element::PACK;
 
 use super::chain::digest;
-use super::{Accumulation, Algorithm, Rule};
+use super::{Accumulation, Algorithm, AlgorithmRule};
 use crate::device::backend::SHAREABLE_GRANULE;
 use crate::element::ElementType;
 use crate::group::check_world;
@@ -30,7 +30,7 @@ pub(crate) struct Settings {
     row_bytes: usize,
     one_shot_limit: Option<usize>,
     pub(crate) max_blocks: u32,
-    pub(super) rules: Option<Vec<Rule>>,
+    pub(super) rules: Option<Vec<AlgorithmRule>>,
     pub(super) load_reduce: Option<Accumulation>,
 }
 
@@ -81,7 +81,7 @@ impl GroupOptions {
     /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
     /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
     #[must_use]
-    pub fn rules(mut self, rules: impl IntoIterator<Item = Rule>) -> Self {
+    pub fn rules(mut self, rules: impl IntoIterator<Item = AlgorithmRule>) -> Self {
         self.collectives.rules = Some(rules.into_iter().collect());
         self
     }
@@ -100,7 +100,8 @@ impl GroupOptions {
     /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
     /// of it to other streams.
     #[must_use]
-    pub fn max_blocks(mut self, blocks: u32) -> Self {
+    pub fn max_blocks(mut self, blocks: usize) -> Self {
+        let blocks = blocks.try_into().unwrap_or(u32::MAX);
         self.collectives.max_blocks = blocks;
         self
     }
@@ -138,8 +139,9 @@ impl Settings {
     /// Checks the settings.
     pub fn summary(&self, ranks: usize) -> Result<Summary> {
         let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(ranks)?;
-        let words =
-            |rule: &Rule| [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64];
+        let words = |rule: &AlgorithmRule| {
+            [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64]
+        };
         let rules = self.rules.as_ref().map(|rules| digest(rules.iter().flat_map(words)));
         Ok(Summary {
             workspace: bytes as u64,

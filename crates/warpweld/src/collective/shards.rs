@@ -67,7 +67,7 @@ fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
 
 /// A call that is being described. Nothing happens before [`launch`](Self::launch), which gives `R`.
 #[must_use = "nothing happens before `launch`"]
-pub struct Collective<'a, R = ()> {
+pub struct CollectiveCall<'a, R = ()> {
     group: &'a mut Group,
     work: Result<Work>,
     dependent: bool,
@@ -90,6 +90,25 @@ impl Group {
     }
 
     /// From now on, only this rank's rows of `residual` are read and written. It launches nothing.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of two ranks:
+    /// let (x, mut residual) = (device.upload(&[1.0f32; 4])?, device.upload(&[10.0f32; 4])?);
+    /// let mut sharded = group.shard_residual(residual.view_mut([2, 2])?);
+    /// for _layer in 0..3 {
+    ///     group.all_reduce(x.view([2, 2])?).add_sharded_residual(&mut sharded).launch(&stream)?;
+    /// }
+    /// group.gather_residual(sharded).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(residual.read(&stream)?, [16.0; 4]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn shard_residual<'r, T: Element>(
         &self,
         residual: ViewMut<'r, T, 2>,
@@ -102,41 +121,83 @@ impl Group {
     pub fn gather_residual<'r, T: Element>(
         &mut self,
         residual: ShardedResidual<'r, T>,
-    ) -> Collective<'_, ViewMut<'r, T, 2>> {
+    ) -> CollectiveCall<'_, ViewMut<'r, T, 2>> {
         let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(None, whole));
         self.collective(work, residual.whole)
     }
 
     /// Gives every rank's `output` the rows of all ranks' [shards](Self::shard), bit for bit.
     /// Through raw views, `shard` may be this rank's rows of `output`.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of two ranks:
+    /// let (own, mut all) = (device.upload(&[group.rank() as u8; 2])?, device.zeros::<u8>(4)?);
+    /// group.all_gather(own.view([1, 2])?, all.view_mut([2, 2])?).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(all.read(&stream)?, [0, 0, 1, 1]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn all_gather<'a, T: Pod>(
         &'a mut self,
         shard: View<'a, T, 2>,
         output: ViewMut<'a, T, 2>,
-    ) -> Collective<'a> {
+    ) -> CollectiveCall<'a> {
         let work = self.gather::<T>(Some(shard.layout), output.layout);
         self.collective(work, ())
     }
 
     /// Gives this rank's `shard` its [rows](Self::shard) of the sum of every rank's `input`, with the
     /// bits of [`Self::all_reduce`]. Through raw views, `shard` may be those rows of `input`.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of two ranks:
+    /// let (x, mut own) = (device.upload(&[1.0f32, 2.0, 3.0, 4.0])?, device.zeros::<f32>(2)?);
+    /// group.reduce_scatter(x.view([2, 2])?, own.view_mut([1, 2])?).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(own.read(&stream)?, [[2.0, 4.0], [6.0, 8.0]][group.rank()]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn reduce_scatter<'a, T: Element>(
         &'a mut self,
         input: View<'a, T, 2>,
         shard: ViewMut<'a, T, 2>,
-    ) -> Collective<'a> {
+    ) -> CollectiveCall<'a> {
         let work = self.scatter::<T>(input.layout, shard.layout);
         self.collective(work, ())
     }
 
     /// Holds the stream until every rank's stream has got this far, and makes what they wrote to
     /// symmetric buffers visible.
-    pub fn barrier(&mut self) -> Collective<'_> {
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// group.barrier().launch(&stream)?;
+    /// group.synchronize(&stream)?; // Every rank's stream has now got there.
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
+    pub fn barrier(&mut self) -> CollectiveCall<'_> {
         self.collective(Ok(Work::Barrier), ())
     }
 
-    fn collective<R>(&mut self, work: Result<Work>, result: R) -> Collective<'_, R> {
-        Collective { group: self, work, dependent: true, result }
+    fn collective<R>(&mut self, work: Result<Work>, result: R) -> CollectiveCall<'_, R> {
+        CollectiveCall { group: self, work, dependent: true, result }
     }
 
     fn shard_checker<'d>(
@@ -185,7 +246,7 @@ impl Group {
     }
 }
 
-impl<R> Collective<'_, R> {
+impl<R> CollectiveCall<'_, R> {
     /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
     pub fn dependent_launch(self, dependent: bool) -> Self {
         Self { dependent, ..self }
@@ -204,8 +265,8 @@ impl<R> Collective<'_, R> {
     }
 }
 
-impl<R> std::fmt::Debug for Collective<'_, R> {
+impl<R> std::fmt::Debug for CollectiveCall<'_, R> {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("Collective").field("group", &self.group).finish_non_exhaustive()
+        formatter.debug_struct("CollectiveCall").field("group", &self.group).finish_non_exhaustive()
     }
 }

@@ -13,7 +13,7 @@ use warpweld_simt::global::DevPtr;
 
 use super::plan::Budget;
 use super::settings::WorkspaceLayout;
-use super::{Accumulation, Algorithm, Rule, Settings, kernels};
+use super::{Accumulation, Algorithm, AlgorithmRule, Settings, kernels};
 use crate::device::backend::{DEFAULT_STREAM, HostWords, RawStream};
 use crate::element::ElementType;
 use crate::{Device, Error, Result};
@@ -60,7 +60,7 @@ pub(crate) struct Collectives {
     /// A planted fault.
     #[cfg(feature = "internals")]
     pub drops_last_barriers: bool,
-    rules: Vec<Rule>,
+    rules: Vec<AlgorithmRule>,
     regions_made: u64,
     status: Box<dyn HostWords>,
 }
@@ -89,7 +89,7 @@ impl Collectives {
             world: world as u32,
         };
         let load_reduce = multicast.and(settings.load_reduce);
-        let defaults = || Rule::defaults(world, load_reduce.is_some());
+        let defaults = || AlgorithmRule::defaults(world, load_reduce.is_some());
         Ok(Self {
             device: device.clone(),
             element: settings.element,
@@ -146,8 +146,8 @@ impl Collectives {
     }
 
     /// What [`Algorithm::Auto`] stands for.
-    pub(super) fn rule(&self, bytes: usize, symmetric: bool) -> Rule {
-        let covers = |rule: &&Rule| {
+    pub(super) fn rule(&self, bytes: usize, symmetric: bool) -> AlgorithmRule {
+        let covers = |rule: &&AlgorithmRule| {
             let piece = match rule.algorithm {
                 Algorithm::LamportOneShot => self.layout.one_shot,
                 Algorithm::LamportTwoShot => self.layout.two_shot,
@@ -155,7 +155,11 @@ impl Collectives {
             };
             bytes <= rule.up_to[usize::from(symmetric)].min(piece)
         };
-        self.rules.iter().find(covers).copied().unwrap_or(Rule::new(Algorithm::TwoShot, bytes))
+        self.rules
+            .iter()
+            .find(covers)
+            .copied()
+            .unwrap_or(AlgorithmRule::new(Algorithm::TwoShot, bytes))
     }
 }
 

@@ -22,7 +22,7 @@ pub(crate) const SHAREABLE_GRANULE: usize = 2 << 20;
 
 /// How a kernel is launched.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Geometry {
+pub(crate) struct Geometry {
     /// Blocks in the grid.
     pub blocks: u32,
     /// Threads in a block.

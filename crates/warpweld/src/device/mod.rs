@@ -9,8 +9,7 @@ pub(crate) mod share;
 mod simulator;
 mod stream;
 
-pub use backend::Geometry;
-pub(crate) use backend::{Function, SharedMemory};
+pub(crate) use backend::{Function, Geometry, SharedMemory};
 pub use buffer::Buffer;
 pub use info::{DeviceInfo, Target, Traffic};
 pub use simulator::Simulator;

@@ -48,6 +48,22 @@ impl Stream {
     }
 
     /// Records what `enqueue` launches on this stream, without running it.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let device = Simulator::new(0)?.device();
+    /// # let stream = device.stream()?;
+    /// let (codes, scale) = (device.upload(&[4i8])?, device.upload(&[DecodeScale(0.5)])?);
+    /// let mut y = device.zeros::<f32>(1)?;
+    /// device.prepare_format::<f32>(Format::Int8)?;
+    /// let from = Quantized::int8(codes.view([1])?, scale.view([1])?);
+    /// let graph = stream.capture(|| device.dequantize(from, y.view_mut([1])?).launch(&stream))?;
+    /// assert_eq!(y.read(&stream)?, [0.0]);
+    /// // SAFETY: the three buffers still exist.
+    /// unsafe { graph.launch(&stream) }?;
+    /// assert_eq!(y.read(&stream)?, [2.0]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn capture<E: From<Error>>(
         &self,
         enqueue: impl FnOnce() -> Result<(), E>,

@@ -47,6 +47,24 @@ impl Group {
     /// and the output has [`Plan::output_len`](super::Plan::output_len) elements.
     ///
     /// All ranks call the same method, with the same type and lengths. Their buffers may lie anywhere.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// use warpweld::plan::{Builder, ExecutorOptions, Plan};
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// // On each of two ranks:
+    /// let plans = [Plan::new(Builder::all_gather(group.size(), 1))?];
+    /// let mut executor = group.executor(&bootstrap, &plans, &ExecutorOptions::new(1024))?;
+    /// let (own, mut all) = (device.upload(&[group.rank() as u32])?, device.zeros::<u32>(2)?);
+    /// group.execute(&mut executor, own.view([1])?, all.view_mut([2])?).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(all.read(&stream)?, [0, 1]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// ```
     pub fn execute<'a, T: Reducible, const N: usize, const M: usize>(
         &'a mut self,
         executor: &'a mut Executor,

@@ -32,7 +32,7 @@ impl From<warpweld_plan::Error> for Error {
 impl Plan {
     /// Checks a plan that was written in Rust, or a built-in one such as [`Builder::all_reduce`].
     pub fn new(builder: Builder) -> Result<Self> {
-        Self::checking(builder.into_program()?)
+        Self::checking(builder.try_into()?)
     }
 
     /// Loads and checks a plan in either of MSCCL++'s formats.

@@ -53,6 +53,18 @@ impl Device {
     }
 
     /// The reverse of [`Self::interleave_scales`], which drops the padding.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let device = Simulator::new(0)?.device();
+    /// # let stream = device.stream()?;
+    /// let (tiled, mut linear) = (device.upload(&Vec::from_iter(0..32u8))?, device.zeros::<u8>(4)?);
+    /// device
+    ///     .deinterleave_scales(tiled.view([32])?, linear.view_mut([2, 2])?, ScaleLayout::Tiles8x4)
+    ///     .launch(&stream)?;
+    /// assert_eq!(linear.read(&stream)?, [0, 1, 4, 5]);
+    /// # Ok::<(), Error>(())
+    /// ```
     pub fn deinterleave_scales<'a, S: Pod, const N: usize>(
         &'a self,
         interleaved: View<'a, S, 1>,

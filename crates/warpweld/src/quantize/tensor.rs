@@ -155,15 +155,15 @@ impl<'a, const N: usize> QuantizedMut<'a, N> {
         self
     }
 
-    /// Rounds the scales of FP8 groups or blocks up to powers of two, as [`E8m0`] ones always are.
-    pub fn power_of_two_scales(mut self) -> Self {
-        self.parts.options.power_of_two = true;
+    /// Whether scales of FP8 groups or blocks are rounded up to powers of two, as [`E8m0`] ones always are.
+    pub fn power_of_two_scales(mut self, rounds: bool) -> Self {
+        self.parts.options.power_of_two = rounds;
         self
     }
 
-    /// Keeps per-token FP8 scales from going below 1/229376. It does nothing to per-token INT8.
-    pub fn min_scale(mut self) -> Self {
-        self.parts.options.min_scale = true;
+    /// Whether per-token FP8 scales are kept from going below 1/229376. It does nothing to per-token INT8.
+    pub fn min_scale(mut self, floors: bool) -> Self {
+        self.parts.options.min_scale = floors;
         self
     }
 

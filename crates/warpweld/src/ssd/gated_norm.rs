@@ -26,7 +26,8 @@ pub struct GatedNorm<'a, T> {
     z: Layout<2>,
     groups: usize,
     gates_last: bool,
-    output: Option<(Layout<1>, f32, Layout<2>)>,
+    norm: Option<(Layout<1>, f32)>,
+    output: Option<Layout<2>>,
     sums_out: Option<Layout<2>>,
     sums_in: Option<(Layout<2>, usize)>,
     dependent: bool,
@@ -34,7 +35,7 @@ pub struct GatedNorm<'a, T> {
 }
 
 impl Device {
-    /// Starts describing `weight * u / sqrt(mean(u²) + eps)`, where `u = input * silu(z)`, in `f32`.
+    /// Starts describing `gamma * u / sqrt(mean(u²) + eps)`, where `u = input * silu(z)`, in `f32`.
     /// Both are `[tokens, channels]`.
     ///
     /// ```
@@ -45,7 +46,8 @@ impl Device {
     /// device
     ///     .gated_norm(ones.view([1, 16])?, ones.view([1, 16])?)
     ///     .groups(2)
-    ///     .output(ones.view([16])?, 1e-6, y.view_mut([1, 16])?)
+    ///     .rms_norm(ones.view([16])?, 1e-6)
+    ///     .output(y.view_mut([1, 16])?)
     ///     .launch(&stream)?;
     /// assert_eq!(y.read(&stream)?, [bf16::ONE; 16]);
     /// # Ok::<(), Error>(())
@@ -61,6 +63,7 @@ impl Device {
             z: z.layout,
             groups: 1,
             gates_last: false,
+            norm: None,
             output: None,
             sums_out: None,
             sums_in: None,
@@ -71,9 +74,14 @@ impl Device {
 }
 
 impl<'a, T: Half> GatedNorm<'a, T> {
-    /// Writes the result, with a weight for each channel.
-    pub fn output(self, weight: View<'a, T, 1>, eps: f32, output: ViewMut<'a, T, 2>) -> Self {
-        Self { output: Some((weight.layout, eps, output.layout)), ..self }
+    /// Gives the norm a weight for each channel.
+    pub fn rms_norm(self, gamma: View<'a, T, 1>, eps: f32) -> Self {
+        Self { norm: Some((gamma.layout, eps)), ..self }
+    }
+
+    /// Stores the result, which needs [`rms_norm`](Self::rms_norm).
+    pub fn output(self, output: ViewMut<'a, T, 2>) -> Self {
+        Self { output: Some(output.layout), ..self }
     }
 
     /// Takes the mean over each of this many equal runs of channels. A run is a multiple of 8, and at
@@ -112,8 +120,8 @@ impl<'a, T: Half> GatedNorm<'a, T> {
         let params = GatedNormParams {
             input: checker.matrix::<T>("input", Some(self.input), Access::Read)?,
             gate: checker.matrix::<T>("z", Some(self.z), Access::Read)?,
-            weight: checker.weights::<T>("weight", self.output.map(|it| it.0))?,
-            output: checker.matrix::<T>("output", self.output.map(|it| it.2), Access::Write)?,
+            weight: checker.weights::<T>("gamma", self.norm.map(|it| it.0))?,
+            output: checker.matrix::<T>("output", self.output, Access::Write)?,
             sums_out: tensors.dense("give_sums", self.sums_out, by_group)?,
             sums_in: tensors.dense("take_sums", self.sums_in.map(|it| it.0), by_group)?,
             groups: Divisor::new(count("input", "channels", self.input.shape[1])? / width as u32),
@@ -121,7 +129,7 @@ impl<'a, T: Half> GatedNorm<'a, T> {
             aligned: (checker.walked().whole_packs > 0).into(),
             gates_last: self.gates_last.into(),
             squares: self.sums_in.map_or(width, |it| it.1) as f32,
-            eps: self.output.map_or(0.0, |it| it.1),
+            eps: self.norm.map_or(0.0, |it| it.1),
         };
         let blocks = count("input", "blocks", by_group[0].saturating_mul(self.groups))?;
         if blocks == 0 {
@@ -145,7 +153,7 @@ impl<'a, T: Half> GatedNorm<'a, T> {
         let width = channels.checked_div(groups).filter(|width| width * groups == channels);
         let width =
             width.filter(|width| (PACK..=WIDEST_GROUP).contains(width) && width % PACK == 0);
-        let (argument, problem) = match (width, self.output, self.sums_in) {
+        let (argument, problem) = match (width, self.norm, self.sums_in) {
             (None, ..) => {
                 let runs = format!("runs that are a multiple of {PACK}, up to {WIDEST_GROUP}");
                 (
@@ -153,10 +161,13 @@ impl<'a, T: Half> GatedNorm<'a, T> {
                     format!("is {groups}, which does not divide {channels} channels into {runs}"),
                 )
             }
-            (_, None, _) if self.sums_out.is_none() => {
+            _ if self.output.is_none() && self.sums_out.is_none() => {
                 ("output", "is missing, and so is `give_sums`".into())
             }
-            (_, Some((_, eps, _)), _) if !(eps.is_finite() && eps >= 0.0) => {
+            (_, norm, _) if norm.is_some() != self.output.is_some() => {
+                ("output", "and `rms_norm` need each other".into())
+            }
+            (_, Some((_, eps)), _) if !(eps.is_finite() && eps >= 0.0) => {
                 ("eps", format!("is {eps}, but must be finite and not negative"))
             }
             (Some(width), _, Some((_, squares))) if squares < width => (

@@ -14,5 +14,5 @@ pub use conv::Conv1d;
 pub use gated_norm::GatedNorm;
 pub use scan::Scan;
 pub use sequences::Sequences;
-pub use stage::{ChunkScan, Chunks};
+pub use stage::{ChunkInputs, ChunkScan};
 pub use states::{NByP, PByN};

@@ -16,7 +16,7 @@ use crate::{Device, Error, Half, Result, StreamRef, View, ViewMut};
 
 /// What the first four stages made of a batch's chunks, in TensorRT-LLM's layouts.
 #[derive(Clone, Copy, Debug)]
-pub struct Chunks<'a, T> {
+pub struct ChunkInputs<'a, T> {
     os: Layout<4>,
     dc: Layout<3>,
     da: Layout<3>,
@@ -24,7 +24,7 @@ pub struct Chunks<'a, T> {
     element: PhantomData<&'a [T]>,
 }
 
-impl<'a, T: Half> Chunks<'a, T> {
+impl<'a, T: Half> ChunkInputs<'a, T> {
     /// For K slots of Q rows, where Q is 128 or 256. All four are contiguous, and aligned to 16 bytes.
     ///
     /// `os`, `[K, heads, N, P]`, is the state that enters each chunk. `dc` and `da`, `[K, heads, Q]`,
@@ -47,7 +47,7 @@ pub struct ChunkScan<'a, T> {
     device: &'a Device,
     x: Layout<3>,
     c: Layout<3>,
-    chunks: Chunks<'a, T>,
+    chunks: ChunkInputs<'a, T>,
     last_token_ids: Layout<1>,
     y: Layout<3>,
     packed: bool,
@@ -72,7 +72,7 @@ impl Device {
     /// let (cb, length) = (device.upload(&vec![bf16::ONE; 128 * 128])?, device.upload(&[2])?);
     /// let (x, mut y) = (ones.view([2, 1, 8])?, device.zeros::<bf16>(16)?);
     /// let (dc, da) = (dc.view([1, 1, 128])?, da.view([1, 1, 128])?);
-    /// let chunks = Chunks::new(NByP(os.view([1, 1, 8, 8])?), dc, da, cb.view([1, 1, 128, 128])?);
+    /// let chunks = ChunkInputs::new(NByP(os.view([1, 1, 8, 8])?), dc, da, cb.view([1, 1, 128, 128])?);
     /// device.chunk_scan(x, x, chunks, length.view([1])?, y.view_mut([2, 1, 8])?).launch(&stream)?;
     /// assert_eq!(y.read(&stream)?[7..9], [0.5, 1.0].map(bf16::from_f32));
     /// # Ok::<(), Error>(())
@@ -81,7 +81,7 @@ impl Device {
         &'a self,
         x: View<'a, T, 3>,
         c: View<'a, T, 3>,
-        chunks: Chunks<'a, T>,
+        chunks: ChunkInputs<'a, T>,
         last_token_ids: View<'a, i32, 1>,
         y: ViewMut<'a, T, 3>,
     ) -> ChunkScan<'a, T> {

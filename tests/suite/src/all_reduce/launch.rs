@@ -115,7 +115,7 @@ unsafe fn destination<'a>(
             Format::Fp8 if decodes => with!(fp8, decode),
             Format::Fp8 => with!(fp8, encode),
             Format::Int8PerToken => with!(int8_per_token, scales!(_)),
-            Format::Fp8PerToken if restricted => with!(fp8_per_token, scales!(_)).min_scale(),
+            Format::Fp8PerToken if restricted => with!(fp8_per_token, scales!(_)).min_scale(true),
             Format::Fp8PerToken => with!(fp8_per_token, scales!(_)),
             Format::Fp8PerGroup if restricted => with!(fp8_per_group, scales!(E8m0)),
             Format::Fp8PerGroup => with!(fp8_per_group, scales!(DecodeScale)),

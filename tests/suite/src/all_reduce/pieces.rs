@@ -2,7 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
-use warpweld::{Algorithm, GroupOptions, Rule, View, ViewMut, bf16, internals};
+use warpweld::{Algorithm, AlgorithmRule, GroupOptions, View, ViewMut, bf16, internals};
 use warpweld_reference::{compare, fused, sample};
 
 use super::call::{Call, TYPES, Type, Way};
@@ -66,9 +66,9 @@ fn auto_follows_its_table(rank: &Rank) -> Result<()> {
     use Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
     const KIB: usize = 1 << 10;
     let own_rules = [
-        Rule::new(LamportOneShot, 64 * KIB),
-        Rule::new(OneShot, 2 * KIB).symmetric_up_to(4 * KIB).max_blocks(1),
-        Rule::new(TwoShotPull, 8 * KIB),
+        AlgorithmRule::new(LamportOneShot, 64 * KIB),
+        AlgorithmRule::new(OneShot, 2 * KIB).symmetric_up_to(4 * KIB).max_blocks(1),
+        AlgorithmRule::new(TwoShotPull, 8 * KIB),
     ];
     let options = GroupOptions::new::<bf16>(512, 4096);
     let tables = [

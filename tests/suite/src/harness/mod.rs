@@ -14,6 +14,9 @@ pub use missing::{Missing, shared};
 pub use rank::Rank;
 
 use anyhow::Result;
+use bytemuck::Pod;
+use warpweld::{CustomKernel, Device};
+use warpweld_simt::entry::Kernel;
 
 macro_rules! module {
     ($name:literal) => {
@@ -22,7 +25,11 @@ macro_rules! module {
 }
 
 /// For each test kernel, its PTX for each target.
-pub static MODULES: &[[&str; 4]] = include!("../../ptx/index.rs");
+static MODULES: &[[&str; 4]] = include!("../../ptx/index.rs");
+
+pub fn load<P: Pod>(device: &Device, kernel: &'static Kernel<P>) -> Result<CustomKernel<P>> {
+    Ok(device.load_kernel(kernel, MODULES[kernel.entry.index][device.info().target as usize])?)
+}
 
 #[derive(Clone, Copy)]
 pub struct Test {

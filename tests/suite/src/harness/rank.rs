@@ -3,12 +3,11 @@
 use std::time::Duration;
 
 use anyhow::{Result, anyhow};
-use warpweld::internals::{Geometry, LoadedKernel};
 use warpweld::{Bootstrap, Device, Group, GroupOptions, Sharing, Stream, Transport, bf16, f16};
 use warpweld_simt::global::DevPtr;
 use warpweld_test_kernels::{CopyParams, slow_copy};
 
-use super::{MODULES, Machine};
+use super::{Machine, load};
 
 /// Long enough for a loaded machine, and short enough that a failure does not hold up the suite.
 const TIMEOUT: Duration = Duration::from_secs(30);
@@ -22,7 +21,7 @@ pub struct Rank<'a> {
     pub world: usize,
     /// Whether each rank has a process to itself.
     pub is_a_process: bool,
-    slow_copy: LoadedKernel<CopyParams>,
+    slow_copy: warpweld::CustomKernel<CopyParams>,
 }
 
 impl<'a> Rank<'a> {
@@ -34,7 +33,7 @@ impl<'a> Rank<'a> {
             index: bootstrap.rank(),
             world: bootstrap.size(),
             is_a_process: false,
-            slow_copy: LoadedKernel::new(&device, &slow_copy, MODULES)?,
+            slow_copy: load(&device, &slow_copy)?,
             device,
         })
     }
@@ -100,10 +99,9 @@ impl<'a> Rank<'a> {
     ) -> Result<()> {
         let (from, to) = (DevPtr::new(from), DevPtr::new(to));
         let (words, delay_ns) = (bytes as u32 / 4, delay.as_nanos() as u32);
-        let geometry =
-            Geometry { blocks: 1, threads: 32, cluster: 1, shared_bytes: 0, dependent: true };
         let params = CopyParams { from, to, words, delay_ns };
+        let call = self.slow_copy.call(params).threads(32).dependent_launch(true);
         // SAFETY: the caller's duty.
-        Ok(unsafe { self.slow_copy.launch((&self.stream).into(), geometry, &params) }?)
+        Ok(unsafe { call.launch(&self.stream) }?)
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 use anyhow::{Result, ensure};
 use warpweld::plan::{Builder, Chunks, Collective, ExecutorOptions, Plan};
 use warpweld::{View, ViewMut, internals};
-use warpweld_plan::program::{Action, Channel};
+use warpweld_plan::program::{Action, Channel, Program};
 
 use super::channels::{port_ring, step};
 use super::samples::path;
@@ -71,8 +71,8 @@ fn changing_sizes(machine: Machine) -> Result<()> {
 
 /// Hundreds of ops and 27 channels in a block, 9 peers in an op, and barrier 16.
 fn beyond_the_tables(rank: &Rank) -> Result<()> {
-    let ranks = rank.world as u32;
-    let mut program = Builder::all_reduce(ranks, 2).into_program()?;
+    let ranks = rank.world;
+    let mut program = Program::try_from(Builder::all_reduce(ranks, 2))?;
     let first = program.ranks[0].channels.len() as u32;
     for (own, part) in (0..).zip(&mut program.ranks) {
         for id in first..first + 18 {
@@ -164,8 +164,7 @@ fn input_overwritten(rank: &Rank) -> Result<()> {
 }
 
 fn replays(rank: &Rank) -> Result<()> {
-    let (mut group, plan) =
-        (group(rank)?, Plan::new(Builder::all_reduce_packets(rank.world as u32, 2))?);
+    let (mut group, plan) = (group(rank)?, Plan::new(Builder::all_reduce_packets(rank.world, 2))?);
     let mut script = Script::of(rank, &mut group, &plan, 1024)?;
     script.manner = Manner::Replaying;
     script.run(&vec![Call::fitting(&plan, 1024); rank.machine.scale(10, 1000)])
@@ -174,8 +173,7 @@ fn replays(rank: &Rank) -> Result<()> {
 /// Input and output lie in one allocation, at offsets that differ by rank and by call. Nothing can be
 /// staged.
 fn slices(rank: &Rank) -> Result<()> {
-    let (mut group, ranks, bytes) =
-        (group(rank)?, rank.world as u32, rank.machine.scale(1024, 1 << 20));
+    let (mut group, ranks, bytes) = (group(rank)?, rank.world, rank.machine.scale(1024, 1 << 20));
     for builder in [Builder::all_reduce(ranks, 2), Builder::all_to_all(ranks, 2)] {
         let (plans, options) =
             ([Plan::new(builder)?], ExecutorOptions::new(bytes).staging_limit(0));

@@ -38,7 +38,7 @@ pub fn blocks_of(program: &mut Program) -> impl Iterator<Item = &mut Vec<Step>> 
 
 /// A built-in plan in which each list of every rank's run has become one run of a switch group.
 fn switched(builder: Builder) -> Result<Plan> {
-    let mut program = builder.into_program()?;
+    let mut program = Program::try_from(builder)?;
     let ranks = program.ranks.len();
     program.groups = vec![(0..ranks as u32).collect()];
     for step in blocks_of(&mut program).flatten() {
@@ -56,8 +56,7 @@ pub fn exact<T: Storage>(seed: u64, len: usize) -> Vec<T> {
 }
 
 fn switch(rank: &Rank) -> Result<()> {
-    let (mut group, ranks, bytes) =
-        (group(rank)?, rank.world as u32, rank.machine.scale(1536, 3 << 18));
+    let (mut group, ranks, bytes) = (group(rank)?, rank.world, rank.machine.scale(1536, 3 << 18));
     let mut rooted = Builder::new("rooted", Collective::Broadcast, ranks, 1);
     let outputs = (0..ranks).map(|peer| Chunks::output(0..1).on(peer));
     rooted.block(0, 0).copy(Chunks::input(0..1), outputs);
@@ -97,7 +96,7 @@ fn switch(rank: &Rank) -> Result<()> {
 }
 
 /// A ring in which two blocks fill scratch, and a third forwards each round that both have released.
-pub fn pipelined_ring(ranks: u32, unit: u64) -> Result<Plan> {
+pub fn pipelined_ring(ranks: usize, unit: u64) -> Result<Plan> {
     let mut builder = Builder::new("ring", Collective::SendReceive, ranks, 1);
     for rank in 0..ranks {
         for share in 0..2 {
@@ -110,7 +109,7 @@ pub fn pipelined_ring(ranks: u32, unit: u64) -> Result<Plan> {
             .block(rank, 2)
             .copy(Chunks::scratch(0..1), [Chunks::output(0..1).on((rank + 1) % ranks)]);
     }
-    let mut program = builder.into_program()?;
+    let mut program = Program::try_from(builder)?;
     for rank in &mut program.ranks {
         (rank.semaphores, rank.barriers) = (vec![0], vec![2]);
         for (block, steps) in rank.blocks.iter_mut().enumerate() {
@@ -127,7 +126,7 @@ pub fn pipelined_ring(ranks: u32, unit: u64) -> Result<Plan> {
 
 fn pipelines(rank: &Rank) -> Result<()> {
     let (mut group, unit) = (group(rank)?, rank.machine.scale(96, 48 << 10));
-    let plan = pipelined_ring(rank.world as u32, unit as u64)?;
+    let plan = pipelined_ring(rank.world, unit as u64)?;
     let calls = [16, unit, 7 * unit + 16, 2 * unit].map(|bytes| Call::fitting(&plan, bytes));
     Script::of(rank, &mut group, &plan, 8 * unit)?.run(&calls)
 }
@@ -150,7 +149,7 @@ fn packets_as_signals(rank: &Rank) -> Result<()> {
 }
 
 /// Each rank sends its input to the next on a port channel, with a request for each chunk.
-pub fn port_ring(ranks: u32, chunks: u32) -> Result<Plan> {
+pub fn port_ring(ranks: usize, chunks: usize) -> Result<Plan> {
     let hosts: Vec<_> = (0..ranks).collect();
     let mut builder = Builder::across_hosts("port ring", Collective::SendReceive, &hosts, chunks);
     for rank in 0..ranks {
@@ -164,7 +163,7 @@ pub fn port_ring(ranks: u32, chunks: u32) -> Result<Plan> {
 }
 
 /// The same by packets, which are forwarded once their flags have been seen.
-fn packet_ring(ranks: u32) -> Result<Plan> {
+fn packet_ring(ranks: usize) -> Result<Plan> {
     let hosts: Vec<_> = (0..ranks).collect();
     let mut builder = Builder::across_hosts("packet ring", Collective::SendReceive, &hosts, 1);
     for rank in 0..ranks {
@@ -181,13 +180,13 @@ fn packet_ring(ranks: u32) -> Result<Plan> {
 
 /// More requests than the queue holds, packets, and replays that find the proxy asleep.
 fn through_ports(rank: &Rank, group: &mut warpweld::Group) -> Result<()> {
-    let plan = port_ring(rank.world as u32, 300)?;
+    let plan = port_ring(rank.world, 300)?;
     let (call, mut script) = (Call::fitting(&plan, 1), Script::of(rank, group, &plan, 1)?);
     script.run(&[Call { shift: 16 * rank.index, ..call }, Call { len: 7, ..call }])?;
     (script.manner, script.lateness) = (Manner::Replaying, Duration::from_millis(30));
     script.run(&[call; 2])?;
     drop(script);
-    wrap_flags(rank, group, &packet_ring(rank.world as u32)?)
+    wrap_flags(rank, group, &packet_ring(rank.world)?)
 }
 
 fn ports(rank: &Rank) -> Result<()> {
@@ -229,7 +228,7 @@ fn idle_proxies(rank: &Rank) -> Result<()> {
 }
 
 fn two_hosts(rank: &Rank) -> Result<()> {
-    let hosts: Vec<_> = (0..rank.world as u32).map(|rank| rank % 2).collect();
+    let hosts: Vec<_> = (0..rank.world).map(|rank| rank % 2).collect();
     let (mut group, bytes) = (group_on(rank, &hosts)?, rank.machine.scale(1000, 5 << 20));
     ensure!(group.sharing().is_none(), "the ranks share memory");
     let plan = Plan::new(Builder::all_reduce_across_hosts(&hosts, 2))?;
@@ -249,7 +248,7 @@ fn long_transfers(rank: &Rank) -> Result<()> {
 
 /// Each has flags, halves and a proxy of its own, however their calls alternate.
 fn two_executors(rank: &Rank) -> Result<()> {
-    let (mut group, ranks) = (group(rank)?, rank.world as u32);
+    let (mut group, ranks) = (group(rank)?, rank.world);
     for plan in [Plan::new(Builder::all_reduce_packets(ranks, 2))?, port_ring(ranks, 2)?] {
         let mut other = Script::of(rank, &mut group, &plan, 1024)?.executor;
         let mut script = Script::of(rank, &mut group, &plan, 1024)?;

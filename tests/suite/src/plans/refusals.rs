@@ -48,11 +48,7 @@ fn executors(rank: &Rank) -> Result<()> {
     };
     let usual = || Builder::all_reduce(2, 2);
     // The same name, and another content.
-    refuses(
-        vec![Builder::all_reduce(2, 1 + rank.index as u32)],
-        &options,
-        &["disagree about the plans"],
-    )?;
+    refuses(vec![Builder::all_reduce(2, 1 + rank.index)], &options, &["disagree about the plans"])?;
     refuses(
         vec![usual()],
         &ExecutorOptions::new(1 + rank.index),
@@ -76,7 +72,7 @@ fn executors(rank: &Rank) -> Result<()> {
     let staging = all.workspace_bytes(&plans)? - none.workspace_bytes(&plans)?;
     ensure!(staging == 128 << 20, "staging takes {staging} bytes");
 
-    let capped = rank.routed(Rank::options(64)).max_blocks(1 + rank.index as u32);
+    let capped = rank.routed(Rank::options(64)).max_blocks(1 + rank.index);
     let mut capped = Group::new(&rank.device, rank.bootstrap, &capped)?;
     refused(
         capped.executor(rank.bootstrap, &plans, &options),
@@ -93,7 +89,7 @@ fn executors(rank: &Rank) -> Result<()> {
 
 fn calls(rank: &Rank) -> Result<()> {
     let (mut group, mut other, stream) = (group(rank)?, group(rank)?, &rank.stream);
-    let plans = [Plan::new(Builder::reduce_scatter(2, 1).sizes(32..=4096))?];
+    let plans = [Plan::new(Builder::reduce_scatter(2, 1).message_sizes(32..=4096))?];
     let mut script =
         Script::new(rank, &mut group, &plans, &ExecutorOptions::new(1024).staging_limit(256))?;
     let (x, mut y, second) =

@@ -120,10 +120,7 @@ fn pipelines(machine: Machine) -> Result<()> {
 
 fn two_hosts(machine: Machine) -> Result<()> {
     let halves = |rank: &Rank| {
-        group_on(
-            rank,
-            &Vec::from_iter((0..rank.world).map(|index| (2 * index / rank.world) as u32)),
-        )
+        group_on(rank, &Vec::from_iter((0..rank.world).map(|index| 2 * index / rank.world)))
     };
     for_each(machine, &load(&TWO_HOSTS)?, halves, |script, calls| script.run(calls))
 }

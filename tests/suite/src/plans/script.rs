@@ -29,7 +29,7 @@ pub fn group(rank: &Rank) -> Result<Group> {
 }
 
 /// One whose ranks believe that they are on these hosts.
-pub fn group_on(rank: &Rank, hosts: &[u32]) -> Result<Group> {
+pub fn group_on(rank: &Rank, hosts: &[usize]) -> Result<Group> {
     let options =
         internals::on_host(options(rank).sharing(Sharing::Auto), &hosts[rank.index].to_string());
     Ok(Group::new(&rank.device, rank.bootstrap, &options)?)

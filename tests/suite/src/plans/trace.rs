@@ -24,7 +24,7 @@ fn events(rank: &Rank, script: &Script) -> Result<Vec<Value>> {
 }
 
 fn rounds(rank: &Rank) -> Result<()> {
-    let (mut group, plans) = (group(rank)?, [pipelined_ring(rank.world as u32, 32)?]);
+    let (mut group, plans) = (group(rank)?, [pipelined_ring(rank.world, 32)?]);
     let plain = Script::of(rank, &mut group, &plans[0], 32)?;
     refused(events(rank, &plain), &["trace(true)"])?;
     drop(plain);
@@ -57,9 +57,9 @@ fn rounds(rank: &Rank) -> Result<()> {
 
 fn sets(rank: &Rank) -> Result<()> {
     let builders = [
-        Builder::all_reduce_packets(2, 1).sizes(0..=64),
-        Builder::all_reduce(2, 1).sizes(65..=128),
-        Builder::all_reduce(2, 2).sizes(65..=512).in_place(true),
+        Builder::all_reduce_packets(2, 1).message_sizes(0..=64),
+        Builder::all_reduce(2, 1).message_sizes(65..=128),
+        Builder::all_reduce(2, 2).message_sizes(65..=512).in_place(true),
         Builder::all_reduce(2, 3),
     ];
     let plans: Vec<_> = builders.into_iter().map(Plan::new).collect::<Result<_, _>>()?;

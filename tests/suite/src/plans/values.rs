@@ -28,13 +28,13 @@ pub fn tests() -> Vec<Test> {
 
 /// Each with the root that it would have as a broadcast.
 fn all_built_ins(world: usize) -> Result<(Vec<Plan>, usize)> {
-    let (ranks, root) = (world as u32, world - 1);
+    let (ranks, root) = (world, world - 1);
     let builders = [
         Builder::all_reduce(ranks, 2),
         Builder::all_reduce_packets(ranks, 3),
         Builder::all_gather(ranks, 2),
         Builder::reduce_scatter(ranks, 1),
-        Builder::broadcast(ranks, 2, root as u32),
+        Builder::broadcast(ranks, 2, root),
     ];
     let both_ways =
         builders.into_iter().flat_map(|builder| [builder.clone(), builder.in_place(true)]);
@@ -74,7 +74,7 @@ fn types(rank: &Rank) -> Result<()> {
             values
         })
     }
-    let (mut group, ranks, len) = (group(rank)?, rank.world as u32, rank.machine.scale(48, 48_000));
+    let (mut group, ranks, len) = (group(rank)?, rank.world, rank.machine.scale(48, 48_000));
     for reduction in [Reduction::Sum, Reduction::Min, Reduction::Max] {
         for (builder, packets) in [
             (Builder::all_reduce(ranks, 1), &[Packet::Ll16][..]),
@@ -88,9 +88,9 @@ fn types(rank: &Rank) -> Result<()> {
             script.run(&calls)?;
             script
                 .run_with(&calls, |seed, len| bytemuck::cast_vec::<u32, i32>(random(seed, len)))?;
-            floats::<f32>(&mut script, &calls, ranks.into())?;
-            floats::<f16>(&mut script, &calls, ranks.into())?;
-            floats::<bf16>(&mut script, &calls, ranks.into())?;
+            floats::<f32>(&mut script, &calls, ranks as u64)?;
+            floats::<f16>(&mut script, &calls, ranks as u64)?;
+            floats::<bf16>(&mut script, &calls, ranks as u64)?;
         }
     }
     Ok(())
@@ -99,7 +99,7 @@ fn types(rank: &Rank) -> Result<()> {
 /// Each rounding shows the order of the sum. Ranks differ in their kind of packet.
 fn many_senders(rank: &Rank) -> Result<()> {
     let (mut group, len) = (group(rank)?, rank.machine.scale(200, 50_000));
-    let plan = Plan::new(Builder::all_reduce_packets(rank.world as u32, 2).in_place(true))?;
+    let plan = Plan::new(Builder::all_reduce_packets(rank.world, 2).in_place(true))?;
     let call = |turn: usize| {
         let packet = [Packet::Ll16, Packet::Ll8][(turn + rank.index) % 2];
         Call { len, in_place: true, packet, shift: 0 }
@@ -174,19 +174,14 @@ pub fn wrap_flags(rank: &Rank, group: &mut warpweld::Group, plan: &Plan) -> Resu
 }
 
 fn flag_wrap(rank: &Rank) -> Result<()> {
-    wrap_flags(
-        rank,
-        &mut group(rank)?,
-        &Plan::new(Builder::all_reduce_packets(rank.world as u32, 3))?,
-    )
+    wrap_flags(rank, &mut group(rank)?, &Plan::new(Builder::all_reduce_packets(rank.world, 3))?)
 }
 
 /// One executor has both, and takes them in turn.
 fn memory_and_packets(rank: &Rank) -> Result<()> {
-    let (mut group, ranks, long) =
-        (group(rank)?, rank.world as u32, rank.machine.scale(3072, 3 << 20));
+    let (mut group, ranks, long) = (group(rank)?, rank.world, rank.machine.scale(3072, 3 << 20));
     let plans = [
-        Plan::new(Builder::all_reduce_packets(ranks, 2).sizes(0..=1024))?,
+        Plan::new(Builder::all_reduce_packets(ranks, 2).message_sizes(0..=1024))?,
         Plan::new(Builder::all_reduce(ranks, 2))?,
     ];
     let mut script = Script::new(rank, &mut group, &plans, &ExecutorOptions::new(long))?;

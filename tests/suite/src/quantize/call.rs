@@ -235,12 +235,7 @@ impl<T: Element> Call<'_, T> {
         if let Some(eps) = case.eps {
             to = to.eps(eps);
         }
-        if case.power_of_two {
-            to = to.power_of_two_scales();
-        }
-        if case.min_scale {
-            to = to.min_scale();
-        }
+        to = to.power_of_two_scales(case.power_of_two).min_scale(case.min_scale);
         if case.clamp.is_some() {
             to = to.clamp(self.vector("clamp", 2, View::from_raw));
         }

@@ -51,7 +51,7 @@ fn refusals(machine: Machine) -> Result<()> {
     refuses!(x, mxfp8(512, 2).layout(Tiles128x4) => "`scales`", "multiple of 4");
     refuses!(x, mxfp8(8, 0).layout(ColumnMajor) => "`layout`", "ColumnMajor", "4 bytes");
     refuses!(x, mxfp8(8, 0).global_scale(one) => "`global_scale`", "Nvfp4", "Mxfp8");
-    refuses!(x, mxfp8(8, 0).min_scale() => "`min_scale`", "per-token");
+    refuses!(x, mxfp8(8, 0).min_scale(true) => "`min_scale`", "per-token");
     refuses!(x, mxfp8(8, 0), row_counts(view!(View<i32, 1>, [4])) => "`row_counts`", "[4]", "[1]");
     refuses!(x, mxfp8(8, 0), rms_norm(view!(View<bf16, 1>, [63]), 1e-6) => "`gamma`", "[64]");
     refuses!(x, token(SHAPE).layout(Tiles128x4) => "`layout`", "Linear");

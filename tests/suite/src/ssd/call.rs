@@ -112,7 +112,7 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
     /// The call, with all but its states.
     pub fn describe(&mut self) -> Result<(Scan<'_, T>, &mut Tensor<S, 4>)> {
         let (layer, start) =
-            (&self.case.layer, if self.case.decodes { Device::decode } else { Device::scan });
+            (&self.case.layer, if self.case.decodes { Device::decode_step } else { Device::scan });
         let (x, dt, b, c) = (self.x.view()?, self.dt.view()?, self.b.view()?, self.c.view()?);
         let mut call = start(self.device, x, dt, self.a.view()?, b, c, self.y.view_mut()?)
             .sequences(self.tables.sequences()?)

@@ -62,7 +62,8 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
     sums.write(&stream, &totals)?;
     for rank in 0..ranks {
         let weight = weight.view()?.reshape([channels])?.narrow(0, part(rank))?;
-        let call = start(rank)?.output(weight, EPS, output.view_mut()?.narrow(1, part(rank))?);
+        let call =
+            start(rank)?.rms_norm(weight, EPS).output(output.view_mut()?.narrow(1, part(rank))?);
         if ranks > 1 { call.take_sums(sums.view([tokens, groups])?, width) } else { call }
             .launch(&stream)?;
     }

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use anyhow::{Error, Result, ensure};
-use warpweld::{Buffer, Chunks, Device, NByP, PByN, Sequences, Stream, View, ViewMut, bf16};
+use warpweld::{Buffer, ChunkInputs, Device, NByP, PByN, Sequences, Stream, View, ViewMut, bf16};
 use warpweld_reference::compare;
 use warpweld_reference::ssd::Chunk;
 
@@ -71,7 +71,7 @@ fn huge(machine: Machine) -> Result<()> {
         let stale = y.view_mut([TOKENS, row])?.narrow(0, TOKENS - RESUMED..TOKENS)?;
         copy(&device, &stream, live.view()?.narrow(0, 0..RESUMED)?, stale)?;
         let output = y.view_mut([TOKENS, heads, channels])?.narrow(0, range.clone())?;
-        let start = if decodes { Device::decode } else { Device::scan };
+        let start = if decodes { Device::decode_step } else { Device::scan };
         start(&device, x, part(4)?, a.view([heads])?, b, c, output)
             .sequences(sequences)
             .dt_bias(bias.view([heads])?)
@@ -118,7 +118,8 @@ fn stage(device: &Device, case: &Case, zxbc: View<bf16, 2>, y: &mut Buffer<bf16>
     let cb = halves.view([halves.len()])?.narrow(0, 0..slots * groups * CHUNK * CHUNK)?;
     let (os, steps) =
         (halves.view([slots, heads, state_size, channels])?, floats.view([slots, heads, CHUNK])?);
-    let chunks = Chunks::new(NByP(os), steps, steps, cb.reshape([slots, groups, CHUNK, CHUNK])?);
+    let chunks =
+        ChunkInputs::new(NByP(os), steps, steps, cb.reshape([slots, groups, CHUNK, CHUNK])?);
     let (length, d) = (
         device.upload(&[TOKENS as i32])?,
         device.upload(case.layer.d.as_deref().unwrap_or_default())?,

@@ -1,7 +1,7 @@
 //! Calls that must be refused by name, with their outputs untouched.
 
 use anyhow::{Result, ensure};
-use warpweld::{Buffer, Chunks, Device, NByP, PByN, Sequences, View, ViewMut, bf16};
+use warpweld::{Buffer, ChunkInputs, Device, NByP, PByN, Sequences, View, ViewMut, bf16};
 
 use crate::harness::{Machine, Test, refused};
 
@@ -102,7 +102,7 @@ fn neighbours(device: &Device, any: &Phantom) -> Result<()> {
     let stream = device.stream()?;
     let stage = |tokens, sequences, slots, chunk| {
         let (x, steps) = ([tokens, 1, 8], any.input([slots, 1, chunk]));
-        let chunks = Chunks::new(
+        let chunks = ChunkInputs::new(
             NByP(any.input([slots, 1, 8, 8])),
             steps,
             steps,
@@ -131,9 +131,10 @@ fn neighbours(device: &Device, any: &Phantom) -> Result<()> {
     let norm =
         |channels| device.gated_norm::<bf16>(any.input([1, channels]), any.input([1, channels]));
     let whole = |channels, eps| {
-        norm(channels).output(any.input([channels]), eps, any.output([1, channels]))
+        norm(channels).rms_norm(any.input([channels]), eps).output(any.output([1, channels]))
     };
     refused(norm(16).launch(&stream), &["`output`", "missing"])?;
+    refused(norm(16).output(any.output([1, 16])).launch(&stream), &["`rms_norm`"])?;
     refused(whole(16, -1.0).launch(&stream), &["`eps`"])?;
     refused(whole(24, 0.0).groups(2).launch(&stream), &["`groups` is 2", "24 channels"])?;
     refused(whole(16, 0.0).groups(0).launch(&stream), &["`groups` is 0"])?;

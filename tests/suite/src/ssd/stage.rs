@@ -1,7 +1,7 @@
 //! The chunk scan alone.
 
 use anyhow::{Context, Error, Result, ensure};
-use warpweld::{Chunks, Device, NByP, bf16, f16};
+use warpweld::{ChunkInputs, Device, NByP, bf16, f16};
 use warpweld_reference::ssd::Chunk;
 use warpweld_reference::{compare, sample};
 
@@ -159,7 +159,7 @@ impl Batch {
         let (dc, da, ends) = (dc?, da?, Tensor::plain(device, [ends.len()], &ends)?);
         let (stream, mut y) = (device.stream()?, Tensor::blank(device, by_head, *skew)?);
 
-        let chunks = Chunks::new(NByP(os.view()?), dc.view()?, da.view()?, cb.view()?);
+        let chunks = ChunkInputs::new(NByP(os.view()?), dc.view()?, da.view()?, cb.view()?);
         let mut call = device
             .chunk_scan(x.view()?, c.view()?, chunks, ends.view()?, y.view_mut()?)
             .packed(self.padded.is_none());

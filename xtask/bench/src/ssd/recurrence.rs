@@ -43,7 +43,7 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
 
     let mut calls = 0;
     let mut launch = |stream: &Stream, y: &mut warpweld::Buffer<bf16>| -> Result<()> {
-        let start = if decodes { Device::decode } else { Device::scan };
+        let start = if decodes { Device::decode_step } else { Device::scan };
         let (x, dt, b, c) =
             (x.view(by_head)?, dt.view([tokens, heads])?, b.view(by_group)?, c.view(by_group)?);
         let first = calls % case.copies() * count;

@@ -1,7 +1,7 @@
 //! Times the chunk scan alone, with `D`. A ragged batch is packed.
 
 use anyhow::{Error, Result};
-use warpweld::{Chunks, Device, NByP, bf16};
+use warpweld::{ChunkInputs, Device, NByP, bf16};
 use warpweld_reference::ssd::{Chunk, Tokens};
 use warpweld_reference::{compare, sample};
 
@@ -28,7 +28,7 @@ pub fn measure(device: &Device, case: &Case) -> Result<Measured> {
         (device.upload(layer.d.as_deref().unwrap_or_default())?, device.zeros::<bf16>(x.len())?);
     let ends = (1..=count).map(|end| case.lengths[..if packed { end } else { 1 }].iter().sum());
     let lengths = device.upload(&Vec::from_iter(ends.map(|end: usize| end as i32)))?;
-    let chunks = Chunks::new(
+    let chunks = ChunkInputs::new(
         NByP(all_os.view([slots, heads, state_size, channels])?),
         all_dc.view([slots, heads, chunk])?,
         all_da.view([slots, heads, chunk])?,

@@ -91,7 +91,8 @@ impl Device {
     }
 
     /// Starts describing the same recurrence as [`Self::scan`], for sequences of one token or a few.
-    /// It runs token by token in `f32`. By default each token is a sequence of its own.
+    /// It runs token by token in `f32`. By default each token is a sequence of its own. It never splits
+    /// a sequence, so [`Scan::scratch`] and [`Scan::split`] are allowed and have no effect.
     ///
     /// ```
     /// # use warpweld::*;
@@ -102,14 +103,14 @@ impl Device {
     /// let (x, dt) = (ones.view([1, 1, 8])?, ones.view([1, 8])?.narrow(1, 0..1)?);
     /// let slots = device.upload(&[1])?;
     /// device
-    ///     .decode(x, dt, a.view([1])?, x, x, y.view_mut([1, 1, 8])?)
+    ///     .decode_step(x, dt, a.view([1])?, x, x, y.view_mut([1, 1, 8])?)
     ///     .sequences(Sequences::equal(1).slots(slots.view([1])?))
     ///     .state_pool(PByN(pool.view_mut([2, 1, 8, 8])?))
     ///     .launch(&stream)?;
     /// assert_eq!(pool.read(&stream)?[63..65], [5.0, 6.0]);
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn decode<'a, T: Half>(
+    pub fn decode_step<'a, T: Half>(
         &'a self,
         x: View<'a, T, 3>,
         dt: View<'a, T, 2>,
@@ -146,6 +147,7 @@ impl<'a, T: Half> Scan<'a, T> {
     }
 
     /// Clamps `dt` after its softplus. The limits default to 0 and infinity, in the decode step too.
+    /// They cannot be negative.
     pub fn dt_limits(mut self, min: f32, max: f32) -> Self {
         self.options.dt_limits = Some([min, max]);
         self

@@ -1,9 +1,11 @@
 //! Four ranks do one fused all-reduce by each algorithm, and the result is held to the reference.
 
+mod common;
+
 use std::error::Error;
 
 use warpweld::{
-    Algorithm, Bootstrap, DecodeScale, Device, E4m3, Group, GroupOptions, QuantizedMut, Simulator,
+    Algorithm, Bootstrap, DecodeScale, Device, E4m3, Group, GroupOptions, QuantizedMut,
     ThreadBootstrap, bf16,
 };
 use warpweld_reference::{compare, fp8, fused, sample};
@@ -29,7 +31,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     let y = fused::rms_norm(&z, &operands.gamma, None, EPS);
     let (codes, scales) = fp8::quantize_per_token(&y, hidden);
 
-    let devices = devices()?;
+    let devices = common::devices(RANKS)?;
     println!("All-reduce + residual + RMSNorm + per-token FP8, {tokens} x {hidden} bf16");
     for algorithm in [Algorithm::LamportOneShot, Algorithm::TwoShot] {
         let run =
@@ -43,23 +45,6 @@ fn main() -> Result<(), Box<dyn Error>> {
         println!("  {algorithm:?}: all {RANKS} ranks match the reference bit for bit");
     }
     Ok(())
-}
-
-/// A device for each rank: the GPUs in turn, or the simulator if there is none.
-fn devices() -> warpweld::Result<Vec<Device>> {
-    match Device::cuda_count() {
-        Ok(count) => {
-            let gpus = (0..count.min(RANKS)).map(Device::cuda).collect::<Result<Vec<_>, _>>()?;
-            println!("{RANKS} ranks run as threads on {} x {}", gpus.len(), gpus[0].info());
-            Ok(gpus.iter().cycle().take(RANKS).cloned().collect())
-        }
-        Err(reason @ warpweld::Error::NoGpu { .. }) => {
-            println!("{RANKS} ranks run as threads on the CPU simulator ({reason})");
-            let simulator = Simulator::new(0)?;
-            Ok((0..RANKS).map(|_| simulator.device()).collect())
-        }
-        Err(broken) => Err(broken),
-    }
 }
 
 fn one_rank(
