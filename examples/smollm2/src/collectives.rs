@@ -1,0 +1,102 @@
+//! Every call of the warpweld group.
+//!
+//! The matrix products run on the CPU here, so each call copies its input to the device and its
+//! output back. An engine would lend its own tensors with `View::from_raw`, and not wait.
+
+use anyhow::{Context, Error, Result, ensure};
+use warpweld::{Bootstrap, Buffer, Device, Group, GroupOptions, Stream};
+
+use crate::config::Config;
+
+/// The most tokens in one call. A longer prompt goes through the model in pieces.
+pub const MAX_TOKENS: usize = 16;
+
+/// One rank's group, and all its device memory.
+pub struct Collectives {
+    group: Group,
+    stream: Stream,
+    hidden: usize,
+    eps: f32,
+    /// `[norms, hidden]`: the weights of every norm, in the order of their use.
+    gammas: Buffer<f32>,
+    /// These three are `[MAX_TOKENS, hidden]`. The residual never leaves the device.
+    partial: Buffer<f32>,
+    residual: Buffer<f32>,
+    normed: Buffer<f32>,
+    /// A logit and its token, of this rank and of each.
+    candidate: Buffer<[u32; 2]>,
+    candidates: Buffer<[u32; 2]>,
+}
+
+impl Collectives {
+    /// All ranks call this together. Nothing is allocated or freed after it: that can wait for the
+    /// whole GPU, where the kernel of a rank that shares it may be waiting for this one.
+    pub fn join(
+        device: &Device,
+        bootstrap: &dyn Bootstrap,
+        gammas: &[f32],
+        config: &Config,
+    ) -> Result<Self> {
+        let hidden = config.hidden;
+        Ok(Self {
+            hidden,
+            eps: config.norm_eps,
+            stream: device.stream()?,
+            gammas: device.upload(gammas)?,
+            partial: device.zeros(MAX_TOKENS * hidden)?,
+            residual: device.zeros(MAX_TOKENS * hidden)?,
+            normed: device.zeros(MAX_TOKENS * hidden)?,
+            candidate: device.zeros(1)?,
+            candidates: device.zeros(bootstrap.size())?,
+            // Last, because it waits for all ranks: none launches while another still allocates.
+            group: Group::new(device, bootstrap, &GroupOptions::new::<f32>(MAX_TOKENS, hidden))?,
+        })
+    }
+
+    /// Adds the sum of the ranks' `partial`, which is `[tokens, hidden]`, to the residual, and gives
+    /// that under the model's norm number `norm`. At norm 0 the sum starts a new residual.
+    pub fn all_reduce_norm(&mut self, partial: &[f32], norm: usize) -> Result<Vec<f32>> {
+        let (hidden, shape) = (self.hidden, [MAX_TOKENS, self.hidden]);
+        let tokens = partial.len() / hidden;
+        // A buffer is written and read whole.
+        let mut padded = vec![0.0; self.partial.len()];
+        padded[..partial.len()].copy_from_slice(partial);
+        self.partial.write(&self.stream, &padded)?;
+
+        let input = self.partial.view(shape)?.narrow(0, 0..tokens)?;
+        let residual = self.residual.view_mut(shape)?.narrow(0, 0..tokens)?;
+        let output = self.normed.view_mut(shape)?.narrow(0, 0..tokens)?;
+        let gammas = self.gammas.view([self.gammas.len()])?;
+        let gamma = gammas.narrow(0, norm * hidden..(norm + 1) * hidden)?;
+
+        let sum = self.group.all_reduce(input);
+        let sum = if norm == 0 { sum.residual_out(residual) } else { sum.add_residual(residual) };
+        sum.rms_norm(gamma, self.eps).output(output).launch(&self.stream)?;
+        // Unlike the stream's own, this also reports a rank that never came.
+        self.group.synchronize(&self.stream)?;
+
+        let mut normed = self.normed.read(&self.stream)?;
+        normed.truncate(partial.len());
+        Ok(normed)
+    }
+
+    /// Of every rank's best token, the one with the highest logit. A tie goes to the lower rank.
+    pub fn best_token(&mut self, logit: f32, token: u32) -> Result<u32> {
+        self.candidate.write(&self.stream, &[[logit.to_bits(), token]])?;
+        let all = self.candidates.view_mut([self.group.size(), 1])?;
+        self.group.all_gather(self.candidate.view([1, 1])?, all).launch(&self.stream)?;
+        self.group.synchronize(&self.stream)?;
+
+        let all = self.candidates.read(&self.stream)?.into_iter();
+        let all = all.map(|[logit, token]| (f32::from_bits(logit), token));
+        let best = all.reduce(|best, next| if next.0 > best.0 { next } else { best });
+        let (logit, token) = best.context("the group has no ranks")?;
+        ensure!(logit.is_finite(), "the best logit is {logit}, so the weights are damaged");
+        Ok(token)
+    }
+
+    /// Frees everything, once no rank has a kernel left to launch.
+    pub fn leave(self, bootstrap: &dyn Bootstrap) -> Result<()> {
+        bootstrap.all_gather(&[0]).map(drop).map_err(Error::from_boxed)
+    }
+}
