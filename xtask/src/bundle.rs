@@ -1,12 +1,13 @@
 //! `cargo xtask bundle`.
 
 use std::fs;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{Features, run};
+use crate::cargo::{Features, program, run};
 use crate::machine::{target, workspace};
+use crate::packages::Packages;
 use crate::{commit, peers};
 
 const MAX_BYTES: u64 = 25_000_000;
@@ -28,6 +29,9 @@ pub struct Options {
     /// Adds the shared test vectors, which are no part of the project, nor of the limit on the size.
     #[arg(long)]
     vectors: bool,
+    /// Takes the `warpweld` command from the crates' packages, as a user would install it.
+    #[arg(long)]
+    packaged: bool,
     #[command(flatten)]
     peers: peers::Options,
 }
@@ -39,6 +43,9 @@ pub fn write(options: &Options) -> Result<()> {
     let bundle = workspace().join("bundle");
     let mut files = vec![workspace().join("xtask/run.sh")];
     files.extend(PROGRAMS.map(|(_, name)| target().join("bundle").join(name)));
+    if options.packaged {
+        files[1] = install_command(&features)?;
+    }
     files.extend(peers::build(&options.peers));
     let bytes = files.iter().map(|from| copy(from, &bundle)).sum::<Result<u64>>()?;
     fs::write(bundle.join("commit"), commit())?;
@@ -56,6 +63,24 @@ pub fn write(options: &Options) -> Result<()> {
         bytes as f64 / 1e6
     );
     Ok(())
+}
+
+/// A package has no profiles, so this restates what keeps the bundle small.
+fn install_command(features: &Features) -> Result<PathBuf> {
+    let (packages, root) = (Packages::unpack()?, target().join("packaged"));
+    let settings = [
+        "lto=true",
+        "strip=true",
+        "codegen-units=1",
+        "opt-level='s'",
+        "package.warpweld-kernels.opt-level='z'",
+    ];
+    let mut cargo = features.command(program())?;
+    cargo.current_dir(packages.home()).args(["install", "--force", "--root"]).arg(&root);
+    cargo.args(settings.map(|setting| format!("--config=profile.release.{setting}")));
+    cargo.args(features.names().map(|feature| format!("--features={feature}")));
+    run(cargo.env("CARGO_TARGET_DIR", &root).arg("--path").arg(packages.folder("warpweld-cli")))?;
+    Ok(root.join("bin/warpweld"))
 }
 
 /// Copies a file or a whole folder into `folder`, and counts its bytes.

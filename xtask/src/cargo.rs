@@ -1,6 +1,6 @@
 //! Runs cargo, and what it built, with the features that a machine allows.
 
-use std::ffi::OsStr;
+use std::ffi::{OsStr, OsString};
 use std::process::Command;
 use std::{env, fs};
 
@@ -9,8 +9,10 @@ use anyhow::{Context, Result, ensure};
 use crate::machine::{self, Driver, folders_in, target, workspace};
 use crate::tools;
 
-/// The packages that have the features `cuda` and `mpi`. The last cannot do without `cuda`.
+/// The packages that have the features `cuda` and `mpi`.
 const WITH_FEATURES: [&str; 4] = ["warpweld", "warpweld-cli", "warpweld-suite", "warpweld-bench"];
+/// Those that cannot be built without a driver.
+const NEED_CUDA: [&str; 2] = ["warpweld-bench", "warpweld-cudarc"];
 
 pub struct Features {
     pub driver: Option<Driver>,
@@ -18,6 +20,8 @@ pub struct Features {
 }
 
 impl Features {
+    pub const NONE: Self = Self { driver: None, mpi: false };
+
     pub fn detect() -> Self {
         Self { driver: Driver::find(), mpi: machine::has_mpi() }
     }
@@ -34,6 +38,11 @@ impl Features {
         Ok(Self { mpi, ..found })
     }
 
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        let features = [("cuda", self.driver.is_some()), ("mpi", self.mpi)];
+        features.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))
+    }
+
     /// A cargo command for these packages.
     pub fn cargo(&self, subcommand: &str, packages: &[&str]) -> Result<Command> {
         let mut cargo = self.with_features(subcommand, packages)?;
@@ -43,23 +52,20 @@ impl Features {
 
     /// A cargo command for every package that can be built, but for xtask, which is running.
     pub fn on_workspace(&self, subcommand: &str) -> Result<Command> {
-        let buildable = WITH_FEATURES.len() - usize::from(self.driver.is_none());
-        let mut cargo = self.with_features(subcommand, &WITH_FEATURES[..buildable])?;
+        let left_out = if self.driver.is_some() { &[][..] } else { &NEED_CUDA };
+        let buildable =
+            Vec::from_iter(WITH_FEATURES.into_iter().filter(|it| !left_out.contains(it)));
+        let mut cargo = self.with_features(subcommand, &buildable)?;
         cargo.args(["--workspace", "--exclude", "xtask"]);
-        if self.driver.is_none() {
-            cargo.args(["--exclude", "warpweld-bench"]);
-        }
+        cargo.args(left_out.iter().flat_map(|package| ["--exclude", package]));
         Ok(cargo)
     }
 
     fn with_features(&self, subcommand: &str, packages: &[&str]) -> Result<Command> {
-        let mut cargo = self.command(env::var_os("CARGO").unwrap_or("cargo".into()))?;
+        let mut cargo = self.command(program())?;
         cargo.arg(subcommand).env("CARGO_TARGET_DIR", target());
         for package in packages.iter().filter(|package| WITH_FEATURES.contains(package)) {
-            let features = [("cuda", self.driver.is_some()), ("mpi", self.mpi)];
-            for (feature, _) in features.into_iter().filter(|&(_, on)| on) {
-                cargo.arg(format!("--features={package}/{feature}"));
-            }
+            cargo.args(self.names().map(|feature| format!("--features={package}/{feature}")));
         }
         Ok(cargo)
     }
@@ -85,6 +91,10 @@ impl Features {
         command.env("CUDA_LIBRARY_PATH", toolkit);
         Ok(command)
     }
+}
+
+pub fn program() -> OsString {
+    env::var_os("CARGO").unwrap_or("cargo".into())
 }
 
 /// Runs a command to its end, with this program's output.

@@ -50,6 +50,11 @@ impl Driver {
         let library = named.chain(installed).chain(stubs).find_map(|it| it.canonicalize().ok())?;
         Some(Self { is_stub: library.iter().any(|part| part == "stubs"), library })
     }
+
+    /// One that is no stub.
+    pub fn real() -> Option<Self> {
+        Self::find().filter(|driver| !driver.is_stub)
+    }
 }
 
 /// Whether the `mpi` crate can be built, which takes MPI's headers and libclang, and then run.

@@ -2,13 +2,18 @@
 
 mod bundle;
 mod cargo;
+mod examples;
+mod installs;
 mod machine;
+mod packages;
 mod peers;
+mod plots;
 mod ptx;
+mod test;
 mod tools;
 
-use std::path::PathBuf;
-use std::process::{Command, Stdio};
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 use clap::Parser;
@@ -19,19 +24,27 @@ use machine::Driver;
 #[derive(Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
 enum Task {
-    /// Runs the fused all-reduce on the GPU, or else on the simulator, and checks it.
-    Demo,
+    /// Runs a family's example on the GPU, or else on the simulator, and checks its result.
+    Demo {
+        #[arg(default_value = examples::FAMILIES[0], value_parser = examples::FAMILIES)]
+        example: String,
+    },
     /// Runs every test that this machine allows, and names the others.
     Test {
         /// Runs only the device suite, with these: filters, `--skip PART`, `--seed N`.
         #[arg(allow_hyphen_values = true)]
         suite_arguments: Vec<String>,
     },
+    /// Downloads SmolLM2, and tests the example that splits it over three ranks.
+    Model,
     /// Times warpweld beside its peers on this machine's GPU.
     Bench {
-        /// Also writes the rows to this file.
+        /// Also writes the rows to this file, and a plot of each family beside it.
         #[arg(long)]
         json: Option<PathBuf>,
+        /// Times nothing, and draws the plots of the rows in this file.
+        #[arg(long, value_name = "JSON", conflicts_with_all = ["json", "filter"])]
+        draw: Option<PathBuf>,
         /// Runs only the rows whose family and case contain this.
         filter: Option<String>,
         #[command(flatten)]
@@ -39,6 +52,8 @@ enum Task {
     },
     /// Writes `bundle/`: tests and benchmarks for a GPU host that has no Rust.
     Bundle(bundle::Options),
+    /// Installs the library and the command from their packages and from a git URL, and runs both.
+    Installs,
     /// Compiles the kernels to the PTX that the library embeds.
     Ptx {
         /// Writes nothing, and fails if the PTX is stale, is rejected, or spills.
@@ -57,74 +72,58 @@ enum Task {
 
 fn main() -> Result<()> {
     match Task::parse() {
-        Task::Demo => demo(),
-        Task::Test { suite_arguments } => test(&suite_arguments),
-        Task::Bench { json, filter, peers } => bench(json, filter, &peers),
+        Task::Demo { example } => examples::demo(&example),
+        Task::Test { suite_arguments } => test::all(&suite_arguments),
+        Task::Bench { draw: Some(json), .. } => draw(&json),
+        Task::Bench { json, filter, peers, .. } => bench(json, filter, &peers),
         Task::Bundle(options) => bundle::write(&options),
+        Task::Model => examples::test_model(),
+        Task::Installs => installs::check(),
         Task::Ptx { check } => ptx::run(check),
         Task::Lint => lint(),
         Task::Tools { peers } => tools::install(peers),
     }
 }
 
-fn demo() -> Result<()> {
-    let driver = Driver::find().filter(|driver| !driver.is_stub);
-    let mut cargo = Features { driver, mpi: false }.cargo("run", &["warpweld"])?;
-    run(cargo.args(["--quiet", "--profile=quick", "--example", "demo"]))
-}
-
-fn test(suite_arguments: &[String]) -> Result<()> {
-    let features = Features::detect();
-    run(features.on_workspace("build")?.arg("--all-targets"))?;
-    let mut units = features.on_workspace("test")?;
-    let units = if suite_arguments.is_empty() { run(units.arg("--no-fail-fast")) } else { Ok(()) };
-    let suite = || -> Result<Command> {
-        let mut suite = features.command(machine::target().join("debug/warpweld-suite"))?;
-        suite.env("WARPWELD_CUDA_INCLUDE", tools::cuda_include());
-        Ok(suite)
-    };
-    if !suite_arguments.is_empty() {
-        return run(suite()?.args(suite_arguments));
-    }
-    // A simulator uses one core, so two halves of the suite run side by side.
-    let (mut first, mut second) = (suite()?, suite()?);
-    let (first, second) = std::thread::scope(|scope| {
-        let second =
-            scope.spawn(|| second.args(["--skip", "sim/"]).stderr(Stdio::inherit()).output());
-        (run(first.arg("sim/")), second.join())
-    });
-    let second = second.unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-    print!("\n{}", String::from_utf8_lossy(&second.stdout));
-    ensure!(second.status.success(), "the second half of the suite failed");
-    units.and(first)
-}
-
 fn bench(json: Option<PathBuf>, filter: Option<String>, peers: &peers::Options) -> Result<()> {
-    let driver = Driver::find().filter(|driver| !driver.is_stub);
+    let driver = Driver::real();
     ensure!(driver.is_some(), "there is no CUDA driver; take `cargo xtask bundle` to a GPU host");
     let mut cargo = Features { driver, mpi: false }.cargo("run", &["warpweld-bench"])?;
     cargo.args(["--release", "--", "--commit", &commit()]).args(filter);
-    if let Some(json) = json {
+    if let Some(json) = &json {
         cargo.arg("--json").arg(std::path::absolute(json)?);
     }
     peers::build(peers);
-    run(cargo.arg("--peers").arg(peers.folder()))
+    run(cargo.arg("--peers").arg(peers.folder()))?;
+    json.as_deref().map_or(Ok(()), draw)
+}
+
+fn draw(json: &Path) -> Result<()> {
+    println!("furthest behind their peer or floor:\n  {}", plots::draw(json)?.join("\n  "));
+    Ok(())
 }
 
 fn lint() -> Result<()> {
-    let (all, none) = (Features::require(true)?, Features { driver: None, mpi: false });
+    let (all, none) = (Features::require(true)?, Features::NONE);
     run(none.cargo("fmt", &[])?.args(["--all", "--check"]))?;
+    run(none.cargo("fmt", &[])?.current_dir(examples::model_folder()).arg("--check"))?;
     for features in [&all, &none] {
         run(features.on_workspace("clippy")?.args(["--all-targets", "--", "-D", "warnings"]))?;
     }
-    run(none.cargo("clippy", &["xtask"])?.args(["--", "-D", "warnings"]))?;
+    run(none.cargo("clippy", &["xtask"])?.args([
+        "--profile=quick",
+        "--all-targets",
+        "--",
+        "-D",
+        "warnings",
+    ]))?;
     ptx::lint()?;
     for words in ["ruff format --check", "ruff check", "mypy --strict --ignore-missing-imports"] {
         let (program, arguments) = words.split_once(' ').unwrap_or_default();
         let mut command = Command::new(tools::python_linter(program)?);
         run(command.current_dir(machine::workspace()).args(arguments.split(' ')).arg("xtask"))?;
     }
-    run(&mut none.cargo("check", &["warpweld", "warpweld-cli"])?)?;
+    run(&mut all.on_workspace("check")?)?;
     run(all.on_workspace("doc")?.arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))
 }
 

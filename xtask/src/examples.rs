@@ -1,0 +1,46 @@
+//! Runs the examples, each of which checks its own result.
+
+use std::path::PathBuf;
+
+use anyhow::{Result, ensure};
+
+use crate::cargo::{Features, program, run};
+use crate::machine::{self, Driver, target, workspace};
+use crate::tools;
+
+pub const FAMILIES: [&str; 4] = ["all_reduce", "quantize", "mamba2", "plan"];
+
+pub fn demo(example: &str) -> Result<()> {
+    let mut cargo = Features { driver: Driver::real(), mpi: false }.cargo("run", &["warpweld"])?;
+    run(cargo.args(["--quiet", "--profile=quick", "--example", example]))
+}
+
+/// Those that `cargo xtask test` has built.
+pub fn run_built(features: &Features) -> Result<()> {
+    for example in FAMILIES {
+        run(&mut features.command(target().join("debug/examples").join(example))?)?;
+    }
+    let mut own_kernel = features.command(target().join("debug/warpweld-own-kernel"))?;
+    if tools::rust_source().is_dir() {
+        return run(own_kernel.env("RUST_SRC_PATH", tools::rust_source()));
+    }
+    let why = format!("building a user's kernel needs rust-src; {}", tools::INSTALL);
+    ensure!(std::env::var_os("WARPWELD_SKIP_ONLY_GPU").is_none(), why);
+    println!("skipped: {why}");
+    Ok(())
+}
+
+/// A workspace of its own, so that other builds never see candle.
+pub fn model_folder() -> PathBuf {
+    workspace().join("examples/smollm2")
+}
+
+pub fn test_model() -> Result<()> {
+    let features = Features { driver: Driver::real(), mpi: machine::has_mpi() };
+    let mut cargo = features.command(program())?;
+    cargo.current_dir(model_folder()).args(["test", "--locked"]);
+    cargo.args(features.names().map(|feature| format!("--features={feature}")));
+    // With clippy as its compiler, the example's dependencies are built only once.
+    cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");
+    run(cargo.env("CARGO_TARGET_DIR", target().join("smollm2")))
+}
