@@ -21,7 +21,7 @@ pub fn run_built(features: &Features) -> Result<()> {
         run(&mut features.command(target().join("debug/examples").join(example))?)?;
     }
     let mut own_kernel = features.command(target().join("debug/warpweld-own-kernel"))?;
-    if tools::rust_source().is_dir() {
+    if tools::has_rust_source() {
         return run(own_kernel.env("RUST_SRC_PATH", tools::rust_source()));
     }
     let why = format!("building a user's kernel needs rust-src; {}", tools::INSTALL);

@@ -11,6 +11,8 @@ use serde_json::Value;
 
 /// These run at the speed of memory, so their floor says more than their peer.
 const AGAINST_FLOOR: [&str; 3] = ["quant-large", "fp4-large", "ssd-decode"];
+/// The plot of the fused rows that are held against their parts.
+const FUSING: &str = "fusing";
 const ROW_PIXELS: u32 = 18;
 const PLAIN: RGBColor = RGBColor(70, 120, 180);
 const LOST: RGBColor = RGBColor(205, 80, 60);
@@ -31,6 +33,8 @@ pub fn draw(json: &Path) -> Result<Vec<String>> {
     for (family, bars) in &families {
         let measure = if AGAINST_FLOOR.contains(family) {
             "share of copy bandwidth"
+        } else if *family == FUSING {
+            "speed-up over the plain sum and a copy of the residual"
         } else {
             "speed-up over the fastest peer"
         };
@@ -43,13 +47,17 @@ pub fn draw(json: &Path) -> Result<Vec<String>> {
     Ok(lowest.iter().take(3).map(|(ratio, name)| format!("{ratio:.2} {name}")).collect())
 }
 
-/// A row with nothing to be held against has no bar.
+/// Any other row with no peer has no bar: its floor leaves out the latency that bounds it.
 fn bars(report: &Value) -> Option<BTreeMap<&str, Vec<Bar>>> {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     for row in report["rows"].as_array()? {
         let (family, case) = (row["family"].as_str()?, row["case"].as_str()?.into());
         let (ours, peer) = (row["ours_us"].as_f64()?, row["peer_us"].as_f64());
-        let against = if AGAINST_FLOOR.contains(&family) { row["floor_us"].as_f64() } else { peer };
+        let (family, against) = match row["unfused_us"].as_f64() {
+            _ if AGAINST_FLOOR.contains(&family) => (family, row["floor_us"].as_f64()),
+            None => (family, peer),
+            unfused => (FUSING, unfused),
+        };
         if let Some(against) = against {
             let loses_to_peer = peer.is_some_and(|peer| peer < ours);
             families.entry(family).or_default().push(Bar {
@@ -101,11 +109,12 @@ mod tests {
             row("fused", "lost", Some(2.0)),
             row("fused", "alone", None),
             row("fp4-large", "wide", Some(40.0)),
+            json!({"family": "fused", "case": "sharded", "ours_us": 4.0, "unfused_us": 1.0}),
         ];
         let folder = tempfile::tempdir()?;
         let file = folder.path().join("rows.json");
         fs::write(&file, json!({"gpu": "test", "rows": rows}).to_string())?;
-        assert_eq!(draw(&file)?, ["0.50 fused lost", "0.75 fp4-large wide", "2.00 fused won"]);
+        assert_eq!(draw(&file)?, ["0.25 fusing sharded", "0.50 fused lost", "0.75 fp4-large wide"]);
 
         let plot = |name| fs::read_to_string(folder.path().join(name));
         let (fused, fp4) = (plot("fused.svg")?, plot("fp4-large.svg")?);

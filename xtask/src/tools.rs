@@ -7,11 +7,12 @@ use std::process::Command;
 use anyhow::{Context, Result};
 
 use crate::cargo::run;
-use crate::machine::folders_in;
+use crate::machine::{folders_in, printed};
 
 pub const INSTALL: &str = "run `cargo xtask tools`, which needs micromamba";
 pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs micromamba";
 
+const RUST_SOURCE: &str = "lib/rustlib/src/rust/library";
 const CUDA: &str = "cuda-version=13.0";
 /// Without their dependencies, which are a second Rust and a C++ compiler.
 const KERNEL_TOOLS: [&str; 7] = [
@@ -41,7 +42,12 @@ pub fn prefix() -> PathBuf {
 
 /// The standard library's source, for a toolchain that has none.
 pub fn rust_source() -> PathBuf {
-    prefix().join("lib/rustlib/src/rust/library")
+    prefix().join(RUST_SOURCE)
+}
+
+pub fn has_rust_source() -> bool {
+    let sysroot = printed(Command::new("rustc").arg("--print=sysroot")).map(PathBuf::from);
+    sysroot.into_iter().chain([prefix()]).any(|root| root.join(RUST_SOURCE).is_dir())
 }
 
 /// Where `cuda.h` is, once the tools are installed.

@@ -22,7 +22,10 @@ impl Builder {
     /// `target/ptx` there.
     pub fn new(workspace: impl Into<PathBuf>, package: impl Into<String>) -> Self {
         let rust_source = env::var_os("RUST_SRC_PATH").map(PathBuf::from);
-        Self { workspace: workspace.into(), package: package.into(), rust_source }
+        // Cargo runs in that folder, and is given paths below it.
+        let workspace = workspace.into();
+        let workspace = std::path::absolute(&workspace).unwrap_or(workspace);
+        Self { workspace, package: package.into(), rust_source }
     }
 
     /// Names the `library` folder of a `rust-src` to use if the toolchain has none of its own. The
@@ -93,5 +96,16 @@ impl Builder {
         let sysroot = run(rustc.current_dir(&self.workspace).arg("--print=sysroot"))?;
         let sysroot = Path::new(sysroot.lines().next().unwrap_or_default());
         Ok(sysroot.join("lib/rustlib/src/rust/library").is_dir())
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_relative_workspace_is_not_joined_to_itself() {
+        let expected = env::current_dir().unwrap().join("kernels/target/ptx");
+        assert_eq!(Builder::new("kernels", "kernels").target_dir(), expected);
     }
 }

@@ -131,7 +131,7 @@ impl<P: Pod> CustomCall<'_, P> {
     ///
     /// # Safety
     /// The parameters and the grid meet the contract of the kernel's function, and the PTX was made
-    /// from that function.
+    /// from that function. The [`CustomKernel`] outlives the run, and any graph that captured it.
     pub unsafe fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let (CustomKernel { device, kernel, function }, stream) = (self.kernel, stream.into());
         stream.on(device)?;

@@ -1,6 +1,7 @@
 //! One rank of the engine. It owns the context, the stream, the memory and the graph.
 
 use std::sync::Arc;
+use std::time::Duration;
 
 use anyhow::{Context, Result};
 use cudarc::driver::sys::{CUgraphInstantiate_flags, CUstreamCaptureMode};
@@ -35,9 +36,10 @@ impl Engine {
     ) -> Result<Self> {
         // SAFETY: the context outlives the group, which holds the only clone of the device.
         let device = unsafe { Device::from_raw_context(stream.context().cu_ctx().cast()) }?;
+        let options = GroupOptions::new::<bf16>(TOKENS, HIDDEN).timeout(Duration::from_secs(10));
         Ok(Self {
             graph: None,
-            group: Group::new(&device, bootstrap, &GroupOptions::new::<bf16>(TOKENS, HIDDEN))?,
+            group: Group::new(&device, bootstrap, &options)?,
             embedding: stream.clone_htod(&bits(embedding))?,
             gamma: stream.clone_htod(&bits(gamma))?,
             partial: stream.alloc_zeros(TOKENS * HIDDEN)?,

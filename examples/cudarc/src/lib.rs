@@ -7,7 +7,7 @@ mod engine;
 
 use std::sync::Arc;
 
-use anyhow::{Error, Result};
+use anyhow::{Error, Result, ensure};
 use cudarc::driver::{CudaContext, CudaStream};
 use warpweld::{Bootstrap, Device, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
@@ -31,9 +31,15 @@ pub fn run() -> Result<()> {
         let ranks = streams.into_iter().zip(Mesh::connect(RANKS));
         let threads =
             Vec::from_iter(ranks.map(|(stream, mesh)| scope.spawn(|| rank(stream, mesh))));
-        threads
-            .into_iter()
-            .try_for_each(|thread| thread.join().unwrap_or_else(|it| std::panic::resume_unwind(it)))
+        // One rank's failure makes the others fail too, so all are shown.
+        let mut failures = String::new();
+        for (rank, thread) in threads.into_iter().enumerate() {
+            if let Err(error) = thread.join().unwrap_or_else(|it| std::panic::resume_unwind(it)) {
+                failures += &format!("\nrank {rank}: {error:#}");
+            }
+        }
+        ensure!(failures.is_empty(), "the engine failed:{failures}");
+        Ok(())
     })
 }
 

@@ -1,6 +1,7 @@
 //! The host: compiles the kernel to PTX, and runs it on the GPU, or else on the simulator.
 //!
-//! `cargo run -p warpweld-own-kernel` needs `rust-src`. `cargo test -p warpweld-own-kernel` does not.
+//! `cargo run -p warpweld-own-kernel` needs `rust-src`, and for a GPU `--features cuda`.
+//! `cargo test -p warpweld-own-kernel` needs neither.
 
 use anyhow::{Result, ensure};
 use warpweld::{Device, Error, Simulator};

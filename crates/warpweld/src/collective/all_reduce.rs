@@ -96,7 +96,8 @@ impl Group {
     /// group.all_reduce_in_place(x.view_mut([1, 2])?).launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(x.read(&stream)?, [3.0, 6.0]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn all_reduce_in_place<'a, T: Element>(
         &'a mut self,
@@ -183,7 +184,8 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// sums.finish()?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(x.read(&stream)?, [2.0, 4.0]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
         let (call, stream, dependent) = (self.check()?, stream.into(), self.dependent);

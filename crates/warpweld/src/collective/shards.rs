@@ -107,7 +107,8 @@ impl Group {
     /// group.gather_residual(sharded).launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(residual.read(&stream)?, [16.0; 4]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn shard_residual<'r, T: Element>(
         &self,
@@ -141,7 +142,8 @@ impl Group {
     /// group.all_gather(own.view([1, 2])?, all.view_mut([2, 2])?).launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(all.read(&stream)?, [0, 0, 1, 1]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn all_gather<'a, T: Pod>(
         &'a mut self,
@@ -167,7 +169,8 @@ impl Group {
     /// group.reduce_scatter(x.view([2, 2])?, own.view_mut([1, 2])?).launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(own.read(&stream)?, [[2.0, 4.0], [6.0, 8.0]][group.rank()]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn reduce_scatter<'a, T: Element>(
         &'a mut self,
@@ -190,7 +193,8 @@ impl Group {
     /// # let stream = device.stream()?;
     /// group.barrier().launch(&stream)?;
     /// group.synchronize(&stream)?; // Every rank's stream has now got there.
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn barrier(&mut self) -> CollectiveCall<'_> {
         self.collective(Ok(Work::Barrier), ())

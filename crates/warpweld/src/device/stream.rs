@@ -126,8 +126,8 @@ impl Graph {
     /// Queues the captured launches.
     ///
     /// # Safety
-    /// Every buffer and group that they use must still exist, and no other stream may be running
-    /// a call of one of those groups.
+    /// Every buffer, group, executor and custom kernel that they use must still exist, and no other
+    /// stream may be running a call of one of those groups.
     pub unsafe fn launch<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         self.replay.launch(stream.into().on(&self.device)?)
     }

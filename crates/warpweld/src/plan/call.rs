@@ -63,7 +63,8 @@ impl Group {
     /// group.execute(&mut executor, own.view([1])?, all.view_mut([2])?).launch(&stream)?;
     /// group.synchronize(&stream)?;
     /// assert_eq!(all.read(&stream)?, [0, 1]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
     /// ```
     pub fn execute<'a, T: Reducible, const N: usize, const M: usize>(
         &'a mut self,
