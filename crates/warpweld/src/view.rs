@@ -144,7 +144,8 @@ impl<const N: usize> Layout<N> {
             return Err(Error::argument("shape", problem));
         }
         let mut reshaped = Layout::contiguous(self.address, shape, self.owner);
-        if self.is_empty() {
+        // Each view of a buffer comes this way, and is spared the divisions below.
+        if self.is_empty() || self.strides[..] == [1] {
             return Ok(reshaped);
         }
         let mut axes = (0..N).rev().filter(|&axis| self.shape[axis] > 1);
@@ -206,5 +207,9 @@ mod tests {
         assert_eq!(columns.reshape([4, 1, 4]).unwrap().strides(), [6, 4, 1]);
         assert!(columns.reshape([2, 8]).is_err());
         assert_eq!(matrix().reshape([3, 8]).unwrap().strides(), [8, 1]);
+        let (flat, column) =
+            (matrix().reshape([24]), matrix().narrow(1, 0..1).unwrap().reshape([4]));
+        assert_eq!(flat.unwrap().reshape([2, 1, 12]).unwrap().strides(), [12, 12, 1]);
+        assert_eq!(column.unwrap().reshape([2, 2]).unwrap().strides(), [12, 6]);
     }
 }
