@@ -101,7 +101,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
     }
 
     /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch). A plan with port
-    /// channels never starts early.
+    /// channels never starts early, nor does a long call whose ranks crowd one GPU.
     pub fn dependent_launch(self, dependent: bool) -> Self {
         Self { dependent, ..self }
     }

@@ -17,6 +17,8 @@ const PLAIN_BYTES: u64 = LINES_IN_FLIGHT as u64 * GRANULE;
 /// One warp counts the call while another loads the first page.
 const NARROWEST_WITH_PACKETS: u32 = 2 * WARP_SIZE;
 const COPY_BLOCK: u32 = 256;
+/// From this many passes over a share, an even spread of blocks is worth more than an early start.
+const PASSES_OF_A_LONG_MOVE: u64 = 8;
 
 #[derive(Clone, Copy)]
 pub(super) struct Grid {
@@ -30,6 +32,9 @@ pub(super) struct Grid {
     longest: [f64; 2],
     /// With a proxy it is not, because the driver may need the room for a copy.
     pub releases_dependents: bool,
+    /// Started beside the call before, blocks would double up on some multiprocessors and leave
+    /// others idle.
+    is_crowded: bool,
 }
 
 impl Grid {
@@ -89,6 +94,7 @@ impl Grid {
             shared,
             longest,
             releases_dependents: !has_proxy,
+            is_crowded: may_keep_others_out,
         })
     }
 
@@ -99,8 +105,9 @@ impl Grid {
             (plain / PLAIN_BYTES).max(packed / packet_bytes).min(self.widest.into()) as u32;
         let narrowest = if self.longest[1] > 0.0 { NARROWEST_WITH_PACKETS } else { WARP_SIZE };
         let threads = wanted.next_power_of_two().max(narrowest).min(self.widest);
-        let (blocks, shared_bytes, dependent) =
-            (self.blocks, self.shared_bytes, self.releases_dependents);
+        let is_long = plain / PLAIN_BYTES / u64::from(threads) >= PASSES_OF_A_LONG_MOVE;
+        let dependent = self.releases_dependents && !(self.is_crowded && is_long);
+        let (blocks, shared_bytes) = (self.blocks, self.shared_bytes);
         Geometry { blocks, threads, cluster: 1, shared_bytes, dependent }
     }
 }
@@ -128,4 +135,29 @@ pub(crate) fn of_copy(device: &DeviceInfo, bytes: u64, is_aligned: bool) -> Geom
     let most = device.multiprocessors * plan_copy.entry.max_threads / COPY_BLOCK;
     let blocks = wanted.div_ceil(threads.into()).min(most.into()) as u32;
     Geometry { blocks, threads, cluster: 1, shared_bytes: 0, dependent: false }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn only_long_calls_on_a_crowded_gpu_give_up_their_early_start() {
+        let starts_early = |is_crowded, chunk_bytes| {
+            let grid = Grid {
+                blocks: 32,
+                widest: 512,
+                page_offset: 0,
+                shared_bytes: 0,
+                shared: SharedMemory::Most,
+                longest: [1.0 / 32.0, 0.0],
+                releases_dependents: true,
+                is_crowded,
+            };
+            grid.geometry(chunk_bytes, 8).dependent
+        };
+        assert!(!starts_early(true, 16 << 20));
+        assert!(starts_early(true, 1 << 20));
+        assert!(starts_early(false, 16 << 20));
+    }
 }
