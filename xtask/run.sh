@@ -36,7 +36,7 @@ stage_mpi() (
 stage_memcheck() {
   command -v compute-sanitizer >/dev/null || { echo "no compute-sanitizer"; return $SKIPPED; }
   timeout 900 compute-sanitizer --tool memcheck --error-exitcode 1 ./warpweld-suite \
-    cuda/threads/{1,2,3,4,8}/random_calls cuda-sm_80/threads/4/random_calls \
+    cuda/threads/{1,2,3,4,8}/random_calls cuda/threads/8/late_sharer cuda-sm_80/threads/4/random_calls \
     cuda/threads/2/{every_option,sentinel_look_alikes,wide_rows} cuda/threads/3/awkward_shapes \
     cuda/threads/3/{every_format,rows_in_pieces,long_rows_in_pieces} \
     cuda/threads/3/plans/{built_ins,types,odd_sizes,switch,pipelines,flag_wrap,trace} \

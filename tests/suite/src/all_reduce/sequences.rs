@@ -251,7 +251,7 @@ fn crowded_gpu(rank: &Rank) -> Result<()> {
 }
 
 /// All ranks but one already wait, in many blocks of one warp, when that one starts each call with a
-/// copy in wide blocks.
+/// copy in wide blocks. Grids that leave it no room are seen to stall only under memcheck.
 fn late_sharer(rank: &Rank) -> Result<()> {
     let narrow = |element| {
         let call = move |way| Call::new(element, [300, 32], way, Steps::FUSED);
