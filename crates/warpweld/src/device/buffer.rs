@@ -89,7 +89,7 @@ impl<T: Pod> Buffer<T> {
             (stream.into().on(&self.device)?, bytemuck::cast_slice_mut(&mut data));
         // SAFETY: as in `write`.
         unsafe { self.device.backend().read(stream, self.memory.address(), bytes) }?;
-        Ok(data)
+        self.device.check().map(|()| data)
     }
 
     fn layout(&self) -> Layout<1> {

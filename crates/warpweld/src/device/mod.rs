@@ -4,6 +4,7 @@ pub(crate) mod backend;
 mod buffer;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+pub(crate) mod failures;
 mod info;
 pub(crate) mod share;
 mod simulator;
@@ -25,6 +26,7 @@ use warpweld_simt::entry::{Entry, Kernel};
 
 use crate::{Error, Result};
 use backend::{Backend, Launch};
+use failures::Failures;
 
 macro_rules! module {
     ($name:literal) => {
@@ -52,6 +54,7 @@ struct Inner {
     backend: Arc<dyn Backend>,
     info: DeviceInfo,
     id: DeviceId,
+    failures: Arc<Failures>,
 }
 
 /// Stands in for the `cuda` module in builds without it.
@@ -101,7 +104,8 @@ impl Device {
     fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
         let functions = MODULES.iter().map(|_| Default::default()).collect();
         let compiled = MODULES.iter().map(|_| Mutex::new(false)).collect();
-        Self(Arc::new(Inner { functions, compiled, backend, info, id }))
+        let failures = Failures::of_context(id);
+        Self(Arc::new(Inner { functions, compiled, backend, info, id, failures }))
     }
 
     /// The same device, running the code of another architecture. Memory and streams are shared.

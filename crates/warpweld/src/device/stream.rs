@@ -32,10 +32,10 @@ impl Device {
 }
 
 impl Stream {
-    /// Waits for everything queued so far. After collectives, prefer
-    /// [`Group::synchronize`](crate::Group::synchronize), which also reports an expired wait.
+    /// Waits for everything queued so far, then [checks](Device::check) the device.
     pub fn synchronize(&self) -> Result<()> {
-        self.device.backend().synchronize(self.raw)
+        self.device.backend().synchronize(self.raw)?;
+        self.device.check()
     }
 
     /// The `CUstream`, for other libraries to queue work on. On the simulator it is only a number.
