@@ -34,7 +34,7 @@ pub use launch::{Config, Launch, Traffic};
 pub use machine::{Gpu, Machine};
 pub use memory::{Allocation, ShareHandle};
 pub use onchip::{CELL_BYTES, Cells, Groups, Proxy, Write};
-pub use stream::{Stream, Timestamp};
+pub use stream::{Event, Stream};
 pub use tamper::{Origin, Step, Tamper};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};

@@ -85,14 +85,20 @@ impl Machine {
     /// Waits for the streams that `awaited` picks by their number and GPU.
     pub(crate) fn wait_for(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
         let busy = |board: &Board| board.queues.iter().any(|(&id, queue)| awaited(id, queue.gpu));
+        let mut board = self.wait_while(busy);
+        board.host.has_waited(awaited);
+        board.fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Lets queued work run for as long as `busy` holds, or until a fault.
+    pub(crate) fn wait_while(&self, busy: impl Fn(&Board) -> bool) -> MutexGuard<'_, Board> {
         let mut board = self.board();
         while board.fault.is_none() && busy(&board) {
             board.awaited = true;
             self.shared().work_queued.notify_one();
             board = self.shared().work_done.wait(board).unwrap_or_else(PoisonError::into_inner);
         }
-        board.host.has_waited(awaited);
-        board.fault.clone().map_or(Ok(()), Err)
+        board
     }
 }
 

@@ -53,6 +53,22 @@ impl Scheduler {
         }
         self.traffic.resize(board.traffic.len(), Traffic::default());
         let mut any_finished = false;
+        // An event that one stream reaches may release a stream that the pass has already visited.
+        while self.advance(board) {
+            any_finished = true;
+        }
+        self.running.retain(|_, grids| !grids.is_empty());
+        board.queues.retain(|_, queue| queue.unfinished > 0);
+        if board.queues.is_empty() {
+            self.races.forget_copies();
+        }
+        board.traffic.clone_from(&self.traffic);
+        any_finished
+    }
+
+    /// Makes one pass over the streams. Returns whether any command finished.
+    fn advance(&mut self, board: &mut Board) -> bool {
+        let mut any_finished = false;
         for (&stream, queue) in &mut board.queues {
             let grids = self.running.entry(stream).or_default();
             let before = queue.unfinished;
@@ -60,15 +76,20 @@ impl Scheduler {
                 let trips = &mut self.traffic[grid.gpu].round_trips;
                 *trips = grid.round_trips.max(*trips);
                 let end = self.races.kernels.end(grid.boundaries, board.has_multicast);
-                board.host.kernel_ended(stream, grid.gpu, end);
+                board.host.stream_reached(stream, grid.gpu, end);
                 queue.unfinished -= 1;
             }
             while let Some(command) = queue.commands.pop_front_if(|next| may_start(next, grids)) {
                 match command {
-                    Command::Record(timestamp) => {
-                        timestamp.get_or_init(Instant::now);
-                        // The host can learn of that without waiting.
-                        board.host.has_waited(|waited, _| waited == stream);
+                    Command::Record(reached, host) => {
+                        let before = self.races.kernels.record(stream, &host);
+                        reached.get_or_init(|| (Instant::now(), before));
+                        queue.unfinished -= 1;
+                    }
+                    Command::Wait(reached) => {
+                        let (_, before) = reached.get().expect("a wait starts after its event");
+                        let end = self.races.kernels.wait(stream, before);
+                        board.host.stream_reached(stream, queue.gpu, end);
                         queue.unfinished -= 1;
                     }
                     Command::Run(launch, host) => {
@@ -85,12 +106,6 @@ impl Scheduler {
                 self.changes += 1;
             }
         }
-        self.running.retain(|_, grids| !grids.is_empty());
-        board.queues.retain(|_, queue| queue.unfinished > 0);
-        if board.queues.is_empty() {
-            self.races.forget_copies();
-        }
-        board.traffic.clone_from(&self.traffic);
         any_finished
     }
 
@@ -222,6 +237,7 @@ fn may_start(command: &Command, running: &VecDeque<Grid>) -> bool {
         Command::Run(launch, _) if launch.dependent => {
             running.iter().all(|grid| grid.holding_blocks == 0)
         }
+        Command::Wait(reached) => running.is_empty() && reached.get().is_some(),
         _ => running.is_empty(),
     }
 }

@@ -1,19 +1,21 @@
-//! Streams, and the queues behind them that the worker drains.
+//! Streams and events, and the queues behind them that the worker drains.
 
 use std::collections::VecDeque;
 use std::sync::{Arc, OnceLock};
 use std::time::Instant;
 
 use crate::races::Clock;
-use crate::{Fault, Gpu, Launch};
+use crate::{Fault, Gpu, Launch, Machine};
 
-/// Set to the time at which a stream reaches it.
-pub type Timestamp = Arc<OnceLock<Instant>>;
+/// Set when a stream reaches an event: the time, and all that is ordered before the event.
+pub(crate) type Reached = Arc<OnceLock<(Instant, Clock)>>;
 
 pub(crate) enum Command {
     /// With what the host was ordered after when it queued this.
     Run(Launch, Arc<Clock>),
-    Record(Timestamp),
+    /// Likewise.
+    Record(Reached, Arc<Clock>),
+    Wait(Reached),
 }
 
 pub(crate) struct Queue {
@@ -27,6 +29,33 @@ pub(crate) struct Queue {
 pub struct Stream {
     pub(crate) gpu: Gpu,
     pub(crate) id: u64,
+}
+
+/// A point in a stream, which the host and other streams can wait for.
+pub struct Event {
+    machine: Machine,
+    reached: Reached,
+}
+
+impl Event {
+    /// Whether it was recorded on that machine.
+    pub fn is_of(&self, machine: &Machine) -> bool {
+        std::ptr::eq(self.machine.shared(), machine.shared())
+    }
+
+    /// When its stream reached it, if it has.
+    pub fn time(&self) -> Option<Instant> {
+        self.reached.get().map(|(time, _)| *time)
+    }
+
+    /// Waits until its stream has reached it, and for none of that stream's later work.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        let mut board = self.machine.wait_while(|_| self.reached.get().is_none());
+        if let Some((_, before)) = self.reached.get() {
+            board.host.follow(before.clone());
+        }
+        board.fault.clone().map_or(Ok(()), Err)
+    }
 }
 
 impl Stream {
@@ -44,11 +73,17 @@ impl Stream {
         }
     }
 
-    /// Queues the taking of a time.
-    pub fn record(&self) -> Result<Timestamp, Fault> {
-        let timestamp = Timestamp::default();
-        self.push(|_| Command::Record(Arc::clone(&timestamp)))?;
-        Ok(timestamp)
+    /// Queues an event.
+    pub fn record(&self) -> Result<Event, Fault> {
+        let reached = Reached::default();
+        self.push(|host| Command::Record(Arc::clone(&reached), Arc::clone(host)))?;
+        Ok(Event { machine: self.gpu.machine.clone(), reached })
+    }
+
+    /// Makes later work wait for an event, which must be [of this machine](Event::is_of).
+    pub fn wait(&self, event: &Event) -> Result<(), Fault> {
+        assert!(event.is_of(&self.gpu.machine), "the event is another machine's");
+        self.push(|_| Command::Wait(Arc::clone(&event.reached)))
     }
 
     /// Waits for everything queued here.

@@ -6,8 +6,9 @@ use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::row::Shape;
 use warpweld_simt::global::{DevPtr, Line};
 
+use crate::device::Uses;
 use crate::view::Layout;
-use crate::{Device, Error, Result};
+use crate::{Error, Result};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Access {
@@ -17,7 +18,7 @@ pub(crate) enum Access {
 
 /// For a call on tensors of one shape, whose last axis is a row.
 pub(crate) struct Checker<'a, const N: usize> {
-    device: &'a Device,
+    uses: &'a Uses,
     pub shape: [usize; N],
     /// Whether every pack so far can be moved in wide accesses.
     aligned: bool,
@@ -26,9 +27,9 @@ pub(crate) struct Checker<'a, const N: usize> {
 }
 
 impl<'a, const N: usize> Checker<'a, N> {
-    pub fn new(device: &'a Device, shape: [usize; N]) -> Self {
+    pub fn new(uses: &'a Uses, shape: [usize; N]) -> Self {
         const { assert!(N > 0, "a tensor needs an axis") };
-        Self { device, shape, aligned: true, bytewise: false }
+        Self { uses, shape, aligned: true, bytewise: false }
     }
 
     pub fn bytewise(self) -> Self {
@@ -92,6 +93,7 @@ impl<'a, const N: usize> Checker<'a, N> {
     }
 
     /// What holds for every argument: its device, its shape, and a dense last axis at a real address.
+    /// This is also where the call learns which buffers it uses.
     pub fn tensor<const M: usize>(
         &self,
         name: &'static str,
@@ -99,7 +101,7 @@ impl<'a, const N: usize> Checker<'a, N> {
         shape: [usize; M],
         element_bytes: usize,
     ) -> Result<()> {
-        self.device.check_owner(name, view.owner)?;
+        self.uses.add(name, view.owner)?;
         if view.shape != shape {
             return Err(Error::shape(name, &view.shape, &shape));
         }

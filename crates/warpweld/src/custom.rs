@@ -1,20 +1,26 @@
 //! Kernels of the user's own, written with `warpweld-simt`.
 
+use std::sync::Arc;
+
 use bytemuck::Pod;
 use warpweld_simt::entry::Kernel;
 
-use crate::device::{Function, Geometry, SharedMemory};
+use crate::device::{Function, Geometry, Uses};
 use crate::{Device, Error, Result, StreamRef, Target};
 
 const MAX_BLOCKS: usize = i32::MAX as usize;
 const TARGETS: [Target; 4] = [Target::Sm80, Target::Sm90, Target::Sm90a, Target::Sm100a];
 
 /// A kernel from outside the library, loaded on one device. `P` is its parameter struct.
+///
+/// Its module stays loaded for as long as the [`Device`]'s context is in use, so it may be dropped while
+/// it runs, or while a graph has it. Loading the same PTX again finds that module.
 pub struct CustomKernel<P: 'static> {
+    /// Declared first, so that the context holds the last reference and unloads it.
+    function: Arc<Function>,
     /// With the target of the kernel's code, which may be older than the GPU.
     device: Device,
     kernel: &'static Kernel<P>,
-    function: Function,
 }
 
 /// A call that is being described. Nothing happens before [`launch`](Self::launch).
@@ -70,7 +76,7 @@ impl Device {
         let named = |target: &Target| ptx.contains(&format!(".target {target}\n"));
         let target = TARGETS.into_iter().find(named).unwrap_or(info.target);
         let device = self.with_target(target)?;
-        let function = device.load(&kernel.entry, ptx, SharedMemory::Large(info.shared_bytes))?;
+        let function = device.load_custom(&kernel.entry, ptx)?;
         Ok(CustomKernel { device, kernel, function })
     }
 }
@@ -131,10 +137,12 @@ impl<P: Pod> CustomCall<'_, P> {
     ///
     /// # Safety
     /// The parameters and the grid meet the contract of the kernel's function, and the PTX was made
-    /// from that function. The [`CustomKernel`] outlives the run, and any graph that captured it.
+    /// from that function. The library cannot see which memory the kernel uses, so the caller orders
+    /// it against other streams, for example with [`Stream::wait`](crate::Stream::wait).
     pub unsafe fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (CustomKernel { device, kernel, function }, stream) = (self.kernel, stream.into());
-        stream.on(device)?;
+        let CustomKernel { device, kernel, function } = self.kernel;
+        let uses = Uses::new(device);
+        let stream = uses.on(stream.into())?;
         let geometry = self.geometry()?;
         if geometry.blocks == 0 {
             return Ok(());

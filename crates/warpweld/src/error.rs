@@ -31,10 +31,11 @@ pub enum Error {
     #[non_exhaustive]
     WorkspaceTooSmall { bytes: usize, capacity: usize, remedy: String },
 
-    /// A group was used on a second stream while its first might still be busy.
+    /// A group was used on a second stream while its first, a borrowed one, might still be busy.
     #[error(
-        "the group's last call went to another stream, and two calls must not overlap; order this \
-         stream behind that one and call `Group::release_stream`, or use a group for each stream"
+        "the group's last call went to another stream, which was borrowed, and two calls must not \
+         overlap; order this stream behind that one and call `Group::release_stream`, or use a \
+         group for each stream"
     )]
     #[non_exhaustive]
     SecondStream,

@@ -8,7 +8,7 @@ use warpweld_simt::global::DevPtr;
 
 #[cfg(feature = "cuda")]
 use crate::device::cuda::foreign;
-use crate::device::{Geometry, SharedMemory};
+use crate::device::{Geometry, SharedMemory, Uses};
 pub use crate::group::read_copies;
 use crate::plan::{self, ExecutorOptions, Plan};
 use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
@@ -59,8 +59,9 @@ pub unsafe fn plain_copy(
         (plan::of_copy(device.info(), bytes, true), plan_copy.entry.largest_block());
     let geometry = blocks.map_or(chosen, |blocks| Geometry { blocks, threads, ..chosen });
     let shared = if blocks.is_some() { SharedMemory::Quarter } else { SharedMemory::Most };
+    let uses = Uses::new(device);
     // SAFETY: the caller's duty.
-    unsafe { device.launch_with(stream.into(), (&plan_copy, shared), geometry, &params) }
+    unsafe { device.launch_with(uses.on(stream.into())?, (&plan_copy, shared), geometry, &params) }
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

@@ -4,7 +4,7 @@ use std::marker::PhantomData;
 use std::ops::Range;
 
 use crate::check::product;
-use crate::device::DeviceId;
+use crate::device::Owner;
 use crate::{Error, Result};
 
 /// Device memory to be read, as an `N`-dimensional tensor. Strides count elements.
@@ -27,7 +27,7 @@ pub(crate) struct Layout<const N: usize> {
     pub shape: [usize; N],
     pub strides: [usize; N],
     /// Unknown for memory that the library did not allocate.
-    pub owner: Option<DeviceId>,
+    pub owner: Option<Owner>,
 }
 
 macro_rules! views {
@@ -94,7 +94,7 @@ views!(View, ViewMut);
 impl<T, const N: usize> ViewMut<'_, T, N> {
     /// Lends the view for reading.
     pub fn as_view(&self) -> View<'_, T, N> {
-        View::new(self.layout)
+        View::new(Layout { owner: self.layout.owner.map(Owner::read_only), ..self.layout })
     }
 
     /// Lends the view for one use, so that it can be used again.
@@ -104,7 +104,7 @@ impl<T, const N: usize> ViewMut<'_, T, N> {
 }
 
 impl<const N: usize> Layout<N> {
-    pub(crate) fn contiguous(address: u64, shape: [usize; N], owner: Option<DeviceId>) -> Self {
+    pub(crate) fn contiguous(address: u64, shape: [usize; N], owner: Option<Owner>) -> Self {
         let mut strides = [1usize; N];
         for axis in (1..N).rev() {
             strides[axis - 1] = strides[axis].saturating_mul(shape[axis]);

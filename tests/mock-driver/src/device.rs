@@ -74,6 +74,9 @@ calls! {
         CONTEXT.set(context);
         Ok(())
     }
+    reliable fn cuCtxGetId(context: usize, id: &mut u64) {
+        answer(id, context as u64)
+    }
     fallible fn cuCtxEnablePeerAccess(peer: usize, flags: c_uint) {
         let (device, peer) = (current_device(), peer as c_int - 1);
         rule!(flags == 0 && peer != device, "peer access is for another context, with no flags");

@@ -23,7 +23,7 @@ const COPY_STREAM: u32 = 0;
 pub(crate) struct Host {
     /// What work that is queued now is ordered after.
     pub(crate) clock: Arc<Clock>,
-    /// By stream, its GPU and the end of its last kernel, if nobody has waited for that.
+    /// By stream, its GPU and the end of its last kernel or wait, if nobody has waited for that.
     unawaited: BTreeMap<u64, (usize, Clock)>,
     /// Copies that the checker has yet to see, each with the host's clock at the time.
     unchecked: Vec<(HostCopy, Arc<Clock>)>,
@@ -76,18 +76,22 @@ impl Copies {
 }
 
 impl Host {
-    pub(crate) fn kernel_ended(&mut self, stream: u64, gpu: usize, end: Clock) {
+    pub(crate) fn stream_reached(&mut self, stream: u64, gpu: usize, end: Clock) {
         self.unawaited.insert(stream, (gpu, end));
     }
 
     /// The host has waited for the streams that `awaited` picks by their number and GPU.
     pub(crate) fn has_waited(&mut self, awaited: impl Fn(u64, usize) -> bool) {
-        for (_, (_, mut end)) in
-            self.unawaited.extract_if(.., |&id, &mut (gpu, _)| awaited(id, gpu))
-        {
-            end.fence_aliases();
-            self.clock = Arc::new(Clock::union([&*self.clock, &end]));
+        let ended = self.unawaited.extract_if(.., |&id, &mut (gpu, _)| awaited(id, gpu));
+        for (_, (_, end)) in ended.collect::<Vec<_>>() {
+            self.follow(end);
         }
+    }
+
+    /// The host has waited for the end of some work.
+    pub(crate) fn follow(&mut self, mut end: Clock) {
+        end.fence_aliases();
+        self.clock = Arc::new(Clock::union([&*self.clock, &end]));
     }
 
     /// The host loads or stores these bytes now. `busy` says whether any work is queued.

@@ -91,6 +91,23 @@ impl Kernels {
         }
     }
 
+    /// What an event follows, when its stream reaches it.
+    pub(crate) fn record(&mut self, stream: u64, queued_after: &Clock) -> Clock {
+        let mut clock = Clock::union([queued_after, &self.streams.entry(stream).or_default().end]);
+        clock.fence_aliases();
+        clock
+    }
+
+    /// Orders a stream's later kernels, dependent ones too, after an event. Returns what follows from
+    /// the end of that wait.
+    pub(crate) fn wait(&mut self, stream: u64, event: &Clock) -> Clock {
+        let Stream { start, end } = self.streams.entry(stream).or_default();
+        for clock in [start, &mut *end] {
+            *clock = Rc::new(Clock::union([&**clock, event]));
+        }
+        Clock::clone(end)
+    }
+
     /// Returns what follows from the kernel's end. A stream's kernels end in order.
     pub(crate) fn end(&mut self, own: Boundaries, has_aliases: bool) -> Clock {
         let stream = self.streams.entry(own.kernel.stream.into()).or_default();

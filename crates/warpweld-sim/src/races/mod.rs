@@ -8,7 +8,7 @@
 //! - Memory that another process shares, and host memory, are not checked, because their other
 //!   users cannot be seen. A strong load there counts as reading every strong store made there.
 //! - Nor are a copy engine's accesses. A strong load from memory that it has written to counts the same.
-//! - What any host thread has waited for, all have. A timestamp counts as waited for once reached.
+//! - What any host thread has waited for, all have.
 //! - A byte remembers only a few of one kernel's unordered readers, and nothing from before its
 //!   last write.
 //! - Strong accesses may race with each other whatever their sizes.

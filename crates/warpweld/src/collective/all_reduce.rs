@@ -8,6 +8,7 @@ use super::chain::Chain;
 use super::settings::row_bytes;
 use super::{Algorithm, Deferred, ShardedResidual};
 use crate::check::{Access, Checker};
+use crate::device::Uses;
 use crate::epilogue::{Epilogue, epilogue_methods};
 use crate::view::Layout;
 use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
@@ -109,7 +110,7 @@ impl Group {
     /// The algorithm that [`Algorithm::Auto`] stands for with this input and a whole residual.
     pub fn auto_algorithm<T: Element>(&self, input: View<'_, T, 2>) -> Result<Algorithm> {
         let (state, [tokens, hidden]) = (self.collectives()?, input.shape());
-        let matrix = Checker::new(&self.device, input.shape()).matrix::<T>(
+        let matrix = Checker::new(&Uses::new(&self.device), input.shape()).matrix::<T>(
             "input",
             Some(input.layout),
             Access::Read,
@@ -157,11 +158,14 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
     /// captured in a graph. When they have finished, the input may be overwritten.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (call, algorithm) = (self.check(), self.algorithm);
-        self.group.collectives_mut()?.enqueue(stream.into(), self.dependent, |chain| match &call {
-            Ok(Some(call)) => chain.all_reduce(call, algorithm),
-            Ok(None) => Ok(()),
-            Err(error) => Err(error.clone()),
+        let uses = &Uses::new(&self.group.device);
+        let (call, algorithm) = (self.check(uses), self.algorithm);
+        self.group.collectives_mut()?.enqueue(uses, stream.into(), self.dependent, |chain| {
+            match &call {
+                Ok(Some(call)) => chain.all_reduce(call, algorithm),
+                Ok(None) => Ok(()),
+                Err(error) => Err(error.clone()),
+            }
         })
     }
 
@@ -188,7 +192,8 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
-        let (call, stream, dependent) = (self.check()?, stream.into(), self.dependent);
+        let uses = Uses::new(&self.group.device);
+        let (call, stream, dependent) = (self.check(&uses)?, stream.into(), self.dependent);
         if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {
             let problem =
                 format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
@@ -201,15 +206,15 @@ impl<'a, T: Element> AllReduce<'a, T> {
             ));
         }
         let state = self.group.collectives_mut()?;
-        state.enqueue(stream, dependent, |chain| {
+        state.enqueue(&uses, stream, dependent, |chain| {
             call.map_or(Ok(()), |call| chain.lamport_exchange(&call))
         })?;
         state.defers = call.is_some();
-        Ok(Deferred { state, stream, dependent, call })
+        Ok(Deferred { state, uses, stream, dependent, call })
     }
 
     /// The kernels' operands, or `None` if the call is valid and has no elements.
-    fn check(&self) -> Result<Option<Call>> {
+    fn check(&self, uses: &Uses) -> Result<Option<Call>> {
         let (shape @ [tokens, columns], mut steps) = (self.input.shape(), self.epilogue);
         if let Some(residual) = &self.sharded {
             if steps.residual_out.is_some() {
@@ -220,7 +225,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
             }
             (steps.residual, steps.updates_residual) = (Some(residual.clone()?), true);
         }
-        let mut checker = Checker::new(&self.group.device, shape);
+        let mut checker = Checker::new(uses, shape);
         let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
         check_size("input", tokens, row_bytes(T::TYPE, columns))?;
         let (epilogue, plain) = steps.operands::<T>(&mut checker)?;

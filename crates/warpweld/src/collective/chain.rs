@@ -19,7 +19,7 @@ use super::call::Call;
 use super::kernels::{Family, load};
 use super::places::LINE_BYTES;
 use super::plan::{self, Budget};
-use crate::device::Geometry;
+use crate::device::{Geometry, Submission, Uses};
 use crate::{Error, Result, StreamRef};
 
 /// Blocks that wait at an entry barrier may fill only half of the GPU. Beyond this many passes over
@@ -77,7 +77,7 @@ impl Moves {
 #[derive(Clone, Copy)]
 pub(super) struct Chain<'a> {
     pub state: &'a Collectives,
-    pub stream: StreamRef<'a>,
+    pub stream: Submission<'a>,
     pub budget: Budget,
     pub dependent: bool,
     /// See [`Barriers::signature`].
@@ -89,15 +89,13 @@ impl Collectives {
     /// Lets `enqueue` launch one call's kernels, if the group may take a call on this stream.
     pub(super) fn enqueue(
         &mut self,
+        uses: &Uses,
         stream: StreamRef<'_>,
         dependent: bool,
         enqueue: impl FnOnce(Chain<'_>) -> Result<()>,
     ) -> Result<()> {
         self.check()?;
-        let raw_stream = stream.on(&self.device)?;
-        if self.stream.is_some_and(|last| last != raw_stream) {
-            return Err(Error::SecondStream);
-        }
+        let stream = self.stream.next(uses, stream)?;
         if self.defers {
             let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
             return Err(Error::argument("group", problem));
@@ -112,7 +110,7 @@ impl Collectives {
             launched,
         });
         if launched.get() {
-            self.stream = Some(raw_stream);
+            self.stream.launched(stream);
             // Half a call cannot be repeated: its barriers would meet the wrong ones of the peers.
             self.broken = outcome.clone().err();
         }

@@ -2,6 +2,7 @@
 
 use super::Collectives;
 use super::call::Call;
+use crate::device::Uses;
 use crate::{Result, StreamRef};
 
 /// Sums that are on their way into the workspace, from
@@ -29,6 +30,7 @@ use crate::{Result, StreamRef};
 #[must_use = "dropping it launches the epilogue at once, and hides any error"]
 pub struct Deferred<'a> {
     pub(super) state: &'a mut Collectives,
+    pub(super) uses: Uses,
     pub(super) stream: StreamRef<'a>,
     pub(super) dependent: bool,
     /// `None` if it is empty or finished.
@@ -45,8 +47,9 @@ impl Deferred<'_> {
     fn launch(&mut self) -> Result<()> {
         let Some(call) = self.call.take() else { return Ok(()) };
         self.state.defers = false;
-        let launched =
-            self.state.enqueue(self.stream, self.dependent, |chain| chain.lamport_finish(&call));
+        let launched = self
+            .state
+            .enqueue(&self.uses, self.stream, self.dependent, |chain| chain.lamport_finish(&call));
         self.state.defers = launched.is_err();
         launched
     }

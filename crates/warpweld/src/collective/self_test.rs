@@ -11,6 +11,7 @@ use warpweld_simt::global::DevPtr;
 use super::call::Call;
 use super::chain::digest;
 use super::{Algorithm, Collectives};
+use crate::device::Uses;
 use crate::element::ElementType;
 use crate::{Buffer, Error, Result, Stream};
 
@@ -43,7 +44,7 @@ impl Collectives {
         let link = self.link;
         self.link.timeout_ns = DEADLINE.as_nanos() as u64;
         let outcome = self.compare_transports(trial);
-        (self.link, self.stream) = (link, None);
+        self.link = link;
         outcome
     }
 
@@ -75,7 +76,10 @@ impl Collectives {
                 let expected = encode(&|column| (0..world).map(|rank| addend(rank, column)).sum());
                 input.write(stream, &encode(&|column| addend(rank, column)))?;
                 output.write(stream, &vec![u8::MAX; bytes])?;
-                self.enqueue(stream.into(), true, |chain| chain.all_reduce(&call, algorithm))?;
+                let uses = Uses::new(&self.device);
+                self.enqueue(&uses, stream.into(), true, |chain| {
+                    chain.all_reduce(&call, algorithm)
+                })?;
                 // A rank that is wrong goes on, or the others would wait out their deadlines.
                 if output.read(stream)? != expected {
                     first_wrong.get_or_insert((algorithm, transport));

@@ -12,8 +12,9 @@ use super::gather::Gather;
 use super::places::LINE_BYTES;
 use super::settings::row_bytes;
 use crate::check::{Access, Checker};
+use crate::device::Uses;
 use crate::view::Layout;
-use crate::{Device, Element, Error, Group, Result, StreamRef, View, ViewMut};
+use crate::{Element, Error, Group, Result, StreamRef, View, ViewMut};
 
 /// A residual of which only this rank's [shard](Group::shard) of the rows is kept up to date.
 ///
@@ -69,6 +70,7 @@ fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
 #[must_use = "nothing happens before `launch`"]
 pub struct CollectiveCall<'a, R = ()> {
     group: &'a mut Group,
+    uses: Uses,
     work: Result<Work>,
     dependent: bool,
     result: R,
@@ -123,8 +125,9 @@ impl Group {
         &mut self,
         residual: ShardedResidual<'r, T>,
     ) -> CollectiveCall<'_, ViewMut<'r, T, 2>> {
-        let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(None, whole));
-        self.collective(work, residual.whole)
+        let uses = Uses::new(&self.device);
+        let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(&uses, None, whole));
+        self.collective(uses, work, residual.whole)
     }
 
     /// Gives every rank's `output` the rows of all ranks' [shards](Self::shard), bit for bit.
@@ -150,8 +153,9 @@ impl Group {
         shard: View<'a, T, 2>,
         output: ViewMut<'a, T, 2>,
     ) -> CollectiveCall<'a> {
-        let work = self.gather::<T>(Some(shard.layout), output.layout);
-        self.collective(work, ())
+        let uses = Uses::new(&self.device);
+        let work = self.gather::<T>(&uses, Some(shard.layout), output.layout);
+        self.collective(uses, work, ())
     }
 
     /// Gives this rank's `shard` its [rows](Self::shard) of the sum of every rank's `input`, with the
@@ -177,8 +181,9 @@ impl Group {
         input: View<'a, T, 2>,
         shard: ViewMut<'a, T, 2>,
     ) -> CollectiveCall<'a> {
-        let work = self.scatter::<T>(input.layout, shard.layout);
-        self.collective(work, ())
+        let uses = Uses::new(&self.device);
+        let work = self.scatter::<T>(&uses, input.layout, shard.layout);
+        self.collective(uses, work, ())
     }
 
     /// Holds the stream until every rank's stream has got this far, and makes what they wrote to
@@ -197,32 +202,34 @@ impl Group {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn barrier(&mut self) -> CollectiveCall<'_> {
-        self.collective(Ok(Work::Barrier), ())
+        self.collective(Uses::new(&self.device), Ok(Work::Barrier), ())
     }
 
-    fn collective<R>(&mut self, work: Result<Work>, result: R) -> CollectiveCall<'_, R> {
-        CollectiveCall { group: self, work, dependent: true, result }
+    fn collective<R>(
+        &mut self,
+        uses: Uses,
+        work: Result<Work>,
+        result: R,
+    ) -> CollectiveCall<'_, R> {
+        CollectiveCall { group: self, uses, work, dependent: true, result }
     }
 
     fn shard_checker<'d>(
         &self,
-        device: &'d Device,
+        uses: &'d Uses,
         [tokens, hidden]: [usize; 2],
     ) -> (Checker<'d, 2>, u32) {
         let rows = self.shard(tokens);
-        (Checker::new(device, [rows.len(), hidden]), rows.start as u32)
+        (Checker::new(uses, [rows.len(), hidden]), rows.start as u32)
     }
 
-    fn gather<T>(&self, shard: Option<Layout<2>>, whole: Layout<2>) -> Result<Work> {
+    fn gather<T>(&self, uses: &Uses, shard: Option<Layout<2>>, whole: Layout<2>) -> Result<Work> {
         let (shape @ [rows, columns], name) = (whole.shape, shard.map_or("residual", |_| "output"));
-        let to = Checker::new(&self.device, shape).bytewise().matrix::<T>(
-            name,
-            Some(whole),
-            Access::Write,
-        )?;
+        let to =
+            Checker::new(uses, shape).bytewise().matrix::<T>(name, Some(whole), Access::Write)?;
         let row_bytes = columns.saturating_mul(size_of::<T>());
         check_size(name, rows, row_bytes.div_ceil(LINE_BYTES).saturating_mul(LINE_BYTES))?;
-        let (checker, first_row) = self.shard_checker(&self.device, shape);
+        let (checker, first_row) = self.shard_checker(uses, shape);
         let from = match shard {
             None => to,
             Some(shard) => {
@@ -236,12 +243,12 @@ impl Group {
         Ok(if rows == 0 || row_bytes == 0 { Work::Nothing } else { Work::Gather(gather) })
     }
 
-    fn scatter<T: Element>(&self, input: Layout<2>, shard: Layout<2>) -> Result<Work> {
+    fn scatter<T: Element>(&self, uses: &Uses, input: Layout<2>, shard: Layout<2>) -> Result<Work> {
         let [tokens, hidden] = input.shape;
-        let mut checker = Checker::new(&self.device, input.shape);
+        let mut checker = Checker::new(uses, input.shape);
         let matrix = checker.matrix::<T>("input", Some(input), Access::Read)?;
         check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
-        let (mut own, first_row) = self.shard_checker(&self.device, input.shape);
+        let (mut own, first_row) = self.shard_checker(uses, input.shape);
         let plain = around(own.matrix::<T>("shard", Some(shard), Access::Write)?, first_row);
         let mut rows = Rows { shape: checker.walked(), plain, ..Zeroable::zeroed() };
         rows.shape.whole_packs = rows.shape.whole_packs.min(own.walked().whole_packs);
@@ -258,8 +265,8 @@ impl<R> CollectiveCall<'_, R> {
 
     /// As [`AllReduce::launch`](crate::AllReduce::launch).
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<R> {
-        let Self { group, work, dependent, result } = self;
-        group.collectives_mut()?.enqueue(stream.into(), dependent, |chain| match work? {
+        let Self { group, uses, work, dependent, result } = self;
+        group.collectives_mut()?.enqueue(&uses, stream.into(), dependent, |chain| match work? {
             Work::Nothing => Ok(()),
             Work::Barrier => chain.barriers_alone(Ends::EXIT),
             Work::ReduceScatter(call) => chain.reduce_scatter(&call),

@@ -14,7 +14,8 @@ use warpweld_simt::global::DevPtr;
 use super::plan::Budget;
 use super::settings::WorkspaceLayout;
 use super::{Accumulation, Algorithm, AlgorithmRule, Settings, kernels};
-use crate::device::backend::{DEFAULT_STREAM, HostWords, RawStream};
+use crate::device::LastStream;
+use crate::device::backend::{DEFAULT_STREAM, HostWords};
 use crate::element::ElementType;
 use crate::{Device, Error, Result};
 
@@ -55,8 +56,7 @@ pub(crate) struct Collectives {
     pub(super) defers: bool,
     /// Why a call ended after some of its launches.
     pub(super) broken: Option<Error>,
-    /// The stream on which a call may still be running.
-    pub stream: Option<RawStream>,
+    pub stream: LastStream,
     /// A planted fault.
     #[cfg(feature = "internals")]
     pub drops_last_barriers: bool,
@@ -101,7 +101,7 @@ impl Collectives {
             regions: Vec::new(),
             defers: false,
             broken: None,
-            stream: None,
+            stream: LastStream::default(),
             #[cfg(feature = "internals")]
             drops_last_barriers: false,
             rules: settings.rules.clone().unwrap_or_else(defaults),

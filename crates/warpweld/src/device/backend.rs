@@ -37,7 +37,6 @@ pub(crate) struct Geometry {
 
 /// What a kernel asks for, once, of a multiprocessor's on-chip memory.
 #[derive(Clone, Copy)]
-#[cfg_attr(not(feature = "cuda"), expect(dead_code))]
 pub(crate) enum SharedMemory {
     /// Up to 48 KiB a block. The driver divides the memory for each launch.
     Default,
@@ -48,8 +47,8 @@ pub(crate) enum SharedMemory {
     Most,
     /// The same, with about a quarter. The rest is cache, which loads in flight take room in.
     Quarter,
-    /// Up to this many bytes a block.
-    Large(u32),
+    /// Up to the most that the GPU allows a block.
+    Large,
 }
 
 impl SharedMemory {
@@ -80,9 +79,11 @@ pub(crate) trait Replay: Send + Sync {
     fn launch(&self, stream: RawStream) -> Result<()>;
 }
 
-pub(crate) trait Timestamp: Any + Send + Sync {
-    /// `None` if `earlier` comes from another kind of device.
-    fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>>;
+/// An event that has been recorded. It may outlive its stream.
+pub(crate) trait RawEvent: Any + Send + Sync {
+    fn synchronize(&self) -> Result<()>;
+    /// Both have been reached. `None` if `earlier` comes from another kind of device.
+    fn since(&self, earlier: &dyn RawEvent) -> Option<Result<Duration>>;
 }
 
 pub(crate) trait Backend: Share + Any + Send + Sync {
@@ -120,7 +121,10 @@ pub(crate) trait Backend: Share + Any + Send + Sync {
     fn destroy_stream(&self, stream: RawStream);
     fn synchronize(&self, stream: RawStream) -> Result<()>;
     fn synchronize_device(&self) -> Result<()>;
-    fn record(&self, stream: RawStream) -> Result<Box<dyn Timestamp>>;
+    fn record(&self, stream: RawStream) -> Result<Box<dyn RawEvent>>;
+    /// Makes the stream's later work wait for the event. The host does not wait.
+    fn wait(&self, stream: RawStream, event: &dyn RawEvent) -> Result<()>;
+    fn is_capturing(&self, stream: RawStream) -> Result<bool>;
     fn begin_capture(&self, stream: RawStream) -> Result<()>;
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>>;
 

@@ -1,19 +1,25 @@
 //! Device memory that the library owns.
 
 use std::marker::PhantomData;
+use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
-use super::backend::{DEFAULT_STREAM, Memory};
+use super::backend::{DEFAULT_STREAM, Memory, RawStream};
+use super::usage::{Owner, Tracker};
 use super::{Device, StreamRef};
 use crate::view::Layout;
 use crate::{Error, Result, View, ViewMut};
 
 /// An array in device memory. An engine with its own allocator needs none: see [`View::from_raw`].
 ///
+/// It knows the [`Stream`](crate::Stream)s that may still be using it. A write waits for all of them
+/// and a read for the last write, on the device. Reads never wait for each other.
+///
 /// Dropping it waits for the work queued on its device.
 pub struct Buffer<T> {
-    pub(crate) memory: Box<dyn Memory>,
+    pub(crate) memory: ManuallyDrop<Box<dyn Memory>>,
+    tracker: Tracker,
     pub(crate) device: Device,
     len: usize,
     element: PhantomData<T>,
@@ -49,7 +55,8 @@ impl<T: Pod> Buffer<T> {
 
     /// The memory must hold `len` elements, and wait for the device when it is dropped.
     pub(crate) fn from_memory(device: &Device, memory: Box<dyn Memory>, len: usize) -> Self {
-        Self { memory, device: device.clone(), len, element: PhantomData }
+        let (memory, tracker) = (ManuallyDrop::new(memory), Tracker::on(device.0.id));
+        Self { memory, tracker, device: device.clone(), len, element: PhantomData }
     }
 
     /// How many elements it has.
@@ -64,36 +71,62 @@ impl<T: Pod> Buffer<T> {
 
     /// All of it as a row-major tensor, to be read.
     pub fn view<const N: usize>(&self, shape: [usize; N]) -> Result<View<'_, T, N>> {
-        View::new(self.layout()).reshape(shape)
+        View::new(self.layout(self.tracker.reading())).reshape(shape)
     }
 
     /// All of it as a row-major tensor, to be written.
     pub fn view_mut<const N: usize>(&mut self, shape: [usize; N]) -> Result<ViewMut<'_, T, N>> {
-        ViewMut::new(self.layout()).reshape(shape)
+        ViewMut::new(self.layout(self.tracker.writing())).reshape(shape)
     }
 
-    /// Waits for the stream, and replaces every element.
+    /// Waits for the stream and for the buffer's other uses, replaces every element, and
+    /// [checks](Device::check) the device.
     pub fn write<'s>(&mut self, stream: impl Into<StreamRef<'s>>, data: &[T]) -> Result<()> {
         if data.len() != self.len {
             return Err(Error::shape("data", &[data.len()], &[self.len]));
         }
-        let (stream, bytes) = (stream.into().on(&self.device)?, bytemuck::cast_slice(data));
+        let (address, bytes) = (self.memory.address(), bytemuck::cast_slice(data));
         // SAFETY: the lengths are equal, and the stream is borrowed.
-        unsafe { self.device.backend().write(stream, self.memory.address(), bytes) }
+        let write = |stream| unsafe { self.device.backend().write(stream, address, bytes) };
+        self.copy(stream.into(), self.tracker.writing(), write)
     }
 
-    /// Waits for the stream, and copies every element to the host.
+    /// Waits for the stream and for the buffer's last write, copies every element to the host, and
+    /// [checks](Device::check) the device.
     pub fn read<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<Vec<T>> {
         let mut data = vec![T::zeroed(); self.len];
-        let (stream, bytes) =
-            (stream.into().on(&self.device)?, bytemuck::cast_slice_mut(&mut data));
-        // SAFETY: as in `write`.
-        unsafe { self.device.backend().read(stream, self.memory.address(), bytes) }?;
-        self.device.check().map(|()| data)
+        let (address, bytes) = (self.memory.address(), bytemuck::cast_slice_mut(&mut data));
+        // SAFETY: the lengths are equal, and the stream is borrowed.
+        let read = |stream| unsafe { self.device.backend().read(stream, address, bytes) };
+        self.copy(stream.into(), self.tracker.reading(), read).map(|()| data)
     }
 
-    fn layout(&self) -> Layout<1> {
-        Layout::contiguous(self.memory.address(), [self.len], Some(self.device.0.id))
+    /// Runs a copy that returns when it is done, behind the uses that it conflicts with.
+    fn copy(
+        &self,
+        stream: StreamRef<'_>,
+        owner: Owner,
+        copy: impl FnOnce(RawStream) -> Result<()>,
+    ) -> Result<()> {
+        let raw = stream.on(&self.device)?;
+        if let Some(stream) = stream.owned {
+            drop(stream.timeline.uncaptured()?);
+        }
+        stream.enqueue(&self.device, [owner].into_iter(), || Ok(()))?;
+        stream.finish(|| copy(raw))?;
+        self.device.check()
+    }
+
+    fn layout(&self, owner: Owner) -> Layout<1> {
+        Layout::contiguous(self.memory.address(), [self.len], Some(owner))
+    }
+}
+
+impl<T> Drop for Buffer<T> {
+    fn drop(&mut self) {
+        // SAFETY: the field is not used again.
+        let memory = unsafe { ManuallyDrop::take(&mut self.memory) };
+        self.device.drop_outside_captures(memory);
     }
 }
 

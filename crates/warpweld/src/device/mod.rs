@@ -2,55 +2,67 @@
 
 pub(crate) mod backend;
 mod buffer;
+mod context;
 #[cfg(feature = "cuda")]
 pub(crate) mod cuda;
+mod event;
 pub(crate) mod failures;
+mod graph;
 mod info;
+mod modules;
 pub(crate) mod share;
 mod simulator;
 mod stream;
+mod timeline;
+mod usage;
+mod uses;
 
 pub(crate) use backend::{Function, Geometry, SharedMemory};
 pub use buffer::Buffer;
+pub use event::Event;
+pub use graph::Graph;
 pub use info::{DeviceInfo, Target, Traffic};
 pub use simulator::Simulator;
-pub use stream::{Event, Graph, Stream, StreamRef};
+pub use stream::{Stream, StreamRef};
+pub(crate) use usage::Owner;
+pub(crate) use uses::{LastStream, Submission, Uses};
 
 use std::ffi::c_void;
-use std::sync::{Arc, Mutex, OnceLock};
-use std::thread;
+use std::sync::Arc;
 
 use bytemuck::Pod;
-use miniz_oxide::inflate::decompress_to_vec;
-use warpweld_simt::entry::{Entry, Kernel};
+use warpweld_simt::entry::Kernel;
 
 use crate::{Error, Result};
 use backend::{Backend, Launch};
+use context::Context;
 use failures::Failures;
-
-macro_rules! module {
-    ($name:literal) => {
-        include_bytes!(concat!(env!("OUT_DIR"), "/", $name))
-    };
-}
-
-/// For each of the library's kernels, its PTX for each [`Target`], as `build.rs` compressed it.
-static MODULES: &[[&[u8]; 4]] = include!("../../ptx/index.rs");
 
 /// Tells devices apart whose memory and streams cannot be mixed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) struct DeviceId(u64);
 
+impl DeviceId {
+    /// Refuses an argument that belongs to another device.
+    #[inline]
+    fn check(self, argument: &'static str, owner: Self) -> Result<()> {
+        if owner != self {
+            return Err(Error::argument(argument, "belongs to another device than the call"));
+        }
+        Ok(())
+    }
+}
+
 /// A GPU or a simulated one. Clones are cheap, and are the same device.
+///
+/// All handles of one context share their loaded kernels. Dropping the last of them, and of the
+/// streams, buffers, groups and graphs made from them, waits for the device and unloads those.
 #[derive(Clone)]
 pub struct Device(Arc<Inner>);
 
 struct Inner {
-    /// The library's kernels, by their index, and whether they ask for [`SharedMemory::Quarter`]. They
-    /// are unloaded before the backend goes.
-    functions: Box<[[OnceLock<Function>; 2]]>,
-    /// Whether the driver has been given each kernel. Held while it compiles.
-    compiled: Box<[Mutex<bool>]>,
+    /// Declared first, because dropping the last reference waits for the device.
+    context: Arc<Context>,
     backend: Arc<dyn Backend>,
     info: DeviceInfo,
     id: DeviceId,
@@ -102,10 +114,9 @@ impl Device {
     }
 
     fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
-        let functions = MODULES.iter().map(|_| Default::default()).collect();
-        let compiled = MODULES.iter().map(|_| Mutex::new(false)).collect();
+        let context = Context::of(id, &backend);
         let failures = Failures::of_context(id);
-        Self(Arc::new(Inner { functions, compiled, backend, info, id, failures }))
+        Self(Arc::new(Inner { context, backend, info, id, failures }))
     }
 
     /// The same device, running the code of another architecture. Memory and streams are shared.
@@ -143,83 +154,13 @@ impl Device {
         &*self.0.backend
     }
 
-    /// Refuses what is known to belong to another device.
-    pub(crate) fn check_owner(
-        &self,
-        argument: &'static str,
-        owner: Option<DeviceId>,
-    ) -> Result<()> {
-        if owner.is_some_and(|owner| owner != self.0.id) {
-            let problem = format!("belongs to another device than this {}", self.info().name);
-            return Err(Error::argument(argument, problem));
-        }
-        Ok(())
-    }
-
-    pub(crate) fn load(&self, entry: &Entry, ptx: &str, shared: SharedMemory) -> Result<Function> {
-        tracing::debug!(kernel = entry.name, target = %self.info().target, "loading");
-        self.backend().load(entry, ptx, shared)
-    }
-
-    /// Loads one of the library's kernels, unless it is loaded.
-    pub(crate) fn prepare(&self, entry: &Entry) -> Result<&Function> {
-        self.prepare_with(entry, SharedMemory::Default)
-    }
-
-    /// The same, with a request for shared memory that holds from then on.
-    pub(crate) fn prepare_with(&self, entry: &Entry, shared: SharedMemory) -> Result<&Function> {
-        let slot =
-            &self.0.functions[entry.index][usize::from(matches!(shared, SharedMemory::Quarter))];
-        if let Some(function) = slot.get() {
-            return Ok(function);
-        }
-        // Ranks that share the device would each compile the module, and unload all copies but one.
-        let mut compiled = crate::lock(&self.0.compiled[entry.index]);
-        if let Some(function) = slot.get() {
-            return Ok(function);
-        }
-        let function = self.load(entry, &self.ptx(entry), shared)?;
-        *compiled = true;
-        Ok(slot.get_or_init(|| function))
-    }
-
-    /// Puts kernels that are about to be loaded into the driver's cache, side by side. Loading would
-    /// compile them in turn, for a few tenths of a second each.
-    ///
-    /// This may wait for the process's other contexts, so no kernel there may be waiting for this rank.
-    pub(crate) fn compile_ahead(&self, entries: &[&Entry]) {
-        if self.info().simulated {
-            return;
-        }
-        let compiled = |entry: &Entry| crate::lock(&self.0.compiled[entry.index]);
-        let compile = |entry: &Entry| {
-            let mut compiled = compiled(entry);
-            if !std::mem::replace(&mut *compiled, true)
-                && let Err(error) = self.backend().compile(&self.ptx(entry))
-            {
-                tracing::debug!(kernel = entry.name, %error, "not compiled ahead");
-            }
-        };
-        thread::scope(|scope| {
-            for entry in entries.iter().filter(|entry| !*compiled(entry)) {
-                // Without a thread, the load compiles it.
-                let _ = thread::Builder::new().spawn_scoped(scope, move || compile(entry));
-            }
-        });
-    }
-
-    fn ptx(&self, entry: &Entry) -> String {
-        let ptx = decompress_to_vec(MODULES[entry.index][self.info().target as usize]);
-        String::from_utf8_lossy(&ptx.expect("the build script compressed it")).into_owned()
-    }
-
     /// Enqueues one of the library's kernels.
     ///
     /// # Safety
     /// The kernel's own contract.
     pub(crate) unsafe fn launch<P: Pod>(
         &self,
-        stream: StreamRef<'_>,
+        stream: Submission<'_>,
         kernel: &'static Kernel<P>,
         geometry: Geometry,
         params: &P,
@@ -234,7 +175,7 @@ impl Device {
     /// The kernel's own contract.
     pub(crate) unsafe fn launch_with<P: Pod>(
         &self,
-        stream: StreamRef<'_>,
+        stream: Submission<'_>,
         (kernel, shared): (&'static Kernel<P>, SharedMemory),
         geometry: Geometry,
         params: &P,
@@ -248,7 +189,7 @@ impl Device {
     /// The kernel's own contract, and `function` is that kernel on this device.
     pub(crate) unsafe fn launch_function<P: Pod>(
         &self,
-        stream: StreamRef<'_>,
+        stream: Submission<'_>,
         kernel: &'static Kernel<P>,
         function: &Function,
         mut geometry: Geometry,
@@ -259,8 +200,10 @@ impl Device {
         geometry.dependent &= target.has_sm90();
         let params = bytemuck::bytes_of(params);
         let launch = Launch { entry, function: function.raw, target, geometry, params };
+        let raw = stream.stream.raw;
         // SAFETY: the caller's duty.
-        unsafe { self.backend().launch(stream.on(self)?, launch) }
+        let enqueue = || unsafe { self.backend().launch(raw, launch) };
+        stream.stream.enqueue(self, stream.owners(), enqueue)
     }
 }
 

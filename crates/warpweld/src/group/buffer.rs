@@ -161,7 +161,7 @@ impl Group {
 /// Reads every rank's copy, at the addresses that kernels are given.
 #[cfg(feature = "internals")]
 pub fn read_copies<T: Pod>(buffer: &Buffer<T>) -> Result<Vec<Vec<T>>> {
-    let copies = (&*buffer.memory as &dyn std::any::Any).downcast_ref::<Arc<Copies>>();
+    let copies = (&**buffer.memory as &dyn std::any::Any).downcast_ref::<Arc<Copies>>();
     let copies = copies.ok_or_else(|| Error::argument("buffer", "is not symmetric"))?;
     // SAFETY: the table and the copies have these sizes, and live as long as the buffer.
     let read =

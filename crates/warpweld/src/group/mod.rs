@@ -24,7 +24,7 @@ pub use options::{GroupOptions, Sharing, Transport};
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use crate::collective::Collectives;
-use crate::device::backend::RawStream;
+use crate::device::LastStream;
 use crate::plan::Executors;
 use crate::{Device, Element, Error, Result, StreamRef};
 use roster::Roster;
@@ -121,20 +121,23 @@ impl Group {
 
     /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
     pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let stream = stream.into().on(&self.device)?;
-        self.device.backend().synchronize(stream)?;
-        self.last_stream().take_if(|last| *last == stream);
+        let stream = stream.into();
+        stream.synchronize(&self.device)?;
+        self.last_stream().synchronized(stream);
         self.check()
     }
 
-    /// Lets the next call use any stream. The caller sees to it, by an event or by waiting, that
-    /// this call starts after the last has finished. Calls that overlap give wrong sums or time out.
+    /// Lets the next call use any stream, after one on a [borrowed stream](StreamRef::from_raw). Its
+    /// lender has then ordered the two, by an event or by waiting.
+    ///
+    /// After a call on a [`Stream`](crate::Stream) this does nothing, because the group orders the next
+    /// call behind that one itself.
     pub fn release_stream(&mut self) {
-        *self.last_stream() = None;
+        self.last_stream().release();
     }
 
-    /// The stream on which a call of any kind may still be running.
-    pub(crate) fn last_stream(&mut self) -> &mut Option<RawStream> {
+    /// Orders the calls of every kind.
+    pub(crate) fn last_stream(&mut self) -> &mut LastStream {
         match &mut self.shared {
             Ok(shared) => &mut shared.collectives.stream,
             Err(_) => &mut self.executors.stream,

@@ -32,6 +32,7 @@ struct Member {
     runs_sm90: u16,
 }
 
+#[derive(Clone)]
 pub(crate) struct Roster {
     pub rank: usize,
     members: Vec<Member>,

@@ -4,6 +4,7 @@
 //! rank just lets go. It does not for legacy IPC, nor for a copy's place in a multicast view. There
 //! ranks say goodbye through the memory itself, because only that wait can be given a deadline.
 
+use std::mem::{forget, replace, take};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
@@ -12,7 +13,7 @@ use warpweld_kernels::collective::workspace::MAX_RANKS;
 use super::Group;
 use super::symmetric::{Mapping, Replica, Symmetric};
 use crate::device::backend::DEFAULT_STREAM;
-use crate::{Device, lock};
+use crate::{Device, Error, lock};
 
 /// A word from each rank, set when it will touch this copy no more.
 pub(super) const DEPARTURE_BYTES: usize = 4 * MAX_RANKS as usize;
@@ -76,7 +77,7 @@ impl Symmetric {
         if let Err(error) = backend.synchronize_device() {
             // As during a capture. Unmapping what a kernel still uses would fault the whole context.
             tracing::warn!(%error, "kernels may still use shared memory, so it is kept");
-            return std::mem::forget((std::mem::take(&mut self.mappings), Arc::clone(&self.own)));
+            return forget((take(&mut self.mappings), Arc::clone(&self.own)));
         }
         let farewell = self.farewell.take();
         for mapping in self.mappings.drain(..) {
@@ -106,8 +107,27 @@ impl Drop for Symmetric {
     }
 }
 
+impl Group {
+    /// Moves all that needs a teardown into a new value.
+    fn hollow_out(&mut self) -> Self {
+        Self {
+            shared: replace(&mut self.shared, Err(Error::argument("group", "has been dropped"))),
+            holds: take(&mut self.holds),
+            executors: take(&mut self.executors),
+            device: self.device.clone(),
+            roster: self.roster.clone(),
+            options: self.options.clone(),
+            passed_over: Vec::new(),
+            no_multicast: None,
+        }
+    }
+}
+
 impl Drop for Group {
     fn drop(&mut self) {
+        if self.device.has_open_capture() {
+            return self.device.clone().drop_outside_captures(self.hollow_out());
+        }
         // A call in flight may yet poison the group.
         let waits = self.device.backend().synchronize_device().and_then(|()| self.check()).is_ok();
         if let (true, Ok(shared)) = (waits && !std::thread::panicking(), &mut self.shared) {

@@ -10,6 +10,7 @@ use warpweld_simt::global::DevPtr;
 use super::operands::{Home, Operands, Placer};
 use super::{Executor, Reducible, grid};
 use crate::check::Checker;
+use crate::device::Uses;
 use crate::view::Layout;
 use crate::{Accumulation, Error, Group, Result, StreamRef, View, ViewMut};
 
@@ -108,17 +109,15 @@ impl<'a, T: Reducible> Execution<'a, T> {
 
     /// Checks the call and enqueues it.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let last_stream = *self.group.last_stream();
-        let (stream, Self { group, executor, .. }) = (stream.into(), &self);
+        let uses = &Uses::new(&self.group.device);
+        let stream = self.group.last_stream().next(uses, stream.into());
+        let Self { group, executor, .. } = &self;
         group.check()?;
         if executor.group != group.roster.name() || executor.alarm.rank != group.rank() {
             return Err(Error::argument("executor", "was made by another group"));
         }
-        let raw_stream = stream.on(&group.device)?;
-        if last_stream.is_some_and(|last| last != raw_stream) {
-            return Err(Error::SecondStream);
-        }
-        let (index, buffers) = self.choose()?;
+        let stream = stream?;
+        let (index, buffers) = self.choose(uses)?;
         let (prepared, buffers) = (&executor.plans[index], buffers.map(bytes_of::<T>));
         let message = buffers[prepared.plan.message_side()].clone();
         let message = message.end - message.start;
@@ -134,7 +133,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
         geometry.dependent &= self.dependent;
         let shared = prepared.grid.shared;
 
-        *self.group.last_stream() = Some(raw_stream);
+        self.group.last_stream().launched(stream);
         let device = &self.group.device;
         let copy = |params: &PartsParams| {
             let is_aligned = (params.from.address() | params.to.address() | params.bytes)
@@ -159,13 +158,13 @@ impl<'a, T: Reducible> Execution<'a, T> {
     }
 
     /// The plan, and the input and the output.
-    fn choose(&self) -> Result<(usize, [Layout<1>; 2])> {
+    fn choose(&self, uses: &Uses) -> Result<(usize, [Layout<1>; 2])> {
         let (buffers, plans) = (self.buffers.clone()?, &self.executor.plans);
         let (name, sized) = match (buffers, plans[0].plan.message_side()) {
             (Buffers::Apart(both), side) => (["input", "output"][side], both[side]),
             (Buffers::InPlace(buffer), _) => ("buffer", buffer),
         };
-        let checker = Checker::new(&self.group.device, [0]);
+        let checker = Checker::new(uses, [0]);
         let check = |name, view: &Layout<1>, len| checker.tensor(name, view, [len], size_of::<T>());
         let (message, most) =
             (sized.shape[0].saturating_mul(size_of::<T>()), self.executor.options.max_message);

@@ -14,7 +14,7 @@ use super::proxy::Proxy;
 use super::survey::Survey;
 use super::trace::Timeline;
 use super::{ExecutorOptions, Plan};
-use crate::device::backend::RawStream;
+use crate::device::LastStream;
 use crate::group::{Islands, on_all_ranks};
 use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Group, Messenger, Result, Stream};
 
@@ -52,8 +52,8 @@ pub(super) struct Prepared {
 #[derive(Default)]
 pub(crate) struct Executors {
     alarms: Vec<Arc<Alarm>>,
-    /// The stream on which a call may still be running, in a group that has no other collectives.
-    pub stream: Option<RawStream>,
+    /// Orders the calls of a group that has no other collectives.
+    pub stream: LastStream,
     /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
     /// with a waiting kernel's stream would hold them up.
     copies: Option<Arc<Stream>>,

@@ -4,6 +4,7 @@ use warpweld_kernels::quant::kernels::DequantizeParams;
 
 use super::{Quantized, check, kernels, plan};
 use crate::check::{Access, Checker};
+use crate::device::Uses;
 use crate::view::Layout;
 use crate::{Device, Element, Result, StreamRef, View, ViewMut};
 
@@ -55,8 +56,9 @@ impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
     /// Checks the call and enqueues one kernel, as [`Quantize::launch`](crate::Quantize::launch) does.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let (device, stream) = (self.device, stream.into());
-        stream.on(device)?;
-        let mut checker = Checker::new(device, self.output.shape());
+        let uses = &Uses::new(device);
+        let stream = uses.on(stream)?;
+        let mut checker = Checker::new(uses, self.output.shape());
         let output = checker.matrix::<T>("output", Some(self.output.layout), Access::Write)?;
         let batch = check::batch(&checker, self.row_counts)?;
         let (input, _) = self.from.parts.operands(&mut checker, &batch, Access::Read)?;

@@ -10,6 +10,7 @@ use super::format::split;
 use super::layout::Scales;
 use super::{ScaleLayout, check, plan};
 use crate::check::Checker;
+use crate::device::Uses;
 use crate::view::Layout;
 use crate::{Device, Error, Result, StreamRef, View, ViewMut};
 
@@ -102,13 +103,13 @@ impl<'a, S: Pod, const N: usize> MoveScales<'a, S, N> {
     /// Checks the call and enqueues one kernel, as [`Quantize::launch`](crate::Quantize::launch) does.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let (device, stream, scale_bytes) = (self.device, stream.into(), size_of::<S>());
-        stream.on(device)?;
+        let uses = &Uses::new(device);
+        let stream = uses.on(stream)?;
         if ![1, 4].contains(&scale_bytes) {
             let problem = format!("has elements of {scale_bytes} bytes, but scales have 1 or 4");
             return Err(Error::argument("linear", problem));
         }
-        let (checker, extent) =
-            (Checker::new(device, self.linear.shape), split(&self.linear.shape));
+        let (checker, extent) = (Checker::new(uses, self.linear.shape), split(&self.linear.shape));
         let batch = check::batch(&checker, None)?;
         let flat = self.linear.flat("linear")?;
         let scales =

@@ -25,7 +25,7 @@ use warpweld_kernels::row::Rows;
 use warpweld_simt::warp::WARP_SIZE;
 
 use crate::check::{Access, Checker, product};
-use crate::device::Geometry;
+use crate::device::{Geometry, Uses};
 use crate::epilogue::{Epilogue, epilogue_methods};
 use crate::view::Layout;
 use crate::{
@@ -131,8 +131,9 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
     /// [`Device::prepare_format`] it neither allocates nor waits, so it can be captured in a graph.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let (device, stream, format) = (self.device, stream.into(), self.to.parts.format);
-        stream.on(device)?;
-        let mut params = self.operands()?;
+        let uses = &Uses::new(device);
+        let stream = uses.on(stream)?;
+        let mut params = self.operands(uses)?;
         let family = kernels::family(T::ELEMENT, format);
         let fused = self.epilogue.does_anything();
         let shape = params.rows.shape;
@@ -162,8 +163,8 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
         run(quantizing, &params)
     }
 
-    fn operands(&self) -> Result<QuantizeParams> {
-        let (parts, mut checker) = (&self.to.parts, Checker::new(self.device, self.input.shape()));
+    fn operands(&self, uses: &Uses) -> Result<QuantizeParams> {
+        let (parts, mut checker) = (&self.to.parts, Checker::new(uses, self.input.shape()));
         let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
         let batch = check::batch(&checker, self.row_counts)?;
         let (quantized, padding) = parts.operands(&mut checker, &batch, Access::Write)?;

@@ -9,7 +9,7 @@ use super::states::{Given, StateTensors};
 use super::tensors::{Tensors, byte_strides, count};
 use super::{Sequences, kernels};
 use crate::check::{Access, Checker};
-use crate::device::Geometry;
+use crate::device::{Geometry, Uses};
 use crate::view::Layout;
 use crate::{Device, Error, Half, Result, StreamRef, View, ViewMut};
 
@@ -125,8 +125,8 @@ impl<'a, T: Half> Conv1d<'a, T> {
 
     /// Checks the call and enqueues one kernel, as [`Scan::launch`](crate::Scan::launch) does.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (stream, tensors) = (stream.into(), Tensors(self.device));
-        stream.on(self.device)?;
+        let uses = &Uses::new(self.device);
+        let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let ([tokens, channels], width) = (self.input.shape, self.weight.shape[1]);
         if !(1..=WIDEST).contains(&width) {
             return Err(Error::argument(
@@ -134,10 +134,10 @@ impl<'a, T: Half> Conv1d<'a, T> {
                 format!("has a width of {width}, but it must be from 1 to {WIDEST}"),
             ));
         }
-        let mut checker = Checker::new(self.device, self.input.shape);
+        let mut checker = Checker::new(uses, self.input.shape);
         let input = checker.matrix::<T>("input", Some(self.input), Access::Read)?;
         let output = checker.matrix::<T>("output", Some(self.output), Access::Write)?;
-        let weights = Checker::new(self.device, [channels, width]).matrix::<T>(
+        let weights = Checker::new(uses, [channels, width]).matrix::<T>(
             "weight",
             Some(self.weight),
             Access::Read,

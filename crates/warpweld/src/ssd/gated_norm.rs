@@ -10,7 +10,7 @@ use warpweld_simt::warp::WARP_SIZE;
 use super::kernels;
 use super::tensors::{Tensors, count};
 use crate::check::{Access, Checker};
-use crate::device::Geometry;
+use crate::device::{Geometry, Uses};
 use crate::view::Layout;
 use crate::{Device, Error, Half, Result, StreamRef, View, ViewMut};
 
@@ -113,10 +113,10 @@ impl<'a, T: Half> GatedNorm<'a, T> {
 
     /// Checks the call and enqueues one kernel, as [`Scan::launch`](crate::Scan::launch) does.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (stream, tensors) = (stream.into(), Tensors(self.device));
-        stream.on(self.device)?;
+        let uses = &Uses::new(self.device);
+        let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let (width, by_group) = (self.group_width()?, [self.input.shape[0], self.groups]);
-        let mut checker = Checker::new(self.device, self.input.shape);
+        let mut checker = Checker::new(uses, self.input.shape);
         let params = GatedNormParams {
             input: checker.matrix::<T>("input", Some(self.input), Access::Read)?,
             gate: checker.matrix::<T>("z", Some(self.z), Access::Read)?,

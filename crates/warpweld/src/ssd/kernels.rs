@@ -20,7 +20,7 @@ fn typed<T: Half, P>([bf16, f16]: [&'static Kernel<P>; 2]) -> &'static Kernel<P>
 
 /// Loads a kernel that takes more shared memory than a launch may ask for by default.
 fn large<P>(device: &Device, kernel: &'static Kernel<P>) -> Result<&'static Kernel<P>> {
-    let shared = SharedMemory::Large(device.info().shared_bytes);
+    let shared = SharedMemory::Large;
     device.prepare_with(&kernel.entry, shared).map(|_| kernel)
 }
 

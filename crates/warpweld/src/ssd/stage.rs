@@ -10,7 +10,7 @@ use warpweld_simt::global::DevPtr;
 use super::tensors::{Sizes, Tensors, aligned, count};
 use super::{NByP, kernels};
 use crate::check::product;
-use crate::device::Geometry;
+use crate::device::{Geometry, Uses};
 use crate::view::Layout;
 use crate::{Device, Error, Half, Result, StreamRef, View, ViewMut};
 
@@ -125,8 +125,8 @@ impl<'a, T: Half> ChunkScan<'a, T> {
 
     /// Checks the call and enqueues one kernel, as [`Scan::launch`](crate::Scan::launch) does.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (stream, tensors) = (stream.into(), Tensors(self.device));
-        stream.on(self.device)?;
+        let uses = &Uses::new(self.device);
+        let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let sizes = Sizes::new(self.x.shape, self.c.shape)?;
         let (by_head @ [tokens, heads, channels], by_group @ [_, groups, state_size]) =
             (sizes.by_head(), sizes.by_group());

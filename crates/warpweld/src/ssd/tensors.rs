@@ -6,8 +6,9 @@ use warpweld_kernels::ssd::layer::Heads;
 use warpweld_simt::global::DevPtr;
 
 use crate::check::{Checker, product};
+use crate::device::Uses;
 use crate::view::Layout;
-use crate::{Device, Error, Result};
+use crate::{Error, Result};
 
 /// Kernels count tokens, rows, slots and blocks below this.
 const LIMIT: usize = (1 << 31) - 1024;
@@ -72,9 +73,9 @@ impl Sizes {
     }
 }
 
-/// Checks tensors against a device.
+/// Checks tensors for one call.
 #[derive(Clone, Copy)]
-pub(super) struct Tensors<'a>(pub &'a Device);
+pub(super) struct Tensors<'a>(pub &'a Uses);
 
 impl Tensors<'_> {
     /// A tensor with any strides at all.

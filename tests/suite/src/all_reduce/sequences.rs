@@ -12,7 +12,7 @@ use super::call::{Call, Data, EPS, TYPES, Type, Way};
 use super::script::{Script, largest_message};
 use super::steps::Steps;
 use crate::harness::image::Packing;
-use crate::harness::{Machine, Rank, Test, refused, runner};
+use crate::harness::{Machine, Rank, Test, runner};
 
 const LATE: Duration = Duration::from_micros(30);
 
@@ -271,12 +271,10 @@ fn second_stream(rank: &Rank) -> Result<()> {
     let calls = [Call::new(Type::F16, [2, 64], Algorithm::Auto, Steps::FUSED); 3];
     let (mut group, other) = (rank.group(256)?, rank.device.stream()?);
     let script = Script::new(rank, &mut group, &calls, Packing::Guarded)?;
+    rank.delay_in_turn(0, Duration::from_millis(20))?;
     script.launch(0, &mut group, &rank.stream)?;
-    let overlapping = script.launch(1, &mut group, &other);
-    refused(overlapping.map_err(|error| format!("{error:#}")), &["another stream"])?;
-    group.synchronize(&rank.stream)?;
     script.launch(1, &mut group, &other)?;
-    other.synchronize()?;
+    // This must not lose the order.
     group.release_stream();
     script.launch(2, &mut group, &rank.stream)?;
     script.check(&mut group)

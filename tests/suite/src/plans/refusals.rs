@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Result, bail, ensure};
 use warpweld::plan::{Builder, Chunks, Collective, ExecutorOptions, Flaw, Plan};
-use warpweld::{Bootstrap, BootstrapError, Error, Group, Stream, internals};
+use warpweld::{Bootstrap, BootstrapError, Error, Group, StreamRef, internals};
 
 use super::ports::port_ring;
 use super::script::{Call, Script, group, group_on};
@@ -117,27 +117,32 @@ fn calls(rank: &Rank) -> Result<()> {
 
     rank.meet()?;
     let mut buffer = y.view_mut([512])?.narrow(0, 0..16)?;
-    group.execute_in_place(executor, buffer.reborrow()).launch(stream)?;
-    refused(group.execute_in_place(executor, buffer).launch(&second), &["another stream"])?;
+    group.execute_in_place(executor, buffer.reborrow()).launch(&second)?;
+    group.execute_in_place(executor, buffer).launch(stream)?;
     group.synchronize(stream)?;
     script.run(&[Call::fitting(&plans[0], 1024)])
 }
 
-/// Plans and the other collectives share a group's one stream, whichever comes first.
+/// Plans and the other collectives of a group never overlap, whichever comes first. Behind a borrowed
+/// stream the library cannot order them, and refuses.
 fn second_stream(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (rank.group(64)?, Plan::new(Builder::all_reduce(2, 1))?);
     let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(64))?;
     let (x, mut y) = (rank.device.upload(&[1f32; 16])?, rank.device.zeros(16)?);
     let second = rank.device.stream()?;
-    let mut sum = |group: &mut Group, by_plan, stream: &Stream| match by_plan {
+    let mut sum = |group: &mut Group, by_plan, stream: StreamRef| match by_plan {
         true => group.execute(&mut executor, x.view([16])?, y.view_mut([16])?).launch(stream),
         false => group.all_reduce(x.view([1, 16])?).output(y.view_mut([1, 16])?).launch(stream),
     };
     rank.meet()?;
     for (by_plan, first, other) in [(true, &rank.stream, &second), (false, &second, &rank.stream)] {
-        sum(&mut group, by_plan, first)?;
-        refused(sum(&mut group, !by_plan, other), &["another stream"])?;
-        group.synchronize(first)?;
+        rank.delay_in_turn(0, Duration::from_millis(20))?;
+        sum(&mut group, by_plan, first.into())?;
+        // SAFETY: the stream lives, and is waited for before another takes a call.
+        let borrowed = unsafe { StreamRef::from_raw(other.as_raw()) };
+        sum(&mut group, !by_plan, borrowed)?;
+        refused(sum(&mut group, by_plan, first.into()), &["another stream"])?;
+        group.synchronize(borrowed)?;
     }
     rank.meet()?;
     ensure!(y.read(&rank.stream)? == [2.0; 16], "the sum is wrong");

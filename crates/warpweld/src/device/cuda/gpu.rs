@@ -16,15 +16,17 @@ use super::driver::{
 use super::memory;
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, Function, HostWords, Launch, Memory, RawStream, Replay, SharedMemory, Timestamp,
+    Backend, Function, HostWords, Launch, Memory, RawEvent, RawStream, Replay, SharedMemory,
     unique_number,
 };
-use crate::{Result, lock};
+use crate::{Error, Result, lock};
 
 pub(super) struct Gpu {
     pub context: Arc<Context>,
     pub ordinal: c_int,
     pub uuid: u128,
+    /// The most shared memory that a block can have.
+    pub shared_bytes: c_int,
 }
 
 impl Gpu {
@@ -127,7 +129,7 @@ impl Backend for Gpu {
         self.call(|| unsafe { driver::cuCtxSynchronize() })
     }
 
-    fn record(&self, stream: RawStream) -> Result<Box<dyn Timestamp>> {
+    fn record(&self, stream: RawStream) -> Result<Box<dyn RawEvent>> {
         // SAFETY: the stream is live, and the event is destroyed once.
         let event = InContext::make(&self.context, || unsafe {
             let event = returned(|event| driver::cuEventCreate(event, 0))?;
@@ -135,6 +137,19 @@ impl Backend for Gpu {
             driver::cuEventRecord(event.raw, stream).map(|()| event)
         })?;
         Ok(Box::new(Event(event)))
+    }
+
+    fn wait(&self, stream: RawStream, event: &dyn RawEvent) -> Result<()> {
+        let simulated = || Error::argument("event", "belongs to a simulated device");
+        let Event(event) = (event as &dyn Any).downcast_ref().ok_or_else(simulated)?;
+        // SAFETY: both are live, and the driver lets an event be destroyed while it is waited for.
+        self.call(|| unsafe { driver::cuStreamWaitEvent(stream, event.raw, 0) })
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        // SAFETY: the stream is live, and the call only writes the result.
+        let ask = || returned(|status| unsafe { driver::cuStreamIsCapturing(stream, status) });
+        Ok(self.call(ask)? != driver::CU_STREAM_CAPTURE_STATUS_NONE)
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
@@ -184,8 +199,8 @@ impl Backend for Gpu {
                     driver::CU_FUNC_ATTRIBUTE_PREFERRED_SHARED_MEMORY_CARVEOUT,
                     shared.percent() as c_int,
                 ),
-                SharedMemory::Large(bytes) => {
-                    (driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, bytes as c_int)
+                SharedMemory::Large => {
+                    (driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
                 }
             };
             // SAFETY: the function is live.
@@ -257,13 +272,17 @@ impl Replay for Graph {
 
 struct Event(InContext<Owned<CUevent>>);
 
-impl Timestamp for Event {
-    fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>> {
+impl RawEvent for Event {
+    fn synchronize(&self) -> Result<()> {
+        let _entered = self.0.context.enter()?;
+        // SAFETY: the event is live.
+        unsafe { driver::cuEventSynchronize(self.0.raw) }
+    }
+
+    fn since(&self, earlier: &dyn RawEvent) -> Option<Result<Duration>> {
         let (start, end) = ((earlier as &dyn Any).downcast_ref::<Self>()?.0.raw, self.0.raw);
         // SAFETY: both events are live.
         Some(self.0.context.enter().and_then(|_entered| unsafe {
-            driver::cuEventSynchronize(start)?;
-            driver::cuEventSynchronize(end)?;
             let milliseconds = returned(|time| driver::cuEventElapsedTime(time, start, end))?;
             Ok(Duration::try_from_secs_f64(f64::from(milliseconds) / 1e3).unwrap_or_default())
         }))

@@ -60,9 +60,13 @@ pub(super) unsafe fn borrow(raw: *mut c_void) -> Result<Device> {
 fn assemble(context: Context, device: cust::device::Device, info: DeviceInfo) -> Result<Device> {
     // SAFETY: only writes the result.
     let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
-    let id = DeviceId(context.raw as u64);
+    // A new context may get the handle of a destroyed one, but never its id. CUDA 11.8 has no ids.
+    // SAFETY: the context is live, and the call only writes the result.
+    let id = returned(|id| unsafe { driver::cuCtxGetId(context.raw, id) });
+    let id = DeviceId(id.unwrap_or(context.raw as u64));
     let (context, uuid) = (Arc::new(context), u128::from_le_bytes(uuid));
-    let gpu = gpu::Gpu { context, ordinal: device.as_raw(), uuid };
+    let shared_bytes = info.shared_bytes as c_int;
+    let gpu = gpu::Gpu { context, ordinal: device.as_raw(), uuid, shared_bytes };
     Ok(Device::new(Arc::new(gpu), info, id))
 }
 

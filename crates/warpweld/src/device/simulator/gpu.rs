@@ -4,7 +4,7 @@ use std::any::Any;
 use std::collections::HashMap;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use warpweld_sim as sim;
 use warpweld_simt::bulk::TensorMap;
@@ -13,8 +13,8 @@ use warpweld_simt::entry::Entry;
 use super::{failure, share};
 use crate::device::Traffic;
 use crate::device::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawStream, Replay, SharedMemory,
-    Timestamp,
+    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawStream, Replay,
+    SharedMemory,
 };
 use crate::{Error, Result, lock};
 
@@ -136,9 +136,23 @@ impl Backend for SimulatedGpu {
         self.gpu.synchronize().map_err(failure)
     }
 
-    fn record(&self, stream: RawStream) -> Result<Box<dyn Timestamp>> {
-        let stream = self.streams.uncaptured(stream)?;
-        Ok(Box::new(Recorded { time: stream.record().map_err(failure)?, stream }))
+    fn record(&self, stream: RawStream) -> Result<Box<dyn RawEvent>> {
+        Ok(Box::new(self.streams.uncaptured(stream)?.record().map_err(failure)?))
+    }
+
+    fn wait(&self, stream: RawStream, event: &dyn RawEvent) -> Result<()> {
+        let event = (event as &dyn Any).downcast_ref::<sim::Event>();
+        let foreign = || Error::argument("event", "does not belong to this simulator");
+        let event = event.filter(|event| event.is_of(self.gpu.machine())).ok_or_else(foreign)?;
+        if stream == DEFAULT_STREAM {
+            // It has no queue here: the host does its copies at once.
+            return event.synchronize().map_err(failure);
+        }
+        self.streams.uncaptured(stream)?.wait(event).map_err(failure)
+    }
+
+    fn is_capturing(&self, stream: RawStream) -> Result<bool> {
+        Ok(lock(&self.streams.0).get(&stream).is_some_and(|queue| queue.captured.is_some()))
     }
 
     fn begin_capture(&self, stream: RawStream) -> Result<()> {
@@ -210,23 +224,13 @@ impl Replay for Captured {
     }
 }
 
-struct Recorded {
-    time: sim::Timestamp,
-    stream: Arc<sim::Stream>,
-}
-
-impl Recorded {
-    fn wait(&self) -> Result<Instant> {
-        if self.time.get().is_none() {
-            self.stream.synchronize().map_err(failure)?;
-        }
-        self.time.get().copied().ok_or_else(|| failure("the event was never reached"))
+impl RawEvent for sim::Event {
+    fn synchronize(&self) -> Result<()> {
+        self.synchronize().map_err(failure)
     }
-}
 
-impl Timestamp for Recorded {
-    fn since(&self, earlier: &dyn Timestamp) -> Option<Result<Duration>> {
-        let earlier = (earlier as &dyn Any).downcast_ref::<Self>()?.wait();
-        Some(earlier.and_then(|earlier| Ok(self.wait()?.saturating_duration_since(earlier))))
+    fn since(&self, earlier: &dyn RawEvent) -> Option<Result<Duration>> {
+        let earlier = (earlier as &dyn Any).downcast_ref::<Self>()?;
+        Some(Ok(self.time()?.saturating_duration_since(earlier.time()?)))
     }
 }

@@ -15,7 +15,7 @@ use warpweld_simt::global::DevPtr;
 
 use super::{Scan, Skip};
 use crate::check::product;
-use crate::device::Geometry;
+use crate::device::{Geometry, Submission, Uses};
 use crate::element::ElementType;
 use crate::ssd::plan::{self, Split};
 use crate::ssd::states::Given;
@@ -48,11 +48,11 @@ impl<'a, T: Half> Scan<'a, T> {
     /// It allocates nothing and waits for nothing, once [prepared](Device::prepare_mamba2). A refused
     /// call has touched no output.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let stream = stream.into();
-        stream.on(self.device)?;
+        let uses = &Uses::new(self.device);
+        let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let sizes = Sizes::new(self.x.shape, self.c.shape)?;
         let slabs = plan::slabs(sizes.state_size as usize)?;
-        let layer = self.layer(&sizes)?;
+        let layer = self.layer(tensors, &sizes)?;
         match (layer.sequences.count, self.by_chunks) {
             (0, _) => Ok(()),
             (_, true) => self.launch_chunks(stream, &sizes, layer, slabs),
@@ -65,8 +65,8 @@ impl<'a, T: Half> Scan<'a, T> {
         self.options.sequences.unwrap_or(Sequences::equal(default))
     }
 
-    fn layer(&self, sizes: &Sizes) -> Result<Layer> {
-        let (tensors, options) = (Tensors(self.device), &self.options);
+    fn layer(&self, tensors: Tensors, sizes: &Sizes) -> Result<Layer> {
+        let options = &self.options;
         let (by_head @ [tokens, heads, channels], by_group) = (sizes.by_head(), sizes.by_group());
         let [dt_min, dt_max] = options.dt_limits.unwrap_or([0.0, f32::INFINITY]);
         if !(0.0 <= dt_min && dt_min <= dt_max && dt_min.is_finite()) {
@@ -94,7 +94,7 @@ impl<'a, T: Half> Scan<'a, T> {
                 Some(Skip::PerChannel(d)) => tensors.dense("d", Some(d), [heads, channels])?,
             },
             sequences: self.batch().check(tensors, sizes.tokens)?,
-            states: self.states([0, heads, channels, by_group[2]])?,
+            states: self.states(tensors, [0, heads, channels, by_group[2]])?,
             heads: sizes.heads,
             channels: sizes.channels,
             state_size: sizes.state_size,
@@ -106,10 +106,9 @@ impl<'a, T: Half> Scan<'a, T> {
         })
     }
 
-    fn states(&self, shape: [usize; 4]) -> Result<States> {
+    fn states(&self, tensors: Tensors, shape: [usize; 4]) -> Result<States> {
         let (states, mut first) = (&self.options.states, None);
-        let pools @ [initial, last, saved] =
-            states.check(Tensors(self.device), &self.batch(), shape)?;
+        let pools @ [initial, last, saved] = states.check(tensors, &self.batch(), shape)?;
         for (given, pool) in states.roles().into_iter().zip(pools) {
             let Some(Given { name, mut layout, element }) = given else { continue };
             let (other, expected) = *first.get_or_insert((name, element));
@@ -131,7 +130,7 @@ impl<'a, T: Half> Scan<'a, T> {
         Ok(States { initial, last, saved, element, padding: 0 })
     }
 
-    fn launch_tokens(&self, stream: StreamRef<'_>, layer: Layer) -> Result<()> {
+    fn launch_tokens(&self, stream: Submission<'_>, layer: Layer) -> Result<()> {
         let lanes = (layer.state_size / PACK as u32).max(ROWS as u32).next_power_of_two();
         let teams = layer.channels / ROWS as u32;
         let each = (layer.heads * teams * lanes).div_ceil(decode::THREADS);
@@ -150,14 +149,14 @@ impl<'a, T: Half> Scan<'a, T> {
 
     fn launch_chunks(
         &self,
-        stream: StreamRef<'_>,
+        stream: Submission<'_>,
         sizes: &Sizes,
         layer: Layer,
         slabs: u32,
     ) -> Result<()> {
         let longest = self.batch().length(sizes.tokens).unwrap_or(sizes.tokens);
         let split = Split::new(sizes, self.batch().count(), longest, !self.options.never_splits);
-        let scratch = self.checked_scratch(split.scratch_bytes())?;
+        let scratch = self.checked_scratch(Tensors(stream.uses), split.scratch_bytes())?;
         let maps = self.tensor_maps(sizes, &layer)?;
         let kernel = kernels::scan::<T>(self.device, slabs)?;
         let threads = match self.device.info().target {
@@ -205,7 +204,7 @@ impl<'a, T: Half> Scan<'a, T> {
         })
     }
 
-    fn checked_scratch(&self, needed: u64) -> Result<DevPtr<u8>> {
+    fn checked_scratch(&self, tensors: Tensors, needed: u64) -> Result<DevPtr<u8>> {
         let bytes = self.options.scratch.map_or(0, |scratch| scratch.shape[0]);
         if (bytes as u64) < needed {
             let problem = format!(
@@ -214,7 +213,7 @@ impl<'a, T: Half> Scan<'a, T> {
             );
             return Err(Error::argument("scratch", problem));
         }
-        let scratch = Tensors(self.device).dense("scratch", self.options.scratch, [bytes])?;
+        let scratch = tensors.dense("scratch", self.options.scratch, [bytes])?;
         aligned("scratch", "an address", scratch.address()).map(|()| scratch)
     }
 

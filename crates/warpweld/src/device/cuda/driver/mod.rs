@@ -63,6 +63,7 @@ functions! {
     cuCtxGetCurrent(context: &mut CUcontext);
     cuCtxSetCurrent(context: CUcontext);
     cuCtxGetDevice(device: &mut CUdevice);
+    cuCtxGetId(context: CUcontext, id: &mut u64);
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     cuCtxSynchronize();
 
@@ -126,6 +127,8 @@ functions! {
     cuStreamCreate(stream: &mut CUstream, flags: c_uint);
     cuStreamDestroy_v2(stream: CUstream);
     cuStreamSynchronize(stream: CUstream);
+    cuStreamWaitEvent(stream: CUstream, event: CUevent, flags: c_uint);
+    cuStreamIsCapturing(stream: CUstream, status: &mut CUstreamCaptureStatus);
     cuStreamBeginCapture_v2(stream: CUstream, mode: CUstreamCaptureMode);
     cuStreamEndCapture(stream: CUstream, graph: &mut CUgraph);
     cuThreadExchangeStreamCaptureMode(mode: &mut CUstreamCaptureMode);

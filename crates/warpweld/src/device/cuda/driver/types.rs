@@ -50,7 +50,7 @@ aliases! {
     CUdeviceptr, CUmemGenericAllocationHandle = u64;
     CUresult, CUdevice, CUdevice_attribute, CUfunction_attribute, CUstreamCaptureMode = c_int;
     CUmemAllocationHandleType, CUmemAllocationGranularity_flags = c_int;
-    CUmulticastGranularity_flags = c_int;
+    CUmulticastGranularity_flags, CUstreamCaptureStatus = c_int;
     CUtensorMapDataType, CUtensorMapInterleave, CUtensorMapSwizzle = c_int;
     CUtensorMapL2promotion, CUtensorMapFloatOOBfill = c_int;
     cuuint32_t = u32;
@@ -89,6 +89,7 @@ constants! {
     c_int {
         CU_STREAM_CAPTURE_MODE_THREAD_LOCAL = 1,
         CU_STREAM_CAPTURE_MODE_RELAXED = 2,
+        CU_STREAM_CAPTURE_STATUS_NONE = 0,
         CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION = 4,
         CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION = 6,
         CU_MEM_ALLOCATION_TYPE_PINNED = 1,

@@ -1,0 +1,63 @@
+//! Events: points in a stream that the host and other streams can wait for.
+
+use std::time::Duration;
+
+use super::timeline::Recorded;
+use super::{Device, Stream};
+use crate::{Error, Result};
+
+/// A point in a stream, and the time at which the stream reached it.
+pub struct Event {
+    recorded: Recorded,
+    device: Device,
+}
+
+impl Stream {
+    /// Queues an event behind everything queued so far. It is refused during a capture.
+    pub fn record(&self) -> Result<Event> {
+        let recorded = self.timeline.record(self.device.backend())?;
+        Ok(Event { recorded, device: self.device.clone() })
+    }
+
+    /// Makes all that is queued here from now on wait for the event, which may be another GPU's.
+    /// The host does not wait. It is refused during a capture.
+    ///
+    /// Buffers and groups are ordered without this. It serves raw views and custom kernels.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let device = Simulator::new(0)?.device();
+    /// let (first, second) = (device.stream()?, device.stream()?);
+    /// second.wait(&first.record()?)?;
+    /// second.record()?.synchronize()?; // Both streams have now finished.
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn wait(&self, event: &Event) -> Result<()> {
+        let _uncaptured = self.timeline.uncaptured()?;
+        self.timeline.wait(self.device.backend(), &event.recorded)
+    }
+}
+
+impl Event {
+    /// Waits until the stream has reached the event, then [checks](Device::check) the device.
+    pub fn synchronize(&self) -> Result<()> {
+        self.recorded.event.synchronize()?;
+        self.recorded.clock.finish();
+        self.device.check()
+    }
+
+    /// [Waits](Self::synchronize) for both events, which come from one device, and gives the time
+    /// between them.
+    pub fn since(&self, earlier: &Self) -> Result<Duration> {
+        earlier.synchronize()?;
+        self.synchronize()?;
+        let foreign = || Err(Error::argument("earlier", "belongs to another device"));
+        self.recorded.event.since(&*earlier.recorded.event).unwrap_or_else(foreign)
+    }
+}
+
+impl std::fmt::Debug for Event {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Event").finish_non_exhaustive()
+    }
+}
