@@ -1,4 +1,4 @@
-//! Devices and contexts, and the streams, events and modules that do nothing here.
+//! Devices and contexts, and the modules that do nothing here.
 
 use std::ffi::{c_char, c_int, c_uint};
 
@@ -87,30 +87,7 @@ calls! {
         let before = std::mem::replace(peers, *peers | 1 << peer);
         if before == *peers { Err(PEER_ACCESS_ALREADY_ENABLED) } else { Ok(()) }
     }
-    fallible fn cuCtxSynchronize() {
-        current_device();
-        Ok(())
-    }
 
-    fallible fn cuStreamCreate(stream: &mut u64, _flags: c_uint) {
-        answer(stream, state().add_other("stream"))
-    }
-    fallible fn cuStreamSynchronize(stream: u64) {
-        rule!(stream == 0 || state().others.contains_key(&stream), "a stream is not live");
-        Ok(())
-    }
-    reliable fn cuStreamDestroy_v2(stream: u64) {
-        state().remove_other(stream, "stream")
-    }
-    fallible fn cuEventCreate(event: &mut u64, _flags: c_uint) {
-        answer(event, state().add_other("event"))
-    }
-    fallible fn cuEventRecord(_event: u64, _stream: u64) {
-        Ok(())
-    }
-    reliable fn cuEventDestroy_v2(event: u64) {
-        state().remove_other(event, "event")
-    }
     fallible fn cuLibraryLoadData(
         library: &mut u64, _code: usize, _jit_options: usize, _jit_values: usize, _jit_count: c_uint,
         _options: usize, _values: usize, _count: c_uint
@@ -135,6 +112,7 @@ calls! {
         Ok(())
     }
     reliable fn cuModuleUnload(module: u64) {
+        rule!(!state().work.uses(module), "a module is unloaded while a launch or a graph uses it");
         state().remove_other(module, "module")
     }
 }

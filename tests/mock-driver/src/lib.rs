@@ -14,6 +14,7 @@
 //! | `second-host`, `own-domain` | They are on another host, which is in another NVLink domain. |
 //! | `driver-12.2` | Their driver is too old for multicast. |
 //! | `no-vmm`, `no-peers` | They lack virtual memory management, or peer access. |
+//! | `slow-close` | Closing a legacy IPC handle takes long. |
 //!
 //! A call that breaks the manual's rules ends the process, and a handle that is left at exit fails
 //! it. The numbers and layouts here are written apart from the library's, so that they check it.
@@ -25,6 +26,7 @@ mod multicast;
 mod object;
 mod plain;
 mod state;
+mod streams;
 mod vmm;
 
 use std::sync::LazyLock;
@@ -33,9 +35,4 @@ fn mode(word: &str) -> bool {
     static MODE: LazyLock<String> =
         LazyLock::new(|| std::env::var("MOCK_DRIVER").unwrap_or_default());
     MODE.split(',').any(|part| part == word)
-}
-
-#[unsafe(no_mangle)]
-extern "C" fn cuLaunchKernelEx(_config: usize, _function: usize, _: usize, _: usize) -> i32 {
-    0
 }

@@ -25,9 +25,9 @@ pub struct Facts {
     pub team: u32,
     /// A bit for each device that has joined the team.
     pub joined: u32,
-    /// Contexts that have it open by legacy IPC, and how many of those have written to it.
+    /// Contexts that have it open by legacy IPC.
     pub openers: u32,
-    pub writers: u32,
+    pub unused: u32,
 }
 
 /// The 64 bytes of a fabric or IPC handle.

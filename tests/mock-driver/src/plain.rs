@@ -2,34 +2,28 @@
 
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
-use std::time::{Duration, Instant};
+use std::time::Duration;
 
 use bytemuck::Zeroable;
 
 use crate::calls::{PEER_ACCESS_UNSUPPORTED, answer};
+use crate::mode;
 use crate::object::{Facts, Handle, Object, host};
 use crate::state::{Origin, Range, current_device, linked, state};
 
 const IPC: [u8; 8] = *b"ipc     ";
 const LAZY_PEER_ACCESS: c_uint = 1;
-/// A rank closes its mapping right after it has written its goodbye, but a loaded host can hold it
-/// up in between.
-const CLOSING_TIME: Duration = Duration::from_secs(10);
+const SLOW_CLOSE: Duration = Duration::from_millis(100);
 
 fn store(address: u64, data: &[u8]) {
-    let mut state = state();
-    let (range, object, offset) = state.usable(address, data.len());
-    if range.origin == (Origin::Opened { written: false }) {
-        range.origin = Origin::Opened { written: true };
-        object.update(|facts| facts.writers += 1);
-    }
+    let (_, object, offset) = state().usable(address, data.len());
     object.write(offset, data);
 }
 
-fn take(address: u64, expected: fn(Origin) -> bool) -> (Origin, Arc<Object>) {
+fn take(address: u64, expected: Origin) -> Arc<Object> {
     current_device();
     match state().ranges.remove(&address) {
-        Some(Range { origin, object: Some(object), .. }) if expected(origin) => (origin, object),
+        Some(Range { origin, object: Some(object), .. }) if origin == expected => object,
         _ => crate::calls::broken("memory is released twice, or by the wrong call"),
     }
 }
@@ -42,13 +36,9 @@ calls! {
         answer(address, state().add_range(range))
     }
     reliable fn cuMemFree_v2(address: u64) {
-        let (_, object) = take(address, |origin| origin == Origin::Allocated);
-        let start = Instant::now();
-        while let Facts { openers: openers @ 1.., writers, .. } = object.facts() {
-            let closing = writers == openers && start.elapsed() < CLOSING_TIME;
-            rule!(closing, "memory is freed while another process has it open");
-            std::thread::sleep(Duration::from_millis(1));
-        }
+        let openers = take(address, Origin::Allocated).facts().openers;
+        rule!(openers == 0, "memory is freed while another process has it open");
+        state().work.forbid_captures();
         Ok(())
     }
     fallible fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, _flags: c_uint) {
@@ -104,15 +94,14 @@ calls! {
             return Err(PEER_ACCESS_UNSUPPORTED);
         }
         object.update(|facts| facts.openers += 1);
-        let (origin, bytes) = (Origin::Opened { written: false }, facts.bytes);
+        let (origin, bytes) = (Origin::Opened, facts.bytes);
         answer(address, state.add_range(Range { origin, bytes, object: Some(object), access }))
     }
     reliable fn cuIpcCloseMemHandle(address: u64) {
-        let (origin, object) = take(address, |origin| matches!(origin, Origin::Opened { .. }));
-        object.update(|facts| {
-            facts.openers -= 1;
-            facts.writers -= u32::from(origin == Origin::Opened { written: true });
-        });
+        if mode("slow-close") {
+            std::thread::sleep(SLOW_CLOSE);
+        }
+        take(address, Origin::Opened).update(|facts| facts.openers -= 1);
         Ok(())
     }
 }

@@ -2,12 +2,13 @@
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
-use std::ffi::c_int;
+use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
 use crate::calls::{Outcome, broken};
 use crate::mode;
 use crate::object::Object;
+use crate::streams::Work;
 
 pub const GRANULE: usize = 2 << 20;
 /// Handles and addresses are this far apart, and never come twice.
@@ -21,7 +22,7 @@ thread_local! {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Origin {
     Allocated,
-    Opened { written: bool },
+    Opened,
     Reserved,
 }
 
@@ -48,6 +49,9 @@ pub struct State {
     pub bindings: Vec<Binding>,
     /// Streams, events, modules and host memory, each with its kind.
     pub others: BTreeMap<u64, &'static str>,
+    /// How many of each of those kinds have been made, and how many waits for events.
+    pub counts: BTreeMap<&'static str, usize>,
+    pub work: Work,
     /// For each device, a bit for each other whose plain memory it has been given access to.
     pub peers: [u32; 4],
 }
@@ -59,6 +63,8 @@ pub fn state() -> MutexGuard<'static, State> {
         references: BTreeMap::new(),
         bindings: Vec::new(),
         others: BTreeMap::new(),
+        counts: BTreeMap::new(),
+        work: Work::new(),
         peers: [0; _],
     });
     static AT_EXIT: Once = Once::new();
@@ -78,6 +84,15 @@ extern "C" fn mock_check_for_leaks() {
         .chain(state.others.values().map(|&kind| kind.into()))
         .collect();
     rule!(leaked.is_empty(), "leaked: {}", leaked.join(", "));
+}
+
+/// # Safety
+/// `kind` is a C string.
+#[unsafe(no_mangle)]
+unsafe extern "C" fn mock_count(kind: *const c_char) -> usize {
+    // SAFETY: the caller's duty.
+    let kind = unsafe { CStr::from_ptr(kind) }.to_string_lossy();
+    state().counts.get(&*kind).copied().unwrap_or(0)
 }
 
 pub fn current_device() -> c_int {
@@ -120,6 +135,7 @@ impl State {
         current_device();
         let handle = self.fresh();
         self.others.insert(handle, kind);
+        *self.counts.entry(kind).or_default() += 1;
         handle
     }
 

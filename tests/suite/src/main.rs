@@ -10,6 +10,7 @@ mod instructions;
 mod plans;
 mod quantize;
 mod ssd;
+mod streams;
 
 use std::process::ExitCode;
 
@@ -42,6 +43,7 @@ fn tests() -> Vec<Test> {
         groups::tests(),
         all_reduce::tests(),
         plans::tests(),
+        streams::tests(),
         engine::tests(),
         command::tests(),
     ]

@@ -61,3 +61,37 @@ impl std::fmt::Debug for Event {
         formatter.debug_struct("Event").finish_non_exhaustive()
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::Simulator;
+    use crate::device::failures::ErrorFlag;
+
+    struct Failed;
+
+    impl ErrorFlag for Failed {
+        fn check(&self) -> Result<()> {
+            Err(Error::argument("kernel", "has failed"))
+        }
+    }
+
+    #[test]
+    fn every_wait_copy_and_replay_reports_a_failure() -> Result<()> {
+        let device = Simulator::new(0)?.device();
+        let (stream, mut buffer) = (device.stream()?, device.zeros::<u8>(1)?);
+        let (event, graph) = (stream.record()?, stream.capture(|| Ok::<_, Error>(()))?);
+        let _flag = device.watch(Failed);
+        let outcomes = [
+            stream.synchronize(),
+            event.synchronize(),
+            event.since(&event).map(drop),
+            buffer.read(&stream).map(drop),
+            buffer.write(&stream, &[1]),
+            // SAFETY: the graph is empty.
+            unsafe { graph.launch(&stream) },
+        ];
+        assert_eq!(outcomes, [(); 6].map(|()| Failed.check()));
+        Ok(())
+    }
+}

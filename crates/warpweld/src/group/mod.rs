@@ -4,6 +4,7 @@ mod agree;
 mod bootstrap;
 mod buffer;
 mod descriptors;
+mod farewell;
 mod islands;
 mod multicast;
 mod offer;

@@ -4,9 +4,9 @@ use std::sync::{Arc, OnceLock};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
+use super::farewell::{DEPARTURE_BYTES, Departures, Farewell, SHARED_FOLDER};
 use super::offer::{Offer, Standing};
 use super::roster::Roster;
-use super::teardown::{DEPARTURE_BYTES, Farewell};
 use super::{Bootstrap, Sharing, agree};
 use crate::Device;
 use crate::device::backend::{DEFAULT_STREAM, Memory};
@@ -26,7 +26,7 @@ pub(super) struct Request {
     pub bytes: usize,
     /// Whether [`Symmetric::add_multicast`] will follow.
     pub multicast: bool,
-    /// Where in those bytes there is room for goodbyes. If there is none, it is added at the end.
+    /// Where in those bytes there is room for multicast's goodbyes. If there is none, it is added at the end.
     pub departures: Option<u64>,
 }
 
@@ -59,7 +59,17 @@ impl Symmetric {
         roster.allows(request.sharing)?;
         let (blueprint, farewell) = measure(ranks, request)?;
         let offered = allocate(ranks, &blueprint, farewell.as_ref());
-        let ((own, standing), offers) = agree::gather(bootstrap, offered)?;
+        let exported = offered.as_ref().ok().map(|((own, _), _)| Arc::clone(own));
+        let ((own, standing), offers) = match (agree::gather(bootstrap, offered), exported) {
+            (Err(setback), Some(own))
+                if agree::is_cut_off(&setback) && request.sharing == Sharing::LegacyIpc =>
+            {
+                // The others may have got the handle, so the copy must wait for their goodbyes.
+                drop(Self { mappings: Vec::new(), own, blueprint, farewell });
+                return Err(setback);
+            }
+            (gathered, _) => gathered?,
+        };
         let mut symmetric = Self { mappings: Vec::new(), own, blueprint, farewell };
         // Each rank starts with itself, so that they do not all queue at rank 0.
         let mut order = (roster.rank..roster.size()).chain(0..roster.rank);
@@ -90,7 +100,11 @@ impl Symmetric {
         }
         self.mappings.clear();
         // No copy may be freed while another process still has it open.
-        agree::all(bootstrap, Ok(())).err().unwrap_or(setback)
+        let closed = agree::all(bootstrap, Ok(()));
+        if closed.is_ok() || self.blueprint.sharing != Sharing::LegacyIpc {
+            self.farewell = None;
+        }
+        closed.err().unwrap_or(setback)
     }
 
     /// The address of every rank's copy, as this rank's kernels see it.
@@ -133,12 +147,18 @@ impl Symmetric {
 fn measure(ranks: Ranks<'_>, request: Request) -> Attempt<(Blueprint, Option<Farewell>)> {
     let Request { sharing, mut bytes, multicast, departures } = request;
     let (rank, awaited) = (ranks.roster.rank, ranks.roster.distant_ranks());
-    let needs_farewell = !awaited.is_empty() && (multicast || sharing == Sharing::LegacyIpc);
-    let farewell = needs_farewell.then(|| {
-        let departures = departures.unwrap_or(bytes.next_multiple_of(DEPARTURE_BYTES) as u64);
-        bytes = bytes.max(departures as usize + DEPARTURE_BYTES);
-        Farewell { departures, rank, awaited, must_close_first: sharing == Sharing::LegacyIpc }
-    });
+    let departures = if awaited.is_empty() {
+        None
+    } else if sharing == Sharing::LegacyIpc {
+        Some(Departures::in_file(ranks.bootstrap, SHARED_FOLDER.as_ref())?)
+    } else if multicast {
+        let offset = departures.unwrap_or(bytes.next_multiple_of(DEPARTURE_BYTES) as u64);
+        bytes = bytes.max(offset as usize + DEPARTURE_BYTES);
+        Some(Departures::InCopies(offset))
+    } else {
+        None
+    };
+    let farewell = departures.map(|departures| Farewell { departures, rank, awaited });
     let multicast = multicast.then_some(ranks.roster.size());
     let draft = Blueprint { sharing, bytes, granule: 1, multicast };
     let mine = ranks.device.backend().granule(&draft).map(|granule| ((), granule));
@@ -153,8 +173,8 @@ fn allocate(
 ) -> Attempt<((Arc<Replica>, Standing), Offer)> {
     let backend = device.backend();
     let memory = backend.allocate_shared(blueprint)?;
-    if let Some(Farewell { departures, .. }) = farewell {
-        let address = memory.address() + departures;
+    if let Some(Farewell { departures: Departures::InCopies(offset), .. }) = farewell {
+        let address = memory.address() + offset;
         // SAFETY: `measure` left this room.
         unsafe { backend.fill(DEFAULT_STREAM, address, 0, DEPARTURE_BYTES / 4) }?;
     }

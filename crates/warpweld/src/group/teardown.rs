@@ -2,38 +2,21 @@
 //!
 //! The driver counts references to memory that was shared by descriptor or fabric handle, so each
 //! rank just lets go. It does not for legacy IPC, nor for a copy's place in a multicast view. There
-//! ranks say goodbye through the memory itself, because only that wait can be given a deadline.
+//! a copy is freed only after every other rank has said [goodbye](Farewell).
 
 use std::mem::{forget, replace, take};
 use std::sync::{Arc, Mutex};
 use std::time::{Duration, Instant};
 
-use warpweld_kernels::collective::workspace::MAX_RANKS;
-
 use super::Group;
-use super::symmetric::{Mapping, Replica, Symmetric};
-use crate::device::backend::DEFAULT_STREAM;
+use super::farewell::Farewell;
+use super::symmetric::{Replica, Symmetric};
 use crate::{Device, Error, lock};
 
-/// A word from each rank, set when it will touch this copy no more.
-pub(super) const DEPARTURE_BYTES: usize = 4 * MAX_RANKS as usize;
-
 const POLL_INTERVAL: Duration = Duration::from_micros(200);
-/// Legacy IPC wants a mapping closed before its memory is freed, but the goodbye has to go through
-/// it. The peer closes it next, and is given this long.
-const CLOSING_TIME: Duration = Duration::from_millis(20);
 
 /// Copies that were dropped before all peers had said goodbye.
 static ORPHANS: Mutex<Vec<Orphan>> = Mutex::new(Vec::new());
-
-pub(super) struct Farewell {
-    /// The offset of the departure words in every copy.
-    pub departures: u64,
-    pub rank: usize,
-    /// The ranks in other address spaces.
-    pub awaited: Vec<usize>,
-    pub must_close_first: bool,
-}
 
 struct Orphan {
     replica: Arc<Replica>,
@@ -41,15 +24,9 @@ struct Orphan {
 }
 
 impl Orphan {
-    /// Whether all have said goodbye, or `None` if the device cannot tell.
+    /// Whether all have said goodbye, or `None` if that cannot be told.
     fn is_deserted(&self) -> Option<bool> {
-        let Replica { memory, device, .. } = &*self.replica;
-        let mut words = [0u32; MAX_RANKS as usize];
-        let address = memory.address() + self.farewell.departures;
-        let bytes = bytemuck::cast_slice_mut(&mut words);
-        // SAFETY: the copy is still allocated.
-        unsafe { device.backend().read(DEFAULT_STREAM, address, bytes) }.ok()?;
-        Some(self.farewell.awaited.iter().all(|&rank| words[rank] != 0))
+        self.farewell.is_over(&self.replica)
     }
 }
 
@@ -59,35 +36,24 @@ pub(super) fn free_orphans(device: &Device) {
     let on_device = |orphan: &mut Orphan| orphan.replica.device.is(device);
     // The driver is not called under the lock, which every device's drops need.
     let orphans: Vec<_> = lock(&ORPHANS).extract_if(.., on_device).collect();
-    let (freed, kept): (Vec<_>, _) =
-        orphans.into_iter().partition(|orphan| orphan.is_deserted() == Some(true));
+    let kept: Vec<_> = orphans.into_iter().filter(|it| it.is_deserted() != Some(true)).collect();
     lock(&ORPHANS).extend(kept);
-    if freed.iter().any(|orphan| orphan.farewell.must_close_first) {
-        std::thread::sleep(CLOSING_TIME);
-    }
 }
 
 impl Symmetric {
     /// Lets go of the other ranks' copies, and waits this long for them to let go of this one.
     fn leave(&mut self, patience: Duration) {
-        if self.mappings.is_empty() {
+        let (mappings, farewell) = (take(&mut self.mappings), self.farewell.take());
+        if mappings.is_empty() && farewell.is_none() {
             return;
         }
-        let backend = self.own.device.backend();
-        if let Err(error) = backend.synchronize_device() {
+        if let Err(error) = self.own.device.backend().synchronize_device() {
             // As during a capture. Unmapping what a kernel still uses would fault the whole context.
             tracing::warn!(%error, "kernels may still use shared memory, so it is kept");
-            return forget((take(&mut self.mappings), Arc::clone(&self.own)));
-        }
-        let farewell = self.farewell.take();
-        for mapping in self.mappings.drain(..) {
-            if let (Mapping::Imported(memory), Some(farewell)) = (&mapping, &farewell) {
-                let word = memory.address() + farewell.departures + 4 * farewell.rank as u64;
-                // SAFETY: that rank keeps its copy until it has seen this word.
-                let _ = unsafe { backend.write(DEFAULT_STREAM, word, &[1; 4]) };
-            }
+            return forget((mappings, Arc::clone(&self.own)));
         }
         let Some(farewell) = farewell else { return };
+        farewell.say(&self.own.device, mappings);
         let (orphan, start) = (Orphan { replica: Arc::clone(&self.own), farewell }, Instant::now());
         while start.elapsed() < patience && orphan.is_deserted() == Some(false) {
             std::thread::sleep(POLL_INTERVAL);
@@ -139,6 +105,7 @@ impl Drop for Group {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::group::farewell::Departures;
     use crate::{Bootstrap, GroupOptions, Sharing, Simulator, ThreadBootstrap, Transport};
 
     /// Each rank has a simulator of its own, as if it were a process.
@@ -177,6 +144,20 @@ mod tests {
                 assert!(workspace.upgrade().is_none());
             });
         }
+    }
+
+    #[test]
+    fn legacy_memory_is_kept_if_no_goodbye_can_come() {
+        let options = GroupOptions::new::<f32>(1, 8).sharing(Sharing::LegacyIpc);
+        two_ranks(&options, |mut group, bootstrap| {
+            let (device, workspaces) =
+                (group.device.clone(), &mut group.shared.as_mut().unwrap().workspaces);
+            workspaces.farewell.as_mut().unwrap().departures = Departures::Nowhere;
+            let workspace = Arc::downgrade(&workspaces.own);
+            assert!(drop_in_turn(group, bootstrap) < options.timeout);
+            free_orphans(&device);
+            assert!(workspace.upgrade().is_some());
+        });
     }
 
     #[test]

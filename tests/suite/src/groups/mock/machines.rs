@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("mock/one_host", one_host),
         Test::alone("mock/two_hosts", two_hosts),
         Test::alone("mock/no_peer_access", no_peer_access),
+        Test::alone("mock/slow_to_close", slow_to_close),
         Test::alone("mock/idle_multicast_is_found_out", idle_multicast_is_found_out),
     ]
 }
@@ -61,6 +62,15 @@ fn no_peer_access(machine: Machine) -> Result<()> {
         (PROCESSES, ["no-peers", ""], &["ranks 0 and 1 cannot", "cuMemSetAccess", "cuIpcOpen"]),
         (THREADS, ["no-peers", ""], &["ranks 0 and 1 cannot", "cuCtxEnablePeerAccess"]),
         (&[&[0], &[0]], ["no-peers", ""], &["Some(Descriptors) PeerToPeer"]),
+    ];
+    check(machine, TRUSTING, cases)
+}
+
+/// The mock ends a process that frees memory whose legacy handle another has yet to close.
+fn slow_to_close(machine: Machine) -> Result<()> {
+    let cases: &[Case] = &[
+        (PROCESSES, ["no-vmm", "slow-close"], &["Some(LegacyIpc)"]),
+        (CROWDED, ["no-vmm", "slow-close"], &["Some(LegacyIpc)"]),
     ];
     check(machine, TRUSTING, cases)
 }

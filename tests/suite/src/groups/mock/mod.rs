@@ -2,6 +2,7 @@
 //! a process that breaks the driver's rules or leaks a handle.
 
 mod failures;
+mod lifetimes;
 mod machines;
 mod star;
 
@@ -25,7 +26,11 @@ const CROWDED: Placing = &[&[0, 0], &[1, 1, 0]];
 
 pub fn tests() -> Vec<Test> {
     let once = |machine: Machine| machine.simulated && !machine.forced_sm80;
-    [machines::tests(), failures::tests()].concat().into_iter().map(|it| it.only(once)).collect()
+    [machines::tests(), failures::tests(), lifetimes::tests()]
+        .concat()
+        .into_iter()
+        .map(|it| it.only(once))
+        .collect()
 }
 
 /// One rank of a child process.
@@ -87,6 +92,7 @@ pub fn play(arguments: &[String]) -> Result<()> {
         let player = Player { bootstrap, gpu: gpus[index].parse()?, crowded, host };
         let report = match part.as_str() {
             failures::PART => failures::play(&player),
+            lifetimes::PART => lifetimes::play(&player),
             machines::TRUSTING => machines::play(&player, &player.options()),
             _ => machines::play(&player, &player.doubting_options()),
         };

@@ -1,0 +1,86 @@
+//! What the driver sees of modules, captures and events. The mock ends a process that unloads a
+//! module in use, frees memory during a capture, or touches a stream that is gone.
+
+use std::ffi::{CStr, c_char};
+
+use anyhow::{Result, ensure};
+use libloading::os::unix::Library;
+use warpweld::{Device, Error, Group, StreamRef, Target};
+
+use super::{Player, stage};
+use crate::harness::Test;
+use crate::streams::{Pair, delay, slow_kernel};
+
+pub const PART: &str = "lifetimes";
+
+pub fn tests() -> Vec<Test> {
+    vec![Test::alone("mock/lifetimes", |machine| stage(machine, PART, &[&[0]], ["", ""]).map(drop))]
+}
+
+pub fn play(player: &Player) -> Result<String> {
+    modules_are_shared_and_outlive_their_uses(player)?;
+    events_come_only_when_the_stream_changes(&player.device()?)?;
+    drops_wait_for_the_end_of_a_capture(player)?;
+    Ok(String::new())
+}
+
+/// How many things of a kind the driver makes during `action`.
+fn made(kind: &CStr, action: impl FnOnce() -> Result<()>) -> Result<usize> {
+    // SAFETY: this is its signature, and a preloaded library stays loaded.
+    let count: extern "C" fn(*const c_char) -> usize =
+        unsafe { *Library::this().get("mock_count")? };
+    let before = count(kind.as_ptr());
+    action().map(|()| count(kind.as_ptr()) - before)
+}
+
+fn modules_are_shared_and_outlive_their_uses(player: &Player) -> Result<()> {
+    let stream = player.device()?.stream()?;
+    let mut pair = Pair::new(&player.device()?)?;
+    let mut launch = |target| {
+        let device = player.device()?.with_target(target)?;
+        delay(&slow_kernel(&device)?, &stream)?;
+        pair.decode_with(&device, &stream)
+    };
+    ensure!(made(c"module", || launch(Target::Sm80))? == 2, "another target has its own modules");
+    ensure!(made(c"module", || launch(Target::Sm80))? == 0, "a second handle loaded its own");
+    let graph = stream.capture(|| launch(Target::Sm80))?;
+    // SAFETY: no other thread uses the buffers.
+    unsafe { graph.launch(&stream) }?;
+    // The graph is the context's last holder, and its replay is still running.
+    drop((pair, stream));
+    drop(graph);
+    Ok(())
+}
+
+fn events_come_only_when_the_stream_changes(device: &Device) -> Result<()> {
+    let (mut pair, first, second) = (Pair::new(device)?, device.stream()?, device.stream()?);
+    let mut chain = |stream: StreamRef| {
+        (0..3).try_for_each(|_| pair.decode(stream).and_then(|()| pair.encode(stream)))
+    };
+    ensure!(made(c"event", || chain((&first).into()))? == 0, "one stream needs no event");
+    ensure!(made(c"wait", || chain((&second).into()))? == 1, "a change of stream needs one wait");
+    second.synchronize()?;
+    ensure!(made(c"wait", || chain((&first).into()))? == 0, "finished work needs no wait");
+    first.synchronize()?;
+    // SAFETY: the stream outlives the loan, and is waited for before the buffers are used again.
+    chain(unsafe { StreamRef::from_raw(second.as_raw()) })?;
+    second.synchronize()?;
+    drop(second);
+    chain((&first).into())?;
+    let third = device.stream()?;
+    drop(first);
+    ensure!(made(c"wait", || chain((&third).into()))? == 1, "a dropped stream was not waited for");
+    Ok(third.record()?.synchronize()?)
+}
+
+fn drops_wait_for_the_end_of_a_capture(player: &Player) -> Result<()> {
+    let device = player.device()?;
+    let mut group = Group::new(&device, &player.bootstrap, &player.options())?;
+    let symmetric = group.symmetric_zeros::<u8>(&player.bootstrap, 8)?;
+    let all = (device.zeros::<u8>(8)?, symmetric, group, slow_kernel(&device)?, device.stream()?);
+    device.stream()?.capture(|| {
+        drop(all);
+        Ok::<_, Error>(())
+    })?;
+    Ok(())
+}
