@@ -68,7 +68,7 @@ impl Stream {
     pub fn launch(&self, launch: Launch) -> Result<(), Fault> {
         let config = self.gpu.machine.config();
         match launch.refusal(config) {
-            Some(report) => Err(Fault { report, seed: config.seed }),
+            Some(report) => Err(Fault { report, seed: config.seed, stops: false }),
             None => self.push(|host| Command::Run(launch, Arc::clone(host))),
         }
     }

@@ -49,7 +49,7 @@ fn serve(shared: &Shared) {
         });
         if let Err(report) = outcome {
             with(|scheduler| *scheduler = Scheduler::default());
-            lock(&shared.board).fault = Some(Fault { report, seed });
+            lock(&shared.board).fault = Some(Fault { report, seed, stops: true });
             shared.work_done.notify_all();
             return;
         }

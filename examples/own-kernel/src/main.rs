@@ -34,6 +34,7 @@ fn check(device: &Device, ptx: &str, shape @ [rows, columns]: [usize; 2]) -> Res
     };
     let kernel = device.load_kernel(&softmax, ptx)?;
     // SAFETY: blocks are one warp, as wide as the kernel allows, and there is a row for each.
+    // No other stream uses `data`.
     unsafe { kernel.call(params).blocks(rows).launch(&stream) }?;
 
     for (logits, found) in logits.chunks(columns).zip(data.read(&stream)?.chunks(columns)) {

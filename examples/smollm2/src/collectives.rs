@@ -72,7 +72,6 @@ impl Collectives {
         let sum = self.group.all_reduce(input);
         let sum = if norm == 0 { sum.residual_out(residual) } else { sum.add_residual(residual) };
         sum.rms_norm(gamma, self.eps).output(output).launch(&self.stream)?;
-        // Unlike the stream's own, this also reports a rank that never came.
         self.group.synchronize(&self.stream)?;
 
         let mut normed = self.normed.read(&self.stream)?;

@@ -71,7 +71,7 @@ impl<T: Pod> Buffer<T> {
 
     /// All of it as a row-major tensor, to be read.
     pub fn view<const N: usize>(&self, shape: [usize; N]) -> Result<View<'_, T, N>> {
-        View::new(self.layout(self.tracker.reading())).reshape(shape)
+        View::new(self.layout(self.reading())).reshape(shape)
     }
 
     /// All of it as a row-major tensor, to be written.
@@ -98,7 +98,7 @@ impl<T: Pod> Buffer<T> {
         let (address, bytes) = (self.memory.address(), bytemuck::cast_slice_mut(&mut data));
         // SAFETY: the lengths are equal, and the stream is borrowed.
         let read = |stream| unsafe { self.device.backend().read(stream, address, bytes) };
-        self.copy(stream.into(), self.tracker.reading(), read).map(|()| data)
+        self.copy(stream.into(), self.reading(), read).map(|()| data)
     }
 
     /// Runs a copy that returns when it is done, behind the uses that it conflicts with.
@@ -115,6 +115,10 @@ impl<T: Pod> Buffer<T> {
         stream.enqueue(&self.device, [owner].into_iter(), || Ok(()))?;
         stream.finish(|| copy(raw))?;
         self.device.check()
+    }
+
+    pub(crate) fn reading(&self) -> Owner {
+        self.tracker.reading()
     }
 
     fn layout(&self, owner: Owner) -> Layout<1> {

@@ -18,8 +18,8 @@ pub struct Graph {
 impl Stream {
     /// Records what `enqueue` launches on this stream, without running it.
     ///
-    /// Meanwhile the stream refuses waits, copies and events. A buffer or a group that is dropped
-    /// meanwhile is freed when the capture ends.
+    /// Meanwhile the stream refuses waits, copies and events. A buffer, a group or an executor that
+    /// is dropped meanwhile is freed when the capture ends.
     ///
     /// ```
     /// # use warpweld::*;
@@ -54,17 +54,18 @@ impl Graph {
     /// [Checks](Device::check) the device, and queues the captured launches.
     ///
     /// A replay is ordered against other streams' uses of its buffers and groups, as a launch is. It
-    /// is refused if one of them has been dropped.
+    /// is refused if one of them, or an executor that it calls, has been dropped.
     ///
     /// # Safety
-    /// The graph borrows nothing, so during this call no other thread may use its groups, a buffer
-    /// that it writes, or write or drop one that it reads. Its executors must still exist, and its
-    /// raw views and custom kernels must meet their contracts again.
+    /// The graph borrows nothing, so during this call no other thread may use its groups or a buffer
+    /// that it writes, nor write or drop anything that it uses. Its raw views and custom kernels must
+    /// meet their contracts again.
     pub unsafe fn launch<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let stream = stream.into();
         let raw = stream.on(&self.device)?;
         self.device.check()?;
-        let dropped = || Error::argument("graph", "uses a buffer or a group that has been dropped");
+        let dropped =
+            || Error::argument("graph", "uses a buffer, a group or an executor that was dropped");
         let owners = self.captured.owners().ok_or_else(dropped)?;
         stream.enqueue(&self.device, owners, || self.replay.launch(raw))
     }

@@ -48,7 +48,7 @@ impl Symmetric {
             return;
         }
         if let Err(error) = self.own.device.backend().synchronize_device() {
-            // As during a capture. Unmapping what a kernel still uses would fault the whole context.
+            // As during an engine's capture. Unmapping what a kernel still uses would fault the whole context.
             tracing::warn!(%error, "kernels may still use shared memory, so it is kept");
             return forget((mappings, Arc::clone(&self.own)));
         }

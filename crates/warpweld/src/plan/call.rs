@@ -124,6 +124,8 @@ impl<'a, T: Reducible> Execution<'a, T> {
         if message == 0 {
             return Ok(());
         }
+        // A graph of this call then knows when the executor is gone.
+        uses.add("executor", Some(prepared.pages.reading()))?;
         let chunk_bytes = prepared.plan.chunk_bytes(message);
         let Operands { homes, before, after } =
             Placer { group, executor, prepared, buffers, message, chunk_bytes }.place()?;

@@ -25,7 +25,7 @@ use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Group, Messenger, Re
 pub struct Executor {
     /// Declared first, because it uses the memory below until it is dropped.
     pub(super) proxy: Option<Proxy>,
-    pub(super) islands: Islands,
+    pub(super) islands: Arc<Islands>,
     pub(super) plans: Vec<Prepared>,
     pub(super) layout: Layout,
     pub(super) alarm: Arc<Alarm>,
@@ -168,7 +168,7 @@ impl Group {
         let (options, group) = (options.clone(), self.roster.name());
         Ok(Executor {
             proxy,
-            islands,
+            islands: Arc::new(islands),
             plans: prepared,
             layout,
             alarm,
@@ -182,7 +182,19 @@ impl Group {
 
 impl Drop for Executor {
     fn drop(&mut self) {
-        // A kernel may still need the proxy. If this fails, as during a capture, both are kept.
+        if self.device.has_open_capture() {
+            return self.device.drop_outside_captures(Self {
+                proxy: self.proxy.take(),
+                islands: Arc::clone(&self.islands),
+                plans: std::mem::take(&mut self.plans),
+                layout: self.layout.clone(),
+                alarm: Arc::clone(&self.alarm),
+                options: self.options.clone(),
+                device: self.device.clone(),
+                ..*self
+            });
+        }
+        // A kernel may still need the proxy. If this fails, as during an engine's capture, both are kept.
         if self.device.backend().synchronize_device().is_err() {
             std::mem::forget((self.proxy.take(), std::mem::take(&mut self.plans)));
         }

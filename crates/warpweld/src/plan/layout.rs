@@ -13,6 +13,7 @@ const MAX_PLANS: usize = 64;
 const MAX_BYTES: u64 = 1 << Slot::OFFSET_BITS;
 const ALIGNMENT: u64 = 256;
 
+#[derive(Clone)]
 pub(super) struct Layout {
     pub plans: Vec<PlanLayout>,
     /// For the input and for the output.

@@ -19,6 +19,9 @@ const HOPPER_SHARED_BYTES: u32 = 227 << 10;
 ///
 /// Every access is checked for bounds and alignment, and a deadlock is reported with who waits for
 /// what. Ranks may share a simulator, or have one each, in one process or several.
+///
+/// A fault stops the whole simulator, as one on a GPU ends its context: every later call repeats the
+/// report, so nothing that the stopped kernels left can pass for a result.
 #[derive(Clone)]
 pub struct Simulator {
     machine: sim::Machine,

@@ -5,10 +5,11 @@ use std::ffi::{CStr, c_char};
 
 use anyhow::{Result, ensure};
 use libloading::os::unix::Library;
+use warpweld::plan::{Builder, ExecutorOptions, Plan};
 use warpweld::{Device, Error, Group, StreamRef, Target};
 
 use super::{Player, stage};
-use crate::harness::Test;
+use crate::harness::{Test, refused};
 use crate::streams::{Pair, delay, slow_kernel};
 
 pub const PART: &str = "lifetimes";
@@ -77,6 +78,16 @@ fn drops_wait_for_the_end_of_a_capture(player: &Player) -> Result<()> {
     let device = player.device()?;
     let mut group = Group::new(&device, &player.bootstrap, &player.options())?;
     let symmetric = group.symmetric_zeros::<u8>(&player.bootstrap, 8)?;
+    let plans = [Plan::new(Builder::all_gather(1, 1))?];
+    let mut executor = group.executor(&player.bootstrap, &plans, &ExecutorOptions::new(64))?;
+    let (stream, x, mut y) = (device.stream()?, device.zeros::<u32>(4)?, device.zeros(4)?);
+    let graph = stream.capture(|| {
+        group.execute(&mut executor, x.view([4])?, y.view_mut([4])?).launch(&stream)?;
+        drop(executor);
+        Ok::<_, Error>(())
+    })?;
+    // SAFETY: no other thread uses anything.
+    refused(unsafe { graph.launch(&stream) }, &["`graph`", "dropped"])?;
     let all = (device.zeros::<u8>(8)?, symmetric, group, slow_kernel(&device)?, device.stream()?);
     device.stream()?.capture(|| {
         drop(all);
