@@ -33,6 +33,12 @@ pub trait Element: Pod {
     /// The largest magnitude in some packs, skipping NaN. It is 0 if nothing is left.
     fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32;
 
+    /// The largest magnitude in some packs, or a NaN with no sign if they hold any NaN.
+    fn amax_or_nan<const N: usize>(packs: [Self::Pack; N]) -> f32;
+
+    /// Turns infinities into NaN. Finite elements keep their bits.
+    fn finite_or_nan(pack: Self::Pack) -> Self::Pack;
+
     /// Has the switch sum a line of all ranks' copies, in no promised order.
     ///
     /// # Safety
@@ -97,8 +103,22 @@ macro_rules! elementwise_access {
     };
 }
 
+/// Joins all pairs of halves in some packs, by a tree that keeps the chain of dependencies short.
+#[cfg_attr(gpu, inline(always))]
+fn fold_pairs<const N: usize>(packs: [[Line; 1]; N], join: impl Fn(u32, u32) -> u32) -> u32 {
+    let of = |[[a, b, c, d]]: [Line; 1]| join(join(a, b), join(c, d));
+    let mut joined = of(packs[0]);
+    for i in 1..N {
+        joined = join(joined, of(packs[i]));
+    }
+    joined
+}
+
 macro_rules! half_element {
-    ($type:ty, $operand:path, $widen:path, $round:path, $larger:path, $sum:path) => {
+    (
+        $type:ty, $operand:path, $widen:path, $round:path,
+        $larger:path, $larger_or_nan:path, $finite_or_nan:path, $sum:path
+    ) => {
         impl Half for $type {
             const OPERAND: Operand = $operand;
 
@@ -129,13 +149,19 @@ macro_rules! half_element {
 
             #[cfg_attr(gpu, inline(always))]
             fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32 {
-                let of = |[[a, b, c, d]]: Self::Pack| $larger($larger(a, b), $larger(c, d));
-                let mut largest = of(packs[0]);
-                for i in 1..N {
-                    largest = $larger(largest, of(packs[i]));
-                }
-                let [even, odd] = $widen(largest);
+                let [even, odd] = $widen(fold_pairs(packs, $larger));
                 even.abs().max(odd.abs()).max(0.0)
+            }
+
+            #[cfg_attr(gpu, inline(always))]
+            fn amax_or_nan<const N: usize>(packs: [Self::Pack; N]) -> f32 {
+                let [even, odd] = $widen(fold_pairs(packs, $larger_or_nan));
+                math::max_magnitude_or_nan(even, odd)
+            }
+
+            #[cfg_attr(gpu, inline(always))]
+            fn finite_or_nan(pack: Self::Pack) -> Self::Pack {
+                [pack[0].map($finite_or_nan)]
             }
 
             #[cfg_attr(gpu, inline(always))]
@@ -155,6 +181,8 @@ half_element!(
     convert::from_bf16x2,
     convert::bf16x2,
     math::max_magnitude_bf16x2,
+    math::max_magnitude_or_nan_bf16x2,
+    math::finite_or_nan_bf16x2,
     multimem::sum_bf16
 );
 half_element!(
@@ -163,6 +191,8 @@ half_element!(
     convert::from_f16x2,
     convert::f16x2,
     math::max_magnitude_f16x2,
+    math::max_magnitude_or_nan_f16x2,
+    math::finite_or_nan_f16x2,
     multimem::sum_f16
 );
 
@@ -190,6 +220,24 @@ impl Element for f32 {
             }
         }
         largest
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn amax_or_nan<const N: usize>(packs: [Self::Pack; N]) -> f32 {
+        let mut largest = 0.0;
+        for pack in 0..N {
+            let values = Self::widen(packs[pack]);
+            for i in 0..PACK {
+                largest = math::max_magnitude_or_nan(largest, values[i]);
+            }
+        }
+        largest
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn finite_or_nan(pack: Self::Pack) -> Self::Pack {
+        let values = Self::widen(pack);
+        cast(values.map(|value| math::fma(value, 0.0, value)))
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -41,9 +41,17 @@ impl AddRmsNorm {
     }
 
     /// The factor that normalises a row, from the sum of its squares.
+    ///
+    /// It is NaN unless the mean is a normal `f32`: after an overflow it would be 0, and squares that
+    /// underflow have lost their precision. Summing such a row again under a scale would take registers
+    /// that the fused kernels cannot spare.
     #[cfg_attr(gpu, inline(always))]
     pub fn inverse_rms(&self, squares: f32) -> f32 {
-        1.0 / sqrt(squares / self.hidden + self.eps)
+        let mean = squares / self.hidden + self.eps;
+        let is_normal =
+            (f32::MIN_POSITIVE.to_bits()..=f32::MAX.to_bits()).contains(&mean.to_bits());
+        let inverse = 1.0 / sqrt(mean);
+        if is_normal { inverse } else { f32::NAN }
     }
 
     /// Makes `y`.

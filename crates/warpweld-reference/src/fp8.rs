@@ -6,7 +6,8 @@ use crate::quant::{Recipe, amax_floor};
 
 /// Quantizes with one multiplier.
 pub fn quantize<T: Storage>(values: &[T], multiplier: f32) -> Vec<u8> {
-    values.iter().map(|value| Code::E4m3.encode(value.widen() * multiplier)).collect()
+    let wide: Vec<f32> = values.iter().map(|value| value.widen()).collect();
+    Recipe::Static { code: Code::E4m3, multiplier }.quantize(&wide, [1, wide.len()]).0
 }
 
 /// Quantizes each row by its own largest magnitude. Returns the codes and the decode scales.

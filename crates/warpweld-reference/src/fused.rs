@@ -25,7 +25,8 @@ pub fn add_residual<T: Storage>(sum: &[T], residual: &[T]) -> Vec<T> {
 pub fn rms_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32) -> Vec<T> {
     let mut y = Vec::with_capacity(z.len());
     for row in z.chunks(gamma.len()) {
-        let inverse = 1.0 / (sum_of_squares(row) / gamma.len() as f32 + eps).sqrt();
+        let mean = sum_of_squares(row) / gamma.len() as f32 + eps;
+        let inverse = if mean.is_normal() { 1.0 / mean.sqrt() } else { f32::NAN };
         for (column, value) in row.iter().enumerate() {
             let scaled = value.widen() * inverse * gamma[column].widen();
             y.push(T::round_from(beta.map_or(scaled, |beta| scaled + beta[column].widen())));

@@ -34,15 +34,19 @@ pub fn amax(values: impl IntoIterator<Item = f32>) -> f32 {
     values.into_iter().map(f32::abs).fold(0.0, f32::max)
 }
 
-/// NVFP4's global encode scale for a tensor.
+/// NVFP4's global encode scale for a tensor. Only finite values count.
 pub fn global_scale(values: impl IntoIterator<Item = f32>) -> f32 {
-    let global = 2688.0 / amax(values);
+    let global = 2688.0 / amax(values.into_iter().filter(|value| value.is_finite()));
     if global.is_finite() && global > 0.0 { global } else { 1.0 }
 }
 
-/// Limits a value to bounds that are first rounded to its type. NaN passes.
+/// Limits a value to bounds that are first rounded to its type. NaN passes, and bounds that hold no
+/// value give NaN.
 pub fn clamp<T: Storage>(value: T, bounds: [f32; 2]) -> T {
     let [low, high] = bounds.map(T::round_from);
+    if low.is_nan() || high.is_nan() || low > high {
+        return T::nan();
+    }
     let raised = if value < low { low } else { value };
     if raised > high { high } else { raised }
 }
@@ -71,7 +75,12 @@ impl Recipe {
     pub fn quantize(self, x: &[f32], shape @ [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<u32>) {
         assert_eq!(x.len(), rows * columns);
         if let Self::Static { code, multiplier } = self {
-            return (x.iter().map(|x| code.encode(x * multiplier)).collect(), Vec::new());
+            let can_be_undone = multiplier.is_finite() && multiplier != 0.0;
+            let encode = |x: &f32| {
+                let is_number = can_be_undone && (x.is_finite() || code == Code::Int8);
+                code.encode(if is_number { x * multiplier } else { f32::NAN })
+            };
+            return (x.iter().map(encode).collect(), Vec::new());
         }
         let (mut codes, mut scales) = (vec![0; x.len()], Vec::new());
         let ([down, across], [height, width]) = (self.scales_shape(shape), self.block());
@@ -81,7 +90,10 @@ impl Recipe {
             let block = || {
                 (top..rows.min(top + height)).flat_map(|m| m * columns + left..m * columns + right)
             };
-            let (scale, multiplier) = self.scale(amax(block().map(|index| x[index])));
+            let (scale, multiplier) = match block().all(|index| self.can_encode(x[index])) {
+                true => self.scale(amax(block().map(|index| x[index]))),
+                false => (self.nan_scale(), f32::NAN),
+            };
             block().for_each(|index| codes[index] = self.code().encode(x[index] * multiplier));
             scales.push(scale);
         }
@@ -116,6 +128,24 @@ impl Recipe {
             Self::Group { height, .. } => [height, 128],
             Self::Nvfp4 { .. } => [1, 16],
             Self::Mx { .. } => [1, 32],
+        }
+    }
+
+    /// Whether a code can stand for this value, under a scale that is a number.
+    fn can_encode(self, value: f32) -> bool {
+        match self {
+            Self::Nvfp4 { global } if global == f32::INFINITY => value == 0.0,
+            Self::Nvfp4 { global } => global > 0.0 && value.is_finite(),
+            _ => value.is_finite() || value.is_nan() && self.code() == Code::E4m3,
+        }
+    }
+
+    /// The bits of a scale that is NaN.
+    fn nan_scale(self) -> u32 {
+        match self {
+            Self::Nvfp4 { .. } => 0x7F,
+            Self::Mx { .. } | Self::Group { in_bytes: true, .. } => 0xFF,
+            _ => 0x7FC0_0000,
         }
     }
 

@@ -24,7 +24,7 @@ pub fn sqrt(x: f32) -> f32 {
 #[inline(always)]
 pub fn mul(a: f32, b: f32) -> f32 {
     arithmetic!("mul.rn.f32 {}, {}, {};", reg32, [reg32 a, reg32 b],
-        cpu => if (a * b).is_nan() { f32::from_bits(0x7FFF_FFFF) } else { a * b })
+        cpu => if (a * b).is_nan() { CANONICAL_NAN } else { a * b })
 }
 
 /// `2^x` within 2 units in the last place. A subnormal result is 0. PTX: `ex2.approx.ftz.f32`.
@@ -59,9 +59,28 @@ pub fn min_magnitude(x: f32, cap: f32) -> f32 {
         [reg32 x, reg32 cap], cpu => x.abs().min(cap))
 }
 
+/// The larger of `|a|` and `|b|`, or `0x7FFF_FFFF` if either is NaN. PTX: `abs.f32` and `max.NaN.f32`.
+#[inline(always)]
+pub fn max_magnitude_or_nan(a: f32, b: f32) -> f32 {
+    arithmetic!("{{ .reg .f32 a, b; abs.f32 a, {1}; abs.f32 b, {2}; max.NaN.f32 {0}, a, b; }}",
+        reg32, [reg32 a, reg32 b],
+        cpu => if a.is_nan() || b.is_nan() { CANONICAL_NAN } else { a.abs().max(b.abs()) })
+}
+
+/// The smaller of `a` and `b`, or `0x7FFF_FFFF` if either is NaN. PTX: `min.NaN.f32`.
+#[inline(always)]
+pub fn min_or_nan(a: f32, b: f32) -> f32 {
+    arithmetic!("min.NaN.f32 {}, {}, {};", reg32, [reg32 a, reg32 b],
+        cpu => if a.is_nan() || b.is_nan() { CANONICAL_NAN } else { core::cmp::min_by(a, b, f32::total_cmp) })
+}
+
+#[cfg(not(target_arch = "nvptx64"))]
+const CANONICAL_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
+
 macro_rules! max_magnitudes {
-    ($($name:ident: $ptx:literal, $older:literal, $infinity:literal;)*) => {$(
-        /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
+    ($($(#[$doc:meta])* $name:ident: $ptx:literal, $older:literal, $skipped_above:literal;)*) => {$(
+        $(#[$doc])*
+        ///
         /// PTX: `max.xorsign.abs`, or plain `max` before `sm_90`.
         #[inline(always)]
         pub fn $name(a: u32, b: u32) -> u32 {
@@ -69,9 +88,10 @@ macro_rules! max_magnitudes {
             return arithmetic!($older, reg32, [reg32 a & 0x7FFF_7FFF, reg32 b & 0x7FFF_7FFF], cpu => ());
             #[cfg(any(not(target_arch = "nvptx64"), target_feature = "sm_90"))]
             return arithmetic!($ptx, reg32, [reg32 a, reg32 b], cpu => {
+                // Magnitudes are ordered as their bits are, and NaN is above infinity.
                 let half = |shift: u32| {
                     let both = [a, b].map(|pair| pair >> shift & 0x7FFF).into_iter();
-                    both.filter(|&bits| bits <= $infinity).max().unwrap_or(0x7FFF) << shift
+                    both.filter(|&bits| bits <= $skipped_above).max().unwrap_or(0x7FFF) << shift
                 };
                 half(0) | half(16) | (a ^ b) & 0x8000_8000
             });
@@ -80,6 +100,32 @@ macro_rules! max_magnitudes {
 }
 
 max_magnitudes! {
+    /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
     max_magnitude_bf16x2: "max.xorsign.abs.bf16x2 {}, {}, {};", "max.bf16x2 {}, {}, {};", 0x7F80;
+    /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
     max_magnitude_f16x2: "max.xorsign.abs.f16x2 {}, {}, {};", "max.f16x2 {}, {}, {};", 0x7C00;
+    /// In each half, the larger magnitude with any sign, or any NaN if either is NaN.
+    max_magnitude_or_nan_bf16x2:
+        "max.NaN.xorsign.abs.bf16x2 {}, {}, {};", "max.NaN.bf16x2 {}, {}, {};", 0x7FFF;
+    /// In each half, the larger magnitude with any sign, or any NaN if either is NaN.
+    max_magnitude_or_nan_f16x2:
+        "max.NaN.xorsign.abs.f16x2 {}, {}, {};", "max.NaN.f16x2 {}, {}, {};", 0x7FFF;
+}
+
+macro_rules! finite_or_nan {
+    ($($name:ident: $ptx:literal, $infinity:literal;)*) => {$(
+        /// Keeps each finite half, and makes any other `0x7FFF`. PTX: `fma.rn`, as `x * 0 + x`.
+        #[inline(always)]
+        pub fn $name(pair: u32) -> u32 {
+            arithmetic!($ptx, reg32, [reg32 pair, reg32 0u32], cpu => {
+                let half = |bits: u32| if bits & $infinity == $infinity { 0x7FFF } else { bits };
+                half(pair & 0xFFFF) | half(pair >> 16) << 16
+            })
+        }
+    )*};
+}
+
+finite_or_nan! {
+    finite_or_nan_bf16x2: "fma.rn.bf16x2 {0}, {1}, {2}, {1};", 0x7F80;
+    finite_or_nan_f16x2: "fma.rn.f16x2 {0}, {1}, {2}, {1};", 0x7C00;
 }

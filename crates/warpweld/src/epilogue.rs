@@ -44,6 +44,8 @@ macro_rules! epilogue_methods {
         }
 
         /// Normalises each row. `gamma` is as long as a row, which is at most 1,048,576.
+        ///
+        /// A row becomes NaN if it is not finite, or if its mean square overflows or underflows `f32`.
         pub fn rms_norm(mut self, gamma: View<'a, T, 1>, eps: f32) -> Self {
             self.epilogue.norm = Some((gamma.layout, eps));
             self

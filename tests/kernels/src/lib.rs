@@ -56,28 +56,30 @@ unsafe fn copy_after_delay(params: &CopyParams) {
     }
 }
 
-/// Of the probes. Each thread reads three words and writes [`RESULTS`].
+/// Of the probes. Each thread reads three words and writes its results.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProbeParams {
     /// Three words for each thread.
     pub operands: DevPtr<u32>,
-    /// [`RESULTS`] words for each thread.
+    /// [`RESULTS`] or [`ARITHMETIC_RESULTS`] words for each thread.
     pub results: DevPtr<u32>,
 }
 
 /// Words that a thread of a probe writes.
 pub const RESULTS: usize = 9;
+/// The same for [`arithmetic`].
+pub const ARITHMETIC_RESULTS: usize = 15;
 
 /// # Safety
 /// The ranges fit the grid.
 #[inline(always)]
-unsafe fn probe(params: &ProbeParams, compute: impl FnOnce([u32; 3]) -> [u32; RESULTS]) {
+unsafe fn probe<const N: usize>(params: &ProbeParams, compute: impl FnOnce([u32; 3]) -> [u32; N]) {
     let index = thread::index_1d();
     // SAFETY: the caller's duty.
     unsafe {
         let results = compute([0, 1, 2].map(|word| params.operands.at(3 * index + word).load()));
-        for (word, result) in (RESULTS as u32 * index..).zip(results) {
+        for (word, result) in (N as u32 * index..).zip(results) {
             params.results.at(word).store(result);
         }
     }
@@ -94,7 +96,7 @@ unsafe fn arithmetic_probe(params: &ProbeParams) {
 /// Every arithmetic instruction but those of [`sweep`], on the same operands.
 /// Off the GPU, these are the models.
 #[inline(always)]
-pub fn arithmetic(operands: [u32; 3]) -> [u32; RESULTS] {
+pub fn arithmetic(operands: [u32; 3]) -> [u32; ARITHMETIC_RESULTS] {
     let [a, b, c] = operands.map(f32::from_bits);
     let canonical = |x: f32| if x.is_nan() { u32::MAX } else { x.to_bits() };
     let canonical_halves = |pair: u32, infinity: u32| {
@@ -105,6 +107,12 @@ pub fn arithmetic(operands: [u32; 3]) -> [u32; RESULTS] {
         math::mul(a, b).to_bits(),
         canonical_halves(math::max_magnitude_bf16x2(operands[0], operands[1]), 0x7F80),
         canonical_halves(math::max_magnitude_f16x2(operands[0], operands[1]), 0x7C00),
+        canonical_halves(math::max_magnitude_or_nan_bf16x2(operands[0], operands[1]), 0x7F80),
+        canonical_halves(math::max_magnitude_or_nan_f16x2(operands[0], operands[1]), 0x7C00),
+        math::finite_or_nan_bf16x2(operands[0]),
+        math::finite_or_nan_f16x2(operands[0]),
+        math::max_magnitude_or_nan(a, b).to_bits(),
+        math::min_or_nan(a, b).to_bits(),
         canonical(low),
         canonical(high),
         canonical(math::fma(a, b, c)),

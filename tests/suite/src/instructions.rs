@@ -1,6 +1,7 @@
 //! Holds each instruction's CPU model to the chip. The conversions have their own tests.
 
 use anyhow::{Error, Result, ensure};
+use bytemuck::Pod;
 use warpweld::internals;
 use warpweld::{Device, Half, Simulator, Target, bf16, f16};
 use warpweld_reference::{Storage, compare};
@@ -27,11 +28,11 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn probe(
+fn probe<Results: Pod>(
     device: &Device,
     kernel: &'static Kernel<ProbeParams>,
     operands: &[[u32; 3]],
-) -> Result<Vec<[u32; RESULTS]>> {
+) -> Result<Vec<Results>> {
     let len = operands.len();
     ensure!(len.is_multiple_of(2 * THREADS));
     let (operands, mut results) = (device.upload(operands)?, device.zeros(len)?);
@@ -57,7 +58,8 @@ fn arithmetic(machine: Machine) -> Result<()> {
             operands.extend([[edge, any, addend], [any, edge, addend]]);
         }
     }
-    let found = probe(&machine.device(0)?, &kernels::probe_arithmetic, &operands)?;
+    let found: Vec<[u32; kernels::ARITHMETIC_RESULTS]> =
+        probe(&machine.device(0)?, &kernels::probe_arithmetic, &operands)?;
     for (operands, found) in operands.into_iter().zip(found) {
         let model = kernels::arithmetic(operands);
         ensure!(found == model, "{operands:x?} give {found:x?}, but the models {model:x?}");
@@ -101,8 +103,8 @@ fn exchanges(machine: Machine) -> Result<()> {
     let operands: Vec<_> = (0..32 * THREADS).map(|_| [(); 3].map(|()| rng.u32(..))).collect();
     let gpu = machine.device(0)?;
     let simulator = Simulator::new(machine.seed)?.device().with_target(gpu.info().target)?;
-    let [found, model] =
-        [gpu, simulator].map(|on| probe(&on, &kernels::probe_exchanges, &operands));
+    let [found, model] = [gpu, simulator]
+        .map(|on| probe::<[u32; RESULTS]>(&on, &kernels::probe_exchanges, &operands));
     compare::all("results", &found?, &model?, |a, b| a == b).map_err(Error::msg)
 }
 

@@ -1,16 +1,20 @@
 //! From a block's largest magnitude to its stored scale and its multiplier.
+//!
+//! Where that magnitude is not finite, both are NaN.
 
 use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint;
+use warpweld_simt::math::{max_magnitude_or_nan, min_or_nan};
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use super::{Blocking, Code, Factors, Quantized};
+use super::{Blocking, Code, Factors, Quantized, is_finite};
 use crate::matrix::Slot;
 
 /// The UE8M0 of 2^127, which is also that of any power of two plus that of its reciprocal.
-const LARGEST_E8M0: u8 = 254;
+const LARGEST_E8M0: u32 = 254;
+const E8M0_NAN: u8 = 255;
 
 impl Quantized {
     /// The multiplier of the block that holds this thread's `N` packs, whose largest magnitude is
@@ -33,7 +37,7 @@ impl Quantized {
         unsafe {
             for step in 0..Blocking::GROUP.pack_shift() {
                 if N.ilog2() + step < shift {
-                    amax = amax.max(warp_shuffle_xor(amax, 1 << step));
+                    amax = max_magnitude_or_nan(amax, warp_shuffle_xor(amax, 1 << step));
                 }
             }
             let (byte, multiplier) = match self.blocking {
@@ -52,17 +56,18 @@ impl Quantized {
     fn mx_scale(&self, amax: f32) -> (u8, f32) {
         let largest_exponent = if self.code == Code::E2M1 { 2 } else { 8 };
         let exponent = (amax.to_bits() + self.exponent_carry) >> 23;
-        let finite = exponent.saturating_sub(largest_exponent) as u8;
-        let byte = if amax == f32::INFINITY { LARGEST_E8M0 } else { finite };
-        // Built from bits, because a reciprocal instruction may flush 2^-127.
-        (byte, f32::from_bits(((u32::from(LARGEST_E8M0) - u32::from(byte)) << 23).max(1 << 22)))
+        let byte = exponent.saturating_sub(largest_exponent);
+        // The byte of a finite block is at most 253, so its reciprocal is a normal number.
+        let multiplier = f32::from_bits(LARGEST_E8M0.wrapping_sub(byte) << 23);
+        if is_finite(amax) { (byte as u8, multiplier) } else { (E8M0_NAN, f32::NAN) }
     }
 
     /// # Safety
     /// A leader may write a scale to `to`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn group_multiplier(&self, amax: f32, to: DevPtr<u8>, leader: bool) -> f32 {
-        let mut scale = amax.max(self.eps) / Code::E4M3.largest();
+        let scale = amax.max(self.eps) / Code::E4M3.largest();
+        let mut scale = if is_finite(amax) { scale } else { f32::NAN };
         let mut bits = scale.to_bits();
         if self.restricts_scales != 0 {
             let byte = e8m0_up(scale);
@@ -79,12 +84,12 @@ impl Quantized {
 
 #[cfg_attr(gpu, inline(always))]
 fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
-    // A given scale of 2688 / 0 must not make a zero block's scale NaN.
-    let finite = global.multiplier.min(f32::MAX);
-    let byte = e4m3x2(finite * (amax * (1.0 / Code::E2M1.largest())), 0.0);
+    // Testing against `largest_amax` finds a bad block and a bad global scale in one instruction.
+    let exact = global.multiplier.min(f32::MAX) * (amax * (1.0 / Code::E2M1.largest()));
+    let byte = e4m3x2(if amax <= global.largest_amax { exact } else { f32::NAN }, 0.0);
     let [scale, _] = from_e4m3x2(byte);
     // A divisor of 0 would send the warp down the division's slow path, and zero blocks are common.
     let divisor = if scale == 0.0 { 1.0 } else { scale * global.reciprocal };
-    let multiplier = (1.0 / f32::from_bits(hint::opaque(divisor.to_bits()))).min(f32::MAX);
+    let multiplier = min_or_nan(1.0 / f32::from_bits(hint::opaque(divisor.to_bits())), f32::MAX);
     (byte as u8, if scale == 0.0 { 0.0 } else { multiplier })
 }

@@ -80,6 +80,10 @@ macro_rules! presets {
             #[cfg_attr(gpu, inline(always))]
             fn pin(mut quantized: Quantized) -> Quantized {
                 (quantized.code, quantized.blocking) = (Code::$code, Blocking::$blocking);
+                // A static format always has a scale, and the tests for other modes then fall away.
+                if quantized.blocking == Blocking::NONE && quantized.scaling != Scaling::DECODE {
+                    quantized.scaling = Scaling::ENCODE;
+                }
                 $(quantized.$($field).+ = $value;)*
                 quantized
             }

@@ -2,6 +2,9 @@
 //!
 //! A format is a [`Code`], a [`Scaling`] and a [`Blocking`]. They are run-time values, so one body
 //! gives every kernel the same bytes. A kernel gets its speed by pinning them to constants.
+//!
+//! No value that is not finite may become an ordinary number. E4M3 codes carry a NaN themselves. In
+//! the other codes it reaches the largest magnitude, as an infinity does in all, and makes the scale NaN.
 
 mod blocks;
 mod codes;
@@ -87,9 +90,15 @@ choices! {
         GROUP = 3,
         /// 128 of each of 128 rows.
         SQUARE = 4,
-        /// Nothing is stored, but [`Quantized::scale`] is raised to the largest magnitude.
+        /// Nothing is stored, but [`Quantized::scale`] is raised to the largest finite magnitude.
         MEASURE = 5,
     }
+}
+
+/// `f32::is_finite` for a number with no sign, in one comparison.
+#[cfg_attr(gpu, inline(always))]
+fn is_finite(magnitude: f32) -> bool {
+    magnitude <= f32::MAX
 }
 
 impl Code {

@@ -4,7 +4,7 @@ use core::array::from_fn;
 
 use warpweld_simt::global::DevPtr;
 
-use super::{Blocking, Code, Quantized, Scaling};
+use super::{Blocking, Code, Quantized, Scaling, is_finite};
 use crate::element::{Element, PACK};
 use crate::matrix::Slot;
 
@@ -25,6 +25,8 @@ pub struct Factors {
     pub multiplier: f32,
     /// Of the tensor's multiplier.
     pub(super) reciprocal: f32,
+    /// The largest magnitude of an NVFP4 block whose scale is not NaN.
+    pub(super) largest_amax: f32,
     clamp: [f32; 2],
 }
 
@@ -48,12 +50,46 @@ impl Quantized {
         loaded
     }
 
+    /// The tensor's multiplier, whichever way its scale was given.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn given_multiplier(&self, loaded: Loaded) -> f32 {
+        if self.scaling == Scaling::DECODE { 1.0 / loaded.scale } else { loaded.scale }
+    }
+
     /// What the loaded numbers stand for, for values of type `T`.
     #[cfg_attr(gpu, inline(always))]
-    pub fn factors<T: Element>(&self, Loaded { scale, clamp }: Loaded) -> Factors {
-        let multiplier = if self.scaling == Scaling::DECODE { 1.0 / scale } else { scale };
-        let [low, high, ..] = T::widen(T::round(from_fn(|i| clamp[i % 2])));
-        Factors { multiplier, reciprocal: 1.0 / multiplier, clamp: [low, high] }
+    pub fn factors<T: Element>(&self, loaded: Loaded) -> Factors {
+        let given = self.given_multiplier(loaded);
+        // No decode scale can undo a multiplier of 0 or infinity.
+        let is_lost = (given == 0.0) | (given.abs() == f32::INFINITY);
+        let multiplier = if is_lost & self.is_static() { f32::NAN } else { given };
+        // Tensor cores ignore the sign of an NVFP4 scale, so the global one must be positive. It is
+        // infinite when it was made from a tensor of zeros, and zero blocks are still right then.
+        let largest_amax = match given {
+            f32::INFINITY => 0.0,
+            _ if given > 0.0 => f32::MAX,
+            _ => f32::NAN,
+        };
+        let [low, high, ..] = T::widen(T::round(from_fn(|i| loaded.clamp[i % 2])));
+        Factors { multiplier, reciprocal: 1.0 / given, largest_amax, clamp: [low, high] }
+    }
+
+    /// The largest magnitude in some packs, as far as it decides their scale.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn amax<T: Element, const N: usize>(&self, y: [T::Pack; N]) -> f32 {
+        if self.blocking == Blocking::MEASURE {
+            T::amax(y.map(T::finite_or_nan))
+        } else if self.code == Code::E4M3 {
+            T::amax(y)
+        } else {
+            T::amax_or_nan(y)
+        }
+    }
+
+    /// Whether one given scale serves the whole tensor.
+    #[cfg_attr(gpu, inline(always))]
+    fn is_static(&self) -> bool {
+        self.blocking == Blocking::NONE && self.scaling != Scaling::PER_TOKEN
     }
 
     /// Whether values go through [`Factors::limit`] first.
@@ -95,14 +131,16 @@ impl Quantized {
             return unsafe { self.measure(amax, leader) };
         }
         let restricted = self.restricts_scales != 0 && self.code == Code::E4M3;
-        let (amax, largest) = (amax.max(T::AMAX_FLOOR), self.code.largest());
+        let (floored, largest) = (amax.max(T::AMAX_FLOOR), self.code.largest());
+        let or_nan = |factor: f32| if is_finite(amax) { factor } else { f32::NAN };
         if leader {
-            let scale = amax / largest;
+            let scale = floored / largest;
             let scale = if restricted { scale.max(1.0 / MOST_FP8_MULTIPLIER) } else { scale };
             // SAFETY: there is a scale for each row.
-            unsafe { self.scale.at(row).store(scale.to_bits()) };
+            unsafe { self.scale.at(row).store(or_nan(scale).to_bits()) };
         }
-        if restricted { (largest / amax).min(MOST_FP8_MULTIPLIER) } else { largest / amax }
+        let multiplier = largest / floored;
+        or_nan(if restricted { multiplier.min(MOST_FP8_MULTIPLIER) } else { multiplier })
     }
 
     /// The same for tile number `across` of the rows whose scales are at `scales`.
@@ -147,15 +185,19 @@ impl Quantized {
     pub unsafe fn store<T: Element, const N: usize>(
         &self,
         at: Slot,
-        y: [T::Pack; N],
+        mut y: [T::Pack; N],
         factors: &Factors,
         scales: DevPtr<u8>,
     ) {
         // SAFETY: the caller's duty.
         unsafe {
             let multiplier = if self.blocking.spans_lanes() {
-                self.block_multiplier::<N>(at, T::amax(y), factors, scales)
+                self.block_multiplier::<N>(at, self.amax::<T, N>(y), factors, scales)
             } else {
+                // A given scale cannot become NaN, and the cast would saturate an infinity.
+                if self.is_static() && self.code == Code::E4M3 {
+                    y = y.map(T::finite_or_nan);
+                }
                 factors.multiplier
             };
             if at.exists && self.codes.is_given() {
@@ -166,7 +208,8 @@ impl Quantized {
 }
 
 impl Factors {
-    /// Clamps a pack, letting NaN through. Elements past the row's end stay 0.
+    /// Clamps a pack, letting NaN through. Elements past the row's end stay 0. Bounds that are NaN or
+    /// in the wrong order make it all NaN.
     #[cfg_attr(gpu, inline(always))]
     pub fn limit<T: Element>(&self, at: Slot, y: T::Pack) -> T::Pack {
         let ([low, high], mut y) = (self.clamp, T::widen(y));
@@ -176,7 +219,7 @@ impl Factors {
             y[i] =
                 if at.elementwise.is_none_or(|count| (i as u32) < count) { clamped } else { 0.0 };
         }
-        T::round(y)
+        T::round(if low <= high { y } else { [f32::NAN; PACK] })
     }
 }
 

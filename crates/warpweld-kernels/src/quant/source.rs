@@ -62,7 +62,7 @@ impl<T: Element> Source<T> for Decoded {
         self.tensor_scale = if self.from.scaling == Scaling::DECODE && self.numerator == 1.0 {
             loaded.scale
         } else {
-            self.numerator / self.from.factors::<T>(loaded).multiplier
+            self.numerator / self.from.given_multiplier(loaded)
         };
     }
 

@@ -168,7 +168,7 @@ impl<const PACKS: usize> Held<PACKS> {
                 quantized.store_sum(row, reducer.sum(team, PACKS as u32), team.member == 0);
             }
             if quantized.needs_amax() {
-                let largest = reducer.max(team, T::amax(values));
+                let largest = reducer.max(team, quantized.amax::<T, PACKS>(values));
                 factors.multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
             }
             let scales = quantized.grid.row(row);

@@ -9,6 +9,7 @@
 //! Rounds alternate between two sets of cells: nobody can start round `n + 2` before everybody has
 //! sent in round `n + 1`, and so has read round `n`.
 
+use warpweld_simt::math::max_magnitude_or_nan;
 use warpweld_simt::mbarrier::MBarrier;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_xor};
@@ -88,7 +89,7 @@ impl Reducer {
         unsafe { butterfly_sum(self.collect(turns * team.members / WARP_SIZE, |a, b| a + b)) }
     }
 
-    /// The largest of the team's magnitudes, none of which is NaN.
+    /// The largest of the team's magnitudes, or NaN if one of them is. None has its sign bit set.
     ///
     /// # Safety
     /// The whole team calls this.
@@ -96,10 +97,10 @@ impl Reducer {
     pub(super) unsafe fn max(&mut self, team: Team, magnitude: f32) -> f32 {
         // SAFETY: the caller's duty.
         unsafe {
-            // Magnitudes are ordered as their bits are.
+            // Magnitudes are ordered as their bits are, and NaN is above them all.
             let in_warp = |value: f32| f32::from_bits(warp_reduce_max(value.to_bits()));
             self.send(team.member / WARP_SIZE, in_warp(magnitude));
-            in_warp(self.collect(team.members / WARP_SIZE, f32::max))
+            in_warp(self.collect(team.members / WARP_SIZE, max_magnitude_or_nan))
         }
     }
 

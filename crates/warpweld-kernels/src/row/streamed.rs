@@ -1,6 +1,7 @@
 //! The general walk: any length and alignment, by reading a row once for each value it needs.
 
 use bytemuck::Zeroable;
+use warpweld_simt::math::max_magnitude_or_nan;
 
 use super::{Reducer, Rows, Source, Team, Walk};
 use crate::element::Element;
@@ -106,7 +107,7 @@ unsafe fn passes<T: Element>(
                 match pass {
                     Pass::Squares => reducer.add(team, turn, sum_of_squares::<T>(y)),
                     Pass::Amax => {
-                        largest = largest.max(T::amax([y]));
+                        largest = max_magnitude_or_nan(largest, quantized.amax::<T, 1>([y]));
                         if quantized.sums_rows() {
                             reducer.add(team, turn, sum_of_values::<T>(y));
                         }

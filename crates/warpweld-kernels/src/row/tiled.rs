@@ -3,6 +3,7 @@
 use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
+use warpweld_simt::math::max_magnitude_or_nan;
 use warpweld_simt::{grid, hint, thread};
 
 use super::{Reducer, Rows, Source};
@@ -83,9 +84,12 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
                     }
                 }
                 if quantized.blocking.spans_tile() {
-                    let largest: [f32; STEPS] = from_fn(|step| T::amax(values[step]));
-                    let largest =
-                        reducer.max(shape.team(), largest.into_iter().fold(0.0, f32::max));
+                    let mut largest = quantized.amax::<T, PACKS>(values[0]);
+                    for step in 1..STEPS {
+                        let next = quantized.amax::<T, PACKS>(values[step]);
+                        largest = max_magnitude_or_nan(largest, next);
+                    }
+                    let largest = reducer.max(shape.team(), largest);
                     factors.multiplier =
                         quantized.tile_multiplier(scales, across, largest, me == 0);
                 }

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
-    /// `i8`, with one given scale.
+    /// `i8`, with one given scale. It alone cannot say NaN: that becomes 0, and an infinity saturates.
     Int8,
     /// `i8`, with a scale for each row.
     Int8PerToken,

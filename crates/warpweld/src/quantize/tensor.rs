@@ -76,7 +76,8 @@ macro_rules! constructors {
                 Self::scaled_by::<S>(Format::Int8, codes.layout, scale.layout)
             }
 
-            /// [`Format::Fp8`]. The scale is only ever read.
+            /// [`Format::Fp8`]. The scale is only ever read. Quantizing under one that is 0 or not finite
+            /// gives NaN codes.
             pub fn fp8<S: TensorScale>(codes: $view<'a, E4m3, N>, scale: View<'a, S, 1>) -> Self {
                 Self::scaled_by::<S>(Format::Fp8, codes.layout, scale.layout)
             }
@@ -123,7 +124,7 @@ macro_rules! constructors {
             }
 
             /// NVFP4's global scale. compressed-tensors stores an [`EncodeScale`], and ModelOpt a
-            /// [`DecodeScale`].
+            /// [`DecodeScale`]. Quantizing under one that is not positive and finite gives NaN scales.
             pub fn global_scale<S: TensorScale>(mut self, scale: View<'a, S, 1>) -> Self {
                 self.parts.options.global_scale = Some((scale.layout, direction::<S>()));
                 self.parts.options.computes_global_scale = false;
@@ -136,7 +137,8 @@ macro_rules! constructors {
 constructors!(Quantized View, QuantizedMut ViewMut);
 
 impl<'a, const N: usize> QuantizedMut<'a, N> {
-    /// Finds NVFP4's global scale, `2688 / amax` or else 1, and stores it. It reads the input twice.
+    /// Finds NVFP4's global scale, `2688 / amax` of the finite values or else 1, and stores it. It
+    /// reads the input twice.
     pub fn compute_global_scale(mut self, scale: ViewMut<'a, EncodeScale, 1>) -> Self {
         self.parts.options.global_scale = Some((scale.layout, Scaling::ENCODE));
         self.parts.options.computes_global_scale = true;
@@ -168,6 +170,7 @@ impl<'a, const N: usize> QuantizedMut<'a, N> {
     }
 
     /// Clamps the values of a per-token format to `[low, high]`, each rounded to the input's type.
+    /// Infinities are clamped too, and NaN passes. Bounds that are NaN or in the wrong order give NaN.
     pub fn clamp(mut self, bounds: View<'a, f32, 1>) -> Self {
         self.parts.options.clamp = Some(bounds.layout);
         self

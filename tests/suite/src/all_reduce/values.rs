@@ -1,12 +1,13 @@
-//! Values that a protocol could mistake for its own marks, or that show the order of a sum.
+//! Values that a protocol could mistake for its own marks, that show the order of a sum, or that
+//! leave the range of the norm or the quantizer.
 
 use anyhow::{Result, ensure};
-use warpweld::{Format, bf16};
+use warpweld::{Format, bf16, f16};
 use warpweld_reference::fused;
 
 use super::call::{Call, Data, Operand, TYPES, Type, Way};
 use super::script;
-use super::steps::{Plain, Quant, Residual, Steps};
+use super::steps::{Norm, Plain, Quant, Residual, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
 use crate::quantize::Tensorwide;
@@ -17,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         Test::ranks("outputs_that_look_like_sentinels", &[2], outputs_that_look_like_sentinels)
             .on_every_route(),
         Test::threads("sums_are_in_rank_order", &[4], sums_are_in_rank_order).on_every_route(),
+        Test::threads("rows_out_of_range", &[2], rows_out_of_range),
     ]
 }
 
@@ -92,6 +94,36 @@ fn outputs_that_look_like_sentinels(rank: &Rank) -> Result<()> {
     let wide = Steps { plain: Plain::Apart, ..codes(Quant::PER_TOKEN) };
     let steps = [codes(fixed), codes(Quant::swizzled_nvfp4()), wide];
     run_every_way(rank, [2, 8 * 256], data, &steps)
+}
+
+/// Ones, with NaN throughout, one NaN, one infinity, one sum that overflows, one square that does, and
+/// nothing amiss.
+fn rows_out_of_range(rank: &Rank) -> Result<()> {
+    const HIDDEN: usize = 2048;
+    let data = Data::Bits(|element, operand, index| {
+        let (bits, largest): (fn(f32) -> u32, f32) = match element {
+            Type::Bf16 => (|x| bf16::from_f32(x).to_bits().into(), bf16::MAX.into()),
+            Type::F16 => (|x| f16::from_f32(x).to_bits().into(), f16::MAX.into()),
+            Type::F32 => (f32::to_bits, f32::MAX),
+        };
+        bits(match (operand, index / HIDDEN, index % HIDDEN) {
+            (Operand::Input { rank: 1 }, 0, _) | (Operand::Input { rank: 0 }, 1, 9) => f32::NAN,
+            (Operand::Input { rank: 1 }, 2, 1500) => f32::NEG_INFINITY,
+            (Operand::Input { .. }, 3, 700) => largest,
+            (Operand::Input { rank: 0 }, 4, 2047) => largest / 2.0,
+            _ => 1.0,
+        })
+    });
+    let mut calls = Vec::new();
+    let mut types = TYPES.into_iter().cycle();
+    for quant in Quant::ALL {
+        for way in Way::SUMS.into_iter().filter(|way| way.takes(Steps::FUSED)) {
+            let norm = if calls.len() % 4 == 3 { Norm::Off } else { Norm::Gamma };
+            let steps = Steps { norm, quant: Some(quant), ..Steps::FUSED };
+            calls.extend(types.next().map(|it| Call::new(it, [6, HIDDEN], way, steps).with(data)));
+        }
+    }
+    script::run(rank, &calls, Packing::Guarded)
 }
 
 fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) -> Result<()> {

@@ -11,7 +11,7 @@ use warpweld::{
 };
 use warpweld_reference::Storage;
 
-use super::case::{Case, NORM_EPS, Tensorwide};
+use super::case::{Case, Tensorwide};
 use super::expected::Expected;
 use crate::harness::image::{Contents, Image, Place, Skew, Uploaded};
 
@@ -206,7 +206,7 @@ impl<T: Element> Call<'_, T> {
             call = call.add_residual(self.matrix("residual", shape, ViewMut::from_raw_strided));
         }
         if case.norm {
-            call = call.rms_norm(self.vector("gamma", columns, View::from_raw), NORM_EPS);
+            call = call.rms_norm(self.vector("gamma", columns, View::from_raw), case.norm_eps);
         }
         if case.norm && case.beta {
             call = call.beta(self.vector("beta", columns, View::from_raw));

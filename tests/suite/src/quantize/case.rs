@@ -9,8 +9,6 @@ use super::expected::Expected;
 use crate::harness::Machine;
 use crate::harness::image::{Packing, Skew};
 
-pub const NORM_EPS: f32 = 1e-5;
-
 /// A static format's scale, or NVFP4's global one.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tensorwide {
@@ -39,6 +37,7 @@ pub struct Case {
     pub fp8_input: Option<Tensorwide>,
     pub residual: bool,
     pub norm: bool,
+    pub norm_eps: f32,
     pub beta: bool,
     pub plain: bool,
     /// Of the wide tensors, and of the codes.
@@ -69,6 +68,7 @@ impl Case {
             fp8_input: None,
             residual: false,
             norm: false,
+            norm_eps: 1e-5,
             beta: false,
             plain: false,
             skews: Default::default(),

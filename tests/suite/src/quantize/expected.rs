@@ -6,7 +6,7 @@ use warpweld_reference::layout::Layout;
 use warpweld_reference::quant::{self, Recipe, Rule};
 use warpweld_reference::{Storage, fused, sample};
 
-use super::case::{Case, NORM_EPS, Tensorwide};
+use super::case::{Case, Tensorwide};
 
 /// Every tensor of a case. In rows that do not count, outputs hold what they held before.
 pub struct Expected<T> {
@@ -90,17 +90,21 @@ impl<T: Storage> Expected<T> {
         let residual = if case.residual { operand(1, x.len()) } else { Vec::new() };
         let z = if case.residual { fused::add_residual(x, &residual) } else { x.to_vec() };
         let y = match case.norm && columns > 0 {
-            true => fused::rms_norm(&z, &gamma, case.beta.then_some(&beta), NORM_EPS),
+            true => fused::rms_norm(&z, &gamma, case.beta.then_some(&beta), case.norm_eps),
             false => z.clone(),
         };
 
+        // A NaN with every bit set would be taken for filler.
+        let plain_nan = |value: T| if value.is_nan() { T::nan() } else { value };
+        let [z, y] = [z, y].map(|all| all.into_iter().map(plain_nan).collect::<Vec<_>>());
         let limit = |&y: &T| case.clamp.map_or(y, |bounds| quant::clamp(y, bounds)).widen();
         let (mut values, mut fp8_input): (Vec<f32>, _) =
             (y.iter().map(limit).collect(), Vec::new());
         if let Some(scale) = case.fp8_input {
             let absent = scale == Tensorwide::Absent;
             let scale = if absent { 6.0 / case.scale.multiplier() } else { scale.decode_scale() };
-            fp8_input = values.iter().map(|&value| Code::E4m3.encode(value)).collect();
+            let cast = Recipe::Static { code: Code::E4m3, multiplier: 1.0 };
+            fp8_input = cast.quantize(&values, [1, values.len()]).0;
             values = fp8_input.iter().map(|&code| Code::E4m3.decode(code) * scale).collect();
         }
         let counted = (0..entries).flat_map(|entry| &values[valid(entry)]).copied();
@@ -117,7 +121,7 @@ impl<T: Storage> Expected<T> {
             let (values, shape) = (&values[valid(entry)], [case.valid_rows(entry), columns]);
             let (own, scales) = recipe.quantize(values, shape);
             let back = recipe.dequantize((&own, &scales), shape, scale.decode_scale());
-            decoded.splice(valid(entry), back.into_iter().map(T::round_from));
+            decoded.splice(valid(entry), back.into_iter().map(T::round_from).map(plain_nan));
             codes[valid(entry)].copy_from_slice(&own);
             linear_scales.extend(scales);
             linear_scales.resize((entry + 1) * down * across, 0);

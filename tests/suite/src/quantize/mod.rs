@@ -6,6 +6,8 @@ mod checkpoints;
 mod expected;
 mod huge;
 mod interleave;
+mod non_finite;
+mod norm_range;
 mod random;
 mod refusals;
 mod sequences;
@@ -39,6 +41,8 @@ const FLOAT_LAYOUTS: [ScaleLayout; 3] =
 pub fn tests() -> Vec<Test> {
     [
         values::tests(),
+        non_finite::tests(),
+        norm_range::tests(),
         shapes::tests(),
         random::tests(),
         interleave::tests(),

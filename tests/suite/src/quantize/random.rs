@@ -1,10 +1,11 @@
-//! Seeded random calls: every format, shape, stride, layout and option.
+//! Seeded random calls: every format, shape, stride, layout and option, also on values that are not finite.
 
 use std::ops::RangeInclusive;
 
 use anyhow::Result;
 use fastrand::Rng;
 use warpweld::{Device, Format, ScaleRule, bf16, f16, internals};
+use warpweld_reference::Storage;
 
 use super::case::{Case, Tensorwide};
 use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
@@ -39,13 +40,26 @@ fn check_random(
         let elements = rng.usize(elements.clone());
         let case = random_case(&mut rng, elements);
         match rng.u8(..3) {
-            _ if case.fp8_input.is_some() => drop(case.check::<f32>(devices, &case.sample())?),
-            0 => drop(case.check::<bf16>(devices, &case.sample())?),
-            1 => drop(case.check::<f16>(devices, &case.sample())?),
-            _ => drop(case.check::<f32>(devices, &case.sample())?),
+            _ if case.fp8_input.is_some() => {
+                drop(case.check::<f32>(devices, &input(&mut rng, &case))?)
+            }
+            0 => drop(case.check::<bf16>(devices, &input(&mut rng, &case))?),
+            1 => drop(case.check::<f16>(devices, &input(&mut rng, &case))?),
+            _ => drop(case.check::<f32>(devices, &input(&mut rng, &case))?),
         }
     }
     Ok(())
+}
+
+/// Sample values. Half of the calls have some that are not finite, or whose squares are not.
+fn input<T: Storage>(rng: &mut Rng, case: &Case) -> Vec<T> {
+    let mut x = case.sample::<T>();
+    for _ in 0..pick(rng, &[0, 0, 0, 1, 3, 20]) {
+        let (index, extreme) =
+            (rng.usize(..x.len()), pick(rng, &[T::nan(), T::infinity(), T::max_value()]));
+        x[index] = if rng.bool() { extreme } else { -extreme };
+    }
+    x
 }
 
 fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {

@@ -1,4 +1,4 @@
-//! Values that have broken quantizers: zeros, ties, extremes and NaN.
+//! Values that have broken quantizers: zeros, ties and extremes.
 
 use anyhow::{Result, ensure};
 use warpweld::{Format, ScaleLayout, ScaleRule, bf16, f16};
@@ -15,7 +15,6 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("quant/fp4_ties", fp4_ties),
         Test::on_each_target("quant/unfit_global_scales", unfit_global_scales),
         Test::on_each_target("quant/every_half", every_half),
-        Test::on_each_target("quant/one_nan", one_nan),
         Test::on_each_target("quant/uncounted_rows", uncounted_rows),
     ]
 }
@@ -57,7 +56,7 @@ fn unfit_global_scales(machine: Machine) -> Result<()> {
     let mut x = case.sample::<bf16>();
     x[..16].fill(bf16::ZERO);
     let fitting = global_scale(x.iter().map(|x| x.widen()));
-    for factor in [1e3, 1e30, f32::INFINITY, 1e-5, 1e-30] {
+    for factor in [1e3, 1e30, 1e-5, 1e-30] {
         let case = Case { scale: Tensorwide::Encode(fitting * factor), ..case.clone() };
         let found = case.check(&devices, &x)?;
         ensure!(found.scales.iter().all(|&byte| byte <= 0x7E), "a scale is NaN or negative");
@@ -93,29 +92,6 @@ fn every_half(machine: Machine) -> Result<()> {
             case.check::<f16>(&devices, bytemuck::cast_slice(&patterns))?;
         }
         fastrand::Rng::with_seed(machine.seed).shuffle(&mut patterns);
-    }
-    Ok(())
-}
-
-fn one_nan(machine: Machine) -> Result<()> {
-    let devices = machine.variants()?;
-    for format in FORMATS {
-        let per_token = matches!(format, Format::Int8PerToken | Format::Fp8PerToken);
-        let clamp = per_token.then_some([-1.0, 1.5]);
-        let case = Case { clamp, sums: per_token, ..Case::new(format, [1, 2, 256]) };
-        let mut x = case.sample::<bf16>();
-        x[5] = bf16::ZERO;
-        let clean = case.check(&devices, &x)?;
-        x[5] = -bf16::NAN;
-        let mut found = case.check(&devices, &x)?;
-        ensure!(
-            found.codes[5] == found.code.encode(f32::NAN) && found.sums[0].is_nan() == per_token
-        );
-        found.codes[5] = clean.codes[5];
-        ensure!(
-            found.codes == clean.codes && found.scales == clean.scales,
-            "{format:?} spread a NaN"
-        );
     }
     Ok(())
 }

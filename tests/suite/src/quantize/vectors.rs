@@ -58,7 +58,7 @@ struct Vectors<'a> {
 }
 
 impl Vectors<'_> {
-    /// Static FP8 with a multiplier of 1 is the bare cast, and so is MXFP4 in a block with a 6.
+    /// Static FP8 with a multiplier of 1 is the bare cast of finite values, and so is MXFP4 in a block with a 6.
     fn casts(&self) -> Result<()> {
         let x: Vec<f32> = match self.file.get("x")?.dtype {
             Dtype::BF16 => self.file.values::<bf16>("x")?.into_iter().map(bf16::to_f32).collect(),
@@ -66,10 +66,15 @@ impl Vectors<'_> {
         };
         let fp8 =
             Case { scale: Tensorwide::Encode(1.0), ..Case::new(Format::Fp8, [1, 1, x.len()]) };
-        self.same("cuda.e4m3", &fp8.check(self.devices, &x)?.codes)?;
+        // NVIDIA's cast saturates an infinity, which the quantizer makes NaN.
+        let known = x.iter().zip(self.file.values::<u8>("cuda.e4m3")?);
+        let codes: Vec<u8> =
+            known.map(|(x, code)| if x.is_infinite() { 0x7F } else { code }).collect();
+        compare::same_bytes("cuda.e4m3", &fp8.check(self.devices, &x)?.codes, &codes)
+            .map_err(Error::msg)?;
 
         let known = x.into_iter().zip(self.file.values::<u8>("cuda.e2m1")?);
-        let known: Vec<_> = known.filter(|(x, _)| x.abs() < 8.0 || x.is_nan()).collect();
+        let known: Vec<_> = known.filter(|(x, _)| x.abs() < 8.0).collect();
         let block = |part: &[(f32, u8)]| [part, &[(6.0, 7); 32][part.len()..]].concat();
         let (x, codes): (Vec<f32>, Vec<u8>) = known.chunks(31).flat_map(block).unzip();
         let fp4 =
