@@ -179,7 +179,8 @@ fn readers_overlap(machine: Machine) -> Result<()> {
 /// Waiting for a stream's later work would deadlock ranks that share weights and a GPU.
 fn ordered_work_is_not_waited_for(machine: Machine) -> Result<()> {
     let Rig { mut pair, mut spare, streams: [a, b, c], slow } = rig(machine)?;
-    let ways: [&dyn Fn(&Pair) -> warpweld::Result<()>; 5] = [
+    type Order<'a> = &'a dyn Fn(&Pair) -> warpweld::Result<()>;
+    let ways: [Order; 5] = [
         &|_| a.synchronize(),
         &|pair| pair.one.read(&a).map(drop),
         &|_| a.record()?.synchronize(),

@@ -47,7 +47,7 @@ impl Event {
     }
 
     /// [Waits](Self::synchronize) for both events, which come from one device, and gives the time
-    /// between them.
+    /// between them. As with `Instant::duration_since`, that is zero if `earlier` came later.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         earlier.synchronize()?;
         self.synchronize()?;
