@@ -225,9 +225,7 @@ impl<'a, T: Element> Job<'a, T> {
             });
         }
         call.launch(&stream)?;
-        if let Some(sharded) = sharded {
-            group.gather_residual(sharded).launch(&stream)?;
-        }
+        sharded.map(|sharded| group.gather_residual(sharded).launch(&stream)).transpose()?;
         group.synchronize(&stream)?;
         let scales = match self.arguments.quant {
             Quant::Fp8 => (1.0 / self.multiplier).to_le_bytes().into(),

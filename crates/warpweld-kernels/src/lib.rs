@@ -20,7 +20,9 @@ pub mod ssd;
 pub mod tile;
 
 use collective::lamport::{ANY_WORLD, LamportParams, one_shot, two_shot};
-use collective::{CopyParams, SumParams, SumRowsParams, copy, sum, sum_rows};
+use collective::{
+    CopyParams, CountParams, SumParams, SumRowsParams, add_to_count, copy, sum, sum_rows,
+};
 use half::{bf16, f16};
 use plan::{PartsParams, PlanParams};
 use quant::kernels::*;
@@ -85,6 +87,7 @@ warpweld_simt::entry_points! {
     sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
 
     copy_parts(CopyParams), max_threads 768 = copy;
+    count_handshakes(CountParams), max_threads 1024 = add_to_count;
 
     plan_interpreter(PlanParams), max_threads 1024 = plan::interpret;
     plan_copy(PartsParams), max_threads 1024 = plan::copy_parts;

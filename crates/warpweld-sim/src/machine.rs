@@ -5,7 +5,7 @@ use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
 use crate::memory::{AddressSpace, Home, Region};
-use crate::races::Host;
+use crate::races::{HeldRace, Host};
 use crate::stream::Queue;
 use crate::{Allocation, Config, Fault, Kind, ShareHandle, Stream, Traffic, lock, worker};
 
@@ -17,6 +17,7 @@ pub(crate) struct Board {
     pub(crate) traffic: Vec<Traffic>,
     pub(crate) host: Host,
     pub(crate) fault: Option<Fault>,
+    pub(crate) held_race: Option<HeldRace>,
     /// Whether somebody waits for queued work, which starts it at once.
     pub(crate) awaited: bool,
     pub(crate) closed: bool,
@@ -86,6 +87,13 @@ impl Machine {
     pub(crate) fn wait_for(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
         let busy = |board: &Board| board.queues.iter().any(|(&id, queue)| awaited(id, queue.gpu));
         let mut board = self.wait_while(busy);
+        if let Some(race) = board.held_race.take_if(|race| awaited(race.stream, race.gpu)) {
+            board.fault.get_or_insert(Fault {
+                report: race.report,
+                seed: self.config().seed,
+                stops: true,
+            });
+        }
         board.host.has_waited(awaited);
         board.fault.clone().map_or(Ok(()), Err)
     }

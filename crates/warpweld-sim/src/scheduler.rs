@@ -8,7 +8,7 @@ use crate::cluster::{Cluster, Status};
 use crate::grid::Grid;
 use crate::machine::Board;
 use crate::memory::AddressSpace;
-use crate::races::Checker;
+use crate::races::{Checker, HeldRace};
 use crate::stream::Command;
 use crate::{Config, Traffic};
 
@@ -34,6 +34,7 @@ pub(crate) struct Scheduler {
     /// The device clock. It only runs while no thread can, so a slow CPU expires no deadline.
     pub(crate) clock: Duration,
     pub(crate) fault: Option<String>,
+    pub(crate) held_race: Option<HeldRace>,
 }
 
 impl Scheduler {
@@ -43,7 +44,10 @@ impl Scheduler {
 
     /// Retires finished work and starts what may follow. Returns whether any command finished.
     pub(crate) fn exchange(&mut self, board: &mut Board) -> bool {
-        if let Err(race) = self.races.catch_up(&mut board.host) {
+        board.held_race.clone_from(&self.held_race);
+        if let Err(race) = self.races.catch_up(&mut board.host)
+            && self.config.checks_races
+        {
             self.fault = Some(race);
             return false;
         }

@@ -11,6 +11,8 @@ use crate::{Fault, lock};
 
 /// The most steps in a row for one cluster. Long bursts let one rank get far ahead of another.
 const LONGEST_BURST: u32 = 4096;
+/// Ranks that are out of step notice that within this time, unless their hosts are very late.
+const LONGEST_HOLD: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(200);
 
 thread_local! {
@@ -48,7 +50,8 @@ fn serve(shared: &Shared) {
             Err(format!("a kernel panicked: {text}"))
         });
         if let Err(report) = outcome {
-            with(|scheduler| *scheduler = Scheduler::default());
+            // What follows a race is only its consequence.
+            let report = with(std::mem::take).held_race.map_or(report, |race| race.report);
             lock(&shared.board).fault = Some(Fault { report, seed, stops: true });
             shared.work_done.notify_all();
             return;
@@ -125,7 +128,9 @@ impl Stall {
         if self.changes != Some(scheduler.changes) {
             (self.since, self.charged) = (Instant::now(), Duration::ZERO);
         }
-        if !scheduler.anyone_polls() || self.charged > scheduler.config.patience {
+        let patience =
+            if scheduler.held_race.is_some() { LONGEST_HOLD } else { scheduler.config.patience };
+        if !scheduler.anyone_polls() || self.charged > patience {
             scheduler.fault.get_or_insert(scheduler.deadlock_report());
             return;
         }

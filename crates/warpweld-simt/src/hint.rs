@@ -1,4 +1,4 @@
-//! Steering the compiler.
+//! Steering the compiler and the simulator.
 
 use crate::global::DevPtr;
 
@@ -46,4 +46,12 @@ pub fn settle(value: f32) -> f32 {
 #[inline(always)]
 pub fn afresh(value: u32, counter: u32) -> u32 {
     value + (opaque(counter) >> 31)
+}
+
+/// Tells the simulator that a protocol between GPUs has broken down and is being reported, so that races
+/// no longer mean a fault in the kernel. It is no instruction.
+#[inline(always)]
+pub fn stop_race_check() {
+    #[cfg(not(target_arch = "nvptx64"))]
+    crate::sim::stop_race_check();
 }

@@ -40,6 +40,14 @@ pub enum Error {
     #[non_exhaustive]
     SecondStream,
 
+    /// A [`ShardedResidual`](crate::ShardedResidual) was dropped with the other ranks' rows out of date.
+    #[error(
+        "a sharded residual of shape {shape:?} was dropped, so the other ranks' rows of it are stale; \
+         end it with `Group::gather_residual`, or with `ShardedResidual::discard` if nothing reads them"
+    )]
+    #[non_exhaustive]
+    StaleResidual { shape: [usize; 2] },
+
     /// A rank did not take part in time. The group is poisoned.
     #[error(
         "rank {rank} waited more than {timeout:?} for rank {awaited}; outputs from that call on are \
@@ -66,8 +74,8 @@ pub enum Error {
     /// Another rank made a different call. The group is poisoned.
     #[error(
         "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms \
-         or places in symmetric buffers differ; outputs from that call on are not valid, and every \
-         rank must drop the group and make a new one"
+         or places in symmetric buffers differ, or one went on after a refused call; outputs from that \
+         call on are not valid, and every rank must drop the group and make a new one"
     )]
     #[non_exhaustive]
     OutOfStep { rank: usize, other: usize },

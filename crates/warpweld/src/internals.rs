@@ -1,5 +1,6 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
+use bytemuck::Pod;
 use warpweld_kernels::plan::PartsParams;
 use warpweld_kernels::plan_copy;
 use warpweld_plan::program::Program;
@@ -62,6 +63,11 @@ pub unsafe fn plain_copy(
     let uses = Uses::new(device);
     // SAFETY: the caller's duty.
     unsafe { device.launch_with(uses.on(stream.into())?, (&plan_copy, shared), geometry, &params) }
+}
+
+/// Reads a buffer even though a call has failed, to show what that left there.
+pub fn read_unchecked<T: Pod>(buffer: &Buffer<T>, stream: &Stream) -> Result<Vec<T>> {
+    buffer.read_unchecked(stream)
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

@@ -4,6 +4,7 @@ mod all_reduce;
 mod command;
 mod conversions;
 mod engine;
+mod failures;
 mod groups;
 mod harness;
 mod instructions;
@@ -43,6 +44,7 @@ fn tests() -> Vec<Test> {
         groups::tests(),
         all_reduce::tests(),
         plans::tests(),
+        failures::tests(),
         streams::tests(),
         engine::tests(),
         command::tests(),

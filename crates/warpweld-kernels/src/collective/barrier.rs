@@ -1,13 +1,14 @@
 //! Barriers across ranks, at the start and the end of a kernel.
 //!
-//! None is in the middle, so no block ever waits for another of its own grid. A link carries one
+//! Each is a [handshake](super::header). None is in the middle, so no block ever waits for another of its own grid. A link carries one
 //! word for each barrier and no atomic (which PCIe may lack), and the ranks' grids need not match.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::{grid, hint, thread};
 
-use super::workspace::{ARRIVALS, BARRIER_FLAGS, MAX_RANKS, PROGRESS};
-use super::{Link, OUT_OF_STEP};
+use super::header::Tag;
+use super::workspace::ARRIVALS;
+use super::{Link, OUT_OF_STEP, Outputs};
 use crate::choices;
 
 choices! {
@@ -41,7 +42,7 @@ pub struct Barriers {
 pub(super) struct Passage<'a> {
     link: &'a Link,
     barriers: &'a Barriers,
-    /// How many barriers this rank has passed since the group was made.
+    /// How many handshakes this rank has made, these barriers among them.
     pub passed: u32,
     /// If not, peers' memory must be left alone. Blocks may differ on this.
     pub healthy: bool,
@@ -55,9 +56,9 @@ impl Barriers {
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn approach<'a>(&'a self, link: &'a Link) -> Passage<'a> {
         grid::wait_for_predecessor();
-        // SAFETY: the caller's duty. The count changes only when every block has left.
-        let [passed, failures] = unsafe { link.progress() };
-        Passage { link, barriers: self, passed, healthy: failures == 0 }
+        // SAFETY: the kernel before has finished. No count changes before its block has read it.
+        let state = unsafe { link.header().block_state() };
+        Passage { link, barriers: self, passed: state.count, healthy: !state.poisoned }
     }
 }
 
@@ -75,6 +76,9 @@ impl Passage<'_> {
                 thread::sync_threads();
             } else {
                 self.meet(thread::block_idx_x() == 0, entry == Opening::AFTER_PUSHES);
+                if exit == 0 {
+                    self.link.header().advance_with_whole_grid(self.passed);
+                }
             }
         }
         if exit == 0 {
@@ -82,91 +86,108 @@ impl Passage<'_> {
         }
     }
 
-    /// Passes the exit barrier, on the block that finishes last.
+    /// Passes the exit barrier, on the block that finishes last. If the call has failed, this fills its
+    /// outputs with NaN, after whatever the kernel has stored there.
     ///
     /// # Safety
-    /// See [`Barriers::approach`].
+    /// See [`Barriers::approach`]. The outputs are writable.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn leave(mut self) {
+    pub unsafe fn leave(mut self, outputs: &Outputs) {
         let Self { link, barriers, .. } = self;
-        let (leader, others) = (thread::thread_idx_x() == 0, thread::grid_dim_x() - 1);
+        let (me, others) = (thread::thread_idx_x(), thread::grid_dim_x() - 1);
         let (arrivals, entered) =
             (link.local.offset::<u32>(ARRIVALS), barriers.entry != Opening::NONE);
-        // SAFETY: the caller's duty. `sync_threads_or` gives the whole block one answer.
+        // SAFETY: the whole block is here, and `sync_threads_or` gives it one answer.
         unsafe {
-            let last = if barriers.exit == 0 {
-                // The entry has consumed the count that this block read, so no fence is needed.
-                leader && entered && arrivals.increment_relaxed_gpu(others) == others
-            } else {
+            // Without an entry barrier all blocks agree on their health, so one can fill for all.
+            if barriers.exit != 0 || !(entered || self.healthy) {
                 thread::sync_threads();
                 let last =
-                    leader && (others == 0 || arrivals.increment_acq_rel_gpu(others) == others);
+                    me == 0 && (others == 0 || arrivals.increment_acq_rel_gpu(others) == others);
                 if !thread::sync_threads_or(last) {
                     return;
                 }
                 // Another block may have given up at the entry, and left its share undone.
                 if entered {
-                    self.healthy &= link.progress()[1] == 0;
+                    self.healthy &= !link.header().is_poisoned();
                 }
                 self.meet(true, true);
-                last
-            };
-            if last {
-                link.local.offset::<u32>(PROGRESS).store_relaxed_gpu(self.passed);
+                link.header().store_counts(self.passed, me, thread::block_dim_x());
+            }
+            if !self.healthy {
+                hint::stop_race_check();
+                thread::sync_threads();
+                for index in 0..outputs.len() {
+                    outputs[index].fill_with_nan();
+                }
             }
         }
     }
 
-    /// A peer can be one barrier ahead, so flags alternate between two words.
-    ///
     /// # Safety
     /// The whole block calls this, and one block of the grid `signals`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn meet(&mut self, signals: bool, releases: bool) {
         let Self { link, barriers, healthy, .. } = *self;
         self.passed = self.passed.wrapping_add(1);
-        let flags = BARRIER_FLAGS + u64::from(self.passed % 2 * MAX_RANKS) * 8;
-        let flag = u64::from(barriers.signature) << 32 | u64::from(self.passed);
+        let tag = Tag::new(self.passed, barriers.signature);
         // A rank that signals itself also puts its alias fence before its own other blocks.
         let peers = if healthy { link.world - u32::from(barriers.aliased == 0) } else { 0 };
-        let first = thread::thread_idx_x();
-        let (mut failed, mut differing) = (!healthy, None);
-        // SAFETY: the caller's duty. A step below `peers` names a rank.
+        let (mut failed, mut status) = (!healthy, None);
+        // SAFETY: the whole block is here. A step below `peers` names a rank.
         unsafe {
-            let mut step = first;
-            while signals && step < peers {
-                hint::no_unroll();
-                let to = link.peer(step).offset::<u64>(flags).at(link.rank);
+            for_steps(if signals { peers } else { 0 }, |step| {
+                let to = link.peer(step).flag(tag, link.rank);
                 if barriers.aliased != 0 {
                     thread::alias_fence();
                 }
                 if releases || barriers.aliased != 0 {
-                    to.store_release_sys(flag);
+                    to.store_release_sys(tag.0);
                 } else {
-                    to.store_relaxed_sys(flag);
+                    to.store_relaxed_sys(tag.0);
                 }
-                step += thread::block_dim_x();
-            }
-            step = first;
-            while step < peers {
-                hint::no_unroll();
+            });
+            for_steps(peers, |step| {
                 let sender = link.rank_after(step);
-                let from = link.local.offset::<u64>(flags).at(sender);
-                let awaited = |seen: &u64| (*seen as u32 != flag as u32).then_some(sender);
+                let from = link.header().flag(tag, sender);
+                // Only barriers store a rank's own flag, so that may hold a tag of any age.
+                let has_arrived =
+                    |seen: u32| (seen == tag.0) | tag.has_arrived(seen) & (sender != link.rank);
+                let awaited = |seen: &u32| (!has_arrived(*seen)).then_some(sender);
                 let mut seen = from.load_acquire_sys();
-                if link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys())
-                    && seen != flag
+                if link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys(), || None)
+                    && seen != tag.0
                 {
-                    differing = Some(sender);
+                    status = Some(tag.status(seen, sender));
                 }
-                failed |= seen != flag;
-                step += thread::block_dim_x();
-            }
+                failed |= seen != tag.0;
+            });
             self.healthy = !thread::sync_threads_or(failed);
-            // Any sooner, and the flags that tell the peers the same might never be sent.
-            if let Some(sender) = differing.filter(|_| signals) {
-                link.poison(OUT_OF_STEP | sender);
+            if self.healthy {
+                return;
+            }
+            // Any sooner, and the tags that tell the peers the same might never be sent.
+            if let Some(status) = status.filter(|status| signals | (status & OUT_OF_STEP == 0)) {
+                link.header().poison(link.status, status);
+            }
+            // A late peer must not pass this barrier, because what it has read here is about to be spoilt.
+            if !thread::sync_threads_or(status.is_some()) && signals {
+                for_steps(peers, |step| {
+                    link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.withdrawn());
+                    thread::system_fence();
+                });
             }
         }
+    }
+}
+
+/// Deals the steps to the other ranks out among the block's threads.
+#[cfg_attr(gpu, inline(always))]
+fn for_steps(steps: u32, mut visit: impl FnMut(u32)) {
+    let mut step = thread::thread_idx_x();
+    while step < steps {
+        hint::no_unroll();
+        visit(step);
+        step += thread::block_dim_x();
     }
 }

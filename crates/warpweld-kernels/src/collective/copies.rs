@@ -19,7 +19,7 @@ pub struct Copies {
     pub table: DevPtr<u64>,
     /// Without a table. If it is 0, all ranks stand for one matrix.
     pub step: u64,
-    /// After an even and after an odd number of barriers. It wraps, as a negative number would.
+    /// After an even and after an odd number of handshakes. It wraps, as a negative number would.
     pub offsets: [u64; 2],
     /// From one row to the next.
     pub row_bytes: u64,
@@ -41,7 +41,7 @@ pub(super) struct Located<'a> {
     link: &'a Link,
     /// The copies' starts, which are fetched while the entry barrier lasts.
     list: SharedPtr,
-    /// Whether the number of barriers is odd.
+    /// Whether the number of handshakes is odd.
     odd: bool,
     /// Whether they may be touched.
     pub healthy: bool,

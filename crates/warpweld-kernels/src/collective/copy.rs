@@ -9,7 +9,7 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, multimem, thread};
 
 use super::copies::Located;
-use super::{Barriers, Copies, LIST_BYTES, Link, Order, Parts};
+use super::{Barriers, Copies, LIST_BYTES, Link, Order, Outputs, Parts};
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::{Padding, ScaleGrid};
@@ -38,6 +38,8 @@ pub struct CopyParams {
     pub scales: ScaleMove,
     /// The scales to zero.
     pub padding: Padding,
+    /// All of the call's, in case it fails.
+    pub outputs: Outputs,
 }
 
 /// One end of a [`LineMove`].
@@ -108,7 +110,7 @@ pub unsafe fn copy(params: &CopyParams) {
             params.move_scales(words);
             params.padding.clear_with_whole_grid(&params.scales.grid);
         }
-        passage.leave();
+        passage.leave(&params.outputs);
     }
 }
 

@@ -6,7 +6,7 @@ use warpweld_simt::{hint, thread};
 use super::addends::Summer;
 use super::barrier::Passage;
 use super::copies::Located;
-use super::{Addends, Barriers, Copies, LIST_BYTES, Link, without_limits};
+use super::{Addends, Barriers, Copies, LIST_BYTES, Link, Outputs, without_limits};
 use crate::batch::Divisor;
 use crate::element::Element;
 use crate::matrix::Slot;
@@ -31,6 +31,8 @@ pub struct SumParams {
     pub packs: Divisor,
     /// The first cell, the first from which on they go element by element, and the end.
     pub cells: [u32; 3],
+    /// All of the call's, in case it fails.
+    pub outputs: Outputs,
 }
 
 /// # Safety
@@ -70,7 +72,7 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
             }
         }
         each!(1, (*ragged..*end), false, |at| from.in_order::<T, 1, 1, false>(at));
-        passage.leave();
+        passage.leave(&params.outputs);
     }
 }
 
@@ -104,6 +106,8 @@ pub struct SumRowsParams {
     pub rows: Rows,
     /// The scales to zero.
     pub padding: Padding,
+    /// All of the call's, in case it fails.
+    pub outputs: Outputs,
 }
 
 /// A thread loads from `RANKS` ranks at a time. Unless it `QUANTIZES`, the kernel has half the code
@@ -130,7 +134,7 @@ pub unsafe fn sum_rows<T: Element, W: Walk, const RANKS: usize, const QUANTIZES:
         if QUANTIZES {
             params.padding.clear_with_whole_grid(&rows.quantized.grid);
         }
-        passage.leave();
+        passage.leave(&params.outputs);
     }
 }
 

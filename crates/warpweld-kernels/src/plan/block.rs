@@ -8,7 +8,7 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::{arch, hint, thread};
 
-use super::{CALLS_STRIDE, Cell, Opcode, PlanParams, Slot, TRACED_ROUNDS, flags, watch};
+use super::{CALLS_STRIDE, Cell, Opcode, PlanParams, Slot, TRACED_ROUNDS, flags};
 
 pub(super) struct Block<'a> {
     pub params: &'a PlanParams,
@@ -38,7 +38,7 @@ pub(super) fn join(low: u32, high: u32) -> u64 {
 }
 
 #[cfg_attr(gpu, inline(always))]
-fn place_of(slot: Slot) -> SharedPtr {
+pub(super) fn place_of(slot: Slot) -> SharedPtr {
     SharedPtr::base().offset(slot.0 * Slot::BYTES)
 }
 
@@ -56,11 +56,11 @@ impl<'a> Block<'a> {
             // SAFETY: see the module.
             unsafe {
                 let count = calls.increment_relaxed_gpu(params.last_call);
-                let failures = watch::failures(params).load_relaxed_gpu();
+                let poisoned = params.header.is_poisoned();
                 for slot in 0..Slot::GIVEN {
                     block.set_slot(Slot(slot as u32), params.slots[slot]);
                 }
-                block.set_slot(Slot::FLAG, if failures == 0 { count + 1 } else { 0 }.into());
+                block.set_slot(Slot::FLAG, if poisoned { 0 } else { count + 1 }.into());
             }
         }
         block

@@ -38,7 +38,7 @@ choices! {
         ANNOUNCE = 9,
         /// Fills a slot from each source, a mailbox. Its first word is as above, for the sender.
         LOCATE = 10,
-        /// Ends the block if a wait of this rank has ever failed.
+        /// Does only what its flags ask for.
         CHECK = 11,
         /// Ends every block but the last to reach its source, a counter. That one zeroes the span of its
         /// destination.
@@ -67,7 +67,8 @@ impl Opcode {
 
 /// What a header adds to its opcode.
 pub mod flags {
-    /// First waits for the kernel before.
+    /// First waits for the kernel before, and begins the call's handshake. The step must be one that
+    /// ends in a block barrier.
     pub const OPENS: u32 = 1 << 8;
     /// Ends with an alias fence.
     pub const ALIASED: u32 = 1 << 9;
@@ -81,6 +82,8 @@ pub mod flags {
     pub const SWITCH_SUMS: u32 = 1 << 13;
     /// A `SIGNAL` that speaks only of earlier kernels, and so has nothing to release.
     pub const RELAXED: u32 = 1 << 14;
+    /// First waits for the other ranks' tags. The step must be one that ends in a block barrier.
+    pub const CONFIRMS: u32 = 1 << 15;
     /// From this bit on, `PACKETS` has the number of its sources before they were
     /// [padded](crate::plan::padded_sources).
     pub const TERMS_SHIFT: u32 = 16;
@@ -103,16 +106,16 @@ impl Slot {
     pub const VIEWS: Self = Self(5);
     /// A pair: the allocation's number above the buffer's offset, which has [`Self::OFFSET_BITS`].
     pub const PLACE: Self = Self(7);
-    /// What all ranks' calls must have in common.
-    pub const SIGNATURE: Self = Self(9);
     /// What the switch can do, as [`flags`].
-    pub const SWITCH: Self = Self(10);
+    pub const SWITCH: Self = Self(9);
     /// Three: the operators of the sum, the least and the greatest.
-    pub const OPERATORS: Self = Self(11);
+    pub const OPERATORS: Self = Self(10);
     /// How many slots the host gives.
-    pub const GIVEN: usize = 14;
+    pub const GIVEN: usize = 13;
     /// The flag of the call's packets.
-    pub(super) const FLAG: Self = Self(14);
+    pub(super) const FLAG: Self = Self(13);
+    /// The tag of the call's handshake.
+    pub(super) const TAG: Self = Self(14);
     /// A pair for each rank: the address of its buffer.
     pub const PEERS: Self = Self(15);
     /// No slot. It marks a cell as a span.

@@ -1,7 +1,6 @@
 //! How a rank learns where a peer's input or output lies in this call.
 //!
-//! The peer sends it a letter of three packets: the buffer's address as the reader sees it, its
-//! place, and the call's signature.
+//! The peer sends it a letter of two packets: the buffer's address as the reader sees it, and its place.
 //!
 //! # Safety
 //! Everything here needs what [`interpret`](super::interpret) does.
@@ -11,7 +10,7 @@ use warpweld_simt::thread;
 
 use super::Slot;
 use super::block::{Block, Operand, Step, join};
-use super::watch::{OUT_OF_STEP, Watch, poison};
+use super::watch::Watch;
 
 /// The room for a letter.
 pub const LETTER_BYTES: u64 = 64;
@@ -24,7 +23,7 @@ pub(super) unsafe fn announce(block: &Block<'_>, step: &Step) {
             let place = block.slot(Slot::PLACE.plus(word % 2));
             let views = DevPtr::<u64>::new(block.slot(Slot::VIEWS.plus(word % 2)));
             let seen_at = views.at(word / 2).load() + place % (1 << Slot::OFFSET_BITS);
-            let letter = [seen_at, place, block.slot(Slot::SIGNATURE)];
+            let letter = [seen_at, place];
             for part in 0..letter.len() {
                 let packet =
                     [letter[part] as u32, block.flag, (letter[part] >> 32) as u32, block.flag];
@@ -35,7 +34,7 @@ pub(super) unsafe fn announce(block: &Block<'_>, step: &Step) {
     }
 }
 
-/// The whole block calls this. It tells whether a wait failed, or a peer made another call.
+/// The whole block calls this. It tells whether a wait failed.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn locate(block: &Block<'_>, step: &Step) -> bool {
     let mut misplaced = false;
@@ -43,11 +42,11 @@ pub(super) unsafe fn locate(block: &Block<'_>, step: &Step) -> bool {
     unsafe {
         let failed = step.any_source(|_, Operand { address, word, name }| {
             let mut watch = Watch::new();
-            let [seen_at, place, signature] = loop {
+            let [seen_at, place] = loop {
                 let read = |part| address.cast::<Line>().at(part).load_relaxed_sys();
-                let [a, b, c] = [read(0), read(1), read(2)];
-                if [a[1], a[3], b[1], b[3], c[1], c[3]].iter().all(|&flag| flag == block.flag) {
-                    break [join(a[0], a[2]), join(b[0], b[2]), join(c[0], c[2])];
+                let [a, b] = [read(0), read(1)];
+                if [a[1], a[3], b[1], b[3]].iter().all(|&flag| flag == block.flag) {
+                    break [join(a[0], a[2]), join(b[0], b[2])];
                 }
                 if watch.gives_up(block.params, || name) {
                     return true;
@@ -55,11 +54,7 @@ pub(super) unsafe fn locate(block: &Block<'_>, step: &Step) -> bool {
             };
             block.set_slot(Slot::PEERS.plus(word), seen_at);
             misplaced |= place != block.slot(Slot::PLACE.plus(word % 2));
-            let differs = signature != block.slot(Slot::SIGNATURE);
-            if differs {
-                poison(block.params, OUT_OF_STEP | name);
-            }
-            differs
+            false
         });
         // A multicast address stands for the same place on every rank.
         if thread::sync_threads_or(misplaced) && thread::thread_idx_x() == 0 {

@@ -8,6 +8,7 @@ mod block;
 mod code;
 mod copy;
 mod counters;
+mod handshake;
 mod lines;
 mod mailbox;
 mod operator;
@@ -18,21 +19,22 @@ mod watch;
 pub use code::{Cell, Opcode, Slot, flags};
 pub use copy::{LINES_IN_FLIGHT, PartsParams, copy_parts};
 pub use counters::COUNTER_BYTES;
+pub use handshake::SILENT;
 pub use mailbox::LETTER_BYTES;
 pub use operator::Operator;
 pub use packets::{IS_PACKETS, padded_sources};
-pub use watch::OUT_OF_STEP;
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::{grid, hint, thread};
 
+use crate::collective::{Header, Output};
 use block::{Block, Step};
 
-/// The offset in a workspace of a word that counts the waits which have failed.
-pub const FAILURES: u64 = 0;
-/// Of a word that counts the requests to the proxy.
-pub const REQUESTS: u64 = 128;
+/// The offset in a workspace of a word that counts the requests to the proxy.
+pub const REQUESTS: u64 = 0;
+/// Of a word in which empty calls count themselves. They send no packets, so they use up no flag.
+pub const EMPTY_CALLS: u64 = 128;
 /// Where the plans' own state may start.
 pub const HEADER_BYTES: u64 = 256;
 /// The distance between two blocks' counts of calls.
@@ -48,9 +50,12 @@ pub struct PlanParams {
     pub pages: DevPtr<Cell>,
     /// This rank's workspace.
     pub workspace: DevPtr<u8>,
+    /// The group's state on this rank.
+    pub header: Header,
     /// For each block, how many calls it has begun.
     pub calls: DevPtr<u32>,
-    /// A word of host memory: 0, or the [name](Cell::words) of the cell that a wait failed on.
+    /// A word of host memory: 0, the [name](Cell::words) of the cell that a wait expired on, or a marked
+    /// rank on which the handshake failed.
     pub status: DevPtr<u32>,
     /// The proxy's [`queue`], or null.
     pub queue: DevPtr<u8>,
@@ -72,6 +77,16 @@ pub struct PlanParams {
     pub releases_dependents: u32,
     /// 1 if the switch sums the narrow types in `f32`.
     pub sums_in_f32: u32,
+    /// Stands for the call, and must be the same on all ranks.
+    pub signature: u32,
+    /// This rank.
+    pub rank: u32,
+    /// Ranks in the group.
+    pub world: u32,
+    /// 1 if the ranks share no header, so that the proxy carries their tags.
+    pub relays_tags: u32,
+    /// Filled with NaN if the call fails.
+    pub output: Output,
 }
 
 /// # Safety
@@ -83,7 +98,7 @@ pub unsafe fn interpret(params: &PlanParams) {
     // path up to each barrier.
     unsafe {
         let (mut block, mut page) = (Block::begin(params), thread::block_idx_x());
-        loop {
+        'call: loop {
             hint::no_unroll();
             let mut step = block.stage(page);
             page = loop {
@@ -94,17 +109,21 @@ pub unsafe fn interpret(params: &PlanParams) {
                         grid::launch_dependents();
                     }
                     if block.flag == 0 {
-                        return;
+                        break 'call;
                     }
                 }
+                let refused =
+                    step.has(flags::OPENS | flags::CONFIRMS) && handshake::run(&block, &step);
                 // The steps of a call in which latency counts are spared the jump table.
-                let ends = match step.opcode() {
+                let failed = match step.opcode() {
+                    _ if refused => true,
                     Opcode::PACKETS => packets::run(&block, &step),
                     Opcode::END if step.has(flags::SWEEPS) && block.is_wrapping() => false,
                     Opcode::END => return,
                     opcode => match Opcode::of(hint::opaque(opcode.bits())) {
                         Opcode::JUMP => break step.value() as u32,
                         Opcode::REPEAT => break block.repeat(&step),
+                        Opcode::SWEEP if packets::sweep(&step) => return,
                         opcode => run(opcode, &block, &step),
                     },
                 };
@@ -112,15 +131,17 @@ pub unsafe fn interpret(params: &PlanParams) {
                     thread::alias_fence();
                 }
                 step = step.next();
-                if thread::sync_threads_or(ends) {
-                    return;
+                if thread::sync_threads_or(failed) {
+                    break 'call;
                 }
             };
         }
+        hint::stop_race_check();
+        params.output.fill_with_nan();
     }
 }
 
-/// Tells whether this thread has a reason to end the block, which is mostly that a wait has failed.
+/// Tells whether a wait of this thread has failed.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn run(opcode: Opcode, block: &Block<'_>, step: &Step) -> bool {
     // SAFETY: as for `interpret`.
@@ -128,9 +149,6 @@ unsafe fn run(opcode: Opcode, block: &Block<'_>, step: &Step) -> bool {
         match opcode {
             Opcode::LINES if !block.switches(step) => lines::run(step),
             Opcode::SWITCH if block.switches(step) => lines::switch(block, step),
-            Opcode::CHECK => {
-                return thread::thread_idx_x() == 0 && watch::is_poisoned(block.params);
-            }
             Opcode::SIGNAL => return counters::signal(block, step),
             Opcode::WAIT => return counters::wait(block, step),
             Opcode::BARRIER => return counters::barrier(block, step),
@@ -138,7 +156,6 @@ unsafe fn run(opcode: Opcode, block: &Block<'_>, step: &Step) -> bool {
             Opcode::FLUSH => return queue::flush(block, step),
             Opcode::ANNOUNCE => mailbox::announce(block, step),
             Opcode::LOCATE => return mailbox::locate(block, step),
-            Opcode::SWEEP => return packets::sweep(step),
             Opcode::STAMP => block.stamp(step),
             _ => {}
         }

@@ -10,6 +10,9 @@ use super::watch::misses;
 
 /// Requests that it holds. A block that finds it full waits.
 pub const LENGTH: u32 = 256;
+/// The offset of two words, for even and for odd handshakes. The proxy sends a tag that it finds there to
+/// all peers, and zeroes the word.
+pub const TAGS: u64 = 64;
 /// The offset of the ring. The queue starts with the number of requests that have taken effect.
 pub const RING: u64 = 128;
 

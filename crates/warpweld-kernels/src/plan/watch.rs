@@ -3,39 +3,10 @@
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::{hint, thread};
 
-use super::{FAILURES, PlanParams};
+use super::{PlanParams, handshake};
 
-/// Marks a [status](PlanParams::status) whose peer was not late, but made another call.
-pub const OUT_OF_STEP: u32 = 1 << 31;
 /// A healthy wait ends before it first looks at the clock.
 const POLLS_PER_CLOCK_READ: u32 = 32;
-
-#[cfg_attr(gpu, inline(always))]
-pub(super) fn failures(params: &PlanParams) -> DevPtr<u32> {
-    params.workspace.offset(FAILURES)
-}
-
-/// # Safety
-/// The workspace is live.
-#[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn is_poisoned(params: &PlanParams) -> bool {
-    // SAFETY: the caller's duty.
-    unsafe { failures(params).load_relaxed_gpu() != 0 }
-}
-
-/// The first thread to get here tells the host.
-///
-/// # Safety
-/// The workspace and the status are live.
-#[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn poison(params: &PlanParams, status: u32) {
-    // SAFETY: the caller's duty.
-    unsafe {
-        if failures(params).increment_relaxed_gpu(u32::MAX) == 0 {
-            params.status.store_relaxed_sys(status);
-        }
-    }
-}
 
 /// The deadline of one wait.
 pub(super) struct Watch {
@@ -52,7 +23,7 @@ impl Watch {
     /// Ends a poll that was in vain, and tells whether to give up.
     ///
     /// # Safety
-    /// As for [`poison`].
+    /// As for [`interpret`](super::interpret).
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn gives_up(&mut self, params: &PlanParams, name: impl FnOnce() -> u32) -> bool {
         self.polls += 1;
@@ -62,11 +33,12 @@ impl Watch {
             self.first_read = self.first_read.min(now);
             // SAFETY: the caller's duty.
             unsafe {
-                if is_poisoned(params) {
+                if params.header.is_poisoned() {
                     return true;
                 }
                 if now - self.first_read > params.timeout_ns {
-                    poison(params, name());
+                    handshake::withdraw(params);
+                    params.header.poison(params.status, name());
                     return true;
                 }
             }
@@ -79,7 +51,7 @@ impl Watch {
 /// Waits until a count that wraps has reached `target`, and acquires it. Tells whether that failed.
 ///
 /// # Safety
-/// As for [`poison`], and the count is live.
+/// As for [`interpret`](super::interpret), and the count is live.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn misses(
     params: &PlanParams,

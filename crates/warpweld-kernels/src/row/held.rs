@@ -1,7 +1,7 @@
 //! The fast walk: a row is read once and stays in the team's registers.
 
 use bytemuck::Zeroable;
-use warpweld_simt::{arch, grid, thread};
+use warpweld_simt::{arch, grid};
 
 use super::{Reducer, Rows, Source, Team, Walk};
 use crate::element::Element;
@@ -132,14 +132,17 @@ impl<const PACKS: usize> Held<PACKS> {
         // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
         unsafe {
             values = source.complete_all(slots, values);
-            // Any sooner, and the next kernel's blocks could take the room of a peer that shares the
-            // GPU, or of a second group, while this one still waits for it.
-            if S::PUBLISHES && arch::has_sm90() && row + team.teams >= shape.rows {
-                thread::sync_threads();
-                grid::launch_dependents();
+            let is_last = row + team.teams >= shape.rows;
+            if S::PUBLISHES && (is_last || row == team.first_row) {
+                source.confirm();
+                // Any sooner, and the next kernel's blocks could take the room of a peer that shares
+                // the GPU, or of a second group, while this one still waits for it.
+                if is_last {
+                    grid::launch_dependents();
+                }
             }
             for i in 0..PACKS {
-                values[i] = epilogue.add_residual::<T>(values[i], residual[i]);
+                values[i] = epilogue.add_residual::<T>(source.or_nan(values[i]), residual[i]);
                 if epilogue.normalises() {
                     reducer.add(team, i as u32, sum_of_squares::<T>(values[i]));
                 }

@@ -77,6 +77,17 @@ pub trait Source<T: Element> {
         packs
     }
 
+    /// Waits until all ranks are known to have made the same call, or it has failed. The whole block calls
+    /// this before it stores anything of a source that publishes, and it is a block barrier.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn confirm(&self) {}
+
+    /// A completed pack, or NaN if the call is known to have failed.
+    #[cfg_attr(gpu, inline(always))]
+    fn or_nan(&self, pack: T::Pack) -> T::Pack {
+        pack
+    }
+
     /// Says that the pack will not be asked for again.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn release(&self, _at: Slot) {}

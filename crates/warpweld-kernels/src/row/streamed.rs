@@ -40,6 +40,7 @@ impl Walk for Streamed {
                 if !source.published() {
                     return;
                 }
+                source.confirm();
             }
             let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
@@ -88,7 +89,7 @@ unsafe fn passes<T: Element>(
                 if at.exists {
                     let residual = epilogue.residual.load_if_given::<T>(at);
                     let [s] = source.complete_all([at], [source.fetch(at)]);
-                    let z = epilogue.add_residual::<T>(s, residual);
+                    let z = epilogue.add_residual::<T>(source.or_nan(s), residual);
                     y = z;
                     if pass != Pass::Squares && epilogue.normalises() {
                         let gamma = epilogue.gamma.load::<T>(at);

@@ -44,6 +44,23 @@ use rules::{Judge, Missing};
 use shadow::Shadow;
 use viewpoint::{Message, Route};
 
+/// Two accesses that nothing orders.
+pub(crate) struct Race {
+    pub(crate) report: String,
+    /// Whether both are stores, from different streams. Ranks that make different calls cause such a race
+    /// before they can notice, so its report is [held](HeldRace).
+    pub(crate) is_between_senders: bool,
+}
+
+/// A race whose kernels run on, because they may yet report that their ranks are out of step. It stops the
+/// machine when the host has waited for its stream, or when the kernels stall.
+#[derive(Clone)]
+pub(crate) struct HeldRace {
+    pub(crate) report: String,
+    pub(crate) stream: u64,
+    pub(crate) gpu: usize,
+}
+
 #[derive(Default)]
 pub(crate) struct Checker {
     pub(crate) kernels: Kernels,
@@ -68,18 +85,27 @@ impl Checker {
         view: &mut Viewpoint,
         access: &Access,
         repeats: impl Fn() -> bool,
-    ) -> Result<(), String> {
+    ) -> Result<(), Race> {
         let (allocation, offset) = split(access.address);
         let shadow = get_or_insert(&mut self.shadows, allocation, Shadow::default);
         if let Some(copy) = shadow.copies.racing_with(view, offset, access) {
-            return Err(report::after_copy(access, copy));
+            return Err(Race {
+                report: report::after_copy(access, copy),
+                is_between_senders: false,
+            });
         }
         let (mut cell, mut new) = (shadow.cell(offset), Record::new(view, access));
         let judge = Judge { kernels: &self.kernels, view };
         if let Some((old, missing)) = judge.find_race(cell.records(), &new)
             && !(matches!(missing, Missing::OrderOfStores) && repeats())
         {
-            return Err(report::race(&judge, access, old, missing));
+            let is_between_senders = !old.kind.reads()
+                && !new.kind.reads()
+                && self.kernels[old.grid].stream != view.stream;
+            return Err(Race {
+                report: report::race(&judge, access, old, missing),
+                is_between_senders,
+            });
         }
         if access.order != Order::Weak {
             synchronize(&self.kernels, view, cell.records(), &mut new);

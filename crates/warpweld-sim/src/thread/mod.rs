@@ -22,7 +22,8 @@ use std::time::Duration;
 
 use corosensei::Yielder;
 
-use crate::cluster::Status;
+use crate::cluster::{Cluster, Status};
+use crate::races::HeldRace;
 use crate::scheduler::Scheduler;
 use crate::trips::Trips;
 use crate::{Origin, worker};
@@ -75,17 +76,38 @@ pub fn poll() {
     park(Status::Polls);
 }
 
+/// Ends the machine's check for races, and forgets a held one.
+///
+/// A kernel calls this when it has found that its ranks are out of step, or has given up on one.
+pub fn stop_race_check() {
+    worker::with(|scheduler| (scheduler.config.checks_races, scheduler.held_race) = (false, None));
+}
+
 /// Stops the machine with a report that names the running thread.
 #[cold]
 pub fn fault(what: std::fmt::Arguments<'_>) -> ! {
-    with_current(|scheduler, index, thread| {
-        let cluster = &scheduler.clusters[index];
-        let (block, thread) = cluster.place(thread);
-        scheduler.fault = Some(format!("{}, thread {thread}: {what}", cluster.name_block(block)));
-    });
+    let report = from_this_thread(what);
+    worker::with(|scheduler| scheduler.fault = Some(report));
     loop {
         suspend();
     }
+}
+
+#[cold]
+fn hold(race: &str) {
+    let report = from_this_thread(format_args!("{race}"));
+    with_current(|scheduler, index, _| {
+        let Cluster { stream, gpu, .. } = scheduler.clusters[index];
+        scheduler.held_race.get_or_insert(HeldRace { report, stream, gpu });
+    });
+}
+
+fn from_this_thread(what: std::fmt::Arguments<'_>) -> String {
+    with_current(|scheduler, index, thread| {
+        let cluster = &scheduler.clusters[index];
+        let (block, thread) = cluster.place(thread);
+        format!("{}, thread {thread}: {what}", cluster.name_block(block))
+    })
 }
 
 pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>) {

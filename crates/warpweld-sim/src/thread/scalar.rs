@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use super::{fault, maybe_yield, with_current};
+use super::{fault, hold, maybe_yield, with_current};
 use crate::memory::{AddressSpace, Home, Region};
 use crate::trips::Trips;
 use crate::{Access, Order, Step, Tamper, Traffic};
@@ -120,7 +120,11 @@ impl Scalar<'_> {
         });
         match found {
             Ok((pointer, None)) => pointer,
-            Ok((_, Some(race))) => fault(format_args!("{race}")),
+            Ok((pointer, Some(race))) if race.is_between_senders => {
+                hold(&race.report);
+                pointer
+            }
+            Ok((_, Some(race))) => fault(format_args!("{}", race.report)),
             Err(why) => refuse(self.access, &why),
         }
     }

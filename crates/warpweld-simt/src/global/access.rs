@@ -221,6 +221,7 @@ impl DevPtr<f32> {
 impl DevPtr<u32> {
     load!(load -> u32, "ld.global.b32", reg32 u32);
     load!(load_relaxed_gpu -> u32, "ld.relaxed.gpu.global.b32", reg32 u32);
+    load!(load_relaxed_sys -> u32, "ld.relaxed.sys.global.b32", reg32 u32);
     load!(load_acquire_sys -> u32, "ld.acquire.sys.global.b32", reg32 u32);
     store!(store(u32), "st.global.b32", reg32 u32);
     store!(store_relaxed_gpu(u32), "st.relaxed.gpu.global.b32", reg32 u32);

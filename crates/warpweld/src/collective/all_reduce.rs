@@ -3,8 +3,8 @@
 use bytemuck::Zeroable;
 use warpweld_kernels::row::Rows;
 
-use super::call::{Call, check_size};
-use super::chain::Chain;
+use super::call::{Call, check_size, output};
+use super::chain::{CallInfo, Chain, Operation};
 use super::settings::row_bytes;
 use super::{Algorithm, Deferred, ShardedResidual};
 use crate::check::{Access, Checker};
@@ -36,6 +36,8 @@ pub struct AllReduce<'a, T> {
     quantized: Option<QuantizedMut<'a, 2>>,
     /// A sharded residual, or why it cannot be used.
     sharded: Option<Result<Layout<2>>>,
+    /// Its note that the other ranks' rows are stale, if this call will make them so.
+    is_stale: Option<&'a mut bool>,
     algorithm: Algorithm,
     dependent: bool,
 }
@@ -78,6 +80,7 @@ impl Group {
             epilogue: Epilogue::default(),
             quantized: None,
             sharded: None,
+            is_stale: None,
             algorithm: Algorithm::Auto,
             dependent: true,
         }
@@ -132,6 +135,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// `Auto` then takes, and replaces any other residual.
     pub fn add_sharded_residual(mut self, residual: &'a mut ShardedResidual<'_, T>) -> Self {
         self.sharded = Some(residual.layout_for(self.group));
+        self.is_stale = residual.has_others().then_some(&mut residual.guard.is_stale);
         self
     }
 
@@ -144,7 +148,7 @@ impl<'a, T: Element> AllReduce<'a, T> {
         Self { quantized: Some(to), ..self }
     }
 
-    /// Chooses the algorithm. All ranks must choose alike.
+    /// Chooses the algorithm. Ranks that choose differently get [`Error::OutOfStep`].
     pub fn algorithm(self, algorithm: Algorithm) -> Self {
         Self { algorithm, ..self }
     }
@@ -158,15 +162,19 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
     /// captured in a graph. When they have finished, the input may be overwritten.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let uses = &Uses::new(&self.group.device);
-        let (call, algorithm) = (self.check(uses), self.algorithm);
-        self.group.collectives_mut()?.enqueue(uses, stream.into(), self.dependent, |chain| {
-            match &call {
-                Ok(Some(call)) => chain.all_reduce(call, algorithm),
-                Ok(None) => Ok(()),
-                Err(error) => Err(error.clone()),
-            }
-        })
+        let (uses, stream) = (&Uses::new(&self.group.device), stream.into());
+        let (checked, Self { algorithm, dependent, .. }) = (self.check(uses), &self);
+        let (algorithm, dependent) = (*algorithm, *dependent);
+        self.group.call(stream, |group| {
+            let (state, (call, info)) =
+                (group.collectives_mut()?, checked.as_ref().map_err(Error::clone)?);
+            state.enqueue((uses, stream), dependent, info, |chain| match call {
+                Some(call) => chain.all_reduce(call, algorithm),
+                None => chain.handshake(),
+            })
+        })?;
+        self.is_stale.into_iter().for_each(|is_stale| *is_stale = true);
+        Ok(())
     }
 
     /// Enqueues [`Algorithm::LamportTwoShot`] up to where every rank has sent its sums. Other work on
@@ -192,8 +200,26 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
-        let uses = Uses::new(&self.group.device);
-        let (call, stream, dependent) = (self.check(&uses)?, stream.into(), self.dependent);
+        let (uses, stream, dependent) =
+            (Uses::new(&self.group.device), stream.into(), self.dependent);
+        let checked = self.check(&uses).and_then(|checked| self.check_deferred().map(|()| checked));
+        let (call, info) =
+            self.group.call(stream, |group| {
+                let (call, info) = checked?;
+                group.collectives_mut()?.enqueue((&uses, stream), dependent, &info, |chain| {
+                    match &call {
+                        Some(call) => chain.lamport_exchange(call),
+                        None => chain.handshake(),
+                    }
+                })?;
+                Ok((call, info))
+            })?;
+        let state = self.group.collectives_mut()?;
+        state.defers = call.is_some();
+        Ok(Deferred { state, uses, stream, dependent, call, info })
+    }
+
+    fn check_deferred(&self) -> Result<()> {
         if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {
             let problem =
                 format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
@@ -205,16 +231,11 @@ impl<'a, T: Element> AllReduce<'a, T> {
                 "is sharded, but a deferred call needs it whole",
             ));
         }
-        let state = self.group.collectives_mut()?;
-        state.enqueue(&uses, stream, dependent, |chain| {
-            call.map_or(Ok(()), |call| chain.lamport_exchange(&call))
-        })?;
-        state.defers = call.is_some();
-        Ok(Deferred { state, uses, stream, dependent, call })
+        Ok(())
     }
 
-    /// The kernels' operands, or `None` if the call is valid and has no elements.
-    fn check(&self, uses: &Uses) -> Result<Option<Call>> {
+    /// The kernels' operands, which are `None` if the call is valid and has no elements.
+    fn check(&self, uses: &Uses) -> Result<(Option<Call>, CallInfo)> {
         let (shape @ [tokens, columns], mut steps) = (self.input.shape(), self.epilogue);
         if let Some(residual) = &self.sharded {
             if steps.residual_out.is_some() {
@@ -246,11 +267,18 @@ impl<'a, T: Element> AllReduce<'a, T> {
             Algorithm::TwoShotPull if !call.is_plain() => Some("that does only the plain sum"),
             _ => None,
         };
+        let outputs = [
+            output(plain, tokens, call.exact_row_bytes()),
+            output(epilogue.residual_out, tokens, call.exact_row_bytes()),
+            output(quantized.codes, tokens, call.code_row_bytes()),
+            self.quantized.as_ref().map_or(Zeroable::zeroed(), QuantizedMut::written_scales),
+        ];
+        let info = CallInfo::new(Operation::AllReduce, T::TYPE as u64, shape, outputs);
         match problem {
             Some(problem) => {
                 Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm)))
             }
-            None => Ok((!self.input.layout.is_empty()).then_some(call)),
+            None => Ok(((!self.input.layout.is_empty()).then_some(call), info)),
         }
     }
 }

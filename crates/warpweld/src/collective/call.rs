@@ -1,6 +1,7 @@
 //! An all-reduce whose operands have been checked, and the pieces that it can be cut into.
 
 use bytemuck::Zeroable;
+use warpweld_kernels::collective::Output;
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Code, Padding, Scaling};
@@ -55,6 +56,12 @@ pub(super) fn shifted(matrix: Matrix, rows: u32, bytes: usize) -> Matrix {
 pub(super) fn around(shard: Matrix, first_row: u32) -> Matrix {
     let before = u64::from(first_row).wrapping_mul(shard.row_bytes);
     Matrix { base: shard.base.offset(before.wrapping_neg()), ..shard }
+}
+
+/// A matrix as the output of a call, if it is given.
+pub(super) fn output(matrix: Matrix, rows: usize, bytes: usize) -> Output {
+    let rows = if matrix.is_given() && bytes > 0 { rows as u64 } else { 0 };
+    Output { matrix, rows, bytes: bytes as u64 }
 }
 
 impl Call {

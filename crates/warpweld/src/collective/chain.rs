@@ -6,8 +6,8 @@ use std::ops::Range;
 use bytemuck::{Pod, Zeroable};
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::collective::{
-    Addends, Barriers, CHUNK, Copies, CopyParams, LIST_BYTES, LineMove, Opening, Parts, Reduction,
-    ScaleMove, Side, SumParams, SumRowsParams,
+    Addends, Barriers, CHUNK, Copies, CopyParams, LIST_BYTES, LineMove, Opening, Outputs, Parts,
+    Reduction, ScaleMove, Side, SumParams, SumRowsParams,
 };
 use warpweld_kernels::copy_parts;
 use warpweld_kernels::quant::Padding;
@@ -20,11 +20,21 @@ use super::kernels::{Family, load};
 use super::places::LINE_BYTES;
 use super::plan::{self, Budget};
 use crate::device::{Geometry, Submission, Uses};
-use crate::{Error, Result, StreamRef};
+use crate::{Result, StreamRef};
 
 /// Blocks that wait at an entry barrier may fill only half of the GPU. Beyond this many passes over
 /// the rows, it is quicker to give that barrier a kernel of its own.
 const MOST_WAITING_PASSES: u32 = 3;
+
+/// What a signature starts with, so that calls of different kinds never share one.
+#[derive(Clone, Copy)]
+pub(crate) enum Operation {
+    Barrier,
+    AllReduce,
+    ReduceScatter,
+    AllGather,
+    Plan,
+}
 
 /// Which ends of a kernel have a barrier.
 #[derive(Clone, Copy)]
@@ -81,45 +91,59 @@ pub(super) struct Chain<'a> {
     pub budget: Budget,
     pub dependent: bool,
     /// See [`Barriers::signature`].
-    signature: u32,
+    pub signature: u32,
+    outputs: &'a Outputs,
     launched: &'a Cell<bool>,
+}
+
+/// What every kernel of a call knows of the whole call.
+#[derive(Clone, Copy)]
+pub(super) struct CallInfo {
+    signature: u32,
+    outputs: Outputs,
+}
+
+impl CallInfo {
+    /// For a call on a matrix of `shape`, whose `element` stands for its type.
+    pub fn new(operation: Operation, element: u64, shape: [usize; 2], outputs: Outputs) -> Self {
+        let signature = digest([operation as u64, element, shape[0] as u64, shape[1] as u64]);
+        Self { signature, outputs }
+    }
 }
 
 impl Collectives {
     /// Lets `enqueue` launch one call's kernels, if the group may take a call on this stream.
     pub(super) fn enqueue(
         &mut self,
-        uses: &Uses,
-        stream: StreamRef<'_>,
+        (uses, stream): (&Uses, StreamRef<'_>),
         dependent: bool,
+        CallInfo { signature, outputs }: &CallInfo,
         enqueue: impl FnOnce(Chain<'_>) -> Result<()>,
     ) -> Result<()> {
-        self.check()?;
         let stream = self.stream.next(uses, stream)?;
-        if self.defers {
-            let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
-            return Err(Error::argument("group", problem));
-        }
         let launched = &Cell::new(false);
         let outcome = enqueue(Chain {
             state: self,
             stream,
             budget: self.budget,
             dependent,
-            signature: 0,
+            signature: *signature,
+            outputs,
             launched,
         });
         if launched.get() {
             self.stream.launched(stream);
             // Half a call cannot be repeated: its barriers would meet the wrong ones of the peers.
-            self.broken = outcome.clone().err();
+            if let Err(error) = &outcome {
+                self.status.broken.get_or_init(|| error.clone());
+            }
         }
         outcome
     }
 }
 
 /// Mixes words so that lists that differ all but never give the same number.
-pub(super) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
+pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
     let mix =
         |mixed: u64, word: u64| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
     (words.into_iter().fold(1, mix) >> 32) as u32
@@ -134,7 +158,7 @@ impl Chain<'_> {
         self.state.link.world
     }
 
-    /// Adds to what its barriers check that all ranks agree on.
+    /// Adds to what its handshakes check that all ranks agree on.
     pub fn signed(self, words: impl IntoIterator<Item = u64>) -> Self {
         Self { signature: digest([self.signature.into()].into_iter().chain(words)), ..self }
     }
@@ -176,6 +200,11 @@ impl Chain<'_> {
         if ends.all_wait() { self.budget } else { self.budget.never_waiting() }
     }
 
+    /// Makes a call that moves nothing. Its peers must still learn that theirs is the same.
+    pub fn handshake(&self) -> Result<()> {
+        self.barriers_alone(Ends::EXIT)
+    }
+
     pub fn barriers_alone(&self, ends: Ends) -> Result<()> {
         self.copy(ends, Whose::Own, Moves::zeroed())
     }
@@ -198,7 +227,9 @@ impl Chain<'_> {
         }
         let (link, barriers) = (self.state.link, self.barriers(ends));
         let ranks = Divisor::new(ranks.max(1));
-        let params = CopyParams { link, barriers, ranks, first_step, lines, scales, padding };
+        let outputs = *self.outputs;
+        let params =
+            CopyParams { link, barriers, ranks, first_step, lines, scales, padding, outputs };
         self.launch(
             &copy_parts,
             plan::flat(&copy_parts.entry, threads, &self.budget(ends)),
@@ -228,6 +259,7 @@ impl Chain<'_> {
             shape,
             packs: Divisor::new(shape.packs),
             cells: [cells.start, whole.clamp(cells.start, cells.end), cells.end],
+            outputs: *self.outputs,
         };
         self.launch(
             kernel,
@@ -266,7 +298,16 @@ impl Chain<'_> {
         self.launch(
             kernel,
             geometry,
-            &SumRowsParams { link, barriers, addends, to, lists, rows, padding },
+            &SumRowsParams {
+                link,
+                barriers,
+                addends,
+                to,
+                lists,
+                rows,
+                padding,
+                outputs: *self.outputs,
+            },
         )
     }
 }

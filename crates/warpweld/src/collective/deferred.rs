@@ -2,6 +2,7 @@
 
 use super::Collectives;
 use super::call::Call;
+use super::chain::{CallInfo, Chain};
 use crate::device::Uses;
 use crate::{Result, StreamRef};
 
@@ -27,7 +28,7 @@ use crate::{Result, StreamRef};
 ///     deferred.finish()
 /// }
 /// ```
-#[must_use = "dropping it launches the epilogue at once, and hides any error"]
+#[must_use = "dropping it launches the epilogue at once"]
 pub struct Deferred<'a> {
     pub(super) state: &'a mut Collectives,
     pub(super) uses: Uses,
@@ -35,6 +36,7 @@ pub struct Deferred<'a> {
     pub(super) dependent: bool,
     /// `None` if it is empty or finished.
     pub(super) call: Option<Call>,
+    pub(super) info: CallInfo,
 }
 
 impl Deferred<'_> {
@@ -47,19 +49,19 @@ impl Deferred<'_> {
     fn launch(&mut self) -> Result<()> {
         let Some(call) = self.call.take() else { return Ok(()) };
         self.state.defers = false;
-        let launched = self
-            .state
-            .enqueue(&self.uses, self.stream, self.dependent, |chain| chain.lamport_finish(&call));
-        self.state.defers = launched.is_err();
-        launched
+        let (stream, finish) =
+            ((&self.uses, self.stream), |chain: Chain<'_>| chain.lamport_finish(&call));
+        let launched = self.state.enqueue(stream, self.dependent, &self.info, finish);
+        // The sums stay in their slot, where a later call would take them for its own.
+        launched.inspect_err(|error| _ = self.state.status.broken.get_or_init(|| error.clone()))?;
+        self.state.check()
     }
 }
 
 impl Drop for Deferred<'_> {
     fn drop(&mut self) {
-        if let Err(error) = self.launch() {
-            tracing::warn!(%error, "a deferred all-reduce could not be finished");
-        }
+        // An error has poisoned the group, so the next wait reports it.
+        self.launch().ok();
     }
 }
 

@@ -46,9 +46,7 @@ impl Gather {
 impl Chain<'_> {
     pub fn all_gather(&self, gather: Gather) -> Result<()> {
         let target = self.state.symmetric(gather.to, gather.rows, gather.row_bytes);
-        let chain = self
-            .signed([4, gather.rows.into(), gather.row_bytes as u64])
-            .signed(Symmetric::words(target));
+        let chain = self.signed(Symmetric::words(target));
         let bytes = if target.is_some() { usize::MAX } else { self.state.layout.area };
         let room = Room { bytes, row_bytes: LINE_BYTES, in_slots: false };
         let shards = Parts::deal(gather.rows, self.world()).times(gather.row_lines());
@@ -65,7 +63,13 @@ impl Chain<'_> {
             (Gather::of_codes(call), call.rows.quantized);
         let format =
             [row_bytes as u64, call.scale_columns.into(), quantized.grid.scale_bytes.into()];
-        self.signed(format).signed(Symmetric::words(self.state.symmetric(to, rows, row_bytes)))
+        let options =
+            [quantized.restricts_scales, quantized.exponent_carry, quantized.eps.to_bits()];
+        let kind = [bytemuck::cast(quantized.code), bytemuck::cast(quantized.blocking)];
+        let options = options.into_iter().chain(kind).map(u64::from);
+        self.signed(format)
+            .signed(options)
+            .signed(Symmetric::words(self.state.symmetric(to, rows, row_bytes)))
     }
 
     /// Gathers the codes and scales of `rows`, once this call has passed a barrier.

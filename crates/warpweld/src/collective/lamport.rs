@@ -6,6 +6,7 @@ use warpweld_kernels::collective::lamport::{LamportParams, Phases};
 use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_kernels::row::Rows;
 
+use super::Algorithm;
 use super::call::{Call, Room};
 use super::chain::Chain;
 use super::kernels::{Family, Walkers};
@@ -20,13 +21,13 @@ impl Chain<'_> {
         let simple = (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0);
         let walkers = if simple { &fastest } else { &family.one_shot };
         let room = in_slots(call, self.state.layout.one_shot);
-        call.in_pieces(room, |piece| self.lamport(walkers, piece, Phases::BOTH))
+        let chain = self.signed([Algorithm::LamportOneShot as u64]);
+        call.in_pieces(room, |piece| chain.lamport(walkers, piece, Phases::BOTH))
     }
 
     pub fn lamport_two_shot(&self, call: &Call) -> Result<()> {
-        let walkers = &Family::of(call.element).two_shot;
         let room = in_slots(call, self.state.layout.two_shot);
-        call.in_pieces(room, |piece| self.lamport(walkers, piece, Phases::BOTH))
+        call.in_pieces(room, |piece| self.two_shot_phases(piece, Phases::BOTH))
     }
 
     /// The two-shot up to where every rank has sent its sums.
@@ -37,13 +38,18 @@ impl Chain<'_> {
         }
         let rows = Rows { shape: call.rows.shape, ..Zeroable::zeroed() };
         let exchange = Call::plain(call.element, call.columns, call.input, rows);
-        self.lamport(&Family::of(call.element).two_shot, &exchange, Phases::EXCHANGE)
+        self.two_shot_phases(&exchange, Phases::EXCHANGE)
     }
 
     /// The rest of it.
     pub fn lamport_finish(&self, call: &Call) -> Result<()> {
         let finish = Call { input: Zeroable::zeroed(), ..*call };
-        self.lamport(&Family::of(call.element).two_shot, &finish, Phases::FINISH)
+        self.two_shot_phases(&finish, Phases::FINISH)
+    }
+
+    fn two_shot_phases(&self, call: &Call, phases: Phases) -> Result<()> {
+        let chain = self.signed([Algorithm::LamportTwoShot as u64]);
+        chain.lamport(&Family::of(call.element).two_shot, call, phases)
     }
 
     fn lamport(&self, walkers: &Walkers<LamportParams>, call: &Call, phases: Phases) -> Result<()> {
@@ -51,6 +57,7 @@ impl Chain<'_> {
             link: self.state.link,
             input: call.input,
             slots: self.state.layout.slots,
+            signature: self.signature.into(),
             rows: call.rows,
             padding: call.padding,
             sums: self.state.layout.sums,

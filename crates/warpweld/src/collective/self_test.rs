@@ -1,5 +1,6 @@
 //! Trying multicast before a group trusts it.
 
+use std::sync::atomic::Ordering;
 use std::time::Duration;
 
 use bytemuck::Zeroable;
@@ -9,7 +10,7 @@ use warpweld_kernels::row::Rows;
 use warpweld_simt::global::DevPtr;
 
 use super::call::Call;
-use super::chain::digest;
+use super::chain::{CallInfo, Operation, digest};
 use super::{Algorithm, Collectives};
 use crate::device::Uses;
 use crate::element::ElementType;
@@ -43,8 +44,10 @@ impl Collectives {
     pub fn test_multicast(&mut self, trial: &mut Trial) -> Result<()> {
         let link = self.link;
         self.link.timeout_ns = DEADLINE.as_nanos() as u64;
+        self.status.timeout_ns.store(self.link.timeout_ns, Ordering::Relaxed);
         let outcome = self.compare_transports(trial);
         self.link = link;
+        self.status.timeout_ns.store(link.timeout_ns, Ordering::Relaxed);
         outcome
     }
 
@@ -61,6 +64,8 @@ impl Collectives {
             Rows { shape: crate::check::shape(1, columns, true), plain, ..Zeroable::zeroed() };
         let call = Call::plain(element, columns, matrix(input.view([bytes])?.address()), rows);
 
+        let info = CallInfo::new(Operation::AllReduce, 0, [1, columns], Zeroable::zeroed());
+
         let (mut first_wrong, mut calls) = (None, 0);
         for (multicast, transport) in
             [(DevPtr::NULL, "peer to peer"), (self.link.multicast, "by multicast")]
@@ -74,14 +79,14 @@ impl Collectives {
                     (digest([calls, rank as u64, column as u64]) % 5) as f32
                 };
                 let expected = encode(&|column| (0..world).map(|rank| addend(rank, column)).sum());
-                input.write(stream, &encode(&|column| addend(rank, column)))?;
-                output.write(stream, &vec![u8::MAX; bytes])?;
+                input.write_unchecked(stream, &encode(&|column| addend(rank, column)))?;
+                output.write_unchecked(stream, &vec![u8::MAX; bytes])?;
                 let uses = Uses::new(&self.device);
-                self.enqueue(&uses, stream.into(), true, |chain| {
+                self.enqueue((&uses, stream.into()), true, &info, |chain| {
                     chain.all_reduce(&call, algorithm)
                 })?;
                 // A rank that is wrong goes on, or the others would wait out their deadlines.
-                if output.read(stream)? != expected {
+                if output.read_unchecked(stream)? != expected {
                     first_wrong.get_or_insert((algorithm, transport));
                 }
             }

@@ -3,65 +3,23 @@
 use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::collective::{Output, Outputs};
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::row::Rows;
 
-use super::call::{Call, around, check_size};
-use super::chain::Ends;
+use super::ShardedResidual;
+use super::call::{Call, around, check_size, output};
+use super::chain::{CallInfo, Operation, digest};
 use super::gather::Gather;
 use super::places::LINE_BYTES;
+use super::residual::StaleGuard;
 use super::settings::row_bytes;
 use crate::check::{Access, Checker};
 use crate::device::Uses;
 use crate::view::Layout;
-use crate::{Element, Error, Group, Result, StreamRef, View, ViewMut};
+use crate::{Element, Group, Result, StreamRef, View, ViewMut};
 
-/// A residual of which only this rank's [shard](Group::shard) of the rows is kept up to date.
-///
-/// Calls that [add it](crate::AllReduce::add_sharded_residual) send no residual across a link. It is
-/// no view, so it cannot be taken for a whole one before [`Group::gather_residual`]:
-///
-/// ```compile_fail,E0308
-/// # use warpweld::*;
-/// fn call(group: &mut Group, x: View<'_, f32, 2>, residual: ShardedResidual<'_, f32>) {
-///     group.all_reduce(x).add_residual(residual);
-/// }
-/// ```
-///
-/// Dropping it without a gather leaves the other ranks' rows stale.
-#[derive(Debug)]
-pub struct ShardedResidual<'a, T> {
-    whole: ViewMut<'a, T, 2>,
-    /// The rank and the size of the group that it was sharded for.
-    place: [usize; 2],
-}
-
-impl<T> ShardedResidual<'_, T> {
-    /// That of the whole residual.
-    pub fn shape(&self) -> [usize; 2] {
-        self.whole.shape()
-    }
-
-    /// Lends this rank's rows.
-    pub fn own_rows(&mut self) -> Result<ViewMut<'_, T, 2>> {
-        let rows = shard(self.shape()[0], self.place);
-        self.whole.reborrow().narrow(0, rows)
-    }
-
-    pub(super) fn layout_for(&self, group: &Group) -> Result<Layout<2>> {
-        let ([rank, size], here) = (self.place, [group.rank(), group.size()]);
-        if self.place != here {
-            let problem = format!(
-                "is the shard of rank {rank} of {size}, not of rank {} of {}",
-                here[0], here[1]
-            );
-            return Err(Error::argument("residual", problem));
-        }
-        Ok(self.whole.layout)
-    }
-}
-
-fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
+pub(super) fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
     let start = |rank: usize| rank * (tokens / size) + rank.min(tokens % size);
     start(rank)..start(rank + 1)
 }
@@ -71,15 +29,17 @@ fn shard(tokens: usize, [rank, size]: [usize; 2]) -> Range<usize> {
 pub struct CollectiveCall<'a, R = ()> {
     group: &'a mut Group,
     uses: Uses,
-    work: Result<Work>,
+    work: Result<(Work, CallInfo)>,
+    /// That of a residual which this call makes whole.
+    guard: Option<StaleGuard>,
     dependent: bool,
     result: R,
 }
 
 #[expect(clippy::large_enum_variant, reason = "a launch must not allocate")]
 enum Work {
-    Nothing,
-    Barrier,
+    /// A barrier, or a call with no elements.
+    Handshake,
     ReduceScatter(Call),
     Gather(Gather),
 }
@@ -91,34 +51,6 @@ impl Group {
         shard(tokens, [self.rank(), self.size()])
     }
 
-    /// From now on, only this rank's rows of `residual` are read and written. It launches nothing.
-    ///
-    /// ```
-    /// # use warpweld::*;
-    /// # let simulator = Simulator::new(0)?;
-    /// # ThreadBootstrap::run(2, |bootstrap| {
-    /// # let device = simulator.device();
-    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
-    /// # let stream = device.stream()?;
-    /// // On each of two ranks:
-    /// let (x, mut residual) = (device.upload(&[1.0f32; 4])?, device.upload(&[10.0f32; 4])?);
-    /// let mut sharded = group.shard_residual(residual.view_mut([2, 2])?);
-    /// for _layer in 0..3 {
-    ///     group.all_reduce(x.view([2, 2])?).add_sharded_residual(&mut sharded).launch(&stream)?;
-    /// }
-    /// group.gather_residual(sharded).launch(&stream)?;
-    /// group.synchronize(&stream)?;
-    /// assert_eq!(residual.read(&stream)?, [16.0; 4]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn shard_residual<'r, T: Element>(
-        &self,
-        residual: ViewMut<'r, T, 2>,
-    ) -> ShardedResidual<'r, T> {
-        ShardedResidual { whole: residual, place: [self.rank(), self.size()] }
-    }
-
     /// Makes a residual whole again, in place. The launch gives its view back. If it is refused,
     /// nothing has changed, and [`Self::shard_residual`] gives the same shard again.
     pub fn gather_residual<'r, T: Element>(
@@ -127,7 +59,10 @@ impl Group {
     ) -> CollectiveCall<'_, ViewMut<'r, T, 2>> {
         let uses = Uses::new(&self.device);
         let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(&uses, None, whole));
-        self.collective(uses, work, residual.whole)
+        CollectiveCall {
+            guard: Some(residual.guard),
+            ..self.collective(uses, work, residual.whole)
+        }
     }
 
     /// Gives every rank's `output` the rows of all ranks' [shards](Self::shard), bit for bit.
@@ -202,16 +137,17 @@ impl Group {
     /// # Ok::<(), Error>(())
     /// ```
     pub fn barrier(&mut self) -> CollectiveCall<'_> {
-        self.collective(Uses::new(&self.device), Ok(Work::Barrier), ())
+        let info = CallInfo::new(Operation::Barrier, 0, [0, 0], Zeroable::zeroed());
+        self.collective(Uses::new(&self.device), Ok((Work::Handshake, info)), ())
     }
 
     fn collective<R>(
         &mut self,
         uses: Uses,
-        work: Result<Work>,
+        work: Result<(Work, CallInfo)>,
         result: R,
     ) -> CollectiveCall<'_, R> {
-        CollectiveCall { group: self, uses, work, dependent: true, result }
+        CollectiveCall { group: self, uses, work, guard: None, dependent: true, result }
     }
 
     fn shard_checker<'d>(
@@ -223,7 +159,12 @@ impl Group {
         (Checker::new(uses, [rows.len(), hidden]), rows.start as u32)
     }
 
-    fn gather<T>(&self, uses: &Uses, shard: Option<Layout<2>>, whole: Layout<2>) -> Result<Work> {
+    fn gather<T>(
+        &self,
+        uses: &Uses,
+        shard: Option<Layout<2>>,
+        whole: Layout<2>,
+    ) -> Result<(Work, CallInfo)> {
         let (shape @ [rows, columns], name) = (whole.shape, shard.map_or("residual", |_| "output"));
         let to =
             Checker::new(uses, shape).bytewise().matrix::<T>(name, Some(whole), Access::Write)?;
@@ -240,21 +181,46 @@ impl Group {
             }
         };
         let gather = Gather { rows: rows as u32, row_bytes, from, to };
-        Ok(if rows == 0 || row_bytes == 0 { Work::Nothing } else { Work::Gather(gather) })
+        let info = CallInfo::new(
+            Operation::AllGather,
+            type_digest::<T>(),
+            shape,
+            only(output(to, rows, row_bytes)),
+        );
+        Ok((if rows == 0 || row_bytes == 0 { Work::Handshake } else { Work::Gather(gather) }, info))
     }
 
-    fn scatter<T: Element>(&self, uses: &Uses, input: Layout<2>, shard: Layout<2>) -> Result<Work> {
+    fn scatter<T: Element>(
+        &self,
+        uses: &Uses,
+        input: Layout<2>,
+        shard: Layout<2>,
+    ) -> Result<(Work, CallInfo)> {
         let [tokens, hidden] = input.shape;
         let mut checker = Checker::new(uses, input.shape);
         let matrix = checker.matrix::<T>("input", Some(input), Access::Read)?;
         check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
         let (mut own, first_row) = self.shard_checker(uses, input.shape);
-        let plain = around(own.matrix::<T>("shard", Some(shard), Access::Write)?, first_row);
+        let to = own.matrix::<T>("shard", Some(shard), Access::Write)?;
+        let plain = around(to, first_row);
         let mut rows = Rows { shape: checker.walked(), plain, ..Zeroable::zeroed() };
         rows.shape.whole_packs = rows.shape.whole_packs.min(own.walked().whole_packs);
         let call = Call::plain(T::TYPE, hidden, matrix, rows);
-        Ok(if input.is_empty() { Work::Nothing } else { Work::ReduceScatter(call) })
+        let outputs = only(output(to, own.rows(), hidden.saturating_mul(size_of::<T>())));
+        let info = CallInfo::new(Operation::ReduceScatter, T::TYPE as u64, input.shape, outputs);
+        Ok((if input.is_empty() { Work::Handshake } else { Work::ReduceScatter(call) }, info))
     }
+}
+
+fn only(output: Output) -> Outputs {
+    [output, Output::zeroed(), Output::zeroed(), Output::zeroed()]
+}
+
+/// Stands for any element type, by its size and its name. The name's path is left out, because that may
+/// differ between two builds.
+fn type_digest<T>() -> u64 {
+    let name = std::any::type_name::<T>().bytes().rev().take_while(|&byte| byte != b':');
+    digest(name.map(u64::from).chain([size_of::<T>() as u64])).into()
 }
 
 impl<R> CollectiveCall<'_, R> {
@@ -265,13 +231,16 @@ impl<R> CollectiveCall<'_, R> {
 
     /// As [`AllReduce::launch`](crate::AllReduce::launch).
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<R> {
-        let Self { group, uses, work, dependent, result } = self;
-        group.collectives_mut()?.enqueue(&uses, stream.into(), dependent, |chain| match work? {
-            Work::Nothing => Ok(()),
-            Work::Barrier => chain.barriers_alone(Ends::EXIT),
-            Work::ReduceScatter(call) => chain.reduce_scatter(&call),
-            Work::Gather(gather) => chain.all_gather(gather),
+        let (Self { group, uses, work, guard, dependent, result }, stream) = (self, stream.into());
+        group.call(stream, |group| {
+            let (state, (work, info)) = (group.collectives_mut()?, work?);
+            state.enqueue((&uses, stream), dependent, &info, |chain| match work {
+                Work::Handshake => chain.handshake(),
+                Work::ReduceScatter(call) => chain.reduce_scatter(&call),
+                Work::Gather(gather) => chain.all_gather(gather),
+            })
         })?;
+        guard.into_iter().for_each(|mut guard| guard.is_stale = false);
         Ok(result)
     }
 }

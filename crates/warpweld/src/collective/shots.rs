@@ -7,6 +7,7 @@ use warpweld_kernels::element::PACK;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::row::Rows;
 
+use super::Algorithm;
 use super::call::{Call, Room, shifted};
 use super::chain::{Chain, Ends, Whose};
 use super::gather::Gather;
@@ -20,7 +21,7 @@ impl Chain<'_> {
         let overwritten = [call.rows.plain, call.rows.epilogue.residual_out];
         let input = self.symmetric(call, call.input);
         let input = input.filter(|_| !overwritten.iter().any(|&output| same(output, call.input)));
-        let chain = self.signed([1]).signed_for(call, input, None);
+        let chain = self.signed([Algorithm::OneShot as u64]).signed_for(input, None);
         call.in_pieces(self.room(call, input.is_none()), |piece| {
             let (addends, entry) = chain.offer(piece, input, Share::Everything)?;
             let ends = Ends { entry, exit: self.last_barrier(input.is_some()) };
@@ -46,8 +47,8 @@ impl Chain<'_> {
         let fetches = !(by_owners || call.is_plain() || self.state.multicasts())
             && input.is_some_and(|input| is_aligned(input.copies))
             && call.columns.is_multiple_of(PACK);
-        let kind = [2, pulls.into(), by_owners.into(), fetches.into()];
-        let chain = self.signed(kind).signed_for(call, input, output);
+        let kind = [Algorithm::TwoShot as u64, pulls.into(), by_owners.into(), fetches.into()];
+        let chain = self.signed(kind).signed_for(input, output);
         let direct = output.is_some() || by_owners && !plain.is_given() && !call.quantizes();
         let mut room = self.room(call, input.is_none() || !direct);
         if !by_owners {
@@ -58,7 +59,9 @@ impl Chain<'_> {
         }
         let steps =
             [plain.is_given(), call.sharded, epilogue.residual.is_given(), epilogue.normalises()];
-        let mut chain = chain.signed(steps.map(u64::from));
+        // Each rank gets rows that its peers have normalised, so they must do that as it would.
+        let norm = [epilogue.eps.to_bits().into(), epilogue.beta.is_given().into()];
+        let mut chain = chain.signed(steps.map(u64::from)).signed(norm);
         if !plain.is_given() && call.quantizes() {
             chain = chain.signed_for_codes(call);
         }
@@ -82,7 +85,7 @@ impl Chain<'_> {
     /// `call.rows.plain` has only this rank's rows.
     pub fn reduce_scatter(&self, call: &Call) -> Result<()> {
         let input = self.symmetric(call, call.input);
-        let chain = self.signed([3]).signed_for(call, input, None);
+        let chain = self.signed_for(input, None);
         let room = Room { row_bytes: call.pack_bytes(), ..self.room(call, input.is_none()) };
         let shards = Parts::deal(call.tokens(), self.world()).times(call.rows.shape.packs);
         let first = Parts::deal(call.tokens(), self.world()).start(self.rank(), Order::WHOLE);
@@ -213,11 +216,8 @@ impl Chain<'_> {
         self.state.symmetric(matrix, call.tokens(), call.exact_row_bytes())
     }
 
-    fn signed_for(self, call: &Call, input: Option<Symmetric>, output: Option<Symmetric>) -> Self {
-        let message = [call.element as u64, call.tokens().into(), call.columns as u64];
-        self.signed(
-            [message, Symmetric::words(input), Symmetric::words(output)].into_iter().flatten(),
-        )
+    fn signed_for(self, input: Option<Symmetric>, output: Option<Symmetric>) -> Self {
+        self.signed([input, output].into_iter().flat_map(Symmetric::words))
     }
 
     fn room(&self, call: &Call, stages: bool) -> Room {

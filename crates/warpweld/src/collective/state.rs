@@ -2,20 +2,21 @@
 
 use std::any::Any;
 use std::ops::Range;
-use std::sync::Weak;
-use std::sync::atomic::Ordering;
+use std::sync::{Arc, OnceLock, Weak};
 use std::time::Duration;
 
 use warpweld_kernels::collective::lamport::EMPTY_WORD;
 use warpweld_kernels::collective::workspace::{HEADER_BYTES, WORKSPACES};
-use warpweld_kernels::collective::{Link, OUT_OF_STEP};
+use warpweld_kernels::collective::{Header, Link};
 use warpweld_simt::global::DevPtr;
 
 use super::plan::Budget;
 use super::settings::WorkspaceLayout;
+use super::status::Status;
 use super::{Accumulation, Algorithm, AlgorithmRule, Settings, kernels};
 use crate::device::LastStream;
-use crate::device::backend::{DEFAULT_STREAM, HostWords};
+use crate::device::backend::DEFAULT_STREAM;
+use crate::device::failures::Watched;
 use crate::element::ElementType;
 use crate::{Device, Error, Result};
 
@@ -54,15 +55,13 @@ pub(crate) struct Collectives {
     pub(super) regions: Vec<(u64, Region)>,
     /// Whether sums wait in a slot for their [`Deferred`](super::Deferred).
     pub(super) defers: bool,
-    /// Why a call ended after some of its launches.
-    pub(super) broken: Option<Error>,
     pub stream: LastStream,
     /// A planted fault.
     #[cfg(feature = "internals")]
     pub drops_last_barriers: bool,
     rules: Vec<AlgorithmRule>,
     regions_made: u64,
-    status: Box<dyn HostWords>,
+    pub(super) status: Arc<Watched<Status>>,
 }
 
 impl Collectives {
@@ -79,12 +78,13 @@ impl Collectives {
         device.compile_ahead(&kernels::all(settings.element, world));
         kernels::prepare(device, settings.element, world)?;
         initialise(device, &layout, addresses, rank)?;
-        let status = device.backend().host_words(1)?;
+        crate::group::prepare_count(device)?;
+        let word = device.backend().host_words(1)?;
         let link = Link {
             local: DevPtr::new(addresses[rank]),
             multicast: DevPtr::new(multicast.unwrap_or(0)),
             near: std::array::from_fn(|step| DevPtr::new(addresses[(rank + 1 + step) % world])),
-            status: DevPtr::new(status.address()),
+            status: DevPtr::new(word.address()),
             timeout_ns: timeout.as_nanos().try_into().unwrap_or(u64::MAX),
             rank: rank as u32,
             world: world as u32,
@@ -100,13 +100,17 @@ impl Collectives {
             load_reduce,
             regions: Vec::new(),
             defers: false,
-            broken: None,
             stream: LastStream::default(),
             #[cfg(feature = "internals")]
             drops_last_barriers: false,
             rules: settings.rules.clone().unwrap_or_else(defaults),
             regions_made: 0,
-            status,
+            status: device.watch(Status {
+                word,
+                rank,
+                timeout_ns: link.timeout_ns.into(),
+                broken: OnceLock::new(),
+            }),
         })
     }
 
@@ -132,18 +136,20 @@ impl Collectives {
 
     /// Reports whether a wait or a launch has failed so far.
     pub fn check(&self) -> Result<()> {
-        let Some(status) = self.status.words()[0].load(Ordering::Acquire).checked_sub(1) else {
-            return self.broken.clone().map_or(Ok(()), Err);
-        };
-        let (rank, other) = (self.link.rank as usize, (status & !OUT_OF_STEP) as usize);
-        Err(match status & OUT_OF_STEP {
-            0 => Error::Timeout {
-                rank,
-                awaited: other,
-                timeout: Duration::from_nanos(self.link.timeout_ns),
-            },
-            _ => Error::OutOfStep { rank, other },
-        })
+        // A live `Deferred` borrows the group, so whoever gets here has forgotten it.
+        if self.defers {
+            let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
+            self.status.broken.get_or_init(|| Error::argument("group", problem));
+        }
+        self.status.check()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.status.is_set()
+    }
+
+    pub fn header(&self) -> Header {
+        Header(self.link.local)
     }
 
     /// What [`Algorithm::Auto`] stands for.

@@ -82,6 +82,14 @@ impl<T: Pod> Buffer<T> {
     /// Waits for the stream and for the buffer's other uses, replaces every element, and
     /// [checks](Device::check) the device.
     pub fn write<'s>(&mut self, stream: impl Into<StreamRef<'s>>, data: &[T]) -> Result<()> {
+        self.write_unchecked(stream, data).and_then(|()| self.device.check())
+    }
+
+    pub(crate) fn write_unchecked<'s>(
+        &mut self,
+        stream: impl Into<StreamRef<'s>>,
+        data: &[T],
+    ) -> Result<()> {
         if data.len() != self.len {
             return Err(Error::shape("data", &[data.len()], &[self.len]));
         }
@@ -94,6 +102,11 @@ impl<T: Pod> Buffer<T> {
     /// Waits for the stream and for the buffer's last write, copies every element to the host, and
     /// [checks](Device::check) the device.
     pub fn read<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<Vec<T>> {
+        let data = self.read_unchecked(stream)?;
+        self.device.check().map(|()| data)
+    }
+
+    pub(crate) fn read_unchecked<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<Vec<T>> {
         let mut data = vec![T::zeroed(); self.len];
         let (address, bytes) = (self.memory.address(), bytemuck::cast_slice_mut(&mut data));
         // SAFETY: the lengths are equal, and the stream is borrowed.
@@ -113,8 +126,7 @@ impl<T: Pod> Buffer<T> {
             drop(stream.timeline.uncaptured()?);
         }
         stream.enqueue(&self.device, [owner].into_iter(), || Ok(()))?;
-        stream.finish(|| copy(raw))?;
-        self.device.check()
+        stream.finish(|| copy(raw))
     }
 
     pub(crate) fn reading(&self) -> Owner {

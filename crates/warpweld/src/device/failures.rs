@@ -47,6 +47,11 @@ impl Failures {
 }
 
 impl<F: ErrorFlag + ?Sized> Watched<F> {
+    /// Looks at the flag on the library's own behalf, which does not count as reporting its error.
+    pub fn is_set(&self) -> bool {
+        self.flag.check().is_err()
+    }
+
     pub fn check(&self) -> Result<()> {
         self.flag.check().inspect_err(|_| self.reported.store(true, Ordering::Relaxed))
     }
@@ -87,7 +92,6 @@ impl Device {
         lock(&self.0.failures.unreported).take();
     }
 
-    #[allow(dead_code)]
     pub(crate) fn watch<F: ErrorFlag + 'static>(&self, flag: F) -> Arc<Watched<F>> {
         let failures = Arc::clone(&self.0.failures);
         let watched = Arc::new(Watched { failures, reported: AtomicBool::new(false), flag });

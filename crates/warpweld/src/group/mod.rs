@@ -9,6 +9,7 @@ mod islands;
 mod multicast;
 mod offer;
 mod options;
+mod refusals;
 mod roster;
 mod setup;
 mod symmetric;
@@ -21,11 +22,16 @@ pub use bootstrap::{Bootstrap, BootstrapError, Messenger, ThreadBootstrap};
 pub use buffer::read_copies;
 pub(crate) use islands::Islands;
 pub use options::{GroupOptions, Sharing, Transport};
+pub(crate) use refusals::{add_to_count, prepare_count};
 
+use std::sync::Arc;
+
+use warpweld_kernels::collective::Header;
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
-use crate::collective::Collectives;
+use crate::collective::{Collectives, StaleResiduals};
 use crate::device::LastStream;
+use crate::device::failures::Watched;
 use crate::plan::Executors;
 use crate::{Device, Element, Error, Result, StreamRef};
 use roster::Roster;
@@ -36,11 +42,12 @@ use symmetric::Symmetric;
 /// Its collectives need all ranks' GPUs to reach each other's memory. If they do not, the group is
 /// still made, and those calls return [`Error::Unreachable`]. [Plans](crate::plan) can still run.
 ///
-/// All ranks make the same calls, with the same shapes and types, in the same order. So after a
-/// call was refused on one rank alone, repeat it there, corrected, or drop the group.
+/// All ranks make the same calls, with the same shapes and types, in the same order. Empty calls and
+/// refused ones count too; see [`retry`](Self::retry).
 ///
-/// If a rank waits for another beyond the [timeout](GroupOptions::timeout), its group is
-/// *poisoned*: [`check`](Self::check) and every later call return [`Error::Timeout`].
+/// If ranks make different calls, or one waits for another beyond the
+/// [timeout](GroupOptions::timeout), the group is *poisoned*. The outputs of that call and of every
+/// later one are NaN, and every launch, wait and read gives [`Error::OutOfStep`] or [`Error::Timeout`].
 ///
 /// Dropping a group waits for the device. With multicast or [`Sharing::LegacyIpc`] it then waits, up
 /// to the timeout, for ranks in other processes to drop theirs, unless it is poisoned. Memory that
@@ -50,6 +57,8 @@ pub struct Group {
     shared: Result<Shared>,
     holds: Vec<buffer::Hold>,
     pub(crate) executors: Executors,
+    refusals: refusals::Refusals,
+    pub(crate) stale: Arc<Watched<StaleResiduals>>,
     pub(crate) device: Device,
     pub(crate) roster: Roster,
     pub(crate) options: GroupOptions,
@@ -112,12 +121,26 @@ impl Group {
         self.collectives()?.prepare(T::TYPE)
     }
 
-    /// Reports whether a wait has expired so far. It neither blocks nor calls the driver.
+    /// Reports whether a call has failed so far, or else what [`Device::check`] does. It neither blocks
+    /// nor calls the driver.
     ///
     /// A call's outputs are valid if this succeeds after its stream has finished it.
     pub fn check(&self) -> Result<()> {
+        self.check_poison()?;
+        self.device.check()
+    }
+
+    fn check_poison(&self) -> Result<()> {
         self.executors.check()?;
         self.shared.as_ref().map_or(Ok(()), |shared| shared.collectives.check())
+    }
+
+    /// Where the ranks' calls are counted and compared. Without shared memory, the first executor makes it.
+    pub(crate) fn header(&self) -> Option<Header> {
+        match &self.shared {
+            Ok(shared) => Some(shared.collectives.header()),
+            Err(_) => self.executors.header(),
+        }
     }
 
     /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
@@ -150,7 +173,6 @@ impl Group {
     }
 
     pub(crate) fn collectives_mut(&mut self) -> Result<&mut Collectives> {
-        self.executors.check()?;
         self.shared.as_mut().map(|shared| &mut shared.collectives).map_err(|error| error.clone())
     }
 }

@@ -34,9 +34,20 @@ pub(super) fn join(
     let describe = |(way, setback): &(Sharing, Setback)| (*way, setback.to_string());
     let passed_over = search.passed_over.iter().map(describe).collect();
     let (device, options) = (device.clone(), options.clone());
-    let (holds, executors) = Default::default();
-    let group =
-        Group { shared, holds, executors, device, roster, options, passed_over, no_multicast };
+    let (holds, executors, refusals) = Default::default();
+    let stale = device.watch(Default::default());
+    let group = Group {
+        shared,
+        holds,
+        executors,
+        refusals,
+        stale,
+        device,
+        roster,
+        options,
+        passed_over,
+        no_multicast,
+    };
     tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
     Ok(group)
 }

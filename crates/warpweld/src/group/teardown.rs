@@ -80,6 +80,8 @@ impl Group {
             shared: replace(&mut self.shared, Err(Error::argument("group", "has been dropped"))),
             holds: take(&mut self.holds),
             executors: take(&mut self.executors),
+            refusals: take(&mut self.refusals),
+            stale: std::sync::Arc::clone(&self.stale),
             device: self.device.clone(),
             roster: self.roster.clone(),
             options: self.options.clone(),
@@ -95,7 +97,14 @@ impl Drop for Group {
             return self.device.clone().drop_outside_captures(self.hollow_out());
         }
         // A call in flight may yet poison the group.
-        let waits = self.device.backend().synchronize_device().and_then(|()| self.check()).is_ok();
+        let is_idle = self.device.backend().synchronize_device().is_ok();
+        // Unlike `check`, this leaves a failure that nobody has seen for the next wait to report.
+        let collectives = self.shared.as_ref().is_ok_and(|shared| shared.collectives.has_failed());
+        let is_poisoned = collectives || self.executors.has_failed();
+        if is_poisoned {
+            self.stale.waive();
+        }
+        let waits = is_idle && !is_poisoned;
         if let (true, Ok(shared)) = (waits && !std::thread::panicking(), &mut self.shared) {
             shared.workspaces.leave(self.options.timeout);
         }

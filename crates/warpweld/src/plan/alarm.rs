@@ -5,9 +5,11 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpweld_kernels::plan::OUT_OF_STEP;
+use warpweld_kernels::plan::SILENT;
 
+use crate::collective::failed_handshake;
 use crate::device::backend::HostWords;
+use crate::device::failures::ErrorFlag;
 use crate::{Error, Result};
 
 /// An op of this rank.
@@ -55,20 +57,20 @@ pub(super) struct Alarm {
     pub broken: OnceLock<Error>,
 }
 
-impl Alarm {
-    pub fn check(&self) -> Result<()> {
+impl ErrorFlag for Alarm {
+    fn check(&self) -> Result<()> {
         self.broken.get().cloned().map_or(Ok(()), Err)?;
-        let (rank, status) = (self.rank, self.status.words()[0].load(Ordering::Acquire));
-        let name = (status & !OUT_OF_STEP) as usize;
-        let Some(Wait { site, awaited }) = self.waits.get(name.wrapping_sub(1)) else {
-            return Ok(());
-        };
-        Err(match awaited.map(|rank| rank as usize) {
-            Some(other) if status & OUT_OF_STEP != 0 => Error::OutOfStep { rank, other },
-            awaited => {
-                let (block, op, timeout) = (site.block as usize, site.to_string(), self.timeout);
-                Error::PlanTimeout { rank, block, op, awaited, timeout }
+        let Self { rank, timeout, .. } = *self;
+        let status = self.status.words()[0].load(Ordering::Acquire);
+        failed_handshake(status, rank, timeout).map_or(Ok(()), Err)?;
+        let (site, awaited) = match self.waits.get((status as usize).wrapping_sub(1)) {
+            _ if status & SILENT != 0 => {
+                (Site::added((status & !SILENT) >> 8, "handshake"), Some(status & 0xFF))
             }
-        })
+            Some(wait) => (wait.site, wait.awaited),
+            None => return Ok(()),
+        };
+        let (block, awaited) = (site.block as usize, awaited.map(|rank| rank as usize));
+        Err(Error::PlanTimeout { rank, block, op: site.to_string(), awaited, timeout })
     }
 }

@@ -1,8 +1,12 @@
 //! One call of an executor.
 
 use std::marker::PhantomData;
+use std::ops::Range;
 
-use warpweld_kernels::plan::{Operator, PartsParams, PlanParams, Slot, flags};
+use warpweld_kernels::collective::Output;
+use warpweld_kernels::collective::workspace::MAX_BLOCKS;
+use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::plan::{EMPTY_CALLS, Operator, PartsParams, PlanParams, Slot, flags};
 use warpweld_kernels::{plan_copy, plan_interpreter};
 use warpweld_plan::program::GRANULE;
 use warpweld_simt::global::DevPtr;
@@ -10,7 +14,9 @@ use warpweld_simt::global::DevPtr;
 use super::operands::{Home, Operands, Placer};
 use super::{Executor, Reducible, grid};
 use crate::check::Checker;
+use crate::collective::{Operation, digest};
 use crate::device::Uses;
+use crate::group::add_to_count;
 use crate::view::Layout;
 use crate::{Accumulation, Error, Group, Result, StreamRef, View, ViewMut};
 
@@ -109,10 +115,17 @@ impl<'a, T: Reducible> Execution<'a, T> {
 
     /// Checks the call and enqueues it.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        let (Self { group, executor, buffers, packet, dependent, element }, stream) =
+            (self, stream.into());
+        group.call(stream, |group| {
+            Execution { group, executor, buffers, packet, dependent, element }.enqueue(stream)
+        })
+    }
+
+    fn enqueue(self, stream: StreamRef<'_>) -> Result<()> {
         let uses = &Uses::new(&self.group.device);
-        let stream = self.group.last_stream().next(uses, stream.into());
+        let stream = self.group.last_stream().next(uses, stream);
         let Self { group, executor, .. } = &self;
-        group.check()?;
         if executor.group != group.roster.name() || executor.alarm.rank != group.rank() {
             return Err(Error::argument("executor", "was made by another group"));
         }
@@ -121,17 +134,20 @@ impl<'a, T: Reducible> Execution<'a, T> {
         let (prepared, buffers) = (&executor.plans[index], buffers.map(bytes_of::<T>));
         let message = buffers[prepared.plan.message_side()].clone();
         let message = message.end - message.start;
-        if message == 0 {
-            return Ok(());
-        }
         // A graph of this call then knows when the executor is gone.
         uses.add("executor", Some(prepared.pages.reading()))?;
         let chunk_bytes = prepared.plan.chunk_bytes(message);
-        let Operands { homes, before, after } =
-            Placer { group, executor, prepared, buffers, message, chunk_bytes }.place()?;
-        let params = self.params(index, homes, [message, chunk_bytes]);
+        let Operands { homes, before, after, output } = match message {
+            0 => Operands::default(),
+            _ => Placer { group, executor, prepared, buffers, message, chunk_bytes }.place()?,
+        };
+        let mut params = self.params(index, (homes, output), [message, chunk_bytes]);
         let mut geometry =
             prepared.grid.geometry(chunk_bytes, if self.packet == Packet::Ll8 { 4 } else { 8 });
+        if message == 0 {
+            params.pages = params.pages.at(prepared.pages.len() as u32 - prepared.page_cells);
+            (params.calls, geometry.blocks) = (params.workspace.offset(EMPTY_CALLS), 1);
+        }
         geometry.dependent &= self.dependent;
         let shared = prepared.grid.shared;
 
@@ -156,7 +172,13 @@ impl<'a, T: Reducible> Execution<'a, T> {
         if let Some(proxy) = &self.executor.proxy {
             proxy.wake();
         }
-        after.iter().try_for_each(copy)
+        let is_counted = geometry.blocks <= MAX_BLOCKS;
+        let counted =
+            if is_counted { Ok(()) } else { add_to_count(device, stream, params.header, 1) };
+        // The peers have this rank's part of the call, so it cannot be repeated.
+        let broken = &self.executor.alarm.broken;
+        let finished = counted.and_then(|()| after.iter().try_for_each(copy));
+        finished.inspect_err(|error| _ = broken.get_or_init(|| error.clone()))
     }
 
     /// The plan, and the input and the output.
@@ -206,7 +228,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
     fn params(
         &self,
         index: usize,
-        homes: [Option<Home>; 2],
+        (homes, output): ([Option<Home>; 2], Range<u64>),
         [message, chunk_bytes]: [u64; 2],
     ) -> PlanParams {
         let (executor, prepared) = (&*self.executor, &self.executor.plans[index]);
@@ -226,11 +248,15 @@ impl<'a, T: Reducible> Execution<'a, T> {
         }
         let sums = if T::OPERATORS[0] == Operator::ADD_INTEGER { 0 } else { flags::SWITCH_SUMS };
         set(Slot::SWITCH, 0, if switches { (flags::SWITCH_STORES | sums).into() } else { 0 });
-        set(Slot::SIGNATURE, 0, message << 8 | T::OPERATORS[1].with_identity() & 0xFF);
+        // The operator of the least tells all element types apart.
+        let element = T::OPERATORS[1].with_identity();
+        let call = [Operation::Plan as u64, executor.number, index as u64, element, message];
+        let matrix = Matrix { base: DevPtr::new(output.start), row_bytes: 0 };
         let workspace = DevPtr::new(executor.islands.own());
         PlanParams {
             pages: DevPtr::new(prepared.pages.memory.address()),
             workspace,
+            header: executor.header,
             calls: workspace.offset(executor.layout.plans[index].calls),
             status: DevPtr::new(executor.alarm.status.address()),
             queue: DevPtr::new(executor.proxy.as_ref().map_or(0, |proxy| proxy.queue)),
@@ -243,10 +269,15 @@ impl<'a, T: Reducible> Execution<'a, T> {
             narrow_packets: (self.packet == Packet::Ll8).into(),
             releases_dependents: prepared.grid.releases_dependents.into(),
             sums_in_f32: (executor.switch == Some(Accumulation::F32)).into(),
+            signature: digest(call),
+            rank: self.group.rank() as u32,
+            world: self.group.size() as u32,
+            relays_tags: executor.own_header.is_some().into(),
+            output: Output { matrix, rows: 1, bytes: output.end - output.start },
         }
     }
 }
 
-fn bytes_of<T>(view: Layout<1>) -> std::ops::Range<u64> {
+fn bytes_of<T>(view: Layout<1>) -> Range<u64> {
     view.address..view.address + (view.shape[0] * size_of::<T>()) as u64
 }

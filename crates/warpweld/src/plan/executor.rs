@@ -2,8 +2,11 @@
 
 use std::sync::{Arc, OnceLock};
 
+use warpweld_kernels::collective::Header;
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::plan::Cell;
 use warpweld_kernels::{plan_copy, plan_interpreter};
+use warpweld_simt::global::DevPtr;
 
 use super::alarm::Alarm;
 use super::checked::digest;
@@ -15,7 +18,8 @@ use super::survey::Survey;
 use super::trace::Timeline;
 use super::{ExecutorOptions, Plan};
 use crate::device::LastStream;
-use crate::group::{Islands, on_all_ranks};
+use crate::device::failures::Watched;
+use crate::group::{Islands, on_all_ranks, prepare_count};
 use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Group, Messenger, Result, Stream};
 
 /// One rank's means of running a set of plans for one collective: their programs on the device, a
@@ -28,9 +32,14 @@ pub struct Executor {
     pub(super) islands: Arc<Islands>,
     pub(super) plans: Vec<Prepared>,
     pub(super) layout: Layout,
-    pub(super) alarm: Arc<Alarm>,
+    pub(super) alarm: Arc<Watched<Alarm>>,
     pub(super) options: ExecutorOptions,
     pub(super) group: [u8; 16],
+    /// How many executors its group had made before. All ranks agree on that.
+    pub(super) number: u64,
+    pub(super) header: Header,
+    /// The memory of that header, if the group shares none. The proxy writes there, even after the group.
+    pub(super) own_header: Option<Arc<Buffer<u8>>>,
     /// How the switch sums, if it may be used.
     pub(super) switch: Option<Accumulation>,
     device: Device,
@@ -38,6 +47,7 @@ pub struct Executor {
 
 pub(super) struct Prepared {
     pub plan: Plan,
+    /// The last is the whole program of an empty call.
     pub pages: Buffer<Cell>,
     pub page_cells: u32,
     pub grid: Grid,
@@ -51,17 +61,28 @@ pub(super) struct Prepared {
 /// What a group keeps of its executors.
 #[derive(Default)]
 pub(crate) struct Executors {
-    alarms: Vec<Arc<Alarm>>,
+    alarms: Vec<Arc<Watched<Alarm>>>,
     /// Orders the calls of a group that has no other collectives.
     pub stream: LastStream,
     /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
     /// with a waiting kernel's stream would hold them up.
     copies: Option<Arc<Stream>>,
+    /// Stands in for the header of the collectives' workspace, in a group that has none.
+    header: Option<Arc<Buffer<u8>>>,
+    made: u64,
 }
 
 impl Executors {
     pub fn check(&self) -> Result<()> {
         self.alarms.iter().try_for_each(|alarm| alarm.check())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.alarms.iter().any(|alarm| alarm.is_set())
+    }
+
+    pub fn header(&self) -> Option<Header> {
+        self.header.as_ref().map(|buffer| Header(DevPtr::new(buffer.memory.address())))
     }
 }
 
@@ -90,7 +111,7 @@ impl Group {
                 format!("are for {} ranks, but the group has {}", plans[0].ranks(), self.size());
             return Err(Error::argument("plans", problem));
         }
-        self.executors.alarms.retain(|alarm| Arc::strong_count(alarm) > 1);
+        self.executors.alarms.retain(|alarm| Arc::strong_count(alarm) > 1 || alarm.is_set());
         let islands = self.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
         let surveys: Vec<_> = plans.iter().map(|plan| Survey::new(plan.program())).collect();
         let is_split =
@@ -103,13 +124,14 @@ impl Group {
                 return Err(Error::Unreachable { rank: rank as usize, peer: peer as usize, cause });
             }
         }
-        let crosses = surveys.iter().any(|survey| survey.linked.iter().any(|pair| is_split(&pair)));
-        let messenger =
-            crosses.then(|| bootstrap.messenger().map_err(Error::bootstrap)).transpose();
+        // Without shared memory even the handshake needs messages, whatever channels the plans have.
+        let open = || bootstrap.messenger().map_err(Error::bootstrap);
+        let messenger = self.sharing().is_none().then(open).transpose();
         let made = messenger.and_then(|messenger| {
             self.assemble((plans, &surveys), (islands, layout), options, messenger)
         });
         let executor = on_all_ranks(bootstrap, made)?;
+        self.executors.made += 1;
         self.executors.alarms.push(Arc::clone(&executor.alarm));
         Ok(executor)
     }
@@ -124,6 +146,15 @@ impl Group {
         let (device, rank) = (self.device.clone(), self.rank());
         let switch =
             islands.multicast().and(self.collectives().ok().and_then(|state| state.load_reduce));
+        let header = match self.header() {
+            Some(header) => header,
+            None => {
+                let buffer =
+                    self.executors.header.insert(Arc::new(device.zeros(HEADER_BYTES as usize)?));
+                Header(DevPtr::new(buffer.memory.address()))
+            }
+        };
+        prepare_count(&device)?;
         let most_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
         let needs_proxy = |survey: &Survey| survey.has_ports || messenger.is_some();
         let (mut prepared, mut waits) = (Vec::new(), Vec::new());
@@ -155,13 +186,14 @@ impl Group {
             });
         }
         let (status, timeout) = (device.backend().host_words(1)?, self.options.timeout);
-        let alarm = Arc::new(Alarm { status, waits, rank, timeout, broken: OnceLock::new() });
+        let alarm = device.watch(Alarm { status, waits, rank, timeout, broken: OnceLock::new() });
         let mut proxy = None;
         if surveys.iter().any(needs_proxy) {
             let stream = match &self.executors.copies {
                 Some(stream) => stream,
                 None => self.executors.copies.insert(Arc::new(device.stream()?)),
             };
+            let messenger = messenger.map(|messenger| (messenger, header));
             proxy =
                 Some(Proxy::start(&device, stream, (&islands, layout.bytes), messenger, &alarm)?);
         }
@@ -174,6 +206,9 @@ impl Group {
             alarm,
             options,
             group,
+            number: self.executors.made,
+            header,
+            own_header: self.executors.header.clone(),
             switch,
             device,
         })
@@ -190,13 +225,18 @@ impl Drop for Executor {
                 layout: self.layout.clone(),
                 alarm: Arc::clone(&self.alarm),
                 options: self.options.clone(),
+                own_header: self.own_header.take(),
                 device: self.device.clone(),
                 ..*self
             });
         }
         // A kernel may still need the proxy. If this fails, as during an engine's capture, both are kept.
         if self.device.backend().synchronize_device().is_err() {
-            std::mem::forget((self.proxy.take(), std::mem::take(&mut self.plans)));
+            std::mem::forget((
+                self.proxy.take(),
+                std::mem::take(&mut self.plans),
+                self.own_header.take(),
+            ));
         }
     }
 }

@@ -104,7 +104,10 @@ impl Grid {
         let wanted =
             (plain / PLAIN_BYTES).max(packed / packet_bytes).min(self.widest.into()) as u32;
         let narrowest = if self.longest[1] > 0.0 { NARROWEST_WITH_PACKETS } else { WARP_SIZE };
-        let threads = wanted.next_power_of_two().max(narrowest).min(self.widest);
+        // Beside packets, a warp with nothing to move makes the handshake at no cost in latency.
+        let spared =
+            if self.longest[1] > 0.0 { wanted.next_multiple_of(WARP_SIZE) + WARP_SIZE } else { 0 };
+        let threads = wanted.next_power_of_two().max(narrowest).max(spared).min(self.widest);
         let is_long = plain / PLAIN_BYTES / u64::from(threads) >= PASSES_OF_A_LONG_MOVE;
         let dependent = self.releases_dependents && !(self.is_crowded && is_long);
         let (blocks, shared_bytes) = (self.blocks, self.shared_bytes);

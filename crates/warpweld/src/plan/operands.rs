@@ -25,6 +25,8 @@ pub(super) struct Operands {
     pub homes: [Option<Home>; 2],
     pub before: [Option<PartsParams>; 2],
     pub after: Option<PartsParams>,
+    /// Where the plan leaves its result.
+    pub output: Range<u64>,
 }
 
 pub(super) struct Placer<'a> {
@@ -72,7 +74,8 @@ impl Placer<'_> {
             to_stride: copy.from_stride,
             ..copy
         });
-        Ok(Operands { homes, before, after })
+        let output = written_at..written_at + plan.parts()[1] * self.part_bytes()[1];
+        Ok(Operands { homes, before, after, output })
     }
 
     /// The bytes of a part, as the caller has it and as the plan does.

@@ -1,7 +1,7 @@
 //! Steps in the interpreter's form, and the pages that they are laid out on.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::plan::{Cell, Opcode, Slot, flags};
+use warpweld_kernels::plan::{Cell, IS_PACKETS, Opcode, Slot, flags};
 use warpweld_plan::program::Extent;
 
 /// A page has more only for a step that is longer.
@@ -48,6 +48,13 @@ impl Code {
         Self { header, span, ..Self::new(opcode, Vec::new()) }
     }
 
+    /// Whether it may wait for something that a rank which made another call would never do.
+    fn may_wait(&self) -> bool {
+        let is_polled = |source: &Cell| source.value & IS_PACKETS != 0;
+        matches!(self.opcode, Opcode::WAIT | Opcode::BARRIER | Opcode::FLUSH)
+            || self.opcode == Opcode::PACKETS && self.sources.iter().any(is_polled)
+    }
+
     /// Counts beyond 16 bits are cut off, but no such page fits shared memory.
     fn cells(self) -> impl Iterator<Item = Cell> {
         let counts = self.sources.len() as u32 | (self.destinations.len() as u32) << 16;
@@ -61,19 +68,38 @@ pub(super) struct Pages {
     pages: Vec<Vec<Cell>>,
     block: usize,
     current: usize,
+    /// Whether the block has yet to wait for the other ranks' tags.
+    unconfirmed: bool,
 }
 
 impl Pages {
     pub fn new(blocks: usize) -> Self {
-        Self { pages: vec![Vec::new(); blocks], block: 0, current: 0 }
+        Self { pages: vec![Vec::new(); blocks], block: 0, current: 0, unconfirmed: true }
     }
 
-    pub fn push(&mut self, code: Code) {
+    /// The block's first step that may wait also waits for the tags, so that they cost no time of their own.
+    pub fn push(&mut self, mut code: Code) {
+        if code.may_wait() && std::mem::take(&mut self.unconfirmed) {
+            code.flags |= flags::CONFIRMS;
+        }
         let (cells, used) = (Vec::from_iter(code.cells()), self.pages[self.current].len());
         if used > 0 && used + cells.len() + BARE_CELLS > PAGE_CELLS {
             self.turn();
         }
         self.pages[self.current].extend(cells);
+    }
+
+    /// Waits for the other ranks' tags here.
+    pub fn confirm(&mut self) {
+        self.unconfirmed = false;
+        self.push(Code { flags: flags::CONFIRMS, ..Code::new(Opcode::CHECK, Vec::new()) });
+    }
+
+    /// The same, unless the block has done so.
+    pub fn confirm_once(&mut self) {
+        if self.unconfirmed {
+            self.confirm();
+        }
     }
 
     /// Goes on on a new page, and gives its number.
@@ -88,6 +114,10 @@ impl Pages {
     }
 
     fn leave(&mut self, code: impl FnOnce(u32) -> Code) -> u32 {
+        // A block's first step begins the handshake, which a jump cannot do.
+        if self.pages[self.block].is_empty() {
+            self.push(Code::new(Opcode::CHECK, Vec::new()));
+        }
         let next = self.pages.len();
         self.pages[self.current].extend(code(next as u32).cells());
         self.pages.push(Vec::new());
@@ -100,11 +130,15 @@ impl Pages {
         self.pages[self.current].extend(Code::new(Opcode::END, Vec::new()).cells());
         self.pages[self.block][0].words[0] |= flags::OPENS;
         self.block += 1;
-        self.current = self.block;
+        (self.current, self.unconfirmed) = (self.block, true);
     }
 
-    /// All pages, made equally long, and that length.
+    /// All pages, made equally long, and that length. One more at the end only makes the handshake.
     pub fn finish(mut self) -> (Vec<Cell>, u32) {
+        (self.block, self.current) = (self.pages.len(), self.pages.len());
+        self.pages.push(Vec::new());
+        self.confirm();
+        self.end_block();
         let longest = self.pages.iter().map(Vec::len).max().unwrap_or(0);
         self.pages.iter_mut().for_each(|page| page.resize(longest, Cell::zeroed()));
         (self.pages.concat(), longest as u32)

@@ -9,11 +9,13 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{self, JoinHandle};
 use std::time::{Duration, Instant};
 
-use warpweld_kernels::plan::queue::{LENGTH, RING, Request};
+use warpweld_kernels::collective::Header;
+use warpweld_kernels::plan::queue::{LENGTH, RING, Request, TAGS};
 
 use super::alarm::Alarm;
 use super::relay::Relay;
 use crate::device::backend::{HostWords, RawStream};
+use crate::device::failures::Watched;
 use crate::group::Islands;
 use crate::{Device, Error, Messenger, Result, Stream, StreamRef};
 
@@ -68,6 +70,7 @@ impl Engine {
 struct Server {
     engine: Engine,
     queue: Box<dyn HostWords>,
+    rank: usize,
     /// By rank.
     is_near: Vec<bool>,
     relay: Option<Relay>,
@@ -86,8 +89,8 @@ impl Proxy {
         device: &Device,
         stream: &Arc<Stream>,
         (islands, bytes): (&Islands, u64),
-        messenger: Option<Box<dyn Messenger>>,
-        alarm: &Arc<Alarm>,
+        messenger: Option<(Box<dyn Messenger>, Header)>,
+        alarm: &Arc<Watched<Alarm>>,
     ) -> Result<Self> {
         let raw = StreamRef::from(&**stream).on(device)?;
         let engine = Engine { device: device.clone(), raw, _stream: Arc::clone(stream) };
@@ -96,6 +99,7 @@ impl Proxy {
             messenger.map(|messenger| Relay::new(&engine, messenger, workspace.clone(), ranks));
         let mut server = Server {
             queue: device.backend().host_words(COUNTS_WORD + LENGTH as usize)?,
+            rank: alarm.rank,
             is_near: islands.addresses.iter().map(Option::is_some).collect(),
             relay: relay.transpose()?,
             engine,
@@ -147,11 +151,11 @@ impl Server {
         self.engine.finish()
     }
 
-    fn serve(&mut self, orders: &Orders, alarm: &Alarm) -> Result<()> {
+    fn serve(&mut self, orders: &Orders, alarm: &Watched<Alarm>) -> Result<()> {
         self.engine.device.backend().ignore_captures()?;
         let mut idle_since = Instant::now();
         // After a failure the caller may free what is still queued.
-        while alarm.check().is_ok() {
+        while !alarm.is_set() {
             // Read first, so that the turn below sees all that the last kernel has queued.
             let stops = orders.stop.load(Ordering::Acquire);
             if self.turn()? | orders.expect_work.swap(false, Ordering::Relaxed) {
@@ -159,9 +163,12 @@ impl Server {
                 continue;
             }
             let idle = idle_since.elapsed();
-            if stops
-                && (self.unfinished.is_empty() && self.next().is_none() || idle > alarm.timeout)
-            {
+            let is_done = || {
+                self.unfinished.is_empty()
+                    && self.next().is_none()
+                    && self.relay.as_ref().is_none_or(Relay::is_idle)
+            };
+            if stops && (is_done() || idle > alarm.timeout) {
                 return Ok(());
             }
             if idle < SPIN {
@@ -170,11 +177,33 @@ impl Server {
                 thread::park_timeout((idle / SLEEP_DIVISOR).min(LONGEST_SLEEP));
             }
         }
-        Ok(())
+        // The peers learn from this rank's last tag that it was out of step, or has given up.
+        loop {
+            let stops = orders.stop.load(Ordering::Acquire);
+            self.send_tags()?;
+            if stops || self.relay.is_none() {
+                return Ok(());
+            }
+            thread::park_timeout(LONGEST_SLEEP);
+        }
+    }
+
+    /// Sends the tags that kernels have left in the queue, and tells whether there were any.
+    fn send_tags(&mut self) -> Result<bool> {
+        let (Some(relay), mut has_sent) = (&mut self.relay, false) else { return Ok(false) };
+        for word in &self.queue.words()[TAGS as usize / size_of::<u32>()..][..2] {
+            // A swap is no atomic to the GPU, so it waits until there is a tag that it cannot overwrite.
+            if word.load(Ordering::Relaxed) != 0 {
+                relay.send_tag(self.rank, word.swap(0, Ordering::Relaxed))?;
+                has_sent = true;
+            }
+        }
+        Ok(has_sent)
     }
 
     /// Does all that can be done now, and tells whether there was any.
     fn turn(&mut self) -> Result<bool> {
+        let has_sent = self.send_tags()?;
         let has_received = self.relay.as_mut().map_or(Ok(false), Relay::receive)?;
         let before = (self.begun, self.sent_bytes);
         while let Some(request) = self.next() {
@@ -198,7 +227,7 @@ impl Server {
             self.queue.words()[0]
                 .store(self.begun.wrapping_sub(self.unfinished.len() as u32), Ordering::Release);
         }
-        Ok(has_received || has_begun)
+        Ok(has_sent || has_received || has_begun)
     }
 
     fn next(&self) -> Option<Request> {

@@ -6,6 +6,9 @@
 use std::ops::Range;
 use std::sync::atomic::Ordering;
 
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
+use warpweld_kernels::collective::{Header, flag_offset};
+
 use super::proxy::Engine;
 use crate::device::backend::HostWords;
 use crate::{Error, Messenger, Result};
@@ -13,11 +16,14 @@ use crate::{Error, Messenger, Result};
 const PIECE_BYTES: u64 = 1 << 20;
 /// With this many messages to a rank unanswered, no more pieces are sent to it.
 const WINDOW: u64 = 16;
+/// Marks an offset that is in the group's header, and not in the executor's workspace.
+const IN_HEADER: u64 = 1 << 63;
 
 pub(super) struct Relay {
     engine: Engine,
     messenger: Box<dyn Messenger>,
     workspace: Range<u64>,
+    header: Range<u64>,
     /// Pinned memory that each piece passes through.
     bounce: Box<dyn HostWords>,
     /// By rank.
@@ -28,18 +34,31 @@ pub(super) struct Relay {
 impl Relay {
     pub fn new(
         engine: &Engine,
-        messenger: Box<dyn Messenger>,
+        (messenger, Header(header)): (Box<dyn Messenger>, Header),
         workspace: Range<u64>,
         ranks: usize,
     ) -> Result<Self> {
         let bounce = engine.device.backend().host_words(PIECE_BYTES as usize / size_of::<u32>())?;
         let (sent, answered) = (vec![0; ranks], vec![0; ranks]);
-        Ok(Self { engine: engine.clone(), messenger, workspace, bounce, sent, answered })
+        let header = header.address()..header.address() + HEADER_BYTES;
+        Ok(Self { engine: engine.clone(), messenger, workspace, header, bounce, sent, answered })
     }
 
     /// Whether a message has taken effect.
     pub fn has(&self, rank: usize, receipt: u64) -> bool {
         self.answered[rank] >= receipt
+    }
+
+    /// Whether every message has taken effect.
+    pub fn is_idle(&self) -> bool {
+        self.sent == self.answered
+    }
+
+    /// Sends the tag of this `rank` to all others.
+    pub fn send_tag(&mut self, rank: usize, tag: u32) -> Result<()> {
+        let offset = IN_HEADER | flag_offset(tag, rank as u32);
+        let mut peers = (0..self.sent.len()).filter(|&peer| peer != rank);
+        peers.try_for_each(|peer| self.send(peer, offset, tag.to_ne_bytes().into()).map(drop))
     }
 
     /// Gives the message's receipt.
@@ -86,19 +105,17 @@ impl Relay {
                 *answered += 1;
                 continue;
             };
-            let (to, len) = (
-                self.workspace.start.saturating_add(u64::from_le_bytes(*offset)),
-                bytes.len() as u64,
-            );
+            let offset = u64::from_le_bytes(*offset);
+            let area = if offset & IN_HEADER == 0 { &self.workspace } else { &self.header };
+            let (to, len) = (area.start.saturating_add(offset & !IN_HEADER), bytes.len() as u64);
             let (words, rest) = bytes.as_chunks();
-            if len > PIECE_BYTES || !rest.is_empty() || to.saturating_add(len) > self.workspace.end
-            {
+            if len > PIECE_BYTES || !rest.is_empty() || to.saturating_add(len) > area.end {
                 return Err(garbled());
             }
             for (pinned, word) in self.bounce.words().iter().zip(words) {
                 pinned.store(u32::from_ne_bytes(*word), Ordering::Relaxed);
             }
-            // SAFETY: the range is in the workspace, which outlives the proxy.
+            // SAFETY: the range is in the workspace or the header, which outlive the proxy.
             unsafe { self.engine.copy(to, self.bounce.address(), len) }?;
             self.engine.finish()?;
             self.messenger.send(rank, Vec::new()).map_err(Error::bootstrap)?;

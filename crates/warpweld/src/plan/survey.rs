@@ -79,8 +79,6 @@ pub(super) fn has_packets(action: &Action) -> bool {
 pub(super) struct Survey {
     /// With its blocks' own loads and stores.
     pub mapped: BTreeSet<(u32, u32)>,
-    /// By signals, and by transfers on port channels.
-    pub linked: BTreeSet<(u32, u32)>,
     /// By storing packets.
     pub sends_packets: BTreeSet<(u32, u32)>,
     /// For the input and for the output.
@@ -110,14 +108,15 @@ impl Survey {
             for &id in ids {
                 let channel = program.ranks[rank as usize].channels[id as usize];
                 self.has_ports |= channel.is_port;
-                self.linked.insert((rank, channel.peer));
             }
         }
         let Some((sides, _)) = runs(action) else { return };
         let all = sides.into_iter().flat_map(|runs| places(program, runs));
         for place in all.filter(|place| place.owner != rank) {
             let pair = (rank, place.owner);
-            if is_send { &mut self.linked } else { &mut self.mapped }.insert(pair);
+            if !is_send {
+                self.mapped.insert(pair);
+            }
             self.shares_plain_data |= place.area != Area::Packets;
             match place.area {
                 Area::Packets => _ = self.sends_packets.insert(pair),

@@ -2,7 +2,10 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::{Batch, Divisor};
+use warpweld_kernels::collective::Output;
+use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Padding, Quantized, Scaling};
+use warpweld_simt::global::DevPtr;
 
 use super::format::split;
 use super::layout::Scales;
@@ -35,6 +38,14 @@ pub(super) fn batch<const N: usize>(
 }
 
 impl QuantizedMut<'_, 2> {
+    /// The scales that a call writes, for it to spoil if it fails. A static format only reads its one.
+    pub(crate) fn written_scales(&self) -> Output {
+        let Parts { format, scales, scale_bytes, .. } = self.parts;
+        let matrix = Matrix { base: DevPtr::new(scales.address), row_bytes: 0 };
+        let bytes = (scales.shape[0] * scale_bytes) as u64;
+        Output { matrix, rows: (!format.is_static()).into(), bytes }
+    }
+
     /// The tensor as a kernel sees it, if it is one that the all-reduce can write, the scales to
     /// zero, and how many scales it writes for each row.
     pub(crate) fn for_all_reduce(

@@ -32,7 +32,7 @@ pub fn tests() -> Vec<Test> {
 }
 
 const HIDDEN: usize = 1024;
-const FLAG_BYTES: u64 = 8;
+const FLAG_BYTES: u64 = 4;
 
 /// A call, and the least bytes stored to peers, bytes loaded from them, and exchanges in a row.
 /// `docs/protocols.md` has this table.
@@ -56,9 +56,9 @@ fn least_traffic(
     let (fused, sum, in_place) = (Steps::FUSED, Steps::SUM, Steps::IN_PLACE);
     let both = Steps { plain: Plain::Apart, ..Steps::SHARDED };
     let mut table = vec![
-        (LamportOneShot.into(), fused, false, [sent * message, 0, 1]),
-        (LamportTwoShot.into(), fused, false, [(peers + sent) * shard, 0, 2]),
-        (Way::Deferred, fused, false, [(peers + sent) * shard, 0, 2]),
+        (LamportOneShot.into(), fused, false, [sent * message + barrier, 0, 1]),
+        (LamportTwoShot.into(), fused, false, [(peers + sent) * shard + barrier, 0, 2]),
+        (Way::Deferred, fused, false, [(peers + sent) * shard + barrier, 0, 2]),
         (OneShot.into(), fused, false, staged([barrier, 0, 1], sent * message, message)),
         (OneShot.into(), fused, true, [2 * barrier, loaded * message, 3]),
         (TwoShot.into(), fused, false, scattered([sent * shard + 2 * barrier, 0, 2])),

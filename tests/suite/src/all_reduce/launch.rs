@@ -77,8 +77,12 @@ pub unsafe fn launch<T: Element>(
             _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
             _ => built.launch_deferred(stream)?.finish()?,
         }
-        if let Some(sharded) = sharded.filter(|_| call.steps.residual == Residual::Gathered) {
-            group.gather_residual(sharded).dependent_launch(dependent).launch(stream)?;
+        match sharded {
+            Some(sharded) if call.steps.residual == Residual::Gathered => {
+                group.gather_residual(sharded).dependent_launch(dependent).launch(stream)?;
+            }
+            Some(sharded) => sharded.discard(),
+            None => {}
         }
     }
     Ok(())

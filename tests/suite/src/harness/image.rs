@@ -2,6 +2,7 @@
 
 use anyhow::{Result, bail};
 use bytemuck::Pod;
+use warpweld::internals::read_unchecked;
 use warpweld::{Buffer, Device, Stream, StreamRef};
 
 /// Fills guards, gaps between rows, and outputs. It makes a NaN of every float type.
@@ -155,7 +156,8 @@ impl Uploaded {
     /// Waits for the stream, and compares every byte.
     pub fn check(&self, stream: &Stream) -> Result<()> {
         let mut arenas = self.buffers.iter().zip(&self.image.arenas);
-        arenas.try_for_each(|(buffer, arena)| arena.compare(&buffer.read(stream)?))
+        arenas.try_for_each(|(buffer, arena)| arena.compare(&read_unchecked(buffer, stream)?))?;
+        Ok(stream.synchronize()?)
     }
 }
 

@@ -151,10 +151,11 @@ fn second_stream(rank: &Rank) -> Result<()> {
 
 /// Rank 1 never calls. Rank 0 calls three times, and waits only once.
 fn deadlines(rank: &Rank) -> Result<()> {
-    for (plan, hosts, op) in [
-        (Plan::new(Builder::all_reduce_packets(2, 1))?, [0, 0], "op 1 (reduce)"),
-        (Plan::new(Builder::all_reduce(2, 1))?, [0, 0], "the added exchange of addresses"),
-        (port_ring(2, 1)?, [0, 1], "the added opening wait"),
+    let op = "the added handshake";
+    for (plan, hosts) in [
+        (Plan::new(Builder::all_reduce_packets(2, 1))?, [0, 0]),
+        (Plan::new(Builder::all_reduce(2, 1))?, [0, 0]),
+        (port_ring(2, 1)?, [0, 1]),
     ] {
         let options =
             internals::on_host(Rank::options(64).timeout(DEADLINE), &hosts[rank.index].to_string());
@@ -173,18 +174,19 @@ fn deadlines(rank: &Rank) -> Result<()> {
             let start = Instant::now();
             // SAFETY: all that it uses outlives the wait.
             unsafe { calls.launch(&rank.stream) }?;
-            match group.synchronize(&rank.stream) {
+            // The tag and the packets are waited for side by side, so either deadline may pass first.
+            let op = match group.synchronize(&rank.stream) {
                 Err(Error::PlanTimeout {
                     rank: 0, block: 0, op: found, awaited: Some(1), ..
-                }) if found == op => {}
+                }) if found == op || hosts == [0, 0] && found == "op 1 (reduce)" => found,
                 other => bail!("{executor:?} ended with {other:?}"),
-            }
+            };
             ensure!(
                 (DEADLINE..50 * DEADLINE).contains(&start.elapsed()),
                 "it took {:?}",
                 start.elapsed()
             );
-            let words = ["rank 0, block 0", op, "for rank 1"];
+            let words = ["rank 0, block 0", &op, "for rank 1"];
             refused(
                 group.execute(&mut executor, x.view([16])?, y.view_mut([16])?).launch(&rank.stream),
                 &words,
@@ -217,7 +219,10 @@ fn out_of_step(rank: &Rank) -> Result<()> {
     group.execute_in_place(&mut executor, buffer).launch(&rank.stream)?;
     refused(group.synchronize(&rank.stream), &["made different calls"])?;
     rank.meet()?;
-    ensure!(x.read(&rank.stream)? == [1; 256], "the buffer was written");
+    let found = internals::read_unchecked(&x, &rank.stream)?;
+    let (own, beside) = found.split_at(128 << rank.index);
+    ensure!(own.iter().all(|&word| word == u32::MAX), "the output does not show the failure");
+    ensure!(beside.iter().all(|&word| word == 1), "the peer has written beside the buffer");
     Ok(())
 }
 

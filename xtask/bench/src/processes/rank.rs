@@ -89,7 +89,7 @@ impl Call<'_> {
             Some(Residual::Sharded) => {
                 let mut residual = group.shard_residual(residual);
                 let call = group.all_reduce_in_place(data).add_sharded_residual(&mut residual);
-                call.rms_norm(gamma, EPS).launch(stream)
+                call.rms_norm(gamma, EPS).launch(stream).map(|()| residual.discard())
             }
         }?)
     }

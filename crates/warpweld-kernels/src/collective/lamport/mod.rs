@@ -3,6 +3,7 @@
 //! An empty cell holds a pattern that nothing sent is allowed to have, and the thread that reads a
 //! cell empties it again. Calls alternate between two slots.
 
+mod handshake;
 mod one_shot;
 mod slot;
 mod two_shot;
@@ -30,6 +31,8 @@ pub struct LamportParams {
     pub input: Matrix,
     /// The workspace offsets of the two slots.
     pub slots: [u64; 2],
+    /// Stands for the call, and must be the same on all ranks. Only its low 32 bits count.
+    pub signature: u64,
     /// What becomes of the sum.
     pub rows: Rows,
     /// The scales to zero.

@@ -3,9 +3,9 @@
 use bytemuck::Zeroable;
 use warpweld_simt::{grid, thread};
 
-use super::super::link::BlockState;
 use super::super::without_limits;
 use super::LamportParams;
+use super::handshake::Handshake;
 use super::slot::{ANY_WORLD, Area, NOBODY};
 use crate::element::Element;
 use crate::matrix::Slot;
@@ -25,7 +25,7 @@ pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportPa
         rows.quantized =
             Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
     }
-    let inbox = Inbox::<WORLD> { params, state: BlockState::default() };
+    let inbox = Inbox::<WORLD> { params, handshake: Handshake::idle() };
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
     // may be the input.
     unsafe {
@@ -40,14 +40,14 @@ pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportPa
 
 struct Inbox<'a, const WORLD: u32> {
     params: &'a LamportParams,
-    state: BlockState,
+    handshake: Handshake,
 }
 
 impl<const WORLD: u32> Inbox<'_, WORLD> {
     #[cfg_attr(gpu, inline(always))]
     fn area(&self) -> Area {
         let senders = if WORLD == ANY_WORLD { self.params.link.world } else { WORLD };
-        Area { start: self.state.pick(self.params.slots), senders }
+        Area { start: self.handshake.slot(self.params.slots), senders }
     }
 
     /// A multicast store comes back to its sender, who must see it land before emptying the cell.
@@ -68,14 +68,15 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
+        let (link, signature) = (&self.params.link, self.params.signature as u32);
         // SAFETY: the kernel before has finished.
-        self.state = unsafe { self.params.link.block_state() };
+        self.handshake = unsafe { Handshake::begin(link, self.area().senders, signature, true) };
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn publish(&self, at: Slot, addend: T::Pack) {
         let (link, area) = (&self.params.link, self.area());
-        if !self.state.poisoned {
+        if !self.handshake.has_failed() {
             // SAFETY: the caller vouches for the cell, which every rank's slot has.
             unsafe { area.send_to_peers::<T>((link, area.senders), (at.cell, link.rank), addend) }
         }
@@ -86,7 +87,10 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
         // SAFETY: the whole grid is here, and past the barrier this block has read its state.
         unsafe {
             thread::sync_threads();
-            self.params.link.set_next_slot(self.state.slot ^ 1);
+            self.handshake.count_it(&self.params.link);
+            if WORLD == ANY_WORLD {
+                self.handshake.await_unwatched(&self.params.link);
+            }
         }
         true
     }
@@ -94,10 +98,20 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn complete(&self, at: Slot, own: T::Pack) -> T::Pack {
         let link = &self.params.link;
+        let cell = self.area().cell::<T>(link.local, at.cell);
         // SAFETY: the caller vouches for the cell.
-        unsafe {
-            self.area().cell::<T>(link.local, at.cell).sum::<T, WORLD>(link, self.skipped(), own).0
-        }
+        unsafe { cell.sum::<T, WORLD>((link, &self.handshake), self.skipped(), own) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn confirm(&self) {
+        // SAFETY: the caller brings the whole block.
+        unsafe { self.handshake.confirm(&self.params.link) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn or_nan(&self, sum: T::Pack) -> T::Pack {
+        self.handshake.or_nan::<T>(sum)
     }
 
     #[cfg_attr(gpu, inline(always))]

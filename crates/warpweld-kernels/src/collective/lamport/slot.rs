@@ -6,6 +6,7 @@ use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, multimem};
 
 use super::super::Link;
+use super::handshake::Handshake;
 use crate::element::{Element, PACK, add};
 use crate::matrix::{for_lines, pack_from};
 
@@ -107,29 +108,34 @@ impl Cell {
 
     /// Waits for the pack of a cell that has one sender, which is that `rank`.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn receive<T: Element>(self, link: &Link, rank: u32) -> T::Pack {
+    pub unsafe fn receive<T: Element>(
+        self,
+        (link, handshake): (&Link, &Handshake),
+        rank: u32,
+    ) -> T::Pack {
         // SAFETY: see the type.
         unsafe {
             let mut pack = self.look::<T>(0);
+            handshake.look(link);
             let awaited = |pack: &T::Pack| is_incomplete::<T>(*pack).then_some(rank);
-            link.wait(&mut pack, awaited, |pack| *pack = self.look::<T>(0));
+            handshake.wait(link, &mut pack, awaited, |pack| *pack = self.look::<T>(0));
             pack
         }
     }
 
-    /// Waits for all senders but `skipped`, whose addend is `own`, and sums in rank order. Also
-    /// tells whether all came in time. `WORLD` is their number or [`ANY_WORLD`].
+    /// Waits for all senders but `skipped`, whose addend is `own`, and sums in rank order.
+    /// `WORLD` is their number or [`ANY_WORLD`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<T: Element, const WORLD: u32>(
         self,
-        link: &Link,
+        (link, handshake): (&Link, &Handshake),
         skipped: u32,
         own: T::Pack,
-    ) -> (T::Pack, bool) {
+    ) -> T::Pack {
         // LLVM would otherwise compute an address for each line ahead of the loop.
         let cell = Self { first: hint::opaque_address(self.first), ..self };
         let batch = if WORLD == ANY_WORLD { BATCH_LINES / T::LINES } else { WORLD as usize };
-        let (mut sum, mut first, mut in_time) = ([0.0; PACK], 0, true);
+        let (mut sum, mut first) = ([0.0; PACK], 0);
         // SAFETY: see the type. Only its senders are polled.
         unsafe {
             while first < self.senders {
@@ -144,6 +150,7 @@ impl Cell {
                         }
                     }
                 }
+                handshake.look(link);
                 let awaited = |addends: &[T::Pack; BATCH_LINES]| {
                     let mut awaited = None;
                     for i in (0..batch).rev() {
@@ -153,7 +160,7 @@ impl Cell {
                     }
                     awaited
                 };
-                in_time &= link.wait(&mut addends, awaited, |addends| {
+                handshake.wait(link, &mut addends, awaited, |addends| {
                     for i in 0..batch {
                         if is_incomplete::<T>(addends[i]) {
                             addends[i] = cell.look::<T>(first + i as u32);
@@ -166,7 +173,7 @@ impl Cell {
                 first += batch as u32;
             }
         }
-        (T::round(sum), in_time)
+        T::round(sum)
     }
 
     /// Nobody fills the cell again before this kernel has finished.

@@ -6,9 +6,9 @@ use bytemuck::Zeroable;
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{grid, hint, thread};
 
-use super::super::link::BlockState;
 use super::super::{Link, without_limits};
 use super::LamportParams;
+use super::handshake::Handshake;
 use super::slot::{ANY_WORLD, Area, NOBODY};
 use crate::choices;
 use crate::element::Element;
@@ -38,20 +38,20 @@ pub unsafe fn two_shot<T: Element, W: Walk>(params: &LamportParams) {
     unsafe {
         let reducer = Reducer::new(&rows);
         grid::wait_for_predecessor();
-        W::run::<T, _>(&rows, Exchange { params, state: BlockState::default() }, reducer);
+        W::run::<T, _>(&rows, Exchange { params, handshake: Handshake::idle() }, reducer);
         params.padding.clear_with_whole_grid(&rows.quantized.grid);
     }
 }
 
 struct Exchange<'a> {
     params: &'a LamportParams,
-    state: BlockState,
+    handshake: Handshake,
 }
 
 impl Exchange<'_> {
     #[cfg_attr(gpu, inline(always))]
     fn addends(&self) -> Area {
-        Area { start: self.state.pick(self.params.slots), senders: self.params.link.world }
+        Area { start: self.handshake.slot(self.params.slots), senders: self.params.link.world }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -83,13 +83,9 @@ impl Exchange<'_> {
                     return;
                 }
                 let addends = self.addends().cell::<T>(link.local, run * WARP_SIZE + lane_id());
-                let (sum, in_time) = addends.sum::<T, ANY_WORLD>(link, NOBODY, T::Pack::zeroed());
-                // A rank that owns nothing is heard of only through the owners, who must pass on
-                // that it has emptied its other slot.
-                if cells <= (link.world - 1) * WARP_SIZE {
-                    thread::system_fence();
-                }
-                if in_time & !self.state.poisoned {
+                let sum =
+                    addends.sum::<T, ANY_WORLD>((link, &self.handshake), NOBODY, T::Pack::zeroed());
+                if !self.handshake.has_failed() {
                     self.sums().send_to_peers::<T>((link, link.world), (cell, 0), sum);
                     if !link.has_multicast() {
                         self.sums().cell::<T>(link.local, cell).fill::<T>(0, sum);
@@ -113,14 +109,16 @@ impl<T: Element> Source<T> for Exchange<'_> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
+        let LamportParams { link, signature, phases, .. } = self.params;
+        let (signature, sends) = (*signature as u32, *phases != Phases::FINISH);
         // SAFETY: the kernel before has finished.
-        self.state = unsafe { self.params.link.block_state() };
+        self.handshake = unsafe { Handshake::begin(link, link.world, signature, sends) };
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn publish(&self, at: Slot, addend: T::Pack) {
         let (link, (cell, owner)) = (&self.params.link, self.owned(at.cell));
-        if !self.state.poisoned & (self.params.phases != Phases::FINISH) {
+        if !self.handshake.has_failed() & (self.params.phases != Phases::FINISH) {
             // SAFETY: the caller vouches for the cell, which its owner's slot has.
             unsafe {
                 self.addends().cell::<T>(link.workspace(owner), cell).fill::<T>(link.rank, addend)
@@ -135,10 +133,14 @@ impl<T: Element> Source<T> for Exchange<'_> {
         unsafe {
             thread::sync_threads();
             if *phases != Phases::EXCHANGE {
-                link.set_next_slot(self.state.slot ^ 1);
+                self.handshake.count_it(link);
             }
+            self.handshake.await_unwatched(link);
             if *phases != Phases::FINISH {
                 self.sum_own_cells::<T>();
+            }
+            if *phases == Phases::EXCHANGE {
+                self.handshake.confirm(link);
             }
         }
         *phases != Phases::EXCHANGE
@@ -151,10 +153,20 @@ impl<T: Element> Source<T> for Exchange<'_> {
         let Link { timeout_ns, local, .. } = self.params.link;
         let patient =
             Link { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..self.params.link };
+        let (cell, (_, owner)) = (self.sums().cell::<T>(local, at.cell), self.owned(at.cell));
         // SAFETY: the caller vouches for the cell.
-        unsafe {
-            self.sums().cell::<T>(local, at.cell).receive::<T>(&patient, self.owned(at.cell).1)
-        }
+        unsafe { cell.receive::<T>((&patient, &self.handshake), owner) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn confirm(&self) {
+        // SAFETY: the caller brings the whole block.
+        unsafe { self.handshake.confirm(&self.params.link) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn or_nan(&self, sum: T::Pack) -> T::Pack {
+        self.handshake.or_nan::<T>(sum)
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -103,8 +103,15 @@ impl<'a> Compiler<'a> {
             self.steps(signals, None);
             self.signal_flags = 0;
             self.site = Site::added(block, "exchange of addresses");
+            // Plain data has no flag, so no rank may touch a peer's before it knows that their calls agree.
+            let confirm =
+                |pages: &mut Pages| self.survey.shares_plain_data.then(|| pages.confirm());
+            confirm(&mut self.pages);
             self.locate(rest);
             self.steps(rest, None);
+            // A peer that has given up meanwhile has spoilt what this block read there.
+            confirm(&mut self.pages);
+            self.pages.confirm_once();
             self.site = Site::added(block, "clearing of packets");
             self.sweep();
             self.pages.end_block();

@@ -1,0 +1,499 @@
+//! Calls that fail once they are under way: every rank gets the error, and no output looks valid.
+
+use std::time::Duration;
+
+use anyhow::{Context, Result, bail, ensure};
+use num_traits::Float;
+use warpweld::Algorithm::{Auto, LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
+use warpweld::internals::{self, read_unchecked};
+use warpweld::plan::{Builder, Executor, ExecutorOptions, Plan, Reducible};
+use warpweld::{
+    Algorithm, Buffer, DecodeScale, E2m1x2, E4m3, Element, Error, Format, Group, GroupOptions,
+    QuantizedMut, ScaleLayout, Sharing, View, ViewMut, bf16, f16,
+};
+
+use crate::harness::{Machine, Rank, Test, refused};
+
+/// Short, for the tests in which a rank never calls. The others keep the suite's long timeout, so that an
+/// [`Error::OutOfStep`] shows that no rank waited for it.
+const DEADLINE: Duration = Duration::from_millis(60);
+const COLUMNS: usize = 256;
+const ROWS_OF_EACH_RANK: usize = 2;
+
+pub fn tests() -> Vec<Test> {
+    let own_code = |machine: Machine| !machine.forced_sm80;
+    vec![
+        Test::ranks("failures/other_calls", &[3, 2], other_calls).on_every_route(),
+        Test::threads("failures/other_operations", &[2], other_operations).only(own_code),
+        Test::threads("failures/staggered_empty_calls", &[2], staggered_empty_calls),
+        Test::threads("failures/wide_group", &[34], wide_group)
+            .only(|machine| machine.simulated && !machine.forced_sm80),
+        Test::threads("failures/replays", &[4], replays).only(own_code),
+        Test::threads("failures/retries", &[2], retries).only(own_code),
+        Test::threads("failures/absent_rank", &[2, 3], absent_rank),
+        Test::threads("failures/fused_outputs", &[2], fused_outputs),
+        Test::threads("failures/dropped_residual", &[2], dropped_residual).only(own_code),
+    ]
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Kind {
+    Sum(Algorithm),
+    SymmetricSum(Algorithm),
+    Deferred,
+    ReduceScatter,
+    AllGather,
+    PacketPlan,
+    MemoryPlan,
+    PlanAcrossHosts,
+}
+
+const KINDS: [Kind; 13] = [
+    Kind::Sum(LamportOneShot),
+    Kind::Sum(LamportTwoShot),
+    Kind::Sum(OneShot),
+    Kind::Sum(TwoShot),
+    Kind::Sum(TwoShotPull),
+    Kind::SymmetricSum(OneShot),
+    Kind::SymmetricSum(TwoShot),
+    Kind::Deferred,
+    Kind::ReduceScatter,
+    Kind::AllGather,
+    Kind::PacketPlan,
+    Kind::MemoryPlan,
+    Kind::PlanAcrossHosts,
+];
+
+trait Number: Element + Reducible + Float {}
+impl<T: Element + Reducible + Float> Number for T {}
+
+/// A group with all that any kind of call needs.
+struct Rig<'a> {
+    rank: &'a Rank<'a>,
+    /// Declared before the group, which they must not outlive.
+    executors: Vec<(Kind, Executor)>,
+    x: Buffer<u32>,
+    y: Buffer<u32>,
+    group: Group,
+}
+
+impl<'a> Rig<'a> {
+    fn new(rank: &'a Rank, kinds: &[Kind], timeout: Option<Duration>) -> Result<Self> {
+        let (world, len) = (rank.world, rank.world * ROWS_OF_EACH_RANK * COLUMNS);
+        let mut options = rank.routed(Rank::options(4 * len));
+        if kinds.contains(&Kind::PlanAcrossHosts) {
+            let unshared = options.sharing(Sharing::Auto).transport(warpweld::Transport::Auto);
+            options = internals::on_host(unshared, &rank.index.to_string());
+        }
+        let options = timeout.into_iter().fold(options, GroupOptions::timeout);
+        let mut group = match kinds[0] {
+            Kind::PlanAcrossHosts => Group::new(&rank.device, rank.bootstrap, &options)?,
+            _ => rank.group_with(&options)?,
+        };
+        let mut executors = Vec::new();
+        for &kind in kinds {
+            let builder = match kind {
+                Kind::PacketPlan => Builder::all_reduce_packets(world, 2),
+                Kind::MemoryPlan => Builder::all_reduce(world, 2),
+                Kind::PlanAcrossHosts => {
+                    Builder::all_reduce_across_hosts(&Vec::from_iter(0..world), 1)
+                }
+                _ => continue,
+            };
+            let (plans, options) = ([Plan::new(builder)?], ExecutorOptions::new(4 * len));
+            executors.push((kind, group.executor(rank.bootstrap, &plans, &options)?));
+        }
+        let mut allocate = || match kinds[0] {
+            Kind::SymmetricSum(_) => group.symmetric_zeros(rank.bootstrap, len),
+            _ => rank.device.zeros(len),
+        };
+        let (mut x, y) = (allocate()?, allocate()?);
+        x.write(&rank.stream, &vec![1f32.to_bits(); len])?;
+        rank.meet().map(|()| Self { rank, executors, x, y, group })
+    }
+
+    fn rows(&self) -> usize {
+        self.rank.world * ROWS_OF_EACH_RANK
+    }
+
+    /// Gives the elements of the output. With a `surplus`, that has the wrong shape.
+    fn launch<T: Number>(
+        &mut self,
+        kind: Kind,
+        shape: [usize; 2],
+        surplus: usize,
+    ) -> Result<usize, Error> {
+        let (group, executors, stream) = (&mut self.group, &mut self.executors, &self.rank.stream);
+        let own = [group.shard(shape[0]).len(), shape[1]];
+        let (from, to) = match kind {
+            Kind::ReduceScatter => (shape, own),
+            Kind::AllGather => (own, shape),
+            _ => (shape, shape),
+        };
+        let (x, y) =
+            (self.x.view([self.x.len()])?.address(), self.y.view([self.y.len()])?.address());
+        // SAFETY: both buffers hold a whole matrix, and dropping them waits for the device.
+        let (x, y) = unsafe {
+            (View::<T, 2>::from_raw(x, from), ViewMut::from_raw(y, [to[0], to[1] + surplus]))
+        };
+        match kind {
+            Kind::Sum(algorithm) | Kind::SymmetricSum(algorithm) => {
+                group.all_reduce(x).output(y).algorithm(algorithm).launch(stream)
+            }
+            Kind::Deferred => group.all_reduce(x).output(y).launch_deferred(stream)?.finish(),
+            Kind::ReduceScatter => group.reduce_scatter(x, y).launch(stream),
+            Kind::AllGather => group.all_gather(x, y).launch(stream),
+            _ => {
+                let executor = executors.iter_mut().find(|(known, _)| *known == kind);
+                group.execute(&mut executor.expect("the rig has this plan").1, x, y).launch(stream)
+            }
+        }
+        .map(|()| to[0] * to[1])
+    }
+
+    fn usual<T: Number>(&mut self, kind: Kind) -> Result<usize, Error> {
+        self.launch::<T>(kind, [self.rows(), COLUMNS], 0)
+    }
+
+    /// Makes one call, which must fail with NaN in all its output.
+    fn fails<T: Number>(
+        &mut self,
+        kind: Kind,
+        shape: [usize; 2],
+        wanted: fn(&Error) -> bool,
+    ) -> Result<()> {
+        let len = match self.launch::<T>(kind, shape, 0) {
+            // The first half of a deferred call can fail before the second is launched.
+            Err(error) if kind == Kind::Deferred && wanted(&error) => shape[0] * shape[1],
+            launched => launched?,
+        };
+        self.reports(wanted)?;
+        self.is_nan::<T>(len)
+    }
+
+    /// Every way of waiting, reading or going on gives the error.
+    fn reports(&mut self, wanted: fn(&Error) -> bool) -> Result<()> {
+        let stream = &self.rank.stream;
+        for (way, outcome) in [
+            ("Stream::synchronize", stream.synchronize()),
+            ("Buffer::read", self.y.read(stream).map(drop)),
+            ("Event::synchronize", stream.record()?.synchronize()),
+            ("Device::check", self.rank.device.check()),
+            ("Group::check", self.group.check()),
+            ("Group::synchronize", self.group.synchronize(stream)),
+            ("a later call", self.group.barrier().launch(stream)),
+        ] {
+            ensure!(outcome.as_ref().is_err_and(wanted), "{way} gave {outcome:?}");
+        }
+        Ok(())
+    }
+
+    fn is_nan<T: Number>(&self, len: usize) -> Result<()> {
+        let words = read_unchecked(&self.y, &self.rank.stream)?;
+        let values: &[T] = &bytemuck::cast_slice(&words)[..len];
+        let found = values.iter().position(|value| !value.is_nan());
+        ensure!(found.is_none(), "element {found:?} of {len} is a number");
+        Ok(())
+    }
+
+    /// Waits until no rank's kernel can need what is freed, and until all have freed theirs.
+    fn end(self, outcome: Result<()>) -> Result<()> {
+        let rank = self.rank;
+        rank.meet()?;
+        drop(self);
+        rank.meet().and(outcome)
+    }
+}
+
+fn is_out_of_step(error: &Error) -> bool {
+    matches!(error, Error::OutOfStep { .. })
+}
+
+fn is_timeout(error: &Error) -> bool {
+    matches!(error, Error::Timeout { .. } | Error::PlanTimeout { .. })
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Difference {
+    Length,
+    Transposed,
+    TypeOfTheSameSize,
+    WiderType,
+    Empty,
+    AfterRefusal,
+}
+
+/// Rank 1 differs from the others, in each way under each kind of call.
+fn other_calls(rank: &Rank) -> Result<()> {
+    use Difference::*;
+    for kind in KINDS {
+        for difference in [Length, Transposed, TypeOfTheSameSize, WiderType, Empty, AfterRefusal] {
+            let mut rig = Rig::new(rank, &[kind], None)?;
+            let usual @ [rows, columns] = [rig.rows(), COLUMNS];
+            let outcome = match difference {
+                // A plan takes any shape as a vector.
+                Transposed if !rig.executors.is_empty() => Ok(()),
+                _ if rank.index != 1 => rig.fails::<bf16>(kind, usual, is_out_of_step),
+                Length => rig.fails::<bf16>(kind, [rows, columns - 3], is_out_of_step),
+                Transposed => rig.fails::<bf16>(kind, [2 * rows, columns / 2], is_out_of_step),
+                TypeOfTheSameSize => rig.fails::<f16>(kind, usual, is_out_of_step),
+                WiderType => rig.fails::<f32>(kind, usual, is_out_of_step),
+                Empty => rig.fails::<bf16>(kind, [0, columns], is_out_of_step),
+                AfterRefusal => refused(rig.launch::<bf16>(kind, usual, 1), &["shape"])
+                    .and_then(|()| rig.fails::<bf16>(kind, usual, is_out_of_step)),
+            };
+            rig.end(outcome).with_context(|| format!("{kind:?}, {difference:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Every pair of kinds meets, and so do two executors of one plan.
+fn other_operations(rank: &Rank) -> Result<()> {
+    use Kind::*;
+    let kinds = [
+        Sum(LamportOneShot),
+        Sum(LamportTwoShot),
+        Sum(TwoShot),
+        ReduceScatter,
+        AllGather,
+        PacketPlan,
+        MemoryPlan,
+    ];
+    let pairs = kinds
+        .iter()
+        .enumerate()
+        .flat_map(|(index, &one)| kinds[..index].iter().map(move |&other| [one, other]));
+    for pair in pairs.chain([[PacketPlan; 2], [PlanAcrossHosts; 2]]) {
+        let mut rig = Rig::new(rank, &pair, None)?;
+        if rank.index == 1 {
+            rig.executors.reverse();
+        }
+        let outcome = rig.fails::<f32>(pair[rank.index], [rig.rows(), COLUMNS], is_out_of_step);
+        rig.end(outcome).with_context(|| format!("{pair:?}"))?;
+    }
+    Ok(())
+}
+
+/// Each rank has one empty call of three, so that their other calls would pair up wrongly.
+fn staggered_empty_calls(rank: &Rank) -> Result<()> {
+    for kind in KINDS {
+        let mut rig = Rig::new(rank, &[kind], None)?;
+        let (rows, mut len) = (rig.rows(), 0);
+        // In a graph, no launch can be refused because an earlier one has failed.
+        let graph = rank.stream.capture(|| {
+            (0..3).try_for_each(|call| {
+                let rows = if call == 2 * rank.index { 0 } else { rows };
+                rig.launch::<f32>(kind, [rows, COLUMNS], 0).map(|written| len = len.max(written))
+            })
+        })?;
+        rank.meet()?;
+        // SAFETY: the rig outlives the wait.
+        let launched = unsafe { graph.launch(&rank.stream) };
+        let outcome = launched.map_err(Into::into).and_then(|()| rig.reports(is_out_of_step));
+        let outcome = outcome.and_then(|()| rig.is_nan::<f32>(len));
+        rig.end(outcome).with_context(|| format!("{kind:?}"))?;
+    }
+    Ok(())
+}
+
+/// A block of one warp has more peers than threads. The last rank is one that no thread watches at first.
+fn wide_group(rank: &Rank) -> Result<()> {
+    for kind in [Kind::Sum(LamportOneShot), Kind::Sum(LamportTwoShot), Kind::Sum(TwoShot)] {
+        let mut rig = Rig::new(rank, &[kind], None)?;
+        let columns = if rank.index + 1 == rank.world { 5 } else { 8 };
+        let outcome = rig.fails::<f32>(kind, [1, columns], is_out_of_step);
+        rig.end(outcome).with_context(|| format!("{kind:?}"))?;
+    }
+    Ok(())
+}
+
+/// Graphs that were captured in step are replayed out of step: another graph, or one after a refusal.
+fn replays(rank: &Rank) -> Result<()> {
+    for kind in [Kind::Sum(Auto), Kind::SymmetricSum(TwoShot), Kind::PacketPlan] {
+        for is_refused in [false, true] {
+            let mut rig = Rig::new(rank, &[kind], None)?;
+            let rows = rig.rows();
+            let mut capture = |columns| {
+                rank.stream.capture(|| rig.launch::<bf16>(kind, [rows, columns], 0).map(drop))
+            };
+            let graphs = [capture(COLUMNS)?, capture(COLUMNS / 2)?];
+            rank.meet()?;
+            // SAFETY: the rig outlives the waits.
+            let replay = |graph: usize| unsafe { graphs[graph].launch(&rank.stream) };
+            [0, 1, 1, 0].into_iter().try_for_each(replay)?;
+            rig.group.synchronize(&rank.stream)?;
+            rank.meet()?;
+            if rank.index == 2 && is_refused {
+                refused(rig.launch::<bf16>(kind, [rows, COLUMNS], 1), &["shape"])?;
+            }
+            replay(usize::from(rank.index == 2 && !is_refused))?;
+            let outcome =
+                rig.reports(is_out_of_step).and_then(|()| rig.is_nan::<bf16>(rows * COLUMNS / 2));
+            rig.end(outcome).with_context(|| format!("{kind:?}"))?;
+        }
+    }
+    Ok(())
+}
+
+/// Ranks stay in step if all have a call refused, all make an empty one, or one repeats its refused call.
+fn retries(rank: &Rank) -> Result<()> {
+    for kind in KINDS {
+        let mut rig = Rig::new(rank, &[kind], None)?;
+        let shape = [rig.rows(), COLUMNS];
+        refused(rig.launch::<f32>(kind, shape, 1), &["shape"])?;
+        rig.launch::<f32>(kind, [0, COLUMNS], 0)?;
+        for _ in 0..2 * rank.index {
+            refused(rig.launch::<f32>(kind, shape, 1), &["shape"])?;
+            rig.group.retry();
+        }
+        // With no refusal to take back, this must change nothing.
+        rig.group.retry();
+        let len = rig.usual::<f32>(kind)?;
+        let expected = if kind == Kind::AllGather { 1.0f32 } else { 2.0 }.to_bits();
+        let found = rig.y.read(&rank.stream).with_context(|| format!("{kind:?}"))?;
+        ensure!(found[..len].iter().all(|&word| word == expected), "{kind:?} gave a wrong result");
+        rig.end(Ok(()))?;
+    }
+    Ok(())
+}
+
+/// The last rank does not call until the others have given up. They replay a graph, and never check.
+fn absent_rank(rank: &Rank) -> Result<()> {
+    for kind in KINDS {
+        let mut rig = Rig::new(rank, &[kind], Some(DEADLINE))?;
+        let (mut len, is_late) = (0, rank.index + 1 == rank.world);
+        let twice = rank.stream.capture(|| {
+            (0..2).try_for_each(|_| rig.usual::<f32>(kind).map(|written| len = written))
+        })?;
+        let mut outcome = Ok(());
+        for turn in [false, true] {
+            rank.meet()?;
+            if turn == is_late {
+                // SAFETY: the rig outlives the wait.
+                outcome = match unsafe { twice.launch(&rank.stream) } {
+                    // Ranks that share a context see each other's failures.
+                    Err(error) if is_timeout(&error) => Ok(()),
+                    launched => launched
+                        .map_err(Into::into)
+                        .and_then(|()| rig.reports(is_timeout))
+                        .and_then(|()| rig.is_nan::<f32>(len)),
+                };
+            }
+        }
+        rig.end(outcome).with_context(|| format!("{kind:?}"))?;
+    }
+    Ok(())
+}
+
+/// The residual, the plain output, FP8 codes and NVFP4 scales all show the failure.
+fn fused_outputs(rank: &Rank) -> Result<()> {
+    const SHAPE: [usize; 2] = [4, 64];
+    const LEN: usize = SHAPE[0] * SHAPE[1];
+    let (device, stream) = (&rank.device, &rank.stream);
+    let ways = [
+        (LamportOneShot, false),
+        (LamportTwoShot, false),
+        (OneShot, false),
+        (TwoShot, false),
+        (TwoShot, true),
+    ];
+    for (algorithm, is_sharded) in ways {
+        for format in [Format::Fp8, Format::Fp8PerToken, Format::Nvfp4] {
+            let ones = |len| device.upload(&vec![bf16::ONE; len]);
+            let (x, gamma, mut residual, mut y) =
+                (ones(LEN)?, ones(SHAPE[1])?, ones(LEN)?, ones(LEN)?);
+            let (mut fp8, mut fp4) = (device.zeros::<E4m3>(LEN)?, device.zeros::<E2m1x2>(LEN / 2)?);
+            let (given, mut scales) =
+                (device.upload(&[DecodeScale(1.0)])?, device.zeros::<DecodeScale>(4)?);
+            let blocks = Format::Nvfp4.scales_len(ScaleLayout::Linear, SHAPE)?;
+            let mut block_scales = device.zeros::<E4m3>(blocks)?;
+            let mut group = rank.group_with(&rank.routed(Rank::options(4 * LEN)))?;
+            if rank.index == 1 {
+                group.barrier().launch(stream)?;
+            } else {
+                let to = match format {
+                    Format::Fp8 => QuantizedMut::fp8(fp8.view_mut(SHAPE)?, given.view([1])?),
+                    Format::Nvfp4 => QuantizedMut::nvfp4(
+                        fp4.view_mut([4, 32])?,
+                        block_scales.view_mut([blocks])?,
+                    ),
+                    _ => QuantizedMut::fp8_per_token(fp8.view_mut(SHAPE)?, scales.view_mut([4])?),
+                };
+                let mut whole = Some(residual.view_mut(SHAPE)?);
+                let mut sharded =
+                    whole.take_if(|_| is_sharded).map(|whole| group.shard_residual(whole));
+                let call = group.all_reduce(x.view(SHAPE)?).algorithm(algorithm);
+                let call = match (&mut sharded, whole) {
+                    (Some(sharded), _) => call.add_sharded_residual(sharded),
+                    (_, Some(whole)) => call.add_residual(whole),
+                    _ => bail!("there is no residual"),
+                };
+                let call = call.rms_norm(gamma.view([SHAPE[1]])?, 1e-6).output(y.view_mut(SHAPE)?);
+                call.quantize(to).launch(stream)?;
+            }
+            refused(group.synchronize(stream), &["different calls"])?;
+            rank.meet()?;
+            let all_nan = |buffer| {
+                anyhow::Ok(
+                    read_unchecked::<bf16>(buffer, stream)?.iter().all(|value| value.is_nan()),
+                )
+            };
+            let nan_bytes = |buffer| {
+                anyhow::Ok(
+                    read_unchecked::<E4m3>(buffer, stream)?
+                        .iter()
+                        .all(|code| code.0 & 0x7F == 0x7F),
+                )
+            };
+            let quantized = nan_bytes(if format == Format::Nvfp4 { &block_scales } else { &fp8 })?;
+            let shown = all_nan(&residual)? && all_nan(&y)? && quantized;
+            ensure!(
+                shown || rank.index == 1,
+                "{algorithm:?} to {format:?} left numbers in an output"
+            );
+            ensure!(
+                read_unchecked(&given, stream)? == [DecodeScale(1.0)],
+                "the given scale was written"
+            );
+            rank.meet()?;
+        }
+    }
+    Ok(())
+}
+
+/// Only a gather, a discard or sharding it again keeps a dropped residual from being an error.
+fn dropped_residual(rank: &Rank) -> Result<()> {
+    const SHAPE: [usize; 2] = [2, 1];
+    let (x, mut residual) = (rank.device.upload(&[1f32; 2])?, rank.device.upload(&[5f32; 2])?);
+    let (mut group, stream) = (rank.group(64)?, &rank.stream);
+    let mut layer =
+        |group: &mut Group,
+         end: &dyn Fn(&mut Group, warpweld::ShardedResidual<'_, f32>) -> Result<()>| {
+            let mut sharded = group.shard_residual(residual.view_mut(SHAPE)?);
+            rank.meet()?;
+            group.all_reduce(x.view(SHAPE)?).add_sharded_residual(&mut sharded).launch(stream)?;
+            group.synchronize(stream)?;
+            rank.meet()?;
+            end(group, sharded)?;
+            rank.meet()
+        };
+    let words = ["sharded residual", "[2, 1]", "gather_residual", "discard"];
+
+    layer(&mut group, &|_, _| Ok(()))?;
+    refused(stream.synchronize(), &words)?;
+    refused(x.read(stream), &words)?;
+    refused(group.barrier().launch(stream), &words)?;
+    rank.meet()?;
+    layer(&mut group, &|group, sharded| {
+        Ok(group.gather_residual(sharded).launch(stream).map(drop)?)
+    })?;
+    group.synchronize(stream)?;
+    layer(&mut group, &|_, sharded| {
+        sharded.discard();
+        Ok(())
+    })?;
+    let found = residual.read(stream)?;
+    ensure!(found[rank.index] == 11.0 && found[1 - rank.index] == 9.0, "the residual is {found:?}");
+    rank.meet()
+}
