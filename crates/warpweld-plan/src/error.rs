@@ -3,7 +3,7 @@
 use std::fmt::Display;
 
 /// Why a plan is refused. It names the JSON path, or the rank, block and op.
-#[derive(Clone, Debug, PartialEq, Eq, thiserror::Error)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
     kind: ErrorKind,

@@ -7,6 +7,7 @@
 
 mod build;
 mod check;
+mod digest;
 mod error;
 pub mod limits;
 mod load;
@@ -16,7 +17,8 @@ pub mod mutate;
 pub mod program;
 
 pub use build::{Block, Builder, Chunks};
-pub use check::{Additions, Checked, check};
+pub use check::{Additions, Checked, SizeLimit, check};
+pub use digest::digest;
 pub use error::{Error, ErrorKind};
 pub use load::load;
 pub use program::{Collective, Reduction};

@@ -7,11 +7,13 @@ use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
 use std::slice;
 
+use serde::Serialize;
+
 /// Bytes that every chunk, share and pipeline unit is a multiple of.
 pub const GRANULE: u64 = 16;
 
 /// A whole plan.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Program {
     /// A label, which need not be unique.
     pub name: String,
@@ -46,6 +48,11 @@ impl Program {
         }
     }
 
+    /// The steps of every block of every rank, in order. A pipeline is one step.
+    pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
+        self.ranks.iter().flat_map(|rank| &rank.blocks).flatten()
+    }
+
     /// Links two different ranks by a new channel, and gives its number on each.
     pub(crate) fn connect(&mut self, a: u32, b: u32, is_port: bool) -> [u32; 2] {
         let ends = [a, b].map(|rank| self.ranks[rank as usize].channels.len() as u32);
@@ -65,7 +72,7 @@ impl Program {
 }
 
 /// What a plan computes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub enum Collective {
     /// Every rank gets the reduction of all inputs.
@@ -80,7 +87,7 @@ pub enum Collective {
     SendReceive,
     /// Every rank gets the input of the root.
     Broadcast,
-    /// The ops alone define the result.
+    /// The ops alone define the result, so the checker cannot tell whether it is the intended one.
     Custom,
 }
 
@@ -112,7 +119,7 @@ impl Display for Collective {
 }
 
 /// A rank's memory. No two areas overlap, but for input and output in place.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Area {
     /// The caller's input.
     Input,
@@ -132,7 +139,7 @@ impl Display for Area {
 }
 
 /// One rank's part.
-#[derive(Clone, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Rank {
     /// Its ends of memory and port channels.
     pub channels: Vec<Channel>,
@@ -145,7 +152,7 @@ pub struct Rank {
 }
 
 /// One end of a link that carries a counting signal each way.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Channel {
     /// The rank at the other end.
     pub peer: u32,
@@ -156,7 +163,7 @@ pub struct Channel {
 }
 
 /// An action, and the op that it came from. One op may give several steps.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Step {
     /// What is done.
     pub action: Action,
@@ -167,7 +174,7 @@ pub struct Step {
 }
 
 /// What a block does in one step. Signals, barriers and semaphores all release and acquire.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Action {
     /// Only the synchronisation that follows every step.
     Nothing,
@@ -201,6 +208,15 @@ impl Action {
         }
     }
 
+    /// The length of its runs, which is 0 if it has none.
+    pub(crate) fn extent(&self) -> Extent {
+        match self {
+            Self::Move(data) => data.extent,
+            Self::Send(copy) => copy.extent,
+            _ => Extent::whole(0),
+        }
+    }
+
     /// The channels or semaphores that it lists.
     pub(crate) fn ids(&self) -> &[u32] {
         match self {
@@ -214,7 +230,7 @@ impl Action {
 /// Folds the sources from left to right, and stores the result at every destination. Packets are
 /// unpacked when read and packed when written. Storing packets releases the block's earlier steps,
 /// and reading them acquires.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Move {
     /// At least one.
     pub sources: Vec<Run>,
@@ -227,7 +243,7 @@ pub struct Move {
 }
 
 /// A copy that the proxy makes later. Both runs are packets, or neither; no flag is waited for.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Transfer {
     /// The port channel.
     pub channel: u32,
@@ -242,7 +258,7 @@ pub struct Transfer {
 }
 
 /// Round `q` narrows each run to its `unit` bytes from `q * unit`, and a share is cut from those.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Pipeline {
     /// Bytes in a round: a positive multiple of [`GRANULE`].
     pub unit: u64,
@@ -253,7 +269,7 @@ pub struct Pipeline {
 }
 
 /// Where a run starts.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Run {
     /// Whose memory it is.
     pub owner: Owner,
@@ -264,7 +280,7 @@ pub struct Run {
 }
 
 /// Whose memory a run is in.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Owner {
     /// A rank's, which may be this one.
     Rank(u32),
@@ -273,7 +289,7 @@ pub enum Owner {
 }
 
 /// A run's length, and the share of it that one block of a group takes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Extent {
     /// The whole run's length.
     pub chunks: u32,
@@ -301,7 +317,7 @@ impl Extent {
 }
 
 /// How values combine. Each sum is rounded to the element type.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub enum Reduction {
     /// Integers wrap.

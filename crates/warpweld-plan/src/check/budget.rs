@@ -22,6 +22,10 @@ impl Budget {
         if self.bytes > MAX_CHECK_BYTES { Err(too_large("memory")) } else { self.spend(bytes / 4) }
     }
 
+    pub fn spent(&self) -> u64 {
+        self.work
+    }
+
     pub fn held(&self) -> u64 {
         self.bytes
     }

@@ -20,7 +20,7 @@ use crate::program::{Action, Area, Program, Run};
 /// A rank, one of its blocks, and a peer or a channel.
 pub(super) type Need = (u32, u32, u32);
 
-#[derive(Default)]
+#[derive(Clone, Default)]
 pub(super) struct Needs {
     /// The block touches the peer's input or output, perhaps before the peer has begun.
     pub openings: BTreeSet<Need>,
@@ -112,9 +112,10 @@ impl Calls {
         Ok(())
     }
 
-    pub fn into_needs(self, program: &Program, budget: &mut Budget) -> Result<Needs> {
-        let Self { mut needs, uses, stores, begun_at_end } = self;
-        for ([rank, block], (owner, area), begun) in stores {
+    pub fn needs(&self, program: &Program, budget: &mut Budget) -> Result<Needs> {
+        let Self { uses, stores, begun_at_end, .. } = self;
+        let mut needs = self.needs.clone();
+        for &([rank, block], (owner, area), begun) in stores {
             let mut past = if area == Area::Packets || program.doubles_scratch {
                 ranks_in(begun).fold(0, |set, rank| set | begun_at_end[rank as usize])
             } else {

@@ -3,16 +3,21 @@
 //! One call is followed once for each of a few [`sizes`]. Every block carries what it knows to have
 //! happened, so the order in which blocks are followed decides nothing. [`calls`] then derives, from
 //! what each rank knows when it finishes, whether calls may follow one another.
+//!
+//! Those sizes give each pipeline one round. [`induction`] extends the proof to any number of rounds.
+//! Where it cannot, [`rounds`] follows one size after another, and the plan is limited to those.
 
 mod balance;
 mod budget;
 mod calls;
 mod clock;
 mod counter;
+mod induction;
 mod memory;
 mod ports;
 mod repair;
 mod result;
+mod rounds;
 mod site;
 mod sizes;
 mod structure;
@@ -25,6 +30,7 @@ use std::fmt::{self, Display};
 
 use self::budget::Budget;
 use self::calls::{Calls, Needs};
+use self::rounds::Rounds;
 use self::sizes::{Size, Sizes};
 use self::trace::Trace;
 use crate::error::{Error, ErrorKind, Result};
@@ -35,6 +41,7 @@ use crate::program::Program;
 pub struct Checked {
     program: Program,
     added: Additions,
+    limit: Option<SizeLimit>,
 }
 
 impl Checked {
@@ -47,6 +54,31 @@ impl Checked {
     /// What the plan lacked.
     pub fn added(&self) -> Additions {
         self.added
+    }
+
+    /// Why the program's sizes end before those that the plan gave, if they do.
+    pub fn limit(&self) -> Option<&SizeLimit> {
+        self.limit.as_ref()
+    }
+}
+
+/// Where the proof of a plan ends, because it depends on how many rounds the pipelines take.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct SizeLimit {
+    bytes: u64,
+    /// What goes wrong just above. Without one, the checker ran out of work.
+    fault: Option<Error>,
+}
+
+impl Display for SizeLimit {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        write!(f, "messages over {} bytes are refused: ", self.bytes)?;
+        match &self.fault {
+            Some(fault) => fault.fmt(f),
+            None => {
+                f.write_str("its pipelines had to be checked size by size, and that has a limit")
+            }
+        }
     }
 }
 
@@ -85,7 +117,8 @@ impl Display for Additions {
     }
 }
 
-/// Checks a plan, and adds the handshakes and flushes that it needs to run back to back.
+/// Checks a plan, and adds the handshakes and flushes that it needs to run back to back. Its sizes are
+/// narrowed to those that were proved.
 ///
 /// # Errors
 /// The first finding, with its rank, block and op.
@@ -99,8 +132,13 @@ pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
     loop {
         structure::validate(&program)?;
         match examine(&program, &mut budget) {
-            Ok(needs) if needs.is_empty() => return Ok(Checked { program, added }),
-            Ok(needs) => repair::meet(&mut program, needs, &mut added),
+            Ok((needs, limit)) if needs.is_empty() => {
+                if let Some(limit) = &limit {
+                    program.sizes = *program.sizes.start()..=limit.bytes;
+                }
+                return Ok(Checked { program, added, limit });
+            }
+            Ok((needs, _)) => repair::meet(&mut program, needs, &mut added),
             Err(race) if race.kind() == ErrorKind::Race && repair::split_stores(&mut program) => {
                 added.split = true;
             }
@@ -109,33 +147,60 @@ pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
     }
 }
 
-fn examine(program: &Program, budget: &mut Budget) -> Result<Needs> {
-    let Sizes { exact, smaller, rounds } = sizes::to_check(program)?;
-    // What passes with caution passes at every smaller size, and most plans do.
-    if !smaller.is_empty() {
-        let sizes = [&[exact.cautious()], &rounds[..]].concat();
-        if examine_at(program, &sizes, budget).is_ok_and(|needs| needs.is_empty()) {
-            return Ok(Needs::default());
-        }
+fn examine(program: &Program, budget: &mut Budget) -> Result<(Needs, Option<SizeLimit>)> {
+    let sizes = sizes::of_one_round(program);
+    let (needs, mut calls) = examine_one_round(program, &sizes, budget)?;
+    let Some(rounds) = Rounds::of(program).filter(|_| needs.is_empty()) else {
+        return Ok((needs, None));
+    };
+    if holds_for_all_rounds(program, sizes.exact, budget)? {
+        return Ok((needs, None));
     }
-    examine_at(program, &[vec![exact], rounds, smaller].concat(), budget)
+    let limit = rounds.sweep(!sizes.smaller.is_empty(), &mut calls, budget)?;
+    Ok((calls.needs(program, budget)?, limit))
+}
+
+fn examine_one_round(
+    program: &Program,
+    Sizes { exact, smaller }: &Sizes,
+    budget: &mut Budget,
+) -> Result<(Needs, Calls)> {
+    // What passes with caution passes at every smaller size, and most plans do.
+    if !smaller.is_empty()
+        && let Ok((needs, calls)) = examine_at(program, &[exact.cautious()], budget)
+        && needs.is_empty()
+    {
+        return Ok((needs, calls));
+    }
+    examine_at(program, &[&[*exact], &smaller[..]].concat(), budget)
 }
 
 /// Stops at the first size that leaves a buffer unsafe, as the plan that is mended is examined afresh.
-fn examine_at(program: &Program, sizes: &[Size], budget: &mut Budget) -> Result<Needs> {
+fn examine_at(program: &Program, sizes: &[Size], budget: &mut Budget) -> Result<(Needs, Calls)> {
     let mut calls = Calls::new();
     for &size in sizes {
-        budget.release();
-        let trace = Trace::unroll(program, size, budget)?;
-        balance::validate(&trace)?;
-        let call = walk::follow(&trace, budget)?;
-        result::validate(&trace, &call.memory)?;
-        calls.add(&trace, &call, budget)?;
+        follow(program, size, &mut calls, budget)?;
         if !calls.are_buffers_safe() {
             break;
         }
     }
-    calls.into_needs(program, budget)
+    Ok((calls.needs(program, budget)?, calls))
+}
+
+/// Checks one call of this size, and adds it to `calls`.
+fn follow(program: &Program, size: Size, calls: &mut Calls, budget: &mut Budget) -> Result<()> {
+    budget.release();
+    let trace = Trace::unroll(program, size, budget)?;
+    balance::validate(&trace)?;
+    let call = walk::follow(&trace, budget)?;
+    result::validate(&trace, &call.memory)?;
+    calls.add(&trace, &call, budget)
+}
+
+fn holds_for_all_rounds(program: &Program, one_round: Size, budget: &mut Budget) -> Result<bool> {
+    budget.release();
+    let trace = Trace::unroll(program, one_round, budget)?;
+    Ok(induction::holds(&trace, &walk::follow(&trace, budget)?.memory))
 }
 
 /// The ranks in a set that has one bit for each.

@@ -10,7 +10,7 @@ use super::budget::Budget;
 use super::site::Site;
 use super::sizes::Size;
 use crate::error::Result;
-use crate::program::{Action, Area, Extent, Program, Run};
+use crate::program::{Action, Area, Program, Run};
 
 /// Bytes that following a call takes for each event, cell, access to a cell, and signal or wait.
 const EVENT_BYTES: u64 = 160;
@@ -118,11 +118,7 @@ impl<'a> Trace<'a> {
         budget.hold(rounds.saturating_mul(steps.len().max(1) as u64), EVENT_BYTES)?;
         for round in 0..rounds {
             for step in steps {
-                let extent = match &step.action {
-                    Action::Move(data) => data.extent,
-                    Action::Send(transfer) => transfer.extent,
-                    _ => Extent::whole(0),
-                };
+                let extent = step.action.extent();
                 let named = step.action.ids().len() as u64;
                 budget.hold(named, COUNT_BYTES)?;
                 let bytes = bytes_of(extent.chunks);

@@ -143,13 +143,29 @@ impl Op<'_, '_> {
         self.block.run(owner, read_buffer(&node.get(buffer))?, &node.get(start), form)
     }
 
+    /// The local end of each of `count` copies. The first plans of MSCCL++ have no list, and give one
+    /// run for all.
+    fn ends(
+        &mut self,
+        list: &'static str,
+        one: Fields,
+        count: usize,
+        form: Form,
+    ) -> Result<Vec<Run>> {
+        let op = self.op;
+        if op.get(list).present().is_none() && op.get(one[0]).present().is_some() {
+            return Ok(vec![self.local(op, one, form)?; count]);
+        }
+        op.get(list).list_of(count)?.iter().map(|entry| self.local(entry, LISTED, form)).collect()
+    }
+
     fn put(&mut self) -> Result<()> {
         let (from_form, to_form) = self.block.put_forms(self.kind);
         let channels = self.channels(OUTBOUND)?;
         let targets = self.remote(OUTBOUND, to_form)?;
-        let op = self.op;
-        for (index, source) in op.get("srcs").list_of(targets.len())?.iter().enumerate() {
-            let from = self.local(source, LISTED, from_form)?;
+        for (index, from) in
+            self.ends("srcs", SOURCE, targets.len(), from_form)?.into_iter().enumerate()
+        {
             match self.kind {
                 Kind::Port => self.block.send(channels[index], from, targets[index]),
                 _ => self.block.copy(from, targets[index]),
@@ -161,9 +177,8 @@ impl Op<'_, '_> {
 
     fn get(&mut self) -> Result<()> {
         let sources = self.remote(INBOUND, Form::Plain)?;
-        let op = self.op;
-        for (target, from) in op.get("dsts").list_of(sources.len())?.iter().zip(sources) {
-            let to = self.local(target, LISTED, Form::Plain)?;
+        let targets = self.ends("dsts", DESTINATION, sources.len(), Form::Plain)?;
+        for (from, to) in sources.into_iter().zip(targets) {
             self.block.copy(from, to);
         }
         Ok(())

@@ -27,15 +27,7 @@ impl Header {
             "LL" => true,
             _ => return Err(protocol.expected("\"Simple\" or \"LL\"")),
         };
-        let collective = match root.get("collective").text()? {
-            "allreduce" => Collective::AllReduce,
-            "allgather" => Collective::AllGather,
-            "reducescatter" => Collective::ReduceScatter,
-            "alltoall" => Collective::AllToAll,
-            "sendrecv" => Collective::SendReceive,
-            "broadcast" => Collective::Broadcast,
-            _ => Collective::Custom,
-        };
+        let collective = read_collective(root)?;
         let in_place = root.get("inplace").flag()?;
         let declared = declared_chunks(gpus, is_classic)?;
         let [input, output] = fill_in(collective, gpus, declared)?;
@@ -61,6 +53,25 @@ impl Header {
         let bounds = if in_place { [input, output, declared[2]] } else { declared };
         Ok((Self { is_classic, has_packets, alignment, bounds }, program))
     }
+}
+
+/// Tools spell a collective in their own ways, such as `all_reduce`, `AllReduce` and `ncclAllReduce`.
+/// Taking one of those for a custom collective would leave its result unchecked.
+fn read_collective(root: &Node) -> Result<Collective> {
+    // Before 0.6, MSCCL++ misspelled the key.
+    let (node, older) = (root.get("collective"), root.get("colletive"));
+    let text = node.present().or(older.present()).unwrap_or(node).text()?.to_lowercase();
+    let name: String = text.chars().filter(|letter| letter.is_alphanumeric()).collect();
+    let bare = ["nccl", "rccl", "mscclpp", "mpi"].iter().find_map(|lead| name.strip_prefix(lead));
+    Ok(match bare.unwrap_or(&name) {
+        "allreduce" => Collective::AllReduce,
+        "allgather" | "allgatherintotensor" => Collective::AllGather,
+        "reducescatter" | "reducescattertensor" | "reducescatterblock" => Collective::ReduceScatter,
+        "alltoall" | "alltoallsingle" | "all2all" | "a2a" => Collective::AllToAll,
+        "sendrecv" | "sendreceive" => Collective::SendReceive,
+        "broadcast" | "bcast" => Collective::Broadcast,
+        _ => Collective::Custom,
+    })
 }
 
 fn sizes(root: &Node, is_classic: bool) -> Result<RangeInclusive<u64>> {
@@ -119,7 +130,9 @@ fn fill_in(collective: Collective, gpus: &[Node], declared: [u32; 3]) -> Result<
 fn check_chunk_groups(gpus: &[Node], chunks: u32) -> Result<()> {
     for gpu in gpus {
         let node = gpu.get("chunkGroups");
-        if !chunks.is_multiple_of(node.positive(MAX_CHUNKS)?) {
+        // The first plans of MSCCL++ have no groups.
+        let groups = node.present().map_or(Ok(1), |node| node.positive(MAX_CHUNKS))?;
+        if !chunks.is_multiple_of(groups) {
             return Err(node.invalid(format_args!("must divide the {chunks} chunks")));
         }
     }

@@ -1,10 +1,10 @@
 //! How files are read: spellings, sizes, mistakes and limits.
 
 use serde_json::{Value, json};
-use warpweld_plan::ErrorKind::{Invalid, Malformed, TooLarge};
+use warpweld_plan::ErrorKind::{Invalid, Malformed, TooLarge, WrongResult};
 use warpweld_plan::limits::{MAX_CHUNKS, MAX_FIELDS, MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES};
-use warpweld_plan::load;
 use warpweld_plan::program::Program;
+use warpweld_plan::{Builder, Collective, digest, load};
 
 use crate::notation::{FORMATS, Format, classic, current, pair};
 use crate::support::load_and_check;
@@ -32,6 +32,7 @@ fn any_way_of_saving_a_file_loads_alike() {
         let files = [
             format!("\u{feff}{}", pretty.replace('\n', "\r\n")),
             pretty.replace("  ", "\t"),
+            compact.replace("collective", "colletive").replace("\"chunkGroups\":1,", ""),
             with(&annotated, "/version", "2").to_string(),
             compact.replace("\"memory\"", "\"sm\"").replace("\"port\"", "\"proxy\""),
             compact.replace("buffer_type", "buff").replace("\"id\":1", "\"\\u0069d\":1.0"),
@@ -40,6 +41,62 @@ fn any_way_of_saving_a_file_loads_alike() {
             assert_eq!(load(file.as_bytes()), Ok(program(&plan)), "{file}");
         }
     }
+}
+
+#[test]
+fn the_first_classic_plans_give_a_copy_one_local_run() {
+    let op = "/gpus/0/threadblocks/0/ops/0";
+    for (ops, end, buffer) in [("ppkt i1 > P:s0", "src", "i"), ("get P:i0 > o1", "dst", "o")] {
+        let plan = pair(classic, "custom", [2; 3], ops);
+        let older = with(&plan, &format!("{op}/{end}s"), Value::Null);
+        let older = with(&older, &format!("{op}/{end}buff"), buffer);
+        assert_eq!(program(&with(&older, &format!("{op}/{end}off"), 1)), program(&plan));
+    }
+}
+
+#[test]
+fn another_spelling_is_the_same_collective() {
+    for (collective, chunks, spellings) in [
+        (
+            Collective::AllReduce,
+            [2; 3],
+            &["all_reduce", "AllReduce", " all-reduce", "MPI_Allreduce"][..],
+        ),
+        (Collective::AllGather, [2, 4, 0], &["All Gather", "all_gather_into_tensor"]),
+        (Collective::ReduceScatter, [2, 1, 0], &["reduce_scatter", "ncclReduceScatter"]),
+        (Collective::AllToAll, [2; 3], &["all_to_all", "AllToAll", "all2all"]),
+        (Collective::SendReceive, [2; 3], &["send_recv", "SendReceive"]),
+        (Collective::Broadcast, [2; 3], &["BROADCAST", "bcast"]),
+    ] {
+        for (format, spelling) in spellings.iter().flat_map(|name| FORMATS.map(|it| (it, name))) {
+            let idle = pair(format, spelling, chunks, "nop");
+            assert_eq!(program(&idle).collective, collective);
+            refused(&idle, WrongResult, "no op writes");
+        }
+    }
+    assert_eq!(program(&pair(current, "reduce", [1; 3], "nop")).collective, Collective::Custom);
+}
+
+#[test]
+fn a_digest_is_that_of_defined_bytes() {
+    let program = Program::try_from(Builder::new("p", Collective::Broadcast, 1, 300)).unwrap();
+    let fields: [&[u8]; 7] = [
+        // The name, the collective and `in_place`.
+        &[1, b'p', 5, 0],
+        // The sizes, from 0 to 2^64 - 1.
+        &[0, 255, 255, 255, 255, 255, 255, 255, 255, 255, 1],
+        // 1024 threads.
+        &[0x80, 8],
+        // 300 chunks of input and of output, and no scratch or packets.
+        &[0xAC, 2, 0xAC, 2, 0, 0],
+        &[program.doubles_scratch.into()],
+        // No switch group.
+        &[0],
+        // One rank, with four empty lists.
+        &[1, 0, 0, 0, 0],
+    ];
+    assert_eq!(digest(&program), siphasher::sip::SipHasher24::new().hash(&fields.concat()));
+    assert_ne!(digest(&program), digest(&Program { in_place: true, ..program.clone() }));
 }
 
 #[test]
@@ -131,14 +188,6 @@ fn small_files_that_would_be_long_to_check_are_refused() {
     let shares: Vec<_> =
         (990..1000).map(|n| format!("copy i0+{MAX_CHUNKS} > o0+{MAX_CHUNKS} 1/{n}")).collect();
     refused(&pair(current, "custom", [MAX_CHUNKS; 3], &shares.join("|")), TooLarge, "memory");
-    let rounds = format!(
-        "pipeline 1 {{ nop }}; pipeline {MAX_CHUNKS} {{ nop, nop, nop, nop, nop, nop, nop, nop, nop, nop, nop, nop, nop }}"
-    );
-    let plan = pair(current, "custom", [1; 3], &rounds);
-    let plan = with(&plan, "/gpus/0/threadblocks/0/ops/0/iter_context/unit_size", 1 << 16);
-    refused(&plan, TooLarge, "checking is over its limit");
-    let plan = with(&plan, "/gpus/0/threadblocks/0/ops/0/iter_context/unit_size", 1u64 << 63);
-    refused(&plan, TooLarge, "ratio between pipeline units");
 }
 
 #[test]

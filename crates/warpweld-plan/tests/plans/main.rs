@@ -7,6 +7,7 @@ mod mutants;
 mod notation;
 mod ops;
 mod order;
+mod pipelines;
 mod random;
 mod rules;
 #[path = "../support/mod.rs"]

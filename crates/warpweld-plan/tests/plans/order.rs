@@ -147,13 +147,6 @@ fn pipelines_are_ordered_round_by_round() {
     races(
         "pipeline 1 { put i0 > P:s0, signal P } | pipeline 1 { wait P }; nop | pipeline 1 { copy s0 > o0 }",
     );
-    let credit = swap("get P:i0 > o0; pipeline 1 { sem_acquire 0 }; pipeline 1 { sem_release 0 }");
-    let credit = with(&credit, "/gpus/0/semaphores/0/init_value", 32);
-    refused(
-        &with(&credit, "/gpus/1/semaphores/0/init_value", 32),
-        Deadlock,
-        "op 1.0 (sem_acquire)",
-    );
 }
 
 #[test]

@@ -71,6 +71,7 @@ fn sound_plans_pass_and_give_their_result(folder: &Path) {
     for (name, file, _) in sound_plans(folder) {
         let checked = load_and_check(&file).unwrap_or_else(|error| panic!("{name}: {error}"));
         assert_eq!(find_fault(checked.program(), 4), None, "{name}");
+        assert_eq!(checked.program().sizes, load(&file).unwrap().sizes, "{name}");
     }
 }
 

@@ -1,7 +1,6 @@
 //! A plan that the checker has passed.
 
 use std::fs::File;
-use std::hash::{DefaultHasher, Hash, Hasher};
 use std::io::Read;
 use std::ops::RangeInclusive;
 use std::path::Path;
@@ -11,13 +10,13 @@ use warpweld_plan::Checked;
 use warpweld_plan::limits::MAX_FILE_BYTES;
 use warpweld_plan::program::{Area, GRANULE, Program};
 
-use super::{Additions, Builder, Collective, Flaw};
+use super::{Additions, Builder, Collective, Flaw, SizeLimit};
 use crate::view::Layout;
 use crate::{Error, Result};
 
-/// What every block of every rank does in one collective. It finishes, has no race and gives its
-/// collective's result, on every schedule. The proof covers every size, but only some numbers of a
-/// pipeline's rounds.
+/// What every block of every rank does in one collective. It finishes and has no race, on every
+/// schedule and at every one of its [sizes](Self::message_sizes). It gives its collective's result,
+/// unless that is [not known](Self::is_result_checked).
 ///
 /// It needs no device. Clones are cheap, and plans with the same content are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -65,6 +64,12 @@ impl Plan {
         self.program().collective
     }
 
+    /// Whether the checker compared the outputs with the collective's. It cannot for
+    /// [`Collective::Custom`], which is also what a file with an unknown `collective` gets.
+    pub fn is_result_checked(&self) -> bool {
+        self.collective() != Collective::Custom
+    }
+
     /// How many ranks it is for.
     pub fn ranks(&self) -> usize {
         self.program().ranks.len()
@@ -81,9 +86,14 @@ impl Plan {
     }
 
     /// The messages that it takes, in bytes. A message is the output of an all-gather, and else the
-    /// input.
+    /// input. These are the sizes that the plan gave, as far as they were proved.
     pub fn message_sizes(&self) -> RangeInclusive<u64> {
         self.program().sizes.clone()
+    }
+
+    /// Why it takes fewer sizes than it gave, if it does. Only a plan with a pipeline can.
+    pub fn size_limit(&self) -> Option<&SizeLimit> {
+        self.0.limit()
     }
 
     /// Inputs of a multiple of this many bytes need no padding.
@@ -157,11 +167,9 @@ fn part_len(name: &'static str, len: usize, parts: usize) -> Result<usize> {
     len.is_multiple_of(parts).then(|| len / parts).ok_or_else(uneven)
 }
 
-/// Stands for the content of something, among ranks.
-pub(super) fn digest(content: impl Hash) -> u64 {
-    let mut hasher = DefaultHasher::new();
-    content.hash(&mut hasher);
-    hasher.finish()
+/// Stands for the content of some plans, among ranks.
+pub(super) fn digest(plans: &[Plan]) -> u64 {
+    warpweld_plan::digest(&plans.iter().map(Plan::program).collect::<Vec<_>>())
 }
 
 impl std::fmt::Debug for Plan {

@@ -103,7 +103,7 @@ impl Group {
         let described = |digest| format!("those with the digest {digest:x}");
         self.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
         // Allocating could hold up a proxy that an earlier call waits for.
-        let idle = self.device.backend().synchronize_device().map(|()| digest(options));
+        let idle = self.device.backend().synchronize_device().map(|()| options.digest());
         self.agree_on(bootstrap, "the executor's options", idle, described)?;
         let layout = Layout::new(plans, options)?;
         if plans[0].ranks() != self.size() {

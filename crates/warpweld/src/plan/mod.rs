@@ -47,5 +47,5 @@ pub(crate) use executor::Executors;
 pub(crate) use grid::of_copy;
 pub use options::ExecutorOptions;
 pub use warpweld_plan::{
-    Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction,
+    Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction, SizeLimit,
 };

@@ -37,6 +37,12 @@ impl ExecutorOptions {
         self
     }
 
+    /// Stands for these options, among ranks.
+    pub(super) fn digest(&self) -> u64 {
+        let Self { max_message, staging_limit, traces, last_call } = self;
+        warpweld_plan::digest(&(max_message, staging_limit, traces, last_call))
+    }
+
     /// The workspace that each rank will allocate for these plans. Multicast may round it up further.
     pub fn workspace_bytes(&self, plans: &[Plan]) -> Result<usize> {
         Ok((Layout::new(plans, self)?.bytes as usize).next_multiple_of(SHAREABLE_GRANULE))
