@@ -1,7 +1,7 @@
 //! `warpweld run all-reduce`.
 
+use std::borrow::Cow;
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use bytemuck::Pod;
@@ -13,25 +13,25 @@ use warpweld::{
 };
 
 use crate::devices::Choice;
+use crate::files::{Files, Paths, Tensor};
 use crate::quantize::quantized;
 use crate::quantize::stored::{FormatName, LayoutName, Part, Stored};
 use crate::ranks::{Parts, Ranks};
 use crate::route::Route;
 use crate::say;
-use crate::tensors::{self, Input, Tensor};
 
 const DEFAULT_EPS: f32 = 1e-6;
+/// Operands of related operations, which this one lacks.
+const UNSUPPORTED: &[&str] =
+    &["reduce_op", "clamp", "row_counts", "input_scale", "zero_point", "smooth_scale"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Holds `x`, and perhaps `gamma`, `beta`, `residual`, `multiplier` and `global_scale`.
-    input: PathBuf,
-    /// Receives what each rank ends up with, stacked.
-    #[arg(short, long)]
-    output: PathBuf,
+    #[command(flatten)]
+    paths: Paths,
     #[command(flatten)]
     route: Route,
-    /// Added to the mean square. Defaults to `eps` in the metadata's `params`, or else 1e-6.
+    /// Added to the mean square. Defaults to the input's `eps`, or else 1e-6.
     #[arg(long, allow_negative_numbers = true)]
     eps: Option<f32>,
     /// Writes `q` and `scale` in place of `y`.
@@ -71,18 +71,22 @@ impl Quant {
 }
 
 pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
-    let input = Input::read(&arguments.input)?;
-    match input.required("x")?.dtype {
-        Dtype::BF16 => Job::<bf16>::read(&input, arguments)?.run(choice),
-        Dtype::F16 => Job::<f16>::read(&input, arguments)?.run(choice),
-        Dtype::F32 => Job::<f32>::read(&input, arguments)?.run(choice),
+    let files = arguments.paths.open(None)?;
+    match files.input.required("x")?.working_type() {
+        Dtype::BF16 => Job::<bf16>::read(&files, arguments)?.run(choice),
+        Dtype::F16 => Job::<f16>::read(&files, arguments)?.run(choice),
+        Dtype::F32 => Job::<f32>::read(&files, arguments)?.run(choice),
         other => bail!("`x` has type {other}, but BF16, F16 or F32 is needed"),
     }
 }
 
 struct Job<'a, T> {
     arguments: &'a Arguments,
+    files: &'a Files,
     x: Tensor<'a>,
+    /// The bytes of `x` as `T`.
+    addends: Cow<'a, [u8]>,
+    /// One rank's tokens and their length.
     shape: [usize; 2],
     gamma: Option<Vec<T>>,
     beta: Option<Vec<T>>,
@@ -95,31 +99,38 @@ struct Job<'a, T> {
 }
 
 impl<'a, T: Element> Job<'a, T> {
-    fn read(input: &'a Input, arguments: &'a Arguments) -> Result<Self> {
-        let x = input.required("x")?;
-        let &[ranks, tokens, hidden] = x.shape else {
-            bail!("`x` has shape {:?}, but [ranks, tokens, hidden] is needed", x.shape);
+    fn read(files: &'a Files, arguments: &'a Arguments) -> Result<Self> {
+        let (input, x) = (&files.input, files.input.required("x")?);
+        let (ranks, rows, hidden) = match x.shape {
+            &[ranks, ref rows @ .., hidden] if !rows.is_empty() => (ranks, rows, hidden),
+            _ => bail!("`x` has shape {:?}, but [ranks, tokens, hidden] is needed", x.shape),
         };
+        let (tokens, dtype) =
+            (rows.iter().copied().fold(1, usize::saturating_mul), x.working_type());
         ensure!(ranks > 0, "`x` has shape {:?}, which leaves no rank", x.shape);
         ensure!(
             hidden > 0 || tokens == 0 || arguments.quant != Quant::Fp8Token,
             "`x` has shape {:?}, and an empty row has no scale",
             x.shape
         );
-        let normalises = input.tensor("gamma").is_some();
-        let for_norm = |name, shape: &[usize]| {
-            let tensor = input.tensor(name).filter(|_| normalises);
-            tensor.map(|tensor| tensor.values(x.dtype, shape)).transpose()
-        };
+        let [gamma, beta] = ["gamma", "beta"]
+            .map(|name| input.tensor(name).map(|it| it.values(dtype, &[hidden])).transpose());
+        let (gamma, beta) = (gamma?, beta?);
+        ensure!(gamma.is_some() || beta.is_none(), "`beta` is the norm's, so it needs `gamma`");
+        let residual = input.tensor("residual").map(|residual| match residual.shape {
+            [_, _] => residual.values(dtype, &[tokens, hidden]),
+            _ => residual.values(dtype, &x.shape[1..]),
+        });
         let eps = match arguments.eps {
-            None if normalises => input.parameter("eps")?.map(|eps| eps as f32),
+            None if gamma.is_some() => input.number("eps")?,
             given => given,
         };
         let multiplier = match arguments.quant {
-            Quant::Fp8 => input.required("multiplier").context("`--quant fp8`")?.positive()?,
-            Quant::Nvfp4 => input.tensor("global_scale").map_or(Ok(1.0), Tensor::positive)?,
+            Quant::Fp8 => input.required_scale("multiplier").context("`--quant fp8`")?,
+            Quant::Nvfp4 => input.scale("global_scale")?.unwrap_or(1.0),
             _ => 1.0,
         };
+        input.refuse_unread(UNSUPPORTED)?;
         let layout = arguments.layout;
         ensure!(
             layout == LayoutName::Linear
@@ -133,11 +144,13 @@ impl<'a, T: Element> Job<'a, T> {
         });
         Ok(Self {
             arguments,
+            files,
             x,
+            addends: x.bytes_as(dtype)?,
             shape: [tokens, hidden],
-            gamma: for_norm("gamma", &[hidden])?,
-            beta: for_norm("beta", &[hidden])?,
-            residual: for_norm("residual", &[tokens, hidden])?,
+            gamma,
+            beta,
+            residual: residual.transpose()?,
             eps: eps.unwrap_or(DEFAULT_EPS),
             quantized: quantized.transpose()?,
             multiplier,
@@ -164,9 +177,9 @@ impl<'a, T: Element> Job<'a, T> {
     /// Gives `y`, `residual_out`, `q` and `scale`. Those that were not asked for are empty.
     fn run_rank(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Parts> {
         let (shape @ [_, hidden], route) = (self.shape, &self.arguments.route);
-        let slice = self.x.bytes.len() / bootstrap.size();
+        let slice = self.addends.len() / bootstrap.size();
         let x: Vec<T> =
-            bytemuck::pod_collect_to_vec(&self.x.bytes[bootstrap.rank() * slice..][..slice]);
+            bytemuck::pod_collect_to_vec(&self.addends[bootstrap.rank() * slice..][..slice]);
         let zeros_if = |wanted: bool| vec![T::zero(); if wanted { x.len() } else { 0 }];
         let upload =
             |values: &Option<Vec<T>>| values.as_ref().map(|v| device.upload(v)).transpose();
@@ -195,7 +208,7 @@ impl<'a, T: Element> Job<'a, T> {
         let (mut whole, mut sharded) = (None, None);
         if self.residual.is_some() && route.algorithm() == Algorithm::TwoShot {
             sharded = Some(group.shard_residual(residual.view_mut(shape)?));
-        } else if gamma.is_some() {
+        } else if gamma.is_some() || self.residual.is_some() {
             whole = Some(residual.view_mut(shape)?);
         }
         let mut call = group.all_reduce(x.view(shape)?).algorithm(route.algorithm());
@@ -234,28 +247,47 @@ impl<'a, T: Element> Job<'a, T> {
         Ok(vec![bytes(&y, &stream)?, bytes(&residual, &stream)?, q.read(&stream)?, scales])
     }
 
+    /// Stacks the ranks' parts. With `q`, it is a file that `run dequantize` reads.
     fn write(&self, ranks: &[Parts]) -> Result<()> {
-        let wide = (self.x.dtype, self.shape.to_vec());
-        let quantized = |index: usize| self.quantized.as_ref().map(|(_, parts)| &parts[index]);
-        let outputs = [
-            ("y", self.keeps_plain().then_some(&wide)),
-            ("residual_out", self.gamma.is_some().then_some(&wide)),
-            ("q", quantized(0)),
-            ("scale", quantized(1)),
+        let wide = (self.x.working_type(), self.x.shape.to_vec());
+        let has_residual = self.gamma.is_some() || self.residual.is_some();
+        let mut outputs = [
+            ("y", self.keeps_plain().then(|| wide.clone())),
+            ("residual_out", has_residual.then_some(wide)),
+            ("q", None),
+            ("scale", None),
         ];
-        let mut stacked = Vec::new();
-        for (index, (name, part)) in outputs.into_iter().enumerate() {
-            let bytes = ranks.iter().map(|parts| &parts[index][..]).collect::<Vec<_>>().concat();
-            stacked.extend(part.map(|(dtype, shape)| {
-                (name, *dtype, [&[ranks.len()], &shape[..]].concat(), bytes)
+        let mut metadata = HashMap::new();
+        if let Some((own, [_, (dtype, flat)])) = &self.quantized {
+            // Other layouts pad each rank's tokens as one matrix.
+            let is_linear = own.layout == LayoutName::Linear;
+            let rest = if is_linear { &self.x.shape[1..] } else { &self.shape };
+            let stored = Stored { shape: [&[ranks.len()], rest].concat(), ..*own };
+            outputs[2].1 = Some(stored.codes()?);
+            outputs[3].1 = Some(if is_linear && !stored.is_static() {
+                stored.scales()?
+            } else {
+                (*dtype, vec![ranks.len(), flat[0]])
+            });
+            metadata = stored.metadata();
+        }
+        metadata.insert("operation".into(), "all-reduce".into());
+        let stacked = [0, 1, 2, 3]
+            .map(|index| ranks.iter().map(|parts| &parts[index][..]).collect::<Vec<_>>().concat());
+        let mut tensors = Vec::new();
+        for ((name, part), bytes) in outputs.iter().zip(&stacked) {
+            tensors.extend(part.iter().map(|(dtype, shape)| Tensor {
+                name,
+                dtype: *dtype,
+                shape,
+                bytes,
             }));
         }
-        let tensors: Vec<_> = stacked
-            .iter()
-            .map(|(name, dtype, shape, bytes)| Tensor { name, dtype: *dtype, shape, bytes })
-            .collect();
-        let metadata = HashMap::from([("operation".into(), "all-reduce".into())]);
-        tensors::write(&self.arguments.output, &tensors, metadata)
+        let bytes = &self.multiplier.to_le_bytes();
+        if self.arguments.quant == Quant::Nvfp4 {
+            tensors.push(Tensor { name: "global_scale", dtype: Dtype::F32, shape: &[1], bytes });
+        }
+        self.files.write(&tensors, metadata)
     }
 }
 

@@ -1,20 +1,21 @@
 //! The `warpweld` command. `docs/cli.md` is its manual.
 
 mod all_reduce;
+mod allocator;
 mod bench;
 mod devices;
+mod files;
 mod info;
 mod plan;
 mod quantize;
 mod ranks;
 mod route;
 mod ssd;
-mod tensors;
 
 use std::io::Write;
 use std::process::ExitCode;
 
-use clap::{Parser, Subcommand};
+use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
 /// Runs and times warpweld's operations, on a GPU or on the CPU simulator.
 #[derive(Parser)]
@@ -46,19 +47,30 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Operation {
-    /// Sums `x` over its first axis, which is the ranks. With `gamma`, also adds `residual` and
-    /// applies RMSNorm.
+    /// Sums `x` over its first axis, which is the ranks. Adds `residual` if there is one, and
+    /// with `gamma` applies RMSNorm, with `beta`.
     AllReduce(all_reduce::Arguments),
-    /// Quantizes `x` to INT8, FP8 or FP4.
+    /// Quantizes `x` to INT8, FP8 or FP4, as `q` and `scale`.
     Quantize(quantize::encode::Arguments),
-    /// Decodes what `quantize` wrote.
+    /// Decodes what `quantize` or `all-reduce --quant` wrote, as `x`.
     Dequantize(quantize::decode::Arguments),
-    /// Runs the Mamba-2 scan, its last stage, its decode step, or its convolution and norm.
-    Ssd(ssd::Arguments),
+    /// Runs the Mamba-2 scan, its last stage, its decode step, or its convolution and norm. The
+    /// parameter `kind` chooses: `scan`, `stage`, `decode` or `conv_norm`.
+    Ssd(files::Paths),
+}
+
+/// Lets every flag's choices be given in any case, as in `--format NVFP4`.
+fn in_any_case(command: clap::Command) -> clap::Command {
+    let has_choices = |flag: &clap::Arg| flag.get_action().takes_values();
+    let command =
+        command.mut_args(|flag| if has_choices(&flag) { flag.ignore_case(true) } else { flag });
+    command.mut_subcommands(in_any_case)
 }
 
 fn main() -> ExitCode {
-    let Arguments { devices, command } = Arguments::parse();
+    let matches = in_any_case(Arguments::command()).get_matches();
+    let Arguments { devices, command } =
+        Arguments::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit());
     devices::widen_connections();
     let outcome = match command {
         Command::Info { json } => info::run(&devices, json),
@@ -77,7 +89,11 @@ fn main() -> ExitCode {
     ExitCode::FAILURE
 }
 
-/// Prints a line. Unlike `println!`, it does not panic when the reader has gone.
+/// Prints a line, on standard error if a result goes to standard output. Unlike `println!`, it does
+/// not panic when the reader has gone.
 fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    if files::is_stdout_taken() {
+        return Ok(writeln!(std::io::stderr(), "{line}")?);
+    }
     Ok(writeln!(std::io::stdout(), "{line}")?)
 }

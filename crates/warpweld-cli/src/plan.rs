@@ -11,19 +11,24 @@ use warpweld::plan::{ExecutorOptions, Packet, Plan, Reducible};
 use warpweld::{Bootstrap, Device, Group, GroupOptions, bf16, f16};
 
 use crate::devices::Choice;
+use crate::files::{Destination, Files, Paths, Tensor};
 use crate::ranks::{Parts, Ranks};
 use crate::route::TransportName;
 use crate::say;
-use crate::tensors::{self, Input, Tensor};
+
+/// What a plan cannot do with its collective, or fixes by its own ops.
+const UNSUPPORTED: &[&str] = &["gamma", "beta", "residual", "reduce_op", "root"];
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Proves that a plan cannot hang or race, and computes its collective. It needs no device.
+    /// Proves that a plan cannot hang or race, and computes its collective if it names a known
+    /// one. It needs no device.
     Check {
         /// A JSON file, in either format.
         plan: PathBuf,
     },
-    /// Checks a plan, and runs it on `x`, whose first axis is the ranks.
+    /// Checks a plan, and runs it on `x`, whose first axis is the ranks. Writes each rank's output,
+    /// stacked, as `y`.
     Run(Arguments),
 }
 
@@ -31,11 +36,8 @@ pub enum Action {
 pub struct Arguments {
     /// A JSON file, in either format.
     plan: PathBuf,
-    /// Holds `x`.
-    input: PathBuf,
-    /// Receives `y`: each rank's output, stacked.
-    #[arg(short, long)]
-    output: PathBuf,
+    #[command(flatten)]
+    paths: Paths,
     /// How wide the accesses to packets are.
     #[arg(long, value_enum, default_value_t = PacketName::Ll16)]
     packet: PacketName,
@@ -57,9 +59,8 @@ pub fn run(choice: &Choice, action: &Action) -> Result<()> {
     match action {
         Action::Check { plan } => describe(&load(plan)?),
         Action::Run(arguments) => {
-            let (plan, input) = (load(&arguments.plan)?, Input::read(&arguments.input)?);
-            let job = Job { arguments, plan, x: input.required("x")?, trace: OnceLock::new() };
-            match job.x.dtype {
+            let job = Job::read(arguments)?;
+            match job.files.input.required("x")?.working_type() {
                 Dtype::I32 => job.run::<i32>(choice),
                 Dtype::U32 => job.run::<u32>(choice),
                 Dtype::F16 => job.run::<f16>(choice),
@@ -84,65 +85,95 @@ fn describe(plan: &Plan) -> Result<()> {
         (least, u64::MAX) => format!("{least} bytes or more"),
         (least, most) => format!("{least} to {most} bytes"),
     };
+    let verdict = match (plan.is_result_checked(), plan.size_limit()) {
+        (false, _) => "cannot hang or race",
+        (true, Some(_)) => "is sound at some sizes only",
+        (true, None) => "is sound",
+    };
     say(format!(
-        "{name:?} is sound: {collective}, {place}, on {ranks} ranks with up to {blocks} blocks each"
+        "{name:?} {verdict}: {collective}, {place}, on {ranks} ranks with up to {blocks} blocks each"
     ))?;
+    say_if_unchecked(plan)?;
     say(format!(
         "messages: {sizes}, with no padding for inputs of a multiple of {}",
         plan.input_multiple()
     ))?;
+    plan.size_limit().map(say).transpose()?;
     say(format!("added: {}", plan.additions()))?;
     say("checked on the CPU, with no device")
+}
+
+fn say_if_unchecked(plan: &Plan) -> Result<()> {
+    if plan.is_result_checked() {
+        return Ok(());
+    }
+    say("the result was not checked: the plan's `collective` is none of allreduce, allgather, \
+         reducescatter, alltoall, sendrecv and broadcast")
 }
 
 struct Job<'a> {
     arguments: &'a Arguments,
     plan: Plan,
-    x: Tensor<'a>,
+    files: Files,
+    trace_file: Option<Destination>,
     /// Every rank gets the same.
     trace: OnceLock<String>,
 }
 
-impl Job<'_> {
-    fn run<T: Reducible>(&self, choice: &Choice) -> Result<()> {
-        let (count, shape) = (self.plan.ranks(), self.x.shape);
+impl<'a> Job<'a> {
+    fn read(arguments: &'a Arguments) -> Result<Self> {
+        let Arguments { plan, paths, trace, .. } = arguments;
+        let files = paths.open(Some(plan))?;
+        let trace_file = trace.as_ref().map(|path| Destination::new(path, [&**plan, &paths.input]));
+        let trace_file = trace_file.transpose()?;
         ensure!(
-            shape.len() == 2 && shape[0] == count,
+            !trace_file.as_ref().is_some_and(|trace| trace.is_same_as(&files.output)),
+            "`--trace` and `--output` are the same file"
+        );
+        Ok(Self { arguments, plan: load(plan)?, files, trace_file, trace: OnceLock::new() })
+    }
+
+    fn run<T: Reducible>(&self, choice: &Choice) -> Result<()> {
+        let (count, x) = (self.plan.ranks(), self.files.input.required("x")?);
+        let (shape, dtype) = (x.shape, x.working_type());
+        ensure!(
+            shape.len() >= 2 && shape[0] == count,
             "`x` has shape {shape:?}, but the plan needs [{count}, elements]: a row for each rank"
         );
-        let (ranks, len) =
-            (Ranks::detect()?, self.plan.output_len(shape[1]).context("a row of `x`")?);
+        self.files.input.refuse_unread(UNSUPPORTED)?;
+        let rows = x.bytes_as(dtype)?;
+        let input_len = rows.len() / count / size_of::<T>();
+        let len = self.plan.output_len(input_len).context("a row of `x`")?;
+        let ranks = Ranks::detect()?;
         let devices = choice.resolve_with(self.arguments.transport == TransportName::Multicast)?;
         let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
         let gathered = ranks.run(&devices, count, |device, bootstrap| {
             if bootstrap.rank() == 0 {
                 say(format!("{count} ranks as {hosts} on {}", devices.describe(device)))?;
+                say_if_unchecked(&self.plan)?;
+                self.plan.size_limit().map(say).transpose()?;
             }
-            self.run_rank::<T>(device, bootstrap, len)
+            self.run_rank::<T>(device, bootstrap, &rows, len)
         })?;
         let Some(parts) = gathered else { return Ok(()) };
-        if let Some((path, trace)) = self.arguments.trace.as_ref().zip(self.trace.get()) {
-            tensors::write_bytes(path, trace.as_bytes())?;
+        if let Some((file, trace)) = self.trace_file.as_ref().zip(self.trace.get()) {
+            file.write(trace.as_bytes())?;
         }
-        let y = Tensor {
-            name: "y",
-            dtype: self.x.dtype,
-            shape: &[count, len],
-            bytes: &parts.concat().concat(),
-        };
-        tensors::write(&self.arguments.output, &[y], HashMap::new())
+        let shape = if len == input_len { shape } else { &[count, len] };
+        let y = Tensor { name: "y", dtype, shape, bytes: &parts.concat().concat() };
+        self.files.write(&[y], HashMap::new())
     }
 
     fn run_rank<T: Reducible>(
         &self,
         device: &Device,
         bootstrap: &dyn Bootstrap,
+        rows: &[u8],
         len: usize,
     ) -> Result<Parts> {
         let Arguments { packet, trace, transport, .. } = self.arguments;
-        let row = self.x.bytes.len() / bootstrap.size();
-        let x: Vec<T> =
-            bytemuck::pod_collect_to_vec(&self.x.bytes[bootstrap.rank() * row..][..row]);
+        let row = rows.len() / bootstrap.size();
+        let x: Vec<T> = bytemuck::pod_collect_to_vec(&rows[bootstrap.rank() * row..][..row]);
         let (stream, x, mut y) = (device.stream()?, device.upload(&x)?, device.zeros::<T>(len)?);
         let mut group =
             Group::new(device, bootstrap, &transport.apply(GroupOptions::new::<f32>(1, 1)))?;

@@ -1,25 +1,25 @@
 //! `warpweld run dequantize`.
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail, ensure};
 use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::{DecodeScale, Element, EncodeScale, Quantized, View, bf16, f16};
 
 use super::quantized;
-use super::stored::{FormatName, Part, Stored};
+use super::stored::{FormatName, LayoutName, Stored};
 use crate::devices::Choice;
-use crate::tensors::{self, Input, Tensor};
+use crate::files::{Input, Paths, Tensor, without_ones};
+
+/// What other quantized files hold beside their codes and scales.
+const UNSUPPORTED: &[&str] =
+    &["global_scale", "input_scale", "multiplier", "zero_point", "smooth_scale"];
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// What `run quantize` wrote.
-    input: PathBuf,
-    /// Receives `x`.
-    #[arg(short, long)]
-    output: PathBuf,
+    #[command(flatten)]
+    paths: Paths,
     /// The type of `x`.
     #[arg(long, value_enum, default_value_t = TypeName::F32)]
     dtype: TypeName,
@@ -27,36 +27,78 @@ pub struct Arguments {
 
 #[derive(Clone, Copy, ValueEnum)]
 enum TypeName {
+    #[value(alias = "float32")]
     F32,
+    #[value(alias = "float16")]
     F16,
+    #[value(alias = "bfloat16")]
     Bf16,
 }
 
 pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
-    let input = Input::read(&arguments.input)?;
-    let stored = Stored::read(&input)?;
+    let files = arguments.paths.open(None)?;
+    let (input, stored) = (&files.input, Stored::read(&files.input)?);
     let (dtype, bytes) = match arguments.dtype {
-        TypeName::F32 => (Dtype::F32, decode::<f32>(choice, &input, &stored)?),
-        TypeName::F16 => (Dtype::F16, decode::<f16>(choice, &input, &stored)?),
-        TypeName::Bf16 => (Dtype::BF16, decode::<bf16>(choice, &input, &stored)?),
+        TypeName::F32 => (Dtype::F32, decode::<f32>(choice, input, &stored)?),
+        TypeName::F16 => (Dtype::F16, decode::<f16>(choice, input, &stored)?),
+        TypeName::Bf16 => (Dtype::BF16, decode::<bf16>(choice, input, &stored)?),
     };
     let x = Tensor { name: "x", dtype, shape: &stored.shape, bytes: &bytes };
-    tensors::write(
-        &arguments.output,
-        &[x],
-        HashMap::from([("operation".into(), "dequantize".into())]),
-    )
+    files.write(&[x], HashMap::from([("operation".into(), "dequantize".into())]))
+}
+
+fn codes<'a>(input: &'a Input, stored: &Stored) -> Result<&'a [u8]> {
+    let (q, (dtype, shape)) = (input.required("q")?, stored.codes()?);
+    match (q.dtype, dtype) {
+        // safetensors counts the elements of FP4, and not its bytes.
+        (Dtype::F4, Dtype::U8) => q.require_shape(&stored.shape)?,
+        // numpy has no FP8, and keeps its bytes.
+        (found, _) if found == dtype || (found, dtype) == (Dtype::U8, Dtype::F8_E4M3) => {
+            q.require_shape(&shape)?;
+        }
+        (found, _) => bail!("`q` has type {found}, but {dtype} is needed"),
+    }
+    Ok(q.bytes)
+}
+
+/// The bytes that the kernel takes, from scales of any float type.
+fn scales(input: &Input, stored: &Stored) -> Result<Vec<u8>> {
+    let (scale, (dtype, shape)) = (input.required("scale")?, stored.scales()?);
+    // `run all-reduce` keeps an axis for its ranks, also where scales are flat.
+    let entries = stored.batched()?[0];
+    let by_rank = match stored.layout {
+        _ if stored.is_static() => vec![stored.shape[0], 1],
+        LayoutName::Linear => shape.clone(),
+        _ => vec![entries, shape[0].checked_div(entries).unwrap_or(0)],
+    };
+    if without_ones(scale.shape) != without_ones(&by_rank) {
+        scale.require_shape(&shape)?;
+    }
+    use Dtype::{BF16, F8_E4M3, F8_E8M0, F16, F32, F64, U8};
+    Ok(match (scale.dtype, dtype) {
+        (U8, U8 | F8_E4M3) => scale.bytes.into(),
+        (F64, F32) => bytemuck::pod_collect_to_vec(&scale.floats()?),
+        (F8_E4M3 | F8_E8M0 | F16 | BF16 | F32 | F64, _) => {
+            scale.bytes_as(if dtype == U8 { F8_E8M0 } else { dtype })?.into()
+        }
+        (found, _) => bail!("`scale` has type {found}, but {dtype} is needed"),
+    })
 }
 
 fn decode<T: Element>(choice: &Choice, input: &Input, stored: &Stored) -> Result<Vec<u8>> {
-    let part = |name, (dtype, shape): Part| input.required(name)?.values::<u8>(dtype, &shape);
-    let (codes, scales) = (part("q", stored.codes()?)?, part("scale", stored.scales()?)?);
+    let (codes, scales) = (codes(input, stored)?, scales(input, stored)?);
     let nvfp4 = stored.format == FormatName::Nvfp4;
-    let global = if nvfp4 { input.required("global_scale")?.positive()? } else { 1.0 };
-    let scale = if stored.is_static() { input.required("scale")?.scalar()? } else { 1.0 };
+    let global = if nvfp4 { input.required_scale("global_scale")? } else { 1.0 };
+    let mut scale = 1.0;
+    if stored.is_static() {
+        let (each, _) = scales.as_chunks();
+        ensure!(each.iter().all(|bytes| *bytes == each[0]), "`scale` must be one value");
+        scale = each.first().copied().map_or(scale, f32::from_le_bytes);
+    }
+    input.refuse_unread(UNSUPPORTED)?;
 
     let (device, shape) = (choice.open_one()?, stored.batched()?);
-    let (codes, scales) = (device.upload(&codes)?, device.upload(&scales)?);
+    let (codes, scales) = (device.upload(codes)?, device.upload(&scales)?);
     let (global, scale) =
         (device.upload(&[EncodeScale(global)])?, device.upload(&[DecodeScale(scale)])?);
     let len = shape.into_iter().fold(1, usize::saturating_mul);

@@ -1,8 +1,6 @@
 //! `warpweld run quantize`.
 
-use std::path::PathBuf;
-
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::{
@@ -13,15 +11,15 @@ use warpweld::{
 use super::quantized;
 use super::stored::{FormatName, LayoutName, Part, Stored};
 use crate::devices::Choice;
-use crate::tensors::{self, Input, Tensor};
+use crate::files::{Files, Paths, Tensor, Value};
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// Holds `x`, and perhaps `multiplier`, `global_scale`, `input_scale`, `clamp` and `row_counts`.
-    input: PathBuf,
-    /// Receives `q` and `scale`, and perhaps `global_scale` and `sum`.
-    #[arg(short, long)]
-    output: PathBuf,
+    #[command(flatten)]
+    paths: Paths,
+    /// The tensor to quantize, such as a weight of a checkpoint. The default is `x`.
+    #[arg(long, value_name = "NAME")]
+    tensor: Option<String>,
     /// `int8` and `fp8` are scaled by the input's `multiplier`.
     #[arg(long, value_enum)]
     format: FormatName,
@@ -37,7 +35,7 @@ pub struct Arguments {
     /// Rounds the scales of FP8 groups or blocks up to powers of two.
     #[arg(long)]
     ue8m0: bool,
-    /// The least magnitude that such a scale is made from. The default is 1e-4.
+    /// The least magnitude that such a scale is made from. Defaults to the input's `eps`, or else 1e-4.
     #[arg(long, allow_negative_numbers = true)]
     eps: Option<f32>,
     /// Also writes each row's sum, for a per-token format.
@@ -54,33 +52,33 @@ enum RuleName {
 }
 
 pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
-    let input = Input::read(&arguments.input)?;
-    let x = input.required("x")?;
+    let files = arguments.paths.open(None)?;
+    let x = files.input.required(arguments.tensor.as_deref().unwrap_or("x"));
+    let x = x.map_err(|absent| anyhow!("{absent}; choose one with `--tensor NAME`"))?;
     let stored =
         Stored { format: arguments.format, layout: arguments.layout, shape: x.shape.into() };
     ensure!(
         arguments.ue8m0 || !stored.has_ue8m0_groups(),
         "this layout holds scales as bytes, so it needs `--ue8m0`"
     );
-    let grouped = matches!(stored.format, FormatName::Fp8Group | FormatName::Fp8Block);
-    ensure!(grouped || !arguments.ue8m0, "`--ue8m0` is for fp8-group and fp8-block");
+    ensure!(stored.is_grouped() || !arguments.ue8m0, "`--ue8m0` is for fp8-group and fp8-block");
     ensure!(
         stored.is_per_token() || !(arguments.sum || arguments.min_scale),
         "`--sum` and `--min-scale` are for the per-token formats"
     );
-    let job = Job { arguments, input: &input, stored, device: choice.open_one()? };
-    match x.dtype {
+    let job = Job { arguments, files: &files, stored, device: choice.open_one()? };
+    match x.working_type() {
         Dtype::BF16 => job.run::<bf16>(x, |call, _| call),
         Dtype::F16 => job.run::<f16>(x, |call, _| call),
         Dtype::F32 => job.run::<f32>(x, |call, _| call),
         Dtype::F8_E4M3 => job.run::<E4m3>(x, |call, scale| call.input_scale(scale)),
-        other => bail!("`x` has type {other}, but BF16, F16, F32 or F8_E4M3 is needed"),
+        other => bail!("`{}` has type {other}, but BF16, F16, F32 or F8_E4M3 is needed", x.name),
     }
 }
 
 struct Job<'a> {
     arguments: &'a Arguments,
-    input: &'a Input,
+    files: &'a Files,
     stored: Stored,
     device: Device,
 }
@@ -91,29 +89,36 @@ impl Job<'_> {
         x: Tensor<'_>,
         scale_input: for<'q> fn(Quantize<'q, T, 3>, View<'q, DecodeScale, 1>) -> Quantize<'q, T, 3>,
     ) -> Result<()> {
-        let Self { arguments, input, stored, device } = self;
+        let Self { arguments, files: files @ Files { input, .. }, stored, device } = self;
         let (shape @ [entries, ..], nvfp4) =
             (stored.batched()?, stored.format == FormatName::Nvfp4);
-        let given = match input.tensor("global_scale").filter(|_| nvfp4) {
+        let given = match stored.format {
             _ if stored.is_static() => {
-                Some(input.required("multiplier").context("a static format")?)
+                Some(input.required_scale("multiplier").context("a static format")?)
             }
-            global_scale => global_scale,
+            FormatName::Nvfp4 => input.scale("global_scale")?,
+            _ => None,
         };
-        let given = given.map(Tensor::positive).transpose()?;
-        let counts = input.tensor("row_counts").map(|counts| counts.values(Dtype::I32, &[entries]));
-        let counts = counts.transpose()?.map(|counts| device.upload::<i32>(&counts)).transpose()?;
-        let input_scale = input.tensor("input_scale").filter(|_| x.dtype == Dtype::F8_E4M3);
-        let upload =
-            |scale: Tensor<'_>| anyhow::Ok(device.upload(&[DecodeScale(scale.positive()?)])?);
-        let (input_scale, clamp) = (input_scale.map(upload).transpose()?, self.clamp()?);
+        let input_scale =
+            if x.dtype == Dtype::F8_E4M3 { input.scale("input_scale")? } else { None };
+        let input_scale = input_scale.map(|it| device.upload(&[DecodeScale(it)])).transpose()?;
+        let clamp = if stored.is_per_token() { input.bounds("clamp")? } else { None };
+        let clamp = clamp.map(|bounds| device.upload(&bounds)).transpose()?;
+        let eps = match arguments.eps {
+            None if stored.is_grouped() => input.number("eps")?,
+            given => given,
+        };
+        let counts = self.row_counts()?;
+        self.refuse_unread(x, input_scale.is_some())?;
         let (codes_part, scales_part) = (stored.codes()?, stored.scales()?);
         let (codes, scales) = (self.allocate(&codes_part)?, self.allocate(&scales_part)?);
         let mut scale = device.upload(&[EncodeScale(given.unwrap_or(1.0))])?;
         let mut sums =
             device.zeros::<f32>(if arguments.sum { scales.len() / size_of::<f32>() } else { 0 })?;
-        let (x, stream) =
-            (device.upload::<T>(&bytemuck::pod_collect_to_vec(x.bytes))?, device.stream()?);
+        let (x, stream) = (
+            device.upload::<T>(&bytemuck::pod_collect_to_vec(&x.bytes_as(x.working_type())?))?,
+            device.stream()?,
+        );
 
         let multiplier = device.upload(&[EncodeScale(given.unwrap_or(1.0))])?;
         // SAFETY: the buffers were made for these parts, and reading them waits for the work.
@@ -131,6 +136,9 @@ impl Job<'_> {
         if arguments.sum {
             let rows = sums.len();
             to = to.row_sums(sums.view_mut([rows])?);
+        }
+        if let Some(eps) = eps {
+            to = to.eps(eps);
         }
         let mut call = device.quantize(x.view(shape)?, arguments.apply(to));
         if let Some(scale) = &input_scale {
@@ -159,16 +167,42 @@ impl Job<'_> {
         for (name, (dtype, shape), bytes, wanted) in outputs {
             tensors.extend(wanted.then_some(Tensor { name, dtype: *dtype, shape, bytes }));
         }
-        tensors::write(&arguments.output, &tensors, stored.metadata())
+        files.write(&tensors, stored.metadata())
     }
 
-    fn clamp(&self) -> Result<Option<Buffer<f32>>> {
-        let Some(clamp) = self.input.tensor("clamp").filter(|_| self.stored.is_per_token()) else {
-            return Ok(None);
-        };
-        let bounds: Vec<f32> = clamp.values(Dtype::F32, &[2])?;
-        ensure!(bounds[0] <= bounds[1], "`clamp` is {bounds:?}, but must be [low, high]");
-        Ok(Some(self.device.upload(&bounds)?))
+    fn row_counts(&self) -> Result<Option<Buffer<i32>>> {
+        let Some(counts) = self.files.input.tensor("row_counts") else { return Ok(None) };
+        let ([entries, ..], shape) = (self.stored.batched()?, &self.stored.shape);
+        let batch = &shape[..shape.len().saturating_sub(2)];
+        let flat = &[entries];
+        let counts: Vec<i32> =
+            counts.values(Dtype::I32, if counts.shape.len() > 1 { batch } else { flat })?;
+        Ok(Some(self.device.upload(&counts)?))
+    }
+
+    fn refuse_unread(&self, x: Tensor<'_>, has_input_scale: bool) -> Result<()> {
+        let (Self { arguments, stored, .. }, input) = (self, &self.files.input);
+        if let Some([_, width]) = stored.format().block() {
+            for name in ["block_size", "group_size"] {
+                let is_width = |value: &Value| {
+                    (value.items(Value::count)?.last() == Some(&width)).then_some(())
+                };
+                input.parameter(name, &format!("{width}, which this format has"), is_width)?;
+            }
+        }
+        let is_mx = matches!(stored.format, FormatName::Mxfp4 | FormatName::Mxfp8);
+        // A tensor that was chosen by name has a checkpoint's other weights around it.
+        let is_alone = arguments.tensor.is_none();
+        let unsupported = [
+            (&["clamp", "zero_point", "smooth_scale"][..], true),
+            (&["gamma", "beta", "residual", "input_scale"], is_alone),
+            (&["scale"], x.dtype == Dtype::F8_E4M3 && !has_input_scale),
+            (&["rule"], is_mx && arguments.rule.is_none()),
+            (&["ue8m0"], stored.is_grouped() && !arguments.ue8m0),
+            (&["min_scale"], stored.is_per_token() && !arguments.min_scale),
+        ];
+        let names = unsupported.into_iter().filter(|(_, applies)| *applies);
+        input.refuse_unread(&names.flat_map(|(names, _)| names).copied().collect::<Vec<_>>())
     }
 
     fn allocate(&self, (dtype, shape): &Part) -> Result<Buffer<u8>> {
@@ -187,9 +221,6 @@ impl Arguments {
                 RuleName::Even => ScaleRule::Even,
                 RuleName::Ceil => ScaleRule::Ceil,
             });
-        }
-        if let Some(eps) = self.eps {
-            to = to.eps(eps);
         }
         to.power_of_two_scales(self.ue8m0).min_scale(self.min_scale)
     }

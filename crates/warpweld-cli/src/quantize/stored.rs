@@ -2,12 +2,12 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::{Format, ScaleLayout};
 
-use crate::tensors::Input;
+use crate::files::Input;
 
 /// Of the file's format. Every release reads all earlier ones.
 const VERSION: &str = "1";
@@ -60,6 +60,8 @@ impl Stored {
                 )
             })
         };
+        // Which operation wrote the file makes no difference.
+        input.note("operation");
         let unknown = |key| move |why| anyhow!("the metadata's `{key}` is not known: {why}");
         let (format, version) = (note("format")?, input.note("version").unwrap_or(VERSION));
         ensure!(
@@ -67,8 +69,9 @@ impl Stored {
             "the input has version {version}, but this release reads only {VERSION}"
         );
         Ok(Self {
-            format: FormatName::from_str(format, false).map_err(unknown("format"))?,
-            layout: LayoutName::from_str(note("layout")?, false).map_err(unknown("layout"))?,
+            format: FormatName::from_str(format.trim(), true).map_err(unknown("format"))?,
+            layout: LayoutName::from_str(note("layout")?.trim(), true)
+                .map_err(unknown("layout"))?,
             shape: serde_json::from_str(note("shape")?)
                 .context("the metadata's `shape` is not a list of lengths")?,
         })
@@ -118,23 +121,25 @@ impl Stored {
         matches!(self.format, FormatName::Int8Token | FormatName::Fp8Token)
     }
 
+    pub fn is_grouped(&self) -> bool {
+        matches!(self.format, FormatName::Fp8Group | FormatName::Fp8Block)
+    }
+
     /// Whether these are groups or blocks in a layout that holds only bytes.
     pub fn has_ue8m0_groups(&self) -> bool {
         use LayoutName::{Packed, Tiles8x4, Tiles128x4};
-        matches!(self.format, FormatName::Fp8Group | FormatName::Fp8Block)
-            && matches!(self.layout, Tiles128x4 | Tiles8x4 | Packed)
+        self.is_grouped() && matches!(self.layout, Tiles128x4 | Tiles8x4 | Packed)
     }
 
-    /// The shape as entries, rows and columns.
+    /// The shape as entries, rows and columns. All axes before the last two count as entries.
     pub fn batched(&self) -> Result<[usize; 3]> {
-        let (mut batched, rank) = ([1; 3], self.shape.len());
-        ensure!(
-            (1..=3).contains(&rank),
-            "`x` has shape {:?}, but [K], [M, K] or [B, M, K] is needed",
-            self.shape
-        );
-        batched[3 - rank..].copy_from_slice(&self.shape);
-        Ok(batched)
+        match self.shape[..] {
+            [] => bail!("`x` has no axis, but [K], [M, K] or [..., M, K] is needed"),
+            [columns] => Ok([1, 1, columns]),
+            [ref batch @ .., rows, columns] => {
+                Ok([batch.iter().copied().fold(1, usize::saturating_mul), rows, columns])
+            }
+        }
     }
 
     pub fn codes(&self) -> Result<Part> {
@@ -165,7 +170,11 @@ impl Stored {
         Ok((dtype, shape))
     }
 
-    fn unbatched(&self, shape: [usize; 3]) -> Vec<usize> {
-        shape[3 - self.shape.len()..].into()
+    /// Gives a shape from [`Self::batched`] the axes of the values again.
+    fn unbatched(&self, [_, rows, columns]: [usize; 3]) -> Vec<usize> {
+        match &self.shape[..] {
+            [batch @ .., _, _] => [batch, &[rows, columns]].concat(),
+            _ => vec![columns],
+        }
     }
 }

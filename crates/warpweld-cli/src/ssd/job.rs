@@ -1,49 +1,16 @@
-//! A file's tensors and options, on their way to the device and back.
+//! A file's tensors, on their way to the device and back.
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
 use safetensors::Dtype;
-use serde_json::{Map, Value};
-use warpweld::{Buffer, Device, Stream, View, ViewMut, bf16, f16};
+use warpweld::{Buffer, Device, Stream, View, ViewMut};
 
-use crate::tensors::{Input, Tensor};
-
-/// The JSON object in the metadata.
-pub struct Params(Map<String, Value>);
-
-impl Params {
-    pub fn read(input: &Input) -> Result<Self> {
-        let params = serde_json::from_str(input.note("params").unwrap_or("{}"));
-        params.map(Self).context("the metadata's `params` is not a JSON object")
-    }
-
-    /// `None` if it is absent or null.
-    pub fn get<V>(
-        &self,
-        name: &str,
-        what: &str,
-        read: fn(&Value) -> Option<V>,
-    ) -> Result<Option<V>> {
-        let checked = |value| {
-            read(value).with_context(|| format!("`{name}` in `params` is {value}, not {what}"))
-        };
-        self.0.get(name).filter(|value| !value.is_null()).map(checked).transpose()
-    }
-
-    pub fn flag(&self, name: &str) -> Result<bool> {
-        Ok(self.get(name, "true or false", Value::as_bool)?.unwrap_or(false))
-    }
-
-    pub fn number(&self, name: &str, default: f32) -> Result<f32> {
-        Ok(self.get(name, "a number", Value::as_f64)?.map_or(default, |number| number as f32))
-    }
-}
+use crate::files::{Input, Value};
 
 pub struct Job<'a> {
     pub device: Device,
     pub stream: Stream,
     pub input: &'a Input,
-    pub params: Params,
     /// The type of the activations.
     pub half: Dtype,
 }
@@ -60,6 +27,17 @@ pub struct Output {
     pub dtype: Dtype,
     pub shape: Vec<usize>,
     pub bytes: Vec<u8>,
+}
+
+/// PyTorch gives activations a batch axis and a length axis, where the kernels have one of tokens.
+pub type Batch = Option<[usize; 2]>;
+
+impl Output {
+    /// Splits its axis of tokens again.
+    pub fn in_batch(self, batch: Batch) -> Self {
+        let Some(batch) = batch else { return self };
+        Self { shape: [&batch, &self.shape[1..]].concat(), ..self }
+    }
 }
 
 impl<E: Pod, const N: usize> Held<E, N> {
@@ -91,12 +69,39 @@ impl Job<'_> {
         Ok(Held { buffer: self.device.zeros(len)?, dtype, shape })
     }
 
+    /// Surplus axes of length 1 are dropped, as in a convolution's weight of `[C, 1, W]`.
     pub fn shape<const N: usize>(&self, name: &str) -> Result<[usize; N]> {
+        let given = self.input.required(name)?.shape;
+        let mut shape = if given.is_empty() { vec![1] } else { given.to_vec() };
+        while let Some(axis) = shape.iter().position(|&length| length == 1 && shape.len() > N) {
+            shape.remove(axis);
+        }
+        let shape = shape.try_into().ok();
+        shape.with_context(|| format!("`{name}` has shape {given:?}, but needs {N} axes"))
+    }
+
+    /// The first two axes of a tensor that has one more than `axes`.
+    pub fn batch(&self, name: &str, axes: usize) -> Result<Batch> {
         let shape = self.input.required(name)?.shape;
-        shape
-            .try_into()
-            .ok()
-            .with_context(|| format!("`{name}` has shape {shape:?}, but needs {N} axes"))
+        Ok(shape.first_chunk().copied().filter(|_| shape.len() == axes + 1))
+    }
+
+    /// A tensor of the activations' type, whose first axis is the tokens of the whole batch.
+    pub fn activations<E: Pod, const N: usize>(
+        &self,
+        name: &str,
+        batch: Batch,
+    ) -> Result<Held<E, N>> {
+        let Some(batch @ [entries, length]) = batch else { return self.required(name, self.half) };
+        let tensor = self.input.required(name)?;
+        let rest = tensor.shape.strip_prefix(&batch);
+        let shape = rest
+            .and_then(|rest| [&[entries.saturating_mul(length)], rest].concat().try_into().ok());
+        let shape = shape.with_context(|| {
+            let (shape, axes) = (tensor.shape, N + 1);
+            format!("`{name}` has shape {shape:?}, but needs {axes} axes, of which the first are {batch:?}")
+        })?;
+        self.upload(self.half, shape, &tensor.values(self.half, tensor.shape)?)
     }
 
     pub fn required<E: Pod, const N: usize>(&self, name: &str, dtype: Dtype) -> Result<Held<E, N>> {
@@ -114,20 +119,7 @@ impl Job<'_> {
 
     /// A tensor of any float type, as `f32`.
     pub fn widened<const N: usize>(&self, name: &str) -> Result<Held<f32, N>> {
-        self.upload(Dtype::F32, self.shape(name)?, &self.floats(name)?)
-    }
-
-    /// Its elements, on the host.
-    pub fn floats(&self, name: &str) -> Result<Vec<f32>> {
-        let tensor @ Tensor { shape, .. } = self.input.required(name)?;
-        Ok(match tensor.dtype {
-            Dtype::F32 => tensor.values(Dtype::F32, shape)?,
-            Dtype::F16 => tensor.values(Dtype::F16, shape)?.into_iter().map(f16::to_f32).collect(),
-            Dtype::BF16 => {
-                tensor.values(Dtype::BF16, shape)?.into_iter().map(bf16::to_f32).collect()
-            }
-            other => bail!("`{name}` has type {other}, but F32, F16 or BF16 is needed"),
-        })
+        self.upload(Dtype::F32, self.shape(name)?, &self.input.required(name)?.floats()?)
     }
 
     pub fn optional_widened<const N: usize>(&self, name: &str) -> Result<Option<Held<f32, N>>> {
@@ -139,19 +131,36 @@ impl Job<'_> {
         self.input.required(name)?.values(Dtype::I32, &self.shape::<1>(name)?)
     }
 
-    /// `cu_seqlens`, or one sequence. The library would clamp wrong ones, so they are refused here.
-    pub fn offsets(&self, tokens: usize) -> Result<Vec<i32>> {
-        let Some(_) = self.input.tensor("cu_seqlens") else {
-            return Ok(vec![0, tokens.try_into()?]);
+    /// Where each sequence starts, and the last one ends. Any rows after that are padding.
+    pub fn offsets(&self, tokens: usize, batch: Batch) -> Result<Vec<i32>> {
+        let [entries, length] = batch.unwrap_or([1, tokens]);
+        let (name, offsets) = if self.input.tensor("cu_seqlens").is_some() {
+            ("cu_seqlens", self.integers("cu_seqlens")?.into_iter().map(i64::from).collect())
+        } else if let Some(lengths) = self.lengths()? {
+            let ends = lengths.iter().scan(0, |end, &length| {
+                *end += length as i64;
+                Some(*end)
+            });
+            ("lens", Vec::from_iter([0].into_iter().chain(ends)))
+        } else {
+            ensure!(
+                entries.max(tokens) <= i32::MAX as usize,
+                "the batch has 2^31 tokens or entries"
+            );
+            return Ok((0..=entries).map(|entry| (entry * length) as i32).collect());
         };
-        let offsets = self.integers("cu_seqlens")?;
+        ensure!(entries == 1, "`{name}` packs sequences in a batch of 1, but there are {entries}");
         ensure!(
             offsets.is_sorted()
                 && offsets.first() == Some(&0)
-                && offsets.last().map(|&end| end as usize) == Some(tokens),
-            "`cu_seqlens` must rise from 0 to the number of tokens, {tokens}"
+                && offsets.last().is_some_and(|&end| end as usize <= tokens),
+            "the offsets from `{name}` must rise from 0, to at most the number of tokens, {tokens}"
         );
-        Ok(offsets)
+        Ok(offsets.into_iter().map(i32::try_from).collect::<Result<_, _>>()?)
+    }
+
+    fn lengths(&self) -> Result<Option<Vec<usize>>> {
+        self.input.parameter("lens", "a list of lengths", |value| value.items(Value::count))
     }
 
     pub fn output<E: Pod, const N: usize>(

@@ -6,24 +6,14 @@ mod scan;
 mod stage;
 
 use std::collections::HashMap;
-use std::path::PathBuf;
 
 use anyhow::{Result, bail};
 use safetensors::Dtype;
 use warpweld::{Half, bf16, f16};
 
 use crate::devices::Choice;
-use crate::tensors::{self, Input, Tensor};
-use job::{Job, Output, Params};
-
-#[derive(clap::Args)]
-pub struct Arguments {
-    /// Its metadata's `params` give the `kind`: `scan`, `stage`, `decode` or `conv_norm`.
-    input: PathBuf,
-    /// Receives that kind's results.
-    #[arg(short, long)]
-    output: PathBuf,
-}
+use crate::files::{Paths, Tensor, Value};
+use job::{Job, Output};
 
 type Run = fn(&Job) -> Result<Vec<Output>>;
 
@@ -34,14 +24,14 @@ fn kind<T: Half>(name: &str) -> Result<(&'static str, Run)> {
         "decode" => ("x", scan::decode::<T>),
         "stage" => ("xBC", stage::run::<T>),
         "conv_norm" => ("conv_in", conv_norm::run::<T>),
-        _ => bail!("`kind` in `params` is `{name}`, not `scan`, `stage`, `decode` or `conv_norm`"),
+        _ => bail!("`kind` is `{name}`, not `scan`, `stage`, `decode` or `conv_norm`"),
     })
 }
 
-pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
-    let input = Input::read(&arguments.input)?;
-    let params = Params::read(&input)?;
-    let name = params.get("kind", "a string", |kind| kind.as_str().map(String::from))?;
+pub fn run(choice: &Choice, paths: &Paths) -> Result<()> {
+    let files = paths.open(None)?;
+    let input = &files.input;
+    let name = input.parameter("kind", "a string", Value::text)?;
     let name = name.unwrap_or("scan".into());
     let typed = input.required(kind::<f16>(&name)?.0)?;
     let (_, run) = match typed.dtype {
@@ -50,12 +40,11 @@ pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
         other => bail!("`{}` has type {other}, but BF16 or F16 is needed", typed.name),
     };
     let device = choice.open_one()?;
-    let outputs =
-        run(&Job { stream: device.stream()?, device, input: &input, params, half: typed.dtype })?;
+    let outputs = run(&Job { stream: device.stream()?, device, input, half: typed.dtype })?;
     let outputs: Vec<_> = outputs
         .iter()
         .map(|Output { name, dtype, shape, bytes }| Tensor { name, dtype: *dtype, shape, bytes })
         .collect();
     let notes = [("operation".into(), "ssd".into()), ("kind".into(), name)];
-    tensors::write(&arguments.output, &outputs, HashMap::from(notes))
+    files.write(&outputs, HashMap::from(notes))
 }

@@ -6,6 +6,9 @@ use warpweld::{Half, PByN, Scan, Sequences, View};
 
 use super::job::{Held, Job, Output};
 
+/// Operands of the rest of a mixer, which neither kind applies.
+const OF_THE_MIXER: [&str; 5] = ["gamma", "beta", "residual", "conv_weight", "conv_bias"];
+
 /// What both kinds know of the layer.
 struct Weights {
     a: Held<f32, 1>,
@@ -19,21 +22,31 @@ struct Weights {
 impl Weights {
     fn read(job: &Job) -> Result<Self> {
         ensure!(
-            job.floats("A")?.iter().all(|&a| a <= 0.0),
+            job.input.required("A")?.floats()?.iter().all(|&a| a <= 0.0),
             "`A` must be at most 0; from a checkpoint's `A_log`, it is `-exp(A_log)`"
         );
-        let per_channel = job.input.tensor("D").is_some_and(|d| d.shape.len() > 1);
+        let per_channel =
+            job.input.tensor("D").is_some_and(|d| d.shape.iter().skip(1).any(|&n| n != 1));
         Ok(Self {
             a: job.widened("A")?,
             dt_bias: job.optional_widened("dt_bias")?,
             d_per_head: if per_channel { None } else { job.optional_widened("D")? },
             d_per_channel: if per_channel { job.optional_widened("D")? } else { None },
-            softplus: job.params.flag("dt_softplus")?,
-            limits: [
-                job.params.number("dt_min", 0.0)?,
-                job.params.number("dt_max", f32::INFINITY)?,
-            ],
+            softplus: job.input.flag("dt_softplus")?,
+            limits: Self::limits(job)?,
         })
+    }
+
+    fn limits(job: &Job) -> Result<[f32; 2]> {
+        let (low, high) = (job.input.number("dt_min")?, job.input.number("dt_max")?);
+        let Some(both @ [least, most]) = job.input.bounds("dt_limit")? else {
+            return Ok([low.unwrap_or(0.0), high.unwrap_or(f32::INFINITY)]);
+        };
+        ensure!(
+            [low.unwrap_or(least), high.unwrap_or(most)] == both,
+            "`dt_limit` is {both:?}, but `dt_min` or `dt_max` says otherwise"
+        );
+        Ok(both)
     }
 
     fn apply<'a, T: Half>(
@@ -58,11 +71,13 @@ impl Weights {
 }
 
 pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
-    let [x, b, c] = ["x", "B", "C"].map(|name| job.required::<T, 3>(name, job.half));
-    let (x, b, c, dt) = (x?, b?, c?, job.required::<T, 2>("dt", job.half)?);
-    let (z, weights) = (job.optional::<T, 3>("z", job.half)?, Weights::read(job)?);
+    let batch = job.batch("x", 3)?;
+    let [x, b, c] = ["x", "B", "C"].map(|name| job.activations::<T, 3>(name, batch));
+    let (x, b, c, dt) = (x?, b?, c?, job.activations::<T, 2>("dt", batch)?);
+    let z = job.input.tensor("z").map(|_| job.activations::<T, 3>("z", batch)).transpose()?;
+    let weights = Weights::read(job)?;
     let ([tokens, heads, channels], state_size) = (x.shape, c.shape[2]);
-    let offsets = job.offsets(tokens)?;
+    let offsets = job.offsets(tokens, batch)?;
     let count = offsets.len() - 1;
     let bytes = job.device.scan_scratch_bytes(count, tokens, [heads, channels, state_size])?;
     let states = |count| job.zeros::<f32, 4>(Dtype::F32, [count, heads, channels, state_size]);
@@ -74,6 +89,7 @@ pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
         lengths.iter().flatten().all(|&length| count == 1 && (0..=offsets[1]).contains(&length)),
         "`checkpoint_lens` needs a single sequence, and must lie between 0 and its length"
     );
+    job.input.refuse_unread(&[&OF_THE_MIXER[..], &["slots"]].concat())?;
 
     let table = |values: &[i32]| job.upload(Dtype::I32, [count, entries], values);
     let (saved_after, saved_in) = (
@@ -96,7 +112,8 @@ pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
     }
     weights.apply(call, z.as_ref().map(Held::view).transpose()?)?.launch(&job.stream)?;
 
-    let mut outputs = vec![job.output("y", &y)?, job.output("final_states", &last)?];
+    let mut outputs =
+        vec![job.output("y", &y)?.in_batch(batch), job.output("final_states", &last)?];
     outputs.extend(lengths.map(|_| job.output("checkpoint_states", &saved)).transpose()?);
     Ok(outputs)
 }
@@ -123,6 +140,8 @@ pub fn decode<T: Half>(job: &Job) -> Result<Vec<Output>> {
     for (name, found) in others {
         ensure!(found == steps, "`{name}` has {found} steps, but `x` has {steps}");
     }
+    let of_the_scan = ["cu_seqlens", "initial_states", "checkpoint_lens"];
+    job.input.refuse_unread(&[&OF_THE_MIXER[..], &of_the_scan].concat())?;
 
     let (slots, mut y) = (job.device.upload(&slots)?, job.zeros::<T, 4>(job.half, x.shape)?);
     let sequences = Sequences::equal(rows).slots(slots.view([slots.len()])?);

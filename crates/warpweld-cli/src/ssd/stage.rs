@@ -16,12 +16,13 @@ pub fn run<T: Half>(job: &Job) -> Result<Vec<Output>> {
     let (by_head, by_group) = (heads.saturating_mul(channels), groups.saturating_mul(state_size));
     let needed = by_head.saturating_add(by_group.saturating_mul(2));
     ensure!(width == needed, "`xBC` has rows of {width}, but `Os` and `CB` need {needed}");
-    let (packed, ends) = (job.params.flag("packed")?, job.integers("last_token_ids")?);
+    let (packed, ends) = (job.input.flag("packed")?, job.integers("last_token_ids")?);
     let most = if packed { tokens } else { tokens / ends.len().max(1) };
     ensure!(
         ends.iter().all(|&end| end >= 0 && end as usize <= most) && (!packed || ends.is_sorted()),
         "`last_token_ids` must lie between 0 and {most}, and rise if the batch is packed"
     );
+    job.input.refuse_unread(&["z", "cu_seqlens", "gamma", "beta", "residual"])?;
 
     let (shape, ends) = ([tokens, heads, channels], job.upload(Dtype::I32, [ends.len()], &ends)?);
     let mut y = job.zeros::<T, 3>(job.half, shape)?;

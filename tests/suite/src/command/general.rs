@@ -3,12 +3,11 @@
 use anyhow::{Result, ensure};
 use serde_json::Value;
 
-use super::{bare, fails, warpweld};
+use super::{bare, fails, once, warpweld};
 use crate::harness::process::{mock_driver, run};
 use crate::harness::{Machine, Test, mentions, mpi};
 
 pub fn tests() -> Vec<Test> {
-    let once = |machine: Machine| machine.simulated && !machine.forced_sm80;
     vec![
         Test::alone("command/info", info),
         Test::alone("command/bench", |machine| bench(machine, None)),

@@ -1,7 +1,10 @@
 //! Tests of the `warpweld` command, as a script would use it.
 
 mod all_reduce;
+mod forms;
 mod general;
+mod operands;
+mod outputs;
 mod plan;
 mod quantize;
 mod ssd;
@@ -22,12 +25,20 @@ pub fn tests() -> Vec<Test> {
     [
         general::tests(),
         all_reduce::tests(),
+        forms::tests(),
+        operands::tests(),
+        outputs::tests(),
         plan::tests(),
         quantize::tests(),
         ssd::tests(),
         vectors::tests(),
     ]
     .concat()
+}
+
+/// For tests of the command's own work, which is the same on every device.
+fn once(machine: Machine) -> bool {
+    machine.simulated && !machine.forced_sm80
 }
 
 /// The command with these words, and no choice of device.

@@ -11,21 +11,22 @@ use warpweld_reference::plans::{self, Value};
 use warpweld_reference::sample;
 
 use super::tensors::Tensors;
-use super::{Files, bare, fails};
+use super::{Files, bare, fails, once};
 use crate::harness::{Machine, Test, mentions, process, shared};
 use crate::plans::{Outcome, random};
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::alone("command/plans/check", check)
-            .only(|machine| machine.simulated && !machine.forced_sm80),
+        Test::alone("command/plans/check", check).only(once),
+        Test::alone("command/plans/unknown_collective", unknown_collective).only(once),
+        Test::alone("command/plans/limited_sizes", limited_sizes).only(once),
         Test::alone("command/plans/run", run),
         Test::alone("command/mpi/plans/samples", samples),
     ]
 }
 
 /// Writes an all-reduce by packets on two ranks. Unless `is_sound`, nobody sends them.
-fn write_plan(folder: &Path, is_sound: bool) -> Result<PathBuf> {
+pub fn write_plan(folder: &Path, is_sound: bool) -> Result<PathBuf> {
     let run = |kind: &str| json!({"type": kind, "index": 0, "size": 1});
     let gpu = |rank: usize| {
         let remote = json!({"buffer_id": 0, "index": 0, "size": 1});
@@ -57,6 +58,56 @@ fn check(_: Machine) -> Result<()> {
     fails(check(write_plan(folder.path(), false)?)?, 1, &["false.json", "rank 0, block 0, op 0"])?;
     fails(check(folder.path().join("absent.json"))?, 1, &["absent.json", "cannot be read"])?;
     fails(process::run(&mut bare("plan check")?)?, 2, &["PLAN"])
+}
+
+fn unknown_collective(machine: Machine) -> Result<()> {
+    let folder = tempfile::tempdir()?;
+    let path = write_plan(folder.path(), true)?;
+    let text = std::fs::read_to_string(&path)?;
+    let check = |collective| {
+        std::fs::write(&path, text.replace("allreduce", collective))?;
+        process::run(bare("plan check")?.arg(&path))
+    };
+    mentions(&check("All_Reduce")?.success()?, &["is sound: allreduce"])?;
+    fails(check("send-recv")?, 1, &["where sendrecv needs"])?;
+    let said = check("mine")?.success()?;
+    ensure!(said.contains("result was not checked") && !said.contains("sound"), said);
+    ensure!(!Plan::from_file(&path)?.is_result_checked());
+    let x = Tensors::default().with("x", U32, &[2, 1], &[1u32, 2]);
+    let files = Files { plan: Some(path), ..Files::new(machine, &x)? };
+    mentions(&process::run(&mut files.command("")?)?.success()?, &["result was not checked"])
+}
+
+/// Each round of 16 bytes takes a count, and none comes back until the pipeline has ended.
+fn limited_sizes(machine: Machine) -> Result<()> {
+    const ROUNDS: usize = 300;
+    let pipeline = |ops: Json| json!({"name": "pipeline", "iter_context": {"unit_size": 16, "num_chunks": 1}, "ops": ops});
+    let run = |kind: &str| json!([{"type": kind, "index": 0, "size": 1}]);
+    let ops = [
+        pipeline(json!([
+            {"name": "sem_acquire", "semaphore_ids": [0]},
+            {"name": "copy", "src_buff": run("i"), "dst_buff": run("o")},
+        ])),
+        pipeline(json!([{"name": "sem_release", "semaphore_ids": [0]}])),
+    ];
+    let gpu = json!({
+        "id": 0, "input_chunks": 1, "output_chunks": 1, "scratch_chunks": 0,
+        "semaphores": [{"init_value": ROUNDS}], "threadblocks": [{"id": 0, "ops": ops}],
+    });
+    let plan = json!({"name": "drain", "collective": "allreduce", "protocol": "Simple", "inplace": false, "gpus": [gpu]});
+    let folder = tempfile::tempdir()?;
+    let path = folder.path().join("drain.json");
+    std::fs::write(&path, plan.to_string())?;
+    let said = process::run(bare("plan check")?.arg(&path))?.success()?;
+    mentions(&said, &["at some sizes only", "0 to 4800 bytes", "sem_acquire"])?;
+    let files = |len| -> Result<(Files, Vec<u32>)> {
+        let x: Vec<u32> = random(0, len);
+        let files = Files::new(machine, &Tensors::default().with("x", U32, &[1, len], &x))?;
+        Ok((Files { plan: Some(path.clone()), ..files }, x))
+    };
+    let (largest, x) = files(4 * ROUNDS)?;
+    ensure!(largest.run("", None)?.values::<u32>("y")? == x, "the largest message is wrong");
+    files(4 * ROUNDS + 1)?.0.refuses("", &["4804 bytes", "4800"])
 }
 
 fn run(machine: Machine) -> Result<()> {

@@ -6,15 +6,14 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype::{self, BF16, F8_E4M3, F32, I8, I32, U8};
 use warpweld::{Format, ScaleLayout, ScaleRule, bf16};
 
-use super::Files;
 use super::tensors::Tensors;
+use super::{Files, once};
 use crate::harness::{Machine, Test};
 use crate::quantize::{Case, Expected, Tensorwide};
 
 const SHAPE: [usize; 3] = [2, 5, 160];
 
 pub fn tests() -> Vec<Test> {
-    let once = |machine: Machine| machine.simulated && !machine.forced_sm80;
     vec![
         Test::alone("command/quantize", quantize),
         Test::alone("command/quantize_fp8_input", fp8_input),
@@ -25,8 +24,7 @@ pub fn tests() -> Vec<Test> {
 
 fn input() -> Tensors {
     let x = Case::new(Format::Fp8, SHAPE).sample::<bf16>();
-    let with_x = Tensors::default().with("x", BF16, &SHAPE, &x);
-    with_x.with("multiplier", F32, &[], &[23.5f32]).with("clamp", F32, &[2], &[-1.0f32, 2.0])
+    Tensors::default().with("x", BF16, &SHAPE, &x).with("multiplier", F32, &[], &[23.5f32])
 }
 
 fn quantize(machine: Machine) -> Result<()> {
@@ -94,8 +92,9 @@ fn quantize(machine: Machine) -> Result<()> {
         if case.format == Format::Nvfp4 {
             expected = expected.with("global_scale", F32, &[1], &[reference.global_scale]);
         }
+        let given = case.clamp.map_or_else(input, |clamp| input().with("clamp", F32, &[2], &clamp));
         let found =
-            Files::new(machine, &input())?.run(&format!("quantize --format {words}"), None)?;
+            Files::new(machine, &given)?.run(&format!("quantize --format {words}"), None)?;
         ensure!(found.by_name == expected.by_name, "`{words}` is not as expected");
         let back =
             Files::new(machine, &found)?.run("dequantize --dtype bf16", None).context(words)?;
@@ -166,11 +165,7 @@ fn refusals(machine: Machine) -> Result<()> {
             .refuses(&format!("quantize --format {words}"), cause)
             .context(words)?;
     }
-    let noted = |key: &str, value: &str| {
-        let mut file = stored();
-        file.metadata.get_or_insert_default().insert(key.into(), value.into());
-        file
-    };
+    let noted = |key, value| stored().noted(key, value);
     let cases: [(Tensors, &[&str]); 6] = [
         (input(), &["`format`", "run quantize"]),
         (noted("version", "2"), &["version 2"]),

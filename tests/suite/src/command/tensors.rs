@@ -60,6 +60,18 @@ impl Tensors {
         copy
     }
 
+    /// A copy with one metadata key added or replaced.
+    pub fn noted(&self, key: &str, value: &str) -> Self {
+        let mut copy = self.clone();
+        copy.metadata.get_or_insert_default().insert(key.into(), value.into());
+        copy
+    }
+
+    /// A copy in which one tensor has the same bytes under another type and shape.
+    pub fn viewed(&self, name: &str, dtype: Dtype, shape: &[usize]) -> Self {
+        self.with(name, dtype, shape, &self.by_name[name].bytes)
+    }
+
     pub fn get(&self, name: &str) -> Result<&Tensor> {
         self.by_name.get(name).with_context(|| format!("there is no tensor `{name}`"))
     }

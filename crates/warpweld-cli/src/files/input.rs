@@ -1,0 +1,216 @@
+//! An input file, which remembers what an operation has asked it for.
+
+use std::collections::BTreeMap;
+use std::fmt::{self, Display};
+use std::fs;
+use std::path::Path;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::{Mutex, MutexGuard, PoisonError};
+
+use anyhow::{Context, Result, anyhow, ensure};
+use safetensors::tensor::Metadata;
+use safetensors::{SafeTensorError, SafeTensors};
+
+use super::{Tensor, Value, unread};
+
+/// A file starts with the length of its header.
+const LENGTH_BYTES: usize = size_of::<u64>();
+/// The metadata key whose JSON object holds the parameters.
+const PARAMS: &str = "params";
+/// Other tools describe a file under these keys. They serve for what is given nowhere else.
+const DESCRIPTIONS: [&str; 2] = ["parameters", "config"];
+
+pub struct Input {
+    bytes: Vec<u8>,
+    data_start: usize,
+    header: Metadata,
+    pub(super) entries: Vec<Entry>,
+    /// Every name that was asked for, and whether the file had it.
+    asked: Mutex<BTreeMap<String, bool>>,
+}
+
+/// A tensor, a metadata key, or a field of an object in the metadata.
+pub(super) struct Entry {
+    pub name: String,
+    /// The metadata key of the object, if it is a field.
+    object: Option<String>,
+    /// `None` for a tensor.
+    pub value: Option<Value>,
+    pub is_ignored: bool,
+    is_read: AtomicBool,
+}
+
+impl Entry {
+    pub fn is_read(&self) -> bool {
+        self.is_read.load(Ordering::Relaxed)
+    }
+
+    pub fn is_description(&self) -> bool {
+        self.object.as_ref().is_some_and(|key| key != PARAMS)
+    }
+}
+
+impl Display for Entry {
+    fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
+        let name = self.name.escape_debug();
+        match (&self.object, &self.value) {
+            (Some(key), _) => write!(f, "`{name}` in `{key}`"),
+            (None, Some(_)) => write!(f, "`{name}` in the metadata"),
+            (None, None) => write!(f, "`{name}`"),
+        }
+    }
+}
+
+fn entries(header: &Metadata, ignored: &[String]) -> Result<Vec<Entry>> {
+    let entry = |name: String, object, value| Entry {
+        is_ignored: ignored.contains(&name),
+        is_read: AtomicBool::new(false),
+        name,
+        object,
+        value,
+    };
+    let mut names = header.offset_keys();
+    names.sort_unstable();
+    let mut entries: Vec<_> = names.into_iter().map(|name| entry(name, None, None)).collect();
+    for (key, text) in BTreeMap::from_iter(header.metadata().iter().flatten()) {
+        let fields = match key.as_str() {
+            _ if ignored.contains(key) => None,
+            PARAMS => Some(Value::fields(text).context(
+                "the metadata's `params` is not a JSON object; write it with `json.dumps`, or give \
+                 `--ignore params`",
+            )?),
+            _ if DESCRIPTIONS.contains(&key.as_str()) => Value::fields(text).ok(),
+            _ => None,
+        };
+        match fields {
+            Some(fields) => entries.extend(
+                fields.into_iter().map(|(name, value)| entry(name, Some(key.clone()), Some(value))),
+            ),
+            None => entries.push(entry(key.clone(), None, Some(Value::Text(text.clone())))),
+        }
+    }
+    Ok(entries)
+}
+
+impl Input {
+    /// What has one of the `ignored` names counts as absent.
+    pub(super) fn read(path: &Path, ignored: &[String]) -> Result<Self> {
+        let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
+        let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|error| {
+            use SafeTensorError::{HeaderTooSmall, InvalidHeaderLength, MetadataIncompleteBuffer};
+            let (path, len) = (path.display(), bytes.len());
+            match error {
+                HeaderTooSmall | InvalidHeaderLength | MetadataIncompleteBuffer => anyhow!(
+                    "{path} is truncated or damaged: its {len} bytes are not what its header promises"
+                ),
+                other => anyhow!("{path} is not a valid safetensors file: {other}"),
+            }
+        })?;
+        let (entries, data_start) = (entries(&header, ignored)?, LENGTH_BYTES + header_bytes);
+        Ok(Self { bytes, data_start, header, entries, asked: Mutex::default() })
+    }
+
+    pub(super) fn asked(&self) -> MutexGuard<'_, BTreeMap<String, bool>> {
+        self.asked.lock().unwrap_or_else(PoisonError::into_inner)
+    }
+
+    /// The entries of this name that are `wanted`. From now on they count as read.
+    fn take(&self, name: &str, wanted: impl Fn(&Entry) -> bool) -> Vec<&Entry> {
+        let named = self.entries.iter().filter(|entry| entry.name == name && !entry.is_ignored);
+        let taken: Vec<_> = named.filter(|entry| wanted(entry)).collect();
+        taken.iter().for_each(|entry| entry.is_read.store(true, Ordering::Relaxed));
+        *self.asked().entry(name.into()).or_default() |= !taken.is_empty();
+        taken
+    }
+
+    /// Ask only for what will be used, because it is then neither refused nor listed.
+    pub fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
+        self.take(name, |entry| entry.value.is_none()).first()?;
+        let info = self.header.info(name)?;
+        let bytes = &self.bytes[self.data_start..][info.data_offsets.0..info.data_offsets.1];
+        Some(Tensor { name, dtype: info.dtype, shape: &info.shape, bytes })
+    }
+
+    pub fn required<'a>(&'a self, name: &'a str) -> Result<Tensor<'a>> {
+        self.tensor(name).with_context(|| {
+            let tensors = self.entries.iter().filter(|entry| entry.value.is_none());
+            let names: Vec<_> = tensors.map(Entry::to_string).collect();
+            let names = if names.is_empty() { "none".into() } else { names.join(", ") };
+            format!("the input has no tensor `{name}`; it has {names}")
+        })
+    }
+
+    /// An entry of the metadata.
+    pub fn note(&self, key: &str) -> Option<&str> {
+        self.take(key, |entry| entry.value.is_some() && entry.object.is_none()).first()?;
+        self.header.metadata().as_ref()?.get(key).map(String::as_str)
+    }
+
+    /// A field of `params`, a metadata key or a tensor. If there are several, they must agree.
+    pub fn parameter<T: PartialEq>(
+        &self,
+        name: &str,
+        what: &str,
+        read: impl Fn(&Value) -> Option<T>,
+    ) -> Result<Option<T>> {
+        let mut given = self.take(name, |entry| !entry.is_description());
+        if given.is_empty() {
+            given = self.take(name, |entry| entry.value.as_ref().and_then(&read).is_some());
+        }
+        let mut first: Option<(&Entry, Value, T)> = None;
+        for entry in given {
+            let value = match &entry.value {
+                Some(value) if value.is_null() => continue,
+                Some(value) => value.clone(),
+                None => Value::of_tensor(self.required(name)?)?,
+            };
+            let found = read(&value).with_context(|| format!("{entry} is {value}, not {what}"))?;
+            match &first {
+                Some((other, shown, known)) => {
+                    ensure!(*known == found, "{other} is {shown}, but {entry} is {value}");
+                }
+                None => first = Some((entry, value, found)),
+            }
+        }
+        Ok(first.map(|(.., found)| found))
+    }
+
+    /// Whether something of this name was found, even if it was null.
+    pub fn has_read(&self, name: &str) -> bool {
+        self.asked().get(name) == Some(&true)
+    }
+
+    pub fn flag(&self, name: &str) -> Result<bool> {
+        Ok(self.parameter(name, "true or false", Value::flag)?.unwrap_or(false))
+    }
+
+    pub fn number(&self, name: &str) -> Result<Option<f32>> {
+        self.parameter(name, "a number", Value::float)
+    }
+
+    /// A lower and an upper bound.
+    pub fn bounds(&self, name: &str) -> Result<Option<[f32; 2]>> {
+        self.parameter(name, "[low, high], of shape [2]", |value| {
+            value.items(Value::float)?.try_into().ok().filter(|[low, high]: &[f32; 2]| low <= high)
+        })
+    }
+
+    /// A number that can be a scale.
+    pub fn scale(&self, name: &str) -> Result<Option<f32>> {
+        self.parameter(name, "one positive number that is finite, as its reciprocal is", |value| {
+            value
+                .float()
+                .filter(|&scale| scale > 0.0 && scale.is_finite() && scale.recip().is_finite())
+        })
+    }
+
+    pub fn required_scale(&self, name: &str) -> Result<f32> {
+        self.scale(name)?.with_context(|| format!("the input has no `{name}`"))
+    }
+
+    /// Call this once all operands have been asked for. It refuses another name for one of them, and
+    /// any name for one of the `unsupported`, which are operands that would change the result.
+    pub fn refuse_unread(&self, unsupported: &[&str]) -> Result<()> {
+        unread::refuse(self, unsupported)
+    }
+}

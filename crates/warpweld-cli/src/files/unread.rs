@@ -1,0 +1,111 @@
+//! What an operation has not read is refused if it would change the result, and is otherwise listed.
+//!
+//! Files often hold expected results and notes beside the operands, so an unknown name is no error.
+
+use anyhow::{Result, bail};
+
+use super::input::{Entry, Input};
+
+/// What PyTorch, transformers, mamba_ssm, vLLM, FlashInfer and checkpoints call each operand, or what
+/// they give in its place.
+const OTHER_NAMES: &[(&str, &str)] = &[
+    (
+        "gamma",
+        "weight norm_weight rms_weight rms_gamma rmsnorm_weight rms_norm_weight ln_weight \
+         layernorm_weight input_layernorm.weight post_attention_layernorm.weight",
+    ),
+    ("beta", "bias norm_bias ln_bias layernorm_bias weight_bias"),
+    ("residual", "residual_in resid res"),
+    (
+        "eps",
+        "epsilon rms_eps norm_eps rms_norm_eps rmsnorm_eps layer_norm_eps layer_norm_epsilon \
+         variance_epsilon",
+    ),
+    ("reduce_op", "reduction"),
+    (
+        "global_scale",
+        "weight_global_scale input_global_scale weight_scale_2 scale_2 global_sf sf_scale \
+         tensor_scale per_tensor_scale encode_scale decode_scale scale_factor amax global_amax",
+    ),
+    ("input_scale", "x_scale weight_scale scale_inv weight_scale_inv"),
+    ("zero_point", "weight_zero_point azp qzeros"),
+    ("smooth_scale", "smooth pre_quant_scale"),
+    ("clamp", "clamp_min clamp_max clamp_val clip clip_val scale_ub"),
+    ("row_counts", "masked_m mask counts tokens_per_expert expert_offsets"),
+    ("rule", "scale_rule scaling_mode"),
+    ("ue8m0", "use_ue8m0 scale_ue8m0 power_of_two_scales"),
+    (
+        "cu_seqlens",
+        "seq_idx query_start_loc seq_start_loc cu_seqlens_q seq_lens seq_lengths lengths offsets \
+         position_ids attention_mask last_token_ids",
+    ),
+    (
+        "initial_states",
+        "init_states ssm_state state h0 prev_state has_initial_state resumed pool_before",
+    ),
+    (
+        "slots",
+        "cache_indices state_indices state_batch_indices dst_state_batch_indices \
+         conv_state_indices write_slots",
+    ),
+    ("dt_bias", "delta_bias"),
+    ("dt_softplus", "delta_softplus softplus"),
+    ("dt_limit", "time_step_limit dt_clamp"),
+    ("D", "skip d_skip"),
+    ("z", "gate"),
+    ("conv_bias", "bias conv1d.bias"),
+    ("conv_state_before", "conv_state initial_states has_initial_state"),
+    ("conv_weight", "conv1d.weight"),
+    ("group_size", "groups n_groups num_groups"),
+];
+
+/// A name without its case, its punctuation and its plural.
+fn stem(name: &str) -> String {
+    let letters: String = name.to_lowercase().chars().filter(|c| c.is_alphanumeric()).collect();
+    letters.strip_suffix('s').filter(|singular| singular.len() > 2).unwrap_or(&letters).into()
+}
+
+fn is_other_name(entry: &Entry, operand: &str) -> bool {
+    let rows = OTHER_NAMES.iter().filter(|(known, _)| *known == operand);
+    let name = stem(&entry.name);
+    rows.flat_map(|(_, names)| names.split_whitespace()).any(|other| stem(other) == name)
+}
+
+fn is_spelling(entry: &Entry, operand: &str) -> bool {
+    // In metadata, a single letter such as `B` or `D` gives a length.
+    stem(&entry.name) == stem(operand) && (entry.value.is_none() || operand.len() > 1)
+}
+
+pub fn refuse(input: &Input, unsupported: &[&str]) -> Result<()> {
+    let asked = input.asked();
+    for entry in &input.entries {
+        let is_off =
+            entry.value.as_ref().is_some_and(|it| it.is_null() || it.flag() == Some(false));
+        if entry.is_read() || entry.is_ignored || entry.is_description() || is_off {
+            continue;
+        }
+        let remedy = format!("pass over it with `--ignore {}`", entry.name.escape_debug());
+        for (operand, was_found) in asked.iter() {
+            if is_other_name(entry, operand) || (!was_found && is_spelling(entry, operand)) {
+                bail!(
+                    "{entry} is not read, but looks like an operand; give it as `{operand}` in the \
+                     form that the manual has, or {remedy}"
+                );
+            }
+        }
+        if unsupported.iter().any(|name| is_other_name(entry, name) || is_spelling(entry, name)) {
+            bail!(
+                "{entry} would change the result, but this operation and its flags have no use for \
+                 it; remove it, or {remedy}"
+            );
+        }
+    }
+    Ok(())
+}
+
+/// A line that names all that was not read, or nothing.
+pub fn list(input: &Input) -> String {
+    let unread = input.entries.iter().filter(|entry| !entry.is_read());
+    let names: Vec<_> = unread.map(Entry::to_string).collect();
+    if names.is_empty() { String::new() } else { format!("passed over: {}\n", names.join(", ")) }
+}
