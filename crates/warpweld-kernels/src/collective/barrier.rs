@@ -57,7 +57,7 @@ impl Barriers {
     pub(super) unsafe fn approach<'a>(&'a self, link: &'a Link) -> Passage<'a> {
         grid::wait_for_predecessor();
         // SAFETY: the kernel before has finished. No count changes before its block has read it.
-        let state = unsafe { link.header().block_state() };
+        let state = unsafe { link.header().block_state(thread::block_idx_x()) };
         Passage { link, barriers: self, passed: state.count, healthy: !state.poisoned }
     }
 }
@@ -69,10 +69,14 @@ impl Passage<'_> {
     /// See [`Barriers::approach`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn enter(&mut self) {
-        let Barriers { entry, exit, .. } = *self.barriers;
+        let Barriers { entry, exit, aliased, .. } = *self.barriers;
         // SAFETY: the caller's duty.
         unsafe {
             if entry == Opening::NONE {
+                // The last handshake may have been no barrier, and so have had no alias fence.
+                if (aliased != 0) & (thread::thread_idx_x() == 0) {
+                    thread::alias_fence();
+                }
                 thread::sync_threads();
             } else {
                 self.meet(thread::block_idx_x() == 0, entry == Opening::AFTER_PUSHES);

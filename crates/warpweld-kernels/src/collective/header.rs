@@ -80,8 +80,8 @@ impl Header {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    pub(crate) unsafe fn block_state(self) -> BlockState {
-        let words = self.state_words(thread::block_idx_x() % MAX_BLOCKS);
+    pub(crate) unsafe fn block_state(self, block: u32) -> BlockState {
+        let words = self.state_words(block % MAX_BLOCKS);
         // SAFETY: see the type. The header has that many states.
         let [count, poisoned] = unsafe { words.load_relaxed_gpu() };
         BlockState { count, poisoned: poisoned != 0 }
@@ -162,7 +162,7 @@ pub struct CountParams {
 pub unsafe fn add_to_count(&CountParams { header, addend }: &CountParams) {
     // SAFETY: the header is live, and past the barrier every thread has read the old count.
     unsafe {
-        let count = header.block_state().count.wrapping_add(addend as u32);
+        let count = header.block_state(0).count.wrapping_add(addend as u32);
         thread::sync_threads();
         header.advance_with_whole_grid(count);
     }

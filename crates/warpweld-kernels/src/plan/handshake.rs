@@ -23,12 +23,15 @@ pub const SILENT: u32 = 1 << 29;
 /// Does what the step's flags ask for, and tells whether the call has failed.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
-    let (params, lane) = (block.params, step.thread().wrapping_sub(step.threads() - WARP_SIZE));
+    let (params, lane) =
+        (block.params, step.thread().wrapping_sub(thread::block_dim_x() - WARP_SIZE));
+    // Worked out afresh, so that nothing which follows from them takes a register during other steps.
+    let place = [thread::block_idx_x(), thread::grid_dim_x()].map(|value| step.after(value, !0));
     // SAFETY: see the module. Only the last warp gets past the first test, and all of it does.
     unsafe {
         lane < WARP_SIZE
-            && (step.has(flags::OPENS) && begin(params, lane)
-                || step.has(flags::CONFIRMS) && confirm(params, lane))
+            && (step.has(flags::OPENS) && begin(params, place, lane)
+                || step.has(flags::CONFIRMS) && confirm(params, place[0], lane))
     }
 }
 
@@ -40,8 +43,8 @@ unsafe fn tag() -> Tag {
 
 /// Block 0 sends the tag. Tells whether an earlier call has failed.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn begin(params: &PlanParams, lane: u32) -> bool {
-    let (header, block, blocks) = (params.header, thread::block_idx_x(), thread::grid_dim_x());
+unsafe fn begin(params: &PlanParams, [block, blocks]: [u32; 2], lane: u32) -> bool {
+    let header = params.header;
     // SAFETY: see the module. Past the shuffles, lane 0 has read the block's state.
     unsafe {
         let sends = (block == 0) & (params.relays_tags == 0) & (lane < params.world);
@@ -49,7 +52,7 @@ unsafe fn begin(params: &PlanParams, lane: u32) -> bool {
         let peer = if sends { header.of(lane) } else { header };
         let (mut count, mut poisoned) = (0, 0);
         if lane == 0 {
-            let state = header.block_state();
+            let state = header.block_state(block);
             (count, poisoned) = (state.count.wrapping_add(1), state.poisoned.into());
             place_of(Slot::TAG).store_u64(Tag::new(count, params.signature).0.into());
         }
@@ -101,8 +104,7 @@ unsafe fn send(params: &PlanParams, tag: u32, mut peer: u32, stride: u32) {
 
 /// Waits for the peers' tags, and tells whether one is missing or differs.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn confirm(params: &PlanParams, mut sender: u32) -> bool {
-    let block = thread::block_idx_x();
+unsafe fn confirm(params: &PlanParams, block: u32, mut sender: u32) -> bool {
     // SAFETY: see the module. Only flags of the group's ranks are read.
     unsafe {
         let tag = tag();

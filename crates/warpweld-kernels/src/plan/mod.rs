@@ -112,11 +112,11 @@ pub unsafe fn interpret(params: &PlanParams) {
                         break 'call;
                     }
                 }
+                // A warp whose handshake has failed still takes the step, so that control flow stays uniform.
                 let refused =
                     step.has(flags::OPENS | flags::CONFIRMS) && handshake::run(&block, &step);
                 // The steps of a call in which latency counts are spared the jump table.
                 let failed = match step.opcode() {
-                    _ if refused => true,
                     Opcode::PACKETS => packets::run(&block, &step),
                     Opcode::END if step.has(flags::SWEEPS) && block.is_wrapping() => false,
                     Opcode::END => return,
@@ -131,7 +131,7 @@ pub unsafe fn interpret(params: &PlanParams) {
                     thread::alias_fence();
                 }
                 step = step.next();
-                if thread::sync_threads_or(failed) {
+                if thread::sync_threads_or(refused | failed) {
                     break 'call;
                 }
             };

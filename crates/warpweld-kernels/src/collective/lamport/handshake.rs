@@ -3,9 +3,11 @@
 
 use core::cell::Cell;
 
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, thread};
 
-use super::super::header::Tag;
+use super::super::header::{Header, Tag};
 use super::super::link::Link;
 use super::super::outputs::NAN_LINE;
 use crate::element::Element;
@@ -15,6 +17,8 @@ use crate::matrix::pack_from;
 ///
 /// Its `unsafe` methods need what those of [`Link`] do.
 pub(super) struct Handshake {
+    /// Where this thread sends the tag, or null.
+    peer: Header,
     count: u32,
     tag: Tag,
     /// What the watched flag last held. For a thread that watches none, it is the tag.
@@ -23,35 +27,36 @@ pub(super) struct Handshake {
 }
 
 impl Handshake {
-    /// Stands in until the kernel before has finished.
+    /// Works out what it can while the kernel before still runs.
     #[cfg_attr(gpu, inline(always))]
-    pub fn idle() -> Self {
-        Self { count: 0, tag: Tag(0), seen: Cell::new(0), failed: Cell::new(false) }
+    pub unsafe fn new(link: &Link, world: u32) -> Self {
+        let (me, mut peer) = (thread::thread_idx_x(), Header(DevPtr::NULL));
+        if (thread::block_idx_x() == 0) & (me < world - 1) {
+            // SAFETY: the step names a peer, and no kernel writes the table of peers.
+            peer = unsafe { link.peer(me) };
+        }
+        Self { peer, count: 0, tag: Tag(0), seen: Cell::new(0), failed: Cell::new(false) }
     }
 
     /// Block 0 sends the tag, unless an earlier kernel of the same call has.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn begin(link: &Link, world: u32, signature: u32, sends: bool) -> Self {
-        let me = thread::thread_idx_x();
+    pub unsafe fn begin(&mut self, link: &Link, world: u32, signature: u32, sends: bool) {
+        let (me, peer) = (thread::thread_idx_x(), self.peer);
         // SAFETY: see the type. A step below `world - 1` names a peer.
         unsafe {
-            let state = link.header().block_state();
+            let state = link.header().block_state(thread::block_idx_x());
             let count = state.count.wrapping_add(1);
-            let (tag, mut step) = (Tag::new(count, signature), me);
-            while sends & (thread::block_idx_x() == 0) & (step < world - 1) {
-                hint::no_unroll();
-                let flag = link.peer(step).flag(tag, link.rank);
-                if !state.poisoned {
-                    flag.store_relaxed_sys(tag.0);
-                }
-                step += thread::block_dim_x();
-                if world <= 32 {
-                    break;
+            let (tag, step) = (Tag::new(count, signature), me + thread::block_dim_x());
+            if sends & !peer.0.is_null() & !state.poisoned {
+                peer.flag(tag, link.rank).store_relaxed_sys(tag.0);
+                // A block has a warp or more, and so a thread for every two ranks.
+                if world > WARP_SIZE && step < world - 1 {
+                    link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.0);
                 }
             }
             let watches = (me < world) & (me != link.rank);
             let seen = Cell::new(if watches { !tag.0 } else { tag.0 });
-            Self { count, tag, seen, failed: Cell::new(state.poisoned) }
+            *self = Self { peer, count, tag, seen, failed: Cell::new(state.poisoned) };
         }
     }
 
@@ -96,6 +101,8 @@ impl Handshake {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn look_at(&self, link: &Link, sender: u32) {
         if !self.tag.has_arrived(self.seen.get()) {
+            // The flag's address would otherwise take two registers from the polls for data.
+            let sender = hint::afresh(sender, self.seen.get() & 1);
             // SAFETY: see the type. Only a thread that watches a rank gets here.
             self.seen.set(unsafe { link.header().flag(self.tag, sender).load_relaxed_sys() });
         }

@@ -25,11 +25,12 @@ pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportPa
         rows.quantized =
             Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
     }
-    let inbox = Inbox::<WORLD> { params, handshake: Handshake::idle() };
+    let world = if WORLD == ANY_WORLD { params.link.world } else { WORLD };
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
     // may be the input.
     unsafe {
         let reducer = Reducer::new(&rows);
+        let inbox = Inbox::<WORLD> { params, handshake: Handshake::new(&params.link, world) };
         grid::wait_for_predecessor();
         W::run::<T, _>(&rows, inbox, reducer);
         if WORLD == ANY_WORLD {
@@ -70,7 +71,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     unsafe fn open(&mut self) {
         let (link, signature) = (&self.params.link, self.params.signature as u32);
         // SAFETY: the kernel before has finished.
-        self.handshake = unsafe { Handshake::begin(link, self.area().senders, signature, true) };
+        unsafe { self.handshake.begin(link, self.area().senders, signature, true) }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -37,8 +37,9 @@ pub unsafe fn two_shot<T: Element, W: Walk>(params: &LamportParams) {
     // may be the input.
     unsafe {
         let reducer = Reducer::new(&rows);
+        let handshake = Handshake::new(&params.link, params.link.world);
         grid::wait_for_predecessor();
-        W::run::<T, _>(&rows, Exchange { params, handshake: Handshake::idle() }, reducer);
+        W::run::<T, _>(&rows, Exchange { params, handshake }, reducer);
         params.padding.clear_with_whole_grid(&rows.quantized.grid);
     }
 }
@@ -112,7 +113,7 @@ impl<T: Element> Source<T> for Exchange<'_> {
         let LamportParams { link, signature, phases, .. } = self.params;
         let (signature, sends) = (*signature as u32, *phases != Phases::FINISH);
         // SAFETY: the kernel before has finished.
-        self.handshake = unsafe { Handshake::begin(link, link.world, signature, sends) };
+        unsafe { self.handshake.begin(link, link.world, signature, sends) }
     }
 
     #[cfg_attr(gpu, inline(always))]
