@@ -65,7 +65,7 @@ impl ErrorFlag for Alarm {
         failed_handshake(status, rank, timeout).map_or(Ok(()), Err)?;
         let (site, awaited) = match self.waits.get((status as usize).wrapping_sub(1)) {
             _ if status & SILENT != 0 => {
-                (Site::added((status & !SILENT) >> 8, "handshake"), Some(status & 0xFF))
+                (Site::added((status & !SILENT) >> 8, "exchange of signatures"), Some(status & 0xFF))
             }
             Some(wait) => (wait.site, wait.awaited),
             None => return Ok(()),

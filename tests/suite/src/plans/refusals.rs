@@ -151,7 +151,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
 
 /// Rank 1 never calls. Rank 0 calls three times, and waits only once.
 fn deadlines(rank: &Rank) -> Result<()> {
-    let op = "the added handshake";
+    let op = "the added exchange of signatures";
     for (plan, hosts) in [
         (Plan::new(Builder::all_reduce_packets(2, 1))?, [0, 0]),
         (Plan::new(Builder::all_reduce(2, 1))?, [0, 0]),
