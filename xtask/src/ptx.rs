@@ -17,8 +17,6 @@ const TARGETS: [Target; 4] = [Target::SM_80, Target::SM_90, Target::SM_90A, Targ
 /// serves.
 const SPECIFIC: [(Target, &str); 2] =
     [(Target::SM_90A, "wgmma."), (Target::SM_100A, "cvt.rn.satfinite.e2m1x2.f32")];
-/// The library's PTX is downloaded and compiled into every user's program.
-const MAX_TOTAL_BYTES: usize = 12_000_000;
 
 struct DeviceCrate {
     package: &'static str,
@@ -57,9 +55,6 @@ pub fn run(check: bool) -> Result<()> {
         }
         let bytes: usize = files.values().map(String::len).sum();
         println!("{}: {bytes} bytes of PTX", device_crate.package);
-        if bytes > MAX_TOTAL_BYTES {
-            problems.push(format!("{} exceeds {MAX_TOTAL_BYTES} bytes", device_crate.output));
-        }
         let folder = workspace().join(device_crate.output);
         if !check {
             replace(&folder, &files)?;

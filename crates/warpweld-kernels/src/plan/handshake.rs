@@ -111,9 +111,9 @@ unsafe fn confirm(params: &PlanParams, block: u32, mut sender: u32) -> bool {
         while sender < params.world {
             hint::no_unroll();
             let (flag, mut watch) = (params.header.flag(tag, sender), Watch::new());
-            while sender != params.rank {
+            loop {
                 hint::no_unroll();
-                let seen = flag.load_relaxed_sys();
+                let seen = if sender == params.rank { tag.0 } else { flag.load_relaxed_sys() };
                 if seen == tag.0 {
                     break;
                 }
