@@ -2,6 +2,9 @@
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::thread;
+
+use crate::element::{Element, PACK};
 
 /// Divides numbers below 2^31 by a multiplication.
 #[repr(C)]
@@ -39,25 +42,58 @@ impl Divisor {
 pub struct Batch {
     /// For each entry, how many rows count, as an `i32`. Null if all do.
     pub counts: DevPtr<u32>,
+    /// With `counts`, host memory for one that is out of range. The low word receives one more than the
+    /// entry's index, and the high word the count.
+    pub bad_count: DevPtr<u64>,
     /// Rows in an entry.
     pub rows: Divisor,
     /// Unused.
     pub padding: u32,
 }
 
+/// How many rows of an entry count.
+#[derive(Clone, Copy)]
+pub struct Count {
+    /// At most the entry's.
+    pub rows: u32,
+    /// Whether the device holds a number that is out of range. All rows count then, and their values
+    /// are those of [`Batch::reject`].
+    pub is_bad: bool,
+}
+
 impl Batch {
-    /// How many rows of an entry count, whatever number the device holds.
-    ///
     /// # Safety
     /// The entry exists, and the kernel before has finished.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn valid_rows(&self, entry: u32) -> u32 {
+    pub unsafe fn count(&self, entry: u32) -> Count {
+        let all = self.rows.value;
         if self.counts.is_null() {
-            return self.rows.value;
+            return Count { rows: all, is_bad: false };
         }
         // SAFETY: the caller's duty.
-        let count = unsafe { self.counts.at(entry).load() } as i32;
-        (count.max(0) as u32).min(self.rows.value)
+        let count = unsafe { self.counts.at(entry).load() };
+        // Read without its sign, a negative count is beyond any entry.
+        Count { rows: count.min(all), is_bad: count > all }
+    }
+
+    /// Tells the host that an entry's count is bad, and gives the NaNs that stand for its values.
+    ///
+    /// With the report in it, the caller's test stays a branch. Alone, the NaNs would become a predicated
+    /// move for every word, which each thread of a good call would issue.
+    ///
+    /// # Safety
+    /// [`Self::count`] has found it bad.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn reject<T: Element>(&self, entry: u32) -> T::Pack {
+        core::hint::cold_path();
+        if thread::thread_idx_x() == 0 {
+            // SAFETY: there are counts, and so there is a record. One store keeps its two numbers together.
+            unsafe {
+                let count = self.counts.at(entry).load();
+                self.bad_count.store_relaxed_sys(u64::from(count) << 32 | u64::from(entry + 1));
+            }
+        }
+        T::round([f32::NAN; PACK])
     }
 }
 

@@ -84,7 +84,7 @@ warpweld_simt::entry_points! {
     sum_rows_spread_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<1>, 2, false>;
     sum_rows_f32(SumRowsParams), max_threads 768 = sum_rows::<f32, Held<2>, 1, false>;
     sum_rows_quantized_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Held<ROW_PACKS>, 1, true>;
-    sum_rows_streamed_f32(SumRowsParams), max_threads 512 = sum_rows::<f32, Streamed, 4, true>;
+    sum_rows_streamed_f32(SumRowsParams), max_threads 384 = sum_rows::<f32, Streamed, 4, true>;
 
     copy_parts(CopyParams), max_threads 768 = copy;
     count_handshakes(CountParams), max_threads 1024 = add_to_count;
@@ -128,7 +128,7 @@ warpweld_simt::entry_points! {
     fused_f32(QuantizeParams), max_threads 512 = rows::<f32, Any, Held<ROW_PACKS>, true>;
     fused_spread_f32(QuantizeParams), max_threads 1024 = spread_rows::<f32>;
     fused_streamed_f32(QuantizeParams), max_threads 512 = rows::<f32, Any, Streamed, true>;
-    dequantize_f32(DequantizeParams), max_threads 1536 = dequantize::<f32>;
+    dequantize_f32(DequantizeParams), max_threads 1280 = dequantize::<f32>;
 
     nvfp4_e4m3(QuantizeParams), max_threads 1024 = fp8_tiles::<Nvfp4, WIDE_PACKS>;
     mxfp4_e4m3(QuantizeParams), max_threads 1024 = fp8_tiles::<Mxfp4, WIDE_PACKS>;

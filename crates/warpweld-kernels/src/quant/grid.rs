@@ -131,7 +131,7 @@ impl Padding {
         // SAFETY: the caller's duty.
         unsafe {
             self.clear_share(grid, [index, threads], |entry, row| {
-                let unused = row << grid.height_shift >= batch.valid_rows(entry);
+                let unused = row << grid.height_shift >= batch.count(entry).rows;
                 if unused && !sums.is_null() {
                     sums.at(entry * batch.rows.value() + row).store(0);
                 }

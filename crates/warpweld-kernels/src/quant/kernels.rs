@@ -9,7 +9,7 @@ use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::thread;
 
-use super::source::Decoded;
+use super::source::{Counted, Decoded};
 use super::{Blocking, Code, Padding, Quantized, ScaleGrid, Scaling};
 use crate::batch::Batch;
 use crate::element::Element;
@@ -138,8 +138,10 @@ impl QuantizeParams {
                 return self.padding.clear(&rows.quantized.grid, &self.batch, rows.quantized.sums);
             }
             follow_predecessor();
-            if row < self.batch.valid_rows(entry) {
-                W::run_one::<T, _>(rows, self.input, Reducer::new(rows));
+            let count = self.batch.count(entry);
+            if row < count.rows {
+                let source = Counted { input: self.input, batch: &self.batch, entry, count };
+                W::run_one::<T, _>(rows, source, Reducer::new(rows));
             }
         }
     }

@@ -74,16 +74,17 @@ impl Quantized {
         Factors { multiplier, reciprocal: 1.0 / given, largest_amax, clamp: [low, high] }
     }
 
-    /// The largest magnitude in some packs, as far as it decides their scale.
+    /// The largest magnitude in some packs of a row or a tile. A measurement takes only finite values.
     #[cfg_attr(gpu, inline(always))]
     pub fn amax<T: Element, const N: usize>(&self, y: [T::Pack; N]) -> f32 {
-        if self.blocking == Blocking::MEASURE {
-            T::amax(y.map(T::finite_or_nan))
-        } else if self.code == Code::E4M3 {
-            T::amax(y)
-        } else {
-            T::amax_or_nan(y)
-        }
+        let measures = self.blocking == Blocking::MEASURE;
+        self.scale_amax::<T, N>(if measures { y.map(T::finite_or_nan) } else { y })
+    }
+
+    /// The magnitude that a scale is made from. It skips a NaN that the code can carry.
+    #[cfg_attr(gpu, inline(always))]
+    fn scale_amax<T: Element, const N: usize>(&self, y: [T::Pack; N]) -> f32 {
+        if self.code == Code::E4M3 { T::amax(y) } else { T::amax_or_nan(y) }
     }
 
     /// Whether one given scale serves the whole tensor.
@@ -192,7 +193,7 @@ impl Quantized {
         // SAFETY: the caller's duty.
         unsafe {
             let multiplier = if self.blocking.spans_lanes() {
-                self.block_multiplier::<N>(at, self.amax::<T, N>(y), factors, scales)
+                self.block_multiplier::<N>(at, self.scale_amax::<T, N>(y), factors, scales)
             } else {
                 // A given scale cannot become NaN, and the cast would saturate an infinity.
                 if self.is_static() && self.code == Code::E4M3 {

@@ -6,6 +6,7 @@ use bytemuck::Zeroable;
 use warpweld_simt::convert::{from_e4m3x2, software::from_e8m0};
 
 use super::{Blocking, Quantized, Scaling};
+use crate::batch::{Batch, Count};
 use crate::element::Element;
 use crate::matrix::{Matrix, Slot};
 use crate::row::Source;
@@ -15,6 +16,32 @@ impl<T: Element> Source<T> for Matrix {
     unsafe fn fetch(&self, at: Slot) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.load::<T>(at) }
+    }
+}
+
+/// One entry of a plain matrix, for a walk by rows. If its row count is bad, its values are NaN.
+pub(super) struct Counted<'a> {
+    pub input: Matrix,
+    pub batch: &'a Batch,
+    pub entry: u32,
+    pub count: Count,
+}
+
+impl<T: Element> Source<T> for Counted<'_> {
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+        // SAFETY: the caller vouches for the slot.
+        unsafe { self.input.load::<T>(at) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn complete_all<const N: usize>(
+        &self,
+        _: [Slot; N],
+        packs: [T::Pack; N],
+    ) -> [T::Pack; N] {
+        // SAFETY: `count` is that of this entry.
+        if self.count.is_bad { [unsafe { self.batch.reject::<T>(self.entry) }; N] } else { packs }
     }
 }
 

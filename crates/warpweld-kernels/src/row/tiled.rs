@@ -56,11 +56,11 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
         grid::follow_predecessor();
         // SAFETY: the caller's duty. Whole blocks leave early, and take the same number of steps.
         unsafe {
-            let valid_rows = batch.valid_rows(entry);
-            if top >= valid_rows {
+            let count = batch.count(entry);
+            if top >= count.rows {
                 return;
             }
-            let end = if row_in_entry < valid_rows { shape.packs } else { 0 };
+            let end = if row_in_entry < count.rows { shape.packs } else { 0 };
             let slots = |first_pack: u32, steps_left: u32| -> [[Slot; PACKS]; STEPS] {
                 from_fn(|step| {
                     let first = first_pack + step as u32 * step_packs;
@@ -82,6 +82,10 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
                     for i in 0..PACKS {
                         values[step][i] = source.complete(at[step][i], values[step][i]);
                     }
+                }
+                if count.is_bad {
+                    let entry = hint::afresh(entry, steps_left);
+                    values = [[batch.reject::<T>(entry); PACKS]; STEPS];
                 }
                 if quantized.blocking.spans_tile() {
                     let mut largest = quantized.amax::<T, PACKS>(values[0]);

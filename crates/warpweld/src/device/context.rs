@@ -1,11 +1,13 @@
 //! What all [`Device`] handles of one CUDA context, or of one simulated GPU, have in common.
 
-use std::sync::{Arc, Mutex, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use super::backend::Backend;
+use super::failures::Watched;
 use super::modules::Modules;
 use super::{Device, DeviceId};
 use crate::lock;
+use crate::quantize::BadCount;
 
 /// Every stream, buffer, group and graph holds this through its device.
 pub(super) struct Context {
@@ -18,6 +20,7 @@ pub(super) struct Context {
 #[derive(Default)]
 pub(super) struct Resident {
     pub modules: Modules,
+    bad_row_count: OnceLock<Arc<Watched<BadCount>>>,
 }
 
 #[derive(Default)]
@@ -74,6 +77,11 @@ impl Drop for OpenCapture<'_> {
 }
 
 impl Device {
+    /// The context's error flag for the quantizers, which the first to need it allocates.
+    pub(crate) fn bad_row_count(&self) -> &OnceLock<Arc<Watched<BadCount>>> {
+        &self.0.context.resident.bad_row_count
+    }
+
     /// Whether any thread is inside [`Stream::capture`](super::Stream::capture) in this context.
     pub(crate) fn has_open_capture(&self) -> bool {
         lock(&self.0.context.captures).open > 0

@@ -10,11 +10,11 @@ use warpweld_simt::global::DevPtr;
 use super::format::split;
 use super::layout::Scales;
 use super::tensor::Parts;
-use super::{Format, MAX_COLUMNS, MAX_COUNT, QuantizedMut, too_large};
+use super::{BadCount, Format, MAX_COLUMNS, MAX_COUNT, QuantizedMut, too_large};
 use crate::check::{Access, Checker};
 use crate::epilogue::MAX_SUMMED_COLUMNS;
 use crate::view::Layout;
-use crate::{Error, Result};
+use crate::{Device, Error, Result};
 
 /// DeepGEMM's.
 const DEFAULT_EPS: f32 = 1e-4;
@@ -23,6 +23,7 @@ const LEAST_EPS: f32 = 1e-35;
 
 /// The rows that count, after checking that a kernel can number them all.
 pub(super) fn batch<const N: usize>(
+    device: &Device,
     checker: &Checker<'_, N>,
     counts: Option<Layout<1>>,
 ) -> Result<Batch> {
@@ -34,7 +35,8 @@ pub(super) fn batch<const N: usize>(
         return Err(too_large("input", checker.rows(), "rows"));
     }
     let counts = checker.words("row_counts", counts, entries)?;
-    Ok(Batch { counts, rows: Divisor::new(rows.clamp(1, MAX_COUNT) as u32), padding: 0 })
+    let bad_count = if counts.is_null() { DevPtr::NULL } else { BadCount::record(device)? };
+    Ok(Batch { counts, bad_count, rows: Divisor::new(rows.clamp(1, MAX_COUNT) as u32), padding: 0 })
 }
 
 impl QuantizedMut<'_, 2> {

@@ -43,7 +43,8 @@ impl Device {
 }
 
 impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
-    /// Says how many rows of each entry count. The others are neither read nor written.
+    /// Says how many rows of each entry count. The others are neither read nor written. A count out of
+    /// range fails as in [`Quantize::row_counts`](crate::Quantize::row_counts).
     pub fn row_counts(self, counts: View<'a, i32, 1>) -> Self {
         Self { row_counts: Some(counts.layout), ..self }
     }
@@ -60,7 +61,7 @@ impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
         let stream = uses.on(stream)?;
         let mut checker = Checker::new(uses, self.output.shape());
         let output = checker.matrix::<T>("output", Some(self.output.layout), Access::Write)?;
-        let batch = check::batch(&checker, self.row_counts)?;
+        let batch = check::batch(device, &checker, self.row_counts)?;
         let (input, _) = self.from.parts.operands(&mut checker, &batch, Access::Read)?;
         if self.output.layout.is_empty() {
             return Ok(());

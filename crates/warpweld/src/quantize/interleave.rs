@@ -110,7 +110,7 @@ impl<'a, S: Pod, const N: usize> MoveScales<'a, S, N> {
             return Err(Error::argument("linear", problem));
         }
         let (checker, extent) = (Checker::new(uses, self.linear.shape), split(&self.linear.shape));
-        let batch = check::batch(&checker, None)?;
+        let batch = check::batch(self.device, &checker, None)?;
         let flat = self.linear.flat("linear")?;
         let scales =
             |layout| Scales { layout, extent, scale_bytes, data_rows: extent[1], height: 1 };

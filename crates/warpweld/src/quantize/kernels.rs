@@ -4,7 +4,7 @@ use warpweld_kernels as k;
 use warpweld_kernels::quant::kernels::{DequantizeParams, QuantizeParams};
 use warpweld_simt::entry;
 
-use super::Format;
+use super::{BadCount, Format};
 use crate::element::ElementType::{self, Bf16, F16, F32};
 use crate::{Device, Quantizable, Result};
 
@@ -77,8 +77,10 @@ impl Device {
     /// Loads every kernel that converts between `T` and this format, or moves its scales.
     ///
     /// Without this, a call loads its kernel when it first needs it. That takes a moment, and waits
-    /// for the kernels that are running on the GPU.
+    /// for the kernels that are running on the GPU. The first call with `row_counts` also allocates the
+    /// host memory that a bad count is reported in.
     pub fn prepare_format<T: Quantizable>(&self, format: Format) -> Result<()> {
+        BadCount::record(self)?;
         let Family { own, measure, ragged, fused } = family(T::ELEMENT, format);
         let quantizers = [own, measure, Some(ragged)].into_iter().flatten();
         let quantizers = quantizers.chain(fused.into_iter().flatten()).map(|kernel| &kernel.entry);

@@ -7,12 +7,14 @@ mod interleave;
 mod kernels;
 mod layout;
 mod plan;
+mod row_counts;
 mod tensor;
 
 pub use dequantize::Dequantize;
 pub use format::{Format, ScaleRule};
 pub use interleave::MoveScales;
 pub use layout::ScaleLayout;
+pub(crate) use row_counts::BadCount;
 pub use tensor::{Quantized, QuantizedMut};
 
 use bytemuck::Zeroable;
@@ -117,7 +119,10 @@ impl<'a, const N: usize> Quantize<'a, E4m3, N> {
 
 impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
     /// Says how many rows of each entry count. The others are not read, their scales and sums become
-    /// 0, and nothing else of them is written. A count out of range means none or all.
+    /// 0, and nothing else of them is written.
+    ///
+    /// A count that is negative, or more than an entry's rows, makes NaN of that entry's values. Every
+    /// wait on the device then gives an error, until [`Device::clear_error`].
     pub fn row_counts(self, counts: View<'a, i32, 1>) -> Self {
         Self { row_counts: Some(counts.layout), ..self }
     }
@@ -166,7 +171,7 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
     fn operands(&self, uses: &Uses) -> Result<QuantizeParams> {
         let (parts, mut checker) = (&self.to.parts, Checker::new(uses, self.input.shape()));
         let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
-        let batch = check::batch(&checker, self.row_counts)?;
+        let batch = check::batch(self.device, &checker, self.row_counts)?;
         let (quantized, padding) = parts.operands(&mut checker, &batch, Access::Write)?;
         let (epilogue, plain) = self.epilogue.operands::<T>(&mut checker)?;
         let fused = self.epilogue.does_anything();
@@ -232,7 +237,8 @@ fn measuring(params: &QuantizeParams) -> QuantizeParams {
     measure.padding = Zeroable::zeroed();
     measure.rows.plain = Zeroable::zeroed();
     measure.rows.epilogue.residual_out = Zeroable::zeroed();
-    measure.rows.quantized =
-        quant::Quantized { scale, blocking: Blocking::MEASURE, ..Zeroable::zeroed() };
+    // Under this code the largest magnitude skips NaN.
+    let (code, blocking) = (Code::E4M3, Blocking::MEASURE);
+    measure.rows.quantized = quant::Quantized { scale, code, blocking, ..Zeroable::zeroed() };
     measure
 }

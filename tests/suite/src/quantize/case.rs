@@ -88,8 +88,7 @@ impl Case {
 
     /// Rows of an entry that count.
     pub fn valid_rows(&self, entry: usize) -> usize {
-        let count = |counts: &Vec<i32>| counts[entry].max(0) as usize;
-        self.counts.as_ref().map_or(usize::MAX, count).min(self.shape[1])
+        self.counts.as_ref().map_or(self.shape[1], |counts| counts[entry] as usize)
     }
 
     pub fn sample<T: Storage>(&self) -> Vec<T> {

@@ -10,6 +10,7 @@ mod non_finite;
 mod norm_range;
 mod random;
 mod refusals;
+mod row_counts;
 mod sequences;
 mod shapes;
 mod values;
@@ -48,6 +49,7 @@ pub fn tests() -> Vec<Test> {
         interleave::tests(),
         sequences::tests(),
         refusals::tests(),
+        row_counts::tests(),
         vectors::tests(),
         checkpoints::tests(),
         huge::tests(),

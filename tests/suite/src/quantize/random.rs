@@ -88,7 +88,7 @@ fn random_case(rng: &mut Rng, elements: usize) -> Case {
         shift: pick(rng, &[0, 0, 0, 0, 1, 4, 8]),
         padding: pick(rng, &[0, 0, 0, 16, 32, 8, 3]),
     });
-    let count = |rng: &mut Rng| rng.i32(-1..=rows as i32 + 1);
+    let count = |rng: &mut Rng| rng.i32(-1..=rows as i32 + 1).clamp(0, rows as i32);
     case.counts = (rng.u8(..4) == 0).then(|| (0..entries).map(|_| count(rng)).collect());
     choose_options(rng, &mut case);
     let takes_fp8 = matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
