@@ -67,11 +67,9 @@ impl Batch {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn count(&self, entry: u32) -> Count {
         let all = self.rows.value;
-        if self.counts.is_null() {
-            return Count { rows: all, is_bad: false };
-        }
         // SAFETY: the caller's duty.
-        let count = unsafe { self.counts.at(entry).load() };
+        let count =
+            unsafe { if self.counts.is_null() { all } else { self.counts.at(entry).load() } };
         // Read without its sign, a negative count is beyond any entry.
         Count { rows: count.min(all), is_bad: count > all }
     }
