@@ -64,9 +64,10 @@ impl ErrorFlag for Alarm {
         let status = self.status.words()[0].load(Ordering::Acquire);
         failed_handshake(status, rank, timeout).map_or(Ok(()), Err)?;
         let (site, awaited) = match self.waits.get((status as usize).wrapping_sub(1)) {
-            _ if status & SILENT != 0 => {
-                (Site::added((status & !SILENT) >> 8, "exchange of signatures"), Some(status & 0xFF))
-            }
+            _ if status & SILENT != 0 => (
+                Site::added((status & !SILENT) >> 8, "exchange of signatures"),
+                Some(status & 0xFF),
+            ),
             Some(wait) => (wait.site, wait.awaited),
             None => return Ok(()),
         };
