@@ -1,6 +1,7 @@
 //! Steering the compiler and the simulator.
 
 use crate::global::DevPtr;
+use crate::shared::SharedPtr;
 
 /// Keeps the assembler from unrolling the loop whose body starts with this.
 /// PTX: `.pragma "nounroll"`.
@@ -24,6 +25,12 @@ pub fn opaque(value: u32) -> u32 {
 pub fn opaque_address<T>(pointer: DevPtr<T>) -> DevPtr<T> {
     let address = pointer.address();
     DevPtr::new(arithmetic!("mov.b64 {}, {};", reg64, [reg64 address], cpu => address))
+}
+
+/// [`opaque_address`] for shared memory.
+#[inline(always)]
+pub fn opaque_shared(pointer: SharedPtr) -> SharedPtr {
+    SharedPtr(opaque(pointer.0))
 }
 
 /// `value`, which LLVM must now have worked out: neither it nor its uses move past the instructions

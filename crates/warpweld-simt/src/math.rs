@@ -77,6 +77,13 @@ pub fn min_or_nan(a: f32, b: f32) -> f32 {
 #[cfg(not(target_arch = "nvptx64"))]
 const CANONICAL_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
 
+/// The larger of `|x|` and `floor`, skipping NaN. PTX: `abs.f32` and `max.f32`.
+#[inline(always)]
+pub fn max_magnitude(x: f32, floor: f32) -> f32 {
+    arithmetic!("{{ .reg .f32 a; abs.f32 a, {1}; max.f32 {0}, a, {2}; }}", reg32,
+        [reg32 x, reg32 floor], cpu => x.abs().max(floor))
+}
+
 macro_rules! max_magnitudes {
     ($($(#[$doc:meta])* $name:ident: $ptx:literal, $older:literal, $skipped_above:literal;)*) => {$(
         $(#[$doc])*

@@ -111,6 +111,34 @@ pub unsafe fn multiply(operand: Operand, sums: [f32; 4], a: [u32; 4], b: [u32; 2
     }
 }
 
+/// `sums + a * b`, for `a` of 16 x 8 and `b` of 8 x 8 in TF32: the lowest 13 bits of each operand are
+/// ignored. PTX: `mma.m16n8k8`.
+///
+/// Lane `l` gives the terms `l % 4` and `l % 4 + 4`. `a` is the first of the upper and the lower row, and
+/// then the second of both. `b` is both terms of column `l / 4`. `sums` are as in [`multiply`].
+///
+/// # Safety
+/// See the [module](self).
+#[inline(always)]
+pub unsafe fn multiply_tf32(sums: [f32; 4], a: [f32; 4], b: [f32; 2]) -> [f32; 4] {
+    on! {
+        gpu => {
+            let (w, x, y, z);
+            // SAFETY: the caller's duty.
+            unsafe {
+                asm!("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 \
+                    {{{},{},{},{}}},{{{},{},{},{}}},{{{},{}}},{{{},{},{},{}}};",
+                    out(reg32) w, out(reg32) x, out(reg32) y, out(reg32) z,
+                    in(reg32) a[0], in(reg32) a[1], in(reg32) a[2], in(reg32) a[3],
+                    in(reg32) b[0], in(reg32) b[1], in(reg32) sums[0], in(reg32) sums[1],
+                    in(reg32) sums[2], in(reg32) sums[3], options(nomem, nostack));
+            }
+            [w, x, y, z]
+        },
+        cpu => model::multiply_tf32(sums, a, b),
+    }
+}
+
 /// The chip adds a row's products in an order of its own, and truncates. So the model has its bits
 /// only where the sums are exact.
 #[cfg(not(target_arch = "nvptx64"))]
@@ -179,6 +207,21 @@ pub(crate) mod model {
             let rows = [[0, 2], [1, 3]].map(|pair| widen(operand, row(lanes, lane / 4, pair)));
             let columns = [0, 1].map(|at| widen(operand, row(lanes, 2 * (lane % 4) + at, [4, 5])));
             from_fn(|at| sums[at] + dot(&rows[at / 2], &columns[at % 2]))
+        })
+    }
+
+    pub(super) fn multiply_tf32(sums: [f32; 4], a: [f32; 4], b: [f32; 2]) -> [f32; 4] {
+        let lane = warp::lane_id() as usize;
+        let operands = [a[0], a[1], a[2], a[3], b[0], b[1]].map(|value| value.to_bits() & !0x1FFF);
+        sim::warp_exchange(operands, |lanes| {
+            from_fn(|at| {
+                let (row, column) = (lane / 4, 2 * (lane % 4) + at % 2);
+                let product = |term: usize| {
+                    f32::from_bits(lanes[4 * row + term % 4][at / 2 + 2 * (term / 4)])
+                        * f32::from_bits(lanes[4 * column + term % 4][4 + term / 4])
+                };
+                sums[at] + (0..8).map(product).sum::<f32>()
+            })
         })
     }
 }

@@ -13,6 +13,8 @@ unsafe extern "C" {
     fn barrier(mask: u32);
     #[link_name = "llvm.nvvm.redux.sync.umax"]
     fn reduce_max(value: u32, mask: u32) -> u32;
+    #[link_name = "llvm.nvvm.redux.sync.add"]
+    fn reduce_sum(value: u32, mask: u32) -> u32;
 }
 
 /// This thread's index in its warp.
@@ -73,5 +75,20 @@ pub unsafe fn warp_reduce_max(value: u32) -> u32 {
         // SAFETY: the caller brings the whole warp.
         gpu => unsafe { reduce_max(value, u32::MAX) },
         cpu => crate::sim::warp_exchange([value], |lanes| lanes.iter().fold(0, |max, l| l[0].max(max))),
+    }
+}
+
+/// The wrapping sum of the warp's values. PTX: `redux.sync.add.s32`.
+///
+/// # Safety
+/// Every lane of the warp must make this call.
+#[inline(always)]
+pub unsafe fn warp_reduce_sum(value: u32) -> u32 {
+    on! {
+        // SAFETY: the caller brings the whole warp.
+        gpu => unsafe { reduce_sum(value, u32::MAX) },
+        cpu => crate::sim::warp_exchange([value], |lanes| {
+            lanes.iter().fold(0, |sum, lane| lane[0].wrapping_add(sum))
+        }),
     }
 }

@@ -13,7 +13,7 @@ use warpweld_simt::{async_copy, math, thread, warp};
 /// Three tiles, a barrier, and room to align them.
 pub const SHARED_BYTES: u32 = 3 * TILE_BYTES + 2048;
 /// Lines that each thread writes. Those of instructions that the target lacks are left alone.
-pub const LINES: usize = 27;
+pub const LINES: usize = 30;
 /// Lines in a tile, for each thread.
 const TURNS: u32 = TILE_BYTES / 16 / WARPGROUP_SIZE;
 
@@ -76,6 +76,13 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         put(left[0]);
         put([a, b, c, d]);
         put(cast(matrix::multiply(operand, [1.0, -2.0, me as f32, 0.5], left[1], [a, d])));
+        // Halves of whole numbers, with noise in the bits that TF32 ignores.
+        let noisy = |by: u32| f32::from_bits((((me * by) % 19) as f32 - 9.5).to_bits() | (me * 61));
+        put(cast(matrix::multiply_tf32([0.5; 4], [3, 5, 7, 11].map(noisy), [2, 13].map(noisy))));
+        put([a, b, me, u32::MAX].map(|value| warp::warp_reduce_sum(value)));
+        put(cast(
+            [x, -x, f32::NEG_INFINITY, f32::NAN].map(|value| math::max_magnitude(value, 9.0)),
+        ));
         if !has_sm90() {
             return;
         }
