@@ -99,7 +99,9 @@ impl Layer {
         let mut y = Vec::new();
         for token in range {
             let step = self.step(head, tokens.dt[token * self.heads + head]);
-            let decay = (f64::from(self.a[head]) * step).exp();
+            // Such a head forgets even at a step of 0.
+            let forgets = self.a[head] == f32::NEG_INFINITY;
+            let decay = if forgets { 0.0 } else { (f64::from(self.a[head]) * step).exp() };
             let x = widened(&tokens.x, token * self.heads + head, self.channels);
             let [b, c] = [&tokens.b, &tokens.c]
                 .map(|all| widened(all, token * self.groups + self.group(head), self.state_size));
@@ -138,7 +140,12 @@ impl Layer {
             }
             for j in 0..=i {
                 let x = &tokens.x[((range.start + j) * self.heads + head) * self.channels..];
-                add(f64::from(chunk.cb[i * da.len() + j]) * (da[i] - da[j]).exp() * dc[j], x);
+                let decay = match da[i] {
+                    _ if j == i => 1.0,
+                    f64::NEG_INFINITY => 0.0,
+                    later => (later - da[j]).exp(),
+                };
+                add(f64::from(chunk.cb[i * da.len() + j]) * decay * dc[j], x);
             }
             let finished =
                 |(channel, sum)| self.skipped_and_gated(tokens, [token, head, channel], sum);

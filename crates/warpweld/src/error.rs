@@ -80,6 +80,14 @@ pub enum Error {
     #[non_exhaustive]
     OutOfStep { rank: usize, other: usize },
 
+    /// A Mamba-2 kernel found an entry that it cannot follow, in a table on the device.
+    #[error(
+        "`{table}` holds {value} for sequence {sequence}, which {problem}; the outputs that depend \
+         on it are NaN, so correct the table and call `Device::clear_error`"
+    )]
+    #[non_exhaustive]
+    TableEntry { table: &'static str, sequence: usize, value: i32, problem: &'static str },
+
     /// Ranks asked for different groups. All of them get this error.
     #[error("ranks disagree about {setting}: rank 0 has {first}, but rank {rank} has {other}")]
     #[non_exhaustive]

@@ -3,16 +3,16 @@
 //! One thread takes a channel's first outputs in a sequence, and all of its states, so it has read a
 //! slot before it writes it. The other outputs need only the input, and go by packs.
 
-use bytemuck::{Pod, Zeroable};
+use bytemuck::{Pod, Zeroable, cast};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
 
-use super::sequences::{Sequences, last_where};
+use super::sequences::{Batch, Sequences, last_where};
 use super::silu;
-use super::states::Pool;
+use super::states::{Pool, Pools};
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
 use crate::matrix::{Matrix, Slot};
@@ -26,6 +26,8 @@ pub const RUN: u32 = 32;
 const HISTORY: usize = WIDEST - 1;
 /// Loads that a thread has in flight.
 const AT_ONCE: usize = 4;
+/// These bits are NaN in both 16-bit types.
+const NAN: u16 = 0x7FFF;
 
 /// A pool of states, by slot, channel and age.
 #[repr(C)]
@@ -88,12 +90,13 @@ pub unsafe fn conv<T: Half>(params: &ConvParams) {
     let openings = params.sequences.count * params.opening_blocks.value();
     // SAFETY: the caller's duty.
     unsafe {
+        let batch = params.sequences.batch();
         if let Some(block) = block_idx_x().checked_sub(openings) {
             let (run, block) = params.run_blocks.split(block);
-            params.run::<T>(run * RUN, block * THREADS + thread_idx_x());
+            params.run::<T>(batch, run * RUN, block * THREADS + thread_idx_x());
         } else {
             let (sequence, block) = params.opening_blocks.split(block_idx_x());
-            params.open::<T>(sequence, block * THREADS + thread_idx_x());
+            params.open::<T>(batch, sequence, block);
         }
     }
 }
@@ -104,8 +107,13 @@ fn element(matrix: &Matrix, row: u32, column: u32) -> DevPtr<u16> {
 }
 
 /// # Safety
-/// For each method, the operands are as their types say.
+/// For each method, the operands are as their types say. The whole block calls those that take a batch.
 impl ConvParams {
+    #[cfg_attr(gpu, inline(always))]
+    fn pools(&self) -> Pools {
+        Pools { initial: self.initial.pool, last: self.last.pool, saved: self.saved.pool }
+    }
+
     /// The channel exists.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn filter<T: Half>(&self, channel: u32) -> Filter {
@@ -145,19 +153,22 @@ impl ConvParams {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn open<T: Half>(&self, index: u32, channel: u32) {
+    unsafe fn open<T: Half>(&self, batch: Batch, index: u32, block: u32) {
+        let channel = block * THREADS + thread_idx_x();
         // SAFETY: see above. Only the sequence's own tokens are touched.
         unsafe {
-            let Some(sequence) = self.sequences.get(index).filter(|_| channel < self.channels)
-            else {
+            let Some(sequence) = batch.get(index) else { return };
+            let sequence = batch.checked(sequence, self.pools(), block == 0);
+            if channel >= self.channels {
                 return;
-            };
+            }
             let history = [0, 1, 2].map(|age| {
                 let from = self.stored(&self.initial, sequence.read_slot, channel, age);
                 if from.is_null() { 0 } else { from.load() }
             });
             // Counted from the oldest of the history.
             let input = |place: u32| match place {
+                _ if sequence.failed => NAN,
                 0 => history[0],
                 1 => history[1],
                 2 => history[2],
@@ -174,7 +185,7 @@ impl ConvParams {
             for entry in 0..self.sequences.checkpoints + 1 {
                 no_unroll();
                 let ((length, slot), states) = match entry < self.sequences.checkpoints {
-                    true => (self.sequences.checkpoint(index, entry), self.saved),
+                    true => (self.sequences.checkpoint(&sequence, entry), self.saved),
                     false => ((sequence.length, sequence.write_slot), self.last),
                 };
                 for age in 0..HISTORY {
@@ -187,30 +198,35 @@ impl ConvParams {
         }
     }
 
-    /// The tokens of a run, as bits, that lie far enough into a sequence to need no state.
+    /// The tokens of a run, as bits, that lie far enough into a sequence to need no state. The second
+    /// word has those of them whose sequence has failed.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn inner_tokens(&self, first: u32) -> u32 {
-        let sequences = &self.sequences;
+    unsafe fn inner_tokens(&self, batch: Batch, first: u32) -> [u32; 2] {
+        let count = self.sequences.count;
         let before = |token: u32| {
             u32::MAX.checked_shl(token.saturating_sub(first)).map_or(u32::MAX, |rest| !rest)
         };
         // SAFETY: see above.
         unsafe {
-            let (mut index, mut tokens) =
-                (last_where(sequences.count, |index| sequences.offset(index) <= first), 0);
-            while index < sequences.count && sequences.offset(index) < first + RUN {
+            let mut index = last_where(count, |index| batch.offset(index) <= first);
+            let (mut tokens, mut failed) = (0, 0);
+            while index < count && batch.offset(index) < first + RUN {
                 no_unroll();
-                if let Some(it) = sequences.get(index) {
-                    tokens |= before(it.start + it.length) & !before(it.start + HISTORY as u32);
+                if let Some(it) = batch.get(index).filter(|it| it.length > HISTORY as u32) {
+                    let own = before(it.start + it.length) & !before(it.start + HISTORY as u32);
+                    tokens |= own;
+                    failed |= if batch.checked(it, self.pools(), false).failed { own } else { 0 };
                 }
                 index += 1;
             }
-            tokens
+            [tokens, failed]
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run<T: Half>(&self, first: u32, pack: u32) {
+    unsafe fn run<T: Half>(&self, batch: Batch, first: u32, pack: u32) {
+        // SAFETY: see above.
+        let [inner, failed] = unsafe { self.inner_tokens(batch, first) };
         let count = self.channels.saturating_sub(pack * PACK as u32).min(PACK as u32);
         if count == 0 {
             return;
@@ -220,7 +236,13 @@ impl ConvParams {
             |row| Slot { row, pack, cell: 0, exists: row < self.sequences.tokens, elementwise };
         // SAFETY: see above.
         unsafe {
-            let inner = self.inner_tokens(first);
+            for place in 0..if failed != 0 { RUN } else { 0 } {
+                no_unroll();
+                if failed >> place & 1 != 0 {
+                    self.output.store::<T>(slot(first + place), cast([NAN; PACK]));
+                }
+            }
+            let inner = inner & !failed;
             let mut filters = [Filter { weights: [0.0; WIDEST], bias: 0.0 }; PACK];
             for at in 0..PACK {
                 filters[at] =

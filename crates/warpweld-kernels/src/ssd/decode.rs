@@ -8,11 +8,12 @@ use core::array::from_fn;
 use bytemuck::{Pod, Zeroable, cast};
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::grid::follow_predecessor;
-use warpweld_simt::hint::{afresh, no_unroll};
+use warpweld_simt::hint::{afresh, no_unroll, settle};
 use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
 use warpweld_simt::warp::warp_shuffle_xor;
 
+use super::dither::Digest;
 use super::layer::Layer;
 use super::states::StateType;
 use super::{exp, silu};
@@ -90,7 +91,7 @@ struct Share {
     element: StateType,
     /// The first column of each quad.
     columns: [u32; 2],
-    first_row: u64,
+    first_row: u32,
     row_bytes: u32,
     exists: bool,
 }
@@ -105,7 +106,7 @@ impl Share {
     #[cfg_attr(gpu, inline(always))]
     fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
         let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
-        slot.offset::<u8>(self.first_row * u64::from(self.row_bytes)).at(within).cast()
+        slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes)).at(within).cast()
     }
 
     /// Each row's lines, as they lie in the slot. Zeros for a null slot.
@@ -138,24 +139,53 @@ impl Share {
     /// Does nothing for a null slot.
     ///
     /// # Safety
-    /// Any other is writable.
+    /// The whole warp calls this with one slot, which is writable unless it is null.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS]) {
-        if !self.exists | slot.is_null() {
+    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS], digest: Digest) {
+        if slot.is_null() {
+            return;
+        }
+        // SAFETY: the caller's duty.
+        unsafe {
+            match self.element {
+                StateType::F32 if self.exists => {
+                    for row in 0..ROWS {
+                        let lines: [Line; 2] = cast(state[row]);
+                        self.quad(slot, row, 0).store(lines[0]);
+                        self.quad(slot, row, 1).store(lines[1]);
+                    }
+                }
+                StateType::F32 => (),
+                StateType::BF16 => self.store_rounded(StateType::BF16, slot, state, digest),
+                _ => self.store_rounded(StateType::F16, slot, state, digest),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The whole warp calls this, with a slot that is writable.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_rounded(
+        &self,
+        element: StateType,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        digest: Digest,
+    ) {
+        // SAFETY: the caller's duty.
+        let dither = unsafe { digest.dither() };
+        if !self.exists {
             return;
         }
         for row in 0..ROWS {
-            // SAFETY: the caller's duty.
-            unsafe {
-                if self.element == StateType::F32 {
-                    let lines: [Line; 2] = cast(state[row]);
-                    self.quad(slot, row, 0).store(lines[0]);
-                    self.quad(slot, row, 1).store(lines[1]);
-                } else {
-                    let pairs: [[f32; 2]; 4] = cast(state[row]);
-                    self.quad(slot, row, 0).store(pairs.map(|pair| self.element.round_pair(pair)));
-                }
+            let first = (self.first_row + row as u32) * (self.row_bytes / 2) + self.columns[0];
+            let (dither, pairs): (_, [[f32; 2]; 4]) = (dither.after(first), cast(state[row]));
+            let mut line = [0; 4];
+            for pair in 0..4 {
+                line[pair] = dither.after(2 * pair as u32).round_pair(element, pairs[pair]);
             }
+            // SAFETY: the caller's duty.
+            unsafe { self.quad(slot, row, 0).store(line) }
         }
     }
 }
@@ -211,7 +241,7 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         } else {
             [8 * pack, 8 * pack + 4]
         },
-        first_row: (head * layer.channels + channel).into(),
+        first_row: head * layer.channels + channel,
         row_bytes: state_size * states.element.bytes(),
         exists,
     };
@@ -219,7 +249,9 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
     // SAFETY: the caller's duty. A lane writes only what it alone has read, and the whole warp has the
     // same sequence.
     unsafe {
-        let Some(sequence) = sequences.get(index) else { return };
+        let batch = sequences.batch();
+        let Some(sequence) = batch.get(index) else { return };
+        let sequence = batch.checked(sequence, states.pools(), block == 0);
         // The state comes from furthest away, so it is asked for first and used last.
         let lines = share.load(states.initial.slot(sequence.read_slot));
         let (clock, mut inputs) = (layer.clock(head), Token::default());
@@ -228,23 +260,27 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         }
         // The team's first lanes each finish one row.
         let skip = layer.skip(head, channel + own);
-        let mut state = share.widen(lines);
+        let mut digest = Digest::default().with::<{ 4 * ROWS }>(cast(lines[0]));
+        // Settling keeps this a branch, which costs less than choosing for each element.
+        let mut state =
+            if sequence.failed { [[settle(f32::NAN); PACK]; ROWS] } else { share.widen(lines) };
         for done in 0.. {
             no_unroll();
             for entry in 0..sequences.checkpoints {
                 no_unroll();
-                let (length, slot) = sequences.checkpoint(index, entry);
+                let (length, slot) = sequences.checkpoint(&sequence, entry);
                 if length == done {
-                    share.afresh(entry).store(states.saved.slot(slot), &state);
+                    share.afresh(entry).store(states.saved.slot(slot), &state, digest);
                 }
             }
             if done == sequence.length {
                 break;
             }
             let step = layer.step::<T>(clock, inputs.dt);
+            digest = digest.with::<12>(cast([inputs.x, inputs.b, inputs.c])).with([step.to_bits()]);
             let [x, b, c]: [Floats; 3] =
                 [inputs.x, inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
-            let (decay, mut y) = (exp(clock.a * step), [0.0; ROWS]);
+            let (decay, mut y) = (exp(clock.logarithm(step)), [0.0; ROWS]);
             for row in 0..ROWS {
                 for column in 0..PACK {
                     state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);
@@ -258,7 +294,10 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 let gate = if layer.z.is_given() { silu(T::widen_one(inputs.z)) } else { 1.0 };
                 let x = pick(x, |even, odd, bit| if lane & bit == 0 { even } else { odd });
                 let y = fma(skip, x, y) * gate;
-                layer.y.at(token, head, channel + lane).store(T::round_pair([y; 2]) as u16);
+                layer
+                    .y
+                    .at(token, afresh(head, done), channel + lane)
+                    .store(T::round_pair([y; 2]) as u16);
             }
             if done + 1 < sequence.length {
                 inputs = Token::load(
@@ -268,6 +307,6 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 );
             }
         }
-        share.afresh(sequence.length).store(states.last.slot(sequence.write_slot), &state);
+        share.afresh(sequence.length).store(states.last.slot(sequence.write_slot), &state, digest);
     }
 }

@@ -4,6 +4,7 @@
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::hint::opaque;
 use warpweld_simt::math::{fma, sqrt};
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
@@ -18,8 +19,12 @@ use crate::row::butterfly_sum;
 
 /// Packs that a thread holds.
 pub const PACKS: usize = 2;
-/// A block's shared memory: a sum for each warp.
-pub const SHARED_BYTES: u32 = 4 * WARP_SIZE;
+/// A block's shared memory: a sum for each warp, and another if the first was out of range.
+pub const SHARED_BYTES: u32 = 2 * 4 * WARP_SIZE;
+/// 2^-100. Below this, a mean of squares may have lost some of them to underflow.
+const LEAST_MEAN: f32 = f32::from_bits((127 - 100) << 23);
+/// 2^80. This or its inverse brings the squares of any finite group into the range of `f32`.
+const RESCALE: f32 = f32::from_bits((127 + 80) << 23);
 
 /// The parameters of [`gated_norm`].
 #[repr(C)]
@@ -77,23 +82,34 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
             loaded[turn][1] = params.gate.load::<T>(slots[turn]);
             loaded[turn][2] = params.weight.load_if_given::<T>(slots[turn]);
         }
-        let (mut gated, mut sum): ([Floats; PACKS], f32) = ([[0.0; PACK]; PACKS], 0.0);
+        let mut gated: [Floats; PACKS] = [[0.0; PACK]; PACKS];
         for turn in 0..PACKS {
             let (input, gate) = (T::widen(loaded[turn][0]), T::widen(loaded[turn][1]));
             for at in 0..PACK {
                 gated[turn][at] = input[at] * silu(gate[at]);
-                let normed = if params.gates_last != 0 { input[at] } else { gated[turn][at] };
-                sum = fma(normed, normed, sum);
             }
         }
-        let mut sum = block_sum(sum);
+        let inputs = [loaded[0][0], loaded[1][0]];
+        let mut sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, 1.0), 0);
         if !params.sums_out.is_null() && thread_idx_x() == 0 {
             params.sums_out.at(block_idx_x()).store(sum.to_bits());
         }
         if !params.sums_in.is_null() {
             sum = float_or_zero(params.sums_in, block_idx_x());
         }
-        let scale = 1.0 / sqrt(sum / params.squares + params.eps);
+        let (mut mean, mut factor) = (sum / params.squares + params.eps, 1.0);
+        // Every thread has the same sum, so the whole block takes this branch or none of it does.
+        if !(LEAST_MEAN..=f32::MAX).contains(&mean) {
+            factor = if mean < LEAST_MEAN { RESCALE } else { 1.0 / RESCALE };
+            // Widening the inputs again takes fewer registers than keeping them widened.
+            let inputs = inputs.map(|[line]| [line.map(opaque)]);
+            sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, factor), 1);
+            // Other ranks' squares cannot be summed again, and an infinite sum would give zeros.
+            let is_known = params.sums_in.is_null() & sum.is_finite();
+            let rescaled = sum / params.squares + params.eps * factor * factor;
+            mean = if is_known { rescaled } else { f32::NAN };
+        }
+        let scale = factor * (1.0 / sqrt(mean));
         for turn in 0..PACKS {
             let mut output = T::widen(loaded[turn][2]);
             for at in 0..PACK {
@@ -106,11 +122,32 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
     }
 }
 
+impl GatedNormParams {
+    /// This thread's part of the sum, with each value multiplied by `factor` first.
+    #[cfg_attr(gpu, inline(always))]
+    fn sum_of_squares<T: Half>(
+        &self,
+        inputs: [T::Pack; PACKS],
+        gated: &[Floats; PACKS],
+        factor: f32,
+    ) -> f32 {
+        let mut sum = 0.0;
+        for turn in 0..PACKS {
+            let input = T::widen(inputs[turn]);
+            for at in 0..PACK {
+                let value = factor * if self.gates_last != 0 { input[at] } else { gated[turn][at] };
+                sum = fma(value, value, sum);
+            }
+        }
+        sum
+    }
+}
+
 /// # Safety
-/// The whole block calls this, once.
+/// The whole block calls this, once for each `round`, which is 0 or 1.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn block_sum(own: f32) -> f32 {
-    let cell = |warp: u32| SharedPtr::base().offset(4 * warp);
+unsafe fn block_sum(own: f32, round: u32) -> f32 {
+    let cell = |warp: u32| SharedPtr::base().offset(4 * (WARP_SIZE * round + warp));
     // SAFETY: the caller's duty.
     unsafe {
         let of_warp = butterfly_sum(own);

@@ -91,8 +91,19 @@ pub struct Layer {
 /// What turns a head's `dt` into its step and its decay.
 #[derive(Clone, Copy)]
 pub(super) struct Clock {
-    pub a: f32,
+    a: f32,
     bias: f32,
+}
+
+impl Clock {
+    /// The natural logarithm of a step's decay. With `A` = -inf the head forgets at every token, even
+    /// one whose step is 0: softplus gives that for any `dt` below about -87.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn logarithm(self, step: f32) -> f32 {
+        // A step that is NaN or infinite still reaches the state, as the factor of `x`.
+        let product = self.a * step;
+        if product.is_nan() { self.a } else { product }
+    }
 }
 
 impl Layer {

@@ -2,10 +2,13 @@
 
 pub mod conv;
 pub mod decode;
+mod dither;
+pub mod errors;
 pub mod gated_norm;
 pub mod layer;
 pub mod scan;
 pub mod sequences;
+mod slots;
 pub mod stage;
 pub mod states;
 

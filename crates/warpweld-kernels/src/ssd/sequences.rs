@@ -1,6 +1,8 @@
 //! How a batch's tokens divide into sequences, and which slots hold their states.
 //!
-//! No number on the device is trusted: offsets are clamped, and a slot is checked where it is used.
+//! No number on the device is trusted. A sequence with a bad entry *fails*: the entry is reported, and
+//! the kernel makes the sequence's outputs and states NaN. Bad offsets fail the whole batch, because
+//! they leave no way to tell whose tokens are whose.
 //!
 //! # Safety
 //! The tables that were given are readable, and the sequence that a call names exists.
@@ -8,6 +10,10 @@
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
+use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads_or, thread_idx_x};
+
+use super::errors::{BadEntry, Errors};
+use crate::tile::uniform;
 
 /// No slot.
 pub const NOWHERE: u32 = u32::MAX;
@@ -28,6 +34,8 @@ pub struct Sequences {
     pub checkpoint_lengths: DevPtr<u32>,
     /// The slots that those states go to.
     pub checkpoint_slots: DevPtr<u32>,
+    /// Where bad entries are reported.
+    pub errors: Errors,
     /// How many there are.
     pub count: u32,
     /// Tokens in each, if there are no offsets.
@@ -46,16 +54,51 @@ pub(super) struct Sequence {
     pub length: u32,
     pub read_slot: u32,
     pub write_slot: u32,
+    /// Whether its results must be NaN.
+    pub failed: bool,
+    /// Whether it must save no checkpoints: it is padding, or another sequence uses one of its slots.
+    pub saves_nothing: bool,
 }
 
-/// The `i32` there, brought into `0..=most`.
+/// Whether any thread of the block passes `true`.
 ///
 /// # Safety
-/// It is readable.
+/// The whole block calls this.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn load_clamped(from: DevPtr<u32>, most: u32) -> u32 {
+pub(super) unsafe fn any_in_block(found: bool) -> bool {
     // SAFETY: the caller's duty.
-    ((unsafe { from.load() } as i32).max(0) as u32).min(most)
+    unsafe { uniform(sync_threads_or(found).into()) != 0 }
+}
+
+/// Whether `count` running totals never decrease, and stay within `0..=most`. If not, the grid's first
+/// block calls `report` with the index and the value of bad entries.
+///
+/// # Safety
+/// The whole block calls this, and the entries are readable.
+#[cfg_attr(gpu, inline(always))]
+pub(super) unsafe fn are_ordered(
+    totals: DevPtr<u32>,
+    count: u32,
+    most: u32,
+    report: impl Fn(u32, u32),
+) -> bool {
+    let (mut index, mut is_bad) = (thread_idx_x(), false);
+    // SAFETY: the caller's duty.
+    unsafe {
+        while index < count {
+            no_unroll();
+            let [before, own] = [index.saturating_sub(1), index].map(|at| totals.at(at).load());
+            // As unsigned, negative entries are beyond `most`. Their successors are not to blame.
+            if (own > most) | (own < before) & (before <= most) {
+                is_bad = true;
+                if block_idx_x() == 0 {
+                    report(index, own);
+                }
+            }
+            index += block_dim_x();
+        }
+        !any_in_block(is_bad)
+    }
 }
 
 /// The last index below `count` that `holds`, if that goes from true to false; else 0.
@@ -70,46 +113,90 @@ pub(super) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     low
 }
 
+/// Sequences whose offsets have been checked.
+#[derive(Clone, Copy)]
+pub(super) struct Batch<'a> {
+    pub tables: &'a Sequences,
+    /// Whether the offsets are bad. The first sequence then gets every token, so that its failure
+    /// reaches every output.
+    failed: bool,
+}
+
 impl Sequences {
-    /// The first token of sequence `index`, which may be one past the last.
+    /// Checks the offsets. The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn offset(&self, index: u32) -> u32 {
-        if self.offsets.is_null() {
-            return index * self.length;
-        }
+    pub(super) unsafe fn batch(&self) -> Batch<'_> {
         // SAFETY: see the module.
-        unsafe { load_clamped(self.offsets.at(index), self.tokens) }
+        let failed = unsafe {
+            let report = |index: u32, offset| {
+                self.errors.report(BadEntry::Offset, index.saturating_sub(1), offset)
+            };
+            !self.offsets.is_null()
+                && !are_ordered(self.offsets, self.count + 1, self.tokens, report)
+        };
+        Batch { tables: self, failed }
     }
 
-    /// `None` for padding: a sequence whose slots are both negative.
+    /// The length and the slot of one of a sequence's checkpoints, as the tables have them.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn get(&self, index: u32) -> Option<Sequence> {
-        // SAFETY: see the module.
-        unsafe {
-            let slot =
-                |table: DevPtr<u32>| if table.is_null() { index } else { table.at(index).load() };
-            let (read, write_slot) = (slot(self.read_slots), slot(self.write_slots));
-            let resumed = self.resumed.is_null() || self.resumed.at(index).load() != 0;
-            let start = self.offset(index);
-            let length = self.offset(index + 1).saturating_sub(start);
-            let read_slot = if resumed { read } else { NOWHERE };
-            ((read & write_slot) as i32 >= 0).then_some(Sequence {
-                index,
-                start,
-                length,
-                read_slot,
-                write_slot,
-            })
-        }
-    }
-
-    /// The length and the slot of one of a sequence's checkpoints. Negative numbers come out huge.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn checkpoint(&self, sequence: u32, entry: u32) -> (u32, u32) {
+    pub(super) unsafe fn entry(&self, sequence: u32, entry: u32) -> (u32, u32) {
         let index = sequence * self.checkpoints + entry;
         // SAFETY: see the module.
         unsafe {
             (self.checkpoint_lengths.at(index).load(), self.checkpoint_slots.at(index).load())
+        }
+    }
+
+    /// After how many tokens to save a checkpoint, and where. Negative numbers come out huge. One that
+    /// lies past the end is moved there, so that its slot gets the failed sequence's NaN.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) unsafe fn checkpoint(&self, sequence: &Sequence, entry: u32) -> (u32, u32) {
+        // SAFETY: see the module.
+        let (length, slot) = unsafe { self.entry(sequence.index, entry) };
+        let length = (length as i32).min(sequence.length as i32) as u32;
+        (length, if sequence.saves_nothing { NOWHERE } else { slot })
+    }
+}
+
+impl Batch<'_> {
+    /// The first token of sequence `index`, which may be one past the last.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn offset(&self, index: u32) -> u32 {
+        let Sequences { offsets, length, tokens, .. } = *self.tables;
+        if offsets.is_null() {
+            index * length
+        } else if self.failed {
+            index.min(1) * tokens
+        } else {
+            // SAFETY: see the module.
+            unsafe { offsets.at(index).load() }
+        }
+    }
+
+    /// A sequence whose slots are still to be [checked](Self::checked). `None` for padding, whose
+    /// slots are both negative.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn get(&self, index: u32) -> Option<Sequence> {
+        let tables = self.tables;
+        // SAFETY: see the module.
+        unsafe {
+            let slot =
+                |table: DevPtr<u32>| if table.is_null() { index } else { table.at(index).load() };
+            let (read, write_slot) = (slot(tables.read_slots), slot(tables.write_slots));
+            let resumed = tables.resumed.is_null() || tables.resumed.at(index).load() != 0;
+            let start = self.offset(index);
+            let length = self.offset(index + 1) - start;
+            let is_padding = ((read & write_slot) as i32) < 0;
+            // In a failed batch, the first sequence has every token even if it is padding.
+            (!is_padding | self.failed).then_some(Sequence {
+                index,
+                start,
+                length,
+                read_slot: if resumed { read } else { NOWHERE },
+                write_slot,
+                failed: self.failed,
+                saves_nothing: is_padding,
+            })
         }
     }
 }

@@ -31,12 +31,6 @@ impl StateType {
     pub(super) fn widen_pair(self, pair: u32) -> [f32; 2] {
         if self == Self::BF16 { bf16::widen_pair(pair) } else { f16::widen_pair(pair) }
     }
-
-    /// Rounds a pair to either 16-bit type.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) fn round_pair(self, pair: [f32; 2]) -> u32 {
-        if self == Self::BF16 { bf16::round_pair(pair) } else { f16::round_pair(pair) }
-    }
 }
 
 /// Slots at a fixed distance. An argument that was not given has none.
@@ -47,16 +41,27 @@ pub struct Pool {
     pub base: DevPtr<u8>,
     /// Bytes from one slot to the next.
     pub slot_bytes: u64,
-    /// How many there are, below 2^31.
-    pub slots: u64,
+    /// How many there are that hold anything, below 2^31.
+    pub slots: u32,
+    /// The first slot that it is an error to name. If the argument was not given, that is 2^31.
+    pub limit: u32,
 }
 
 impl Pool {
+    /// An argument that was not given.
+    pub const ABSENT: Self = Self { base: DevPtr::NULL, slot_bytes: 0, slots: 0, limit: 1 << 31 };
+
+    /// Whether a slot is neither in the pool nor negative.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn lacks(&self, slot: u32) -> bool {
+        (slot as i32 >= 0) & (slot >= self.limit)
+    }
+
     /// The address of a slot, or null if there is no such slot.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn slot(&self, slot: u32) -> DevPtr<u8> {
-        let slot = u64::from(slot);
-        if slot < self.slots { self.base.offset(slot * self.slot_bytes) } else { DevPtr::NULL }
+        let address = self.base.offset(u64::from(slot) * self.slot_bytes);
+        if slot < self.slots { address } else { DevPtr::NULL }
     }
 }
 
@@ -74,4 +79,19 @@ pub struct States {
     pub element: StateType,
     /// Unused.
     pub padding: u32,
+}
+
+impl States {
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn pools(&self) -> Pools {
+        Pools { initial: self.initial, last: self.last, saved: self.saved }
+    }
+}
+
+/// The three pools of any call, whatever their slots hold.
+#[derive(Clone, Copy)]
+pub(super) struct Pools {
+    pub initial: Pool,
+    pub last: Pool,
+    pub saved: Pool,
 }

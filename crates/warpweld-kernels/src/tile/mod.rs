@@ -7,11 +7,14 @@
 //! A whole warp makes each call on a tile. The tile lies in the block's shared memory, its copies
 //! have been waited for, and a barrier separates each write from other warps' accesses.
 
+mod non_finite;
 mod product;
+mod scale;
 mod strip;
 mod window;
 
-pub use product::{Pending, finish_products};
+pub use product::{Pending, Square, Tf32Square, finish_products};
+pub use scale::{Scale, has_narrow_range};
 pub use strip::{Halves, Pair, PerColumn, Sums};
 pub use window::{TURNS, Window};
 
@@ -20,6 +23,7 @@ use core::marker::PhantomData;
 
 use warpweld_simt::arch::has_sm90;
 pub use warpweld_simt::bulk::{TILE, TILE_BYTES};
+use warpweld_simt::hint::{afresh, opaque};
 use warpweld_simt::matrix;
 use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::thread::thread_idx_x;
@@ -35,14 +39,25 @@ pub const STRIPS: usize = (TILE / STRIP) as usize;
 pub const ALIGNMENT: u32 = 1024;
 const ROW_BYTES: u32 = TILE_BYTES / TILE;
 
-/// This warp's index in its block, in a form that the assembler knows to be the same in all lanes.
+/// A value that all lanes have, in a form that tells the assembler so. It then keeps what follows from
+/// the value in the warp's uniform registers, and knows that branches on it do not diverge.
+///
+/// # Safety
+/// The whole warp calls this.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn uniform(value: u32) -> u32 {
+    // SAFETY: the caller's duty.
+    unsafe { warp_shuffle_idx(value, 0) }
+}
+
+/// This warp's index in its block, as a [`uniform`] value.
 ///
 /// # Safety
 /// The whole warp calls this.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn warp_index() -> u32 {
     // SAFETY: the caller's duty.
-    unsafe { warp_shuffle_idx(thread_idx_x() / WARP_SIZE, 0) }
+    unsafe { uniform(thread_idx_x() / WARP_SIZE) }
 }
 
 /// Swizzled rows of `T` in shared memory.
@@ -75,8 +90,9 @@ impl<T: Half> Tile<T> {
         Self::at(self.0.offset(tiles * TILE_BYTES))
     }
 
+    /// The address of an element.
     #[cfg_attr(gpu, inline(always))]
-    fn element(self, row: u32, column: u32) -> SharedPtr {
+    pub fn element(self, row: u32, column: u32) -> SharedPtr {
         self.0.offset(swizzled(row * ROW_BYTES + 2 * column))
     }
 
@@ -110,6 +126,17 @@ impl<T: Half> Tile<T> {
     pub unsafe fn rows(self, strip: u32) -> Halves<T> {
         // SAFETY: the caller's duty.
         Halves::new(from_fn(|step| unsafe { self.square(strip, step as u32) }))
+    }
+
+    /// [`Self::rows`] in or after a loop that has no registers to keep the four addresses in.
+    ///
+    /// # Safety
+    /// See the [module](self).
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn rows_afresh(self, strip: u32, counter: u32) -> Halves<T> {
+        let across = |step: usize| opaque(afresh(step as u32, counter));
+        // SAFETY: the caller's duty.
+        Halves::new(from_fn(|step| unsafe { self.square(strip, across(step)) }))
     }
 
     /// A strip of its transpose.

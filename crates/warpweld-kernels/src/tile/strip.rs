@@ -46,10 +46,18 @@ impl Pair {
         self.pack_column() + 2 * (lane_id() % 4)
     }
 
+    /// Whether one of its elements lies on or below the diagonal which starts at `column`.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn is_lower(self, at: usize, column: u32) -> bool {
+        // All that depends on the lane is on one side, so one register serves every element.
+        let reach = (Pair(0).row() + column) as i32 - Pair(0).column() as i32;
+        (self.pack_column() + at as u32) as i32 - 8 * self.side() as i32 <= reach
+    }
+
     /// The bits of those of its halves that lie on or below the diagonal which starts at `column`.
     #[cfg_attr(gpu, inline(always))]
     pub fn lower_mask(self, column: u32) -> u32 {
-        let keeps = |at| u32::from(self.column() + at <= self.row() + column);
+        let keeps = |at| u32::from(self.is_lower(at, column));
         keeps(0) * 0xFFFF + keeps(1) * 0xFFFF_0000
     }
 }

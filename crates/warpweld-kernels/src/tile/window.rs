@@ -2,7 +2,7 @@
 
 use warpweld_simt::async_copy::copy_or_zero;
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::hint::{no_unroll, opaque, opaque_address};
+use warpweld_simt::hint::{no_unroll, opaque, opaque_address, opaque_shared};
 use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::warp::lane_id;
 
@@ -60,7 +60,7 @@ impl Window {
         let (row, column) = (lane_id() / PACKS_IN_ROW, lane_id() % PACKS_IN_ROW * PACK as u32);
         // The swizzle repeats every other turn, so two addresses serve all.
         let within = swizzled(row * ROW_BYTES + 2 * column) ^ (turn % 2 * ROWS_AT_ONCE * 16);
-        let cell = tile.address().offset(STRIP * strip * ROW_BYTES + within);
+        let cell = opaque_shared(tile.address().offset(STRIP * strip * ROW_BYTES + within));
         let (first, later) = (STRIP * strip + row, ROWS_AT_ONCE * turn);
         let address = opaque_address(self.down(first).right(column).corner);
         (

@@ -8,6 +8,7 @@ use super::modules::Modules;
 use super::{Device, DeviceId};
 use crate::lock;
 use crate::quantize::BadCount;
+use crate::ssd::TableErrors;
 
 /// Every stream, buffer, group and graph holds this through its device.
 pub(super) struct Context {
@@ -21,6 +22,7 @@ pub(super) struct Context {
 pub(super) struct Resident {
     pub modules: Modules,
     bad_row_count: OnceLock<Arc<Watched<BadCount>>>,
+    table_errors: OnceLock<Arc<Watched<TableErrors>>>,
 }
 
 #[derive(Default)]
@@ -80,6 +82,11 @@ impl Device {
     /// The context's error flag for the quantizers, which the first to need it allocates.
     pub(crate) fn bad_row_count(&self) -> &OnceLock<Arc<Watched<BadCount>>> {
         &self.0.context.resident.bad_row_count
+    }
+
+    /// The context's error flag for the Mamba-2 kernels, which the first of them allocates.
+    pub(crate) fn table_errors(&self) -> &OnceLock<Arc<Watched<TableErrors>>> {
+        &self.0.context.resident.table_errors
     }
 
     /// Whether any thread is inside [`Stream::capture`](super::Stream::capture) in this context.

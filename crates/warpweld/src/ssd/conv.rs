@@ -143,7 +143,8 @@ impl<'a, T: Half> Conv1d<'a, T> {
             Access::Read,
         )?;
         let bias = tensors.dense("bias", self.bias, [channels])?;
-        let sequences = self.sequences.check(tensors, count("input", "tokens", tokens)?)?;
+        let sequences =
+            self.sequences.check(self.device, tensors, count("input", "tokens", tokens)?)?;
         let pools = self.states.check(tensors, &self.sequences, [0, channels, width - 1])?;
         let [initial, last, saved] = [0, 1, 2].map(|role| {
             let strides =

@@ -101,7 +101,8 @@ impl<'a, T: Half> GatedNorm<'a, T> {
         Self { sums_out: Some(sums.layout), ..self }
     }
 
-    /// Normalises by these sums, each of `channels` squares, in place of its own.
+    /// Normalises by these sums, each of `channels` squares, in place of its own. A sum that
+    /// has left the range of `f32` makes its group NaN.
     pub fn take_sums(self, sums: View<'a, f32, 2>, channels: usize) -> Self {
         Self { sums_in: Some((sums.layout, channels)), ..self }
     }

@@ -9,7 +9,7 @@ use warpweld_kernels::ssd::stage::StageParams;
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::entry::{Entry, Kernel};
 
-use super::plan;
+use super::{errors, plan};
 use crate::device::SharedMemory;
 use crate::element::ElementType;
 use crate::{Device, Half, Result};
@@ -61,9 +61,11 @@ impl Device {
     /// Loads every Mamba-2 kernel for activations of `T` and states of `state_size` columns.
     ///
     /// Without this, a call loads its kernel when it first needs it. That takes a moment, and waits
-    /// for the kernels that are running on the GPU.
+    /// for the kernels that are running on the GPU. The first call also allocates the host memory that
+    /// kernels report errors in, which cannot be done during a capture.
     pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
         scan::<T>(self, plan::slabs(state_size)?)?;
+        errors::records(self)?;
         for channels in [64, 80, 128] {
             stage::<T>(self, channels)?;
         }

@@ -1,6 +1,7 @@
 //! Mamba-2: the scan, the decode step, and the convolution and the norm on either side of them.
 
 mod conv;
+mod errors;
 mod gated_norm;
 mod kernels;
 mod plan;
@@ -11,6 +12,7 @@ mod states;
 mod tensors;
 
 pub use conv::Conv1d;
+pub(crate) use errors::TableErrors;
 pub use gated_norm::GatedNorm;
 pub use scan::Scan;
 pub use sequences::Sequences;

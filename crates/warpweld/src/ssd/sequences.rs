@@ -4,15 +4,17 @@ use std::marker::PhantomData;
 
 use warpweld_kernels::ssd::sequences::Sequences as Params;
 
+use super::errors;
 use super::tensors::{Tensors, count};
 use crate::view::Layout;
-use crate::{Error, Result, View};
+use crate::{Device, Error, Result, View};
 
 /// A batch's sequences, and the slots of their states. The same value serves the convolution, the scan
 /// and the decode step.
 ///
 /// Its tables are read on the device, so a captured call follows what they hold when it is replayed.
-/// A slot that does not exist is neither read nor written, and offsets are clamped to the batch.
+/// They are checked there too. A bad entry makes its sequence's outputs and states NaN, and every wait
+/// reports [`Error::TableEntry`] until [`Device::clear_error`].
 #[derive(Clone, Copy, Debug)]
 pub struct Sequences<'a> {
     count: usize,
@@ -32,6 +34,9 @@ impl<'a> Sequences<'a> {
     }
 
     /// Sequence `i` has the tokens `offsets[i]..offsets[i + 1]`, as with `cu_seqlens`. It may be empty.
+    ///
+    /// Tokens after the last offset are padding. Offsets that decrease or leave the batch are an error,
+    /// which fails every sequence.
     pub fn packed(offsets: View<'a, i32, 1>) -> Self {
         Self { offsets: Some(offsets.layout), ..Self::equal(offsets.shape()[0].saturating_sub(1)) }
     }
@@ -39,12 +44,14 @@ impl<'a> Sequences<'a> {
     /// The slot that each sequence starts from and ends in. By default that is its own index.
     ///
     /// A negative slot marks padding: such a sequence is skipped, and its outputs are left as they
-    /// were. No sequence may write a slot that another reads or writes.
+    /// were. A slot beyond the pool is an error, and so is one that a sequence writes while another
+    /// reads or writes it.
     pub fn slots(self, slots: View<'a, i32, 1>) -> Self {
         Self { slots: Some(slots.layout), ..self }
     }
 
     /// Other slots to end in. A sequence is then padding only if both of its slots are negative.
+    /// With one negative slot, it starts from zeros or stores no last state.
     pub fn write_slots(self, slots: View<'a, i32, 1>) -> Self {
         Self { write_slots: Some(slots.layout), ..self }
     }
@@ -56,8 +63,9 @@ impl<'a> Sequences<'a> {
 
     /// Also saves the state of sequence `i` after `lengths[i, k]` of its tokens in `slots[i, k]`.
     ///
-    /// Tokens count from the sequence's first in this call, and entries may come in any order. One is
-    /// ignored if its slot does not exist or the sequence is shorter, so -1 pads the tables.
+    /// Tokens count from the sequence's first in this call, and entries may come in any order. A
+    /// negative length or slot pads the tables. A length past the sequence's end is an error, and so is
+    /// a slot that is beyond the pool, or that the call uses for another state.
     pub fn checkpoints(self, lengths: View<'a, i32, 2>, slots: View<'a, i32, 2>) -> Self {
         Self { checkpoints: Some([lengths.layout, slots.layout]), ..self }
     }
@@ -80,7 +88,7 @@ impl<'a> Sequences<'a> {
         self.offsets.is_none().then(|| (tokens as usize / self.count.max(1)) as u32)
     }
 
-    pub(super) fn check(&self, tensors: Tensors, tokens: u32) -> Result<Params> {
+    pub(super) fn check(&self, device: &Device, tensors: Tensors, tokens: u32) -> Result<Params> {
         let each = [self.count];
         if self.offsets.is_none() && !(tokens as usize).is_multiple_of(self.count) {
             let problem =
@@ -100,6 +108,7 @@ impl<'a> Sequences<'a> {
             resumed: tensors.dense("resumed", self.resumed, each)?,
             checkpoint_lengths: table("checkpoint lengths", 0)?,
             checkpoint_slots: table("checkpoint slots", 1)?,
+            errors: errors::records(device)?,
             length: self.length(tokens).unwrap_or(0),
             tokens,
             checkpoints: entries as u32,

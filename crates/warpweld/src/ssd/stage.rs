@@ -8,7 +8,7 @@ use warpweld_kernels::tile::TILE;
 use warpweld_simt::global::DevPtr;
 
 use super::tensors::{Sizes, Tensors, aligned, count};
-use super::{NByP, kernels};
+use super::{NByP, errors, kernels};
 use crate::check::product;
 use crate::device::{Geometry, Uses};
 use crate::view::Layout;
@@ -63,6 +63,9 @@ impl Device {
     /// padded: each sequence has as many rows and `ceil(rows / Q)` slots, and `last_token_ids` holds
     /// their lengths. Rows of `y` past a sequence's end are left as they were.
     ///
+    /// A length that is negative or more than the rows makes the sequence's rows NaN, and the next wait
+    /// reports [`Error::TableEntry`].
+    ///
     /// ```
     /// # use warpweld::*;
     /// # let device = Simulator::new(0)?.device();
@@ -103,7 +106,8 @@ impl Device {
 
 impl<'a, T: Half> ChunkScan<'a, T> {
     /// Whether sequences follow each other with no gap. `last_token_ids` then holds their ends, `e`,
-    /// and the first slot of each sequence `i` but the first is `ceil(e[i - 1] / Q) + i - 1`.
+    /// and the first slot of each sequence `i` but the first is `ceil(e[i - 1] / Q) + i - 1`. Ends
+    /// that decrease or leave the batch are an error, and make all of `y` NaN.
     pub fn packed(self, packed: bool) -> Self {
         Self { packed, ..self }
     }
@@ -157,6 +161,7 @@ impl<'a, T: Half> ChunkScan<'a, T> {
                 Some(self.last_token_ids),
                 [sequences],
             )?,
+            errors: errors::records(self.device)?,
             sequences: count("last_token_ids", "sequences", sequences)?,
             tokens: sizes.tokens,
             padded_length: if self.packed { 0 } else { (tokens / sequences.max(1)) as u32 },

@@ -1,6 +1,5 @@
 //! The tensors that hold states.
 
-use bytemuck::Zeroable;
 use warpweld_kernels::ssd::states::Pool;
 use warpweld_simt::global::DevPtr;
 
@@ -53,7 +52,7 @@ impl<const N: usize> StateTensors<N> {
             let problem = "have nowhere to go; give `state_pool` or `checkpoint_states`";
             return Err(Error::argument("checkpoints", problem));
         }
-        let mut pools = [Pool::zeroed(); 3];
+        let mut pools = [Pool::ABSENT; 3];
         for (role, by_index) in [reads_by_index, writes_by_index, false].into_iter().enumerate() {
             let Some(Given { name, layout, element }) = roles[role] else { continue };
             shape[0] = layout.shape[0].max(if by_index { sequences.count() } else { 0 });
@@ -61,10 +60,13 @@ impl<const N: usize> StateTensors<N> {
             if role > 0 {
                 apart(name, &layout)?;
             }
+            // A filter of width 1 has slots that hold nothing.
+            let limit = count(name, "slots", shape[0])?;
             pools[role] = Pool {
                 base: DevPtr::new(layout.address),
                 slot_bytes: byte_strides(&layout, element.bytes())[0],
-                slots: if layout.is_empty() { 0 } else { count(name, "slots", shape[0])?.into() },
+                slots: if layout.is_empty() { 0 } else { limit },
+                limit,
             };
         }
         Ok(pools)

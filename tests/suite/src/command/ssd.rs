@@ -10,9 +10,6 @@ use super::tensors::Tensors;
 use crate::harness::{Machine, Test, shared};
 use crate::ssd::tolerance;
 
-/// Its `M` and its state pass the range of f16, which is the documented limit.
-const BEYOND_F16: &str = "range_fp16";
-
 pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("command/ssd/vectors", vectors),
@@ -121,15 +118,10 @@ fn check(file: &str, given: &Tensors, found: &Tensors) -> Result<()> {
             let pick = |all: &[f32]| {
                 Vec::from_iter(runs.iter().flat_map(|at| &all[at * run..][..run]).copied())
             };
-            let (mut found, mut expected) =
+            let (found, expected) =
                 (pick(&found), Vec::from_iter(pick(&expected).into_iter().map(f64::from)));
             if expected.iter().all(|value| value.is_nan()) {
                 continue;
-            }
-            if file == BEYOND_F16 && name == "y" {
-                // What is finite must still be right.
-                (found, expected) =
-                    found.into_iter().zip(expected).filter(|(found, _)| found.is_finite()).unzip();
             }
             compare::near(name, &found, &expected, bound)
                 .map_err(Error::msg)

@@ -67,13 +67,13 @@ pub struct Call<'a, T: Half, S: State> {
     pub tables: Tables,
     pub x: Tensor<T, 3>,
     dt: Tensor<T, 2>,
-    b: Tensor<T, 3>,
+    pub b: Tensor<T, 3>,
     c: Tensor<T, 3>,
     z: Option<Tensor<T, 3>>,
     a: Tensor<f32, 1>,
     bias: Option<Tensor<f32, 1>>,
     d: Option<Tensor<f32, 1>>,
-    y: Tensor<T, 3>,
+    pub y: Tensor<T, 3>,
     pub pool: Tensor<S, 4>,
     scratch: Tensor<u8, 1>,
 }
@@ -152,6 +152,13 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
     pub fn results(&self, stream: &Stream) -> Result<Results> {
         Ok(Results { y: self.y.read(stream)?, pool: self.pool.read(stream)? })
     }
+}
+
+/// Runs a case, whatever comes of it.
+pub fn unchecked<T: Half, S: State>(device: &Device, case: &Case) -> Result<Results> {
+    let (stream, mut call) = (device.stream()?, Call::<T, S>::new(device, case)?);
+    call.launch(&stream)?;
+    call.results(&stream)
 }
 
 /// Runs a case with further options, and holds it to the reference.

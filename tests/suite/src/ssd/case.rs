@@ -42,10 +42,10 @@ impl Sequence {
         let (slots, mut sequences) = (free.len(), Self::packed(lengths));
         rng.shuffle(&mut free);
         for (sequence, free) in sequences.iter_mut().zip(free.chunks(4)) {
-            let choices = [[-1, -1], [free[0], free[1]], [-1, free[0]], [free[0], slots as i32]];
+            let choices = [[-1, -1], [free[0], free[1]], [-1, free[0]], [free[0], -1]];
             [sequence.read, sequence.write] = *choices.get(rng.usize(..8)).unwrap_or(&[free[0]; 2]);
             sequence.resumed = rng.u8(..4) > 0;
-            let lengths = -1..sequence.tokens.len() as i32 + 2;
+            let lengths = -1..sequence.tokens.len() as i32 + 1;
             sequence.checkpoints = free[2..2 + rng.usize(..3)]
                 .iter()
                 .map(|&slot| [rng.i32(lengths.clone()), slot])
@@ -109,6 +109,36 @@ impl Case {
         let (sequences, skew) = (Sequence::packed(lengths), Skew::default());
         Self { layer, tokens, sequences, pool: Vec::new(), skew, decodes: false }
             .with_slots(lengths.len())
+    }
+
+    /// One sequence of one head with P = N = 16, from zeros. Its steps are `dt` itself, it has neither
+    /// `D` nor `z`, and every token has these `[x, dt, B, C]`.
+    pub fn constant(tokens: usize, a: f32, [x, dt, b, c]: [f32; 4]) -> Self {
+        let layer = Layer {
+            heads: 1,
+            channels: 16,
+            groups: 1,
+            state_size: 16,
+            a: vec![a],
+            ..Layer::default()
+        };
+        let [x, b, c] = [x, b, c].map(|value| vec![value; 16 * tokens]);
+        Self {
+            layer,
+            tokens: Tokens { x, dt: vec![dt; tokens], b, c, z: None },
+            sequences: Sequence::packed(&[tokens]),
+            pool: vec![0.0; 256],
+            skew: Skew::default(),
+            decodes: false,
+        }
+    }
+
+    /// The reference's `y` and last state, for one head of a lone sequence that starts from slot 0.
+    pub fn expected(&self, head: usize) -> (Vec<f64>, Vec<f64>) {
+        let len = self.layer.channels * self.layer.state_size;
+        let mut state =
+            Vec::from_iter(self.pool[head * len..][..len].iter().map(|&it| f64::from(it)));
+        (self.layer.recur(&self.tokens, 0..self.token_count(), head, &mut state), state)
     }
 
     pub fn with_slots(self, slots: usize) -> Self {

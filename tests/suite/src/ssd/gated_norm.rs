@@ -1,6 +1,6 @@
 //! The gated RMSNorm.
 
-use anyhow::{Context, Error, Result};
+use anyhow::{Context, Error, Result, ensure};
 use warpweld::{Device, bf16, f16};
 use warpweld_reference::ssd::gated_norm;
 use warpweld_reference::{compare, sample};
@@ -9,12 +9,16 @@ use super::Half;
 use super::conv::rounds_to;
 use super::shapes::random_skew;
 use super::tensor::Tensor;
+use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
 const EPS: f32 = 1e-3;
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::on_each_target("ssd/gated_norm/random_calls", random_calls)]
+    vec![
+        Test::on_each_target("ssd/gated_norm/random_calls", random_calls),
+        Test::on_each_target("ssd/gated_norm/range", range),
+    ]
 }
 
 fn random_calls(machine: Machine) -> Result<()> {
@@ -68,4 +72,48 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
             .launch(&stream)?;
     }
     compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>).map_err(Error::msg)
+}
+
+/// Groups whose squares overflow or underflow `f32`. Sums from other ranks cannot be taken again, so
+/// those groups are NaN.
+fn range(machine: Machine) -> Result<()> {
+    let (device, skew) = (machine.device(0)?, Skew::default());
+    let stream = device.stream()?;
+    for (width, gate_last) in [(64, false), (64, true), (4096, false)] {
+        let row = |lone: f32, rest: f32| {
+            (0..width).map(move |at| bf16::from_f32(if at == 5 { lone } else { rest }).to_f32())
+        };
+        let rows = [(2e19, 1.0), (1.0, 2.0), (-3e37, 1e37), (3e-22, 1e-23), (f32::INFINITY, 1.0)];
+        let y = Vec::from_iter(rows.into_iter().flat_map(|(lone, rest)| row(lone, rest)));
+        let (z, ones, shape) = (vec![2.0; width], vec![1.0; width], [rows.len(), width]);
+        let mut expected =
+            Vec::from_iter(y.chunks(width).flat_map(|y| gated_norm(y, &z, &ones, 0.0, gate_last)));
+        expected[4 * width..].fill(f64::NAN);
+
+        let y = Tensor::<bf16, 2>::new(&device, shape, skew, &y)?;
+        let z = Tensor::new(&device, shape, skew, &z.repeat(rows.len()))?;
+        let weight = Tensor::<bf16, 1>::new(&device, [width], skew, &ones)?;
+        let (mut output, mut sums) =
+            (Tensor::blank(&device, shape, skew)?, device.zeros(rows.len())?);
+        let start = || -> Result<_> {
+            Ok(device
+                .gated_norm(y.view()?, z.view()?)
+                .gate_last(gate_last)
+                .rms_norm(weight.view()?, 0.0))
+        };
+        start()?
+            .give_sums(sums.view_mut([rows.len(), 1])?)
+            .output(output.view_mut()?)
+            .launch(&stream)?;
+        compare::all("output", &output.read(&stream)?, &expected, rounds_to::<bf16>)
+            .map_err(Error::msg)?;
+        start()?
+            .take_sums(sums.view([rows.len(), 1])?, width)
+            .output(output.view_mut()?)
+            .launch(&stream)?;
+        for (index, row) in output.read(&stream)?.chunks(width).enumerate() {
+            ensure!(row.iter().all(|it| it.is_nan() == (index != 1)), "row {index} is {row:?}");
+        }
+    }
+    Ok(())
 }

@@ -6,9 +6,10 @@ use warpweld_reference::ssd::Chunk;
 use warpweld_reference::{compare, sample};
 
 use super::case::Case;
+use super::non_finite::agree;
 use super::shapes::{random_sizes, random_skew, real_sizes};
 use super::tensor::Tensor;
-use super::{Half, device, tolerance};
+use super::{Half, device, reported, tolerance};
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
@@ -16,7 +17,12 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("ssd/stage/random_calls", random_calls),
         Test::on_each_target("ssd/stage/real_models", real_models),
-        Test::on_each_target("ssd/stage/wild_lengths", wild_lengths),
+        Test::on_each_target("ssd/stage/range", range),
+        Test::on_each_target("ssd/stage/non_finite", |machine| {
+            non_finite::<bf16>(machine)?;
+            non_finite::<f16>(machine)
+        }),
+        Test::on_each_target("ssd/stage/bad_lengths", bad_lengths),
     ]
 }
 
@@ -26,8 +32,8 @@ struct Batch {
     /// Each sequence's rows, unless the batch is packed.
     padded: Option<usize>,
     lengths: Vec<usize>,
-    /// What the device is told in place of the true `last_token_ids`.
-    told: Option<Vec<i32>>,
+    /// What the device is told in place of the true `last_token_ids`, and whose entry is bad.
+    told: Option<(Vec<i32>, usize)>,
 }
 
 impl Batch {
@@ -155,9 +161,13 @@ impl Batch {
         let ends = self
             .told
             .clone()
+            .map(|it| it.0)
             .unwrap_or((0..self.lengths.len()).map(|index| end(index) as i32).collect());
         let (dc, da, ends) = (dc?, da?, Tensor::plain(device, [ends.len()], &ends)?);
         let (stream, mut y) = (device.stream()?, Tensor::blank(device, by_head, *skew)?);
+        if self.told.is_some() {
+            y = Tensor::new(device, by_head, *skew, &tokens.x)?;
+        }
 
         let chunks = ChunkInputs::new(NByP(os.view()?), dc.view()?, da.view()?, cb.view()?);
         let mut call = device
@@ -170,6 +180,9 @@ impl Batch {
             call = call.gate(z.view()?);
         }
         call.launch(&stream)?;
+        if let Some((told, sequence)) = &self.told {
+            reported(&stream, device, ("last_token_ids", told[*sequence]), &[*sequence])?;
+        }
         y.read(&stream)
     }
 }
@@ -209,12 +222,78 @@ fn real_models(machine: Machine) -> Result<()> {
     })
 }
 
-/// Lengths are clamped to the rows that there are.
-fn wild_lengths(machine: Machine) -> Result<()> {
+/// One head and one chunk of 128 rows, with 16 state columns.
+fn lone_chunk<T: Half>(seed: u64, channels: usize) -> (Batch, Chunk) {
+    let mut batch = Batch::new::<T>(seed, [1, channels, 1, 16], 128, &[120], true);
+    let chunk = sample::chunk::<T>(seed, &batch.case.layer, 128);
+    batch.case.tokens.z.take_if(|_| channels == 64);
+    (batch, chunk)
+}
+
+impl Batch {
+    fn check_lone<T: Half>(&self, device: &Device, chunk: &Chunk) -> Result<()> {
+        let y = self.run::<T>(device, 1, [&chunk.os, &chunk.dc, &chunk.da, &chunk.cb])?;
+        agree::<T>("y", &y, &self.case.layer.scan_chunk(&self.case.tokens, 0..120, 0, chunk))
+    }
+}
+
+/// `M` lies far outside the range of f16, and `y` inside it.
+fn range(machine: Machine) -> Result<()> {
     let device = device(machine)?;
-    for (packed, lengths) in [(false, [0, 150, 0]), (true, [0, 150, 0])] {
-        let batch = Batch::new::<bf16>(machine.seed, [1, 8, 1, 8], 128, &lengths, packed);
-        Batch { told: Some(vec![i32::MIN, i32::MAX, -1]), ..batch }.check::<bf16>(&device)?;
+    for (channels, [x, dc, cb]) in
+        [64, 80, 128].into_iter().flat_map(|it| [(it, [13, -22, 0]), (it, [-13, 10, 12])])
+    {
+        let (mut batch, mut chunk) = lone_chunk::<f16>(machine.seed, channels);
+        for (values, by) in [(&mut batch.case.tokens.x, x), (&mut chunk.cb, cb)] {
+            values.iter_mut().for_each(|it| *it = f16::from_f32(*it * 2f32.powi(by)).to_f32());
+        }
+        chunk.dc.iter_mut().for_each(|step| *step *= 2f32.powi(dc));
+        chunk.os.fill(0.0);
+        batch.case.layer.d = None;
+        batch
+            .check_lone::<f16>(&device, &chunk)
+            .with_context(|| format!("P = {channels}, steps of 2^{dc}"))?;
+    }
+    Ok(())
+}
+
+/// NaN and infinity reach no earlier row. `dA` may be minus infinity, and it may rise.
+fn non_finite<T: Half>(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    for channels in [64, 80, 128] {
+        let (mut batch, mut chunk) = lone_chunk::<T>(machine.seed, channels);
+        for (row, channel) in [(40, 3), (47, channels - 1), (100, 20), (119, 0)] {
+            batch.case.tokens.x[row * channels + channel] = [f32::NAN, f32::INFINITY][row % 2];
+        }
+        batch.case.tokens.c[9 * 16 + 2] = f32::NAN;
+        (chunk.cb[21 * 128 + 5], chunk.dc[115]) = (f32::INFINITY, f32::NAN);
+        batch.check_lone::<T>(&device, &chunk).with_context(|| format!("P = {channels}"))?;
+    }
+    let (batch, mut chunk) = lone_chunk::<T>(machine.seed, 8);
+    chunk.da.iter_mut().for_each(|sum| *sum = -*sum);
+    batch.check_lone::<T>(&device, &chunk).context("a positive A")?;
+    chunk.da.fill(f32::NEG_INFINITY);
+    batch.check_lone::<T>(&device, &chunk).context("A = -inf")
+}
+
+/// A bad length fails its sequence, and bad running totals fail all of them.
+fn bad_lengths(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    for (packed, told, sequence) in [
+        (false, [150, 151, 150], 1),
+        (false, [150, -1, 150], 1),
+        (true, [150, 100, 450], 1),
+        (true, [150, 300, 451], 2),
+        (true, [i32::MIN, 300, 450], 0),
+    ] {
+        let batch = Batch::new::<bf16>(machine.seed, [3, 72, 1, 8], 128, &[150; 3], packed);
+        let batch = Batch { told: Some((told.into(), sequence)), ..batch };
+        let zeros = [3 * 72 * 8, 3 * 128, 3 * 128, 128 * 128].map(|each| vec![0.0; 6 * each]);
+        let y = batch.run::<bf16>(&device, 6, zeros.each_ref().map(|it| &it[..]))?;
+        for (index, y) in y.chunks(y.len() / 3).enumerate() {
+            let failed = packed || index == sequence;
+            ensure!(y.iter().all(|y| y.is_nan() == failed), "{told:?}: sequence {index}");
+        }
     }
     Ok(())
 }

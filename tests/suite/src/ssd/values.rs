@@ -1,10 +1,10 @@
 //! Extreme steps and decays.
 
-use anyhow::{Context, Error, Result, ensure};
+use anyhow::{Context, Error, Result};
 use warpweld::{bf16, f16};
 use warpweld_reference::{Storage, compare};
 
-use super::call::{Call, checked};
+use super::call::checked;
 use super::case::{Case, Sequence};
 use super::{device, tolerance};
 use crate::harness::{Machine, Test};
@@ -13,7 +13,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("ssd/huge_decays", huge_decays),
         Test::on_each_target("ssd/large_steps", large_steps),
-        Test::on_each_target("ssd/beyond_f16", beyond_f16),
+        Test::on_each_target("ssd/forgetting", forgetting),
+        Test::on_each_target("ssd/growth", growth),
     ]
 }
 
@@ -66,17 +67,28 @@ fn large_steps(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// The documented limit: a state beyond f16's range gives outputs that are not finite, never wrong ones.
-/// The decode step has no such limit.
-fn beyond_f16(machine: Machine) -> Result<()> {
+/// With `A` = -inf a head forgets at every token, even where the step is 0. With -3e38 it does so
+/// wherever the step is not 0. Rows past the end of a chunk must not count as tokens.
+fn forgetting(machine: Machine) -> Result<()> {
     let device = device(machine)?;
-    let mut case = Case::new::<f16>(machine.seed, [1, 8, 1, 8], &[2]);
-    case.pool.fill(1e5);
-    case.tokens.c.fill(1.0 / 1024.0);
-    checked::<f16, f32>(&device, &Case { decodes: true, ..case.clone() })?;
-    let (stream, mut call) = (device.stream()?, Call::<f16, f32>::new(&device, &case)?);
-    call.launch(&stream)?;
-    let y = call.results(&stream)?.y;
-    ensure!(y.iter().all(|y| !y.is_finite()), "the outputs are {y:?}");
+    for (a, decodes) in [f32::NEG_INFINITY, -3e38].into_iter().flat_map(|a| [(a, false), (a, true)])
+    {
+        let about = || format!("A = {a}, decodes: {decodes}");
+        let mut case = Case { decodes, ..Case::new::<f16>(machine.seed, [1, 16, 1, 16], &[70]) };
+        case.layer.a.fill(a);
+        checked::<f16, f32>(&device, &case).with_context(about)?;
+
+        let mut case = Case { decodes, ..stepping(machine, 70, a, |token| (token % 3) as f32) };
+        // Nothing of this may be left after the first token that forgets.
+        case.pool.fill(2f32.powi(110));
+        case.tokens.dt[0] = 1.0;
+        every_row(&case, &checked::<bf16, f32>(&device, &case).with_context(about)?.y)?;
+    }
     Ok(())
+}
+
+/// No model has a positive `A`, but the recurrence is defined for it.
+fn growth(machine: Machine) -> Result<()> {
+    let case = stepping(machine, 150, 0.5, |_| 0.125);
+    every_row(&case, &checked::<bf16, f32>(&device(machine)?, &case)?.y)
 }

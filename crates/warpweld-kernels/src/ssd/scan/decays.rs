@@ -6,22 +6,27 @@ use warpweld_simt::math::approximate_exp2;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx};
 
-use crate::tile::TILE;
+use crate::ssd::layer::Clock;
+use crate::tile::{STRIPS, TILE};
 
 const VECTOR_BYTES: u32 = 4 * TILE;
-pub(super) const BYTES: u32 = 4 * VECTOR_BYTES;
-/// No step's logarithm counts for less. `2^-100` is as good as 0, and a larger step would swallow
-/// the small ones after it in the running sum.
-const FLOOR: f32 = -100.0;
+const FLAGS_AT: u32 = 6 * VECTOR_BYTES;
+/// Each warp writes a flag, so each flag has a cell of its own.
+const FLAG_BYTES: u32 = 16;
+pub(super) const BYTES: u32 = FLAGS_AT + FLAG_BYTES * STRIPS as u32;
+/// No step's logarithm counts for less, because a huge one would swallow the small ones after it in the
+/// running sum. Any decay across such a step is exactly 0, since `ex2` flushes what is below 2^-126.
+const FLOOR: f32 = -128.0;
 
-/// Four vectors in shared memory, each with a number for every token.
+/// Six vectors in shared memory, each with a number for every token, and a flag for each strip.
 #[derive(Clone, Copy)]
 pub(super) struct Decays(pub SharedPtr);
 
-/// The decay between two running sums. Rounding can put them in the wrong order.
+/// The decay between two running sums. The floor keeps those small enough that their rounding moves it
+/// by less than the operands' own, so it needs no cap at 1.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn between(earlier: f32, later: f32) -> f32 {
-    approximate_exp2((later - earlier).min(0.0))
+    approximate_exp2(later - earlier)
 }
 
 impl Decays {
@@ -49,6 +54,44 @@ impl Decays {
         self.0.offset(3 * VECTOR_BYTES)
     }
 
+    /// In f16, [`Self::kept`] times the scale of the token's row of `M`. The mixer writes these.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn scaled_kept(self) -> SharedPtr {
+        self.0.offset(4 * VECTOR_BYTES)
+    }
+
+    /// The inverses of those scales, which the mixer writes too.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn inverse_scales(self) -> SharedPtr {
+        self.0.offset(5 * VECTOR_BYTES)
+    }
+
+    /// Notes whether a strip of channels may have an `x` that is not finite.
+    ///
+    /// # Safety
+    /// The whole warp calls this, and nobody is reading the flag.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn set_suspect(self, strip: u32, is_suspect: bool) {
+        if lane_id() == 0 {
+            // SAFETY: the caller's duty.
+            unsafe {
+                self.0.offset(FLAGS_AT + FLAG_BYTES * strip).store_f32(if is_suspect {
+                    1.0
+                } else {
+                    0.0
+                })
+            }
+        }
+    }
+
+    /// # Safety
+    /// The whole warp calls this. The flag has been set, before a barrier.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn is_suspect(self, strip: u32) -> bool {
+        // SAFETY: the caller's duty.
+        unsafe { self.0.offset(FLAGS_AT + FLAG_BYTES * strip).load_f32() != 0.0 }
+    }
+
     /// The last of [`Self::kept`].
     ///
     /// # Safety
@@ -59,15 +102,17 @@ impl Decays {
         unsafe { self.kept().offset(VECTOR_BYTES - 4).load_f32() }
     }
 
-    /// Writes the vectors. Each lane gives the steps of two neighbouring tokens.
+    /// Writes the first four vectors, for a chunk with `tokens` left in its span. Each lane gives the
+    /// steps of two neighbouring tokens, which are 0 past the end.
     ///
     /// # Safety
     /// The whole warp calls this, and nobody else is using the vectors.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn write(self, a: f32, steps: [f32; 2]) {
-        let own = steps.map(|step| {
-            let logarithm = a * LOG2_E * step;
-            if logarithm < FLOOR { FLOOR } else { logarithm }
+    pub unsafe fn write(self, clock: Clock, steps: [f32; 2], tokens: u32) {
+        let own = [0, 1].map(|at| {
+            let logarithm = clock.logarithm(steps[at]) * LOG2_E;
+            let logarithm = if logarithm < FLOOR { FLOOR } else { logarithm };
+            if 2 * lane_id() + (at as u32) < tokens { logarithm } else { 0.0 }
         });
         // SAFETY: the caller's duty.
         unsafe {

@@ -13,7 +13,7 @@ use warpweld_simt::warp::{lane_id, sync_warp};
 
 use super::mixer::Mixer;
 use super::room::{Places, Stage};
-use super::work::{Span, Work};
+use super::work::{PackedWork, Span, Work};
 use super::{ScanParams, has_mixer};
 use crate::element::Half;
 use crate::ssd::layer::{Clock, Heads};
@@ -25,13 +25,14 @@ use crate::tile::{STRIPS, TILE, TILE_BYTES, TURNS, Window};
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
     room: Places,
-    work: &Work,
+    packed: PackedWork,
     strip: u32,
 ) {
     // SAFETY: the caller's duty.
     unsafe {
+        let work = &packed.unpack(params);
         let (clock, mut mixer) = (params.layer.clock(work.head), Mixer::new(room, strip));
-        work.for_spans(
+        packed.for_spans(
             params,
             #[cfg_attr(gpu, inline(always))]
             |span| {
@@ -41,7 +42,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
             },
         );
         if !has_mixer() {
-            mixer.finish(params, work);
+            mixer.finish(params, &packed.unpack(params));
         }
     }
 }
@@ -257,8 +258,9 @@ impl Loader<'_> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn write_decays(&self, chunk: u32, steps: [f32; 2]) {
         if self.has_turn(chunk) {
+            let tokens = self.span.length.saturating_sub(TILE * chunk);
             // SAFETY: the carrier is at most two chunks behind, and there are three sets.
-            unsafe { self.room.decays(chunk).write(self.clock.a, steps) }
+            unsafe { self.room.decays(chunk).write(self.clock, steps, tokens) }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Makes each chunk's `M`, a chunk ahead of the carrier. Each warp has a strip of 16 tokens.
 
-use warpweld_simt::hint::no_unroll;
+use warpweld_simt::hint::{afresh, no_unroll};
 use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
@@ -8,9 +8,10 @@ use warpweld_simt::warp::{lane_id, sync_warp};
 use super::ScanParams;
 use super::decays::between;
 use super::room::Places;
-use super::work::{Span, Work};
+use super::scales::scale_mixer;
+use super::work::{PackedWork, Span, Work};
 use crate::element::Half;
-use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products};
+use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products, has_narrow_range};
 
 /// # Safety
 /// The second of three warpgroups calls this, while the others play their parts in the same work.
@@ -18,7 +19,7 @@ use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products};
 pub(super) unsafe fn run<T: Half, const SLABS: usize>(
     params: &ScanParams,
     room: Places,
-    work: &Work,
+    work: PackedWork,
     strip: u32,
 ) {
     let mut mixer = Mixer::new(room, strip);
@@ -43,7 +44,7 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                 }
             },
         );
-        mixer.finish(params, work);
+        mixer.finish(params, &work.unpack(params));
     }
 }
 
@@ -82,6 +83,8 @@ impl Mixer {
                 self.kept *= decays.whole();
                 return;
             }
+            // The carrier has no time for this test, so it is made here for the same strip of channels.
+            decays.set_suspect(self.strip, tiles.x.columns(self.strip).may_be_non_finite());
             // Products keep shared memory busy, so these go first.
             let later = [0, 1]
                 .map(|side| decays.logarithms().offset(4 * (first + Pair(side).row())).load_f32());
@@ -98,7 +101,11 @@ impl Mixer {
             finish_products::<0>();
             let mixed =
                 products.finished().map(|pair, at, product| product * factors.get(pair)[at]);
-            self.room.mixer::<T>(chunk).set_rows(self.strip, mixed.round().lower(first));
+            let rounded = match has_narrow_range::<T>() {
+                true => scale_mixer(mixed, afresh(first, chunk), decays).round(),
+                false => mixed.round().lower(first),
+            };
+            self.room.mixer::<T>(chunk).set_rows(self.strip, rounded);
             proxy_fence();
         }
     }

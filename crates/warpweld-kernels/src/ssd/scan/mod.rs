@@ -16,6 +16,9 @@
 //!
 //! `y` is made transposed so that `S` is always a left operand, which never has to leave registers.
 //!
+//! Three operands are rounded to the activations' type: `S`, the weighted `xᵀ`, and `M`. In f16 each
+//! of their rows is first [scaled](crate::tile::Scale) by a power of two, anew in every chunk.
+//!
 //! A long sequence of few heads is split into segments. A first pass, without outputs, finds what each
 //! segment adds to the state; the second starts each segment from the sum of those before it.
 
@@ -24,6 +27,7 @@ mod decays;
 mod loader;
 mod mixer;
 mod room;
+mod scales;
 mod state;
 mod work;
 
@@ -42,7 +46,7 @@ use super::layer::Layer;
 use super::states::Pool;
 use crate::batch::Divisor;
 use crate::element::Half;
-use crate::tile::{STRIPS, warp_index};
+use crate::tile::{STRIPS, has_narrow_range, warp_index};
 use room::Places;
 use work::Work;
 
@@ -98,31 +102,35 @@ pub unsafe fn scan<T: Half, const SLABS: usize>(params: &ScanParams) {
         }
         sync_threads();
         follow_predecessor();
-        let Some(work) = Work::find(params, outputs) else { return };
+        let batch = params.layer.sequences.batch();
+        let Some(work) = Work::find(params, batch, outputs) else { return };
+        let work = work.checked(params, batch);
         let warp = warp_index();
         let (warpgroup, strip) = (warp / STRIPS as u32, warp % STRIPS as u32);
-        // Three warpgroups start with 168 registers each. The largest state needs the most.
+        // Three warpgroups start with 168 registers each. The largest state needs the most, and
+        // so does the scaling of the next largest.
+        let is_large = SLABS > 2 || SLABS == 2 && has_narrow_range::<T>();
         if warpgroup == 0 {
-            if SLABS > 2 {
+            if is_large {
                 release_registers::<128>()
             } else {
                 release_registers::<144>()
             }
-            loader::run::<T, SLABS>(params, room, &work, strip);
+            loader::run::<T, SLABS>(params, room, work, strip);
         } else if has_mixer() && warpgroup == 1 {
-            if SLABS > 2 {
+            if is_large {
                 release_registers::<120>()
             } else {
                 release_registers::<128>()
             }
-            mixer::run::<T, SLABS>(params, room, &work, strip);
+            mixer::run::<T, SLABS>(params, room, work, strip);
         } else {
-            if SLABS > 2 {
+            if is_large {
                 claim_registers::<256>()
             } else {
                 claim_registers::<232>()
             }
-            carrier::run::<T, SLABS>(params, room, &work, strip);
+            carrier::run::<T, SLABS>(params, room, work, strip);
         }
     }
 }

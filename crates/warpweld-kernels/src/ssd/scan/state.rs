@@ -2,10 +2,12 @@
 
 use bytemuck::cast;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::opaque;
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::math::fma;
+use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
-use super::work::Work;
+use super::work::{Span, Work};
+use crate::ssd::dither::{Digest, Dither};
 use crate::ssd::layer::Layer;
 use crate::ssd::states::StateType;
 use crate::tile::{Pair, STRIP, Sums, TILE};
@@ -16,10 +18,44 @@ pub(super) fn channels(work: &Work, strip: u32) -> [u32; 2] {
     [0, 1].map(|side| work.first_channel + STRIP * strip + Pair(side).row())
 }
 
+/// What the rounding of the state after a span is keyed on: the state, and the last token's `B` and `C`.
+/// Those vary from call to call even while the state hardly does.
+///
+/// # Safety
+/// The span is one of this work's.
+#[cfg_attr(gpu, inline(always))]
+pub(super) unsafe fn digest<const SLABS: usize>(
+    layer: &Layer,
+    work: &Work,
+    span: &Span,
+    state: &[Sums; SLABS],
+) -> Digest {
+    let mut digest = Digest::default();
+    for slab in 0..SLABS {
+        for pair in Pair::all() {
+            digest = digest.with(state[slab].get(pair).map(f32::to_bits));
+        }
+    }
+    let (group, mut column) = (work.group, afresh(lane_id(), span.length));
+    let last = (span.start + span.length).checked_sub(1).filter(|&it| it >= work.sequence.start);
+    let Some(last) = last else { return digest };
+    for _ in 0..layer.state_size.div_ceil(WARP_SIZE) {
+        no_unroll();
+        let at = column.min(layer.state_size - 1);
+        // SAFETY: the sequence has that token, and its rows have that column.
+        let [b, c] = [&layer.b, &layer.c].map(|it| unsafe { it.at(last, group, at).load() });
+        digest = digest.with([u32::from(b) << 16 | u32::from(c)]);
+        column += WARP_SIZE;
+    }
+    digest
+}
+
 /// Where a lane's two rows lie in one slot.
 pub(super) struct Rows {
     /// Of the lane's first pair in each.
     addresses: [DevPtr<u8>; 2],
+    /// Of the upper of those pairs, among the state's elements.
+    index: u32,
     exist: [bool; 2],
     columns: u32,
     element: StateType,
@@ -35,13 +71,13 @@ impl Rows {
         element: StateType,
     ) -> Self {
         let channels = channels(work, strip);
-        let address = |channel: u32| {
-            let row = work.head * layer.channels + channel;
-            let index = u64::from(row) * u64::from(layer.state_size) + u64::from(Pair(0).column());
-            slot.offset(index * u64::from(element.bytes()))
+        let index = |channel: u32| {
+            (work.head * layer.channels + channel) * layer.state_size + Pair(0).column()
         };
+        let address = |channel| slot.offset(u64::from(index(channel)) * u64::from(element.bytes()));
         Self {
             addresses: channels.map(address),
+            index: index(channels[0]),
             exist: channels.map(|channel| channel < layer.channels),
             columns: layer.state_size,
             element,
@@ -86,22 +122,46 @@ impl Rows {
         }
     }
 
+    /// Only a state of 16 bits needs its `digest`.
+    ///
     /// # Safety
-    /// The slot is writable.
+    /// The whole warp calls this, and the slot is writable.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store<const SLABS: usize>(&self, state: &[Sums; SLABS]) {
-        for slab in 0..SLABS {
-            let values = |pair| state[slab].get(pair);
-            // SAFETY: the caller's duty.
-            unsafe {
-                match self.element {
-                    StateType::F32 => {
-                        self.for_pairs::<[u32; 2]>(slab, |pair, to| to.store(cast(values(pair))))
-                    }
-                    half => self
-                        .for_pairs::<u32>(slab, |pair, to| to.store(half.round_pair(values(pair)))),
+    pub unsafe fn store<const SLABS: usize>(
+        &self,
+        state: &[Sums; SLABS],
+        digest: impl FnOnce() -> Digest,
+    ) {
+        // SAFETY: the caller's duty.
+        unsafe {
+            if self.element == StateType::F32 {
+                for slab in 0..SLABS {
+                    let values = |pair| cast(state[slab].get(pair));
+                    self.for_pairs::<[u32; 2]>(slab, |pair, to| to.store(values(pair)));
                 }
+                return;
+            }
+            let upper = digest().dither().after(self.index);
+            let dithers = [upper, upper.after(8 * self.columns)];
+            for slab in 0..SLABS {
+                let dithers = dithers.map(|dither| dither.after(TILE * slab as u32));
+                let halves = match self.element {
+                    StateType::BF16 => round(StateType::BF16, &state[slab], dithers),
+                    _ => round(StateType::F16, &state[slab], dithers),
+                };
+                self.for_pairs::<u32>(slab, |pair, to| to.store(halves[pair.0]));
             }
         }
     }
+}
+
+/// A slab's pairs in 16 bits, given the dither of each row's first.
+#[cfg_attr(gpu, inline(always))]
+fn round(element: StateType, slab: &Sums, dithers: [Dither; 2]) -> [u32; 16] {
+    let mut halves = [0; 16];
+    for pair in Pair::all() {
+        let dither = dithers[pair.side()].after(pair.pack_column());
+        halves[pair.0] = dither.round_pair(element, slab.get(pair));
+    }
+    halves
 }

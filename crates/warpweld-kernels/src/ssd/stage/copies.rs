@@ -30,8 +30,6 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
             [c.down(own_rows).right(TILE * step), os.down(TILE * step)]
         } else if step < self.last_step {
             let column = TILE * (step - self.state_steps);
-            let index = u64::from(self.slot) * u64::from(self.params.groups.value())
-                + u64::from(self.group);
             if self.warp == 0 {
                 let vector = if lane_id() < 16 { self.params.da } else { self.params.dc };
                 let from = self.vector(vector).at(column + 4 * (lane_id() % 16)).cast();
@@ -40,7 +38,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                     async_copy::copy_or_zero(self.vectors(step).offset(16 * lane_id()), from, true)
                 }
             }
-            let cb = dense(self.params.cb, index, chunk, chunk);
+            let cb = dense(self.params.cb, self.group_index(), chunk, chunk);
             let cb = Window { rows: self.length, columns: own_rows + TILE, ..cb };
             [cb.down(own_rows).right(column), self.unit(&self.params.x, column)]
         } else if step == self.last_step && self.params.z.is_given() {

@@ -10,7 +10,7 @@ use warpweld_simt::thread::block_idx_x;
 use super::{ROWS, STAGE_BYTES, STAGE_TILES, STAGES, StageParams, VECTOR_BYTES};
 use crate::element::Half;
 use crate::ssd::layer::Heads;
-use crate::tile::{STRIP, STRIPS, TILE, Tile, Window, warp_index};
+use crate::tile::{STRIP, STRIPS, TILE, Tile, Window, uniform, warp_index};
 
 /// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.
 ///
@@ -36,19 +36,22 @@ pub(super) struct Job<'a, T, const TWIN: usize> {
 }
 
 impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
+    /// The job, and whether its sequence has failed. The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn find(params: &'a StageParams) -> Self {
+    pub unsafe fn find(params: &'a StageParams) -> (Self, bool) {
         let (rest, pair) = params.pairs.split(block_idx_x());
         let (run, group) = params.groups.split(rest);
         // The later rows take longer, so they go first.
         let (slot, first_row) =
             if params.chunk == ROWS { (run, 0) } else { (run / 2, !run % 2 * ROWS) };
         // SAFETY: see the type.
-        let ((token, length), warp) = unsafe { (params.tokens_of(slot), warp_index()) };
+        let ((token, length, failed), warp) = unsafe { (params.tokens_of(slot), warp_index()) };
+        // SAFETY: see the type.
+        let (token, length) = unsafe { (uniform(token), uniform(length)) };
         let (side, warp) = (warp / STRIPS as u32, warp % STRIPS as u32);
         let (head, part) = params.units_in_head.split(2 * pair + side);
         let state_steps = params.state_size.div_ceil(TILE);
-        Self {
+        let job = Self {
             params,
             element: PhantomData,
             side,
@@ -64,16 +67,17 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
             first_row,
             state_steps,
             last_step: state_steps + length.min(first_row + ROWS).div_ceil(TILE),
-        }
+        };
+        (job, failed)
     }
 
     /// There are no registers to keep addresses in from step to step.
     #[cfg_attr(gpu, inline(always))]
     pub fn afresh(&self, step: u32) -> Self {
-        let [head, first_channel, slot, token, warp, length] =
-            [self.head, self.first_channel, self.slot, self.token, self.warp, self.length]
-                .map(|it| afresh(it, step));
-        Self { head, first_channel, slot, token, warp, length, ..*self }
+        let Self { group, head, first_channel, slot, token, warp, length, .. } = *self;
+        let [group, head, first_channel, slot, token, warp, length] =
+            [group, head, first_channel, slot, token, warp, length].map(|it| afresh(it, step));
+        Self { group, head, first_channel, slot, token, warp, length, ..*self }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -124,6 +128,11 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
     pub fn head_index(&self) -> u64 {
         let heads = self.params.groups.value() * self.params.heads_in_group;
         u64::from(self.slot) * u64::from(heads) + u64::from(self.head)
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub fn group_index(&self) -> u64 {
+        u64::from(self.slot) * u64::from(self.params.groups.value()) + u64::from(self.group)
     }
 
     /// The head's `dA` or `dc`.

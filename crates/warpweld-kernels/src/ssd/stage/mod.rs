@@ -5,8 +5,11 @@
 //!
 //! - of one unit, a strip from each end of the rows, so that all have the same share of the triangle;
 //! - or, if the units are *twins* of one head, one strip of both, which have the same `M`.
+//!
+//! `M` is rounded to bf16 for bf16 activations, and to TF32 for f16 ones, whose own range it can leave.
 
 mod copies;
+mod exact;
 mod job;
 mod sums;
 
@@ -17,8 +20,9 @@ use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::sync_threads;
 
+use super::errors::{BadEntry, Errors};
 use super::layer::Heads;
-use super::sequences::{last_where, load_clamped};
+use super::sequences::{are_ordered, last_where};
 use crate::batch::Divisor;
 use crate::element::Half;
 use crate::tile::{Sums, TILE, TILE_BYTES};
@@ -58,6 +62,7 @@ pub struct StageParams {
     pub d: DevPtr<u32>,
     /// Each sequence's length if the batch is padded, and else their running totals.
     pub last_token_ids: DevPtr<u32>,
+    pub errors: Errors,
     pub sequences: u32,
     pub tokens: u32,
     /// Rows for each sequence of a padded batch, or 0.
@@ -74,29 +79,44 @@ pub struct StageParams {
 }
 
 impl StageParams {
-    /// The first token of the chunk in a slot, and how many it has.
+    /// The first token of the chunk in a slot, how many it has, and whether a bad entry has made its
+    /// outputs NaN. A padded sequence with a bad length gets all its rows. Bad running totals make the
+    /// batch one sequence, so that every row is reached.
     ///
     /// # Safety
-    /// There is a number for each sequence, and a padded batch has rows for the slot.
+    /// The whole block calls this. There is a number for each sequence, and a padded batch has rows for
+    /// the slot.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn tokens_of(&self, slot: u32) -> (u32, u32) {
+    unsafe fn tokens_of(&self, slot: u32) -> (u32, u32, bool) {
         // SAFETY: the caller's duty.
-        let entry =
-            |sequence, most| unsafe { load_clamped(self.last_token_ids.at(sequence), most) };
+        let entry = |sequence| unsafe { self.last_token_ids.at(sequence).load() };
+        // SAFETY: the records outlive the launch.
+        let report = |kind, sequence, value| unsafe { self.errors.report(kind, sequence, value) };
         let chunks = |tokens: u32| (tokens + self.chunk - 1) >> self.chunk.trailing_zeros();
-        let (start, end, first_slot) = if self.padded_length > 0 {
+        // SAFETY: the caller's duty.
+        let has_ordered_ends = || unsafe {
+            let report = |sequence, end| report(BadEntry::End, sequence, end);
+            are_ordered(self.last_token_ids, self.sequences, self.tokens, report)
+        };
+        let (start, end, first_slot, failed) = if self.padded_length > 0 {
             let each = chunks(self.padded_length);
             let (sequence, start) = (slot / each, slot / each * self.padded_length);
-            (start, start + entry(sequence, self.padded_length), sequence * each)
-        } else {
-            let start =
-                |sequence: u32| if sequence == 0 { 0 } else { entry(sequence - 1, self.tokens) };
+            let length = entry(sequence);
+            let failed = length > self.padded_length;
+            if failed {
+                report(BadEntry::Length, sequence, length);
+            }
+            (start, start + length.min(self.padded_length), sequence * each, failed)
+        } else if has_ordered_ends() {
+            let start = |sequence: u32| if sequence == 0 { 0 } else { entry(sequence - 1) };
             let first_slot = |sequence: u32| (chunks(start(sequence)) + sequence).saturating_sub(1);
             let sequence = last_where(self.sequences, |sequence| first_slot(sequence) <= slot);
-            (start(sequence), entry(sequence, self.tokens), first_slot(sequence))
+            (start(sequence), entry(sequence), first_slot(sequence), false)
+        } else {
+            (0, self.tokens, 0, true)
         };
         let token = start.saturating_add((slot - first_slot).saturating_mul(self.chunk));
-        (token, end.saturating_sub(token).min(self.chunk))
+        (token, end.saturating_sub(token).min(self.chunk), failed)
     }
 }
 
@@ -109,9 +129,12 @@ pub unsafe fn chunk_scan<T: Half, const TWIN: usize>(params: &StageParams) {
     follow_predecessor();
     // SAFETY: the caller's duty. A step's barrier shows its copies, and frees the stage before it.
     unsafe {
-        let job = Job::<T, TWIN>::find(params);
+        let (job, failed) = Job::<T, TWIN>::find(params);
         if job.first_row >= job.length {
             return;
+        }
+        if failed {
+            return job.store_nan();
         }
         let mut sums = [Sums::ZERO; 2];
         for next in 0..job.last_step + STAGES {

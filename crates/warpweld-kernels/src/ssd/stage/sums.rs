@@ -2,6 +2,7 @@
 
 use core::f32::consts::LOG2_E;
 
+use warpweld_simt::arch::has_sm90;
 use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::{approximate_exp2, fma, saturating_fma};
 use warpweld_simt::warp::sync_warp;
@@ -11,25 +12,49 @@ use super::job::Job;
 use crate::element::Half;
 use crate::ssd::layer::float_or_zero;
 use crate::ssd::{exp, silu};
-use crate::tile::{Pair, PerColumn, STRIP, STRIPS, Sums, TILE, Tile};
+use crate::tile::{Pair, PerColumn, STRIP, STRIPS, Sums, TILE, Tf32Square, Tile, has_narrow_range};
 
 /// The decay between two values of `dA`, and at most 1. Scaling their difference by a power of two is
 /// exact, and lets the instruction that takes it also cap it.
 #[cfg_attr(gpu, inline(always))]
-fn between(earlier: f32, later: f32) -> f32 {
+pub(super) fn between(earlier: f32, later: f32) -> f32 {
     const TO_ZERO: f32 = 128.0;
     approximate_exp2(saturating_fma(earlier, 1.0 / TO_ZERO, later / -TO_ZERO) * (-TO_ZERO * LOG2_E))
+}
+
+/// `dA` and `dc` for the columns of a square.
+struct Columns {
+    earlier: PerColumn<2>,
+    steps: PerColumn<2>,
+}
+
+impl Columns {
+    /// A square of `M` before its mask, from that of `CB` and the `dA` of this lane's two rows.
+    #[cfg_attr(gpu, inline(always))]
+    fn mixer<T: Half>(&self, cb: [u32; 4], later: [f32; 2]) -> [[f32; 2]; 4] {
+        let mut mixer = cb.map(T::widen_pair);
+        for pair in (0..4).map(Pair) {
+            for at in 0..2 {
+                let decay = between(self.earlier.of(pair)[at], later[pair.side()]);
+                mixer[pair.0][at] = mixer[pair.0][at] * decay * self.steps.of(pair)[at];
+            }
+        }
+        mixer
+    }
 }
 
 impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     /// `dA` for this lane's two rows of each piece.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn own_logarithms(&self) -> [[f32; 2]; 2] {
-        [0, 1].map(|piece| {
+        let load = |piece| {
             let upper = self.vector(self.params.da).at(self.row(piece) + Pair(0).row());
             // SAFETY: the chunk has those rows.
             [upper, upper.at(8)].map(|from| f32::from_bits(unsafe { from.load() }))
-        })
+        };
+        // Twins have the same rows.
+        let second = load(1);
+        [if TWIN > 0 { second } else { load(0) }, second]
     }
 
     /// A piece's square of a step's left operand.
@@ -80,6 +105,29 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
         }
     }
 
+    /// The same in TF32. Each piece loads its own terms, because widened they would not fit.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn add_wide_terms(
+        &self,
+        [step, square]: [u32; 2],
+        has_both: bool,
+        left: impl Fn(usize) -> Tf32Square,
+        sums: &mut [Sums; 2],
+    ) {
+        // SAFETY: see the type.
+        unsafe {
+            let terms = |piece, at| self.right(step, piece).terms::<false>(square, at);
+            let own = left(1);
+            sums[1].add_step::<T, STRIPS>(own, |at| terms(1, at));
+            if self.is_stub(0) {
+                sums[0].add_step::<T, 1>(own, |at| terms(0, at));
+            } else if TWIN > 0 || has_both {
+                let own = if TWIN > 0 { own } else { left(0) };
+                sums[0].add_step::<T, STRIPS>(own, |at| terms(0, at));
+            }
+        }
+    }
+
     /// Adds 64 terms of `C Os`, and scales the sums after the last.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
@@ -98,7 +146,10 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
         }
         if step + 1 == self.state_steps {
             for piece in 0..2 {
-                let kept = later[piece].map(exp);
+                // `between` cannot subtract two infinite sums, and would cap a growing state's
+                // decays. NaN sends such rows to the slow path.
+                let kept = later[piece]
+                    .map(|sum| if (f32::MIN..=0.0).contains(&sum) { exp(sum) } else { f32::NAN });
                 self.update(sums, piece, |pair, _, sum| sum * kept[pair.side()]);
             }
         }
@@ -117,19 +168,37 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 let vectors = self.vectors(step).offset(4 * STRIP * square);
                 let earlier = PerColumn::<2>::load(vectors);
                 let steps = PerColumn::<2>::load(vectors.offset(VECTOR_BYTES));
+                let has_both = self.row(0) >= column;
+                let columns = Columns { earlier, steps };
+                if has_narrow_range::<T>() {
+                    self.add_wide_terms(
+                        [step, square],
+                        has_both,
+                        #[cfg_attr(gpu, inline(always))]
+                        |piece| {
+                            let cb = self.left(step, piece, square);
+                            let mut mixer = columns.mixer::<T>(cb, later[piece]);
+                            if self.row(piece) == column {
+                                for pair in (0..4).map(Pair) {
+                                    let masked = |at| {
+                                        if pair.is_lower(at, 0) { mixer[pair.0][at] } else { 0.0 }
+                                    };
+                                    mixer[pair.0] = [0, 1].map(masked);
+                                }
+                            }
+                            Tf32Square::round(mixer)
+                        },
+                        sums,
+                    );
+                    continue;
+                }
                 self.add_terms(
                     [step, square],
-                    self.row(0) >= column,
+                    has_both,
                     #[cfg_attr(gpu, inline(always))]
                     |piece| {
-                        let mut mixer = self.left(step, piece, square);
-                        for pair in (0..4).map(Pair) {
-                            mixer[pair.0] = T::round_pair([0, 1].map(|at| {
-                                let decay =
-                                    between(earlier.of(pair)[at], later[piece][pair.side()]);
-                                T::widen_pair(mixer[pair.0])[at] * decay * steps.of(pair)[at]
-                            }));
-                        }
+                        let cb = self.left(step, piece, square);
+                        let mut mixer = columns.mixer::<T>(cb, later[piece]).map(T::round_pair);
                         if self.row(piece) == column {
                             for pair in (0..4).map(Pair) {
                                 mixer[pair.0] &= pair.lower_mask(0);
@@ -143,7 +212,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
             for piece in 0..2 {
                 if !self.params.d.is_null() && self.row(piece).wrapping_sub(first) < TILE {
                     let d = float_or_zero(self.params.d, self.head);
-                    let x = self.right(step, piece).rows(self.strip(piece));
+                    let x = self.right(step, piece).rows_afresh(self.strip(piece), step);
                     self.update(sums, piece, |pair, at, sum| fma(d, x.get(pair)[at], sum));
                 }
             }
@@ -161,12 +230,22 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
             // SAFETY: see the type. No other warp uses these strips.
             unsafe {
                 if self.params.z.is_given() {
-                    let z = tile.rows(strip);
+                    // From `sm_90` on, storing the rows needs the same addresses anyway.
+                    let z = if has_sm90() {
+                        tile.rows(strip)
+                    } else {
+                        tile.rows_afresh(strip, self.last_step)
+                    };
                     self.update(&mut sums, piece, |pair, at, sum| sum * silu(z.get(pair)[at]));
                     sync_warp();
                 }
-                tile.set_rows(strip, sums[piece].round());
+                let rounded = sums[piece].round();
+                tile.set_rows(strip, rounded);
                 sync_warp();
+                if rounded.may_be_non_finite() {
+                    owner.recompute(tile, strip, self.first_row + TILE * half);
+                    sync_warp();
+                }
                 owner.unit(&self.params.y, self.first_row + TILE * half).drain(tile, strip);
             }
         }

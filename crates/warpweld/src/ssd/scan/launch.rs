@@ -46,7 +46,8 @@ impl<'a, T: Half> Scan<'a, T> {
     /// Checks the call and enqueues it: one kernel, or two if a sequence may be split.
     ///
     /// It allocates nothing and waits for nothing, once [prepared](Device::prepare_mamba2). A refused
-    /// call has touched no output.
+    /// call has touched no output. A bad entry in a [table](Sequences) is found on the device, and
+    /// reported by the next wait.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let uses = &Uses::new(self.device);
         let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
@@ -93,7 +94,7 @@ impl<'a, T: Half> Scan<'a, T> {
                 Some(Skip::PerHead(d)) => tensors.dense("d", Some(d), [heads])?,
                 Some(Skip::PerChannel(d)) => tensors.dense("d", Some(d), [heads, channels])?,
             },
-            sequences: self.batch().check(tensors, sizes.tokens)?,
+            sequences: self.batch().check(self.device, tensors, sizes.tokens)?,
             states: self.states(tensors, [0, heads, channels, by_group[2]])?,
             heads: sizes.heads,
             channels: sizes.channels,
@@ -172,7 +173,8 @@ impl<'a, T: Half> Scan<'a, T> {
                 partial_states: Pool {
                     base: scratch,
                     slot_bytes: split.state_bytes,
-                    slots: split.segments.into(),
+                    slots: split.segments,
+                    limit: split.segments,
                 },
                 partial_decays: scratch.offset(split.decays_at()),
                 units_in_head: Divisor::new(sizes.channels.div_ceil(TILE)),

@@ -58,8 +58,9 @@ impl Device {
     /// Starts describing the Mamba-2 scan of whole prompts, on tensor cores. By default the tokens are
     /// one sequence, which starts from zeros.
     ///
-    /// `x` and `y` are `[tokens, heads, P]`, `dt` is `[tokens, heads]`, `a` is `[heads]` and at most 0,
-    /// and `b` and `c` are `[tokens, groups, N]`. P and N are multiples of 8, and N is at most 256.
+    /// `x` and `y` are `[tokens, heads, P]`, `dt` is `[tokens, heads]`, `a` is `[heads]`, and `b` and `c`
+    /// are `[tokens, groups, N]`. P and N are multiples of 8, and N is at most 256. A model's `a` is
+    /// `-exp(A_log)`; with minus infinity, a head forgets its state at every token.
     ///
     /// ```
     /// # use warpweld::*;
@@ -174,7 +175,10 @@ impl<'a, T: Half> Scan<'a, T> {
     /// Updates states in place, and takes the checkpoints. It is `[slots, heads, P, N]`.
     ///
     /// A call's states all have one type, whatever `T` is. Each is dense and aligned to 16 bytes, but
-    /// slots may lie any distance apart. The next three methods each take over one of the pool's roles.
+    /// slots may lie any distance apart. In 16 bits they are rounded stochastically, so that they keep
+    /// decaying; the same inputs still give the same bits.
+    ///
+    /// The next three methods each take over one of the pool's roles.
     pub fn state_pool<S: Element>(mut self, pool: PByN<ViewMut<'a, S, 4>>) -> Self {
         self.options.states.pool = given::<S>("state_pool", pool.0.layout);
         self

@@ -1,0 +1,125 @@
+//! Stochastic rounding of the states that are stored in 16 bits.
+//!
+//! Rounding to nearest would undo every step that changes a value by less than half its last place, so
+//! a slowly decaying state would never decay. Here a value is rounded away from zero with the
+//! probability of its fraction, which leaves no bias.
+//!
+//! The random numbers are a hash of the warp's part of the state and of the step's inputs, so they
+//! depend on neither the slot nor the batch. Across the warp's elements they are spread evenly (a Weyl
+//! sequence), which makes the share that moves close to the expected one in every step. So even under
+//! constant inputs some element moves, and that gives the next step another hash.
+
+use half::f16;
+use warpweld_simt::hint::{opaque, settle};
+use warpweld_simt::thread::thread_idx_x;
+use warpweld_simt::warp::warp_reduce_sum;
+
+use super::states::StateType;
+use crate::element::Half;
+
+/// 2^32 divided by the golden ratio. Any run of its multiples covers `0..2^32` evenly.
+const GOLDEN: u32 = 0x9E37_79B9;
+
+/// What a lane has seen of the state and the inputs.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Digest(u32);
+
+impl Digest {
+    /// Takes in some words. Their sum changes whenever magnitudes only shrink, as they do in a decay.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn with<const N: usize>(self, words: [u32; N]) -> Self {
+        let mut sum = self.0.wrapping_mul(GOLDEN);
+        for index in 0..N {
+            sum = sum.wrapping_add(words[index]);
+        }
+        Self(sum)
+    }
+
+    /// The dither of a state's first element.
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn dither(self) -> Dither {
+        // Mixing before the sum keeps two lanes' changes from cancelling.
+        let mut bits = self.0.wrapping_add(thread_idx_x().wrapping_mul(GOLDEN));
+        bits = (bits ^ bits >> 16).wrapping_mul(0x85EB_CA6B);
+        bits = (bits ^ bits >> 13).wrapping_mul(0xC2B2_AE35);
+        // SAFETY: the caller's duty.
+        Dither(unsafe { warp_reduce_sum(bits ^ bits >> 16) })
+    }
+}
+
+/// One element's random fraction of a last place, in units of 2^-32.
+#[derive(Clone, Copy)]
+pub(super) struct Dither(u32);
+
+impl Dither {
+    /// That of the element this much further on.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn after(self, elements: u32) -> Self {
+        Self(self.0.wrapping_add(elements.wrapping_mul(GOLDEN)))
+    }
+
+    /// The bits of `value`, ready to have their lowest `DROPPED` cut off. If those are zero, the rest
+    /// is unchanged. A NaN is left alone, because the carry could run into its sign.
+    #[cfg_attr(gpu, inline(always))]
+    fn add_to<const DROPPED: u32>(self, value: f32) -> u32 {
+        let bits = value.to_bits();
+        // Opaque, so that the choice becomes a predicate on one instruction that shifts and adds.
+        let sum = opaque(bits.wrapping_add(self.0 >> (32 - DROPPED)));
+        if value.is_nan() { bits } else { sum }
+    }
+
+    /// Rounds this element and the next to either 16-bit type.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn round_pair(self, element: StateType, pair: [f32; 2]) -> u32 {
+        // Otherwise the compiler would start on a whole state before it is known to be stored.
+        let [low, high] = pair.map(settle);
+        if element == StateType::BF16 {
+            return self.add_to::<16>(low) >> 16 | self.after(1).add_to::<16>(high) & 0xFFFF_0000;
+        }
+        // Scaled by 2^-112, an f32 has the exponent bits of an f16, so subnormals line up too.
+        const DOWN: f32 = f32::from_bits((127 - 112) << 23);
+        let cut = |dither: Self, value: f32| {
+            f32::from_bits(dither.add_to::<13>(value * DOWN) & !0x1FFF) * (1.0 / DOWN)
+        };
+        f16::round_pair([cut(self, low), cut(self.after(1), high)])
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const TYPES: [StateType; 2] = [StateType::BF16, StateType::F16];
+
+    fn rounded(element: StateType, dither: Dither, value: f32) -> [f32; 2] {
+        element.widen_pair(dither.round_pair(element, [value; 2]))
+    }
+
+    #[test]
+    fn what_the_type_holds_is_unchanged() {
+        for (element, dither) in TYPES.into_iter().flat_map(|it| [(it, 0), (it, u32::MAX)]) {
+            let exact = (0..=0xFFFF).map(|bits| element.widen_pair(bits)[0]);
+            for value in exact.chain([0x7FFF_FFFF, u32::MAX].map(f32::from_bits)) {
+                for found in rounded(element, Dither(dither), value) {
+                    assert!(found.to_bits() == value.to_bits() || found.is_nan() && value.is_nan());
+                }
+            }
+        }
+        assert_eq!(rounded(StateType::F16, Dither(0), -7e4), [f32::NEG_INFINITY; 2]);
+    }
+
+    #[test]
+    fn the_mean_is_the_value() {
+        for element in TYPES {
+            for value in [0.9999f32, -1.0003, 12345.678, 3.3e-6, -2e-8] {
+                let each = |index: u32| f64::from(rounded(element, Dither(index << 16), value)[1]);
+                let mean = (0..1 << 16).map(each).sum::<f64>() / 65536.0;
+                let bound = 1e-7 * f64::from(value.abs()) + 1e-11;
+                assert!((mean - f64::from(value)).abs() < bound, "{value} became {mean}");
+            }
+        }
+    }
+}

@@ -1,0 +1,76 @@
+//! Powers of two that bring the rows of an operand into the range of f16.
+//!
+//! The tensor cores take both operands in one type, so what is multiplied with an f16 tensor must be
+//! rounded to f16 too. With each row's largest value just below 2^15, values down to 2^-28 of it keep
+//! all their bits. Scaling by a power of two is exact, and the sums are scaled back in `f32`.
+
+use warpweld_simt::math::max_magnitude;
+use warpweld_simt::matrix::Operand;
+use warpweld_simt::warp::warp_shuffle_xor;
+
+use super::{Pair, Sums};
+use crate::element::Half;
+
+/// Whether operands of this type need scaling. bf16 has the range of `f32`.
+#[cfg_attr(gpu, inline(always))]
+pub fn has_narrow_range<T: Half>() -> bool {
+    matches!(T::OPERAND, Operand::F16)
+}
+
+/// A power of two whose inverse is a normal number too.
+#[derive(Clone, Copy)]
+pub struct Scale(pub f32);
+
+impl Scale {
+    /// Leaves values as they are. The compiler drops products with it.
+    pub const ONE: Self = Self(1.0);
+
+    /// The scale that brings a magnitude into `2^14..2^15`, or as close as it can.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn fitting(largest: f32) -> Self {
+        let exponent = (2 * 127 + 14 - (largest.to_bits() >> 23 & 0xFF)).min(2 * 127 - 1);
+        Self(f32::from_bits(exponent << 23))
+    }
+
+    /// The factor that undoes it.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn inverse(self) -> f32 {
+        f32::from_bits(((2 * 127) << 23) - self.0.to_bits())
+    }
+}
+
+impl Sums {
+    /// The largest magnitude in each of this lane's two rows of some strips side by side, skipping NaN.
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn largest_in_rows<const STRIPS: usize>(strips: &[Self; STRIPS]) -> [f32; 2] {
+        // Two chains for each row, so that neither waits for itself.
+        let mut largest = [[0.0f32; 2]; 2];
+        for strip in 0..STRIPS {
+            for pair in Pair::all() {
+                for at in 0..2 {
+                    let so_far = &mut largest[pair.side()][at];
+                    *so_far = max_magnitude(strips[strip].get(pair)[at], *so_far);
+                }
+            }
+        }
+        let mut largest = largest.map(|[even, odd]| even.max(odd));
+        // Four neighbouring lanes share a row.
+        for bit in 0..2 {
+            for side in 0..2 {
+                // SAFETY: the caller's duty.
+                let other = unsafe { warp_shuffle_xor(largest[side], 1 << bit) };
+                largest[side] = largest[side].max(other);
+            }
+        }
+        largest
+    }
+
+    /// Multiplies each of this lane's two rows by its factor.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn times_rows(self, factors: [f32; 2]) -> Self {
+        self.map(|pair, _, value| value * factors[pair.side()])
+    }
+}

@@ -1,0 +1,189 @@
+//! Bad entries in the tables on the device give an error and NaN. The simulator and memcheck would see
+//! any stray access.
+
+use std::ops::Range;
+
+use anyhow::{Context, Result, ensure};
+use warpweld::{Device, bf16};
+
+use super::call::{Call, Tables, checked};
+use super::case::{Case, Results, Sequence};
+use super::tensor::Tensor;
+use super::{device, reported};
+use crate::harness::image::Skew;
+use crate::harness::{Machine, Test, refused};
+
+const SLOTS: usize = 6;
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::on_each_target("ssd/tables/scan", |machine| each_flaw(machine, Kernel::Scan, 70)),
+        Test::on_each_target("ssd/tables/split", |machine| each_flaw(machine, Kernel::Scan, 2050)),
+        Test::on_each_target("ssd/tables/decode", |machine| each_flaw(machine, Kernel::Decode, 4)),
+        Test::on_each_target("ssd/tables/conv", |machine| each_flaw(machine, Kernel::Conv, 70)),
+        Test::on_each_target("ssd/tables/legal", legal),
+        Test::on_each_target("ssd/tables/replay", replay),
+    ]
+}
+
+#[derive(Clone, Copy, PartialEq)]
+enum Kernel {
+    Scan,
+    Decode,
+    Conv,
+}
+
+/// Something wrong with three sequences, each of which is in the slot of its index.
+struct Flaw {
+    /// Changes the middle one.
+    change: Box<dyn Fn(&mut Sequence)>,
+    offsets: Option<[i32; 4]>,
+    /// The table and the value that the error names, and the sequences that it may name.
+    named: (&'static str, i32, &'static [usize]),
+    failed: Range<usize>,
+    /// The slots that must then hold NaN.
+    lost: &'static [usize],
+}
+
+/// For sequences of 5, `length` and 3 tokens.
+fn flaws(length: i32) -> Vec<Flaw> {
+    let end = length + 8;
+    let own = |change: Box<dyn Fn(&mut Sequence)>, table, value, lost| Flaw {
+        change,
+        offsets: None,
+        named: (table, value, &[1]),
+        failed: 1..2,
+        lost,
+    };
+    let saving = |entries: Vec<[i32; 2]>| -> Box<dyn Fn(&mut Sequence)> {
+        Box::new(move |it| it.checkpoints = entries.clone())
+    };
+    let offsets = |offsets, value, sequence| Flaw {
+        change: Box::new(|_| ()),
+        offsets: Some(offsets),
+        named: ("offsets", value, sequence),
+        failed: 0..3,
+        lost: &[0, 1, 2],
+    };
+    let shared = |change, table, sequences| Flaw {
+        change,
+        offsets: None,
+        named: (table, 0, sequences),
+        failed: 0..2,
+        lost: &[],
+    };
+    vec![
+        own(Box::new(|it| it.read = 6), "slots", 6, &[1]),
+        own(Box::new(|it| it.write = i32::MAX), "write_slots", i32::MAX, &[]),
+        own(saving(vec![[1, 3], [2, 6]]), "checkpoint slots", 6, &[1, 3]),
+        own(saving(vec![[length + 1, 3]]), "checkpoint lengths", length + 1, &[1, 3]),
+        own(saving(vec![[1, 3], [2, 3]]), "checkpoint slots", 3, &[]),
+        offsets([0, 5, 2, end], 2, &[1]),
+        offsets([4, 0, 0, 0], 0, &[0]),
+        offsets([0, 5, 7, end + 1], end + 1, &[2]),
+        offsets([i32::MIN, 5, 7, end], i32::MIN, &[0]),
+        shared(Box::new(|it| (it.read, it.write) = (1, 0)), "write_slots", &[0, 1]),
+        shared(Box::new(|it| it.read = 0), "slots", &[1]),
+        shared(saving(vec![[2, 0]]), "write_slots", &[0]),
+    ]
+}
+
+/// Runs a case, checks the error, and reads what is left. The convolution filters `x`.
+fn run(device: &Device, kernel: Kernel, case: &Case, flaw: &Flaw) -> Result<Results> {
+    let (stream, (table, value, sequences)) = (device.stream()?, flaw.named);
+    let spoil = |tables: &mut Tables| {
+        flaw.offsets.map_or(Ok(()), |offsets| tables.offsets.overwrite(&stream, &offsets))
+    };
+    if kernel == Kernel::Conv {
+        let (shape, skew) = ([case.token_count(), 8], Skew::default());
+        let input = Tensor::<bf16, 2>::new(device, shape, skew, &case.tokens.x)?;
+        let weight = Tensor::new(device, [8, 4], skew, &[1.0; 32])?;
+        let mut output = Tensor::new(device, shape, skew, &case.tokens.x)?;
+        let mut pool = Tensor::new(device, [SLOTS, 8, 3], skew, &[1.0; SLOTS * 24])?;
+        let mut tables = Tables::new(device, &case.sequences)?;
+        spoil(&mut tables)?;
+        let call = device.conv1d(input.view()?, weight.view()?, output.view_mut()?);
+        call.sequences(tables.sequences()?).state_pool(pool.view_mut()?).launch(&stream)?;
+        reported(&stream, device, (table, value), sequences)?;
+        return Ok(Results { y: output.read(&stream)?, pool: pool.read(&stream)? });
+    }
+    let mut call = Call::<bf16, bf16>::new(device, case)?;
+    call.y.overwrite(&stream, &vec![bf16::ONE; case.tokens.x.len()])?;
+    spoil(&mut call.tables)?;
+    call.launch(&stream)?;
+    reported(&stream, device, (table, value), sequences)?;
+    call.results(&stream)
+}
+
+fn each_flaw(machine: Machine, kernel: Kernel, length: usize) -> Result<()> {
+    let device = device(machine)?;
+    let good = Case::new::<bf16>(machine.seed, [1, 8, 1, 8], &[5, length, 3]).with_slots(SLOTS);
+    for (index, flaw) in flaws(length as i32).into_iter().enumerate() {
+        let mut case = Case { decodes: kernel == Kernel::Decode, ..good.clone() };
+        (flaw.change)(&mut case.sequences[1]);
+        let Results { y, pool } =
+            run(&device, kernel, &case, &flaw).with_context(|| format!("flaw {index}"))?;
+        // The convolution compares slots only for the outputs that need a state.
+        let is_shared = flaw.lost.is_empty() && flaw.named.1 < SLOTS as i32;
+        let tokens = if kernel == Kernel::Conv && is_shared { 3 } else { usize::MAX };
+        for (sequence, it) in case.sequences.iter().enumerate() {
+            let mut rows = y[8 * it.tokens.start..8 * it.tokens.end].chunks(8).take(tokens);
+            let failed = flaw.failed.contains(&sequence);
+            ensure!(
+                rows.all(|row| row.iter().all(|y| y.is_nan() == failed)),
+                "flaw {index}: the outputs of sequence {sequence}"
+            );
+        }
+        for (slot, state) in pool.chunks(pool.len() / SLOTS).enumerate() {
+            let is_lost = flaw.lost.contains(&slot);
+            ensure!(state.iter().all(|it| it.is_nan() == is_lost), "flaw {index}: slot {slot}");
+        }
+    }
+    Ok(())
+}
+
+/// What looks like a flaw, and is none.
+fn legal(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    for decodes in [false, true] {
+        let mut case = Case { decodes, ..Case::new::<bf16>(machine.seed, [2, 8, 1, 8], &[4; 6]) };
+        // The last four tokens are padding rows, and two sequences start from one prefix.
+        case.sequences.pop();
+        let slots = [[0, 1], [0, 2], [i32::MIN, -7], [99, 3], [-2, -1]];
+        for (sequence, [read, write]) in case.sequences.iter_mut().zip(slots) {
+            (sequence.read, sequence.write, sequence.resumed) = (read, write, read != 99);
+        }
+        case.sequences[0].checkpoints = vec![[4, 1], [-1, 99], [99, -1], [2, 4], [2, 4]];
+        case.sequences[2].checkpoints = vec![[99, 1]];
+        checked::<bf16, f32>(&device, &case)?;
+    }
+    Ok(())
+}
+
+/// Each replay is judged by its own tables, and any handle of the context reports it.
+fn replay(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    let case = Case { decodes: true, ..Case::new::<bf16>(machine.seed, [2, 8, 1, 8], &[1; 200]) };
+    let (stream, handle) = (device.stream()?, device.with_target(device.info().target)?);
+    handle.prepare_mamba2::<bf16>(8)?;
+    let mut call = Call::<bf16, f32>::new(&handle, &case)?;
+    let graph = stream.capture(|| call.launch(&stream))?;
+    let mut slots = Vec::from_iter(0..200);
+    for (slot, error) in
+        [(200, &["`write_slots` holds 200 for sequence 170"][..]), (3, &["holds 3"]), (170, &[])]
+    {
+        slots[170] = slot;
+        call.tables.write.overwrite(&stream, &slots)?;
+        call.pool.overwrite(&stream, &case.pool)?;
+        // SAFETY: its memory is still there.
+        unsafe { graph.launch(&stream) }?;
+        if error.is_empty() {
+            return case.check::<bf16, f32>(&call.results(&stream)?);
+        }
+        let read = call.results(&stream);
+        device.clear_error();
+        refused(read, error)?;
+        ensure!(call.results(&stream)?.y[170 * 16].is_nan(), "slot {slot} gave a plausible output");
+    }
+    Ok(())
+}
