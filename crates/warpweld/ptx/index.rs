@@ -34,6 +34,7 @@
     [module!("sum_rows_quantized_f32.sm_80.ptx"), module!("sum_rows_quantized_f32.sm_90.ptx"), module!("sum_rows_quantized_f32.sm_90.ptx"), module!("sum_rows_quantized_f32.sm_100a.ptx")],
     [module!("sum_rows_streamed_f32.sm_80.ptx"), module!("sum_rows_streamed_f32.sm_90.ptx"), module!("sum_rows_streamed_f32.sm_90.ptx"), module!("sum_rows_streamed_f32.sm_100a.ptx")],
     [module!("copy_parts.sm_80.ptx"), module!("copy_parts.sm_90.ptx"), module!("copy_parts.sm_90.ptx"), module!("copy_parts.sm_90.ptx")],
+    [module!("count_handshakes.sm_80.ptx"), module!("count_handshakes.sm_90.ptx"), module!("count_handshakes.sm_90.ptx"), module!("count_handshakes.sm_90.ptx")],
     [module!("plan_interpreter.sm_80.ptx"), module!("plan_interpreter.sm_90.ptx"), module!("plan_interpreter.sm_90.ptx"), module!("plan_interpreter.sm_90.ptx")],
     [module!("plan_copy.sm_80.ptx"), module!("plan_copy.sm_90.ptx"), module!("plan_copy.sm_90.ptx"), module!("plan_copy.sm_90.ptx")],
     [module!("int8_bf16.sm_80.ptx"), module!("int8_bf16.sm_90.ptx"), module!("int8_bf16.sm_90.ptx"), module!("int8_bf16.sm_90.ptx")],
