@@ -13,7 +13,7 @@ use warpweld::{
 };
 
 use crate::devices::Choice;
-use crate::files::{Files, Paths, Tensor};
+use crate::files::{Files, Paths, Tensor, pass_over};
 use crate::quantize::quantized;
 use crate::quantize::stored::{FormatName, LayoutName, Part, Stored};
 use crate::ranks::{Parts, Ranks};
@@ -123,6 +123,10 @@ impl<'a, T: Element> Job<'a, T> {
         });
         let eps = match arguments.eps {
             None if gamma.is_some() => input.number("eps")?,
+            Some(_) if gamma.is_none() => {
+                pass_over("`--eps`, because without `gamma` there is no norm");
+                None
+            }
             given => given,
         };
         let multiplier = match arguments.quant {

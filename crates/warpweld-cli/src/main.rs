@@ -61,9 +61,9 @@ enum Operation {
 
 /// Lets every flag's choices be given in any case, as in `--format NVFP4`.
 fn in_any_case(command: clap::Command) -> clap::Command {
-    let has_choices = |flag: &clap::Arg| flag.get_action().takes_values();
+    let takes_value = |flag: &clap::Arg| flag.get_action().takes_values();
     let command =
-        command.mut_args(|flag| if has_choices(&flag) { flag.ignore_case(true) } else { flag });
+        command.mut_args(|flag| if takes_value(&flag) { flag.ignore_case(true) } else { flag });
     command.mut_subcommands(in_any_case)
 }
 

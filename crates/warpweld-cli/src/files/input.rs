@@ -14,7 +14,7 @@ use safetensors::{SafeTensorError, SafeTensors};
 use super::{Tensor, Value, unread};
 
 /// A file starts with the length of its header.
-const LENGTH_BYTES: usize = size_of::<u64>();
+pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 /// The metadata key whose JSON object holds the parameters.
 const PARAMS: &str = "params";
 /// Other tools describe a file under these keys. They serve for what is given nowhere else.
@@ -123,6 +123,11 @@ impl Input {
         taken
     }
 
+    /// Unlike [`Self::tensor`], this does not count as reading it.
+    pub fn has_tensor(&self, name: &str) -> bool {
+        self.entries.iter().any(|it| it.name == name && it.value.is_none() && !it.is_ignored)
+    }
+
     /// Ask only for what will be used, because it is then neither refused nor listed.
     pub fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
         self.take(name, |entry| entry.value.is_none()).first()?;
@@ -181,7 +186,9 @@ impl Input {
     }
 
     pub fn flag(&self, name: &str) -> Result<bool> {
-        Ok(self.parameter(name, "true or false", Value::flag)?.unwrap_or(false))
+        let bit = |value: &Value| value.count().filter(|&bit| bit <= 1).map(|bit| bit == 1);
+        let flag = self.parameter(name, "true or false", |value| value.flag().or(bit(value)))?;
+        Ok(flag.unwrap_or(false))
     }
 
     pub fn number(&self, name: &str) -> Result<Option<f32>> {

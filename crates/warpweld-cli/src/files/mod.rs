@@ -7,7 +7,6 @@ mod unread;
 mod value;
 
 use std::collections::HashMap;
-use std::io::Write;
 use std::path::{Path, PathBuf};
 
 use anyhow::Result;
@@ -16,6 +15,7 @@ use safetensors::tensor::TensorView;
 pub use destination::{Destination, is_stdout_taken};
 pub use input::Input;
 pub use tensor::{Tensor, without_ones};
+pub use unread::pass_over;
 pub use value::Value;
 
 #[derive(clap::Args)]
@@ -47,11 +47,22 @@ impl Paths {
 impl Files {
     /// Lists what the operation passed over, and writes its results.
     pub fn write(&self, tensors: &[Tensor<'_>], metadata: HashMap<String, String>) -> Result<()> {
-        let _ = std::io::stderr().write_all(unread::list(&self.input).as_bytes());
+        unread::list(&self.input);
         let mut views = Vec::new();
         for Tensor { name, dtype, shape, bytes } in tensors {
             views.push((name, TensorView::new(*dtype, shape.to_vec(), bytes)?));
         }
-        self.output.write(&safetensors::serialize(views, Some(metadata))?)
+        let mut file = safetensors::serialize(views, Some(metadata))?;
+        sort_header(&mut file)?;
+        self.output.write(&file)
     }
+}
+
+/// safetensors writes the metadata in a hash map's order, which would make equal runs' files differ.
+fn sort_header(file: &mut [u8]) -> Result<()> {
+    let (length, rest) = file.split_at_mut(input::LENGTH_BYTES);
+    let header = &mut rest[..u64::from_le_bytes(length.try_into()?) as usize];
+    let mut sorted: serde_json::Value = serde_json::from_slice(header)?;
+    sorted.sort_all_objects();
+    Ok(serde_json::to_writer(header, &sorted)?)
 }

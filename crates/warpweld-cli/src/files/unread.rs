@@ -2,6 +2,8 @@
 //!
 //! Files often hold expected results and notes beside the operands, so an unknown name is no error.
 
+use std::io::Write;
+
 use anyhow::{Result, bail};
 
 use super::input::{Entry, Input};
@@ -86,6 +88,9 @@ pub fn refuse(input: &Input, unsupported: &[&str]) -> Result<()> {
         }
         let remedy = format!("pass over it with `--ignore {}`", entry.name.escape_debug());
         for (operand, was_found) in asked.iter() {
+            if !was_found && operand.len() > 1 && entry.value.is_some() && entry.name == *operand {
+                bail!("{entry} is read only from a tensor; give it as one, or {remedy}");
+            }
             if is_other_name(entry, operand) || (!was_found && is_spelling(entry, operand)) {
                 bail!(
                     "{entry} is not read, but looks like an operand; give it as `{operand}` in the \
@@ -103,9 +108,16 @@ pub fn refuse(input: &Input, unsupported: &[&str]) -> Result<()> {
     Ok(())
 }
 
-/// A line that names all that was not read, or nothing.
-pub fn list(input: &Input) -> String {
+/// Names all that was not read.
+pub fn list(input: &Input) {
     let unread = input.entries.iter().filter(|entry| !entry.is_read());
     let names: Vec<_> = unread.map(Entry::to_string).collect();
-    if names.is_empty() { String::new() } else { format!("passed over: {}\n", names.join(", ")) }
+    if !names.is_empty() {
+        pass_over(&names.join(", "));
+    }
+}
+
+/// Says on standard error that something had no effect. A closed pipe there is no reason to stop.
+pub fn pass_over(what: &str) {
+    let _ = std::io::stderr().write_all(format!("passed over: {what}\n").as_bytes());
 }

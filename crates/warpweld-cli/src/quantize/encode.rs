@@ -172,11 +172,14 @@ impl Job<'_> {
 
     fn row_counts(&self) -> Result<Option<Buffer<i32>>> {
         let Some(counts) = self.files.input.tensor("row_counts") else { return Ok(None) };
-        let ([entries, ..], shape) = (self.stored.batched()?, &self.stored.shape);
+        let ([entries, rows, _], shape) = (self.stored.batched()?, &self.stored.shape);
         let batch = &shape[..shape.len().saturating_sub(2)];
         let flat = &[entries];
         let counts: Vec<i32> =
             counts.values(Dtype::I32, if counts.shape.len() > 1 { batch } else { flat })?;
+        if let Some(count) = counts.iter().find(|&&count| count < 0 || count as usize > rows) {
+            bail!("`row_counts` holds {count}, but a count lies between 0 and the {rows} rows");
+        }
         Ok(Some(self.device.upload(&counts)?))
     }
 

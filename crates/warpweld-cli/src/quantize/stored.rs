@@ -53,16 +53,16 @@ fn name(value: impl ValueEnum) -> String {
 
 impl Stored {
     pub fn read(input: &Input) -> Result<Self> {
+        let remedy = "give a file that `run quantize` wrote";
         let note = |key| {
-            input.note(key).with_context(|| {
-                format!(
-                    "the input's metadata has no `{key}`; give a file that `run quantize` wrote"
-                )
-            })
+            input
+                .note(key)
+                .with_context(|| format!("the input's metadata has no `{key}`; {remedy}"))
         };
         // Which operation wrote the file makes no difference.
         input.note("operation");
-        let unknown = |key| move |why| anyhow!("the metadata's `{key}` is not known: {why}");
+        let unknown =
+            |key| move |why| anyhow!("the metadata's `{key}` is not known ({why}); {remedy}");
         let (format, version) = (note("format")?, input.note("version").unwrap_or(VERSION));
         ensure!(
             version == VERSION,

@@ -24,12 +24,12 @@ fn convolve<T: Half>(job: &Job) -> Result<[Output; 2]> {
     let (input, channels) = (job.activations::<T, 2>("conv_in", batch)?, weight.shape[0]);
     // PyTorch's convolutions put the channels before the length, and a square could be either.
     ensure!(
-        batch.is_none_or(|[_, length]| length != channels),
+        job.input.required("conv_in")?.shape.len() == 2 || batch[1] != channels,
         "`conv_in` has its {channels} channels in the middle; give it as [tokens, channels]"
     );
     let (bias, before) =
         (job.optional("conv_bias", job.half)?, job.optional("conv_state_before", job.half)?);
-    let offsets = job.device.upload(&job.offsets(input.shape[0], batch)?)?;
+    let offsets = job.device.upload(&job.offsets(batch)?)?;
     let mut output = job.zeros(job.half, input.shape)?;
     let mut after = job
         .zeros(job.half, [offsets.len() - 1, input.shape[1], weight.shape[1].saturating_sub(1)])?;
@@ -46,7 +46,7 @@ fn convolve<T: Half>(job: &Job) -> Result<[Output; 2]> {
         call = call.initial_states(before.view()?);
     }
     call.launch(&job.stream)?;
-    Ok([job.output("conv_out", &output)?.in_batch(batch), job.output("conv_state_after", &after)?])
+    Ok([job.output_like("conv_out", &output, "conv_in")?, job.output("conv_state_after", &after)?])
 }
 
 /// As in `causal_conv1d`, an `activation` of null means none.
@@ -76,5 +76,5 @@ fn normalise<T: Half>(job: &Job, name: &'static str, gate_last: bool) -> Result<
         .rms_norm(weight.view()?, job.input.number("eps")?.unwrap_or(DEFAULT_EPS))
         .output(output.view_mut()?)
         .launch(&job.stream)?;
-    Ok(job.output(name, &output)?.in_batch(batch))
+    job.output_like(name, &output, "norm_in")
 }

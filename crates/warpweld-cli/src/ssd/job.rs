@@ -30,14 +30,15 @@ pub struct Output {
 }
 
 /// PyTorch gives activations a batch axis and a length axis, where the kernels have one of tokens.
-pub type Batch = Option<[usize; 2]>;
+pub type Batch = [usize; 2];
 
-impl Output {
-    /// Splits its axis of tokens again.
-    pub fn in_batch(self, batch: Batch) -> Self {
-        let Some(batch) = batch else { return self };
-        Self { shape: [&batch, &self.shape[1..]].concat(), ..self }
+/// Gives a shape `axes` axes, by dropping its first axes of length 1 or by putting some in front.
+fn with_axes(shape: &[usize], axes: usize) -> Vec<usize> {
+    let mut shape = [&vec![1; axes.saturating_sub(shape.len())], shape].concat();
+    while let Some(axis) = shape.iter().position(|&length| length == 1 && shape.len() > axes) {
+        shape.remove(axis);
     }
+    shape
 }
 
 impl<E: Pod, const N: usize> Held<E, N> {
@@ -69,39 +70,40 @@ impl Job<'_> {
         Ok(Held { buffer: self.device.zeros(len)?, dtype, shape })
     }
 
-    /// Surplus axes of length 1 are dropped, as in a convolution's weight of `[C, 1, W]`.
+    /// Axes of length 1 may be surplus, as in a convolution's weight of `[C, 1, W]`, or missing, as
+    /// in the state of a single sequence.
     pub fn shape<const N: usize>(&self, name: &str) -> Result<[usize; N]> {
         let given = self.input.required(name)?.shape;
-        let mut shape = if given.is_empty() { vec![1] } else { given.to_vec() };
-        while let Some(axis) = shape.iter().position(|&length| length == 1 && shape.len() > N) {
-            shape.remove(axis);
-        }
-        let shape = shape.try_into().ok();
+        let shape = with_axes(given, N).try_into().ok();
         shape.with_context(|| format!("`{name}` has shape {given:?}, but needs {N} axes"))
     }
 
-    /// The first two axes of a tensor that has one more than `axes`.
+    /// The tokens of a tensor that has `axes` axes, or one more if it has a batch.
     pub fn batch(&self, name: &str, axes: usize) -> Result<Batch> {
-        let shape = self.input.required(name)?.shape;
-        Ok(shape.first_chunk().copied().filter(|_| shape.len() == axes + 1))
+        let given = self.input.required(name)?.shape;
+        ensure!(given.len() >= axes, "`{name}` has shape {given:?}, but needs {axes} axes");
+        let shape = with_axes(given, axes + 1);
+        Ok([shape[0], shape[1]])
     }
 
-    /// A tensor of the activations' type, whose first axis is the tokens of the whole batch.
+    /// A tensor of the activations' type. The file has its tokens on one axis or on two.
     pub fn activations<E: Pod, const N: usize>(
         &self,
         name: &str,
-        batch: Batch,
+        batch @ [entries, length]: Batch,
     ) -> Result<Held<E, N>> {
-        let Some(batch @ [entries, length]) = batch else { return self.required(name, self.half) };
-        let tensor = self.input.required(name)?;
-        let rest = tensor.shape.strip_prefix(&batch);
-        let shape = rest
-            .and_then(|rest| [&[entries.saturating_mul(length)], rest].concat().try_into().ok());
+        let (tensor, tokens) = (self.input.required(name)?, entries.saturating_mul(length));
+        let given = tensor.shape;
+        let starts = [&batch[..], &[1, tokens], &[tokens], &[1, entries, length]];
+        let shape = starts.into_iter().find_map(|start| {
+            [vec![tokens], with_axes(given.strip_prefix(start)?, N - 1)].concat().try_into().ok()
+        });
         let shape = shape.with_context(|| {
-            let (shape, axes) = (tensor.shape, N + 1);
-            format!("`{name}` has shape {shape:?}, but needs {axes} axes, of which the first are {batch:?}")
+            format!(
+                "`{name}` has shape {given:?}, but needs {N} axes, the first for {tokens} tokens"
+            )
         })?;
-        self.upload(self.half, shape, &tensor.values(self.half, tensor.shape)?)
+        self.upload(self.half, shape, &tensor.values(self.half, given)?)
     }
 
     pub fn required<E: Pod, const N: usize>(&self, name: &str, dtype: Dtype) -> Result<Held<E, N>> {
@@ -132,8 +134,8 @@ impl Job<'_> {
     }
 
     /// Where each sequence starts, and the last one ends. Any rows after that are padding.
-    pub fn offsets(&self, tokens: usize, batch: Batch) -> Result<Vec<i32>> {
-        let [entries, length] = batch.unwrap_or([1, tokens]);
+    pub fn offsets(&self, [entries, length]: Batch) -> Result<Vec<i32>> {
+        let tokens = entries.saturating_mul(length);
         let (name, offsets) = if self.input.tensor("cu_seqlens").is_some() {
             ("cu_seqlens", self.integers("cu_seqlens")?.into_iter().map(i64::from).collect())
         } else if let Some(lengths) = self.lengths()? {
@@ -170,5 +172,15 @@ impl Job<'_> {
     ) -> Result<Output> {
         let bytes = bytemuck::cast_slice(&held.buffer.read(&self.stream)?).into();
         Ok(Output { name, dtype: held.dtype, shape: held.shape.into(), bytes })
+    }
+
+    /// An output with the shape that the file gives the tensor `like`, which has as many elements.
+    pub fn output_like<E: Pod, const N: usize>(
+        &self,
+        name: &'static str,
+        held: &Held<E, N>,
+        like: &str,
+    ) -> Result<Output> {
+        Ok(Output { shape: self.input.required(like)?.shape.into(), ..self.output(name, held)? })
     }
 }

@@ -7,12 +7,12 @@ mod stage;
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail};
+use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 use warpweld::{Half, bf16, f16};
 
 use crate::devices::Choice;
-use crate::files::{Paths, Tensor, Value};
+use crate::files::{Input, Paths, Tensor, Value};
 use job::{Job, Output};
 
 type Run = fn(&Job) -> Result<Vec<Output>>;
@@ -28,11 +28,23 @@ fn kind<T: Half>(name: &str) -> Result<(&'static str, Run)> {
     })
 }
 
+/// A file that names no kind is a scan, unless its tensors show that it was meant for another.
+fn default_kind(input: &Input) -> Result<String> {
+    let is_scan = input.has_tensor("x") && !input.has_tensor("pool_before");
+    for (tensor, kind) in [("pool_before", "decode"), ("xBC", "stage"), ("conv_in", "conv_norm")] {
+        ensure!(
+            is_scan || !input.has_tensor(tensor),
+            "the input has `{tensor}`, which a scan does not read; set the parameter `kind` to `{kind}`"
+        );
+    }
+    Ok("scan".into())
+}
+
 pub fn run(choice: &Choice, paths: &Paths) -> Result<()> {
     let files = paths.open(None)?;
     let input = &files.input;
     let name = input.parameter("kind", "a string", Value::text)?;
-    let name = name.unwrap_or("scan".into());
+    let name = name.map_or_else(|| default_kind(input), Ok)?;
     let typed = input.required(kind::<f16>(&name)?.0)?;
     let (_, run) = match typed.dtype {
         Dtype::BF16 => kind::<bf16>(&name)?,

@@ -77,7 +77,7 @@ pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
     let z = job.input.tensor("z").map(|_| job.activations::<T, 3>("z", batch)).transpose()?;
     let weights = Weights::read(job)?;
     let ([tokens, heads, channels], state_size) = (x.shape, c.shape[2]);
-    let offsets = job.offsets(tokens, batch)?;
+    let offsets = job.offsets(batch)?;
     let count = offsets.len() - 1;
     let bytes = job.device.scan_scratch_bytes(count, tokens, [heads, channels, state_size])?;
     let states = |count| job.zeros::<f32, 4>(Dtype::F32, [count, heads, channels, state_size]);
@@ -112,8 +112,7 @@ pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
     }
     weights.apply(call, z.as_ref().map(Held::view).transpose()?)?.launch(&job.stream)?;
 
-    let mut outputs =
-        vec![job.output("y", &y)?.in_batch(batch), job.output("final_states", &last)?];
+    let mut outputs = vec![job.output_like("y", &y, "x")?, job.output("final_states", &last)?];
     outputs.extend(lengths.map(|_| job.output("checkpoint_states", &saved)).transpose()?);
     Ok(outputs)
 }
@@ -163,7 +162,7 @@ pub fn decode<T: Half>(job: &Job) -> Result<Vec<Output>> {
         let z = z.as_ref().map(|z| of_step(z, step)).transpose()?;
         weights.apply(call, z)?.launch(&job.stream).with_context(|| format!("in step {step}"))?;
     }
-    Ok(vec![job.output("y", &y)?, job.output("pool_after", &pool)?])
+    Ok(vec![job.output_like("y", &y, "x")?, job.output_like("pool_after", &pool, "pool_before")?])
 }
 
 fn of_step<T: Half>(tensor: &Held<T, 4>, step: usize) -> Result<View<'_, T, 3>> {

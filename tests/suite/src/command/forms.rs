@@ -18,6 +18,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("command/forms/quantize", quantize).only(once),
         Test::alone("command/forms/scales", scales).only(once),
         Test::alone("command/forms/ssd", ssd).only(once),
+        Test::alone("command/forms/missing_axes", missing_axes).only(once),
         Test::alone("command/forms/lossy", lossy).only(once),
         Test::alone("command/forms/checkpoint", checkpoint).only(once),
         Test::alone("command/forms/quantized_sums_decode", quantized_sums_decode).only(once),
@@ -118,6 +119,32 @@ fn ssd(machine: Machine) -> Result<()> {
     alike(machine, "ssd", &convolution(), &torch)?;
     Files::new(machine, &torch.viewed("conv_in", BF16, &[1, 8, 3]))?
         .refuses("ssd", &["`conv_in`", "[tokens, channels]"])
+}
+
+fn missing_axes(machine: Machine) -> Result<()> {
+    let states = widened::<f32>(&values(4, 64));
+    let scan = scan_of_ones().with("x", BF16, &[4, 1, 8], &values(3, 32));
+    let plain = scan.with("initial_states", F32, &[1, 1, 8, 8], &states);
+    let other = plain
+        .viewed("x", BF16, &[1, 4, 1, 8])
+        .viewed("dt", BF16, &[4])
+        .viewed("B", BF16, &[4, 8])
+        .viewed("C", BF16, &[1, 4, 8])
+        .viewed("initial_states", F32, &[1, 8, 8]);
+    let (plain, other) = (plain.noted("dt_softplus", "true"), other.noted("dt_softplus", "1"));
+    ensure!(alike(machine, "ssd", &plain, &other)?.get("y")?.shape == [1, 4, 1, 8]);
+    Files::new(machine, &other.viewed("B", BF16, &[8, 4]))?.refuses("ssd", &["`B`", "4 tokens"])?;
+
+    // One step of four rows, as `selective_state_update` takes it.
+    let pool = states.repeat(4);
+    let step =
+        scan.with("pool_before", F32, &[4, 1, 8, 8], &pool).with("slots", I32, &[4], &[3, 1, 0, 2]);
+    Files::new(machine, &step)?.refuses("ssd", &["`kind`", "`decode`"])?;
+    let step = step.noted("kind", "decode");
+    let by_step = |tensors: Tensors, name| tensors.viewed(name, BF16, &[1, 4, 1, 8]);
+    let steps = ["x", "B", "C"].into_iter().fold(step.viewed("dt", BF16, &[1, 4, 1]), by_step);
+    ensure!(alike(machine, "ssd", &steps, &step)?.get("y")?.shape == [4, 1, 8]);
+    Ok(())
 }
 
 fn lossy(machine: Machine) -> Result<()> {

@@ -16,6 +16,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("command/operands/limits_of_dt", limits_of_dt).only(once),
         Test::alone("command/operands/activation", activation).only(once),
         Test::alone("command/operands/refused", refused).only(once),
+        Test::alone("command/operands/bad_tables", bad_tables).only(once),
         Test::alone("command/operands/listed", listed).only(once),
     ]
 }
@@ -123,9 +124,27 @@ fn refused(machine: Machine) -> Result<()> {
         ("all-reduce", addends().noted("params", &"[".repeat(100_000)), "`params`"),
         ("quantize --format mxfp4", addends().noted("rule", "floor"), "`rule`"),
         ("quantize --format fp8-group", addends().noted("group_size", "64"), "`group_size`"),
-        ("ssd", scan_of_ones().noted("params", r#"{"cu_seqlens": [0, 2, 4]}"#), "`cu_seqlens`"),
+        ("ssd", scan_of_ones().noted("params", r#"{"cu_seqlens": [0, 2, 4]}"#), "a tensor"),
     ] {
         Files::new(machine, &input)?.refuses(words, &[name]).context(name)?;
+    }
+    Ok(())
+}
+
+fn bad_tables(machine: Machine) -> Result<()> {
+    let (scan, counts) = (scan_of_ones(), "quantize --format fp8-token");
+    let step = scan.noted("kind", "decode").with("pool_before", F32, &[2, 1, 8, 8], &[0f32; 128]);
+    for (words, input, name, table) in [
+        ("ssd", &step, "slots", &[5, -1, -1, -1][..]),
+        ("ssd", &step, "slots", &[1, 1, -1, -1]),
+        ("ssd", &scan, "checkpoint_lens", &[5]),
+        ("ssd", &scan, "cu_seqlens", &[4, 0]),
+        (counts, &addends(), "row_counts", &[6, 7]),
+        (counts, &addends(), "row_counts", &[-1, 0]),
+    ] {
+        Files::new(machine, &input.with(name, I32, &[table.len()], table))?
+            .refuses(words, &[name])
+            .with_context(|| format!("`{name}` of {table:?}"))?;
     }
     Ok(())
 }
@@ -138,6 +157,7 @@ fn listed(machine: Machine) -> Result<()> {
         ended.success().map(|_| notes)
     };
     ensure!(notes(&addends(), "all-reduce")?.is_empty(), "a clean file has something to list");
+    mentions(&notes(&addends(), "all-reduce --eps 0.1")?, &["`--eps`", "`gamma`"])?;
     let input = addends()
         .with("expected", I32, &[1], &[0])
         .with("weight", I32, &[1], &[0])

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("command/outputs/inputs_are_kept", inputs_are_kept).only(once),
         Test::alone("command/outputs/standard_output", standard_output).only(once),
+        Test::alone("command/outputs/repeatable", repeatable).only(once),
         Test::alone("command/outputs/signals", signals).only(once),
         Test::alone("command/outputs/limits", limits).only(once),
     ]
@@ -33,6 +34,12 @@ fn shell(files: &Files, line: &str) -> Result<Ended> {
     let mut command = Command::new("sh");
     command.args(["-c", &script]).arg(process::sibling("warpweld")?);
     process::run(command.current_dir(files.folder.path()))
+}
+
+fn repeatable(machine: Machine) -> Result<()> {
+    let run = "warpweld run quantize --format nvfp4 in.safetensors -o";
+    let line = format!("{run} a && {run} b && {run} /dev/stdout > c && cmp a b && cmp a c");
+    shell(&Files::new(machine, &addends())?, &line)?.success().map(drop)
 }
 
 fn inputs_are_kept(machine: Machine) -> Result<()> {

@@ -158,8 +158,8 @@ fn refusals(machine: Machine) -> Result<()> {
     };
     for (input, cause) in [
         (with_params(r#"{"kind": "train"}"#), &["`train`"][..]),
-        (with_params(r#"{"dt_softplus": 1}"#), &["`dt_softplus`", "true or false"]),
-        (with_params(r#"{"kind": "decode"}"#), &["`x`", "4 axes"]),
+        (with_params(r#"{"dt_softplus": 2}"#), &["`dt_softplus`", "true or false"]),
+        (with_params(r#"{"kind": "decode"}"#), &["`pool_before`"]),
         (with_params(r#"{"kind": "stage"}"#), &["`xBC`"]),
         (with_params("[1"), &["JSON"]),
         (scan.with("x", Dtype::F32, &[3, 1, 8], &ones), &["`x`", "F32"]),
