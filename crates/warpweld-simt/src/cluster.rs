@@ -22,7 +22,7 @@ pub unsafe fn arrive_relaxed() {
     }
 }
 
-/// Waits until the whole cluster has arrived. PTX: `barrier.cluster.wait`.
+/// Waits for the warp, and until the whole cluster has arrived. PTX: `barrier.cluster.wait`.
 ///
 /// # Safety
 /// As for [`arrive_relaxed`], which must come first.

@@ -48,12 +48,17 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
                 team.for_rows_from(row + team.teams, shape, |row| {
                     for_held!(shape, team, row, |i, at| source.publish(at, source.fetch(at)));
                 });
+                // This is also a warp barrier. After a wait for data, it could keep the lane that
+                // watches a peer's tag behind lanes whose data never comes.
+                reducer.connect();
                 if !source.published() {
                     return;
                 }
             }
             let factors = rows.quantized.factors::<T>(loaded);
-            reducer.connect();
+            if !S::PUBLISHES {
+                reducer.connect();
+            }
             loop {
                 let team = if PACKS > 1 { team.anew(row) } else { team };
                 let (residual, next) = (rows.epilogue.residual, row + team.teams);

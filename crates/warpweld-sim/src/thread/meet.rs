@@ -68,6 +68,8 @@ pub fn cluster_arrive() {
 
 /// Waits until every thread of the cluster has arrived as often as this one.
 pub fn cluster_wait() {
+    // `ptxas` puts a warp barrier before it, so a lane that still polls holds up its whole warp.
+    warp_exchange([], |_| ());
     let waits = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         let phases = cluster.arrivals / cluster.threads.len() as u64;
