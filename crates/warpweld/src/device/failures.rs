@@ -80,7 +80,9 @@ impl Device {
     /// dropped, and any other failure until [`clear_error`](Self::clear_error).
     pub fn check(&self) -> Result<()> {
         let failures = &self.0.failures;
-        failures.flags().iter().try_for_each(|flag| flag.check())?;
+        // One error reports all. Otherwise that of another rank in this context would outlive its group.
+        let outcomes = Vec::from_iter(failures.flags().iter().map(|flag| flag.check()));
+        outcomes.into_iter().collect::<Result<()>>()?;
         lock(&failures.unreported).take().map_or(Ok(()), Err)
     }
 

@@ -118,7 +118,8 @@ impl Relay {
             // SAFETY: the range is in the workspace or the header, which outlive the proxy.
             unsafe { self.engine.copy(to, self.bounce.address(), len) }?;
             self.engine.finish()?;
-            self.messenger.send(rank, Vec::new()).map_err(Error::bootstrap)?;
+            // A rank that has given up and left needs no answer, and one that misses it times out.
+            self.messenger.send(rank, Vec::new()).ok();
         }
         Ok(has_received)
     }
