@@ -64,8 +64,9 @@ impl Chain<'_> {
         let mut chain = chain.signed(steps.map(u64::from)).signed(norm);
         if !plain.is_given() && call.quantizes() {
             chain = chain.signed_for_codes(call);
+            // Only what is signed may decide where the pieces are cut.
+            room.row_bytes = room.row_bytes.max(Gather::quantized_row_bytes(call));
         }
-        room.row_bytes = room.row_bytes.max(Gather::quantized_row_bytes(call));
         let shards = |call: &Call| Parts::deal(call.tokens(), self.world());
         if !call.sharded {
             call.in_pieces(room, |piece| chain.share_results(piece, shards(piece)))?;
