@@ -12,7 +12,7 @@ use crate::device::cuda::foreign;
 use crate::device::{Geometry, SharedMemory, Uses};
 pub use crate::group::read_copies;
 use crate::plan::{self, ExecutorOptions, Plan};
-use crate::{Buffer, Device, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
+use crate::{Buffer, Device, Graph, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
@@ -68,6 +68,15 @@ pub unsafe fn plain_copy(
 /// Reads a buffer even though a call has failed, to show what that left there.
 pub fn read_unchecked<T: Pod>(buffer: &Buffer<T>, stream: &Stream) -> Result<Vec<T>> {
     buffer.read_unchecked(stream)
+}
+
+/// Replays a graph even though a call has failed, as an engine does with a graph of its own.
+///
+/// # Safety
+/// As for [`Graph::launch`].
+pub unsafe fn replay_unchecked(graph: &Graph, stream: &Stream) -> Result<()> {
+    // SAFETY: the caller's duty.
+    unsafe { graph.launch_unchecked(stream.into()) }
 }
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.

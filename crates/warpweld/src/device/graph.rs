@@ -61,9 +61,15 @@ impl Graph {
     /// that it writes, nor write or drop anything that it uses. Its raw views and custom kernels must
     /// meet their contracts again.
     pub unsafe fn launch<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let stream = stream.into();
-        let raw = stream.on(&self.device)?;
         self.device.check()?;
+        // SAFETY: the caller's duty.
+        unsafe { self.launch_unchecked(stream.into()) }
+    }
+
+    /// # Safety
+    /// As for [`Self::launch`].
+    pub(crate) unsafe fn launch_unchecked(&self, stream: StreamRef<'_>) -> Result<()> {
+        let raw = stream.on(&self.device)?;
         let dropped =
             || Error::argument("graph", "uses a buffer, a group or an executor that was dropped");
         let owners = self.captured.owners().ok_or_else(dropped)?;

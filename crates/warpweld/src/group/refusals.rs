@@ -25,6 +25,8 @@ impl Group {
     /// So without this, the next call is [`Error::OutOfStep`](crate::Error::OutOfStep) on all ranks,
     /// unless theirs was refused too. After a call that was not refused, this does nothing.
     ///
+    /// The refusal and the next call each change the count by a kernel, so a graph must capture both or neither.
+    ///
     /// ```
     /// # use warpweld::*;
     /// # let simulator = Simulator::new(0)?;

@@ -4,8 +4,8 @@ use std::collections::BTreeMap;
 use std::process::ExitCode;
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow, bail};
-use warpweld::{Bootstrap, ThreadBootstrap};
+use anyhow::{Context, Result, anyhow, bail};
+use warpweld::{Bootstrap, Device, ThreadBootstrap};
 
 use super::{Body, Machine, Missing, Rank, Test, mpi};
 
@@ -56,16 +56,27 @@ pub fn on_threads(
     world: usize,
     body: impl Fn(&Rank) -> Result<()> + Sync,
 ) -> Result<()> {
-    let devices = machine.devices(0..world)?;
-    let ends = ThreadBootstrap::run(world, |bootstrap| {
+    on_devices(machine, &machine.devices(0..world)?, body)
+}
+
+/// Runs a rank on each of these devices.
+pub fn on_devices(
+    machine: Machine,
+    devices: &[Device],
+    body: impl Fn(&Rank) -> Result<()> + Sync,
+) -> Result<()> {
+    let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
         body(&Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?)
     })?;
     let failure = |(rank, end): (usize, Result<()>)| Some(format!("rank {rank}: {:#}", end.err()?));
     let failures: Vec<_> = ends.into_iter().enumerate().filter_map(failure).take(8).collect();
+    // A GPU stays open, so an error that is left here would fail the next test instead.
+    let left = devices.iter().try_for_each(Device::check);
+    devices.iter().for_each(Device::clear_error);
     if !failures.is_empty() {
         bail!("{}", failures.join("\n"));
     }
-    Ok(())
+    left.context("an error has outlived the ranks")
 }
 
 #[derive(Default)]

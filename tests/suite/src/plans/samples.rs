@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 
 use anyhow::{Context, Result, ensure};
-use warpweld::plan::{Collective, Flaw, Packet, Plan};
+use warpweld::plan::{Collective, ExecutorOptions, Flaw, Packet, Plan};
 use warpweld::{Error, Group, internals};
 use warpweld_plan::mutate::{Mutation, mutate};
 use warpweld_plan::program::Action;
@@ -11,7 +11,7 @@ use warpweld_plan::program::Action;
 use super::channels::{blocks_of, exact};
 use super::script::{Call, Script, group, group_on};
 use crate::harness::runner::on_threads;
-use crate::harness::{Machine, Rank, Test, shared};
+use crate::harness::{Machine, Rank, Test, refused, shared};
 
 const SOUND: usize = 99;
 const RACY: &str = "current/upstream_reduce_tbg";
@@ -26,6 +26,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("plans/samples/multicast", multicast)
             .on_every_route()
             .only(|machine| machine.multicast),
+        Test::alone("plans/samples/out_of_step", out_of_step),
         Test::alone("plans/samples/mutants", mutants),
     ]
 }
@@ -116,6 +117,31 @@ fn pipelines(machine: Machine) -> Result<()> {
         *plan = internals::plan_of(program)?;
     }
     for_each(machine, &plans, group, |script, calls| script.run(calls))
+}
+
+/// The last rank, which some plans leave idle, has a longer message. No plan may wait for its timeout.
+fn out_of_step(machine: Machine) -> Result<()> {
+    for (name, plan) in load(&[""])?.into_iter().filter(|(_, plan)| plan.ranks() <= 4) {
+        let ([long, short, _], most) = three_calls(machine, &plan);
+        let outcome = on_threads(machine, plan.ranks(), |rank| {
+            let len = if rank.index + 1 == rank.world { long.len } else { short.len };
+            let output_len = plan.output_len(len)?;
+            let (x, mut y) = (rank.device.zeros::<f32>(len)?, rank.device.zeros(output_len)?);
+            let mut group = Group::new(&rank.device, rank.bootstrap, &Rank::options(64))?;
+            let options = ExecutorOptions::new(most * rank.world);
+            let mut executor =
+                group.executor(rank.bootstrap, std::slice::from_ref(&plan), &options)?;
+            let call = group.execute(&mut executor, x.view([len])?, y.view_mut([output_len])?);
+            let outcome = call.launch(&rank.stream).and_then(|()| rank.stream.synchronize());
+            rank.meet()?;
+            refused(outcome, &["made different calls"])?;
+            let found = internals::read_unchecked(&y, &rank.stream)?;
+            ensure!(found.iter().all(|value| value.is_nan()), "the output has numbers");
+            rank.meet()
+        });
+        outcome.context(name)?;
+    }
+    Ok(())
 }
 
 fn two_hosts(machine: Machine) -> Result<()> {

@@ -1,17 +1,20 @@
 //! Calls that fail once they are under way: every rank gets the error, and no output looks valid.
 
+mod programs;
+
 use std::time::Duration;
 
 use anyhow::{Context, Result, bail, ensure};
 use num_traits::Float;
 use warpweld::Algorithm::{Auto, LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
-use warpweld::internals::{self, read_unchecked};
+use warpweld::internals::{self, read_unchecked, replay_unchecked};
 use warpweld::plan::{Builder, Executor, ExecutorOptions, Plan, Reducible};
 use warpweld::{
     Algorithm, Buffer, DecodeScale, E2m1x2, E4m3, Element, Error, Format, Group, GroupOptions,
     QuantizedMut, ScaleLayout, Sharing, View, ViewMut, bf16, f16,
 };
 
+use crate::harness::runner::on_devices;
 use crate::harness::{Machine, Rank, Test, refused};
 
 /// Short, for the tests in which a rank never calls. The others keep the suite's long timeout, so that an
@@ -22,18 +25,35 @@ const ROWS_OF_EACH_RANK: usize = 2;
 
 pub fn tests() -> Vec<Test> {
     let own_code = |machine: Machine| !machine.forced_sm80;
+    let simulated = |machine: Machine| machine.simulated && !machine.forced_sm80;
     vec![
         Test::ranks("failures/other_calls", &[3, 2], other_calls).on_every_route(),
         Test::threads("failures/other_operations", &[2], other_operations).only(own_code),
         Test::threads("failures/staggered_empty_calls", &[2], staggered_empty_calls),
-        Test::threads("failures/wide_group", &[34], wide_group)
-            .only(|machine| machine.simulated && !machine.forced_sm80),
+        Test::threads("failures/wide_group", &[34], wide_group).only(simulated),
         Test::threads("failures/replays", &[4], replays).only(own_code),
         Test::threads("failures/retries", &[2], retries).only(own_code),
         Test::threads("failures/absent_rank", &[2, 3], absent_rank),
         Test::threads("failures/fused_outputs", &[2], fused_outputs),
         Test::threads("failures/dropped_residual", &[2], dropped_residual).only(own_code),
+        Test::threads("failures/other_shapes", &[2, 3], programs::other_shapes),
+        Test::threads("failures/no_tokens", &[2, 4], programs::no_tokens).only(own_code),
+        Test::threads("failures/integers", &[2], programs::integers_against_floats).only(own_code),
+        Test::ranks("failures/mixture", &[3], programs::mixture).on_every_route(),
+        Test::alone("failures/large_grid", programs::mixture_with_a_large_grid).only(simulated),
+        Test::alone("failures/shared_context", shared_context).only(simulated),
     ]
+}
+
+/// As on a GPU whose ranks are threads: every wait of one rank reports the failures of all.
+fn shared_context(machine: Machine) -> Result<()> {
+    let run = |world, body: fn(&Rank) -> Result<()>| {
+        on_devices(machine, &vec![machine.device(0)?; world], body)
+    };
+    run(2, programs::other_shapes).context("other shapes")?;
+    run(4, replays).context("replays")?;
+    run(3, absent_rank).context("an absent rank")?;
+    run(2, dropped_residual).context("a dropped residual")
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -319,8 +339,9 @@ fn replays(rank: &Rank) -> Result<()> {
             };
             let graphs = [capture(COLUMNS)?, capture(COLUMNS / 2)?];
             rank.meet()?;
+            // Two ranks can fail before a third has launched, and in their context it would be refused.
             // SAFETY: the rig outlives the waits.
-            let replay = |graph: usize| unsafe { graphs[graph].launch(&rank.stream) };
+            let replay = |graph: usize| unsafe { replay_unchecked(&graphs[graph], &rank.stream) };
             [0, 1, 1, 0].into_iter().try_for_each(replay)?;
             rig.group.synchronize(&rank.stream)?;
             rank.meet()?;
@@ -371,14 +392,10 @@ fn absent_rank(rank: &Rank) -> Result<()> {
             rank.meet()?;
             if turn == is_late {
                 // SAFETY: the rig outlives the wait.
-                outcome = match unsafe { twice.launch(&rank.stream) } {
-                    // Ranks that share a context see each other's failures.
-                    Err(error) if is_timeout(&error) => Ok(()),
-                    launched => launched
-                        .map_err(Into::into)
-                        .and_then(|()| rig.reports(is_timeout))
-                        .and_then(|()| rig.is_nan::<f32>(len)),
-                };
+                outcome = unsafe { replay_unchecked(&twice, &rank.stream) }
+                    .map_err(Into::into)
+                    .and_then(|()| rig.reports(is_timeout))
+                    .and_then(|()| rig.is_nan::<f32>(len));
             }
         }
         rig.end(outcome).with_context(|| format!("{kind:?}"))?;
