@@ -50,7 +50,7 @@ pub(crate) struct Region {
     pub(crate) fed: AtomicBool,
     /// For a multicast view, the allocations that it stands for. It has no bytes of its own.
     pub(crate) copies: Vec<u64>,
-    /// Per 8 bytes of shareable memory, the round trips that its last writer had behind it.
+    /// Per 4 bytes of shareable memory, the round trips that its last writer had behind it.
     trips: OnceLock<Box<[AtomicU32]>>,
 }
 
@@ -122,8 +122,8 @@ impl Region {
         if self.file.is_none() {
             return &[];
         }
-        let zeros = || (0..self.len.div_ceil(8)).map(|_| AtomicU32::new(0)).collect();
-        &self.trips.get_or_init(zeros)[offset / 8..][..bytes.div_ceil(8)]
+        let zeros = || (0..self.len.div_ceil(4)).map(|_| AtomicU32::new(0)).collect();
+        &self.trips.get_or_init(zeros)[offset / 4..][..bytes.div_ceil(4)]
     }
 }
 
