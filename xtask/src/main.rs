@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cargo;
+mod compare;
 mod examples;
 mod installs;
 mod machine;
@@ -45,6 +46,9 @@ enum Task {
         /// Times nothing, and draws the plots of the rows in this file.
         #[arg(long, value_name = "JSON", conflicts_with_all = ["json", "filter"])]
         draw: Option<PathBuf>,
+        /// Times nothing, and prints each family's change between the runs in these two files.
+        #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["json", "draw", "filter"])]
+        compare: Option<Vec<PathBuf>>,
         /// Runs only the rows whose family and case contain this.
         filter: Option<String>,
         #[command(flatten)]
@@ -75,6 +79,7 @@ fn main() -> Result<()> {
         Task::Demo { example } => examples::demo(&example),
         Task::Test { suite_arguments } => test::all(&suite_arguments),
         Task::Bench { draw: Some(json), .. } => draw(&json),
+        Task::Bench { compare: Some(runs), .. } => compare::print(&runs[0], &runs[1]),
         Task::Bench { json, filter, peers, .. } => bench(json, filter, &peers),
         Task::Bundle(options) => bundle::write(&options),
         Task::Model => examples::test_model(),
