@@ -7,13 +7,13 @@ use crate::element::{Element, PACK};
 
 /// Where a pack lies in a matrix.
 #[derive(Clone, Copy)]
-pub struct Slot {
+pub struct PackCoord {
     /// Its row.
     pub row: u32,
     /// Its position among the row's packs.
     pub pack: u32,
     /// Its position among the packs of all rows. Only collectives keep this from wrapping.
-    pub cell: u32,
+    pub pack_index: u32,
     /// Whether it exists. A slot past the end of its row loads as zeros, and must not be stored.
     pub exists: bool,
     /// How many elements it has, if they must be moved one by one: at the ragged end of a row, or
@@ -40,7 +40,7 @@ impl Matrix {
 
     /// The address of a pack of `T`s.
     #[cfg_attr(gpu, inline(always))]
-    pub fn address<T>(&self, at: Slot) -> DevPtr<T> {
+    pub fn address<T>(&self, at: PackCoord) -> DevPtr<T> {
         let row = self.base.offset::<[T; PACK]>(u64::from(at.row) * self.row_bytes);
         row.at(at.pack).cast()
     }
@@ -50,7 +50,7 @@ impl Matrix {
     /// # Safety
     /// The matrix holds `T`s and has this slot, aligned to 16 bytes unless it is elementwise.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn load<T: Element>(&self, at: Slot) -> T::Pack {
+    pub unsafe fn load<T: Element>(&self, at: PackCoord) -> T::Pack {
         let from = self.address::<T>(at);
         // SAFETY: the caller's duty.
         unsafe {
@@ -66,9 +66,9 @@ impl Matrix {
     /// # Safety
     /// As for [`Self::load`], if it was given.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn load_if_given<T: Element>(&self, at: Slot) -> T::Pack {
+    pub unsafe fn load_if_given<T: Element>(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the caller's duty.
-        unsafe { self.load::<T>(Slot { exists: at.exists & self.is_given(), ..at }) }
+        unsafe { self.load::<T>(PackCoord { exists: at.exists & self.is_given(), ..at }) }
     }
 
     /// Stores a pack, if the matrix was given.
@@ -76,7 +76,7 @@ impl Matrix {
     /// # Safety
     /// As for [`Self::load`], if it was given, and no other thread touches the slot.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store_if_given<T: Element>(&self, at: Slot, pack: T::Pack) {
+    pub unsafe fn store_if_given<T: Element>(&self, at: PackCoord, pack: T::Pack) {
         if self.is_given() {
             // SAFETY: the caller's duty.
             unsafe { self.store::<T>(at, pack) }
@@ -88,7 +88,7 @@ impl Matrix {
     /// # Safety
     /// As for [`Self::load`], and no other thread touches the slot.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store<T: Element>(&self, at: Slot, pack: T::Pack) {
+    pub unsafe fn store<T: Element>(&self, at: PackCoord, pack: T::Pack) {
         let to = self.address::<T>(at);
         // SAFETY: the caller's duty.
         unsafe {

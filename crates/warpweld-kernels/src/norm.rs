@@ -6,13 +6,13 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::math::{fma, sqrt};
 
 use crate::element::{Element, Floats, add};
-use crate::matrix::{Matrix, Slot};
+use crate::matrix::{Matrix, PackCoord};
 
 /// `z = s + residual`, then `y = z / rms(z) * gamma + beta`. A step whose operand is missing passes
 /// its input on.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct AddRmsNorm {
+pub struct Epilogue {
     /// Added to the source.
     pub residual: Matrix,
     /// Receives `z`. It may be `residual`.
@@ -27,7 +27,7 @@ pub struct AddRmsNorm {
     pub hidden: f32,
 }
 
-impl AddRmsNorm {
+impl Epilogue {
     /// Whether rows are normalised.
     #[cfg_attr(gpu, inline(always))]
     pub fn normalises(&self) -> bool {
@@ -61,7 +61,7 @@ impl AddRmsNorm {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn normalise<T: Element>(
         &self,
-        at: Slot,
+        at: PackCoord,
         z: T::Pack,
         inverse_rms: f32,
         gamma: T::Pack,

@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::Tamper;
+use crate::FaultInjector;
 
 pub(crate) const WARP_SIZE: u32 = 32;
 const MAX_BLOCK: u32 = 1024;
@@ -29,7 +29,7 @@ pub struct Config {
     /// expire, because what follows that is not ordered.
     pub checks_races: bool,
     /// Sees each access to device memory and each fence first, and may change it.
-    pub tamper: Option<Tamper>,
+    pub tamper: Option<FaultInjector>,
 }
 
 impl Default for Config {

@@ -35,7 +35,7 @@ pub use machine::{Gpu, Machine};
 pub use memory::{Allocation, ShareHandle};
 pub use onchip::{CELL_BYTES, Cells, Groups, Proxy, Write};
 pub use stream::{Event, Stream};
-pub use tamper::{Origin, Step, Tamper};
+pub use tamper::{FaultInjector, Origin, Step};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

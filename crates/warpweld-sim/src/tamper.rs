@@ -32,16 +32,16 @@ type Hook = dyn Fn(Origin, Step<'_>) + Send + Sync;
 
 /// Sees every step before it happens, and may change it. See [`Config`](crate::Config).
 #[derive(Clone)]
-pub struct Tamper(pub(crate) Arc<Hook>);
+pub struct FaultInjector(pub(crate) Arc<Hook>);
 
-impl Tamper {
+impl FaultInjector {
     /// `hook` runs on the machine's own thread, and must not call into the simulator.
     pub fn new(hook: impl Fn(Origin, Step<'_>) + Send + Sync + 'static) -> Self {
         Self(Arc::new(hook))
     }
 }
 
-impl fmt::Debug for Tamper {
+impl fmt::Debug for FaultInjector {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
         formatter.debug_struct("Tamper").finish_non_exhaustive()
     }

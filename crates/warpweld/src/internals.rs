@@ -1,17 +1,17 @@
 //! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
 
 use bytemuck::Pod;
-use warpweld_kernels::plan::PartsParams;
+use warpweld_kernels::plan::PlanCopyParams;
 use warpweld_kernels::plan_copy;
 use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
 
 #[cfg(feature = "cuda")]
-use crate::device::cuda::foreign;
-use crate::device::{Geometry, SharedMemory, Uses};
+use crate::backend::cuda::foreign;
+use crate::device::{LaunchConfig, SharedMemory, Uses};
 pub use crate::group::read_copies;
-use crate::plan::{self, ExecutorOptions, Plan};
+use crate::ops::executor::{self as plan, ExecutorOptions, Plan};
 use crate::{Buffer, Device, Graph, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;
 
@@ -55,14 +55,14 @@ pub unsafe fn plain_copy(
 ) -> Result<()> {
     let ((device, stream), bytes) = (stream, bytes as u64);
     let (from, to) = (DevPtr::new(from), DevPtr::new(to));
-    let params = PartsParams { from, to, from_stride: 0, to_stride: 0, bytes, parts: 1 };
+    let params = PlanCopyParams { from, to, from_stride: 0, to_stride: 0, bytes, parts: 1 };
     let (chosen, threads) =
         (plan::of_copy(device.info(), bytes, true), plan_copy.entry.largest_block());
-    let geometry = blocks.map_or(chosen, |blocks| Geometry { blocks, threads, ..chosen });
+    let config = blocks.map_or(chosen, |blocks| LaunchConfig { blocks, threads, ..chosen });
     let shared = if blocks.is_some() { SharedMemory::Quarter } else { SharedMemory::Most };
     let uses = Uses::new(device);
     // SAFETY: the caller's duty.
-    unsafe { device.launch_with(uses.on(stream.into())?, (&plan_copy, shared), geometry, &params) }
+    unsafe { device.launch_with(uses.on(stream.into())?, (&plan_copy, shared), config, &params) }
 }
 
 /// Reads a buffer even though a call has failed, to show what that left there.

@@ -27,33 +27,31 @@
 
 #![warn(missing_debug_implementations)]
 
-mod check;
-mod collective;
-mod custom;
+mod api;
+mod arch;
+mod backend;
 mod device;
-mod element;
-mod epilogue;
+mod dtype;
 mod error;
 mod group;
 #[cfg(feature = "internals")]
 #[doc(hidden)]
 #[allow(missing_debug_implementations)]
 pub mod internals;
-pub mod plan;
-mod quantize;
-mod ssd;
-mod view;
+mod ops;
+mod tensor;
 
-pub use collective::{
-    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
-};
-pub use custom::{CustomCall, CustomKernel};
-pub use device::{
-    Buffer, Device, DeviceInfo, Event, Graph, Simulator, Stream, StreamRef, Target, Traffic,
-};
-pub use element::{
-    DecodeScale, E2m1x2, E4m3, E8m0, Element, EncodeScale, GroupScale, Half, Quantizable,
-    TensorScale,
+pub use api::collective::*;
+pub use api::custom::{CustomCall, CustomKernel};
+pub use api::mamba2::*;
+pub use api::quantize::*;
+pub use api::{plan, untyped};
+pub use arch::{DeviceInfo, Target, Traffic};
+pub use backend::sim::Simulator;
+pub use device::{Buffer, Device, Event, Graph, Stream, StreamRef};
+pub use dtype::{
+    DType, DecodeScale, E2m1x2, E4m3, E8m0, Element, EncodeScale, GroupScale, Half, Quantizable,
+    Scalar, TensorScale,
 };
 pub use error::{Error, Result};
 #[cfg(feature = "mpi")]
@@ -64,11 +62,7 @@ pub use group::{
 pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]
 pub use mpi;
-pub use quantize::{
-    Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
-};
-pub use ssd::{ChunkInputs, ChunkScan, Conv1d, GatedNorm, NByP, PByN, Scan, Sequences};
-pub use view::{View, ViewMut};
+pub use tensor::{TensorMut, TensorRef, View, ViewMut};
 
 use std::sync::{Mutex, MutexGuard, PoisonError};
 

@@ -5,11 +5,11 @@ use warpweld_simt::global::Line;
 use warpweld_simt::hint;
 
 use super::copies::Located;
-use super::{Copies, Link};
+use super::{DeviceComm, PeerPtrs};
 use crate::batch::Divisor;
 use crate::choices;
 use crate::element::{Element, PACK, add};
-use crate::matrix::{Matrix, Slot, pack_from};
+use crate::matrix::{Matrix, PackCoord, pack_from};
 
 choices! {
     /// How addends become one value.
@@ -28,7 +28,7 @@ choices! {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Addends {
     /// Where they are.
-    pub copies: Copies,
+    pub copies: PeerPtrs,
     /// This rank's, if it is not among them.
     pub own: Matrix,
     /// What is done with them.
@@ -41,15 +41,19 @@ pub struct Addends {
 #[derive(Clone, Copy)]
 pub(super) struct Summer<'a> {
     addends: &'a Addends,
-    link: &'a Link,
+    link: &'a DeviceComm,
     pub copies: Located<'a>,
 }
 
 impl Addends {
     /// # Safety
-    /// As for [`Copies::list`].
+    /// As for [`PeerPtrs::list`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Summer<'a> {
+    pub(super) unsafe fn list<'a>(
+        &'a self,
+        link: &'a DeviceComm,
+        shared_offset: u32,
+    ) -> Summer<'a> {
         // SAFETY: the caller's duty.
         Summer { addends: self, link, copies: unsafe { self.copies.list(link, shared_offset) } }
     }
@@ -60,14 +64,14 @@ impl Addends {
 impl Summer<'_> {
     /// Whether [`Self::at_once`] can do this slot.
     #[cfg_attr(gpu, inline(always))]
-    pub fn takes_one_load(&self, at: Slot) -> bool {
+    pub fn takes_one_load(&self, at: PackCoord) -> bool {
         self.addends.reduction == Reduction::NONE
             || self.copies.multicast().is_some() && at.elementwise.is_none()
     }
 
     /// Without a reduction, the slots are of one row.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn at_once<T: Element, const N: usize>(&self, at: [Slot; N]) -> [T::Pack; N] {
+    pub unsafe fn at_once<T: Element, const N: usize>(&self, at: [PackCoord; N]) -> [T::Pack; N] {
         let (in_f32, mut packs) =
             (self.addends.reduction == Reduction::IN_F32, [T::Pack::zeroed(); N]);
         // SAFETY: the caller's duty.
@@ -95,9 +99,9 @@ impl Summer<'_> {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn in_order<T: Element, const N: usize, const RANKS: usize, const ONCE: bool>(
         &self,
-        at: [Slot; N],
+        at: [PackCoord; N],
     ) -> [T::Pack; N] {
-        let (Link { rank, world, .. }, own) = (*self.link, self.addends.own);
+        let (DeviceComm { rank, world, .. }, own) = (*self.link, self.addends.own);
         let (mut totals, mut first) = ([[0.0; PACK]; N], 0);
         loop {
             hint::no_unroll();
@@ -111,7 +115,7 @@ impl Summer<'_> {
                     let from = if (sender == rank) & own.is_given() { own } else { copy };
                     let wanted = (sender < world) & self.copies.healthy;
                     for i in 0..N {
-                        let at = Slot { exists: at[i].exists & wanted, ..at[i] };
+                        let at = PackCoord { exists: at[i].exists & wanted, ..at[i] };
                         packs[k][i] = from.load::<T>(at);
                     }
                 }

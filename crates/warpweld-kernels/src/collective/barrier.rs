@@ -8,13 +8,13 @@ use warpweld_simt::{grid, hint, thread};
 
 use super::header::Tag;
 use super::workspace::ARRIVALS;
-use super::{Link, OUT_OF_STEP, Outputs};
+use super::{DeviceComm, OUT_OF_STEP, Outputs};
 use crate::choices;
 
 choices! {
     /// Whether a kernel first waits until all ranks have finished their earlier work, and where that
     /// work may have stored. Every block waits, so the grid must leave room for other ranks on this GPU.
-    Opening {
+    EntryBarrier {
         /// It does not wait.
         NONE = 0,
         /// In the rank's own memory, where a finished kernel's stores have landed.
@@ -29,7 +29,7 @@ choices! {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Barriers {
     /// The one at its start.
-    pub entry: Opening,
+    pub entry: EntryBarrier,
     /// 1 if it lasts until all ranks have done their share of it. Only one block waits.
     pub exit: u32,
     /// Stands for the call, and must be the same on all ranks.
@@ -39,8 +39,8 @@ pub struct Barriers {
 }
 
 /// A kernel between its barriers.
-pub(super) struct Passage<'a> {
-    link: &'a Link,
+pub(super) struct BarrierGuard<'a> {
+    link: &'a DeviceComm,
     barriers: &'a Barriers,
     /// How many handshakes this rank has made, these barriers among them.
     pub passed: u32,
@@ -52,17 +52,17 @@ impl Barriers {
     /// Waits for the kernel before. This rank's own memory may be read from here on.
     ///
     /// # Safety
-    /// As for [`Link`]. The whole grid calls this, then [`Passage::enter`] and [`Passage::leave`].
+    /// As for [`DeviceComm`]. The whole grid calls this, then [`BarrierGuard::enter`] and [`BarrierGuard::leave`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn approach<'a>(&'a self, link: &'a Link) -> Passage<'a> {
+    pub(super) unsafe fn approach<'a>(&'a self, link: &'a DeviceComm) -> BarrierGuard<'a> {
         grid::wait_for_predecessor();
         // SAFETY: the kernel before has finished. No count changes before its block has read it.
         let state = unsafe { link.header().block_state(thread::block_idx_x()) };
-        Passage { link, barriers: self, passed: state.count, healthy: !state.poisoned }
+        BarrierGuard { link, barriers: self, passed: state.count, healthy: !state.poisoned }
     }
 }
 
-impl Passage<'_> {
+impl BarrierGuard<'_> {
     /// Passes the entry barrier, or else just the block's own.
     ///
     /// # Safety
@@ -72,14 +72,14 @@ impl Passage<'_> {
         let Barriers { entry, exit, aliased, .. } = *self.barriers;
         // SAFETY: the caller's duty.
         unsafe {
-            if entry == Opening::NONE {
+            if entry == EntryBarrier::NONE {
                 // The last handshake may have been no barrier, and so have had no alias fence.
                 if (aliased != 0) & (thread::thread_idx_x() == 0) {
                     thread::alias_fence();
                 }
                 thread::sync_threads();
             } else {
-                self.meet(thread::block_idx_x() == 0, entry == Opening::AFTER_PUSHES);
+                self.meet(thread::block_idx_x() == 0, entry == EntryBarrier::AFTER_PUSHES);
                 if exit == 0 {
                     self.link.header().advance_with_whole_grid(self.passed);
                 }
@@ -100,7 +100,7 @@ impl Passage<'_> {
         let Self { link, barriers, .. } = self;
         let (me, others) = (thread::thread_idx_x(), thread::grid_dim_x() - 1);
         let (arrivals, entered) =
-            (link.local.offset::<u32>(ARRIVALS), barriers.entry != Opening::NONE);
+            (link.local.offset::<u32>(ARRIVALS), barriers.entry != EntryBarrier::NONE);
         // SAFETY: the whole block is here, and `sync_threads_or` gives it one answer.
         unsafe {
             // Without an entry barrier all blocks agree on their health, so one can fill for all.

@@ -5,16 +5,16 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::{arch, hint, multimem, thread};
 
-use super::Link;
-use super::barrier::Passage;
+use super::DeviceComm;
+use super::barrier::BarrierGuard;
 use super::workspace::MAX_RANKS;
 use crate::element::Element;
-use crate::matrix::{Matrix, Slot, for_lines};
+use crate::matrix::{Matrix, PackCoord, for_lines};
 
 /// Rank `k`'s starts at `table[k] + offset`, or with no table at `k * step + offset`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Copies {
+pub struct PeerPtrs {
     /// An address for each rank, or null.
     pub table: DevPtr<u64>,
     /// Without a table. If it is 0, all ranks stand for one matrix.
@@ -31,14 +31,14 @@ pub struct Copies {
     pub padding: u32,
 }
 
-/// The shared memory that a kernel needs for each of its [`Copies`].
+/// The shared memory that a kernel needs for each of its [`PeerPtrs`].
 pub const LIST_BYTES: u32 = 8 * MAX_RANKS;
 
-/// [`Copies`] during one kernel.
+/// [`PeerPtrs`] during one kernel.
 #[derive(Clone, Copy)]
 pub(super) struct Located<'a> {
-    copies: &'a Copies,
-    link: &'a Link,
+    copies: &'a PeerPtrs,
+    link: &'a DeviceComm,
     /// The copies' starts, which are fetched while the entry barrier lasts.
     list: SharedPtr,
     /// Whether the number of handshakes is odd.
@@ -47,13 +47,17 @@ pub(super) struct Located<'a> {
     pub healthy: bool,
 }
 
-impl Copies {
+impl PeerPtrs {
     /// Lists them in shared memory. No kernel writes a table, so this need not wait for the one before.
     ///
     /// # Safety
     /// The whole block calls this, and has [`LIST_BYTES`] there for it.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn list<'a>(&'a self, link: &'a Link, shared_offset: u32) -> Located<'a> {
+    pub(super) unsafe fn list<'a>(
+        &'a self,
+        link: &'a DeviceComm,
+        shared_offset: u32,
+    ) -> Located<'a> {
         let (list, mut rank) = (SharedPtr::base().offset(shared_offset), thread::thread_idx_x());
         while rank < link.world {
             hint::no_unroll();
@@ -72,7 +76,7 @@ impl Copies {
 impl Located<'_> {
     /// Makes them usable, once the block has entered.
     #[cfg_attr(gpu, inline(always))]
-    pub fn open(&mut self, passage: &Passage<'_>) {
+    pub fn open(&mut self, passage: &BarrierGuard<'_>) {
         (self.odd, self.healthy) = (!passage.passed.is_multiple_of(2), passage.healthy);
     }
 
@@ -94,7 +98,7 @@ impl Located<'_> {
     /// The view of all at once, which only `multimem` may touch.
     #[cfg_attr(gpu, inline(always))]
     pub fn multicast(&self) -> Option<Matrix> {
-        let Copies { multicast, row_bytes, .. } = *self.copies;
+        let PeerPtrs { multicast, row_bytes, .. } = *self.copies;
         let view = Matrix { base: multicast.offset(self.offset()), row_bytes };
         (arch::has_sm90() && !multicast.is_null()).then_some(view)
     }
@@ -117,7 +121,11 @@ impl Located<'_> {
     /// # Safety
     /// Every copy has these slots, and barriers part this from all other accesses to them.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn broadcast<T: Element, const N: usize>(&self, at: [Slot; N], packs: [T::Pack; N]) {
+    pub unsafe fn broadcast<T: Element, const N: usize>(
+        &self,
+        at: [PackCoord; N],
+        packs: [T::Pack; N],
+    ) {
         if !self.healthy {
             return;
         }

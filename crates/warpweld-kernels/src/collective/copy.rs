@@ -9,7 +9,7 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, multimem, thread};
 
 use super::copies::Located;
-use super::{Barriers, Copies, LIST_BYTES, Link, Order, Outputs, Parts};
+use super::{Barriers, DeviceComm, LIST_BYTES, Order, Outputs, PeerPtrs, Shards};
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::{Padding, ScaleGrid};
@@ -25,7 +25,7 @@ pub const CHUNK: u32 = LINES as u32 * WARP_SIZE;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CopyParams {
     /// The group.
-    pub link: Link,
+    pub link: DeviceComm,
     /// Around the work.
     pub barriers: Barriers,
     /// How many ranks' parts are moved.
@@ -47,7 +47,7 @@ pub struct CopyParams {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Side {
     /// A part is in the copy of its rank, unless these have a fan-out.
-    pub copies: Copies,
+    pub copies: PeerPtrs,
     /// Where in the copy.
     pub order: Order,
     /// How many lines of a row, from the first, are whole and aligned.
@@ -59,7 +59,7 @@ pub struct Side {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LineMove {
     /// In lines.
-    pub parts: Parts,
+    pub parts: Shards,
     /// Read.
     pub from: Side,
     /// Written.
@@ -79,11 +79,11 @@ pub struct LineMove {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ScaleMove {
     /// In words.
-    pub parts: Parts,
+    pub parts: Shards,
     /// The caller's.
     pub grid: ScaleGrid,
     /// Written if they have a fan-out, and else read.
-    pub packed: Copies,
+    pub packed: PeerPtrs,
     /// Words in a row.
     pub row_words: Divisor,
     /// Scales in a row.
@@ -118,7 +118,7 @@ impl CopyParams {
     /// Gives this thread a rank, and the first unit of a `chunk` of its part, until all are done.
     /// Warps take the ranks in turn, which keeps every link busy.
     #[cfg_attr(gpu, inline(always))]
-    fn for_chunks(&self, parts: &Parts, chunk: u32, mut visit: impl FnMut(u32, u32)) {
+    fn for_chunks(&self, parts: &Shards, chunk: u32, mut visit: impl FnMut(u32, u32)) {
         let chunks = parts.longest().div_ceil(chunk) * self.ranks.value();
         let mut next = thread::index_1d() / WARP_SIZE;
         while next < chunks {

@@ -17,7 +17,7 @@ const POLLS_PER_CLOCK_READ: u32 = 32;
 /// Its `unsafe` methods need these addresses to be live, and the kernel before to have finished.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Link {
+pub struct DeviceComm {
     /// This rank's workspace.
     pub local: DevPtr<u8>,
     /// The multicast view of all workspaces, or null.
@@ -35,7 +35,7 @@ pub struct Link {
     pub world: u32,
 }
 
-impl Link {
+impl DeviceComm {
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn has_multicast(&self) -> bool {
         arch::has_sm90() && !self.multicast.is_null()

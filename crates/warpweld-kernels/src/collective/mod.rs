@@ -16,23 +16,23 @@ mod sum;
 pub mod workspace;
 
 pub use addends::{Addends, Reduction};
-pub use barrier::{Barriers, Opening};
-pub use copies::{Copies, LIST_BYTES};
+pub use barrier::{Barriers, EntryBarrier};
+pub use copies::{LIST_BYTES, PeerPtrs};
 pub use copy::{CHUNK, CopyParams, LineMove, ScaleMove, Side, copy};
 pub use header::{CountParams, Header, OUT_OF_STEP, REFUSAL, WITHDRAWN, add_to_count, flag_offset};
-pub use link::{Link, NEAR_PEERS};
+pub use link::{DeviceComm, NEAR_PEERS};
 pub use outputs::{Output, Outputs};
-pub use parts::{Order, Parts};
+pub use parts::{Order, Shards};
 pub use sum::{SumParams, SumRowsParams, sum, sum_rows};
 
 use warpweld_simt::global::DevPtr;
 
 use crate::quant::Quantized;
-use crate::row::Rows;
+use crate::row::RowParams;
 
 /// The rows, with the options that no collective has compiled out.
 #[cfg_attr(gpu, inline(always))]
-fn without_limits(rows: &Rows) -> Rows {
+fn without_limits(rows: &RowParams) -> RowParams {
     let quantized = Quantized { clamp: DevPtr::NULL, sums: DevPtr::NULL, ..rows.quantized };
-    Rows { quantized, ..*rows }
+    RowParams { quantized, ..*rows }
 }

@@ -19,7 +19,7 @@ choices! {
 /// The ranks' shards, or the same slice of each.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
-pub struct Parts {
+pub struct Shards {
     /// This many ranks, from the first, have the longer shards.
     longer: u32,
     /// The lengths of the longer and the shorter shards.
@@ -30,7 +30,7 @@ pub struct Parts {
     lengths: [u32; 2],
 }
 
-impl Parts {
+impl Shards {
     /// Deals units to the ranks, the first few of which get one more.
     pub fn deal(units: u32, world: u32) -> Self {
         let shards = [units.div_ceil(world), units / world];
@@ -94,7 +94,7 @@ mod tests {
     fn slices_cover_every_unit_once_and_pack_without_gaps() {
         for (units, world, most) in (0..4000u32).map(|n| (n % 97, 1 + n % 13, 1 + n % 11)) {
             let mut visits = [0; 3 * 97];
-            for slice in Parts::deal(units, world).times(3).slices(most) {
+            for slice in Shards::deal(units, world).times(3).slices(most) {
                 for rank in 0..world {
                     let (start, len) = (slice.start(rank, Order::WHOLE), slice.len(rank));
                     (start..start + len).for_each(|unit| visits[unit as usize] += 1);

@@ -4,27 +4,27 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::{hint, thread};
 
 use super::addends::Summer;
-use super::barrier::Passage;
+use super::barrier::BarrierGuard;
 use super::copies::Located;
-use super::{Addends, Barriers, Copies, LIST_BYTES, Link, Outputs, without_limits};
+use super::{Addends, Barriers, DeviceComm, LIST_BYTES, Outputs, PeerPtrs, without_limits};
 use crate::batch::Divisor;
 use crate::element::Element;
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 use crate::quant::Padding;
-use crate::row::{Reducer, Rows, Shape, Source, Walk};
+use crate::row::{Reducer, RowParams, RowSchedule, Shape, Source};
 
 /// The only argument of [`sum`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SumParams {
     /// The group.
-    pub link: Link,
+    pub link: DeviceComm,
     /// Around the work.
     pub barriers: Barriers,
     /// What is summed.
     pub addends: Addends,
     /// Receive the sums.
-    pub to: Copies,
+    pub to: PeerPtrs,
     /// Of every matrix.
     pub shape: Shape,
     /// Packs in a row.
@@ -78,12 +78,12 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
 
 impl SumParams {
     #[cfg_attr(gpu, inline(always))]
-    fn slots<const N: usize>(&self, first: u32, end: u32, whole: bool) -> [Slot; N] {
+    fn slots<const N: usize>(&self, first: u32, end: u32, whole: bool) -> [PackCoord; N] {
         core::array::from_fn(|i| {
             let cell = first + i as u32 * thread::num_threads();
             let (row, pack) = self.packs.split(cell);
             let shape = Shape { whole_packs: 0, ..self.shape };
-            Slot { exists: cell < end, ..shape.slot_if_whole(row, pack, whole) }
+            PackCoord { exists: cell < end, ..shape.slot_if_whole(row, pack, whole) }
         })
     }
 }
@@ -93,17 +93,17 @@ impl SumParams {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SumRowsParams {
     /// The group.
-    pub link: Link,
+    pub link: DeviceComm,
     /// Around the work.
     pub barriers: Barriers,
     /// What is summed.
     pub addends: Addends,
     /// Receive `y`, beside the outputs of `rows`.
-    pub to: Copies,
+    pub to: PeerPtrs,
     /// Where in shared memory, after what the walk needs, there is twice [`LIST_BYTES`].
     pub lists: u64,
     /// What becomes of the sum. There is at least one.
-    pub rows: Rows,
+    pub rows: RowParams,
     /// The scales to zero.
     pub padding: Padding,
     /// All of the call's, in case it fails.
@@ -116,7 +116,7 @@ pub struct SumRowsParams {
 /// # Safety
 /// The parameters describe live memory of their shape, and the launch suits walk `W`.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn sum_rows<T: Element, W: Walk, const RANKS: usize, const QUANTIZES: bool>(
+pub unsafe fn sum_rows<T: Element, W: RowSchedule, const RANKS: usize, const QUANTIZES: bool>(
     params: &SumRowsParams,
 ) {
     let (link, lists) = (&params.link, params.lists as u32);
@@ -141,7 +141,7 @@ pub unsafe fn sum_rows<T: Element, W: Walk, const RANKS: usize, const QUANTIZES:
 struct Summed<'a, 'b, const RANKS: usize> {
     from: Summer<'a>,
     to: Located<'a>,
-    passage: &'b mut Passage<'a>,
+    passage: &'b mut BarrierGuard<'a>,
 }
 
 impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
@@ -155,12 +155,16 @@ impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, _: Slot) -> T::Pack {
+    unsafe fn fetch(&self, _: PackCoord) -> T::Pack {
         T::Pack::zeroed()
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete_all<const N: usize>(&self, at: [Slot; N], _: [T::Pack; N]) -> [T::Pack; N] {
+    unsafe fn complete_all<const N: usize>(
+        &self,
+        at: [PackCoord; N],
+        _: [T::Pack; N],
+    ) -> [T::Pack; N] {
         // SAFETY: the caller vouches for the slots.
         unsafe {
             match at[0].elementwise {
@@ -172,7 +176,7 @@ impl<T: Element, const RANKS: usize> Source<T> for Summed<'_, '_, RANKS> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn share<const N: usize>(&self, at: [Slot; N], y: [T::Pack; N]) {
+    unsafe fn share<const N: usize>(&self, at: [PackCoord; N], y: [T::Pack; N]) {
         // SAFETY: the caller vouches for the slots.
         unsafe { self.to.broadcast::<T, N>(at, y) }
     }

@@ -73,7 +73,7 @@ impl Lines {
 /// Of [`copy_parts`]. Addresses, strides and the length are even.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct PartsParams {
+pub struct PlanCopyParams {
     /// The first part to read.
     pub from: DevPtr<u8>,
     /// The first to write.
@@ -91,7 +91,7 @@ pub struct PartsParams {
 /// # Safety
 /// The parts are live, and none that is written overlaps another.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn copy_parts(params: &PartsParams) {
+pub unsafe fn copy_parts(params: &PlanCopyParams) {
     let threads = [thread::index_1d(), thread::num_threads()];
     for part in 0..params.parts {
         hint::no_unroll();

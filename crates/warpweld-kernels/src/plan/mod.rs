@@ -17,7 +17,7 @@ pub mod queue;
 mod watch;
 
 pub use code::{Cell, Opcode, Slot, flags};
-pub use copy::{LINES_IN_FLIGHT, PartsParams, copy_parts};
+pub use copy::{LINES_IN_FLIGHT, PlanCopyParams, copy_parts};
 pub use counters::COUNTER_BYTES;
 pub use handshake::SILENT;
 pub use mailbox::LETTER_BYTES;

@@ -10,7 +10,7 @@ use warpweld_simt::math::{max_magnitude_or_nan, min_or_nan};
 use warpweld_simt::warp::warp_shuffle_xor;
 
 use super::{Blocking, Code, Factors, Quantized, is_finite};
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 
 /// The UE8M0 of 2^127, which is also that of any power of two plus that of its reciprocal.
 const LARGEST_E8M0: u32 = 254;
@@ -25,7 +25,7 @@ impl Quantized {
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn block_multiplier<const N: usize>(
         &self,
-        at: Slot,
+        at: PackCoord,
         mut amax: f32,
         factors: &Factors,
         scales: DevPtr<u8>,

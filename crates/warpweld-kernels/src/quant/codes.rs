@@ -8,7 +8,7 @@ use warpweld_simt::global::{DevPtr, Line};
 
 use super::{Code, Quantized};
 use crate::element::{Floats, PACK};
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 
 /// A pack's codes. FP4 fills only the first word.
 pub(super) type Words = [u32; 2];
@@ -49,7 +49,7 @@ impl Code {
 
 impl Quantized {
     #[cfg_attr(gpu, inline(always))]
-    fn address(&self, at: Slot) -> DevPtr<u8> {
+    fn address(&self, at: PackCoord) -> DevPtr<u8> {
         let row = u64::from(at.row) * self.codes.row_bytes;
         self.codes.base.offset(row + u64::from(at.pack) * u64::from(self.code.bytes(PACK as u32)))
     }
@@ -60,7 +60,7 @@ impl Quantized {
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn store_codes<const N: usize>(
         &self,
-        at: Slot,
+        at: PackCoord,
         y: [Floats; N],
         multiplier: f32,
     ) {
@@ -92,7 +92,7 @@ impl Quantized {
     /// # Safety
     /// The slot exists. Unless elementwise, its codes are aligned to their size.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn load_codes(&self, at: Slot) -> Words {
+    pub(super) unsafe fn load_codes(&self, at: PackCoord) -> Words {
         let from = self.address(at);
         // SAFETY: the caller's duty.
         unsafe {

@@ -14,7 +14,9 @@ use super::{Blocking, Code, Padding, Quantized, ScaleGrid, Scaling};
 use crate::batch::Batch;
 use crate::element::Element;
 use crate::matrix::Matrix;
-use crate::row::{Held, Reducer, Rows, Shape, Source, Tiled, Tiles, Walk};
+use crate::row::{
+    Elementwise, Reducer, RegisterResident, RowParams, RowSchedule, Shape, Source, Tiles,
+};
 
 /// Packs that a thread of an aligned tile kernel takes in one step.
 pub const WIDE_PACKS: usize = 2;
@@ -38,7 +40,7 @@ pub struct QuantizeParams {
     /// The blocks after those.
     pub padding: Padding,
     /// What becomes of the values.
-    pub rows: Rows,
+    pub rows: RowParams,
     /// For an FP8 input.
     pub input_scale: InputScale,
 }
@@ -107,11 +109,11 @@ presets! {
 impl QuantizeParams {
     /// A team is one block. Without `FUSED` there is no epilogue, plain output, clamp or sum.
     #[cfg_attr(gpu, inline(always))]
-    fn pinned_rows<P: Preset, const FUSED: bool>(&self) -> Rows {
-        let rest = if FUSED { self.rows } else { Rows::zeroed() };
+    fn pinned_rows<P: Preset, const FUSED: bool>(&self) -> RowParams {
+        let rest = if FUSED { self.rows } else { RowParams::zeroed() };
         let (clamp, sums) = (rest.quantized.clamp, rest.quantized.sums);
         let quantized = Quantized { clamp, sums, ..P::pin(self.rows.quantized) };
-        Rows { shape: Shape { team_shift: 0, ..self.rows.shape }, quantized, ..rest }
+        RowParams { shape: Shape { log2_group_ctas: 0, ..self.rows.shape }, quantized, ..rest }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -122,16 +124,22 @@ impl QuantizeParams {
             if self.padding.is_mine() {
                 self.padding.clear(&self.rows.quantized.grid, &self.batch, DevPtr::NULL);
             } else if PACKS == WIDE_PACKS {
-                Tiled::<WIDE_PACKS, TILE_STEPS, true>::run(&rows, &self.batch, &self.tiles, source);
+                Elementwise::<WIDE_PACKS, TILE_STEPS, true>::run(
+                    &rows,
+                    &self.batch,
+                    &self.tiles,
+                    source,
+                );
             } else {
-                Tiled::<1, TILE_STEPS, false>::run(&rows, &self.batch, &self.tiles, source);
+                Elementwise::<1, TILE_STEPS, false>::run(&rows, &self.batch, &self.tiles, source);
             }
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run_row<T: Element, W: Walk>(&self, rows: &Rows) {
-        let (entry, row) = self.batch.rows.split(thread::block_idx_x() >> rows.shape.team_shift);
+    unsafe fn run_row<T: Element, W: RowSchedule>(&self, rows: &RowParams) {
+        let (entry, row) =
+            self.batch.rows.split(thread::block_idx_x() >> rows.shape.log2_group_ctas);
         // SAFETY: the caller's duty. A whole team takes one branch.
         unsafe {
             if self.padding.is_mine() {
@@ -166,7 +174,9 @@ pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) 
 
 /// Quantizes a row in each block, if `FUSED` after the epilogue.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn rows<T: Element, P: Preset, W: Walk, const FUSED: bool>(params: &QuantizeParams) {
+pub unsafe fn rows<T: Element, P: Preset, W: RowSchedule, const FUSED: bool>(
+    params: &QuantizeParams,
+) {
     // SAFETY: the caller's duty.
     unsafe { params.run_row::<T, W>(&params.pinned_rows::<P, FUSED>()) }
 }
@@ -175,7 +185,7 @@ pub unsafe fn rows<T: Element, P: Preset, W: Walk, const FUSED: bool>(params: &Q
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn spread_rows<T: Element>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
-    unsafe { params.run_row::<T, Held<1>>(&params.rows) }
+    unsafe { params.run_row::<T, RegisterResident<1>>(&params.rows) }
 }
 
 /// Of [`global_scale`].
@@ -242,10 +252,10 @@ pub unsafe fn dequantize<T: Element>(params: &DequantizeParams) {
 impl DequantizeParams {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Element, P: Preset, const STEPS: usize, const WHOLE: bool>(&self) {
-        let rows = Rows { shape: self.shape, plain: self.output, ..Zeroable::zeroed() };
+        let rows = RowParams { shape: self.shape, plain: self.output, ..Zeroable::zeroed() };
         let source = Decoded::new(Quantized { clamp: DevPtr::NULL, ..P::pin(self.input) }, 1.0);
         // SAFETY: the caller's duty.
-        unsafe { Tiled::<1, STEPS, WHOLE>::run::<T>(&rows, &self.batch, &self.tiles, source) }
+        unsafe { Elementwise::<1, STEPS, WHOLE>::run::<T>(&rows, &self.batch, &self.tiles, source) }
     }
 }
 

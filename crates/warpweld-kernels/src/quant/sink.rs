@@ -6,7 +6,7 @@ use warpweld_simt::global::DevPtr;
 
 use super::{Blocking, Code, Quantized, Scaling, is_finite};
 use crate::element::{Element, PACK};
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 
 /// Under minimum scaling, the largest multiplier of a row.
 const MOST_FP8_MULTIPLIER: f32 = 448.0 * 512.0;
@@ -185,7 +185,7 @@ impl Quantized {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<T: Element, const N: usize>(
         &self,
-        at: Slot,
+        at: PackCoord,
         mut y: [T::Pack; N],
         factors: &Factors,
         scales: DevPtr<u8>,
@@ -212,7 +212,7 @@ impl Factors {
     /// Clamps a pack, letting NaN through. Elements past the row's end stay 0. Bounds that are NaN or
     /// in the wrong order make it all NaN.
     #[cfg_attr(gpu, inline(always))]
-    pub fn limit<T: Element>(&self, at: Slot, y: T::Pack) -> T::Pack {
+    pub fn limit<T: Element>(&self, at: PackCoord, y: T::Pack) -> T::Pack {
         let ([low, high], mut y) = (self.clamp, T::widen(y));
         for i in 0..PACK {
             let raised = if y[i] < low { low } else { y[i] };

@@ -8,12 +8,12 @@ use warpweld_simt::convert::{from_e4m3x2, software::from_e8m0};
 use super::{Blocking, Quantized, Scaling};
 use crate::batch::{Batch, Count};
 use crate::element::Element;
-use crate::matrix::{Matrix, Slot};
+use crate::matrix::{Matrix, PackCoord};
 use crate::row::Source;
 
 impl<T: Element> Source<T> for Matrix {
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.load::<T>(at) }
     }
@@ -29,7 +29,7 @@ pub(super) struct Counted<'a> {
 
 impl<T: Element> Source<T> for Counted<'_> {
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.input.load::<T>(at) }
     }
@@ -37,7 +37,7 @@ impl<T: Element> Source<T> for Counted<'_> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn complete_all<const N: usize>(
         &self,
-        _: [Slot; N],
+        _: [PackCoord; N],
         packs: [T::Pack; N],
     ) -> [T::Pack; N] {
         // SAFETY: `count` is that of this entry.
@@ -63,7 +63,7 @@ impl Decoded {
 impl<T: Element> Source<T> for Decoded {
     /// Gives no values yet, but the words of the codes and the bits of their scale.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
         let (from @ Quantized { grid, blocking, .. }, mut raw) = (&self.from, T::Pack::zeroed());
         if at.exists {
             // SAFETY: the caller vouches for the slot, so its scale exists too.
@@ -94,7 +94,7 @@ impl<T: Element> Source<T> for Decoded {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete(&self, _at: Slot, raw: T::Pack) -> T::Pack {
+    unsafe fn complete(&self, _at: PackCoord, raw: T::Pack) -> T::Pack {
         let (from, [low, high, bits, _]) = (&self.from, raw[0]);
         let scale = match from.blocking {
             Blocking::NONE if from.scaling != Scaling::PER_TOKEN => self.tensor_scale,

@@ -3,20 +3,20 @@
 use bytemuck::Zeroable;
 use warpweld_simt::{arch, grid};
 
-use super::{Reducer, Rows, Source, Team, Walk};
+use super::{Reducer, RowGroup, RowParams, RowSchedule, Source};
 use crate::element::Element;
 use crate::norm::sum_of_squares;
 use crate::quant::{Factors, sum_of_values};
 
 /// Each thread holds up to `PACKS` whole, aligned packs, and the team covers the row.
-pub struct Held<const PACKS: usize>;
+pub struct RegisterResident<const PACKS: usize>;
 
 /// Runs `$body` for each pack of a row that this thread holds. It is a macro so that the body is
 /// certain to be inlined and `$i` to be a constant, which keeps the arrays in registers.
 macro_rules! for_held {
-    ($shape:expr, $team:expr, $row:expr, |$i:ident, $at:pat_param| $body:expr) => {
+    ($shape:expr, $group:expr, $row:expr, |$i:ident, $at:pat_param| $body:expr) => {
         for $i in 0..PACKS {
-            let pack = $team.pack($i as u32);
+            let pack = $group.pack($i as u32);
             if pack < $shape.packs {
                 let $at = $shape.slot::<Self>($row, pack);
                 $body;
@@ -31,22 +31,22 @@ struct Fetched<T: Element, const PACKS: usize> {
     residual: [T::Pack; PACKS],
 }
 
-impl<const PACKS: usize> Walk for Held<PACKS> {
+impl<const PACKS: usize> RowSchedule for RegisterResident<PACKS> {
     const WHOLE_PACKS: bool = true;
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, mut source: S, mut reducer: Reducer) {
-        let (shape, team) = (&rows.shape, rows.shape.team());
-        let mut row = team.first_row;
+    unsafe fn run<T: Element, S: Source<T>>(rows: &RowParams, mut source: S, mut reducer: Reducer) {
+        let (shape, group) = (&rows.shape, rows.shape.group());
+        let mut row = group.first_row;
         // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
         unsafe {
-            let mut fetched = Self::fetch(rows, &source, team, row);
+            let mut fetched = Self::fetch(rows, &source, group, row);
             let loaded = rows.quantized.load();
             source.open();
             if S::PUBLISHES {
-                for_held!(shape, team, row, |i, at| source.publish(at, fetched.source[i]));
-                team.for_rows_from(row + team.teams, shape, |row| {
-                    for_held!(shape, team, row, |i, at| source.publish(at, source.fetch(at)));
+                for_held!(shape, group, row, |i, at| source.publish(at, fetched.source[i]));
+                group.for_rows_from(row + group.groups, shape, |row| {
+                    for_held!(shape, group, row, |i, at| source.publish(at, source.fetch(at)));
                 });
                 // This is also a warp barrier. After a wait for data, it could keep the lane that
                 // watches a peer's tag behind lanes whose data never comes.
@@ -60,50 +60,50 @@ impl<const PACKS: usize> Walk for Held<PACKS> {
                 reducer.connect();
             }
             loop {
-                let team = if PACKS > 1 { team.anew(row) } else { team };
-                let (residual, next) = (rows.epilogue.residual, row + team.teams);
+                let group = if PACKS > 1 { group.anew(row) } else { group };
+                let (residual, next) = (rows.epilogue.residual, row + group.groups);
                 if PACKS > 1
                     && arch::has_sm90()
                     && residual.is_given()
                     && next < shape.rows
                     && shape.prefetches != 0
                 {
-                    for_held!(shape, team, next, |_i, at| residual
+                    for_held!(shape, group, next, |_i, at| residual
                         .address::<T>(at)
                         .cast::<u16>()
                         .prefetch());
                 }
-                Self::finish(rows, &source, &mut reducer, (team, row), fetched, factors);
-                row += team.teams;
+                Self::finish(rows, &source, &mut reducer, (group, row), fetched, factors);
+                row += group.groups;
                 if row >= shape.rows {
                     break;
                 }
-                fetched = Self::fetch(rows, &source, team, row);
+                fetched = Self::fetch(rows, &source, group, row);
             }
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
-        let team = rows.shape.team();
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &RowParams, source: S, mut reducer: Reducer) {
+        let group = rows.shape.group();
         // SAFETY: the caller's duty.
         unsafe {
-            let fetched = Self::fetch(rows, &source, team, team.first_row);
+            let fetched = Self::fetch(rows, &source, group, group.first_row);
             let factors = rows.quantized.factors::<T>(rows.quantized.load());
             reducer.connect();
-            Self::finish(rows, &source, &mut reducer, (team, team.first_row), fetched, factors);
+            Self::finish(rows, &source, &mut reducer, (group, group.first_row), fetched, factors);
         }
     }
 }
 
-impl<const PACKS: usize> Held<PACKS> {
+impl<const PACKS: usize> RegisterResident<PACKS> {
     /// # Safety
-    /// As for [`Walk::run`], and the row exists.
+    /// As for [`RowSchedule::run`], and the row exists.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch<T: Element>(
-        rows: &Rows,
+        rows: &RowParams,
         source: &impl Source<T>,
-        team: Team,
+        group: RowGroup,
         row: u32,
     ) -> Fetched<T, PACKS> {
         let zeros = [T::Pack::zeroed(); PACKS];
@@ -111,7 +111,7 @@ impl<const PACKS: usize> Held<PACKS> {
         // SAFETY: only this thread's slots are read.
         unsafe {
             for i in 0..PACKS {
-                let at = rows.shape.slot::<Self>(row, team.pack(i as u32));
+                let at = rows.shape.slot::<Self>(row, group.pack(i as u32));
                 fetched.source[i] = source.fetch(at);
                 fetched.residual[i] = rows.epilogue.residual.load_if_given::<T>(at);
             }
@@ -120,25 +120,25 @@ impl<const PACKS: usize> Held<PACKS> {
     }
 
     /// # Safety
-    /// As for [`Walk::run`], and the whole team is on this row.
+    /// As for [`RowSchedule::run`], and the whole team is on this row.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn finish<T: Element, S: Source<T>>(
-        rows: &Rows,
+        rows: &RowParams,
         source: &S,
         reducer: &mut Reducer,
-        (team, row): (Team, u32),
+        (group, row): (RowGroup, u32),
         fetched: Fetched<T, PACKS>,
         mut factors: Factors,
     ) {
-        let Rows { shape, epilogue, plain, quantized } = rows;
+        let RowParams { shape, epilogue, plain, quantized } = rows;
         let Fetched { source: mut values, residual } = fetched;
-        let slots = core::array::from_fn(|i| shape.slot::<Self>(row, team.pack(i as u32)));
+        let slots = core::array::from_fn(|i| shape.slot::<Self>(row, group.pack(i as u32)));
         let mut gamma = [T::Pack::zeroed(); PACKS];
         // SAFETY: only this thread's slots are touched, and all threads reach each reduction.
         unsafe {
             values = source.complete_all(slots, values);
-            let is_last = row + team.teams >= shape.rows;
-            if S::PUBLISHES && (is_last || row == team.first_row) {
+            let is_last = row + group.groups >= shape.rows;
+            if S::PUBLISHES && (is_last || row == group.first_row) {
                 source.confirm();
                 // Any sooner, and the next kernel's blocks could take the room of a peer that shares
                 // the GPU, or of a second group, while this one still waits for it.
@@ -149,39 +149,39 @@ impl<const PACKS: usize> Held<PACKS> {
             for i in 0..PACKS {
                 values[i] = epilogue.add_residual::<T>(source.or_nan(values[i]), residual[i]);
                 if epilogue.normalises() {
-                    reducer.add(team, i as u32, sum_of_squares::<T>(values[i]));
+                    reducer.add(group, i as u32, sum_of_squares::<T>(values[i]));
                 }
             }
             // These go out while the team's partial sums are on their way.
-            for_held!(shape, team, row, |i, at| {
+            for_held!(shape, group, row, |i, at| {
                 epilogue.residual_out.store_if_given::<T>(at, values[i]);
                 source.release(at);
                 gamma[i] = epilogue.gamma.load_if_given::<T>(at);
             });
             if epilogue.normalises() {
-                let inverse_rms = epilogue.inverse_rms(reducer.sum(team, PACKS as u32));
-                for_held!(shape, team, row, |i, at| {
+                let inverse_rms = epilogue.inverse_rms(reducer.sum(group, PACKS as u32));
+                for_held!(shape, group, row, |i, at| {
                     values[i] = epilogue.normalise::<T>(at, values[i], inverse_rms, gamma[i]);
                 });
             }
-            for_held!(shape, team, row, |i, at| plain.store_if_given::<T>(at, values[i]));
+            for_held!(shape, group, row, |i, at| plain.store_if_given::<T>(at, values[i]));
             source.share(slots, values);
             if quantized.limits() {
-                for_held!(shape, team, row, |i, at| values[i] = factors.limit::<T>(at, values[i]));
+                for_held!(shape, group, row, |i, at| values[i] = factors.limit::<T>(at, values[i]));
             }
             if quantized.sums_rows() {
                 for i in 0..PACKS {
-                    reducer.add(team, i as u32, sum_of_values::<T>(values[i]));
+                    reducer.add(group, i as u32, sum_of_values::<T>(values[i]));
                 }
-                quantized.store_sum(row, reducer.sum(team, PACKS as u32), team.member == 0);
+                quantized.store_sum(row, reducer.sum(group, PACKS as u32), group.member == 0);
             }
             if quantized.needs_amax() {
-                let largest = reducer.max(team, quantized.amax::<T, PACKS>(values));
-                factors.multiplier = quantized.row_multiplier::<T>(row, largest, team.member == 0);
+                let largest = reducer.max(group, quantized.amax::<T, PACKS>(values));
+                factors.multiplier = quantized.row_multiplier::<T>(row, largest, group.member == 0);
             }
             let scales = quantized.grid.row(row);
             for i in 0..PACKS {
-                let at = shape.slot::<Self>(row, team.pack(i as u32));
+                let at = shape.slot::<Self>(row, group.pack(i as u32));
                 if rows.quantizes(at) {
                     quantized.store::<T, 1>(at, [values[i]], &factors, scales);
                 }

@@ -8,19 +8,19 @@ mod reduce;
 mod streamed;
 mod tiled;
 
-pub use held::Held;
+pub use held::RegisterResident;
 pub(crate) use reduce::butterfly_sum;
 pub use reduce::{Reducer, shared_bytes};
-pub use streamed::Streamed;
-pub use tiled::{Tiled, Tiles};
+pub use streamed::MultiPass;
+pub use tiled::{Elementwise, Tiles};
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::thread;
 use warpweld_simt::warp::WARP_SIZE;
 
 use crate::element::{Element, PACK};
-use crate::matrix::{Matrix, Slot};
-use crate::norm::AddRmsNorm;
+use crate::matrix::{Matrix, PackCoord};
+use crate::norm::Epilogue;
 use crate::quant::Quantized;
 
 /// Where the packs of `s` come from. A walk takes each slot through these steps, in this order.
@@ -37,7 +37,7 @@ pub trait Source<T: Element> {
 
     /// Starts loading the part of a pack that this GPU already has. It may be repeated, and
     /// gives zeros for a slot that does not exist.
-    unsafe fn fetch(&self, at: Slot) -> T::Pack;
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack;
 
     /// Starts loading what the later steps need. The whole grid calls it, once.
     #[cfg_attr(gpu, inline(always))]
@@ -45,7 +45,7 @@ pub trait Source<T: Element> {
 
     /// Gives the fetched part to whoever else needs it.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn publish(&self, _at: Slot, _fetched: T::Pack) {}
+    unsafe fn publish(&self, _at: PackCoord, _fetched: T::Pack) {}
 
     /// The whole grid calls this once, when each thread has published all its slots. The walk ends here
     /// if that gives false.
@@ -56,7 +56,7 @@ pub trait Source<T: Element> {
 
     /// Makes the pack, waiting for other GPUs if need be. It may be repeated.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete(&self, _at: Slot, fetched: T::Pack) -> T::Pack {
+    unsafe fn complete(&self, _at: PackCoord, fetched: T::Pack) -> T::Pack {
         fetched
     }
 
@@ -65,7 +65,7 @@ pub trait Source<T: Element> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn complete_all<const N: usize>(
         &self,
-        at: [Slot; N],
+        at: [PackCoord; N],
         mut packs: [T::Pack; N],
     ) -> [T::Pack; N] {
         for i in 0..N {
@@ -90,15 +90,15 @@ pub trait Source<T: Element> {
 
     /// Says that the pack will not be asked for again.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn release(&self, _at: Slot) {}
+    unsafe fn release(&self, _at: PackCoord) {}
 
     /// Gives `y` to whoever else needs it, for those of the slots that exist.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn share<const N: usize>(&self, _at: [Slot; N], _y: [T::Pack; N]) {}
+    unsafe fn share<const N: usize>(&self, _at: [PackCoord; N], _y: [T::Pack; N]) {}
 }
 
 /// How a thread goes through its share of the rows.
-pub trait Walk {
+pub trait RowSchedule {
     /// Whether the kernel is only launched on whole, aligned packs.
     const WHOLE_PACKS: bool;
 
@@ -107,30 +107,30 @@ pub trait Walk {
     /// # Safety
     /// The whole grid calls this, after the kernel before has finished, with a new reducer.
     /// Every matrix has the shape, and the launch suits this walk.
-    unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
+    unsafe fn run<T: Element, S: Source<T>>(rows: &RowParams, source: S, reducer: Reducer);
 
     /// Does only the row that has this team's number, from a source that publishes nothing.
     ///
     /// # Safety
     /// As for [`Self::run`], except that only this team need call it.
-    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, reducer: Reducer);
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &RowParams, source: S, reducer: Reducer);
 }
 
 /// Everything that happens to a row after its source.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Rows {
+pub struct RowParams {
     /// The shape of every matrix, and who works on what.
     pub shape: Shape,
     /// Makes `y`.
-    pub epilogue: AddRmsNorm,
+    pub epilogue: Epilogue,
     /// Receives `y`, if given.
     pub plain: Matrix,
     /// Receives `y` quantized.
     pub quantized: Quantized,
 }
 
-impl Rows {
+impl RowParams {
     /// Whether a row needs a value that depends on all of it.
     #[cfg_attr(gpu, inline(always))]
     pub fn reduces(&self) -> bool {
@@ -140,7 +140,7 @@ impl Rows {
     /// Whether a thread takes its pack to the quantizer. Lanes that share a scale all have to, even
     /// those past the row's end.
     #[cfg_attr(gpu, inline(always))]
-    fn quantizes(&self, at: Slot) -> bool {
+    fn quantizes(&self, at: PackCoord) -> bool {
         let in_step = self.quantized.blocking.spans_lanes();
         if in_step { at.pack / WARP_SIZE * WARP_SIZE < self.shape.packs } else { at.exists }
     }
@@ -158,8 +158,8 @@ pub struct Shape {
     pub packs: u32,
     /// How many of them, from the first, every matrix can move in wide accesses.
     pub whole_packs: u32,
-    /// A team has `1 << team_shift` blocks.
-    pub team_shift: u32,
+    /// A team has `1 << log2_group_ctas` blocks.
+    pub log2_group_ctas: u32,
     /// 1 if a thread that holds several packs asks early for its next row's residual.
     pub prefetches: u32,
 }
@@ -167,56 +167,56 @@ pub struct Shape {
 impl Shape {
     /// Packs in the matrix. The host keeps this below 2^31.
     #[cfg_attr(gpu, inline(always))]
-    pub fn cells(&self) -> u32 {
+    pub fn total_packs(&self) -> u32 {
         self.rows * self.packs
     }
 
     /// A pack's slot, as walk `W` would reach it.
     #[cfg_attr(gpu, inline(always))]
-    pub fn slot<W: Walk>(&self, row: u32, pack: u32) -> Slot {
+    pub fn slot<W: RowSchedule>(&self, row: u32, pack: u32) -> PackCoord {
         self.slot_if_whole(row, pack, W::WHOLE_PACKS)
     }
 
     #[cfg_attr(gpu, inline(always))]
-    pub(crate) fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> Slot {
+    pub(crate) fn slot_if_whole(&self, row: u32, pack: u32, all_whole: bool) -> PackCoord {
         let elements = if pack + 1 == self.packs { self.tail } else { PACK as u32 };
-        Slot {
+        PackCoord {
             row,
             pack,
-            cell: row.wrapping_mul(self.packs).wrapping_add(pack),
+            pack_index: row.wrapping_mul(self.packs).wrapping_add(pack),
             exists: pack < self.packs,
             elementwise: (!all_whole && pack >= self.whole_packs).then_some(elements),
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    fn team(&self) -> Team {
-        let block = thread::block_idx_x() & ((1 << self.team_shift) - 1);
-        Team {
-            first_row: thread::block_idx_x() >> self.team_shift,
-            teams: thread::grid_dim_x() >> self.team_shift,
+    fn group(&self) -> RowGroup {
+        let block = thread::block_idx_x() & ((1 << self.log2_group_ctas) - 1);
+        RowGroup {
+            first_row: thread::block_idx_x() >> self.log2_group_ctas,
+            groups: thread::grid_dim_x() >> self.log2_group_ctas,
             member: block * thread::block_dim_x() + thread::thread_idx_x(),
-            members: thread::block_dim_x() << self.team_shift,
+            members: thread::block_dim_x() << self.log2_group_ctas,
         }
     }
 }
 
 /// A thread's team, and its place there.
 #[derive(Clone, Copy)]
-struct Team {
+struct RowGroup {
     first_row: u32,
-    teams: u32,
+    groups: u32,
     member: u32,
     members: u32,
 }
 
-impl Team {
+impl RowGroup {
     /// Visits the team's rows from `row` on.
     #[cfg_attr(gpu, inline(always))]
     fn for_rows_from(self, mut row: u32, shape: &Shape, mut visit: impl FnMut(u32)) {
         while row < shape.rows {
             visit(row);
-            row += self.teams;
+            row += self.groups;
         }
     }
 

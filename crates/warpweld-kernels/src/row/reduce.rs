@@ -15,7 +15,7 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_xor};
 use warpweld_simt::{arch, cluster, thread};
 
-use super::{Rows, Team};
+use super::{RowGroup, RowParams};
 
 const BARRIER_BYTES: u32 = 8;
 const CELL_BYTES: u32 = 4;
@@ -40,10 +40,10 @@ impl Reducer {
     /// The whole grid calls this, and then passes it to a walk. If the rows need reductions, a team
     /// is a cluster and has [`shared_bytes`] in each block.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn new(rows: &Rows) -> Self {
+    pub unsafe fn new(rows: &RowParams) -> Self {
         let clustered = arch::has_sm90() && rows.reduces();
         let reducer =
-            Self { blocks: if clustered { 1 << rows.shape.team_shift } else { 1 }, round: 0 };
+            Self { blocks: if clustered { 1 << rows.shape.log2_group_ctas } else { 1 }, round: 0 };
         if reducer.blocks > 1 {
             // SAFETY: the caller's duty.
             unsafe {
@@ -74,9 +74,9 @@ impl Reducer {
     /// # Safety
     /// The whole team calls this for each turn from 0, and then [`Self::sum`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn add(&self, team: Team, turn: u32, term: f32) {
+    pub(super) unsafe fn add(&self, group: RowGroup, turn: u32, term: f32) {
         // SAFETY: the caller's duty.
-        unsafe { self.send(team.pack(turn) / WARP_SIZE, butterfly_sum(term)) };
+        unsafe { self.send(group.pack(turn) / WARP_SIZE, butterfly_sum(term)) };
     }
 
     /// The sum of all terms of `turns` turns.
@@ -84,9 +84,9 @@ impl Reducer {
     /// # Safety
     /// See [`Self::add`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn sum(&mut self, team: Team, turns: u32) -> f32 {
+    pub(super) unsafe fn sum(&mut self, group: RowGroup, turns: u32) -> f32 {
         // SAFETY: the caller's duty.
-        unsafe { butterfly_sum(self.collect(turns * team.members / WARP_SIZE, |a, b| a + b)) }
+        unsafe { butterfly_sum(self.collect(turns * group.members / WARP_SIZE, |a, b| a + b)) }
     }
 
     /// The largest of the team's magnitudes, or NaN if one of them is. None has its sign bit set.
@@ -94,13 +94,13 @@ impl Reducer {
     /// # Safety
     /// The whole team calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn max(&mut self, team: Team, magnitude: f32) -> f32 {
+    pub(super) unsafe fn max(&mut self, group: RowGroup, magnitude: f32) -> f32 {
         // SAFETY: the caller's duty.
         unsafe {
             // Magnitudes are ordered as their bits are, and NaN is above them all.
             let in_warp = |value: f32| f32::from_bits(warp_reduce_max(value.to_bits()));
-            self.send(team.member / WARP_SIZE, in_warp(magnitude));
-            in_warp(self.collect(team.members / WARP_SIZE, max_magnitude_or_nan))
+            self.send(group.member / WARP_SIZE, in_warp(magnitude));
+            in_warp(self.collect(group.members / WARP_SIZE, max_magnitude_or_nan))
         }
     }
 

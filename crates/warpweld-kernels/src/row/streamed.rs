@@ -3,13 +3,13 @@
 use bytemuck::Zeroable;
 use warpweld_simt::math::max_magnitude_or_nan;
 
-use super::{Reducer, Rows, Source, Team, Walk};
+use super::{Reducer, RowGroup, RowParams, RowSchedule, Source};
 use crate::element::Element;
 use crate::norm::sum_of_squares;
 use crate::quant::{Factors, sum_of_values};
 
 /// Holds one pack at a time. Nothing is stored before the last pass, so outputs may be inputs.
-pub struct Streamed;
+pub struct MultiPass;
 
 #[derive(Clone, Copy, PartialEq)]
 enum Pass {
@@ -18,23 +18,23 @@ enum Pass {
     Store,
 }
 
-impl Walk for Streamed {
+impl RowSchedule for MultiPass {
     const WHOLE_PACKS: bool = false;
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run<T: Element, S: Source<T>>(rows: &Rows, mut source: S, mut reducer: Reducer) {
-        let (shape, team) = (&rows.shape, rows.shape.team());
+    unsafe fn run<T: Element, S: Source<T>>(rows: &RowParams, mut source: S, mut reducer: Reducer) {
+        let (shape, group) = (&rows.shape, rows.shape.group());
         // SAFETY: the caller's duty. Every thread of a team goes through the same rows.
         unsafe {
             let loaded = rows.quantized.load();
             source.open();
             if S::PUBLISHES {
-                team.for_rows_from(team.first_row, shape, |row| {
-                    let mut pack = team.member;
+                group.for_rows_from(group.first_row, shape, |row| {
+                    let mut pack = group.member;
                     while pack < shape.packs {
                         let at = shape.slot::<Self>(row, pack);
                         source.publish(at, source.fetch(at));
-                        pack += team.members;
+                        pack += group.members;
                     }
                 });
                 if !source.published() {
@@ -44,20 +44,20 @@ impl Walk for Streamed {
             }
             let factors = rows.quantized.factors::<T>(loaded);
             reducer.connect();
-            team.for_rows_from(team.first_row, shape, |row| {
-                passes(rows, &source, &mut reducer, team, row, factors);
+            group.for_rows_from(group.first_row, shape, |row| {
+                passes(rows, &source, &mut reducer, group, row, factors);
             });
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run_one<T: Element, S: Source<T>>(rows: &Rows, source: S, mut reducer: Reducer) {
-        let team = rows.shape.team();
+    unsafe fn run_one<T: Element, S: Source<T>>(rows: &RowParams, source: S, mut reducer: Reducer) {
+        let group = rows.shape.group();
         // SAFETY: the caller's duty.
         unsafe {
             let factors = rows.quantized.factors::<T>(rows.quantized.load());
             reducer.connect();
-            passes(rows, &source, &mut reducer, team, team.first_row, factors);
+            passes(rows, &source, &mut reducer, group, group.first_row, factors);
         }
     }
 }
@@ -65,18 +65,18 @@ impl Walk for Streamed {
 /// The passes share one loop, so that the kernel holds one copy of the source's code.
 ///
 /// # Safety
-/// As for [`Walk::run`], and the whole team is on this row.
+/// As for [`RowSchedule::run`], and the whole team is on this row.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn passes<T: Element>(
-    rows: &Rows,
+    rows: &RowParams,
     source: &impl Source<T>,
     reducer: &mut Reducer,
-    team: Team,
+    group: RowGroup,
     row: u32,
     mut factors: Factors,
 ) {
-    let Rows { shape, epilogue, plain, quantized } = rows;
-    let turns = shape.packs.div_ceil(team.members.max(1));
+    let RowParams { shape, epilogue, plain, quantized } = rows;
+    let turns = shape.packs.div_ceil(group.members.max(1));
     let after_squares = if quantized.needs_amax() { Pass::Amax } else { Pass::Store };
     let mut pass = if epilogue.normalises() { Pass::Squares } else { after_squares };
     let (mut inverse_rms, mut largest) = (1.0, 0.0f32);
@@ -84,7 +84,7 @@ unsafe fn passes<T: Element>(
     unsafe {
         loop {
             for turn in 0..turns {
-                let at = shape.slot::<Streamed>(row, team.pack(turn));
+                let at = shape.slot::<MultiPass>(row, group.pack(turn));
                 let mut y = T::Pack::zeroed();
                 if at.exists {
                     let residual = epilogue.residual.load_if_given::<T>(at);
@@ -106,11 +106,11 @@ unsafe fn passes<T: Element>(
                     }
                 }
                 match pass {
-                    Pass::Squares => reducer.add(team, turn, sum_of_squares::<T>(y)),
+                    Pass::Squares => reducer.add(group, turn, sum_of_squares::<T>(y)),
                     Pass::Amax => {
                         largest = max_magnitude_or_nan(largest, quantized.amax::<T, 1>([y]));
                         if quantized.sums_rows() {
-                            reducer.add(team, turn, sum_of_values::<T>(y));
+                            reducer.add(group, turn, sum_of_values::<T>(y));
                         }
                     }
                     Pass::Store if rows.quantizes(at) => {
@@ -121,15 +121,15 @@ unsafe fn passes<T: Element>(
             }
             match pass {
                 Pass::Squares => {
-                    inverse_rms = epilogue.inverse_rms(reducer.sum(team, turns));
+                    inverse_rms = epilogue.inverse_rms(reducer.sum(group, turns));
                     pass = after_squares;
                 }
                 Pass::Amax => {
-                    let leader = team.member == 0;
+                    let leader = group.member == 0;
                     if quantized.sums_rows() {
-                        quantized.store_sum(row, reducer.sum(team, turns), leader);
+                        quantized.store_sum(row, reducer.sum(group, turns), leader);
                     }
-                    let largest = reducer.max(team, largest);
+                    let largest = reducer.max(group, largest);
                     factors.multiplier = quantized.row_multiplier::<T>(row, largest, leader);
                     pass = Pass::Store;
                 }

@@ -6,10 +6,10 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::math::max_magnitude_or_nan;
 use warpweld_simt::{grid, hint, thread};
 
-use super::{Reducer, Rows, Source};
+use super::{Reducer, RowParams, Source};
 use crate::batch::{Batch, Divisor};
 use crate::element::Element;
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 use crate::quant::Blocking;
 
 /// How the entries of a batch are cut into tiles. A thread stays in one row of its tile.
@@ -28,9 +28,9 @@ pub struct Tiles {
 
 /// A step is `PACKS` neighbouring packs, and a thread has the loads of `STEPS` in flight at once.
 /// Unless `WHOLE`, packs may be ragged or not aligned, and `PACKS` is 1.
-pub struct Tiled<const PACKS: usize, const STEPS: usize, const WHOLE: bool>;
+pub struct Elementwise<const PACKS: usize, const STEPS: usize, const WHOLE: bool>;
 
-impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STEPS, WHOLE> {
+impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Elementwise<PACKS, STEPS, WHOLE> {
     /// Waits for the kernel before, and does the tile that has this block's number.
     ///
     /// # Safety
@@ -38,12 +38,12 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
     /// the tile, the block has [`super::shared_bytes`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn run<T: Element>(
-        rows: &Rows,
+        rows: &RowParams,
         batch: &Batch,
         tiles: &Tiles,
         mut source: impl Source<T>,
     ) {
-        let Rows { shape, plain, quantized, .. } = rows;
+        let RowParams { shape, plain, quantized, .. } = rows;
         let (band, across) = tiles.across.split(thread::block_idx_x());
         let (entry, down) = tiles.down.split(band);
         let (me, lanes) = (thread::thread_idx_x(), 1 << tiles.lane_shift);
@@ -61,11 +61,11 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
                 return;
             }
             let end = if row_in_entry < count.rows { shape.packs } else { 0 };
-            let slots = |first_pack: u32, steps_left: u32| -> [[Slot; PACKS]; STEPS] {
+            let slots = |first_pack: u32, steps_left: u32| -> [[PackCoord; PACKS]; STEPS] {
                 from_fn(|step| {
                     let first = first_pack + step as u32 * step_packs;
                     let exists = (first < end) & (step == 0 || (step as u32) < steps_left);
-                    from_fn(|i| Slot {
+                    from_fn(|i| PackCoord {
                         exists,
                         ..shape.slot_if_whole(row, first + i as u32, WHOLE)
                     })
@@ -93,7 +93,7 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
                         let next = quantized.amax::<T, PACKS>(values[step]);
                         largest = max_magnitude_or_nan(largest, next);
                     }
-                    let largest = reducer.max(shape.team(), largest);
+                    let largest = reducer.max(shape.group(), largest);
                     factors.multiplier =
                         quantized.tile_multiplier(scales, across, largest, me == 0);
                 }
@@ -122,7 +122,7 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Tiled<PACKS, STE
     #[cfg_attr(gpu, inline(always))]
     unsafe fn fetch<T: Element>(
         source: &impl Source<T>,
-        slots: [[Slot; PACKS]; STEPS],
+        slots: [[PackCoord; PACKS]; STEPS],
     ) -> [[T::Pack; PACKS]; STEPS] {
         let mut values = [[T::Pack::zeroed(); PACKS]; STEPS];
         for step in 0..STEPS {

@@ -5,7 +5,7 @@ use std::sync::atomic::{self, AtomicU32};
 
 use super::scalar::{self, Scalar};
 use super::with_current;
-use crate::{Access, Fence, Kind, Semantics, Step, Tamper};
+use crate::{Access, FaultInjector, Fence, Kind, Semantics, Step};
 
 /// Loads 1, 2, 4, 8 or 16 aligned bytes. If strong, sixteen are two separate loads.
 pub fn load(address: u64, bytes: usize, semantics: Semantics) -> u128 {
@@ -44,7 +44,7 @@ pub fn update(address: u64, semantics: Semantics, change: impl Fn(u32) -> u32) -
 pub fn fence(fence: Fence) {
     with_current(|scheduler, index, thread| {
         let (cluster, mut fence) = (&mut scheduler.clusters[index], Some(fence));
-        if let Some(Tamper(hook)) = &scheduler.config.tamper {
+        if let Some(FaultInjector(hook)) = &scheduler.config.tamper {
             hook(cluster.origin(thread), Step::Fence(&mut fence));
         }
         if let Some(fence) = fence.filter(|_| scheduler.config.checks_races) {

@@ -6,7 +6,7 @@ use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 use super::{fault, hold, maybe_yield, with_current};
 use crate::memory::{AddressSpace, Home, Region};
 use crate::trips::Trips;
-use crate::{Access, Order, Step, Tamper, Traffic};
+use crate::{Access, FaultInjector, Order, Step, Traffic};
 
 #[derive(Clone, Copy)]
 pub(super) struct Scalar<'a> {
@@ -22,7 +22,7 @@ pub(super) struct Scalar<'a> {
 pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(Scalar<'_>)) {
     let (size, mut order) = (access.bytes, [0, 1, 2, 3]);
     let bytes = with_current(|scheduler, index, thread| {
-        if let Some(Tamper(hook)) = &scheduler.config.tamper {
+        if let Some(FaultInjector(hook)) = &scheduler.config.tamper {
             let mut changed = access;
             hook(scheduler.clusters[index].origin(thread), Step::Access(&mut changed));
             let Access { address, order, scope, .. } = changed;

@@ -1,6 +1,6 @@
 //! Whole protocols, written as kernels are, and then spoilt from outside.
 
-use warpweld_sim::{Access, Fence, Kind, Launch, Order, Scope, Step, Tamper};
+use warpweld_sim::{Access, FaultInjector, Fence, Kind, Launch, Order, Scope, Step};
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::{grid, multimem, thread};
 
@@ -139,8 +139,8 @@ fn lamport(multicast: bool) -> impl Fn(&Rig) {
     move |rig| calls(rig, body)
 }
 
-fn spoil(change: fn(&mut Access)) -> Option<Tamper> {
-    Some(Tamper::new(move |origin, step| {
+fn spoil(change: fn(&mut Access)) -> Option<FaultInjector> {
+    Some(FaultInjector::new(move |origin, step| {
         if let (Step::Access(access), "collective") = (step, origin.kernel) {
             change(access);
         }
@@ -180,7 +180,7 @@ fn system_scope_made_gpu_scope_is_caught() {
 
 #[test]
 fn a_dropped_alias_fence_is_caught() {
-    let drop_it = Tamper::new(|_, step| {
+    let drop_it = FaultInjector::new(|_, step| {
         if let Step::Fence(fence) = step {
             fence.take_if(|fence| *fence == Fence::Alias);
         }

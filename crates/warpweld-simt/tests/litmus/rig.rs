@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use warpweld_sim::{
-    Allocation, Config, Fault, Gpu, Launch, Machine, Order, Scope, Semantics, Stream, Tamper,
-    thread as sim,
+    Allocation, Config, Fault, FaultInjector, Gpu, Launch, Machine, Order, Scope, Semantics,
+    Stream, thread as sim,
 };
 use warpweld_simt::thread;
 
@@ -112,7 +112,7 @@ pub fn faults(parts: &[&str], program: impl Fn(&Rig)) {
 }
 
 #[track_caller]
-pub fn faults_under(tamper: Option<Tamper>, parts: &[&str], program: impl Fn(&Rig)) {
+pub fn faults_under(tamper: Option<FaultInjector>, parts: &[&str], program: impl Fn(&Rig)) {
     for seed in SEEDS {
         let rig = Rig::new(seed, |config| config.tamper = tamper.clone());
         program(&rig);

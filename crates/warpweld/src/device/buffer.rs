@@ -5,11 +5,11 @@ use std::mem::ManuallyDrop;
 
 use bytemuck::Pod;
 
-use super::backend::{DEFAULT_STREAM, Memory, RawStream};
 use super::usage::{Owner, Tracker};
 use super::{Device, StreamRef};
-use crate::view::Layout;
-use crate::{Error, Result, View, ViewMut};
+use crate::backend::{DEFAULT_STREAM, Memory, RawStream};
+use crate::tensor::Layout;
+use crate::{DType, Error, Result, TensorMut, TensorRef, View, ViewMut};
 
 /// An array in device memory. An engine with its own allocator needs none: see [`View::from_raw`].
 ///
@@ -77,6 +77,21 @@ impl<T: Pod> Buffer<T> {
     /// All of it as a row-major tensor, to be written.
     pub fn view_mut<const N: usize>(&mut self, shape: [usize; N]) -> Result<ViewMut<'_, T, N>> {
         ViewMut::new(self.layout(self.tracker.writing())).reshape(shape)
+    }
+
+    /// All of its bytes as a row-major tensor of any type, to be read.
+    pub fn tensor(&self, dtype: DType, shape: &[usize]) -> Result<TensorRef<'_>> {
+        self.untyped(dtype, self.reading()).reshape(shape)
+    }
+
+    /// All of its bytes as a row-major tensor of any type, to be written.
+    pub fn tensor_mut(&mut self, dtype: DType, shape: &[usize]) -> Result<TensorMut<'_>> {
+        self.untyped(dtype, self.tracker.writing()).reshape(shape).map(TensorMut)
+    }
+
+    fn untyped(&self, dtype: DType, owner: Owner) -> TensorRef<'_> {
+        let len = self.len * size_of::<T>() / dtype.bytes();
+        TensorRef::new(Layout::contiguous(self.memory.address(), [len], Some(owner)), dtype)
     }
 
     /// Waits for the stream and for the buffer's other uses, replaces every element, and

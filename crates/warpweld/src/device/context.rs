@@ -2,13 +2,13 @@
 
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::backend::Backend;
 use super::failures::Watched;
 use super::modules::Modules;
 use super::{Device, DeviceId};
+use crate::backend::Backend;
 use crate::lock;
-use crate::quantize::BadCount;
-use crate::ssd::TableErrors;
+use crate::ops::mamba2::TableErrors;
+use crate::ops::quantize::BadCount;
 
 /// Every stream, buffer, group and graph holds this through its device.
 pub(super) struct Context {

@@ -2,9 +2,9 @@
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::backend::Replay;
 use super::usage::Captured;
 use super::{Device, Stream, StreamRef};
+use crate::backend::Replay;
 use crate::{Error, Result};
 
 /// Launches that were captured, and can be replayed at almost no cost to the host.

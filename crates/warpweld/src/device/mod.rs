@@ -1,28 +1,20 @@
 //! Devices, their memory and their streams. Only this module knows a GPU from the simulator.
 
-pub(crate) mod backend;
 mod buffer;
 mod context;
-#[cfg(feature = "cuda")]
-pub(crate) mod cuda;
 mod event;
 pub(crate) mod failures;
 mod graph;
-mod info;
 mod modules;
-pub(crate) mod share;
-mod simulator;
 mod stream;
 mod timeline;
 mod usage;
 mod uses;
 
-pub(crate) use backend::{Function, Geometry, SharedMemory};
+pub(crate) use crate::backend::{Function, LaunchConfig, SharedMemory};
 pub use buffer::Buffer;
 pub use event::Event;
 pub use graph::Graph;
-pub use info::{DeviceInfo, Target, Traffic};
-pub use simulator::Simulator;
 pub use stream::{Stream, StreamRef};
 pub(crate) use usage::Owner;
 pub(crate) use uses::{LastStream, Submission, Uses};
@@ -33,14 +25,16 @@ use std::sync::Arc;
 use bytemuck::Pod;
 use warpweld_simt::entry::Kernel;
 
-use crate::{Error, Result};
-use backend::{Backend, Launch};
+#[cfg(feature = "cuda")]
+use crate::backend::cuda;
+use crate::backend::{Backend, Launch};
+use crate::{DeviceInfo, Error, Result, Target, Traffic};
 use context::Context;
 use failures::Failures;
 
 /// Tells devices apart whose memory and streams cannot be mixed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct DeviceId(u64);
+pub(crate) struct DeviceId(pub(crate) u64);
 
 impl DeviceId {
     /// Refuses an argument that belongs to another device.
@@ -113,7 +107,7 @@ impl Device {
         unsafe { cuda::borrow(context) }
     }
 
-    fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
+    pub(crate) fn new(backend: Arc<dyn Backend>, info: DeviceInfo, id: DeviceId) -> Self {
         let context = Context::of(id, &backend);
         let failures = Failures::of_context(id);
         Self(Arc::new(Inner { context, backend, info, id, failures }))
@@ -162,11 +156,11 @@ impl Device {
         &self,
         stream: Submission<'_>,
         kernel: &'static Kernel<P>,
-        geometry: Geometry,
+        config: LaunchConfig,
         params: &P,
     ) -> Result<()> {
         // SAFETY: the caller's duty.
-        unsafe { self.launch_with(stream, (kernel, SharedMemory::Default), geometry, params) }
+        unsafe { self.launch_with(stream, (kernel, SharedMemory::Default), config, params) }
     }
 
     /// The same, with a request as in [`Self::prepare_with`].
@@ -177,12 +171,12 @@ impl Device {
         &self,
         stream: Submission<'_>,
         (kernel, shared): (&'static Kernel<P>, SharedMemory),
-        geometry: Geometry,
+        config: LaunchConfig,
         params: &P,
     ) -> Result<()> {
         let function = self.prepare_with(&kernel.entry, shared)?;
         // SAFETY: the caller's duty.
-        unsafe { self.launch_function(stream, kernel, function, geometry, params) }
+        unsafe { self.launch_function(stream, kernel, function, config, params) }
     }
 
     /// # Safety
@@ -192,14 +186,14 @@ impl Device {
         stream: Submission<'_>,
         kernel: &'static Kernel<P>,
         function: &Function,
-        mut geometry: Geometry,
+        mut config: LaunchConfig,
         params: &P,
     ) -> Result<()> {
         let (entry, target) = (&kernel.entry, self.info().target);
         // Older code has no wait for its predecessor, so it must not start early.
-        geometry.dependent &= target.has_sm90();
+        config.dependent &= target.has_sm90();
         let params = bytemuck::bytes_of(params);
-        let launch = Launch { entry, function: function.raw, target, geometry, params };
+        let launch = Launch { entry, function: function.raw, target, config, params };
         let raw = stream.stream.raw;
         // SAFETY: the caller's duty.
         let enqueue = || unsafe { self.backend().launch(raw, launch) };

@@ -3,10 +3,10 @@
 use std::ffi::c_void;
 use std::sync::Arc;
 
-use super::backend::RawStream;
 use super::timeline::Timeline;
 use super::usage::Owner;
 use super::{Device, DeviceId};
+use crate::backend::RawStream;
 use crate::{Result, lock};
 
 /// A queue of work that runs in order, and independently of CUDA's default stream.

@@ -8,8 +8,8 @@
 use std::sync::atomic::{AtomicU64, AtomicUsize, Ordering};
 use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGuard, Weak};
 
-use super::backend::{Backend, RawEvent, RawStream, Replay};
 use super::usage::Captured;
+use crate::backend::{Backend, RawEvent, RawStream, Replay};
 use crate::{Error, Result, lock};
 
 /// Epochs rise, and no two streams share one. They are even, which leaves a bit for a flag.

@@ -9,8 +9,8 @@ use std::sync::atomic::{AtomicBool, AtomicU64};
 use std::sync::{Arc, Mutex};
 
 use super::DeviceId;
-use super::backend::{Backend, RawStream};
 use super::timeline::{Epoch, Timeline};
+use crate::backend::{Backend, RawStream};
 use crate::{Result, lock};
 
 /// Up to this many streams can read a buffer at once without taking its lock.

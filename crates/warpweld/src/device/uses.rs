@@ -5,9 +5,9 @@
 
 use std::cell::Cell;
 
-use super::backend::RawStream;
 use super::usage::{Owner, Tracker};
 use super::{Device, DeviceId, StreamRef};
+use crate::backend::RawStream;
 use crate::{Error, Result};
 
 /// More than the views that any call checks.

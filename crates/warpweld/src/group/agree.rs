@@ -3,7 +3,7 @@
 use bytemuck::Pod;
 
 use super::Bootstrap;
-use crate::device::share::{Attempt, Refusal, Setback};
+use crate::backend::share::{Attempt, Refusal, SetupError};
 use crate::{Error, Result};
 
 /// Every exchange has this size, so that even different versions can tell that they differ.
@@ -22,8 +22,8 @@ pub(super) fn gather<K, T: Pod>(
     const { assert!(size_of::<T>() < RECORD_BYTES) };
     let record = match &mine {
         Ok((_, value)) => [&[SUCCEEDED], bytemuck::bytes_of(value)].concat(),
-        Err(Setback::Failed(error)) => [&[FAILED], error.to_string().as_bytes()].concat(),
-        Err(Setback::Refused(Refusal { peer, cause, .. })) => {
+        Err(SetupError::Failed(error)) => [&[FAILED], error.to_string().as_bytes()].concat(),
+        Err(SetupError::Refused(Refusal { peer, cause, .. })) => {
             [&[REFUSED, peer.map_or(NO_PEER, |peer| peer as u8)], cause.as_bytes()].concat()
         }
     };
@@ -40,7 +40,7 @@ pub(super) fn gather<K, T: Pod>(
         }
     }
     match refusal {
-        Some(refusal) => Err(Setback::Refused(refusal)),
+        Some(refusal) => Err(SetupError::Refused(refusal)),
         None => Ok((mine?.0, values)),
     }
 }
@@ -51,8 +51,8 @@ pub(super) fn all<K>(bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<K> 
 }
 
 /// Whether the ranks can no longer talk, so that nothing else can be tried.
-pub(super) fn is_cut_off(setback: &Setback) -> bool {
-    matches!(setback, Setback::Failed(Error::Bootstrap { .. }))
+pub(super) fn is_cut_off(setback: &SetupError) -> bool {
+    matches!(setback, SetupError::Failed(Error::Bootstrap { .. }))
 }
 
 fn exchange(bootstrap: &dyn Bootstrap, mut record: Vec<u8>) -> Result<Vec<u8>> {

@@ -6,9 +6,9 @@ use bytemuck::{Pod, Zeroable};
 
 use super::symmetric::{Ranks, Replica, Request, Symmetric};
 use super::{Bootstrap, Group, Transport, agree, teardown};
-use crate::collective::Region;
-use crate::device::backend::{DEFAULT_STREAM, Memory};
-use crate::device::share::Attempt;
+use crate::backend::share::Attempt;
+use crate::backend::{DEFAULT_STREAM, Memory};
+use crate::ops::collective::Region;
 use crate::{Buffer, Error, Result};
 
 /// Far more than a GPU has, and little enough that rounding cannot overflow.
@@ -120,7 +120,7 @@ impl Group {
 
     pub(super) fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
         let ranks = Ranks { device: &self.device, bootstrap, roster: &self.roster };
-        let sharing = self.shared.as_ref().map_err(Error::clone)?.workspaces.blueprint.sharing;
+        let sharing = self.shared.as_ref().map_err(Error::clone)?.workspaces.props.sharing;
         let connect = |multicast| -> Attempt<Symmetric> {
             Symmetric::connect(ranks, Request { sharing, bytes, multicast, departures: None })
         };

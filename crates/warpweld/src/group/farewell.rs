@@ -12,8 +12,8 @@ use warpweld_kernels::collective::workspace::MAX_RANKS;
 use super::symmetric::{Mapping, Replica};
 use super::{Bootstrap, agree};
 use crate::Device;
-use crate::device::backend::{DEFAULT_STREAM, unique_number};
-use crate::device::share::{Attempt, Setback};
+use crate::backend::share::{Attempt, SetupError};
+use crate::backend::{DEFAULT_STREAM, unique_number};
 
 /// A word from each rank, set when it will touch the memory no more.
 type Words = [u32; MAX_RANKS as usize];
@@ -46,7 +46,7 @@ impl Departures {
         let path = |name| -> PathBuf {
             folder.join(format!("warpweld-{:032x}", u128::from_le_bytes(name)))
         };
-        let refused = |error| Setback::refused(format!("{folder:?} cannot be used: {error}"));
+        let refused = |error| SetupError::refused(format!("{folder:?} cannot be used: {error}"));
         let (name, is_maker) = (unique_number().to_le_bytes(), bootstrap.rank() == 0);
         let made = if is_maker { create(&path(name)) } else { Ok(()) };
         let opened = agree::gather(bootstrap, made.map(|()| ((), name)).map_err(refused)).and_then(
@@ -60,7 +60,7 @@ impl Departures {
             let _ = fs::remove_file(path(name));
         }
         match opened {
-            Err(setback @ Setback::Refused(_)) => {
+            Err(setback @ SetupError::Refused(_)) => {
                 tracing::warn!(%setback, "memory shared by legacy IPC will stay until the process ends");
                 Ok(Self::Nowhere)
             }

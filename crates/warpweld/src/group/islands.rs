@@ -4,12 +4,12 @@ use super::agree::{self, RECORD_BYTES};
 use super::setup::WAYS;
 use super::symmetric::{Ranks, Request, Symmetric};
 use super::{Bootstrap, BootstrapError, Group, teardown};
-use crate::device::backend::Memory;
-use crate::device::share::{Attempt, Setback};
+use crate::backend::Memory;
+use crate::backend::share::{Attempt, SetupError};
 use crate::{Error, Result};
 
 /// An allocation on every rank, zero at first. The ranks of an *island* reach each other's.
-pub(crate) struct Islands {
+pub(crate) struct P2pDomains {
     /// Declared first, because dropping it waits for the kernels that read the table.
     symmetric: Symmetric,
     table: Box<dyn Memory>,
@@ -19,7 +19,7 @@ pub(crate) struct Islands {
     pub addresses: Vec<Option<u64>>,
 }
 
-impl Islands {
+impl P2pDomains {
     pub fn together(&self, one: usize, other: usize) -> bool {
         self.firsts[one] == self.firsts[other]
     }
@@ -40,7 +40,7 @@ impl Islands {
 
 impl Group {
     /// All ranks call this together, with the same number of words.
-    pub(crate) fn islands(&self, bootstrap: &dyn Bootstrap, words: usize) -> Result<Islands> {
+    pub(crate) fn islands(&self, bootstrap: &dyn Bootstrap, words: usize) -> Result<P2pDomains> {
         teardown::free_orphans(&self.device);
         let connected = match self.sharing() {
             Some(_) => {
@@ -63,13 +63,13 @@ impl Group {
         for (rank, address) in members.into_iter().zip(symmetric.addresses()) {
             addresses[rank] = Some(address);
         }
-        Ok(Islands { symmetric, table, firsts, addresses })
+        Ok(P2pDomains { symmetric, table, firsts, addresses })
     }
 
     fn connect_on_host(&self, all: &dyn Bootstrap, bytes: usize) -> Attempt<Connected> {
         let neighbours =
             (0..self.size()).filter(|&rank| self.roster.share_a_host(self.rank(), rank));
-        let mut outcome = Err(Setback::refused("no way of sharing was tried"));
+        let mut outcome = Err(SetupError::refused("no way of sharing was tried"));
         for members in [neighbours.collect(), vec![self.rank()]] {
             let (roster, bootstrap) =
                 (&self.roster.of(&members), &Island { all, members: &members });
@@ -79,7 +79,7 @@ impl Group {
                     Symmetric::connect(Ranks { device: &self.device, bootstrap, roster }, request)
                         .and_then(|symmetric| symmetric.with_views(bootstrap))
                         .map(|(symmetric, views)| (symmetric, views, members.clone()));
-                if !matches!(outcome, Err(Setback::Refused(_))) {
+                if !matches!(outcome, Err(SetupError::Refused(_))) {
                     return outcome;
                 }
             }

@@ -20,7 +20,7 @@ pub use bootstrap::MpiBootstrap;
 pub use bootstrap::{Bootstrap, BootstrapError, Messenger, ThreadBootstrap};
 #[cfg(feature = "internals")]
 pub use buffer::read_copies;
-pub(crate) use islands::Islands;
+pub(crate) use islands::P2pDomains;
 pub use options::{GroupOptions, Sharing, Transport};
 pub(crate) use refusals::{add_to_count, prepare_count};
 
@@ -29,12 +29,12 @@ use std::sync::Arc;
 use warpweld_kernels::collective::Header;
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
-use crate::collective::{Collectives, StaleResiduals};
 use crate::device::LastStream;
 use crate::device::failures::Watched;
-use crate::plan::Executors;
+use crate::ops::collective::{Collectives, StaleResiduals};
+use crate::ops::executor::Executors;
 use crate::{Device, Element, Error, Result, StreamRef};
-use roster::Roster;
+use roster::Topology;
 use symmetric::Symmetric;
 
 /// One rank's membership of 1 to 64 ranks.
@@ -60,7 +60,7 @@ pub struct Group {
     refusals: refusals::Refusals,
     pub(crate) stale: Arc<Watched<StaleResiduals>>,
     pub(crate) device: Device,
-    pub(crate) roster: Roster,
+    pub(crate) roster: Topology,
     pub(crate) options: GroupOptions,
     passed_over: Vec<(Sharing, String)>,
     no_multicast: Option<String>,
@@ -94,7 +94,7 @@ impl Group {
 
     /// How the ranks share memory, if they do. Never [`Sharing::Auto`].
     pub fn sharing(&self) -> Option<Sharing> {
-        Some(self.shared.as_ref().ok()?.workspaces.blueprint.sharing)
+        Some(self.shared.as_ref().ok()?.workspaces.props.sharing)
     }
 
     /// Why a way of sharing was passed over, if it was tried and is not in use.

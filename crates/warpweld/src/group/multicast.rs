@@ -7,19 +7,19 @@ use bytemuck::Zeroable;
 use super::agree;
 use super::offer::{Offer, Standing};
 use super::symmetric::{Ranks, Symmetric};
-use crate::device::share::{Attempt, Blueprint, MulticastObject};
+use crate::backend::share::{AllocProps, Attempt, MulticastObject};
 
 const CREATOR: usize = 0;
 
 impl Symmetric {
     /// After a setback no rank holds anything.
     pub fn add_multicast(self, ranks: Ranks<'_>) -> Attempt<Self> {
-        let object = match join(ranks, &self.blueprint) {
+        let object = match join(ranks, &self.props) {
             Ok(object) => object,
             Err(setback) => return Err(self.abandon(ranks.bootstrap, setback)),
         };
         let (backend, own) = (ranks.device.backend(), &*self.own.memory);
-        let view = backend.bind_multicast(&self.blueprint, object, own, &self.addresses());
+        let view = backend.bind_multicast(&self.props, object, own, &self.addresses());
         // No rank may use the view before all have bound their copies.
         let (symmetric, view) = self.settle(ranks.bootstrap, view)?;
         symmetric.own.multicast.get_or_init(|| view);
@@ -28,13 +28,11 @@ impl Symmetric {
 }
 
 /// Gives the object only once every rank's device is in it, because binding would otherwise block.
-fn join(ranks: Ranks<'_>, blueprint: &Blueprint) -> Attempt<Arc<dyn MulticastObject>> {
+fn join(ranks: Ranks<'_>, props: &AllocProps) -> Attempt<Arc<dyn MulticastObject>> {
     let Ranks { device, bootstrap, roster } = ranks;
-    let (_standing, offers) = agree::gather(bootstrap, create(ranks, blueprint))?;
+    let (_standing, offers) = agree::gather(bootstrap, create(ranks, props))?;
     let object = if roster.is_distant(CREATOR) {
-        offers[CREATOR]
-            .ticket()
-            .and_then(|ticket| device.backend().import_multicast(blueprint, ticket))
+        offers[CREATOR].ticket().and_then(|ticket| device.backend().import_multicast(props, ticket))
     } else {
         offers[CREATOR].value()
     };
@@ -43,11 +41,11 @@ fn join(ranks: Ranks<'_>, blueprint: &Blueprint) -> Attempt<Arc<dyn MulticastObj
     Ok(object)
 }
 
-fn create(ranks: Ranks<'_>, blueprint: &Blueprint) -> Attempt<(Option<Standing>, Offer)> {
+fn create(ranks: Ranks<'_>, props: &AllocProps) -> Attempt<(Option<Standing>, Offer)> {
     if ranks.roster.rank != CREATOR {
         return Ok((None, Offer::zeroed()));
     }
-    let object = ranks.device.backend().create_multicast(blueprint)?;
+    let object = ranks.device.backend().create_multicast(props)?;
     let exported = !ranks.roster.distant_ranks().is_empty();
     let ticket = exported.then(|| object.export()).transpose()?;
     Offer::make(object, ticket).map(|(standing, offer)| (Some(standing), offer))

@@ -7,8 +7,8 @@ use std::sync::{Arc, Mutex};
 use bytemuck::{Pod, Zeroable};
 
 use super::descriptors::{Invitation, Server};
-use crate::device::backend::unique_number;
-use crate::device::share::{Attempt, Setback, Ticket};
+use crate::backend::share::{Attempt, SetupError, ShareableHandle};
+use crate::backend::unique_number;
 use crate::lock;
 
 type Key = [u8; 16];
@@ -36,14 +36,14 @@ impl Offer {
     /// Offers `value` to ranks in this process, and `ticket` to the others.
     pub fn make<T: Any + Send + Sync>(
         value: T,
-        ticket: Option<Ticket>,
+        ticket: Option<ShareableHandle>,
     ) -> Attempt<(Standing, Self)> {
         let (server, ticket) = match ticket {
             None => (None, [0; 64]),
-            Some(Ticket::Bytes(bytes)) => (None, bytes),
-            Some(Ticket::Descriptor(descriptor)) => {
+            Some(ShareableHandle::Bytes(bytes)) => (None, bytes),
+            Some(ShareableHandle::Descriptor(descriptor)) => {
                 let (server, invitation) = Server::start(descriptor).map_err(|error| {
-                    Setback::refused(format!("a Unix socket cannot be served: {error}"))
+                    SetupError::refused(format!("a Unix socket cannot be served: {error}"))
                 })?;
                 (Some(server), bytemuck::cast(invitation))
             }
@@ -57,16 +57,16 @@ impl Offer {
     /// The value, for a rank in the process that made the offer.
     pub fn value<T: Any + Clone>(&self) -> Attempt<T> {
         let value = lock(&SHELF).get(&self.key).and_then(|value| value.downcast_ref().cloned());
-        value.ok_or_else(|| Setback::refused("a rank left during set-up"))
+        value.ok_or_else(|| SetupError::refused("a rank left during set-up"))
     }
 
-    pub fn ticket(&self) -> Attempt<Ticket> {
+    pub fn ticket(&self) -> Attempt<ShareableHandle> {
         if self.invites == 0 {
-            return Ok(Ticket::Bytes(self.ticket));
+            return Ok(ShareableHandle::Bytes(self.ticket));
         }
         let invitation: Invitation = bytemuck::cast(self.ticket);
-        invitation.fetch().map(Ticket::Descriptor).map_err(|error| {
-            Setback::refused(format!(
+        invitation.fetch().map(ShareableHandle::Descriptor).map_err(|error| {
+            SetupError::refused(format!(
                 "no descriptor came over the Unix socket: {error} (ranks need one user and one \
                  network namespace)"
             ))

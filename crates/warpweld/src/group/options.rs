@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::Element;
-use crate::collective::Settings;
+use crate::ops::collective::Settings;
 
 /// How ranks come to reach each other's memory. [`Auto`](Self::Auto) tries the others in order.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

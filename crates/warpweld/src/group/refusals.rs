@@ -7,7 +7,7 @@ use warpweld_kernels::count_handshakes;
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::Group;
-use crate::device::{Geometry, SharedMemory, Submission, Uses};
+use crate::device::{LaunchConfig, SharedMemory, Submission, Uses};
 use crate::{Device, Result, StreamRef};
 
 #[derive(Default)]
@@ -99,11 +99,14 @@ pub(crate) fn add_to_count(
     header: Header,
     addend: u32,
 ) -> Result<()> {
-    let geometry =
-        Geometry { blocks: 1, threads: WARP_SIZE, cluster: 1, shared_bytes: 0, dependent: false };
+    let config = LaunchConfig {
+        blocks: 1,
+        threads: WARP_SIZE,
+        cluster: 1,
+        shared_bytes: 0,
+        dependent: false,
+    };
     let params = CountParams { header, addend: addend.into() };
     // SAFETY: the group keeps its header until the device is idle, and the grid is one plain block.
-    unsafe {
-        device.launch_with(stream, (&count_handshakes, SharedMemory::Most), geometry, &params)
-    }
+    unsafe { device.launch_with(stream, (&count_handshakes, SharedMemory::Most), config, &params) }
 }

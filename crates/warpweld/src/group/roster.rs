@@ -3,9 +3,9 @@
 use bytemuck::{Pod, Zeroable};
 
 use super::{Bootstrap, GroupOptions, Sharing, agree, check_world};
-use crate::collective::Summary;
-use crate::device::backend::unique_number;
-use crate::device::share::{Attempt, Refusal, Setback};
+use crate::backend::share::{Attempt, Refusal, SetupError};
+use crate::backend::unique_number;
+use crate::ops::collective::Summary;
 use crate::{Device, Error, Result};
 
 const LEAST_MULTICAST_DRIVER: u32 = 12_030;
@@ -33,12 +33,12 @@ struct Member {
 }
 
 #[derive(Clone)]
-pub(crate) struct Roster {
+pub(crate) struct Topology {
     pub rank: usize,
     members: Vec<Member>,
 }
 
-impl Roster {
+impl Topology {
     /// Introduces the ranks to each other, and checks that they ask for the same group.
     pub fn gather(
         device: &Device,
@@ -72,7 +72,7 @@ impl Roster {
     }
 
     /// How many ranks are on this rank's GPU.
-    pub fn sharers(&self) -> u32 {
+    pub fn ranks_per_device(&self) -> u32 {
         let gpu = self.members[self.rank].gpu;
         self.members.iter().filter(|member| member.gpu == gpu).count() as u32
     }
@@ -103,7 +103,7 @@ impl Roster {
             Sharing::Auto | Sharing::Fabric => return Ok(()),
         };
         match (1..self.size()).find(|&rank| !together(self, 0, rank)) {
-            Some(peer) => Err(Setback::refused(cause).about(peer)),
+            Some(peer) => Err(SetupError::refused(cause).about(peer)),
             None => Ok(()),
         }
     }
@@ -127,7 +127,7 @@ impl Roster {
             } else {
                 continue;
             };
-            return Err(Setback::Refused(Refusal { rank, peer: None, cause }));
+            return Err(SetupError::Refused(Refusal { rank, peer: None, cause }));
         }
         Ok(())
     }

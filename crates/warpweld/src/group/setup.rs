@@ -2,11 +2,11 @@
 
 use warpweld_kernels::collective::workspace::DEPARTURES;
 
-use super::roster::Roster;
+use super::roster::Topology;
 use super::symmetric::{Ranks, Request, Symmetric};
 use super::{Bootstrap, Group, GroupOptions, Shared, Sharing, Transport, agree, teardown};
-use crate::collective::{Collectives, Workspaces};
-use crate::device::share::{Attempt, Refusal, Setback};
+use crate::backend::share::{Attempt, Refusal, SetupError};
+use crate::ops::collective::{Collectives, Workspaces};
 use crate::{Device, Error, Result};
 
 pub(super) const WAYS: [Sharing; 4] =
@@ -17,7 +17,7 @@ pub(super) fn join(
     bootstrap: &dyn Bootstrap,
     options: &GroupOptions,
 ) -> Result<Group> {
-    let roster = Roster::gather(device, bootstrap, options)?;
+    let roster = Topology::gather(device, bootstrap, options)?;
     teardown::free_orphans(device);
     let ranks = Ranks { device, bootstrap, roster: &roster };
     let mut search = Search { ranks, options, passed_over: Vec::new() };
@@ -31,7 +31,7 @@ pub(super) fn join(
         }
         Some(Err(setback)) => (search.peer_to_peer()?, Some(setback.to_string())),
     };
-    let describe = |(way, setback): &(Sharing, Setback)| (*way, setback.to_string());
+    let describe = |(way, setback): &(Sharing, SetupError)| (*way, setback.to_string());
     let passed_over = search.passed_over.iter().map(describe).collect();
     let (device, options) = (device.clone(), options.clone());
     let (holds, executors, refusals) = Default::default();
@@ -56,7 +56,7 @@ struct Search<'a> {
     ranks: Ranks<'a>,
     options: &'a GroupOptions,
     /// The ways that did not work in the latest round.
-    passed_over: Vec<(Sharing, Setback)>,
+    passed_over: Vec<(Sharing, SetupError)>,
 }
 
 impl Search<'_> {
@@ -76,7 +76,7 @@ impl Search<'_> {
         // No kernel of the test may still be running if the workspaces are to go.
         let tested = tested.and(self.ranks.device.backend().synchronize_device());
         let verdict = tested.map(|()| collectives).map_err(|error| {
-            Setback::refused(format!("the comparison with peer to peer failed: {error}"))
+            SetupError::refused(format!("the comparison with peer to peer failed: {error}"))
         });
         let (workspaces, collectives) = workspaces.settle(self.ranks.bootstrap, verdict)?;
         Ok(Shared { workspaces, collectives })
@@ -86,8 +86,8 @@ impl Search<'_> {
     fn peer_to_peer(&mut self) -> Result<Result<Shared>> {
         match (self.connect(false), self.options.sharing) {
             (Ok(workspaces), _) => Ok(Ok(self.initialise(workspaces)?)),
-            (Err(Setback::Failed(error)), _) => Err(error),
-            (Err(Setback::Refused(_)), Sharing::Auto) => Ok(Err(self.unreachable())),
+            (Err(SetupError::Failed(error)), _) => Err(error),
+            (Err(SetupError::Refused(_)), Sharing::Auto) => Ok(Err(self.unreachable())),
             (Err(refusal), way) => {
                 Err(Error::Unavailable { wanted: described(way), cause: refusal.to_string() })
             }
@@ -98,7 +98,7 @@ impl Search<'_> {
     fn connect(&mut self, multicast: bool) -> Attempt<Symmetric> {
         self.passed_over.clear();
         let (bytes, wanted) = (self.ranks.roster.workspace_bytes(), self.options.sharing);
-        let mut verdict = Setback::refused("legacy IPC cannot carry multicast");
+        let mut verdict = SetupError::refused("legacy IPC cannot carry multicast");
         for sharing in WAYS {
             let fits = !multicast || sharing != Sharing::LegacyIpc;
             if !fits || ![Sharing::Auto, sharing].contains(&wanted) {
@@ -109,7 +109,7 @@ impl Search<'_> {
                 Err(setback) if !agree::is_cut_off(&setback) => setback,
                 outcome => return outcome,
             };
-            if matches!(verdict, Setback::Refused(_)) {
+            if matches!(verdict, SetupError::Refused(_)) {
                 verdict = setback.clone();
             }
             self.passed_over.push((sharing, setback));
@@ -123,7 +123,7 @@ impl Search<'_> {
             rank: roster.rank,
             addresses: &workspaces.addresses(),
             multicast: workspaces.multicast(),
-            sharers: roster.sharers(),
+            ranks_per_device: roster.ranks_per_device(),
         };
         let made = Collectives::new(device, &self.options.collectives, self.options.timeout, view);
         let (workspaces, collectives) = workspaces.settle(bootstrap, made.map_err(Into::into))?;
@@ -133,13 +133,13 @@ impl Search<'_> {
     fn unreachable(&self) -> Error {
         let roster = self.ranks.roster;
         let (rank, peer) = match self.passed_over.last() {
-            Some((_, Setback::Refused(Refusal { rank, peer, .. }))) => (*rank, *peer),
+            Some((_, SetupError::Refused(Refusal { rank, peer, .. }))) => (*rank, *peer),
             _ => (0, None),
         };
         // A rank that cannot share at all is out of the reach of any other process.
         let distant = || (0..roster.size()).find(|&other| !roster.share_pointers(rank, other));
         let peer = peer.or_else(distant).unwrap_or((rank + 1) % roster.size());
-        let reason = |(way, setback): &(Sharing, Setback)| format!("{way:?}: {setback}");
+        let reason = |(way, setback): &(Sharing, SetupError)| format!("{way:?}: {setback}");
         let cause = self.passed_over.iter().map(reason).collect::<Vec<_>>().join("; ");
         Error::Unreachable { rank, peer, cause }
     }

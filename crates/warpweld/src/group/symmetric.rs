@@ -6,18 +6,18 @@ use warpweld_kernels::collective::workspace::MAX_RANKS;
 
 use super::farewell::{DEPARTURE_BYTES, Departures, Farewell, SHARED_FOLDER};
 use super::offer::{Offer, Standing};
-use super::roster::Roster;
+use super::roster::Topology;
 use super::{Bootstrap, Sharing, agree};
 use crate::Device;
-use crate::device::backend::{DEFAULT_STREAM, Memory};
-use crate::device::share::{Attempt, Blueprint, Setback, SharedMemory};
+use crate::backend::share::{AllocProps, Attempt, SetupError, SharedMemory};
+use crate::backend::{DEFAULT_STREAM, Memory};
 
 /// The ranks that set something up together.
 #[derive(Clone, Copy)]
 pub(super) struct Ranks<'a> {
     pub device: &'a Device,
     pub bootstrap: &'a dyn Bootstrap,
-    pub roster: &'a Roster,
+    pub roster: &'a Topology,
 }
 
 #[derive(Clone, Copy)]
@@ -47,7 +47,7 @@ pub(super) struct Symmetric {
     /// By rank, and empty once this rank has let go of them.
     pub mappings: Vec<Mapping>,
     pub own: Arc<Replica>,
-    pub blueprint: Blueprint,
+    pub props: AllocProps,
     /// Absent if the driver's reference counts keep the memory safe.
     pub farewell: Option<Farewell>,
 }
@@ -57,24 +57,24 @@ impl Symmetric {
     pub fn connect(ranks: Ranks<'_>, request: Request) -> Attempt<Self> {
         let Ranks { device, bootstrap, roster } = ranks;
         roster.allows(request.sharing)?;
-        let (blueprint, farewell) = measure(ranks, request)?;
-        let offered = allocate(ranks, &blueprint, farewell.as_ref());
+        let (props, farewell) = measure(ranks, request)?;
+        let offered = allocate(ranks, &props, farewell.as_ref());
         let exported = offered.as_ref().ok().map(|((own, _), _)| Arc::clone(own));
         let ((own, standing), offers) = match (agree::gather(bootstrap, offered), exported) {
             (Err(setback), Some(own))
                 if agree::is_cut_off(&setback) && request.sharing == Sharing::LegacyIpc =>
             {
                 // The others may have got the handle, so the copy must wait for their goodbyes.
-                drop(Self { mappings: Vec::new(), own, blueprint, farewell });
+                drop(Self { mappings: Vec::new(), own, props, farewell });
                 return Err(setback);
             }
             (gathered, _) => gathered?,
         };
-        let mut symmetric = Self { mappings: Vec::new(), own, blueprint, farewell };
+        let mut symmetric = Self { mappings: Vec::new(), own, props, farewell };
         // Each rank starts with itself, so that they do not all queue at rank 0.
         let mut order = (roster.rank..roster.size()).chain(0..roster.rank);
         let mapped = order.try_for_each(|rank| {
-            let mapping = map(device, &blueprint, &offers[rank], roster.is_distant(rank));
+            let mapping = map(device, &props, &offers[rank], roster.is_distant(rank));
             symmetric.mappings.push(mapping.map_err(|setback| setback.about(rank))?);
             Ok(())
         });
@@ -93,7 +93,7 @@ impl Symmetric {
     }
 
     /// Frees the memory after a setback that all ranks know of.
-    pub fn abandon(mut self, bootstrap: &dyn Bootstrap, setback: Setback) -> Setback {
+    pub fn abandon(mut self, bootstrap: &dyn Bootstrap, setback: SetupError) -> SetupError {
         // The others may have got through, and so must be said goodbye to, as a drop does.
         if agree::is_cut_off(&setback) {
             return setback;
@@ -101,7 +101,7 @@ impl Symmetric {
         self.mappings.clear();
         // No copy may be freed while another process still has it open.
         let closed = agree::all(bootstrap, Ok(()));
-        if closed.is_ok() || self.blueprint.sharing != Sharing::LegacyIpc {
+        if closed.is_ok() || self.props.sharing != Sharing::LegacyIpc {
             self.farewell = None;
         }
         closed.err().unwrap_or(setback)
@@ -144,7 +144,7 @@ impl Symmetric {
 }
 
 /// Settles on a size that suits every rank's device.
-fn measure(ranks: Ranks<'_>, request: Request) -> Attempt<(Blueprint, Option<Farewell>)> {
+fn measure(ranks: Ranks<'_>, request: Request) -> Attempt<(AllocProps, Option<Farewell>)> {
     let Request { sharing, mut bytes, multicast, departures } = request;
     let (rank, awaited) = (ranks.roster.rank, ranks.roster.distant_ranks());
     let departures = if awaited.is_empty() {
@@ -160,38 +160,38 @@ fn measure(ranks: Ranks<'_>, request: Request) -> Attempt<(Blueprint, Option<Far
     };
     let farewell = departures.map(|departures| Farewell { departures, rank, awaited });
     let multicast = multicast.then_some(ranks.roster.size());
-    let draft = Blueprint { sharing, bytes, granule: 1, multicast };
+    let draft = AllocProps { sharing, bytes, granule: 1, multicast };
     let mine = ranks.device.backend().granule(&draft).map(|granule| ((), granule));
     let granule = agree::gather(ranks.bootstrap, mine)?.1.into_iter().fold(1, usize::max);
-    Ok((Blueprint { bytes: bytes.next_multiple_of(granule), granule, ..draft }, farewell))
+    Ok((AllocProps { bytes: bytes.next_multiple_of(granule), granule, ..draft }, farewell))
 }
 
 fn allocate(
     Ranks { device, roster, .. }: Ranks<'_>,
-    blueprint: &Blueprint,
+    props: &AllocProps,
     farewell: Option<&Farewell>,
 ) -> Attempt<((Arc<Replica>, Standing), Offer)> {
     let backend = device.backend();
-    let memory = backend.allocate_shared(blueprint)?;
+    let memory = backend.allocate_shared(props)?;
     if let Some(Farewell { departures: Departures::InCopies(offset), .. }) = farewell {
         let address = memory.address() + offset;
         // SAFETY: `measure` left this room.
         unsafe { backend.fill(DEFAULT_STREAM, address, 0, DEPARTURE_BYTES / 4) }?;
     }
-    let ticket = (blueprint.sharing != Sharing::InProcess).then(|| memory.export()).transpose()?;
+    let ticket = (props.sharing != Sharing::InProcess).then(|| memory.export()).transpose()?;
     let own = Arc::new(Replica { multicast: OnceLock::new(), memory, device: device.clone() });
     let (standing, offer) = Offer::make(Arc::clone(&own), ticket)?;
-    let can_import_own = matches!(blueprint.sharing, Sharing::Fabric | Sharing::Descriptors);
+    let can_import_own = matches!(props.sharing, Sharing::Fabric | Sharing::Descriptors);
     if can_import_own && roster.distant_ranks().is_empty() {
         // Nobody needs the ticket, but a way that was asked for is only granted if it works.
-        backend.import(blueprint, offer.ticket()?)?;
+        backend.import(props, offer.ticket()?)?;
     }
     Ok(((own, standing), offer))
 }
 
-fn map(device: &Device, blueprint: &Blueprint, offer: &Offer, distant: bool) -> Attempt<Mapping> {
+fn map(device: &Device, props: &AllocProps, offer: &Offer, distant: bool) -> Attempt<Mapping> {
     if distant {
-        return device.backend().import(blueprint, offer.ticket()?).map(Mapping::Imported);
+        return device.backend().import(props, offer.ticket()?).map(Mapping::Imported);
     }
     let replica: Arc<Replica> = offer.value()?;
     device.backend().reach(&*replica.memory)?;

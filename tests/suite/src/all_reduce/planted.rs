@@ -7,7 +7,7 @@ use warpweld::internals::{self, SimulatorConfig};
 use warpweld::{Accumulation, Algorithm, Bootstrap, ThreadBootstrap};
 use warpweld_kernels::collective::lamport::EMPTY_WORD;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
-use warpweld_sim::{Fence, Kind, Order, Scope, Step, Tamper};
+use warpweld_sim::{FaultInjector, Fence, Kind, Order, Scope, Step};
 
 use super::works;
 use crate::harness::{Machine, Rank, Test, mentions, refused};
@@ -74,7 +74,8 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
     let slot_bytes = options.workspace_bytes_for(Algorithm::LamportOneShot, WORLD)? as u64 / 2;
     let mut config = SimulatorConfig::default();
     config.seed = machine.seed;
-    config.tamper = fault.map(|fault| Tamper::new(move |_, step| plant(fault, slot_bytes, step)));
+    config.tamper =
+        fault.map(|fault| FaultInjector::new(move |_, step| plant(fault, slot_bytes, step)));
     let simulator = internals::simulator(config, machine.multicast)?;
     let devices = [(); WORLD].map(|()| simulator.device());
     let ends = ThreadBootstrap::run(WORLD, |bootstrap| {
@@ -111,7 +112,7 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
 fn stray_multicast(machine: Machine) -> Result<()> {
     let mut config = SimulatorConfig::default();
     config.checks_races = false;
-    config.tamper = Some(Tamper::new(|_, step| match step {
+    config.tamper = Some(FaultInjector::new(|_, step| match step {
         Step::Access(access)
             if (access.kind, access.order) == (Kind::MulticastStore, Order::Weak) =>
         {

@@ -8,14 +8,14 @@ use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, thread};
 
 use super::super::header::{Header, Tag};
-use super::super::link::Link;
+use super::super::link::DeviceComm;
 use super::super::outputs::NAN_LINE;
 use crate::element::Element;
 use crate::matrix::pack_from;
 
 /// One thread's part in it. In every block, thread `r` watches the flag of rank `r`.
 ///
-/// Its `unsafe` methods need what those of [`Link`] do.
+/// Its `unsafe` methods need what those of [`DeviceComm`] do.
 pub(super) struct Handshake {
     /// Where this thread sends the tag, or null.
     peer: Header,
@@ -29,7 +29,7 @@ pub(super) struct Handshake {
 impl Handshake {
     /// Works out what it can while the kernel before still runs.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn new(link: &Link, world: u32) -> Self {
+    pub unsafe fn new(link: &DeviceComm, world: u32) -> Self {
         let (me, mut peer) = (thread::thread_idx_x(), Header(DevPtr::NULL));
         if (thread::block_idx_x() == 0) & (me < world - 1) {
             // SAFETY: the step names a peer, and no kernel writes the table of peers.
@@ -40,7 +40,7 @@ impl Handshake {
 
     /// Block 0 sends the tag, unless an earlier kernel of the same call has.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn begin(&mut self, link: &Link, world: u32, signature: u32, sends: bool) {
+    pub unsafe fn begin(&mut self, link: &DeviceComm, world: u32, signature: u32, sends: bool) {
         let (me, peer) = (thread::thread_idx_x(), self.peer);
         // SAFETY: see the type. A step below `world - 1` names a peer.
         unsafe {
@@ -74,14 +74,14 @@ impl Handshake {
 
     /// The whole grid calls this once, after a block barrier.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn count_it(&self, link: &Link) {
+    pub unsafe fn count_it(&self, link: &DeviceComm) {
         // SAFETY: see the type. Past the barrier, this block has read its state.
         unsafe { link.header().advance_with_whole_grid(self.count) }
     }
 
     /// Waits for the tags of ranks that a narrow block has no thread for.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn await_unwatched(&self, link: &Link) {
+    pub unsafe fn await_unwatched(&self, link: &DeviceComm) {
         let sender = thread::thread_idx_x() + thread::block_dim_x();
         if (sender < link.world) & (sender != link.rank) {
             let other = Self { seen: Cell::new(!self.tag.0), failed: self.failed.clone(), ..*self };
@@ -93,13 +93,13 @@ impl Handshake {
 
     /// Starts a load of the watched flag, unless its tag has come.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn look(&self, link: &Link) {
+    pub unsafe fn look(&self, link: &DeviceComm) {
         // SAFETY: see the type.
         unsafe { self.look_at(link, thread::thread_idx_x()) }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn look_at(&self, link: &Link, sender: u32) {
+    unsafe fn look_at(&self, link: &DeviceComm, sender: u32) {
         if !self.tag.has_arrived(self.seen.get()) {
             // The flag's address would otherwise take two registers from the polls for data.
             let sender = hint::afresh(sender, self.seen.get() & 1);
@@ -114,11 +114,11 @@ impl Handshake {
         (tag.has_arrived(seen) & (seen != tag.0)).then(|| tag.status(seen, sender))
     }
 
-    /// [`Link::wait`] for data, which also ends if the watched rank has made another call.
+    /// [`DeviceComm::wait`] for data, which also ends if the watched rank has made another call.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn wait<Seen>(
         &self,
-        link: &Link,
+        link: &DeviceComm,
         seen: &mut Seen,
         awaited: impl Fn(&Seen) -> Option<u32>,
         poll: impl Fn(&mut Seen),
@@ -136,7 +136,7 @@ impl Handshake {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn await_tag(&self, link: &Link, sender: u32) {
+    unsafe fn await_tag(&self, link: &DeviceComm, sender: u32) {
         let awaited = |(): &()| (self.seen.get() != self.tag.0).then_some(sender);
         // SAFETY: see the type.
         let poll = |(): &mut ()| unsafe { self.look_at(link, sender) };
@@ -149,7 +149,7 @@ impl Handshake {
     /// Waits for the watched tag, and tells all threads whether any has failed. The whole block calls
     /// this, and it is a block barrier.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn confirm(&self, link: &Link) {
+    pub unsafe fn confirm(&self, link: &DeviceComm) {
         // SAFETY: see the type. The caller brings the whole block.
         unsafe {
             self.await_tag(link, thread::thread_idx_x());

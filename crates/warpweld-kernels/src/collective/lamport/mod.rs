@@ -14,11 +14,11 @@ pub use two_shot::{Phases, two_shot};
 
 use bytemuck::{Pod, Zeroable};
 
-use super::Link;
+use super::DeviceComm;
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::Padding;
-use crate::row::Rows;
+use crate::row::RowParams;
 
 /// The only argument of every Lamport kernel. What the fastest do not use comes last, where it
 /// costs them no cache miss.
@@ -26,7 +26,7 @@ use crate::row::Rows;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LamportParams {
     /// The group.
-    pub link: Link,
+    pub link: DeviceComm,
     /// This rank's addend.
     pub input: Matrix,
     /// The workspace offsets of the two slots.
@@ -34,7 +34,7 @@ pub struct LamportParams {
     /// Stands for the call, and must be the same on all ranks. Only its low 32 bits count.
     pub signature: u64,
     /// What becomes of the sum.
-    pub rows: Rows,
+    pub rows: RowParams,
     /// The scales to zero.
     pub padding: Padding,
     /// Where in a slot the two-shot's sums start.

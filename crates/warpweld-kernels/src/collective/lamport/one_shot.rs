@@ -8,9 +8,9 @@ use super::LamportParams;
 use super::handshake::Handshake;
 use super::slot::{ANY_WORLD, Area, NOBODY};
 use crate::element::Element;
-use crate::matrix::Slot;
+use crate::matrix::PackCoord;
 use crate::quant::{Code, Quantized};
-use crate::row::{Reducer, Source, Walk};
+use crate::row::{Reducer, RowSchedule, Source};
 
 /// A kernel for a fixed `WORLD` writes no format but FP8 with a scale for the tensor or each row.
 ///
@@ -18,7 +18,7 @@ use crate::row::{Reducer, Source, Walk};
 /// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
 /// resident all at once. `WORLD` is the group's size or [`ANY_WORLD`].
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn one_shot<T: Element, W: Walk, const WORLD: u32>(params: &LamportParams) {
+pub unsafe fn one_shot<T: Element, W: RowSchedule, const WORLD: u32>(params: &LamportParams) {
     let mut rows = without_limits(&params.rows);
     if WORLD != ANY_WORLD {
         let Quantized { codes, scale, scaling, .. } = rows.quantized;
@@ -62,7 +62,7 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     const PUBLISHES: bool = true;
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.params.input.load::<T>(at) }
     }
@@ -75,11 +75,13 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn publish(&self, at: Slot, addend: T::Pack) {
+    unsafe fn publish(&self, at: PackCoord, addend: T::Pack) {
         let (link, area) = (&self.params.link, self.area());
         if !self.handshake.has_failed() {
             // SAFETY: the caller vouches for the cell, which every rank's slot has.
-            unsafe { area.send_to_peers::<T>((link, area.senders), (at.cell, link.rank), addend) }
+            unsafe {
+                area.send_to_peers::<T>((link, area.senders), (at.pack_index, link.rank), addend)
+            }
         }
     }
 
@@ -97,9 +99,9 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete(&self, at: Slot, own: T::Pack) -> T::Pack {
+    unsafe fn complete(&self, at: PackCoord, own: T::Pack) -> T::Pack {
         let link = &self.params.link;
-        let cell = self.area().cell::<T>(link.local, at.cell);
+        let cell = self.area().cell::<T>(link.local, at.pack_index);
         // SAFETY: the caller vouches for the cell.
         unsafe { cell.sum::<T, WORLD>((link, &self.handshake), self.skipped(), own) }
     }
@@ -116,8 +118,8 @@ impl<T: Element, const WORLD: u32> Source<T> for Inbox<'_, WORLD> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn release(&self, at: Slot) {
-        let cell = self.area().cell::<T>(self.params.link.local, at.cell);
+    unsafe fn release(&self, at: PackCoord) {
+        let cell = self.area().cell::<T>(self.params.link.local, at.pack_index);
         // SAFETY: the caller vouches for the cell.
         unsafe { cell.empty::<T, WORLD>(self.skipped()) }
     }

@@ -5,7 +5,7 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, multimem};
 
-use super::super::Link;
+use super::super::DeviceComm;
 use super::handshake::Handshake;
 use crate::element::{Element, PACK, add};
 use crate::matrix::{for_lines, pack_from};
@@ -55,7 +55,7 @@ impl Area {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn send_to_peers<T: Element>(
         self,
-        (link, world): (&Link, u32),
+        (link, world): (&DeviceComm, u32),
         (cell, sender): (u32, u32),
         pack: T::Pack,
     ) {
@@ -110,7 +110,7 @@ impl Cell {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn receive<T: Element>(
         self,
-        (link, handshake): (&Link, &Handshake),
+        (link, handshake): (&DeviceComm, &Handshake),
         rank: u32,
     ) -> T::Pack {
         // SAFETY: see the type.
@@ -128,7 +128,7 @@ impl Cell {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<T: Element, const WORLD: u32>(
         self,
-        (link, handshake): (&Link, &Handshake),
+        (link, handshake): (&DeviceComm, &Handshake),
         skipped: u32,
         own: T::Pack,
     ) -> T::Pack {

@@ -6,14 +6,14 @@ use bytemuck::Zeroable;
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{grid, hint, thread};
 
-use super::super::{Link, without_limits};
+use super::super::{DeviceComm, without_limits};
 use super::LamportParams;
 use super::handshake::Handshake;
 use super::slot::{ANY_WORLD, Area, NOBODY};
 use crate::choices;
 use crate::element::Element;
-use crate::matrix::Slot;
-use crate::row::{Reducer, Source, Walk};
+use crate::matrix::PackCoord;
+use crate::row::{Reducer, RowSchedule, Source};
 
 choices! {
     /// What a launch does of the two-shot.
@@ -31,7 +31,7 @@ choices! {
 /// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
 /// resident all at once.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn two_shot<T: Element, W: Walk>(params: &LamportParams) {
+pub unsafe fn two_shot<T: Element, W: RowSchedule>(params: &LamportParams) {
     let rows = without_limits(&params.rows);
     // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
     // may be the input.
@@ -71,7 +71,7 @@ impl Exchange<'_> {
     /// The whole grid calls this, having published.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn sum_own_cells<T: Element>(&self) {
-        let (link, cells) = (&self.params.link, self.params.rows.shape.cells());
+        let (link, cells) = (&self.params.link, self.params.rows.shape.total_packs());
         // Blocks take the runs in turn, so that few of them still use many multiprocessors.
         let mut run =
             thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
@@ -103,7 +103,7 @@ impl<T: Element> Source<T> for Exchange<'_> {
     const PUBLISHES: bool = true;
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: Slot) -> T::Pack {
+    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the caller vouches for the slot.
         unsafe { self.params.input.load_if_given::<T>(at) }
     }
@@ -117,8 +117,8 @@ impl<T: Element> Source<T> for Exchange<'_> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn publish(&self, at: Slot, addend: T::Pack) {
-        let (link, (cell, owner)) = (&self.params.link, self.owned(at.cell));
+    unsafe fn publish(&self, at: PackCoord, addend: T::Pack) {
+        let (link, (cell, owner)) = (&self.params.link, self.owned(at.pack_index));
         if !self.handshake.has_failed() & (self.params.phases != Phases::FINISH) {
             // SAFETY: the caller vouches for the cell, which its owner's slot has.
             unsafe {
@@ -148,13 +148,16 @@ impl<T: Element> Source<T> for Exchange<'_> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete(&self, at: Slot, _: T::Pack) -> T::Pack {
+    unsafe fn complete(&self, at: PackCoord, _: T::Pack) -> T::Pack {
         // An owner may be late for want of another rank's addend. That wait should expire first,
         // and name the right rank.
-        let Link { timeout_ns, local, .. } = self.params.link;
-        let patient =
-            Link { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..self.params.link };
-        let (cell, (_, owner)) = (self.sums().cell::<T>(local, at.cell), self.owned(at.cell));
+        let DeviceComm { timeout_ns, local, .. } = self.params.link;
+        let patient = DeviceComm {
+            timeout_ns: timeout_ns.saturating_add(timeout_ns / 8),
+            ..self.params.link
+        };
+        let (cell, (_, owner)) =
+            (self.sums().cell::<T>(local, at.pack_index), self.owned(at.pack_index));
         // SAFETY: the caller vouches for the cell.
         unsafe { cell.receive::<T>((&patient, &self.handshake), owner) }
     }
@@ -171,8 +174,10 @@ impl<T: Element> Source<T> for Exchange<'_> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn release(&self, at: Slot) {
+    unsafe fn release(&self, at: PackCoord) {
         // SAFETY: the caller vouches for the cell.
-        unsafe { self.sums().cell::<T>(self.params.link.local, at.cell).empty::<T, 1>(NOBODY) }
+        unsafe {
+            self.sums().cell::<T>(self.params.link.local, at.pack_index).empty::<T, 1>(NOBODY)
+        }
     }
 }

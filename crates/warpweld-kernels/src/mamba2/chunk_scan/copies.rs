@@ -1,0 +1,63 @@
+//! Starts the copies of a step's operands.
+
+use warpweld_simt::async_copy;
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::warp::lane_id;
+
+use super::ChunkScanParams;
+use super::job::Job;
+use crate::element::Half;
+use crate::tile::{TILE, Window};
+
+impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn copy(&self, step: u32) {
+        let ChunkScanParams { chunk, state_size, channels, .. } = *self.params;
+        let dense = |base: DevPtr<u8>, index: u64, rows: u32, columns: u32| {
+            let row_bytes = 2 * u64::from(columns);
+            Window {
+                corner: base.offset(index * u64::from(rows) * row_bytes),
+                row_bytes,
+                rows,
+                columns,
+            }
+        };
+        let own_rows = self.first_row + TILE * self.side;
+        let [left, right] = if step < self.state_steps {
+            let c = self.params.c.window(self.token, self.group, self.length, state_size);
+            let os = dense(self.params.os, self.head_index(), state_size, channels);
+            let os = Window { columns: self.channels, ..os }.right(self.first_channel);
+            [c.down(own_rows).right(TILE * step), os.down(TILE * step)]
+        } else if step < self.last_step {
+            let column = TILE * (step - self.state_steps);
+            if self.warp == 0 {
+                let vector = if lane_id() < 16 { self.params.da } else { self.params.dc };
+                let from = self.vector(vector).at(column + 4 * (lane_id() % 16)).cast();
+                // SAFETY: see the type. The chunk has these columns.
+                unsafe {
+                    async_copy::copy_or_zero(self.vectors(step).offset(16 * lane_id()), from, true)
+                }
+            }
+            let cb = dense(self.params.cb, self.group_index(), chunk, chunk);
+            let cb = Window { rows: self.length, columns: own_rows + TILE, ..cb };
+            [cb.down(own_rows).right(column), self.unit(&self.params.x, column)]
+        } else if step == self.last_step && self.params.z.is_given() {
+            [0, TILE].map(|row| self.unit(&self.params.z, self.first_row + row))
+        } else {
+            return;
+        };
+        // SAFETY: see the type.
+        unsafe {
+            // Nobody reads what lies wholly above the diagonal.
+            if step == self.last_step || left.columns > 0 {
+                left.fill(self.stage(step).after(self.side), self.warp);
+            }
+            let tile = self.stage(step).after(2 + self.side);
+            if self.is_stub(0) && (self.side == 1) & right.is_aligned() {
+                right.fill_square(tile, self.warp);
+            } else {
+                right.fill(tile, self.warp);
+            }
+        }
+    }
+}

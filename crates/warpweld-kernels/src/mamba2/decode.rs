@@ -1,0 +1,313 @@
+//! The recurrence token by token, for a few tokens. It is bound by the states' traffic.
+//!
+//! A *team* of neighbouring lanes takes eight rows of a state. Each lane has two *quads* of four
+//! columns, placed so that the team's accesses are dense.
+
+use core::array::from_fn;
+
+use bytemuck::{Pod, Zeroable, cast};
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::hint::{afresh, no_unroll, settle};
+use warpweld_simt::math::fma;
+use warpweld_simt::thread::{block_idx_x, thread_idx_x};
+use warpweld_simt::warp::warp_shuffle_xor;
+
+use super::dither::Digest;
+use super::layer::Layer;
+use super::states::StateType;
+use super::{exp, silu};
+use crate::batch::Divisor;
+use crate::element::{Floats, Half, PACK};
+
+/// Threads in a block.
+pub const THREADS: u32 = 128;
+/// Rows that a team takes. With fewer, too little of a 16-bit state would be on its way at once.
+pub const ROWS: usize = 8;
+/// Elements in a quad.
+pub const QUAD: usize = 4;
+
+/// The parameters of [`decode`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct DecodeParams {
+    /// The operands.
+    pub layer: Layer,
+    /// Blocks for each sequence.
+    pub blocks: Divisor,
+    /// Teams for each head.
+    pub teams: Divisor,
+    /// A team has `1 << log2_group_ctas` lanes: at least one for each pack of a row, and for each row.
+    pub log2_group_ctas: u32,
+    /// Nonzero if `x`, `B` and `C` have their quads aligned to 8 bytes.
+    pub aligned: u32,
+}
+
+/// What a lane needs of one token, as it was loaded. Nothing waits for it until it is widened.
+#[derive(Clone, Copy, Default)]
+struct Token {
+    dt: u16,
+    z: u16,
+    x: [[u32; 2]; 2],
+    b: [[u32; 2]; 2],
+    c: [[u32; 2]; 2],
+}
+
+impl Token {
+    /// # Safety
+    /// The token, the head, and the rows from `channel` and the quads at `columns` exist.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load(
+        params: &DecodeParams,
+        [token, head, channel, own]: [u32; 4],
+        columns: [u32; 2],
+    ) -> Self {
+        let layer = &params.layer;
+        let group = layer.heads_in_group.split(head).0;
+        let x = layer.x.at(token, head, channel);
+        let [b, c] = [&layer.b, &layer.c].map(|it| columns.map(|at| it.at(token, group, at)));
+        let quads = [x, x.at(QUAD as u32), b[0], b[1], c[0], c[1]];
+        // SAFETY: the caller's duty.
+        unsafe {
+            let dt = layer.dt.at(token, head, 0).load();
+            let z =
+                if layer.z.is_given() { layer.z.at(token, head, channel + own).load() } else { 0 };
+            let [x0, x1, b0, b1, c0, c1] = match params.aligned {
+                0 => quads.map(|from| cast([0, 1, 2, 3].map(|at| from.at(at).load()))),
+                _ => quads.map(|from| from.cast::<[u32; 2]>().load()),
+            };
+            Self { dt, z, x: [x0, x1], b: [b0, b1], c: [c0, c1] }
+        }
+    }
+}
+
+#[cfg_attr(gpu, inline(always))]
+fn widen<T: Half>(quad: [u32; 2]) -> [f32; QUAD] {
+    cast(quad.map(T::widen_pair))
+}
+
+/// Where a lane's share of a state lies in any slot.
+struct Share {
+    element: StateType,
+    /// The first column of each quad.
+    columns: [u32; 2],
+    first_row: u32,
+    row_bytes: u32,
+    exists: bool,
+}
+
+impl Share {
+    /// There are no registers to keep the rows' addresses in.
+    #[cfg_attr(gpu, inline(always))]
+    fn afresh(&self, counter: u32) -> Self {
+        Self { row_bytes: afresh(self.row_bytes, counter), ..*self }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
+        let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
+        slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes)).at(within).cast()
+    }
+
+    /// Each row's lines, as they lie in the slot. Zeros for a null slot.
+    ///
+    /// # Safety
+    /// Any other is readable.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; ROWS]; 2] {
+        // SAFETY: the caller's duty.
+        let line = |row, quad, wanted: bool| unsafe {
+            self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
+        };
+        [
+            from_fn(|row| line(row, 0, true)),
+            from_fn(|row| line(row, 1, self.element == StateType::F32)),
+        ]
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn widen(&self, [firsts, seconds]: [[Line; ROWS]; 2]) -> [Floats; ROWS] {
+        match self.element {
+            StateType::F32 => from_fn(|row| cast([firsts[row], seconds[row]])),
+            StateType::BF16 => {
+                firsts.map(|line| cast(line.map(|pair| StateType::BF16.widen_pair(pair))))
+            }
+            _ => firsts.map(|line| cast(line.map(|pair| StateType::F16.widen_pair(pair)))),
+        }
+    }
+
+    /// Does nothing for a null slot.
+    ///
+    /// # Safety
+    /// The whole warp calls this with one slot, which is writable unless it is null.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS], digest: Digest) {
+        if slot.is_null() {
+            return;
+        }
+        // SAFETY: the caller's duty.
+        unsafe {
+            match self.element {
+                StateType::F32 if self.exists => {
+                    for row in 0..ROWS {
+                        let lines: [Line; 2] = cast(state[row]);
+                        self.quad(slot, row, 0).store(lines[0]);
+                        self.quad(slot, row, 1).store(lines[1]);
+                    }
+                }
+                StateType::F32 => (),
+                StateType::BF16 => self.store_rounded(StateType::BF16, slot, state, digest),
+                _ => self.store_rounded(StateType::F16, slot, state, digest),
+            }
+        }
+    }
+
+    /// # Safety
+    /// The whole warp calls this, with a slot that is writable.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_rounded(
+        &self,
+        element: StateType,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        digest: Digest,
+    ) {
+        // SAFETY: the caller's duty.
+        let dither = unsafe { digest.dither() };
+        if !self.exists {
+            return;
+        }
+        for row in 0..ROWS {
+            let first = (self.first_row + row as u32) * (self.row_bytes / 2) + self.columns[0];
+            let (dither, pairs): (_, [[f32; 2]; 4]) = (dither.after(first), cast(state[row]));
+            let mut line = [0; 4];
+            for pair in 0..4 {
+                line[pair] = dither.after(2 * pair as u32).round_pair(element, pairs[pair]);
+            }
+            // SAFETY: the caller's duty.
+            unsafe { self.quad(slot, row, 0).store(line) }
+        }
+    }
+}
+
+/// Narrows the rows down to one, by `choose(even, odd, the bit of the row's number that tells them apart)`.
+#[cfg_attr(gpu, inline(always))]
+fn pick(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
+    let [a, b, c, d] = from_fn(|pair| choose(rows[2 * pair], rows[2 * pair + 1], 1));
+    choose(choose(a, b, 2), choose(c, d, 2), 4)
+}
+
+/// Gives each lane the team's sum for row `lane % ROWS`.
+///
+/// # Safety
+/// The whole warp calls this.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, log2_group_ctas: u32) -> f32 {
+    // SAFETY: the caller's duty.
+    unsafe {
+        let halve = |even: f32, odd: f32, bit: u32| {
+            let (kept, given) = if lane & bit == 0 { (even, odd) } else { (odd, even) };
+            kept + warp_shuffle_xor(given, bit)
+        };
+        let mut sum = pick(rows, halve);
+        for bit in ROWS.ilog2()..log2_group_ctas {
+            no_unroll();
+            sum += warp_shuffle_xor(sum, 1 << bit);
+        }
+        sum
+    }
+}
+
+/// # Safety
+/// The operands are as their types say, and each sequence has its blocks of [`THREADS`].
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn decode<T: Half>(params: &DecodeParams) {
+    let Layer { sequences, states, state_size, .. } = &params.layer;
+    let layer = &params.layer;
+    let (index, block) = params.blocks.split(block_idx_x());
+    let thread = block * THREADS + thread_idx_x();
+    let (team, lane) =
+        (thread >> params.log2_group_ctas, thread & ((1 << params.log2_group_ctas) - 1));
+    let (head, run) = params.teams.split(team);
+    let exists = (head < layer.heads) & (lane * (PACK as u32) < *state_size);
+    let writes = (head < layer.heads) & (lane < ROWS as u32);
+    // A lane that has nothing to do repeats the first one's loads, to stay in the shuffles.
+    let (head, pack) = (if head < layer.heads { head } else { 0 }, if exists { lane } else { 0 });
+    let (channel, own) = (run * ROWS as u32, lane % ROWS as u32);
+    let wide = states.element == StateType::F32;
+    let share = Share {
+        element: states.element,
+        columns: if wide {
+            [4 * pack, 4 * pack + state_size / 2]
+        } else {
+            [8 * pack, 8 * pack + 4]
+        },
+        first_row: head * layer.channels + channel,
+        row_bytes: state_size * states.element.bytes(),
+        exists,
+    };
+    follow_predecessor();
+    // SAFETY: the caller's duty. A lane writes only what it alone has read, and the whole warp has the
+    // same sequence.
+    unsafe {
+        let batch = sequences.batch();
+        let Some(sequence) = batch.get(index) else { return };
+        let sequence = batch.checked(sequence, states.pools(), block == 0);
+        // The state comes from furthest away, so it is asked for first and used last.
+        let lines = share.load(states.initial.slot(sequence.read_slot));
+        let (clock, mut inputs) = (layer.clock(head), Token::default());
+        if sequence.length > 0 {
+            inputs = Token::load(params, [sequence.start, head, channel, own], share.columns);
+        }
+        // The team's first lanes each finish one row.
+        let skip = layer.skip(head, channel + own);
+        let mut digest = Digest::default().with::<{ 4 * ROWS }>(cast(lines[0]));
+        // Settling keeps this a branch, which costs less than choosing for each element.
+        let mut state =
+            if sequence.failed { [[settle(f32::NAN); PACK]; ROWS] } else { share.widen(lines) };
+        for done in 0.. {
+            no_unroll();
+            for entry in 0..sequences.checkpoints {
+                no_unroll();
+                let (length, slot) = sequences.checkpoint(&sequence, entry);
+                if length == done {
+                    share.afresh(entry).store(states.saved.slot(slot), &state, digest);
+                }
+            }
+            if done == sequence.length {
+                break;
+            }
+            let step = layer.step::<T>(clock, inputs.dt);
+            digest = digest.with::<12>(cast([inputs.x, inputs.b, inputs.c])).with([step.to_bits()]);
+            let [x, b, c]: [Floats; 3] =
+                [inputs.x, inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
+            let (decay, mut y) = (exp(clock.logarithm(step)), [0.0; ROWS]);
+            for row in 0..ROWS {
+                for column in 0..PACK {
+                    state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);
+                    y[row] = fma(state[row][column], c[column], y[row]);
+                }
+                y[row] = if exists { y[row] } else { 0.0 };
+            }
+            let y = sum_over_team(y, lane, params.log2_group_ctas);
+            let token = sequence.start + done;
+            if writes {
+                let gate = if layer.z.is_given() { silu(T::widen_one(inputs.z)) } else { 1.0 };
+                let x = pick(x, |even, odd, bit| if lane & bit == 0 { even } else { odd });
+                let y = fma(skip, x, y) * gate;
+                layer
+                    .y
+                    .at(token, afresh(head, done), channel + lane)
+                    .store(T::round_pair([y; 2]) as u16);
+            }
+            if done + 1 < sequence.length {
+                inputs = Token::load(
+                    params,
+                    [token + 1, afresh(head, done), channel, own],
+                    share.columns,
+                );
+            }
+        }
+        share.afresh(sequence.length).store(states.last.slot(sequence.write_slot), &state, digest);
+    }
+}

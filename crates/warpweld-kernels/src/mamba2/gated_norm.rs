@@ -1,0 +1,164 @@
+//! RMSNorm over groups of channels, with a SiLU gate before or after it. A block takes one group of
+//! one token.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::hint::opaque;
+use warpweld_simt::math::{fma, sqrt};
+use warpweld_simt::shared::SharedPtr;
+use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
+use warpweld_simt::warp::{WARP_SIZE, lane_id};
+
+use super::layer::float_or_zero;
+use super::silu;
+use crate::batch::Divisor;
+use crate::element::{Floats, Half, PACK};
+use crate::matrix::{Matrix, PackCoord};
+use crate::row::butterfly_sum;
+
+/// Packs that a thread holds.
+pub const PACKS: usize = 2;
+/// A block's shared memory: a sum for each warp, and another if the first was out of range.
+pub const SHARED_BYTES: u32 = 2 * 4 * WARP_SIZE;
+/// 2^-100. Below this, a mean of squares may have lost some of them to underflow.
+const LEAST_MEAN: f32 = f32::from_bits((127 - 100) << 23);
+/// 2^80. This or its inverse brings the squares of any finite group into the range of `f32`.
+const RESCALE: f32 = f32::from_bits((127 + 80) << 23);
+
+/// The parameters of [`gated_norm`].
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GatedNormParams {
+    /// By token and channel.
+    pub input: Matrix,
+    /// By token and channel.
+    pub gate: Matrix,
+    /// By channel, if there is an output.
+    pub weight: Matrix,
+    /// By token and channel, if given.
+    pub output: Matrix,
+    /// Where each block's sum of squares goes, or null.
+    pub sums_out: DevPtr<u32>,
+    /// The sums to use instead, or null.
+    pub sums_in: DevPtr<u32>,
+    /// Groups in a row.
+    pub groups: Divisor,
+    /// Packs in a group.
+    pub packs: u32,
+    /// Nonzero if packs can be moved in wide accesses.
+    pub aligned: u32,
+    /// Nonzero to gate after the norm.
+    pub gates_last: u32,
+    /// How many squares a sum is of.
+    pub squares: f32,
+    /// Added to their mean.
+    pub eps: f32,
+}
+
+/// # Safety
+/// The operands are as their types say. There is a block for each group of each token, of whole warps
+/// that cover it, with [`SHARED_BYTES`].
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
+    let (row, group) = params.groups.split(block_idx_x());
+    let slots = [0, 1].map(|turn| {
+        let pack = turn * block_dim_x() + thread_idx_x();
+        let elementwise = (params.aligned == 0).then_some(PACK as u32);
+        PackCoord {
+            row,
+            pack: group * params.packs + pack,
+            pack_index: 0,
+            exists: pack < params.packs,
+            elementwise,
+        }
+    });
+    follow_predecessor();
+    // SAFETY: the caller's duty.
+    unsafe {
+        let mut loaded = [[[[0; 4]]; 3]; PACKS];
+        for turn in 0..PACKS {
+            loaded[turn][0] = params.input.load::<T>(slots[turn]);
+            loaded[turn][1] = params.gate.load::<T>(slots[turn]);
+            loaded[turn][2] = params.weight.load_if_given::<T>(slots[turn]);
+        }
+        let mut gated: [Floats; PACKS] = [[0.0; PACK]; PACKS];
+        for turn in 0..PACKS {
+            let (input, gate) = (T::widen(loaded[turn][0]), T::widen(loaded[turn][1]));
+            for at in 0..PACK {
+                gated[turn][at] = input[at] * silu(gate[at]);
+            }
+        }
+        let inputs = [loaded[0][0], loaded[1][0]];
+        let mut sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, 1.0), 0);
+        if !params.sums_out.is_null() && thread_idx_x() == 0 {
+            params.sums_out.at(block_idx_x()).store(sum.to_bits());
+        }
+        if !params.sums_in.is_null() {
+            sum = float_or_zero(params.sums_in, block_idx_x());
+        }
+        let (mut mean, mut factor) = (sum / params.squares + params.eps, 1.0);
+        // Every thread has the same sum, so the whole block takes this branch or none of it does.
+        if !(LEAST_MEAN..=f32::MAX).contains(&mean) {
+            factor = if mean < LEAST_MEAN { RESCALE } else { 1.0 / RESCALE };
+            // Widening the inputs again takes fewer registers than keeping them widened.
+            let inputs = inputs.map(|[line]| [line.map(opaque)]);
+            sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, factor), 1);
+            // Other ranks' squares cannot be summed again, and an infinite sum would give zeros.
+            let is_known = params.sums_in.is_null() & sum.is_finite();
+            let rescaled = sum / params.squares + params.eps * factor * factor;
+            mean = if is_known { rescaled } else { f32::NAN };
+        }
+        let scale = factor * (1.0 / sqrt(mean));
+        for turn in 0..PACKS {
+            let mut output = T::widen(loaded[turn][2]);
+            for at in 0..PACK {
+                output[at] *= gated[turn][at] * scale;
+            }
+            if slots[turn].exists {
+                params.output.store_if_given::<T>(slots[turn], T::round(output));
+            }
+        }
+    }
+}
+
+impl GatedNormParams {
+    /// This thread's part of the sum, with each value multiplied by `factor` first.
+    #[cfg_attr(gpu, inline(always))]
+    fn sum_of_squares<T: Half>(
+        &self,
+        inputs: [T::Pack; PACKS],
+        gated: &[Floats; PACKS],
+        factor: f32,
+    ) -> f32 {
+        let mut sum = 0.0;
+        for turn in 0..PACKS {
+            let input = T::widen(inputs[turn]);
+            for at in 0..PACK {
+                let value = factor * if self.gates_last != 0 { input[at] } else { gated[turn][at] };
+                sum = fma(value, value, sum);
+            }
+        }
+        sum
+    }
+}
+
+/// # Safety
+/// The whole block calls this, once for each `round`, which is 0 or 1.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn block_sum(own: f32, round: u32) -> f32 {
+    let partial = |warp: u32| SharedPtr::base().offset(4 * (WARP_SIZE * round + warp));
+    // SAFETY: the caller's duty.
+    unsafe {
+        let of_warp = butterfly_sum(own);
+        if lane_id() == 0 {
+            partial(thread_idx_x() / WARP_SIZE).store_f32(of_warp);
+        }
+        sync_threads();
+        butterfly_sum(if lane_id() * WARP_SIZE < block_dim_x() {
+            partial(lane_id()).load_f32()
+        } else {
+            0.0
+        })
+    }
+}

@@ -1,0 +1,12 @@
+//! Every operation as a plain struct of [`TensorRef`](crate::TensorRef)s, for callers that learn
+//! their types at run time, such as bindings to other languages.
+//!
+//! The typed builders only fill these structs, so both make the same checks and give the same bits.
+
+#![allow(unused_imports)]
+
+pub use crate::ops::collective::args::*;
+pub use crate::ops::epilogue::args::*;
+pub use crate::ops::executor::args::*;
+pub use crate::ops::mamba2::args::*;
+pub use crate::ops::quantize::args::*;

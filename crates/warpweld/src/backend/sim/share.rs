@@ -1,0 +1,116 @@
+//! Shared memory and multicast on the simulator.
+
+use std::io;
+use std::os::fd::{AsRawFd, BorrowedFd};
+use std::sync::Arc;
+
+use warpweld_sim as sim;
+
+use super::failure;
+use super::gpu::SimulatedGpu;
+use crate::backend::Memory;
+use crate::backend::share::{
+    AllocProps, Attempt, MulticastObject, SetupError, Share, ShareableHandle, SharedMemory,
+};
+use crate::{Error, Sharing};
+
+pub(super) fn no_room(bytes: usize) -> impl Fn(io::Error) -> Error {
+    move |error| failure(format!("cannot allocate {bytes} bytes: {error}"))
+}
+
+struct Own {
+    allocation: sim::Allocation,
+    sharing: Sharing,
+}
+
+impl Memory for Own {
+    fn address(&self) -> u64 {
+        self.allocation.address()
+    }
+}
+
+impl SharedMemory for Own {
+    fn export(&self) -> Attempt<ShareableHandle> {
+        let handle = self.allocation.share().ok_or_else(|| failure("this memory is private"))?;
+        if self.sharing == Sharing::Descriptors {
+            // SAFETY: the allocation keeps its descriptor open.
+            let descriptor = unsafe { BorrowedFd::borrow_raw(handle.fd as i32) };
+            return Ok(ShareableHandle::Descriptor(
+                descriptor.try_clone_to_owned().map_err(failure)?,
+            ));
+        }
+        let mut words = [0u32; 16];
+        words[..2].copy_from_slice(&[handle.pid, handle.fd]);
+        Ok(ShareableHandle::Bytes(bytemuck::cast(words)))
+    }
+}
+
+/// A simulated view is made from the copies' addresses alone, so ranks have nothing to exchange.
+struct Switch;
+
+impl MulticastObject for Switch {
+    fn export(&self) -> Attempt<ShareableHandle> {
+        Ok(ShareableHandle::Bytes([0; 64]))
+    }
+}
+
+impl Share for SimulatedGpu {
+    fn granule(&self, props: &AllocProps) -> Attempt<usize> {
+        match props.sharing {
+            Sharing::Fabric => Err(SetupError::refused("the simulator has no fabric")),
+            // Any rounding would hide accesses past the end.
+            _ => Ok(1),
+        }
+    }
+
+    fn allocate_shared(&self, props: &AllocProps) -> Attempt<Box<dyn SharedMemory>> {
+        let &AllocProps { sharing, bytes, .. } = props;
+        let allocation = self.gpu.allocate_shareable(bytes).map_err(no_room(bytes))?;
+        Ok(Box::new(Own { allocation, sharing }))
+    }
+
+    fn import(&self, _: &AllocProps, ticket: ShareableHandle) -> Attempt<Box<dyn Memory>> {
+        let (pid, fd) = match &ticket {
+            ShareableHandle::Descriptor(descriptor) => {
+                (std::process::id(), descriptor.as_raw_fd() as u32)
+            }
+            ShareableHandle::Bytes(bytes) => {
+                let [pid, fd, ..]: [u32; 16] = bytemuck::cast(*bytes);
+                (pid, fd)
+            }
+        };
+        let refused =
+            |error| SetupError::refused(format!("/proc/{pid}/fd cannot be used: {error}"));
+        Ok(Box::new(self.gpu.import(sim::ShareHandle { pid, fd }).map_err(refused)?))
+    }
+
+    fn reach(&self, _: &dyn SharedMemory) -> Attempt<()> {
+        Ok(())
+    }
+
+    fn create_multicast(&self, _: &AllocProps) -> Attempt<Arc<dyn MulticastObject>> {
+        Ok(Arc::new(Switch))
+    }
+
+    fn import_multicast(
+        &self,
+        _: &AllocProps,
+        _: ShareableHandle,
+    ) -> Attempt<Arc<dyn MulticastObject>> {
+        Ok(Arc::new(Switch))
+    }
+
+    fn join_multicast(&self, _: &dyn MulticastObject) -> Attempt<()> {
+        Ok(())
+    }
+
+    fn bind_multicast(
+        &self,
+        _: &AllocProps,
+        _: Arc<dyn MulticastObject>,
+        _: &dyn SharedMemory,
+        copies: &[u64],
+    ) -> Attempt<Box<dyn Memory>> {
+        Ok(Box::new(self.gpu.map_multicast(copies).map_err(failure)?))
+    }
+}

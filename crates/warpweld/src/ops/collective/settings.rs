@@ -1,0 +1,260 @@
+//! The options that shape a group's calls, and the workspace that follows from them.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::collective::lamport::area_bytes;
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
+use warpweld_kernels::element::PACK;
+
+use super::chain::digest;
+use super::{Accumulation, Algorithm, AlgorithmRule};
+use crate::backend::SHAREABLE_GRANULE;
+use crate::dtype::ElementType;
+use crate::group::check_world;
+use crate::{Error, GroupOptions, Result};
+
+/// Kernels number a message's lines in 31 bits.
+pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 30;
+/// The default size of a Lamport slot.
+const SLOT_BYTES: usize = 4 << 20;
+/// The widest pack, which is that of `f32`.
+const PACK_BYTES: usize = PACK * size_of::<f32>();
+/// 32 of those.
+const RUN_BYTES: usize = area_bytes(1, 1, PACK_BYTES as u64) as usize;
+const CACHE_LINE: usize = 128;
+
+/// The part of [`GroupOptions`] that shapes the workspace and the calls.
+#[derive(Clone, Debug)]
+pub(crate) struct Settings {
+    pub(super) element: ElementType,
+    max_tokens: usize,
+    row_bytes: usize,
+    one_shot_limit: Option<usize>,
+    pub(crate) max_blocks: u32,
+    pub(super) rules: Option<Vec<AlgorithmRule>>,
+    pub(super) load_reduce: Option<Accumulation>,
+}
+
+/// What all ranks' settings must share.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub(crate) struct Summary {
+    /// The bytes of each rank's workspace.
+    pub workspace: u64,
+    element: u64,
+    message: u64,
+    area: u64,
+    one_shot: u64,
+    rules: u64,
+    load_reduce: u64,
+}
+
+impl Summary {
+    /// Each setting's name and value.
+    pub fn described(&self) -> Vec<(&'static str, String)> {
+        let rules = match self.rules {
+            0 => "the default".into(),
+            digest => format!("a table with the digest {digest:x}"),
+        };
+        let load_reduce = ["none", "F32", "Element"].get(self.load_reduce as usize);
+        let elements = [ElementType::F16, ElementType::Bf16, ElementType::F32];
+        let element = elements.into_iter().find(|&element| element as u64 == self.element);
+        vec![
+            ("the element type", element.map_or("another", ElementType::name).into()),
+            ("the largest message", format!("{} bytes", self.message)),
+            ("the largest message's shape", format!("one that needs {} bytes", self.area)),
+            ("the one-shot limit", format!("{} bytes", self.one_shot)),
+            ("the rules", rules),
+            ("`load_reduce`", load_reduce.copied().unwrap_or("another").into()),
+        ]
+    }
+}
+
+impl GroupOptions {
+    /// The bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB divided
+    /// by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
+    #[must_use]
+    pub fn one_shot_limit(mut self, bytes: usize) -> Self {
+        self.collectives.one_shot_limit = Some(bytes);
+        self
+    }
+
+    /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
+    /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
+    #[must_use]
+    pub fn rules(mut self, rules: impl IntoIterator<Item = AlgorithmRule>) -> Self {
+        self.collectives.rules = Some(rules.into_iter().collect());
+        self
+    }
+
+    /// Lets the switch do the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
+    /// [`reduce_scatter`](crate::Group::reduce_scatter), if the group has multicast.
+    ///
+    /// That about halves the bytes on a link, but the switch promises no order: bits may change from
+    /// run to run, and under the one-shot from rank to rank.
+    #[must_use]
+    pub fn load_reduce(mut self, accumulation: Accumulation) -> Self {
+        self.collectives.load_reduce = Some(accumulation);
+        self
+    }
+
+    /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
+    /// of it to other streams.
+    #[must_use]
+    pub fn max_blocks(mut self, blocks: usize) -> Self {
+        let blocks = blocks.try_into().unwrap_or(u32::MAX);
+        self.collectives.max_blocks = blocks;
+        self
+    }
+
+    /// The device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
+    pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
+        Ok(self.collectives.layout(ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
+    }
+
+    /// How much of that an algorithm uses. The Lamport ones share theirs, and so do the others.
+    pub fn workspace_bytes_for(&self, algorithm: Algorithm, ranks: usize) -> Result<usize> {
+        let WorkspaceLayout { slots, areas, bytes, .. } = self.collectives.layout(ranks)?;
+        let (slots, areas) = (slots[0] as usize, areas[0] as usize);
+        Ok(match algorithm {
+            Algorithm::Auto => bytes - slots,
+            Algorithm::LamportOneShot | Algorithm::LamportTwoShot => areas - slots,
+            _ => bytes - areas,
+        })
+    }
+}
+
+impl Settings {
+    pub fn new(element: ElementType, max_tokens: usize, hidden: usize) -> Self {
+        Self {
+            element,
+            max_tokens,
+            row_bytes: row_bytes(element, hidden),
+            one_shot_limit: None,
+            max_blocks: u32::MAX,
+            rules: None,
+            load_reduce: None,
+        }
+    }
+
+    /// Checks the settings.
+    pub fn summary(&self, ranks: usize) -> Result<Summary> {
+        let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(ranks)?;
+        let words = |rule: &AlgorithmRule| {
+            [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64]
+        };
+        let rules = self.rules.as_ref().map(|rules| digest(rules.iter().flat_map(words)));
+        Ok(Summary {
+            workspace: bytes as u64,
+            element: self.element as u64,
+            message: (self.max_tokens * self.row_bytes) as u64,
+            area: area as u64,
+            one_shot: one_shot as u64,
+            rules: rules.map_or(0, |digest| 1 << 32 | u64::from(digest)),
+            load_reduce: self.load_reduce.map_or(0, |accumulation| 1 + accumulation as u64),
+        })
+    }
+
+    pub(super) fn layout(&self, ranks: usize) -> Result<WorkspaceLayout> {
+        check_world(ranks)?;
+        let message = self.max_tokens.saturating_mul(self.row_bytes);
+        if message > MAX_MESSAGE_BYTES {
+            let problem =
+                format!("gives {message} bytes, but a message has at most {MAX_MESSAGE_BYTES}");
+            return Err(Error::argument("max_tokens", problem));
+        }
+        let rules = self.rules.as_deref().unwrap_or_default();
+        if self.max_blocks == 0 || rules.iter().any(|rule| rule.max_blocks == 0) {
+            return Err(Error::argument("max_blocks", "must not be zero"));
+        }
+        if rules.iter().any(|rule| rule.algorithm == Algorithm::Auto) {
+            return Err(Error::argument("rules", "has one for `Auto`, but must name algorithms"));
+        }
+        let limit = self.one_shot_limit.unwrap_or(SLOT_BYTES / ranks);
+        let piece = |bytes: usize| bytes.min(message).max(PACK_BYTES);
+        let (one_shot, two_shot) = (piece(limit), piece(limit.saturating_mul(ranks.max(2)) / 2));
+        let runs = |bytes: usize| bytes.div_ceil(RUN_BYTES);
+        let sums = (runs(two_shot) + ranks) * RUN_BYTES;
+        let slot = (ranks * runs(one_shot) * RUN_BYTES).max(sums + runs(two_shot) * RUN_BYTES);
+        // Room for every rank's shard to be as long as the longest.
+        let tokens = self.max_tokens;
+        let tokens =
+            if tokens < ranks { tokens } else { tokens.saturating_add(ranks - 1) / ranks * ranks };
+        let area = (tokens * self.row_bytes).next_multiple_of(CACHE_LINE) + ranks * CACHE_LINE;
+        let start = HEADER_BYTES as usize;
+        Ok(WorkspaceLayout {
+            one_shot,
+            two_shot,
+            slots: [start, start + slot].map(|offset| offset as u64),
+            sums: sums as u64,
+            area,
+            areas: [0, area].map(|offset| (start + 2 * slot + offset) as u64),
+            bytes: start + 2 * (slot + area),
+        })
+    }
+}
+
+/// The bytes that a row takes in a workspace.
+pub(super) fn row_bytes(element: ElementType, hidden: usize) -> usize {
+    hidden.div_ceil(PACK).saturating_mul(PACK * element.bytes())
+}
+
+/// After its header, a workspace has two slots for the Lamport algorithms and two areas for the rest.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct WorkspaceLayout {
+    /// The bytes that the Lamport one-shot takes in one piece.
+    pub one_shot: usize,
+    /// The same for the Lamport two-shot.
+    pub two_shot: usize,
+    pub slots: [u64; 2],
+    /// Where in a slot the two-shot's sums start.
+    pub sums: u64,
+    /// The bytes of each area.
+    pub area: usize,
+    pub areas: [u64; 2],
+    pub bytes: usize,
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+
+    use super::*;
+    use crate::{bf16, seeded};
+
+    proptest! {
+        #![proptest_config(seeded())]
+
+        #[test]
+        fn the_workspace_is_within_its_stated_bounds(
+            tokens in prop_oneof![0..70usize, 0..20_000usize],
+            packs in 0..9000usize,
+            ranks in 1..=64usize,
+            limit in 0..8usize << 20,
+        ) {
+            let options = GroupOptions::new::<bf16>(tokens, 8 * packs).one_shot_limit(limit);
+            let used = |algorithm| options.workspace_bytes_for(algorithm, ranks).unwrap();
+            let (lamport, others) = (used(Algorithm::LamportOneShot), used(Algorithm::TwoShot));
+            prop_assert!(lamport <= 2 * ranks.max(2) * limit + (256 << 10));
+            prop_assert!(others <= 2 * tokens.next_multiple_of(ranks) * packs * 16 + (32 << 10));
+            let whole = options.workspace_bytes(ranks).unwrap();
+            prop_assert!(lamport + others == used(Algorithm::Auto) && lamport + others < whole);
+            prop_assert!(whole <= 4 * (tokens * packs * 16) + 3 * ranks * limit + (3 << 20));
+        }
+
+        #[test]
+        fn the_largest_pieces_fit_their_slots(
+            limit in 0..100_000usize,
+            ranks in 1..=64u32,
+            pack_bytes in prop_oneof![Just(16u64), Just(32)],
+        ) {
+            let options = GroupOptions::new::<bf16>(1, 1 << 20).one_shot_limit(limit);
+            let layout = options.collectives.layout(ranks as usize).unwrap();
+            let [one, two] = [layout.one_shot, layout.two_shot].map(|bytes| bytes as u64 / pack_bytes);
+            let slot = layout.slots[1] - layout.slots[0];
+            let owned = two.div_ceil(32).div_ceil(ranks.into()) * 32;
+            prop_assert!(area_bytes(ranks, one, pack_bytes) <= slot);
+            prop_assert!(area_bytes(ranks, owned, pack_bytes) <= layout.sums);
+            prop_assert!(layout.sums + area_bytes(1, two, pack_bytes) <= slot);
+        }
+    }
+}

@@ -1,0 +1,41 @@
+//! How the host learns that a collective has failed.
+
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::Duration;
+
+use warpweld_kernels::collective::{OUT_OF_STEP, WITHDRAWN};
+
+use crate::backend::HostWords;
+use crate::device::failures::ErrorFlag;
+use crate::{Error, Result};
+
+pub(super) struct Status {
+    /// The word of [`DeviceComm::status`](warpweld_kernels::collective::DeviceComm::status).
+    pub word: Box<dyn HostWords>,
+    pub rank: usize,
+    pub timeout_ns: AtomicU64,
+    /// Why a call ended after only some of its launches.
+    pub broken: OnceLock<Error>,
+}
+
+impl ErrorFlag for Status {
+    fn check(&self) -> Result<()> {
+        let (rank, status) = (self.rank, self.word.words()[0].load(Ordering::Acquire));
+        if status == 0 {
+            return self.broken.get().cloned().map_or(Ok(()), Err);
+        }
+        let timeout = Duration::from_nanos(self.timeout_ns.load(Ordering::Relaxed));
+        let expired = Error::Timeout { rank, awaited: status as usize - 1, timeout };
+        Err(failed_handshake(status, rank, timeout).unwrap_or(expired))
+    }
+}
+
+/// The error that a status word stands for, if it is about a peer's tag.
+pub(crate) fn failed_handshake(status: u32, rank: usize, timeout: Duration) -> Option<Error> {
+    let other = (status & !(OUT_OF_STEP | WITHDRAWN)) as usize;
+    if status & OUT_OF_STEP != 0 {
+        return Some(Error::OutOfStep { rank, other });
+    }
+    (status & WITHDRAWN != 0).then_some(Error::Timeout { rank: other, awaited: rank, timeout })
+}

@@ -1,0 +1,1 @@
+//! The arguments of each operation, with no type parameters.

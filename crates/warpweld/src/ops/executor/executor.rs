@@ -1,0 +1,248 @@
+//! Making an executor, all ranks together.
+
+use std::sync::{Arc, OnceLock};
+
+use warpweld_kernels::collective::Header;
+use warpweld_kernels::collective::workspace::HEADER_BYTES;
+use warpweld_kernels::plan::Cell;
+use warpweld_kernels::{plan_copy, plan_interpreter};
+use warpweld_simt::global::DevPtr;
+
+use super::alarm::Alarm;
+use super::checked::digest;
+use super::compile::{Compiler, Setting};
+use super::grid::Grid;
+use super::layout::Layout;
+use super::proxy::Proxy;
+use super::survey::Survey;
+use super::trace::Timeline;
+use super::{ExecutorOptions, Plan};
+use crate::device::LastStream;
+use crate::device::failures::Watched;
+use crate::group::{P2pDomains, on_all_ranks, prepare_count};
+use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Group, Messenger, Result, Stream};
+
+/// One rank's means of running a set of plans for one collective: their programs on the device, a
+/// workspace, and a proxy thread if they have port channels.
+///
+/// Dropping it waits for the device, and for what its proxy still has to send.
+pub struct Executor {
+    /// Declared first, because it uses the memory below until it is dropped.
+    pub(super) proxy: Option<Proxy>,
+    pub(super) islands: Arc<P2pDomains>,
+    pub(super) plans: Vec<Prepared>,
+    pub(super) layout: Layout,
+    pub(super) alarm: Arc<Watched<Alarm>>,
+    pub(super) options: ExecutorOptions,
+    pub(super) group: [u8; 16],
+    /// How many executors its group had made before. All ranks agree on that.
+    pub(super) number: u64,
+    pub(super) header: Header,
+    /// The memory of that header, if the group shares none. The proxy writes there, even after the group.
+    pub(super) own_header: Option<Arc<Buffer<u8>>>,
+    /// How the switch sums, if it may be used.
+    pub(super) switch: Option<Accumulation>,
+    device: Device,
+}
+
+pub(super) struct Prepared {
+    pub plan: Plan,
+    /// The last is the whole program of an empty call.
+    pub pages: Buffer<Cell>,
+    pub page_cells: u32,
+    pub grid: Grid,
+    /// Whether peers use this rank's input, and its output.
+    pub is_visited: [bool; 2],
+    /// Whether that holds of any rank.
+    pub has_visits: bool,
+    pub timeline: Option<Timeline>,
+}
+
+/// What a group keeps of its executors.
+#[derive(Default)]
+pub(crate) struct Executors {
+    alarms: Vec<Arc<Watched<Alarm>>>,
+    /// Orders the calls of a group that has no other collectives.
+    pub stream: LastStream,
+    /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
+    /// with a waiting kernel's stream would hold them up.
+    copies: Option<Arc<Stream>>,
+    /// Stands in for the header of the collectives' workspace, in a group that has none.
+    header: Option<Arc<Buffer<u8>>>,
+    made: u64,
+}
+
+impl Executors {
+    pub fn check(&self) -> Result<()> {
+        self.alarms.iter().try_for_each(|alarm| alarm.check())
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.alarms.iter().any(|alarm| alarm.is_set())
+    }
+
+    pub fn header(&self) -> Option<Header> {
+        self.header.as_ref().map(|buffer| Header(DevPtr::new(buffer.memory.address())))
+    }
+}
+
+impl Group {
+    /// Prepares plans for one collective. A call takes the first of them whose
+    /// [sizes](Plan::message_sizes) cover its message, and of those prefers one that is in place if
+    /// the call is, and otherwise one that is not.
+    ///
+    /// All ranks call this together, with the same plans and options, and with a bootstrap that
+    /// orders them as the group does. If they disagree, or one fails, all get the same error. It
+    /// waits for the device.
+    pub fn executor(
+        &mut self,
+        bootstrap: &dyn Bootstrap,
+        plans: &[Plan],
+        options: &ExecutorOptions,
+    ) -> Result<Executor> {
+        let described = |digest| format!("those with the digest {digest:x}");
+        self.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
+        // Allocating could hold up a proxy that an earlier call waits for.
+        let idle = self.device.backend().synchronize_device().map(|()| options.digest());
+        self.agree_on(bootstrap, "the executor's options", idle, described)?;
+        let layout = Layout::new(plans, options)?;
+        if plans[0].ranks() != self.size() {
+            let problem =
+                format!("are for {} ranks, but the group has {}", plans[0].ranks(), self.size());
+            return Err(Error::argument("plans", problem));
+        }
+        self.executors.alarms.retain(|alarm| Arc::strong_count(alarm) > 1 || alarm.is_set());
+        let islands = self.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
+        let surveys: Vec<_> = plans.iter().map(|plan| Survey::new(plan.program())).collect();
+        let is_split =
+            |&&(rank, peer): &&(u32, u32)| !islands.together(rank as usize, peer as usize);
+        for (plan, survey) in plans.iter().zip(&surveys) {
+            if let Some(&(rank, peer)) = survey.mapped.iter().find(is_split) {
+                let cause = format!(
+                    "{plan:?} has a memory or switch channel between them, and only a port channel can cross"
+                );
+                return Err(Error::Unreachable { rank: rank as usize, peer: peer as usize, cause });
+            }
+        }
+        // Without shared memory even the handshake needs messages, whatever channels the plans have.
+        let open = || bootstrap.messenger().map_err(Error::bootstrap);
+        let messenger = self.sharing().is_none().then(open).transpose();
+        let made = messenger.and_then(|messenger| {
+            self.assemble((plans, &surveys), (islands, layout), options, messenger)
+        });
+        let executor = on_all_ranks(bootstrap, made)?;
+        self.executors.made += 1;
+        self.executors.alarms.push(Arc::clone(&executor.alarm));
+        Ok(executor)
+    }
+
+    fn assemble(
+        &mut self,
+        (plans, surveys): (&[Plan], &[Survey]),
+        (islands, layout): (P2pDomains, Layout),
+        options: &ExecutorOptions,
+        messenger: Option<Box<dyn Messenger>>,
+    ) -> Result<Executor> {
+        let (device, rank) = (self.device.clone(), self.rank());
+        let switch =
+            islands.multicast().and(self.collectives().ok().and_then(|state| state.load_reduce));
+        let header = match self.header() {
+            Some(header) => header,
+            None => {
+                let buffer =
+                    self.executors.header.insert(Arc::new(device.zeros(HEADER_BYTES as usize)?));
+                Header(DevPtr::new(buffer.memory.address()))
+            }
+        };
+        prepare_count(&device)?;
+        let most_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
+        let needs_proxy = |survey: &Survey| survey.has_ports || messenger.is_some();
+        let (mut prepared, mut waits) = (Vec::new(), Vec::new());
+        for ((plan, survey), &own) in plans.iter().zip(surveys).zip(&layout.plans) {
+            let setting = Setting {
+                rank: rank as u32,
+                islands: &islands,
+                layout: own,
+                staging: self.sharing().is_none().then_some(layout.staging),
+                multicast: switch.and(islands.multicast()),
+                has_proxy: needs_proxy(survey),
+            };
+            let mut timeline =
+                options.traces.then(|| Timeline::new(&device, plan, rank)).transpose()?;
+            let (cells, page_cells) =
+                Compiler::new((plan.program(), survey), setting, &mut waits, timeline.as_mut())
+                    .compile();
+            let grid = Grid::new(self, plan, page_cells, most_blocks, setting.has_proxy)?;
+            device.prepare_with(&plan_interpreter.entry, grid.shared)?;
+            device.prepare_with(&plan_copy.entry, grid.shared)?;
+            prepared.push(Prepared {
+                grid,
+                plan: plan.clone(),
+                pages: device.upload(&cells)?,
+                page_cells,
+                is_visited: survey.is_visited(rank as u32),
+                has_visits: survey.visits.iter().any(|pairs| !pairs.is_empty()),
+                timeline,
+            });
+        }
+        let (status, timeout) = (device.backend().host_words(1)?, self.options.timeout);
+        let alarm = device.watch(Alarm { status, waits, rank, timeout, broken: OnceLock::new() });
+        let mut proxy = None;
+        if surveys.iter().any(needs_proxy) {
+            let stream = match &self.executors.copies {
+                Some(stream) => stream,
+                None => self.executors.copies.insert(Arc::new(device.stream()?)),
+            };
+            let messenger = messenger.map(|messenger| (messenger, header));
+            proxy =
+                Some(Proxy::start(&device, stream, (&islands, layout.bytes), messenger, &alarm)?);
+        }
+        let (options, group) = (options.clone(), self.roster.name());
+        Ok(Executor {
+            proxy,
+            islands: Arc::new(islands),
+            plans: prepared,
+            layout,
+            alarm,
+            options,
+            group,
+            number: self.executors.made,
+            header,
+            own_header: self.executors.header.clone(),
+            switch,
+            device,
+        })
+    }
+}
+
+impl Drop for Executor {
+    fn drop(&mut self) {
+        if self.device.has_open_capture() {
+            return self.device.drop_outside_captures(Self {
+                proxy: self.proxy.take(),
+                islands: Arc::clone(&self.islands),
+                plans: std::mem::take(&mut self.plans),
+                layout: self.layout.clone(),
+                alarm: Arc::clone(&self.alarm),
+                options: self.options.clone(),
+                own_header: self.own_header.take(),
+                device: self.device.clone(),
+                ..*self
+            });
+        }
+        // A kernel may still need the proxy. If this fails, as during an engine's capture, both are kept.
+        if self.device.backend().synchronize_device().is_err() {
+            std::mem::forget((
+                self.proxy.take(),
+                std::mem::take(&mut self.plans),
+                self.own_header.take(),
+            ));
+        }
+    }
+}
+
+impl std::fmt::Debug for Executor {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_list().entries(self.plans.iter().map(|prepared| &prepared.plan)).finish()
+    }
+}

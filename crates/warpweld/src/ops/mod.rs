@@ -1,0 +1,9 @@
+//! The operations: each checks its arguments, chooses a kernel and launches it.
+
+pub(crate) mod check;
+pub(crate) mod collective;
+pub(crate) mod epilogue;
+pub(crate) mod executor;
+pub(crate) mod mamba2;
+pub(crate) mod operands;
+pub(crate) mod quantize;

@@ -1,0 +1,165 @@
+//! The orders in which block scales are stored.
+
+use bytemuck::Zeroable;
+use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::quant::{Padding, ScaleGrid};
+use warpweld_simt::global::DevPtr;
+
+use super::format::split;
+use super::{MAX_COUNT, too_large};
+use crate::ops::check::Checker;
+use crate::tensor::Layout;
+use crate::{Error, Result};
+
+const QUAD: usize = 4;
+
+/// Where the scale of row `m` and column `c` lies in a matrix of `M` by `C` scales.
+///
+/// `T` is `C / 4` rounded up, and `P` is `M` rounded up to a multiple of 4. Each entry of a batch is
+/// padded by itself, and a quantizer writes 0 to all padding.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum ScaleLayout {
+    /// `m*C + c`, as checkpoints have it.
+    #[default]
+    Linear,
+    /// `((m/128)*T + c/4)*512 + (m%32)*16 + (m%128/32)*4 + c%4`, for Blackwell's matrix products.
+    /// Scales are bytes.
+    Tiles128x4,
+    /// `((m/8)*T + c/4)*32 + (m%8)*4 + c%4`, FlashInfer's for few rows. Scales are bytes.
+    Tiles8x4,
+    /// `c*P + m`, DeepGEMM's on Hopper. Scales are `f32`.
+    ColumnMajor,
+    /// `c*M + m`. Scales are `f32`.
+    ColumnMajorUnpadded,
+    /// `((c/4)*P + m)*4 + c%4`, DeepGEMM's on Blackwell. Scales are bytes.
+    Packed,
+}
+
+impl ScaleLayout {
+    /// How many elements hold scales of this shape, whose last two axes are `M` and `C`. From the
+    /// shape of the values, use [`Format::scales_len`](super::Format::scales_len).
+    pub fn stored_len<const N: usize>(self, shape: [usize; N]) -> Result<usize> {
+        let [entries, rows, columns] = split(&shape);
+        if shape.contains(&0) {
+            return Ok(0);
+        }
+        let len = self.stored(rows, columns).and_then(|[rows, columns]| {
+            entries.checked_mul(rows)?.checked_mul(columns).filter(|&len| len < usize::MAX)
+        });
+        len.ok_or_else(|| {
+            Error::argument("shape", format!("{shape:?} is more than can be addressed"))
+        })
+    }
+
+    /// Rows and columns with their padding.
+    fn stored(self, rows: usize, columns: usize) -> Option<[usize; 2]> {
+        let [down, across] = match self {
+            Self::Linear | Self::ColumnMajorUnpadded => [1, 1],
+            Self::Tiles128x4 => [128, QUAD],
+            Self::Tiles8x4 => [8, QUAD],
+            Self::ColumnMajor => [4, 1],
+            Self::Packed => [4, QUAD],
+        };
+        Some([rows.checked_next_multiple_of(down)?, columns.checked_next_multiple_of(across)?])
+    }
+
+    /// Whether four neighbouring scales of a row make one word.
+    pub(super) fn packs_words(self) -> bool {
+        matches!(self, Self::Tiles128x4 | Self::Tiles8x4 | Self::Packed)
+    }
+}
+
+/// Scales in device memory.
+#[derive(Clone, Copy)]
+pub(super) struct Scales {
+    pub layout: ScaleLayout,
+    /// Entries, rows and columns.
+    pub extent: [usize; 3],
+    pub scale_bytes: usize,
+    /// The rows of data in an entry, and in each row of scales.
+    pub data_rows: usize,
+    pub height: usize,
+}
+
+impl Scales {
+    /// Checks a flat view of them. The grid of an empty one is zeros.
+    pub fn grid<const N: usize>(
+        &self,
+        checker: &Checker<'_, N>,
+        name: &'static str,
+        view: &Layout<1>,
+    ) -> Result<ScaleGrid> {
+        let (layout, bytes, [entries, rows, columns]) =
+            (self.layout, self.scale_bytes, self.extent);
+        let needed_bytes = if layout.packs_words() { 1 } else { size_of::<f32>() };
+        if layout != ScaleLayout::Linear && bytes != needed_bytes {
+            let problem = format!(
+                "is {layout:?}, which holds scales of {needed_bytes} bytes, but these have {bytes}"
+            );
+            return Err(Error::argument("layout", problem));
+        }
+        let len = layout.stored_len(self.extent)?;
+        checker.tensor(name, view, [len], bytes)?;
+        let Some([stored_rows, stored_columns]) = layout.stored(rows, columns).filter(|_| len > 0)
+        else {
+            return Ok(ScaleGrid::zeroed());
+        };
+        if layout.packs_words() && !view.address.is_multiple_of(QUAD as u64) {
+            let address = view.address;
+            let problem =
+                format!("starts at {address:#x}, but {layout:?} needs a multiple of {QUAD}");
+            return Err(Error::layout(name, problem));
+        }
+        let quads = entries * stored_rows * columns.div_ceil(QUAD);
+        if quads > MAX_COUNT || self.data_rows > MAX_COUNT {
+            return Err(too_large(name, quads.max(self.data_rows), "rows of up to four scales"));
+        }
+        // Rows in a band, and the distances of bands, rows, quads and columns in scales.
+        let (band, [to_band, to_row, to_quad, to_column]) = match layout {
+            ScaleLayout::Linear => (1, [columns, 0, QUAD, 1]),
+            ScaleLayout::Tiles128x4 => (128, [128 * stored_columns, 16, 512, 1]),
+            ScaleLayout::Tiles8x4 => (8, [8 * stored_columns, QUAD, 32, 1]),
+            ScaleLayout::Packed => (1, [QUAD, 0, QUAD * stored_rows, 1]),
+            _ => (1usize, [1, 0, QUAD * stored_rows, stored_rows]),
+        };
+        let quad_bytes = u32::try_from(to_quad * bytes).map_err(|_| {
+            let most = u32::MAX as usize / (QUAD * bytes) / 4 * 4;
+            Error::argument(name, format!("has {rows} rows, but {layout:?} holds at most {most}"))
+        })?;
+        Ok(ScaleGrid {
+            base: DevPtr::new(view.address),
+            entry_bytes: (stored_rows * stored_columns * bytes) as u64,
+            band_bytes: (to_band * bytes) as u64,
+            band_shift: band.ilog2(),
+            row_bytes: to_row as u32,
+            quad_bytes,
+            column_bytes: (to_column * bytes) as u32,
+            scale_bytes: bytes as u32,
+            height_shift: self.height.ilog2(),
+            data_rows: Divisor::new(self.data_rows as u32),
+            first_row: 0,
+        })
+    }
+
+    /// What a kernel must zero, once [`Self::grid`] has passed. `counted` rows may be unused too.
+    pub fn padding(&self, counted: bool) -> Padding {
+        let [entries, rows, columns] = self.extent;
+        let [stored_rows, stored_columns] = self.layout.stored(rows, columns).unwrap_or_default();
+        let first_row = if counted || stored_columns > columns { 0 } else { rows };
+        let (rows, row_quads) = (stored_rows.saturating_sub(first_row), columns.div_ceil(QUAD));
+        if self.extent.contains(&0) {
+            return Padding::zeroed();
+        }
+        Padding {
+            first_block: u32::MAX,
+            quads: (entries * rows * row_quads) as u32,
+            first_row: first_row as u32,
+            rows: Divisor::new(rows.max(1) as u32),
+            row_quads: Divisor::new(row_quads as u32),
+            columns: columns as u32,
+            stored_columns: stored_columns as u32,
+            in_words: self.layout.packs_words().into(),
+        }
+    }
+}
