@@ -16,6 +16,7 @@ pub mod matrix;
 pub mod norm;
 pub mod plan;
 pub mod quant;
+pub mod recurrent;
 pub mod row;
 pub mod tile;
 

@@ -30,6 +30,7 @@
 mod api;
 mod arch;
 mod backend;
+mod comm;
 mod device;
 mod dtype;
 mod error;
@@ -39,6 +40,7 @@ mod group;
 #[allow(missing_debug_implementations)]
 pub mod internals;
 mod ops;
+mod ordering;
 mod tensor;
 
 pub use api::collective::*;

@@ -10,3 +10,4 @@ pub use crate::ops::epilogue::args::*;
 pub use crate::ops::executor::args::*;
 pub use crate::ops::mamba2::args::*;
 pub use crate::ops::quantize::args::*;
+pub use crate::ops::recurrent::args::*;

@@ -7,3 +7,4 @@ pub(crate) mod executor;
 pub(crate) mod mamba2;
 pub(crate) mod operands;
 pub(crate) mod quantize;
+pub(crate) mod recurrent;

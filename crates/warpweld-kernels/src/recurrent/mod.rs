@@ -1,0 +1,1 @@
+//! Sequences and state pools, which every recurrent layer has.

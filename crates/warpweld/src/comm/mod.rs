@@ -1,0 +1,1 @@
+//! What the ranks of a group share. Nothing here launches a kernel.

@@ -1,0 +1,1 @@
+//! The arguments that recurrent layers share, with no type parameters.

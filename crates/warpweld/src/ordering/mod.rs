@@ -1,0 +1,1 @@
+//! Orders the streams that use one buffer.
