@@ -38,6 +38,13 @@ impl Matrix {
         !self.base.is_null()
     }
 
+    /// The matrix that starts `rows` rows down and `bytes` bytes along. A matrix that was not given
+    /// stays so.
+    pub fn shifted(self, rows: u32, bytes: usize) -> Self {
+        let offset = u64::from(rows) * self.row_bytes + bytes as u64;
+        if self.is_given() { Self { base: self.base.offset(offset), ..self } } else { self }
+    }
+
     /// The address of a pack of `T`s.
     #[cfg_attr(gpu, inline(always))]
     pub fn address<T>(&self, at: PackCoord) -> DevPtr<T> {

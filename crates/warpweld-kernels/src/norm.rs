@@ -76,6 +76,43 @@ impl Epilogue {
     }
 }
 
+/// What the host asks of an epilogue, so that it keeps no list of the operands itself.
+impl Epilogue {
+    /// Whether the epilogue passes its input on unchanged, and stores nothing.
+    #[inline]
+    pub fn is_identity(&self) -> bool {
+        !(self.residual.is_given() || self.residual_out.is_given() || self.normalises())
+    }
+
+    /// The matrices that the epilogue reads. Each has the shape of the input, or was not given.
+    #[inline]
+    pub fn inputs(&self) -> [Matrix; 1] {
+        [self.residual]
+    }
+
+    /// The same epilogue with no outputs.
+    #[inline]
+    pub fn without_outputs(self) -> Self {
+        Self { residual_out: Matrix::zeroed(), ..self }
+    }
+
+    /// The same epilogue on the part of the input that starts `rows` rows down and `bytes` bytes along.
+    #[inline]
+    pub fn shifted(self, rows: u32, bytes: usize) -> Self {
+        let [residual, residual_out] =
+            [self.residual, self.residual_out].map(|matrix| matrix.shifted(rows, bytes));
+        Self { residual, residual_out, ..self }
+    }
+
+    /// The options that ranks must agree on when each computes `y` for some rows on behalf of all.
+    #[inline]
+    pub fn signature(&self) -> [u64; 4] {
+        let [adds, normalises, biases] =
+            [self.residual.is_given(), self.normalises(), self.beta.is_given()].map(u64::from);
+        [adds, normalises, self.eps.to_bits().into(), biases]
+    }
+}
+
 /// A pack's share of the sum of squares. `row::reduce` fixes the order from here on.
 #[cfg_attr(gpu, inline(always))]
 pub fn sum_of_squares<T: Element>(z: T::Pack) -> f32 {

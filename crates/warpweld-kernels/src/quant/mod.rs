@@ -51,6 +51,27 @@ pub struct Quantized {
     pub grid: ScaleGrid,
 }
 
+impl Quantized {
+    /// The part of the tensor from this row on.
+    #[inline]
+    pub(crate) fn starting_at_row(mut self, row: u32) -> Self {
+        self.codes = self.codes.shifted(row, 0);
+        if self.scaling == Scaling::PER_TOKEN {
+            self.scale = self.scale.at(row);
+        }
+        self.grid.first_row += row;
+        self
+    }
+
+    /// A sink that only raises this tensor's scale to the largest finite magnitude.
+    #[inline]
+    pub(crate) fn measuring(&self) -> Self {
+        // Under this code, the largest magnitude skips NaN.
+        let (code, blocking) = (Code::E4M3, Blocking::MEASURE);
+        Self { scale: self.scale, code, blocking, ..Self::zeroed() }
+    }
+}
+
 choices! {
     /// The type of a quantized element.
     Code {

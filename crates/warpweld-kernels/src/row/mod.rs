@@ -146,6 +146,66 @@ impl RowParams {
     }
 }
 
+/// What the host asks of the parameters, so that it keeps no list of the operands itself.
+impl RowParams {
+    /// Whether the values are quantized.
+    #[inline]
+    pub fn stores_codes(&self) -> bool {
+        self.quantized.codes.is_given()
+    }
+
+    /// Whether the input is stored as it is, to `plain`, and nothing else happens.
+    #[inline]
+    pub fn is_plain(&self) -> bool {
+        self.epilogue.is_identity() && !self.stores_codes()
+    }
+
+    /// Whether a row needs a sum, which takes shared memory in proportion to the row's length.
+    #[inline]
+    pub fn sums_rows(&self) -> bool {
+        self.epilogue.normalises() || self.quantized.sums_rows()
+    }
+
+    /// Whether a row can be cut into parts that are launched separately.
+    #[inline]
+    pub fn can_split_rows(&self) -> bool {
+        !(self.epilogue.normalises() || self.stores_codes())
+    }
+
+    /// The outputs that have the input's type and shape. Each may be missing.
+    #[inline]
+    pub fn outputs(&self) -> [Matrix; 2] {
+        [self.plain, self.epilogue.residual_out]
+    }
+
+    /// The same work on `count` rows from `first` on.
+    #[inline]
+    pub fn on_rows(&self, first: u32, count: u32) -> Self {
+        Self {
+            shape: Shape { rows: count, ..self.shape },
+            epilogue: self.epilogue.shifted(first, 0),
+            plain: self.plain.shifted(first, 0),
+            quantized: self.quantized.starting_at_row(first),
+        }
+    }
+
+    /// The same work on the part of each row that starts `bytes` along, and has this `shape`. It needs
+    /// [`Self::can_split_rows`].
+    #[inline]
+    pub fn on_columns(&self, bytes: usize, shape: Shape) -> Self {
+        let (epilogue, plain) = (self.epilogue.shifted(0, bytes), self.plain.shifted(0, bytes));
+        Self { shape, epilogue, plain, quantized: self.quantized }
+    }
+
+    /// The same work, but storing nothing except the largest finite magnitude of `y`, to which it raises
+    /// the quantized tensor's scale.
+    #[inline]
+    pub fn measuring(&self) -> Self {
+        let (epilogue, plain) = (self.epilogue.without_outputs(), Matrix::zeroed());
+        Self { shape: self.shape, epilogue, plain, quantized: self.quantized.measuring() }
+    }
+}
+
 /// The extent of a matrix, and the size of a team.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]

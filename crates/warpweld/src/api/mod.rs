@@ -2,6 +2,7 @@
 
 pub mod collective;
 pub mod custom;
+mod epilogue;
 pub mod mamba2;
 pub mod plan;
 pub mod quantize;

@@ -9,8 +9,7 @@ use crate::ops::check::{Access, Checker};
 use crate::tensor::Layout;
 use crate::{Error, Result};
 
-/// A row's partial sums must fit in shared memory.
-pub(crate) const MAX_SUMMED_COLUMNS: usize = 1 << 20;
+pub(crate) use args::MAX_SUMMED_COLUMNS;
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(crate) struct Epilogue<const N: usize> {
