@@ -10,9 +10,9 @@ use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
 
-use super::sequences::{Batch, Sequences, last_where};
-use super::silu;
-use super::states::{Pool, Pools};
+use crate::recurrent::sequences::{Batch, Sequences, last_where};
+use crate::recurrent::math::silu;
+use crate::recurrent::states::{Pool, Pools};
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
 use crate::matrix::{Matrix, PackCoord};

@@ -13,10 +13,10 @@ use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use super::dither::Digest;
+use crate::recurrent::dither::Digest;
 use super::layer::Layer;
-use super::states::StateType;
-use super::{exp, silu};
+use crate::recurrent::states::StateType;
+use crate::recurrent::math::{exp, silu};
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
 

@@ -10,8 +10,8 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
-use super::layer::float_or_zero;
-use super::silu;
+use crate::recurrent::tensor::float_or_zero;
+use crate::recurrent::math::silu;
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
 use crate::matrix::{Matrix, PackCoord};

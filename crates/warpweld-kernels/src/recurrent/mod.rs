@@ -1,1 +1,11 @@
-//! Sequences and state pools, which every recurrent layer has.
+//! What the kernels of any recurrent layer need around their own arithmetic: packed sequences, state
+//! pools and the checks of their slots, stochastic rounding, and a ring of pipeline stages.
+
+pub(crate) mod dither;
+pub mod errors;
+pub(crate) mod math;
+pub mod pipeline;
+pub mod sequences;
+mod slots;
+pub mod states;
+pub mod tensor;

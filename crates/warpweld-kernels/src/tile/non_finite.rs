@@ -4,7 +4,8 @@ use warpweld_simt::hint::afresh;
 use warpweld_simt::lanes::{add_bf16x2, add_f16x2};
 use warpweld_simt::warp::{lane_id, warp_reduce_max, warp_shuffle_xor};
 
-use super::{Halves, Pair, has_narrow_range};
+use super::fragment::{Halves, Pair};
+use super::scale::has_narrow_range;
 use crate::element::Half;
 
 const SIGNS: u32 = 0x8000_8000;

@@ -8,7 +8,7 @@ use warpweld_simt::math::max_magnitude;
 use warpweld_simt::matrix::Operand;
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use super::{Pair, Sums};
+use super::fragment::{Pair, Sums};
 use crate::element::Half;
 
 /// Whether operands of this type need scaling. bf16 has the range of `f32`.
@@ -40,19 +40,19 @@ impl Scale {
 }
 
 impl Sums {
-    /// The largest magnitude in each of this lane's two rows of some strips side by side, skipping NaN.
+    /// The largest magnitude in each of this lane's two rows of some accumulators side by side, skipping NaN.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn largest_in_rows<const STRIPS: usize>(strips: &[Self; STRIPS]) -> [f32; 2] {
+    pub unsafe fn largest_in_rows<const COUNT: usize>(accumulators: &[Self; COUNT]) -> [f32; 2] {
         // Two chains for each row, so that neither waits for itself.
         let mut largest = [[0.0f32; 2]; 2];
-        for strip in 0..STRIPS {
+        for index in 0..COUNT {
             for pair in Pair::all() {
                 for at in 0..2 {
                     let so_far = &mut largest[pair.side()][at];
-                    *so_far = max_magnitude(strips[strip].get(pair)[at], *so_far);
+                    *so_far = max_magnitude(accumulators[index].get(pair)[at], *so_far);
                 }
             }
         }

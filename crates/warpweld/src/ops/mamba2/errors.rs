@@ -2,7 +2,7 @@
 
 use std::sync::atomic::Ordering;
 
-use warpweld_kernels::mamba2::errors::{BadEntry, Errors};
+use warpweld_kernels::recurrent::errors::{BadEntry, Errors};
 use warpweld_simt::global::DevPtr;
 
 use crate::backend::HostWords;

@@ -1,6 +1,7 @@
 //! How a scan is cut into blocks. Whatever affects its bits follows from the layer's sizes alone.
 
 use warpweld_kernels::mamba2::scan::{Room, SHORTEST_SEGMENT, segments};
+use warpweld_kernels::recurrent::pipeline::Pipeline;
 use warpweld_kernels::tile::TILE;
 
 use super::tensors::Sizes;
@@ -61,8 +62,8 @@ impl Split {
 
 /// The most stages that fit, and at least one.
 pub(super) fn room(slabs: u32, outputs: bool, gated: bool, shared_bytes: u32) -> Room {
-    let with = |stages| Room { slabs, outputs, gated: gated && outputs, stages };
-    let mut rooms = (1..=Room::MOST_STAGES).rev().map(with);
+    let with = |stages| Room { slabs, outputs, gated: gated && outputs, pipeline: Pipeline { stages } };
+    let mut rooms = (1..=Pipeline::MOST_STAGES).rev().map(with);
     rooms.find(|room| room.bytes() <= shared_bytes).unwrap_or(with(1))
 }
 

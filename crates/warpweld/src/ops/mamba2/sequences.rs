@@ -2,7 +2,7 @@
 
 use std::marker::PhantomData;
 
-use warpweld_kernels::mamba2::sequences::Sequences as Params;
+use warpweld_kernels::recurrent::sequences::Sequences as Params;
 
 use super::errors;
 use super::tensors::{Tensors, count};

@@ -1,6 +1,6 @@
 //! The tensors that hold states.
 
-use warpweld_kernels::mamba2::states::Pool;
+use warpweld_kernels::recurrent::states::Pool;
 use warpweld_simt::global::DevPtr;
 
 use super::Sequences;

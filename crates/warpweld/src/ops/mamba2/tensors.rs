@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::element::PACK;
-use warpweld_kernels::mamba2::layer::Heads;
+use warpweld_kernels::recurrent::tensor::Heads;
 use warpweld_simt::global::DevPtr;
 
 use crate::device::Uses;

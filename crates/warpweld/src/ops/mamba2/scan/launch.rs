@@ -8,7 +8,7 @@ use warpweld_kernels::element::PACK;
 use warpweld_kernels::mamba2::decode::{self, DecodeParams, QUAD, ROWS};
 use warpweld_kernels::mamba2::layer::Layer;
 use warpweld_kernels::mamba2::scan::ScanParams;
-use warpweld_kernels::mamba2::states::{Pool, StateType, States};
+use warpweld_kernels::recurrent::states::{Pool, StateType, States};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
@@ -184,7 +184,7 @@ impl<'a, T: Half> Scan<'a, T> {
                 units_in_head: Divisor::new(sizes.channels.div_ceil(TILE)),
                 units: Divisor::new(split.units),
                 ways: split.ways,
-                stages: room.stages,
+                stages: room.pipeline.stages,
                 bulk: maps.is_some().into(),
                 outputs: outputs.into(),
             };

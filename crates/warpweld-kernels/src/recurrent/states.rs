@@ -22,13 +22,13 @@ choices! {
 impl StateType {
     /// Of an element.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn bytes(self) -> u32 {
+    pub(crate) fn bytes(self) -> u32 {
         if self == Self::F32 { 4 } else { 2 }
     }
 
     /// Widens a pair of either 16-bit type.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn widen_pair(self, pair: u32) -> [f32; 2] {
+    pub(crate) fn widen_pair(self, pair: u32) -> [f32; 2] {
         if self == Self::BF16 { bf16::widen_pair(pair) } else { f16::widen_pair(pair) }
     }
 }
@@ -53,13 +53,13 @@ impl Pool {
 
     /// Whether a slot is neither in the pool nor negative.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn lacks(&self, slot: u32) -> bool {
+    pub(crate) fn lacks(&self, slot: u32) -> bool {
         (slot as i32 >= 0) & (slot >= self.limit)
     }
 
     /// The address of a slot, or null if there is no such slot.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn slot(&self, slot: u32) -> DevPtr<u8> {
+    pub(crate) fn slot(&self, slot: u32) -> DevPtr<u8> {
         let address = self.base.offset(u64::from(slot) * self.slot_bytes);
         if slot < self.slots { address } else { DevPtr::NULL }
     }
@@ -83,14 +83,14 @@ pub struct States {
 
 impl States {
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn pools(&self) -> Pools {
+    pub(crate) fn pools(&self) -> Pools {
         Pools { initial: self.initial, last: self.last, saved: self.saved }
     }
 }
 
 /// The three pools of any call, whatever their slots hold.
 #[derive(Clone, Copy)]
-pub(super) struct Pools {
+pub(crate) struct Pools {
     pub initial: Pool,
     pub last: Pool,
     pub saved: Pool,

@@ -1,26 +1,15 @@
 //! Adds each step's products to a warp's two pieces, and stores them.
 
-use core::f32::consts::LOG2_E;
-
-use warpweld_simt::arch::has_sm90;
 use warpweld_simt::hint::{no_unroll, opaque};
-use warpweld_simt::math::{approximate_exp2, fma, saturating_fma};
-use warpweld_simt::warp::sync_warp;
+use warpweld_simt::math::fma;
 
-use super::VECTOR_BYTES;
-use super::job::Job;
+use super::decay::between;
+use super::params::VECTOR_BYTES;
+use super::work_tile::Job;
 use crate::element::Half;
-use crate::mamba2::layer::float_or_zero;
-use crate::mamba2::{exp, silu};
-use crate::tile::{Pair, PerColumn, STRIP, STRIPS, Sums, TILE, Tf32Square, Tile, has_narrow_range};
-
-/// The decay between two values of `dA`, and at most 1. Scaling their difference by a power of two is
-/// exact, and lets the instruction that takes it also cap it.
-#[cfg_attr(gpu, inline(always))]
-pub(super) fn between(earlier: f32, later: f32) -> f32 {
-    const TO_ZERO: f32 = 128.0;
-    approximate_exp2(saturating_fma(earlier, 1.0 / TO_ZERO, later / -TO_ZERO) * (-TO_ZERO * LOG2_E))
-}
+use crate::recurrent::tensor::float_or_zero;
+use crate::recurrent::math::exp;
+use crate::tile::{Pair, PerColumn, FRAG_SIZE, FRAGS, Sums, TILE, Tf32Square, Tile, has_narrow_range};
 
 /// `dA` and `dc` for the columns of a square.
 struct Columns {
@@ -71,8 +60,8 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
 
     /// Replaces those of a piece's sums that stand for channels, as [`Sums::map`] does.
     #[cfg_attr(gpu, inline(always))]
-    fn update(&self, sums: &mut [Sums; 2], piece: usize, new: impl Fn(Pair, usize, f32) -> f32) {
-        let exists = |pair: Pair| !self.is_stub(piece) || pair.pack_column() < STRIP;
+    pub fn update(&self, sums: &mut [Sums; 2], piece: usize, new: impl Fn(Pair, usize, f32) -> f32) {
+        let exists = |pair: Pair| !self.is_stub(piece) || pair.pack_column() < FRAG_SIZE;
         sums[piece] =
             sums[piece].map(|pair, at, sum| if exists(pair) { new(pair, at, sum) } else { 0.0 });
     }
@@ -90,7 +79,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
         unsafe {
             let terms = |piece, at| self.right(step, piece).terms::<false>(square, at);
             let (mut own, mut right) = (left(1), [0, 1, 2, 3].map(|at| terms(1, at)));
-            sums[1].add_step::<T, STRIPS>(own, |at| right[at]);
+            sums[1].add_step::<T, FRAGS>(own, |at| right[at]);
             if TWIN > 0 {
                 if self.is_stub(0) {
                     return sums[0].add_step::<T, 1>(own, |at| terms(0, at));
@@ -101,7 +90,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
             } else {
                 return;
             }
-            sums[0].add_step::<T, STRIPS>(own, |at| right[at]);
+            sums[0].add_step::<T, FRAGS>(own, |at| right[at]);
         }
     }
 
@@ -118,12 +107,12 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
         unsafe {
             let terms = |piece, at| self.right(step, piece).terms::<false>(square, at);
             let own = left(1);
-            sums[1].add_step::<T, STRIPS>(own, |at| terms(1, at));
+            sums[1].add_step::<T, FRAGS>(own, |at| terms(1, at));
             if self.is_stub(0) {
                 sums[0].add_step::<T, 1>(own, |at| terms(0, at));
             } else if TWIN > 0 || has_both {
                 let own = if TWIN > 0 { own } else { left(0) };
-                sums[0].add_step::<T, STRIPS>(own, |at| terms(0, at));
+                sums[0].add_step::<T, FRAGS>(own, |at| terms(0, at));
             }
         }
     }
@@ -131,7 +120,7 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     /// Adds 64 terms of `C Os`, and scales the sums after the last.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
-        for square in 0..opaque(STRIPS as u32) {
+        for square in 0..opaque(FRAGS as u32) {
             no_unroll();
             // SAFETY: see the type.
             unsafe {
@@ -159,13 +148,13 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], sums: &mut [Sums; 2]) {
         let first = TILE * (step - self.state_steps);
-        let squares = ((self.row(1) + STRIP).saturating_sub(first) / STRIP).min(STRIPS as u32);
+        let squares = ((self.row(1) + FRAG_SIZE).saturating_sub(first) / FRAG_SIZE).min(FRAGS as u32);
         // SAFETY: see the type.
         unsafe {
             for square in 0..squares {
                 no_unroll();
-                let column = first + STRIP * square;
-                let vectors = self.vectors(step).offset(4 * STRIP * square);
+                let column = first + FRAG_SIZE * square;
+                let vectors = self.vectors(step).offset(4 * FRAG_SIZE * square);
                 let earlier = PerColumn::<2>::load(vectors);
                 let steps = PerColumn::<2>::load(vectors.offset(VECTOR_BYTES));
                 let has_both = self.row(0) >= column;
@@ -215,38 +204,6 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                     let x = self.right(step, piece).rows_afresh(self.strip(piece), step);
                     self.update(sums, piece, |pair, at, sum| fma(d, x.get(pair)[at], sum));
                 }
-            }
-        }
-    }
-
-    /// Gates the sums, and stores them through the tiles that `z` came in.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn finish(&self, mut sums: [Sums; 2]) {
-        for piece in 0..2 {
-            let (half, owner, strip) = (self.half(piece), self.owner(piece), self.strip(piece));
-            let tile = self.stage(self.last_step).after(2 * half + owner);
-            let owner =
-                Self { first_channel: self.first_channel ^ (TILE * (owner ^ self.side)), ..*self };
-            // SAFETY: see the type. No other warp uses these strips.
-            unsafe {
-                if self.params.z.is_given() {
-                    // From `sm_90` on, storing the rows needs the same addresses anyway.
-                    let z = if has_sm90() {
-                        tile.rows(strip)
-                    } else {
-                        tile.rows_afresh(strip, self.last_step)
-                    };
-                    self.update(&mut sums, piece, |pair, at, sum| sum * silu(z.get(pair)[at]));
-                    sync_warp();
-                }
-                let rounded = sums[piece].round();
-                tile.set_rows(strip, rounded);
-                sync_warp();
-                if rounded.may_be_non_finite() {
-                    owner.recompute(tile, strip, self.first_row + TILE * half);
-                    sync_warp();
-                }
-                owner.unit(&self.params.y, self.first_row + TILE * half).drain(tile, strip);
             }
         }
     }

@@ -56,7 +56,7 @@ impl Errors {
     /// # Safety
     /// The records are still allocated.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn report(self, kind: BadEntry, sequence: u32, value: u32) {
+    pub(crate) unsafe fn report(self, kind: BadEntry, sequence: u32, value: u32) {
         let record = u64::from(value) << 32 | u64::from(sequence + 1);
         // SAFETY: the caller's duty, and every kind has a record.
         unsafe { self.0.at(kind as u32).store_relaxed_sys(record) }

@@ -5,7 +5,9 @@ use warpweld_simt::math::fma;
 use warpweld_simt::matrix;
 use warpweld_simt::warpgroup::{self, InFlight};
 
-use super::{Halves, STRIPS, Sums, Tile};
+use super::fragment::{Halves, Sums};
+use super::shape::FRAGS;
+use super::smem::Tile;
 use crate::element::Half;
 
 /// A lane's share of a left operand of 16 x 16.
@@ -139,9 +141,9 @@ impl Pending {
                 let sums = &mut self.asynchronous;
                 return sums.add_product::<TRANSPOSED>(T::OPERAND, left.squares, right.address());
             }
-            for step in 0..STRIPS {
+            for step in 0..FRAGS {
                 let terms = |square| right.terms::<TRANSPOSED>(step as u32, square);
-                self.immediate.add_step::<T, STRIPS>(left.squares[step], terms);
+                self.immediate.add_step::<T, FRAGS>(left.squares[step], terms);
             }
         }
     }

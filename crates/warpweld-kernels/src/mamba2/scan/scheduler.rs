@@ -6,8 +6,9 @@ use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::thread::{block_idx_x, sync_threads};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
-use super::{Room, ScanParams};
-use crate::mamba2::sequences::{Batch, Sequence};
+use super::params::ScanParams;
+use super::smem::Room;
+use crate::recurrent::sequences::{Batch, Sequence};
 use crate::tile::TILE;
 
 /// Shorter segments would not repay their first pass.
@@ -71,7 +72,7 @@ impl Span {
     #[cfg_attr(gpu, inline(always))]
     pub fn is_awaited(&self, chunk: u32, room: &Room) -> bool {
         // LLVM would otherwise copy a whole loop's body for its first turn.
-        (opaque(chunk) == 0) | (!self.is_bulk(chunk) & (room.lead() == 0))
+        (opaque(chunk) == 0) | (!self.is_bulk(chunk) & (room.pipeline.lead() == 0))
     }
 }
 

@@ -6,7 +6,8 @@ use warpweld_simt::hint::{no_unroll, opaque, opaque_address, opaque_shared};
 use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::warp::lane_id;
 
-use super::{ROW_BYTES, STRIP, TILE, Tile};
+use super::shape::{ROW_BYTES, STRIP, TILE};
+use super::smem::Tile;
 use crate::element::{Half, PACK};
 
 const PACKS_IN_ROW: u32 = TILE / PACK as u32;

@@ -6,7 +6,7 @@ use warpweld_simt::hint::settle;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::lane_id;
 
-use super::STRIPS;
+use super::shape::FRAGS;
 use crate::element::Half;
 
 const PAIRS: usize = 16;
@@ -118,7 +118,7 @@ impl Sums {
     /// Rounds to nearest, ties to even.
     #[cfg_attr(gpu, inline(always))]
     pub fn round<T: Half>(&self) -> Halves<T> {
-        let mut squares = [[0; 4]; STRIPS];
+        let mut squares = [[0; 4]; FRAGS];
         for pair in Pair::all() {
             squares[pair.0 / 4][pair.0 % 4] = T::round_pair(self.get(pair));
         }
@@ -129,13 +129,13 @@ impl Sums {
 /// A strip in 16 bits, which can be the left operand of a product.
 #[derive(Clone, Copy)]
 pub struct Halves<T> {
-    pub(super) squares: [[u32; 4]; STRIPS],
+    pub(super) squares: [[u32; 4]; FRAGS],
     element: PhantomData<T>,
 }
 
 impl<T: Half> Halves<T> {
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn new(squares: [[u32; 4]; STRIPS]) -> Self {
+    pub(super) fn new(squares: [[u32; 4]; FRAGS]) -> Self {
         Self { squares, element: PhantomData }
     }
 

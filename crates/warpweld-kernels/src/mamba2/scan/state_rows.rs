@@ -6,10 +6,10 @@ use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
-use super::work::{Span, Work};
-use crate::mamba2::dither::{Digest, Dither};
+use super::scheduler::{Span, Work};
+use crate::recurrent::dither::{Digest, Dither};
 use crate::mamba2::layer::Layer;
-use crate::mamba2::states::StateType;
+use crate::recurrent::states::StateType;
 use crate::tile::{Pair, STRIP, Sums, TILE};
 
 /// The channel of each of a lane's two rows. It may be past the head's last.

@@ -7,9 +7,9 @@ use warpweld_simt::hint::afresh;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::block_idx_x;
 
-use super::{ChunkScanParams, ROWS, STAGE_BYTES, STAGE_TILES, STAGES, VECTOR_BYTES};
+use super::params::{ChunkScanParams, ROWS, STAGE_BYTES, STAGE_TILES, STAGES, VECTOR_BYTES};
 use crate::element::Half;
-use crate::mamba2::layer::Heads;
+use crate::recurrent::tensor::Heads;
 use crate::tile::{STRIP, STRIPS, TILE, Tile, Window, uniform, warp_index};
 
 /// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.

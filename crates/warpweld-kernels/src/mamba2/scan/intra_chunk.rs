@@ -5,11 +5,11 @@ use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
 
-use super::ScanParams;
+use super::params::ScanParams;
 use super::decays::between;
-use super::room::Places;
+use super::smem::Places;
 use super::scales::scale_mixer;
-use super::work::{PackedWork, Span, Work};
+use super::scheduler::{PackedWork, Span, Work};
 use crate::element::Half;
 use crate::tile::{Pair, Pending, PerColumn, STRIP, Sums, finish_products, has_narrow_range};
 
@@ -36,9 +36,9 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                         sync_threads();
                     }
                     mixer.mix::<T, SLABS>(&span, chunk, stage);
-                    stage = room.after(stage);
+                    stage = room.pipeline.after(stage);
                     sync_threads();
-                    if !room.overlaps() || chunk + 1 == span.chunks() {
+                    if !room.pipeline.overlaps() || chunk + 1 == span.chunks() {
                         sync_threads();
                     }
                 }

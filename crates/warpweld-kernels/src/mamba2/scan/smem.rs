@@ -7,12 +7,13 @@ use warpweld_simt::shared::SharedPtr;
 
 use super::decays::{self, Decays};
 use crate::element::Half;
+use crate::recurrent::pipeline::Pipeline;
 use crate::tile::{ALIGNMENT, TILE_BYTES, Tile};
 
 /// The carrier's chunk, the mixer's, and the one after.
 const DECAY_SETS: u32 = 3;
 const BARRIERS_AT: u32 = DECAY_SETS * decays::BYTES;
-const TILES_AT: u32 = (BARRIERS_AT + 8 * Room::MOST_STAGES).next_multiple_of(ALIGNMENT);
+const TILES_AT: u32 = (BARRIERS_AT + 8 * Pipeline::MOST_STAGES).next_multiple_of(ALIGNMENT);
 
 /// The layout for one launch. A *stage* holds a chunk's tiles: `x`, `B`, `C` and `z`.
 #[derive(Clone, Copy)]
@@ -23,8 +24,8 @@ pub struct Room {
     pub outputs: bool,
     /// Whether it needs `z`.
     pub gated: bool,
-    /// From 1 to [`Self::MOST_STAGES`].
-    pub stages: u32,
+    /// The ring.
+    pub pipeline: Pipeline,
 }
 
 /// A [`Room`] in a running block.
@@ -53,35 +54,14 @@ pub(super) struct Stage<T> {
 }
 
 impl Room {
-    /// One each to drain, to carry and to mix, and two on their way.
-    pub const MOST_STAGES: u32 = 5;
-
     /// The shared memory that a block needs.
     pub fn bytes(self) -> u32 {
-        ALIGNMENT + TILES_AT + (self.mixers() + self.stages * self.stage_tiles()) * TILE_BYTES
-    }
-
-    /// Whether the carrier works at the same time as the others. With one stage they take turns.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) fn overlaps(&self) -> bool {
-        self.stages > 1
-    }
-
-    /// How many chunks the copies start ahead of the mixer. It has one stage, and the carrier another.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) fn lead(&self) -> u32 {
-        self.stages.saturating_sub(2)
-    }
-
-    /// The stage after this one.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) fn after(&self, stage: u32) -> u32 {
-        if stage + 1 == self.stages { 0 } else { stage + 1 }
+        ALIGNMENT + TILES_AT + (self.mixers() + self.pipeline.stages * self.stage_tiles()) * TILE_BYTES
     }
 
     #[cfg_attr(gpu, inline(always))]
     fn mixers(&self) -> u32 {
-        if self.outputs { 1 + u32::from(self.overlaps()) } else { 0 }
+        if self.outputs { 1 + u32::from(self.pipeline.overlaps()) } else { 0 }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -113,7 +93,7 @@ impl Places {
     /// A chunk's `M`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn mixer<T: Half>(&self, chunk: u32) -> Tile<T> {
-        Tile::at(self.base.offset(TILES_AT)).after(chunk & u32::from(self.overlaps()))
+        Tile::at(self.base.offset(TILES_AT)).after(chunk & u32::from(self.pipeline.overlaps()))
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -22,7 +22,7 @@ const GOLDEN: u32 = 0x9E37_79B9;
 
 /// What a lane has seen of the state and the inputs.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Digest(u32);
+pub(crate) struct Digest(u32);
 
 impl Digest {
     /// Takes in some words. Their sum changes whenever magnitudes only shrink, as they do in a decay.
@@ -52,7 +52,7 @@ impl Digest {
 
 /// One element's random fraction of a last place, in units of 2^-32.
 #[derive(Clone, Copy)]
-pub(super) struct Dither(u32);
+pub(crate) struct Dither(u32);
 
 impl Dither {
     /// That of the element this much further on.

@@ -48,7 +48,7 @@ pub struct Sequences {
 
 /// One sequence.
 #[derive(Clone, Copy)]
-pub(super) struct Sequence {
+pub(crate) struct Sequence {
     pub index: u32,
     pub start: u32,
     pub length: u32,
@@ -65,7 +65,7 @@ pub(super) struct Sequence {
 /// # Safety
 /// The whole block calls this.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn any_in_block(found: bool) -> bool {
+pub(crate) unsafe fn any_in_block(found: bool) -> bool {
     // SAFETY: the caller's duty.
     unsafe { uniform(sync_threads_or(found).into()) != 0 }
 }
@@ -76,7 +76,7 @@ pub(super) unsafe fn any_in_block(found: bool) -> bool {
 /// # Safety
 /// The whole block calls this, and the entries are readable.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn are_ordered(
+pub(crate) unsafe fn are_ordered(
     totals: DevPtr<u32>,
     count: u32,
     most: u32,
@@ -103,7 +103,7 @@ pub(super) unsafe fn are_ordered(
 
 /// The last index below `count` that `holds`, if that goes from true to false; else 0.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
+pub(crate) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     let (mut low, mut high) = (0, count);
     while high - low > 1 {
         no_unroll();
@@ -115,7 +115,7 @@ pub(super) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
 
 /// Sequences whose offsets have been checked.
 #[derive(Clone, Copy)]
-pub(super) struct Batch<'a> {
+pub(crate) struct Batch<'a> {
     pub tables: &'a Sequences,
     /// Whether the offsets are bad. The first sequence then gets every token, so that its failure
     /// reaches every output.
@@ -125,7 +125,7 @@ pub(super) struct Batch<'a> {
 impl Sequences {
     /// Checks the offsets. The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn batch(&self) -> Batch<'_> {
+    pub(crate) unsafe fn batch(&self) -> Batch<'_> {
         // SAFETY: see the module.
         let failed = unsafe {
             let report = |index: u32, offset| {
@@ -139,7 +139,7 @@ impl Sequences {
 
     /// The length and the slot of one of a sequence's checkpoints, as the tables have them.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn entry(&self, sequence: u32, entry: u32) -> (u32, u32) {
+    pub(crate) unsafe fn entry(&self, sequence: u32, entry: u32) -> (u32, u32) {
         let index = sequence * self.checkpoints + entry;
         // SAFETY: see the module.
         unsafe {
@@ -150,7 +150,7 @@ impl Sequences {
     /// After how many tokens to save a checkpoint, and where. Negative numbers come out huge. One that
     /// lies past the end is moved there, so that its slot gets the failed sequence's NaN.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn checkpoint(&self, sequence: &Sequence, entry: u32) -> (u32, u32) {
+    pub(crate) unsafe fn checkpoint(&self, sequence: &Sequence, entry: u32) -> (u32, u32) {
         // SAFETY: see the module.
         let (length, slot) = unsafe { self.entry(sequence.index, entry) };
         let length = (length as i32).min(sequence.length as i32) as u32;

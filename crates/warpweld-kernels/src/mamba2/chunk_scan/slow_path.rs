@@ -8,12 +8,12 @@ use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::lane_id;
 
-use super::job::Job;
-use super::sums::between;
-use super::{ChunkScanParams, ROWS};
+use super::work_tile::Job;
+use super::decay::between;
+use super::params::{ChunkScanParams, ROWS};
 use crate::element::Half;
-use crate::mamba2::layer::float_or_zero;
-use crate::mamba2::{exp, silu};
+use crate::recurrent::tensor::float_or_zero;
+use crate::recurrent::math::{exp, silu};
 use crate::tile::{STRIP, STRIPS, Tile};
 
 impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {

@@ -7,15 +7,15 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::sync_warp;
 
-use super::ScanParams;
+use super::params::ScanParams;
 use super::decays::Decays;
-use super::room::{Places, Stage};
+use super::smem::{Places, Stage};
 use super::scales::{Scales, weighted};
-use super::state::{Rows, channels, digest};
-use super::work::{PackedWork, Work};
+use super::state_rows::{Rows, channels, digest};
+use super::scheduler::{PackedWork, Work};
 use crate::element::Half;
-use crate::mamba2::silu;
-use crate::mamba2::states::StateType;
+use crate::recurrent::math::silu;
+use crate::recurrent::states::StateType;
 use crate::tile::{Halves, Pending, PerColumn, Scale, Sums, finish_products, has_narrow_range};
 
 /// # Safety
@@ -47,10 +47,10 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
                     sync_threads();
                     let chunk = Chunk { room, index: chunk, tiles: room.stage::<T>(stage), strip };
                     (state, scales) = chunk.carry(state, scales, skip);
-                    if !room.overlaps() || chunk.index + 1 == span.chunks() {
+                    if !room.pipeline.overlaps() || chunk.index + 1 == span.chunks() {
                         sync_threads();
                     }
-                    stage = room.after(stage);
+                    stage = room.pipeline.after(stage);
                 }
                 for slab in 0..SLABS {
                     state[slab] = state[slab].times_rows(scales.map(Scale::inverse));

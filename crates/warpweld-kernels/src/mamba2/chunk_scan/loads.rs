@@ -4,8 +4,8 @@ use warpweld_simt::async_copy;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::warp::lane_id;
 
-use super::ChunkScanParams;
-use super::job::Job;
+use super::params::ChunkScanParams;
+use super::work_tile::Job;
 use crate::element::Half;
 use crate::tile::{TILE, Window};
 

@@ -11,12 +11,13 @@ use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
 
-use super::mixer::Mixer;
-use super::room::{Places, Stage};
-use super::work::{PackedWork, Span, Work};
-use super::{ScanParams, has_mixer};
+use super::intra_chunk::Mixer;
+use super::smem::{Places, Stage};
+use super::scheduler::{PackedWork, Span, Work};
+use super::params::{ScanParams, has_mixer};
 use crate::element::Half;
-use crate::mamba2::layer::{Clock, Heads};
+use crate::mamba2::layer::Clock;
+use crate::recurrent::tensor::Heads;
 use crate::tile::{STRIPS, TILE, TILE_BYTES, TURNS, Window};
 
 /// # Safety
@@ -68,13 +69,13 @@ impl Loader<'_> {
         // it, and the warp that drains a strip also refills it.
         unsafe {
             let (mut dt, mut steps) = (self.load_dt(self.strip), [0.0; 2]);
-            for next in 0..chunks + room.stages {
+            for next in 0..chunks + room.pipeline.stages {
                 no_unroll();
-                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(room.lead()));
+                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(room.pipeline.lead()));
                 let (is_bulk, has_turn) =
                     (span.is_bulk(next), self.has_turn(chunk.wrapping_add(3)));
-                if room.outputs & (next >= room.stages) & (has_turn | !is_bulk) {
-                    let y = self.channels(&self.params.layer.y, next - room.stages);
+                if room.outputs & (next >= room.pipeline.stages) & (has_turn | !is_bulk) {
+                    let y = self.channels(&self.params.layer.y, next - room.pipeline.stages);
                     if is_bulk & y.is_aligned() {
                         Window { rows: TILE, ..y }
                             .drain_aligned::<T, { STRIPS * TURNS }>(tiles.x, 0);
@@ -97,7 +98,7 @@ impl Loader<'_> {
                     }
                     async_copy::commit();
                 }
-                filling = room.after(filling);
+                filling = room.pipeline.after(filling);
 
                 if chunk < chunks {
                     if span.is_awaited(chunk, &room) {
@@ -105,7 +106,7 @@ impl Loader<'_> {
                             steps = self.steps::<T>(self.strip, &mut dt);
                             self.write_decays(0, steps);
                         }
-                        self.await_copies(chunk, room.lead());
+                        self.await_copies(chunk, room.pipeline.lead());
                         sync_threads();
                     }
                     self.write_decays(chunk + 1, steps);
@@ -114,16 +115,16 @@ impl Loader<'_> {
                     }
                     if !has_mixer() {
                         mixer.mix::<T, SLABS>(&span, chunk, mixing);
-                        mixing = room.after(mixing);
+                        mixing = room.pipeline.after(mixing);
                     }
                     if copies {
-                        self.await_copies(chunk + 1, room.lead().saturating_sub(1));
+                        self.await_copies(chunk + 1, room.pipeline.lead().saturating_sub(1));
                     }
                     sync_threads();
-                    if !room.overlaps() {
+                    if !room.pipeline.overlaps() {
                         sync_threads();
                     }
-                } else if chunk == chunks && room.overlaps() {
+                } else if chunk == chunks && room.pipeline.overlaps() {
                     sync_threads();
                 }
             }

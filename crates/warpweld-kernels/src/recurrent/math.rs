@@ -1,0 +1,39 @@
+//! The activations that recurrent layers share, built on the approximate `ex2`, `lg2` and `rcp`.
+
+use core::f32::consts::{LN_2, LOG2_E};
+
+use warpweld_simt::math::{approximate_exp2, approximate_log2, approximate_reciprocal, fma};
+
+#[cfg_attr(gpu, inline(always))]
+pub fn exp(x: f32) -> f32 {
+    approximate_exp2(x * LOG2_E)
+}
+
+#[cfg_attr(gpu, inline(always))]
+pub fn silu(x: f32) -> f32 {
+    x * approximate_reciprocal(1.0 + exp(-x))
+}
+
+/// `ln(1 + e^x)`, which keeps its relative accuracy however small it is.
+#[cfg_attr(gpu, inline(always))]
+pub fn softplus(x: f32) -> f32 {
+    let small = exp(-x.abs());
+    let series = small * fma(small, fma(small, fma(small, -0.25, 1.0 / 3.0), -0.5), 1.0);
+    x.max(0.0) + if small < 1.0 / 16.0 { series } else { approximate_log2(1.0 + small) * LN_2 }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn softplus_and_silu_hold_at_the_extremes() {
+        for tenths in -800..=2000 {
+            let x = tenths as f32 / 10.0;
+            let exact = f64::from(x).exp().ln_1p();
+            assert!((f64::from(softplus(x)) / exact - 1.0).abs() < 1e-5, "{x}");
+        }
+        assert_eq!([silu(-100.0), silu(100.0), softplus(-200.0)], [0.0, 100.0, 0.0]);
+        assert!(softplus(f32::NAN).is_nan());
+    }
+}

@@ -1,0 +1,55 @@
+//! Addresses the per-token operands and the per-head vectors of a recurrent layer.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+
+use crate::tile::Window;
+
+/// A tensor of 16-bit elements by token, by head or group, and along a dense axis.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Heads {
+    /// The first element, or null for an argument that was not given.
+    pub base: DevPtr<u8>,
+    /// Bytes from one token to the next.
+    pub token_bytes: u64,
+    /// Bytes from one head to the next.
+    pub head_bytes: u64,
+}
+
+impl Heads {
+    /// Whether the argument was given.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn is_given(&self) -> bool {
+        !self.base.is_null()
+    }
+
+    /// The address of an element.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn at(&self, token: u32, head: u32, index: u32) -> DevPtr<u16> {
+        let bytes = u64::from(token) * self.token_bytes + u64::from(head) * self.head_bytes;
+        self.base.offset::<u16>(bytes).at(index)
+    }
+
+    /// One head's `columns` elements of `rows` tokens, from `token` on.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn window(&self, token: u32, head: u32, rows: u32, columns: u32) -> Window {
+        Window {
+            corner: self.at(token, head, 0).cast(),
+            row_bytes: self.token_bytes,
+            rows,
+            columns,
+        }
+    }
+}
+
+/// The number at `index`, or 0 if the vector was not given.
+///
+/// # Safety
+/// If it was given, it has that number.
+#[cfg_attr(gpu, inline(always))]
+pub(crate) unsafe fn float_or_zero(vector: DevPtr<u32>, index: u32) -> f32 {
+    // SAFETY: the caller's duty.
+    if vector.is_null() { 0.0 } else { f32::from_bits(unsafe { vector.at(index).load() }) }
+}
+
