@@ -13,12 +13,12 @@ use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use crate::recurrent::dither::Digest;
 use super::layer::Layer;
-use crate::recurrent::states::StateType;
-use crate::recurrent::math::{exp, silu};
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
+use crate::recurrent::dither::Digest;
+use crate::recurrent::math::{exp, silu};
+use crate::recurrent::states::StateType;
 
 /// Threads in a block.
 pub const THREADS: u32 = 128;
@@ -63,7 +63,7 @@ impl Token {
         columns: [u32; 2],
     ) -> Self {
         let layer = &params.layer;
-        let group = layer.heads_in_group.split(head).0;
+        let group = layer.heads_per_group.split(head).0;
         let x = layer.x.at(token, head, channel);
         let [b, c] = [&layer.b, &layer.c].map(|it| columns.map(|at| it.at(token, group, at)));
         let quads = [x, x.at(QUAD as u32), b[0], b[1], c[0], c[1]];
@@ -255,7 +255,7 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         let sequence = batch.checked(sequence, states.pools(), block == 0);
         // The state comes from furthest away, so it is asked for first and used last.
         let lines = share.load(states.initial.slot(sequence.read_slot));
-        let (clock, mut inputs) = (layer.clock(head), Token::default());
+        let (discretization, mut inputs) = (layer.discretization(head), Token::default());
         if sequence.length > 0 {
             inputs = Token::load(params, [sequence.start, head, channel, own], share.columns);
         }
@@ -271,17 +271,17 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 no_unroll();
                 let (length, slot) = sequences.checkpoint(&sequence, entry);
                 if length == done {
-                    share.afresh(entry).store(states.saved.slot(slot), &state, digest);
+                    share.afresh(entry).store(states.checkpoint.slot(slot), &state, digest);
                 }
             }
             if done == sequence.length {
                 break;
             }
-            let step = layer.step::<T>(clock, inputs.dt);
+            let step = layer.delta::<T>(discretization, inputs.dt);
             digest = digest.with::<12>(cast([inputs.x, inputs.b, inputs.c])).with([step.to_bits()]);
             let [x, b, c]: [Floats; 3] =
                 [inputs.x, inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
-            let (decay, mut y) = (exp(clock.logarithm(step)), [0.0; ROWS]);
+            let (decay, mut y) = (exp(discretization.log_decay(step)), [0.0; ROWS]);
             for row in 0..ROWS {
                 for column in 0..PACK {
                     state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);

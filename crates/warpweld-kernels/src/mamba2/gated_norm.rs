@@ -10,11 +10,11 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
-use crate::recurrent::tensor::float_or_zero;
-use crate::recurrent::math::silu;
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
 use crate::matrix::{Matrix, PackCoord};
+use crate::recurrent::math::silu;
+use crate::recurrent::tensor::float_or_zero;
 use crate::row::butterfly_sum;
 
 /// Packs that a thread holds.
@@ -22,7 +22,7 @@ pub const PACKS: usize = 2;
 /// A block's shared memory: a sum for each warp, and another if the first was out of range.
 pub const SHARED_BYTES: u32 = 2 * 4 * WARP_SIZE;
 /// 2^-100. Below this, a mean of squares may have lost some of them to underflow.
-const LEAST_MEAN: f32 = f32::from_bits((127 - 100) << 23);
+const MIN_MEAN: f32 = f32::from_bits((127 - 100) << 23);
 /// 2^80. This or its inverse brings the squares of any finite group into the range of `f32`.
 const RESCALE: f32 = f32::from_bits((127 + 80) << 23);
 
@@ -62,8 +62,8 @@ pub struct GatedNormParams {
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
     let (row, group) = params.groups.split(block_idx_x());
-    let slots = [0, 1].map(|turn| {
-        let pack = turn * block_dim_x() + thread_idx_x();
+    let coords = [0, 1].map(|iter| {
+        let pack = iter * block_dim_x() + thread_idx_x();
         let elementwise = (params.aligned == 0).then_some(PACK as u32);
         PackCoord {
             row,
@@ -77,20 +77,20 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
     // SAFETY: the caller's duty.
     unsafe {
         let mut loaded = [[[[0; 4]]; 3]; PACKS];
-        for turn in 0..PACKS {
-            loaded[turn][0] = params.input.load::<T>(slots[turn]);
-            loaded[turn][1] = params.gate.load::<T>(slots[turn]);
-            loaded[turn][2] = params.weight.load_if_given::<T>(slots[turn]);
+        for iter in 0..PACKS {
+            loaded[iter][0] = params.input.load::<T>(coords[iter]);
+            loaded[iter][1] = params.gate.load::<T>(coords[iter]);
+            loaded[iter][2] = params.weight.load_if_given::<T>(coords[iter]);
         }
         let mut gated: [Floats; PACKS] = [[0.0; PACK]; PACKS];
-        for turn in 0..PACKS {
-            let (input, gate) = (T::widen(loaded[turn][0]), T::widen(loaded[turn][1]));
+        for iter in 0..PACKS {
+            let (input, gate) = (T::widen(loaded[iter][0]), T::widen(loaded[iter][1]));
             for at in 0..PACK {
-                gated[turn][at] = input[at] * silu(gate[at]);
+                gated[iter][at] = input[at] * silu(gate[at]);
             }
         }
         let inputs = [loaded[0][0], loaded[1][0]];
-        let mut sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, 1.0), 0);
+        let mut sum = cta_sum(params.sum_of_squares::<T>(inputs, &gated, 1.0), 0);
         if !params.sums_out.is_null() && thread_idx_x() == 0 {
             params.sums_out.at(block_idx_x()).store(sum.to_bits());
         }
@@ -99,24 +99,24 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
         }
         let (mut mean, mut factor) = (sum / params.squares + params.eps, 1.0);
         // Every thread has the same sum, so the whole block takes this branch or none of it does.
-        if !(LEAST_MEAN..=f32::MAX).contains(&mean) {
-            factor = if mean < LEAST_MEAN { RESCALE } else { 1.0 / RESCALE };
+        if !(MIN_MEAN..=f32::MAX).contains(&mean) {
+            factor = if mean < MIN_MEAN { RESCALE } else { 1.0 / RESCALE };
             // Widening the inputs again takes fewer registers than keeping them widened.
             let inputs = inputs.map(|[line]| [line.map(opaque)]);
-            sum = block_sum(params.sum_of_squares::<T>(inputs, &gated, factor), 1);
+            sum = cta_sum(params.sum_of_squares::<T>(inputs, &gated, factor), 1);
             // Other ranks' squares cannot be summed again, and an infinite sum would give zeros.
             let is_known = params.sums_in.is_null() & sum.is_finite();
             let rescaled = sum / params.squares + params.eps * factor * factor;
             mean = if is_known { rescaled } else { f32::NAN };
         }
         let scale = factor * (1.0 / sqrt(mean));
-        for turn in 0..PACKS {
-            let mut output = T::widen(loaded[turn][2]);
+        for iter in 0..PACKS {
+            let mut output = T::widen(loaded[iter][2]);
             for at in 0..PACK {
-                output[at] *= gated[turn][at] * scale;
+                output[at] *= gated[iter][at] * scale;
             }
-            if slots[turn].exists {
-                params.output.store_if_given::<T>(slots[turn], T::round(output));
+            if coords[iter].exists {
+                params.output.store_if_given::<T>(coords[iter], T::round(output));
             }
         }
     }
@@ -132,10 +132,10 @@ impl GatedNormParams {
         factor: f32,
     ) -> f32 {
         let mut sum = 0.0;
-        for turn in 0..PACKS {
-            let input = T::widen(inputs[turn]);
+        for iter in 0..PACKS {
+            let input = T::widen(inputs[iter]);
             for at in 0..PACK {
-                let value = factor * if self.gates_last != 0 { input[at] } else { gated[turn][at] };
+                let value = factor * if self.gates_last != 0 { input[at] } else { gated[iter][at] };
                 sum = fma(value, value, sum);
             }
         }
@@ -146,7 +146,7 @@ impl GatedNormParams {
 /// # Safety
 /// The whole block calls this, once for each `round`, which is 0 or 1.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn block_sum(own: f32, round: u32) -> f32 {
+unsafe fn cta_sum(own: f32, round: u32) -> f32 {
     let partial = |warp: u32| SharedPtr::base().offset(4 * (WARP_SIZE * round + warp));
     // SAFETY: the caller's duty.
     unsafe {

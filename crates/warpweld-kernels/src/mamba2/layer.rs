@@ -9,19 +9,19 @@ use crate::element::Half;
 use crate::recurrent::math::softplus;
 use crate::recurrent::sequences::Sequences;
 use crate::recurrent::states::States;
-use crate::recurrent::tensor::{Heads, float_or_zero};
+use crate::recurrent::tensor::{HeadTensor, float_or_zero};
 
 /// The operands, under the names that they have in the recurrence. Vectors hold `f32`.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[allow(missing_docs)]
 pub struct Layer {
-    pub x: Heads,
-    pub dt: Heads,
-    pub b: Heads,
-    pub c: Heads,
-    pub z: Heads,
-    pub y: Heads,
+    pub x: HeadTensor,
+    pub dt: HeadTensor,
+    pub b: HeadTensor,
+    pub c: HeadTensor,
+    pub z: HeadTensor,
+    pub y: HeadTensor,
     pub a: DevPtr<u32>,
     pub dt_bias: DevPtr<u32>,
     pub d: DevPtr<u32>,
@@ -32,7 +32,7 @@ pub struct Layer {
     pub channels: u32,
     /// N, a multiple of 8.
     pub state_size: u32,
-    pub heads_in_group: Divisor,
+    pub heads_per_group: Divisor,
     /// Nonzero if `d` has a number for each channel, and not just for each head.
     pub d_per_channel: u32,
     pub softplus: u32,
@@ -42,18 +42,18 @@ pub struct Layer {
 
 /// What turns a head's `dt` into its step and its decay.
 #[derive(Clone, Copy)]
-pub(super) struct Clock {
+pub(super) struct Discretization {
     a: f32,
     bias: f32,
 }
 
-impl Clock {
+impl Discretization {
     /// The natural logarithm of a step's decay. With `A` = -inf the head forgets at every token, even
     /// one whose step is 0: softplus gives that for any `dt` below about -87.
     #[cfg_attr(gpu, inline(always))]
-    pub fn logarithm(self, step: f32) -> f32 {
+    pub fn log_decay(self, delta: f32) -> f32 {
         // A step that is NaN or infinite still reaches the state, as the factor of `x`.
-        let product = self.a * step;
+        let product = self.a * delta;
         if product.is_nan() { self.a } else { product }
     }
 }
@@ -62,20 +62,25 @@ impl Layer {
     /// # Safety
     /// The head exists.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn clock(&self, head: u32) -> Clock {
+    pub(super) unsafe fn discretization(&self, head: u32) -> Discretization {
         // SAFETY: the caller's duty.
-        unsafe { Clock { a: float_or_zero(self.a, head), bias: float_or_zero(self.dt_bias, head) } }
+        unsafe {
+            Discretization {
+                a: float_or_zero(self.a, head),
+                bias: float_or_zero(self.dt_bias, head),
+            }
+        }
     }
 
     /// The step for these bits of `dt`. NaN stays NaN.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn step<T: Half>(&self, clock: Clock, dt: u16) -> f32 {
-        let biased = T::widen_one(dt) + clock.bias;
+    pub(super) fn delta<T: Half>(&self, discretization: Discretization, dt: u16) -> f32 {
+        let biased = T::widen_one(dt) + discretization.bias;
         // Two steps overlap only if neither has a branch.
         let softened = settle(softplus(biased));
-        let step = if self.softplus != 0 { softened } else { biased };
-        let step = if step < self.dt_min { self.dt_min } else { step };
-        if step > self.dt_max { self.dt_max } else { step }
+        let delta = if self.softplus != 0 { softened } else { biased };
+        let delta = if delta < self.dt_min { self.dt_min } else { delta };
+        if delta > self.dt_max { self.dt_max } else { delta }
     }
 
     /// The factor of `x` in `y`.

@@ -48,9 +48,9 @@ impl BadEntry {
 /// sequence's index, or 0 if there was no error, and its high word is the entry.
 #[repr(transparent)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Errors(pub DevPtr<u64>);
+pub struct ErrorRecords(pub DevPtr<u64>);
 
-impl Errors {
+impl ErrorRecords {
     /// A record is a single store, so threads that report at once cannot mix their numbers.
     ///
     /// # Safety

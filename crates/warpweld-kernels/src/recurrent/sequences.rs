@@ -12,11 +12,11 @@ use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads_or, thread_idx_x};
 
-use super::errors::{BadEntry, Errors};
+use super::errors::{BadEntry, ErrorRecords};
 use crate::tile::uniform;
 
 /// No slot.
-pub const NOWHERE: u32 = u32::MAX;
+pub const NO_SLOT: u32 = u32::MAX;
 
 /// Tables hold `i32`, and are null if they were not given.
 #[repr(C)]
@@ -35,7 +35,7 @@ pub struct Sequences {
     /// The slots that those states go to.
     pub checkpoint_slots: DevPtr<u32>,
     /// Where bad entries are reported.
-    pub errors: Errors,
+    pub errors: ErrorRecords,
     /// How many there are.
     pub count: u32,
     /// Tokens in each, if there are no offsets.
@@ -65,12 +65,12 @@ pub(crate) struct Sequence {
 /// # Safety
 /// The whole block calls this.
 #[cfg_attr(gpu, inline(always))]
-pub(crate) unsafe fn any_in_block(found: bool) -> bool {
+pub(crate) unsafe fn any_in_cta(found: bool) -> bool {
     // SAFETY: the caller's duty.
     unsafe { uniform(sync_threads_or(found).into()) != 0 }
 }
 
-/// Whether `count` running totals never decrease, and stay within `0..=most`. If not, the grid's first
+/// Whether `count` running totals never decrease, and stay within `0..=limit`. If not, the grid's first
 /// block calls `report` with the index and the value of bad entries.
 ///
 /// # Safety
@@ -79,7 +79,7 @@ pub(crate) unsafe fn any_in_block(found: bool) -> bool {
 pub(crate) unsafe fn are_ordered(
     totals: DevPtr<u32>,
     count: u32,
-    most: u32,
+    limit: u32,
     report: impl Fn(u32, u32),
 ) -> bool {
     let (mut index, mut is_bad) = (thread_idx_x(), false);
@@ -88,8 +88,8 @@ pub(crate) unsafe fn are_ordered(
         while index < count {
             no_unroll();
             let [before, own] = [index.saturating_sub(1), index].map(|at| totals.at(at).load());
-            // As unsigned, negative entries are beyond `most`. Their successors are not to blame.
-            if (own > most) | (own < before) & (before <= most) {
+            // As unsigned, negative entries are beyond `limit`. Their successors are not to blame.
+            if (own > limit) | (own < before) & (before <= limit) {
                 is_bad = true;
                 if block_idx_x() == 0 {
                     report(index, own);
@@ -97,7 +97,7 @@ pub(crate) unsafe fn are_ordered(
             }
             index += block_dim_x();
         }
-        !any_in_block(is_bad)
+        !any_in_cta(is_bad)
     }
 }
 
@@ -154,7 +154,7 @@ impl Sequences {
         // SAFETY: see the module.
         let (length, slot) = unsafe { self.entry(sequence.index, entry) };
         let length = (length as i32).min(sequence.length as i32) as u32;
-        (length, if sequence.saves_nothing { NOWHERE } else { slot })
+        (length, if sequence.saves_nothing { NO_SLOT } else { slot })
     }
 }
 
@@ -192,7 +192,7 @@ impl Batch<'_> {
                 index,
                 start,
                 length,
-                read_slot: if resumed { read } else { NOWHERE },
+                read_slot: if resumed { read } else { NO_SLOT },
                 write_slot,
                 failed: self.failed,
                 saves_nothing: is_padding,

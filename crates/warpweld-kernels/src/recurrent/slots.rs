@@ -7,11 +7,11 @@ use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::{block_dim_x, thread_idx_x};
 
 use super::errors::BadEntry;
-use super::sequences::{Batch, NOWHERE, Sequence, any_in_block};
+use super::sequences::{Batch, NO_SLOT, Sequence, any_in_cta};
 use super::states::Pools;
 
 /// A state that a sequence stores.
-struct Store {
+struct StateWrite {
     /// After how many tokens.
     length: u32,
     slot: u32,
@@ -31,8 +31,8 @@ impl Batch<'_> {
         let can_collide = has_tables & (tables.count > 1) | (tables.checkpoints > 0);
         // SAFETY: see the module. The conditions of the barriers are the same in all threads.
         unsafe {
-            let bad_read = pools.initial.lacks(sequence.read_slot);
-            let is_bad = bad_read | pools.last.lacks(sequence.write_slot);
+            let bad_read = pools.initial.is_out_of_range(sequence.read_slot);
+            let is_bad = bad_read | pools.last.is_out_of_range(sequence.write_slot);
             sequence.failed |= is_bad;
             // Every thread reports the same, because a branch for one would count as divergent.
             if is_bad {
@@ -42,17 +42,17 @@ impl Batch<'_> {
                 tables.errors.report(kind, sequence.index, slot);
             }
             if tables.checkpoints > 0 {
-                sequence.failed |= any_in_block(self.has_bad_checkpoint(&sequence, pools));
+                sequence.failed |= any_in_cta(self.has_bad_checkpoint(&sequence, pools));
             }
             let is_shared =
-                compares & can_collide && any_in_block(self.shares_a_slot(&sequence, pools));
+                compares & can_collide && any_in_cta(self.shares_a_slot(&sequence, pools));
             // The other sequence finds the same, so neither touches the slot.
             let failed = sequence.failed | is_shared;
             Sequence {
                 failed,
                 saves_nothing: sequence.saves_nothing | is_shared,
-                read_slot: if failed { NOWHERE } else { sequence.read_slot },
-                write_slot: if is_shared { NOWHERE } else { sequence.write_slot },
+                read_slot: if failed { NO_SLOT } else { sequence.read_slot },
+                write_slot: if is_shared { NO_SLOT } else { sequence.write_slot },
                 ..sequence
             }
         }
@@ -73,7 +73,7 @@ impl Batch<'_> {
             unsafe {
                 let (length, slot) = tables.entry(sequence.index, entry);
                 let (is_used, is_late) = ((length | slot) as i32 >= 0, length > sequence.length);
-                if is_used & (is_late | pools.saved.lacks(slot)) {
+                if is_used & (is_late | pools.checkpoint.is_out_of_range(slot)) {
                     found = true;
                     let (kind, value) = match is_late {
                         true => (BadEntry::CheckpointLength, length),
@@ -89,15 +89,15 @@ impl Batch<'_> {
 
     /// One of a sequence's checkpoints, or for the entry after those its last state.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn store(&self, sequence: &Sequence, entry: u32, pools: Pools) -> Store {
+    unsafe fn store(&self, sequence: &Sequence, entry: u32, pools: Pools) -> StateWrite {
         if entry == self.tables.checkpoints {
             let (length, slot) = (sequence.length, sequence.write_slot);
-            return Store { length, slot, address: pools.last.slot(slot).address() };
+            return StateWrite { length, slot, address: pools.last.slot(slot).address() };
         }
         // SAFETY: see the module. The entry exists.
         let (length, slot) = unsafe { self.tables.checkpoint(sequence, entry) };
-        let slot = if length <= sequence.length { slot } else { NOWHERE };
-        Store { length, slot, address: pools.saved.slot(slot).address() }
+        let slot = if length <= sequence.length { slot } else { NO_SLOT };
+        StateWrite { length, slot, address: pools.checkpoint.slot(slot).address() }
     }
 
     /// Whether a slot of the sequence's is written by one sequence and used by another, or is given two
@@ -106,14 +106,14 @@ impl Batch<'_> {
     unsafe fn shares_a_slot(&self, own: &Sequence, pools: Pools) -> bool {
         let (tables, each) = (self.tables, self.tables.checkpoints + 1);
         let source = |sequence: &Sequence| pools.initial.slot(sequence.read_slot).address();
-        let (mut place, mut found) = (thread_idx_x(), None);
+        let (mut position, mut found) = (thread_idx_x(), None);
         // SAFETY: see the module. Only sequences and entries that exist are looked at.
         unsafe {
-            while place < tables.count * each {
+            while position < tables.count * each {
                 no_unroll();
-                let index = place.checked_div(each).unwrap_or(0);
-                let entry = place - index * each;
-                place += block_dim_x();
+                let index = position.checked_div(each).unwrap_or(0);
+                let entry = position - index * each;
+                position += block_dim_x();
                 let Some(other) = self.get(index) else { continue };
                 let (theirs, is_own) = (self.store(&other, entry, pools), index == own.index);
                 let read = if (entry == 0) & !is_own { source(&other) } else { 0 };

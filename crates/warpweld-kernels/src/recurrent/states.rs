@@ -53,7 +53,7 @@ impl Pool {
 
     /// Whether a slot is neither in the pool nor negative.
     #[cfg_attr(gpu, inline(always))]
-    pub(crate) fn lacks(&self, slot: u32) -> bool {
+    pub(crate) fn is_out_of_range(&self, slot: u32) -> bool {
         (slot as i32 >= 0) & (slot >= self.limit)
     }
 
@@ -74,7 +74,7 @@ pub struct States {
     /// Where they end.
     pub last: Pool,
     /// Where checkpoints go.
-    pub saved: Pool,
+    pub checkpoint: Pool,
     /// The type of all three.
     pub element: StateType,
     /// Unused.
@@ -84,7 +84,7 @@ pub struct States {
 impl States {
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn pools(&self) -> Pools {
-        Pools { initial: self.initial, last: self.last, saved: self.saved }
+        Pools { initial: self.initial, last: self.last, checkpoint: self.checkpoint }
     }
 }
 
@@ -93,5 +93,5 @@ impl States {
 pub(crate) struct Pools {
     pub initial: Pool,
     pub last: Pool,
-    pub saved: Pool,
+    pub checkpoint: Pool,
 }

@@ -3,12 +3,12 @@
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
-use crate::tile::Window;
+use crate::tile::GlobalTile;
 
 /// A tensor of 16-bit elements by token, by head or group, and along a dense axis.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Heads {
+pub struct HeadTensor {
     /// The first element, or null for an argument that was not given.
     pub base: DevPtr<u8>,
     /// Bytes from one token to the next.
@@ -17,7 +17,7 @@ pub struct Heads {
     pub head_bytes: u64,
 }
 
-impl Heads {
+impl HeadTensor {
     /// Whether the argument was given.
     #[cfg_attr(gpu, inline(always))]
     pub fn is_given(&self) -> bool {
@@ -33,9 +33,9 @@ impl Heads {
 
     /// One head's `columns` elements of `rows` tokens, from `token` on.
     #[cfg_attr(gpu, inline(always))]
-    pub fn window(&self, token: u32, head: u32, rows: u32, columns: u32) -> Window {
-        Window {
-            corner: self.at(token, head, 0).cast(),
+    pub fn global_tile(&self, token: u32, head: u32, rows: u32, columns: u32) -> GlobalTile {
+        GlobalTile {
+            base: self.at(token, head, 0).cast(),
             row_bytes: self.token_bytes,
             rows,
             columns,
@@ -52,4 +52,3 @@ pub(crate) unsafe fn float_or_zero(vector: DevPtr<u32>, index: u32) -> f32 {
     // SAFETY: the caller's duty.
     if vector.is_null() { 0.0 } else { f32::from_bits(unsafe { vector.at(index).load() }) }
 }
-

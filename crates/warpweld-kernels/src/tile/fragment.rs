@@ -24,14 +24,14 @@ impl Pair {
 
     /// Which of the lane's two rows it lies in.
     #[cfg_attr(gpu, inline(always))]
-    pub fn side(self) -> usize {
+    pub fn row_half(self) -> usize {
         self.0 % 2
     }
 
     /// Its row in the strip.
     #[cfg_attr(gpu, inline(always))]
     pub fn row(self) -> u32 {
-        lane_id() / 4 + 8 * self.side() as u32
+        lane_id() / 4 + 8 * self.row_half() as u32
     }
 
     /// The first of the eight columns that it shares with the other lanes' pairs.
@@ -51,7 +51,7 @@ impl Pair {
     pub fn is_lower(self, at: usize, column: u32) -> bool {
         // All that depends on the lane is on one side, so one register serves every element.
         let reach = (Pair(0).row() + column) as i32 - Pair(0).column() as i32;
-        (self.pack_column() + at as u32) as i32 - 8 * self.side() as i32 <= reach
+        (self.pack_column() + at as u32) as i32 - 8 * self.row_half() as i32 <= reach
     }
 
     /// The bits of those of its halves that lie on or below the diagonal which starts at `column`.
@@ -88,9 +88,9 @@ impl<const PACKS: usize> PerColumn<PACKS> {
 
 /// A strip in `f32`.
 #[derive(Clone, Copy)]
-pub struct Sums(pub(super) [f32; 2 * PAIRS]);
+pub struct Accumulator(pub(super) [f32; 2 * PAIRS]);
 
-impl Sums {
+impl Accumulator {
     /// All +0.
     pub const ZERO: Self = Self([0.0; 2 * PAIRS]);
 
@@ -117,31 +117,31 @@ impl Sums {
 
     /// Rounds to nearest, ties to even.
     #[cfg_attr(gpu, inline(always))]
-    pub fn round<T: Half>(&self) -> Halves<T> {
-        let mut squares = [[0; 4]; FRAGS];
+    pub fn round<T: Half>(&self) -> FragA<T> {
+        let mut fragments = [[0; 4]; FRAGS];
         for pair in Pair::all() {
-            squares[pair.0 / 4][pair.0 % 4] = T::round_pair(self.get(pair));
+            fragments[pair.0 / 4][pair.0 % 4] = T::round_pair(self.get(pair));
         }
-        Halves::new(squares)
+        FragA::new(fragments)
     }
 }
 
 /// A strip in 16 bits, which can be the left operand of a product.
 #[derive(Clone, Copy)]
-pub struct Halves<T> {
-    pub(super) squares: [[u32; 4]; FRAGS],
+pub struct FragA<T> {
+    pub(super) fragments: [[u32; 4]; FRAGS],
     element: PhantomData<T>,
 }
 
-impl<T: Half> Halves<T> {
+impl<T: Half> FragA<T> {
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn new(squares: [[u32; 4]; FRAGS]) -> Self {
-        Self { squares, element: PhantomData }
+    pub(super) fn new(fragments: [[u32; 4]; FRAGS]) -> Self {
+        Self { fragments, element: PhantomData }
     }
 
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn bits(&self, pair: Pair) -> u32 {
-        self.squares[pair.0 / 4][pair.0 % 4]
+        self.fragments[pair.0 / 4][pair.0 % 4]
     }
 
     /// A pair's values.
@@ -154,14 +154,14 @@ impl<T: Half> Halves<T> {
     #[cfg_attr(gpu, inline(always))]
     pub fn lower(mut self, column: u32) -> Self {
         for pair in Pair::all() {
-            self.squares[pair.0 / 4][pair.0 % 4] &= pair.lower_mask(column);
+            self.fragments[pair.0 / 4][pair.0 % 4] &= pair.lower_mask(column);
         }
         self
     }
 
     /// Widens exactly.
     #[cfg_attr(gpu, inline(always))]
-    pub fn widen(&self) -> Sums {
-        Sums::ZERO.map(|pair, at, _| self.get(pair)[at])
+    pub fn widen(&self) -> Accumulator {
+        Accumulator::ZERO.map(|pair, at, _| self.get(pair)[at])
     }
 }

@@ -6,21 +6,21 @@ use warpweld_simt::hint::{no_unroll, opaque, opaque_address, opaque_shared};
 use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::warp::lane_id;
 
-use super::shape::{ROW_BYTES, STRIP, TILE};
-use super::smem::Tile;
+use super::shape::{ROW_BYTES, TILE, WARP_ROWS};
+use super::smem::SmemTile;
 use crate::element::{Half, PACK};
 
 const PACKS_IN_ROW: u32 = TILE / PACK as u32;
 /// A warp moves this many rows at once.
-const ROWS_AT_ONCE: u32 = 4;
+const ROWS_PER_COPY: u32 = 4;
 /// The turns that a warp takes over a strip.
-pub const TURNS: usize = (STRIP / ROWS_AT_ONCE) as usize;
+pub const COPY_ITERS: usize = (WARP_ROWS / ROWS_PER_COPY) as usize;
 
 /// The part of a matrix that a tile stands for. Beyond its rows and columns, the tile is zero.
 #[derive(Clone, Copy)]
-pub struct Window {
+pub struct GlobalTile {
     /// The first element.
-    pub corner: DevPtr<u8>,
+    pub base: DevPtr<u8>,
     /// Bytes from one row to the next.
     pub row_bytes: u64,
     /// How many rows exist. It may be more than a tile has.
@@ -29,43 +29,44 @@ pub struct Window {
     pub columns: u32,
 }
 
-impl Window {
+impl GlobalTile {
     /// The window that starts `columns` further right.
     #[cfg_attr(gpu, inline(always))]
     pub fn right(self, columns: u32) -> Self {
-        let corner = self.corner.offset(2 * u64::from(columns));
-        Self { corner, columns: self.columns.saturating_sub(columns), ..self }
+        let base = self.base.offset(2 * u64::from(columns));
+        Self { base, columns: self.columns.saturating_sub(columns), ..self }
     }
 
     /// The window that starts `rows` further down.
     #[cfg_attr(gpu, inline(always))]
     pub fn down(self, rows: u32) -> Self {
-        let corner = self.corner.offset(u64::from(rows) * self.row_bytes);
-        Self { corner, rows: self.rows.saturating_sub(rows), ..self }
+        let base = self.base.offset(u64::from(rows) * self.row_bytes);
+        Self { base, rows: self.rows.saturating_sub(rows), ..self }
     }
 
     /// Whether every row can be moved in lines.
     #[cfg_attr(gpu, inline(always))]
     pub fn is_aligned(&self) -> bool {
-        (self.corner.address() | self.row_bytes).is_multiple_of(size_of::<Line>() as u64)
+        (self.base.address() | self.row_bytes).is_multiple_of(size_of::<Line>() as u64)
     }
 
     /// This lane's pack in one turn over a strip: its cell, its address, and whether it exists.
     #[cfg_attr(gpu, inline(always))]
     fn pack<T: Half>(
         &self,
-        tile: Tile<T>,
-        strip: u32,
-        turn: u32,
+        tile: SmemTile<T>,
+        warp_tile: u32,
+        iter: u32,
     ) -> (SharedPtr, DevPtr<Line>, bool) {
         let (row, column) = (lane_id() / PACKS_IN_ROW, lane_id() % PACKS_IN_ROW * PACK as u32);
         // The swizzle repeats every other turn, so two addresses serve all.
-        let within = swizzled(row * ROW_BYTES + 2 * column) ^ (turn % 2 * ROWS_AT_ONCE * 16);
-        let cell = opaque_shared(tile.address().offset(STRIP * strip * ROW_BYTES + within));
-        let (first, later) = (STRIP * strip + row, ROWS_AT_ONCE * turn);
-        let address = opaque_address(self.down(first).right(column).corner);
+        let within = swizzled(row * ROW_BYTES + 2 * column) ^ (iter % 2 * ROWS_PER_COPY * 16);
+        let smem_ptr =
+            opaque_shared(tile.address().offset(WARP_ROWS * warp_tile * ROW_BYTES + within));
+        let (first, later) = (WARP_ROWS * warp_tile + row, ROWS_PER_COPY * iter);
+        let address = opaque_address(self.down(first).right(column).base);
         (
-            cell.offset(later * ROW_BYTES),
+            smem_ptr.offset(later * ROW_BYTES),
             address.offset(u64::from(later) * self.row_bytes),
             first + later < if column < self.columns { self.rows } else { 0 },
         )
@@ -76,25 +77,25 @@ impl Window {
     /// # Safety
     /// The window is readable, and nobody touches the strip until the group has been waited for.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn fill<T: Half>(&self, tile: Tile<T>, strip: u32) {
+    pub unsafe fn load_async<T: Half>(&self, tile: SmemTile<T>, warp_tile: u32) {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() & (self.rows.min(self.columns) >= TILE) {
-                for turn in 0..TURNS as u32 {
-                    let (cell, from, _) = self.pack(tile, strip, turn);
-                    copy_or_zero(cell, from, true);
+                for iter in 0..COPY_ITERS as u32 {
+                    let (smem_ptr, from, _) = self.pack(tile, warp_tile, iter);
+                    copy_or_zero(smem_ptr, from, true);
                 }
                 return;
             }
-            for turn in 0..opaque(TURNS as u32) {
+            for iter in 0..opaque(COPY_ITERS as u32) {
                 no_unroll();
-                let (cell, from, exists) = self.pack(tile, strip, turn);
+                let (smem_ptr, from, exists) = self.pack(tile, warp_tile, iter);
                 if self.is_aligned() {
-                    copy_or_zero(cell, from, exists);
+                    copy_or_zero(smem_ptr, from, exists);
                 } else {
                     let [line] =
                         if exists { T::load_some(from.cast(), PACK as u32) } else { [[0; 4]] };
-                    cell.store_line(line);
+                    smem_ptr.store_line(line);
                 }
             }
         }
@@ -105,10 +106,10 @@ impl Window {
     /// # Safety
     /// As for [`Self::fill`], and the window [is aligned](Self::is_aligned).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn fill_square<T: Half>(&self, tile: Tile<T>, strip: u32) {
-        let (row, column) = (STRIP * strip + lane_id() / 2, lane_id() % 2 * PACK as u32);
+    pub unsafe fn load_fragment_async<T: Half>(&self, tile: SmemTile<T>, warp_tile: u32) {
+        let (row, column) = (WARP_ROWS * warp_tile + lane_id() / 2, lane_id() % 2 * PACK as u32);
         let (from, exists) =
-            (self.down(row).right(column).corner, (row < self.rows) & (column < self.columns));
+            (self.down(row).right(column).base, (row < self.rows) & (column < self.columns));
         // SAFETY: the caller's duty.
         unsafe { copy_or_zero(tile.element(row, column), from.cast(), exists) }
     }
@@ -118,36 +119,40 @@ impl Window {
     /// # Safety
     /// The window is writable, and nobody is writing the strip.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn drain<T: Half>(&self, tile: Tile<T>, strip: u32) {
+    pub unsafe fn store<T: Half>(&self, tile: SmemTile<T>, warp_tile: u32) {
         // SAFETY: the caller's duty.
         unsafe {
             if self.is_aligned() {
-                return self.drain_aligned::<T, TURNS>(tile, strip);
+                return self.store_aligned::<T, COPY_ITERS>(tile, warp_tile);
             }
-            for turn in 0..opaque(TURNS as u32) {
+            for iter in 0..opaque(COPY_ITERS as u32) {
                 no_unroll();
-                if let (cell, to, true) = self.pack(tile, strip, turn) {
-                    T::store_some(to.cast(), PACK as u32, [cell.load_line()]);
+                if let (smem_ptr, to, true) = self.pack(tile, warp_tile, iter) {
+                    T::store_some(to.cast(), PACK as u32, [smem_ptr.load_line()]);
                 }
             }
         }
     }
 
-    /// Stores `COUNT` turns from the start of `strip` on, with all its loads under way at once.
+    /// Stores `COUNT` turns from the start of `warp_tile` on, with all its loads under way at once.
     ///
     /// # Safety
-    /// As for [`Self::drain`], and the window [is aligned](Self::is_aligned).
+    /// As for [`Self::store`], and the window [is aligned](Self::is_aligned).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn drain_aligned<T: Half, const COUNT: usize>(&self, tile: Tile<T>, strip: u32) {
+    pub unsafe fn store_aligned<T: Half, const COUNT: usize>(
+        &self,
+        tile: SmemTile<T>,
+        warp_tile: u32,
+    ) {
         let mut lines = [[0; 4]; COUNT];
         // SAFETY: the caller's duty.
         unsafe {
-            for turn in 0..COUNT {
-                lines[turn] = self.pack(tile, strip, turn as u32).0.load_line();
+            for iter in 0..COUNT {
+                lines[iter] = self.pack(tile, warp_tile, iter as u32).0.load_line();
             }
-            for turn in 0..COUNT {
-                let (_, to, exists) = self.pack(tile, strip, turn as u32);
-                to.store_if(exists, lines[turn]);
+            for iter in 0..COUNT {
+                let (_, to, exists) = self.pack(tile, warp_tile, iter as u32);
+                to.store_if(exists, lines[iter]);
             }
         }
     }

@@ -5,35 +5,35 @@ use warpweld_simt::math::fma;
 use warpweld_simt::matrix;
 use warpweld_simt::warpgroup::{self, InFlight};
 
-use super::fragment::{Halves, Sums};
+use super::fragment::{Accumulator, FragA};
 use super::shape::FRAGS;
-use super::smem::Tile;
+use super::smem::SmemTile;
 use crate::element::Half;
 
 /// A lane's share of a left operand of 16 x 16.
-pub trait Square: Copy {
-    /// `sums` plus its product with 16 x 8 elements of `T`.
+pub trait OperandA: Copy {
+    /// `acc` plus its product with 16 x 8 elements of `T`.
     ///
     /// # Safety
     /// The whole warp calls this.
-    unsafe fn multiply<T: Half>(self, sums: [f32; 4], right: [u32; 2]) -> [f32; 4];
+    unsafe fn multiply<T: Half>(self, acc: [f32; 4], right: [u32; 2]) -> [f32; 4];
 }
 
 /// Four pairs of `T`.
-impl Square for [u32; 4] {
+impl OperandA for [u32; 4] {
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn multiply<T: Half>(self, sums: [f32; 4], right: [u32; 2]) -> [f32; 4] {
+    unsafe fn multiply<T: Half>(self, acc: [f32; 4], right: [u32; 2]) -> [f32; 4] {
         // SAFETY: the caller's duty.
-        unsafe { matrix::multiply(T::OPERAND, sums, self, right) }
+        unsafe { matrix::multiply(T::OPERAND, acc, self, right) }
     }
 }
 
 /// Four pairs in TF32, which has the digits of f16 and the range of `f32`. The right operand widens to
 /// it exactly, and a product takes twice the instructions.
 #[derive(Clone, Copy)]
-pub struct Tf32Square([[f32; 2]; 4]);
+pub struct Tf32Fragment([[f32; 2]; 4]);
 
-impl Tf32Square {
+impl Tf32Fragment {
     /// Rounds to nearest. The tensor cores cut the lowest bits off, so this adds half a last place.
     #[cfg_attr(gpu, inline(always))]
     pub fn round(pairs: [[f32; 2]; 4]) -> Self {
@@ -42,55 +42,55 @@ impl Tf32Square {
     }
 }
 
-impl Square for Tf32Square {
+impl OperandA for Tf32Fragment {
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn multiply<T: Half>(self, mut sums: [f32; 4], right: [u32; 2]) -> [f32; 4] {
+    unsafe fn multiply<T: Half>(self, mut acc: [f32; 4], right: [u32; 2]) -> [f32; 4] {
         // The instruction numbers its terms differently, but both operands agree on their order.
         for half in 0..2 {
             let (upper, lower) = (self.0[2 * half], self.0[2 * half + 1]);
             let left = [upper[0], lower[0], upper[1], lower[1]];
             // SAFETY: the caller's duty.
-            sums = unsafe { matrix::multiply_tf32(sums, left, T::widen_pair(right[half])) };
+            acc = unsafe { matrix::multiply_tf32(acc, left, T::widen_pair(right[half])) };
         }
-        sums
+        acc
     }
 }
 
-impl Sums {
-    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of the first `SQUARES`
+impl Accumulator {
+    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of the first `COUNT`
     /// squares' columns.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_step<T: Half, const SQUARES: usize>(
+    pub unsafe fn mma_step<T: Half, const COUNT: usize>(
         &mut self,
-        left: impl Square,
+        left: impl OperandA,
         right: impl Fn(usize) -> [u32; 4],
     ) {
         let packs = self.0.as_chunks_mut::<4>().0;
-        for square in 0..SQUARES {
-            let [a, b, c, d] = right(square);
+        for fragment in 0..COUNT {
+            let [a, b, c, d] = right(fragment);
             // SAFETY: the caller's duty.
             unsafe {
-                packs[2 * square] = left.multiply::<T>(packs[2 * square], [a, b]);
-                packs[2 * square + 1] = left.multiply::<T>(packs[2 * square + 1], [c, d]);
+                packs[2 * fragment] = left.multiply::<T>(packs[2 * fragment], [a, b]);
+                packs[2 * fragment + 1] = left.multiply::<T>(packs[2 * fragment + 1], [c, d]);
             }
         }
     }
 }
 
 /// Sums that products are being added to. A target uses only one of the fields.
-pub struct Pending {
+pub struct AsyncAccumulator {
     asynchronous: InFlight,
-    immediate: Sums,
+    immediate: Accumulator,
 }
 
-impl Pending {
-    /// Starts from `sums`.
+impl AsyncAccumulator {
+    /// Starts from `acc`.
     #[cfg_attr(gpu, inline(always))]
-    pub fn new(sums: Sums) -> Self {
-        Self { asynchronous: InFlight::new(sums.0), immediate: sums }
+    pub fn new(acc: Accumulator) -> Self {
+        Self { asynchronous: InFlight::new(acc.0), immediate: acc }
     }
 
     /// Starts to add `left * right`.
@@ -98,7 +98,7 @@ impl Pending {
     /// # Safety
     /// As for [`InFlight::add_product`], on any target.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
+    pub unsafe fn mma<T: Half>(&mut self, left: &FragA<T>, right: SmemTile<T>) {
         // SAFETY: the caller's duty.
         unsafe { self.add_product::<T, false>(left, right) }
     }
@@ -108,23 +108,28 @@ impl Pending {
     /// # Safety
     /// As for [`Self::add`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_transposed<T: Half>(&mut self, left: &Halves<T>, right: Tile<T>) {
+    pub unsafe fn mma_transposed<T: Half>(&mut self, left: &FragA<T>, right: SmemTile<T>) {
         // SAFETY: the caller's duty.
         unsafe { self.add_product::<T, true>(left, right) }
     }
 
-    /// [`Self::add_transposed`] for this warp's `strip` of a tile.
+    /// [`Self::mma_transposed`] for this warp's `warp_tile` of a tile.
     ///
     /// # Safety
     /// As for [`InFlight::add_product_of_tiles`], on any target.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_of_tiles<T: Half>(&mut self, left: Tile<T>, strip: u32, right: Tile<T>) {
+    pub unsafe fn mma_from_smem<T: Half>(
+        &mut self,
+        left: SmemTile<T>,
+        warp_tile: u32,
+        right: SmemTile<T>,
+    ) {
         // SAFETY: the caller's duty.
         unsafe {
             if has_sm90a() {
                 self.asynchronous.add_product_of_tiles(T::OPERAND, left.address(), right.address())
             } else {
-                self.add_transposed(&left.rows(strip), right)
+                self.mma_transposed(&left.load_rows(warp_tile), right)
             }
         }
     }
@@ -132,18 +137,18 @@ impl Pending {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
         &mut self,
-        left: &Halves<T>,
-        right: Tile<T>,
+        left: &FragA<T>,
+        right: SmemTile<T>,
     ) {
         // SAFETY: the caller's duty.
         unsafe {
             if has_sm90a() {
-                let sums = &mut self.asynchronous;
-                return sums.add_product::<TRANSPOSED>(T::OPERAND, left.squares, right.address());
+                let acc = &mut self.asynchronous;
+                return acc.add_product::<TRANSPOSED>(T::OPERAND, left.fragments, right.address());
             }
             for step in 0..FRAGS {
-                let terms = |square| right.terms::<TRANSPOSED>(step as u32, square);
-                self.immediate.add_step::<T, FRAGS>(left.squares[step], terms);
+                let terms = |fragment| right.load_b::<TRANSPOSED>(step as u32, fragment);
+                self.immediate.mma_step::<T, FRAGS>(left.fragments[step], terms);
             }
         }
     }
@@ -151,11 +156,15 @@ impl Pending {
     /// The sums.
     ///
     /// # Safety
-    /// [`finish_products`] has covered all that was added.
+    /// [`wait_for_mma`] has covered all that was added.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn finished(self) -> Sums {
+    pub unsafe fn finished(self) -> Accumulator {
         // SAFETY: the caller's duty.
-        if has_sm90a() { Sums(unsafe { self.asynchronous.landed() }) } else { self.immediate }
+        if has_sm90a() {
+            Accumulator(unsafe { self.asynchronous.landed() })
+        } else {
+            self.immediate
+        }
     }
 }
 
@@ -164,7 +173,7 @@ impl Pending {
 /// # Safety
 /// The whole warpgroup calls this.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn finish_products<const PENDING: u32>() {
+pub unsafe fn wait_for_mma<const PENDING: u32>() {
     if has_sm90a() {
         // SAFETY: the caller's duty.
         unsafe { warpgroup::wait::<PENDING>() }

@@ -1,7 +1,7 @@
 //! Matrices of 64 x 64 for the tensor cores.
 //!
-//! A [`Tile`] lies in shared memory, and a [`Window`] of a tensor fills or drains it. A warp holds a
-//! *strip* of 16 rows in registers, as [`Halves`] to multiply or as [`Sums`].
+//! A [`SmemTile`] lies in shared memory, and a [`GlobalTile`] of a tensor fills or drains it. A warp holds a
+//! *strip* of 16 rows in registers, as [`FragA`] to multiply or as [`Accumulator`].
 //!
 //! # Safety
 //! A whole warp makes each call on a tile. The tile lies in the block's shared memory, its copies
@@ -16,10 +16,10 @@ mod shape;
 mod smem;
 mod uniform;
 
-pub use fragment::{Halves, Pair, PerColumn, Sums};
-pub use global::{TURNS, Window};
-pub use mma::{Pending, Square, Tf32Square, finish_products};
+pub use fragment::{Accumulator, FragA, Pair, PerColumn};
+pub use global::{COPY_ITERS, GlobalTile};
+pub use mma::{AsyncAccumulator, OperandA, Tf32Fragment, wait_for_mma};
 pub use scale::{Scale, has_narrow_range};
-pub use shape::{ALIGNMENT, FRAG_SIZE, FRAGS, STRIP, STRIPS, TILE, TILE_BYTES};
-pub use smem::Tile;
+pub use shape::{ALIGNMENT, FRAG_SIZE, FRAGS, TILE, TILE_BYTES, WARP_ROWS, WARP_TILES};
+pub use smem::SmemTile;
 pub use uniform::{uniform, warp_index};

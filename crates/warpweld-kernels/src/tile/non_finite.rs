@@ -4,7 +4,7 @@ use warpweld_simt::hint::afresh;
 use warpweld_simt::lanes::{add_bf16x2, add_f16x2};
 use warpweld_simt::warp::{lane_id, warp_reduce_max, warp_shuffle_xor};
 
-use super::fragment::{Halves, Pair};
+use super::fragment::{FragA, Pair};
 use super::scale::has_narrow_range;
 use crate::element::Half;
 
@@ -13,17 +13,17 @@ const SIGNS: u32 = 0x8000_8000;
 /// In each of a lane's two rows, the columns from the row's first value that is not finite to its end.
 /// They count from the lane's own first column, so that each element's is a constant.
 #[derive(Clone, Copy)]
-pub struct Tails([i32; 2]);
+pub struct NonFiniteTails([i32; 2]);
 
-impl Tails {
+impl NonFiniteTails {
     /// Whether an element of one of this lane's pairs is among them.
     #[cfg_attr(gpu, inline(always))]
     pub fn contain(self, pair: Pair, at: usize) -> bool {
-        pair.pack_column() as i32 + at as i32 >= self.0[pair.side()]
+        pair.pack_column() as i32 + at as i32 >= self.0[pair.row_half()]
     }
 }
 
-impl<T: Half> Halves<T> {
+impl<T: Half> FragA<T> {
     /// True if any value of the strip is not finite. It adds the values up, which is quick, so it is
     /// also true of a strip whose sums overflow.
     ///
@@ -33,7 +33,7 @@ impl<T: Half> Halves<T> {
     pub unsafe fn may_be_non_finite(&self) -> bool {
         let add = |a, b| if has_narrow_range::<T>() { add_f16x2(a, b) } else { add_bf16x2(a, b) };
         let add_four = |[a, b, c, d]: [u32; 4]| add(add(a, b), add(c, d));
-        let [even, odd] = T::widen_pair(add_four(self.squares.map(add_four)));
+        let [even, odd] = T::widen_pair(add_four(self.fragments.map(add_four)));
         // SAFETY: the caller's duty.
         unsafe { warp_reduce_max((!(even + odd).is_finite()).into()) != 0 }
     }
@@ -43,37 +43,38 @@ impl<T: Half> Halves<T> {
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn non_finite_tails(&self) -> Tails {
+    pub unsafe fn non_finite_tails(&self) -> NonFiniteTails {
         // One more in an exponent of all ones carries into the sign bit. Each row gets a word with a
         // bit for each of its even columns, and above those for each odd one.
         let one: u32 = if has_narrow_range::<T>() { 0x0400_0400 } else { 0x0080_0080 };
         let mut found = [0; 2];
         for pair in Pair::all() {
             let signs = ((self.bits(pair) & (SIGNS - one)) + one) & SIGNS;
-            found[pair.side()] |= signs >> (15 - pair.0 / 2);
+            found[pair.row_half()] |= signs >> (15 - pair.0 / 2);
         }
         // The lane's first column is worked out here, so that no register holds it for this rare path.
         let (own, mut tails) = (2 * (afresh(lane_id(), found[0]) % 4), [0; 2]);
-        for side in 0..2 {
+        for row_half in 0..2 {
             // The ninth bit stands for the end of the row.
-            let [even, odd] = [0, 16].map(|shift| (found[side] >> shift | 1 << 8).trailing_zeros());
+            let [even, odd] =
+                [0, 16].map(|shift| (found[row_half] >> shift | 1 << 8).trailing_zeros());
             let mut first = (own + (8 * even).min(8 * odd + 1)) as f32;
             // Four neighbouring lanes share a row.
             for bit in 0..2 {
                 // SAFETY: the caller's duty.
                 first = first.min(unsafe { warp_shuffle_xor(first, 1 << bit) });
             }
-            tails[side] = first as i32 - own as i32;
+            tails[row_half] = first as i32 - own as i32;
         }
-        Tails(tails)
+        NonFiniteTails(tails)
     }
 
     /// The same, with zeros in the tails.
     #[cfg_attr(gpu, inline(always))]
-    pub fn without(mut self, tails: Tails) -> Self {
+    pub fn without(mut self, tails: NonFiniteTails) -> Self {
         for pair in Pair::all() {
             let keeps = |at| u32::from(!tails.contain(pair, at));
-            self.squares[pair.0 / 4][pair.0 % 4] &= keeps(0) * 0xFFFF + keeps(1) * 0xFFFF_0000;
+            self.fragments[pair.0 / 4][pair.0 % 4] &= keeps(0) * 0xFFFF + keeps(1) * 0xFFFF_0000;
         }
         self
     }

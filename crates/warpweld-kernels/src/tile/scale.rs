@@ -8,7 +8,7 @@ use warpweld_simt::math::max_magnitude;
 use warpweld_simt::matrix::Operand;
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use super::fragment::{Pair, Sums};
+use super::fragment::{Accumulator, Pair};
 use crate::element::Half;
 
 /// Whether operands of this type need scaling. bf16 has the range of `f32`.
@@ -39,19 +39,19 @@ impl Scale {
     }
 }
 
-impl Sums {
+impl Accumulator {
     /// The largest magnitude in each of this lane's two rows of some accumulators side by side, skipping NaN.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn largest_in_rows<const COUNT: usize>(accumulators: &[Self; COUNT]) -> [f32; 2] {
+    pub unsafe fn row_amax<const COUNT: usize>(accumulators: &[Self; COUNT]) -> [f32; 2] {
         // Two chains for each row, so that neither waits for itself.
         let mut largest = [[0.0f32; 2]; 2];
         for index in 0..COUNT {
             for pair in Pair::all() {
                 for at in 0..2 {
-                    let so_far = &mut largest[pair.side()][at];
+                    let so_far = &mut largest[pair.row_half()][at];
                     *so_far = max_magnitude(accumulators[index].get(pair)[at], *so_far);
                 }
             }
@@ -59,10 +59,10 @@ impl Sums {
         let mut largest = largest.map(|[even, odd]| even.max(odd));
         // Four neighbouring lanes share a row.
         for bit in 0..2 {
-            for side in 0..2 {
+            for row_half in 0..2 {
                 // SAFETY: the caller's duty.
-                let other = unsafe { warp_shuffle_xor(largest[side], 1 << bit) };
-                largest[side] = largest[side].max(other);
+                let other = unsafe { warp_shuffle_xor(largest[row_half], 1 << bit) };
+                largest[row_half] = largest[row_half].max(other);
             }
         }
         largest
@@ -70,7 +70,7 @@ impl Sums {
 
     /// Multiplies each of this lane's two rows by its factor.
     #[cfg_attr(gpu, inline(always))]
-    pub fn times_rows(self, factors: [f32; 2]) -> Self {
-        self.map(|pair, _, value| value * factors[pair.side()])
+    pub fn scale_rows(self, factors: [f32; 2]) -> Self {
+        self.map(|pair, _, value| value * factors[pair.row_half()])
     }
 }

@@ -3,9 +3,9 @@
 pub use warpweld_simt::bulk::{TILE, TILE_BYTES};
 
 /// Rows in a strip, and terms in one step of a product.
-pub const STRIP: u32 = 16;
+pub const WARP_ROWS: u32 = 16;
 /// Strips in a tile.
-pub const STRIPS: usize = (TILE / STRIP) as usize;
+pub const WARP_TILES: usize = (TILE / WARP_ROWS) as usize;
 /// Bulk copies and `wgmma` swizzle by address, so their tiles start at a multiple of this.
 pub const ALIGNMENT: u32 = 1024;
 /// The side of a fragment, which is also the K of one `mma`.
@@ -13,4 +13,3 @@ pub const FRAG_SIZE: u32 = 16;
 /// The number of fragments along one side of a tile.
 pub const FRAGS: usize = (TILE / FRAG_SIZE) as usize;
 pub(super) const ROW_BYTES: u32 = TILE_BYTES / TILE;
-

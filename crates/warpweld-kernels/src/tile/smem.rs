@@ -9,13 +9,13 @@ use warpweld_simt::matrix;
 use warpweld_simt::shared::{SharedPtr, swizzled};
 use warpweld_simt::warp::lane_id;
 
-use super::fragment::{Halves, Pair};
-use super::shape::{FRAG_SIZE, FRAGS, ROW_BYTES, STRIP, TILE_BYTES};
+use super::fragment::{FragA, Pair};
+use super::shape::{FRAG_SIZE, FRAGS, ROW_BYTES, TILE_BYTES, WARP_ROWS};
 use crate::element::Half;
 
 /// Swizzled rows of `T` in shared memory.
 #[derive(Clone, Copy)]
-pub struct Tile<T>(SharedPtr, PhantomData<T>);
+pub struct SmemTile<T>(SharedPtr, PhantomData<T>);
 
 /// The order in which a square of 16 x 16 gives its four quarters.
 #[derive(Clone, Copy)]
@@ -24,7 +24,7 @@ enum Order {
     AcrossFirst,
 }
 
-impl<T: Half> Tile<T> {
+impl<T: Half> SmemTile<T> {
     /// The tile at an address that is a multiple of 128, or of [`ALIGNMENT`].
     #[cfg_attr(gpu, inline(always))]
     pub fn at(address: SharedPtr) -> Self {
@@ -66,7 +66,7 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn square(self, down: u32, across: u32) -> [u32; 4] {
+    pub unsafe fn load_a(self, down: u32, across: u32) -> [u32; 4] {
         // SAFETY: the caller's duty.
         unsafe { matrix::load::<false>(self.lane_row(down, across, Order::DownFirst)) }
     }
@@ -76,20 +76,20 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn rows(self, strip: u32) -> Halves<T> {
+    pub unsafe fn load_rows(self, warp_tile: u32) -> FragA<T> {
         // SAFETY: the caller's duty.
-        Halves::new(from_fn(|step| unsafe { self.square(strip, step as u32) }))
+        FragA::new(from_fn(|step| unsafe { self.load_a(warp_tile, step as u32) }))
     }
 
-    /// [`Self::rows`] in or after a loop that has no registers to keep the four addresses in.
+    /// [`Self::load_rows`] in or after a loop that has no registers to keep the four addresses in.
     ///
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn rows_afresh(self, strip: u32, counter: u32) -> Halves<T> {
+    pub unsafe fn load_rows_afresh(self, warp_tile: u32, counter: u32) -> FragA<T> {
         let across = |step: usize| opaque(afresh(step as u32, counter));
         // SAFETY: the caller's duty.
-        Halves::new(from_fn(|step| unsafe { self.square(strip, across(step)) }))
+        FragA::new(from_fn(|step| unsafe { self.load_a(warp_tile, across(step)) }))
     }
 
     /// A strip of its transpose.
@@ -97,10 +97,10 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn columns(self, strip: u32) -> Halves<T> {
-        let row = |step: usize| self.lane_row(step as u32, strip, Order::AcrossFirst);
+    pub unsafe fn load_columns(self, warp_tile: u32) -> FragA<T> {
+        let row = |step: usize| self.lane_row(step as u32, warp_tile, Order::AcrossFirst);
         // SAFETY: the caller's duty.
-        Halves::new(from_fn(|step| unsafe { matrix::load::<true>(row(step)) }))
+        FragA::new(from_fn(|step| unsafe { matrix::load::<true>(row(step)) }))
     }
 
     /// Writes one of its strips.
@@ -108,17 +108,17 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn set_rows(self, strip: u32, values: Halves<T>) {
+    pub unsafe fn store_rows(self, warp_tile: u32, values: FragA<T>) {
         // SAFETY: the caller's duty.
         unsafe {
             if has_sm90() {
                 for step in 0..FRAGS {
-                    let row = self.lane_row(strip, step as u32, Order::DownFirst);
-                    matrix::store::<false>(row, values.squares[step]);
+                    let row = self.lane_row(warp_tile, step as u32, Order::DownFirst);
+                    matrix::store::<false>(row, values.fragments[step]);
                 }
             } else {
                 for pair in Pair::all() {
-                    let to = self.element(STRIP * strip + pair.row(), pair.column());
+                    let to = self.element(WARP_ROWS * warp_tile + pair.row(), pair.column());
                     to.store_f32(f32::from_bits(values.bits(pair)));
                 }
             }
@@ -130,19 +130,20 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn set_columns(self, strip: u32, values: Halves<T>) {
+    pub unsafe fn store_columns(self, warp_tile: u32, values: FragA<T>) {
         // SAFETY: the caller's duty.
         unsafe {
             if has_sm90() {
                 for step in 0..FRAGS {
-                    let row = self.lane_row(step as u32, strip, Order::AcrossFirst);
-                    matrix::store::<true>(row, values.squares[step]);
+                    let row = self.lane_row(step as u32, warp_tile, Order::AcrossFirst);
+                    matrix::store::<true>(row, values.fragments[step]);
                 }
             } else {
                 for pair in Pair::all() {
                     for half in 0..2 {
                         // The swizzle repeats every eight rows, so four addresses serve all pairs.
-                        let to = self.element(Pair(0).column() + half, STRIP * strip + pair.row());
+                        let to = self
+                            .element(Pair(0).column() + half, WARP_ROWS * warp_tile + pair.row());
                         let to = to.offset(pair.pack_column() * ROW_BYTES);
                         to.store_u16((values.bits(pair) >> (16 * half)) as u16);
                     }
@@ -156,14 +157,16 @@ impl<T: Half> Tile<T> {
     /// # Safety
     /// See the [module](self).
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn terms<const TRANSPOSED: bool>(self, step: u32, square: usize) -> [u32; 4] {
+    pub unsafe fn load_b<const TRANSPOSED: bool>(self, step: u32, fragment: usize) -> [u32; 4] {
         // SAFETY: the caller's duty.
         unsafe {
             match TRANSPOSED {
                 true => {
-                    matrix::load::<false>(self.lane_row(square as u32, step, Order::AcrossFirst))
+                    matrix::load::<false>(self.lane_row(fragment as u32, step, Order::AcrossFirst))
                 }
-                false => matrix::load::<true>(self.lane_row(step, square as u32, Order::DownFirst)),
+                false => {
+                    matrix::load::<true>(self.lane_row(step, fragment as u32, Order::DownFirst))
+                }
             }
         }
     }

@@ -23,4 +23,3 @@ pub unsafe fn warp_index() -> u32 {
     // SAFETY: the caller's duty.
     unsafe { uniform(thread_idx_x() / WARP_SIZE) }
 }
-

@@ -7,8 +7,7 @@ use warpweld_simt::math::{approximate_exp2, saturating_fma};
 /// The decay between two values of `dA`, and at most 1. Scaling their difference by a power of two is
 /// exact, and lets the instruction that takes it also cap it.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn between(earlier: f32, later: f32) -> f32 {
+pub(super) fn decay_between(earlier: f32, later: f32) -> f32 {
     const TO_ZERO: f32 = 128.0;
     approximate_exp2(saturating_fma(earlier, 1.0 / TO_ZERO, later / -TO_ZERO) * (-TO_ZERO * LOG2_E))
 }
-

@@ -3,40 +3,45 @@
 use warpweld_simt::arch::has_sm90;
 use warpweld_simt::warp::sync_warp;
 
-use super::work_tile::Job;
+use super::work_tile::WorkTile;
 use crate::element::Half;
 use crate::recurrent::math::silu;
-use crate::tile::{Sums, TILE};
+use crate::tile::{Accumulator, TILE};
 
-impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
+impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
     /// Gates the sums, and stores them through the tiles that `z` came in.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn finish(&self, mut sums: [Sums; 2]) {
-        for piece in 0..2 {
-            let (half, owner, strip) = (self.half(piece), self.owner(piece), self.strip(piece));
+    pub unsafe fn epilogue(&self, mut acc: [Accumulator; 2]) {
+        for part in 0..2 {
+            let (half, owner, warp_tile) =
+                (self.half(part), self.owner(part), self.warp_tile(part));
             let tile = self.stage(self.last_step).after(2 * half + owner);
-            let owner =
-                Self { first_channel: self.first_channel ^ (TILE * (owner ^ self.side)), ..*self };
+            let owner = Self {
+                first_channel: self.first_channel ^ (TILE * (owner ^ self.warpgroup)),
+                ..*self
+            };
             // SAFETY: see the type. No other warp uses these strips.
             unsafe {
                 if self.params.z.is_given() {
                     // From `sm_90` on, storing the rows needs the same addresses anyway.
                     let z = if has_sm90() {
-                        tile.rows(strip)
+                        tile.load_rows(warp_tile)
                     } else {
-                        tile.rows_afresh(strip, self.last_step)
+                        tile.load_rows_afresh(warp_tile, self.last_step)
                     };
-                    self.update(&mut sums, piece, |pair, at, sum| sum * silu(z.get(pair)[at]));
+                    self.update(&mut acc, part, |pair, at, sum| sum * silu(z.get(pair)[at]));
                     sync_warp();
                 }
-                let rounded = sums[piece].round();
-                tile.set_rows(strip, rounded);
+                let rounded = acc[part].round();
+                tile.store_rows(warp_tile, rounded);
                 sync_warp();
                 if rounded.may_be_non_finite() {
-                    owner.recompute(tile, strip, self.first_row + TILE * half);
+                    owner.recompute(tile, warp_tile, self.first_row + TILE * half);
                     sync_warp();
                 }
-                owner.unit(&self.params.y, self.first_row + TILE * half).drain(tile, strip);
+                owner
+                    .head_tile(&self.params.y, self.first_row + TILE * half)
+                    .store(tile, warp_tile);
             }
         }
     }

@@ -5,28 +5,28 @@ use warpweld_simt::global::DevPtr;
 use warpweld_simt::warp::lane_id;
 
 use super::params::ChunkScanParams;
-use super::work_tile::Job;
+use super::work_tile::WorkTile;
 use crate::element::Half;
-use crate::tile::{TILE, Window};
+use crate::tile::{GlobalTile, TILE};
 
-impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
+impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn copy(&self, step: u32) {
+    pub unsafe fn load_stage(&self, step: u32) {
         let ChunkScanParams { chunk, state_size, channels, .. } = *self.params;
         let dense = |base: DevPtr<u8>, index: u64, rows: u32, columns: u32| {
             let row_bytes = 2 * u64::from(columns);
-            Window {
-                corner: base.offset(index * u64::from(rows) * row_bytes),
+            GlobalTile {
+                base: base.offset(index * u64::from(rows) * row_bytes),
                 row_bytes,
                 rows,
                 columns,
             }
         };
-        let own_rows = self.first_row + TILE * self.side;
+        let own_rows = self.first_row + TILE * self.warpgroup;
         let [left, right] = if step < self.state_steps {
-            let c = self.params.c.window(self.token, self.group, self.length, state_size);
+            let c = self.params.c.global_tile(self.token, self.group, self.length, state_size);
             let os = dense(self.params.os, self.head_index(), state_size, channels);
-            let os = Window { columns: self.channels, ..os }.right(self.first_channel);
+            let os = GlobalTile { columns: self.channels, ..os }.right(self.first_channel);
             [c.down(own_rows).right(TILE * step), os.down(TILE * step)]
         } else if step < self.last_step {
             let column = TILE * (step - self.state_steps);
@@ -39,10 +39,10 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 }
             }
             let cb = dense(self.params.cb, self.group_index(), chunk, chunk);
-            let cb = Window { rows: self.length, columns: own_rows + TILE, ..cb };
-            [cb.down(own_rows).right(column), self.unit(&self.params.x, column)]
+            let cb = GlobalTile { rows: self.length, columns: own_rows + TILE, ..cb };
+            [cb.down(own_rows).right(column), self.head_tile(&self.params.x, column)]
         } else if step == self.last_step && self.params.z.is_given() {
-            [0, TILE].map(|row| self.unit(&self.params.z, self.first_row + row))
+            [0, TILE].map(|row| self.head_tile(&self.params.z, self.first_row + row))
         } else {
             return;
         };
@@ -50,13 +50,13 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
         unsafe {
             // Nobody reads what lies wholly above the diagonal.
             if step == self.last_step || left.columns > 0 {
-                left.fill(self.stage(step).after(self.side), self.warp);
+                left.load_async(self.stage(step).after(self.warpgroup), self.warp);
             }
-            let tile = self.stage(step).after(2 + self.side);
-            if self.is_stub(0) && (self.side == 1) & right.is_aligned() {
-                right.fill_square(tile, self.warp);
+            let tile = self.stage(step).after(2 + self.warpgroup);
+            if self.is_narrow(0) && (self.warpgroup == 1) & right.is_aligned() {
+                right.load_fragment_async(tile, self.warp);
             } else {
-                right.fill(tile, self.warp);
+                right.load_async(tile, self.warp);
             }
         }
     }

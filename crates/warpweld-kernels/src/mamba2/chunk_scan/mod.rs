@@ -18,4 +18,4 @@ mod slow_path;
 mod work_tile;
 
 pub use kernel::chunk_scan;
-pub use params::{ChunkScanParams, LONGEST_CHUNK, ROWS, SHARED_BYTES, THREADS};
+pub use params::{ChunkScanParams, MAX_CHUNK, ROWS, SHARED_BYTES, THREADS};

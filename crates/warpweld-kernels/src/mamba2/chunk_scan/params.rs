@@ -4,9 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
 use crate::batch::Divisor;
-use crate::recurrent::errors::{BadEntry, Errors};
+use crate::recurrent::errors::{BadEntry, ErrorRecords};
 use crate::recurrent::sequences::{are_ordered, last_where};
-use crate::recurrent::tensor::Heads;
+use crate::recurrent::tensor::HeadTensor;
 use crate::tile::{TILE, TILE_BYTES};
 
 /// Rows that a block takes, which is also the threads for each of its units.
@@ -14,7 +14,7 @@ pub const ROWS: u32 = 2 * TILE;
 /// Threads in a block.
 pub const THREADS: u32 = 2 * ROWS;
 /// The longest chunk.
-pub const LONGEST_CHUNK: u32 = 2 * ROWS;
+pub const MAX_CHUNK: u32 = 2 * ROWS;
 pub(super) const STAGES: u32 = 3;
 /// For each unit, a half of the left operand's rows and its own right operand.
 pub(super) const STAGE_TILES: u32 = 4;
@@ -29,10 +29,10 @@ pub const SHARED_BYTES: u32 = STAGES * STAGE_BYTES;
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[allow(missing_docs)]
 pub struct ChunkScanParams {
-    pub x: Heads,
-    pub c: Heads,
-    pub z: Heads,
-    pub y: Heads,
+    pub x: HeadTensor,
+    pub c: HeadTensor,
+    pub z: HeadTensor,
+    pub y: HeadTensor,
     /// Dense, by slot, head, N and P.
     pub os: DevPtr<u8>,
     /// Dense, by slot, group, row and column.
@@ -43,19 +43,19 @@ pub struct ChunkScanParams {
     pub d: DevPtr<u32>,
     /// Each sequence's length if the batch is padded, and else their running totals.
     pub last_token_ids: DevPtr<u32>,
-    pub errors: Errors,
+    pub errors: ErrorRecords,
     pub sequences: u32,
     pub tokens: u32,
     /// Rows for each sequence of a padded batch, or 0.
     pub padded_length: u32,
-    /// Rows in a chunk: [`ROWS`] or [`LONGEST_CHUNK`].
+    /// Rows in a chunk: [`ROWS`] or [`MAX_CHUNK`].
     pub chunk: u32,
-    pub heads_in_group: u32,
+    pub heads_per_group: u32,
     pub channels: u32,
     pub state_size: u32,
-    pub units_in_head: Divisor,
+    pub tiles_per_head: Divisor,
     /// Blocks for the same rows of one group.
-    pub pairs: Divisor,
+    pub tile_pairs: Divisor,
     pub groups: Divisor,
 }
 
@@ -100,4 +100,3 @@ impl ChunkScanParams {
         (token, end.saturating_sub(token).min(self.chunk), failed)
     }
 }
-

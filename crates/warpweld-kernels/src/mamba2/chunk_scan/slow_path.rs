@@ -8,15 +8,15 @@ use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::lane_id;
 
-use super::work_tile::Job;
-use super::decay::between;
+use super::decay::decay_between;
 use super::params::{ChunkScanParams, ROWS};
+use super::work_tile::WorkTile;
 use crate::element::Half;
-use crate::recurrent::tensor::float_or_zero;
 use crate::recurrent::math::{exp, silu};
-use crate::tile::{STRIP, STRIPS, Tile};
+use crate::recurrent::tensor::float_or_zero;
+use crate::tile::{SmemTile, WARP_ROWS, WARP_TILES};
 
-impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
+impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
     /// The first of the two channels that this lane takes, if they exist.
     #[cfg_attr(gpu, inline(always))]
     fn lane_channel(&self) -> Option<u32> {
@@ -35,18 +35,18 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 // SAFETY: the output has that element, and no other warp has the row.
                 unsafe { to.store(T::round_pair([f32::NAN; 2]) as u16) }
             }
-            row += STRIPS as u32;
+            row += WARP_TILES as u32;
         }
     }
 
     /// Replaces what is not finite in a strip of outputs. `tile` starts at row `first` of the chunk.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn recompute(&self, tile: Tile<T>, strip: u32, first: u32) {
+    pub unsafe fn recompute(&self, tile: SmemTile<T>, warp_tile: u32, first: u32) {
         let Some(channel) = self.lane_channel() else { return };
-        let rows = self.length.saturating_sub(first + STRIP * strip).min(STRIP);
-        for place in 0..opaque(2 * rows) {
+        let rows = self.length.saturating_sub(first + WARP_ROWS * warp_tile).min(WARP_ROWS);
+        for index in 0..opaque(2 * rows) {
             no_unroll();
-            let (row, at) = (STRIP * strip + place / 2, place % 2);
+            let (row, at) = (WARP_ROWS * warp_tile + index / 2, index % 2);
             let pair = tile.element(row, 2 * lane_id());
             // SAFETY: see the type. No other lane touches the pair, and the chunk has the element.
             unsafe {
@@ -90,11 +90,11 @@ impl<T: Half, const TWIN: usize> Job<'_, T, TWIN> {
                 let decay = match later {
                     _ if column == row => 1.0,
                     f32::NEG_INFINITY => 0.0,
-                    ..=0.0 => between(earlier, later),
+                    ..=0.0 => decay_between(earlier, later),
                     _ => exp(later - earlier),
                 };
-                let mixer = half(cb.at(column)) * decay * float(self.params.dc, column);
-                sum = fma(mixer, half(x.at(self.token + column, self.head, channel)), sum);
+                let m_values = half(cb.at(column)) * decay * float(self.params.dc, column);
+                sum = fma(m_values, half(x.at(self.token + column, self.head, channel)), sum);
                 column += 1;
             }
             if !self.params.d.is_null() {

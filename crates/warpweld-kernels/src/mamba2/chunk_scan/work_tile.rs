@@ -9,18 +9,18 @@ use warpweld_simt::thread::block_idx_x;
 
 use super::params::{ChunkScanParams, ROWS, STAGE_BYTES, STAGE_TILES, STAGES, VECTOR_BYTES};
 use crate::element::Half;
-use crate::recurrent::tensor::Heads;
-use crate::tile::{STRIP, STRIPS, TILE, Tile, Window, uniform, warp_index};
+use crate::recurrent::tensor::HeadTensor;
+use crate::tile::{GlobalTile, SmemTile, TILE, WARP_ROWS, WARP_TILES, uniform, warp_index};
 
 /// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.
 ///
 /// # Safety
 /// The whole warp calls each method, and a step's stage is its to use.
-pub(super) struct Job<'a, T, const TWIN: usize> {
+pub(super) struct WorkTile<'a, T, const TAIL_FRAGS: usize> {
     pub params: &'a ChunkScanParams,
     pub element: PhantomData<T>,
     /// Which of the block's units it works on, and which of that unit's warps it is.
-    pub side: u32,
+    pub warpgroup: u32,
     pub warp: u32,
     pub slot: u32,
     pub group: u32,
@@ -35,11 +35,11 @@ pub(super) struct Job<'a, T, const TWIN: usize> {
     pub last_step: u32,
 }
 
-impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
+impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
     /// The job, and whether its sequence has failed. The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &'a ChunkScanParams) -> (Self, bool) {
-        let (rest, pair) = params.pairs.split(block_idx_x());
+        let (rest, pair) = params.tile_pairs.split(block_idx_x());
         let (run, group) = params.groups.split(rest);
         // The later rows take longer, so they go first.
         let (slot, first_row) =
@@ -48,27 +48,27 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
         let ((token, length, failed), warp) = unsafe { (params.tokens_of(slot), warp_index()) };
         // SAFETY: see the type.
         let (token, length) = unsafe { (uniform(token), uniform(length)) };
-        let (side, warp) = (warp / STRIPS as u32, warp % STRIPS as u32);
-        let (head, part) = params.units_in_head.split(2 * pair + side);
+        let (warpgroup, warp) = (warp / WARP_TILES as u32, warp % WARP_TILES as u32);
+        let (head, part) = params.tiles_per_head.split(2 * pair + warpgroup);
         let state_steps = params.state_size.div_ceil(TILE);
-        let job = Self {
+        let work_tile = Self {
             params,
             element: PhantomData,
-            side,
+            warpgroup,
             // The two warps of a scheduler get opposite shares of each step.
-            warp: if side == 0 { warp } else { STRIPS as u32 - 1 - warp },
+            warp: if warpgroup == 0 { warp } else { WARP_TILES as u32 - 1 - warp },
             slot,
             group,
-            head: group * params.heads_in_group + head.min(params.heads_in_group - 1),
+            head: group * params.heads_per_group + head.min(params.heads_per_group - 1),
             first_channel: part * TILE,
-            channels: if head < params.heads_in_group { params.channels } else { 0 },
+            channels: if head < params.heads_per_group { params.channels } else { 0 },
             token,
             length,
             first_row,
             state_steps,
             last_step: state_steps + length.min(first_row + ROWS).div_ceil(TILE),
         };
-        (job, failed)
+        (work_tile, failed)
     }
 
     /// There are no registers to keep addresses in from step to step.
@@ -81,52 +81,52 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    pub fn stage(&self, step: u32) -> Tile<T> {
-        Tile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
+    pub fn stage(&self, step: u32) -> SmemTile<T> {
+        SmemTile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
     }
 
     /// Whether a piece has only one square of channels.
     #[cfg_attr(gpu, inline(always))]
-    pub fn is_stub(&self, piece: usize) -> bool {
-        TWIN == 1 && piece == 0
+    pub fn is_narrow(&self, part: usize) -> bool {
+        TAIL_FRAGS == 1 && part == 0
     }
 
     /// The half of the block's rows that a piece lies in.
     #[cfg_attr(gpu, inline(always))]
-    pub fn half(&self, piece: usize) -> u32 {
-        if TWIN > 0 { self.side } else { piece as u32 }
+    pub fn half(&self, part: usize) -> u32 {
+        if TAIL_FRAGS > 0 { self.warpgroup } else { part as u32 }
     }
 
     /// The side whose unit it belongs to.
     #[cfg_attr(gpu, inline(always))]
-    pub fn owner(&self, piece: usize) -> u32 {
-        if TWIN > 0 { 1 - piece as u32 } else { self.side }
+    pub fn owner(&self, part: usize) -> u32 {
+        if TAIL_FRAGS > 0 { 1 - part as u32 } else { self.warpgroup }
     }
 
     /// Its strip in that half.
     #[cfg_attr(gpu, inline(always))]
-    pub fn strip(&self, piece: usize) -> u32 {
-        if piece == 0 || TWIN > 0 { self.warp } else { STRIPS as u32 - 1 - self.warp }
+    pub fn warp_tile(&self, part: usize) -> u32 {
+        if part == 0 || TAIL_FRAGS > 0 { self.warp } else { WARP_TILES as u32 - 1 - self.warp }
     }
 
     /// Its first row in the chunk.
     #[cfg_attr(gpu, inline(always))]
-    pub fn row(&self, piece: usize) -> u32 {
-        self.first_row + TILE * self.half(piece) + STRIP * self.strip(piece)
+    pub fn row(&self, part: usize) -> u32 {
+        self.first_row + TILE * self.half(part) + WARP_ROWS * self.warp_tile(part)
     }
 
     /// The unit's part of `x`, `y` or `z`, from a row of the chunk on.
     #[cfg_attr(gpu, inline(always))]
-    pub fn unit(&self, tensor: &Heads, row: u32) -> Window {
+    pub fn head_tile(&self, tensor: &HeadTensor, row: u32) -> GlobalTile {
         tensor
-            .window(self.token, self.head, self.length, self.channels)
+            .global_tile(self.token, self.head, self.length, self.channels)
             .right(self.first_channel)
             .down(row)
     }
 
     #[cfg_attr(gpu, inline(always))]
     pub fn head_index(&self) -> u64 {
-        let heads = self.params.groups.value() * self.params.heads_in_group;
+        let heads = self.params.groups.value() * self.params.heads_per_group;
         u64::from(self.slot) * u64::from(heads) + u64::from(self.head)
     }
 
@@ -144,6 +144,6 @@ impl<'a, T: Half, const TWIN: usize> Job<'a, T, TWIN> {
     /// Where a step has the unit's `dA`, and then its `dc`.
     #[cfg_attr(gpu, inline(always))]
     pub fn vectors(&self, step: u32) -> SharedPtr {
-        self.stage(step).after(STAGE_TILES).address().offset(2 * VECTOR_BYTES * self.side)
+        self.stage(step).after(STAGE_TILES).address().offset(2 * VECTOR_BYTES * self.warpgroup)
     }
 }

@@ -6,17 +6,17 @@ use warpweld_simt::math::approximate_exp2;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx};
 
-use crate::mamba2::layer::Clock;
-use crate::tile::{STRIPS, TILE};
+use crate::mamba2::layer::Discretization;
+use crate::tile::{TILE, WARP_TILES};
 
 const VECTOR_BYTES: u32 = 4 * TILE;
 const FLAGS_AT: u32 = 6 * VECTOR_BYTES;
 /// Each warp writes a flag, so each flag has a cell of its own.
 const FLAG_BYTES: u32 = 16;
-pub(super) const BYTES: u32 = FLAGS_AT + FLAG_BYTES * STRIPS as u32;
+pub(super) const BYTES: u32 = FLAGS_AT + FLAG_BYTES * WARP_TILES as u32;
 /// No step's logarithm counts for less, because a huge one would swallow the small ones after it in the
 /// running sum. Any decay across such a step is exactly 0, since `ex2` flushes what is below 2^-126.
-const FLOOR: f32 = -128.0;
+const MIN_LOG2_DECAY: f32 = -128.0;
 
 /// Six vectors in shared memory, each with a number for every token, and a flag for each strip.
 #[derive(Clone, Copy)]
@@ -25,26 +25,26 @@ pub(super) struct Decays(pub SharedPtr);
 /// The decay between two running sums. The floor keeps those small enough that their rounding moves it
 /// by less than the operands' own, so it needs no cap at 1.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn between(earlier: f32, later: f32) -> f32 {
+pub(super) fn decay_between(earlier: f32, later: f32) -> f32 {
     approximate_exp2(later - earlier)
 }
 
 impl Decays {
     /// The running sum of `A d`, as a logarithm to base 2.
     #[cfg_attr(gpu, inline(always))]
-    pub fn logarithms(self) -> SharedPtr {
+    pub fn cumsum(self) -> SharedPtr {
         self.0
     }
 
     /// `d`.
     #[cfg_attr(gpu, inline(always))]
-    pub fn steps(self) -> SharedPtr {
+    pub fn deltas(self) -> SharedPtr {
         self.0.offset(VECTOR_BYTES)
     }
 
     /// What is left at each token of the state that entered the chunk.
     #[cfg_attr(gpu, inline(always))]
-    pub fn kept(self) -> SharedPtr {
+    pub fn state_decays(self) -> SharedPtr {
         self.0.offset(2 * VECTOR_BYTES)
     }
 
@@ -54,9 +54,9 @@ impl Decays {
         self.0.offset(3 * VECTOR_BYTES)
     }
 
-    /// In f16, [`Self::kept`] times the scale of the token's row of `M`. The mixer writes these.
+    /// In f16, [`Self::state_decays`] times the scale of the token's row of `M`. The mixer writes these.
     #[cfg_attr(gpu, inline(always))]
-    pub fn scaled_kept(self) -> SharedPtr {
+    pub fn scaled_state_decays(self) -> SharedPtr {
         self.0.offset(4 * VECTOR_BYTES)
     }
 
@@ -71,11 +71,11 @@ impl Decays {
     /// # Safety
     /// The whole warp calls this, and nobody is reading the flag.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn set_suspect(self, strip: u32, is_suspect: bool) {
+    pub unsafe fn set_may_be_non_finite(self, warp_tile: u32, may_be_non_finite: bool) {
         if lane_id() == 0 {
             // SAFETY: the caller's duty.
             unsafe {
-                self.0.offset(FLAGS_AT + FLAG_BYTES * strip).store_f32(if is_suspect {
+                self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).store_f32(if may_be_non_finite {
                     1.0
                 } else {
                     0.0
@@ -87,19 +87,19 @@ impl Decays {
     /// # Safety
     /// The whole warp calls this. The flag has been set, before a barrier.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn is_suspect(self, strip: u32) -> bool {
+    pub unsafe fn may_be_non_finite(self, warp_tile: u32) -> bool {
         // SAFETY: the caller's duty.
-        unsafe { self.0.offset(FLAGS_AT + FLAG_BYTES * strip).load_f32() != 0.0 }
+        unsafe { self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).load_f32() != 0.0 }
     }
 
-    /// The last of [`Self::kept`].
+    /// The last of [`Self::state_decays`].
     ///
     /// # Safety
     /// The vectors have been written, before a barrier.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn whole(self) -> f32 {
+    pub unsafe fn chunk_decay(self) -> f32 {
         // SAFETY: the caller's duty.
-        unsafe { self.kept().offset(VECTOR_BYTES - 4).load_f32() }
+        unsafe { self.state_decays().offset(VECTOR_BYTES - 4).load_f32() }
     }
 
     /// Writes the first four vectors, for a chunk with `tokens` left in its span. Each lane gives the
@@ -108,11 +108,11 @@ impl Decays {
     /// # Safety
     /// The whole warp calls this, and nobody else is using the vectors.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn write(self, clock: Clock, steps: [f32; 2], tokens: u32) {
+    pub unsafe fn write(self, discretization: Discretization, deltas: [f32; 2], tokens: u32) {
         let own = [0, 1].map(|at| {
-            let logarithm = clock.logarithm(steps[at]) * LOG2_E;
-            let logarithm = if logarithm < FLOOR { FLOOR } else { logarithm };
-            if 2 * lane_id() + (at as u32) < tokens { logarithm } else { 0.0 }
+            let log_decay = discretization.log_decay(deltas[at]) * LOG2_E;
+            let log_decay = if log_decay < MIN_LOG2_DECAY { MIN_LOG2_DECAY } else { log_decay };
+            if 2 * lane_id() + (at as u32) < tokens { log_decay } else { 0.0 }
         });
         // SAFETY: the caller's duty.
         unsafe {
@@ -122,19 +122,19 @@ impl Decays {
                 let found = of_lane(value, lane_id().wrapping_sub(by));
                 if lane_id() >= by { found } else { 0.0 }
             };
-            let mut through = own[0] + own[1];
+            let mut inclusive = own[0] + own[1];
             for bit in 0..WARP_SIZE.ilog2() {
-                through += of_earlier(through, 1 << bit);
+                inclusive += of_earlier(inclusive, 1 << bit);
             }
-            let sums = [of_earlier(through, 1) + own[0], through];
-            let last = of_lane(through, WARP_SIZE - 1);
+            let cumsum = [of_earlier(inclusive, 1) + own[0], inclusive];
+            let last = of_lane(inclusive, WARP_SIZE - 1);
             let store = |vector: SharedPtr, pair: [f32; 2]| {
                 vector.offset(8 * lane_id()).store_u64(bytemuck::cast(pair));
             };
-            store(self.logarithms(), sums);
-            store(self.steps(), steps);
-            store(self.kept(), sums.map(approximate_exp2));
-            store(self.weights(), [0, 1].map(|at| between(sums[at], last) * steps[at]));
+            store(self.cumsum(), cumsum);
+            store(self.deltas(), deltas);
+            store(self.state_decays(), cumsum.map(approximate_exp2));
+            store(self.weights(), [0, 1].map(|at| decay_between(cumsum[at], last) * deltas[at]));
         }
     }
 }

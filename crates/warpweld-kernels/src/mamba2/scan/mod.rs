@@ -35,5 +35,5 @@ mod state_rows;
 
 pub use kernel::scan;
 pub use params::ScanParams;
-pub use scheduler::{SHORTEST_SEGMENT, segments};
-pub use smem::Room;
+pub use scheduler::{MIN_SEGMENT_TOKENS, segment_count};
+pub use smem::SmemLayout;

@@ -11,7 +11,7 @@ use crate::recurrent::states::Pool;
 
 /// Whether the mixer is a warpgroup of its own.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn has_mixer() -> bool {
+pub(super) fn has_intra_chunk_warpgroup() -> bool {
     has_sm90a()
 }
 
@@ -29,16 +29,15 @@ pub struct ScanParams {
     /// For each segment and unit, by how much the state decays over the segment before it.
     pub partial_decays: DevPtr<u32>,
     /// Units in a head.
-    pub units_in_head: Divisor,
+    pub tiles_per_head: Divisor,
     /// Units in all heads.
-    pub units: Divisor,
+    pub head_tiles: Divisor,
     /// The most segments in a sequence.
-    pub ways: u32,
+    pub max_segments: u32,
     /// Chunks that shared memory holds at once.
     pub stages: u32,
     /// Nonzero if whole chunks come by bulk copies.
-    pub bulk: u32,
+    pub use_tma: u32,
     /// Zero for the first pass.
-    pub outputs: u32,
+    pub has_outputs: u32,
 }
-

@@ -11,120 +11,128 @@ use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
 
-use super::intra_chunk::Mixer;
-use super::smem::{Places, Stage};
-use super::scheduler::{PackedWork, Span, Work};
-use super::params::{ScanParams, has_mixer};
+use super::intra_chunk::IntraChunkConsumer;
+use super::params::{ScanParams, has_intra_chunk_warpgroup};
+use super::scheduler::{PackedWorkTile, Span, WorkTile};
+use super::smem::{SharedStorage, Stage};
 use crate::element::Half;
-use crate::mamba2::layer::Clock;
-use crate::recurrent::tensor::Heads;
-use crate::tile::{STRIPS, TILE, TILE_BYTES, TURNS, Window};
+use crate::mamba2::layer::Discretization;
+use crate::recurrent::tensor::HeadTensor;
+use crate::tile::{COPY_ITERS, GlobalTile, TILE, TILE_BYTES, WARP_TILES};
 
 /// # Safety
 /// The first warpgroup calls this, while the others play their parts in the same work.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn run<T: Half, const SLABS: usize>(
+pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     params: &ScanParams,
-    room: Places,
-    packed: PackedWork,
-    strip: u32,
+    smem: SharedStorage,
+    packed: PackedWorkTile,
+    warp_tile: u32,
 ) {
     // SAFETY: the caller's duty.
     unsafe {
-        let work = &packed.unpack(params);
-        let (clock, mut mixer) = (params.layer.clock(work.head), Mixer::new(room, strip));
-        packed.for_spans(
+        let work_tile = &packed.unpack(params);
+        let (discretization, mut intra_chunk) =
+            (params.layer.discretization(work_tile.head), IntraChunkConsumer::new(smem, warp_tile));
+        packed.for_each_span(
             params,
             #[cfg_attr(gpu, inline(always))]
             |span| {
                 if span.length > 0 {
-                    Loader { params, room, work, strip, clock, span }.load::<T, SLABS>(&mut mixer);
+                    Producer { params, smem, work_tile, warp_tile, discretization, span }
+                        .load::<T, N_TILES>(&mut intra_chunk);
                 }
             },
         );
-        if !has_mixer() {
-            mixer.finish(params, &packed.unpack(params));
+        if !has_intra_chunk_warpgroup() {
+            intra_chunk.finish(params, &packed.unpack(params));
         }
     }
 }
 
 /// # Safety
 /// The whole warpgroup calls each method, with chunks that the span has unless it says otherwise.
-struct Loader<'a> {
+struct Producer<'a> {
     params: &'a ScanParams,
-    room: Places,
-    work: &'a Work,
-    strip: u32,
-    clock: Clock,
+    smem: SharedStorage,
+    work_tile: &'a WorkTile,
+    warp_tile: u32,
+    discretization: Discretization,
     span: Span,
 }
 
-impl Loader<'_> {
+impl Producer<'_> {
     /// Each turn empties a stage and starts to fill it again, while an earlier chunk is mixed.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn load<T: Half, const SLABS: usize>(&self, mixer: &mut Mixer) {
-        let (room, span, chunks) = (self.room, self.span, self.span.chunks());
-        let (mut filling, mut mixing) = (0, 0);
+    unsafe fn load<T: Half, const N_TILES: usize>(&self, intra_chunk: &mut IntraChunkConsumer) {
+        let (smem, span, chunks) = (self.smem, self.span, self.span.chunks());
+        let (mut write_stage, mut read_stage) = (0, 0);
         // SAFETY: see the type. A stage is drained after the barrier that ends the carrier's use of
         // it, and the warp that drains a strip also refills it.
         unsafe {
-            let (mut dt, mut steps) = (self.load_dt(self.strip), [0.0; 2]);
-            for next in 0..chunks + room.pipeline.stages {
+            let (mut dt, mut deltas) = (self.load_dt(self.warp_tile), [0.0; 2]);
+            for next in 0..chunks + smem.pipeline.stages {
                 no_unroll();
-                let (tiles, chunk) = (room.stage::<T>(filling), next.wrapping_sub(room.pipeline.lead()));
-                let (is_bulk, has_turn) =
-                    (span.is_bulk(next), self.has_turn(chunk.wrapping_add(3)));
-                if room.outputs & (next >= room.pipeline.stages) & (has_turn | !is_bulk) {
-                    let y = self.channels(&self.params.layer.y, next - room.pipeline.stages);
-                    if is_bulk & y.is_aligned() {
-                        Window { rows: TILE, ..y }
-                            .drain_aligned::<T, { STRIPS * TURNS }>(tiles.x, 0);
+                let (tiles, chunk) = (
+                    smem.stage::<T>(write_stage),
+                    next.wrapping_sub(smem.pipeline.prefetch_distance()),
+                );
+                let (uses_tma, is_on_duty) =
+                    (span.uses_tma(next), self.is_on_duty(chunk.wrapping_add(3)));
+                if smem.has_outputs & (next >= smem.pipeline.stages) & (is_on_duty | !uses_tma) {
+                    let y = self.channels(&self.params.layer.y, next - smem.pipeline.stages);
+                    if uses_tma & y.is_aligned() {
+                        GlobalTile { rows: TILE, ..y }
+                            .store_aligned::<T, { WARP_TILES * COPY_ITERS }>(tiles.x, 0);
                     } else {
-                        for later in 0..opaque(if is_bulk { STRIPS as u32 } else { 1 }) {
+                        for later in 0..opaque(if uses_tma { WARP_TILES as u32 } else { 1 }) {
                             no_unroll();
-                            y.drain(tiles.x, self.strip ^ later);
+                            y.store(tiles.x, self.warp_tile ^ later);
                         }
                     }
                 }
-                if is_bulk & has_turn {
-                    self.copy_x_in_bulk::<T>(next, filling);
-                } else if is_bulk & self.has_turn(chunk) {
-                    self.copy_group_in_bulk::<T, SLABS>(next, filling);
+                if uses_tma & is_on_duty {
+                    self.tma_load_x::<T>(next, write_stage);
+                } else if uses_tma & self.is_on_duty(chunk) {
+                    self.tma_load_b_and_c::<T, N_TILES>(next, write_stage);
                 }
-                let copies = room.gated | !is_bulk;
+                let copies = smem.gated | !uses_tma;
                 if copies {
                     if next < chunks {
                         self.copy(next, tiles);
                     }
                     async_copy::commit();
                 }
-                filling = room.pipeline.after(filling);
+                write_stage = smem.pipeline.next_stage(write_stage);
 
                 if chunk < chunks {
-                    if span.is_awaited(chunk, &room) {
+                    if span.needs_extra_barrier(chunk, &smem) {
                         if chunk == 0 {
-                            steps = self.steps::<T>(self.strip, &mut dt);
-                            self.write_decays(0, steps);
+                            deltas = self.deltas::<T>(self.warp_tile, &mut dt);
+                            self.write_decays(0, deltas);
                         }
-                        self.await_copies(chunk, room.pipeline.lead());
+                        self.wait_for_copies(chunk, smem.pipeline.prefetch_distance());
                         sync_threads();
                     }
-                    self.write_decays(chunk + 1, steps);
-                    if self.has_turn(chunk + 2) & (chunk + 2 >= STRIPS as u32) {
-                        steps = self.steps::<T>(chunk + 2, &mut dt);
+                    self.write_decays(chunk + 1, deltas);
+                    if self.is_on_duty(chunk + 2) & (chunk + 2 >= WARP_TILES as u32) {
+                        deltas = self.deltas::<T>(chunk + 2, &mut dt);
                     }
-                    if !has_mixer() {
-                        mixer.mix::<T, SLABS>(&span, chunk, mixing);
-                        mixing = room.pipeline.after(mixing);
+                    if !has_intra_chunk_warpgroup() {
+                        intra_chunk.compute_m::<T, N_TILES>(&span, chunk, read_stage);
+                        read_stage = smem.pipeline.next_stage(read_stage);
                     }
                     if copies {
-                        self.await_copies(chunk + 1, room.pipeline.lead().saturating_sub(1));
+                        self.wait_for_copies(
+                            chunk + 1,
+                            smem.pipeline.prefetch_distance().saturating_sub(1),
+                        );
                     }
                     sync_threads();
-                    if !room.pipeline.overlaps() {
+                    if !smem.pipeline.overlaps() {
                         sync_threads();
                     }
-                } else if chunk == chunks && room.pipeline.overlaps() {
+                } else if chunk == chunks && smem.pipeline.overlaps() {
                     sync_threads();
                 }
             }
@@ -133,26 +141,26 @@ impl Loader<'_> {
 
     /// Waits for all but this thread's latest `pending` groups, so that `chunk` can be mixed.
     #[cfg_attr(gpu, inline(always))]
-    fn await_copies(&self, chunk: u32, pending: u32) {
+    fn wait_for_copies(&self, chunk: u32, pending: u32) {
         match pending {
             0 => async_copy::wait::<0>(),
             1 => async_copy::wait::<1>(),
             2 => async_copy::wait::<2>(),
             _ => async_copy::wait::<3>(),
         }
-        if !self.span.is_bulk(chunk) {
+        if !self.span.uses_tma(chunk) {
             proxy_fence();
         }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    fn has_turn(&self, chunk: u32) -> bool {
-        chunk % STRIPS as u32 == self.strip
+    fn is_on_duty(&self, chunk: u32) -> bool {
+        chunk % WARP_TILES as u32 == self.warp_tile
     }
 
     #[cfg_attr(gpu, inline(always))]
-    fn window(&self, tensor: &Heads, chunk: u32, head: u32, columns: u32) -> Window {
-        tensor.window(
+    fn global_tile(&self, tensor: &HeadTensor, chunk: u32, head: u32, columns: u32) -> GlobalTile {
+        tensor.global_tile(
             self.span.start + TILE * chunk,
             head,
             self.span.length - TILE * chunk,
@@ -162,31 +170,31 @@ impl Loader<'_> {
 
     /// The unit's part of `x`, `y` or `z`.
     #[cfg_attr(gpu, inline(always))]
-    fn channels(&self, tensor: &Heads, chunk: u32) -> Window {
-        self.window(tensor, chunk, self.work.head, self.params.layer.channels)
-            .right(self.work.first_channel)
+    fn channels(&self, tensor: &HeadTensor, chunk: u32) -> GlobalTile {
+        self.global_tile(tensor, chunk, self.work_tile.head, self.params.layer.channels)
+            .right(self.work_tile.first_channel)
     }
 
     /// Starts the copies that are not made in bulk.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn copy<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
-        let (layer, room) = (&self.params.layer, self.room);
+        let (layer, smem) = (&self.params.layer, self.smem);
         // SAFETY: see the type.
         unsafe {
-            if room.gated {
-                self.channels(&layer.z, chunk).fill(tiles.z, self.strip);
+            if smem.gated {
+                self.channels(&layer.z, chunk).load_async(tiles.z, self.warp_tile);
             }
-            if self.span.is_bulk(chunk) {
+            if self.span.uses_tma(chunk) {
                 return;
             }
-            self.channels(&layer.x, chunk).fill(tiles.x, self.strip);
+            self.channels(&layer.x, chunk).load_async(tiles.x, self.warp_tile);
             let [b, c] = [&layer.b, &layer.c]
-                .map(|it| self.window(it, chunk, self.work.group, layer.state_size));
-            for slab in 0..opaque(room.slabs) {
+                .map(|it| self.global_tile(it, chunk, self.work_tile.group, layer.state_size));
+            for n_tile in 0..opaque(smem.n_tiles) {
                 no_unroll();
-                b.right(TILE * slab).fill(tiles.b.after(slab), self.strip);
-                if room.outputs {
-                    c.right(TILE * slab).fill(tiles.c.after(slab), self.strip);
+                b.right(TILE * n_tile).load_async(tiles.b.after(n_tile), self.warp_tile);
+                if smem.has_outputs {
+                    c.right(TILE * n_tile).load_async(tiles.c.after(n_tile), self.warp_tile);
                 }
             }
         }
@@ -194,9 +202,10 @@ impl Loader<'_> {
 
     /// Only one warp calls this, which has drained the whole tile.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn copy_x_in_bulk<T: Half>(&self, chunk: u32, stage: u32) {
-        let index = [self.span.start + TILE * chunk, self.work.head, self.work.first_channel];
-        let (to, barrier) = (self.room.stage::<T>(stage).x.address(), self.room.barrier(stage));
+    unsafe fn tma_load_x<T: Half>(&self, chunk: u32, stage: u32) {
+        let index =
+            [self.span.start + TILE * chunk, self.work_tile.head, self.work_tile.first_channel];
+        let (to, barrier) = (self.smem.stage::<T>(stage).x.address(), self.smem.barrier(stage));
         // SAFETY: see the type. The maps are the first parameters.
         unsafe {
             sync_warp();
@@ -209,20 +218,26 @@ impl Loader<'_> {
 
     /// Starts the copies of `B` and `C`, and counts the bytes of `x` too. Only one warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn copy_group_in_bulk<T: Half, const SLABS: usize>(&self, chunk: u32, stage: u32) {
+    unsafe fn tma_load_b_and_c<T: Half, const N_TILES: usize>(&self, chunk: u32, stage: u32) {
         const MAP: usize = size_of::<TensorMap>();
         let [_, b, c] = &self.params.maps;
-        let (tiles, barrier) = (self.room.stage::<T>(stage), self.room.barrier(stage));
-        let count = 1 + SLABS as u32 * (1 + u32::from(self.room.outputs));
+        let (tiles, barrier) = (self.smem.stage::<T>(stage), self.smem.barrier(stage));
+        let count = 1 + N_TILES as u32 * (1 + u32::from(self.smem.has_outputs));
         // SAFETY: see the type. The maps are the first parameters.
         unsafe {
             if lane_id() == 0 {
                 barrier.arrive_expecting(count * TILE_BYTES);
-                for slab in 0..SLABS as u32 {
-                    let index = [self.span.start + TILE * chunk, self.work.group, TILE * slab];
-                    copy_tile::<MAP>(tiles.b.after(slab).address(), b, index, barrier);
-                    if self.room.outputs {
-                        copy_tile::<{ 2 * MAP }>(tiles.c.after(slab).address(), c, index, barrier);
+                for n_tile in 0..N_TILES as u32 {
+                    let index =
+                        [self.span.start + TILE * chunk, self.work_tile.group, TILE * n_tile];
+                    copy_tile::<MAP>(tiles.b.after(n_tile).address(), b, index, barrier);
+                    if self.smem.has_outputs {
+                        copy_tile::<{ 2 * MAP }>(
+                            tiles.c.after(n_tile).address(),
+                            c,
+                            index,
+                            barrier,
+                        );
                     }
                 }
             }
@@ -237,31 +252,33 @@ impl Loader<'_> {
         let load = |at: u32| {
             let token = (TILE * chunk + 2 * lane_id() + at).min(self.span.length - 1);
             // SAFETY: the span has that token.
-            unsafe { self.params.layer.dt.at(self.span.start + token, self.work.head, 0).load() }
+            unsafe {
+                self.params.layer.dt.at(self.span.start + token, self.work_tile.head, 0).load()
+            }
         };
         (load(0), load(1))
     }
 
     /// This lane's two steps of any chunk. It replaces `dt` by that of the warp's next turn.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn steps<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
-        let step = |dt: u16, at: u32| {
-            let step = self.params.layer.step::<T>(self.clock, dt);
-            if TILE * chunk + 2 * lane_id() + at < self.span.length { step } else { 0.0 }
+    unsafe fn deltas<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
+        let delta_of = |dt: u16, at: u32| {
+            let delta = self.params.layer.delta::<T>(self.discretization, dt);
+            if TILE * chunk + 2 * lane_id() + at < self.span.length { delta } else { 0.0 }
         };
-        let steps = [step(dt.0, 0), step(dt.1, 1)];
+        let deltas = [delta_of(dt.0, 0), delta_of(dt.1, 1)];
         // SAFETY: see the type.
-        *dt = unsafe { self.load_dt(chunk + STRIPS as u32) };
-        steps
+        *dt = unsafe { self.load_dt(chunk + WARP_TILES as u32) };
+        deltas
     }
 
     /// If it is this warp's turn, writes the decays of any chunk.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn write_decays(&self, chunk: u32, steps: [f32; 2]) {
-        if self.has_turn(chunk) {
+    unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2]) {
+        if self.is_on_duty(chunk) {
             let tokens = self.span.length.saturating_sub(TILE * chunk);
             // SAFETY: the carrier is at most two chunks behind, and there are three sets.
-            unsafe { self.room.decays(chunk).write(self.clock, steps, tokens) }
+            unsafe { self.smem.decays(chunk).write(self.discretization, deltas, tokens) }
         }
     }
 }

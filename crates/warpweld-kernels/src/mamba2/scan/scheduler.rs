@@ -7,24 +7,24 @@ use warpweld_simt::thread::{block_idx_x, sync_threads};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
 use super::params::ScanParams;
-use super::smem::Room;
+use super::smem::SmemLayout;
 use crate::recurrent::sequences::{Batch, Sequence};
 use crate::tile::TILE;
 
 /// Shorter segments would not repay their first pass.
-pub const SHORTEST_SEGMENT: u32 = 1024;
+pub const MIN_SEGMENT_TOKENS: u32 = 1024;
 
 /// How many segments a sequence is split into, or 0 if it stays whole.
 #[cfg_attr(gpu, inline(always))]
-pub fn segments(length: u32, ways: u32) -> u32 {
-    let count = ways.min(length / SHORTEST_SEGMENT);
+pub fn segment_count(length: u32, max_segments: u32) -> u32 {
+    let count = max_segments.min(length / MIN_SEGMENT_TOKENS);
     if count > 1 { count } else { 0 }
 }
 
 /// A block's job.
-pub(super) struct Work {
+pub(super) struct WorkTile {
     pub sequence: Sequence,
-    pub unit: u32,
+    pub head_tile: u32,
     pub head: u32,
     pub group: u32,
     pub first_channel: u32,
@@ -35,11 +35,11 @@ pub(super) struct Work {
     to: u32,
 }
 
-/// A [`Work`] in a single register, with one of its words in each lane. Most of them are needed only
+/// A [`WorkTile`] in a single register, with one of its words in each lane. Most of them are needed only
 /// between spans, and the loop over chunks has no registers to spare. The assembler also knows a
 /// shuffle's result to be the same in all lanes, so the loops that it bounds do not count as divergent.
 #[derive(Clone, Copy)]
-pub(super) struct PackedWork(u32);
+pub(super) struct PackedWorkTile(u32);
 
 const WORDS: usize = 11;
 
@@ -52,7 +52,7 @@ pub(super) struct Span {
     /// The entry of the checkpoint that they end at, or else they end the block's work.
     checkpoint: Option<u32>,
     /// How many chunks come by bulk copies. Those take all 64 tokens, and past the end there may be NaN.
-    bulk_chunks: u32,
+    tma_chunks: u32,
 }
 
 impl Span {
@@ -63,16 +63,16 @@ impl Span {
 
     /// It is false of chunks that the span does not have.
     #[cfg_attr(gpu, inline(always))]
-    pub fn is_bulk(&self, chunk: u32) -> bool {
-        chunk < self.bulk_chunks
+    pub fn uses_tma(&self, chunk: u32) -> bool {
+        chunk < self.tma_chunks
     }
 
     /// Whether an extra barrier comes before the mixer's turn: for the first decays, or for ordinary
     /// copies that could not start a turn earlier.
     #[cfg_attr(gpu, inline(always))]
-    pub fn is_awaited(&self, chunk: u32, room: &Room) -> bool {
+    pub fn needs_extra_barrier(&self, chunk: u32, smem: &SmemLayout) -> bool {
         // LLVM would otherwise copy a whole loop's body for its first turn.
-        (opaque(chunk) == 0) | (!self.is_bulk(chunk) & (room.pipeline.lead() == 0))
+        (opaque(chunk) == 0) | (!self.uses_tma(chunk) & (smem.pipeline.prefetch_distance() == 0))
     }
 }
 
@@ -81,72 +81,82 @@ impl Span {
 /// # Safety
 /// The whole warp calls this.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn owner(params: &ScanParams, batch: Batch, segment: u32) -> Option<(u32, u32)> {
+unsafe fn find_segment(params: &ScanParams, batch: Batch, segment: u32) -> Option<(u32, u32)> {
     let sequences = &params.layer.sequences;
-    let (mut first, mut passed) = (0, 0);
+    let (mut first, mut segments_before) = (0, 0);
     // SAFETY: the caller's duty, and only sequences that exist are looked at.
     unsafe {
         while first < sequences.count {
             no_unroll();
             let index = (first + lane_id()).min(sequences.count);
             let end = batch.offset((index + 1).min(sequences.count));
-            let own = segments(end - batch.offset(index), params.ways);
-            let mut through = own;
+            let own = segment_count(end - batch.offset(index), params.max_segments);
+            let mut inclusive = own;
             for bit in 0..WARP_SIZE.ilog2() {
-                let earlier = warp_shuffle_idx(through, lane_id().wrapping_sub(1 << bit));
-                through += if lane_id() >= 1 << bit { earlier } else { 0 };
+                let earlier = warp_shuffle_idx(inclusive, lane_id().wrapping_sub(1 << bit));
+                inclusive += if lane_id() >= 1 << bit { earlier } else { 0 };
             }
-            let place = segment.wrapping_sub(passed + through - own);
-            let finder = warp_reduce_max(if place < own { lane_id() + 1 } else { 0 });
+            let position = segment.wrapping_sub(segments_before + inclusive - own);
+            let finder = warp_reduce_max(if position < own { lane_id() + 1 } else { 0 });
             if finder > 0 {
-                return Some((first + finder - 1, warp_shuffle_idx(place, finder - 1)));
+                return Some((first + finder - 1, warp_shuffle_idx(position, finder - 1)));
             }
-            passed += warp_shuffle_idx(through, WARP_SIZE - 1);
+            segments_before += warp_shuffle_idx(inclusive, WARP_SIZE - 1);
             first += WARP_SIZE;
         }
     }
     None
 }
 
-impl Work {
+impl WorkTile {
     #[cfg_attr(gpu, inline(always))]
     fn new(
         params: &ScanParams,
         sequence: Sequence,
-        unit: u32,
+        head_tile: u32,
         segment: Option<(u32, u32)>,
         [from, to]: [u32; 2],
     ) -> Self {
-        let (head, part) = params.units_in_head.split(unit);
-        let group = params.layer.heads_in_group.split(head).0;
-        Self { sequence, unit, head, group, first_channel: part * TILE, segment, from, to }
+        let (head, part) = params.tiles_per_head.split(head_tile);
+        let group = params.layer.heads_per_group.split(head).0;
+        Self { sequence, head_tile, head, group, first_channel: part * TILE, segment, from, to }
     }
 
     /// `None` if there is nothing to do: the grid has room for more segments than there may be.
     ///
     /// # Safety
-    /// The whole warp calls this, in a grid as [`super::scan`] needs it.
+    /// The whole warp calls this, in a grid as [`super::scan`] needs sequence.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn find(params: &ScanParams, batch: Batch, outputs: bool) -> Option<Self> {
-        let (item, unit) = params.units.split(block_idx_x());
+    pub unsafe fn find(params: &ScanParams, batch: Batch, has_outputs: bool) -> Option<Self> {
+        let (item, head_tile) = params.head_tiles.split(block_idx_x());
         let whole = item.checked_sub(params.partial_states.slots);
         // SAFETY: the caller's duty.
-        let (sequence, place) = unsafe {
-            let (index, place) =
-                if let Some(index) = whole { (index, 0) } else { owner(params, batch, item)? };
-            (batch.get(index)?, place)
+        let (sequence, position) = unsafe {
+            let (index, position) = if let Some(index) = whole {
+                (index, 0)
+            } else {
+                find_segment(params, batch, item)?
+            };
+            (batch.get(index)?, position)
         };
-        let count = segments(sequence.length, params.ways);
+        let count = segment_count(sequence.length, params.max_segments);
         if whole.is_some() && count > 0 {
             return None;
         }
         let each = sequence.length / count.max(1);
-        let edge =
-            |place| if place < count.max(1) { place * each / TILE * TILE } else { sequence.length };
+        let edge = |position| {
+            if position < count.max(1) { position * each / TILE * TILE } else { sequence.length }
+        };
         // The first pass takes the segment before, and so nothing for the first.
-        let end = place + u32::from(outputs);
+        let end = position + u32::from(has_outputs);
         let tokens = [edge(end.saturating_sub(1)), edge(end)];
-        Some(Self::new(params, sequence, unit, whole.is_none().then_some((item, place)), tokens))
+        Some(Self::new(
+            params,
+            sequence,
+            head_tile,
+            whole.is_none().then_some((item, position)),
+            tokens,
+        ))
     }
 
     /// Checks the sequence's slots, and packs the work for the three parts.
@@ -154,23 +164,24 @@ impl Work {
     /// # Safety
     /// The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn checked(self, params: &ScanParams, batch: Batch) -> PackedWork {
+    pub unsafe fn checked(self, params: &ScanParams, batch: Batch) -> PackedWorkTile {
         // Without checkpoints, comparing slots is little beside a block's other work.
-        let compares = (self.unit == 0) | (params.layer.sequences.checkpoints == 0);
+        let compares = (self.head_tile == 0) | (params.layer.sequences.checkpoints == 0);
         // SAFETY: the caller's duty.
-        let it = unsafe { batch.checked(self.sequence, params.layer.states.pools(), compares) };
-        let (segment, place) = self.segment.unwrap_or((0, u32::MAX));
-        let flags = u32::from(it.failed) | u32::from(it.saves_nothing) << 1;
+        let sequence =
+            unsafe { batch.checked(self.sequence, params.layer.states.pools(), compares) };
+        let (segment, position) = self.segment.unwrap_or((0, u32::MAX));
+        let flags = u32::from(sequence.failed) | u32::from(sequence.saves_nothing) << 1;
         let words: [u32; WORDS] = [
-            it.index,
-            it.start,
-            it.length,
-            it.read_slot,
-            it.write_slot,
+            sequence.index,
+            sequence.start,
+            sequence.length,
+            sequence.read_slot,
+            sequence.write_slot,
             flags,
-            self.unit,
+            self.head_tile,
             segment,
-            place,
+            position,
             self.from,
             self.to,
         ];
@@ -178,7 +189,7 @@ impl Work {
         for lane in 0..WORDS {
             own = if lane_id() == lane as u32 { words[lane] } else { own };
         }
-        PackedWork(own)
+        PackedWorkTile(own)
     }
 
     /// The slot for the state after a span, or null.
@@ -191,35 +202,48 @@ impl Work {
         match (span.checkpoint, self.segment) {
             (Some(entry), _) => {
                 // SAFETY: the caller's duty.
-                states.saved.slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
+                states.checkpoint.slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
             }
-            (_, Some((segment, _))) if params.outputs == 0 => params.partial_states.slot(segment),
+            (_, Some((segment, _))) if params.has_outputs == 0 => {
+                params.partial_states.slot(segment)
+            }
             _ if self.to == self.sequence.length => states.last.slot(self.sequence.write_slot),
             _ => DevPtr::NULL,
         }
     }
 }
 
-impl PackedWork {
+impl PackedWorkTile {
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn unpack(self, params: &ScanParams) -> Work {
+    pub unsafe fn unpack(self, params: &ScanParams) -> WorkTile {
         let mut words = [0; WORDS];
         for lane in 0..WORDS {
             // SAFETY: the caller's duty.
             words[lane] = unsafe { warp_shuffle_idx(self.0, lane as u32) };
         }
-        let [index, start, length, read_slot, write_slot, flags, unit, segment, place, from, to] =
-            words;
+        let [
+            index,
+            start,
+            length,
+            read_slot,
+            write_slot,
+            flags,
+            head_tile,
+            segment,
+            position,
+            from,
+            to,
+        ] = words;
         let (failed, saves_nothing) = (flags & 1 != 0, flags & 2 != 0);
         let sequence =
             Sequence { index, start, length, read_slot, write_slot, failed, saves_nothing };
-        Work::new(
+        WorkTile::new(
             params,
             sequence,
-            unit,
-            (place != u32::MAX).then_some((segment, place)),
+            head_tile,
+            (position != u32::MAX).then_some((segment, position)),
             [from, to],
         )
     }
@@ -229,9 +253,9 @@ impl PackedWork {
     /// # Safety
     /// The whole block calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn for_spans(self, params: &ScanParams, mut visit: impl FnMut(Span)) {
+    pub unsafe fn for_each_span(self, params: &ScanParams, mut visit: impl FnMut(Span)) {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
-        let entries = if params.outputs != 0 { sequences.checkpoints } else { 0 };
+        let entries = if params.has_outputs != 0 { sequences.checkpoints } else { 0 };
         // SAFETY: the caller's duty.
         let from = unsafe { self.unpack(params) }.from;
         // A checkpoint on the edge of two segments belongs to the earlier.
@@ -239,7 +263,7 @@ impl PackedWork {
         loop {
             no_unroll();
             // SAFETY: the caller's duty.
-            let Work { sequence, to, .. } = unsafe { self.unpack(params) };
+            let WorkTile { sequence, to, .. } = unsafe { self.unpack(params) };
             // SAFETY: the caller's duty, and the entries exist.
             let (length, entry) = unsafe {
                 let (mut nearest, mut entry) = ((u32::MAX, u32::MAX), lane_id());
@@ -247,7 +271,7 @@ impl PackedWork {
                     no_unroll();
                     let (length, slot) = sequences.checkpoint(&sequence, entry);
                     let ahead = length > done || length == done && entry >= first_entry;
-                    if ahead && length < nearest.0 && !states.saved.slot(slot).is_null() {
+                    if ahead && length < nearest.0 && !states.checkpoint.slot(slot).is_null() {
                         nearest = (length, entry);
                     }
                     entry += WARP_SIZE;
@@ -258,8 +282,8 @@ impl PackedWork {
             let is_last = length > to;
             let checkpoint = (!is_last).then_some(entry);
             let tokens = length.min(to) - done;
-            let bulk_chunks = if has_sm90a() && params.bulk != 0 { tokens / TILE } else { 0 };
-            visit(Span { start: sequence.start + done, length: tokens, checkpoint, bulk_chunks });
+            let tma_chunks = if has_sm90a() && params.use_tma != 0 { tokens / TILE } else { 0 };
+            visit(Span { start: sequence.start + done, length: tokens, checkpoint, tma_chunks });
             if is_last {
                 return;
             }

@@ -7,63 +7,68 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::sync_warp;
 
-use super::params::ScanParams;
 use super::decays::Decays;
-use super::smem::{Places, Stage};
+use super::params::ScanParams;
 use super::scales::{Scales, weighted};
-use super::state_rows::{Rows, channels, digest};
-use super::scheduler::{PackedWork, Work};
+use super::scheduler::{PackedWorkTile, WorkTile};
+use super::smem::{SharedStorage, Stage};
+use super::state_rows::{StateRows, channels, digest};
 use crate::element::Half;
 use crate::recurrent::math::silu;
 use crate::recurrent::states::StateType;
-use crate::tile::{Halves, Pending, PerColumn, Scale, Sums, finish_products, has_narrow_range};
+use crate::tile::{
+    Accumulator, AsyncAccumulator, FragA, PerColumn, Scale, has_narrow_range, wait_for_mma,
+};
 
 /// # Safety
 /// The last warpgroup calls this, while the others play their parts in the same work.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn run<T: Half, const SLABS: usize>(
+pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     params: &ScanParams,
-    room: Places,
-    packed: PackedWork,
-    strip: u32,
+    smem: SharedStorage,
+    packed: PackedWorkTile,
+    warp_tile: u32,
 ) {
     let layer = &params.layer;
     // SAFETY: the caller's duty. The barrier before a chunk is where the mixer hands it over.
     unsafe {
-        let work = &packed.unpack(params);
-        let mut state = starting_state::<SLABS>(params, work, strip, room.outputs);
-        let skip =
-            channels(work, strip).map(|at| layer.skip(work.head, at.min(layer.channels - 1)));
-        packed.for_spans(
+        let work_tile = &packed.unpack(params);
+        let mut state = starting_state::<N_TILES>(params, work_tile, warp_tile, smem.has_outputs);
+        let skip = channels(work_tile, warp_tile)
+            .map(|at| layer.skip(work_tile.head, at.min(layer.channels - 1)));
+        packed.for_each_span(
             params,
             #[cfg_attr(gpu, inline(always))]
             |span| {
                 let (mut stage, mut scales) = (0, [Scale::ONE; 2]);
                 for chunk in 0..span.chunks() {
                     no_unroll();
-                    if span.is_awaited(chunk, &room) {
+                    if span.needs_extra_barrier(chunk, &smem) {
                         sync_threads();
                     }
                     sync_threads();
-                    let chunk = Chunk { room, index: chunk, tiles: room.stage::<T>(stage), strip };
-                    (state, scales) = chunk.carry(state, scales, skip);
-                    if !room.pipeline.overlaps() || chunk.index + 1 == span.chunks() {
+                    let chunk =
+                        Chunk { smem, index: chunk, tiles: smem.stage::<T>(stage), warp_tile };
+                    (state, scales) = chunk.update_state(state, scales, skip);
+                    if !smem.pipeline.overlaps() || chunk.index + 1 == span.chunks() {
                         sync_threads();
                     }
-                    stage = room.pipeline.after(stage);
+                    stage = smem.pipeline.next_stage(stage);
                 }
-                for slab in 0..SLABS {
-                    state[slab] = state[slab].times_rows(scales.map(Scale::inverse));
+                for n_tile in 0..N_TILES {
+                    state[n_tile] = state[n_tile].scale_rows(scales.map(Scale::inverse));
                 }
-                let work = &packed.unpack(params);
-                let slot = work.slot_after(params, &span);
+                let work_tile = &packed.unpack(params);
+                let slot = work_tile.slot_after(params, &span);
                 if !slot.is_null() {
-                    let element = if room.outputs { layer.states.element } else { StateType::F32 };
-                    Rows::new(layer, work, afresh(strip, span.length), slot, element).store(
-                        &state,
-                        #[cfg_attr(gpu, inline(always))]
-                        || digest(layer, work, &span, &state),
-                    );
+                    let element =
+                        if smem.has_outputs { layer.states.element } else { StateType::F32 };
+                    StateRows::new(layer, work_tile, afresh(warp_tile, span.length), slot, element)
+                        .store(
+                            &state,
+                            #[cfg_attr(gpu, inline(always))]
+                            || digest(layer, work_tile, &span, &state),
+                        );
                 }
             },
         );
@@ -76,30 +81,32 @@ pub(super) unsafe fn run<T: Half, const SLABS: usize>(
 /// # Safety
 /// The first pass has finished, if this is the second.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn starting_state<const SLABS: usize>(
+unsafe fn starting_state<const N_TILES: usize>(
     params: &ScanParams,
-    work: &Work,
-    strip: u32,
-    outputs: bool,
-) -> [Sums; SLABS] {
-    let (layer, first) = (&params.layer, if work.sequence.failed { f32::NAN } else { 0.0 });
-    let mut state = [Sums::ZERO.map(|_, _, _| first); SLABS];
-    let slot = layer.states.initial.slot(work.sequence.read_slot);
-    let (segment, place) = work.segment.unwrap_or((0, 0));
-    let partial = outputs && work.segment.is_some();
-    let has_slot = place == 0 && !slot.is_null();
+    work_tile: &WorkTile,
+    warp_tile: u32,
+    has_outputs: bool,
+) -> [Accumulator; N_TILES] {
+    let (layer, first) = (&params.layer, if work_tile.sequence.failed { f32::NAN } else { 0.0 });
+    let mut state = [Accumulator::ZERO.map(|_, _, _| first); N_TILES];
+    let slot = layer.states.initial.slot(work_tile.sequence.read_slot);
+    let (segment, position) = work_tile.segment.unwrap_or((0, 0));
+    let partial = has_outputs && work_tile.segment.is_some();
+    let has_slot = position == 0 && !slot.is_null();
     let end = segment + u32::from(partial || has_slot);
-    for segment in if partial { segment - place } else { segment }..end {
+    for segment in if partial { segment - position } else { segment }..end {
         no_unroll();
         // SAFETY: the caller's duty.
         unsafe {
             let (slot, element, decay) = if partial {
-                let decay = params.partial_decays.at(segment * params.units.value() + work.unit);
+                let decay = params
+                    .partial_decays
+                    .at(segment * params.head_tiles.value() + work_tile.head_tile);
                 (params.partial_states.slot(segment), StateType::F32, f32::from_bits(decay.load()))
             } else {
                 (slot, layer.states.element, 0.0)
             };
-            Rows::new(layer, work, strip, slot, element).add_to(&mut state, decay);
+            StateRows::new(layer, work_tile, warp_tile, slot, element).add_to(&mut state, decay);
         }
     }
     state
@@ -107,14 +114,14 @@ unsafe fn starting_state<const SLABS: usize>(
 
 /// Scales the rows, and rounds them.
 #[cfg_attr(gpu, inline(always))]
-fn operand<T: Half>(values: Sums, scales: [Scale; 2]) -> Halves<T> {
-    values.times_rows(scales.map(|scale| scale.0)).round()
+fn operand<T: Half>(values: Accumulator, scales: [Scale; 2]) -> FragA<T> {
+    values.scale_rows(scales.map(|scale| scale.0)).round()
 }
 
 /// A slab of the state, ready to have the chunk's tokens added.
 #[cfg_attr(gpu, inline(always))]
-fn decayed(slab: Sums, scales: Scales) -> Sums {
-    slab.times_rows(scales.decay).settled()
+fn decayed(n_tile: Accumulator, scales: Scales) -> Accumulator {
+    n_tile.scale_rows(scales.decay).settled()
 }
 
 /// A chunk that the mixer has handed over.
@@ -122,34 +129,34 @@ fn decayed(slab: Sums, scales: Scales) -> Sums {
 /// # Safety
 /// The whole warpgroup calls each method.
 struct Chunk<T> {
-    room: Places,
+    smem: SharedStorage,
     index: u32,
     tiles: Stage<T>,
-    strip: u32,
+    warp_tile: u32,
 }
 
 impl<T: Half> Chunk<T> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn vector(&self, which: fn(Decays) -> SharedPtr) -> PerColumn<8> {
         // SAFETY: the chunk has been handed over.
-        unsafe { PerColumn::load(which(self.room.decays(self.index))) }
+        unsafe { PerColumn::load(which(self.smem.decays(self.index))) }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn is_suspect(&self) -> bool {
+    unsafe fn may_be_non_finite(&self) -> bool {
         // SAFETY: the chunk has been handed over.
-        unsafe { self.room.decays(self.index).is_suspect(self.strip) }
+        unsafe { self.smem.decays(self.index).may_be_non_finite(self.warp_tile) }
     }
 
     /// The factor of `S Cᵀ` in each token's sums.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn kept(&self) -> PerColumn<8> {
+    unsafe fn state_decays(&self) -> PerColumn<8> {
         // SAFETY: see the type.
         unsafe {
             if has_narrow_range::<T>() {
-                self.vector(Decays::scaled_kept)
+                self.vector(Decays::scaled_state_decays)
             } else {
-                self.vector(Decays::kept)
+                self.vector(Decays::state_decays)
             }
         }
     }
@@ -157,34 +164,39 @@ impl<T: Half> Chunk<T> {
     /// Returns the state after the chunk, and its scales. If the pass has outputs, it also replaces `x`
     /// by `y`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn carry<const SLABS: usize>(
+    unsafe fn update_state<const N_TILES: usize>(
         &self,
-        state: [Sums; SLABS],
-        carried: [Scale; 2],
+        state: [Accumulator; N_TILES],
+        state_scales: [Scale; 2],
         skip: [f32; 2],
-    ) -> ([Sums; SLABS], [Scale; 2]) {
+    ) -> ([Accumulator; N_TILES], [Scale; 2]) {
         // SAFETY: see the type.
         unsafe {
-            if self.room.outputs && has_sm90a() {
-                return self.carry_interleaved(state, carried, skip);
+            if self.smem.has_outputs && has_sm90a() {
+                return self.update_state_interleaved(state, state_scales, skip);
             }
             // Loading `x` again costs less than the registers that would keep it.
-            let x = || self.tiles.x.columns(self.strip);
-            let decay = self.room.decays(self.index).whole();
+            let x = || self.tiles.x.load_columns(self.warp_tile);
+            let decay = self.smem.decays(self.index).chunk_decay();
             let scales = Scales::new(
-                (&state, carried),
+                (&state, state_scales),
                 decay,
                 #[cfg_attr(gpu, inline(always))]
                 || (x(), self.vector(Decays::weights)),
             );
-            let x = if self.room.outputs {
-                let mut y = Pending::new(Sums::ZERO);
-                for slab in 0..SLABS {
-                    let rounded = operand(state[slab], scales.state);
-                    y.add_transposed(&rounded, self.tiles.c.after(slab as u32));
+            let x = if self.smem.has_outputs {
+                let mut y = AsyncAccumulator::new(Accumulator::ZERO);
+                for n_tile in 0..N_TILES {
+                    let rounded = operand(state[n_tile], scales.state);
+                    y.mma_transposed(&rounded, self.tiles.c.after(n_tile as u32));
                 }
-                let (y, tokens) = (y.finished().times_rows(scales.of_product), x());
-                let y = self.add_tokens(y, (tokens, self.is_suspect()), self.kept(), skip);
+                let (y, tokens) = (y.finished().scale_rows(scales.unscale), x());
+                let y = self.add_tokens(
+                    y,
+                    (tokens, self.may_be_non_finite()),
+                    self.state_decays(),
+                    skip,
+                );
                 let (y, x) = (y.finished(), x());
                 self.store(y, skip);
                 x
@@ -194,131 +206,131 @@ impl<T: Half> Chunk<T> {
             let weighted = operand(weighted(&x, self.vector(Decays::weights)), scales.update);
             let mut next = state.map(
                 #[cfg_attr(gpu, inline(always))]
-                |slab| Pending::new(decayed(slab, scales)),
+                |n_tile| AsyncAccumulator::new(decayed(n_tile, scales)),
             );
-            for slab in 0..SLABS {
-                next[slab].add(&weighted, self.tiles.b.after(slab as u32));
+            for n_tile in 0..N_TILES {
+                next[n_tile].mma(&weighted, self.tiles.b.after(n_tile as u32));
             }
-            finish_products::<0>();
-            (next.map(|slab| slab.finished()), scales.update)
+            wait_for_mma::<0>();
+            (next.map(|n_tile| n_tile.finished()), scales.update)
         }
     }
 
     /// The same where products are asynchronous. Those of the state go before and after `xᵀ Mᵀ`, to
     /// keep the tensor cores busy while `y` is scaled and rounded.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn carry_interleaved<const SLABS: usize>(
+    unsafe fn update_state_interleaved<const N_TILES: usize>(
         &self,
-        mut state: [Sums; SLABS],
-        carried: [Scale; 2],
+        mut state: [Accumulator; N_TILES],
+        state_scales: [Scale; 2],
         skip: [f32; 2],
-    ) -> ([Sums; SLABS], [Scale; 2]) {
-        let Self { tiles, strip, .. } = *self;
+    ) -> ([Accumulator; N_TILES], [Scale; 2]) {
+        let Self { tiles, warp_tile, .. } = *self;
         // SAFETY: see the type.
         unsafe {
             // Products keep shared memory busy, so loads go before them, if there are registers.
-            let tokens = || (tiles.x.columns(strip), self.vector(Decays::weights));
-            let decay = self.room.decays(self.index).whole();
-            let is_suspect = self.is_suspect();
-            let early = if SLABS <= 2 { Some(tokens()) } else { None };
+            let tokens = || (tiles.x.load_columns(warp_tile), self.vector(Decays::weights));
+            let decay = self.smem.decays(self.index).chunk_decay();
+            let may_be_non_finite = self.may_be_non_finite();
+            let early = if N_TILES <= 2 { Some(tokens()) } else { None };
             let scales = Scales::new(
-                (&state, carried),
+                (&state, state_scales),
                 decay,
                 #[cfg_attr(gpu, inline(always))]
                 || if let Some(early) = early { early } else { tokens() },
             );
-            let mut y = Pending::new(Sums::ZERO);
+            let mut y = AsyncAccumulator::new(Accumulator::ZERO);
             // There are registers for two rounded slabs.
-            for first in (0..SLABS).step_by(2) {
+            for first in (0..N_TILES).step_by(2) {
                 if first > 0 {
-                    finish_products::<0>();
+                    wait_for_mma::<0>();
                 }
-                let rounded = [first, (first + 1) % SLABS].map(
+                let rounded = [first, (first + 1) % N_TILES].map(
                     #[cfg_attr(gpu, inline(always))]
-                    |slab| operand(state[slab], scales.state),
+                    |n_tile| operand(state[n_tile], scales.state),
                 );
                 // Once a product is under way, the assembler would make this wait for it.
-                for slab in first..SLABS.min(first + 2) {
-                    state[slab] = decayed(state[slab], scales);
+                for n_tile in first..N_TILES.min(first + 2) {
+                    state[n_tile] = decayed(state[n_tile], scales);
                 }
-                for slab in first..SLABS.min(first + 2) {
-                    y.add_transposed(&rounded[slab % 2], tiles.c.after(slab as u32));
+                for n_tile in first..N_TILES.min(first + 2) {
+                    y.mma_transposed(&rounded[n_tile % 2], tiles.c.after(n_tile as u32));
                 }
             }
             let (x, weights) = if let Some(early) = early { early } else { tokens() };
-            let kept = if SLABS <= 2 { Some(self.kept()) } else { None };
+            let state_decays = if N_TILES <= 2 { Some(self.state_decays()) } else { None };
             let weighted = operand(weighted(&x, weights), scales.update);
-            let mut next = state.map(Pending::new);
-            next[0].add(&weighted, tiles.b);
+            let mut next = state.map(AsyncAccumulator::new);
+            next[0].mma(&weighted, tiles.b);
 
-            finish_products::<1>();
-            let (x, kept) = match kept {
-                Some(kept) => (x, kept),
-                None => (tiles.x.columns(strip), self.kept()),
+            wait_for_mma::<1>();
+            let (x, state_decays) = match state_decays {
+                Some(state_decays) => (x, state_decays),
+                None => (tiles.x.load_columns(warp_tile), self.state_decays()),
             };
-            let y = y.finished().times_rows(scales.of_product);
-            let y = self.add_tokens(y, (x, is_suspect), kept, skip);
-            for slab in 1..SLABS {
-                next[slab].add(&weighted, tiles.b.after(slab as u32));
+            let y = y.finished().scale_rows(scales.unscale);
+            let y = self.add_tokens(y, (x, may_be_non_finite), state_decays, skip);
+            for n_tile in 1..N_TILES {
+                next[n_tile].mma(&weighted, tiles.b.after(n_tile as u32));
             }
-            if SLABS > 1 {
-                finish_products::<1>()
+            if N_TILES > 1 {
+                wait_for_mma::<1>()
             } else {
-                finish_products::<0>()
+                wait_for_mma::<0>()
             }
             self.store(y.finished(), skip);
-            finish_products::<0>();
-            (next.map(|slab| slab.finished()), scales.update)
+            wait_for_mma::<0>();
+            (next.map(|n_tile| n_tile.finished()), scales.update)
         }
     }
 
-    /// Takes `S Cᵀ`, and starts to make it into `yᵀ`. `is_suspect` is true if `x` may not be finite.
+    /// Takes `S Cᵀ`, and starts to make it into `yᵀ`. `may_be_non_finite` is true if `x` may not be finite.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn add_tokens(
         &self,
-        of_state: Sums,
-        (mut x, is_suspect): (Halves<T>, bool),
-        kept: PerColumn<8>,
+        from_state: Accumulator,
+        (mut x, may_be_non_finite): (FragA<T>, bool),
+        state_decays: PerColumn<8>,
         skip: [f32; 2],
-    ) -> Pending {
+    ) -> AsyncAccumulator {
         // SAFETY: see the type.
         unsafe {
-            let mut y = of_state.map(|pair, at, y| match has_narrow_range::<T>() {
+            let mut y = from_state.map(|pair, at, y| match has_narrow_range::<T>() {
                 // These sums are scaled as `M` is, so `D x` waits until they are scaled back.
-                true => y * kept.of(pair)[at],
-                false => fma(y, kept.of(pair)[at], skip[pair.side()] * x.get(pair)[at]),
+                true => y * state_decays.of(pair)[at],
+                false => fma(y, state_decays.of(pair)[at], skip[pair.row_half()] * x.get(pair)[at]),
             });
-            if is_suspect {
+            if may_be_non_finite {
                 // Times the zeros of `M`, a NaN or an infinity would reach earlier tokens. So it stays
                 // out of the product, and the channel's outputs are made NaN from that token on.
                 let tails = x.non_finite_tails();
                 y = y.map(|pair, at, y| if tails.contain(pair, at) { f32::NAN } else { y });
                 x = x.without(tails);
             }
-            let mut y = Pending::new(y);
-            y.add_transposed(&x, self.room.mixer(self.index));
+            let mut y = AsyncAccumulator::new(y);
+            y.mma_transposed(&x, self.smem.m_tile(self.index));
             y
         }
     }
 
     /// Finishes and gates `yᵀ`, and puts it in the place of `x`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn store(&self, mut y: Sums, skip: [f32; 2]) {
+    unsafe fn store(&self, mut y: Accumulator, skip: [f32; 2]) {
         // SAFETY: see the type. Only this warp reads or writes its columns of `x`.
         unsafe {
             if has_narrow_range::<T>() {
                 let inverses = self.vector(Decays::inverse_scales);
-                let x = self.tiles.x.columns(self.strip);
+                let x = self.tiles.x.load_columns(self.warp_tile);
                 y = y.map(|pair, at, y| {
-                    fma(y, inverses.of(pair)[at], skip[pair.side()] * x.get(pair)[at])
+                    fma(y, inverses.of(pair)[at], skip[pair.row_half()] * x.get(pair)[at])
                 });
             }
-            if self.room.gated {
-                let z = self.tiles.z.columns(self.strip);
+            if self.smem.gated {
+                let z = self.tiles.z.load_columns(self.warp_tile);
                 y = y.map(|pair, at, y| y * silu(z.get(pair)[at]));
             }
             sync_warp();
-            self.tiles.x.set_columns(self.strip, y.round());
+            self.tiles.x.store_columns(self.warp_tile, y.round());
         }
     }
 }

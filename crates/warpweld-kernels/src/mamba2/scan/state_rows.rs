@@ -6,16 +6,16 @@ use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
-use super::scheduler::{Span, Work};
-use crate::recurrent::dither::{Digest, Dither};
+use super::scheduler::{Span, WorkTile};
 use crate::mamba2::layer::Layer;
+use crate::recurrent::dither::{Digest, Dither};
 use crate::recurrent::states::StateType;
-use crate::tile::{Pair, STRIP, Sums, TILE};
+use crate::tile::{Accumulator, Pair, TILE, WARP_ROWS};
 
 /// The channel of each of a lane's two rows. It may be past the head's last.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn channels(work: &Work, strip: u32) -> [u32; 2] {
-    [0, 1].map(|side| work.first_channel + STRIP * strip + Pair(side).row())
+pub(super) fn channels(work_tile: &WorkTile, warp_tile: u32) -> [u32; 2] {
+    [0, 1].map(|row_half| work_tile.first_channel + WARP_ROWS * warp_tile + Pair(row_half).row())
 }
 
 /// What the rounding of the state after a span is keyed on: the state, and the last token's `B` and `C`.
@@ -24,20 +24,21 @@ pub(super) fn channels(work: &Work, strip: u32) -> [u32; 2] {
 /// # Safety
 /// The span is one of this work's.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn digest<const SLABS: usize>(
+pub(super) unsafe fn digest<const N_TILES: usize>(
     layer: &Layer,
-    work: &Work,
+    work_tile: &WorkTile,
     span: &Span,
-    state: &[Sums; SLABS],
+    state: &[Accumulator; N_TILES],
 ) -> Digest {
     let mut digest = Digest::default();
-    for slab in 0..SLABS {
+    for n_tile in 0..N_TILES {
         for pair in Pair::all() {
-            digest = digest.with(state[slab].get(pair).map(f32::to_bits));
+            digest = digest.with(state[n_tile].get(pair).map(f32::to_bits));
         }
     }
-    let (group, mut column) = (work.group, afresh(lane_id(), span.length));
-    let last = (span.start + span.length).checked_sub(1).filter(|&it| it >= work.sequence.start);
+    let (group, mut column) = (work_tile.group, afresh(lane_id(), span.length));
+    let last =
+        (span.start + span.length).checked_sub(1).filter(|&it| it >= work_tile.sequence.start);
     let Some(last) = last else { return digest };
     for _ in 0..layer.state_size.div_ceil(WARP_SIZE) {
         no_unroll();
@@ -51,7 +52,7 @@ pub(super) unsafe fn digest<const SLABS: usize>(
 }
 
 /// Where a lane's two rows lie in one slot.
-pub(super) struct Rows {
+pub(super) struct StateRows {
     /// Of the lane's first pair in each.
     addresses: [DevPtr<u8>; 2],
     /// Of the upper of those pairs, among the state's elements.
@@ -61,18 +62,18 @@ pub(super) struct Rows {
     element: StateType,
 }
 
-impl Rows {
+impl StateRows {
     #[cfg_attr(gpu, inline(always))]
     pub fn new(
         layer: &Layer,
-        work: &Work,
-        strip: u32,
+        work_tile: &WorkTile,
+        warp_tile: u32,
         slot: DevPtr<u8>,
         element: StateType,
     ) -> Self {
-        let channels = channels(work, strip);
+        let channels = channels(work_tile, warp_tile);
         let index = |channel: u32| {
-            (work.head * layer.channels + channel) * layer.state_size + Pair(0).column()
+            (work_tile.head * layer.channels + channel) * layer.state_size + Pair(0).column()
         };
         let address = |channel| slot.offset(u64::from(index(channel)) * u64::from(element.bytes()));
         Self {
@@ -86,13 +87,13 @@ impl Rows {
 
     /// Visits the lane's pairs of a slab that exist, each with its address.
     #[cfg_attr(gpu, inline(always))]
-    fn for_pairs<U>(&self, slab: usize, mut visit: impl FnMut(Pair, DevPtr<U>)) {
-        for side in 0..2 {
-            let columns = opaque(if self.exist[side] { self.columns } else { 0 });
-            for pair in (0..8).map(|pack| Pair(2 * pack + side)) {
-                let column = TILE * slab as u32 + pair.pack_column();
+    fn for_each_pair<U>(&self, n_tile: usize, mut visit: impl FnMut(Pair, DevPtr<U>)) {
+        for row_half in 0..2 {
+            let columns = opaque(if self.exist[row_half] { self.columns } else { 0 });
+            for pair in (0..8).map(|pack| Pair(2 * pack + row_half)) {
+                let column = TILE * n_tile as u32 + pair.pack_column();
                 if column < columns {
-                    visit(pair, self.addresses[side].cast::<U>().at(column / 2));
+                    visit(pair, self.addresses[row_half].cast::<U>().at(column / 2));
                 }
             }
         }
@@ -103,22 +104,26 @@ impl Rows {
     /// # Safety
     /// The slot is readable.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_to<const SLABS: usize>(&self, state: &mut [Sums; SLABS], decay: f32) {
-        for slab in 0..SLABS {
+    pub unsafe fn add_to<const N_TILES: usize>(
+        &self,
+        state: &mut [Accumulator; N_TILES],
+        decay: f32,
+    ) {
+        for n_tile in 0..N_TILES {
             let mut loaded = [[0.0; 2]; 16];
             // SAFETY: the caller's duty.
             unsafe {
                 if self.element == StateType::F32 {
-                    self.for_pairs::<[u32; 2]>(slab, |pair, from| {
+                    self.for_each_pair::<[u32; 2]>(n_tile, |pair, from| {
                         loaded[pair.0] = cast(from.load())
                     });
                 } else {
                     let mut halves = [0; 16];
-                    self.for_pairs::<u32>(slab, |pair, from| halves[pair.0] = from.load());
+                    self.for_each_pair::<u32>(n_tile, |pair, from| halves[pair.0] = from.load());
                     loaded = halves.map(|pair| self.element.widen_pair(pair));
                 }
             }
-            state[slab] = state[slab].map(|pair, at, old| fma(old, decay, loaded[pair.0][at]));
+            state[n_tile] = state[n_tile].map(|pair, at, old| fma(old, decay, loaded[pair.0][at]));
         }
     }
 
@@ -127,29 +132,29 @@ impl Rows {
     /// # Safety
     /// The whole warp calls this, and the slot is writable.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store<const SLABS: usize>(
+    pub unsafe fn store<const N_TILES: usize>(
         &self,
-        state: &[Sums; SLABS],
+        state: &[Accumulator; N_TILES],
         digest: impl FnOnce() -> Digest,
     ) {
         // SAFETY: the caller's duty.
         unsafe {
             if self.element == StateType::F32 {
-                for slab in 0..SLABS {
-                    let values = |pair| cast(state[slab].get(pair));
-                    self.for_pairs::<[u32; 2]>(slab, |pair, to| to.store(values(pair)));
+                for n_tile in 0..N_TILES {
+                    let values = |pair| cast(state[n_tile].get(pair));
+                    self.for_each_pair::<[u32; 2]>(n_tile, |pair, to| to.store(values(pair)));
                 }
                 return;
             }
             let upper = digest().dither().after(self.index);
             let dithers = [upper, upper.after(8 * self.columns)];
-            for slab in 0..SLABS {
-                let dithers = dithers.map(|dither| dither.after(TILE * slab as u32));
+            for n_tile in 0..N_TILES {
+                let dithers = dithers.map(|dither| dither.after(TILE * n_tile as u32));
                 let halves = match self.element {
-                    StateType::BF16 => round(StateType::BF16, &state[slab], dithers),
-                    _ => round(StateType::F16, &state[slab], dithers),
+                    StateType::BF16 => round(StateType::BF16, &state[n_tile], dithers),
+                    _ => round(StateType::F16, &state[n_tile], dithers),
                 };
-                self.for_pairs::<u32>(slab, |pair, to| to.store(halves[pair.0]));
+                self.for_each_pair::<u32>(n_tile, |pair, to| to.store(halves[pair.0]));
             }
         }
     }
@@ -157,11 +162,11 @@ impl Rows {
 
 /// A slab's pairs in 16 bits, given the dither of each row's first.
 #[cfg_attr(gpu, inline(always))]
-fn round(element: StateType, slab: &Sums, dithers: [Dither; 2]) -> [u32; 16] {
+fn round(element: StateType, n_tile: &Accumulator, dithers: [Dither; 2]) -> [u32; 16] {
     let mut halves = [0; 16];
     for pair in Pair::all() {
-        let dither = dithers[pair.side()].after(pair.pack_column());
-        halves[pair.0] = dither.round_pair(element, slab.get(pair));
+        let dither = dithers[pair.row_half()].after(pair.pack_column());
+        halves[pair.0] = dither.round_pair(element, n_tile.get(pair));
     }
     halves
 }

@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::mamba2::conv::{ConvParams, Histories, RUN, THREADS, WIDEST};
+use warpweld_kernels::mamba2::conv::{ConvParams, ConvStates, MAX_WIDTH, THREADS, TOKEN_TILE};
 
 use super::states::{Given, StateTensors};
 use super::tensors::{Tensors, byte_strides, count};
@@ -110,7 +110,7 @@ impl<'a, T: Half> Conv1d<'a, T> {
 
     /// Writes the [checkpoints](Sequences::checkpoints) here.
     pub fn checkpoint_states(mut self, states: ViewMut<'a, T, 3>) -> Self {
-        self.states.saved = Self::given("checkpoint_states", states.layout);
+        self.states.checkpoint = Self::given("checkpoint_states", states.layout);
         self
     }
 
@@ -128,10 +128,10 @@ impl<'a, T: Half> Conv1d<'a, T> {
         let uses = &Uses::new(self.device);
         let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let ([tokens, channels], width) = (self.input.shape, self.weight.shape[1]);
-        if !(1..=WIDEST).contains(&width) {
+        if !(1..=MAX_WIDTH).contains(&width) {
             return Err(Error::argument(
                 "weight",
-                format!("has a width of {width}, but it must be from 1 to {WIDEST}"),
+                format!("has a width of {width}, but it must be from 1 to {MAX_WIDTH}"),
             ));
         }
         let mut checker = Checker::new(uses, self.input.shape);
@@ -146,24 +146,24 @@ impl<'a, T: Half> Conv1d<'a, T> {
         let sequences =
             self.sequences.check(self.device, tensors, count("input", "tokens", tokens)?)?;
         let pools = self.states.check(tensors, &self.sequences, [0, channels, width - 1])?;
-        let [initial, last, saved] = [0, 1, 2].map(|role| {
+        let [initial, last, checkpoint] = [0, 1, 2].map(|role| {
             let strides =
                 self.states.roles()[role].map(|given| byte_strides(&given.layout, size_of::<T>()));
             let [_, channel_bytes, input_bytes] = strides.unwrap_or_default();
-            Histories { pool: pools[role], channel_bytes, input_bytes }
+            ConvStates { pool: pools[role], channel_bytes, input_bytes }
         });
         let (channels, shape) = (count("input", "channels", channels)?, checker.walked());
         if channels == 0 || sequences.count == 0 {
             return Ok(());
         }
 
-        let (opening_blocks, run_blocks) =
+        let (boundary_ctas, interior_ctas) =
             (channels.div_ceil(THREADS), shape.packs.div_ceil(THREADS));
         let only_openings =
-            self.sequences.length(sequences.tokens).is_some_and(|it| it < WIDEST as u32);
-        let runs = if only_openings { 0 } else { tokens.div_ceil(RUN as usize) };
+            self.sequences.length(sequences.tokens).is_some_and(|it| it < MAX_WIDTH as u32);
+        let runs = if only_openings { 0 } else { tokens.div_ceil(TOKEN_TILE as usize) };
         let blocks =
-            sequences.count as usize * opening_blocks as usize + runs * run_blocks as usize;
+            sequences.count as usize * boundary_ctas as usize + runs * interior_ctas as usize;
         let blocks = count("input", "blocks", blocks)?;
         let params = ConvParams {
             input,
@@ -173,13 +173,13 @@ impl<'a, T: Half> Conv1d<'a, T> {
             sequences,
             initial,
             last,
-            saved,
-            opening_blocks: Divisor::new(opening_blocks),
-            run_blocks: Divisor::new(run_blocks),
+            checkpoint,
+            boundary_ctas: Divisor::new(boundary_ctas),
+            interior_ctas: Divisor::new(interior_ctas),
             channels,
             whole_packs: shape.whole_packs,
             width: width as u32,
-            activates: self.silu.into(),
+            silu: self.silu.into(),
         };
         let config = LaunchConfig {
             blocks,

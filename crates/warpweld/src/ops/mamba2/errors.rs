@@ -2,18 +2,18 @@
 
 use std::sync::atomic::Ordering;
 
-use warpweld_kernels::recurrent::errors::{BadEntry, Errors};
+use warpweld_kernels::recurrent::errors::{BadEntry, ErrorRecords};
 use warpweld_simt::global::DevPtr;
 
 use crate::backend::HostWords;
 use crate::device::failures::ErrorFlag;
 use crate::{Device, Error, Result};
 
-/// The host's side of [`Errors`].
+/// The host's side of [`ErrorRecords`].
 pub(crate) struct TableErrors(Box<dyn HostWords>);
 
 /// Where this device's kernels report. The first use in a context allocates it.
-pub(super) fn records(device: &Device) -> Result<Errors> {
+pub(super) fn records(device: &Device) -> Result<ErrorRecords> {
     let flag = match device.table_errors().get() {
         Some(flag) => flag,
         None => {
@@ -21,7 +21,7 @@ pub(super) fn records(device: &Device) -> Result<Errors> {
             device.table_errors().get_or_init(|| device.watch(TableErrors(words)))
         }
     };
-    Ok(Errors(DevPtr::new(flag.0.address())))
+    Ok(ErrorRecords(DevPtr::new(flag.0.address())))
 }
 
 /// The table, and what is wrong with its entry.

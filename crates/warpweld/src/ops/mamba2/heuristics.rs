@@ -1,6 +1,6 @@
 //! How a scan is cut into blocks. Whatever affects its bits follows from the layer's sizes alone.
 
-use warpweld_kernels::mamba2::scan::{Room, SHORTEST_SEGMENT, segments};
+use warpweld_kernels::mamba2::scan::{MIN_SEGMENT_TOKENS, SmemLayout, segment_count};
 use warpweld_kernels::recurrent::pipeline::Pipeline;
 use warpweld_kernels::tile::TILE;
 
@@ -15,7 +15,7 @@ const BLOCKS_WANTED: u32 = 128;
 const MOST_WAYS: u32 = 32;
 
 /// The tiles that a kernel holds a row of the state in.
-pub(super) fn slabs(state_size: usize) -> Result<u32> {
+pub(super) fn n_tiles(state_size: usize) -> Result<u32> {
     if state_size > LARGEST_STATE {
         let problem = format!("has a state size of {state_size}, but the most is {LARGEST_STATE}");
         return Err(Error::argument("c", problem));
@@ -27,9 +27,9 @@ pub(super) fn slabs(state_size: usize) -> Result<u32> {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Split {
     /// Blocks for a sequence or a segment.
-    pub units: u32,
+    pub head_tiles: u32,
     /// The most segments in a sequence.
-    pub ways: u32,
+    pub max_segments: u32,
     /// The most segments that the batch can have.
     pub segments: u32,
     /// Of a partial state.
@@ -39,13 +39,13 @@ pub(super) struct Split {
 impl Split {
     /// For `sequences` of at most `longest` tokens.
     pub fn new(sizes: &Sizes, sequences: usize, longest: u32, allowed: bool) -> Self {
-        let units = sizes.heads * sizes.channels.div_ceil(TILE);
-        let ways = if allowed { (BLOCKS_WANTED / units).min(MOST_WAYS) } else { 1 };
-        let most = sequences.saturating_mul(segments(longest, ways) as usize);
+        let head_tiles = sizes.heads * sizes.channels.div_ceil(TILE);
+        let max_segments = if allowed { (BLOCKS_WANTED / head_tiles).min(MOST_WAYS) } else { 1 };
+        let most = sequences.saturating_mul(segment_count(longest, max_segments) as usize);
         Self {
-            units,
-            ways,
-            segments: most.min((sizes.tokens / SHORTEST_SEGMENT) as usize) as u32,
+            head_tiles,
+            max_segments,
+            segments: most.min((sizes.tokens / MIN_SEGMENT_TOKENS) as usize) as u32,
             state_bytes: 4 * u64::from(sizes.heads * sizes.channels * sizes.state_size),
         }
     }
@@ -56,14 +56,19 @@ impl Split {
     }
 
     pub fn scratch_bytes(&self) -> u64 {
-        self.decays_at() + 4 * u64::from(self.segments) * u64::from(self.units)
+        self.decays_at() + 4 * u64::from(self.segments) * u64::from(self.head_tiles)
     }
 }
 
 /// The most stages that fit, and at least one.
-pub(super) fn room(slabs: u32, outputs: bool, gated: bool, shared_bytes: u32) -> Room {
-    let with = |stages| Room { slabs, outputs, gated: gated && outputs, pipeline: Pipeline { stages } };
-    let mut rooms = (1..=Pipeline::MOST_STAGES).rev().map(with);
+pub(super) fn room(n_tiles: u32, has_outputs: bool, gated: bool, shared_bytes: u32) -> SmemLayout {
+    let with = |stages| SmemLayout {
+        n_tiles,
+        has_outputs,
+        gated: gated && has_outputs,
+        pipeline: Pipeline { stages },
+    };
+    let mut rooms = (1..=Pipeline::MAX_STAGES).rev().map(with);
     rooms.find(|room| room.bytes() <= shared_bytes).unwrap_or(with(1))
 }
 
@@ -74,7 +79,7 @@ mod tests {
     #[test]
     fn the_largest_state_fits_the_smallest_gpu() {
         let smallest = 99 << 10;
-        assert!(room(slabs(LARGEST_STATE).unwrap(), true, true, smallest).bytes() <= smallest);
+        assert!(room(n_tiles(LARGEST_STATE).unwrap(), true, true, smallest).bytes() <= smallest);
         assert!(warpweld_kernels::mamba2::chunk_scan::SHARED_BYTES <= smallest);
     }
 

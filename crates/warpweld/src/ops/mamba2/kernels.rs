@@ -24,8 +24,8 @@ fn large<P>(device: &Device, kernel: &'static Kernel<P>) -> Result<&'static Kern
     device.prepare_with(&kernel.entry, shared).map(|_| kernel)
 }
 
-pub(super) fn scan<T: Half>(device: &Device, slabs: u32) -> Result<&'static Kernel<ScanParams>> {
-    let kernels = match slabs {
+pub(super) fn scan<T: Half>(device: &Device, n_tiles: u32) -> Result<&'static Kernel<ScanParams>> {
+    let kernels = match n_tiles {
         1 => [&k::scan_64_bf16, &k::scan_64_f16],
         2 => [&k::scan_128_bf16, &k::scan_128_f16],
         _ => [&k::scan_256_bf16, &k::scan_256_f16],
@@ -64,7 +64,7 @@ impl Device {
     /// for the kernels that are running on the GPU. The first call also allocates the host memory that
     /// kernels report errors in, which cannot be done during a capture.
     pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
-        scan::<T>(self, heuristics::slabs(state_size)?)?;
+        scan::<T>(self, heuristics::n_tiles(state_size)?)?;
         errors::records(self)?;
         for channels in [64, 80, 128] {
             stage::<T>(self, channels)?;

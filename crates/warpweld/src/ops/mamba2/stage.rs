@@ -3,7 +3,7 @@
 use std::marker::PhantomData;
 
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::mamba2::chunk_scan::{self, ChunkScanParams, LONGEST_CHUNK, ROWS};
+use warpweld_kernels::mamba2::chunk_scan::{self, ChunkScanParams, MAX_CHUNK, ROWS};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::global::DevPtr;
 
@@ -136,9 +136,9 @@ impl<'a, T: Half> ChunkScan<'a, T> {
             (sizes.by_head(), sizes.by_group());
         let ([slots, _, chunk], [sequences]) = (self.chunks.dc.shape, self.last_token_ids.shape);
         let used = self.slots_used()?;
-        let (heads_in_group, units_in_head) =
+        let (heads_per_group, tiles_per_head) =
             (sizes.heads / sizes.groups, sizes.channels.div_ceil(TILE));
-        let pairs = (heads_in_group * units_in_head).div_ceil(2);
+        let tile_pairs = (heads_per_group * tiles_per_head).div_ceil(2);
         let params = ChunkScanParams {
             x: tensors.heads("x", Some(self.x), by_head)?,
             c: tensors.heads("c", Some(self.c), by_group)?,
@@ -166,15 +166,18 @@ impl<'a, T: Half> ChunkScan<'a, T> {
             tokens: sizes.tokens,
             padded_length: if self.packed { 0 } else { (tokens / sequences.max(1)) as u32 },
             chunk: chunk as u32,
-            heads_in_group,
+            heads_per_group,
             channels: sizes.channels,
             state_size: sizes.state_size,
-            units_in_head: Divisor::new(units_in_head),
-            pairs: Divisor::new(pairs),
+            tiles_per_head: Divisor::new(tiles_per_head),
+            tile_pairs: Divisor::new(tile_pairs),
             groups: Divisor::new(sizes.groups),
         };
-        let blocks =
-            count("x", "blocks", product(&[used, chunk / ROWS as usize, groups, pairs as usize]))?;
+        let blocks = count(
+            "x",
+            "blocks",
+            product(&[used, chunk / ROWS as usize, groups, tile_pairs as usize]),
+        )?;
         if blocks == 0 {
             return Ok(());
         }
@@ -190,9 +193,9 @@ impl<'a, T: Half> ChunkScan<'a, T> {
     fn slots_used(&self) -> Result<usize> {
         let ([slots, _, chunk], [sequences], tokens) =
             (self.chunks.dc.shape, self.last_token_ids.shape, self.x.shape[0]);
-        if chunk != ROWS as usize && chunk != LONGEST_CHUNK as usize {
+        if chunk != ROWS as usize && chunk != MAX_CHUNK as usize {
             let problem =
-                format!("has chunks of {chunk}, but they must be of {ROWS} or {LONGEST_CHUNK}");
+                format!("has chunks of {chunk}, but they must be of {ROWS} or {MAX_CHUNK}");
             return Err(Error::argument("dc", problem));
         }
         if !self.packed && !tokens.is_multiple_of(sequences) {

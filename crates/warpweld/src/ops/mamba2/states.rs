@@ -31,13 +31,13 @@ pub(super) struct StateTensors<const N: usize> {
     pub pool: Option<Given<N>>,
     pub initial: Option<Given<N>>,
     pub last: Option<Given<N>>,
-    pub saved: Option<Given<N>>,
+    pub checkpoint: Option<Given<N>>,
 }
 
 impl<const N: usize> StateTensors<N> {
     /// The tensors of starting states, last states and checkpoints. The pool stands in for any of them.
     pub fn roles(&self) -> [Option<Given<N>>; 3] {
-        [self.initial, self.last, self.saved].map(|given| given.or(self.pool))
+        [self.initial, self.last, self.checkpoint].map(|given| given.or(self.pool))
     }
 
     /// The pools of the three [roles](Self::roles). `shape` is a tensor's, but for its first axis.

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::element::PACK;
-use warpweld_kernels::recurrent::tensor::Heads;
+use warpweld_kernels::recurrent::tensor::HeadTensor;
 use warpweld_simt::global::DevPtr;
 
 use crate::device::Uses;
@@ -113,15 +113,20 @@ impl Tensors<'_> {
         name: &'static str,
         view: Option<Layout<3>>,
         shape: [usize; 3],
-    ) -> Result<Heads> {
-        let Some(view) = view else { return Ok(Heads::zeroed()) };
+    ) -> Result<HeadTensor> {
+        let Some(view) = view else { return Ok(HeadTensor::zeroed()) };
         Checker::new(self.0, shape).tensor(name, &view, shape, 2)?;
         let [token_bytes, head_bytes, _] = byte_strides(&view, 2);
-        Ok(Heads { base: DevPtr::new(view.address), token_bytes, head_bytes })
+        Ok(HeadTensor { base: DevPtr::new(view.address), token_bytes, head_bytes })
     }
 
     /// An output of 16-bit elements.
-    pub fn output(self, name: &'static str, view: Layout<3>, shape: [usize; 3]) -> Result<Heads> {
+    pub fn output(
+        self,
+        name: &'static str,
+        view: Layout<3>,
+        shape: [usize; 3],
+    ) -> Result<HeadTensor> {
         let heads = self.heads(name, Some(view), shape)?;
         apart(name, &view).map(|()| heads)
     }
@@ -165,6 +170,6 @@ pub(super) fn aligned(name: &'static str, what: &str, bytes: u64) -> Result<()> 
 }
 
 /// Whether every row of a tensor starts at a multiple of `bytes`.
-pub(super) fn rows_aligned(tensor: &Heads, bytes: u64) -> bool {
+pub(super) fn rows_aligned(tensor: &HeadTensor, bytes: u64) -> bool {
     (tensor.base.address() | tensor.token_bytes | tensor.head_bytes).is_multiple_of(bytes)
 }

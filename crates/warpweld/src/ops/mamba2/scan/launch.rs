@@ -37,7 +37,7 @@ impl Device {
         state: [usize; 3],
     ) -> Result<usize> {
         let sizes = Sizes::new([tokens, state[0], state[1]], [tokens, 1, state[2]])?;
-        heuristics::slabs(state[2])?;
+        heuristics::n_tiles(state[2])?;
         Ok(Split::new(&sizes, sequences, sizes.tokens, true).scratch_bytes() as usize)
     }
 }
@@ -52,11 +52,11 @@ impl<'a, T: Half> Scan<'a, T> {
         let uses = &Uses::new(self.device);
         let (stream, tensors) = (uses.on(stream.into())?, Tensors(uses));
         let sizes = Sizes::new(self.x.shape, self.c.shape)?;
-        let slabs = heuristics::slabs(sizes.state_size as usize)?;
+        let n_tiles = heuristics::n_tiles(sizes.state_size as usize)?;
         let layer = self.layer(tensors, &sizes)?;
         match (layer.sequences.count, self.by_chunks) {
             (0, _) => Ok(()),
-            (_, true) => self.launch_chunks(stream, &sizes, layer, slabs),
+            (_, true) => self.launch_chunks(stream, &sizes, layer, n_tiles),
             (_, false) => self.launch_tokens(stream, layer),
         }
     }
@@ -99,7 +99,7 @@ impl<'a, T: Half> Scan<'a, T> {
             heads: sizes.heads,
             channels: sizes.channels,
             state_size: sizes.state_size,
-            heads_in_group: Divisor::new(sizes.heads / sizes.groups),
+            heads_per_group: Divisor::new(sizes.heads / sizes.groups),
             d_per_channel: matches!(options.skip, Some(Skip::PerChannel(_))).into(),
             softplus: options.softplus.into(),
             dt_min,
@@ -109,7 +109,7 @@ impl<'a, T: Half> Scan<'a, T> {
 
     fn states(&self, tensors: Tensors, shape: [usize; 4]) -> Result<States> {
         let (states, mut first) = (&self.options.states, None);
-        let pools @ [initial, last, saved] = states.check(tensors, &self.batch(), shape)?;
+        let pools @ [initial, last, checkpoint] = states.check(tensors, &self.batch(), shape)?;
         for (given, pool) in states.roles().into_iter().zip(pools) {
             let Some(Given { name, mut layout, element }) = given else { continue };
             let (other, expected) = *first.get_or_insert((name, element));
@@ -128,7 +128,7 @@ impl<'a, T: Half> Scan<'a, T> {
             Some((_, ElementType::F16)) => StateType::F16,
             _ => StateType::F32,
         };
-        Ok(States { initial, last, saved, element, padding: 0 })
+        Ok(States { initial, last, checkpoint, element, padding: 0 })
     }
 
     fn launch_tokens(&self, stream: Submission<'_>, layer: Layer) -> Result<()> {
@@ -153,21 +153,21 @@ impl<'a, T: Half> Scan<'a, T> {
         stream: Submission<'_>,
         sizes: &Sizes,
         layer: Layer,
-        slabs: u32,
+        n_tiles: u32,
     ) -> Result<()> {
         let longest = self.batch().length(sizes.tokens).unwrap_or(sizes.tokens);
         let split = Split::new(sizes, self.batch().count(), longest, !self.options.never_splits);
         let scratch = self.checked_scratch(Tensors(stream.uses), split.scratch_bytes())?;
         let maps = self.tensor_maps(sizes, &layer)?;
-        let kernel = kernels::scan::<T>(self.device, slabs)?;
+        let kernel = kernels::scan::<T>(self.device, n_tiles)?;
         let threads = match self.device.info().target {
             Target::Sm90a => kernel.entry.max_threads_on_sm90a,
             _ => kernel.entry.max_threads,
         };
-        let pass = |outputs: bool, items: u32| {
+        let pass = |has_outputs: bool, items: u32| {
             let room = heuristics::room(
-                slabs,
-                outputs,
+                n_tiles,
+                has_outputs,
                 layer.z.is_given(),
                 self.device.info().shared_bytes,
             );
@@ -181,14 +181,14 @@ impl<'a, T: Half> Scan<'a, T> {
                     limit: split.segments,
                 },
                 partial_decays: scratch.offset(split.decays_at()),
-                units_in_head: Divisor::new(sizes.channels.div_ceil(TILE)),
-                units: Divisor::new(split.units),
-                ways: split.ways,
+                tiles_per_head: Divisor::new(sizes.channels.div_ceil(TILE)),
+                head_tiles: Divisor::new(split.head_tiles),
+                max_segments: split.max_segments,
                 stages: room.pipeline.stages,
-                bulk: maps.is_some().into(),
-                outputs: outputs.into(),
+                use_tma: maps.is_some().into(),
+                has_outputs: has_outputs.into(),
             };
-            self.config([items, split.units], threads, room.bytes()).map(|it| (it, params))
+            self.config([items, split.head_tiles], threads, room.bytes()).map(|it| (it, params))
         };
         let passes =
             [pass(false, split.segments)?, pass(true, split.segments + layer.sequences.count)?];

@@ -198,7 +198,7 @@ impl<'a, T: Half> Scan<'a, T> {
 
     /// Writes the [checkpoints](Sequences::checkpoints) here.
     pub fn checkpoint_states<S: Element>(mut self, states: PByN<ViewMut<'a, S, 4>>) -> Self {
-        self.options.states.saved = given::<S>("checkpoint_states", states.0.layout);
+        self.options.states.checkpoint = given::<S>("checkpoint_states", states.0.layout);
         self
     }
 
