@@ -22,7 +22,7 @@ pub fn simulator(config: SimulatorConfig, multicast: bool) -> Result<Simulator> 
 
 /// Makes a rank say that it runs on the host of this name.
 pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
-    options.host = Some(host.into());
+    options.comm.host = Some(host.into());
     options
 }
 
@@ -81,7 +81,9 @@ pub unsafe fn replay_unchecked(graph: &Graph, stream: &Stream) -> Result<()> {
 
 /// Plants a fault: calls lose the barrier after which their operands may be overwritten.
 pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
-    group.collectives_mut().map(|state| state.drops_last_barriers = true)
+    group.comm.workspace()?;
+    group.collectives.drops_last_barriers = true;
+    Ok(())
 }
 
 /// The same device with the plans of one multiprocessor, so that small tensors take the paths of

@@ -2,49 +2,18 @@
 
 use std::time::Duration;
 
-use crate::Element;
-use crate::ops::collective::Settings;
-
-/// How ranks come to reach each other's memory. [`Auto`](Self::Auto) tries the others in order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Sharing {
-    /// The first way that works for all ranks. If none does, the group has no shared memory.
-    #[default]
-    Auto,
-    /// Plain pointers, among the threads of one process.
-    InProcess,
-    /// Fabric handles, which also cross the hosts of one NVLink domain. They need an IMEX channel.
-    Fabric,
-    /// File descriptors, sent over a Unix socket. They need one user and one network namespace.
-    Descriptors,
-    /// CUDA's older IPC handles, on one host. They allow no multicast.
-    LegacyIpc,
-}
-
-/// How data travels between ranks that share memory.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Transport {
-    /// Multicast if all ranks have it and it passes its test, and else peer to peer.
-    #[default]
-    Auto,
-    /// Loads and stores that each reach one rank.
-    PeerToPeer,
-    /// Also loads and stores that reach all ranks at once, through an NVSwitch.
-    Multicast,
-}
+use crate::backend::SHAREABLE_GRANULE;
+use crate::comm::options::{Accumulation, CommOptions, Sharing, Transport};
+use crate::dtype::{DType, Element, ElementType};
+use crate::error::Result;
+use crate::ops::collective::{Algorithm, AlgorithmRule, Settings, WorkspaceLayout};
 
 /// How to make a [`Group`](crate::Group). All ranks must agree on all but the timeout and the cap
 /// on blocks.
 #[derive(Clone, Debug)]
 pub struct GroupOptions {
+    pub(crate) comm: CommOptions,
     pub(crate) collectives: Settings,
-    pub(crate) timeout: Duration,
-    pub(super) sharing: Sharing,
-    pub(super) transport: Transport,
-    /// Stands in for the real host, in tests.
-    pub(crate) host: Option<String>,
     /// Off only for a mock driver, which runs no kernels.
     pub(crate) tests_multicast: bool,
 }
@@ -55,20 +24,24 @@ impl GroupOptions {
     ///
     /// Any other shape or type may be sent. A larger message goes through in pieces.
     pub fn new<T: Element>(max_tokens: usize, hidden: usize) -> Self {
-        Self {
-            collectives: Settings::new(T::TYPE, max_tokens, hidden),
-            timeout: Duration::from_secs(60),
-            sharing: Sharing::Auto,
-            transport: Transport::Auto,
-            host: None,
-            tests_multicast: true,
-        }
+        Self::for_element(T::TYPE, max_tokens, hidden)
+    }
+
+    /// The same as [`new`](Self::new), for a type that is known only at run time. It must be
+    /// [`DType::F16`], [`DType::Bf16`] or [`DType::F32`].
+    pub fn for_dtype(dtype: DType, max_tokens: usize, hidden: usize) -> Result<Self> {
+        Ok(Self::for_element(ElementType::of("dtype", dtype)?, max_tokens, hidden))
+    }
+
+    fn for_element(element: ElementType, max_tokens: usize, hidden: usize) -> Self {
+        let collectives = Settings::new(element, max_tokens, hidden);
+        Self { comm: CommOptions::default(), collectives, tests_multicast: true }
     }
 
     /// How long a kernel, or the group's drop, waits for another rank. The default is a minute.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
-        self.timeout = timeout;
+        self.comm.timeout = timeout;
         self
     }
 
@@ -76,7 +49,7 @@ impl GroupOptions {
     /// [`Error::Unavailable`](crate::Error::Unavailable).
     #[must_use]
     pub fn sharing(mut self, sharing: Sharing) -> Self {
-        self.sharing = sharing;
+        self.comm.sharing = sharing;
         self
     }
 
@@ -84,7 +57,60 @@ impl GroupOptions {
     /// [`Error::Unavailable`](crate::Error::Unavailable).
     #[must_use]
     pub fn transport(mut self, transport: Transport) -> Self {
-        self.transport = transport;
+        self.comm.transport = transport;
         self
+    }
+
+    /// The bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB divided
+    /// by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
+    #[must_use]
+    pub fn one_shot_limit(mut self, bytes: usize) -> Self {
+        self.collectives.one_shot_limit = Some(bytes);
+        self
+    }
+
+    /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
+    /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
+    #[must_use]
+    pub fn rules(mut self, rules: impl IntoIterator<Item = AlgorithmRule>) -> Self {
+        self.collectives.rules = Some(rules.into_iter().collect());
+        self
+    }
+
+    /// Lets the switch do the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
+    /// [`reduce_scatter`](crate::Group::reduce_scatter), if the group has multicast.
+    ///
+    /// That about halves the bytes on a link, but the switch promises no order: bits may change from
+    /// run to run, and under the one-shot from rank to rank.
+    #[must_use]
+    pub fn load_reduce(mut self, accumulation: Accumulation) -> Self {
+        self.comm.load_reduce = Some(accumulation);
+        self
+    }
+
+    /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
+    /// of it to other streams.
+    #[must_use]
+    pub fn max_blocks(mut self, blocks: usize) -> Self {
+        let blocks = blocks.try_into().unwrap_or(u32::MAX);
+        self.comm.max_blocks = blocks;
+        self
+    }
+
+    /// The device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
+    pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
+        Ok(self.collectives.layout(&self.comm, ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
+    }
+
+    /// How much of that an algorithm uses. The Lamport ones share theirs, and so do the others.
+    pub fn workspace_bytes_for(&self, algorithm: Algorithm, ranks: usize) -> Result<usize> {
+        let WorkspaceLayout { slots, areas, bytes, .. } =
+            self.collectives.layout(&self.comm, ranks)?;
+        let (slots, areas) = (slots[0] as usize, areas[0] as usize);
+        Ok(match algorithm {
+            Algorithm::Auto => bytes - slots,
+            Algorithm::LamportOneShot | Algorithm::LamportTwoShot => areas - slots,
+            _ => bytes - areas,
+        })
     }
 }

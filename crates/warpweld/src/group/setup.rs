@@ -2,59 +2,61 @@
 
 use warpweld_kernels::collective::workspace::DEPARTURES;
 
-use super::roster::Topology;
-use super::symmetric::{Ranks, Request, Symmetric};
-use super::{Bootstrap, Group, GroupOptions, Shared, Sharing, Transport, agree, teardown};
+use super::options::GroupOptions;
+use super::self_test::{Trial, test_multicast};
 use crate::backend::share::{Attempt, Refusal, SetupError};
-use crate::ops::collective::{Collectives, Workspaces};
+use crate::comm::bootstrap::Bootstrap;
+use crate::comm::communicator::{Communicator, Shared};
+use crate::comm::options::{Sharing, Transport};
+use crate::comm::roster::Topology;
+use crate::comm::symmetric::{Ranks, Request, Symmetric};
+use crate::comm::workspace::Workspace;
+use crate::comm::{agree, teardown};
+use crate::ops::collective::Collectives;
 use crate::{Device, Error, Result};
 
-pub(super) const WAYS: [Sharing; 4] =
-    [Sharing::InProcess, Sharing::Fabric, Sharing::Descriptors, Sharing::LegacyIpc];
+/// The parts of a new group.
+pub(super) struct Joined {
+    pub comm: Communicator,
+    pub collectives: Collectives,
+    /// The ways of sharing that were tried and did not work, with the reasons.
+    pub passed_over: Vec<(Sharing, String)>,
+    /// Why multicast is off, if it is.
+    pub no_multicast: Option<String>,
+}
 
 pub(super) fn join(
     device: &Device,
     bootstrap: &dyn Bootstrap,
     options: &GroupOptions,
-) -> Result<Group> {
-    let roster = Topology::gather(device, bootstrap, options)?;
+) -> Result<Joined> {
+    let summary = options.collectives.summary(&options.comm, bootstrap.size());
+    let roster = Topology::gather(device, bootstrap, &options.comm, summary)?;
+    let collectives = Collectives::new(device, &roster, &options.collectives, &options.comm)?;
     teardown::free_orphans(device);
     let ranks = Ranks { device, bootstrap, roster: &roster };
-    let mut search = Search { ranks, options, passed_over: Vec::new() };
-    let multicast = (options.transport != Transport::PeerToPeer).then(|| search.with_multicast());
+    let mut search = Search { ranks, options, collectives: &collectives, passed_over: Vec::new() };
+    let multicast =
+        (options.comm.transport != Transport::PeerToPeer).then(|| search.with_multicast());
     let (shared, no_multicast) = match multicast {
         None => (search.peer_to_peer()?, Some("the options turn it off".into())),
         Some(Ok(shared)) => (Ok(shared), None),
         Some(Err(setback)) if agree::is_cut_off(&setback) => return Err(setback.into()),
-        Some(Err(setback)) if options.transport == Transport::Multicast => {
+        Some(Err(setback)) if options.comm.transport == Transport::Multicast => {
             return Err(Error::Unavailable { wanted: "multicast", cause: setback.to_string() });
         }
         Some(Err(setback)) => (search.peer_to_peer()?, Some(setback.to_string())),
     };
     let describe = |(way, setback): &(Sharing, SetupError)| (*way, setback.to_string());
     let passed_over = search.passed_over.iter().map(describe).collect();
-    let (device, options) = (device.clone(), options.clone());
-    let (holds, executors, refusals) = Default::default();
-    let stale = device.watch(Default::default());
-    let group = Group {
-        shared,
-        holds,
-        executors,
-        refusals,
-        stale,
-        device,
-        roster,
-        options,
-        passed_over,
-        no_multicast,
-    };
-    tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
-    Ok(group)
+    let comm = Communicator::new(device, roster, &options.comm, shared);
+    Ok(Joined { comm, collectives, passed_over, no_multicast })
 }
 
 struct Search<'a> {
     ranks: Ranks<'a>,
     options: &'a GroupOptions,
+    collectives: &'a Collectives,
     /// The ways that did not work in the latest round.
     passed_over: Vec<(Sharing, SetupError)>,
 }
@@ -63,28 +65,28 @@ impl Search<'_> {
     fn with_multicast(&mut self) -> Attempt<Shared> {
         self.ranks.roster.allows_multicast()?;
         let workspaces = self.connect(true)?.add_multicast(self.ranks)?;
-        let Shared { workspaces, collectives } = self.initialise(workspaces)?;
+        let Shared { memory, workspace } = self.initialise(workspaces)?;
         // Allocating could wait for a peer's kernel, so none is launched before all have done it.
-        let trial = collectives.trial().map(|trial| (trial, collectives)).map_err(Into::into);
-        let (workspaces, (mut trial, mut collectives)) =
-            workspaces.settle(self.ranks.bootstrap, trial)?;
+        let trial = Trial::new(self.ranks.device, self.collectives);
+        let trial = trial.map(|trial| (trial, workspace)).map_err(Into::into);
+        let (memory, (mut trial, mut workspace)) = memory.settle(self.ranks.bootstrap, trial)?;
         let tested = if self.options.tests_multicast {
-            collectives.test_multicast(&mut trial)
+            test_multicast(&mut workspace, self.collectives, &mut trial)
         } else {
             Ok(())
         };
         // No kernel of the test may still be running if the workspaces are to go.
         let tested = tested.and(self.ranks.device.backend().synchronize_device());
-        let verdict = tested.map(|()| collectives).map_err(|error| {
+        let verdict = tested.map(|()| workspace).map_err(|error| {
             SetupError::refused(format!("the comparison with peer to peer failed: {error}"))
         });
-        let (workspaces, collectives) = workspaces.settle(self.ranks.bootstrap, verdict)?;
-        Ok(Shared { workspaces, collectives })
+        let (memory, workspace) = memory.settle(self.ranks.bootstrap, verdict)?;
+        Ok(Shared { memory, workspace })
     }
 
     /// The inner error leaves a group with no shared memory, and the outer one no group.
     fn peer_to_peer(&mut self) -> Result<Result<Shared>> {
-        match (self.connect(false), self.options.sharing) {
+        match (self.connect(false), self.options.comm.sharing) {
             (Ok(workspaces), _) => Ok(Ok(self.initialise(workspaces)?)),
             (Err(SetupError::Failed(error)), _) => Err(error),
             (Err(SetupError::Refused(_)), Sharing::Auto) => Ok(Err(self.unreachable())),
@@ -97,9 +99,9 @@ impl Search<'_> {
     /// Takes the first way that works. If none does, a failure counts for more than a refusal.
     fn connect(&mut self, multicast: bool) -> Attempt<Symmetric> {
         self.passed_over.clear();
-        let (bytes, wanted) = (self.ranks.roster.workspace_bytes(), self.options.sharing);
+        let (bytes, wanted) = (self.ranks.roster.workspace_bytes(), self.options.comm.sharing);
         let mut verdict = SetupError::refused("legacy IPC cannot carry multicast");
-        for sharing in WAYS {
+        for sharing in Sharing::WAYS {
             let fits = !multicast || sharing != Sharing::LegacyIpc;
             if !fits || ![Sharing::Auto, sharing].contains(&wanted) {
                 continue;
@@ -117,17 +119,13 @@ impl Search<'_> {
         Err(verdict)
     }
 
-    fn initialise(&self, workspaces: Symmetric) -> Attempt<Shared> {
+    fn initialise(&self, memory: Symmetric) -> Attempt<Shared> {
         let Ranks { device, bootstrap, roster } = self.ranks;
-        let view = Workspaces {
-            rank: roster.rank,
-            addresses: &workspaces.addresses(),
-            multicast: workspaces.multicast(),
-            ranks_per_device: roster.ranks_per_device(),
-        };
-        let made = Collectives::new(device, &self.options.collectives, self.options.timeout, view);
-        let (workspaces, collectives) = workspaces.settle(bootstrap, made.map_err(Into::into))?;
-        Ok(Shared { workspaces, collectives })
+        let ready = self.collectives.initialise(device, &memory.addresses(), roster.rank);
+        let made =
+            ready.and_then(|()| Workspace::new(device, &memory, roster.rank, &self.options.comm));
+        let (memory, workspace) = memory.settle(bootstrap, made.map_err(Into::into))?;
+        Ok(Shared { memory, workspace })
     }
 
     fn unreachable(&self) -> Error {

@@ -8,3 +8,4 @@ pub(crate) mod mamba2;
 pub(crate) mod operands;
 pub(crate) mod quantize;
 pub(crate) mod recurrent;
+pub(crate) mod refusals;

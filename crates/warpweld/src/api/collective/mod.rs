@@ -1,5 +1,14 @@
 //! The builders of a group's collectives.
 
-pub use crate::ops::collective::{
-    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
-};
+mod all_reduce;
+mod deferred;
+mod residual;
+mod shards;
+
+pub use all_reduce::AllReduce;
+pub use deferred::Deferred;
+pub use residual::ShardedResidual;
+pub use shards::CollectiveCall;
+
+pub use crate::comm::options::Accumulation;
+pub use crate::ops::collective::{Algorithm, AlgorithmRule};

@@ -21,7 +21,10 @@
 //! # Ok::<(), warpweld::Error>(())
 //! ```
 
-pub use crate::ops::executor::{Execution, Executor, ExecutorOptions, Packet, Plan, Reducible};
+mod execution;
+
+pub use crate::ops::executor::{Executor, ExecutorOptions, Packet, Plan, Reducible};
+pub use execution::Execution;
 pub use warpweld_plan::{
     Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction, SizeLimit,
 };

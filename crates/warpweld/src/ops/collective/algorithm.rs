@@ -20,25 +20,14 @@ pub enum Algorithm {
     TwoShotPull,
 }
 
-/// The type in which the switch accumulates f16 and bf16.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Accumulation {
-    /// `f32`, rounded once.
-    #[default]
-    F32,
-    /// The element type, rounded after every addition.
-    Element,
-}
-
 /// A row of the table that [`Algorithm::Auto`] follows. See
 /// [`GroupOptions::rules`](crate::GroupOptions::rules).
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct AlgorithmRule {
-    pub(super) algorithm: Algorithm,
+    pub(crate) algorithm: Algorithm,
     /// For an ordinary input, and for one in a symmetric buffer.
-    pub(super) up_to: [usize; 2],
-    pub(super) max_blocks: u32,
+    pub(crate) up_to: [usize; 2],
+    pub(crate) max_blocks: u32,
 }
 
 impl AlgorithmRule {
@@ -61,7 +50,7 @@ impl AlgorithmRule {
     }
 
     /// The table in `docs/collectives.md`.
-    pub(super) fn defaults(world: usize, load_reduces: bool) -> Vec<Self> {
+    pub(crate) fn defaults(world: usize, load_reduces: bool) -> Vec<Self> {
         const MIB: usize = 1 << 20;
         if world <= 2 {
             // A two-shot would send just as many bytes.

@@ -12,7 +12,7 @@ use crate::dtype::ElementType;
 use crate::{Error, Result};
 
 #[derive(Clone, Copy)]
-pub(super) struct Call {
+pub(crate) struct Call {
     pub element: ElementType,
     pub columns: usize,
     pub input: Matrix,
@@ -26,7 +26,7 @@ pub(super) struct Call {
 
 /// How much of a message fits the workspace at once.
 #[derive(Clone, Copy)]
-pub(super) struct Room {
+pub(crate) struct Room {
     pub bytes: usize,
     /// What a row takes of that.
     pub row_bytes: usize,
@@ -35,7 +35,7 @@ pub(super) struct Room {
 }
 
 /// Refuses a message that kernels could not number.
-pub(super) fn check_size(argument: &'static str, rows: usize, row_bytes: usize) -> Result<()> {
+pub(crate) fn check_size(argument: &'static str, rows: usize, row_bytes: usize) -> Result<()> {
     match rows.saturating_mul(row_bytes) {
         ..=MAX_MESSAGE_BYTES => Ok(()),
         bytes => {
@@ -47,19 +47,19 @@ pub(super) fn check_size(argument: &'static str, rows: usize, row_bytes: usize) 
 }
 
 /// The matrix from a place in it on.
-pub(super) fn shifted(matrix: Matrix, rows: u32, bytes: usize) -> Matrix {
+pub(crate) fn shifted(matrix: Matrix, rows: u32, bytes: usize) -> Matrix {
     let offset = u64::from(rows) * matrix.row_bytes + bytes as u64;
     if matrix.is_given() { Matrix { base: matrix.base.offset(offset), ..matrix } } else { matrix }
 }
 
 /// A matrix in which `shard` is the rows from `first_row` on. No other row may be touched.
-pub(super) fn around(shard: Matrix, first_row: u32) -> Matrix {
+pub(crate) fn around(shard: Matrix, first_row: u32) -> Matrix {
     let before = u64::from(first_row).wrapping_mul(shard.row_bytes);
     Matrix { base: shard.base.offset(before.wrapping_neg()), ..shard }
 }
 
 /// A matrix as the output of a call, if it is given.
-pub(super) fn output(matrix: Matrix, rows: usize, bytes: usize) -> Output {
+pub(crate) fn output(matrix: Matrix, rows: usize, bytes: usize) -> Output {
     let rows = if matrix.is_given() && bytes > 0 { rows as u64 } else { 0 };
     Output { matrix, rows, bytes: bytes as u64 }
 }

@@ -15,30 +15,27 @@ use warpweld_simt::entry::Kernel;
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::Collectives;
+use super::algorithm::Algorithm;
 use super::call::Call;
 use super::heuristics::{self, OccupancyLimit};
 use super::kernels::{Family, load};
 use super::places::LINE_BYTES;
+use crate::comm::Communicator;
+use crate::comm::signature::{Operation, digest};
+use crate::comm::workspace::Workspace;
 use crate::device::{LaunchConfig, Submission, Uses};
-use crate::{Result, StreamRef};
+use crate::{Buffer, Result, Stream, StreamRef};
+use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::row::RowParams;
+use warpweld_simt::global::DevPtr;
 
 /// Blocks that wait at an entry barrier may fill only half of the GPU. Beyond this many passes over
 /// the rows, it is quicker to give that barrier a kernel of its own.
 const MOST_WAITING_PASSES: u32 = 3;
 
-/// What a signature starts with, so that calls of different kinds never share one.
-#[derive(Clone, Copy)]
-pub(crate) enum Operation {
-    Barrier,
-    AllReduce,
-    ReduceScatter,
-    AllGather,
-    Plan,
-}
-
 /// Which ends of a kernel have a barrier.
 #[derive(Clone, Copy)]
-pub(super) struct BarrierConfig {
+pub(crate) struct BarrierConfig {
     pub entry: EntryBarrier,
     pub exit: bool,
 }
@@ -58,7 +55,7 @@ impl BarrierConfig {
 
 /// Whose parts a copy moves.
 #[derive(Clone, Copy)]
-pub(super) enum Whose {
+pub(crate) enum Whose {
     Own,
     Peers,
     All,
@@ -66,7 +63,7 @@ pub(super) enum Whose {
 
 /// The work of the kernel that copies.
 #[derive(Clone, Copy, Zeroable)]
-pub(super) struct Moves {
+pub(crate) struct Moves {
     pub lines: LineMove,
     pub scales: ScaleMove,
     pub padding: Padding,
@@ -85,8 +82,9 @@ impl Moves {
 /// Whoever calls a method that launches has checked its operands against their shapes, and keeps
 /// within the workspace. That is the kernels' contract.
 #[derive(Clone, Copy)]
-pub(super) struct Launcher<'a> {
-    pub state: &'a Collectives,
+pub(crate) struct Launcher<'a> {
+    pub state: &'a Workspace,
+    pub config: &'a Collectives,
     pub stream: Submission<'a>,
     pub budget: OccupancyLimit,
     pub dependent: bool,
@@ -98,7 +96,7 @@ pub(super) struct Launcher<'a> {
 
 /// What every kernel of a call knows of the whole call.
 #[derive(Clone, Copy)]
-pub(super) struct CallInfo {
+pub(crate) struct CallInfo {
     signature: u32,
     outputs: Outputs,
 }
@@ -113,49 +111,80 @@ impl CallInfo {
 
 impl Collectives {
     /// Lets `enqueue` launch one call's kernels, if the group may take a call on this stream.
-    pub(super) fn enqueue(
-        &mut self,
+    pub fn enqueue(
+        &self,
+        comm: &mut Communicator,
         (uses, stream): (&Uses, StreamRef<'_>),
         dependent: bool,
         CallInfo { signature, outputs }: &CallInfo,
         enqueue: impl FnOnce(Launcher<'_>) -> Result<()>,
     ) -> Result<()> {
-        let stream = self.stream.next(uses, stream)?;
-        let launched = &Cell::new(false);
+        let (state, stream) = (comm.workspace()?, comm.last_stream.next(uses, stream)?);
+        let (launched, budget, signature) = (&Cell::new(false), self.budget, *signature);
         let outcome = enqueue(Launcher {
-            state: self,
+            state,
+            config: self,
             stream,
-            budget: self.budget,
+            budget,
             dependent,
-            signature: *signature,
+            signature,
             outputs,
             launched,
         });
         if launched.get() {
-            self.stream.launched(stream);
             // Half a call cannot be repeated: its barriers would meet the wrong ones of the peers.
             if let Err(error) = &outcome {
-                self.status.broken.get_or_init(|| error.clone());
+                state.status.broken.get_or_init(|| error.clone());
             }
+            comm.last_stream.launched(stream);
         }
         outcome
     }
-}
 
-/// Mixes words so that lists that differ all but never give the same number.
-pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
-    let mix =
-        |mixed: u64, word: u64| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);
-    (words.into_iter().fold(1, mix) >> 32) as u32
+    /// Sums one row of the group's element type, before the group has a communicator. Both buffers
+    /// are one row long.
+    pub fn sum_for_self_test(
+        &self,
+        workspace: &Workspace,
+        algorithm: Algorithm,
+        input: &Buffer<u8>,
+        output: &mut Buffer<u8>,
+        stream: &Stream,
+    ) -> Result<()> {
+        let (bytes, uses) = (input.len(), Uses::new(&workspace.device));
+        let columns = bytes / self.element.bytes();
+        let matrix = |address| Matrix { base: DevPtr::new(address), row_bytes: 0 };
+        let plain = matrix(output.view_mut([bytes])?.address());
+        let rows = RowParams {
+            shape: crate::ops::operands::shape(1, columns, true),
+            plain,
+            ..Zeroable::zeroed()
+        };
+        let call = Call::plain(self.element, columns, matrix(input.view([bytes])?.address()), rows);
+        let CallInfo { signature, outputs } =
+            &CallInfo::new(Operation::AllReduce, 0, [1, columns], Zeroable::zeroed());
+        let (stream, launched) = (uses.on(stream.into())?, &Cell::new(false));
+        Launcher {
+            state: workspace,
+            config: self,
+            stream,
+            budget: self.budget,
+            dependent: true,
+            signature: *signature,
+            outputs,
+            launched,
+        }
+        .all_reduce(&call, algorithm)
+    }
 }
 
 impl Launcher<'_> {
     pub fn rank(&self) -> u32 {
-        self.state.link.rank
+        self.state.device_comm.rank
     }
 
     pub fn world(&self) -> u32 {
-        self.state.link.world
+        self.state.device_comm.world
     }
 
     /// Adds to what its handshakes check that all ranks agree on.
@@ -166,7 +195,7 @@ impl Launcher<'_> {
     /// A barrier that only lets the caller overwrite what peers were reading, if it is `wanted`.
     pub fn last_barrier(&self, wanted: bool) -> bool {
         #[cfg(feature = "internals")]
-        let wanted = wanted && !self.state.drops_last_barriers;
+        let wanted = wanted && !self.config.drops_last_barriers;
         wanted
     }
 
@@ -192,7 +221,7 @@ impl Launcher<'_> {
     }
 
     fn barriers(&self, BarrierConfig { entry, exit }: BarrierConfig) -> Barriers {
-        let (signature, aliased) = (self.signature, self.state.multicasts().into());
+        let (signature, aliased) = (self.signature, self.state.has_multicast().into());
         Barriers { entry, exit: exit.into(), signature, aliased }
     }
 
@@ -225,7 +254,7 @@ impl Launcher<'_> {
         if threads == 0 && !ends.all_wait() && !ends.exit {
             return Ok(());
         }
-        let (link, barriers) = (self.state.link, self.barriers(ends));
+        let (link, barriers) = (self.state.device_comm, self.barriers(ends));
         let ranks = Divisor::new(ranks.max(1));
         let outputs = *self.outputs;
         let params =
@@ -252,7 +281,7 @@ impl Launcher<'_> {
             _ => 0,
         };
         let params = SumParams {
-            link: self.state.link,
+            link: self.state.device_comm,
             barriers: self.barriers(ends),
             addends,
             to,
@@ -294,7 +323,7 @@ impl Launcher<'_> {
         let (kernel, mut config) = heuristics::by_rows(walkers, &mut rows, &self.budget(ends));
         let lists = config.shared_bytes.into();
         config.shared_bytes += 2 * LIST_BYTES;
-        let (link, barriers, padding) = (self.state.link, self.barriers(ends), call.padding);
+        let (link, barriers, padding) = (self.state.device_comm, self.barriers(ends), call.padding);
         self.launch(
             kernel,
             config,

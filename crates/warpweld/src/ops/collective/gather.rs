@@ -14,7 +14,7 @@ use crate::Result;
 const WORD_BYTES: usize = size_of::<u32>();
 
 #[derive(Clone, Copy)]
-pub(super) struct Gather {
+pub(crate) struct Gather {
     pub rows: u32,
     pub row_bytes: usize,
     /// Has this rank's rows at their place in the whole. It may be `to`.
@@ -47,7 +47,7 @@ impl Launcher<'_> {
     pub fn all_gather(&self, gather: Gather) -> Result<()> {
         let target = self.state.symmetric(gather.to, gather.rows, gather.row_bytes);
         let chain = self.signed(Symmetric::words(target));
-        let bytes = if target.is_some() { usize::MAX } else { self.state.layout.area };
+        let bytes = if target.is_some() { usize::MAX } else { self.config.layout.area };
         let room = Room { bytes, row_bytes: LINE_BYTES, in_slots: false };
         let shards = Shards::deal(gather.rows, self.world()).times(gather.row_lines());
         let entry =
@@ -115,21 +115,21 @@ impl Launcher<'_> {
                 callers(target.copies.unicast().to_ranks(fan_out), row_bytes)
             }
             Some(target) => callers(target.copies.to_ranks(fan_out), row_bytes),
-            None => staged(state.areas(Area::Next, padded).to_ranks(fan_out), Order::PACKED),
+            None => staged(self.areas(Area::Next, padded).to_ranks(fan_out), Order::PACKED),
         };
         if fan_out > 0 {
-            let packed = state.areas(Area::Next, 0).moved(after_lines).to_ranks(fan_out);
+            let packed = self.areas(Area::Next, 0).moved(after_lines).to_ranks(fan_out);
             let scales = ScaleMove { packed, ..scales };
             let moves = Moves { scales, ..moves(callers(local(from), row_bytes), sent) };
             self.copy(BarrierConfig { entry, exit: true }, Whose::Own, moves)?;
         }
-        let landed = staged(state.own_area(Area::Last, padded), Order::PACKED);
+        let landed = staged(self.own_area(Area::Last, padded), Order::PACKED);
         let unpack = match target {
             Some(_) => Moves::zeroed(),
             None => moves(landed, callers(local(to), row_bytes)),
         };
         let scales =
-            ScaleMove { packed: state.own_area(Area::Last, 0).moved(after_lines), ..scales };
+            ScaleMove { packed: self.own_area(Area::Last, 0).moved(after_lines), ..scales };
         self.copy(BarrierConfig::NONE, whose, Moves { scales, padding, ..unpack })
     }
 }

@@ -24,7 +24,7 @@ const SMALL_BYTES: usize = 64 << 10;
 
 /// How much of its GPU a rank may fill.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct OccupancyLimit {
+pub(crate) struct OccupancyLimit {
     multiprocessors: u32,
     /// Ranks of the group on this GPU.
     ranks_per_device: u32,
@@ -56,7 +56,7 @@ impl OccupancyLimit {
     }
 
     /// About how many passes the held kernel takes over this many cells, if its blocks wait.
-    pub fn passes<P>(&self, walkers: &Walkers<P>, cells: u32) -> u32 {
+    pub(super) fn passes<P>(&self, walkers: &Walkers<P>, cells: u32) -> u32 {
         let threads =
             self.multiprocessors * walkers.held.entry.max_threads / (2 * self.ranks_per_device);
         cells.div_ceil(threads.max(1) * walkers.held_packs)
@@ -95,7 +95,7 @@ fn widest_half(kernel: &Entry) -> u32 {
 }
 
 /// For a kernel that could use this many threads, and strides if it gets fewer.
-pub(super) fn flat(kernel: &Entry, wanted: u32, budget: &OccupancyLimit) -> LaunchConfig {
+pub(crate) fn flat(kernel: &Entry, wanted: u32, budget: &OccupancyLimit) -> LaunchConfig {
     let mut threads = wanted.clamp(1, FLAT_BLOCK).next_multiple_of(WARP_SIZE);
     while threads > WARP_SIZE && budget.blocks(kernel, threads) == 0 {
         threads -= WARP_SIZE;

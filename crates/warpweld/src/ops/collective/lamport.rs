@@ -20,19 +20,19 @@ impl Launcher<'_> {
         let fastest = family.fastest_one_shot(self.world() as usize);
         let simple = (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0);
         let walkers = if simple { &fastest } else { &family.one_shot };
-        let room = in_slots(call, self.state.layout.one_shot);
+        let room = in_slots(call, self.config.layout.one_shot);
         let chain = self.signed([Algorithm::LamportOneShot as u64]);
         call.in_pieces(room, |piece| chain.lamport(walkers, piece, Phases::BOTH))
     }
 
     pub fn lamport_two_shot(&self, call: &Call) -> Result<()> {
-        let room = in_slots(call, self.state.layout.two_shot);
+        let room = in_slots(call, self.config.layout.two_shot);
         call.in_pieces(room, |piece| self.two_shot_phases(piece, Phases::BOTH))
     }
 
     /// The two-shot up to where every rank has sent its sums.
     pub fn lamport_exchange(&self, call: &Call) -> Result<()> {
-        let room = in_slots(call, self.state.layout.two_shot);
+        let room = in_slots(call, self.config.layout.two_shot);
         if call.bytes() > room.bytes {
             return Err(call.too_large(room, call.tokens()));
         }
@@ -54,13 +54,13 @@ impl Launcher<'_> {
 
     fn lamport(&self, walkers: &Walkers<LamportParams>, call: &Call, phases: Phases) -> Result<()> {
         let mut params = LamportParams {
-            link: self.state.link,
+            link: self.state.device_comm,
             input: call.input,
-            slots: self.state.layout.slots,
+            slots: self.config.layout.slots,
             signature: self.signature.into(),
             rows: call.rows,
             padding: call.padding,
-            sums: self.state.layout.sums,
+            sums: self.config.layout.sums,
             world: Divisor::new(self.world()),
             phases,
         };

@@ -7,15 +7,15 @@ use warpweld_kernels::collective::{
 };
 use warpweld_kernels::matrix::Matrix;
 
-use super::Accumulation;
 use super::call::Call;
 use super::chain::{BarrierConfig, Launcher, Moves, Whose};
 use super::places::{Adjust, Area, LINE_BYTES, Symmetric, callers, local, staged};
 use crate::Result;
+use crate::comm::options::Accumulation;
 
 /// Which cells a rank sums.
 #[derive(Clone, Copy)]
-pub(super) enum Share {
+pub(crate) enum Share {
     Everything,
     Part(Shards),
 }
@@ -54,19 +54,20 @@ impl Launcher<'_> {
             [Order::WHOLE, order].map(|order| bytes(cells.start(self.rank(), order)));
         let (from, each) =
             (callers(local(call.input), call.exact_row_bytes()), bytes(cells.longest()));
-        if state.load_reduce.is_some() || each * i64::from(self.world()) > state.layout.area as i64
+        if state.load_reduce.is_some()
+            || each * i64::from(self.world()) > self.config.layout.area as i64
         {
-            let to = staged(state.own_area(Area::Next, row_bytes), order);
+            let to = staged(self.own_area(Area::Next, row_bytes), order);
             let (exit, entry) = self.between(call, EntryBarrier::AFTER_OWN_STORES);
             self.copy(
                 BarrierConfig { exit, ..BarrierConfig::NONE },
                 whose,
                 call.moves(cells, from, to),
             )?;
-            let copies = state.areas(Area::Last, row_bytes).moved(packed - start);
+            let copies = self.areas(Area::Last, row_bytes).moved(packed - start);
             return Ok((addends(copies, Matrix::zeroed()), entry));
         }
-        let inboxes = state.areas(Area::Next, row_bytes).moved(each * i64::from(self.rank()));
+        let inboxes = self.areas(Area::Next, row_bytes).moved(each * i64::from(self.rank()));
         let (to, whose) = match share {
             Share::Everything => (inboxes.to_ranks(self.world() - 1), Whose::Own),
             Share::Part(_) => (inboxes.unicast(), Whose::Peers),
@@ -77,7 +78,7 @@ impl Launcher<'_> {
             whose,
             call.moves(cells, from, staged(to, Order::ALONE)),
         )?;
-        let copies = PeerPtrs { step: each as u64, ..state.own_area(Area::Last, row_bytes) };
+        let copies = PeerPtrs { step: each as u64, ..self.own_area(Area::Last, row_bytes) };
         Ok((addends(copies.moved(-start), call.input), entry))
     }
 }

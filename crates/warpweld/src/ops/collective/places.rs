@@ -7,13 +7,14 @@ use warpweld_kernels::collective::{Order, PeerPtrs, Side};
 use warpweld_kernels::matrix::Matrix;
 use warpweld_simt::global::{DevPtr, Line};
 
-use super::Collectives;
+use super::chain::Launcher;
+use crate::comm::workspace::Workspace;
 
-pub(super) const LINE_BYTES: usize = size_of::<Line>();
+pub(crate) const LINE_BYTES: usize = size_of::<Line>();
 
 /// A matrix that lies at the same place in every rank's copy of a symmetric buffer.
 #[derive(Clone, Copy)]
-pub(super) struct Symmetric {
+pub(crate) struct Symmetric {
     /// Of the buffer.
     number: u64,
     pub copies: PeerPtrs,
@@ -30,16 +31,16 @@ impl Symmetric {
 /// What is written between two barriers is read between the next two. The areas take turns, so a
 /// rank that runs ahead never writes the one that another still reads.
 #[derive(Clone, Copy)]
-pub(super) enum Area {
+pub(crate) enum Area {
     /// The one to be read after the next barrier.
     Next,
     /// The one written before the last barrier.
     Last,
 }
 
-impl Collectives {
+impl Workspace {
     /// Where the matrix lies, if it is wholly in a symmetric buffer.
-    pub(super) fn symmetric(
+    pub(crate) fn symmetric(
         &self,
         matrix: Matrix,
         rows: u32,
@@ -47,45 +48,44 @@ impl Collectives {
     ) -> Option<Symmetric> {
         let start = matrix.base.address();
         let end = start + u64::from(rows.saturating_sub(1)) * matrix.row_bytes + row_bytes as u64;
-        let (number, region) = self.region_of(start..end)?;
+        let (number, region) = self.regions.find(start..end)?;
         let copies = PeerPtrs {
             table: DevPtr::new(region.table),
             offsets: [start - region.bytes.start; 2],
             row_bytes: matrix.row_bytes,
-            multicast: DevPtr::new(region.multicast.filter(|_| self.multicasts()).unwrap_or(0)),
+            multicast: DevPtr::new(region.multicast.filter(|_| self.has_multicast()).unwrap_or(0)),
             ..Zeroable::zeroed()
         };
         Some(Symmetric { number: *number, copies })
     }
+}
 
-    pub(super) fn multicasts(&self) -> bool {
-        !self.link.multicast.is_null()
-    }
-
+impl Launcher<'_> {
     /// An area on every rank.
-    pub(super) fn areas(&self, area: Area, row_bytes: usize) -> PeerPtrs {
-        let [even, odd] = self.layout.areas;
+    pub(crate) fn areas(&self, area: Area, row_bytes: usize) -> PeerPtrs {
+        let [even, odd] = self.config.layout.areas;
         PeerPtrs {
-            table: self.link.local.offset(WORKSPACES),
+            table: self.state.device_comm.local.offset(WORKSPACES),
             offsets: match area {
                 Area::Next => [odd, even],
                 Area::Last => [even, odd],
             },
             row_bytes: row_bytes as u64,
-            multicast: self.link.multicast,
+            multicast: self.state.device_comm.multicast,
             ..Zeroable::zeroed()
         }
     }
 
     /// An area on this rank.
-    pub(super) fn own_area(&self, area: Area, row_bytes: usize) -> PeerPtrs {
+    pub(crate) fn own_area(&self, area: Area, row_bytes: usize) -> PeerPtrs {
         let copies = self.areas(area, row_bytes).unicast();
-        PeerPtrs { table: DevPtr::NULL, ..copies }.moved(self.link.local.address() as i64)
+        PeerPtrs { table: DevPtr::NULL, ..copies }
+            .moved(self.state.device_comm.local.address() as i64)
     }
 }
 
 /// One matrix, which stands for every rank's.
-pub(super) fn local(matrix: Matrix) -> PeerPtrs {
+pub(crate) fn local(matrix: Matrix) -> PeerPtrs {
     PeerPtrs {
         offsets: [matrix.base.address(); 2],
         row_bytes: matrix.row_bytes,
@@ -94,17 +94,17 @@ pub(super) fn local(matrix: Matrix) -> PeerPtrs {
 }
 
 /// The caller's matrix, or its symmetric `copies`, as an end of a move.
-pub(super) fn callers(copies: PeerPtrs, row_bytes: usize) -> Side {
+pub(crate) fn callers(copies: PeerPtrs, row_bytes: usize) -> Side {
     let whole_lines = if is_aligned(copies) { (row_bytes / LINE_BYTES) as u32 } else { 0 };
     Side { copies, order: Order::WHOLE, whole_lines }
 }
 
 /// An area as an end of a move. Its rows are padded to whole lines.
-pub(super) fn staged(copies: PeerPtrs, order: Order) -> Side {
+pub(crate) fn staged(copies: PeerPtrs, order: Order) -> Side {
     Side { copies, order, whole_lines: (copies.row_bytes / LINE_BYTES as u64) as u32 }
 }
 
-pub(super) trait Adjust {
+pub(crate) trait Adjust {
     fn moved(self, bytes: i64) -> Self;
     fn unicast(self) -> Self;
     fn to_ranks(self, fan_out: u32) -> Self;
@@ -125,6 +125,6 @@ impl Adjust for PeerPtrs {
 }
 
 /// Whether every row starts at a line.
-pub(super) fn is_aligned(copies: PeerPtrs) -> bool {
+pub(crate) fn is_aligned(copies: PeerPtrs) -> bool {
     (copies.offsets[0] | copies.row_bytes).is_multiple_of(LINE_BYTES as u64)
 }

@@ -1,19 +1,18 @@
 //! The options that shape a group's calls, and the workspace that follows from them.
 
-use bytemuck::{Pod, Zeroable};
 use warpweld_kernels::collective::lamport::area_bytes;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::element::PACK;
 
-use super::chain::digest;
-use super::{Accumulation, Algorithm, AlgorithmRule};
-use crate::backend::SHAREABLE_GRANULE;
+use super::algorithm::{Algorithm, AlgorithmRule};
+use crate::comm::options::{CommOptions, check_world};
+use crate::comm::signature::digest;
+use crate::comm::summary::Summary;
 use crate::dtype::ElementType;
-use crate::group::check_world;
-use crate::{Error, GroupOptions, Result};
+use crate::error::{Error, Result};
 
 /// Kernels number a message's lines in 31 bits.
-pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 30;
+pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 30;
 /// The default size of a Lamport slot.
 const SLOT_BYTES: usize = 4 << 20;
 /// The widest pack, which is that of `f32`.
@@ -22,105 +21,14 @@ const PACK_BYTES: usize = PACK * size_of::<f32>();
 const RUN_BYTES: usize = area_bytes(1, 1, PACK_BYTES as u64) as usize;
 const CACHE_LINE: usize = 128;
 
-/// The part of [`GroupOptions`] that shapes the workspace and the calls.
+/// The part of [`GroupOptions`](crate::GroupOptions) that shapes the workspace and the calls.
 #[derive(Clone, Debug)]
 pub(crate) struct Settings {
-    pub(super) element: ElementType,
+    pub(crate) element: ElementType,
     max_tokens: usize,
     row_bytes: usize,
-    one_shot_limit: Option<usize>,
-    pub(crate) max_blocks: u32,
-    pub(super) rules: Option<Vec<AlgorithmRule>>,
-    pub(super) load_reduce: Option<Accumulation>,
-}
-
-/// What all ranks' settings must share.
-#[repr(C)]
-#[derive(Clone, Copy, Pod, Zeroable)]
-pub(crate) struct Summary {
-    /// The bytes of each rank's workspace.
-    pub workspace: u64,
-    element: u64,
-    message: u64,
-    area: u64,
-    one_shot: u64,
-    rules: u64,
-    load_reduce: u64,
-}
-
-impl Summary {
-    /// Each setting's name and value.
-    pub fn described(&self) -> Vec<(&'static str, String)> {
-        let rules = match self.rules {
-            0 => "the default".into(),
-            digest => format!("a table with the digest {digest:x}"),
-        };
-        let load_reduce = ["none", "F32", "Element"].get(self.load_reduce as usize);
-        let elements = [ElementType::F16, ElementType::Bf16, ElementType::F32];
-        let element = elements.into_iter().find(|&element| element as u64 == self.element);
-        vec![
-            ("the element type", element.map_or("another", ElementType::name).into()),
-            ("the largest message", format!("{} bytes", self.message)),
-            ("the largest message's shape", format!("one that needs {} bytes", self.area)),
-            ("the one-shot limit", format!("{} bytes", self.one_shot)),
-            ("the rules", rules),
-            ("`load_reduce`", load_reduce.copied().unwrap_or("another").into()),
-        ]
-    }
-}
-
-impl GroupOptions {
-    /// The bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB divided
-    /// by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
-    #[must_use]
-    pub fn one_shot_limit(mut self, bytes: usize) -> Self {
-        self.collectives.one_shot_limit = Some(bytes);
-        self
-    }
-
-    /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
-    /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
-    #[must_use]
-    pub fn rules(mut self, rules: impl IntoIterator<Item = AlgorithmRule>) -> Self {
-        self.collectives.rules = Some(rules.into_iter().collect());
-        self
-    }
-
-    /// Lets the switch do the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
-    /// [`reduce_scatter`](crate::Group::reduce_scatter), if the group has multicast.
-    ///
-    /// That about halves the bytes on a link, but the switch promises no order: bits may change from
-    /// run to run, and under the one-shot from rank to rank.
-    #[must_use]
-    pub fn load_reduce(mut self, accumulation: Accumulation) -> Self {
-        self.collectives.load_reduce = Some(accumulation);
-        self
-    }
-
-    /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
-    /// of it to other streams.
-    #[must_use]
-    pub fn max_blocks(mut self, blocks: usize) -> Self {
-        let blocks = blocks.try_into().unwrap_or(u32::MAX);
-        self.collectives.max_blocks = blocks;
-        self
-    }
-
-    /// The device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
-    pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
-        Ok(self.collectives.layout(ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
-    }
-
-    /// How much of that an algorithm uses. The Lamport ones share theirs, and so do the others.
-    pub fn workspace_bytes_for(&self, algorithm: Algorithm, ranks: usize) -> Result<usize> {
-        let WorkspaceLayout { slots, areas, bytes, .. } = self.collectives.layout(ranks)?;
-        let (slots, areas) = (slots[0] as usize, areas[0] as usize);
-        Ok(match algorithm {
-            Algorithm::Auto => bytes - slots,
-            Algorithm::LamportOneShot | Algorithm::LamportTwoShot => areas - slots,
-            _ => bytes - areas,
-        })
-    }
+    pub(crate) one_shot_limit: Option<usize>,
+    pub(crate) rules: Option<Vec<AlgorithmRule>>,
 }
 
 impl Settings {
@@ -130,15 +38,13 @@ impl Settings {
             max_tokens,
             row_bytes: row_bytes(element, hidden),
             one_shot_limit: None,
-            max_blocks: u32::MAX,
             rules: None,
-            load_reduce: None,
         }
     }
 
     /// Checks the settings.
-    pub fn summary(&self, ranks: usize) -> Result<Summary> {
-        let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(ranks)?;
+    pub fn summary(&self, comm: &CommOptions, ranks: usize) -> Result<Summary> {
+        let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(comm, ranks)?;
         let words = |rule: &AlgorithmRule| {
             [rule.algorithm as u64, rule.up_to[0] as u64, rule.up_to[1] as u64]
         };
@@ -150,11 +56,11 @@ impl Settings {
             area: area as u64,
             one_shot: one_shot as u64,
             rules: rules.map_or(0, |digest| 1 << 32 | u64::from(digest)),
-            load_reduce: self.load_reduce.map_or(0, |accumulation| 1 + accumulation as u64),
+            load_reduce: comm.load_reduce.map_or(0, |accumulation| 1 + accumulation as u64),
         })
     }
 
-    pub(super) fn layout(&self, ranks: usize) -> Result<WorkspaceLayout> {
+    pub(crate) fn layout(&self, comm: &CommOptions, ranks: usize) -> Result<WorkspaceLayout> {
         check_world(ranks)?;
         let message = self.max_tokens.saturating_mul(self.row_bytes);
         if message > MAX_MESSAGE_BYTES {
@@ -163,7 +69,7 @@ impl Settings {
             return Err(Error::argument("max_tokens", problem));
         }
         let rules = self.rules.as_deref().unwrap_or_default();
-        if self.max_blocks == 0 || rules.iter().any(|rule| rule.max_blocks == 0) {
+        if comm.max_blocks == 0 || rules.iter().any(|rule| rule.max_blocks == 0) {
             return Err(Error::argument("max_blocks", "must not be zero"));
         }
         if rules.iter().any(|rule| rule.algorithm == Algorithm::Auto) {
@@ -194,13 +100,13 @@ impl Settings {
 }
 
 /// The bytes that a row takes in a workspace.
-pub(super) fn row_bytes(element: ElementType, hidden: usize) -> usize {
+pub(crate) fn row_bytes(element: ElementType, hidden: usize) -> usize {
     hidden.div_ceil(PACK).saturating_mul(PACK * element.bytes())
 }
 
 /// After its header, a workspace has two slots for the Lamport algorithms and two areas for the rest.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct WorkspaceLayout {
+pub(crate) struct WorkspaceLayout {
     /// The bytes that the Lamport one-shot takes in one piece.
     pub one_shot: usize,
     /// The same for the Lamport two-shot.
@@ -219,7 +125,7 @@ mod tests {
     use proptest::prelude::*;
 
     use super::*;
-    use crate::{bf16, seeded};
+    use crate::{GroupOptions, bf16, seeded};
 
     proptest! {
         #![proptest_config(seeded())]
@@ -248,7 +154,7 @@ mod tests {
             pack_bytes in prop_oneof![Just(16u64), Just(32)],
         ) {
             let options = GroupOptions::new::<bf16>(1, 1 << 20).one_shot_limit(limit);
-            let layout = options.collectives.layout(ranks as usize).unwrap();
+            let layout = options.collectives.layout(&options.comm, ranks as usize).unwrap();
             let [one, two] = [layout.one_shot, layout.two_shot].map(|bytes| bytes as u64 / pack_bytes);
             let slot = layout.slots[1] - layout.slots[0];
             let owned = two.div_ceil(32).div_ceil(ranks.into()) * 32;

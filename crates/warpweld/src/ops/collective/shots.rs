@@ -44,7 +44,7 @@ impl Launcher<'_> {
         let output = output.filter(|_| by_owners || call.is_plain());
         // Sums that a rank fetches go straight into its epilogue. A switch spreads them with fewer bytes.
         // Ragged rows are walked twice, and so would be fetched twice.
-        let fetches = !(by_owners || call.is_plain() || self.state.multicasts())
+        let fetches = !(by_owners || call.is_plain() || self.state.has_multicast())
             && input.is_some_and(|input| is_aligned(input.copies))
             && call.columns.is_multiple_of(PACK);
         let kind = [Algorithm::TwoShot as u64, pulls.into(), by_owners.into(), fetches.into()];
@@ -113,16 +113,16 @@ impl Launcher<'_> {
 
     /// Each rank sums a shard of the cells, and all get the sums.
     fn share_sums(&self, call: &Call, direct: bool, pulls: bool) -> Result<()> {
-        let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
+        let (plain, row_bytes) = (call.rows.plain, call.row_bytes());
         let cells = Shards::deal(call.rows.shape.total_packs(), self.world());
         let (mut addends, entry) =
             self.offer(call, self.symmetric(call, call.input), Share::Part(cells))?;
         let output = self.symmetric(call, plain).filter(|_| direct);
         let to = match output {
             Some(_) if pulls => local(plain).to_ranks(1),
-            None if pulls => state.own_area(Area::Next, row_bytes).to_ranks(1),
+            None if pulls => self.own_area(Area::Next, row_bytes).to_ranks(1),
             Some(output) => self.storable(call, output, &addends),
-            None => state.areas(Area::Next, row_bytes).to_ranks(self.world()),
+            None => self.areas(Area::Next, row_bytes).to_ranks(self.world()),
         };
         if pulls {
             addends.copies = addends.copies.unicast();
@@ -134,11 +134,11 @@ impl Launcher<'_> {
         };
         self.sum(BarrierConfig { entry, exit }, call, self.own(cells), (addends, to))?;
 
-        let (own_area, exact) = (state.own_area(Area::Last, row_bytes), call.exact_row_bytes());
+        let (own_area, exact) = (self.own_area(Area::Last, row_bytes), call.exact_row_bytes());
         let (from, whose, exit) = match output {
             Some(output) if pulls => (callers(output.copies, exact), Whose::Peers, true),
             None if pulls => {
-                (staged(state.areas(Area::Last, row_bytes), Order::WHOLE), Whose::All, false)
+                (staged(self.areas(Area::Last, row_bytes), Order::WHOLE), Whose::All, false)
             }
             Some(_) => return Ok(()),
             None if call.is_plain() => (staged(own_area, Order::WHOLE), Whose::All, false),
@@ -158,7 +158,7 @@ impl Launcher<'_> {
         };
         let (all, entry) = self.offer(call, self.symmetric(call, call.input), Share::Everything)?;
         let addends = Addends { copies: own_rows(all.copies), ..all };
-        let to = own_rows(self.state.own_area(Area::Next, row_bytes)).to_ranks(1);
+        let to = own_rows(self.own_area(Area::Next, row_bytes)).to_ranks(1);
         let own = call.on_rows(0, (call.tokens() - rank).div_ceil(world));
         let (exit, next) = self.between(call, EntryBarrier::AFTER_OWN_STORES);
         self.sum(
@@ -167,12 +167,12 @@ impl Launcher<'_> {
             0..own.rows.shape.total_packs(),
             (addends, to),
         )?;
-        self.finish(call, next, self.state.areas(Area::Last, row_bytes), world)
+        self.finish(call, next, self.areas(Area::Last, row_bytes), world)
     }
 
     /// Each rank takes its `rows` through the epilogue, and all get `y`, or else its codes.
     fn share_results(&self, call: &Call, rows: Shards) -> Result<()> {
-        let (state, plain, row_bytes) = (self.state, call.rows.plain, call.row_bytes());
+        let (plain, row_bytes) = (call.rows.plain, call.row_bytes());
         let (cells, first) =
             (rows.times(call.rows.shape.packs), rows.start(self.rank(), Order::WHOLE));
         let from_first =
@@ -198,10 +198,10 @@ impl Launcher<'_> {
             );
         }
         let packed = rows.start(self.rank(), Order::PACKED) as usize * row_bytes;
-        let to = state.areas(Area::Next, row_bytes).moved(packed as i64).to_ranks(self.world() - 1);
+        let to = self.areas(Area::Next, row_bytes).moved(packed as i64).to_ranks(self.world() - 1);
         let (exit, next) = self.between(call, EntryBarrier::AFTER_PUSHES);
         self.sum_rows(BarrierConfig { entry, exit }, &own, (addends, to))?;
-        let from = staged(state.own_area(Area::Last, row_bytes), Order::PACKED);
+        let from = staged(self.own_area(Area::Last, row_bytes), Order::PACKED);
         let moves = call.moves(cells, from, callers(local(plain), call.exact_row_bytes()));
         self.copy(BarrierConfig::entry(next), Whose::Peers, moves)
     }
@@ -236,7 +236,7 @@ impl Launcher<'_> {
     }
 
     fn room(&self, call: &Call, stages: bool) -> Room {
-        let bytes = if stages { self.state.layout.area } else { usize::MAX };
+        let bytes = if stages { self.config.layout.area } else { usize::MAX };
         Room { bytes, row_bytes: call.row_bytes(), in_slots: false }
     }
 
@@ -256,4 +256,21 @@ impl Launcher<'_> {
 
 fn same(one: Matrix, other: Matrix) -> bool {
     one.base.address() == other.base.address()
+}
+
+impl Launcher<'_> {
+    pub(crate) fn all_reduce(mut self, call: &Call, mut algorithm: Algorithm) -> Result<()> {
+        if algorithm == Algorithm::Auto && !call.sharded {
+            let symmetric = self.state.symmetric(call.input, call.tokens(), call.exact_row_bytes());
+            let rule = self.config.rule(self.state, call.bytes(), symmetric.is_some());
+            (algorithm, self.budget) = (rule.algorithm, self.budget.capped(rule.max_blocks));
+        }
+        match algorithm {
+            Algorithm::LamportOneShot => self.lamport_one_shot(call),
+            Algorithm::LamportTwoShot => self.lamport_two_shot(call),
+            Algorithm::OneShot => self.one_shot(call),
+            Algorithm::TwoShotPull => self.two_shot(call, call.is_plain()),
+            Algorithm::Auto | Algorithm::TwoShot => self.two_shot(call, false),
+        }
+    }
 }

@@ -8,8 +8,8 @@ use std::time::Duration;
 use warpweld_kernels::plan::SILENT;
 
 use crate::backend::HostWords;
+use crate::comm::status::failed_handshake;
 use crate::device::failures::ErrorFlag;
-use crate::ops::collective::failed_handshake;
 use crate::{Error, Result};
 
 /// An op of this rank.

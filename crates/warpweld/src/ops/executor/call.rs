@@ -13,12 +13,13 @@ use warpweld_simt::global::DevPtr;
 
 use super::operands::{Home, Operands, Placer};
 use super::{Executor, Reducible, grid};
+use crate::comm::Communicator;
+use crate::comm::signature::{Operation, digest};
 use crate::device::Uses;
-use crate::group::add_to_count;
 use crate::ops::check::Checker;
-use crate::ops::collective::{Operation, digest};
+use crate::ops::refusals::{add_to_count, counted_call};
 use crate::tensor::Layout;
-use crate::{Accumulation, Error, Group, Result, StreamRef, View, ViewMut};
+use crate::{Accumulation, Error, Result, StreamRef};
 
 /// How wide a packet's loads and stores are. The bytes in memory are the same, so ranks may differ.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -31,102 +32,36 @@ pub enum Packet {
     Ll16,
 }
 
-/// A call of an [`Executor`], from [`Group::execute`] or [`Group::execute_in_place`].
-#[must_use = "nothing runs until `launch`"]
-#[derive(Debug)]
-pub struct Execution<'a, T> {
-    group: &'a mut Group,
-    executor: &'a mut Executor,
-    buffers: Result<Buffers>,
-    packet: Packet,
-    dependent: bool,
-    element: PhantomData<&'a mut [T]>,
-}
-
 #[derive(Clone, Copy, Debug)]
-enum Buffers {
+pub(crate) enum Buffers {
     Apart([Layout<1>; 2]),
     InPlace(Layout<1>),
 }
 
-impl Group {
-    /// Runs the executor's collective from `input` to `output`. Both are contiguous, of any shapes,
-    /// and the output has [`Plan::output_len`](super::Plan::output_len) elements.
-    ///
-    /// All ranks call the same method, with the same type and lengths. Their buffers may lie anywhere.
-    ///
-    /// ```
-    /// # use warpweld::*;
-    /// use warpweld::plan::{Builder, ExecutorOptions, Plan};
-    /// # let simulator = Simulator::new(0)?;
-    /// # ThreadBootstrap::run(2, |bootstrap| {
-    /// # let device = simulator.device();
-    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
-    /// # let stream = device.stream()?;
-    /// // On each of two ranks:
-    /// let plans = [Plan::new(Builder::all_gather(group.size(), 1))?];
-    /// let mut executor = group.executor(&bootstrap, &plans, &ExecutorOptions::new(1024))?;
-    /// let (own, mut all) = (device.upload(&[group.rank() as u32])?, device.zeros::<u32>(2)?);
-    /// group.execute(&mut executor, own.view([1])?, all.view_mut([2])?).launch(&stream)?;
-    /// group.synchronize(&stream)?;
-    /// assert_eq!(all.read(&stream)?, [0, 1]);
-    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
-    /// # Ok::<(), Error>(())
-    /// ```
-    pub fn execute<'a, T: Reducible, const N: usize, const M: usize>(
-        &'a mut self,
-        executor: &'a mut Executor,
-        input: View<'a, T, N>,
-        output: ViewMut<'a, T, M>,
-    ) -> Execution<'a, T> {
-        let flat =
-            || Ok(Buffers::Apart([input.layout.flat("input")?, output.layout.flat("output")?]));
-        Execution::new(self, executor, flat())
-    }
-
-    /// The same on one buffer, which is the larger of input and output. The smaller is this rank's
-    /// part of it, and the rest of a reduce-scatter's buffer may be overwritten.
-    pub fn execute_in_place<'a, T: Reducible, const N: usize>(
-        &'a mut self,
-        executor: &'a mut Executor,
-        buffer: ViewMut<'a, T, N>,
-    ) -> Execution<'a, T> {
-        let buffers = buffer.layout.flat("buffer").map(Buffers::InPlace);
-        Execution::new(self, executor, buffers)
-    }
+/// One call, before its checks.
+pub(crate) struct Call<'a, T> {
+    pub comm: &'a mut Communicator,
+    pub executor: &'a mut Executor,
+    pub buffers: Result<Buffers>,
+    pub packet: Packet,
+    pub dependent: bool,
+    pub element: PhantomData<&'a mut [T]>,
 }
 
-impl<'a, T: Reducible> Execution<'a, T> {
-    fn new(group: &'a mut Group, executor: &'a mut Executor, buffers: Result<Buffers>) -> Self {
-        let packet = Packet::default();
-        Self { group, executor, buffers, packet, dependent: true, element: PhantomData }
-    }
-
-    /// Chooses the kind of packet, for a plan that has any.
-    pub fn packet(self, packet: Packet) -> Self {
-        Self { packet, ..self }
-    }
-
-    /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch). A plan with port
-    /// channels never starts early, nor does a long call whose ranks crowd one GPU.
-    pub fn dependent_launch(self, dependent: bool) -> Self {
-        Self { dependent, ..self }
-    }
-
+impl<T: Reducible> Call<'_, T> {
     /// Checks the call and enqueues it.
-    pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (Self { group, executor, buffers, packet, dependent, element }, stream) =
-            (self, stream.into());
-        group.call(stream, |group| {
-            Execution { group, executor, buffers, packet, dependent, element }.enqueue(stream)
+    pub fn launch(self, stream: StreamRef<'_>) -> Result<()> {
+        let Self { comm, executor, buffers, packet, dependent, element } = self;
+        counted_call(comm, stream, |comm| {
+            Call { comm, executor, buffers, packet, dependent, element }.enqueue(stream)
         })
     }
 
     fn enqueue(self, stream: StreamRef<'_>) -> Result<()> {
-        let uses = &Uses::new(&self.group.device);
-        let stream = self.group.last_stream().next(uses, stream);
-        let Self { group, executor, .. } = &self;
-        if executor.group != group.roster.name() || executor.alarm.rank != group.rank() {
+        let uses = &Uses::new(&self.comm.device);
+        let stream = self.comm.last_stream.next(uses, stream);
+        let Self { comm, executor, .. } = &self;
+        if executor.group != comm.roster.name() || executor.alarm.rank != comm.rank() {
             return Err(Error::argument("executor", "was made by another group"));
         }
         let stream = stream?;
@@ -139,7 +74,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
         let chunk_bytes = prepared.plan.chunk_bytes(message);
         let Operands { homes, before, after, output } = match message {
             0 => Operands::default(),
-            _ => Placer { group, executor, prepared, buffers, message, chunk_bytes }.place()?,
+            _ => Placer { comm, executor, prepared, buffers, message, chunk_bytes }.place()?,
         };
         let mut params = self.params(index, (homes, output), [message, chunk_bytes]);
         let mut config =
@@ -151,8 +86,8 @@ impl<'a, T: Reducible> Execution<'a, T> {
         config.dependent &= self.dependent;
         let shared = prepared.grid.shared;
 
-        self.group.last_stream().launched(stream);
-        let device = &self.group.device;
+        self.comm.last_stream.launched(stream);
+        let device = &self.comm.device;
         let copy = |params: &PlanCopyParams| {
             let is_aligned = (params.from.address() | params.to.address() | params.bytes)
                 .is_multiple_of(GRANULE);
@@ -219,7 +154,7 @@ impl<'a, T: Reducible> Execution<'a, T> {
             }
             Buffers::InPlace(buffer) => {
                 check(name, &buffer, buffer.shape[0])?;
-                plan.split::<T>(buffer, self.group.rank())?
+                plan.split::<T>(buffer, self.comm.rank())?
             }
         };
         Ok((index, both))
@@ -270,8 +205,8 @@ impl<'a, T: Reducible> Execution<'a, T> {
             releases_dependents: prepared.grid.releases_dependents.into(),
             sums_in_f32: (executor.switch == Some(Accumulation::F32)).into(),
             signature: digest(call),
-            rank: self.group.rank() as u32,
-            world: self.group.size() as u32,
+            rank: self.comm.rank() as u32,
+            world: self.comm.size() as u32,
             relays_tags: executor.own_header.is_some().into(),
             output: Output { matrix, rows: 1, bytes: output.end - output.start },
         }

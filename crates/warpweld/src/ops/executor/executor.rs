@@ -3,10 +3,8 @@
 use std::sync::{Arc, OnceLock};
 
 use warpweld_kernels::collective::Header;
-use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::plan::Cell;
 use warpweld_kernels::{plan_copy, plan_interpreter};
-use warpweld_simt::global::DevPtr;
 
 use super::alarm::Alarm;
 use super::checked::digest;
@@ -17,10 +15,12 @@ use super::proxy::Proxy;
 use super::survey::Survey;
 use super::trace::Timeline;
 use super::{ExecutorOptions, Plan};
-use crate::device::LastStream;
+use crate::comm::Communicator;
+use crate::comm::agree::on_all_ranks;
+use crate::comm::islands::P2pDomains;
 use crate::device::failures::Watched;
-use crate::group::{P2pDomains, on_all_ranks, prepare_count};
-use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Group, Messenger, Result, Stream};
+use crate::ops::refusals::prepare_count;
+use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Messenger, Result};
 
 /// One rank's means of running a set of plans for one collective: their programs on the device, a
 /// workspace, and a proxy thread if they have port channels.
@@ -58,61 +58,27 @@ pub(super) struct Prepared {
     pub timeline: Option<Timeline>,
 }
 
-/// What a group keeps of its executors.
-#[derive(Default)]
-pub(crate) struct Executors {
-    alarms: Vec<Arc<Watched<Alarm>>>,
-    /// Orders the calls of a group that has no other collectives.
-    pub stream: LastStream,
-    /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
-    /// with a waiting kernel's stream would hold them up.
-    copies: Option<Arc<Stream>>,
-    /// Stands in for the header of the collectives' workspace, in a group that has none.
-    header: Option<Arc<Buffer<u8>>>,
-    made: u64,
-}
-
-impl Executors {
-    pub fn check(&self) -> Result<()> {
-        self.alarms.iter().try_for_each(|alarm| alarm.check())
-    }
-
-    pub fn has_failed(&self) -> bool {
-        self.alarms.iter().any(|alarm| alarm.is_set())
-    }
-
-    pub fn header(&self) -> Option<Header> {
-        self.header.as_ref().map(|buffer| Header(DevPtr::new(buffer.memory.address())))
-    }
-}
-
-impl Group {
-    /// Prepares plans for one collective. A call takes the first of them whose
-    /// [sizes](Plan::message_sizes) cover its message, and of those prefers one that is in place if
-    /// the call is, and otherwise one that is not.
-    ///
-    /// All ranks call this together, with the same plans and options, and with a bootstrap that
-    /// orders them as the group does. If they disagree, or one fails, all get the same error. It
-    /// waits for the device.
-    pub fn executor(
-        &mut self,
+impl Executor {
+    /// See [`Group::executor`](crate::Group::executor).
+    pub(crate) fn new(
+        comm: &mut Communicator,
         bootstrap: &dyn Bootstrap,
         plans: &[Plan],
         options: &ExecutorOptions,
-    ) -> Result<Executor> {
+    ) -> Result<Self> {
         let described = |digest| format!("those with the digest {digest:x}");
-        self.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
+        comm.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
         // Allocating could hold up a proxy that an earlier call waits for.
-        let idle = self.device.backend().synchronize_device().map(|()| options.digest());
-        self.agree_on(bootstrap, "the executor's options", idle, described)?;
+        let idle = comm.device.backend().synchronize_device().map(|()| options.digest());
+        comm.agree_on(bootstrap, "the executor's options", idle, described)?;
         let layout = Layout::new(plans, options)?;
-        if plans[0].ranks() != self.size() {
+        if plans[0].ranks() != comm.size() {
             let problem =
-                format!("are for {} ranks, but the group has {}", plans[0].ranks(), self.size());
+                format!("are for {} ranks, but the group has {}", plans[0].ranks(), comm.size());
             return Err(Error::argument("plans", problem));
         }
-        self.executors.alarms.retain(|alarm| Arc::strong_count(alarm) > 1 || alarm.is_set());
-        let islands = self.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
+        comm.executor_flags.retain(|alarm| Arc::strong_count(alarm) > 1 || alarm.is_set());
+        let islands = comm.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
         let surveys: Vec<_> = plans.iter().map(|plan| Survey::new(plan.program())).collect();
         let is_split =
             |&&(rank, peer): &&(u32, u32)| !islands.together(rank as usize, peer as usize);
@@ -126,34 +92,27 @@ impl Group {
         }
         // Without shared memory even the handshake needs messages, whatever channels the plans have.
         let open = || bootstrap.messenger().map_err(Error::bootstrap);
-        let messenger = self.sharing().is_none().then(open).transpose();
+        let messenger = comm.sharing().is_none().then(open).transpose();
         let made = messenger.and_then(|messenger| {
-            self.assemble((plans, &surveys), (islands, layout), options, messenger)
+            Self::assemble(comm, (plans, &surveys), (islands, layout), options, messenger)
         });
         let executor = on_all_ranks(bootstrap, made)?;
-        self.executors.made += 1;
-        self.executors.alarms.push(Arc::clone(&executor.alarm));
+        comm.executors_made += 1;
+        comm.executor_flags.push(Arc::<Watched<Alarm>>::clone(&executor.alarm));
         Ok(executor)
     }
 
     fn assemble(
-        &mut self,
+        comm: &mut Communicator,
         (plans, surveys): (&[Plan], &[Survey]),
         (islands, layout): (P2pDomains, Layout),
         options: &ExecutorOptions,
         messenger: Option<Box<dyn Messenger>>,
-    ) -> Result<Executor> {
-        let (device, rank) = (self.device.clone(), self.rank());
+    ) -> Result<Self> {
+        let (device, rank) = (comm.device.clone(), comm.rank());
         let switch =
-            islands.multicast().and(self.collectives().ok().and_then(|state| state.load_reduce));
-        let header = match self.header() {
-            Some(header) => header,
-            None => {
-                let buffer =
-                    self.executors.header.insert(Arc::new(device.zeros(HEADER_BYTES as usize)?));
-                Header(DevPtr::new(buffer.memory.address()))
-            }
-        };
+            islands.multicast().and(comm.workspace().ok().and_then(|state| state.load_reduce));
+        let header = comm.ensure_header()?;
         prepare_count(&device)?;
         let most_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
         let needs_proxy = |survey: &Survey| survey.has_ports || messenger.is_some();
@@ -163,7 +122,7 @@ impl Group {
                 rank: rank as u32,
                 islands: &islands,
                 layout: own,
-                staging: self.sharing().is_none().then_some(layout.staging),
+                staging: comm.sharing().is_none().then_some(layout.staging),
                 multicast: switch.and(islands.multicast()),
                 has_proxy: needs_proxy(survey),
             };
@@ -172,7 +131,7 @@ impl Group {
             let (cells, page_cells) =
                 Compiler::new((plan.program(), survey), setting, &mut waits, timeline.as_mut())
                     .compile();
-            let grid = Grid::new(self, plan, page_cells, most_blocks, setting.has_proxy)?;
+            let grid = Grid::new(comm, plan, page_cells, most_blocks, setting.has_proxy)?;
             device.prepare_with(&plan_interpreter.entry, grid.shared)?;
             device.prepare_with(&plan_copy.entry, grid.shared)?;
             prepared.push(Prepared {
@@ -185,20 +144,20 @@ impl Group {
                 timeline,
             });
         }
-        let (status, timeout) = (device.backend().host_words(1)?, self.options.timeout);
+        let (status, timeout) = (device.backend().host_words(1)?, comm.options.timeout);
         let alarm = device.watch(Alarm { status, waits, rank, timeout, broken: OnceLock::new() });
         let mut proxy = None;
         if surveys.iter().any(needs_proxy) {
-            let stream = match &self.executors.copies {
+            let stream = match &comm.proxy_stream {
                 Some(stream) => stream,
-                None => self.executors.copies.insert(Arc::new(device.stream()?)),
+                None => comm.proxy_stream.insert(Arc::new(device.stream()?)),
             };
             let messenger = messenger.map(|messenger| (messenger, header));
             proxy =
                 Some(Proxy::start(&device, stream, (&islands, layout.bytes), messenger, &alarm)?);
         }
-        let (options, group) = (options.clone(), self.roster.name());
-        Ok(Executor {
+        let (options, group) = (options.clone(), comm.roster.name());
+        Ok(Self {
             proxy,
             islands: Arc::new(islands),
             plans: prepared,
@@ -206,9 +165,9 @@ impl Group {
             alarm,
             options,
             group,
-            number: self.executors.made,
+            number: comm.executors_made,
             header,
-            own_header: self.executors.header.clone(),
+            own_header: comm.own_header.clone(),
             switch,
             device,
         })

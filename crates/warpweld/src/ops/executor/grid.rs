@@ -6,8 +6,9 @@ use warpweld_plan::program::{Action, GRANULE};
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::{Plan, survey};
+use crate::comm::Communicator;
 use crate::device::{LaunchConfig, SharedMemory};
-use crate::{DeviceInfo, Error, Group, Result};
+use crate::{DeviceInfo, Error, Result};
 
 /// What the driver adds to each block's shared memory.
 const RESERVED_BYTES: u32 = 1024;
@@ -40,14 +41,14 @@ pub(super) struct Grid {
 impl Grid {
     /// `most_blocks` is the most in any plan of the executor.
     pub fn new(
-        group: &Group,
+        comm: &Communicator,
         plan: &Plan,
         page_cells: u32,
         most_blocks: u32,
         has_proxy: bool,
     ) -> Result<Self> {
-        let (device, ranks_per_device) = (group.device.info(), group.roster.ranks_per_device());
-        let steps = &plan.program().ranks[group.rank()].blocks;
+        let (device, ranks_per_device) = (comm.device.info(), comm.roster.ranks_per_device());
+        let steps = &plan.program().ranks[comm.rank()].blocks;
         let (blocks, page_offset) =
             (steps.len() as u32, Slot::PEERS.plus(2 * plan.ranks() as u32).0 * Slot::BYTES);
         let shared_bytes = page_offset + (page_cells + 1) * Cell::STAGED_BYTES;
@@ -67,7 +68,7 @@ impl Grid {
         );
         let widest =
             widths.take_while(|&width| width >= WARP_SIZE).find(|&width| room(width) >= needed);
-        let cap = group.options.collectives.max_blocks;
+        let cap = comm.options.max_blocks;
         let Some(widest) = widest.filter(|_| blocks <= cap) else {
             let problem = format!(
                 "has {plan:?}, whose {blocks} blocks cannot all be resident: with {ranks_per_device} ranks on \

@@ -18,11 +18,11 @@ mod relay;
 mod survey;
 mod trace;
 
-pub use call::{Execution, Packet};
+pub use call::Packet;
+pub(crate) use call::{Buffers, Call};
 pub use checked::Plan;
 pub use element::Reducible;
 pub use executor::Executor;
-pub(crate) use executor::Executors;
 #[cfg(feature = "internals")]
 pub(crate) use grid::of_copy;
 pub use options::ExecutorOptions;

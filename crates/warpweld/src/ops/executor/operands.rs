@@ -8,7 +8,8 @@ use warpweld_simt::global::DevPtr;
 
 use super::executor::Prepared;
 use super::{Collective, Executor};
-use crate::{Error, Group, Result};
+use crate::comm::Communicator;
+use crate::{Error, Result};
 
 /// Where the plan finds its input or its output. The fields are those of the kernel's slots.
 #[derive(Clone, Copy, Default)]
@@ -30,7 +31,7 @@ pub(super) struct Operands {
 }
 
 pub(super) struct Placer<'a> {
-    pub group: &'a Group,
+    pub comm: &'a Communicator,
     pub executor: &'a Executor,
     pub prepared: &'a Prepared,
     /// The caller's input and output.
@@ -43,12 +44,12 @@ impl Placer<'_> {
     pub fn place(&self) -> Result<Operands> {
         let (plan, [input, output]) = (&self.prepared.plan, &self.buffers);
         // No letter would tell this rank that a peer has refused to stage so much.
-        if self.prepared.has_visits && self.group.sharing().is_none() {
+        if self.prepared.has_visits && self.comm.sharing().is_none() {
             self.may_stage(plan.message_side(), "a group that shares memory")?;
         }
         let overlap = input.start < output.end && output.start < input.end;
         let [(source, from), (target, to)] = [Area::Input, Area::Output].map(|area| {
-            let (home, chunk) = plan.program().home(self.group.rank() as u32, area);
+            let (home, chunk) = plan.program().home(self.comm.rank() as u32, area);
             (home as usize, u64::from(chunk) * self.chunk_bytes)
         });
         let mut homes = [None; 2];
@@ -117,8 +118,7 @@ impl Placer<'_> {
         let (address, is_visited) = (bytes.start, self.prepared.is_visited[area]);
         // A rank reaches its own buffer through the switch too.
         let is_shown = is_visited || self.executor.switch.is_some();
-        let region =
-            || self.group.sharing().and_then(|_| self.group.collectives().ok())?.region_of(bytes);
+        let region = || self.comm.region_of(bytes);
         let remedy = if part != padded {
             "an input whose size is a multiple of `Plan::input_multiple`"
         } else if !address.is_multiple_of(GRANULE) {
@@ -130,7 +130,7 @@ impl Placer<'_> {
             return Ok(Home {
                 address,
                 multicast: region.multicast.map(|view| view + offset),
-                views: region.table + (self.group.size() * size_of::<u64>()) as u64,
+                views: region.table + (self.comm.size() * size_of::<u64>()) as u64,
                 place: number << Slot::OFFSET_BITS | offset,
             });
         } else if !is_visited {

@@ -15,8 +15,8 @@ use warpweld_kernels::plan::queue::{LENGTH, RING, Request, TAGS};
 use super::alarm::Alarm;
 use super::relay::Relay;
 use crate::backend::{HostWords, RawStream};
+use crate::comm::islands::P2pDomains;
 use crate::device::failures::Watched;
-use crate::group::P2pDomains;
 use crate::{Device, Error, Messenger, Result, Stream, StreamRef};
 
 /// After a request or a launch it polls for this long before it starts to sleep.

@@ -8,7 +8,7 @@ use super::alarm::Site;
 use super::pages::{Code, constant};
 use super::survey;
 use super::{Executor, Plan};
-use crate::group::on_all_ranks;
+use crate::comm::agree::on_all_ranks;
 use crate::{Bootstrap, Buffer, Device, Error, Result, StreamRef};
 
 /// A time in nanoseconds, and the flag of the call that took it.

@@ -14,7 +14,7 @@ use super::layout::PlanLayout;
 use super::pages::{Code, Pages};
 use super::survey::{self, Survey};
 use super::trace::Timeline;
-use crate::group::P2pDomains;
+use crate::comm::islands::P2pDomains;
 
 /// Where a plan is to run.
 #[derive(Clone, Copy)]

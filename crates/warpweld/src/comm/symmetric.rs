@@ -4,24 +4,27 @@ use std::sync::{Arc, OnceLock};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
+use super::agree;
+use super::bootstrap::Bootstrap;
 use super::farewell::{DEPARTURE_BYTES, Departures, Farewell, SHARED_FOLDER};
 use super::offer::{Offer, Standing};
+use super::options::Sharing;
+use super::replica::{Mapping, Replica};
 use super::roster::Topology;
-use super::{Bootstrap, Sharing, agree};
 use crate::Device;
-use crate::backend::share::{AllocProps, Attempt, SetupError, SharedMemory};
-use crate::backend::{DEFAULT_STREAM, Memory};
+use crate::backend::DEFAULT_STREAM;
+use crate::backend::share::{AllocProps, Attempt, SetupError};
 
 /// The ranks that set something up together.
 #[derive(Clone, Copy)]
-pub(super) struct Ranks<'a> {
+pub(crate) struct Ranks<'a> {
     pub device: &'a Device,
     pub bootstrap: &'a dyn Bootstrap,
     pub roster: &'a Topology,
 }
 
 #[derive(Clone, Copy)]
-pub(super) struct Request {
+pub(crate) struct Request {
     pub sharing: Sharing,
     pub bytes: usize,
     /// Whether [`Symmetric::add_multicast`] will follow.
@@ -30,20 +33,7 @@ pub(super) struct Request {
     pub departures: Option<u64>,
 }
 
-/// A rank's own copy. Ranks in the same address space share it, so it outlives all their kernels.
-pub(super) struct Replica {
-    /// Declared first, so that the memory is unbound before it is freed.
-    pub multicast: OnceLock<Box<dyn Memory>>,
-    pub memory: Box<dyn SharedMemory>,
-    pub device: Device,
-}
-
-pub(super) enum Mapping {
-    Direct(Arc<Replica>),
-    Imported(Box<dyn Memory>),
-}
-
-pub(super) struct Symmetric {
+pub(crate) struct Symmetric {
     /// By rank, and empty once this rank has let go of them.
     pub mappings: Vec<Mapping>,
     pub own: Arc<Replica>,

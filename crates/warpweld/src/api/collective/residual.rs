@@ -1,13 +1,13 @@
 //! The sharded residual, and the report of one that is dropped with stale rows.
 
 use std::marker::PhantomData;
-use std::sync::atomic::{AtomicBool, Ordering};
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 
 use super::shards::shard;
-use crate::device::failures::{ErrorFlag, Watched};
+use crate::comm::stale::{StaleResiduals, Tensor};
+use crate::device::failures::Watched;
 use crate::tensor::Layout;
-use crate::{Element, Error, Group, Result, ViewMut, lock};
+use crate::{Element, Error, Group, Result, ViewMut};
 
 /// A residual of which only this rank's [shard](Group::shard) of the rows is kept up to date.
 ///
@@ -40,52 +40,11 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {}
 }
 
-/// A tensor's address and shape.
-type Tensor = (u64, [usize; 2]);
-
 /// Reports its tensor when it is dropped, if that has stale rows.
 pub(super) struct StaleGuard {
     pub is_stale: bool,
     tensor: Tensor,
     dropped: Arc<Watched<StaleResiduals>>,
-}
-
-/// A group's residuals that were dropped with stale rows.
-#[derive(Default)]
-pub(crate) struct StaleResiduals {
-    /// Spares a launch the lock.
-    has_any: AtomicBool,
-    tensors: Mutex<Vec<Tensor>>,
-    is_waived: AtomicBool,
-}
-
-impl StaleResiduals {
-    /// Reports nothing from now on. The error of a poisoned group already says that no output is valid.
-    pub fn waive(&self) {
-        self.is_waived.store(true, Ordering::Relaxed);
-    }
-
-    fn edit<R>(&self, change: impl FnOnce(&mut Vec<Tensor>) -> R) -> R {
-        let mut tensors = lock(&self.tensors);
-        let result = change(&mut tensors);
-        self.has_any.store(!tensors.is_empty(), Ordering::Relaxed);
-        result
-    }
-}
-
-impl ErrorFlag for StaleResiduals {
-    fn check(&self) -> Result<()> {
-        if !self.has_any.load(Ordering::Relaxed) || self.is_waived.load(Ordering::Relaxed) {
-            return Ok(());
-        }
-        lock(&self.tensors)
-            .first()
-            .map_or(Ok(()), |&(_, shape)| Err(Error::StaleResidual { shape }))
-    }
-
-    fn clear(&self) {
-        self.edit(Vec::clear);
-    }
 }
 
 impl Drop for StaleGuard {
@@ -169,12 +128,14 @@ impl Group {
         residual: ViewMut<'r, T, 2>,
     ) -> ShardedResidual<'r, T> {
         let tensor = (residual.address(), residual.shape());
-        let is_stale =
-            self.stale.edit(|tensors| tensors.extract_if(.., |known| *known == tensor).count() > 0);
+        let is_stale = self
+            .comm
+            .stale
+            .edit(|tensors| tensors.extract_if(.., |known| *known == tensor).count() > 0);
         ShardedResidual {
             whole: residual,
             place: [self.rank(), self.size()],
-            guard: StaleGuard { is_stale, tensor, dropped: Arc::clone(&self.stale) },
+            guard: StaleGuard { is_stale, tensor, dropped: Arc::clone(&self.comm.stale) },
             _loan: Loan(PhantomData),
         }
     }

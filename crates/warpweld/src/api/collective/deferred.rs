@@ -1,10 +1,9 @@
 //! An all-reduce whose epilogue is a launch of its own.
 
-use super::Collectives;
-use super::call::Call;
-use super::chain::{CallInfo, Launcher};
 use crate::device::Uses;
-use crate::{Result, StreamRef};
+use crate::ops::collective::call::Call;
+use crate::ops::collective::chain::{CallInfo, Launcher};
+use crate::{Group, Result, StreamRef};
 
 /// Sums that are on their way into the workspace, from
 /// [`AllReduce::launch_deferred`](crate::AllReduce::launch_deferred).
@@ -30,7 +29,7 @@ use crate::{Result, StreamRef};
 /// ```
 #[must_use = "dropping it launches the epilogue at once"]
 pub struct Deferred<'a> {
-    pub(super) state: &'a mut Collectives,
+    pub(super) group: &'a mut Group,
     pub(super) uses: Uses,
     pub(super) stream: StreamRef<'a>,
     pub(super) dependent: bool,
@@ -48,13 +47,15 @@ impl Deferred<'_> {
 
     fn launch(&mut self) -> Result<()> {
         let Some(call) = self.call.take() else { return Ok(()) };
-        self.state.defers = false;
+        let Group { comm, collectives, .. } = self.group;
+        comm.workspace_mut()?.defers = false;
         let (stream, finish) =
             ((&self.uses, self.stream), |chain: Launcher<'_>| chain.lamport_finish(&call));
-        let launched = self.state.enqueue(stream, self.dependent, &self.info, finish);
+        let launched = collectives.enqueue(comm, stream, self.dependent, &self.info, finish);
+        let workspace = comm.workspace()?;
         // The sums stay in their slot, where a later call would take them for its own.
-        launched.inspect_err(|error| _ = self.state.status.broken.get_or_init(|| error.clone()))?;
-        self.state.check()
+        launched.inspect_err(|error| _ = workspace.status.broken.get_or_init(|| error.clone()))?;
+        workspace.check()
     }
 }
 

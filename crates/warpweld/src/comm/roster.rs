@@ -2,10 +2,12 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use super::{Bootstrap, GroupOptions, Sharing, agree, check_world};
+use super::agree;
+use super::bootstrap::Bootstrap;
+use super::options::{CommOptions, Sharing, check_world};
+use super::summary::Summary;
 use crate::backend::share::{Attempt, Refusal, SetupError};
 use crate::backend::unique_number;
-use crate::ops::collective::Summary;
 use crate::{Device, Error, Result};
 
 const LEAST_MULTICAST_DRIVER: u32 = 12_030;
@@ -43,10 +45,11 @@ impl Topology {
     pub fn gather(
         device: &Device,
         bootstrap: &dyn Bootstrap,
-        options: &GroupOptions,
+        options: &CommOptions,
+        settings: Result<Summary>,
     ) -> Result<Self> {
         check_world(bootstrap.size())?;
-        let me = introduce(device, options, bootstrap.size());
+        let me = introduce(device, options, settings);
         let ((), members) = agree::gather(bootstrap, me.map(|me| ((), me)))?;
         check_agreement(&members)?;
         Ok(Self { rank: bootstrap.rank(), members })
@@ -133,7 +136,7 @@ impl Topology {
     }
 }
 
-fn introduce(device: &Device, options: &GroupOptions, world: usize) -> Attempt<Member> {
+fn introduce(device: &Device, options: &CommOptions, settings: Result<Summary>) -> Attempt<Member> {
     if options.timeout.is_zero() {
         return Err(Error::argument("timeout", "must not be zero").into());
     }
@@ -143,7 +146,7 @@ fn introduce(device: &Device, options: &GroupOptions, world: usize) -> Attempt<M
     Ok(Member {
         version: padded(env!("CARGO_PKG_VERSION")),
         host: padded(&options.host.clone().unwrap_or_else(boot)),
-        settings: options.collectives.summary(world)?,
+        settings: settings?,
         sharing: padded(&format!("{:?}", options.sharing)),
         transport: padded(&format!("{:?}", options.transport)),
         address_space: device.backend().address_space().to_le_bytes(),

@@ -2,7 +2,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
 use super::{Bootstrap, BootstrapError, Messenger};
-use crate::group::check_world;
+use crate::comm::options::check_world;
 use crate::{Error, Result, lock};
 
 /// One of several ranks that are threads of this process.

@@ -9,20 +9,21 @@ use std::path::{Path, PathBuf};
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
-use super::symmetric::{Mapping, Replica};
-use super::{Bootstrap, agree};
+use super::agree;
+use super::bootstrap::Bootstrap;
+use super::replica::{Mapping, Replica};
 use crate::Device;
 use crate::backend::share::{Attempt, SetupError};
 use crate::backend::{DEFAULT_STREAM, unique_number};
 
 /// A word from each rank, set when it will touch the memory no more.
 type Words = [u32; MAX_RANKS as usize];
-pub(super) const DEPARTURE_BYTES: usize = size_of::<Words>();
+pub(crate) const DEPARTURE_BYTES: usize = size_of::<Words>();
 
 /// Where the processes of one host share memory.
-pub(super) const SHARED_FOLDER: &str = "/dev/shm";
+pub(crate) const SHARED_FOLDER: &str = "/dev/shm";
 
-pub(super) struct Farewell {
+pub(crate) struct Farewell {
     pub departures: Departures,
     pub rank: usize,
     /// The ranks in other address spaces.
@@ -30,7 +31,7 @@ pub(super) struct Farewell {
 }
 
 /// Where the ranks' words are.
-pub(super) enum Departures {
+pub(crate) enum Departures {
     /// At this offset in every copy. That serves multicast, where a copy only has to be out of use.
     InCopies(u64),
     /// In a nameless file that all ranks have open. Legacy IPC wants every handle closed before the

@@ -10,7 +10,7 @@ use crate::backend::HostWords;
 use crate::device::failures::ErrorFlag;
 use crate::{Error, Result};
 
-pub(super) struct Status {
+pub(crate) struct Status {
     /// The word of [`DeviceComm::status`](warpweld_kernels::collective::DeviceComm::status).
     pub word: Box<dyn HostWords>,
     pub rank: usize,

@@ -3,13 +3,16 @@
 use bytemuck::Zeroable;
 use warpweld_kernels::row::RowParams;
 
-use super::call::{Call, check_size, output};
-use super::chain::{CallInfo, Launcher, Operation};
-use super::settings::row_bytes;
 use super::{Algorithm, Deferred, ShardedResidual};
+use crate::comm::signature::Operation;
 use crate::device::Uses;
 use crate::ops::check::{Access, Checker};
+use crate::ops::collective::Collectives;
+use crate::ops::collective::call::{Call, check_size, output};
+use crate::ops::collective::chain::CallInfo;
+use crate::ops::collective::settings::row_bytes;
 use crate::ops::epilogue::{Epilogue, epilogue_methods};
+use crate::ops::refusals::counted_call;
 use crate::tensor::Layout;
 use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
 
@@ -110,20 +113,31 @@ impl Group {
         self.all_reduce(View::new(data.layout)).output(data)
     }
 
+    /// Loads the kernels for another element type than that of the options.
+    ///
+    /// Otherwise its first call loads them, which is slow, cannot be captured in a graph, and stalls
+    /// until the timeout if another rank is already waiting in the same CUDA context.
+    pub fn prepare<T: Element>(&self) -> Result<()> {
+        Collectives::prepare(self.comm.workspace()?, T::TYPE)
+    }
+
     /// The algorithm that [`Algorithm::Auto`] stands for with this input and a whole residual.
     pub fn auto_algorithm<T: Element>(&self, input: View<'_, T, 2>) -> Result<Algorithm> {
-        let (state, [tokens, hidden]) = (self.collectives()?, input.shape());
-        let matrix = Checker::new(&Uses::new(&self.device), input.shape()).matrix::<T>(
+        let (state, [tokens, hidden]) = (self.comm.workspace()?, input.shape());
+        let matrix = Checker::new(&Uses::new(&self.comm.device), input.shape()).matrix::<T>(
             "input",
             Some(input.layout),
             Access::Read,
         )?;
         check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
         if input.layout.is_empty() {
-            return Ok(state.rule(0, false).algorithm);
+            return Ok(self.collectives.rule(state, 0, false).algorithm);
         }
         let symmetric = state.symmetric(matrix, tokens as u32, hidden * size_of::<T>());
-        Ok(state.rule(tokens * row_bytes(T::TYPE, hidden), symmetric.is_some()).algorithm)
+        Ok(self
+            .collectives
+            .rule(state, tokens * row_bytes(T::TYPE, hidden), symmetric.is_some())
+            .algorithm)
     }
 }
 
@@ -162,16 +176,22 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
     /// captured in a graph. When they have finished, the input may be overwritten.
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (uses, stream) = (&Uses::new(&self.group.device), stream.into());
+        let (uses, stream) = (&Uses::new(&self.group.comm.device), stream.into());
         let (checked, Self { algorithm, dependent, .. }) = (self.check(uses), &self);
         let (algorithm, dependent) = (*algorithm, *dependent);
-        self.group.call(stream, |group| {
-            let (state, (call, info)) =
-                (group.collectives_mut()?, checked.as_ref().map_err(Error::clone)?);
-            state.enqueue((uses, stream), dependent, info, |chain| match call {
-                Some(call) => chain.all_reduce(call, algorithm),
-                None => chain.handshake(),
-            })
+        counted_call(&mut self.group.comm, stream, |comm| {
+            comm.workspace()?;
+            let (call, info) = checked.as_ref().map_err(Error::clone)?;
+            self.group.collectives.enqueue(
+                comm,
+                (uses, stream),
+                dependent,
+                info,
+                |chain| match call {
+                    Some(call) => chain.all_reduce(call, algorithm),
+                    None => chain.handshake(),
+                },
+            )
         })?;
         self.is_stale.into_iter().for_each(|is_stale| *is_stale = true);
         Ok(())
@@ -201,22 +221,20 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// ```
     pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
         let (uses, stream, dependent) =
-            (Uses::new(&self.group.device), stream.into(), self.dependent);
+            (Uses::new(&self.group.comm.device), stream.into(), self.dependent);
         let checked = self.check(&uses).and_then(|checked| self.check_deferred().map(|()| checked));
-        let (call, info) =
-            self.group.call(stream, |group| {
-                let (call, info) = checked?;
-                group.collectives_mut()?.enqueue((&uses, stream), dependent, &info, |chain| {
-                    match &call {
-                        Some(call) => chain.lamport_exchange(call),
-                        None => chain.handshake(),
-                    }
-                })?;
-                Ok((call, info))
+        let (call, info) = counted_call(&mut self.group.comm, stream, |comm| {
+            let (call, info) = checked?;
+            self.group.collectives.enqueue(comm, (&uses, stream), dependent, &info, |chain| {
+                match &call {
+                    Some(call) => chain.lamport_exchange(call),
+                    None => chain.handshake(),
+                }
             })?;
-        let state = self.group.collectives_mut()?;
-        state.defers = call.is_some();
-        Ok(Deferred { state, uses, stream, dependent, call, info })
+            Ok((call, info))
+        })?;
+        self.group.comm.workspace_mut()?.defers = call.is_some();
+        Ok(Deferred { group: self.group, uses, stream, dependent, call, info })
     }
 
     fn check_deferred(&self) -> Result<()> {
@@ -281,23 +299,6 @@ impl<'a, T: Element> AllReduce<'a, T> {
                 Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm)))
             }
             None => Ok(((!self.input.layout.is_empty()).then_some(call), info)),
-        }
-    }
-}
-
-impl Launcher<'_> {
-    pub(super) fn all_reduce(mut self, call: &Call, mut algorithm: Algorithm) -> Result<()> {
-        if algorithm == Algorithm::Auto && !call.sharded {
-            let symmetric = self.state.symmetric(call.input, call.tokens(), call.exact_row_bytes());
-            let rule = self.state.rule(call.bytes(), symmetric.is_some());
-            (algorithm, self.budget) = (rule.algorithm, self.budget.capped(rule.max_blocks));
-        }
-        match algorithm {
-            Algorithm::LamportOneShot => self.lamport_one_shot(call),
-            Algorithm::LamportTwoShot => self.lamport_two_shot(call),
-            Algorithm::OneShot => self.one_shot(call),
-            Algorithm::TwoShotPull => self.two_shot(call, call.is_plain()),
-            Algorithm::Auto | Algorithm::TwoShot => self.two_shot(call, false),
         }
     }
 }

@@ -8,14 +8,16 @@ use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::row::RowParams;
 
 use super::ShardedResidual;
-use super::call::{Call, around, check_size, output};
-use super::chain::{CallInfo, Operation, digest};
-use super::gather::Gather;
-use super::places::LINE_BYTES;
 use super::residual::StaleGuard;
-use super::settings::row_bytes;
+use crate::comm::signature::{Operation, digest};
 use crate::device::Uses;
 use crate::ops::check::{Access, Checker};
+use crate::ops::collective::call::{Call, around, check_size, output};
+use crate::ops::collective::chain::CallInfo;
+use crate::ops::collective::gather::Gather;
+use crate::ops::collective::places::LINE_BYTES;
+use crate::ops::collective::settings::row_bytes;
+use crate::ops::refusals::counted_call;
 use crate::tensor::Layout;
 use crate::{Element, Group, Result, StreamRef, View, ViewMut};
 
@@ -57,7 +59,7 @@ impl Group {
         &mut self,
         residual: ShardedResidual<'r, T>,
     ) -> CollectiveCall<'_, ViewMut<'r, T, 2>> {
-        let uses = Uses::new(&self.device);
+        let uses = Uses::new(&self.comm.device);
         let work = residual.layout_for(self).and_then(|whole| self.gather::<T>(&uses, None, whole));
         CollectiveCall {
             guard: Some(residual.guard),
@@ -88,7 +90,7 @@ impl Group {
         shard: View<'a, T, 2>,
         output: ViewMut<'a, T, 2>,
     ) -> CollectiveCall<'a> {
-        let uses = Uses::new(&self.device);
+        let uses = Uses::new(&self.comm.device);
         let work = self.gather::<T>(&uses, Some(shard.layout), output.layout);
         self.collective(uses, work, ())
     }
@@ -116,7 +118,7 @@ impl Group {
         input: View<'a, T, 2>,
         shard: ViewMut<'a, T, 2>,
     ) -> CollectiveCall<'a> {
-        let uses = Uses::new(&self.device);
+        let uses = Uses::new(&self.comm.device);
         let work = self.scatter::<T>(&uses, input.layout, shard.layout);
         self.collective(uses, work, ())
     }
@@ -138,7 +140,7 @@ impl Group {
     /// ```
     pub fn barrier(&mut self) -> CollectiveCall<'_> {
         let info = CallInfo::new(Operation::Barrier, 0, [0, 0], Zeroable::zeroed());
-        self.collective(Uses::new(&self.device), Ok((Work::Handshake, info)), ())
+        self.collective(Uses::new(&self.comm.device), Ok((Work::Handshake, info)), ())
     }
 
     fn collective<R>(
@@ -232,9 +234,10 @@ impl<R> CollectiveCall<'_, R> {
     /// As [`AllReduce::launch`](crate::AllReduce::launch).
     pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<R> {
         let (Self { group, uses, work, guard, dependent, result }, stream) = (self, stream.into());
-        group.call(stream, |group| {
-            let (state, (work, info)) = (group.collectives_mut()?, work?);
-            state.enqueue((&uses, stream), dependent, &info, |chain| match work {
+        counted_call(&mut group.comm, stream, |comm| {
+            comm.workspace()?;
+            let (work, info) = work?;
+            group.collectives.enqueue(comm, (&uses, stream), dependent, &info, |chain| match work {
                 Work::Handshake => chain.handshake(),
                 Work::ReduceScatter(call) => chain.reduce_scatter(&call),
                 Work::Gather(gather) => chain.all_gather(gather),

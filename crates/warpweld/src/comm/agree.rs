@@ -2,12 +2,12 @@
 
 use bytemuck::Pod;
 
-use super::Bootstrap;
+use super::bootstrap::Bootstrap;
 use crate::backend::share::{Attempt, Refusal, SetupError};
 use crate::{Error, Result};
 
 /// Every exchange has this size, so that even different versions can tell that they differ.
-pub(super) const RECORD_BYTES: usize = 1024;
+pub(crate) const RECORD_BYTES: usize = 1024;
 const FAILED: u8 = 0;
 const SUCCEEDED: u8 = 1;
 const REFUSED: u8 = 2;
@@ -15,7 +15,7 @@ const NO_PEER: u8 = u8::MAX;
 
 /// Keeps the first of this rank's values, and gathers every rank's second. If any rank had a
 /// setback, all get the same one: the first failure, or else the first refusal.
-pub(super) fn gather<K, T: Pod>(
+pub(crate) fn gather<K, T: Pod>(
     bootstrap: &dyn Bootstrap,
     mine: Attempt<(K, T)>,
 ) -> Attempt<(K, Vec<T>)> {
@@ -46,12 +46,12 @@ pub(super) fn gather<K, T: Pod>(
 }
 
 /// Gives this rank's value back if every rank has one.
-pub(super) fn all<K>(bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<K> {
+pub(crate) fn all<K>(bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<K> {
     gather(bootstrap, mine.map(|kept| (kept, ()))).map(|(kept, _)| kept)
 }
 
 /// Whether the ranks can no longer talk, so that nothing else can be tried.
-pub(super) fn is_cut_off(setback: &SetupError) -> bool {
+pub(crate) fn is_cut_off(setback: &SetupError) -> bool {
     matches!(setback, SetupError::Failed(Error::Bootstrap { .. }))
 }
 
@@ -73,12 +73,12 @@ fn exchange(bootstrap: &dyn Bootstrap, mut record: Vec<u8>) -> Result<Vec<u8>> {
 }
 
 /// Text that was padded with zeros.
-pub(super) fn text(bytes: &[u8]) -> String {
+pub(crate) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
 }
 
 /// Checks that every rank describes `setting` as rank 0 does.
-pub(super) fn same<T>(
+pub(crate) fn same<T>(
     ranks: &[T],
     setting: &'static str,
     describe: impl Fn(&T) -> String,
@@ -93,4 +93,9 @@ pub(super) fn same<T>(
         }),
         None => Ok(()),
     }
+}
+
+/// Gives this rank's value back if every rank has one. Otherwise all get the same error.
+pub(crate) fn on_all_ranks<K>(bootstrap: &dyn Bootstrap, mine: Result<K>) -> Result<K> {
+    Ok(all(bootstrap, mine.map_err(Into::into))?)
 }

@@ -19,7 +19,7 @@ static SHELF: Mutex<BTreeMap<Key, Arc<dyn Any + Send + Sync>>> = Mutex::new(BTre
 /// What travels through the bootstrap.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Offer {
+pub(crate) struct Offer {
     key: Key,
     /// Whether `ticket` is an [`Invitation`] to fetch a descriptor.
     invites: u8,
@@ -27,7 +27,7 @@ pub(super) struct Offer {
 }
 
 /// Keeps an offer open until it is dropped.
-pub(super) struct Standing {
+pub(crate) struct Standing {
     key: Key,
     _server: Option<Server>,
 }

@@ -1,9 +1,11 @@
 //! Memory that each rank shares with as many others as it can: all, those of its host, or none.
 
 use super::agree::{self, RECORD_BYTES};
-use super::setup::WAYS;
+use super::bootstrap::{Bootstrap, BootstrapError};
+use super::communicator::Communicator;
+use super::options::Sharing;
 use super::symmetric::{Ranks, Request, Symmetric};
-use super::{Bootstrap, BootstrapError, Group, teardown};
+use super::teardown;
 use crate::backend::Memory;
 use crate::backend::share::{Attempt, SetupError};
 use crate::{Error, Result};
@@ -38,7 +40,7 @@ impl P2pDomains {
     }
 }
 
-impl Group {
+impl Communicator {
     /// All ranks call this together, with the same number of words.
     pub(crate) fn islands(&self, bootstrap: &dyn Bootstrap, words: usize) -> Result<P2pDomains> {
         teardown::free_orphans(&self.device);
@@ -73,7 +75,7 @@ impl Group {
         for members in [neighbours.collect(), vec![self.rank()]] {
             let (roster, bootstrap) =
                 (&self.roster.of(&members), &Island { all, members: &members });
-            for sharing in WAYS {
+            for sharing in Sharing::WAYS {
                 let request = Request { sharing, bytes, multicast: false, departures: None };
                 outcome =
                     Symmetric::connect(Ranks { device: &self.device, bootstrap, roster }, request)

@@ -1,14 +1,18 @@
-//! Buffers of which every rank has a copy.
+//! Allocates symmetric memory for the ranks of a communicator.
 
-use std::sync::{Arc, Weak};
+use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
-use super::symmetric::{Ranks, Replica, Request, Symmetric};
-use super::{Bootstrap, Group, Transport, agree, teardown};
+use super::bootstrap::Bootstrap;
+use super::buffer::{Copies, Hold};
+use super::communicator::Communicator;
+use super::options::Transport;
+use super::regions::Region;
+use super::symmetric::{Ranks, Request, Symmetric};
+use super::{agree, teardown};
 use crate::backend::share::Attempt;
 use crate::backend::{DEFAULT_STREAM, Memory};
-use crate::ops::collective::Region;
 use crate::{Buffer, Error, Result};
 
 /// Far more than a GPU has, and little enough that rounding cannot overflow.
@@ -23,45 +27,8 @@ struct Order {
     value: u64,
 }
 
-struct Copies {
-    /// Declared first, because dropping it waits for the kernels that read the table.
-    symmetric: Symmetric,
-    table: Box<dyn Memory>,
-}
-
-/// Keeps the copies of a buffer that ranks of one process share until they are next together.
-/// Whoever dropped it last would otherwise free them all, and wait on each GPU for a kernel that may
-/// be waiting for this very rank.
-pub(super) struct Hold {
-    buffer: Weak<Copies>,
-    _replicas: Vec<Arc<Replica>>,
-}
-
-impl Memory for Arc<Copies> {
-    fn address(&self) -> u64 {
-        self.symmetric.own.memory.address()
-    }
-}
-
-impl Group {
-    /// Allocates `len` zeroed elements on every rank, where all ranks' kernels can reach them.
-    ///
-    /// All ranks call this together, with the same size and with a bootstrap that orders them as the
-    /// group does. If they disagree, or one fails, all get the same error.
-    ///
-    /// The buffer may outlive the group. Dropping it waits for the device, but for no other rank.
-    ///
-    /// ```
-    /// # use warpweld::*;
-    /// # let simulator = Simulator::new(0)?;
-    /// let lengths = ThreadBootstrap::run(2, |bootstrap| {
-    ///     let options = GroupOptions::new::<bf16>(4, 64);
-    ///     let mut group = Group::new(&simulator.device(), &bootstrap, &options)?;
-    ///     Ok(group.symmetric_zeros::<bf16>(&bootstrap, 4 * 64)?.len())
-    /// })?;
-    /// assert_eq!(lengths, [Ok::<_, Error>(256), Ok(256)]);
-    /// # Ok::<(), Error>(())
-    /// ```
+impl Communicator {
+    /// Allocates a symmetric buffer, and registers it so that calls find it by address.
     pub fn symmetric_zeros<T: Pod>(
         &mut self,
         bootstrap: &dyn Bootstrap,
@@ -83,7 +50,7 @@ impl Group {
             buffer: Arc::downgrade(&copies),
             _replicas: copies.symmetric.neighbours(),
         });
-        self.collectives_mut()?.register(Region {
+        self.workspace_mut()?.regions.register(Region {
             bytes: copies.address()..copies.address() + bytes as u64,
             table: copies.table.address(),
             multicast: copies.symmetric.multicast(),
@@ -118,13 +85,14 @@ impl Group {
         agree::same(&orders, setting, |order| describe(order.value)).map(|()| value)
     }
 
-    pub(super) fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
+    pub(crate) fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
         let ranks = Ranks { device: &self.device, bootstrap, roster: &self.roster };
-        let sharing = self.shared.as_ref().map_err(Error::clone)?.workspaces.props.sharing;
+        let workspaces = &self.shared.as_ref().map_err(Error::clone)?.memory;
+        let sharing = workspaces.props.sharing;
         let connect = |multicast| -> Attempt<Symmetric> {
             Symmetric::connect(ranks, Request { sharing, bytes, multicast, departures: None })
         };
-        if self.transport() == Transport::Multicast {
+        if workspaces.multicast().is_some() {
             match connect(true).and_then(|symmetric| symmetric.add_multicast(ranks)) {
                 // A switch has room for only so many multicast objects.
                 Err(setback)
@@ -140,7 +108,7 @@ impl Group {
     }
 
     /// Zeroes this rank's copy, and gives the table of a [`Region`].
-    pub(super) fn initialise(
+    pub(crate) fn initialise(
         &self,
         symmetric: &Symmetric,
         views: &[u64],
@@ -156,21 +124,4 @@ impl Group {
         }
         Ok(table)
     }
-}
-
-/// Reads every rank's copy, at the addresses that kernels are given.
-#[cfg(feature = "internals")]
-pub fn read_copies<T: Pod>(buffer: &Buffer<T>) -> Result<Vec<Vec<T>>> {
-    let copies = (&**buffer.memory as &dyn std::any::Any).downcast_ref::<Arc<Copies>>();
-    let copies = copies.ok_or_else(|| Error::argument("buffer", "is not symmetric"))?;
-    // SAFETY: the table and the copies have these sizes, and live as long as the buffer.
-    let read =
-        |from, to: &mut [u8]| unsafe { buffer.device.backend().read(DEFAULT_STREAM, from, to) };
-    let mut table = vec![0u64; copies.symmetric.mappings.len()];
-    read(copies.table.address(), bytemuck::cast_slice_mut(&mut table))?;
-    let read_copy = |address| {
-        let mut copy = vec![T::zeroed(); buffer.len()];
-        read(address, bytemuck::cast_slice_mut(&mut copy)).map(|()| copy)
-    };
-    table.into_iter().map(read_copy).collect()
 }

@@ -1,0 +1,81 @@
+//! A rank's view of all ranks' workspaces, in a group that shares memory.
+
+use std::sync::{Arc, OnceLock};
+
+use warpweld_kernels::collective::{DeviceComm, Header};
+use warpweld_simt::global::DevPtr;
+
+use super::options::{Accumulation, CommOptions};
+use super::regions::Regions;
+use super::status::Status;
+use super::symmetric::Symmetric;
+use crate::device::Device;
+use crate::device::failures::Watched;
+use crate::error::{Error, Result};
+
+/// What kernels and launches need to know of the workspaces. It does not own their memory.
+pub(crate) struct Workspace {
+    pub device: Device,
+    /// What every collective kernel is given.
+    pub device_comm: DeviceComm,
+    /// How the switch accumulates, if the group has multicast and has opted into `load_reduce`.
+    pub load_reduce: Option<Accumulation>,
+    pub regions: Regions,
+    /// Whether sums wait in a Lamport slot for their [`Deferred`](crate::Deferred).
+    pub defers: bool,
+    /// The poison flag of the collectives.
+    pub status: Arc<Watched<Status>>,
+}
+
+impl Workspace {
+    pub fn new(
+        device: &Device,
+        memory: &Symmetric,
+        rank: usize,
+        options: &CommOptions,
+    ) -> Result<Self> {
+        let (addresses, multicast) = (memory.addresses(), memory.multicast());
+        let (world, word) = (addresses.len(), device.backend().host_words(1)?);
+        let timeout_ns = options.timeout.as_nanos().try_into().unwrap_or(u64::MAX);
+        let device_comm = DeviceComm {
+            local: DevPtr::new(addresses[rank]),
+            multicast: DevPtr::new(multicast.unwrap_or(0)),
+            near: std::array::from_fn(|step| DevPtr::new(addresses[(rank + 1 + step) % world])),
+            status: DevPtr::new(word.address()),
+            timeout_ns,
+            rank: rank as u32,
+            world: world as u32,
+        };
+        let status = Status { word, rank, timeout_ns: timeout_ns.into(), broken: OnceLock::new() };
+        Ok(Self {
+            device: device.clone(),
+            device_comm,
+            load_reduce: multicast.and(options.load_reduce),
+            regions: Regions::default(),
+            defers: false,
+            status: device.watch(status),
+        })
+    }
+
+    pub fn has_multicast(&self) -> bool {
+        !self.device_comm.multicast.is_null()
+    }
+
+    /// Reports whether a wait or a launch has failed so far.
+    pub fn check(&self) -> Result<()> {
+        // A live `Deferred` borrows the group, so whoever gets here has forgotten it.
+        if self.defers {
+            let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
+            self.status.broken.get_or_init(|| Error::argument("group", problem));
+        }
+        self.status.check()
+    }
+
+    pub fn has_failed(&self) -> bool {
+        self.status.is_set()
+    }
+
+    pub fn header(&self) -> Header {
+        Header(self.device_comm.local)
+    }
+}

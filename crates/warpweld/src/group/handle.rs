@@ -1,0 +1,166 @@
+//! The handle by which a rank uses its group.
+
+use bytemuck::Pod;
+
+use super::options::GroupOptions;
+use super::setup::{self, Joined};
+use crate::comm::Communicator;
+use crate::comm::bootstrap::Bootstrap;
+use crate::comm::options::{Sharing, Transport};
+use crate::device::{Buffer, Device, StreamRef};
+use crate::error::Result;
+use crate::ops::collective::Collectives;
+
+/// One rank's membership of 1 to 64 ranks.
+///
+/// Its collectives need all ranks' GPUs to reach each other's memory. If they do not, the group is
+/// still made, and those calls return [`Error::Unreachable`](crate::Error::Unreachable). [Plans](crate::plan) can still run.
+///
+/// All ranks make the same calls, with the same shapes and types, in the same order. Empty calls and
+/// refused ones count too; see [`retry`](Self::retry).
+///
+/// If ranks make different calls, or one waits for another beyond the
+/// [timeout](GroupOptions::timeout), the group is *poisoned*. The outputs of that call and of every
+/// later one are NaN, and every launch, wait and read gives [`Error::OutOfStep`](crate::Error::OutOfStep) or [`Error::Timeout`](crate::Error::Timeout).
+///
+/// Dropping a group waits for the device. With multicast or [`Sharing::LegacyIpc`] it then waits, up
+/// to the timeout, for ranks in other processes to drop theirs, unless it is poisoned. Memory that
+/// another rank may still use is never freed.
+pub struct Group {
+    pub(crate) comm: Communicator,
+    pub(crate) collectives: Collectives,
+    passed_over: Vec<(Sharing, String)>,
+    no_multicast: Option<String>,
+}
+
+impl Group {
+    /// Joins the ranks of `bootstrap`, all of which call this together.
+    ///
+    /// If they disagree, or one fails, all get the same error. The bootstrap is not kept.
+    /// Loading kernels may wait for those that run in this process, so none of those may be waiting
+    /// for a call that this thread has yet to make.
+    pub fn new(device: &Device, bootstrap: &dyn Bootstrap, options: &GroupOptions) -> Result<Self> {
+        let Joined { comm, collectives, passed_over, no_multicast } =
+            setup::join(device, bootstrap, options)?;
+        let group = Self { comm, collectives, passed_over, no_multicast };
+        tracing::debug!(?group, sharing = ?group.sharing(), ?group.passed_over, ?group.no_multicast, "joined");
+        Ok(group)
+    }
+
+    /// This rank.
+    pub fn rank(&self) -> usize {
+        self.comm.rank()
+    }
+
+    /// How many ranks there are.
+    pub fn size(&self) -> usize {
+        self.comm.size()
+    }
+
+    /// How the ranks share memory, if they do. Never [`Sharing::Auto`].
+    pub fn sharing(&self) -> Option<Sharing> {
+        self.comm.sharing()
+    }
+
+    /// Why a way of sharing was passed over, if it was tried and is not in use.
+    pub fn why_not(&self, sharing: Sharing) -> Option<&str> {
+        self.passed_over.iter().find(|(way, _)| *way == sharing).map(|(_, why)| why.as_str())
+    }
+
+    /// The transport in use. Never [`Transport::Auto`], and without [shared memory](Self::sharing) it
+    /// means nothing.
+    pub fn transport(&self) -> Transport {
+        if self.no_multicast.is_none() { Transport::Multicast } else { Transport::PeerToPeer }
+    }
+
+    /// Why multicast is off, if it is.
+    pub fn why_no_multicast(&self) -> Option<&str> {
+        self.no_multicast.as_deref()
+    }
+
+    /// Reports whether a call has failed so far, or else what [`Device::check`] does. It neither blocks
+    /// nor calls the driver.
+    ///
+    /// A call's outputs are valid if this succeeds after its stream has finished it.
+    pub fn check(&self) -> Result<()> {
+        self.comm.check()
+    }
+
+    /// Waits for the stream, then [checks](Self::check). The next call may use any stream.
+    pub fn synchronize<'s>(&mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        let stream = stream.into();
+        stream.synchronize(&self.comm.device)?;
+        self.comm.last_stream.synchronized(stream);
+        self.check()
+    }
+
+    /// Lets the next call use any stream, after one on a [borrowed stream](StreamRef::from_raw). Its
+    /// lender has then ordered the two, by an event or by waiting.
+    ///
+    /// After a call on a [`Stream`](crate::Stream) this does nothing, because the group orders the next
+    /// call behind that one itself.
+    pub fn release_stream(&mut self) {
+        self.comm.last_stream.release();
+    }
+
+    /// Says that the next call repeats, corrected, the one that was just refused on this rank alone.
+    ///
+    /// A refused call counts as a call, because nothing else shows whether this rank goes on without it.
+    /// So without this, the next call is [`Error::OutOfStep`](crate::Error::OutOfStep) on all ranks,
+    /// unless theirs was refused too. After a call that was not refused, this does nothing.
+    ///
+    /// The refusal and the next call each change the count by a kernel, so a graph must capture both or neither.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(2, 2))?;
+    /// # let stream = device.stream()?;
+    /// let (x, mut y) = (device.upload(&[1.0f32; 2])?, device.zeros::<f32>(2)?);
+    /// if group.rank() == 0 {
+    ///     assert!(group.all_reduce(x.view([1, 2])?).launch(&stream).is_err()); // It has no output.
+    ///     group.retry();
+    /// }
+    /// group.all_reduce(x.view([1, 2])?).output(y.view_mut([1, 2])?).launch(&stream)?;
+    /// assert_eq!(y.read(&stream)?, [2.0; 2]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn retry(&mut self) {
+        self.comm.refusals.retry();
+    }
+
+    /// Allocates `len` zeroed elements on every rank, where all ranks' kernels can reach them.
+    ///
+    /// All ranks call this together, with the same size and with a bootstrap that orders them as the
+    /// group does. If they disagree, or one fails, all get the same error.
+    ///
+    /// The buffer may outlive the group. Dropping it waits for the device, but for no other rank.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// let lengths = ThreadBootstrap::run(2, |bootstrap| {
+    ///     let options = GroupOptions::new::<bf16>(4, 64);
+    ///     let mut group = Group::new(&simulator.device(), &bootstrap, &options)?;
+    ///     Ok(group.symmetric_zeros::<bf16>(&bootstrap, 4 * 64)?.len())
+    /// })?;
+    /// assert_eq!(lengths, [Ok::<_, Error>(256), Ok(256)]);
+    /// # Ok::<(), Error>(())
+    /// ```
+    pub fn symmetric_zeros<T: Pod>(
+        &mut self,
+        bootstrap: &dyn Bootstrap,
+        len: usize,
+    ) -> Result<Buffer<T>> {
+        self.comm.symmetric_zeros(bootstrap, len)
+    }
+}
+
+impl std::fmt::Debug for Group {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(formatter, "Group({:?})", self.comm)
+    }
+}
