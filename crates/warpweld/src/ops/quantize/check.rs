@@ -1,155 +1,248 @@
-//! Turns a quantized tensor's views into a kernel's operands, or says why it cannot.
+//! Checks a quantized tensor, and turns it into the operands of a kernel.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::batch::{Batch, Divisor};
 use warpweld_kernels::collective::Output;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Padding, Quantized, Scaling};
 use warpweld_simt::global::DevPtr;
 
-use super::format::split;
-use super::layout::Scales;
-use super::tensor::Parts;
-use super::{BadCount, Format, MAX_COLUMNS, MAX_COUNT, QuantizedMut, too_large};
-use crate::ops::check::{Access, Checker};
+use super::format::{Format, ScaleRule};
+use super::layout::{ScaleLayout, ScaleStorage};
+use super::quantized::{
+    QuantizedTensorMut, QuantizedTensorRef, ScaleDirection, Scales, TensorScaleRef,
+};
+use super::shape::batched;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
 use crate::ops::epilogue::MAX_SUMMED_COLUMNS;
-use crate::tensor::Layout;
-use crate::{Device, Error, Result};
+use crate::ops::operands::{Access, Operands};
+use crate::tensor::{TensorMut, TensorRef};
 
-/// DeepGEMM's.
+/// DeepGEMM has the same default.
 const DEFAULT_EPS: f32 = 1e-4;
-/// Below this, a zero group's multiplier could overflow.
-const LEAST_EPS: f32 = 1e-35;
+/// With a smaller `eps`, the multiplier of a group of zeros could overflow.
+const MIN_EPS: f32 = 1e-35;
 
-/// The rows that count, after checking that a kernel can number them all.
-pub(super) fn batch<const N: usize>(
-    device: &Device,
-    checker: &Checker<'_, N>,
-    counts: Option<Layout<1>>,
-) -> Result<Batch> {
-    let [entries, rows, columns] = split(&checker.shape);
-    if columns > MAX_COLUMNS {
-        return Err(Error::long_rows(columns, MAX_COLUMNS));
+/// A checked scale of a whole tensor: its address, and how the kernel applies it.
+type CheckedScale = (DevPtr<u32>, Scaling);
+
+impl TensorScaleRef<'_> {
+    pub(super) fn check(&self, name: &'static str, operands: &Operands) -> Result<CheckedScale> {
+        let scaling = match self.direction {
+            ScaleDirection::Encode => Scaling::ENCODE,
+            ScaleDirection::Decode => Scaling::DECODE,
+        };
+        Ok((operands.words(name, Some(&self.tensor), DType::F32, 1)?, scaling))
     }
-    if checker.rows() > MAX_COUNT {
-        return Err(too_large("input", checker.rows(), "rows"));
-    }
-    let counts = checker.words("row_counts", counts, entries)?;
-    let bad_count = if counts.is_null() { DevPtr::NULL } else { BadCount::record(device)? };
-    Ok(Batch { counts, bad_count, rows: Divisor::new(rows.clamp(1, MAX_COUNT) as u32), padding: 0 })
 }
 
-impl QuantizedMut<'_, 2> {
-    /// The scales that a call writes, for it to spoil if it fails. A static format only reads its one.
-    pub(crate) fn written_scales(&self) -> Output {
-        let Parts { format, scales, scale_bytes, .. } = self.parts;
-        let matrix = Matrix { base: DevPtr::new(scales.address), row_bytes: 0 };
-        let bytes = (scales.shape[0] * scale_bytes) as u64;
-        Output { matrix, rows: (!format.is_static()).into(), bytes }
+impl QuantizedTensorRef<'_> {
+    /// Checks the tensor against the call's shape, and returns it as a kernel sees it.
+    pub(super) fn check(&self, operands: &mut Operands) -> Result<Quantized> {
+        let Self { format, layout, .. } = *self;
+        format.check_columns("output", operands.columns())?;
+        format.check_layout(layout)?;
+        if self.global_scale.is_some() && format != Format::Nvfp4 {
+            return Err(wrong_format("global_scale", "Nvfp4", format));
+        }
+        let mut quantized = check_codes(format, &self.codes, Access::Read, operands)?;
+        match &self.scales {
+            Scales::Static(scale) => check_static_scale(format, scale, operands, &mut quantized)?,
+            Scales::Dynamic(scales) => {
+                check_dynamic_scales(format, layout, scales, operands, &mut quantized)?;
+            }
+        }
+        if let Some(scale) = &self.global_scale {
+            (quantized.scale, quantized.scaling) = scale.check("global_scale", operands)?;
+        }
+        Ok(quantized)
     }
+}
 
-    /// The tensor as a kernel sees it, if it is one that the all-reduce can write, the scales to
-    /// zero, and how many scales it writes for each row.
-    pub(crate) fn for_all_reduce(
+impl QuantizedTensorMut<'_> {
+    /// Checks the tensor against the call's shape. Returns it as a kernel sees it, and the scales that
+    /// the kernel must zero. Those include the scales of unused rows if the call `has_row_counts`.
+    pub(super) fn check(
         &self,
-        checker: &mut Checker<'_, 2>,
-    ) -> Result<(Quantized, Padding, u32)> {
-        let (quantized, padding) = self.parts.operands(checker, &Batch::zeroed(), Access::Write)?;
-        let Parts { format, options, .. } = self.parts;
-        let lacking = match () {
-            () if format == Format::Fp8PerBlock => "is Fp8PerBlock",
-            () if options.computes_global_scale => "has `compute_global_scale`",
-            () if quantized.limits() => "has `clamp` or `row_sums`",
-            () if format.is_static() => return Ok((quantized, padding, 0)),
-            () => {
-                return Ok((
-                    quantized,
-                    padding,
-                    format.scales_extent(split(&checker.shape))[2] as u32,
-                ));
+        operands: &mut Operands,
+        has_row_counts: bool,
+    ) -> Result<(Quantized, Padding)> {
+        let Self { format, layout, .. } = *self;
+        format.check_columns("input", operands.columns())?;
+        format.check_layout(layout)?;
+        self.check_options(operands.columns())?;
+        let mut quantized = check_codes(format, &self.codes.0, Access::Write, operands)?;
+        quantized.restricts_scales |= u32::from(self.min_scale || self.power_of_two_scales);
+        if let Some(rule) = self.rule {
+            quantized.exponent_carry = rule.exponent_carry(quantized.code);
+        }
+        quantized.eps = self.eps.unwrap_or(DEFAULT_EPS);
+        quantized.clamp = operands.words("clamp", self.clamp.as_ref(), DType::F32, 2)?;
+        let row_sums = self.row_sums.as_ref().map(|sums| &sums.0);
+        quantized.sums = operands.words("row_sums", row_sums, DType::F32, operands.rows())?;
+        let padding = match &self.scales {
+            Scales::Static(scale) => {
+                check_static_scale(format, scale, operands, &mut quantized)?;
+                Padding::zeroed()
+            }
+            Scales::Dynamic(TensorMut(scales)) => {
+                check_dynamic_scales(format, layout, scales, operands, &mut quantized)?
+                    .padding(has_row_counts)
             }
         };
-        let remedy = "which the all-reduce lacks; quantize its `output` with `Device::quantize`";
-        Err(Error::argument("to", format!("{lacking}, {remedy}")))
+        match &self.global_scale {
+            Some(Scales::Static(scale)) => {
+                (quantized.scale, quantized.scaling) = scale.check("global_scale", operands)?;
+            }
+            Some(Scales::Dynamic(TensorMut(scale))) => {
+                quantized.scale = operands.words("global_scale", Some(scale), DType::F32, 1)?;
+                quantized.scaling = Scaling::ENCODE;
+            }
+            None => {}
+        }
+        Ok((quantized, padding))
     }
-}
 
-impl<const N: usize> Parts<N> {
-    /// The tensor as a kernel sees it, and the scales that a quantizer must zero.
-    pub fn operands(
+    /// Checks the tensor as the output of an all-reduce, which lacks some formats and options. Returns
+    /// it as a kernel sees it, the scales to zero, and the number of scales written for each row.
+    pub(crate) fn check_for_all_reduce(
         &self,
-        checker: &mut Checker<'_, N>,
-        batch: &Batch,
-        access: Access,
-    ) -> Result<(Quantized, Padding)> {
-        let (Self { format, options, .. }, extent) = (self, split(&checker.shape));
-        let name = if access == Access::Write { "input" } else { "output" };
-        format.check_columns(name, checker.columns())?;
-        format.check_layout(options.layout)?;
-        self.check_options(checker.columns())?;
-        let (code, blocking) = format.parts();
-        let in_bytes = format.is_grouped() && self.scale_bytes == 1;
-        let mut quantized = Quantized {
-            codes: checker.packed::<u8>("codes", self.codes, format.codes_per_byte(), access)?,
-            code,
-            blocking,
-            restricts_scales: (options.min_scale || options.power_of_two || in_bytes).into(),
-            exponent_carry: options.rule.unwrap_or_default().exponent_carry(code),
-            eps: options.eps.unwrap_or(DEFAULT_EPS),
-            clamp: checker.words("clamp", options.clamp, 2)?,
-            sums: checker.words("row_sums", options.row_sums, checker.rows())?,
-            ..Zeroable::zeroed()
+        operands: &mut Operands,
+    ) -> Result<(Quantized, Padding, u32)> {
+        let (quantized, padding) = self.check(operands, false)?;
+        let unsupported = if self.format == Format::Fp8PerBlock {
+            "is Fp8PerBlock"
+        } else if self.computes_global_scale() {
+            "has `compute_global_scale`"
+        } else if quantized.limits() {
+            "has `clamp` or `row_sums`"
+        } else if self.format.is_static() {
+            return Ok((quantized, padding, 0));
+        } else {
+            let [.., scale_columns] = self.format.scales_extent(batched(operands.shape()));
+            return Ok((quantized, padding, scale_columns as u32));
         };
-        if format.is_static() {
-            quantized.scale = checker.words("scale", Some(self.scales), 1)?;
-            quantized.scaling = self.direction;
-            return Ok((quantized, Padding::zeroed()));
-        }
-        let scales = Scales {
-            layout: options.layout,
-            extent: format.scales_extent(extent),
-            scale_bytes: self.scale_bytes,
-            data_rows: extent[1],
-            height: format.block().map_or(1, |[height, _]| height),
+        let remedy = "which the all-reduce lacks; quantize its `output` with `Device::quantize`";
+        Err(Error::argument("to", format!("{unsupported}, {remedy}")))
+    }
+
+    /// The scales that a collective fills with NaN if it fails. A static scale is never written, so it
+    /// has no rows. Call this only after the tensor has passed its check.
+    pub(crate) fn written_scales(&self) -> Output {
+        let (scales, rows) = match &self.scales {
+            Scales::Static(scale) => (&scale.tensor, 0),
+            Scales::Dynamic(TensorMut(scales)) => (scales, 1),
         };
-        quantized.grid = scales.grid(checker, "scales", &self.scales)?;
-        if format.is_per_token() {
-            (quantized.scale, quantized.scaling) = (quantized.grid.base.cast(), Scaling::PER_TOKEN);
-        } else if let Some((scale, direction)) = options.global_scale {
-            quantized.scale = checker.words("global_scale", Some(scale), 1)?;
-            quantized.scaling = direction;
-        }
-        Ok((quantized, scales.padding(!batch.counts.is_null())))
+        let matrix = Matrix { base: DevPtr::new(scales.address()), row_bytes: 0 };
+        Output { matrix, rows, bytes: (scales.shape()[0] * scales.dtype().bytes()) as u64 }
+    }
+
+    pub(super) fn computes_global_scale(&self) -> bool {
+        matches!(self.global_scale, Some(Scales::Dynamic(_)))
     }
 
     fn check_options(&self, columns: usize) -> Result<()> {
-        let Self { format, options, .. } = self;
+        let format = self.format;
         let per_token = (format.is_per_token(), "the per-token formats");
         let grouped = (format.is_grouped(), "FP8 groups and blocks");
-        for (name, given, (applies, formats)) in [
-            ("global_scale", options.global_scale.is_some(), (*format == Format::Nvfp4, "Nvfp4")),
-            ("rule", options.rule.is_some(), (format.is_mx(), "the MX formats")),
-            ("eps", options.eps.is_some(), grouped),
-            ("power_of_two_scales", options.power_of_two, grouped),
-            ("min_scale", options.min_scale, per_token),
-            ("clamp", options.clamp.is_some(), per_token),
-            ("row_sums", options.row_sums.is_some(), per_token),
+        for (name, is_given, (applies, formats)) in [
+            ("global_scale", self.global_scale.is_some(), (format == Format::Nvfp4, "Nvfp4")),
+            ("rule", self.rule.is_some(), (format.is_mx(), "the MX formats")),
+            ("eps", self.eps.is_some(), grouped),
+            ("power_of_two_scales", self.power_of_two_scales, grouped),
+            ("min_scale", self.min_scale, per_token),
+            ("clamp", self.clamp.is_some(), per_token),
+            ("row_sums", self.row_sums.is_some(), per_token),
         ] {
-            if given && !applies {
-                return Err(Error::argument(name, format!("is for {formats}, not for {format:?}")));
+            if is_given && !applies {
+                return Err(wrong_format(name, formats, format));
             }
         }
-        if options.row_sums.is_some() && columns > MAX_SUMMED_COLUMNS {
+        if self.row_sums.is_some() && columns > MAX_SUMMED_COLUMNS {
             let problem =
                 format!("needs rows of at most {MAX_SUMMED_COLUMNS} elements, not {columns}");
             return Err(Error::argument("row_sums", problem));
         }
-        match options.eps {
-            Some(eps) if !(eps.is_finite() && eps >= LEAST_EPS) => {
-                let problem = format!("is {eps}, but must be finite and at least {LEAST_EPS:e}");
+        match self.eps {
+            Some(eps) if !(eps.is_finite() && eps >= MIN_EPS) => {
+                let problem = format!("is {eps}, but must be finite and at least {MIN_EPS:e}");
                 Err(Error::argument("eps", problem))
             }
             _ => Ok(()),
         }
     }
+}
+
+#[cold]
+fn wrong_format(option: &'static str, formats: &str, format: Format) -> Error {
+    Error::argument(option, format!("is for {formats}, not for {format:?}"))
+}
+
+/// Checks the codes, and returns a kernel's operand that has default options and no scales yet.
+fn check_codes(
+    format: Format,
+    codes: &TensorRef,
+    access: Access,
+    operands: &mut Operands,
+) -> Result<Quantized> {
+    let (code, blocking) = format.encoding();
+    let (dtype, per_byte) = (format.codes_dtype(), format.codes_per_byte());
+    Ok(Quantized {
+        codes: operands.packed("codes", codes, dtype, per_byte, access)?,
+        code,
+        blocking,
+        exponent_carry: ScaleRule::default().exponent_carry(code),
+        eps: DEFAULT_EPS,
+        ..Zeroable::zeroed()
+    })
+}
+
+fn check_static_scale(
+    format: Format,
+    scale: &TensorScaleRef,
+    operands: &Operands,
+    quantized: &mut Quantized,
+) -> Result<()> {
+    if !format.is_static() {
+        let problem =
+            format!("is Static, but {format:?} has dynamic scales; give `Scales::Dynamic`");
+        return Err(Error::argument("scales", problem));
+    }
+    (quantized.scale, quantized.scaling) = scale.check("scale", operands)?;
+    Ok(())
+}
+
+fn check_dynamic_scales(
+    format: Format,
+    layout: ScaleLayout,
+    scales: &TensorRef,
+    operands: &Operands,
+    quantized: &mut Quantized,
+) -> Result<ScaleStorage> {
+    if format.is_static() {
+        let problem =
+            format!("is Dynamic, but {format:?} has one given scale; give `Scales::Static`");
+        return Err(Error::argument("scales", problem));
+    }
+    let dtype = match scales.dtype() {
+        // Groups and blocks take either type. `ScaleStorage` refuses one that the layout cannot hold.
+        dtype @ (DType::F32 | DType::E8m0) if format.is_grouped() => dtype,
+        _ => format.scales_dtype(layout),
+    };
+    let extent @ [_, data_rows, _] = batched(operands.shape());
+    let storage = ScaleStorage {
+        layout,
+        extent: format.scales_extent(extent),
+        scale_bytes: dtype.bytes(),
+        data_rows,
+        block_rows: format.block().map_or(1, |[rows, _]| rows),
+    };
+    operands.tensor("scales", scales, dtype, &[storage.len()?])?;
+    quantized.grid = storage.grid("scales", scales.address())?;
+    // UE8M0 can hold only powers of two.
+    quantized.restricts_scales |= u32::from(format.is_grouped() && dtype == DType::E8m0);
+    if format.is_per_token() {
+        (quantized.scale, quantized.scaling) = (quantized.grid.base.cast(), Scaling::PER_TOKEN);
+    }
+    Ok(storage)
 }

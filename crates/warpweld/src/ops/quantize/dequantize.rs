@@ -2,7 +2,7 @@
 
 use warpweld_kernels::quant::kernels::DequantizeParams;
 
-use super::{Quantized, check, heuristics, kernels};
+use super::{Quantized, heuristics, kernels, old_check};
 use crate::device::Uses;
 use crate::ops::check::{Access, Checker};
 use crate::tensor::Layout;
@@ -61,7 +61,7 @@ impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
         let stream = uses.on(stream)?;
         let mut checker = Checker::new(uses, self.output.shape());
         let output = checker.matrix::<T>("output", Some(self.output.layout), Access::Write)?;
-        let batch = check::batch(device, &checker, self.row_counts)?;
+        let batch = old_check::batch(device, &checker, self.row_counts)?;
         let (input, _) = self.from.parts.operands(&mut checker, &batch, Access::Read)?;
         if self.output.layout.is_empty() {
             return Ok(());

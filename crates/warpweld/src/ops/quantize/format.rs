@@ -2,9 +2,10 @@
 
 use warpweld_kernels::quant::{Blocking, Code};
 
-use super::ScaleLayout;
-use crate::ops::check::product;
-use crate::{Error, Result};
+use super::layout::ScaleLayout;
+use super::shape::batched;
+use crate::dtype::DType;
+use crate::error::{Error, Result};
 
 /// What the codes of a quantized tensor are, and which of them share a scale.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -48,7 +49,7 @@ pub enum ScaleRule {
 impl Format {
     /// The rows and columns that share a scale, for the formats that have a [`ScaleLayout`].
     pub fn block(self) -> Option<[usize; 2]> {
-        let (_, blocking) = self.parts();
+        let (_, blocking) = self.encoding();
         let width = blocking.width() as usize;
         (blocking != Blocking::NONE)
             .then_some([if blocking.spans_tile() { width } else { 1 }, width])
@@ -56,11 +57,29 @@ impl Format {
 
     /// The shape of the codes of a tensor. FP4 halves the last axis.
     pub fn codes_shape<const N: usize>(self, mut shape: [usize; N]) -> Result<[usize; N]> {
-        self.check_columns("shape", split(&shape)[2])?;
-        if let Some(columns) = shape.last_mut() {
-            *columns /= self.codes_per_byte();
+        self.pack_columns(&mut shape).map(|()| shape)
+    }
+
+    /// The type of the codes.
+    pub fn codes_dtype(self) -> DType {
+        match self {
+            Self::Int8 | Self::Int8PerToken => DType::I8,
+            Self::Nvfp4 | Self::Mxfp4 => DType::E2m1x2,
+            Self::Fp8 | Self::Fp8PerToken | Self::Fp8PerGroup | Self::Fp8PerBlock | Self::Mxfp8 => {
+                DType::E4m3
+            }
         }
-        Ok(shape)
+    }
+
+    /// The type of the scales in this layout. FP8 groups and blocks in the linear layout may also have
+    /// scales of [`DType::E8m0`].
+    pub fn scales_dtype(self, layout: ScaleLayout) -> DType {
+        match self {
+            Self::Nvfp4 => DType::E4m3,
+            Self::Mxfp4 | Self::Mxfp8 => DType::E8m0,
+            Self::Fp8PerGroup | Self::Fp8PerBlock if layout.packs_words() => DType::E8m0,
+            _ => DType::F32,
+        }
     }
 
     /// How many scales a tensor has, with the layout's padding. NVFP4's global scale is not counted.
@@ -76,10 +95,16 @@ impl Format {
         layout: ScaleLayout,
         shape: [usize; N],
     ) -> Result<usize> {
-        let extent @ [.., columns] = split(&shape);
-        self.check_columns("shape", columns)?;
-        self.check_layout(layout)?;
-        if self.is_static() { Ok(1) } else { layout.stored_len(self.scales_extent(extent)) }
+        scales_len(self, layout, &shape)
+    }
+
+    /// Turns the shape of the values into the shape of the codes.
+    fn pack_columns(self, shape: &mut [usize]) -> Result<()> {
+        self.check_columns("shape", batched(shape)[2])?;
+        if let Some(columns) = shape.last_mut() {
+            *columns /= self.codes_per_byte();
+        }
+        Ok(())
     }
 
     /// The entries, rows and columns of a tensor's scales. Per token, there is one column.
@@ -90,7 +115,8 @@ impl Format {
         }
     }
 
-    pub(super) fn parts(self) -> (Code, Blocking) {
+    /// The format as a kernel sees it.
+    pub(super) fn encoding(self) -> (Code, Blocking) {
         match self {
             Self::Int8 | Self::Int8PerToken => (Code::INT8, Blocking::NONE),
             Self::Fp8 | Self::Fp8PerToken => (Code::E4M3, Blocking::NONE),
@@ -103,22 +129,26 @@ impl Format {
     }
 
     pub(super) fn codes_per_byte(self) -> usize {
-        if self.parts().0 == Code::E2M1 { 2 } else { 1 }
+        if self.encoding().0 == Code::E2M1 { 2 } else { 1 }
     }
 
-    pub(super) fn is_static(self) -> bool {
+    /// Whether the caller gives one scale for the tensor, so that the quantizer computes none.
+    pub fn is_static(self) -> bool {
         matches!(self, Self::Int8 | Self::Fp8)
     }
 
-    pub(super) fn is_per_token(self) -> bool {
+    /// Whether each row has one scale.
+    pub fn is_per_token(self) -> bool {
         matches!(self, Self::Int8PerToken | Self::Fp8PerToken)
     }
 
-    pub(super) fn is_grouped(self) -> bool {
+    /// Whether this is FP8 in groups or blocks.
+    pub fn is_grouped(self) -> bool {
         matches!(self, Self::Fp8PerGroup | Self::Fp8PerBlock)
     }
 
-    pub(super) fn is_mx(self) -> bool {
+    /// Whether this is an OCP microscaling (MX) format.
+    pub fn is_mx(self) -> bool {
         matches!(self, Self::Mxfp4 | Self::Mxfp8)
     }
 
@@ -150,6 +180,20 @@ impl Format {
     }
 }
 
+/// [`Format::codes_shape`], for a shape whose number of axes is known only at run time.
+pub fn codes_shape(format: Format, shape: &[usize]) -> Result<Vec<usize>> {
+    let mut shape = shape.to_vec();
+    format.pack_columns(&mut shape).map(|()| shape)
+}
+
+/// [`Format::scales_len`], for a shape whose number of axes is known only at run time.
+pub fn scales_len(format: Format, layout: ScaleLayout, shape: &[usize]) -> Result<usize> {
+    let extent @ [.., columns] = batched(shape);
+    format.check_columns("shape", columns)?;
+    format.check_layout(layout)?;
+    if format.is_static() { Ok(1) } else { layout.stored_len(format.scales_extent(extent)) }
+}
+
 impl ScaleRule {
     /// What carries into an `f32`'s exponent from exactly the fractions that this rule rounds up.
     pub(super) fn exponent_carry(self, code: Code) -> u32 {
@@ -163,14 +207,5 @@ impl ScaleRule {
             (Self::Ceil, _) => above(1.0),
         };
         2f32.to_bits() - least_raised.to_bits()
-    }
-}
-
-/// A tensor as a batch of matrices: entries, rows and columns.
-pub(super) fn split(shape: &[usize]) -> [usize; 3] {
-    match *shape {
-        [] => [1, 1, 1],
-        [columns] => [1, 1, columns],
-        [ref entries @ .., rows, columns] => [product(entries), rows, columns],
     }
 }

@@ -6,9 +6,9 @@ use bytemuck::Pod;
 use warpweld_kernels::quant::kernels::MoveScalesParams;
 use warpweld_kernels::relayout_scales;
 
-use super::format::split;
-use super::layout::Scales;
-use super::{ScaleLayout, check, heuristics};
+use super::layout::ScaleStorage;
+use super::shape::batched;
+use super::{ScaleLayout, heuristics, old_check};
 use crate::device::Uses;
 use crate::ops::check::Checker;
 use crate::tensor::Layout;
@@ -109,15 +109,23 @@ impl<'a, S: Pod, const N: usize> MoveScales<'a, S, N> {
             let problem = format!("has elements of {scale_bytes} bytes, but scales have 1 or 4");
             return Err(Error::argument("linear", problem));
         }
-        let (checker, extent) = (Checker::new(uses, self.linear.shape), split(&self.linear.shape));
-        let batch = check::batch(self.device, &checker, None)?;
+        let (checker, extent) =
+            (Checker::new(uses, self.linear.shape), batched(&self.linear.shape));
+        let batch = old_check::batch(self.device, &checker, None)?;
         let flat = self.linear.flat("linear")?;
-        let scales =
-            |layout| Scales { layout, extent, scale_bytes, data_rows: extent[1], height: 1 };
+        let scales = |layout| ScaleStorage {
+            layout,
+            extent,
+            scale_bytes,
+            data_rows: extent[1],
+            block_rows: 1,
+        };
         let (linear, interleaved) = (scales(ScaleLayout::Linear), scales(self.layout));
+        checker.tensor("linear", &flat, [linear.len()?], scale_bytes)?;
+        checker.tensor("interleaved", &self.interleaved, [interleaved.len()?], scale_bytes)?;
         let grids = (
-            linear.grid(&checker, "linear", &flat)?,
-            interleaved.grid(&checker, "interleaved", &self.interleaved)?,
+            linear.grid("linear", flat.address)?,
+            interleaved.grid("interleaved", self.interleaved.address)?,
         );
         if flat.is_empty() {
             return Ok(());

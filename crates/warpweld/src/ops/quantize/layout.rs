@@ -5,11 +5,8 @@ use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::quant::{Padding, ScaleGrid};
 use warpweld_simt::global::DevPtr;
 
-use super::format::split;
-use super::{MAX_COUNT, too_large};
-use crate::ops::check::Checker;
-use crate::tensor::Layout;
-use crate::{Error, Result};
+use super::shape::{MAX_COUNT, batched, too_large};
+use crate::error::{Error, Result};
 
 const QUAD: usize = 4;
 
@@ -40,20 +37,11 @@ impl ScaleLayout {
     /// How many elements hold scales of this shape, whose last two axes are `M` and `C`. From the
     /// shape of the values, use [`Format::scales_len`](super::Format::scales_len).
     pub fn stored_len<const N: usize>(self, shape: [usize; N]) -> Result<usize> {
-        let [entries, rows, columns] = split(&shape);
-        if shape.contains(&0) {
-            return Ok(0);
-        }
-        let len = self.stored(rows, columns).and_then(|[rows, columns]| {
-            entries.checked_mul(rows)?.checked_mul(columns).filter(|&len| len < usize::MAX)
-        });
-        len.ok_or_else(|| {
-            Error::argument("shape", format!("{shape:?} is more than can be addressed"))
-        })
+        stored_len(self, &shape)
     }
 
     /// Rows and columns with their padding.
-    fn stored(self, rows: usize, columns: usize) -> Option<[usize; 2]> {
+    fn padded(self, rows: usize, columns: usize) -> Option<[usize; 2]> {
         let [down, across] = match self {
             Self::Linear | Self::ColumnMajorUnpadded => [1, 1],
             Self::Tiles128x4 => [128, QUAD],
@@ -70,28 +58,35 @@ impl ScaleLayout {
     }
 }
 
-/// Scales in device memory.
-#[derive(Clone, Copy)]
-pub(super) struct Scales {
-    pub layout: ScaleLayout,
-    /// Entries, rows and columns.
-    pub extent: [usize; 3],
-    pub scale_bytes: usize,
-    /// The rows of data in an entry, and in each row of scales.
-    pub data_rows: usize,
-    pub height: usize,
+/// [`ScaleLayout::stored_len`], for a shape whose number of axes is known only at run time.
+pub fn stored_len(layout: ScaleLayout, shape: &[usize]) -> Result<usize> {
+    let [entries, rows, columns] = batched(shape);
+    if shape.contains(&0) {
+        return Ok(0);
+    }
+    let len = layout.padded(rows, columns).and_then(|[rows, columns]| {
+        entries.checked_mul(rows)?.checked_mul(columns).filter(|&len| len < usize::MAX)
+    });
+    len.ok_or_else(|| Error::argument("shape", format!("{shape:?} is more than can be addressed")))
 }
 
-impl Scales {
-    /// Checks a flat view of them. The grid of an empty one is zeros.
-    pub fn grid<const N: usize>(
-        &self,
-        checker: &Checker<'_, N>,
-        name: &'static str,
-        view: &Layout<1>,
-    ) -> Result<ScaleGrid> {
-        let (layout, bytes, [entries, rows, columns]) =
-            (self.layout, self.scale_bytes, self.extent);
+/// How the scales of one tensor lie in device memory.
+#[derive(Clone, Copy)]
+pub(super) struct ScaleStorage {
+    pub layout: ScaleLayout,
+    /// The numbers of entries, rows and columns of scales, without padding.
+    pub extent: [usize; 3],
+    pub scale_bytes: usize,
+    /// The number of rows of data in an entry.
+    pub data_rows: usize,
+    /// The number of rows of data that share a row of scales.
+    pub block_rows: usize,
+}
+
+impl ScaleStorage {
+    /// The number of scales with their padding. Fails if the layout cannot hold scales of this size.
+    pub fn len(&self) -> Result<usize> {
+        let (layout, bytes) = (self.layout, self.scale_bytes);
         let needed_bytes = if layout.packs_words() { 1 } else { size_of::<f32>() };
         if layout != ScaleLayout::Linear && bytes != needed_bytes {
             let problem = format!(
@@ -99,14 +94,20 @@ impl Scales {
             );
             return Err(Error::argument("layout", problem));
         }
-        let len = layout.stored_len(self.extent)?;
-        checker.tensor(name, view, [len], bytes)?;
-        let Some([stored_rows, stored_columns]) = layout.stored(rows, columns).filter(|_| len > 0)
+        layout.stored_len(self.extent)
+    }
+
+    /// How a kernel addresses the scales at `address`, once [`Self::len`] has succeeded. The grid of an
+    /// empty tensor is all zeros.
+    pub fn grid(&self, name: &'static str, address: u64) -> Result<ScaleGrid> {
+        let (layout, bytes, [entries, rows, columns]) =
+            (self.layout, self.scale_bytes, self.extent);
+        let Some([stored_rows, stored_columns]) =
+            layout.padded(rows, columns).filter(|_| !self.extent.contains(&0))
         else {
             return Ok(ScaleGrid::zeroed());
         };
-        if layout.packs_words() && !view.address.is_multiple_of(QUAD as u64) {
-            let address = view.address;
+        if layout.packs_words() && !address.is_multiple_of(QUAD as u64) {
             let problem =
                 format!("starts at {address:#x}, but {layout:?} needs a multiple of {QUAD}");
             return Err(Error::layout(name, problem));
@@ -128,7 +129,7 @@ impl Scales {
             Error::argument(name, format!("has {rows} rows, but {layout:?} holds at most {most}"))
         })?;
         Ok(ScaleGrid {
-            base: DevPtr::new(view.address),
+            base: DevPtr::new(address),
             entry_bytes: (stored_rows * stored_columns * bytes) as u64,
             band_bytes: (to_band * bytes) as u64,
             band_shift: band.ilog2(),
@@ -136,7 +137,7 @@ impl Scales {
             quad_bytes,
             column_bytes: (to_column * bytes) as u32,
             scale_bytes: bytes as u32,
-            height_shift: self.height.ilog2(),
+            height_shift: self.block_rows.ilog2(),
             data_rows: Divisor::new(self.data_rows as u32),
             first_row: 0,
         })
@@ -145,7 +146,7 @@ impl Scales {
     /// What a kernel must zero, once [`Self::grid`] has passed. `counted` rows may be unused too.
     pub fn padding(&self, counted: bool) -> Padding {
         let [entries, rows, columns] = self.extent;
-        let [stored_rows, stored_columns] = self.layout.stored(rows, columns).unwrap_or_default();
+        let [stored_rows, stored_columns] = self.layout.padded(rows, columns).unwrap_or_default();
         let first_row = if counted || stored_columns > columns { 0 } else { rows };
         let (rows, row_quads) = (stored_rows.saturating_sub(first_row), columns.div_ceil(QUAD));
         if self.extent.contains(&0) {

@@ -8,7 +8,10 @@ mod heuristics;
 mod interleave;
 mod kernels;
 mod layout;
+mod old_check;
+mod quantized;
 mod row_counts;
+mod shape;
 mod tensor;
 
 pub use dequantize::Dequantize;
@@ -19,6 +22,7 @@ pub(crate) use row_counts::BadCount;
 pub use tensor::{Quantized, QuantizedMut};
 
 use bytemuck::Zeroable;
+use shape::{MAX_COLUMNS, MAX_COUNT, too_large};
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::nvfp4_global_scale;
@@ -34,14 +38,6 @@ use crate::tensor::Layout;
 use crate::{
     Device, E4m3, Element, Error, Quantizable, Result, StreamRef, TensorScale, View, ViewMut,
 };
-
-/// Kernels number rows, tiles and scales in 31 bits, with room for what they round up.
-const MAX_COUNT: usize = (1 << 31) - (1 << 25);
-const MAX_COLUMNS: usize = 1 << 34;
-
-fn too_large(argument: &'static str, count: usize, what: &str) -> Error {
-    Error::argument(argument, format!("has {count} {what}; the most is {MAX_COUNT}, so split it"))
-}
 
 /// A call that is being described. Nothing happens before [`launch`](Self::launch).
 ///
@@ -173,7 +169,7 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
     fn operands(&self, uses: &Uses) -> Result<QuantizeParams> {
         let (parts, mut checker) = (&self.to.parts, Checker::new(uses, self.input.shape()));
         let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
-        let batch = check::batch(self.device, &checker, self.row_counts)?;
+        let batch = old_check::batch(self.device, &checker, self.row_counts)?;
         let (quantized, padding) = parts.operands(&mut checker, &batch, Access::Write)?;
         let (epilogue, plain) = self.epilogue.operands::<T>(&mut checker)?;
         let fused = self.epilogue.does_anything();

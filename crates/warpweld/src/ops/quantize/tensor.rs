@@ -4,8 +4,10 @@ use std::marker::PhantomData;
 
 use warpweld_kernels::quant::Scaling;
 
+use super::quantized::{QuantizedTensorMut, ScaleDirection, Scales, TensorScaleRef};
 use super::{Format, ScaleLayout, ScaleRule};
-use crate::tensor::Layout;
+use crate::dtype::DType;
+use crate::tensor::{Layout, TensorMut, TensorRef};
 use crate::{DecodeScale, E2m1x2, E4m3, E8m0, EncodeScale, GroupScale, TensorScale, View, ViewMut};
 
 /// A quantized tensor to be read, by [`Device::dequantize`](crate::Device::dequantize).
@@ -181,5 +183,45 @@ impl<'a, const N: usize> QuantizedMut<'a, N> {
     pub fn row_sums(mut self, sums: ViewMut<'a, f32, 1>) -> Self {
         self.parts.options.row_sums = Some(sums.layout);
         self
+    }
+}
+
+impl<'a, const N: usize> From<QuantizedMut<'a, N>> for QuantizedTensorMut<'a> {
+    fn from(QuantizedMut { parts, .. }: QuantizedMut<'a, N>) -> Self {
+        let Parts { format, options, .. } = parts;
+        let floats = |layout| TensorRef::new(layout, DType::F32);
+        let given = |scale, scaling| {
+            let direction = if scaling == Scaling::DECODE {
+                ScaleDirection::Decode
+            } else {
+                ScaleDirection::Encode
+            };
+            Scales::Static(TensorScaleRef::new(floats(scale), direction))
+        };
+        let dtype = match parts.scale_bytes {
+            4 => DType::F32,
+            _ => format.scales_dtype(ScaleLayout::Packed),
+        };
+        Self {
+            format,
+            codes: TensorMut(TensorRef::new(parts.codes, format.codes_dtype())),
+            scales: match format.is_static() {
+                true => given(parts.scales, parts.direction),
+                false => Scales::Dynamic(TensorMut(TensorRef::new(parts.scales, dtype))),
+            },
+            layout: options.layout,
+            global_scale: options.global_scale.map(|(scale, scaling)| {
+                match options.computes_global_scale {
+                    true => Scales::Dynamic(TensorMut(floats(scale))),
+                    false => given(scale, scaling),
+                }
+            }),
+            rule: options.rule,
+            eps: options.eps,
+            power_of_two_scales: options.power_of_two,
+            min_scale: options.min_scale,
+            clamp: options.clamp.map(floats),
+            row_sums: options.row_sums.map(floats).map(TensorMut),
+        }
     }
 }
