@@ -1,8 +1,11 @@
 //! No file may make loading or checking panic, overflow, hang or exhaust memory.
 #![no_main]
 
+#[path = "../tests/support/mutate.rs"]
+mod mutate;
+
 use libfuzzer_sys::{fuzz_mutator, fuzz_target, fuzzer_mutate};
-use warpweld_plan::mutate::{Mutation, mutate};
+use mutate::{Mutation, mutate};
 use warpweld_plan::{check, load};
 
 fuzz_target!(|file: &[u8]| {

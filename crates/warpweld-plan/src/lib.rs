@@ -11,9 +11,6 @@ mod digest;
 mod error;
 pub mod limits;
 mod load;
-#[cfg(feature = "mutate")]
-#[doc(hidden)]
-pub mod mutate;
 pub mod program;
 
 pub use build::{Block, Builder, Chunks};

@@ -2,11 +2,12 @@
 
 use std::fmt::Display;
 
-use super::{Builder, Chunks, narrow};
+use super::builder::Builder;
+use super::chunks::{Chunks, narrow};
 use crate::error::ErrorKind;
-use crate::limits::MAX_STEPS;
+use crate::limits::{MAX_BLOCKS, MAX_STEPS};
 use crate::program::{
-    Action, Area, Collective, Extent, Move, Owner, Reduction, Run, Step, Transfer,
+    Action, Area, Collective, Extent, Move, Owner, Rank, Reduction, Run, Step, Transfer,
 };
 
 /// Adds ops to one thread block, which runs them in order.
@@ -23,8 +24,24 @@ pub struct Block<'a> {
     extent: Extent,
 }
 
+impl Builder {
+    /// Block number `block` of `rank`, to add ops to its end.
+    pub fn block(&mut self, rank: usize, block: usize) -> Block<'_> {
+        if block >= MAX_BLOCKS as usize {
+            let message = format_args!("block {block} is over the limit of {MAX_BLOCKS} on a rank");
+            self.refuse(ErrorKind::TooLarge, message);
+        } else if let Some(Rank { blocks, .. }) = self.program.ranks.get_mut(rank) {
+            blocks.resize(blocks.len().max(block + 1), Vec::new());
+        } else {
+            let ranks = self.hosts.len();
+            self.refuse(ErrorKind::Invalid, format_args!("there is no rank {rank}, of {ranks}"));
+        }
+        Block::new(self, narrow(rank), narrow(block))
+    }
+}
+
 impl<'a> Block<'a> {
-    pub(super) fn new(builder: &'a mut Builder, rank: u32, block: u32) -> Self {
+    fn new(builder: &'a mut Builder, rank: u32, block: u32) -> Self {
         Self { builder, rank, block, name: "", op: 0, extent: Extent::whole(0) }
     }
 

@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use super::{Block, Builder, Chunks, narrow};
+use super::block::Block;
+use super::builder::Builder;
+use super::chunks::{Chunks, narrow};
 use crate::error::ErrorKind;
 use crate::program::Collective;
 

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use super::narrow;
 use crate::program::Area;
 
 /// Neighbouring chunks of one buffer. They are on the rank that runs the op, unless [`on`](Self::on)
@@ -46,4 +45,9 @@ impl Chunks {
     pub fn on(self, rank: usize) -> Self {
         Self { rank: Some(narrow(rank)), ..self }
     }
+}
+
+/// A number that does not fit is past every limit, and stays so.
+pub(super) fn narrow(number: usize) -> u32 {
+    u32::try_from(number).unwrap_or(u32::MAX)
 }

@@ -6,8 +6,8 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::Additions;
-use super::calls::Needs;
+use super::back_to_back::Needs;
+use super::verdict::Additions;
 use crate::program::{Action, Area, Move, Owner, Program, Run, Step};
 
 /// A rank, and one of its blocks.

@@ -6,10 +6,11 @@
 //! two neighbouring such fractions stands for all between them. It also stands for the upper one,
 //! where some pieces are empty and nothing else differs. The fractions are a Farey sequence.
 
+use super::back_to_back::Calls;
 use super::budget::{Budget, too_large};
-use super::calls::Calls;
+use super::one_size::check_size;
 use super::sizes::{Size, gcd, share_counts};
-use super::{SizeLimit, follow};
+use super::verdict::SizeLimit;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_CHECK_WORK;
 use crate::program::{Action, Area, Collective, GRANULE, Pipeline, Program};
@@ -74,7 +75,7 @@ impl<'a> Rounds<'a> {
             let Some((size, upper)) = gaps.next().filter(|_| budget.spent() < last_work) else {
                 break too_large("work");
             };
-            match follow(self.program, size, calls, budget) {
+            match check_size(self.program, size, calls, budget) {
                 Ok(()) => proved = proved.max(upper),
                 Err(finding) => break finding,
             }

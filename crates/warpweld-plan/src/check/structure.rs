@@ -2,7 +2,7 @@
 
 use std::fmt::Display;
 
-use super::site::Site;
+use super::location::Site;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{
     MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_RANKS, MAX_SEMAPHORE, MAX_STEPS, MAX_THREADS,

@@ -7,7 +7,7 @@ use std::ops::Range;
 use std::slice;
 
 use super::budget::Budget;
-use super::site::Site;
+use super::location::Site;
 use super::sizes::Size;
 use crate::error::Result;
 use crate::program::{Action, Area, Program, Run};

@@ -2,7 +2,6 @@
 
 use std::fmt::{self, Display};
 
-use super::ranks_in;
 use crate::program::Reduction;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -76,4 +75,9 @@ impl Display for Value {
             }),
         }
     }
+}
+
+/// The ranks in a set that has one bit for each.
+pub(super) fn ranks_in(set: u64) -> impl Iterator<Item = u32> {
+    (0..u64::BITS).filter(move |rank| set >> rank & 1 == 1)
 }

@@ -3,10 +3,10 @@
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::Kind;
 use super::header::Header;
-use super::json::Node;
+use super::keywords::Kind;
 use super::links::Links;
+use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_BLOCKS, MAX_IDS, MAX_STEPS};
 use crate::program::{

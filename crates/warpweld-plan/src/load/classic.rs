@@ -3,8 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::block::{Block, Form};
-use super::json::Node;
-use super::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::keywords::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::node::Node;
 use crate::error::Result;
 use crate::limits::MAX_CHUNKS;
 use crate::program::{Action, Area, Extent, Owner, Reduction, Run};

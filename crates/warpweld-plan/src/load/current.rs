@@ -3,8 +3,8 @@
 use std::mem;
 
 use super::block::{Block, Form};
-use super::json::Node;
-use super::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::keywords::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_SEMAPHORE};
 use crate::program::{Action, Area, Extent, GRANULE, Owner, Pipeline, Reduction, Run};

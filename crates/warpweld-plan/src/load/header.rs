@@ -2,7 +2,7 @@
 
 use std::ops::RangeInclusive;
 
-use super::json::Node;
+use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_CHUNKS, MAX_THREADS};
 use crate::program::{Collective, Program, Rank};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::json::Node;
+use super::node::Node;
 use crate::error::Result;
 use crate::limits::MAX_IDS;
 use crate::program::{Area, Channel, Program};

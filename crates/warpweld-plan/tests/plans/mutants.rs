@@ -1,8 +1,7 @@
 //! Seeded mistakes in plans of both formats.
 
-use warpweld_plan::mutate::{Mutation, mutate};
-
 use crate::notation::{classic, current, pair};
+use crate::support::mutate::{Mutation, mutate};
 use crate::support::try_mutants;
 use crate::{passes, with};
 

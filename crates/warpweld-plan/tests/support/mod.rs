@@ -1,8 +1,9 @@
 //! What the tests of our own plans and of the sample plans share.
 
 pub mod interpreter;
+pub mod mutate;
 
-use warpweld_plan::mutate::{Mutation, mutate};
+use mutate::{Mutation, mutate};
 use warpweld_plan::{Checked, Error, check, load};
 
 pub fn load_and_check(file: &[u8]) -> Result<Checked, Error> {

@@ -2,6 +2,8 @@
 
 mod cases;
 mod channels;
+#[path = "../../../../crates/warpweld-plan/tests/support/mutate.rs"]
+mod mutate;
 mod ports;
 mod refusals;
 mod samples;

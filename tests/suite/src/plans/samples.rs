@@ -5,10 +5,10 @@ use std::path::PathBuf;
 use anyhow::{Context, Result, ensure};
 use warpweld::plan::{Collective, ExecutorOptions, Flaw, Packet, Plan};
 use warpweld::{Error, Group, internals};
-use warpweld_plan::mutate::{Mutation, mutate};
 use warpweld_plan::program::Action;
 
 use super::channels::{blocks_of, exact};
+use super::mutate::{Mutation, mutate};
 use super::script::{Call, Script, group, group_on};
 use crate::harness::runner::on_threads;
 use crate::harness::{Machine, Rank, Test, refused, shared};

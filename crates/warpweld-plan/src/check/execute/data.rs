@@ -2,10 +2,10 @@
 
 use std::rc::Rc;
 
-use super::{Outcome, Walk};
+use super::state::{Outcome, Walk};
 use crate::check::clock::{Clock, Stamp, View};
+use crate::check::deadlock::Obstacle;
 use crate::check::memory::Access;
-use crate::check::stuck::Obstacle;
 use crate::check::trace::Event;
 use crate::check::value::Value;
 use crate::error::Result;

@@ -10,9 +10,9 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::budget::Budget;
 use super::clock::Stamp;
-use super::ranks_in;
+use super::execute::Call;
 use super::trace::{Event, Trace};
-use super::walk::Call;
+use super::value::ranks_in;
 use crate::error::Result;
 use crate::limits::MAX_RANKS;
 use crate::program::{Action, Area, Program, Run};

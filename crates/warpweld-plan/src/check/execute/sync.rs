@@ -3,9 +3,9 @@
 use std::mem;
 use std::rc::Rc;
 
-use super::Walk;
+use super::state::Walk;
 use crate::check::clock::{Clock, View};
-use crate::check::stuck::Obstacle;
+use crate::check::deadlock::Obstacle;
 use crate::check::trace::Event;
 use crate::error::Result;
 use crate::program::Action;

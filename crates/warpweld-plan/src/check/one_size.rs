@@ -1,0 +1,24 @@
+//! Runs every check on one call of one message size.
+
+use super::back_to_back::Calls;
+use super::budget::Budget;
+use super::sizes::Size;
+use super::trace::Trace;
+use super::{balance, execute, result};
+use crate::error::Result;
+use crate::program::Program;
+
+/// Checks one call of this size, and adds it to `calls`.
+pub(super) fn check_size(
+    program: &Program,
+    size: Size,
+    calls: &mut Calls,
+    budget: &mut Budget,
+) -> Result<()> {
+    budget.release();
+    let trace = Trace::unroll(program, size, budget)?;
+    balance::validate(&trace)?;
+    let call = execute::execute(&trace, budget)?;
+    result::validate(&trace, &call.memory)?;
+    calls.add(&trace, &call, budget)
+}
