@@ -1,8 +1,8 @@
-//! Why a plan is refused.
+//! The error for a plan that is refused.
 
 use std::fmt::Display;
 
-/// Why a plan is refused. It names the JSON path, or the rank, block and op.
+/// The reason why a plan is refused. The message names the JSON path, or the rank, block and op.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, thiserror::Error)]
 #[error("{message}")]
 pub struct Error {
@@ -10,7 +10,7 @@ pub struct Error {
     message: String,
 }
 
-/// What sort of mistake an [`Error`] reports.
+/// The kind of mistake for which a plan is refused.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ErrorKind {
@@ -18,15 +18,15 @@ pub enum ErrorKind {
     Unreadable,
     /// The file is not a plan in either format.
     Malformed,
-    /// The plan is past one of the stated limits.
+    /// The plan exceeds one of the documented limits.
     TooLarge,
-    /// Something is out of range, or counts that must match do not.
+    /// An index is out of range, or counts that must match do not.
     Invalid,
     /// Some schedule never finishes.
     Deadlock,
-    /// Two accesses to the same bytes, one of them a store, have no order.
+    /// Two accesses to the same bytes are unordered, and at least one of them is a store.
     Race,
-    /// The ops do not compute the collective, or read what nothing wrote.
+    /// The ops do not compute the collective, or they read memory that nothing has written.
     WrongResult,
 }
 
@@ -35,7 +35,7 @@ impl Error {
         Self { kind, message: message.to_string() }
     }
 
-    /// What sort of mistake this is.
+    /// Returns the kind of mistake.
     pub fn kind(&self) -> ErrorKind {
         self.kind
     }

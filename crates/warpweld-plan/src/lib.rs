@@ -1,9 +1,9 @@
-//! MSCCL++ execution plans, with no device: both file formats, one internal form, and the checker.
+//! Loads, builds and checks MSCCL++ execution plans. This crate needs no device.
 //!
-//! [`load`] reads a file and a [`Builder`] writes a plan in Rust. Either gives a
-//! [`Program`](program::Program), and only one that [`check`] has passed may run.
+//! [`load`] reads a JSON file, and a [`Builder`] writes a plan in Rust. Both produce a
+//! [`Program`](program::Program), which may run only after it has passed [`check`].
 //!
-//! Only what `warpweld::plan` exports of this crate is a stable interface.
+//! Only the items that `warpweld::plan` re-exports are a stable interface.
 
 mod build;
 mod check;

@@ -1,7 +1,10 @@
-//! The one form that both file formats load into, that the checker reads and that the executor runs.
+//! The intermediate representation of a plan. Both file formats and the builder produce it, the
+//! checker verifies it, and the executor compiles it.
 //!
-//! All chunks of a call are equally long, and a multiple of [`GRANULE`]; the executor pads a message
-//! that does not divide so. Every index is rank-level. A block synchronises its threads between steps.
+//! Memory is addressed in chunks. All chunks of a call have the same size, which is a multiple of
+//! [`GRANULE`], and the executor pads a message that does not divide evenly. Channels, semaphores
+//! and barriers are numbered per rank, not per block. A block synchronises its threads between
+//! steps.
 
 use std::fmt::{self, Display};
 use std::ops::RangeInclusive;
@@ -9,34 +12,37 @@ use std::slice;
 
 use serde::Serialize;
 
-/// Bytes that every chunk, share and pipeline unit is a multiple of.
+/// The size of every chunk, share and pipeline unit is a multiple of this many bytes.
 pub const GRANULE: u64 = 16;
 
 /// A whole plan.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Program {
-    /// A label, which need not be unique.
+    /// The plan's name, which need not be unique.
     pub name: String,
-    /// What the steps compute.
+    /// The collective that the steps compute.
     pub collective: Collective,
-    /// Whether input and output alias, as the collective says.
+    /// Whether the input and the output alias. The collective determines how they overlap.
     pub in_place: bool,
-    /// The message sizes that it is meant for, in bytes.
+    /// The message sizes that the plan is meant for, in bytes.
     pub sizes: RangeInclusive<u64>,
-    /// The block width that it asks for. Any other gives the same result.
+    /// The number of threads per block that the plan asks for. Any other number gives the same
+    /// result.
     pub threads: u32,
-    /// Chunks in each [`Area`], by its discriminant, on every rank. Input and output are never 0.
+    /// The number of chunks in each [`Area`], indexed by its discriminant. The counts are the same
+    /// on every rank, and those of the input and the output are never 0.
     pub chunks: [u32; 4],
     /// Whether calls alternate between two copies of [`Area::Scratch`].
     pub doubles_scratch: bool,
     /// The members of each switch group, in ascending order.
     pub groups: Vec<Vec<u32>>,
-    /// What each rank does.
+    /// The program of each rank.
     pub ranks: Vec<Rank>,
 }
 
 impl Program {
-    /// Where `rank`'s `area` really lies: an area that aliases no larger one, and a chunk of it.
+    /// Resolves the aliasing of an in-place plan. Returns the buffer that really holds `rank`'s
+    /// `area`, and the chunk at which it starts there.
     pub fn home(&self, rank: u32, area: Area) -> (Area, u32) {
         let part = rank.saturating_mul(self.chunks[area as usize]);
         match (self.in_place, self.collective, area) {
@@ -48,12 +54,12 @@ impl Program {
         }
     }
 
-    /// The steps of every block of every rank, in order. A pipeline is one step.
+    /// Iterates over the steps of every block of every rank, in order. A pipeline is one step.
     pub(crate) fn steps(&self) -> impl Iterator<Item = &Step> {
         self.ranks.iter().flat_map(|rank| &rank.blocks).flatten()
     }
 
-    /// Links two different ranks by a new channel, and gives its number on each.
+    /// Connects two different ranks by a new channel, and returns the channel's index on each.
     pub(crate) fn connect(&mut self, a: u32, b: u32, is_port: bool) -> [u32; 2] {
         let ends = [a, b].map(|rank| self.ranks[rank as usize].channels.len() as u32);
         for (rank, peer, far_end) in [(a, b, Some(ends[1])), (b, a, Some(ends[0]))] {
@@ -62,7 +68,7 @@ impl Program {
         ends
     }
 
-    /// The ranks that have a run.
+    /// Returns the ranks whose memory `owner` stands for.
     pub(crate) fn owners<'a>(&'a self, owner: &'a Owner) -> &'a [u32] {
         match owner {
             Owner::Rank(rank) => slice::from_ref(rank),
@@ -71,7 +77,7 @@ impl Program {
     }
 }
 
-/// What a plan computes.
+/// The collective that a plan computes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub enum Collective {
@@ -92,7 +98,8 @@ pub enum Collective {
 }
 
 impl Collective {
-    /// The output's chunks, if an input of `input` chunks suits this collective on `ranks` ranks.
+    /// Returns the number of output chunks, or `None` if this collective cannot take `input` chunks
+    /// on `ranks` ranks.
     pub(crate) fn output_chunks(self, input: u32, ranks: u32) -> Option<u32> {
         match self {
             Self::AllGather => input.checked_mul(ranks),
@@ -103,7 +110,7 @@ impl Collective {
     }
 }
 
-/// As plan files spell it.
+/// Prints the name that plan files use.
 impl Display for Collective {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(match self {
@@ -118,7 +125,8 @@ impl Display for Collective {
     }
 }
 
-/// A rank's memory. No two areas overlap, but for input and output in place.
+/// One of a rank's buffers. Buffers do not overlap, except for the input and the output of an
+/// in-place plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
 pub enum Area {
     /// The caller's input.
@@ -127,8 +135,8 @@ pub enum Area {
     Output,
     /// Scratch that holds plain data.
     Scratch,
-    /// Scratch that holds packets, so each byte takes two. Calls alternate between two copies, and
-    /// reading waits for this call's flag.
+    /// Scratch that holds LL packets, in which each byte of data takes two bytes. Calls alternate
+    /// between two copies, and a read waits for the current call's flag.
     Packets,
 }
 
@@ -138,25 +146,25 @@ impl Display for Area {
     }
 }
 
-/// One rank's part.
+/// The part of a plan that one rank runs.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 pub struct Rank {
-    /// Its ends of memory and port channels.
+    /// This rank's ends of memory channels and port channels.
     pub channels: Vec<Channel>,
-    /// Each semaphore's value before and after a call.
+    /// The value that each semaphore has before and after a call.
     pub semaphores: Vec<u32>,
-    /// How many blocks meet at each barrier.
+    /// The number of blocks that take part in each barrier.
     pub barriers: Vec<u32>,
-    /// Each block's steps.
+    /// The steps of each thread block.
     pub blocks: Vec<Vec<Step>>,
 }
 
-/// One end of a link that carries a counting signal each way.
+/// One end of a channel, which carries a counting signal in each direction.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Channel {
     /// The rank at the other end.
     pub peer: u32,
-    /// Which of the peer's channels is that end, if it has one.
+    /// The index of the other end among the peer's channels, if the peer declares one.
     pub far_end: Option<u32>,
     /// Whether transfers and signals go through the proxy's queue, in order.
     pub is_port: bool,
@@ -165,26 +173,28 @@ pub struct Channel {
 /// An action, and the op that it came from. One op may give several steps.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Step {
-    /// What is done.
+    /// The action to perform.
     pub action: Action,
     /// The op's name, as its format spells it.
     pub name: &'static str,
-    /// The op's position in its block, or in its pipeline. `None` in a handshake that was added.
+    /// The op's position in its block, or in its pipeline. It is `None` in a step that the checker
+    /// added.
     pub op: Option<u32>,
 }
 
-/// What a block does in one step. Signals, barriers and semaphores all release and acquire.
+/// The work of a block in one step. Signals, barriers and semaphores all have release and acquire
+/// semantics.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Action {
-    /// Only the synchronisation that follows every step.
+    /// Does nothing but the block-wide synchronisation that follows every step.
     Nothing,
-    /// Meets other blocks of the rank at this barrier.
+    /// Waits for other blocks of this rank at the barrier with this index.
     Barrier(u32),
-    /// Adds one at the far end of each channel.
+    /// Sends one signal to the other end of each channel.
     Signal(Vec<u32>),
-    /// Takes one signal from each channel.
+    /// Waits for one signal on each channel, and consumes it.
     Wait(Vec<u32>),
-    /// Waits until all that the rank has queued on each port channel has taken effect.
+    /// Waits until everything that this rank has queued on each port channel has completed.
     Flush(Vec<u32>),
     /// Adds one to each semaphore.
     Release(Vec<u32>),
@@ -194,12 +204,12 @@ pub enum Action {
     Move(Move),
     /// Queues a copy on a port channel.
     Send(Transfer),
-    /// Repeats steps over slices of their runs.
+    /// Repeats steps over successive slices of their chunk ranges.
     Pipeline(Pipeline),
 }
 
 impl Action {
-    /// What it reads, and what it stores.
+    /// Returns the chunk ranges that the action reads, and those that it writes.
     pub(crate) fn runs(&self) -> (&[Run], &[Run]) {
         match self {
             Self::Move(data) => (&data.sources, &data.destinations),
@@ -208,7 +218,7 @@ impl Action {
         }
     }
 
-    /// The length of its runs, which is 0 if it has none.
+    /// Returns the length of the action's chunk ranges, which is 0 if it has none.
     pub(crate) fn extent(&self) -> Extent {
         match self {
             Self::Move(data) => data.extent,
@@ -217,7 +227,7 @@ impl Action {
         }
     }
 
-    /// The channels or semaphores that it lists.
+    /// Returns the channels or semaphores that the action lists.
     pub(crate) fn ids(&self) -> &[u32] {
         match self {
             Self::Signal(ids) | Self::Wait(ids) | Self::Flush(ids) => ids,
@@ -227,86 +237,91 @@ impl Action {
     }
 }
 
-/// Folds the sources from left to right, and stores the result at every destination. Packets are
-/// unpacked when read and packed when written. Storing packets releases the block's earlier steps,
-/// and reading them acquires.
+/// Reduces the sources from left to right, and stores the result at every destination.
+///
+/// Packets are unpacked when read and packed when written. Storing packets releases the block's
+/// earlier steps, and reading them acquires those steps.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Move {
-    /// At least one.
+    /// The ranges to read. There is at least one.
     pub sources: Vec<Run>,
-    /// At least one. Each is either the same bytes as a source, or apart from it.
+    /// The ranges to write. There is at least one, and none partly overlaps a source.
     pub destinations: Vec<Run>,
-    /// The length of every run.
+    /// The length of every source and destination.
     pub extent: Extent,
-    /// How sources combine, and the members of a group that is read.
+    /// The operator that combines the sources, and the members of a switch group that is read.
     pub reduction: Reduction,
 }
 
-/// A copy that the proxy makes later. Both runs are packets, or neither; no flag is waited for.
+/// An asynchronous copy by the proxy thread. Either both ranges hold packets or neither does, and
+/// the proxy does not wait for their flags.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Transfer {
     /// The port channel.
     pub channel: u32,
-    /// On this rank.
+    /// The source, which is on this rank.
     pub from: Run,
-    /// On the channel's peer.
+    /// The destination, which is on the channel's peer.
     pub to: Run,
-    /// The length of both.
+    /// The length of the source and of the destination.
     pub extent: Extent,
     /// Whether the block first waits for the flags of `from`.
     pub awaits_packets: bool,
 }
 
-/// Round `q` narrows each run to its `unit` bytes from `q * unit`, and a share is cut from those.
+/// A loop of steps. Round `q` narrows each chunk range to the `unit` bytes from `q * unit`, and a
+/// block's share is cut from those bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Pipeline {
-    /// Bytes in a round: a positive multiple of [`GRANULE`].
+    /// The number of bytes in a round, which is a positive multiple of [`GRANULE`].
     pub unit: u64,
-    /// There are as many rounds as cover this many chunks.
+    /// The number of chunks to cover, which determines the number of rounds.
     pub chunks: u32,
-    /// None is a pipeline or touches packets.
+    /// The body of the loop. It contains no pipeline, and does not touch packets.
     pub steps: Vec<Step>,
 }
 
-/// Where a run starts.
+/// The start of a range of consecutive chunks. The step's [`Extent`] gives its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Run {
-    /// Whose memory it is.
+    /// The rank or switch group whose memory holds the range.
     pub owner: Owner,
-    /// Which area.
+    /// The buffer that holds the range.
     pub area: Area,
-    /// Its first chunk.
+    /// The index of the first chunk.
     pub chunk: u32,
 }
 
-/// Whose memory a run is in.
+/// The owner of the memory that holds a chunk range.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Owner {
-    /// A rank's, which may be this one.
+    /// One rank, which may be the rank that runs the step.
     Rank(u32),
-    /// Every member's of one of [`Program::groups`]: a load reduces them, and a store reaches them all.
+    /// All members of one of [`Program::groups`]. A load reduces over them, and a store reaches
+    /// them all.
     Group(u32),
 }
 
-/// A run's length, and the share of it that one block of a group takes.
+/// The length of a chunk range, and the share of it that one block of a thread block group takes.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Extent {
-    /// The whole run's length.
+    /// The length of the whole range, in chunks.
     pub chunks: u32,
-    /// Below `shares`.
+    /// The index of this block's share, which is below `shares`.
     pub share: u32,
-    /// 1 for a block on its own.
+    /// The number of blocks that split the range. It is 1 for a block that works alone.
     pub shares: u32,
 }
 
 impl Extent {
-    /// All of `chunks` chunks.
+    /// Returns the extent of a block that takes all of `chunks` chunks.
     pub fn whole(chunks: u32) -> Self {
         Self { chunks, share: 0, shares: 1 }
     }
 
-    /// This share of `bytes`. Edges are proportional and rounded down, so their order is the same at
-    /// every size, and what the checker finds at one size holds at all.
+    /// Returns this block's part of a range of `bytes`. The boundaries are proportional and rounded
+    /// down, so their order is the same at every size, and what the checker proves at one size
+    /// holds at all.
     pub fn share_of(self, bytes: u64) -> std::ops::Range<u64> {
         let edge = |share: u32| {
             let granules = u128::from(bytes / GRANULE) * u128::from(share);
@@ -316,15 +331,15 @@ impl Extent {
     }
 }
 
-/// How values combine. Each sum is rounded to the element type.
+/// The operator of a reduction. Each partial sum is rounded to the element type.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize)]
 #[non_exhaustive]
 pub enum Reduction {
-    /// Integers wrap.
+    /// The sum. Integer sums wrap around.
     #[default]
     Sum,
-    /// The least.
+    /// The minimum.
     Min,
-    /// The greatest.
+    /// The maximum.
     Max,
 }

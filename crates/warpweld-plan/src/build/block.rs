@@ -1,4 +1,4 @@
-//! The ops of a built plan.
+//! The ops that can be added to a block of a plan.
 
 use std::fmt::Display;
 
@@ -18,14 +18,14 @@ pub struct Block<'a> {
     builder: &'a mut Builder,
     rank: u32,
     block: u32,
-    /// The op being added.
+    /// The name of the op that is being added. Its position and extent follow.
     name: &'static str,
     op: u32,
     extent: Extent,
 }
 
 impl Builder {
-    /// Block number `block` of `rank`, to add ops to its end.
+    /// Returns a handle that appends ops to block `block` of `rank`.
     pub fn block(&mut self, rank: usize, block: usize) -> Block<'_> {
         if block >= MAX_BLOCKS as usize {
             let message = format_args!("block {block} is over the limit of {MAX_BLOCKS} on a rank");
@@ -45,8 +45,9 @@ impl<'a> Block<'a> {
         Self { builder, rank, block, name: "", op: 0, extent: Extent::whole(0) }
     }
 
-    /// Narrows the copies and reductions that follow on this handle to part `share` of `shares`, so
-    /// that several blocks can split the same chunks.
+    /// Restricts the copies and reductions that follow on this handle to part `share` of `shares`,
+    /// so that several blocks can split the same chunks. MSCCL++ calls such blocks a thread block
+    /// group.
     pub fn share(&mut self, share: usize, shares: usize) -> &mut Self {
         self.extent = Extent { share: narrow(share), shares: narrow(shares), ..self.extent };
         self
@@ -54,11 +55,13 @@ impl<'a> Block<'a> {
 
     /// Copies `from` to each of `to`, and reads it only once.
     ///
-    /// A copy to another host is queued, and takes effect before the next signal to that peer. Its
-    /// source must be on this rank and stay as it is until a flush. Both ends are packets, or neither.
+    /// A copy to another host is queued on a port channel, and completes before the next signal to
+    /// that peer. Its source must be on this rank, and must not change until a flush. Either both
+    /// ends hold packets or neither does.
     pub fn copy(&mut self, from: Chunks, to: impl IntoIterator<Item = Chunks>) -> &mut Self {
         self.add("copy", |block| {
-            let (far, near): (Vec<_>, Vec<_>) = to.into_iter().partition(|to| block.is_far(to));
+            let (far, near): (Vec<_>, Vec<_>) =
+                to.into_iter().partition(|to| block.is_on_other_host(to));
             let awaits_packets = from.area == Area::Packets;
             block.extent.chunks = from.end.saturating_sub(from.start);
             for to in &far {
@@ -66,18 +69,19 @@ impl<'a> Block<'a> {
                 let (from, to, extent) = (block.run(from)?, block.run(*to)?, block.extent);
                 block.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }))?;
             }
-            if near.is_empty() { Some(()) } else { block.movement(vec![from], near) }
+            if near.is_empty() { Some(()) } else { block.add_move(vec![from], near) }
         })
     }
 
-    /// Combines `from` from left to right, and stores the result at each of `to`. All are on this host.
+    /// Reduces `from` from left to right, and stores the result at each of `to`. All of these
+    /// chunks must be on this host.
     pub fn reduce(
         &mut self,
         from: impl IntoIterator<Item = Chunks>,
         to: impl IntoIterator<Item = Chunks>,
     ) -> &mut Self {
         self.add("reduce", |block| {
-            block.movement(from.into_iter().collect(), to.into_iter().collect())
+            block.add_move(from.into_iter().collect(), to.into_iter().collect())
         })
     }
 
@@ -91,21 +95,23 @@ impl<'a> Block<'a> {
         self.add("wait", |block| block.on_channels(peers, Action::Wait))
     }
 
-    /// Waits until this block's copies to each of `peers`, on other hosts, have taken effect.
+    /// Waits until this block's copies to each of `peers`, which are on other hosts, have
+    /// completed.
     pub fn flush(&mut self, peers: impl IntoIterator<Item = usize>) -> &mut Self {
         self.add("flush", |block| block.on_channels(peers, Action::Flush))
     }
 
-    /// Waits until every block of this rank has come to a barrier.
+    /// Waits until every block of this rank has reached a barrier.
     pub fn barrier(&mut self) -> &mut Self {
         self.add("barrier", |block| {
-            // Its count is set when the plan is complete.
+            // The number of blocks is filled in when the plan is complete.
             block.builder.program.ranks[block.rank as usize].barriers = vec![0];
             block.push(Action::Barrier(0))
         })
     }
 
-    /// Runs `op` unless the plan already has a mistake, so that `op` may rely on rank and block.
+    /// Runs `op` unless the plan already has a mistake, so `op` can assume that the rank and the
+    /// block exist.
     fn add(&mut self, name: &'static str, op: impl FnOnce(&mut Self) -> Option<()>) -> &mut Self {
         if self.builder.mistake.is_none() {
             let last = self.steps().last().and_then(|step| step.op);
@@ -140,7 +146,7 @@ impl<'a> Block<'a> {
         Some(())
     }
 
-    fn is_far(&self, chunks: &Chunks) -> bool {
+    fn is_on_other_host(&self, chunks: &Chunks) -> bool {
         let hosts = &self.builder.hosts;
         let host = chunks.rank.and_then(|rank| hosts.get(rank as usize));
         host.is_some_and(|&host| host != hosts[self.rank as usize])
@@ -171,7 +177,7 @@ impl<'a> Block<'a> {
 
     fn run(&mut self, Chunks { rank, area, start, end }: Chunks) -> Option<Run> {
         self.require(start <= end, format_args!("has chunks {start}..{end}, which run backwards"))?;
-        self.require(end - start == self.extent.chunks, "has runs of different lengths")?;
+        self.require(end - start == self.extent.chunks, "has ranges of different lengths")?;
         let program = &mut self.builder.program;
         let is_custom_output = (program.collective, area) == (Collective::Custom, Area::Output);
         if is_custom_output || matches!(area, Area::Scratch | Area::Packets) {
@@ -181,9 +187,12 @@ impl<'a> Block<'a> {
         Some(Run { owner: Owner::Rank(rank.unwrap_or(self.rank)), area, chunk: start })
     }
 
-    fn movement(&mut self, from: Vec<Chunks>, to: Vec<Chunks>) -> Option<()> {
-        let is_near = !from.iter().chain(&to).any(|chunks| self.is_far(chunks));
-        self.require(is_near, "reaches another host, which only a copy from this rank can")?;
+    fn add_move(&mut self, from: Vec<Chunks>, to: Vec<Chunks>) -> Option<()> {
+        let is_on_this_host = !from.iter().chain(&to).any(|chunks| self.is_on_other_host(chunks));
+        self.require(
+            is_on_this_host,
+            "reaches another host, which only a copy from this rank can",
+        )?;
         self.extent.chunks = from.first().map_or(0, |from| from.end.saturating_sub(from.start));
         self.require(!from.is_empty(), "needs a source")?;
         let mut runs = |list: Vec<Chunks>| -> Option<Vec<Run>> {

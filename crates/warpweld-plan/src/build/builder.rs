@@ -9,10 +9,12 @@ use crate::error::{Error, ErrorKind};
 use crate::limits::{MAX_RANKS, MAX_THREADS};
 use crate::program::{Action, Collective, Move, Owner, Program, Rank, Reduction, Run, Step};
 
-/// A plan that is being written. A mistake is kept, and reported when the plan is checked.
+/// Builds a plan in Rust. No method fails: the first mistake is recorded, and reported when the
+/// plan is checked.
 ///
-/// Scratch and packets are as long as the ops need, and calls alternate between two copies of each.
-/// Handshakes and flushes that only keep calls apart may be left out: the checker adds them.
+/// Scratch and packet buffers are as large as the ops need, and calls alternate between two copies
+/// of each. You may leave out handshakes and flushes that only separate one call from the next,
+/// because the checker adds them.
 ///
 /// ```
 /// # use warpweld_plan::{Builder, Chunks, Collective};
@@ -31,24 +33,25 @@ pub struct Builder {
     pub(super) program: Program,
     pub(super) hosts: Vec<usize>,
     reduction: Reduction,
-    /// By rank, block and peer.
+    /// The index of each channel, by rank, block and peer.
     pub(super) channels: BTreeMap<[u32; 3], u32>,
     pub(super) steps: usize,
     pub(super) mistake: Option<Error>,
 }
 
 impl Builder {
-    /// An empty plan for `ranks` ranks that share memory, whose input is cut into `input_chunks`.
+    /// Starts an empty plan for `ranks` ranks that share memory. The input is cut into
+    /// `input_chunks` chunks.
     ///
-    /// The collective sets the output's length. For [`Collective::Custom`] that is the input's, or
-    /// more if the ops name more.
+    /// The collective determines the output's length. The output of [`Collective::Custom`] is as
+    /// long as the input, or longer if the ops refer to more chunks.
     pub fn new(name: &str, collective: Collective, ranks: usize, input_chunks: usize) -> Self {
         let hosts = vec![0; ranks.min(MAX_RANKS as usize + 1)];
         Self::across_hosts(name, collective, &hosts, input_chunks)
     }
 
-    /// As [`new`](Self::new), where rank `r` is on host `hosts[r]`. Ranks on different hosts are linked
-    /// by port channels.
+    /// Like [`new`](Self::new), but rank `r` is on host `hosts[r]`. Ranks on different hosts are
+    /// connected by port channels.
     pub fn across_hosts(
         name: &str,
         collective: Collective,
@@ -82,19 +85,20 @@ impl Builder {
         builder
     }
 
-    /// Says whether input and output alias, as the collective has them do. At first they do not.
+    /// Sets whether the input and the output alias, as in NCCL's in-place collectives. By default
+    /// they do not.
     pub fn in_place(mut self, in_place: bool) -> Self {
         self.program.in_place = in_place;
         self
     }
 
-    /// Sets how all of the plan's reductions combine values. At first they sum.
+    /// Sets the operator of all the plan's reductions. The default is the sum.
     pub fn reduction(mut self, reduction: Reduction) -> Self {
         self.reduction = reduction;
         self
     }
 
-    /// Sets the message sizes that the plan is meant for, in bytes. At first that is all.
+    /// Sets the message sizes that the plan is meant for, in bytes. The default is every size.
     pub fn message_sizes(mut self, bytes: RangeInclusive<u64>) -> Self {
         self.program.sizes = bytes;
         self
@@ -105,7 +109,7 @@ impl Builder {
     }
 }
 
-/// The internal form, which is still to be checked.
+/// Finishes the plan. The program has not been checked yet.
 impl TryFrom<Builder> for Program {
     type Error = Error;
 
@@ -119,7 +123,7 @@ impl TryFrom<Builder> for Program {
                 steps.retain_mut(|Step { action, .. }| {
                     let Action::Move(data) = action else { return true };
                     data.reduction = reduction;
-                    trim(&program, data)
+                    remove_self_copies(&program, data)
                 });
             }
         }
@@ -127,8 +131,9 @@ impl TryFrom<Builder> for Program {
     }
 }
 
-/// Drops the stores of a copy that, in place, land on its source. Says whether the move is still needed.
-fn trim(program: &Program, data: &mut Move) -> bool {
+/// Removes the destinations of a copy that alias its source in an in-place plan. Returns whether
+/// the move is still needed.
+fn remove_self_copies(program: &Program, data: &mut Move) -> bool {
     let place = |run: &Run| {
         let (Owner::Rank(rank) | Owner::Group(rank)) = run.owner;
         let (area, first) = program.home(rank, run.area);

@@ -9,7 +9,8 @@ use crate::error::ErrorKind;
 use crate::program::Collective;
 
 impl Builder {
-    /// An all-reduce for bandwidth: each rank reduces its part of every input into every output.
+    /// A two-shot all-reduce, for bandwidth: each rank reduces its part of every input into every
+    /// output.
     pub fn all_reduce(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("allreduce", Collective::AllReduce, ranks, ranks);
         plan.between_handshakes(blocks, |block, rank| {
@@ -21,13 +22,14 @@ impl Builder {
         })
     }
 
-    /// An all-reduce for latency, with no handshake: each rank sends its input to all as packets.
+    /// A one-shot all-reduce, for latency: each rank sends its input to all others as LL packets,
+    /// with no handshake.
     pub fn all_reduce_packets(ranks: usize, blocks: usize) -> Self {
         let plan = Self::new("allreduce_packets", Collective::AllReduce, ranks, 1);
         plan.each_block(blocks, |block, rank| {
             let input = Chunks::input(0..1);
             block.copy(input, peers(rank, ranks).map(|peer| Chunks::packets(one(rank)).on(peer)));
-            // In rank order, so that every rank rounds alike.
+            // Reducing in rank order gives every rank the same rounding.
             let part = |peer| if peer == rank { input } else { Chunks::packets(one(peer)) };
             block.reduce((0..ranks).map(part), [Chunks::output(0..1)]);
         })
@@ -72,43 +74,44 @@ impl Builder {
 
     /// An all-reduce where rank `r` is on host `hosts[r]`, and hosts may differ in size.
     ///
-    /// Each host deals the chunks out among its ranks. A rank reduces its chunks over its host, swaps
-    /// them with their owners on the other hosts, and stores the totals in every output of its host.
+    /// Each host distributes the chunks among its ranks. A rank reduces its chunks over its host,
+    /// exchanges the partial results with their owners on the other hosts, and stores the totals in
+    /// every output of its host.
     pub fn all_reduce_across_hosts(hosts: &[usize], blocks: usize) -> Self {
         let mut plan =
             Self::across_hosts("allreduce_across_hosts", Collective::AllReduce, hosts, 1);
         let hosts = plan.hosts.clone();
         let mut ranks: Vec<usize> = (0..hosts.len()).collect();
         ranks.sort_by_key(|&rank| hosts[rank]);
-        let teams: Vec<_> = ranks.chunk_by(|&a, &b| hosts[a] == hosts[b]).collect();
-        let chunks = teams.iter().map(|team| team.len()).max().unwrap_or(0);
+        let nodes: Vec<_> = ranks.chunk_by(|&a, &b| hosts[a] == hosts[b]).collect();
+        let chunks = nodes.iter().map(|node| node.len()).max().unwrap_or(0);
         plan.program.chunks[..2].fill(narrow(chunks));
-        let owner = |team: usize, chunk: usize| teams[team][chunk % teams[team].len()];
-        // Where `team` keeps the sum of `chunk` over the team `from`.
-        let sum = |team: usize, chunk: usize, from: usize| {
-            let slot = chunk / teams[team].len() * teams.len() + from;
-            Chunks::scratch(one(slot)).on(owner(team, chunk))
+        let owner = |node: usize, chunk: usize| nodes[node][chunk % nodes[node].len()];
+        // The scratch chunk in which host `node` keeps the sum of `chunk` over host `from`.
+        let sum = |node: usize, chunk: usize, from: usize| {
+            let slot = chunk / nodes[node].len() * nodes.len() + from;
+            Chunks::scratch(one(slot)).on(owner(node, chunk))
         };
         plan.each_block(blocks, |block, rank| {
-            let team = teams.iter().position(|team| team.contains(&rank)).unwrap_or(0);
-            let neighbours = || teams[team].iter().copied().filter(|&peer| peer != rank);
-            let other_teams = || (0..teams.len()).filter(|&other| other != team);
-            let owned = || (0..chunks).filter(|&chunk| owner(team, chunk) == rank);
-            let on_team = |chunks: Chunks| teams[team].iter().map(move |&peer| chunks.on(peer));
+            let node = nodes.iter().position(|node| node.contains(&rank)).unwrap_or(0);
+            let neighbours = || nodes[node].iter().copied().filter(|&peer| peer != rank);
+            let other_nodes = || (0..nodes.len()).filter(|&other| other != node);
+            let owned = || (0..chunks).filter(|&chunk| owner(node, chunk) == rank);
+            let on_node = |chunks: Chunks| nodes[node].iter().map(move |&peer| chunks.on(peer));
             let mut partners = Vec::new();
             block.signal(neighbours()).wait(neighbours());
             for chunk in owned() {
-                let own = sum(team, chunk, team);
-                block.reduce(on_team(Chunks::input(one(chunk))), [own]);
-                block.copy(own, other_teams().map(|other| sum(other, chunk, team)));
-                partners.extend(other_teams().map(|other| owner(other, chunk)));
+                let own = sum(node, chunk, node);
+                block.reduce(on_node(Chunks::input(one(chunk))), [own]);
+                block.copy(own, other_nodes().map(|other| sum(other, chunk, node)));
+                partners.extend(other_nodes().map(|other| owner(other, chunk)));
             }
             partners.sort_unstable();
             partners.dedup();
             block.signal(partners.clone()).wait(partners.clone());
             for chunk in owned() {
-                let sums = (0..teams.len()).map(|from| sum(team, chunk, from));
-                block.reduce(sums, on_team(Chunks::output(one(chunk))));
+                let sums = (0..nodes.len()).map(|from| sum(node, chunk, from));
+                block.reduce(sums, on_node(Chunks::output(one(chunk))));
             }
             block.signal(neighbours()).flush(partners).wait(neighbours());
         })
@@ -119,7 +122,7 @@ impl Builder {
             self.refuse(ErrorKind::Invalid, "a plan needs a block");
         }
         for rank in 0..self.hosts.len() {
-            // From the last block, so that too many are refused before any is written.
+            // Starting at the last block refuses too large a count before anything is written.
             for block in (0..blocks).rev() {
                 if self.mistake.is_some() {
                     return self;
@@ -130,7 +133,8 @@ impl Builder {
         self
     }
 
-    /// For ops that touch every rank's input or output.
+    /// Puts a signal and a wait with all peers before and after ops that touch every rank's input
+    /// or output.
     fn between_handshakes(self, blocks: usize, write: impl Fn(&mut Block, usize)) -> Self {
         let ranks = self.hosts.len();
         self.each_block(blocks, |block, rank| {
@@ -145,12 +149,13 @@ fn one(chunk: usize) -> Range<usize> {
     chunk..chunk + 1
 }
 
-/// The other ranks, starting after `rank` so that all do not turn to the same one at once.
+/// Returns the other ranks. Each rank starts at its successor, so that they do not all access the
+/// same peer at once.
 fn peers(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     (rank + 1..ranks).chain(0..rank)
 }
 
-/// The other ranks, and then `rank`.
+/// Returns the other ranks, and then `rank`.
 fn everyone(rank: usize, ranks: usize) -> impl Iterator<Item = usize> {
     peers(rank, ranks).chain([rank])
 }

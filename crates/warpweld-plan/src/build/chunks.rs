@@ -1,11 +1,11 @@
-//! How a built plan names memory.
+//! The operands of the builder's ops.
 
 use std::ops::Range;
 
 use crate::program::Area;
 
-/// Neighbouring chunks of one buffer. They are on the rank that runs the op, unless [`on`](Self::on)
-/// names another.
+/// A range of consecutive chunks in one buffer. They are on the rank that runs the op, unless
+/// [`on`](Self::on) names another.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[must_use]
 pub struct Chunks {
@@ -20,34 +20,34 @@ impl Chunks {
         Self { rank: None, area, start: narrow(start), end: narrow(end) }
     }
 
-    /// Of the caller's input.
+    /// Refers to chunks of the caller's input.
     pub fn input(chunks: Range<usize>) -> Self {
         Self::new(Area::Input, chunks)
     }
 
-    /// Of the caller's output.
+    /// Refers to chunks of the caller's output.
     pub fn output(chunks: Range<usize>) -> Self {
         Self::new(Area::Output, chunks)
     }
 
-    /// Of scratch that holds plain data.
+    /// Refers to chunks of the scratch buffer that holds plain data.
     pub fn scratch(chunks: Range<usize>) -> Self {
         Self::new(Area::Scratch, chunks)
     }
 
-    /// Of scratch that holds packets. Reading them waits until they are stored, so they need no
-    /// signal. Only their own rank may read them.
+    /// Refers to chunks of the scratch buffer that holds LL packets. A read waits until they have
+    /// been stored, so they need no signal. Only the rank that owns them may read them.
     pub fn packets(chunks: Range<usize>) -> Self {
         Self::new(Area::Packets, chunks)
     }
 
-    /// The same chunks on `rank`.
+    /// Refers to the same chunks on `rank`.
     pub fn on(self, rank: usize) -> Self {
         Self { rank: Some(narrow(rank)), ..self }
     }
 }
 
-/// A number that does not fit is past every limit, and stays so.
+/// Converts with saturation, so that a number that does not fit still exceeds every limit.
 pub(super) fn narrow(number: usize) -> u32 {
     u32::try_from(number).unwrap_or(u32::MAX)
 }

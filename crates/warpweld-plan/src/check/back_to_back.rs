@@ -1,15 +1,18 @@
-//! What a plan lacks to run back to back, with each rank's caller using its buffers in between.
+//! Finds the synchronisation that a plan lacks for back-to-back calls, between which each rank's
+//! caller uses its own buffers.
 //!
-//! Counts come out even in every call, so order passes from one call to the next only where a rank
-//! finishes one and begins another. An access precedes one of the next call exactly if some rank both
-//! finishes after the first and begins before the second; two calls apart, there is one more such link.
-//! Each call may have another size, so a store conflicts with any earlier access to its area, and only
-//! the links that every size has count.
+//! Every call leaves its counters balanced, so the only order between two calls comes from a rank
+//! that finishes one and begins the next. An access therefore precedes an access of the next call
+//! if and only if some rank finishes after the first access and begins before the second. For
+//! accesses that are two calls apart, the chain has one more such link.
+//!
+//! Each call may have a different size. So a store conflicts with any earlier access to the same
+//! buffer, and only the links that exist at every size count.
 
 use std::collections::{BTreeMap, BTreeSet};
 
 use super::budget::Budget;
-use super::clock::Stamp;
+use super::clock::Epoch;
 use super::execute::Call;
 use super::trace::{Event, Trace};
 use super::value::ranks_in;
@@ -18,21 +21,24 @@ use crate::limits::MAX_RANKS;
 use crate::program::{Action, Area, Program, Run};
 
 /// A rank, one of its blocks, and a peer or a channel.
-pub(super) type Need = (u32, u32, u32);
+pub(super) type SyncPoint = (u32, u32, u32);
 
+/// The synchronisation that must be added, by the block that needs it.
 #[derive(Clone, Default)]
-pub(super) struct Needs {
+pub(super) struct MissingSync {
     /// The block touches the peer's input or output, perhaps before the peer has begun.
-    pub openings: BTreeSet<Need>,
-    /// The same, perhaps after the peer has finished.
-    pub closings: BTreeSet<Need>,
-    /// The block's transfer may still be on the channel when its rank finishes, or at its closing signal.
-    pub flushes: BTreeSet<Need>,
-    /// The block stores to scratch that an earlier call may be using, unless the peer has begun.
-    pub reuses: BTreeSet<Need>,
+    pub openings: BTreeSet<SyncPoint>,
+    /// The block touches the peer's input or output, perhaps after the peer has finished.
+    pub closings: BTreeSet<SyncPoint>,
+    /// The block's transfer may still be queued on the channel when its rank finishes, or when the
+    /// block sends its closing signal.
+    pub flushes: BTreeSet<SyncPoint>,
+    /// The block stores to scratch that an earlier call may still be using, unless the peer has
+    /// begun this call.
+    pub reuses: BTreeSet<SyncPoint>,
 }
 
-impl Needs {
+impl MissingSync {
     pub fn is_empty(&self) -> bool {
         self.are_buffers_safe() && self.reuses.is_empty()
     }
@@ -42,28 +48,32 @@ impl Needs {
     }
 }
 
-/// What calls of several sizes have shown. They may come in any order.
-pub(super) struct Calls {
-    needs: Needs,
-    /// For each scratch area of each rank: the sets of ranks that finish after one of its accesses.
+/// What the checked calls of several sizes have shown. At run time, those sizes may follow each
+/// other in any order.
+pub(super) struct CallHistory {
+    needs: MissingSync,
+    /// For each scratch buffer of each rank, and each access to it, the set of ranks that finish
+    /// after that access.
     uses: BTreeMap<(u32, Area), BTreeSet<u64>>,
-    /// A rank and block, the scratch area that it stores to, and the ranks that have begun by then.
+    /// Each store to scratch: its rank and block, the buffer, and the set of ranks that have begun
+    /// by then.
     stores: BTreeSet<([u32; 2], (u32, Area), u64)>,
-    /// For each rank, those that have begun any call that it has finished.
+    /// For each rank, the set of ranks that have always begun a call by the time this rank finishes
+    /// it.
     begun_at_end: [u64; MAX_RANKS as usize],
 }
 
-impl Calls {
+impl CallHistory {
     pub fn new() -> Self {
         Self {
-            needs: Needs::default(),
+            needs: MissingSync::default(),
             uses: BTreeMap::new(),
             stores: BTreeSet::new(),
             begun_at_end: [u64::MAX; MAX_RANKS as usize],
         }
     }
 
-    /// Whether the callers' buffers are safe in the calls so far.
+    /// Returns whether the callers' buffers are safe in all the calls that were added so far.
     pub fn are_buffers_safe(&self) -> bool {
         self.needs.are_buffers_safe()
     }
@@ -72,11 +82,11 @@ impl Calls {
         self.begun_at_end.iter_mut().zip(&call.ends).for_each(|(set, end)| *set &= end.begun);
         let events = (0..).zip(&trace.events).zip(&call.outcomes);
         for ((index, event), outcome) in events.filter(|((_, event), _)| !event.span.is_empty()) {
-            let (rank, block) = (event.site.rank, event.site.block);
+            let (rank, block) = (event.location.rank, event.location.block);
             budget.spend(4 * call.ends.len() as u64)?;
-            let stamp = Stamp::through(outcome.thread, index);
+            let epoch = Epoch::through(outcome.thread, index);
             let finishers =
-                call.ends.iter().rev().fold(0, |set, end| set << 1 | u64::from(end.knows(stamp)));
+                call.ends.iter().rev().fold(0, |set, end| set << 1 | u64::from(end.knows(epoch)));
             let (sources, destinations) = event.runs();
             let mut needs_closing = false;
             for (is_store, runs) in [(false, sources), (true, destinations)] {
@@ -100,9 +110,9 @@ impl Calls {
                 }
             }
             if let Action::Send(transfer) = event.action() {
-                // A closing signal tells only what its own block knows.
+                // A closing signal publishes only what its own block knows.
                 let is_done = if needs_closing {
-                    call.views[event.thread as usize].knows(stamp)
+                    call.views[event.thread as usize].knows(epoch)
                 } else {
                     finishers >> rank & 1 == 1
                 };
@@ -112,7 +122,7 @@ impl Calls {
         Ok(())
     }
 
-    pub fn needs(&self, program: &Program, budget: &mut Budget) -> Result<Needs> {
+    pub fn needs(&self, program: &Program, budget: &mut Budget) -> Result<MissingSync> {
         let Self { uses, stores, begun_at_end, .. } = self;
         let mut needs = self.needs.clone();
         for &([rank, block], (owner, area), begun) in stores {
@@ -135,7 +145,8 @@ impl Calls {
     }
 }
 
-/// Whether the event stored these packets and all were read, so that the reads stand for it.
+/// Returns whether the event stored these packets and all of them were read. Those reads then prove
+/// that the store is complete.
 fn is_received(
     trace: &Trace,
     call: &Call,
@@ -143,7 +154,7 @@ fn is_received(
     run: &Run,
     owner: u32,
 ) -> bool {
-    let first = trace.cell(owner, run.area, run.chunk);
-    let is_read = |cell| call.memory.has_received(cell, index);
+    let first = trace.segment(owner, run.area, run.chunk);
+    let is_read = |segment| call.memory.has_received(segment, index);
     run.area == Area::Packets && event.span.clone().all(|offset| is_read(first + offset))
 }

@@ -1,4 +1,4 @@
-//! Counts that must come out even in every call: signals, semaphores and barriers.
+//! Checks that every call leaves its signals, semaphores and barriers balanced.
 
 use std::collections::BTreeMap;
 
@@ -27,24 +27,25 @@ fn validate_counters(trace: &Trace) -> Result<()> {
         let place = || trace.describe_counter(event, id);
         let Some(counter) = trace.counter(event, id) else {
             let message = format_args!("signals {}, which has no far end", place());
-            return Err(event.site.error(ErrorKind::Invalid, message));
+            return Err(event.location.error(ErrorKind::Invalid, message));
         };
         let [added, taken] = counts[counter];
         if added != taken && takes(event) == (taken > added) {
             let message =
                 format_args!("uses {}, where a call adds {added} and takes {taken}", place());
-            return Err(event.site.error(ErrorKind::Invalid, message));
+            return Err(event.location.error(ErrorKind::Invalid, message));
         }
     }
     Ok(())
 }
 
 fn validate_barriers(trace: &Trace) -> Result<()> {
-    // For each barrier, the blocks that reach it: each one's first event there, and how often.
+    // For each barrier, this lists the blocks that reach it, with each block's first event there
+    // and its number of arrivals.
     let mut visits = BTreeMap::<_, Vec<(&Event, u32)>>::new();
     for event in &trace.events {
         if let Action::Barrier(id) = *event.action() {
-            let blocks = visits.entry((event.site.rank, id)).or_default();
+            let blocks = visits.entry((event.location.rank, id)).or_default();
             match blocks.last_mut() {
                 Some((first, times)) if first.thread == event.thread => *times += 1,
                 _ => blocks.push((event, 1)),
@@ -56,11 +57,11 @@ fn validate_barriers(trace: &Trace) -> Result<()> {
             (trace.program.ranks[rank as usize].barriers[id as usize], blocks[0]);
         if blocks.len() != count as usize {
             let message = format_args!("is for {count} blocks, but {} reach it", blocks.len());
-            return Err(first.site.error(ErrorKind::Invalid, message));
+            return Err(first.location.error(ErrorKind::Invalid, message));
         }
         if let Some((other, others)) = blocks.iter().find(|(_, others)| *others != times) {
-            let message = format_args!("is reached {times} times, but {} {others}", other.site);
-            return Err(first.site.error(ErrorKind::Invalid, message));
+            let message = format_args!("is reached {times} times, but {} {others}", other.location);
+            return Err(first.location.error(ErrorKind::Invalid, message));
         }
     }
     Ok(())

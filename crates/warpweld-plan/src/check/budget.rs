@@ -3,6 +3,7 @@
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{MAX_CHECK_BYTES, MAX_CHECK_WORK};
 
+/// The work that the checker has done on a plan, and the memory that it now holds.
 #[derive(Default)]
 pub(super) struct Budget {
     work: u64,
@@ -15,7 +16,7 @@ impl Budget {
         if self.work > MAX_CHECK_WORK { Err(too_large("work")) } else { Ok(()) }
     }
 
-    /// Accounts for `count` items of about `bytes` each, and the work of making them.
+    /// Accounts for `count` items of about `bytes` each, and for the work of creating them.
     pub fn hold(&mut self, count: u64, bytes: u64) -> Result<()> {
         let bytes = count.saturating_mul(bytes);
         self.bytes = self.bytes.saturating_add(bytes);

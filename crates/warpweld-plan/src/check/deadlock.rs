@@ -1,4 +1,4 @@
-//! Explains a call that does not finish, by the chain of blocks that wait for one another.
+//! Explains a call that does not finish, by finding the chain of blocks that wait for one another.
 
 use std::fmt::Write;
 
@@ -6,37 +6,38 @@ use super::trace::{Event, Trace};
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::{Action, Area};
 
-/// Links of a chain that are followed, and that are shown.
-const MOST_LINKS: usize = 64;
+/// The search follows at most this many links of a chain, and the message shows only the first few.
+const MAX_LINKS: usize = 64;
 const SHOWN_LINKS: usize = 4;
 
-/// What a block waits for.
+/// The thing that a block is waiting for.
 #[derive(Clone, Copy)]
-pub(super) enum Obstacle {
-    /// One of the channels or semaphores that its event lists.
+pub(super) enum BlockedOn {
+    /// One of the channels or semaphores that the block's event lists.
     Count(u32),
     Barrier(u32),
-    /// A cell.
+    /// A segment of packets.
     Packets(u32),
 }
 
-/// The event at which a block has stopped, and why, unless it has finished.
-type Stop = Option<(u32, Obstacle)>;
+/// The event at which a block has stopped, and the reason. It is `None` if the block has finished.
+type Stall = Option<(u32, BlockedOn)>;
 
-pub(super) fn require_none(trace: &Trace, stops: &[Stop], is_contended: bool) -> Result<()> {
+pub(super) fn require_none(trace: &Trace, stalls: &[Stall], is_contended: bool) -> Result<()> {
     let mut chain = Vec::new();
-    let mut next = stops.iter().flatten().next();
-    while let Some(&(index, obstacle)) = next.filter(|_| chain.len() < MOST_LINKS) {
+    let mut next = stalls.iter().flatten().next();
+    while let Some(&(index, blocked_on)) = next.filter(|_| chain.len() < MAX_LINKS) {
         if let Some(start) = chain.iter().position(|&(earlier, _)| earlier == index) {
             chain.drain(..start);
             break;
         }
-        chain.push((index, obstacle));
+        chain.push((index, blocked_on));
         let event = trace.event(index);
-        next = helper(trace, stops, event, obstacle);
-        if let (None, Obstacle::Packets(cell)) = (next, obstacle) {
-            let message = format_args!("waits for {}, which nothing writes", trace.describe(cell));
-            return Err(event.site.error(ErrorKind::Deadlock, message));
+        next = find_unblocker(trace, stalls, event, blocked_on);
+        if let (None, BlockedOn::Packets(segment)) = (next, blocked_on) {
+            let message =
+                format_args!("waits for {}, which nothing writes", trace.describe(segment));
+            return Err(event.location.error(ErrorKind::Deadlock, message));
         }
     }
     if chain.is_empty() {
@@ -47,14 +48,14 @@ pub(super) fn require_none(trace: &Trace, stops: &[Stop], is_contended: bool) ->
     } else {
         "deadlock"
     });
-    for (&(index, obstacle), lead) in chain.iter().zip([":", ";", ";", ";"]) {
+    for (&(index, blocked_on), lead) in chain.iter().zip([":", ";", ";", ";"]) {
         let event = trace.event(index);
-        let what = match obstacle {
-            Obstacle::Count(id) => trace.describe_counter(event, id),
-            Obstacle::Barrier(_) => "its barrier".into(),
-            Obstacle::Packets(cell) => trace.describe(cell),
+        let what = match blocked_on {
+            BlockedOn::Count(id) => trace.describe_counter(event, id),
+            BlockedOn::Barrier(_) => "its barrier".into(),
+            BlockedOn::Packets(segment) => trace.describe(segment),
         };
-        _ = write!(message, "{lead} {} waits on {what}", event.site);
+        _ = write!(message, "{lead} {} waits on {what}", event.location);
     }
     if chain.len() > SHOWN_LINKS {
         message += "; and so on";
@@ -62,32 +63,32 @@ pub(super) fn require_none(trace: &Trace, stops: &[Stop], is_contended: bool) ->
     Err(Error::new(ErrorKind::Deadlock, message))
 }
 
-/// The stop of a block that would clear the obstacle, if it could go on.
-fn helper<'a>(
+/// Finds a stopped block that would unblock `waiter` if it could continue.
+fn find_unblocker<'a>(
     trace: &Trace,
-    stops: &'a [Stop],
+    stalls: &'a [Stall],
     waiter: &Event,
-    obstacle: Obstacle,
-) -> Option<&'a (u32, Obstacle)> {
-    let clears = |event: &Event| match (obstacle, event.action()) {
-        (Obstacle::Count(id), Action::Signal(ids) | Action::Release(ids)) => {
+    blocked_on: BlockedOn,
+) -> Option<&'a (u32, BlockedOn)> {
+    let clears = |event: &Event| match (blocked_on, event.action()) {
+        (BlockedOn::Count(id), Action::Signal(ids) | Action::Release(ids)) => {
             ids.iter().any(|&other| trace.counter(event, other) == trace.counter(waiter, id))
         }
-        (Obstacle::Barrier(id), Action::Barrier(other)) => {
-            let stop = stops[event.thread as usize];
-            (id, waiter.site.rank) == (*other, event.site.rank)
-                && !matches!(stop, Some((_, Obstacle::Barrier(at))) if at == id)
+        (BlockedOn::Barrier(id), Action::Barrier(other)) => {
+            let stall = stalls[event.thread as usize];
+            (id, waiter.location.rank) == (*other, event.location.rank)
+                && !matches!(stall, Some((_, BlockedOn::Barrier(at))) if at == id)
         }
-        (Obstacle::Packets(cell), action) if !event.span.is_empty() => {
+        (BlockedOn::Packets(segment), action) if !event.span.is_empty() => {
             let runs = action.runs().1.iter().filter(|run| run.area == Area::Packets);
-            let mut firsts = runs.flat_map(|run| trace.cells(run));
-            firsts.any(|first| event.span.contains(&cell.wrapping_sub(first)))
+            let mut firsts = runs.flat_map(|run| trace.segments(run));
+            firsts.any(|first| event.span.contains(&segment.wrapping_sub(first)))
         }
         _ => false,
     };
-    let mut stopped = stops.iter().zip(&trace.blocks).filter_map(|x| Some((x.0.as_ref()?, x.1)));
-    let can_help = |(stop, events): &(&(u32, _), &std::ops::Range<u32>)| {
-        (stop.0..events.end).any(|index| clears(trace.event(index)))
+    let mut stopped = stalls.iter().zip(&trace.blocks).filter_map(|x| Some((x.0.as_ref()?, x.1)));
+    let can_help = |(stall, events): &(&(u32, _), &std::ops::Range<u32>)| {
+        (stall.0..events.end).any(|index| clears(trace.event(index)))
     };
-    stopped.find(can_help).map(|(stop, _)| stop)
+    stopped.find(can_help).map(|(stall, _)| stall)
 }

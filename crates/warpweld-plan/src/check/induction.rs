@@ -1,30 +1,31 @@
-//! Extends what was proved of one round of each pipeline to any number of rounds.
+//! Extends the proof for one round of each pipeline to any number of rounds.
 //!
-//! That takes three conditions, which the usual pipelines meet.
+//! The induction needs three conditions, which the usual pipelines meet.
 //!
 //! 1. Pipelined steps that conflict on a byte reach it in rounds of the same number.
 //! 2. The two ends of a channel or semaphore, and the blocks at a barrier, go through pipelines with
 //!    equally many rounds and equally many uses in each, and no wait needs a later round's signal.
 //! 3. No cycle of waits passes through anything outside the pipelines.
 //!
-//! By the second, a chain of order that one round has is there in every round. A chain that leaves a
-//! pipeline, or enters one, follows the block's own order through the other rounds. By the first,
-//! those are all the chains that conflicts need, so every byte has the history that it has with one
-//! round. A cycle of waits that stays inside pipelines steps back a round each time, and so ends at
-//! the first. The third condition rules out every other deadlock.
+//! By the second condition, a happens-before chain that exists in one round exists in every round.
+//! A chain that leaves or enters a pipeline follows the block's program order through the other
+//! rounds. By the first condition, conflicting accesses need no other chains, so every byte has the
+//! same history as with one round. A cycle of waits that stays inside pipelines steps back one
+//! round each time, and so ends at the first round. The third condition rules out every other
+//! deadlock.
 
 use std::collections::BTreeMap;
 
 use petgraph::algo::kosaraju_scc;
 use petgraph::graph::{DiGraph, NodeIndex};
 
-use super::memory::Memory;
+use super::memory::ShadowMemory;
 use super::sizes::gcd;
 use super::trace::Trace;
 use crate::program::{Action, Area, Pipeline};
 
-/// Whether a plan that has passed this trace, which is of one round, passes at every size.
-pub(super) fn holds(trace: &Trace, memory: &Memory) -> bool {
+/// Returns whether a plan that has passed with this one-round trace passes at every size.
+pub(super) fn holds(trace: &Trace, memory: &ShadowMemory) -> bool {
     let mut proof = Proof::new(trace);
     proof.link_packets(memory);
     proof.are_slices_alike()
@@ -34,22 +35,22 @@ pub(super) fn holds(trace: &Trace, memory: &Memory) -> bool {
         && proof.are_cycles_inside()
 }
 
-/// One pipeline's part of a block's uses of a counter or barrier.
+/// The uses that one pipeline of a block makes of a counter or a barrier.
 #[derive(PartialEq)]
-struct Stretch {
-    /// Uses before it, and uses in each round.
+struct PipelineUses {
+    /// The block has `start` uses before the pipeline, and `len` uses in each round.
     start: usize,
     len: usize,
-    /// Rounds for each byte of a chunk, as a fraction in lowest terms.
-    pace: (u64, u64),
+    /// The number of rounds per byte of a chunk, as a fraction in lowest terms.
+    rate: (u64, u64),
 }
 
 struct Proof<'a> {
     trace: &'a Trace<'a>,
     /// For each event, the pipeline that holds it, with that pipeline's first event.
     pipelines: Vec<Option<(usize, &'a Pipeline)>>,
-    /// An edge leads to what waits for it. A node says whether it is inside a pipeline, and the first
-    /// nodes are the events.
+    /// The wait-for graph, in which an edge leads from a node to the node that waits for it. A
+    /// node's weight says whether it is inside a pipeline. The first nodes are the events.
     waits: DiGraph<bool, ()>,
     /// For each event, the node that precedes it in its block.
     previous: Vec<Option<usize>>,
@@ -98,9 +99,11 @@ impl<'a> Proof<'a> {
         }
     }
 
-    /// Whether every run is covered, and each chunk that a pipeline stores to is sliced in one way.
+    /// Returns whether the rounds cover every range, and each chunk that a pipeline stores to is
+    /// sliced in only one way.
     fn are_slices_alike(&self) -> bool {
-        // For each chunk: how it was first sliced, whether also in another way, and whether stored to.
+        // Each chunk's entry holds its first slicing, whether another slicing differs, and whether
+        // it is stored to.
         let mut chunks = BTreeMap::new();
         for (event, pipeline) in self.trace.events.iter().zip(&self.pipelines) {
             let Some((_, pipeline)) = pipeline else { continue };
@@ -109,11 +112,11 @@ impl<'a> Proof<'a> {
                 return false;
             }
             for (runs, is_store) in [(sources, false), (destinations, true)] {
-                for first in runs.iter().flat_map(|run| self.trace.cells(run)) {
-                    for place in 0..extent.chunks {
-                        let slicing = (place, pipeline.unit);
+                for first in runs.iter().flat_map(|run| self.trace.segments(run)) {
+                    for chunk in 0..extent.chunks {
+                        let slicing = (chunk, pipeline.unit);
                         let (known, differs, is_stored) = chunks
-                            .entry(first + place * self.trace.pieces)
+                            .entry(first + chunk * self.trace.segments_per_chunk)
                             .or_insert((slicing, false, false));
                         *differs |= *known != slicing;
                         *is_stored |= is_store;
@@ -124,8 +127,9 @@ impl<'a> Proof<'a> {
         !chunks.values().any(|&(_, differs, is_stored)| differs && is_stored)
     }
 
-    /// A share in a pipeline is cut from a slice, and one outside from the whole run. With one round
-    /// those are the same bytes, so that round proves nothing about a plan that has both.
+    /// Inside a pipeline a share is cut from one round's slice, and outside it is cut from the
+    /// whole range. With one round those are the same bytes, so that round proves nothing about a
+    /// plan that has both.
     fn are_shares_alike(&self) -> bool {
         let events = self.trace.events.iter().zip(&self.pipelines);
         let shared = events.filter(|(event, _)| event.action().extent().shares > 1);
@@ -133,26 +137,27 @@ impl<'a> Proof<'a> {
         units.next().is_none_or(|first| units.all(|unit| unit == first))
     }
 
-    /// The pipelines that these events are in, or `None` if they are of several blocks.
-    fn stretches(&self, events: &[usize]) -> Option<Vec<Stretch>> {
+    /// Groups these events by pipeline. Returns `None` if they belong to several blocks.
+    fn pipeline_uses(&self, events: &[usize]) -> Option<Vec<PipelineUses>> {
         let thread = |event: usize| self.trace.events[event].thread;
         if events.iter().any(|&event| thread(event) != thread(events[0])) {
             return None;
         }
         let first = |event: usize| self.pipelines[event].map(|(first, _)| first);
-        let (mut stretches, mut start) = (Vec::new(), 0);
+        let (mut pipeline_uses, mut start) = (Vec::new(), 0);
         for uses in events.chunk_by(|&a, &b| first(a) == first(b)) {
             if let Some((_, &Pipeline { unit, chunks, .. })) = self.pipelines[uses[0]] {
                 let common = gcd(unit, chunks.into());
-                let pace = (u64::from(chunks) / common, unit / common);
-                stretches.push(Stretch { start, len: uses.len(), pace });
+                let rate = (u64::from(chunks) / common, unit / common);
+                pipeline_uses.push(PipelineUses { start, len: uses.len(), rate });
             }
             start += uses.len();
         }
-        Some(stretches)
+        Some(pipeline_uses)
     }
 
-    /// Links each take to the add that it needs. Fails unless both sides keep in step.
+    /// Links each take to the add that it needs. Returns false unless both sides advance at the
+    /// same rate.
     fn link_counters(&mut self) -> bool {
         let trace = self.trace;
         let mut counters = BTreeMap::<usize, (usize, [Vec<usize>; 2])>::new();
@@ -161,7 +166,7 @@ impl<'a> Proof<'a> {
                 let Some(counter) = trace.counter(event, id) else { continue };
                 let (initial, [adds, takes]) = counters.entry(counter).or_default();
                 if let Action::Acquire(_) = event.action() {
-                    let rank = &trace.program.ranks[event.site.rank as usize];
+                    let rank = &trace.program.ranks[event.location.rank as usize];
                     *initial = rank.semaphores[id as usize] as usize;
                 }
                 let is_take = matches!(event.action(), Action::Wait(_) | Action::Acquire(_));
@@ -169,7 +174,8 @@ impl<'a> Proof<'a> {
             }
         }
         for (initial, [adds, takes]) in counters.into_values() {
-            let Some((added, taken)) = self.stretches(&adds).zip(self.stretches(&takes)) else {
+            let Some((added, taken)) = self.pipeline_uses(&adds).zip(self.pipeline_uses(&takes))
+            else {
                 // Several blocks share one end, so any take may need any add.
                 if adds.iter().chain(&takes).any(|&event| self.pipelines[event].is_some()) {
                     return false;
@@ -179,56 +185,57 @@ impl<'a> Proof<'a> {
                 takes.into_iter().for_each(|take| self.link([count], take));
                 continue;
             };
-            let keeps_up = |(add, take): (&Stretch, &Stretch)| {
-                (add.len, add.pace) == (take.len, take.pace) && add.start + initial >= take.start
+            let keeps_up = |(add, take): (&PipelineUses, &PipelineUses)| {
+                (add.len, add.rate) == (take.len, take.rate) && add.start + initial >= take.start
             };
             if added.len() != taken.len() || !added.iter().zip(&taken).all(keeps_up) {
                 return false;
             }
-            for (turn, &take) in takes.iter().enumerate() {
-                let needed = turn.checked_sub(initial);
+            for (nth, &take) in takes.iter().enumerate() {
+                let needed = nth.checked_sub(initial);
                 self.link(needed.map(|add| adds[add]), take);
-                // A take that one round serves from before a pipeline is, with enough rounds,
-                // served by an earlier round of that pipeline.
-                let begun = taken.partition_point(|stretch| stretch.start <= turn);
-                let latest = added[..begun].last().filter(|stretch| needed < Some(stretch.start));
-                self.link(latest.map(|stretch| adds[stretch.start + stretch.len - 1]), take);
+                // With one round, an add before the pipeline serves this take. With enough rounds,
+                // an earlier round of that pipeline serves it.
+                let begun = taken.partition_point(|uses| uses.start <= nth);
+                let latest = added[..begun].last().filter(|uses| needed < Some(uses.start));
+                self.link(latest.map(|uses| adds[uses.start + uses.len - 1]), take);
             }
         }
         true
     }
 
-    /// Links the blocks at each meeting. Fails unless they all meet in the same rounds.
+    /// Links the blocks at each use of a barrier. Returns false unless they all arrive in the same
+    /// rounds.
     fn link_barriers(&mut self) -> bool {
         let mut barriers = BTreeMap::<_, BTreeMap<u32, Vec<usize>>>::new();
         for (index, event) in self.trace.events.iter().enumerate() {
             if let Action::Barrier(id) = event.action() {
-                let blocks = barriers.entry((event.site.rank, id)).or_default();
+                let blocks = barriers.entry((event.location.rank, id)).or_default();
                 blocks.entry(event.thread).or_default().push(index);
             }
         }
         for blocks in barriers.into_values() {
             let blocks: Vec<_> = blocks.into_values().collect();
-            let stretches = self.stretches(&blocks[0]);
-            if blocks.iter().any(|visits| self.stretches(visits) != stretches) {
+            let pipeline_uses = self.pipeline_uses(&blocks[0]);
+            if blocks.iter().any(|visits| self.pipeline_uses(visits) != pipeline_uses) {
                 return false;
             }
-            for (turn, &first) in blocks[0].iter().enumerate() {
-                let meeting = self.node(self.pipelines[first].is_some());
+            for (nth, &first) in blocks[0].iter().enumerate() {
+                let arrival = self.node(self.pipelines[first].is_some());
                 for visits in &blocks {
-                    self.link(self.previous[visits[turn]], meeting);
-                    self.link([meeting], visits[turn]);
+                    self.link(self.previous[visits[nth]], arrival);
+                    self.link([arrival], visits[nth]);
                 }
             }
         }
         true
     }
 
-    fn link_packets(&mut self, memory: &Memory) {
+    fn link_packets(&mut self, memory: &ShadowMemory) {
         let trace = self.trace;
         for (index, event) in trace.events.iter().enumerate() {
             let runs = event.runs().0.iter().filter(|run| run.area == Area::Packets);
-            for first in runs.flat_map(|run| trace.cells(run)) {
+            for first in runs.flat_map(|run| trace.segments(run)) {
                 let writers = event.span.clone().filter_map(|offset| memory.writer(first + offset));
                 self.link(writers.map(|writer| writer as usize), index);
             }

@@ -1,27 +1,27 @@
-//! How a finding names an op.
+//! Names an op in the checker's errors.
 
 use std::fmt::{self, Display};
 
 use crate::error::{Error, ErrorKind};
 use crate::program::Step;
 
-/// A step, and where it stands.
+/// A step, with its rank and block.
 #[derive(Clone, Copy)]
-pub(super) struct Site<'a> {
+pub(super) struct OpLocation<'a> {
     pub rank: u32,
     pub block: u32,
-    /// The op of the pipeline that holds it.
+    /// The position of the pipeline op that contains the step, if one does.
     pub pipeline: Option<u32>,
     pub step: &'a Step,
 }
 
-impl Site<'_> {
+impl OpLocation<'_> {
     pub fn error(&self, kind: ErrorKind, message: impl Display) -> Error {
         Error::new(kind, format_args!("{self} {message}"))
     }
 }
 
-impl Display for Site<'_> {
+impl Display for OpLocation<'_> {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         let Self { rank, block, pipeline, step: Step { name, op, .. } } = self;
         write!(f, "rank {rank}, block {block}, ")?;

@@ -1,120 +1,126 @@
-//! Every cell's value and latest accesses, and the races among them.
+//! Shadow memory: the symbolic value and the latest accesses of every segment. It detects the races
+//! among those accesses.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::iter;
 
 use super::budget::Budget;
-use super::clock::{Join, Stamp, View};
+use super::clock::{ClockJoiner, Epoch, ThreadClock};
 use super::trace::Trace;
 use super::value::Value;
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::Area;
 
-/// An event's passage over one cell of each of its runs.
+/// An event's access to the segment at one offset in each of its ranges.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Access {
     pub event: u32,
-    /// The block, or the port queue.
+    /// The logical thread of the block or of the port queue.
     pub thread: u32,
     pub offset: u32,
-    /// The thread that stands for its loads, if it stores packets: they prove that it has loaded.
+    /// If the event stores packets, the logical thread that stands for its loads. Seeing the
+    /// packets proves that those loads are complete.
     pub lane: Option<u32>,
 }
 
 impl Access {
-    fn is_done(&self, view: &View) -> bool {
-        view.knows(Stamp::through(self.thread, self.event))
+    fn is_done(&self, view: &ThreadClock) -> bool {
+        view.knows(Epoch::through(self.thread, self.event))
     }
 
-    fn has_loaded(&self, view: &View) -> bool {
-        self.is_done(view) || self.lane.is_some_and(|lane| view.knows(Stamp::through(lane, 0)))
+    fn has_loaded(&self, view: &ThreadClock) -> bool {
+        self.is_done(view) || self.lane.is_some_and(|lane| view.knows(Epoch::through(lane, 0)))
     }
 }
 
 #[derive(Clone, Copy)]
-struct Cell {
+struct Segment {
     value: Value,
-    /// In [`Memory::accesses`]: the last store, or for packets the first.
+    /// An index into [`ShadowMemory::accesses`]: the last store, or the first store if the segment holds
+    /// packets.
     store: Option<u32>,
-    /// In [`Memory::loads`]: the last since that store.
+    /// An index into [`ShadowMemory::loads`]: the last load since that store.
     load: Option<u32>,
 }
 
-pub(super) struct Memory<'a> {
+pub(super) struct ShadowMemory<'a> {
     trace: &'a Trace<'a>,
-    cells: Vec<Cell>,
-    /// Each with what its packets publish, if it stores any.
-    accesses: Vec<(Access, Option<View>)>,
-    /// An access, and the cell's load before it.
+    segments: Vec<Segment>,
+    /// Every access, with the clock that its packets publish if it stores any.
+    accesses: Vec<(Access, Option<ThreadClock>)>,
+    /// Linked lists of loads. An entry holds an access, and the segment's previous load.
     loads: Vec<(u32, Option<u32>)>,
-    /// For cells of packets, the stores after the first.
+    /// For each segment of packets, the stores after the first.
     repeats: BTreeMap<u32, Vec<Access>>,
-    /// Cells of packets whose stores have no order. A reader cannot tell whose it has seen.
-    pub contested: BTreeSet<u32>,
-    /// Kept for the end, because a store that is met later makes it a race.
-    first_blind_load: Option<(u32, u32)>,
+    /// The segments of packets that have unordered stores. A reader cannot tell which store it has
+    /// seen.
+    pub unordered_packets: BTreeSet<u32>,
+    /// The first load of an unwritten segment. It is reported only at the end, because a store that
+    /// is met later would make it a race.
+    first_uninitialized_load: Option<(u32, u32)>,
 }
 
-impl<'a> Memory<'a> {
-    pub fn new(trace: &'a Trace<'a>, contested: BTreeSet<u32>) -> Self {
-        let blank = Cell { value: Value::Unwritten, store: None, load: None };
-        let mut cells = vec![blank; trace.cell_count()];
+impl<'a> ShadowMemory<'a> {
+    pub fn new(trace: &'a Trace<'a>, unordered_packets: BTreeSet<u32>) -> Self {
+        let blank = Segment { value: Value::Unwritten, store: None, load: None };
+        let mut segments = vec![blank; trace.segment_count()];
         for rank in 0..trace.program.ranks.len() as u32 {
             for chunk in 0..trace.program.chunks[Area::Input as usize] {
-                let first = trace.cell(rank, Area::Input, chunk) as usize;
-                let pieces = &mut cells[first..][..trace.pieces as usize];
-                pieces.fill(Cell { value: Value::input(rank, chunk), ..blank });
+                let first = trace.segment(rank, Area::Input, chunk) as usize;
+                let of_chunk = &mut segments[first..][..trace.segments_per_chunk as usize];
+                of_chunk.fill(Segment { value: Value::input(rank, chunk), ..blank });
             }
         }
         Self {
             trace,
-            cells,
+            segments,
             accesses: Vec::new(),
             loads: Vec::new(),
             repeats: BTreeMap::new(),
-            contested,
-            first_blind_load: None,
+            unordered_packets,
+            first_uninitialized_load: None,
         }
     }
 
-    pub fn value(&self, cell: u32) -> Value {
-        self.cells[cell as usize].value
+    pub fn value(&self, segment: u32) -> Value {
+        self.segments[segment as usize].value
     }
 
-    /// The event that gave a cell its value.
-    pub fn writer(&self, cell: u32) -> Option<u32> {
-        self.stored(cell).map(|(store, _)| store.event)
+    /// Returns the event that gave a segment its value.
+    pub fn writer(&self, segment: u32) -> Option<u32> {
+        self.stored(segment).map(|(store, _)| store.event)
     }
 
-    /// Whether some load of the cell must have seen `event`'s store.
-    pub fn has_received(&self, cell: u32, event: u32) -> bool {
-        self.writer(cell) == Some(event)
-            && self.cells[cell as usize].load.is_some()
-            && !self.contested.contains(&cell)
+    /// Returns whether some load of the segment must have seen the store by `event`.
+    pub fn has_received(&self, segment: u32, event: u32) -> bool {
+        self.writer(segment) == Some(event)
+            && self.segments[segment as usize].load.is_some()
+            && !self.unordered_packets.contains(&segment)
     }
 
-    fn stored(&self, cell: u32) -> Option<&(Access, Option<View>)> {
-        self.cells[cell as usize].store.map(|store| &self.accesses[store as usize])
+    fn stored(&self, segment: u32) -> Option<&(Access, Option<ThreadClock>)> {
+        self.segments[segment as usize].store.map(|store| &self.accesses[store as usize])
     }
 
-    fn readers(&self, cell: u32) -> impl Iterator<Item = &Access> {
+    fn readers(&self, segment: u32) -> impl Iterator<Item = &Access> {
         let at = |load: Option<u32>| load.map(|load| self.loads[load as usize]);
-        iter::successors(at(self.cells[cell as usize].load), move |&(_, earlier)| at(earlier))
+        iter::successors(at(self.segments[segment as usize].load), move |&(_, earlier)| at(earlier))
             .map(|(access, _)| &self.accesses[access as usize].0)
     }
 
-    /// Adds to `join` what seeing a cell's packets proves.
-    pub fn receive(&self, cell: u32, join: &mut Join) {
-        if let Some((Access { lane: Some(lane), .. }, Some(view))) = self.stored(cell)
-            && !self.contested.contains(&cell)
+    /// Adds to `join` the clock that a reader acquires by seeing a segment's packets.
+    pub fn receive(&self, segment: u32, join: &mut ClockJoiner) {
+        if let Some((Access { lane: Some(lane), .. }, Some(view))) = self.stored(segment)
+            && !self.unordered_packets.contains(&segment)
         {
             join.view(view);
-            join.stamp(Stamp::through(*lane, 0));
+            join.epoch(Epoch::through(*lane, 0));
         }
     }
 
-    /// Starts the access that the following loads and stores belong to. They store knowing `view`.
-    pub fn begin(&mut self, access: Access, view: &View) {
+    /// Starts the access to which the following loads and stores belong. Its packets publish
+    /// `view`.
+    pub fn begin(&mut self, access: Access, view: &ThreadClock) {
         self.accesses.push((access, access.lane.map(|_| view.clone())));
     }
 
@@ -123,80 +129,85 @@ impl<'a> Memory<'a> {
         (index as u32, self.accesses[index].0)
     }
 
-    /// A load that waits for the flags of packets, and so cannot race.
-    pub fn load_awaited(&mut self, cell: u32) -> Value {
+    /// Records a load that waits for the flags of its packets, and so cannot race.
+    pub fn load_awaited(&mut self, segment: u32) -> Value {
         let (index, access) = self.current();
-        let state = &mut self.cells[cell as usize];
+        let state = &mut self.segments[segment as usize];
         self.loads.push((index, state.load.replace(self.loads.len() as u32)));
         if state.store.is_none() && state.value == Value::Unwritten {
-            self.first_blind_load.get_or_insert((access.event, cell));
+            self.first_uninitialized_load.get_or_insert((access.event, segment));
         }
         state.value
     }
 
-    pub fn load(&mut self, cell: u32, view: &View, budget: &mut Budget) -> Result<Value> {
-        self.follow_store(cell, view, "reads", budget)?;
-        Ok(self.load_awaited(cell))
+    pub fn load(&mut self, segment: u32, view: &ThreadClock, budget: &mut Budget) -> Result<Value> {
+        self.require_store_ordered(segment, view, "reads", budget)?;
+        Ok(self.load_awaited(segment))
     }
 
     pub fn store(
         &mut self,
-        cell: u32,
+        segment: u32,
         value: Value,
-        view: &View,
+        view: &ThreadClock,
         budget: &mut Budget,
     ) -> Result<()> {
         let (index, access) = self.current();
         let is_open = |load: &&Access| **load != access && !load.has_loaded(view);
-        if let Some(load) = self.readers(cell).find(is_open) {
-            return Err(self.race(cell, "writes", load, "reads"));
+        if let Some(load) = self.readers(segment).find(is_open) {
+            return Err(self.race(segment, "writes", load, "reads"));
         }
-        self.follow_store(cell, view, "writes", budget)?;
-        self.cells[cell as usize] = Cell { value, store: Some(index), load: None };
+        self.require_store_ordered(segment, view, "writes", budget)?;
+        self.segments[segment as usize] = Segment { value, store: Some(index), load: None };
         Ok(())
     }
 
-    /// Packets may be stored again, with the same value.
+    /// Records a store of packets. A call may store the same packets again, but only with the same
+    /// value.
     pub fn store_packets(
         &mut self,
-        cell: u32,
+        segment: u32,
         value: Value,
-        view: &View,
+        view: &ThreadClock,
         budget: &mut Budget,
     ) -> Result<()> {
-        let Some(first) = self.writer(cell) else { return self.store(cell, value, view, budget) };
-        if value != self.value(cell) {
-            let (place, first) = (self.trace.describe(cell), self.trace.event(first).site);
+        let Some(first) = self.writer(segment) else {
+            return self.store(segment, value, view, budget);
+        };
+        if value != self.value(segment) {
+            let (place, first) = (self.trace.describe(segment), self.trace.event(first).location);
             let message = format_args!("and {first} give {place} two different values in one call");
             return Err(self
                 .trace
                 .event(self.current().1.event)
-                .site
+                .location
                 .error(ErrorKind::Race, message));
         }
-        if self.unknown_store(cell, view, budget)?.is_some() {
-            self.contested.insert(cell);
+        if self.unknown_store(segment, view, budget)?.is_some() {
+            self.unordered_packets.insert(segment);
         }
         let access = self.current().1;
-        self.repeats.entry(cell).or_default().push(access);
+        self.repeats.entry(segment).or_default().push(access);
         budget.hold(4, size_of::<Access>() as u64)
     }
 
-    /// The cell's store, unless it is known to be done, as it is once any load or repeat of it is.
+    /// Returns the segment's store, unless `view` knows that it is complete. Knowing of a later
+    /// load, or of a repeated store, proves that too.
     fn unknown_store(
         &self,
-        cell: u32,
-        view: &View,
+        segment: u32,
+        view: &ThreadClock,
         budget: &mut Budget,
     ) -> Result<Option<&Access>> {
         let access = self.current().1;
-        let store = self.stored(cell).map(|(store, _)| store);
+        let store = self.stored(segment).map(|(store, _)| store);
         let is_known = |store: &Access| *store == access || store.is_done(view);
         if store.is_none_or(is_known) {
             return Ok(None);
         }
-        let loads = self.readers(cell).map(|load| *load == access || load.has_loaded(view));
-        for is_proof in self.repeats.get(&cell).into_iter().flatten().map(is_known).chain(loads) {
+        let loads = self.readers(segment).map(|load| *load == access || load.has_loaded(view));
+        for is_proof in self.repeats.get(&segment).into_iter().flatten().map(is_known).chain(loads)
+        {
             if is_proof {
                 return Ok(None);
             }
@@ -205,28 +216,35 @@ impl<'a> Memory<'a> {
         Ok(store)
     }
 
-    fn follow_store(&self, cell: u32, view: &View, verb: &str, budget: &mut Budget) -> Result<()> {
-        let store = self.unknown_store(cell, view, budget)?;
-        store.map_or(Ok(()), |store| Err(self.race(cell, verb, store, "writes")))
+    fn require_store_ordered(
+        &self,
+        segment: u32,
+        view: &ThreadClock,
+        verb: &str,
+        budget: &mut Budget,
+    ) -> Result<()> {
+        let store = self.unknown_store(segment, view, budget)?;
+        store.map_or(Ok(()), |store| Err(self.race(segment, verb, store, "writes")))
     }
 
-    fn race(&self, cell: u32, verb: &str, other: &Access, other_verb: &str) -> Error {
-        let (event, place) = (self.current().1.event, self.trace.describe(cell));
-        let site = self.trace.event(event).site;
+    fn race(&self, segment: u32, verb: &str, other: &Access, other_verb: &str) -> Error {
+        let (event, place) = (self.current().1.event, self.trace.describe(segment));
+        let location = self.trace.event(event).location;
         if other.event == event {
-            return site
-                .error(ErrorKind::Invalid, format_args!("has runs that overlap in {place}"));
+            return location
+                .error(ErrorKind::Invalid, format_args!("has ranges that overlap in {place}"));
         }
-        let other = self.trace.event(other.event).site;
+        let other = self.trace.event(other.event).location;
         let message = format_args!(
             "{verb} {place}, which {other} {other_verb}: a race, as nothing orders them"
         );
-        site.error(ErrorKind::Race, message)
+        location.error(ErrorKind::Race, message)
     }
 
-    pub fn require_no_blind_load(&self) -> Result<()> {
-        let Some((event, cell)) = self.first_blind_load else { return Ok(()) };
-        let message = format_args!("reads {} before anything writes it", self.trace.describe(cell));
-        Err(self.trace.event(event).site.error(ErrorKind::WrongResult, message))
+    pub fn require_no_uninitialized_load(&self) -> Result<()> {
+        let Some((event, segment)) = self.first_uninitialized_load else { return Ok(()) };
+        let message =
+            format_args!("reads {} before anything writes it", self.trace.describe(segment));
+        Err(self.trace.event(event).location.error(ErrorKind::WrongResult, message))
     }
 }

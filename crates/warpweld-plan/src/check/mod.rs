@@ -1,11 +1,13 @@
-//! Proves that a plan finishes, has no race and computes its collective, on every schedule.
+//! Proves that, on every schedule, a plan finishes, has no race and computes its collective.
 //!
-//! One call is followed once for each of a few [`sizes`]. Every block carries what it knows to have
-//! happened, so the order in which blocks are followed decides nothing. [`calls`] then derives, from
-//! what each rank knows when it finishes, whether calls may follow one another.
+//! The checker [executes](execute) one call symbolically for each of a few [`sizes`]. Every block
+//! carries a vector clock, so the verdict does not depend on the order in which blocks are
+//! executed. From each rank's final clock, [`back_to_back`] then derives whether calls may follow
+//! one another, and [`repair`] adds what is missing.
 //!
-//! Those sizes give each pipeline one round. [`induction`] extends the proof to any number of rounds.
-//! Where it cannot, [`rounds`] follows one size after another, and the plan is limited to those.
+//! At those sizes each pipeline has one round. [`induction`] extends the proof to any number of
+//! rounds. Where it does not apply, [`rounds`] checks one size after another, and the plan is
+//! limited to the sizes that passed.
 
 mod back_to_back;
 mod balance;
@@ -28,7 +30,7 @@ mod trace;
 mod value;
 mod verdict;
 
-use self::back_to_back::{Calls, Needs};
+use self::back_to_back::{CallHistory, MissingSync};
 use self::budget::Budget;
 use self::one_size::check_size;
 use self::rounds::Rounds;
@@ -42,7 +44,7 @@ use crate::program::Program;
 /// narrowed to those that were proved.
 ///
 /// # Errors
-/// The first finding, with its rank, block and op.
+/// Returns the first fault that is found, with its rank, block and op.
 pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
     for rank in program.ranks.iter_mut().filter(|rank| rank.blocks.is_empty()) {
         rank.blocks.push(Vec::new());
@@ -52,25 +54,27 @@ pub fn check(mut program: Program) -> std::result::Result<Checked, Error> {
     // Every pass that does not end the loop adds something, and spends from the budget.
     loop {
         structure::validate(&program)?;
-        match examine(&program, &mut budget) {
+        match check_once(&program, &mut budget) {
             Ok((needs, limit)) if needs.is_empty() => {
                 if let Some(limit) = &limit {
                     program.sizes = *program.sizes.start()..=limit.bytes;
                 }
                 return Ok(Checked { program, added, limit });
             }
-            Ok((needs, _)) => repair::meet(&mut program, needs, &mut added),
+            Ok((needs, _)) => repair::add_missing_sync(&mut program, needs, &mut added),
             Err(race) if race.kind() == ErrorKind::Race && repair::split_stores(&mut program) => {
                 added.split = true;
             }
-            Err(finding) => return Err(finding),
+            Err(fault) => return Err(fault),
         }
     }
 }
 
-fn examine(program: &Program, budget: &mut Budget) -> Result<(Needs, Option<SizeLimit>)> {
+/// Checks the plan as it stands. Returns the synchronisation that it lacks, and the limit on its
+/// sizes if there is one.
+fn check_once(program: &Program, budget: &mut Budget) -> Result<(MissingSync, Option<SizeLimit>)> {
     let sizes = sizes::of_one_round(program);
-    let (needs, mut calls) = examine_one_round(program, &sizes, budget)?;
+    let (needs, mut calls) = check_one_round(program, &sizes, budget)?;
     let Some(rounds) = Rounds::of(program).filter(|_| needs.is_empty()) else {
         return Ok((needs, None));
     };
@@ -81,24 +85,29 @@ fn examine(program: &Program, budget: &mut Budget) -> Result<(Needs, Option<Size
     Ok((calls.needs(program, budget)?, limit))
 }
 
-fn examine_one_round(
+fn check_one_round(
     program: &Program,
     Sizes { exact, smaller }: &Sizes,
     budget: &mut Budget,
-) -> Result<(Needs, Calls)> {
-    // What passes with caution passes at every smaller size, and most plans do.
+) -> Result<(MissingSync, CallHistory)> {
+    // A plan that passes the conservative check passes at every smaller size, and most plans do.
     if !smaller.is_empty()
-        && let Ok((needs, calls)) = examine_at(program, &[exact.cautious()], budget)
+        && let Ok((needs, calls)) = check_sizes(program, &[exact.conservative()], budget)
         && needs.is_empty()
     {
         return Ok((needs, calls));
     }
-    examine_at(program, &[&[*exact], &smaller[..]].concat(), budget)
+    check_sizes(program, &[&[*exact], &smaller[..]].concat(), budget)
 }
 
-/// Stops at the first size that leaves a buffer unsafe, as the plan that is mended is examined afresh.
-fn examine_at(program: &Program, sizes: &[Size], budget: &mut Budget) -> Result<(Needs, Calls)> {
-    let mut calls = Calls::new();
+/// Stops at the first size that leaves a buffer unsafe, because the repaired plan is checked again
+/// from the start.
+fn check_sizes(
+    program: &Program,
+    sizes: &[Size],
+    budget: &mut Budget,
+) -> Result<(MissingSync, CallHistory)> {
+    let mut calls = CallHistory::new();
     for &size in sizes {
         check_size(program, size, &mut calls, budget)?;
         if !calls.are_buffers_safe() {

@@ -1,6 +1,6 @@
 //! Runs every check on one call of one message size.
 
-use super::back_to_back::Calls;
+use super::back_to_back::CallHistory;
 use super::budget::Budget;
 use super::sizes::Size;
 use super::trace::Trace;
@@ -8,11 +8,11 @@ use super::{balance, execute, result};
 use crate::error::Result;
 use crate::program::Program;
 
-/// Checks one call of this size, and adds it to `calls`.
+/// Checks one call of this size, and records it in `calls`.
 pub(super) fn check_size(
     program: &Program,
     size: Size,
-    calls: &mut Calls,
+    calls: &mut CallHistory,
     budget: &mut Budget,
 ) -> Result<()> {
     budget.release();

@@ -1,12 +1,13 @@
-//! Port queues. Two blocks' requests on one channel have an order only if their queueing has one.
+//! Models the proxy's queues. Two blocks' requests on one port channel are ordered only if the
+//! steps that queue them are.
 
 use std::collections::BTreeMap;
 
 use super::budget::Budget;
-use super::clock::{Join, Stamp, View};
+use super::clock::{ClockJoiner, Epoch, ThreadClock};
 use crate::error::Result;
 
-/// The queues of each rank's channels.
+/// The queues of each port channel, by rank and channel.
 #[derive(Default)]
 pub(super) struct Ports(BTreeMap<(u32, u32), Vec<Queue>>);
 
@@ -14,41 +15,41 @@ pub(super) struct Ports(BTreeMap<(u32, u32), Vec<Queue>>);
 struct Queue {
     block: u32,
     thread: u32,
-    /// What is known once each has taken effect.
-    requests: Vec<View>,
+    /// For each request, the clock at its completion.
+    requests: Vec<ThreadClock>,
 }
 
 impl Ports {
-    /// Adds to `join` the effect of every request that `block` knows to be on the channel.
+    /// Adds to `join` the completion of every request that `block` knows to be on the channel.
     pub fn drain(
         &self,
         channel: (u32, u32),
-        block: &View,
-        join: &mut Join,
+        block: &ThreadClock,
+        join: &mut ClockJoiner,
         budget: &mut Budget,
     ) -> Result<()> {
         for queue in self.0.get(&channel).into_iter().flatten() {
-            let is_queued = |request: &View| {
+            let is_queued = |request: &ThreadClock| {
                 queue.block == block.own.thread
-                    || block.knows(Stamp { thread: queue.block, ..request.own })
+                    || block.knows(Epoch { thread: queue.block, ..request.own })
             };
             if let Some(last) = queue.requests[..queue.requests.partition_point(is_queued)].last() {
                 join.view(last);
             }
             budget.spend(16)?;
         }
-        join.pay(budget)
+        join.charge(budget)
     }
 
-    /// Queues `event`, and gives what is known once it has taken effect.
+    /// Queues `event`, and returns the clock at its completion.
     pub fn push(
         &mut self,
         channel: (u32, u32),
         event: u32,
-        block: &View,
-        join: &mut Join,
+        block: &ThreadClock,
+        join: &mut ClockJoiner,
         budget: &mut Budget,
-    ) -> Result<View> {
+    ) -> Result<ThreadClock> {
         self.drain(channel, block, join, budget)?;
         join.view(block);
         let clock = join.finish(budget)?;
@@ -58,7 +59,7 @@ impl Ports {
             queues.push(Queue { block, thread: join.new_threads(1), requests: Vec::new() });
             queues.len() - 1
         });
-        let done = View { clock, own: Stamp::through(queues[index].thread, event) };
+        let done = ThreadClock { clock, own: Epoch::through(queues[index].thread, event) };
         queues[index].requests.push(done.clone());
         Ok(done)
     }

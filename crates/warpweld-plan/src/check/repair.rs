@@ -1,27 +1,32 @@
-//! Adds what a plan lacks, as ordinary channels and steps.
+//! Adds the synchronisation that a plan lacks, as ordinary channels and steps.
 //!
-//! A handshake is one signal between two blocks, on a channel of its own, so it needs no barrier and
-//! holds up only the block that must wait.
+//! A handshake is one signal between two blocks, on a channel of its own. So it needs no barrier,
+//! and it delays only the block that must wait.
 
 use std::collections::BTreeMap;
 use std::mem;
 
-use super::back_to_back::Needs;
+use super::back_to_back::MissingSync;
 use super::verdict::Additions;
 use crate::program::{Action, Area, Move, Owner, Program, Run, Step};
 
 /// A rank, and one of its blocks.
 type BlockId = (u32, u32);
 
-/// The channels of the steps that a block gains, in the order that they run.
+/// The channels of the steps that are added to a block, in the order in which they run. Each pair
+/// holds the signals, and then the waits.
 #[derive(Default)]
-struct Gains {
+struct AddedSteps {
     opening: [Vec<u32>; 2],
     flush: Vec<u32>,
     closing: [Vec<u32>; 2],
 }
 
-pub(super) fn meet(program: &mut Program, mut needs: Needs, added: &mut Additions) {
+pub(super) fn add_missing_sync(
+    program: &mut Program,
+    mut needs: MissingSync,
+    added: &mut Additions,
+) {
     // Handshakes for the callers' buffers often make scratch safe too, so they go first.
     if needs.are_buffers_safe() {
         needs.openings = needs.reuses;
@@ -30,7 +35,7 @@ pub(super) fn meet(program: &mut Program, mut needs: Needs, added: &mut Addition
     added.closing |= !needs.closings.is_empty();
     added.flush |= !needs.flushes.is_empty();
     let hosts = hosts(program);
-    let mut gains = BTreeMap::<BlockId, Gains>::new();
+    let mut added_steps = BTreeMap::<BlockId, AddedSteps>::new();
     let mut channels = BTreeMap::new();
     let mut link = |(rank, block, peer): (u32, u32, u32)| {
         let blocks = program.ranks[peer as usize].blocks.len() as u32;
@@ -44,20 +49,21 @@ pub(super) fn meet(program: &mut Program, mut needs: Needs, added: &mut Addition
     for need in needs.openings {
         let [waiter, signaller] = link(need);
         for (side, (block, channel)) in [signaller, waiter].into_iter().enumerate() {
-            gains.entry(block).or_default().opening[side].push(channel);
+            added_steps.entry(block).or_default().opening[side].push(channel);
         }
     }
     for need in needs.closings {
         for (side, (block, channel)) in link(need).into_iter().enumerate() {
-            gains.entry(block).or_default().closing[side].push(channel);
+            added_steps.entry(block).or_default().closing[side].push(channel);
         }
     }
     for (rank, block, channel) in needs.flushes {
-        gains.entry((rank, block)).or_default().flush.push(channel);
+        added_steps.entry((rank, block)).or_default().flush.push(channel);
     }
-    for ((rank, block), Gains { opening, flush, closing }) in gains {
+    for ((rank, block), AddedSteps { opening, flush, closing }) in added_steps {
         let steps = &mut program.ranks[rank as usize].blocks[block as usize];
-        // An earlier opening's signals stay ahead of these waits, or two blocks could wait for each other.
+        // The opening signals of an earlier repair stay ahead of these waits. Otherwise two blocks
+        // could wait for each other.
         let signals = steps.iter().take_while(|step| step.name == OPENING[0]).count();
         steps.splice(signals..signals, handshake(OPENING, opening));
         steps.extend(added_step("flush", Action::Flush(flush)));
@@ -80,7 +86,7 @@ fn added_step(name: &'static str, action: Action) -> Option<Step> {
     (!action.ids().is_empty()).then_some(Step { action, name, op: None })
 }
 
-/// A label for each rank, equal for those that the plan needs to share memory.
+/// Returns a label for each rank. Ranks that the plan requires to share memory get the same label.
 fn hosts(program: &Program) -> Vec<u32> {
     let mut hosts: Vec<u32> = (0..program.ranks.len() as u32).collect();
     let mut unite = |a: u32, b: u32| {
@@ -92,10 +98,10 @@ fn hosts(program: &Program) -> Vec<u32> {
     for members in &program.groups {
         members.iter().for_each(|&member| unite(members[0], member));
     }
-    for (rank, part) in (0..).zip(&program.ranks) {
-        let channels = part.channels.iter().filter(|channel| !channel.is_port);
+    for (rank, rank_program) in (0..).zip(&program.ranks) {
+        let channels = rank_program.channels.iter().filter(|channel| !channel.is_port);
         channels.for_each(|channel| unite(rank, channel.peer));
-        let mut steps: Vec<&Step> = part.blocks.iter().flatten().collect();
+        let mut steps: Vec<&Step> = rank_program.blocks.iter().flatten().collect();
         while let Some(step) = steps.pop() {
             match &step.action {
                 Action::Pipeline(pipeline) => steps.extend(&pipeline.steps),
@@ -111,12 +117,13 @@ fn hosts(program: &Program) -> Vec<u32> {
     hosts
 }
 
-/// Makes each move that stores both its own plain data and packets store the packets in a second
-/// step, so that whoever reads them knows the plain data to be there. Says whether there were any.
+/// Splits each move that stores both local plain data and packets, so that the packets are stored
+/// in a second step. A reader of the packets then knows that the plain data is there. Returns
+/// whether any move was split.
 pub(super) fn split_stores(program: &mut Program) -> bool {
     let mut has_split = false;
-    for (rank, part) in (0..).zip(&mut program.ranks) {
-        for steps in &mut part.blocks {
+    for (rank, rank_program) in (0..).zip(&mut program.ranks) {
+        for steps in &mut rank_program.blocks {
             for mut step in mem::take(steps) {
                 let second = match &mut step.action {
                     Action::Move(data) => split_off_packets(data, rank),

@@ -1,16 +1,17 @@
-//! Whether the outputs hold what the collective promises.
+//! Checks that the outputs hold what the collective promises.
 
-use super::memory::Memory;
+use super::memory::ShadowMemory;
 use super::trace::Trace;
 use super::value::Value;
 use crate::error::{Error, ErrorKind, Result};
 use crate::program::{Area, Collective, Reduction};
 
-pub(super) fn validate(trace: &Trace, memory: &Memory) -> Result<()> {
+pub(super) fn validate(trace: &Trace, memory: &ShadowMemory) -> Result<()> {
     let program = trace.program;
     let (ranks, [input, output, ..]) = (program.ranks.len() as u32, program.chunks);
-    // The ops choose the reduction, the root and the peers. Each rank's first cell says which.
-    let first = |rank| match memory.value(trace.cell(rank, Area::Output, 0)) {
+    // The ops determine the reduction, the root and the peers, so these are read from each rank's
+    // first segment.
+    let first = |rank| match memory.value(trace.segment(rank, Area::Output, 0)) {
         Value::Inputs { ranks, reduction, .. } => (ranks.trailing_zeros(), reduction),
         _ => (rank, None),
     };
@@ -34,14 +35,15 @@ pub(super) fn validate(trace: &Trace, memory: &Memory) -> Result<()> {
                 Collective::Broadcast => Value::input(root, chunk),
                 Collective::Custom => return Ok(()),
             };
-            let start = trace.cell(rank, Area::Output, chunk);
-            let mut cells = start..start + trace.pieces;
-            if let Some(cell) = cells.find(|&cell| memory.value(cell) != expected) {
-                let (found, collective) = (memory.value(cell), program.collective);
+            let start = trace.segment(rank, Area::Output, chunk);
+            let mut segments = start..start + trace.segments_per_chunk;
+            if let Some(segment) = segments.find(|&segment| memory.value(segment) != expected) {
+                let (found, collective) = (memory.value(segment), program.collective);
                 let place = format!("chunk {chunk} of rank {rank}'s output");
                 let need = format_args!("where {collective} needs {expected}");
-                let message = match memory.writer(cell).map(|event| trace.event(event).site) {
-                    Some(site) => format!("{site} leaves {found} in {place}, {need}"),
+                let message = match memory.writer(segment).map(|event| trace.event(event).location)
+                {
+                    Some(location) => format!("{location} leaves {found} in {place}, {need}"),
                     None => format!("no op writes all of {place}, {need}"),
                 };
                 return Err(Error::new(ErrorKind::WrongResult, message));

@@ -1,30 +1,32 @@
-//! The message sizes at which a plan is followed.
+//! Chooses the message sizes at which a plan is checked.
 
 use std::collections::BTreeSet;
 
 use crate::program::{Action, Area, GRANULE, Program};
 
-/// Sizes that together stand for every message at which no pipeline has a second round.
+/// A set of sizes that together represent every message at which no pipeline has a second round.
 pub(super) struct Sizes {
-    /// At which every two shares that can overlap do. It stands for all larger sizes.
+    /// A size at which every two shares that can overlap do overlap. It represents all larger
+    /// sizes.
     pub exact: Size,
-    /// At which some share of packets may be empty, and so tell its reader nothing.
+    /// The sizes at which some share of packets may be empty, and so order nothing for its reader.
     pub smaller: Vec<Size>,
 }
 
 #[derive(Clone, Copy)]
 pub(super) struct Size {
     pub chunk_bytes: u64,
-    /// Whether blocks learn only from the packets that end a chunk, which are there at every size.
-    pub is_cautious: bool,
-    /// Only the ratio of chunk to unit matters, so units are divided by one number and multiplied by
-    /// the other. With `None`, every pipeline does all its work in one round.
+    /// Whether blocks acquire only from the packets at the end of a chunk, which exist at every
+    /// size.
+    pub is_conservative: bool,
+    /// Only the ratio of chunk size to unit matters, so units are divided by the first number and
+    /// multiplied by the second. With `None`, every pipeline does all its work in one round.
     pub unit_scale: Option<(u64, u64)>,
 }
 
 impl Size {
-    pub fn cautious(self) -> Self {
-        Self { is_cautious: true, ..self }
+    pub fn conservative(self) -> Self {
+        Self { is_conservative: true, ..self }
     }
 
     pub fn unit_bytes(self, unit: u64) -> u64 {
@@ -36,7 +38,7 @@ impl Size {
 pub(super) fn of_one_round(program: &Program) -> Sizes {
     let size = |granules: u64| Size {
         chunk_bytes: granules * GRANULE,
-        is_cautious: false,
+        is_conservative: false,
         unit_scale: None,
     };
     let granules = resolution(&share_counts(program));
@@ -45,7 +47,8 @@ pub(super) fn of_one_round(program: &Program) -> Sizes {
     Sizes { exact: size(granules), smaller }
 }
 
-/// The numbers of blocks that share a step, inside pipelines too. It includes 1.
+/// Returns the sizes of all thread block groups, including those inside pipelines. The set always
+/// contains 1.
 pub(super) fn share_counts(program: &Program) -> BTreeSet<u64> {
     let steps = program.steps().flat_map(|step| match &step.action {
         Action::Pipeline(pipeline) => &pipeline.steps[..],
@@ -54,7 +57,8 @@ pub(super) fn share_counts(program: &Program) -> BTreeSet<u64> {
     steps.map(|step| step.action.extent().shares.into()).chain([1]).collect()
 }
 
-/// Granules in a chunk from which on no two different edges of these shares round to the same one.
+/// Returns the smallest chunk size, in units of 16 bytes, from which different boundaries of these
+/// shares never round to the same offset.
 fn resolution(shares: &BTreeSet<u64>) -> u64 {
     let multiples = shares.iter().flat_map(|&a| shares.iter().map(move |&b| a / gcd(a, b) * b));
     multiples.max().unwrap_or(1)

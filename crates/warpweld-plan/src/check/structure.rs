@@ -1,8 +1,9 @@
-//! What must hold before a program can be followed or run at all: every index and run in range.
+//! Checks that every index and chunk range is in bounds. The rest of the checker and the executor
+//! rely on that.
 
 use std::fmt::Display;
 
-use super::location::Site;
+use super::location::OpLocation;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{
     MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_RANKS, MAX_SEMAPHORE, MAX_STEPS, MAX_THREADS,
@@ -14,12 +15,12 @@ use crate::program::{
 pub(super) fn validate(program: &Program) -> Result<()> {
     validate_header(program)?;
     let mut steps = 0;
-    for (rank, part) in (0..).zip(&program.ranks) {
-        validate_rank(program, rank, part)?;
-        for (block, list) in (0..).zip(&part.blocks) {
+    for (rank, rank_program) in (0..).zip(&program.ranks) {
+        validate_rank(program, rank, rank_program)?;
+        for (block, list) in (0..).zip(&rank_program.blocks) {
             for step in list {
-                let site = Site { rank, block, pipeline: None, step };
-                steps += Validator { program, part, site }.step()?;
+                let location = OpLocation { rank, block, pipeline: None, step };
+                steps += Validator { program, rank_program, location }.step()?;
             }
         }
     }
@@ -62,15 +63,15 @@ fn validate_header(program: &Program) -> Result<()> {
     })
 }
 
-fn validate_rank(program: &Program, rank: u32, part: &Rank) -> Result<()> {
-    within(part.blocks.len(), MAX_BLOCKS, "blocks on a rank")?;
-    within(part.channels.len(), MAX_IDS, "channels on a rank")?;
-    within(part.semaphores.len(), MAX_IDS, "semaphores on a rank")?;
-    within(part.barriers.len(), MAX_IDS, "barriers on a rank")?;
-    for &value in &part.semaphores {
+fn validate_rank(program: &Program, rank: u32, rank_program: &Rank) -> Result<()> {
+    within(rank_program.blocks.len(), MAX_BLOCKS, "blocks on a rank")?;
+    within(rank_program.channels.len(), MAX_IDS, "channels on a rank")?;
+    within(rank_program.semaphores.len(), MAX_IDS, "semaphores on a rank")?;
+    within(rank_program.barriers.len(), MAX_IDS, "barriers on a rank")?;
+    for &value in &rank_program.semaphores {
         within(value as usize, MAX_SEMAPHORE, "units in a semaphore")?;
     }
-    for (index, &Channel { peer, far_end, is_port }) in (0..).zip(&part.channels) {
+    for (index, &Channel { peer, far_end, is_port }) in (0..).zip(&rank_program.channels) {
         let back = Channel { peer: rank, far_end: Some(index), is_port };
         let is_linked = program.ranks.get(peer as usize).is_some_and(|other| {
             far_end.is_none_or(|end| other.channels.get(end as usize) == Some(&back))
@@ -85,13 +86,13 @@ fn validate_rank(program: &Program, rank: u32, part: &Rank) -> Result<()> {
 
 struct Validator<'a> {
     program: &'a Program,
-    part: &'a Rank,
-    site: Site<'a>,
+    rank_program: &'a Rank,
+    location: OpLocation<'a>,
 }
 
 impl Validator<'_> {
     fn require(&self, holds: bool, message: impl Display) -> Result<()> {
-        if holds { Ok(()) } else { Err(self.site.error(ErrorKind::Invalid, message)) }
+        if holds { Ok(()) } else { Err(self.location.error(ErrorKind::Invalid, message)) }
     }
 
     fn ids(&self, ids: &[u32], count: usize, what: &str) -> Result<()> {
@@ -101,33 +102,34 @@ impl Validator<'_> {
     }
 
     fn ports(&self, channels: &[u32]) -> Result<()> {
-        self.ids(channels, self.part.channels.len(), "channel")?;
-        let are_ports = channels.iter().all(|&id| self.part.channels[id as usize].is_port);
+        self.ids(channels, self.rank_program.channels.len(), "channel")?;
+        let are_ports = channels.iter().all(|&id| self.rank_program.channels[id as usize].is_port);
         self.require(are_ports, "needs a port channel")
     }
 
-    /// Gives the number of steps that this one counts as.
+    /// Validates the step, and returns the number of steps that it counts as.
     fn step(&self) -> Result<usize> {
-        match &self.site.step.action {
+        match &self.location.step.action {
             Action::Nothing => {}
-            Action::Barrier(id) => self.ids(&[*id], self.part.barriers.len(), "barrier")?,
+            Action::Barrier(id) => self.ids(&[*id], self.rank_program.barriers.len(), "barrier")?,
             Action::Signal(ids) | Action::Wait(ids) => {
-                self.ids(ids, self.part.channels.len(), "channel")?;
+                self.ids(ids, self.rank_program.channels.len(), "channel")?;
             }
             Action::Flush(ids) => self.ports(ids)?,
             Action::Release(ids) | Action::Acquire(ids) => {
-                self.ids(ids, self.part.semaphores.len(), "semaphore")?;
+                self.ids(ids, self.rank_program.semaphores.len(), "semaphore")?;
             }
-            Action::Move(data) => self.movement(data)?,
+            Action::Move(data) => self.move_step(data)?,
             Action::Send(transfer) => self.transfer(transfer)?,
             Action::Pipeline(pipeline) => {
-                self.require(self.site.pipeline.is_none(), "is inside another pipeline")?;
+                self.require(self.location.pipeline.is_none(), "is inside another pipeline")?;
                 let has_unit = pipeline.unit > 0 && pipeline.unit.is_multiple_of(GRANULE);
                 self.require(has_unit, "needs a unit that is a positive multiple of 16 bytes")?;
                 self.chunks(pipeline.chunks)?;
                 for step in &pipeline.steps {
-                    let pipeline = Some(self.site.step.op.unwrap_or(0));
-                    Validator { site: Site { pipeline, step, ..self.site }, ..*self }.step()?;
+                    let pipeline = Some(self.location.step.op.unwrap_or(0));
+                    Validator { location: OpLocation { pipeline, step, ..self.location }, ..*self }
+                        .step()?;
                 }
                 return Ok(1 + pipeline.steps.len());
             }
@@ -139,12 +141,12 @@ impl Validator<'_> {
         self.require((1..=MAX_CHUNKS).contains(&chunks), format_args!("covers {chunks} chunks"))
     }
 
-    fn movement(&self, Move { sources, destinations, extent, .. }: &Move) -> Result<()> {
+    fn move_step(&self, Move { sources, destinations, extent, .. }: &Move) -> Result<()> {
         let has_ends = !sources.is_empty() && !destinations.is_empty();
         self.require(has_ends, "needs a source and a destination")?;
         for source in sources {
             self.run(source, *extent)?;
-            let is_own = source.owner == Owner::Rank(self.site.rank);
+            let is_own = source.owner == Owner::Rank(self.location.rank);
             self.require(is_own || source.area != Area::Packets, "reads another rank's packets")?;
         }
         destinations.iter().try_for_each(|run| self.destination(run, *extent))
@@ -155,9 +157,9 @@ impl Validator<'_> {
         self.ports(&[channel])?;
         self.run(&from, extent)?;
         self.destination(&to, extent)?;
-        let peer = self.part.channels[channel as usize].peer;
+        let peer = self.rank_program.channels[channel as usize].peer;
         self.require(
-            (from.owner, to.owner) == (Owner::Rank(self.site.rank), Owner::Rank(peer)),
+            (from.owner, to.owner) == (Owner::Rank(self.location.rank), Owner::Rank(peer)),
             format_args!("must copy from this rank to rank {peer}"),
         )?;
         let is_packed = from.area == Area::Packets;
@@ -179,16 +181,16 @@ impl Validator<'_> {
             Owner::Rank(rank) => self.ids(&[rank], self.program.ranks.len(), "rank")?,
             Owner::Group(group) => {
                 self.ids(&[group], self.program.groups.len(), "switch group")?;
-                let is_member = self.program.groups[group as usize].contains(&self.site.rank);
+                let is_member = self.program.groups[group as usize].contains(&self.location.rank);
                 self.require(is_member, "uses a switch group that its rank is not in")?;
             }
         }
         let bound = self.program.chunks[area as usize];
         self.require(
             chunk.saturating_add(chunks) <= bound,
-            format_args!("has a run of {chunks} from chunk {chunk}, in {bound} chunks of {area}"),
+            format_args!("has a range of {chunks} from chunk {chunk}, in {bound} chunks of {area}"),
         )?;
-        let is_sliced = self.site.pipeline.is_some();
+        let is_sliced = self.location.pipeline.is_some();
         self.require(!is_sliced || area != Area::Packets, "has packets inside a pipeline")
     }
 }

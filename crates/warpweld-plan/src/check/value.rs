@@ -1,4 +1,4 @@
-//! What a cell holds, in terms of the inputs.
+//! The symbolic value of a segment, in terms of the ranks' inputs.
 
 use std::fmt::{self, Display};
 
@@ -7,22 +7,24 @@ use crate::program::Reduction;
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Value {
     Unwritten,
-    /// One chunk of the inputs of `ranks`, each taken once. A single input has no reduction.
+    /// The reduction of one input chunk over `ranks`, each of which is taken once. A single input
+    /// has no reduction.
     Inputs {
         chunk: u32,
         ranks: u64,
         reduction: Option<Reduction>,
     },
-    /// What no collective gives. The event and offset that made it tell it from any other.
-    Muddle {
+    /// A value that no collective produces. The event and the offset that made it distinguish it
+    /// from other such values.
+    Invalid {
         event: u32,
         offset: u32,
-        flaw: Flaw,
+        flaw: ReductionError,
     },
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Flaw {
+pub(super) enum ReductionError {
     Repeat,
     Chunks,
     Reductions,
@@ -40,19 +42,19 @@ impl Value {
                 Self::Inputs { chunk: other_chunk, ranks: others, reduction: other_reduction },
             ) => {
                 if chunk != other_chunk {
-                    Flaw::Chunks
+                    ReductionError::Chunks
                 } else if ranks & others != 0 {
-                    Flaw::Repeat
+                    ReductionError::Repeat
                 } else if [reduction, other_reduction].iter().flatten().any(|&used| used != by) {
-                    Flaw::Reductions
+                    ReductionError::Reductions
                 } else {
                     return Self::Inputs { chunk, ranks: ranks | others, reduction: Some(by) };
                 }
             }
-            (Self::Muddle { flaw, .. }, _) | (_, Self::Muddle { flaw, .. }) => flaw,
+            (Self::Invalid { flaw, .. }, _) | (_, Self::Invalid { flaw, .. }) => flaw,
             _ => return Self::Unwritten,
         };
-        Self::Muddle { event, offset, flaw }
+        Self::Invalid { event, offset, flaw }
     }
 }
 
@@ -68,16 +70,16 @@ impl Display for Value {
                 let ranks: Vec<_> = ranks_in(ranks).collect();
                 write!(f, "the {name} of input chunk {chunk} over ranks {ranks:?}")
             }
-            Self::Muddle { flaw, .. } => f.write_str(match flaw {
-                Flaw::Repeat => "a reduction that takes one rank's input twice",
-                Flaw::Chunks => "a reduction of different input chunks",
-                Flaw::Reductions => "a mix of different reductions",
+            Self::Invalid { flaw, .. } => f.write_str(match flaw {
+                ReductionError::Repeat => "a reduction that takes one rank's input twice",
+                ReductionError::Chunks => "a reduction of different input chunks",
+                ReductionError::Reductions => "a mix of different reductions",
             }),
         }
     }
 }
 
-/// The ranks in a set that has one bit for each.
+/// Iterates over the ranks in a bit set.
 pub(super) fn ranks_in(set: u64) -> impl Iterator<Item = u32> {
     (0..u64::BITS).filter(move |rank| set >> rank & 1 == 1)
 }

@@ -14,28 +14,31 @@ pub struct Checked {
 }
 
 impl Checked {
-    /// The plan with all that was added. Every index and run in it is in range, every rank has a
-    /// block, and a plan that is not in place never stores to an input.
+    /// Returns the plan with everything that the checker added. Every index and chunk range in it
+    /// is in bounds, every rank has a block, and an out-of-place plan never stores to an input.
     pub fn program(&self) -> &Program {
         &self.program
     }
 
-    /// What the plan lacked.
+    /// Returns the synchronisation that the checker added.
     pub fn added(&self) -> Additions {
         self.added
     }
 
-    /// Why the program's sizes end before those that the plan gave, if they do.
+    /// Returns the reason why the program takes smaller messages than the plan asked for, if it
+    /// does.
     pub fn limit(&self) -> Option<&SizeLimit> {
         self.limit.as_ref()
     }
 }
 
-/// Where the proof of a plan ends, because it depends on how many rounds the pipelines take.
+/// The largest message for which a plan was proved, in a plan whose correctness depends on how many
+/// rounds its pipelines take.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct SizeLimit {
     pub(super) bytes: u64,
-    /// What goes wrong just above. Without one, the checker ran out of work.
+    /// The fault that occurs just above that size, or `None` if the checker reached its limit on
+    /// work.
     pub(super) fault: Option<Error>,
 }
 
@@ -51,13 +54,13 @@ impl Display for SizeLimit {
     }
 }
 
-/// What the checker added to a plan to make it safe.
+/// The synchronisation that the checker added to a plan to make it safe.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub struct Additions {
     /// Some blocks first wait until a peer has begun the call.
     pub opening: bool,
-    /// Some ranks wait, before they finish, until a peer has done with their buffers.
+    /// Before they finish, some ranks wait until a peer has stopped using their buffers.
     pub closing: bool,
     /// Some blocks end by flushing a port channel.
     pub flush: bool,
@@ -66,7 +69,7 @@ pub struct Additions {
 }
 
 impl Additions {
-    /// Whether the plan runs as it was written.
+    /// Returns whether the plan runs exactly as it was written.
     pub fn is_empty(self) -> bool {
         self == Self::default()
     }

@@ -1,10 +1,10 @@
-//! Turns the ops of either format into steps.
+//! Lowers the ops of either format to steps.
 
 use std::collections::BTreeMap;
 use std::mem;
 
 use super::header::Header;
-use super::keywords::Kind;
+use super::keywords::ChannelType;
 use super::links::Links;
 use super::node::Node;
 use crate::error::Result;
@@ -13,11 +13,11 @@ use crate::program::{
     Action, Area, Channel, Extent, Move, Owner, Program, Rank, Reduction, Run, Step, Transfer,
 };
 
-/// Writes one rank's blocks, one after another.
-pub(super) struct Block<'a> {
+/// Collects the steps of one rank's blocks, one block after another.
+pub(super) struct BlockWriter<'a> {
     pub header: &'a Header,
     pub rank: u32,
-    /// The op being read: its name, position and extent.
+    /// The name of the op that is being read. Its position and extent follow.
     pub name: &'static str,
     pub position: u32,
     pub extent: Extent,
@@ -28,14 +28,14 @@ pub(super) struct Block<'a> {
     barriers: BTreeMap<u64, u32>,
 }
 
-/// Whether a run holds plain data or packets.
+/// Whether a chunk range holds plain data or packets.
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) enum Form {
+pub(super) enum Encoding {
     Plain,
-    Packed,
+    Packets,
 }
 
-impl<'a> Block<'a> {
+impl<'a> BlockWriter<'a> {
     pub fn new(
         header: &'a Header,
         program: &'a mut Program,
@@ -57,14 +57,15 @@ impl<'a> Block<'a> {
         }
     }
 
-    pub fn part(&mut self) -> &mut Rank {
+    pub fn rank_program(&mut self) -> &mut Rank {
         &mut self.program.ranks[self.rank as usize]
     }
 
+    /// Ends the current block, and adds it to the rank.
     pub fn finish(&mut self, node: &Node) -> Result<()> {
         node.within(*self.steps_in_plan as u64, MAX_STEPS as u32)?;
         let steps = mem::take(&mut self.steps);
-        self.part().blocks.push(steps);
+        self.rank_program().blocks.push(steps);
         Ok(())
     }
 
@@ -75,38 +76,39 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// Declares a channel to the rank at `node`, and gives its number and that rank.
-    pub fn connect(&mut self, node: &Node, kind: Kind) -> Result<(u32, u32)> {
+    /// Declares a channel to the rank that `node` names. Returns the channel's index and that rank.
+    pub fn connect(&mut self, node: &Node, kind: ChannelType) -> Result<(u32, u32)> {
         let peer = self.peer(node)?;
-        let channels = &mut self.part().channels;
-        channels.push(Channel { peer, far_end: None, is_port: kind == Kind::Port });
+        let channels = &mut self.rank_program().channels;
+        channels.push(Channel { peer, far_end: None, is_port: kind == ChannelType::Port });
         Ok((node.within(channels.len() as u64, MAX_IDS)? - 1, peer))
     }
 
+    /// Declares a switch channel over `area`, and returns its group.
     pub fn bind(&mut self, group: &Node, area: Area) -> Result<Owner> {
         self.links.bind(self.program, self.rank, area, &group.get("ranks")).map(Owner::Group)
     }
 
-    /// The run of this op's length whose first chunk is at `start`.
-    pub fn run(&mut self, owner: Owner, buffer: Area, start: &Node, form: Form) -> Result<Run> {
+    /// Checks and returns the chunk range that starts at `start` and has the current op's length.
+    pub fn run(&mut self, owner: Owner, buffer: Area, start: &Node, form: Encoding) -> Result<Run> {
         let (chunk, chunks) = (start.number()?, self.extent.chunks);
         let bound = self.header.bounds[buffer as usize];
         if chunk.saturating_add(chunks.into()) > bound.into() {
             return Err(start.invalid(format_args!(
-                "a run of {chunks} from chunk {chunk} leaves the {bound} chunks of {buffer}"
+                "a range of {chunks} from chunk {chunk} leaves the {bound} chunks of {buffer}"
             )));
         }
         let area = match form {
-            Form::Plain => buffer,
-            Form::Packed if !self.header.has_packets => {
+            Encoding::Plain => buffer,
+            Encoding::Packets if !self.header.has_packets => {
                 return Err(start.invalid("packets need the protocol \"LL\""));
             }
-            Form::Packed if buffer != Area::Scratch => {
+            Encoding::Packets if buffer != Area::Scratch => {
                 return Err(start.invalid(format_args!("packets must be in scratch, not {buffer}")));
             }
-            Form::Packed => Area::Packets,
+            Encoding::Packets => Area::Packets,
         };
-        // Scratch that no op names need not exist.
+        // Only the scratch that ops refer to is allocated.
         let used = &mut self.program.chunks[area as usize];
         *used = (*used).max(chunk as u32 + chunks);
         Ok(Run { owner, area, chunk: chunk as u32 })
@@ -137,7 +139,8 @@ impl<'a> Block<'a> {
         self.push(Action::Move(Move { sources, destinations, extent: self.extent, reduction }));
     }
 
-    /// One of an op's copies. Those that share a source become one step, which reads it once.
+    /// Adds one of an op's copies. Consecutive copies of the same source become one step, which
+    /// reads the source once.
     pub fn copy(&mut self, from: Run, to: Run) {
         if let Some(Step { action: Action::Move(last), op, .. }) = self.steps.last_mut()
             && *op == Some(self.position)
@@ -149,12 +152,12 @@ impl<'a> Block<'a> {
         }
     }
 
-    /// The forms of source and destination in an op of the `put` family.
-    pub fn put_forms(&self, kind: Kind) -> (Form, Form) {
+    /// Returns the forms of the source and the destination in an op of the `put` family.
+    pub fn put_forms(&self, kind: ChannelType) -> (Encoding, Encoding) {
         match (self.name, kind) {
-            ("ppkt", Kind::Memory) => (Form::Plain, Form::Packed),
-            ("ppkt" | "rppkt", _) => (Form::Packed, Form::Packed),
-            _ => (Form::Plain, Form::Plain),
+            ("ppkt", ChannelType::Memory) => (Encoding::Plain, Encoding::Packets),
+            ("ppkt" | "rppkt", _) => (Encoding::Packets, Encoding::Packets),
+            _ => (Encoding::Plain, Encoding::Plain),
         }
     }
 
@@ -163,7 +166,7 @@ impl<'a> Block<'a> {
         self.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }));
     }
 
-    /// The signal and flush that some ops of the `put` family end with.
+    /// Adds the signal and the flush with which some ops of the `put` family end.
     pub fn end_put(&mut self, channels: Vec<u32>) {
         if matches!(self.name, "pws" | "pwsf") {
             self.push(Action::Signal(channels.clone()));

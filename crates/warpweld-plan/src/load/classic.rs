@@ -1,15 +1,17 @@
-//! The classic format, in which a channel binds a local buffer to one of the peer's.
+//! Reads the classic format (MSCCL++ up to 0.7), in which a channel binds a local buffer to one of
+//! the peer's buffers.
 
 use std::collections::BTreeMap;
 
-use super::block::{Block, Form};
-use super::keywords::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::block::{BlockWriter, Encoding};
+use super::keywords::{ChannelType, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
 use super::node::Node;
 use crate::error::Result;
 use crate::limits::MAX_CHUNKS;
 use crate::program::{Action, Area, Extent, Owner, Reduction, Run};
 
-const OPS: &[(&[&str], &[Kind])] = &[
+/// The ops of this format, with the channel types that each allows.
+const OPS: &[(&[&str], &[ChannelType])] = &[
     (&["nop", "barrier", "copy", "cpkt", "tpkt", "re", "reduce", "rpkt"], LOCAL),
     (&["put", "ppkt", "rppkt", "signal", "wait"], PAIRED),
     (&["pws", "pwsf", "flush"], PORT),
@@ -17,10 +19,11 @@ const OPS: &[(&[&str], &[Kind])] = &[
     (&["glres"], SWITCH),
 ];
 
-/// The local buffer, the peer's, and the kind.
-type Key = (Area, Area, Kind);
+/// A channel's local buffer, its buffer on the peer, and its type.
+type Key = (Area, Area, ChannelType);
 
-/// Channels by key: each one's number on the rank, and whose memory it reaches.
+/// The channels of each key: the channel's index on the rank, and the owner of the memory that it
+/// reaches.
 #[derive(Default)]
 struct Channels(BTreeMap<Key, Vec<(u32, Owner)>>);
 
@@ -31,39 +34,39 @@ impl Channels {
     }
 }
 
-pub(super) fn read_rank(block: &mut Block, gpu: &Node, blocks: &[Node]) -> Result<()> {
-    let of_rank = rank_channels(block, &gpu.get("channels"))?;
+pub(super) fn read_rank(block: &mut BlockWriter, gpu: &Node, blocks: &[Node]) -> Result<()> {
+    let rank_level = rank_channels(block, &gpu.get("channels"))?;
     for node in blocks {
         let mut channels = Channels::default();
         for entry in node.get("channels").list_or_empty()? {
-            let key = key(&entry, Kind::read(&entry.get("ctype"))?)?;
+            let key = key(&entry, ChannelType::read(&entry.get("ctype"))?)?;
             for id in entry.get("cids").list()? {
-                channels.0.entry(key).or_default().push(of_rank.pick(key, &id)?);
+                channels.0.entry(key).or_default().push(rank_level.pick(key, &id)?);
             }
         }
         for (position, op) in (0..).zip(&node.get("ops").list()?) {
             let (name, kind) = identify(op, "ctype", OPS)?;
             (block.name, block.position) = (name, position);
-            Op { block, op, kind, channels: &channels }.read()?;
+            OpReader { block, op, kind, channels: &channels }.read()?;
         }
         block.finish(node)?;
     }
     Ok(())
 }
 
-fn key(node: &Node, kind: Kind) -> Result<Key> {
+fn key(node: &Node, kind: ChannelType) -> Result<Key> {
     Ok((read_buffer(&node.get("src"))?, read_buffer(&node.get("dst"))?, kind))
 }
 
-fn rank_channels(block: &mut Block, list: &Node) -> Result<Channels> {
+fn rank_channels(block: &mut BlockWriter, list: &Node) -> Result<Channels> {
     let mut channels = Channels::default();
     for entry in list.list_or_empty()? {
         let buffer = |name| read_buffer(&entry.get(name));
-        match Kind::read(&entry.get("type"))? {
-            Kind::Local => return Err(entry.get("type").expected("a channel type")),
-            Kind::Switch => {
+        match ChannelType::read(&entry.get("type"))? {
+            ChannelType::Local => return Err(entry.get("type").expected("a channel type")),
+            ChannelType::Switch => {
                 let area = buffer("buff")?;
-                let bound = channels.0.entry((area, area, Kind::Switch)).or_default();
+                let bound = channels.0.entry((area, area, ChannelType::Switch)).or_default();
                 for group in entry.get("rankGroups").list()? {
                     bound.push((0, block.bind(&group, area)?));
                 }
@@ -80,25 +83,26 @@ fn rank_channels(block: &mut Block, list: &Node) -> Result<Channels> {
     Ok(channels)
 }
 
-/// The fields that give a side's buffers and its channels.
+/// The names of the fields that give the buffers and the channels of an op's inbound or outbound
+/// side.
 type Side = [&'static str; 2];
 const INBOUND: Side = ["i_buff", "i_cids"];
 const OUTBOUND: Side = ["o_buff", "o_cids"];
 
-/// The fields that give a local run's buffer and its first chunk.
+/// The names of the fields that give a local range's buffer and its first chunk.
 type Fields = [&'static str; 2];
 const SOURCE: Fields = ["srcbuff", "srcoff"];
 const DESTINATION: Fields = ["dstbuff", "dstoff"];
 const LISTED: Fields = ["buff", "off"];
 
-struct Op<'a, 'b> {
-    block: &'a mut Block<'b>,
+struct OpReader<'a, 'b> {
+    block: &'a mut BlockWriter<'b>,
     op: &'a Node<'a>,
-    kind: Kind,
+    kind: ChannelType,
     channels: &'a Channels,
 }
 
-impl Op<'_, '_> {
+impl OpReader<'_, '_> {
     fn read(&mut self) -> Result<()> {
         let op = self.op;
         let action = match self.block.name {
@@ -129,7 +133,7 @@ impl Op<'_, '_> {
         self.op.get(ids).list()?.iter().map(channel).collect()
     }
 
-    fn remote(&mut self, [buffers, ids]: Side, form: Form) -> Result<Vec<Run>> {
+    fn remote(&mut self, [buffers, ids]: Side, form: Encoding) -> Result<Vec<Run>> {
         let key = key(&self.op.get(buffers), self.kind)?;
         let run = |entry: &Node| {
             let (_, peer) = self.channels.pick(key, &entry.get("id"))?;
@@ -138,19 +142,19 @@ impl Op<'_, '_> {
         self.op.get(ids).list_from(1)?.iter().map(run).collect()
     }
 
-    fn local(&mut self, node: &Node, [buffer, start]: Fields, form: Form) -> Result<Run> {
+    fn local(&mut self, node: &Node, [buffer, start]: Fields, form: Encoding) -> Result<Run> {
         let owner = Owner::Rank(self.block.rank);
         self.block.run(owner, read_buffer(&node.get(buffer))?, &node.get(start), form)
     }
 
-    /// The local end of each of `count` copies. The first plans of MSCCL++ have no list, and give one
-    /// run for all.
+    /// Reads the local range of each of `count` copies. The earliest MSCCL++ plans have no list,
+    /// and give one range for all copies.
     fn ends(
         &mut self,
         list: &'static str,
         one: Fields,
         count: usize,
-        form: Form,
+        form: Encoding,
     ) -> Result<Vec<Run>> {
         let op = self.op;
         if op.get(list).present().is_none() && op.get(one[0]).present().is_some() {
@@ -167,7 +171,7 @@ impl Op<'_, '_> {
             self.ends("srcs", SOURCE, targets.len(), from_form)?.into_iter().enumerate()
         {
             match self.kind {
-                Kind::Port => self.block.send(channels[index], from, targets[index]),
+                ChannelType::Port => self.block.send(channels[index], from, targets[index]),
                 _ => self.block.copy(from, targets[index]),
             }
         }
@@ -176,8 +180,8 @@ impl Op<'_, '_> {
     }
 
     fn get(&mut self) -> Result<()> {
-        let sources = self.remote(INBOUND, Form::Plain)?;
-        let targets = self.ends("dsts", DESTINATION, sources.len(), Form::Plain)?;
+        let sources = self.remote(INBOUND, Encoding::Plain)?;
+        let targets = self.ends("dsts", DESTINATION, sources.len(), Encoding::Plain)?;
         for (from, to) in sources.into_iter().zip(targets) {
             self.block.copy(from, to);
         }
@@ -187,22 +191,23 @@ impl Op<'_, '_> {
     fn switch(&mut self) -> Result<()> {
         let mut run = |ids, [buffer, start]: Fields| {
             let area = read_buffer(&self.op.get(buffer))?;
-            let key = (area, area, Kind::Switch);
+            let key = (area, area, ChannelType::Switch);
             let (_, group) = self.channels.pick(key, &self.op.get(ids).list_of(1)?[0].get("id"))?;
-            self.block.run(group, area, &self.op.get(start), Form::Plain)
+            self.block.run(group, area, &self.op.get(start), Encoding::Plain)
         };
         let (from, to) = (run("i_cids", SOURCE)?, run("o_cids", DESTINATION)?);
         self.block.copy(from, to);
         Ok(())
     }
 
-    /// Every op that has one local source and one local destination, and perhaps more of either.
+    /// Reads any op that has one local source and one local destination, and perhaps further
+    /// sources or destinations.
     fn reduce(&mut self) -> Result<()> {
         let (op, name) = (self.op, self.block.name);
-        let packed_if = |is_packed| if is_packed { Form::Packed } else { Form::Plain };
-        let mut sources = vec![self.local(op, SOURCE, packed_if(name == "cpkt"))?];
-        let mut destinations = vec![self.local(op, DESTINATION, packed_if(name == "tpkt"))?];
-        let others = packed_if(matches!(name, "rpkt" | "rspkt"));
+        let packets_if = |is_packed| if is_packed { Encoding::Packets } else { Encoding::Plain };
+        let mut sources = vec![self.local(op, SOURCE, packets_if(name == "cpkt"))?];
+        let mut destinations = vec![self.local(op, DESTINATION, packets_if(name == "tpkt"))?];
+        let others = packets_if(matches!(name, "rpkt" | "rspkt"));
         if matches!(name, "rrc" | "rrcs") {
             sources.extend(self.remote(INBOUND, others)?);
         } else if !matches!(name, "copy" | "cpkt" | "tpkt") {
@@ -210,8 +215,8 @@ impl Op<'_, '_> {
                 sources.push(self.local(&source, LISTED, others)?);
             }
         }
-        if others == Form::Packed {
-            // Packet sums add the plain run last.
+        if others == Encoding::Packets {
+            // MSCCL++ adds the plain source last in a sum of packets.
             sources.rotate_left(1);
         }
         if matches!(name, "rs" | "rspkt" | "rrcs") {

@@ -1,15 +1,17 @@
-//! The current format, in which channels carry signals and ops name remote buffers directly.
+//! Reads the current format (MSCCL++ 0.8 and later), in which channels carry signals and ops name
+//! remote buffers directly.
 
 use std::mem;
 
-use super::block::{Block, Form};
-use super::keywords::{Kind, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
+use super::block::{BlockWriter, Encoding};
+use super::keywords::{ChannelType, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify, read_buffer};
 use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_SEMAPHORE};
 use crate::program::{Action, Area, Extent, GRANULE, Owner, Pipeline, Reduction, Run};
 
-const OPS: &[(&[&str], &[Kind])] = &[
+/// The ops of this format, with the channel types that each allows.
+const OPS: &[(&[&str], &[ChannelType])] = &[
     (&["nop", "barrier", "pipeline", "sem_release", "sem_acquire"], LOCAL),
     (&["copy", "cpkt", "upkt", "re", "repkt", "recpkt"], LOCAL),
     (&["put", "ppkt", "rppkt", "signal", "wait", "rlxsignal", "rlxwait"], PAIRED),
@@ -18,39 +20,40 @@ const OPS: &[(&[&str], &[Kind])] = &[
     (&["glres", "glre", "gstore", "gstorepkt"], SWITCH),
 ];
 
-/// What a rank or a block can name, by [`Kind`].
+/// The channels and buffers that a rank or a block can refer to, indexed by [`ChannelType`].
 #[derive(Default)]
 struct Tables {
-    /// Each memory or port channel's number on the rank, and its peer.
+    /// Each memory channel's or port channel's index on the rank, and its peer.
     channels: [Vec<(u32, u32)>; 2],
-    /// Remote buffers, and for a switch the buffer of each channel.
+    /// The remote buffers. For switch channels, this is the buffer of each channel.
     buffers: [Vec<(Owner, Area)>; 3],
 }
 
-pub(super) fn read_rank(block: &mut Block, gpu: &Node, blocks: &[Node]) -> Result<()> {
-    let of_rank = rank_tables(block, gpu)?;
+pub(super) fn read_rank(block: &mut BlockWriter, gpu: &Node, blocks: &[Node]) -> Result<()> {
+    let rank_level = rank_tables(block, gpu)?;
     let semaphores = gpu.get("semaphores");
     for semaphore in semaphores.list_or_empty()? {
-        block.part().semaphores.push(semaphore.get("init_value").count(MAX_SEMAPHORE)?);
+        block.rank_program().semaphores.push(semaphore.get("init_value").count(MAX_SEMAPHORE)?);
     }
-    semaphores.within(block.part().semaphores.len() as u64, MAX_IDS)?;
+    semaphores.within(block.rank_program().semaphores.len() as u64, MAX_IDS)?;
     for node in blocks {
-        read_ops(block, node, &block_tables(node, &of_rank)?, false)?;
+        read_ops(block, node, &block_tables(node, &rank_level)?, false)?;
         block.finish(node)?;
     }
     Ok(())
 }
 
-fn rank_tables(block: &mut Block, gpu: &Node) -> Result<Tables> {
+fn rank_tables(block: &mut BlockWriter, gpu: &Node) -> Result<Tables> {
     let mut tables = Tables::default();
     for entry in gpu.get("channels").list_or_empty()? {
-        match Kind::read(&entry.get("channel_type"))? {
-            Kind::Local => return Err(entry.get("channel_type").expected("a channel type")),
-            Kind::Switch => {
+        match ChannelType::read(&entry.get("channel_type"))? {
+            ChannelType::Local => return Err(entry.get("channel_type").expected("a channel type")),
+            ChannelType::Switch => {
                 let (name, older_name) = (entry.get("buffer_type"), entry.get("buff"));
                 let area = read_buffer(&name.present().or(older_name.present()).unwrap_or(name))?;
                 for group in entry.get("rank_groups").list()? {
-                    tables.buffers[Kind::Switch as usize].push((block.bind(&group, area)?, area));
+                    tables.buffers[ChannelType::Switch as usize]
+                        .push((block.bind(&group, area)?, area));
                 }
             }
             kind => {
@@ -68,58 +71,68 @@ fn rank_tables(block: &mut Block, gpu: &Node) -> Result<Tables> {
     Ok(tables)
 }
 
-fn block_tables(node: &Node, of_rank: &Tables) -> Result<Tables> {
+fn block_tables(node: &Node, rank_level: &Tables) -> Result<Tables> {
     const WHAT: &str = "channels of this type on the rank";
     let mut tables = Tables::default();
     for entry in node.get("channels").list_or_empty()? {
-        let kind = Kind::read(&entry.get("channel_type"))?;
+        let kind = ChannelType::read(&entry.get("channel_type"))?;
         let at = kind as usize;
         for id in entry.get("channel_ids").list()? {
             match kind {
-                Kind::Local => return Err(entry.get("channel_type").expected("a channel type")),
-                Kind::Switch => tables.buffers[at].push(id.pick(&of_rank.buffers[at], WHAT)?),
-                _ => tables.channels[at].push(id.pick(&of_rank.channels[at], WHAT)?),
+                ChannelType::Local => {
+                    return Err(entry.get("channel_type").expected("a channel type"));
+                }
+                ChannelType::Switch => {
+                    tables.buffers[at].push(id.pick(&rank_level.buffers[at], WHAT)?)
+                }
+                _ => tables.channels[at].push(id.pick(&rank_level.channels[at], WHAT)?),
             }
         }
     }
     for entry in node.get("remote_buffer_refs").list_or_empty()? {
         let access = entry.get("access_channel_type");
-        let kind @ (Kind::Memory | Kind::Port) = Kind::read(&access)? else {
+        let kind @ (ChannelType::Memory | ChannelType::Port) = ChannelType::read(&access)? else {
             return Err(access.expected("\"memory\" or \"port\""));
         };
         for id in entry.get("remote_buffer_ids").list()? {
-            let buffer = id.pick(&of_rank.buffers[kind as usize], "remote buffers of the rank")?;
+            let buffer =
+                id.pick(&rank_level.buffers[kind as usize], "remote buffers of the rank")?;
             tables.buffers[kind as usize].push(buffer);
         }
     }
     Ok(tables)
 }
 
-fn read_ops(block: &mut Block, parent: &Node, tables: &Tables, in_pipeline: bool) -> Result<()> {
+fn read_ops(
+    block: &mut BlockWriter,
+    parent: &Node,
+    tables: &Tables,
+    in_pipeline: bool,
+) -> Result<()> {
     for (position, op) in (0..).zip(&parent.get("ops").list()?) {
         let (name, kind) = identify(op, "channel_type", OPS)?;
         if in_pipeline && (name == "pipeline" || name.ends_with("pkt")) {
             return Err(op.invalid(format_args!("`{name}` cannot be inside a pipeline")));
         }
         (block.name, block.position) = (name, position);
-        Op { block, op, kind, tables }.read()?;
+        OpReader { block, op, kind, tables }.read()?;
     }
     Ok(())
 }
 
-/// Whose memory an entry of `src_buff` or `dst_buff` must name, and in what form.
-type Role = (Kind, Form);
-const OWN: Role = (Kind::Local, Form::Plain);
-const OWN_PACKETS: Role = (Kind::Local, Form::Packed);
-const PEER: Role = (Kind::Memory, Form::Plain);
-const PEER_PACKETS: Role = (Kind::Memory, Form::Packed);
-const GROUP: Role = (Kind::Switch, Form::Plain);
-const GROUP_PACKETS: Role = (Kind::Switch, Form::Packed);
+/// How an entry of `src_buff` or `dst_buff` is reached, and whether it holds packets.
+type Role = (ChannelType, Encoding);
+const OWN: Role = (ChannelType::Local, Encoding::Plain);
+const OWN_PACKETS: Role = (ChannelType::Local, Encoding::Packets);
+const PEER: Role = (ChannelType::Memory, Encoding::Plain);
+const PEER_PACKETS: Role = (ChannelType::Memory, Encoding::Packets);
+const GROUP: Role = (ChannelType::Switch, Encoding::Plain);
+const GROUP_PACKETS: Role = (ChannelType::Switch, Encoding::Packets);
 
-/// The roles of a list's first entries, and of any further ones.
+/// The roles of a list's first entries, and the role of any further entries.
 type Roles = (&'static [Role], Option<Role>);
 
-/// The sources and destinations of an op that is one move.
+/// Returns the roles of the sources and the destinations of an op that lowers to one move.
 fn roles(name: &str) -> (Roles, Roles) {
     let sources: Roles = match name {
         "upkt" | "gstorepkt" => (&[OWN_PACKETS], None),
@@ -142,14 +155,14 @@ fn roles(name: &str) -> (Roles, Roles) {
     (sources, destinations)
 }
 
-struct Op<'a, 'b> {
-    block: &'a mut Block<'b>,
+struct OpReader<'a, 'b> {
+    block: &'a mut BlockWriter<'b>,
     op: &'a Node<'a>,
-    kind: Kind,
+    kind: ChannelType,
     tables: &'a Tables,
 }
 
-impl Op<'_, '_> {
+impl OpReader<'_, '_> {
     fn read(&mut self) -> Result<()> {
         let op = self.op;
         let action = match self.block.name {
@@ -180,7 +193,7 @@ impl Op<'_, '_> {
     }
 
     fn semaphores(&mut self) -> Result<Vec<u32>> {
-        let count = self.block.part().semaphores.len();
+        let count = self.block.rank_program().semaphores.len();
         let ids = self.op.get("semaphore_ids");
         ids.list()?.iter().map(|id| id.index(count, "semaphores of the rank")).collect()
     }
@@ -201,8 +214,9 @@ impl Op<'_, '_> {
         Ok(Pipeline { unit, chunks, steps: mem::replace(&mut self.block.steps, outer) })
     }
 
-    /// Takes the length of the next runs from `sized`, and the share from the op.
-    fn measure(&mut self, sized: &Node) -> Result<()> {
+    /// Sets the extent of the ranges that follow. The length comes from `sized`, and the share from
+    /// the op's `tbg_info`.
+    fn set_extent(&mut self, sized: &Node) -> Result<()> {
         let mut extent = Extent::whole(sized.get("size").count(MAX_CHUNKS)?);
         if let Some(group) = self.op.get("tbg_info").present() {
             extent.shares = group.get("tbg_size").positive(MAX_BLOCKS)?;
@@ -220,8 +234,8 @@ impl Op<'_, '_> {
         }
         let pick = |field, what| entry.get(field).pick(&self.tables.buffers[kind as usize], what);
         let (owner, buffer) = match kind {
-            Kind::Local => (Owner::Rank(self.block.rank), read_buffer(&entry.get("type"))?),
-            Kind::Switch => pick("switch_channel_id", "switch channels of the block")?,
+            ChannelType::Local => (Owner::Rank(self.block.rank), read_buffer(&entry.get("type"))?),
+            ChannelType::Switch => pick("switch_channel_id", "switch channels of the block")?,
             _ => pick("buffer_id", "remote buffers of the block for this channel type")?,
         };
         self.block.run(owner, buffer, &entry.get("index"), form)
@@ -246,10 +260,10 @@ impl Op<'_, '_> {
 
     fn reduce(&mut self) -> Result<()> {
         let (op, (from, to)) = (self.op, roles(self.block.name));
-        self.measure(&op.get("src_buff").list_from(1)?[0])?;
+        self.set_extent(&op.get("src_buff").list_from(1)?[0])?;
         let mut sources = self.runs(&op.get("src_buff"), from)?;
         if from.1 == Some(OWN_PACKETS) {
-            // Packet sums add the plain run last.
+            // MSCCL++ adds the plain source last in a sum of packets.
             sources.rotate_left(1);
         }
         let destinations = self.runs(&op.get("dst_buff"), to)?;
@@ -259,36 +273,37 @@ impl Op<'_, '_> {
 
     fn group_load(&mut self) -> Result<()> {
         let op = self.op;
-        self.measure(op)?;
-        let switches = &self.tables.buffers[Kind::Switch as usize];
+        self.set_extent(op)?;
+        let switches = &self.tables.buffers[ChannelType::Switch as usize];
         let (group, buffer) =
             op.get("channel_ids").list_of(1)?[0].pick(switches, "switch channels of the block")?;
         let named = op.get("buffer_type");
         if read_buffer(&named)? != buffer {
             return Err(named.invalid(format_args!("the channel is over {buffer}")));
         }
-        let from = self.block.run(group, buffer, &op.get("buffer_offset"), Form::Plain)?;
+        let from = self.block.run(group, buffer, &op.get("buffer_offset"), Encoding::Plain)?;
         let to = self.run(&op.get("dst_chunk"), OWN)?;
         self.block.reduce(vec![from], vec![to], self.reduction()?);
         Ok(())
     }
 
-    /// The ops that copy between this rank and peers, run by run.
+    /// Reads an op that copies between this rank and its peers, one range at a time.
     fn copies(&mut self) -> Result<()> {
         let (op, name) = (self.op, self.block.name);
         let (from_form, to_form) = self.block.put_forms(self.kind);
         let (from_role, to_role) = match name {
             "get" => (PEER, OWN),
-            _ => ((Kind::Local, from_form), (self.kind, to_form)),
+            _ => ((ChannelType::Local, from_form), (self.kind, to_form)),
         };
         let (sources, targets, ids) =
             (op.get("src_buff"), op.get("dst_buff"), op.get("channel_ids"));
         let targets = targets.list_from(1)?;
         let sources = sources.list_of(if name == "rppkt" { 1 } else { targets.len() })?;
-        let ids = if self.kind == Kind::Port { ids.list_of(targets.len())? } else { Vec::new() };
+        let ids =
+            if self.kind == ChannelType::Port { ids.list_of(targets.len())? } else { Vec::new() };
         let mut channels = Vec::new();
         for (index, (target, source)) in targets.iter().zip(sources.iter().cycle()).enumerate() {
-            self.measure(source)?;
+            self.set_extent(source)?;
             let (from, to) = (self.run(source, from_role)?, self.run(target, to_role)?);
             let Some(id) = ids.get(index) else {
                 self.block.copy(from, to);

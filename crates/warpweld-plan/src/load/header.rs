@@ -1,4 +1,4 @@
-//! The top-level fields, and the chunk counts that all ranks share.
+//! Reads a file's top-level fields, and the chunk counts that all ranks share.
 
 use std::ops::RangeInclusive;
 
@@ -7,18 +7,18 @@ use crate::error::Result;
 use crate::limits::{MAX_CHUNKS, MAX_THREADS};
 use crate::program::{Collective, Program, Rank};
 
-/// What reading ops needs to know, and the program does not keep.
+/// The settings that are needed to read ops, and that the program does not keep.
 pub(super) struct Header {
     pub is_classic: bool,
     pub has_packets: bool,
-    /// What a pipeline's unit must be a multiple of.
+    /// The number of bytes that a pipeline's unit must be a multiple of.
     pub alignment: u64,
-    /// Chunks that ops may name in input, output and scratch.
+    /// The number of chunks that ops may refer to in the input, the output and scratch.
     pub bounds: [u32; 3],
 }
 
 impl Header {
-    /// Also gives the program, with empty ranks and no scratch.
+    /// Also returns the program, whose ranks are still empty and which has no scratch yet.
     pub fn read(root: &Node, gpus: &[Node]) -> Result<(Self, Program)> {
         let is_classic = gpus[0].get("inputChunks").present().is_some();
         let protocol = root.get("protocol");
@@ -55,8 +55,8 @@ impl Header {
     }
 }
 
-/// Tools spell a collective in their own ways, such as `all_reduce`, `AllReduce` and `ncclAllReduce`.
-/// Taking one of those for a custom collective would leave its result unchecked.
+/// Accepts the spellings of different tools, such as `all_reduce`, `AllReduce` and `ncclAllReduce`.
+/// Treating one of them as a custom collective would leave its result unchecked.
 fn read_collective(root: &Node) -> Result<Collective> {
     // Before 0.6, MSCCL++ misspelled the key.
     let (node, older) = (root.get("collective"), root.get("colletive"));
@@ -78,14 +78,16 @@ fn sizes(root: &Node, is_classic: bool) -> Result<RangeInclusive<u64>> {
     let least = root.get("min_message_size").number_or(0)?;
     let node = root.get("max_message_size");
     let end = node.number_or(u64::MAX)?;
-    // Classic leaves its upper end out, but the default there means no bound.
+    // The classic format excludes the upper bound, but its default value means that there is no
+    // bound.
     match end.checked_sub((is_classic && end != u64::MAX).into()) {
         Some(most) if least <= most => Ok(least..=most),
         _ => Err(node.invalid(format_args!("leaves no size from min_message_size, {least}"))),
     }
 }
 
-/// The largest count of each buffer. A rank that never names its input or output may say 0.
+/// Returns the largest chunk count that any rank declares for each buffer. A rank that never refers
+/// to its input or output may declare 0.
 fn declared_chunks(gpus: &[Node], is_classic: bool) -> Result<[u32; 3]> {
     let [input, output, scratch] = if is_classic {
         ["inputChunks", "outputChunks", "scratchChunks"]
@@ -106,6 +108,7 @@ fn declared_chunks(gpus: &[Node], is_classic: bool) -> Result<[u32; 3]> {
     Ok(counts)
 }
 
+/// Returns the chunk counts of the input and the output. A count of 0 is derived from the other.
 fn fill_in(collective: Collective, gpus: &[Node], declared: [u32; 3]) -> Result<[u32; 2]> {
     let ranks = gpus.len() as u32;
     let [input, output] = match (collective, declared) {
@@ -130,7 +133,7 @@ fn fill_in(collective: Collective, gpus: &[Node], declared: [u32; 3]) -> Result<
 fn check_chunk_groups(gpus: &[Node], chunks: u32) -> Result<()> {
     for gpu in gpus {
         let node = gpu.get("chunkGroups");
-        // The first plans of MSCCL++ have no groups.
+        // The earliest MSCCL++ plans have no `chunkGroups`.
         let groups = node.present().map_or(Ok(1), |node| node.positive(MAX_CHUNKS))?;
         if !chunks.is_multiple_of(groups) {
             return Err(node.invalid(format_args!("must divide the {chunks} chunks")));

@@ -1,4 +1,9 @@
-//! A compact JSON tree of bounded size, and a cursor into it that knows its path.
+//! Parses a file into a compact JSON tree, and enforces the [limits](crate::limits) while it does.
+//!
+//! serde_json does the parsing, but its `Value` is not used. `Value` cannot stop at a limit, and a
+//! file within the limits can make it take about 1 GB, seven times as much as this tree. Derived
+//! structs would refuse files that load today: those with a repeated key, or with a value of
+//! another type in a field that the op does not use.
 
 use std::borrow::Cow;
 use std::fmt;
@@ -8,7 +13,7 @@ use serde::de::{self, DeserializeSeed, Deserializer, MapAccess, SeqAccess, Visit
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::{MAX_FIELDS, MAX_FILE_BYTES, MAX_NESTING, MAX_VALUES};
 
-/// Several times smaller than `serde_json::Value`, and holds only what a plan can use.
+/// A JSON value. It keeps only what a plan can use, so numbers are whole or rejected.
 pub(super) enum Json<'a> {
     Null,
     Bool(bool),
@@ -33,17 +38,18 @@ impl<'a> Json<'a> {
         let mut parser = Parser { values: 0, depth: 0, path: String::new() };
         let tree = parser.deserialize(&mut text).and_then(|tree| text.end().map(|()| tree));
         tree.map_err(|error| {
-            // The parser takes any value, so its only complaints about data are the limits.
+            // The visitor accepts any value, so an error about the data can only be a limit.
             let kind = if error.is_data() { ErrorKind::TooLarge } else { ErrorKind::Malformed };
             Error::new(kind, format_args!("${}: {error}", parser.path))
         })
     }
 }
 
+/// A serde visitor that builds the tree, and counts values and depth.
 struct Parser {
     values: usize,
     depth: usize,
-    /// Filled in from the inside out, as an error unwinds.
+    /// The path to the error. It is built from the inside out as the error propagates.
     path: String,
 }
 
@@ -141,7 +147,7 @@ impl<'a> Visitor<'a> for &mut Parser {
     }
 }
 
-/// Text from the file, made fit for a message.
+/// Shortens and escapes text from the file, so that an error message can quote it.
 pub(super) fn excerpt(text: &str) -> String {
     text.chars().take(40).flat_map(char::escape_debug).collect()
 }

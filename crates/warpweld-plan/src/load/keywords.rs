@@ -4,16 +4,16 @@ use super::node::Node;
 use crate::error::Result;
 use crate::program::Area;
 
-/// How an op reaches other ranks.
+/// The type of channel through which an op reaches other ranks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
-pub(super) enum Kind {
+pub(super) enum ChannelType {
     Memory,
     Port,
     Switch,
     Local,
 }
 
-impl Kind {
+impl ChannelType {
     pub fn read(node: &Node) -> Result<Self> {
         match node.present().map_or(Ok("none"), |node| node.text())? {
             "memory" | "sm" => Ok(Self::Memory),
@@ -29,18 +29,19 @@ impl Kind {
     }
 }
 
-pub(super) const LOCAL: &[Kind] = &[Kind::Local];
-pub(super) const MEMORY: &[Kind] = &[Kind::Memory];
-pub(super) const PORT: &[Kind] = &[Kind::Port];
-pub(super) const SWITCH: &[Kind] = &[Kind::Switch];
-pub(super) const PAIRED: &[Kind] = &[Kind::Memory, Kind::Port];
+/// The sets of channel types that an op may allow.
+pub(super) const LOCAL: &[ChannelType] = &[ChannelType::Local];
+pub(super) const MEMORY: &[ChannelType] = &[ChannelType::Memory];
+pub(super) const PORT: &[ChannelType] = &[ChannelType::Port];
+pub(super) const SWITCH: &[ChannelType] = &[ChannelType::Switch];
+pub(super) const PAIRED: &[ChannelType] = &[ChannelType::Memory, ChannelType::Port];
 
-/// An op's name and its kind of channel, if `known` lists them together.
+/// Reads an op's name and channel type, and checks that `known` allows that combination.
 pub(super) fn identify(
     op: &Node,
     kind_field: &'static str,
-    known: &[(&[&'static str], &[Kind])],
-) -> Result<(&'static str, Kind)> {
+    known: &[(&[&'static str], &[ChannelType])],
+) -> Result<(&'static str, ChannelType)> {
     let (name, kind_node) = (op.get("name"), op.get(kind_field));
     let text = name.text()?;
     let (name, kinds) = known
@@ -49,7 +50,7 @@ pub(super) fn identify(
         .ok_or_else(|| name.expected("an op of this format"))?;
     let kind = match kinds {
         [only] if kind_node.present().is_none() => *only,
-        _ => Kind::read(&kind_node)?,
+        _ => ChannelType::read(&kind_node)?,
     };
     if !kinds.contains(&kind) {
         let kind = kind.name();

@@ -7,7 +7,7 @@ use crate::error::Result;
 use crate::limits::MAX_IDS;
 use crate::program::{Area, Channel, Program};
 
-/// What the ranks read so far have declared.
+/// The switch channels that the ranks have declared so far.
 #[derive(Default)]
 pub(super) struct Links {
     group_ids: BTreeMap<Vec<u32>, u32>,
@@ -16,7 +16,7 @@ pub(super) struct Links {
 }
 
 impl Links {
-    /// Declares a switch channel of `rank`, and gives its group.
+    /// Declares a switch channel of `rank`, and returns the index of its group.
     pub fn bind(
         &mut self,
         program: &mut Program,
@@ -46,7 +46,8 @@ impl Links {
         Ok(group)
     }
 
-    /// Finds every channel's far end, once all ranks are read.
+    /// Pairs each channel with the peer's channel, in file order. Call this after all ranks have
+    /// been read.
     pub fn join(self, program: &mut Program, gpus: &[Node]) -> Result<()> {
         for (members, bound) in program.groups.iter().zip(&self.bound) {
             if let Some(odd) = bound.iter().position(|areas| *areas != bound[0]) {
@@ -59,14 +60,14 @@ impl Links {
         let ranks = program.ranks.len();
         let lane = |from: usize, to: usize, is_port| (from * ranks + to) * 2 + usize::from(is_port);
         let mut ends = vec![Vec::new(); 2 * ranks * ranks];
-        for (rank, part) in program.ranks.iter().enumerate() {
-            for (index, channel) in (0..).zip(&part.channels) {
+        for (rank, rank_program) in program.ranks.iter().enumerate() {
+            for (index, channel) in (0..).zip(&rank_program.channels) {
                 ends[lane(rank, channel.peer as usize, channel.is_port)].push(index);
             }
         }
         let mut ends: Vec<_> = ends.into_iter().map(Vec::into_iter).collect();
-        for (rank, part) in program.ranks.iter_mut().enumerate() {
-            for Channel { peer, far_end, is_port } in &mut part.channels {
+        for (rank, rank_program) in program.ranks.iter_mut().enumerate() {
+            for Channel { peer, far_end, is_port } in &mut rank_program.channels {
                 *far_end = ends[lane(*peer as usize, rank, *is_port)].next();
             }
         }

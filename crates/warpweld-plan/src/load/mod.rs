@@ -9,7 +9,7 @@ mod keywords;
 mod links;
 mod node;
 
-use self::block::Block;
+use self::block::BlockWriter;
 use self::header::Header;
 use self::json::Json;
 use self::links::Links;
@@ -18,10 +18,11 @@ use crate::error::{Error, Result};
 use crate::limits::{MAX_BLOCKS, MAX_RANKS};
 use crate::program::{Area, Program};
 
-/// Reads a plan in the classic or the current format. What it does is not yet checked.
+/// Reads a plan in the classic or the current format. The result has not been
+/// [checked](crate::check) yet.
 ///
 /// # Errors
-/// The first mistake in the file, with its JSON path.
+/// Returns the first mistake in the file, with its JSON path.
 pub fn load(bytes: &[u8]) -> std::result::Result<Program, Error> {
     let json = Json::parse(bytes)?;
     let root = Node::root(&json);
@@ -33,7 +34,7 @@ pub fn load(bytes: &[u8]) -> std::result::Result<Program, Error> {
     let mut steps = 0;
     for (rank, gpu) in (0..).zip(&gpus) {
         require_position(gpu, rank)?;
-        let mut block = Block::new(&header, &mut program, &mut links, &mut steps, rank);
+        let mut block = BlockWriter::new(&header, &mut program, &mut links, &mut steps, rank);
         let blocks = gpu.get("threadblocks");
         let blocks = blocks.list_up_to(MAX_BLOCKS)?;
         (0..).zip(&blocks).try_for_each(|(id, block)| require_position(block, id))?;

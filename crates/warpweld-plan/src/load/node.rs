@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use super::json::{Json, excerpt};
 use crate::error::{Error, ErrorKind, Result};
 
-/// A value, or the place where one is missing.
+/// A value with its path. A missing field is a node whose value is `null`.
 #[derive(Clone, Copy)]
 pub(super) struct Node<'a> {
     value: &'a Json<'a>,
@@ -54,7 +54,8 @@ impl<'a> Node<'a> {
         self.error(ErrorKind::Malformed, &format_args!("expected {what}, found {found}"))
     }
 
-    /// A field that is `null` counts as missing, and the last of two with one name wins.
+    /// Returns a field of an object. A `null` counts as missing, and the last of two fields with
+    /// the same name wins.
     pub fn get(&self, name: &'static str) -> Node<'_> {
         let field = match self.value {
             Json::Object(fields) => fields.iter().rfind(|(key, _)| key == name),
@@ -126,6 +127,7 @@ impl<'a> Node<'a> {
         self.present().map_or(Ok(default), |node| node.number())
     }
 
+    /// Returns `count`, or an error at this node if it exceeds `limit`.
     pub fn within(&self, count: u64, limit: u32) -> Result<u32> {
         if count > limit.into() {
             let message = format_args!("{count} is over the limit of {limit}");
@@ -145,7 +147,7 @@ impl<'a> Node<'a> {
         }
     }
 
-    /// This number, as a position among `length` of `what`.
+    /// Reads this number as an index into a list of `length` items, which errors call `what`.
     pub fn index(&self, length: usize, what: &str) -> Result<u32> {
         let index = self.number()?;
         if index >= length as u64 {

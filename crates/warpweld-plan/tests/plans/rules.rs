@@ -46,7 +46,7 @@ fn ranks_ids_and_buffers_are_in_range() {
 fn ops_fit_their_buffers_and_channels() {
     for format in FORMATS {
         for (ops, words) in [
-            ("copy i1+2 > o0+2", "a run of 2 from chunk 1 leaves the 2 chunks of input"),
+            ("copy i1+2 > o0+2", "a range of 2 from chunk 1 leaves the 2 chunks of input"),
             ("put i0 > P:s2", "leaves the 2 chunks of scratch"),
             ("put i0 i1 > P:s0", "its length must be 1, not 2"),
             ("pws i0 > P:s0", "`pws` cannot have channel type memory"),
@@ -58,7 +58,7 @@ fn ops_fit_their_buffers_and_channels() {
             refused(&pair(format, "custom", [2; 3], ops), Invalid, words);
         }
         let plan = pair(format, "custom", [3; 3], "copy i0+3 > s0+3; copy s0+2 > s1+2");
-        refused(&plan, Invalid, "op 1 (copy) has runs that overlap");
+        refused(&plan, Invalid, "op 1 (copy) has ranges that overlap");
         let plan = pair(format, "custom", [2; 3], "ppkt i0 > P:s0");
         refused(&with(&plan, "/protocol", "Simple"), Invalid, "packets need the protocol");
     }

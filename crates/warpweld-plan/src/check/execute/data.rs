@@ -1,92 +1,93 @@
-//! The steps that move data, and the order that their packets give.
+//! Executes the steps that move data, and derives the order that their packets give.
 
 use std::rc::Rc;
 
-use super::state::{Outcome, Walk};
-use crate::check::clock::{Clock, Stamp, View};
-use crate::check::deadlock::Obstacle;
+use super::state::{Execution, Outcome};
+use crate::check::clock::{Epoch, ThreadClock, VectorClock};
+use crate::check::deadlock::BlockedOn;
 use crate::check::memory::Access;
 use crate::check::trace::Event;
 use crate::check::value::Value;
 use crate::error::Result;
 use crate::program::{Area, Reduction, Run, Transfer};
 
-impl<'a> Walk<'a, '_> {
-    pub(super) fn movement(
+impl<'a> Execution<'a, '_> {
+    pub(super) fn move_step(
         &mut self,
         index: u32,
         reduction: Reduction,
-        view: &View,
-    ) -> Result<Option<Obstacle>> {
+        view: &ThreadClock,
+    ) -> Result<Option<BlockedOn>> {
         let event = self.trace.event(index);
-        if let Some(obstacle) = self.await_packets(event) {
-            return Ok(Some(obstacle));
+        if let Some(blocked_on) = self.await_packets(event) {
+            return Ok(Some(blocked_on));
         }
         let clocks = self.move_data(index, view, reduction, true)?;
         if !clocks.is_empty() {
             clocks.iter().for_each(|clock| self.join.clock(clock));
-            self.learn(event)?;
+            self.acquire(event)?;
         }
         Ok(None)
     }
 
-    pub(super) fn send(&mut self, index: u32, transfer: &Transfer) -> Result<Option<Obstacle>> {
+    pub(super) fn send(&mut self, index: u32, transfer: &Transfer) -> Result<Option<BlockedOn>> {
         let event = self.trace.event(index);
         if event.span.is_empty() {
             return Ok(None);
         }
         if transfer.awaits_packets {
-            if let Some(obstacle) = self.await_packets(event) {
-                return Ok(Some(obstacle));
+            if let Some(blocked_on) = self.await_packets(event) {
+                return Ok(Some(blocked_on));
             }
             for offset in event.span.clone().filter(|&at| self.trace.is_reliable(at)) {
                 self.receive(event, offset)?;
             }
-            self.learn(event)?;
+            self.acquire(event)?;
         }
-        let own = Stamp::through(event.thread, index);
-        let queued = View { clock: self.block(event).view.clock.clone(), own };
-        let channel = (event.site.rank, transfer.channel);
+        let own = Epoch::through(event.thread, index);
+        let queued = ThreadClock { clock: self.block(event).view.clock.clone(), own };
+        let channel = (event.location.rank, transfer.channel);
         let mut copy = self.ports.push(channel, index, &queued, &mut self.join, self.budget)?;
-        // While it copies, the queue knows only its earlier requests to be done.
+        // During the copy, the queue knows only that its earlier requests are complete.
         copy.own.until = index;
         self.move_data(index, &copy, Reduction::Sum, transfer.awaits_packets).map(|_| None)
     }
 
-    fn await_packets(&mut self, event: &Event) -> Option<Obstacle> {
-        let (sources, cells) = (event.runs().0, event.span.len() as u32);
+    fn await_packets(&mut self, event: &Event) -> Option<BlockedOn> {
+        let (sources, segments) = (event.runs().0, event.span.len() as u32);
         let block = &mut self.blocks[event.thread as usize];
-        while block.progress < sources.len() as u32 * cells {
-            let Run { area, chunk, .. } = sources[(block.progress / cells) as usize];
-            let offset = event.span.start + block.progress % cells;
-            let cell = self.trace.cell(event.site.rank, area, chunk) + offset;
-            if area == Area::Packets && self.memory.writer(cell).is_none() {
-                self.listeners.entry(cell).or_default().push(event.thread);
-                return Some(Obstacle::Packets(cell));
+        while block.progress < sources.len() as u32 * segments {
+            let Run { area, chunk, .. } = sources[(block.progress / segments) as usize];
+            let offset = event.span.start + block.progress % segments;
+            let segment = self.trace.segment(event.location.rank, area, chunk) + offset;
+            if area == Area::Packets && self.memory.writer(segment).is_none() {
+                self.packet_waiters.entry(segment).or_default().push(event.thread);
+                return Some(BlockedOn::Packets(segment));
             }
             block.progress += 1;
         }
         None
     }
 
-    /// Adds to `join` what the event's packets at one offset prove.
+    /// Adds to `join` the clocks that the event's packets at one offset publish.
     fn receive(&mut self, event: &Event, offset: u32) -> Result<()> {
         for run in event.runs().0.iter().filter(|run| run.area == Area::Packets) {
-            let first = self.trace.cell(event.site.rank, run.area, run.chunk);
+            let first = self.trace.segment(event.location.rank, run.area, run.chunk);
             self.memory.receive(first + offset, &mut self.join);
-            self.join.pay(self.budget)?;
+            self.join.charge(self.budget)?;
         }
         Ok(())
     }
 
-    /// Moves an event's cells, each on its own, and gives what each has learned from packets.
+    /// Moves each of an event's segments independently, and returns the clocks that they acquired
+    /// from packets.
     fn move_data(
         &mut self,
         index: u32,
-        view: &View,
+        view: &ThreadClock,
         reduction: Reduction,
         awaits_packets: bool,
-    ) -> Result<Vec<Rc<Clock>>> {
+    ) -> Result<Vec<Rc<VectorClock>>> {
         let event = self.trace.event(index);
         let (sources, destinations) = event.runs();
         let has_packets = |runs: &[Run]| runs.iter().any(|run| run.area == Area::Packets);
@@ -109,11 +110,11 @@ impl<'a> Walk<'a, '_> {
                 .begin(Access { event: index, thread: outcome.thread, offset, lane }, &loaded);
             let mut total: Option<Value> = None;
             for run in sources {
-                for cell in self.trace.cells(run).map(|first| first + offset) {
+                for segment in self.trace.segments(run).map(|first| first + offset) {
                     let value = if receives && run.area == Area::Packets {
-                        self.memory.load_awaited(cell)
+                        self.memory.load_awaited(segment)
                     } else {
-                        self.memory.load(cell, view, self.budget)?
+                        self.memory.load(segment, view, self.budget)?
                     };
                     total =
                         Some(total.map_or(value, |x| x.combine(value, reduction, index, offset)));
@@ -125,14 +126,20 @@ impl<'a> Walk<'a, '_> {
         Ok(learned)
     }
 
-    fn store(&mut self, runs: &'a [Run], offset: u32, value: Value, view: &View) -> Result<()> {
+    fn store(
+        &mut self,
+        runs: &'a [Run],
+        offset: u32,
+        value: Value,
+        view: &ThreadClock,
+    ) -> Result<()> {
         for run in runs {
-            for cell in self.trace.cells(run).map(|first| first + offset) {
+            for segment in self.trace.segments(run).map(|first| first + offset) {
                 if run.area == Area::Packets {
-                    self.memory.store_packets(cell, value, view, self.budget)?;
-                    self.ready.extend(self.listeners.remove(&cell).into_iter().flatten());
+                    self.memory.store_packets(segment, value, view, self.budget)?;
+                    self.ready.extend(self.packet_waiters.remove(&segment).into_iter().flatten());
                 } else {
-                    self.memory.store(cell, value, view, self.budget)?;
+                    self.memory.store(segment, value, view, self.budget)?;
                 }
             }
         }

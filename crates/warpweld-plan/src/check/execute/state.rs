@@ -4,87 +4,91 @@ use std::collections::BTreeMap;
 use std::rc::Rc;
 
 use crate::check::budget::Budget;
-use crate::check::clock::{Clock, Join, Stamp, View};
-use crate::check::counter::{Counter, LatestTurns};
-use crate::check::deadlock::Obstacle;
-use crate::check::memory::Memory;
+use crate::check::clock::{ClockJoiner, Epoch, ThreadClock, VectorClock};
+use crate::check::counter::{Counter, LatestPositions};
+use crate::check::deadlock::BlockedOn;
+use crate::check::memory::ShadowMemory;
 use crate::check::ports::Ports;
 use crate::check::trace::{Event, Trace};
 use crate::error::Result;
 
 /// A call that has finished with no race.
 pub(in crate::check) struct Call<'a> {
-    pub memory: Memory<'a>,
-    /// By event.
+    pub memory: ShadowMemory<'a>,
+    /// The outcome of each event.
     pub outcomes: Vec<Outcome>,
-    /// What each rank knows when all its blocks have finished.
-    pub ends: Vec<Rc<Clock>>,
-    /// What each block knows when it has finished.
-    pub views: Vec<View>,
+    /// Each rank's clock when all its blocks have finished.
+    pub ends: Vec<Rc<VectorClock>>,
+    /// Each block's clock when it has finished.
+    pub views: Vec<ThreadClock>,
 }
 
 /// What is known about an event that moved data.
 #[derive(Clone, Copy, Default)]
 pub(in crate::check) struct Outcome {
-    /// The block or port queue that moved it.
+    /// The logical thread of the block or port queue that moved the data.
     pub thread: u32,
-    /// The ranks that have begun the call before its first load, and before its first store.
+    /// The ranks that have begun the call before the event's first load, and before its first
+    /// store.
     pub begun: [u64; 2],
 }
 
-pub(super) struct Block {
-    /// Its next event is the first that it does not know to be done.
-    pub view: View,
-    /// How many of that event's signals or cells of packets it already has.
+pub(super) struct BlockState {
+    /// The block's clock. The next event to run is the first that this clock does not cover.
+    pub view: ThreadClock,
+    /// The number of that event's signals or packet segments that have already arrived.
     pub progress: u32,
-    /// What those signals publish.
-    pub seen: Vec<View>,
-    pub obstacle: Option<Obstacle>,
+    /// The clocks that those signals publish.
+    pub seen: Vec<ThreadClock>,
+    pub blocked_on: Option<BlockedOn>,
 }
 
-pub(super) struct Walk<'a, 'b> {
+pub(super) struct Execution<'a, 'b> {
     pub trace: &'a Trace<'a>,
-    pub turns: &'b LatestTurns,
+    pub positions: &'b LatestPositions,
     pub budget: &'b mut Budget,
-    pub blocks: Vec<Block>,
+    pub blocks: Vec<BlockState>,
     pub ready: Vec<u32>,
     pub counters: Vec<Counter>,
-    /// The blocks at each barrier of each rank.
+    /// The blocks that have arrived at each barrier, by rank and barrier.
     pub arrivals: BTreeMap<(u32, u32), Vec<u32>>,
-    /// The blocks that wait for each cell of packets.
-    pub listeners: BTreeMap<u32, Vec<u32>>,
+    /// The blocks that wait for each segment of packets.
+    pub packet_waiters: BTreeMap<u32, Vec<u32>>,
     pub ports: Ports,
-    pub join: Join,
-    pub memory: Memory<'a>,
+    pub join: ClockJoiner,
+    pub memory: ShadowMemory<'a>,
     pub outcomes: Vec<Outcome>,
 }
 
-impl<'a, 'b> Walk<'a, 'b> {
+impl<'a, 'b> Execution<'a, 'b> {
     pub fn new(
         trace: &'a Trace<'a>,
-        memory: Memory<'a>,
-        turns: &'b LatestTurns,
+        memory: ShadowMemory<'a>,
+        positions: &'b LatestPositions,
         budget: &'b mut Budget,
     ) -> Self {
         let ranks = (0..).zip(&trace.program.ranks);
-        let clocks = ranks.flat_map(|(rank, part)| vec![Clock::at_start(rank); part.blocks.len()]);
-        let blocks = (0..).zip(&trace.blocks).zip(clocks).map(|((thread, events), clock)| Block {
-            view: View { clock, own: Stamp { thread, until: events.start } },
-            progress: 0,
-            seen: Vec::new(),
-            obstacle: None,
+        let clocks = ranks.flat_map(|(rank, rank_program)| {
+            vec![VectorClock::at_start(rank); rank_program.blocks.len()]
         });
-        let mut join = Join::default();
+        let blocks =
+            (0..).zip(&trace.blocks).zip(clocks).map(|((thread, events), clock)| BlockState {
+                view: ThreadClock { clock, own: Epoch { thread, until: events.start } },
+                progress: 0,
+                seen: Vec::new(),
+                blocked_on: None,
+            });
+        let mut join = ClockJoiner::default();
         join.new_threads(trace.blocks.len());
         Self {
             trace,
-            turns,
+            positions,
             budget,
             blocks: blocks.collect(),
             ready: (0..trace.blocks.len() as u32).rev().collect(),
             counters: (0..trace.counter_count()).map(|_| Counter::default()).collect(),
             arrivals: BTreeMap::new(),
-            listeners: BTreeMap::new(),
+            packet_waiters: BTreeMap::new(),
             ports: Ports::default(),
             join,
             memory,
@@ -92,7 +96,7 @@ impl<'a, 'b> Walk<'a, 'b> {
         }
     }
 
-    pub fn block(&mut self, event: &Event) -> &mut Block {
+    pub fn block(&mut self, event: &Event) -> &mut BlockState {
         &mut self.blocks[event.thread as usize]
     }
 
@@ -101,7 +105,7 @@ impl<'a, 'b> Walk<'a, 'b> {
         let ends = self.trace.program.ranks.iter().map(|rank| {
             for block in blocks.by_ref().take(rank.blocks.len()) {
                 self.join.view(&block.view);
-                self.join.pay(self.budget)?;
+                self.join.charge(self.budget)?;
             }
             self.join.finish(self.budget)
         });
@@ -110,8 +114,8 @@ impl<'a, 'b> Walk<'a, 'b> {
         Ok(Call { memory: self.memory, outcomes: self.outcomes, ends, views })
     }
 
-    /// Gives the event's block what has been gathered in `join`.
-    pub fn learn(&mut self, event: &Event) -> Result<()> {
+    /// Merges the clocks that were gathered in `join` into the clock of the event's block.
+    pub fn acquire(&mut self, event: &Event) -> Result<()> {
         let clock = &mut self.blocks[event.thread as usize].view.clock;
         self.join.clock(clock);
         *clock = self.join.finish(self.budget)?;
