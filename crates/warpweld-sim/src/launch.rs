@@ -3,7 +3,7 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::FaultInjector;
+use crate::injector::FaultInjector;
 
 pub(crate) const WARP_SIZE: u32 = 32;
 const MAX_BLOCK: u32 = 1024;
@@ -29,7 +29,7 @@ pub struct Config {
     /// expire, because what follows that is not ordered.
     pub checks_races: bool,
     /// Sees each access to device memory and each fence first, and may change it.
-    pub tamper: Option<FaultInjector>,
+    pub injector: Option<FaultInjector>,
 }
 
 impl Default for Config {
@@ -41,7 +41,7 @@ impl Default for Config {
             patience: Duration::from_secs(600),
             start_delay: Duration::from_millis(250),
             checks_races: true,
-            tamper: None,
+            injector: None,
         }
     }
 }
@@ -103,7 +103,7 @@ impl Launch {
     }
 
     /// Why a GPU of this shape would refuse the launch, if it would.
-    pub(crate) fn refusal(&self, config: &Config) -> Option<String> {
+    pub(crate) fn why_invalid(&self, config: &Config) -> Option<String> {
         let Self { name, blocks, threads, cluster, sm, .. } = *self;
         let reason = if !(1..=MAX_BLOCK).contains(&threads) || threads % WARP_SIZE != 0 {
             format!("a block of {threads} threads is not 1 to 32 whole warps")
@@ -118,18 +118,4 @@ impl Launch {
         };
         Some(format!("cannot launch `{name}`: {reason}"))
     }
-}
-
-/// What one GPU has sent over its links since it was made.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-#[non_exhaustive]
-pub struct Traffic {
-    /// Bytes stored into other GPUs' memory. A multicast store counts once.
-    pub remote_bytes_written: u64,
-    /// Bytes loaded from other GPUs' memory. A multicast load counts once.
-    pub remote_bytes_read: u64,
-    /// The longest chain of exchanges, each waiting on the last, that this GPU has seen the end of.
-    /// Seeing a peer's store is one, and so are all the remote loads that a thread makes until it
-    /// next sees one. Chains end at a process's edge.
-    pub round_trips: u32,
 }

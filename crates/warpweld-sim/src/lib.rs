@@ -1,45 +1,47 @@
-//! Runs GPU kernels on a CPU, one coroutine per GPU thread.
+//! Runs GPU kernels on a CPU, with one coroutine for each GPU thread.
 //!
-//! A [`Machine`] holds any number of small [`Gpu`]s that reach each other's memory. Work is queued
-//! on [`Stream`]s and interleaved by a seeded scheduler. Every access is checked, for bounds and
-//! [for races](Config::checks_races), and the first [`Fault`] stops the machine. Instruction models
-//! call into [`thread`]; no kernel is known here.
+//! A [`Machine`] holds any number of small [`Gpu`]s that can access each other's memory. Work is
+//! queued on [`Stream`]s, and a seeded scheduler interleaves its threads. Every access is checked
+//! for bounds, alignment and [races](Config::checks_races), and the host learns of a failed check
+//! through a [`Fault`]. The instruction models of `warpweld-simt` call into [`thread`]. This crate
+//! knows no kernel.
 //!
 //! This crate has no stable interface. Use `warpweld::Simulator`.
 
+// The modules form layers. Each imports only from the groups above its own, and from earlier
+// modules of its own group.
+
+// Plain data and helpers.
 mod access;
-mod cluster;
-mod engine;
 mod fault;
-mod grid;
-mod hazards;
+mod injector;
 mod launch;
-mod machine;
+mod traffic;
+mod util;
+
+// Global and shared memory, and the race check.
 mod memory;
-mod numbered;
-mod onchip;
-mod races;
-mod ready;
-mod scheduler;
-mod stack;
-mod stream;
-mod tamper;
+mod race;
+
+// The state that host threads share with the worker thread.
+mod queue;
+
+// Grids and their scheduler, the instructions of a running thread, and the thread that runs both.
+mod exec;
 pub mod thread;
-mod trips;
 mod worker;
+
+// The handles that the host uses.
+mod host;
 
 pub use access::{Access, Fence, Kind, Order, Scope, Semantics};
 pub use fault::Fault;
-pub use launch::{Config, Launch, Traffic};
-pub use machine::{Gpu, Machine};
-pub use memory::{Allocation, ShareHandle};
-pub use onchip::{CELL_BYTES, Cells, Groups, Proxy, Write};
-pub use stream::{Event, Stream};
-pub use tamper::{FaultInjector, Origin, Step};
-
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No lock here guards an invariant that a panic could leave half made.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+pub use host::allocation::Allocation;
+pub use host::gpu::Gpu;
+pub use host::machine::Machine;
+pub use host::stream::{Event, Stream};
+pub use injector::{FaultInjector, Origin, Step};
+pub use launch::{Config, Launch};
+pub use memory::global::ShareHandle;
+pub use memory::shared::{AsyncGroups, LINE_BYTES, Proxy, SharedLines, Write};
+pub use traffic::Traffic;

@@ -28,7 +28,7 @@ pub unsafe fn copy_or_zero(to: SharedPtr, from: DevPtr<Line>, wanted: bool) {
                 in(reg64) from.address(), in(reg32) 16 * u32::from(wanted), options(nostack))
         },
         // SAFETY: the caller's duty.
-        cpu => to.write_cell(unsafe { from.load_if(wanted) }, Write::Copy),
+        cpu => to.write_line(unsafe { from.load_if(wanted) }, Write::AsyncCopy),
     }
 }
 
@@ -39,7 +39,7 @@ pub fn commit() {
     on! {
         // SAFETY: only counts.
         gpu => unsafe { asm!("cp.async.commit_group;", options(nostack)) },
-        cpu => _ = sim::cells(|cells| Ok(cells.copies().commit())),
+        cpu => _ = sim::shared_lines(|lines| Ok(lines.copies().commit())),
     }
 }
 
@@ -50,8 +50,8 @@ pub fn wait<const PENDING: u32>() {
     on! {
         // SAFETY: only waits.
         gpu => unsafe { asm!("cp.async.wait_group {};", const PENDING, options(nostack)) },
-        cpu => sim::cells(|cells| {
-            cells.copies().wait(PENDING);
+        cpu => sim::shared_lines(|lines| {
+            lines.copies().wait(PENDING);
             Ok(())
         }),
     }

@@ -68,15 +68,15 @@ unsafe fn model(to: SharedPtr, map: &TensorMap, index: [u32; 3], barrier: MBarri
     if !to.0.is_multiple_of(1024) || !columns.is_multiple_of(8) {
         crate::sim::fault(format_args!("a bulk copy of rows of {columns} goes to {}", to.0));
     }
-    for cell in 0..TILE_BYTES / 16 {
+    for line in 0..TILE_BYTES / 16 {
         let [row, plane, column] =
-            [index[0] + cell / 8, index[1], index[2] + cell % 8 * 8].map(u64::from);
+            [index[0] + line / 8, index[1], index[2] + line % 8 * 8].map(u64::from);
         let from =
             DevPtr::<Line>::new(address + row * row_bytes + plane * plane_bytes + 2 * column);
         // SAFETY: the map describes live memory.
-        let line = unsafe { from.load_if(row < rows && plane < planes && column < columns) };
+        let data = unsafe { from.load_if(row < rows && plane < planes && column < columns) };
         let how = warpweld_sim::Write::Bulk(barrier.0.0);
-        SharedPtr(crate::shared::swizzled(to.0 + 16 * cell)).write_cell(line, how);
+        SharedPtr(crate::shared::swizzled(to.0 + 16 * line)).write_line(data, how);
     }
     barrier.count_bytes(TILE_BYTES);
 }

@@ -157,7 +157,7 @@ pub(crate) mod model {
 
     pub(super) fn load(row: SharedPtr, transposed: bool) -> [u32; 4] {
         let lane = warp::lane_id() as usize;
-        sim::warp_exchange(row.read_cell(), |rows| {
+        sim::warp_exchange(row.read_line(), |rows| {
             from_fn(|matrix| {
                 let row = |row: usize| rows[8 * matrix + row];
                 let of_column = |from| half(row(2 * (lane % 4) + from)[lane / 8], lane / 4);
@@ -176,7 +176,7 @@ pub(crate) mod model {
                 false => lanes[4 * row + pair][matrix],
             })
         });
-        to.write_cell(line, Write::Store);
+        to.write_line(line, Write::Store);
     }
 
     #[inline]

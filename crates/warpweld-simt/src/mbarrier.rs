@@ -112,8 +112,8 @@ impl MBarrier {
                 while model::advance(None, self, false, 0) == parity {
                     crate::sim::poll();
                 }
-                crate::sim::cells(|cells| {
-                    cells.bulk_copies_landed(self.0.0);
+                crate::sim::shared_lines(|lines| {
+                    lines.bulk_copies_landed(self.0.0);
                     Ok(())
                 });
             },

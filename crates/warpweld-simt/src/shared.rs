@@ -168,7 +168,7 @@ impl SharedPtr {
                 }
                 [a, b, c, d]
             },
-            cpu => self.read_cell(),
+            cpu => self.read_line(),
         }
     }
 
@@ -184,22 +184,23 @@ impl SharedPtr {
                 asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};", in(reg32) self.0, in(reg32) line[0],
                     in(reg32) line[1], in(reg32) line[2], in(reg32) line[3], options(nostack))
             },
-            cpu => self.write_cell(line, Write::Store),
+            cpu => self.write_line(line, Write::Store),
         }
     }
 }
 
 #[cfg(not(target_arch = "nvptx64"))]
 impl SharedPtr {
-    pub(crate) fn read_cell(self) -> Line {
-        let read =
-            sim::cells(|cells| cells.read(self.0, Proxy::Generic).map_err(|why| (self.0, why)));
+    pub(crate) fn read_line(self) -> Line {
+        let read = sim::shared_lines(|lines| {
+            lines.read(self.0, Proxy::Generic).map_err(|why| (self.0, why))
+        });
         bytemuck::cast(read)
     }
 
-    pub(crate) fn write_cell(self, line: Line, how: Write) {
+    pub(crate) fn write_line(self, line: Line, how: Write) {
         let bytes = bytemuck::cast(line);
-        sim::cells(|cells| cells.write(self.0, bytes, how).map_err(|why| (self.0, why)));
+        sim::shared_lines(|lines| lines.write(self.0, bytes, how).map_err(|why| (self.0, why)));
     }
 }
 
@@ -219,8 +220,8 @@ pub fn proxy_fence() {
         on! {
             // SAFETY: a fence changes no state.
             gpu => unsafe { asm!("fence.proxy.async.shared::cta;", options(nostack)) },
-            cpu => sim::cells(|cells| {
-                cells.proxy_fence();
+            cpu => sim::shared_lines(|lines| {
+                lines.proxy_fence();
                 Ok(())
             }),
         }

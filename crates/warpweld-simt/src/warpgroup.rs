@@ -143,7 +143,7 @@ impl InFlight {
         for (a, b) in a.into_iter().zip(b) {
             model::add_product(&mut self.sums, operand, a, b, rows_are_terms);
         }
-        self.group = Some(sim::cells(|cells| Ok(cells.products().commit())));
+        self.group = Some(sim::shared_lines(|lines| Ok(lines.products().commit())));
     }
 
     /// The sums. On the simulator, it is a fault if a product has not been waited for.
@@ -155,7 +155,7 @@ impl InFlight {
         on! {
             gpu => self.sums.map(crate::hint::settle),
             cpu => {
-                let done = sim::cells(|cells| Ok(*cells.products()));
+                let done = sim::shared_lines(|lines| Ok(*lines.products()));
                 if self.group.is_some_and(|group| !done.has_completed(group)) {
                     sim::fault(format_args!("sums are read before their product was waited for"));
                 }
@@ -174,8 +174,8 @@ pub unsafe fn wait<const PENDING: u32>() {
     on! {
         // SAFETY: the caller's duty.
         gpu => unsafe { asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack)) },
-        cpu => sim::cells(|cells| {
-            cells.products().wait(PENDING);
+        cpu => sim::shared_lines(|lines| {
+            lines.products().wait(PENDING);
             Ok(())
         }),
     }
@@ -219,9 +219,10 @@ mod model {
         let row = thread::thread_idx_x() % super::WARPGROUP_SIZE / 32 * 16 + lane / 4;
         [0, 1, 2, 3].map(|quarter| {
             let offset = address(descriptor, row + 8 * (quarter % 2), 8 * (quarter / 2));
-            let cell =
-                sim::cells(|cells| cells.read(offset, Proxy::Async).map_err(|why| (offset, why)));
-            bytemuck::cast::<_, [u32; 4]>(cell)[lane as usize % 4]
+            let bytes = sim::shared_lines(|lines| {
+                lines.read(offset, Proxy::Async).map_err(|why| (offset, why))
+            });
+            bytemuck::cast::<_, [u32; 4]>(bytes)[lane as usize % 4]
         })
     }
 
@@ -241,17 +242,17 @@ mod model {
         let rows = sim::warp_exchange(a, |lanes| {
             [[0, 2], [1, 3]].map(|pair| widen(operand, row(lanes, lane as usize / 4, pair)))
         });
-        sim::cells(|cells| {
+        sim::shared_lines(|lines| {
             // The lanes share the checking of the operand's 128 cells.
-            for cell in 4 * lane..4 * lane + 4 {
+            for line in 4 * lane..4 * lane + 4 {
                 let offset = match rows_are_terms {
-                    true => address(cell / 8, cell % 8 * 8),
-                    false => address(cell % 2 * 8, cell / 2),
+                    true => address(line / 8, line % 8 * 8),
+                    false => address(line % 2 * 8, line / 2),
                 };
-                cells.read(offset, Proxy::Async).map_err(|why| (offset, why))?;
+                lines.read(offset, Proxy::Async).map_err(|why| (offset, why))?;
             }
             let word = |term, column| {
-                let bytes = cells.bytes().get(address(term, column) as usize..);
+                let bytes = lines.bytes().get(address(term, column) as usize..);
                 bytes.and_then(|bytes| bytes.get(..4)).map_or(0, pod_read_unaligned::<u32>)
             };
             for (matrix, sums) in (0..).zip(sums.as_chunks_mut::<4>().0) {

@@ -1,15 +1,15 @@
 //! Accesses at a multicast address, which reach every copy behind it.
 
-use super::scalar::{self, refuse};
-use super::with_current;
-use crate::{Access, Kind, Semantics};
+use super::scalar::{self, fault_at};
+use crate::access::{Access, Kind, Semantics};
+use crate::exec::current::with_current;
 
 /// Stores the low 4, 8 or 16 bytes of `value` into every copy. If strong, each word reaches each
 /// copy by itself.
 pub fn multicast_store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
     let access = Access { value, ..Access::new(Kind::MulticastStore, address, bytes, semantics) };
     scalar::for_each(access, bytes.min(4), |scalar| {
-        for copy in set_out(scalar.access, scalar.bytes) {
+        for copy in begin_multicast(scalar.access, scalar.bytes) {
             scalar.store(Some(copy));
         }
     });
@@ -25,7 +25,7 @@ pub fn multicast_reduce(
 ) -> u128 {
     let (access, mut value) = (Access::new(Kind::MulticastLoad, address, bytes, semantics), 0);
     scalar::for_each(access, bytes.min(4), |scalar| {
-        let copies = set_out(scalar.access, scalar.bytes).into_iter();
+        let copies = begin_multicast(scalar.access, scalar.bytes).into_iter();
         let loaded: Vec<_> = copies.map(|copy| scalar.load(Some(copy))).collect();
         for byte in (scalar.offset..scalar.offset + scalar.bytes).step_by(4) {
             let words: Vec<_> = loaded.iter().map(|bits| (bits >> (8 * byte)) as u32).collect();
@@ -36,7 +36,7 @@ pub fn multicast_reduce(
 }
 
 /// Counts a scalar's bytes, which cross the GPU's link once, and shuffles the copies' numbers.
-fn set_out(access: &Access, bytes: usize) -> Vec<usize> {
+fn begin_multicast(access: &Access, bytes: usize) -> Vec<usize> {
     let copies = with_current(|scheduler, index, _| {
         let (view, _) = scheduler.memory.find_multicast(access.address)?;
         let traffic = &mut scheduler.traffic[scheduler.clusters[index].gpu];
@@ -49,5 +49,5 @@ fn set_out(access: &Access, bytes: usize) -> Vec<usize> {
         scheduler.rng.shuffle(&mut copies);
         Ok(copies)
     });
-    copies.unwrap_or_else(|why| refuse(access, why))
+    copies.unwrap_or_else(|why| fault_at(access, why))
 }

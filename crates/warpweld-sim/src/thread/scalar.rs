@@ -3,10 +3,12 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use super::{fault, hold, maybe_yield, with_current};
-use crate::memory::{AddressSpace, Home, Region};
-use crate::trips::Trips;
-use crate::{Access, FaultInjector, Order, Step, Traffic};
+use super::report::{fault, hold};
+use crate::access::{Access, Order};
+use crate::exec::current::{maybe_yield, with_current};
+use crate::injector::{FaultInjector, Step};
+use crate::memory::global::{AddressSpace, Location, Region};
+use crate::traffic::{RoundTrips, Traffic};
 
 #[derive(Clone, Copy)]
 pub(super) struct Scalar<'a> {
@@ -22,7 +24,7 @@ pub(super) struct Scalar<'a> {
 pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(Scalar<'_>)) {
     let (size, mut order) = (access.bytes, [0, 1, 2, 3]);
     let bytes = with_current(|scheduler, index, thread| {
-        if let Some(FaultInjector(hook)) = &scheduler.config.tamper {
+        if let Some(FaultInjector(hook)) = &scheduler.config.injector {
             let mut changed = access;
             hook(scheduler.clusters[index].origin(thread), Step::Access(&mut changed));
             let Access { address, order, scope, .. } = changed;
@@ -35,7 +37,7 @@ pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(S
         bytes
     });
     if !size.is_power_of_two() || size > 16 || access.address & (size as u64 - 1) != 0 {
-        refuse(&access, "misaligned");
+        fault_at(&access, "misaligned");
     }
     for index in &order[..size >> bytes.trailing_zeros()] {
         visit(Scalar { access: &access, offset: index * bytes, bytes });
@@ -43,7 +45,7 @@ pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(S
 }
 
 #[cold]
-pub(super) fn refuse(access: &Access, why: &str) -> ! {
+pub(super) fn fault_at(access: &Access, why: &str) -> ! {
     let Access { bytes, kind, address, .. } = access;
     fault(format_args!("{bytes}-byte {kind} at {address:#x} is {why}"))
 }
@@ -53,7 +55,7 @@ impl Scalar<'_> {
     /// Returns its bits where they lie in the access's value.
     #[inline]
     pub(super) fn load(self, copy: Option<usize>) -> u128 {
-        let pointer = self.reach(copy);
+        let pointer = self.resolve(copy);
         // SAFETY: the pointer is in bounds and aligned, and its region is alive.
         let value: u128 = unsafe {
             let half = |index| AtomicU64::from_ptr(pointer.cast::<u64>().add(index)).load(Acquire);
@@ -70,7 +72,7 @@ impl Scalar<'_> {
 
     #[inline]
     pub(super) fn store(self, copy: Option<usize>) {
-        let (pointer, value) = (self.reach(copy), self.access.value >> (8 * self.offset));
+        let (pointer, value) = (self.resolve(copy), self.access.value >> (8 * self.offset));
         // SAFETY: as in `load`.
         unsafe {
             let half = |index: usize| {
@@ -87,7 +89,7 @@ impl Scalar<'_> {
     }
 
     /// Finds the scalar and accounts for it. The pointer is good until the thread next yields.
-    pub(super) fn reach(self, copy: Option<usize>) -> *mut u8 {
+    pub(super) fn resolve(self, copy: Option<usize>) -> *mut u8 {
         // Only a race could show what happens between weak accesses.
         maybe_yield(if self.access.order == Order::Weak { 64 } else { 8 });
         let found = with_current(|scheduler, index, thread| {
@@ -103,16 +105,18 @@ impl Scalar<'_> {
             scheduler.changes += u64::from(self.access.kind.writes());
             let mut race = None;
             if scheduler.config.checks_races {
-                let (races, view) = (&mut scheduler.races, &mut thread.view);
+                let (races, thread_clock) = (&mut scheduler.races, &mut thread.thread_clock);
                 if !region.is_traced() {
-                    races.untraced_access(view, self.access);
+                    races.untraced_access(thread_clock, self.access);
                 } else {
                     let (address, bytes) = (address + self.offset as u64, self.bytes);
                     let access = Access { address, bytes, ..*self.access };
                     // SAFETY: the pointer is in bounds, and its region is alive.
-                    race = races.access(view, &access, || unsafe { self.is_at(pointer) }).err();
-                    if !self.access.kind.writes() && region.fed.load(Relaxed) {
-                        races.untraced_access(view, self.access);
+                    race = races
+                        .access(thread_clock, &access, || unsafe { self.is_at(pointer) })
+                        .err();
+                    if !self.access.kind.writes() && region.written_by_copy_engine.load(Relaxed) {
+                        races.untraced_access(thread_clock, self.access);
                     }
                 }
             }
@@ -125,7 +129,7 @@ impl Scalar<'_> {
                 pointer
             }
             Ok((_, Some(race))) => fault(format_args!("{}", race.report)),
-            Err(why) => refuse(self.access, &why),
+            Err(why) => fault_at(self.access, &why),
         }
     }
 
@@ -141,9 +145,16 @@ impl Scalar<'_> {
     }
 
     #[inline]
-    fn count(self, region: &Region, at: usize, gpu: usize, trips: &mut Trips, sum: &mut Traffic) {
+    fn count(
+        self,
+        region: &Region,
+        at: usize,
+        gpu: usize,
+        trips: &mut RoundTrips,
+        sum: &mut Traffic,
+    ) {
         let Access { kind, order, .. } = *self.access;
-        let foreign = region.home != Home::Gpu(gpu) && region.home != Home::Host;
+        let foreign = region.location != Location::Gpu(gpu) && region.location != Location::Host;
         // Even its own copy is reached through the switch, but the bytes count only once.
         let remote = foreign || kind.is_multicast();
         let remote_bytes = if foreign && !kind.is_multicast() { self.bytes as u64 } else { 0 };
@@ -152,9 +163,9 @@ impl Scalar<'_> {
             let behind = written_after.iter().map(|trips| trips.load(Relaxed)).max().unwrap_or(0);
             // A remote acquire is a wait, so what follows it cannot be in flight beside it.
             if remote && order != Order::Acquire {
-                trips.pull(behind);
+                trips.load_remote(behind);
             } else {
-                trips.see(behind + u32::from(remote));
+                trips.observe(behind + u32::from(remote));
             }
             sum.remote_bytes_read += remote_bytes;
         }

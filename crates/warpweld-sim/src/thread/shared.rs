@@ -1,7 +1,8 @@
 //! Checked accesses to shared memory.
 
-use super::{fault, maybe_yield, with_current};
-use crate::{Cells, Proxy, Write};
+use super::report::fault;
+use crate::exec::current::{maybe_yield, with_current};
+use crate::memory::shared::{Proxy, SharedLines, Write};
 
 /// Lets `access` read and change `N` aligned bytes of shared memory as one step.
 ///
@@ -29,7 +30,7 @@ fn bytes<const N: usize, R>(
     let outcome = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         cluster.threads[thread].last_load = None;
-        let (own_block, thread) = cluster.place(thread);
+        let (own_block, thread) = cluster.block_and_thread(thread);
         let position = block.map_or(own_block, |block| block as usize);
         let block = cluster.blocks.get_mut(position).ok_or("in no block of the cluster")?;
         if block.live_threads == 0 {
@@ -45,10 +46,10 @@ fn bytes<const N: usize, R>(
         let changed = *bytes != before;
         scheduler.changes += u64::from(changed);
         if is_data && block.shared.is_tracked() {
-            let mut cells = block.shared.seen_by(thread as u32, cluster.launch.threads);
-            cells.check(offset, Proxy::Generic)?;
+            let mut lines = block.shared.seen_by(thread as u32, cluster.launch.threads);
+            lines.check(offset, Proxy::Generic)?;
             if changed {
-                cells.mark(offset, Write::Store)?;
+                lines.record_write(offset, Write::Store)?;
             }
         }
         Ok(result)
@@ -61,11 +62,13 @@ fn bytes<const N: usize, R>(
 /// Lets `access` use the block's shared memory by whole cells, as one step. It fails with the offset
 /// of a cell and what is wrong with that.
 #[inline]
-pub fn cells<R>(access: impl FnOnce(&mut Cells<'_>) -> Result<R, (u32, &'static str)>) -> R {
+pub fn shared_lines<R>(
+    access: impl FnOnce(&mut SharedLines<'_>) -> Result<R, (u32, &'static str)>,
+) -> R {
     maybe_yield(32);
     let outcome = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
-        let (block, thread) = cluster.place(thread);
+        let (block, thread) = cluster.block_and_thread(thread);
         access(&mut cluster.blocks[block].shared.seen_by(thread as u32, cluster.launch.threads))
     });
     outcome.unwrap_or_else(|(offset, why)| {

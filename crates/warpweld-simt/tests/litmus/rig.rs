@@ -112,9 +112,9 @@ pub fn faults(parts: &[&str], program: impl Fn(&Rig)) {
 }
 
 #[track_caller]
-pub fn faults_under(tamper: Option<FaultInjector>, parts: &[&str], program: impl Fn(&Rig)) {
+pub fn faults_under(injector: Option<FaultInjector>, parts: &[&str], program: impl Fn(&Rig)) {
     for seed in SEEDS {
-        let rig = Rig::new(seed, |config| config.tamper = tamper.clone());
+        let rig = Rig::new(seed, |config| config.injector = injector.clone());
         program(&rig);
         let Err(fault) = rig.finish() else { panic!("seed {seed} gave no fault") };
         let report = fault.to_string();

@@ -74,7 +74,7 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
     let slot_bytes = options.workspace_bytes_for(Algorithm::LamportOneShot, WORLD)? as u64 / 2;
     let mut config = SimulatorConfig::default();
     config.seed = machine.seed;
-    config.tamper =
+    config.injector =
         fault.map(|fault| FaultInjector::new(move |_, step| plant(fault, slot_bytes, step)));
     let simulator = internals::simulator(config, machine.multicast)?;
     let devices = [(); WORLD].map(|()| simulator.device());
@@ -112,7 +112,7 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
 fn stray_multicast(machine: Machine) -> Result<()> {
     let mut config = SimulatorConfig::default();
     config.checks_races = false;
-    config.tamper = Some(FaultInjector::new(|_, step| match step {
+    config.injector = Some(FaultInjector::new(|_, step| match step {
         Step::Access(access)
             if (access.kind, access.order) == (Kind::MulticastStore, Order::Weak) =>
         {

@@ -1,0 +1,38 @@
+//! One simulated GPU. Its memory, copies and streams have modules of their own.
+
+use super::machine::Machine;
+use crate::fault::Fault;
+use crate::traffic::Traffic;
+
+/// One GPU of a machine. Clones are the same GPU.
+#[derive(Clone)]
+pub struct Gpu {
+    pub(crate) machine: Machine,
+    pub(crate) index: usize,
+}
+
+impl Machine {
+    /// Adds a GPU.
+    pub fn add_gpu(&self) -> Gpu {
+        let mut state = self.state();
+        state.traffic.push(Traffic::default());
+        Gpu { machine: self.clone(), index: state.traffic.len() - 1 }
+    }
+}
+
+impl Gpu {
+    /// The machine that it belongs to.
+    pub fn machine(&self) -> &Machine {
+        &self.machine
+    }
+
+    /// Waits for all streams of this GPU.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        self.machine.wait_for(|_, gpu| gpu == self.index)
+    }
+
+    /// The link traffic of the kernels that have finished.
+    pub fn traffic(&self) -> Traffic {
+        self.machine.state().traffic[self.index]
+    }
+}

@@ -1,0 +1,84 @@
+//! The host's side of a machine: its GPUs, their memory and waiting for them.
+
+use std::io;
+use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
+
+use crate::fault::Fault;
+use crate::launch::Config;
+use crate::queue::{MachineCore, SharedState};
+use crate::util::lock::lock;
+use crate::worker;
+
+/// Ends the worker when the last handle to the machine goes.
+struct Owner(Arc<MachineCore>);
+
+impl Drop for Owner {
+    fn drop(&mut self) {
+        lock(&self.0.state).closed = true;
+        self.0.work_queued.notify_one();
+    }
+}
+
+/// Simulated GPUs with one address space and one scheduler. Clones are the same machine.
+#[derive(Clone)]
+pub struct Machine(Arc<Owner>);
+
+impl Machine {
+    /// A machine with no GPUs yet. It runs kernels on an operating-system thread of its own.
+    pub fn new(config: Config) -> io::Result<Self> {
+        let core = Arc::new(MachineCore {
+            config,
+            state: Mutex::default(),
+            work_queued: Condvar::new(),
+            work_done: Condvar::new(),
+        });
+        let owner = Owner(Arc::clone(&core));
+        std::thread::Builder::new()
+            .name("warpweld-sim".into())
+            .spawn(move || worker::run(&core))?;
+        Ok(Self(Arc::new(owner)))
+    }
+
+    /// What it was made with.
+    pub fn config(&self) -> &Config {
+        &self.core().config
+    }
+
+    pub(crate) fn core(&self) -> &MachineCore {
+        &self.0.0
+    }
+
+    pub(crate) fn state(&self) -> MutexGuard<'_, SharedState> {
+        lock(&self.core().state)
+    }
+
+    /// Waits for the streams that `awaited` picks by their number and GPU.
+    pub(crate) fn wait_for(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
+        let busy =
+            |state: &SharedState| state.queues.iter().any(|(&id, queue)| awaited(id, queue.gpu));
+        let mut state = self.wait_while(busy);
+        if let Some(race) = state.held_race.take_if(|race| awaited(race.stream, race.gpu)) {
+            state.fault.get_or_insert(Fault {
+                report: race.report,
+                seed: self.config().seed,
+                stops: true,
+            });
+        }
+        state.host.has_waited(awaited);
+        state.fault.clone().map_or(Ok(()), Err)
+    }
+
+    /// Lets queued work run for as long as `busy` holds, or until a fault.
+    pub(crate) fn wait_while(
+        &self,
+        busy: impl Fn(&SharedState) -> bool,
+    ) -> MutexGuard<'_, SharedState> {
+        let mut state = self.state();
+        while state.fault.is_none() && busy(&state) {
+            state.awaited = true;
+            self.core().work_queued.notify_one();
+            state = self.core().work_done.wait(state).unwrap_or_else(PoisonError::into_inner);
+        }
+        state
+    }
+}

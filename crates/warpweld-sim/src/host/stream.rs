@@ -1,0 +1,104 @@
+//! Streams and events, and the queues behind them that the worker drains.
+
+use std::collections::VecDeque;
+use std::sync::Arc;
+use std::time::Instant;
+
+use super::gpu::Gpu;
+use super::machine::Machine;
+use crate::fault::Fault;
+use crate::launch::Launch;
+use crate::queue::{Command, EventRecord, Queue};
+use crate::race::clock::Clock;
+
+/// A queue of work that runs in order.
+pub struct Stream {
+    gpu: Gpu,
+    id: u64,
+}
+
+/// A point in a stream, which the host and other streams can wait for.
+pub struct Event {
+    machine: Machine,
+    reached: EventRecord,
+}
+
+impl Event {
+    /// Whether it was recorded on that machine.
+    pub fn is_of(&self, machine: &Machine) -> bool {
+        std::ptr::eq(self.machine.core(), machine.core())
+    }
+
+    /// When its stream reached it, if it has.
+    pub fn time(&self) -> Option<Instant> {
+        self.reached.get().map(|(time, _)| *time)
+    }
+
+    /// Waits until its stream has reached it, and for none of that stream's later work.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        let mut state = self.machine.wait_while(|_| self.reached.get().is_none());
+        if let Some((_, before)) = self.reached.get() {
+            state.host.follow(before.clone());
+        }
+        state.fault.clone().map_or(Ok(()), Err)
+    }
+}
+
+impl Gpu {
+    /// A new stream.
+    pub fn stream(&self) -> Stream {
+        let mut state = self.machine.state();
+        state.streams_made += 1;
+        Stream { gpu: self.clone(), id: state.streams_made }
+    }
+}
+
+impl Stream {
+    /// A number that no other stream of the machine has had.
+    pub fn id(&self) -> u64 {
+        self.id
+    }
+
+    /// Queues a kernel.
+    pub fn launch(&self, launch: Launch) -> Result<(), Fault> {
+        let config = self.gpu.machine.config();
+        match launch.why_invalid(config) {
+            Some(report) => Err(Fault { report, seed: config.seed, stops: false }),
+            None => self.push(|host| Command::Run(launch, Arc::clone(host))),
+        }
+    }
+
+    /// Queues an event.
+    pub fn record(&self) -> Result<Event, Fault> {
+        let reached = EventRecord::default();
+        self.push(|host| Command::Record(Arc::clone(&reached), Arc::clone(host)))?;
+        Ok(Event { machine: self.gpu.machine.clone(), reached })
+    }
+
+    /// Makes later work wait for an event, which must be [of this machine](Event::is_of).
+    pub fn wait(&self, event: &Event) -> Result<(), Fault> {
+        assert!(event.is_of(&self.gpu.machine), "the event is another machine's");
+        self.push(|_| Command::Wait(Arc::clone(&event.reached)))
+    }
+
+    /// Waits for everything queued here.
+    pub fn synchronize(&self) -> Result<(), Fault> {
+        self.gpu.machine.wait_for(|stream, _| stream == self.id)
+    }
+
+    fn push(&self, command: impl FnOnce(&Arc<Clock>) -> Command) -> Result<(), Fault> {
+        let mut state = self.gpu.machine.state();
+        if let Some(fault) = &state.fault {
+            return Err(fault.clone());
+        }
+        if state.queues.is_empty() {
+            self.gpu.machine.core().work_queued.notify_one();
+        }
+        let command = command(&state.host.clock);
+        let empty = Queue { gpu: self.gpu.index, commands: VecDeque::new(), unfinished: 0 };
+        let queue = state.queues.entry(self.id).or_insert(empty);
+        queue.commands.push_back(command);
+        queue.unfinished += 1;
+        Ok(())
+    }
+}

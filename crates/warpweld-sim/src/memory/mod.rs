@@ -1,0 +1,5 @@
+//! Global memory and shared memory.
+
+pub(crate) mod global;
+mod hazards;
+pub(crate) mod shared;

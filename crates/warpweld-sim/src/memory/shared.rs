@@ -1,0 +1,209 @@
+//! A block's shared memory, which remembers for each cell whether its contents may be used yet.
+//!
+//! An asynchronous copy writes at once, the earliest that a GPU may, and its cell stays closed until
+//! the copy has been waited for, the latest that a GPU may need.
+
+use std::collections::BTreeMap;
+
+use super::hazards::Hazards;
+use crate::launch::WARP_SIZE;
+
+/// Bytes in a cell: what one thread copies, and a row of a matrix that `ldmatrix` reads.
+pub const LINE_BYTES: usize = 16;
+/// Fresh shared memory reads as NaN in every float format, so using it shows.
+const UNWRITTEN: u8 = 0xFF;
+
+/// Who accesses shared memory.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Proxy {
+    /// A thread.
+    Generic,
+    /// The tensor cores or the copy engine, which see a thread's write only after its proxy fence.
+    Async,
+}
+
+/// How a cell is written.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Write {
+    /// By a store.
+    Store,
+    /// By a copy in the thread's open group.
+    AsyncCopy,
+    /// By the copy engine, which reports to the mbarrier at this offset.
+    Bulk(u32),
+}
+
+#[derive(Clone, Copy)]
+enum LastWrite {
+    Stored { thread: u32, fences: u32 },
+    Copied { thread: u32, group: u32 },
+    Bulk { barrier: u32, waits: u32 },
+}
+
+/// Groups of asynchronous operations, which complete in order.
+#[derive(Clone, Copy, Default)]
+pub struct AsyncGroups {
+    committed: u32,
+    completed: u32,
+}
+
+impl AsyncGroups {
+    /// Closes the open group, and returns its number.
+    pub fn commit(&mut self) -> u32 {
+        self.committed += 1;
+        self.committed - 1
+    }
+
+    /// Completes all but the latest `pending` groups.
+    pub fn wait(&mut self, pending: u32) {
+        self.completed = self.completed.max(self.committed.saturating_sub(pending));
+    }
+
+    /// Whether the group of this number has been waited for.
+    pub fn has_completed(self, group: u32) -> bool {
+        group < self.completed
+    }
+}
+
+#[derive(Clone, Copy, Default)]
+struct AsyncState {
+    copies: AsyncGroups,
+    products: AsyncGroups,
+    fences: u32,
+    /// `copies` at the last fence.
+    fenced: AsyncGroups,
+}
+
+pub(crate) struct SharedMemory {
+    pub(crate) bytes: Vec<u8>,
+    /// Empty until the block first handles whole cells, so that other kernels pay nothing.
+    last_writes: Vec<Option<LastWrite>>,
+    threads: Vec<AsyncState>,
+    bulk_waits: BTreeMap<u32, u32>,
+    pub(crate) hazards: Hazards,
+}
+
+impl SharedMemory {
+    pub(crate) fn new(bytes: u32) -> Self {
+        let bytes = vec![UNWRITTEN; bytes as usize];
+        let (last_writes, threads, bulk_waits, hazards) = Default::default();
+        Self { bytes, last_writes, threads, bulk_waits, hazards }
+    }
+
+    #[inline]
+    pub(crate) fn is_tracked(&self) -> bool {
+        !self.threads.is_empty()
+    }
+
+    /// The memory as one of the block's `threads` sees it.
+    #[inline]
+    pub(crate) fn seen_by(&mut self, thread: u32, threads: u32) -> SharedLines<'_> {
+        if !self.is_tracked() {
+            self.last_writes = vec![None; self.bytes.len().div_ceil(LINE_BYTES)];
+            self.threads = vec![AsyncState::default(); threads as usize];
+            self.hazards = Hazards::new(self.last_writes.len());
+        }
+        SharedLines { memory: self, thread }
+    }
+}
+
+/// A block's shared memory, and the running thread's asynchronous work.
+pub struct SharedLines<'a> {
+    memory: &'a mut SharedMemory,
+    thread: u32,
+}
+
+impl SharedLines<'_> {
+    /// All bytes, unchecked: for a model that has checked what it reads.
+    pub fn bytes(&self) -> &[u8] {
+        &self.memory.bytes
+    }
+
+    /// Reads the cell at `offset`, or says why that is wrong.
+    #[inline]
+    pub fn read(&mut self, offset: u32, proxy: Proxy) -> Result<[u8; LINE_BYTES], &'static str> {
+        let bytes = self.memory.bytes.get(offset as usize..).and_then(<[u8]>::first_chunk);
+        if !(offset as usize).is_multiple_of(LINE_BYTES) {
+            return Err("misaligned");
+        }
+        let bytes = *bytes.ok_or("out of bounds")?;
+        self.check(offset, proxy).map(|()| bytes)
+    }
+
+    /// Writes the cell at `offset`, or says why that is wrong.
+    #[inline]
+    pub fn write(
+        &mut self,
+        offset: u32,
+        bytes: [u8; LINE_BYTES],
+        how: Write,
+    ) -> Result<(), &'static str> {
+        self.read(offset, Proxy::Generic)?;
+        self.memory.bytes[offset as usize..][..LINE_BYTES].copy_from_slice(&bytes);
+        self.record_write(offset, how)
+    }
+
+    /// The thread's groups of copies.
+    pub fn copies(&mut self) -> &mut AsyncGroups {
+        &mut self.async_state().copies
+    }
+
+    /// The thread's groups of matrix products.
+    pub fn products(&mut self) -> &mut AsyncGroups {
+        &mut self.async_state().products
+    }
+
+    /// Shows the thread's stores and completed copies to [`Proxy::Async`].
+    pub fn proxy_fence(&mut self) {
+        let async_state = self.async_state();
+        async_state.fences += 1;
+        async_state.fenced = async_state.copies;
+    }
+
+    /// Opens the cells of all bulk copies that have reported to the mbarrier at this offset.
+    pub fn bulk_copies_landed(&mut self, barrier: u32) {
+        *self.memory.bulk_waits.entry(barrier).or_default() += 1;
+    }
+
+    #[inline]
+    pub(crate) fn check(&mut self, offset: u32, proxy: Proxy) -> Result<(), &'static str> {
+        let of = |thread: u32| &self.memory.threads[thread as usize];
+        let (landed, fenced) = match self.memory.last_writes[offset as usize / LINE_BYTES] {
+            None => (true, true),
+            Some(LastWrite::Stored { thread, fences }) => (true, of(thread).fences > fences),
+            Some(LastWrite::Copied { thread, group }) => {
+                (of(thread).copies.has_completed(group), of(thread).fenced.has_completed(group))
+            }
+            Some(LastWrite::Bulk { barrier, waits }) => (self.bulk_waits(barrier) > waits, true),
+        };
+        if !landed {
+            Err("in an asynchronous copy that has not been waited for")
+        } else if proxy == Proxy::Async && !fenced {
+            Err("read by the tensor cores, but its writer has made no proxy fence")
+        } else {
+            self.memory
+                .hazards
+                .read(offset as usize / LINE_BYTES, (self.thread / WARP_SIZE) as usize)
+        }
+    }
+
+    #[inline]
+    pub(crate) fn record_write(&mut self, offset: u32, how: Write) -> Result<(), &'static str> {
+        let (thread, async_state) = (self.thread, *self.async_state());
+        self.memory.last_writes[offset as usize / LINE_BYTES] = Some(match how {
+            Write::Store => LastWrite::Stored { thread, fences: async_state.fences },
+            Write::AsyncCopy => LastWrite::Copied { thread, group: async_state.copies.committed },
+            Write::Bulk(barrier) => LastWrite::Bulk { barrier, waits: self.bulk_waits(barrier) },
+        });
+        let (line, warp) = (offset as usize / LINE_BYTES, (thread / WARP_SIZE) as usize);
+        self.memory.hazards.write(line, warp, matches!(how, Write::Bulk(_)))
+    }
+
+    fn bulk_waits(&self, barrier: u32) -> u32 {
+        self.memory.bulk_waits.get(&barrier).copied().unwrap_or(0)
+    }
+
+    fn async_state(&mut self) -> &mut AsyncState {
+        &mut self.memory.threads[self.thread as usize]
+    }
+}

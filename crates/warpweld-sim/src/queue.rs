@@ -1,0 +1,55 @@
+//! The streams' command queues, and the other state that host threads share with the worker thread.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::{Arc, Condvar, Mutex, OnceLock};
+use std::time::Instant;
+
+use crate::fault::Fault;
+use crate::launch::{Config, Launch};
+use crate::memory::global::AddressSpace;
+use crate::race::checker::HeldRace;
+use crate::race::clock::Clock;
+use crate::race::host::HostOrder;
+use crate::traffic::Traffic;
+
+/// Set when a stream reaches an event: the time, and all that is ordered before the event.
+pub(crate) type EventRecord = Arc<OnceLock<(Instant, Clock)>>;
+
+pub(crate) enum Command {
+    /// With what the host was ordered after when it queued this.
+    Run(Launch, Arc<Clock>),
+    /// Likewise.
+    Record(EventRecord, Arc<Clock>),
+    Wait(EventRecord),
+}
+
+pub(crate) struct Queue {
+    pub(crate) gpu: usize,
+    pub(crate) commands: VecDeque<Command>,
+    /// Commands that are queued or running. A stream with none has no queue.
+    pub(crate) unfinished: usize,
+}
+
+/// Everything that host threads and the worker both touch.
+#[derive(Default)]
+pub(crate) struct SharedState {
+    pub(crate) queues: BTreeMap<u64, Queue>,
+    pub(crate) memory: Arc<AddressSpace>,
+    pub(crate) traffic: Vec<Traffic>,
+    pub(crate) host: HostOrder,
+    pub(crate) fault: Option<Fault>,
+    pub(crate) held_race: Option<HeldRace>,
+    /// Whether somebody waits for queued work, which starts it at once.
+    pub(crate) awaited: bool,
+    pub(crate) closed: bool,
+    /// Whether a multicast view has ever been made.
+    pub(crate) has_multicast: bool,
+    pub(crate) streams_made: u64,
+}
+
+pub(crate) struct MachineCore {
+    pub(crate) config: Config,
+    pub(crate) state: Mutex<SharedState>,
+    pub(crate) work_queued: Condvar,
+    pub(crate) work_done: Condvar,
+}

@@ -1,0 +1,147 @@
+//! Kernel boundaries. Each is a release and an acquire at system scope, for all the threads on both
+//! sides of it. It is also an alias fence, unless the second kernel is a dependent one.
+
+use std::ops::Index;
+use std::rc::Rc;
+
+use rustc_hash::FxHashMap;
+
+use super::barrier::ClusterBarrier;
+use super::clock::{Clock, join};
+use super::kernel::Kernel;
+use super::thread_clock::{Message, ThreadClock};
+use crate::launch::Launch;
+use crate::util::map::get_or_insert;
+
+#[derive(Default)]
+struct Stream {
+    /// What its last kernel started after. A dependent kernel is promised no more until it waits.
+    start: Rc<Clock>,
+    /// What follows from the end of its last finished kernel.
+    end: Rc<Clock>,
+}
+
+/// Every kernel that has started, by its grid's number. Those count from 1.
+#[derive(Default)]
+pub(crate) struct Kernels {
+    started: Vec<Kernel>,
+    streams: FxHashMap<u64, Stream>,
+}
+
+impl Index<u32> for Kernels {
+    type Output = Kernel;
+
+    #[inline]
+    fn index(&self, grid: u32) -> &Kernel {
+        &self.started[grid as usize - 1]
+    }
+}
+
+/// The two ends of a running kernel.
+pub(crate) struct Boundaries {
+    kernel: Kernel,
+    grid: u32,
+    start: Rc<Message>,
+    /// `start` and the end of the kernel before, once a thread has waited for that.
+    waited: Option<Rc<Message>>,
+    /// What its exited threads had acquired or read, each clock once, by its address.
+    gathered: FxHashMap<u64, Rc<Clock>>,
+}
+
+impl Kernels {
+    /// `queued_after` is what the host was ordered after when it queued the launch.
+    pub(crate) fn start(
+        &mut self,
+        launch: &Launch,
+        gpu: usize,
+        stream: u64,
+        queued_after: &Clock,
+    ) -> Boundaries {
+        let kernel = Kernel { name: launch.name, gpu, stream: stream as u32 };
+        self.started.push(kernel);
+        let Stream { start, end } = self.streams.entry(stream).or_default();
+        let mut clock =
+            Clock::union([queued_after].into_iter().chain((!launch.dependent).then_some(&**end)));
+        clock.fence_aliases();
+        if launch.dependent {
+            clock = Clock::union([&clock, start]);
+        }
+        *start = Rc::new(clock);
+        let start = Message::to_all(Rc::clone(start));
+        let waited = (!launch.dependent).then(|| Rc::clone(&start));
+        let grid = self.started.len() as u32;
+        Boundaries { kernel, grid, start, waited, gathered: FxHashMap::default() }
+    }
+
+    /// A thread leaves `griddepcontrol.wait`. The kernels before its own have been ended.
+    pub(crate) fn pass_wait(&self, own: &mut Boundaries, thread_clock: &mut ThreadClock) {
+        let waited = own.waited.get_or_insert_with(|| {
+            let end = &self.streams[&own.kernel.stream.into()].end;
+            Message::to_all(Rc::new(Clock::union([&*own.start.same_gpu, end])))
+        });
+        if Rc::ptr_eq(&thread_clock.clock, &own.start.same_gpu)
+            && Rc::ptr_eq(&thread_clock.fenced, &own.start)
+        {
+            (thread_clock.clock, thread_clock.fenced) =
+                (Rc::clone(&waited.same_gpu), Rc::clone(waited));
+        } else {
+            join(&mut thread_clock.clock, &waited.same_gpu);
+            thread_clock.fenced = Message::joined(&thread_clock.fenced, waited);
+        }
+    }
+
+    /// What an event follows, when its stream reaches it.
+    pub(crate) fn record(&mut self, stream: u64, queued_after: &Clock) -> Clock {
+        let mut clock = Clock::union([queued_after, &self.streams.entry(stream).or_default().end]);
+        clock.fence_aliases();
+        clock
+    }
+
+    /// Orders a stream's later kernels, dependent ones too, after an event. Returns what follows from
+    /// the end of that wait.
+    pub(crate) fn wait(&mut self, stream: u64, event: &Clock) -> Clock {
+        let Stream { start, end } = self.streams.entry(stream).or_default();
+        for clock in [start, &mut *end] {
+            *clock = Rc::new(Clock::union([&**clock, event]));
+        }
+        Clock::clone(end)
+    }
+
+    /// Returns what follows from the kernel's end. A stream's kernels end in order.
+    pub(crate) fn end(&mut self, own: Boundaries, has_aliases: bool) -> Clock {
+        let stream = self.streams.entry(own.kernel.stream.into()).or_default();
+        let mut itself = Clock::default();
+        itself.finish(own.kernel.stream, own.grid);
+        let gathered = own.gathered.values().map(Rc::as_ref);
+        let mut end = Clock::union(gathered.chain([&itself, &own.start.same_gpu, &stream.end]));
+        // A clock can then forget the parts of this kernel.
+        if !has_aliases {
+            end.fence_aliases();
+        }
+        stream.end = Rc::new(end.clone());
+        end
+    }
+}
+
+impl Boundaries {
+    pub(crate) fn grid(&self) -> u32 {
+        self.grid
+    }
+
+    pub(crate) fn cluster_barrier(&self) -> ClusterBarrier {
+        ClusterBarrier::new(&self.start.same_gpu)
+    }
+
+    pub(crate) fn enter(&self, block: u32, thread: u16) -> ThreadClock {
+        ThreadClock::new(self.kernel, self.grid, block, thread, &self.start)
+    }
+
+    pub(crate) fn exit(&mut self, thread_clock: &ThreadClock) {
+        let messages =
+            thread_clock.acquired.iter().chain(&thread_clock.unacquired).map(|(clock, _)| clock);
+        for clock in messages.chain([&thread_clock.clock]) {
+            let address = Rc::as_ptr(clock) as u64;
+            get_or_insert(&mut self.gathered, address, || Rc::clone(clock));
+        }
+    }
+}
