@@ -4,10 +4,53 @@ use core::array::from_fn;
 use core::ops::IndexMut;
 
 use bytemuck::{Pod, cast};
-use half::{bf16, f16};
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::matrix::Operand;
 use warpweld_simt::{convert, math, multimem};
+
+// The table of kernels finds its input types here, under the names that end their symbols.
+pub(crate) use {core::primitive::f32, half::bf16, half::f16};
+
+/// The type of a kernel's input, by which the host looks the kernel up in the [table](crate::table).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DType {
+    /// `f16`.
+    F16,
+    /// `bf16`.
+    Bf16,
+    /// `f32`.
+    F32,
+    /// FP8 with 4 exponent bits.
+    E4m3,
+}
+
+/// A type of input that kernels can be compiled for.
+pub trait Input {
+    /// The same type as a value.
+    const DTYPE: DType;
+    /// The type in which a kernel holds the input's values.
+    type Value: Element;
+}
+
+/// FP8 as a type of input. Kernels decode it to `f32`.
+#[allow(non_camel_case_types)]
+pub struct e4m3;
+
+macro_rules! inputs {
+    ($($type:ty: $dtype:ident, $value:ty;)*) => {$(
+        impl Input for $type {
+            const DTYPE: DType = DType::$dtype;
+            type Value = $value;
+        }
+    )*};
+}
+
+inputs! {
+    f16: F16, f16;
+    bf16: Bf16, bf16;
+    f32: F32, f32;
+    e4m3: E4m3, f32;
+}
 
 /// Elements in a pack, whatever their type.
 pub const PACK: usize = 8;

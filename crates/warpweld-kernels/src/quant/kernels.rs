@@ -12,11 +12,9 @@ use warpweld_simt::thread;
 use super::source::{Counted, Decoded};
 use super::{Blocking, Code, Padding, Quantized, ScaleGrid, Scaling};
 use crate::batch::Batch;
-use crate::element::Element;
+use crate::element::{DType, Element, Input};
 use crate::matrix::Matrix;
-use crate::row::{
-    Elementwise, Reducer, RegisterResident, RowParams, RowSchedule, Shape, Source, Tiles,
-};
+use crate::row::{Elementwise, Reducer, RowParams, RowSchedule, Shape, Source, Tiles};
 
 /// Packs that a thread of an aligned tile kernel takes in one step.
 pub const WIDE_PACKS: usize = 2;
@@ -157,19 +155,18 @@ impl QuantizeParams {
 
 /// Quantizes by tiles. With [`WIDE_PACKS`] everything is aligned to that many; otherwise `PACKS` is 1.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn tiles<T: Element, P: Preset, const PACKS: usize>(params: &QuantizeParams) {
+pub unsafe fn tiles<T: Input, P: Preset, const PACKS: usize>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
-    unsafe { params.run_tile::<T, P, PACKS>(params.input) }
-}
-
-/// [`tiles`] for an FP8 input, whose values stay `f32`.
-#[cfg_attr(gpu, inline(always))]
-pub unsafe fn fp8_tiles<P: Preset, const PACKS: usize>(params: &QuantizeParams) {
-    let InputScale { scale, scaling, numerator } = params.input_scale;
-    let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
-    let input = Quantized { codes: params.input, scale, scaling, ..Zeroable::zeroed() };
-    // SAFETY: the caller's duty.
-    unsafe { params.run_tile::<f32, P, PACKS>(Decoded::new(input, numerator)) }
+    unsafe {
+        if const { matches!(T::DTYPE, DType::E4m3) } {
+            let InputScale { scale, scaling, numerator } = params.input_scale;
+            let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
+            let input = Quantized { codes: params.input, scale, scaling, ..Zeroable::zeroed() };
+            params.run_tile::<T::Value, P, PACKS>(Decoded::new(input, numerator))
+        } else {
+            params.run_tile::<T::Value, P, PACKS>(params.input)
+        }
+    }
 }
 
 /// Quantizes a row in each block, if `FUSED` after the epilogue.
@@ -183,9 +180,9 @@ pub unsafe fn rows<T: Element, P: Preset, W: RowSchedule, const FUSED: bool>(
 
 /// Fused [`rows`] for so few of them that each gets a cluster, with a thread for each pack.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn spread_rows<T: Element>(params: &QuantizeParams) {
+pub unsafe fn cluster_rows<T: Element, W: RowSchedule>(params: &QuantizeParams) {
     // SAFETY: the caller's duty.
-    unsafe { params.run_row::<T, RegisterResident<1>>(&params.rows) }
+    unsafe { params.run_row::<T, W>(&params.rows) }
 }
 
 /// Of [`global_scale`].

@@ -1,8 +1,9 @@
 //! Which kernels serve an element type and a world size.
 
-use warpweld_kernels as kernels;
 use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
+use warpweld_kernels::element::DType;
+use warpweld_kernels::table::{Variant, comm, lamport, reduce};
 use warpweld_simt::entry::{Entry, Kernel};
 
 use crate::device::{Function, SharedMemory};
@@ -30,63 +31,39 @@ pub(super) struct Family {
     pub quantized_rows: Walkers<SumRowsParams>,
 }
 
-macro_rules! family {
-    ($one:ident $one_streamed:ident $two:ident $two_streamed:ident $sum:ident
-        $spread:ident $rows:ident $quantized:ident $streamed:ident, $one_for:expr) => {
-        Family {
-            one_shot: Walkers {
-                held: &kernels::$one,
-                held_packs: 1,
-                streamed: &kernels::$one_streamed,
-            },
-            one_shot_for: $one_for,
-            two_shot: Walkers {
-                held: &kernels::$two,
-                held_packs: 1,
-                streamed: &kernels::$two_streamed,
-            },
-            sum: &kernels::$sum,
-            few_rows: Walkers {
-                held: &kernels::$spread,
-                held_packs: 1,
-                streamed: &kernels::$streamed,
-            },
-            many_rows: Walkers {
-                held: &kernels::$rows,
-                held_packs: 2,
-                streamed: &kernels::$streamed,
-            },
-            quantized_rows: Walkers {
-                held: &kernels::$quantized,
-                held_packs: kernels::quant::kernels::ROW_PACKS as u32,
-                streamed: &kernels::$streamed,
-            },
+impl<P> Walkers<P> {
+    const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
+        Self {
+            held: resident.of(dtype),
+            held_packs: resident.packs,
+            streamed: multi_pass.of(dtype),
         }
-    };
+    }
 }
 
-static BF16: Family = family!(
-    lamport_one_bf16 lamport_one_streamed_bf16 lamport_two_bf16 lamport_two_streamed_bf16 sum_bf16
-    sum_rows_spread_bf16 sum_rows_bf16 sum_rows_quantized_bf16 sum_rows_streamed_bf16,
-    [Some(&kernels::lamport_one_2_bf16), Some(&kernels::lamport_one_4_bf16), Some(&kernels::lamport_one_8_bf16)]
-);
-static F16: Family = family!(
-    lamport_one_f16 lamport_one_streamed_f16 lamport_two_f16 lamport_two_streamed_f16 sum_f16
-    sum_rows_spread_f16 sum_rows_f16 sum_rows_quantized_f16 sum_rows_streamed_f16,
-    [Some(&kernels::lamport_one_2_f16), Some(&kernels::lamport_one_4_f16), Some(&kernels::lamport_one_8_f16)]
-);
-static F32: Family = family!(
-    lamport_one_f32 lamport_one_streamed_f32 lamport_two_f32 lamport_two_streamed_f32 sum_f32
-    sum_rows_spread_f32 sum_rows_f32 sum_rows_quantized_f32 sum_rows_streamed_f32,
-    [None; 3]
-);
-
 impl Family {
+    const fn new(dtype: DType) -> Self {
+        use lamport::{one_shot_tp2, one_shot_tp4, one_shot_tp8};
+        Self {
+            one_shot: Walkers::new(&lamport::one_shot, &lamport::one_shot_multi_pass, dtype),
+            one_shot_for: [
+                one_shot_tp2.get(dtype),
+                one_shot_tp4.get(dtype),
+                one_shot_tp8.get(dtype),
+            ],
+            two_shot: Walkers::new(&lamport::two_shot, &lamport::two_shot_multi_pass, dtype),
+            sum: reduce::plain.of(dtype),
+            few_rows: Walkers::new(&reduce::few_rows, &reduce::multi_pass, dtype),
+            many_rows: Walkers::new(&reduce::many_rows, &reduce::multi_pass, dtype),
+            quantized_rows: Walkers::new(&reduce::quantized, &reduce::multi_pass, dtype),
+        }
+    }
+
     pub fn of(element: ElementType) -> &'static Self {
         match element {
-            ElementType::Bf16 => &BF16,
-            ElementType::F16 => &F16,
-            ElementType::F32 => &F32,
+            ElementType::Bf16 => const { &Self::new(DType::Bf16) },
+            ElementType::F16 => const { &Self::new(DType::F16) },
+            ElementType::F32 => const { &Self::new(DType::F32) },
         }
     }
 
@@ -115,7 +92,7 @@ pub(super) fn all(element: ElementType, world: usize) -> [&'static Entry; 11] {
         &two_shot.streamed.entry,
         &two_shot.held.entry,
         &sum.entry,
-        &kernels::copy_parts.entry,
+        &comm::copy_shards.entry,
         &family.fastest_one_shot(world).held.entry,
     ]
 }

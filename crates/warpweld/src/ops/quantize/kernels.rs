@@ -1,11 +1,12 @@
 //! Which kernels serve an input type and a format.
 
-use warpweld_kernels as k;
+use warpweld_kernels::element::DType;
 use warpweld_kernels::quant::kernels::{DequantizeParams, QuantizeParams};
+use warpweld_kernels::table::{dequantize, quantize, scales};
 use warpweld_simt::entry;
 
 use super::{BadCount, Format};
-use crate::dtype::ElementType::{self, Bf16, F16, F32};
+use crate::dtype::ElementType;
 use crate::{Device, Quantizable, Result};
 
 pub(super) type Kernel = &'static entry::Kernel<QuantizeParams>;
@@ -23,54 +24,30 @@ pub(super) struct Family {
     pub fused: Option<[Kernel; 3]>,
 }
 
-fn typed<P>(element: ElementType, [bf16, f16, f32]: [&entry::Kernel<P>; 3]) -> &entry::Kernel<P> {
-    match element {
-        Bf16 => bf16,
-        F16 => f16,
-        F32 => f32,
-    }
-}
-
 pub(super) fn family(input: Option<ElementType>, format: Format) -> Family {
-    let Some(element) = input else {
-        let own = match format {
-            Format::Nvfp4 => Some(&k::nvfp4_e4m3),
-            Format::Mxfp4 => Some(&k::mxfp4_e4m3),
-            _ => None,
-        };
-        return Family { own, measure: None, ragged: &k::ragged_e4m3, fused: None };
-    };
+    let dtype = input.map_or(DType::E4m3, DType::from);
     let own = match format {
-        Format::Int8 => [&k::int8_bf16, &k::int8_f16],
-        Format::Int8PerToken => [&k::int8_token_bf16, &k::int8_token_f16],
-        Format::Fp8 => [&k::fp8_bf16, &k::fp8_f16],
-        Format::Fp8PerToken => [&k::fp8_token_bf16, &k::fp8_token_f16],
-        Format::Fp8PerGroup => [&k::group_bf16, &k::group_f16],
-        Format::Fp8PerBlock => [&k::square_bf16, &k::square_f16],
-        Format::Nvfp4 => [&k::nvfp4_bf16, &k::nvfp4_f16],
-        Format::Mxfp4 => [&k::mxfp4_bf16, &k::mxfp4_f16],
-        Format::Mxfp8 => [&k::mxfp8_bf16, &k::mxfp8_f16],
+        Format::Int8 => &quantize::int8,
+        Format::Int8PerToken => &quantize::int8_per_token,
+        Format::Fp8 => &quantize::fp8,
+        Format::Fp8PerToken => &quantize::fp8_per_token,
+        Format::Fp8PerGroup => &quantize::fp8_per_group,
+        Format::Fp8PerBlock => &quantize::fp8_per_block,
+        Format::Nvfp4 => &quantize::nvfp4,
+        Format::Mxfp4 => &quantize::mxfp4,
+        Format::Mxfp8 => &quantize::mxfp8,
     };
-    let measure = [&k::measure_bf16, &k::measure_f16];
-    let spread = [&k::fused_spread_bf16, &k::fused_spread_f16, &k::fused_spread_f32];
-    let held = [&k::fused_bf16, &k::fused_f16, &k::fused_f32];
-    let streamed = [&k::fused_streamed_bf16, &k::fused_streamed_f16, &k::fused_streamed_f32];
-    // With twice the bytes to move, `f32` leaves the general kernels time enough.
-    let for_halves = |[bf16, f16]: [Kernel; 2]| match element {
-        Bf16 => Some(bf16),
-        F16 => Some(f16),
-        F32 => None,
-    };
+    let fused = [&quantize::fused_cluster, &quantize::fused, &quantize::fused_multi_pass];
     Family {
-        own: for_halves(own),
-        measure: for_halves(measure).filter(|_| format == Format::Nvfp4),
-        ragged: typed(element, [&k::ragged_bf16, &k::ragged_f16, &k::ragged_f32]),
-        fused: Some([spread, held, streamed].map(|kernels| typed(element, kernels))),
+        own: own.get(dtype),
+        measure: quantize::amax.get(dtype).filter(|_| format == Format::Nvfp4),
+        ragged: quantize::unaligned.of(dtype),
+        fused: input.map(|_| fused.map(|variant| variant.of(dtype))),
     }
 }
 
 pub(super) fn dequantizer(element: ElementType) -> &'static entry::Kernel<DequantizeParams> {
-    typed(element, [&k::dequantize_bf16, &k::dequantize_f16, &k::dequantize_f32])
+    dequantize::any.of(element.into())
 }
 
 impl Device {
@@ -84,7 +61,7 @@ impl Device {
         let Family { own, measure, ragged, fused } = family(T::ELEMENT, format);
         let quantizers = [own, measure, Some(ragged)].into_iter().flatten();
         let quantizers = quantizers.chain(fused.into_iter().flatten()).map(|kernel| &kernel.entry);
-        let others = [&k::nvfp4_global_scale.entry, &k::relayout_scales.entry];
+        let others = [&scales::nvfp4_global.entry, &scales::relayout.entry];
         let dequantizer = T::ELEMENT.map(|element| &dequantizer(element).entry);
         quantizers
             .chain(others)
