@@ -1,28 +1,23 @@
 //! The `warpweld` command. `docs/cli.md` is its manual.
 
-mod all_reduce;
 mod allocator;
-mod bench;
+mod commands;
 mod devices;
 mod files;
-mod info;
-mod plan;
-mod quantize;
-mod ranks;
-mod route;
-mod ssd;
 
 use std::io::Write;
 use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
+use crate::commands::{all_reduce, bench, info, plan, quantize, ssd};
+
 /// Runs and times warpweld's operations, on a GPU or on the CPU simulator.
 #[derive(Parser)]
 #[command(name = "warpweld", version)]
 struct Arguments {
     #[command(flatten)]
-    devices: devices::Choice,
+    devices: devices::options::DeviceOptions,
     #[command(subcommand)]
     command: Command,
 }
@@ -71,7 +66,7 @@ fn main() -> ExitCode {
     let matches = in_any_case(Arguments::command()).get_matches();
     let Arguments { devices, command } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit());
-    devices::widen_connections();
+    devices::options::widen_connections();
     let outcome = match command {
         Command::Info { json } => info::run(&devices, json),
         Command::Run(Operation::AllReduce(arguments)) => all_reduce::run(&devices, &arguments),
@@ -87,13 +82,4 @@ fn main() -> ExitCode {
     // One write, so that the messages of several ranks do not interleave.
     let _ = std::io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
     ExitCode::FAILURE
-}
-
-/// Prints a line, on standard error if a result goes to standard output. Unlike `println!`, it does
-/// not panic when the reader has gone.
-fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
-    if files::is_stdout_taken() {
-        return Ok(writeln!(std::io::stderr(), "{line}")?);
-    }
-    Ok(writeln!(std::io::stdout(), "{line}")?)
 }

@@ -1,7 +1,9 @@
 //! The safetensors file that an operation reads, and the one that it writes.
 
+mod console;
 mod destination;
 mod input;
+pub mod quantized;
 mod tensor;
 mod unread;
 mod value;
@@ -12,7 +14,8 @@ use std::path::{Path, PathBuf};
 use anyhow::Result;
 use safetensors::tensor::TensorView;
 
-pub use destination::{Destination, is_stdout_taken};
+pub use console::say;
+pub use destination::Destination;
 pub use input::Input;
 pub use tensor::{Tensor, without_ones};
 pub use unread::pass_over;

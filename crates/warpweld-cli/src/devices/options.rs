@@ -12,7 +12,7 @@ const CONNECTIONS: usize = 32;
 const RANKS_PER_GPU: usize = CONNECTIONS / 2;
 
 #[derive(clap::Args)]
-pub struct Choice {
+pub struct DeviceOptions {
     /// Where to run. `auto` takes the simulator only if there is no GPU at all.
     #[arg(long, global = true, value_enum, default_value_t = Kind::Auto)]
     device: Kind,
@@ -56,7 +56,7 @@ enum Source {
     Simulator(Simulator),
 }
 
-impl Choice {
+impl DeviceOptions {
     pub fn resolve(&self) -> Result<Devices> {
         self.resolve_with(false)
     }
@@ -65,7 +65,7 @@ impl Choice {
     pub fn open_one(&self) -> Result<Device> {
         let devices = self.resolve()?;
         let device = devices.open(0..1)?.remove(0);
-        crate::say(format!("on {}", devices.describe(&device))).map(|()| device)
+        crate::files::say(format!("on {}", devices.describe(&device))).map(|()| device)
     }
 
     /// As [`Self::resolve`], with a simulator that has multicast or not.
@@ -137,7 +137,7 @@ impl Devices {
 /// `main` calls this first.
 pub fn widen_connections() {
     const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if std::env::var_os(VARIABLE).is_none() && !crate::ranks::under_launcher() {
+    if std::env::var_os(VARIABLE).is_none() && !crate::devices::ranks::under_launcher() {
         // SAFETY: there is no other thread yet.
         unsafe { std::env::set_var(VARIABLE, CONNECTIONS.to_string()) };
     }

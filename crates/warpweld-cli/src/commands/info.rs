@@ -7,8 +7,8 @@ use warpweld::{
     bf16,
 };
 
-use crate::devices::Choice;
-use crate::say;
+use crate::devices::options::DeviceOptions;
+use crate::files::say;
 
 /// Each way of sharing, with its key in JSON and its name in text.
 const WAYS: [(Sharing, &str, &str); 4] = [
@@ -18,7 +18,7 @@ const WAYS: [(Sharing, &str, &str); 4] = [
     (Sharing::LegacyIpc, "legacy_ipc", "by legacy IPC"),
 ];
 
-pub fn run(choice: &Choice, as_json: bool) -> Result<()> {
+pub fn run(choice: &DeviceOptions, as_json: bool) -> Result<()> {
     let devices = choice.resolve()?;
     let opened = devices.open(0..devices.count())?;
     let all: Vec<&DeviceInfo> = opened.iter().map(Device::info).collect();

@@ -8,8 +8,8 @@ use safetensors::Dtype;
 use warpweld::{DecodeScale, Element, EncodeScale, Quantized, View, bf16, f16};
 
 use super::quantized;
-use super::stored::{FormatName, LayoutName, Stored};
-use crate::devices::Choice;
+use crate::devices::options::DeviceOptions;
+use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec};
 use crate::files::{Input, Paths, Tensor, without_ones};
 
 /// What other quantized files hold beside their codes and scales.
@@ -35,9 +35,9 @@ enum TypeName {
     Bf16,
 }
 
-pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
+pub fn run(choice: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let files = arguments.paths.open(None)?;
-    let (input, stored) = (&files.input, Stored::read(&files.input)?);
+    let (input, stored) = (&files.input, QuantizedSpec::read(&files.input)?);
     let (dtype, bytes) = match arguments.dtype {
         TypeName::F32 => (Dtype::F32, decode::<f32>(choice, input, &stored)?),
         TypeName::F16 => (Dtype::F16, decode::<f16>(choice, input, &stored)?),
@@ -47,7 +47,7 @@ pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
     files.write(&[x], HashMap::from([("operation".into(), "dequantize".into())]))
 }
 
-fn codes<'a>(input: &'a Input, stored: &Stored) -> Result<&'a [u8]> {
+fn codes<'a>(input: &'a Input, stored: &QuantizedSpec) -> Result<&'a [u8]> {
     let (q, (dtype, shape)) = (input.required("q")?, stored.codes()?);
     match (q.dtype, dtype) {
         // safetensors counts the elements of FP4, and not its bytes.
@@ -62,7 +62,7 @@ fn codes<'a>(input: &'a Input, stored: &Stored) -> Result<&'a [u8]> {
 }
 
 /// The bytes that the kernel takes, from scales of any float type.
-fn scales(input: &Input, stored: &Stored) -> Result<Vec<u8>> {
+fn scales(input: &Input, stored: &QuantizedSpec) -> Result<Vec<u8>> {
     let (scale, (dtype, shape)) = (input.required("scale")?, stored.scales()?);
     // `run all-reduce` keeps an axis for its ranks, also where scales are flat.
     let entries = stored.batched()?[0];
@@ -85,7 +85,11 @@ fn scales(input: &Input, stored: &Stored) -> Result<Vec<u8>> {
     })
 }
 
-fn decode<T: Element>(choice: &Choice, input: &Input, stored: &Stored) -> Result<Vec<u8>> {
+fn decode<T: Element>(
+    choice: &DeviceOptions,
+    input: &Input,
+    stored: &QuantizedSpec,
+) -> Result<Vec<u8>> {
     let (codes, scales) = (codes(input, stored)?, scales(input, stored)?);
     let nvfp4 = stored.format == FormatName::Nvfp4;
     let global = if nvfp4 { input.required_scale("global_scale")? } else { 1.0 };

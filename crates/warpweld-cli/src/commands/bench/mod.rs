@@ -7,10 +7,10 @@ use clap::{ValueEnum, value_parser};
 use warpweld::{Bootstrap, Device, Element, bf16, f16};
 use warpweld_reference::Storage;
 
-use crate::devices::{Choice, Devices};
-use crate::ranks::Ranks;
-use crate::route::Route;
-use crate::say;
+use crate::devices::options::{DeviceOptions, Devices};
+use crate::devices::ranks::Ranks;
+use crate::devices::route::Route;
+use crate::files::say;
 use rank::{Measurement, Rank};
 
 const DEFAULT_RANKS: usize = 2;
@@ -93,7 +93,7 @@ fn parse_size(text: &str) -> Result<usize> {
     count.checked_mul(1 << shift).ok_or_else(|| anyhow!("it is too large"))
 }
 
-pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
+pub fn run(choice: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     ensure!(arguments.stepbytes != Some(0), "`--stepbytes` must not be zero");
     let (ranks, devices) = (Ranks::detect()?, arguments.route.devices(choice)?);
     let here = |default| arguments.ngpus.unwrap_or(default).saturating_mul(arguments.nthreads);

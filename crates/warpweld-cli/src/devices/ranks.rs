@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use warpweld::{Bootstrap, Device, ThreadBootstrap};
 
-use crate::devices::Devices;
+use crate::devices::options::Devices;
 
 /// Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as `srun`.
 const LAUNCHER_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"];
@@ -94,7 +94,7 @@ mod processes {
     use warpweld::{Bootstrap, Device, MpiBootstrap};
 
     use super::Parts;
-    use crate::devices::Devices;
+    use crate::devices::options::Devices;
 
     /// MPI counts elements in 32 bits.
     const MESSAGE_BYTES: usize = 1 << 30;

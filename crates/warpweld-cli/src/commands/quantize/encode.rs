@@ -9,8 +9,8 @@ use warpweld::{
 };
 
 use super::quantized;
-use super::stored::{FormatName, LayoutName, Part, Stored};
-use crate::devices::Choice;
+use crate::devices::options::DeviceOptions;
+use crate::files::quantized::{FormatName, LayoutName, Part, QuantizedSpec};
 use crate::files::{Files, Paths, Tensor, Value};
 
 #[derive(clap::Args)]
@@ -51,12 +51,12 @@ enum RuleName {
     Ceil,
 }
 
-pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
+pub fn run(choice: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let files = arguments.paths.open(None)?;
     let x = files.input.required(arguments.tensor.as_deref().unwrap_or("x"));
     let x = x.map_err(|absent| anyhow!("{absent}; choose one with `--tensor NAME`"))?;
     let stored =
-        Stored { format: arguments.format, layout: arguments.layout, shape: x.shape.into() };
+        QuantizedSpec { format: arguments.format, layout: arguments.layout, shape: x.shape.into() };
     ensure!(
         arguments.ue8m0 || !stored.has_ue8m0_groups(),
         "this layout holds scales as bytes, so it needs `--ue8m0`"
@@ -79,7 +79,7 @@ pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
 struct Job<'a> {
     arguments: &'a Arguments,
     files: &'a Files,
-    stored: Stored,
+    stored: QuantizedSpec,
     device: Device,
 }
 

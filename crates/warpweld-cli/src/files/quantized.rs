@@ -40,7 +40,7 @@ pub enum LayoutName {
 /// The type and the shape of one of the file's tensors.
 pub type Part = (Dtype, Vec<usize>);
 
-pub struct Stored {
+pub struct QuantizedSpec {
     pub format: FormatName,
     pub layout: LayoutName,
     /// Of the values.
@@ -51,7 +51,7 @@ fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
-impl Stored {
+impl QuantizedSpec {
     pub fn read(input: &Input) -> Result<Self> {
         let remedy = "give a file that `run quantize` wrote";
         let note = |key| {

@@ -11,7 +11,7 @@ use anyhow::{Result, bail, ensure};
 use safetensors::Dtype;
 use warpweld::{Half, bf16, f16};
 
-use crate::devices::Choice;
+use crate::devices::options::DeviceOptions;
 use crate::files::{Input, Paths, Tensor, Value};
 use job::{Job, Output};
 
@@ -40,7 +40,7 @@ fn default_kind(input: &Input) -> Result<String> {
     Ok("scan".into())
 }
 
-pub fn run(choice: &Choice, paths: &Paths) -> Result<()> {
+pub fn run(choice: &DeviceOptions, paths: &Paths) -> Result<()> {
     let files = paths.open(None)?;
     let input = &files.input;
     let name = input.parameter("kind", "a string", Value::text)?;

@@ -2,9 +2,8 @@
 
 pub mod decode;
 pub mod encode;
-pub mod stored;
 
-/// The tensor that a `Stored` describes, as a `$tensor` of `$shape`, made of `$view`s of two buffers of bytes. `$scale`
+/// The tensor that a `QuantizedSpec` describes, as a `$tensor` of `$shape`, made of `$view`s of two buffers of bytes. `$scale`
 /// serves a static format.
 ///
 /// # Safety
@@ -12,7 +11,7 @@ pub mod stored;
 macro_rules! quantized {
     ($tensor:ident, $view:ident, $stored:expr, $shape:expr, $codes:expr, $scales:expr, $scale:expr) => {{
         use warpweld::{DecodeScale, E8m0};
-        use $crate::quantize::stored::FormatName::*;
+        use $crate::files::quantized::FormatName::*;
         let (format, layout, shape) = ($stored.format(), $stored.layout(), $shape);
         let codes = ($codes.view([$codes.len()])?.address(), format.codes_shape(shape)?);
         let scales =

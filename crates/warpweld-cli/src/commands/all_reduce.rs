@@ -12,13 +12,13 @@ use warpweld::{
     ViewMut, bf16, f16,
 };
 
-use crate::devices::Choice;
+use crate::commands::quantize::quantized;
+use crate::devices::options::DeviceOptions;
+use crate::devices::ranks::{Parts, Ranks};
+use crate::devices::route::Route;
+use crate::files::quantized::{FormatName, LayoutName, Part, QuantizedSpec};
+use crate::files::say;
 use crate::files::{Files, Paths, Tensor, pass_over};
-use crate::quantize::quantized;
-use crate::quantize::stored::{FormatName, LayoutName, Part, Stored};
-use crate::ranks::{Parts, Ranks};
-use crate::route::Route;
-use crate::say;
 
 const DEFAULT_EPS: f32 = 1e-6;
 /// Operands of related operations, which this one lacks.
@@ -70,7 +70,7 @@ impl Quant {
     }
 }
 
-pub fn run(choice: &Choice, arguments: &Arguments) -> Result<()> {
+pub fn run(choice: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let files = arguments.paths.open(None)?;
     match files.input.required("x")?.working_type() {
         Dtype::BF16 => Job::<bf16>::read(&files, arguments)?.run(choice),
@@ -93,7 +93,7 @@ struct Job<'a, T> {
     residual: Option<Vec<T>>,
     eps: f32,
     /// How one rank's `y` is quantized, and its `q` and `scale`.
-    quantized: Option<(Stored, [Part; 2])>,
+    quantized: Option<(QuantizedSpec, [Part; 2])>,
     /// Of static FP8, or NVFP4's global scale.
     multiplier: f32,
 }
@@ -142,7 +142,7 @@ impl<'a, T: Element> Job<'a, T> {
             "`--layout` is for `--quant fp8-group` and `--quant nvfp4`"
         );
         let quantized = arguments.quant.format().map(|format| {
-            let stored = Stored { format, layout, shape: vec![tokens, hidden] };
+            let stored = QuantizedSpec { format, layout, shape: vec![tokens, hidden] };
             let parts = [stored.codes()?, stored.scales()?];
             anyhow::Ok((stored, parts))
         });
@@ -161,7 +161,7 @@ impl<'a, T: Element> Job<'a, T> {
         })
     }
 
-    fn run(&self, choice: &Choice) -> Result<()> {
+    fn run(&self, choice: &DeviceOptions) -> Result<()> {
         let (ranks, count) = (Ranks::detect()?, self.x.shape[0]);
         let devices = self.arguments.route.devices(choice)?;
         let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
@@ -266,7 +266,7 @@ impl<'a, T: Element> Job<'a, T> {
             // Other layouts pad each rank's tokens as one matrix.
             let is_linear = own.layout == LayoutName::Linear;
             let rest = if is_linear { &self.x.shape[1..] } else { &self.shape };
-            let stored = Stored { shape: [&[ranks.len()], rest].concat(), ..*own };
+            let stored = QuantizedSpec { shape: [&[ranks.len()], rest].concat(), ..*own };
             outputs[2].1 = Some(stored.codes()?);
             outputs[3].1 = Some(if is_linear && !stored.is_static() {
                 stored.scales()?

@@ -8,7 +8,7 @@ use warpweld::{
     Transport,
 };
 
-use crate::devices::{Choice, Devices};
+use crate::devices::options::{DeviceOptions, Devices};
 
 #[derive(clap::Args)]
 pub struct Route {
@@ -64,7 +64,7 @@ impl Route {
         }
     }
 
-    pub fn devices(&self, choice: &Choice) -> Result<Devices> {
+    pub fn devices(&self, choice: &DeviceOptions) -> Result<Devices> {
         let multicast = self.transport == TransportName::Multicast;
         ensure!(
             !multicast || self.algorithm != AlgorithmName::TwoShotPull,

@@ -10,11 +10,11 @@ use safetensors::Dtype;
 use warpweld::plan::{ExecutorOptions, Packet, Plan, Reducible};
 use warpweld::{Bootstrap, Device, Group, GroupOptions, bf16, f16};
 
-use crate::devices::Choice;
+use crate::devices::options::DeviceOptions;
+use crate::devices::ranks::{Parts, Ranks};
+use crate::devices::route::TransportName;
+use crate::files::say;
 use crate::files::{Destination, Files, Paths, Tensor};
-use crate::ranks::{Parts, Ranks};
-use crate::route::TransportName;
-use crate::say;
 
 /// What a plan cannot do with its collective, or fixes by its own ops.
 const UNSUPPORTED: &[&str] = &["gamma", "beta", "residual", "reduce_op", "root"];
@@ -55,7 +55,7 @@ enum PacketName {
     Ll16,
 }
 
-pub fn run(choice: &Choice, action: &Action) -> Result<()> {
+pub fn run(choice: &DeviceOptions, action: &Action) -> Result<()> {
     match action {
         Action::Check { plan } => describe(&load(plan)?),
         Action::Run(arguments) => {
@@ -133,7 +133,7 @@ impl<'a> Job<'a> {
         Ok(Self { arguments, plan: load(plan)?, files, trace_file, trace: OnceLock::new() })
     }
 
-    fn run<T: Reducible>(&self, choice: &Choice) -> Result<()> {
+    fn run<T: Reducible>(&self, choice: &DeviceOptions) -> Result<()> {
         let (count, x) = (self.plan.ranks(), self.files.input.required("x")?);
         let (shape, dtype) = (x.shape, x.working_type());
         ensure!(

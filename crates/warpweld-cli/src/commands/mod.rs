@@ -1,0 +1,8 @@
+//! The subcommands. Each reads its files, opens its devices and calls the library.
+
+pub mod all_reduce;
+pub mod bench;
+pub mod info;
+pub mod plan;
+pub mod quantize;
+pub mod ssd;

@@ -1,0 +1,5 @@
+//! Where a subcommand runs: its devices and its ranks.
+
+pub mod options;
+pub mod ranks;
+pub mod route;

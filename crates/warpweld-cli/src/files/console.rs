@@ -1,0 +1,14 @@
+//! The lines that the command prints.
+
+use std::io::Write;
+
+use super::destination::is_stdout_taken;
+
+/// Prints a line, on standard error if a result goes to standard output. Unlike `println!`, it does
+/// not panic when the reader has gone.
+pub fn say(line: impl std::fmt::Display) -> anyhow::Result<()> {
+    if is_stdout_taken() {
+        return Ok(writeln!(std::io::stderr(), "{line}")?);
+    }
+    Ok(writeln!(std::io::stdout(), "{line}")?)
+}
