@@ -41,6 +41,7 @@ mod group;
 pub mod internals;
 mod ops;
 mod ordering;
+mod sync;
 mod tensor;
 
 pub use api::collective::*;
@@ -66,12 +67,7 @@ pub use half::{bf16, f16};
 pub use mpi;
 pub use tensor::{TensorMut, TensorRef, View, ViewMut};
 
-use std::sync::{Mutex, MutexGuard, PoisonError};
-
-/// No lock here guards an invariant that a panic could leave half made.
-fn lock<T>(mutex: &Mutex<T>) -> MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(PoisonError::into_inner)
-}
+use sync::lock;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]
