@@ -1,27 +1,28 @@
-//! Copies between a caller's buffer and the padded one that a plan runs on.
+//! The staging kernel, which copies between a caller's buffer and the padded buffer that a plan
+//! runs on.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, thread};
 
-/// Lines that a thread loads before it uses the first.
+/// The number of 16-byte lines that a thread loads before it uses the first.
 pub const LINES_IN_FLIGHT: usize = 4;
 const LINE_BYTES: u64 = size_of::<Line>() as u64;
-/// What a warp moves in one access.
+/// The number of bytes that a warp moves in one coalesced access.
 const WARP_BYTES: u64 = WARP_SIZE as u64 * LINE_BYTES;
 
-/// A thread's lines, at one offset in any number of runs. They are a warp's access apart, which
-/// keeps their distances constant.
+/// The lines that a thread has in flight, as an offset that applies to any number of buffers. They
+/// are [`WARP_BYTES`] apart, so their distances are compile-time constants.
 #[derive(Clone, Copy)]
 pub(super) struct Lines {
     at: u64,
-    /// The bytes from there to the end, as far as they matter.
+    /// The number of bytes from `at` to the end, saturated to 32 bits.
     left: u32,
 }
 
 impl Lines {
-    /// Visits this thread's lines between two offsets, if `threads` share them.
+    /// Visits this thread's lines between two offsets, in a loop that `threads` threads share.
     #[cfg_attr(gpu, inline(always))]
     pub fn for_each(
         [start, end]: [u64; 2],
@@ -37,59 +38,63 @@ impl Lines {
         }
     }
 
-    /// The address of a line, and whether it is before the end.
+    /// Returns the address of a line, and whether it lies before the end.
     #[cfg_attr(gpu, inline(always))]
-    pub fn line(self, run: DevPtr<u8>, index: usize) -> (DevPtr<Line>, bool) {
+    pub fn line(self, base: DevPtr<u8>, index: usize) -> (DevPtr<Line>, bool) {
         let distance = index as u64 * WARP_BYTES;
-        (run.offset::<u8>(self.at).offset(distance), index == 0 || (distance as u32) < self.left)
+        (base.offset::<u8>(self.at).offset(distance), index == 0 || (distance as u32) < self.left)
     }
 
     /// # Safety
-    /// The run is readable between the offsets.
+    /// `base` must be readable between the offsets that were given to [`Self::for_each`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn load(self, run: DevPtr<u8>) -> [Line; LINES_IN_FLIGHT] {
+    pub unsafe fn load(self, base: DevPtr<u8>) -> [Line; LINES_IN_FLIGHT] {
         let mut lines = [[0; 4]; LINES_IN_FLIGHT];
         for index in 0..LINES_IN_FLIGHT {
-            let (from, wanted) = self.line(run, index);
-            // SAFETY: the caller's duty.
+            let (from, wanted) = self.line(base, index);
+            // SAFETY: a wanted line lies between the offsets, where the caller has made `base`
+            // readable.
             lines[index] = unsafe { from.load_if(wanted) };
         }
         lines
     }
 
     /// # Safety
-    /// The run is writable between the offsets.
+    /// `base` must be writable between the offsets that were given to [`Self::for_each`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store(self, run: DevPtr<u8>, lines: [Line; LINES_IN_FLIGHT]) {
+    pub unsafe fn store(self, base: DevPtr<u8>, lines: [Line; LINES_IN_FLIGHT]) {
         for index in 0..LINES_IN_FLIGHT {
-            if let (to, true) = self.line(run, index) {
-                // SAFETY: the caller's duty.
+            if let (to, true) = self.line(base, index) {
+                // SAFETY: this line lies between the offsets, where the caller has made `base`
+                // writable.
                 unsafe { to.store(lines[index]) };
             }
         }
     }
 }
 
-/// Of [`copy_parts`]. Addresses, strides and the length are even.
+/// The parameters of [`copy_parts`]. The addresses, the strides and the length are all even.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct PlanCopyParams {
-    /// The first part to read.
+    /// The address of the first part to read.
     pub from: DevPtr<u8>,
-    /// The first to write.
+    /// The address of the first part to write.
     pub to: DevPtr<u8>,
-    /// Bytes between the starts of those that are read.
+    /// The distance between the parts that are read, in bytes.
     pub from_stride: u64,
-    /// The same for those that are written.
+    /// The distance between the parts that are written, in bytes.
     pub to_stride: u64,
-    /// The length of each.
+    /// The length of each part, in bytes.
     pub bytes: u64,
-    /// How many there are.
+    /// The number of parts.
     pub parts: u64,
 }
 
+/// Copies equally long parts between two strided buffers.
+///
 /// # Safety
-/// The parts are live, and none that is written overlaps another.
+/// All parts must be live device memory, and no part that is written may overlap another part.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn copy_parts(params: &PlanCopyParams) {
     let threads = [thread::index_1d(), thread::num_threads()];
@@ -99,12 +104,12 @@ pub unsafe fn copy_parts(params: &PlanCopyParams) {
         let to = params.to.offset::<u8>(part * params.to_stride);
         let aligned = (from.address() | to.address()).is_multiple_of(LINE_BYTES);
         let whole = if aligned { params.bytes / LINE_BYTES * LINE_BYTES } else { 0 };
-        // SAFETY: the caller's duty.
+        // SAFETY: both parts are live for `bytes`, and `whole` is 0 unless both are aligned.
         Lines::for_each([0, whole], threads, |lines| unsafe { lines.store(to, lines.load(from)) });
         let mut at = whole + 2 * u64::from(threads[0]);
         while at < params.bytes {
             hint::no_unroll();
-            // SAFETY: the caller's duty.
+            // SAFETY: `at` is even and below `bytes`, so it lies within both parts.
             unsafe { to.offset::<u16>(at).store(from.offset::<u16>(at).load()) };
             at += 2 * u64::from(threads[1]);
         }

@@ -1,4 +1,4 @@
-//! Reductions of every element type, chosen at run time.
+//! The reduction operators of every element type, which are chosen at run time.
 
 use warpweld_simt::lanes;
 
@@ -13,52 +13,53 @@ choices! {
         ADD_F16 = 1,
         /// The sum of `f32`.
         ADD_F32 = 2,
-        /// The sum of either kind of integer, which wraps.
+        /// The wrapping sum of `i32` or `u32`.
         ADD_INTEGER = 3,
-        /// The least `bf16`.
+        /// The minimum of `bf16`.
         MIN_BF16 = 4,
-        /// The greatest `bf16`.
+        /// The maximum of `bf16`.
         MAX_BF16 = 5,
-        /// The least `f16`.
+        /// The minimum of `f16`.
         MIN_F16 = 6,
-        /// The greatest `f16`.
+        /// The maximum of `f16`.
         MAX_F16 = 7,
-        /// The least `f32`.
+        /// The minimum of `f32`.
         MIN_F32 = 8,
-        /// The greatest `f32`.
+        /// The maximum of `f32`.
         MAX_F32 = 9,
-        /// The least `i32`.
+        /// The minimum of `i32`.
         MIN_I32 = 10,
-        /// The greatest `i32`.
+        /// The maximum of `i32`.
         MAX_I32 = 11,
-        /// The least `u32`.
+        /// The minimum of `u32`.
         MIN_U32 = 12,
-        /// The greatest `u32`.
+        /// The maximum of `u32`.
         MAX_U32 = 13,
     }
 }
 
 impl Operator {
-    /// As a header holds it: below the word that changes no other, which for a sum of floats is -0.
+    /// Encodes the operator for an instruction's header, with its identity element in the high
+    /// half. The identity of a floating-point sum is -0.
     pub fn with_identity(self) -> u64 {
         let identity = match self {
             Self::ADD_BF16 | Self::ADD_F16 => 0x8000_8000,
             Self::ADD_F32 | Self::MAX_I32 => 0x8000_0000,
             Self::ADD_INTEGER | Self::MAX_U32 => 0,
             Self::MIN_I32 => 0x7FFF_FFFF,
-            // Also a NaN of every type.
+            // This is also a NaN in every float type, which the minimum and the maximum ignore.
             _ => u32::MAX,
         };
         u64::from(identity) << 32 | u64::from(self.0)
     }
 
-    /// The reverse.
+    /// Decodes the result of [`Self::with_identity`].
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn split(value: u64) -> (Self, u32) {
         (Self(value as u32), (value >> 32) as u32)
     }
 
-    /// Folds the terms into `words` from left to right, after one choice of instruction.
+    /// Reduces the terms into `words` from left to right. It branches on the operator only once.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn fold<const WORDS: usize, const TERMS: usize>(
         self,

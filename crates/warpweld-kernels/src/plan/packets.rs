@@ -1,89 +1,99 @@
-//! Moves that read or write packets. A thread takes one packet at a time: `WORDS` words of data,
-//! each in an indivisible 64 bits with the call's flag.
+//! Moves that read or write LL packets. A thread handles one packet at a time. A packet has `WORDS`
+//! 32-bit words of data, and each word shares an indivisible 64-bit access with the call's flag.
 //!
 //! # Safety
-//! Everything here needs what [`interpret`](super::interpret) does.
+//! The unsafe functions here must be called from [`interpret`](super::interpret), under its launch
+//! contract, with an instruction of the matching opcode from the loaded page.
 
 use bytemuck::cast;
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::opaque;
 use warpweld_simt::{arch, hint, thread};
 
-use super::block::{Block, Step, join};
-use super::watch::Watch;
-use super::{Operator, flags};
+use super::block::BlockState;
+use super::bytecode::flags;
+use super::deadline::Deadline;
+use super::instruction::{Instruction, join};
+use super::operator::Operator;
 
 /// The most sources that a thread polls at once.
-const MOST_POLLED: usize = 8;
-/// Marks the address of a run of packets.
+const MAX_POLLED: usize = 8;
+/// This bit marks the address of an operand that holds packets.
 pub const IS_PACKETS: u64 = 1;
 
-/// How many sources a step lists if it has this many. The last one is repeated to fill the list.
+/// Returns the number of sources that an instruction must list for `terms` real ones. The host
+/// repeats the last source to fill the list.
 pub fn padded_sources(terms: usize) -> usize {
-    terms.next_multiple_of(terms.next_power_of_two().min(MOST_POLLED))
+    terms.next_multiple_of(terms.next_power_of_two().min(MAX_POLLED))
 }
 
-/// Tells whether a wait failed. Such a thread stores nothing more.
+/// Returns whether a wait failed. After a failed wait, the thread stores nothing more.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn run(block: &Block<'_>, step: &Step) -> bool {
-    // SAFETY: see the module.
+pub(super) unsafe fn run(block: &BlockState<'_>, inst: &Instruction) -> bool {
+    // SAFETY: the caller passes a `MOVE_PACKETS` instruction, and both widths access the same
+    // bytes.
     unsafe {
-        match block.params.narrow_packets {
-            0 => of_width::<2>(block, step),
-            _ => of_width::<1>(block, step),
+        match block.params.is_ll8 {
+            0 => of_width::<2>(block, inst),
+            _ => of_width::<1>(block, inst),
         }
     }
 }
 
 #[cfg_attr(gpu, inline(always))]
-unsafe fn of_width<const WORDS: usize>(block: &Block<'_>, step: &Step) -> bool {
-    // SAFETY: see the module.
+unsafe fn of_width<const WORDS: usize>(block: &BlockState<'_>, inst: &Instruction) -> bool {
+    // SAFETY: the host has padded the sources to 1, 2, 4 or a multiple of 8, so the polls read only
+    // operands that exist.
     unsafe {
-        match step.sources() {
-            1 => walk::<WORDS, 1>(block, step),
-            2 => walk::<WORDS, 2>(block, step),
-            4 => walk::<WORDS, 4>(block, step),
-            _ => walk::<WORDS, MOST_POLLED>(block, step),
+        match inst.sources() {
+            1 => move_packets::<WORDS, 1>(block, inst),
+            2 => move_packets::<WORDS, 2>(block, inst),
+            4 => move_packets::<WORDS, 4>(block, inst),
+            _ => move_packets::<WORDS, MAX_POLLED>(block, inst),
         }
     }
 }
 
-/// A lone source keeps its bits.
+/// Polls `POLLED` sources at a time, reduces them and stores the result. A single source is copied
+/// bit for bit.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step: &Step) -> bool {
+unsafe fn move_packets<const WORDS: usize, const POLLED: usize>(
+    block: &BlockState<'_>,
+    inst: &Instruction,
+) -> bool {
     let payload = 4 * WORDS as u32;
-    // SAFETY: see the module.
+    // SAFETY: every operand is live over the span, and `at` stays within the span.
     unsafe {
-        let [start, mut end] = step.span();
-        let mut at = start + u64::from(step.thread() * payload);
+        let [start, mut end] = inst.span();
+        let mut at = start + u64::from(inst.thread() * payload);
         while at < end {
             hint::no_unroll();
             let (mut words, mut first) = ([0; WORDS], 0);
             loop {
                 hint::no_unroll();
-                let mut watch = Watch::new();
+                let mut deadline = Deadline::new();
                 let polled = loop {
                     hint::no_unroll();
-                    let polled = Polled::<WORDS, POLLED>::load(step, first, at);
-                    // Unless every test needs the last load, the assembler tests some before it.
-                    // On `sm_80` it does not, and has no register to spare.
-                    let late = polled.late(match POLLED {
-                        MOST_POLLED if arch::has_sm90() => {
-                            step.after(block.flag, polled.lines[POLLED - 1][1])
+                    let polled = Polled::<WORDS, POLLED>::load(inst, first, at);
+                    // Unless every test depends on the last load, ptxas places some tests before
+                    // that load. On `sm_80` it does not do so, and has no register to spare.
+                    let pending = polled.pending(match POLLED {
+                        MAX_POLLED if arch::has_sm90() => {
+                            inst.after(block.flag, polled.lines[POLLED - 1][1])
                         }
                         _ => block.flag,
                     });
-                    if late == 0 {
+                    if pending == 0 {
                         break polled;
                     }
-                    if watch
-                        .gives_up(block.params, || step.operand(first + late.trailing_zeros()).name)
-                    {
+                    if deadline.has_expired(block.params, || {
+                        inst.operand(first + pending.trailing_zeros()).wait_id
+                    }) {
                         return true;
                     }
                 };
-                let (operator, identity) = Operator::split(step.value());
-                let terms = polled.terms(at, step.terms() - first, identity);
+                let (operator, identity) = Operator::split(inst.value());
+                let terms = polled.terms(at, inst.terms() - first, identity);
                 if POLLED == 1 {
                     words = terms[0];
                     break;
@@ -91,46 +101,47 @@ unsafe fn walk<const WORDS: usize, const POLLED: usize>(block: &Block<'_>, step:
                 words = if first == 0 { [identity; WORDS] } else { words };
                 operator.fold(&mut words, &terms);
                 first += POLLED as u32;
-                if POLLED < MOST_POLLED || first >= step.sources() {
+                if POLLED < MAX_POLLED || first >= inst.sources() {
                     break;
                 }
             }
-            if step.has(flags::FENCED) {
+            if inst.has(flags::FENCED) {
                 thread::system_fence();
             }
-            // Read again, so that it takes no registers from the polls.
-            end = step.span()[1];
-            scatter(block, step, at, words);
-            at += u64::from(step.threads() * payload);
+            // The end is loaded again, so that it holds no registers during the polls.
+            end = inst.span()[1];
+            scatter(block, inst, at, words);
+            at += u64::from(inst.threads() * payload);
         }
     }
     false
 }
 
-/// What one look at some sources has found.
+/// The result of polling `POLLED` sources once.
 struct Polled<const WORDS: usize, const POLLED: usize> {
     lines: [Line; POLLED],
-    /// A bit for each source that is packets.
+    /// A bit for each source that holds packets.
     packets: u32,
 }
 
 impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
     const PAYLOAD: u64 = 4 * WORDS as u64;
 
-    /// A plain source is loaded as if it were a packet, along with a neighbour's data. So no branch
-    /// comes between the loads, and all are in flight together.
+    /// A plain source is loaded with the width of a packet, which includes a neighbouring thread's
+    /// data. So no branch separates the loads, and they are all in flight together.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn load(step: &Step, first: u32, at: u64) -> Self {
+    unsafe fn load(inst: &Instruction, first: u32, at: u64) -> Self {
         let (mut lines, mut packets) = ([[0; 4]; POLLED], 0);
         for index in 0..POLLED {
-            // SAFETY: see the module.
+            // SAFETY: the operand exists and is live at `at`. Spans are multiples of 16 bytes, so
+            // the wider load of a plain source stays within the span.
             unsafe {
-                let run = step.address(first + index as u32);
-                let mark = run.address() as u32 & IS_PACKETS as u32;
+                let base = inst.address(first + index as u32);
+                let mark = base.address() as u32 & IS_PACKETS as u32;
                 packets = opaque(packets | mark << index);
-                // Rounding down also takes the mark off.
+                // Rounding down also clears `IS_PACKETS`.
                 let from =
-                    DevPtr::<u64>::new((run.address() + (at << mark)) & !(2 * Self::PAYLOAD - 1));
+                    DevPtr::<u64>::new((base.address() + (at << mark)) & !(2 * Self::PAYLOAD - 1));
                 lines[index] = match WORDS {
                     1 => cast([from.load_relaxed_sys(), 0]),
                     _ => from.cast::<Line>().load_relaxed_sys(),
@@ -140,9 +151,9 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
         Self { lines, packets }
     }
 
-    /// A bit for each packet that lacks the flag.
+    /// Returns a bit for each packet whose flag has not arrived.
     #[cfg_attr(gpu, inline(always))]
-    fn late(&self, flag: u32) -> u32 {
+    fn pending(&self, flag: u32) -> u32 {
         let mut unflagged = 0;
         for index in 0..POLLED {
             let line = self.lines[index];
@@ -151,12 +162,12 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
         unflagged & self.packets
     }
 
-    /// The data. Past `count` sources it is the operator's identity.
+    /// Returns each source's data. The padding after `count` sources gets the operator's identity.
     #[cfg_attr(gpu, inline(always))]
     fn terms(&self, at: u64, count: u32, identity: u32) -> [[u32; WORDS]; POLLED] {
         let mut terms = [[identity; WORDS]; POLLED];
         for index in 0..POLLED {
-            let is_given = index <= POLLED / 2 && POLLED < MOST_POLLED || (index as u32) < count;
+            let is_given = index <= POLLED / 2 && POLLED < MAX_POLLED || (index as u32) < count;
             for word in 0..WORDS {
                 // LLVM would choose between the words' addresses, which puts them on the stack.
                 let line = self.lines[index];
@@ -170,24 +181,26 @@ impl<const WORDS: usize, const POLLED: usize> Polled<WORDS, POLLED> {
     }
 }
 
-/// Plain data is stored strongly too, because a neighbour may be loading it.
+/// Stores the result at every destination. Plain data gets relaxed stores too, because a
+/// neighbouring thread may be loading it.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn scatter<const WORDS: usize>(
-    block: &Block<'_>,
-    step: &Step,
+    block: &BlockState<'_>,
+    inst: &Instruction,
     at: u64,
     words: [u32; WORDS],
 ) {
     let (low, high) = (words[0], words[WORDS - 1]);
-    // SAFETY: see the module.
+    // SAFETY: every destination is live at `at`, and the address one past the last operand is read
+    // but not used.
     unsafe {
-        let mut next = step.address(step.sources());
-        for destination in 1..step.destinations() + 1 {
+        let mut next = inst.address(inst.sources());
+        for destination in 1..inst.destinations() + 1 {
             hint::no_unroll();
-            let (run, is_packet) = (next, next.address() & IS_PACKETS != 0);
-            next = step.address(step.sources() + destination);
+            let (base, is_packet) = (next, next.address() & IS_PACKETS != 0);
+            next = inst.address(inst.sources() + destination);
             let to: DevPtr<u8> =
-                run.offset(if is_packet { (2 * at).wrapping_sub(IS_PACKETS) } else { at });
+                base.offset(if is_packet { (2 * at).wrapping_sub(IS_PACKETS) } else { at });
             match (WORDS, is_packet) {
                 (1, false) => to.cast::<u32>().store_relaxed_sys(low),
                 (1, true) => to.cast::<u64>().store_relaxed_sys(join(low, block.flag)),
@@ -200,22 +213,24 @@ unsafe fn scatter<const WORDS: usize>(
     }
 }
 
-/// Clears a half after its last use before the flag wraps, so that no old flag can come round again.
-/// The whole block calls this, and is told whether it was left to another.
+/// Clears one half of the packet buffer after its last use before the flag wraps, so that a stale
+/// flag cannot match again. All threads of the block must call this together. Returns true if
+/// another block will do the clearing.
 #[cfg_attr(gpu, inline(always))]
-pub(super) unsafe fn sweep(step: &Step) -> bool {
+pub(super) unsafe fn clear_packets(inst: &Instruction) -> bool {
     let (leader, others) = (thread::thread_idx_x() == 0, thread::grid_dim_x() - 1);
-    // SAFETY: see the module.
+    // SAFETY: the source is a counter and the destination is live over the span, both in this
+    // rank's workspace. All other blocks have finished reading before the last one stores.
     unsafe {
-        let (arrivals, half) = (step.address(0).cast::<u32>(), step.address(1));
+        let (arrivals, half) = (inst.address(0).cast::<u32>(), inst.address(1));
         if !thread::sync_threads_or(leader && arrivals.increment_acq_rel_gpu(others) == others) {
             return true;
         }
-        let mut at = u64::from(step.thread()) * size_of::<Line>() as u64;
-        while at < step.span()[1] {
+        let mut at = u64::from(inst.thread()) * size_of::<Line>() as u64;
+        while at < inst.span()[1] {
             hint::no_unroll();
             half.offset::<Line>(at).store_relaxed_sys([0; 4]);
-            at += u64::from(step.threads()) * size_of::<Line>() as u64;
+            at += u64::from(inst.threads()) * size_of::<Line>() as u64;
         }
     }
     false

@@ -5,7 +5,7 @@ use std::sync::OnceLock;
 use std::sync::atomic::Ordering;
 use std::time::Duration;
 
-use warpweld_kernels::plan::SILENT;
+use warpweld_kernels::plan::MISSING_TAG;
 
 use crate::backend::HostWords;
 use crate::comm::status::failed_handshake;
@@ -64,8 +64,8 @@ impl ErrorFlag for Alarm {
         let status = self.status.words()[0].load(Ordering::Acquire);
         failed_handshake(status, rank, timeout).map_or(Ok(()), Err)?;
         let (site, awaited) = match self.waits.get((status as usize).wrapping_sub(1)) {
-            _ if status & SILENT != 0 => (
-                Site::added((status & !SILENT) >> 8, "exchange of signatures"),
+            _ if status & MISSING_TAG != 0 => (
+                Site::added((status & !MISSING_TAG) >> 8, "exchange of signatures"),
                 Some(status & 0xFF),
             ),
             Some(wait) => (wait.site, wait.awaited),

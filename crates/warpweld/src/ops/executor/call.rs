@@ -6,7 +6,7 @@ use std::ops::Range;
 use warpweld_kernels::collective::Output;
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::plan::{EMPTY_CALLS, Operator, PlanCopyParams, PlanParams, Slot, flags};
+use warpweld_kernels::plan::{EMPTY_CALLS, Operator, PlanCopyParams, PlanParams, Var, flags};
 use warpweld_kernels::{plan_copy, plan_interpreter};
 use warpweld_plan::program::GRANULE;
 use warpweld_simt::global::DevPtr;
@@ -80,7 +80,7 @@ impl<T: Reducible> Call<'_, T> {
         let mut config =
             prepared.grid.config(chunk_bytes, if self.packet == Packet::Ll8 { 4 } else { 8 });
         if message == 0 {
-            params.pages = params.pages.at(prepared.pages.len() as u32 - prepared.page_cells);
+            params.bytecode = params.bytecode.at(prepared.pages.len() as u32 - prepared.page_words);
             (params.calls, config.blocks) = (params.workspace.offset(EMPTY_CALLS), 1);
         }
         config.dependent &= self.dependent;
@@ -167,29 +167,29 @@ impl<T: Reducible> Call<'_, T> {
         [message, chunk_bytes]: [u64; 2],
     ) -> PlanParams {
         let (executor, prepared) = (&*self.executor, &self.executor.plans[index]);
-        let mut slots = [0; Slot::GIVEN];
-        let mut set = |slot: Slot, index: usize, value| slots[slot.0 as usize + index] = value;
+        let mut vars = [0; Var::FROM_HOST];
+        let mut set = |var: Var, index: usize, value| vars[var.0 as usize + index] = value;
         let mut switches = executor.switch.is_some();
         for (area, home) in homes.iter().enumerate() {
             let Some(home) = home else { continue };
-            set(Slot::OWN, area, home.address);
-            set(Slot::MULTICAST, area, home.multicast.unwrap_or(0));
-            set(Slot::VIEWS, area, home.views);
-            set(Slot::PLACE, area, home.place);
+            set(Var::LOCAL, area, home.address);
+            set(Var::MULTICAST, area, home.multicast.unwrap_or(0));
+            set(Var::PEER_MAPPINGS, area, home.views);
+            set(Var::LOCATION, area, home.place);
             switches &= home.multicast.is_some() || !prepared.is_visited[area];
         }
         for (reduction, operator) in T::OPERATORS.into_iter().enumerate() {
-            set(Slot::OPERATORS, reduction, operator.with_identity());
+            set(Var::OPERATORS, reduction, operator.with_identity());
         }
-        let sums = if T::OPERATORS[0] == Operator::ADD_INTEGER { 0 } else { flags::SWITCH_SUMS };
-        set(Slot::SWITCH, 0, if switches { (flags::SWITCH_STORES | sums).into() } else { 0 });
+        let sums = if T::OPERATORS[0] == Operator::ADD_INTEGER { 0 } else { flags::NVLS_REDUCE };
+        set(Var::NVLS, 0, if switches { (flags::NVLS_STORE | sums).into() } else { 0 });
         // The operator of the least tells all element types apart.
         let element = T::OPERATORS[1].with_identity();
         let call = [Operation::Plan as u64, executor.number, index as u64, element, message];
         let matrix = Matrix { base: DevPtr::new(output.start), row_bytes: 0 };
         let workspace = DevPtr::new(executor.islands.own());
         PlanParams {
-            pages: DevPtr::new(prepared.pages.memory.address()),
+            bytecode: DevPtr::new(prepared.pages.memory.address()),
             workspace,
             header: executor.header,
             calls: workspace.offset(executor.layout.plans[index].calls),
@@ -197,17 +197,17 @@ impl<T: Reducible> Call<'_, T> {
             queue: DevPtr::new(executor.proxy.as_ref().map_or(0, |proxy| proxy.queue)),
             timeout_ns: executor.alarm.timeout.as_nanos().try_into().unwrap_or(u64::MAX),
             chunk_bytes,
-            slots,
-            page_cells: prepared.page_cells,
+            vars,
+            page_words: prepared.page_words,
             page_offset: prepared.grid.page_offset,
             last_call: executor.options.last_call,
-            narrow_packets: (self.packet == Packet::Ll8).into(),
-            releases_dependents: prepared.grid.releases_dependents.into(),
+            is_ll8: (self.packet == Packet::Ll8).into(),
+            launches_dependents: prepared.grid.launches_dependents.into(),
             sums_in_f32: (executor.switch == Some(Accumulation::F32)).into(),
             signature: digest(call),
             rank: self.comm.rank() as u32,
             world: self.comm.size() as u32,
-            relays_tags: executor.own_header.is_some().into(),
+            proxy_sends_tags: executor.own_header.is_some().into(),
             output: Output { matrix, rows: 1, bytes: output.end - output.start },
         }
     }

@@ -3,7 +3,7 @@
 use std::sync::{Arc, OnceLock};
 
 use warpweld_kernels::collective::Header;
-use warpweld_kernels::plan::Cell;
+use warpweld_kernels::plan::CodeWord;
 use warpweld_kernels::{plan_copy, plan_interpreter};
 
 use super::alarm::Alarm;
@@ -48,8 +48,8 @@ pub struct Executor {
 pub(super) struct Prepared {
     pub plan: Plan,
     /// The last is the whole program of an empty call.
-    pub pages: Buffer<Cell>,
-    pub page_cells: u32,
+    pub pages: Buffer<CodeWord>,
+    pub page_words: u32,
     pub grid: Grid,
     /// Whether peers use this rank's input, and its output.
     pub is_visited: [bool; 2],
@@ -128,17 +128,17 @@ impl Executor {
             };
             let mut timeline =
                 options.traces.then(|| Timeline::new(&device, plan, rank)).transpose()?;
-            let (cells, page_cells) =
+            let (cells, page_words) =
                 Compiler::new((plan.program(), survey), setting, &mut waits, timeline.as_mut())
                     .compile();
-            let grid = Grid::new(comm, plan, page_cells, most_blocks, setting.has_proxy)?;
+            let grid = Grid::new(comm, plan, page_words, most_blocks, setting.has_proxy)?;
             device.prepare_with(&plan_interpreter.entry, grid.shared)?;
             device.prepare_with(&plan_copy.entry, grid.shared)?;
             prepared.push(Prepared {
                 grid,
                 plan: plan.clone(),
                 pages: device.upload(&cells)?,
-                page_cells,
+                page_words,
                 is_visited: survey.is_visited(rank as u32),
                 has_visits: survey.visits.iter().any(|pairs| !pairs.is_empty()),
                 timeline,

@@ -1,6 +1,6 @@
 //! Chooses the width of a plan's blocks. Nothing here affects the result, or need agree across ranks.
 
-use warpweld_kernels::plan::{Cell, LINES_IN_FLIGHT, Slot};
+use warpweld_kernels::plan::{CodeWord, LINES_IN_FLIGHT, Var};
 use warpweld_kernels::{plan_copy, plan_interpreter};
 use warpweld_plan::program::{Action, GRANULE};
 use warpweld_simt::warp::WARP_SIZE;
@@ -32,7 +32,7 @@ pub(super) struct Grid {
     /// The longest share of a move, in chunks: of plain data, and with packets.
     longest: [f64; 2],
     /// With a proxy it is not, because the driver may need the room for a copy.
-    pub releases_dependents: bool,
+    pub launches_dependents: bool,
     /// Started beside the call before, blocks would double up on some multiprocessors and leave
     /// others idle.
     is_crowded: bool,
@@ -43,15 +43,15 @@ impl Grid {
     pub fn new(
         comm: &Communicator,
         plan: &Plan,
-        page_cells: u32,
+        page_words: u32,
         most_blocks: u32,
         has_proxy: bool,
     ) -> Result<Self> {
         let (device, ranks_per_device) = (comm.device.info(), comm.roster.ranks_per_device());
         let steps = &plan.program().ranks[comm.rank()].blocks;
         let (blocks, page_offset) =
-            (steps.len() as u32, Slot::PEERS.plus(2 * plan.ranks() as u32).0 * Slot::BYTES);
-        let shared_bytes = page_offset + (page_cells + 1) * Cell::STAGED_BYTES;
+            (steps.len() as u32, Var::PEERS.plus(2 * plan.ranks() as u32).0 * Var::BYTES);
+        let shared_bytes = page_offset + (page_words + 1) * CodeWord::RESOLVED_BYTES;
         // Ranks on one GPU may each have two calls there, of any of the plans.
         let needed = match ranks_per_device {
             1 if has_proxy => 2 * blocks,
@@ -95,7 +95,7 @@ impl Grid {
             shared_bytes,
             shared,
             longest,
-            releases_dependents: !has_proxy,
+            launches_dependents: !has_proxy,
             is_crowded: may_keep_others_out,
         })
     }
@@ -111,7 +111,7 @@ impl Grid {
             if self.longest[1] > 0.0 { wanted.next_multiple_of(WARP_SIZE) + WARP_SIZE } else { 0 };
         let threads = wanted.next_power_of_two().max(narrowest).max(spared).min(self.widest);
         let is_long = plain / PLAIN_BYTES / u64::from(threads) >= PASSES_OF_A_LONG_MOVE;
-        let dependent = self.releases_dependents && !(self.is_crowded && is_long);
+        let dependent = self.launches_dependents && !(self.is_crowded && is_long);
         let (blocks, shared_bytes) = (self.blocks, self.shared_bytes);
         LaunchConfig { blocks, threads, cluster: 1, shared_bytes, dependent }
     }
@@ -156,7 +156,7 @@ mod tests {
                 shared_bytes: 0,
                 shared: SharedMemory::Most,
                 longest: [1.0 / 32.0, 0.0],
-                releases_dependents: true,
+                launches_dependents: true,
                 is_crowded,
             };
             grid.config(chunk_bytes, 8).dependent

@@ -2,7 +2,7 @@
 //!
 //! Plans share only the staging areas, which like a caller's buffers are a rank's own between calls.
 
-use warpweld_kernels::plan::{CALLS_STRIDE, COUNTER_BYTES, HEADER_BYTES, LETTER_BYTES, Slot};
+use warpweld_kernels::plan::{CALLS_STRIDE, COUNTER_BYTES, HEADER_BYTES, MAILBOX_BYTES, Var};
 use warpweld_plan::program::{Action, Area, Pipeline, Rank, Step};
 
 use super::{ExecutorOptions, Plan, survey};
@@ -10,7 +10,7 @@ use crate::{Error, Result};
 
 /// Few enough that the kernel reaches every counter by an offset of 32 bits.
 const MAX_PLANS: usize = 64;
-const MAX_BYTES: u64 = 1 << Slot::OFFSET_BITS;
+const MAX_BYTES: u64 = 1 << Var::OFFSET_BITS;
 const ALIGNMENT: u64 = 256;
 
 #[derive(Clone)]
@@ -84,7 +84,7 @@ impl Layout {
             barriers: counters(|rank| rank.barriers.len()),
             sweeps: self.take(ranks.len() as u64 * COUNTER_BYTES),
             calls: self.take(plan.blocks() as u64 * CALLS_STRIDE),
-            letters: self.halves(2 * ranks.len() as u64 * LETTER_BYTES, true),
+            letters: self.halves(2 * ranks.len() as u64 * MAILBOX_BYTES, true),
             ..PlanLayout::default()
         }
     }

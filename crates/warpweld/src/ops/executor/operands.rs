@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use warpweld_kernels::plan::{PlanCopyParams, Slot};
+use warpweld_kernels::plan::{PlanCopyParams, Var};
 use warpweld_plan::program::{Area, GRANULE};
 use warpweld_simt::global::DevPtr;
 
@@ -131,7 +131,7 @@ impl Placer<'_> {
                 address,
                 multicast: region.multicast.map(|view| view + offset),
                 views: region.table + (self.comm.size() * size_of::<u64>()) as u64,
-                place: number << Slot::OFFSET_BITS | offset,
+                place: number << Var::OFFSET_BITS | offset,
             });
         } else if !is_visited {
             return Ok(Home { address, ..Home::default() });

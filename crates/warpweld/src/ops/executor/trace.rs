@@ -60,7 +60,11 @@ impl Timeline {
         let [offset, stride] =
             [self.marks.len(), self.in_round].map(|stamps| (stamps * size_of::<Stamp>()) as u64);
         self.marks.push(Mark { block, ended, round: 0 });
-        Code::bare(Opcode::STAMP, constant(self.stamps.memory.address() + offset), constant(stride))
+        Code::bare(
+            Opcode::TIMESTAMP,
+            constant(self.stamps.memory.address() + offset),
+            constant(stride),
+        )
     }
 
     pub fn begin_pipeline(&mut self, steps: &[Step]) {

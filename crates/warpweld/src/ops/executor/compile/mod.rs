@@ -6,7 +6,7 @@ mod signals;
 use std::collections::BTreeMap;
 
 use bytemuck::Zeroable;
-use warpweld_kernels::plan::{Cell, LETTER_BYTES, Opcode, flags};
+use warpweld_kernels::plan::{CodeWord, MAILBOX_BYTES, Opcode, flags};
 use warpweld_plan::program::{Action, Area, Owner, Program, Rank, Step};
 
 use super::alarm::{Site, Wait};
@@ -72,7 +72,7 @@ impl<'a> Compiler<'a> {
             timeline,
             site: Site::default(),
             unit: None,
-            move_flags: if setting.multicast.is_some() { flags::ALIASED } else { 0 },
+            move_flags: if setting.multicast.is_some() { flags::ALIAS_FENCE } else { 0 },
             signal_flags: 0,
             packet_flags: if super::fences::are_needed(program, survey) {
                 flags::FENCED
@@ -85,20 +85,20 @@ impl<'a> Compiler<'a> {
     }
 
     /// Gives the pages, and the cells in each.
-    pub fn compile(mut self) -> (Vec<Cell>, u32) {
+    pub fn compile(mut self) -> (Vec<CodeWord>, u32) {
         for (block, steps) in (0..).zip(&self.part.blocks) {
             self.site = Site::added(block, "start");
             self.stamp(None);
             // After a failed call the counts are uneven, and would let this one through too early.
             if self.survey.has_counters || self.survey.shares_plain_data {
                 self.pages
-                    .push(Code { flags: self.move_flags, ..Code::new(Opcode::CHECK, Vec::new()) });
+                    .push(Code { flags: self.move_flags, ..Code::new(Opcode::NOP, Vec::new()) });
             }
             // Opening signals need no address, so they travel while the addresses do.
             let is_signal =
                 |step: &&Step| matches!(step.action, Action::Signal(_) | Action::Nothing);
             let (signals, rest) = steps.split_at(steps.iter().take_while(is_signal).count());
-            self.announce();
+            self.send_addresses();
             self.signal_flags = if self.setting.multicast.is_none() { flags::RELAXED } else { 0 };
             self.steps(signals, None);
             self.signal_flags = 0;
@@ -107,13 +107,13 @@ impl<'a> Compiler<'a> {
             let confirm =
                 |pages: &mut Pages| self.survey.shares_plain_data.then(|| pages.confirm());
             confirm(&mut self.pages);
-            self.locate(rest);
+            self.receive_addresses(rest);
             self.steps(rest, None);
             // A peer that has given up meanwhile has spoilt what this block read there.
             confirm(&mut self.pages);
             self.pages.confirm_once();
             self.site = Site::added(block, "clearing of packets");
-            self.sweep();
+            self.clear_packets();
             self.pages.end_block();
         }
         self.pages.finish()
@@ -183,9 +183,9 @@ impl<'a> Compiler<'a> {
     }
 
     /// Gives a cell its first word, and a name for a failed wait on it to report.
-    fn named(&mut self, cell: Cell, word: u32, awaited: Option<u32>) -> Cell {
+    fn named(&mut self, cell: CodeWord, word: u32, awaited: Option<u32>) -> CodeWord {
         self.waits.push(Wait { site: self.site, awaited });
-        Cell { words: [word, self.waits.len() as u32], ..cell }
+        CodeWord { args: [word, self.waits.len() as u32], ..cell }
     }
 
     /// The address of a rank's workspace. Out of reach it is 0, which leaves the proxy an offset.
@@ -193,33 +193,33 @@ impl<'a> Compiler<'a> {
         self.setting.islands.addresses[rank as usize].unwrap_or(0)
     }
 
-    fn mailbox(&self, reader: u32, word: u32) -> Cell {
+    fn mailbox(&self, reader: u32, word: u32) -> CodeWord {
         let letters = self.setting.layout.letters;
-        Cell {
-            value: self.workspace(reader) + letters.start + u64::from(word) * LETTER_BYTES,
+        CodeWord {
+            value: self.workspace(reader) + letters.start + u64::from(word) * MAILBOX_BYTES,
             stride: letters.stride,
-            ..Cell::zeroed()
+            ..CodeWord::zeroed()
         }
     }
 
     /// Tells peers where the buffers lie that they use.
-    fn announce(&mut self) {
+    fn send_addresses(&mut self) {
         let Setting { rank, staging: None, .. } = self.setting else { return };
         let mut told = Vec::new();
         for (area, pairs) in self.survey.visits.iter().enumerate().filter(|_| self.site.block == 0)
         {
             for &(visitor, _) in pairs.iter().filter(|&&(_, owner)| owner == rank) {
                 let to = self.mailbox(visitor, word(rank, area));
-                told.push(Cell { words: [word(visitor, area), 0], ..to });
+                told.push(CodeWord { args: [word(visitor, area), 0], ..to });
             }
         }
         if !told.is_empty() {
-            self.pages.push(Code::new(Opcode::ANNOUNCE, told));
+            self.pages.push(Code::new(Opcode::SEND_ADDRESSES, told));
         }
     }
 
     /// Learns where the peers' buffers lie that these steps use.
-    fn locate(&mut self, steps: &[Step]) {
+    fn receive_addresses(&mut self, steps: &[Step]) {
         let Setting { rank, staging: None, .. } = self.setting else { return };
         let sides = survey::flat(steps)
             .filter_map(|step| survey::runs(&step.action))
@@ -233,7 +233,7 @@ impl<'a> Compiler<'a> {
                 .into_iter()
                 .map(|(word, owner)| self.named(self.mailbox(rank, word), word, Some(owner)))
                 .collect();
-            self.pages.push(Code::new(Opcode::LOCATE, letters));
+            self.pages.push(Code::new(Opcode::RECEIVE_ADDRESSES, letters));
             self.stamp(Some(self.site));
             // Addresses are worked out when a page is staged.
             self.pages.turn();

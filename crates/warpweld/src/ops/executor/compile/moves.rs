@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::slice;
 
 use bytemuck::Zeroable;
-use warpweld_kernels::plan::{Cell, IS_PACKETS, Opcode, Slot, flags, padded_sources};
+use warpweld_kernels::plan::{CodeWord, IS_PACKETS, Opcode, Var, flags, padded_sources};
 use warpweld_plan::program::{Area, Extent, Move, Owner, Program, Reduction, Run, Transfer};
 
 use super::Compiler;
@@ -26,23 +26,24 @@ pub(super) fn senders(program: &Program, receiver: u32) -> BTreeMap<u32, u32> {
 
 impl Compiler<'_> {
     /// The address of a run, if its owner's workspace is at `workspace`.
-    fn address_in(&self, workspace: u64, Place { owner, area, chunk }: Place) -> Cell {
-        let (layout, cell) = (self.setting.layout, Cell { chunks: chunk, ..Cell::zeroed() });
+    fn address_in(&self, workspace: u64, Place { owner, area, chunk }: Place) -> CodeWord {
+        let (layout, cell) =
+            (self.setting.layout, CodeWord { chunks: chunk, ..CodeWord::zeroed() });
         let (halves, chunks) = match (area, self.setting.staging) {
             (Area::Scratch, _) => (layout.scratch, chunk),
             (Area::Packets, _) => (layout.packets, 2 * chunk),
             _ if owner == self.setting.rank => {
-                return Cell { slot: Slot::OWN.plus(area as u32), ..cell };
+                return CodeWord { var: Var::LOCAL.plus(area as u32), ..cell };
             }
             (_, Some(staging)) => {
-                return Cell { value: workspace + staging[area as usize], ..cell };
+                return CodeWord { value: workspace + staging[area as usize], ..cell };
             }
-            (_, None) => return Cell { slot: Slot::PEERS.plus(2 * owner + area as u32), ..cell },
+            (_, None) => return CodeWord { var: Var::PEERS.plus(2 * owner + area as u32), ..cell },
         };
-        Cell { value: workspace + halves.start, chunks, stride: halves.stride, ..cell }
+        CodeWord { value: workspace + halves.start, chunks, stride: halves.stride, ..cell }
     }
 
-    fn address(&self, place: Place) -> Cell {
+    fn address(&self, place: Place) -> CodeWord {
         self.address_in(self.workspace(place.owner), place)
     }
 
@@ -53,14 +54,14 @@ impl Compiler<'_> {
         Place { owner, area, chunk: first + run.chunk }
     }
 
-    fn operands(&mut self, runs: &[Run], are_sources: bool) -> Vec<Cell> {
+    fn operands(&mut self, runs: &[Run], are_sources: bool) -> Vec<CodeWord> {
         let program = self.program;
         let operand = |place: Place| {
             let cell = self.address(place);
             if place.area != Area::Packets {
                 return cell;
             }
-            let cell = Cell { value: cell.value | IS_PACKETS, ..cell };
+            let cell = CodeWord { value: cell.value | IS_PACKETS, ..cell };
             let sender = self.senders.range(..=place.chunk).next_back().map(|(_, &rank)| rank);
             if are_sources {
                 self.named(cell, 0, sender.filter(|&rank| rank != self.setting.rank))
@@ -79,9 +80,9 @@ impl Compiler<'_> {
     ) -> Code {
         let has_packets = sources.iter().chain(destinations).any(|run| run.area == Area::Packets);
         let mut code = Code {
-            opcode: Opcode::LINES,
+            opcode: Opcode::MOVE_PLAIN,
             flags: self.move_flags,
-            header: Cell { slot: Slot::OPERATORS.plus(reduction as u32), ..Cell::zeroed() },
+            header: CodeWord { var: Var::OPERATORS.plus(reduction as u32), ..CodeWord::zeroed() },
             span: span(extent, self.unit),
             sources: self.operands(sources, true),
             destinations: self.operands(destinations, false),
@@ -89,7 +90,7 @@ impl Compiler<'_> {
         if let (true, Some(&last)) = (has_packets, code.sources.last()) {
             let terms = code.sources.len();
             code.sources.resize(padded_sources(terms), last);
-            code.opcode = Opcode::PACKETS;
+            code.opcode = Opcode::MOVE_PACKETS;
             code.flags |= self.packet_flags | (terms as u32) << flags::TERMS_SHIFT;
         }
         code
@@ -122,7 +123,7 @@ impl Compiler<'_> {
         };
         let ([loads, stores], places) =
             ([&from, &to].map(is_multicast), [&from, &to].map(|run| self.place(run)));
-        let fits = unicast.opcode == Opcode::LINES
+        let fits = unicast.opcode == Opcode::MOVE_PLAIN
             && (loads || stores)
             && if loads { data.reduction == Reduction::Sum } else { members(&from).len() == 1 }
             && (stores || members(&to).len() == 1);
@@ -131,16 +132,16 @@ impl Compiler<'_> {
                 false => self.address(place),
                 true if !place.is_callers() => self.address_in(multicast, place),
                 true => {
-                    Cell { slot: Slot::MULTICAST.plus(place.area as u32), ..self.address(place) }
+                    CodeWord { var: Var::MULTICAST.plus(place.area as u32), ..self.address(place) }
                 }
             };
-            Cell { words: [u32::from(is_multicast) | u32::from(fences) << 1, 0], ..cell }
+            CodeWord { args: [u32::from(is_multicast) | u32::from(fences) << 1, 0], ..cell }
         };
         let crosses = loads != stores
             && (places[0].area, places[0].chunk) == (places[1].area, places[1].chunk);
         fits.then(|| Code {
-            opcode: Opcode::SWITCH,
-            flags: unicast.flags | if loads { flags::SWITCH_SUMS } else { flags::SWITCH_STORES },
+            opcode: Opcode::MOVE_NVLS,
+            flags: unicast.flags | if loads { flags::NVLS_REDUCE } else { flags::NVLS_STORE },
             sources: vec![operand(places[0], loads, false)],
             destinations: vec![operand(places[1], stores, crosses)],
             ..*unicast
@@ -156,7 +157,7 @@ impl Compiler<'_> {
         let source = self.named(self.address(from), (from.area == Area::Packets).into(), None);
         self.pages.push(Code {
             span: span(extent, self.unit),
-            destinations: vec![Cell { words: [to.owner, 0], ..self.address(to) }],
+            destinations: vec![CodeWord { args: [to.owner, 0], ..self.address(to) }],
             ..Code::new(Opcode::POST, vec![source])
         });
     }

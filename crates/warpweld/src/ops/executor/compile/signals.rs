@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 
 use bytemuck::Zeroable;
-use warpweld_kernels::plan::{COUNTER_BYTES, Cell, Opcode, flags};
+use warpweld_kernels::plan::{COUNTER_BYTES, CodeWord, Opcode, flags};
 use warpweld_plan::program::{Action, Rank};
 
 use super::Compiler;
@@ -61,13 +61,13 @@ impl Compiler<'_> {
         for Link { own, peer, far, is_port } in links {
             let to = constant(self.workspace(peer) + far);
             if is_port || self.setting.islands.addresses[peer as usize].is_none() {
-                queued.sources.push(self.named(Cell::zeroed(), 0, None));
-                queued.destinations.push(Cell { words: [peer, 0], ..to });
+                queued.sources.push(self.named(CodeWord::zeroed(), 0, None));
+                queued.destinations.push(CodeWord { args: [peer, 0], ..to });
             } else {
-                let takes_turns = self.is_contended.get(&own) == Some(&true);
-                let cell = self.named(to, own as u32 | u32::from(takes_turns), None);
+                let is_shared = self.is_contended.get(&own) == Some(&true);
+                let cell = self.named(to, own as u32 | u32::from(is_shared), None);
                 // Alone, so that no warp holds its turn at one counter while it waits at another.
-                if takes_turns {
+                if is_shared {
                     self.pages.push(Code::new(Opcode::SIGNAL, vec![cell]));
                 } else {
                     direct.sources.push(cell);
@@ -134,24 +134,28 @@ impl Compiler<'_> {
     /// One queue serves all channels, so this waits for them all.
     pub(super) fn flush(&mut self) {
         if self.setting.has_proxy {
-            let name = self.named(Cell::zeroed(), 0, None);
+            let name = self.named(CodeWord::zeroed(), 0, None);
             self.pages.push(Code::new(Opcode::FLUSH, vec![name]));
         }
     }
 
     /// What follows the last two calls before the flag wraps: each rank clears the half that it has
     /// read, and those that store there wait until it has.
-    pub(super) fn sweep(&mut self) {
+    pub(super) fn clear_packets(&mut self) {
         let (rank, PlanLayout { sweeps, packets, .. }) = (self.setting.rank, self.setting.layout);
         if packets.stride == 0 {
             return;
         }
         let (own, pairs) = (self.workspace(rank), &self.survey.sends_packets);
-        self.pages.push(Code { flags: flags::SWEEPS, ..Code::new(Opcode::END, Vec::new()) });
+        self.pages
+            .push(Code { flags: flags::SKIPPED_ON_WRAP, ..Code::new(Opcode::END, Vec::new()) });
         self.pages.push(Code {
-            span: Cell { words: bytemuck::cast(packets.stride), ..Cell::zeroed() },
-            destinations: vec![Cell { stride: packets.stride, ..constant(own + packets.start) }],
-            ..Code::new(Opcode::SWEEP, vec![constant(own + counter(sweeps, rank))])
+            span: CodeWord { args: bytemuck::cast(packets.stride), ..CodeWord::zeroed() },
+            destinations: vec![CodeWord {
+                stride: packets.stride,
+                ..constant(own + packets.start)
+            }],
+            ..Code::new(Opcode::CLEAR_PACKETS, vec![constant(own + counter(sweeps, rank))])
         });
         let far = counter(sweeps, rank);
         let senders = pairs.iter().filter(|pair| pair.1 == rank).map(|pair| pair.0);
