@@ -1,8 +1,6 @@
-//! What a device is, and which code it runs.
+//! Descriptions of a device, and of the architectures that the kernels are compiled for.
 
 use std::fmt;
-
-use crate::{Error, Result};
 
 /// An architecture that the kernels are compiled for.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -10,15 +8,16 @@ use crate::{Error, Result};
 pub enum Target {
     /// Ampere, and every later GPU.
     Sm80,
-    /// Hopper, and every later GPU. Adds clusters, dependent launch and FP8 conversion in hardware.
+    /// Hopper, and every later GPU. It adds clusters, PDL and FP8 conversion in hardware.
     Sm90,
-    /// Hopper, and no other GPU. Adds asynchronous matrix products.
+    /// Hopper, and no other GPU. It adds `wgmma`, and with it the kernels use TMA.
     Sm90a,
-    /// Blackwell of compute capability 10.0, and no other GPU. Adds FP4 conversion in hardware.
+    /// Blackwell of compute capability 10.0, and no other GPU. It adds FP4 conversion in hardware.
     Sm100a,
 }
 
 impl Target {
+    /// The compute capability that the target needs: 90 for 9.0.
     pub(crate) fn capability(self) -> u32 {
         match self {
             Self::Sm80 => 80,
@@ -27,27 +26,28 @@ impl Target {
         }
     }
 
-    /// Whether its code has clusters and dependent launch.
+    /// Whether the target has clusters and PDL.
     pub(crate) fn has_sm90(self) -> bool {
         self.capability() >= Self::Sm90.capability()
     }
 
-    /// The largest cluster that every GPU with this code can run.
+    /// The largest cluster that is portable among the target's GPUs.
     pub(crate) fn largest_cluster(self) -> u32 {
         if self.has_sm90() { 8 } else { 1 }
     }
 
-    /// Whether only GPUs of exactly its capability run it.
+    /// Whether the target is architecture-specific, and so runs on exactly one compute capability.
     pub(crate) fn is_specific(self) -> bool {
         matches!(self, Self::Sm90a | Self::Sm100a)
     }
 
-    fn runs_on(self, capability: u32) -> bool {
+    pub(crate) fn runs_on(self, capability: u32) -> bool {
         capability == self.capability() || (capability > self.capability() && !self.is_specific())
     }
 
-    /// CUDA 11.8 brought `cuLaunchKernelEx`, 12.2 brought PTX 8.2, and 12.8 Blackwell.
-    fn least_driver(self) -> u32 {
+    /// The oldest driver that can run the target. CUDA 11.8 brought `cuLaunchKernelEx`, 12.2 brought
+    /// PTX 8.2, and 12.8 brought Blackwell.
+    pub(crate) fn least_driver(self) -> u32 {
         match self {
             Self::Sm80 => 11_080,
             Self::Sm90 | Self::Sm90a => 12_020,
@@ -73,31 +73,18 @@ pub struct DeviceInfo {
     pub simulated: bool,
     /// The compute capability: 90 for 9.0.
     pub capability: u32,
-    /// The code that it runs.
+    /// The architecture whose PTX the device runs.
     pub target: Target,
-    /// Streaming multiprocessors.
+    /// The number of SMs.
     pub multiprocessors: u32,
-    /// The most shared memory that a block can have.
+    /// The most shared memory that a CTA can have, in bytes.
     pub(crate) shared_bytes: u32,
     /// The newest CUDA that the driver supports: 13000 for 13.0. The simulator has no driver.
     pub driver_version: Option<u32>,
     /// The ordinals of the other GPUs whose memory this one can reach.
     pub peers: Vec<usize>,
-    /// Whether the hardware has NVLink multicast.
+    /// Whether the hardware has NVLS multicast.
     pub multicast: bool,
-}
-
-impl DeviceInfo {
-    pub(super) fn with_target(self, target: Target) -> Result<Self> {
-        if !self.simulated && !target.runs_on(self.capability) {
-            return Err(Error::GpuTooOld { name: self.name, found: self.capability, target });
-        }
-        let needed = target.least_driver();
-        match self.driver_version {
-            Some(found) if found < needed => Err(Error::DriverTooOld { found, needed, target }),
-            _ => Ok(Self { target, ..self }),
-        }
-    }
 }
 
 impl fmt::Display for DeviceInfo {
@@ -110,11 +97,12 @@ impl fmt::Display for DeviceInfo {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Traffic {
-    /// Bytes stored into other devices' memory.
+    /// The number of bytes stored into other devices' memory.
     pub remote_bytes_written: u64,
-    /// Bytes loaded from other devices' memory.
+    /// The number of bytes loaded from other devices' memory.
     pub remote_bytes_read: u64,
-    /// The longest chain of exchanges, each waiting on the last, that it has seen the end of.
-    /// Seeing a peer's store is one, and so is a remote load. Chains end at a process's edge.
+    /// The length of the longest chain of exchanges that ends at this device, in which each exchange
+    /// waits for the one before. Seeing a peer's store is an exchange, and so is a remote load. Chains
+    /// are not followed from one process into another.
     pub round_trips: u32,
 }

@@ -1,4 +1,10 @@
+//! The library's one error type.
+
 use std::time::Duration;
+
+use warpweld_plan::ErrorKind as Flaw;
+
+use crate::arch::Target;
 
 /// The result of anything in this crate that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -23,7 +29,7 @@ pub enum Error {
     #[non_exhaustive]
     Argument { argument: &'static str, problem: String },
 
-    /// The least piece that a message can be cut into is larger than the group was made for.
+    /// Even the smallest piece that a message can be cut into does not fit the group's workspace.
     #[error(
         "this call needs {bytes} bytes of workspace for its least piece, but there are {capacity}; \
          create the group with {remedy} on every rank"
@@ -31,7 +37,7 @@ pub enum Error {
     #[non_exhaustive]
     WorkspaceTooSmall { bytes: usize, capacity: usize, remedy: String },
 
-    /// A group was used on a second stream while its first, a borrowed one, might still be busy.
+    /// A group was used on a second stream while its last call, on a borrowed stream, might still run.
     #[error(
         "the group's last call went to another stream, which was borrowed, and two calls must not \
          overlap; order this stream behind that one and call `Group::release_stream`, or use a \
@@ -69,7 +75,7 @@ pub enum Error {
     /// A plan cannot be read, or would hang, race or give a wrong result.
     #[error("the plan is refused: {cause}")]
     #[non_exhaustive]
-    Plan { kind: crate::plan::Flaw, cause: String },
+    Plan { kind: Flaw, cause: String },
 
     /// Another rank made a different call. The group is poisoned.
     #[error(
@@ -80,7 +86,7 @@ pub enum Error {
     #[non_exhaustive]
     OutOfStep { rank: usize, other: usize },
 
-    /// A Mamba-2 kernel found an entry that it cannot follow, in a table on the device.
+    /// A Mamba-2 kernel found an invalid offset, slot or length in a table on the device.
     #[error(
         "`{table}` holds {value} for sequence {sequence}, which {problem}; the outputs that depend \
          on it are NaN, so correct the table and call `Device::clear_error`"
@@ -98,13 +104,13 @@ pub enum Error {
     #[non_exhaustive]
     SetUp { rank: usize, cause: String },
 
-    /// The options insist on a way of sharing, or on multicast, that cannot be had. All ranks get
-    /// this error.
+    /// The options require a way of sharing memory, or multicast, that this machine does not offer.
+    /// All ranks get this error.
     #[error("{wanted} is not available: {cause}; `Auto` would fall back to what is")]
     #[non_exhaustive]
     Unavailable { wanted: &'static str, cause: String },
 
-    /// The call needs shared memory, and the group has none.
+    /// The call needs peer access to every rank's memory, which the group does not have.
     #[error(
         "ranks {rank} and {peer} cannot reach each other's memory, which this call needs; make a \
          group of GPUs with peer access, on one host or in one NVLink domain ({cause})"
@@ -112,7 +118,7 @@ pub enum Error {
     #[non_exhaustive]
     Unreachable { rank: usize, peer: usize, cause: String },
 
-    /// The ranks could not exchange their set-up.
+    /// The [`Bootstrap`](crate::Bootstrap) could not carry the ranks' set-up messages.
     #[error("the bootstrap failed: {cause}")]
     #[non_exhaustive]
     Bootstrap { cause: String },
@@ -122,18 +128,18 @@ pub enum Error {
     #[non_exhaustive]
     NoGpu { cause: String },
 
-    /// The GPU is too old for the library, or cannot run the target asked for.
+    /// The GPU is too old for the library, or cannot run the target that was asked for.
     #[error("{name} has compute capability {}.{}, which cannot run {target} code", found / 10, found % 10)]
     #[non_exhaustive]
-    GpuTooOld { name: String, found: u32, target: crate::Target },
+    GpuTooOld { name: String, found: u32, target: Target },
 
-    /// The driver cannot compile the kernels.
+    /// The driver is too old to compile the kernels' PTX.
     #[error(
         "the CUDA driver is version {}.{}, too old for the {target} PTX; install a driver for CUDA \
          {}.{} or later", found / 1000, found % 1000 / 10, needed / 1000, needed % 1000 / 10
     )]
     #[non_exhaustive]
-    DriverTooOld { found: u32, needed: u32, target: crate::Target },
+    DriverTooOld { found: u32, needed: u32, target: Target },
 
     /// A call to the CUDA driver failed.
     #[error("{call} failed: {description} (CUDA error {code})")]

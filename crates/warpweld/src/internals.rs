@@ -89,7 +89,8 @@ pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
 /// The same device with the plans of one multiprocessor, so that small tensors take the paths of
 /// large ones. It has the least shared memory of any GPU that the library runs on.
 pub fn tiny(device: &Device) -> Device {
-    device.planning_for(1, 99 << 10)
+    let shared_bytes = device.info().shared_bytes.min(99 << 10);
+    device.with_info(crate::DeviceInfo { multiprocessors: 1, shared_bytes, ..device.info().clone() })
 }
 
 /// Keeps a scan from using the tensor memory accelerator.

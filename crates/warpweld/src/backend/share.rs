@@ -4,7 +4,7 @@ use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
-use super::Memory;
+use super::memory::Memory;
 use crate::{Error, Sharing};
 
 /// Why a step of set-up did not succeed.

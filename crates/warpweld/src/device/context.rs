@@ -1,63 +1,138 @@
-//! What all [`Device`] handles of one CUDA context, or of one simulated GPU, have in common.
+//! The state that all [`Device`](crate::Device) handles of one CUDA context, or of one simulated GPU,
+//! share.
 
+use std::any::TypeId;
 use std::sync::{Arc, Mutex, OnceLock, Weak};
 
-use super::failures::Watched;
+use super::failures::{ErrorFlag, Failures, Watched};
 use super::modules::Modules;
-use super::{Device, DeviceId};
-use crate::backend::Backend;
+use crate::backend::{Backend, DeviceId, HostWords};
+use crate::error::Result;
 use crate::lock;
-use crate::ops::mamba2::TableErrors;
-use crate::ops::quantize::BadCount;
 
-/// Every stream, buffer, group and graph holds this through its device.
+/// The library's state in one context. Every stream, buffer, group and graph keeps it alive through
+/// its device.
 pub(super) struct Context {
     pub resident: Resident,
+    pub failures: Arc<Failures>,
     captures: Mutex<Captures>,
     backend: Arc<dyn Backend>,
 }
 
-/// What kernels use without a borrow. It goes only after the device has finished its work.
+/// What kernels use without a borrow. It is dropped only after the device has finished its work.
 #[derive(Default)]
 pub(super) struct Resident {
     pub modules: Modules,
-    bad_row_count: OnceLock<Arc<Watched<BadCount>>>,
-    table_errors: OnceLock<Arc<Watched<TableErrors>>>,
+    /// The head of a list that only grows, so that a launch can search it without a lock.
+    error_records: OnceLock<Box<ErrorRecord>>,
+    pub old: [OnceLock<Box<dyn std::any::Any + Send + Sync>>; 2],
+}
+
+/// The pinned words in which one family of kernels reports its errors.
+struct ErrorRecord {
+    /// The type of the flag that decodes the words.
+    family: TypeId,
+    /// The device address of the words.
+    address: u64,
+    _flag: Arc<Watched<dyn ErrorFlag>>,
+    next: OnceLock<Box<ErrorRecord>>,
 }
 
 #[derive(Default)]
 struct Captures {
+    /// The number of graph captures that are under way.
     open: usize,
-    /// What was dropped while any was open.
+    /// The values whose drop is put off until no capture is under way.
     dropped: Vec<Box<dyn Send>>,
 }
 
-/// Counts a capture as open until it is dropped.
+/// A guard that counts a capture as open until it is dropped.
 pub(super) struct OpenCapture<'a>(&'a Context);
 
-impl Context {
-    pub fn of(id: DeviceId, backend: &Arc<dyn Backend>) -> Arc<Self> {
-        static CONTEXTS: Mutex<Vec<(DeviceId, Weak<Context>)>> = Mutex::new(Vec::new());
-        let mut contexts = lock(&CONTEXTS);
-        contexts.retain(|(_, context)| context.strong_count() > 0);
-        let known = contexts.iter().find(|(known, _)| *known == id);
-        known.and_then(|(_, context)| context.upgrade()).unwrap_or_else(|| {
-            let (resident, captures) = Default::default();
-            let context = Arc::new(Self { resident, captures, backend: Arc::clone(backend) });
-            contexts.push((id, Arc::downgrade(&context)));
-            context
+/// At most one live value for each context.
+struct PerContext<T>(Mutex<Vec<(DeviceId, Weak<T>)>>);
+
+impl<T> PerContext<T> {
+    const fn new() -> Self {
+        Self(Mutex::new(Vec::new()))
+    }
+
+    fn get_or_insert(&self, id: DeviceId, make: impl FnOnce() -> T) -> Arc<T> {
+        let mut values = lock(&self.0);
+        values.retain(|(_, value)| value.strong_count() > 0);
+        let known = values.iter().find(|(known, _)| *known == id);
+        known.and_then(|(_, value)| value.upgrade()).unwrap_or_else(|| {
+            let value = Arc::new(make());
+            values.push((id, Arc::downgrade(&value)));
+            value
         })
+    }
+}
+
+impl Context {
+    /// Finds the state of the context `id`, or creates it.
+    pub fn of(id: DeviceId, backend: &Arc<dyn Backend>) -> Arc<Self> {
+        static CONTEXTS: PerContext<Context> = PerContext::new();
+        // An error flag may outlive the context's last handle, and a new handle must still report it.
+        static FAILURES: PerContext<Failures> = PerContext::new();
+        CONTEXTS.get_or_insert(id, || Self {
+            resident: Resident::default(),
+            failures: FAILURES.get_or_insert(id, Failures::default),
+            captures: Mutex::default(),
+            backend: Arc::clone(backend),
+        })
+    }
+
+    /// Implements [`Device::error_record`](crate::Device::error_record).
+    #[inline]
+    pub fn error_record<F: ErrorFlag + 'static>(
+        &self,
+        words: usize,
+        flag: fn(Box<dyn HostWords>) -> F,
+    ) -> Result<u64> {
+        let (family, mut link) = (TypeId::of::<F>(), &self.resident.error_records);
+        loop {
+            let record = match link.get() {
+                Some(record) => record,
+                // Another thread may fill the link first, with this family's record or another's.
+                None => {
+                    let words = self.backend.host_words(words)?;
+                    link.get_or_init(|| {
+                        let address = words.address();
+                        let _flag = self.failures.watch(flag(words));
+                        Box::new(ErrorRecord { family, address, _flag, next: OnceLock::new() })
+                    })
+                }
+            };
+            if record.family == family {
+                return Ok(record.address);
+            }
+            link = &record.next;
+        }
     }
 
     pub fn open_capture(&self) -> OpenCapture<'_> {
         lock(&self.captures).open += 1;
         OpenCapture(self)
     }
+
+    pub fn has_open_capture(&self) -> bool {
+        lock(&self.captures).open > 0
+    }
+
+    pub fn drop_outside_captures(&self, value: impl Send + 'static) {
+        let mut captures = lock(&self.captures);
+        if captures.open > 0 {
+            return captures.dropped.push(Box::new(value));
+        }
+        drop(captures);
+        drop(value);
+    }
 }
 
 impl Drop for Context {
     fn drop(&mut self) {
-        // Without a module, no kernel of the library's can be running.
+        // If no module is loaded, none of the library's kernels can be running.
         if !self.resident.modules.is_empty()
             && let Err(error) = self.backend.synchronize_device()
         {
@@ -72,36 +147,8 @@ impl Drop for OpenCapture<'_> {
         let mut captures = lock(&self.0.captures);
         captures.open -= 1;
         let dropped = (captures.open == 0).then(|| std::mem::take(&mut captures.dropped));
-        // Freeing waits for the device, and may come back here.
+        // The lock goes first, because dropping these values waits for the device and may take it.
         drop(captures);
         drop(dropped);
-    }
-}
-
-impl Device {
-    /// The context's error flag for the quantizers, which the first to need it allocates.
-    pub(crate) fn bad_row_count(&self) -> &OnceLock<Arc<Watched<BadCount>>> {
-        &self.0.context.resident.bad_row_count
-    }
-
-    /// The context's error flag for the Mamba-2 kernels, which the first of them allocates.
-    pub(crate) fn table_errors(&self) -> &OnceLock<Arc<Watched<TableErrors>>> {
-        &self.0.context.resident.table_errors
-    }
-
-    /// Whether any thread is inside [`Stream::capture`](super::Stream::capture) in this context.
-    pub(crate) fn has_open_capture(&self) -> bool {
-        lock(&self.0.context.captures).open > 0
-    }
-
-    /// Drops a value now, or when the context's open captures have ended. Freeing memory waits for
-    /// the device, which would invalidate them.
-    pub(crate) fn drop_outside_captures(&self, value: impl Send + 'static) {
-        let mut captures = lock(&self.0.context.captures);
-        if captures.open > 0 {
-            return captures.dropped.push(Box::new(value));
-        }
-        drop(captures);
-        drop(value);
     }
 }

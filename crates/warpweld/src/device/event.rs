@@ -2,13 +2,14 @@
 
 use std::time::Duration;
 
-use super::timeline::Recorded;
-use super::{Device, Stream};
-use crate::{Error, Result};
+use super::handle::Device;
+use super::stream::Stream;
+use crate::error::{Error, Result};
+use crate::ordering::RecordedEvent;
 
 /// A point in a stream, and the time at which the stream reached it.
 pub struct Event {
-    recorded: Recorded,
+    recorded: RecordedEvent,
     device: Device,
 }
 
@@ -19,10 +20,10 @@ impl Stream {
         Ok(Event { recorded, device: self.device.clone() })
     }
 
-    /// Makes all that is queued here from now on wait for the event, which may be another GPU's.
+    /// Makes this stream's later work wait for the event, which may be another GPU's.
     /// The host does not wait. It is refused during a capture.
     ///
-    /// Buffers and groups are ordered without this. It serves raw views and custom kernels.
+    /// Only raw views and custom kernels need this call. The library orders buffers and groups itself.
     ///
     /// ```
     /// # use warpweld::*;
@@ -46,7 +47,7 @@ impl Event {
         self.device.check()
     }
 
-    /// [Waits](Self::synchronize) for both events, which come from one device, and gives the time
+    /// [Waits](Self::synchronize) for both events, which come from one device, and returns the time
     /// between them. As with `Instant::duration_since`, that is zero if `earlier` came later.
     pub fn since(&self, earlier: &Self) -> Result<Duration> {
         earlier.synchronize()?;
@@ -65,8 +66,8 @@ impl std::fmt::Debug for Event {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Simulator;
     use crate::device::failures::ErrorFlag;
+    use crate::device::simulator::Simulator;
 
     struct Failed;
 
@@ -87,11 +88,13 @@ mod tests {
             event.synchronize(),
             event.since(&event).map(drop),
             buffer.read(&stream).map(drop),
+            buffer.read_range(&stream, 0..1).map(drop),
             buffer.write(&stream, &[1]),
+            buffer.write_at(&stream, 0, &[1]),
             // SAFETY: the graph is empty.
             unsafe { graph.launch(&stream) },
         ];
-        assert_eq!(outcomes, [(); 6].map(|()| Failed.check()));
+        assert_eq!(outcomes, [(); 8].map(|()| Failed.check()));
         Ok(())
     }
 }

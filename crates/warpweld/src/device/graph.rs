@@ -1,16 +1,18 @@
-//! Capturing a stream's launches, and replaying them.
+//! CUDA graphs: captures a stream's launches, and replays them.
 
 use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 
-use super::usage::Captured;
-use super::{Device, Stream, StreamRef};
-use crate::backend::Replay;
-use crate::{Error, Result};
+use super::handle::Device;
+use super::stream::{Stream, StreamRef};
+use crate::backend::RawGraph;
+use crate::error::{Error, Result};
+use crate::lock;
+use crate::ordering::GraphUses;
 
-/// Launches that were captured, and can be replayed at almost no cost to the host.
+/// A CUDA graph of captured launches, which can be replayed at almost no cost to the host.
 pub struct Graph {
-    replay: Box<dyn Replay>,
-    captured: Captured,
+    raw: Box<dyn RawGraph>,
+    uses: GraphUses,
     /// Keeps the kernels' modules loaded.
     device: Device,
 }
@@ -43,10 +45,11 @@ impl Stream {
         let (backend, _open) = (self.device.backend(), self.device.0.context.open_capture());
         self.timeline.begin_capture(backend)?;
         let enqueued = catch_unwind(AssertUnwindSafe(enqueue));
-        let ended = self.timeline.end_capture(backend);
+        let (raw, uses) = self.timeline.end_capture(|| {
+            (backend.end_capture(self.timeline.raw), std::mem::take(&mut *lock(&self.graph_uses)))
+        });
         enqueued.unwrap_or_else(|panic| resume_unwind(panic))?;
-        let (replay, captured) = ended?;
-        Ok(Graph { replay, captured, device: self.device.clone() })
+        Ok(Graph { raw: raw?, uses, device: self.device.clone() })
     }
 }
 
@@ -57,23 +60,25 @@ impl Graph {
     /// is refused if one of them, or an executor that it calls, has been dropped.
     ///
     /// # Safety
-    /// The graph borrows nothing, so during this call no other thread may use its groups or a buffer
-    /// that it writes, nor write or drop anything that it uses. Its raw views and custom kernels must
-    /// meet their contracts again.
+    /// The graph borrows nothing. So during this call no other thread may use one of its groups or a
+    /// buffer that it writes, nor write or drop anything that it uses. Its raw views and its custom
+    /// kernels must meet their safety conditions again.
     pub unsafe fn launch<'s>(&self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         self.device.check()?;
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller has promised that no other thread uses or drops the graph's operands.
         unsafe { self.launch_unchecked(stream.into()) }
     }
 
+    /// Like [`Self::launch`], but does not check the device.
+    ///
     /// # Safety
-    /// As for [`Self::launch`].
+    /// The graph's operands must meet the conditions of [`Self::launch`].
     pub(crate) unsafe fn launch_unchecked(&self, stream: StreamRef<'_>) -> Result<()> {
         let raw = stream.on(&self.device)?;
         let dropped =
             || Error::argument("graph", "uses a buffer, a group or an executor that was dropped");
-        let owners = self.captured.owners().ok_or_else(dropped)?;
-        stream.enqueue(&self.device, owners, || self.replay.launch(raw))
+        let owners = self.uses.owners().ok_or_else(dropped)?;
+        stream.enqueue(&self.device, owners, || self.raw.launch(raw))
     }
 }
 
@@ -86,7 +91,7 @@ impl std::fmt::Debug for Graph {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::Simulator;
+    use crate::device::simulator::Simulator;
 
     #[test]
     fn a_panic_ends_the_capture() -> Result<()> {

@@ -1,37 +1,40 @@
-//! Streams, the library's own and those that an engine lends.
+//! Streams: the library's own, and those that an engine lends.
 
 use std::ffi::c_void;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
-use super::timeline::Timeline;
-use super::usage::Owner;
-use super::{Device, DeviceId};
-use crate::backend::RawStream;
-use crate::{Result, lock};
+use super::handle::Device;
+use crate::backend::{DeviceId, RawStream};
+use crate::error::Result;
+use crate::lock;
+use crate::ordering::{GraphUses, Owner, Timeline};
 
 /// A queue of work that runs in order, and independently of CUDA's default stream.
 ///
-/// A [`Buffer`](crate::Buffer) or a [`Group`](crate::Group) may move between streams freely: where two
-/// uses would race, the later one's stream first waits for an event on the earlier one's.
+/// A [`Buffer`](crate::Buffer) or a [`Group`](crate::Group) may move between streams freely. Where two
+/// uses would race, the stream of the later use first waits for an event on that of the earlier.
 ///
 /// Dropping a stream waits for nothing. Its queued work still runs.
 pub struct Stream {
     pub(super) device: Device,
     pub(super) timeline: Arc<Timeline>,
+    /// The buffers and groups that the launches of an open capture have used so far.
+    pub(super) graph_uses: Mutex<GraphUses>,
 }
 
 /// A [`Stream`] or an engine's own `CUstream`, on loan to an operation.
 #[derive(Clone, Copy, Debug)]
 pub struct StreamRef<'a> {
     pub(super) raw: RawStream,
+    /// The stream itself, unless it is the engine's.
     pub(super) owned: Option<&'a Stream>,
 }
 
 impl Device {
-    /// Makes a stream.
+    /// Creates a stream.
     pub fn stream(&self) -> Result<Stream> {
         let timeline = Timeline::new(self.backend().create_stream()?);
-        Ok(Stream { timeline, device: self.clone() })
+        Ok(Stream { timeline, device: self.clone(), graph_uses: Mutex::default() })
     }
 }
 
@@ -64,14 +67,13 @@ impl StreamRef<'_> {
     /// Borrows a `CUstream`.
     ///
     /// # Safety
-    /// It must belong to the context of the device that it is used with, and outlive the loan.
-    ///
-    /// The library does not touch it after the loan, so it cannot make another stream wait for it.
-    /// The caller orders later work on other streams behind what was queued here, wherever the two
-    /// share a group, or memory that one of them writes.
-    ///
-    /// A graph that the engine captures of it is the engine's to order. What its launches use,
-    /// including a [`Device`] of their context, must outlive its replays.
+    /// - The stream must belong to the context of the device that it is used with, and must outlive
+    ///   the `StreamRef`.
+    /// - The library does not touch the stream afterwards, so it cannot make another stream wait for
+    ///   it. The caller must order later work on other streams behind the work that was queued here,
+    ///   wherever the two share a group, or memory that one of them writes.
+    /// - If the engine captures a graph from the stream, the engine must order the replays. All that
+    ///   the captured launches use, including a [`Device`] of their context, must outlive the replays.
     pub unsafe fn from_raw(stream: *mut c_void) -> Self {
         Self { raw: stream.expose_provenance(), owned: None }
     }
@@ -81,12 +83,12 @@ impl StreamRef<'_> {
         self.owned.map_or(Ok(()), |stream| device.check("stream", stream.device.0.id))
     }
 
-    /// The handle, unless the stream is known to belong to another device.
+    /// Returns the raw handle, unless the stream is known to belong to another device.
     pub(crate) fn on(self, device: &Device) -> Result<RawStream> {
         self.check_device(device.0.id).map(|()| self.raw)
     }
 
-    /// Waits for everything queued so far, so that no other stream needs to.
+    /// Waits for everything queued so far. No other stream needs to wait for that work afterwards.
     pub(crate) fn synchronize(self, device: &Device) -> Result<()> {
         let raw = self.on(device)?;
         self.finish(|| device.backend().synchronize(raw))
@@ -100,7 +102,8 @@ impl StreamRef<'_> {
         }
     }
 
-    /// Orders the stream behind the other users of some buffers, then lets `enqueue` use them.
+    /// Orders the stream behind the other users of the buffers `owners`, then runs `enqueue`. During
+    /// a capture it only collects the buffers, which each replay of the graph is then ordered by.
     #[inline]
     pub(super) fn enqueue(
         self,
@@ -109,14 +112,15 @@ impl StreamRef<'_> {
         enqueue: impl FnOnce() -> Result<()>,
     ) -> Result<()> {
         let backend = device.backend();
-        let Some(Stream { timeline, .. }) = self.owned else {
+        let Some(Stream { timeline, graph_uses, .. }) = self.owned else {
             owners.try_for_each(|owner| owner.use_on_borrowed(backend, self.raw))?;
             return enqueue();
         };
         let current = timeline.current();
-        match &current.capture {
-            Some(captured) => owners.for_each(|owner| lock(captured).add(owner)),
-            None => owners.try_for_each(|owner| owner.use_on(backend, timeline, current.epoch))?,
+        if current.is_capturing {
+            owners.for_each(|owner| lock(graph_uses).add(owner));
+        } else {
+            owners.try_for_each(|owner| owner.use_on(backend, timeline, current.epoch))?;
         }
         enqueue()
     }

@@ -7,8 +7,9 @@ use warpweld_kernels::row::Shape;
 use warpweld_simt::global::{DevPtr, Line};
 
 use crate::device::Uses;
-use crate::tensor::{MAX_AXES, product};
-use crate::{DType, Error, Result, TensorRef};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::tensor::{MAX_AXES, TensorRef, product};
 
 /// What a kernel does to an operand.
 #[derive(Clone, Copy, PartialEq)]
@@ -29,11 +30,12 @@ pub(crate) struct Operands<'a> {
 }
 
 impl<'a> Operands<'a> {
-    /// `shape` is that of `argument`, and has at most [`MAX_AXES`] axes.
+    /// Starts checking a call whose matrices have `shape`, which is that of `argument`.
     #[inline]
     pub fn new(uses: &'a Uses, argument: &'static str, shape: &[usize]) -> Result<Self> {
-        if shape.is_empty() {
-            return Err(Error::argument(argument, "has no axis, but needs at least one"));
+        if !(1..=MAX_AXES).contains(&shape.len()) {
+            let problem = format!("has {} axes, but needs 1 to {MAX_AXES}", shape.len());
+            return Err(Error::argument(argument, problem));
         }
         let padded = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(1));
         Ok(Self { uses, shape: padded, axes: shape.len(), aligned: true, bytewise: false })
@@ -83,6 +85,10 @@ impl<'a> Operands<'a> {
         per_element: usize,
         access: Access,
     ) -> Result<Matrix> {
+        debug_assert!(
+            access == Access::Read || tensor.padded_layout().owner.is_none_or(|it| it.writes()),
+            "`{name}` is written, but its buffer would be ordered as if it were only read"
+        );
         let mut shape = self.shape;
         shape[self.axes - 1] /= per_element;
         self.tensor(name, tensor, dtype, &shape[..self.axes])?;

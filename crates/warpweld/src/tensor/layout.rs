@@ -1,20 +1,24 @@
-//! The address, shape and strides of a tensor, apart from its type and its borrow.
+//! The address, shape and strides of a tensor, without its element type or its borrow.
 
-use std::ops::Range;
+use crate::error::{Error, Result};
+use crate::ordering::Owner;
 
-use crate::device::Owner;
-use crate::{Error, Result};
-
+/// Where the elements of a tensor with `N` axes lie in device memory.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Layout<const N: usize> {
+    /// The device address of the first element.
     pub address: u64,
+    /// The length of each axis.
     pub shape: [usize; N],
+    /// The distance, in elements, between neighbours on each axis.
     pub strides: [usize; N],
-    /// Unknown for memory that the library did not allocate.
+    /// The buffer that holds the elements, or `None` for memory that the library did not allocate.
     pub owner: Option<Owner>,
 }
 
 impl<const N: usize> Layout<N> {
+    /// Lays a tensor out in row-major order, with no gaps.
+    #[inline]
     pub(crate) fn contiguous(address: u64, shape: [usize; N], owner: Option<Owner>) -> Self {
         let mut strides = [1usize; N];
         for axis in (1..N).rev() {
@@ -27,78 +31,58 @@ impl<const N: usize> Layout<N> {
         self.shape.contains(&0)
     }
 
-    /// The address after the last element, unless that overflows.
-    pub(crate) fn end(&self, element_bytes: usize) -> Option<u64> {
+    /// Whether the elements lie in row-major order, with no gaps.
+    pub(crate) fn is_contiguous(&self) -> bool {
+        let dense = Self::contiguous(self.address, self.shape, None).strides;
+        self.is_empty()
+            || (0..N).all(|axis| self.shape[axis] == 1 || self.strides[axis] == dense[axis])
+    }
+
+    /// Whether two indices may name one element. The test is conservative: it passes a tensor only if
+    /// each stride steps over all the elements that the smaller strides reach.
+    pub(crate) fn may_overlap(&self) -> bool {
+        if self.is_empty() {
+            return false;
+        }
+        let mut axes: [_; N] = std::array::from_fn(|axis| (self.strides[axis], self.shape[axis]));
+        axes.sort_unstable();
+        let mut reached = 1usize;
+        for (stride, length) in axes.into_iter().filter(|&(_, length)| length > 1) {
+            if stride < reached {
+                return true;
+            }
+            reached = reached.saturating_add(stride.saturating_mul(length - 1));
+        }
+        false
+    }
+
+    /// The number of elements from the first to the last, gaps included, unless that overflows.
+    pub(super) fn span(&self) -> Option<usize> {
         let mut elements = 1usize;
         for (length, stride) in self.shape.into_iter().zip(self.strides) {
             elements = elements.checked_add(length.saturating_sub(1).checked_mul(stride)?)?;
         }
-        self.address.checked_add(elements.checked_mul(element_bytes)? as u64)
+        Some(elements)
     }
 
-    pub(super) fn narrow(
-        mut self,
-        axis: usize,
-        range: Range<usize>,
-        element_bytes: usize,
-    ) -> Result<Self> {
-        let shape = self.shape;
-        if shape.get(axis).is_none_or(|&length| range.start > range.end || range.end > length) {
-            let problem = format!("is {range:?} on axis {axis}, which is not within {shape:?}");
-            return Err(Error::argument("range", problem));
-        }
-        let skipped = range.start.saturating_mul(self.strides[axis]).saturating_mul(element_bytes);
-        self.address = self.address.saturating_add(skipped as u64);
-        self.shape[axis] = range.len();
-        Ok(self)
+    /// The address after the last element, unless that overflows.
+    pub(crate) fn end(&self, element_bytes: usize) -> Option<u64> {
+        self.address.checked_add(self.span()?.checked_mul(element_bytes)? as u64)
     }
 
-    pub(super) fn reshape<const M: usize>(self, shape: [usize; M]) -> Result<Layout<M>> {
-        let (has, needs) = (product(&self.shape), product(&shape));
-        if has != needs {
-            let problem = format!("is {shape:?}, which has {needs} elements, but there are {has}");
-            return Err(Error::argument("shape", problem));
-        }
-        let mut reshaped = Layout::contiguous(self.address, shape, self.owner);
-        // Each view of a buffer comes this way, and is spared the divisions below.
-        if self.is_empty() || self.strides[..] == [1] {
-            return Ok(reshaped);
-        }
-        let mut axes = (0..N).rev().filter(|&axis| self.shape[axis] > 1);
-        // The equally spaced elements that no new axis has taken yet.
-        let (mut run, mut stride) = (1usize, 1usize);
-        for (length, new_stride) in shape.into_iter().zip(&mut reshaped.strides).rev() {
-            while let Some(axis) = (!run.is_multiple_of(length)).then(|| axes.next()).flatten() {
-                if run == 1 {
-                    stride = self.strides[axis];
-                } else if self.strides[axis] != stride.saturating_mul(run) {
-                    let problem = format!(
-                        "has strides {:?}, with gaps that shape {shape:?} cannot express",
-                        self.strides
-                    );
-                    return Err(Error::layout("view", problem));
-                }
-                run = run.saturating_mul(self.shape[axis]);
-            }
-            *new_stride = stride;
-            (run, stride) = (run / length, stride.saturating_mul(length));
-        }
-        Ok(reshaped)
-    }
-
-    /// All elements as one axis, if they are contiguous.
+    /// Joins all axes into one. The argument `name` is refused unless it is contiguous.
     pub(crate) fn flat(self, name: &'static str) -> Result<Layout<1>> {
-        let (len, strides) = (product(&self.shape), self.strides);
-        let dense = Self::contiguous(self.address, self.shape, self.owner).strides;
-        if len > 0 && (0..N).any(|axis| self.shape[axis] > 1 && strides[axis] != dense[axis]) {
+        if !self.is_contiguous() {
+            let (strides, dense) = (self.strides, Self::contiguous(0, self.shape, None).strides);
             let problem = format!("has strides {strides:?}, but must be contiguous: {dense:?}");
             return Err(Error::layout(name, problem));
         }
-        Ok(Layout::contiguous(self.address, [len], self.owner))
+        Ok(Layout::contiguous(self.address, [product(&self.shape)], self.owner))
     }
 }
 
-/// The number of elements in a tensor of this shape. It saturates.
+/// The number of elements in a tensor of this shape, or `usize::MAX` if that overflows.
+#[inline]
 pub(crate) fn product(shape: &[usize]) -> usize {
     shape.iter().fold(1, |count, &axis| count.saturating_mul(axis))
 }

@@ -1,6 +1,13 @@
-//! Borrowed tensors in device memory, with and without a type parameter.
+//! Borrowed tensors in device memory.
+//!
+//! [`View`] and [`ViewMut`] carry their element type and their number of axes as type parameters.
+//! [`TensorRef`] and [`TensorMut`] carry both as values. All four change their shape through
+//! `transform.rs`.
 
 mod layout;
+#[cfg(test)]
+mod tests;
+mod transform;
 mod untyped;
 mod view;
 

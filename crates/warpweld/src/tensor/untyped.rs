@@ -1,27 +1,44 @@
-//! Tensors whose type and number of axes are known only at run time.
+//! Tensors whose element type and number of axes are known only at run time.
 
 use std::array::from_fn;
+use std::fmt;
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::{Layout, View, ViewMut};
-use crate::{DType, Error, Result, Scalar};
+use super::layout::Layout;
+use super::transform::{Transform, padded, padded_pair};
+use super::view::{View, ViewMut};
+use crate::dtype::{DType, Scalar};
+use crate::error::{Error, Result};
+use crate::ordering::Owner;
 
-/// The most axes that a tensor can have.
+/// The most axes that an untyped tensor can have.
 pub(crate) const MAX_AXES: usize = 8;
 
-/// Device memory to be read, with a [`DType`] in place of a [`View`]'s type parameters. Strides count
-/// elements.
-#[derive(Clone, Copy, Debug)]
+/// A borrowed tensor in device memory that kernels read. It is a [`View`] whose element type is a
+/// [`DType`], and which has any number of axes up to 8. Its strides count elements.
+///
+/// ```
+/// # use warpweld::*;
+/// # let device = Simulator::new(0)?.device();
+/// let bytes = device.zeros::<u8>(48)?;
+/// let tensor = bytes.tensor(DType::Bf16, &[4, 6])?.narrow(0, 1..3)?;
+/// assert_eq!((tensor.shape(), tensor.strides()), (&[2, 6][..], &[6, 1][..]));
+/// # Ok::<(), Error>(())
+/// ```
+#[derive(Clone, Copy)]
 pub struct TensorRef<'a> {
-    /// The axes from `axes` on have length 1.
+    /// The layout, whose axes from `axes` on are padding, of length 1.
     layout: Layout<MAX_AXES>,
     axes: usize,
     dtype: DType,
     borrow: PhantomData<&'a [u8]>,
 }
 
-/// Device memory to be written, with a [`DType`] in place of a [`ViewMut`]'s type parameters.
+/// A borrowed tensor in device memory that kernels write. It is to a [`ViewMut`] what a [`TensorRef`]
+/// is to a [`View`].
+// An operation checks an output through this field, which still counts as a write of its buffer. The
+// result of `as_ref` counts as a read.
 #[derive(Debug)]
 pub struct TensorMut<'a>(pub(crate) TensorRef<'a>);
 
@@ -36,15 +53,13 @@ impl<'a> TensorRef<'a> {
         shape: &[usize],
         strides: &[usize],
     ) -> Result<Self> {
-        if strides.len() != shape.len() {
-            return Err(Error::shape("strides", &[strides.len()], &[shape.len()]));
-        }
-        let layout =
-            Layout { address, shape: padded(shape)?, strides: padded(strides)?, owner: None };
-        Ok(Self { layout, axes: shape.len(), dtype, borrow: PhantomData })
+        let axes = shape.len();
+        let [shape, strides] = padded_pair("from_raw", shape, strides)?;
+        let layout = Layout { address, shape, strides, owner: None };
+        Ok(Self { layout, axes, dtype, borrow: PhantomData })
     }
 
-    /// The caller chooses the lifetime, which must be that of the layout's borrow.
+    /// Wraps a layout. The caller chooses the lifetime, which must be that of the layout's borrow.
     #[inline]
     pub(crate) fn new<const N: usize>(layout: Layout<N>, dtype: DType) -> Self {
         const { assert!(N <= MAX_AXES, "a tensor has at most 8 axes") };
@@ -54,47 +69,23 @@ impl<'a> TensorRef<'a> {
         Self { layout, axes: N, dtype, borrow: PhantomData }
     }
 
-    /// The device address of the first element.
-    pub fn address(&self) -> u64 {
-        self.layout.address
+    /// Lays a row-major tensor over a buffer, which the method `call` has found large enough.
+    pub(crate) fn contiguous(
+        call: &str,
+        (address, owner): (u64, Owner),
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<Self> {
+        let layout = Layout::contiguous(address, padded(call, shape)?, Some(owner));
+        Ok(Self { layout, axes: shape.len(), dtype, borrow: PhantomData })
     }
 
-    /// The type of the elements.
-    pub fn dtype(&self) -> DType {
-        self.dtype
-    }
-
-    /// The length of each axis.
-    pub fn shape(&self) -> &[usize] {
-        &self.layout.shape[..self.axes]
-    }
-
-    /// The distance between neighbouring elements on each axis.
-    pub fn strides(&self) -> &[usize] {
-        &self.layout.strides[..self.axes]
-    }
-
-    /// Keeps only `range` of one axis.
-    pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
-        if axis >= self.axes {
-            let problem = format!("is {axis}, but the tensor has shape {:?}", self.shape());
-            return Err(Error::argument("axis", problem));
-        }
-        Ok(Self { layout: self.layout.narrow(axis, range, self.dtype.bytes())?, ..self })
-    }
-
-    /// Gives the same elements another shape, as [`View::reshape`] does.
-    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-        Ok(Self { layout: self.layout.reshape(padded(shape)?)?, axes: shape.len(), ..self })
-    }
-
-    /// The layout with every axis that a tensor can have. Those that this one lacks come last, and
-    /// have length 1.
+    /// The layout, padded to [`MAX_AXES`] with trailing axes of length 1.
     pub(crate) fn padded_layout(&self) -> &Layout<MAX_AXES> {
         &self.layout
     }
 
-    /// Refuses a tensor of another type than `dtype`.
+    /// Refuses a tensor whose element type is not `dtype`.
     #[inline]
     pub(crate) fn require_dtype(&self, argument: &'static str, dtype: DType) -> Result<()> {
         if self.dtype == dtype { Ok(()) } else { Err(self.dtype.unexpected(argument, &[dtype])) }
@@ -109,7 +100,8 @@ impl<'a> TensorRef<'a> {
     ) -> Result<Layout<N>> {
         self.require_dtype(argument, dtype)?;
         if self.axes != N {
-            let problem = format!("has shape {:?}, but must have {N} axes", self.shape());
+            let axes = if N == 1 { "axis" } else { "axes" };
+            let problem = format!("has shape {:?}, but must have {N} {axes}", self.shape());
             return Err(Error::argument(argument, problem));
         }
         let Layout { address, shape, strides, owner } = self.layout;
@@ -118,7 +110,7 @@ impl<'a> TensorRef<'a> {
     }
 }
 
-impl<'a> TensorMut<'a> {
+impl TensorMut<'_> {
     /// Borrows a tensor of up to 8 axes at a device address.
     ///
     /// # Safety
@@ -133,9 +125,9 @@ impl<'a> TensorMut<'a> {
         unsafe { TensorRef::from_raw(address, dtype, shape, strides) }.map(Self)
     }
 
-    /// Lends the tensor for reading, or for a look at its type and shape.
+    /// Lends the tensor for reading.
     pub fn as_ref(&self) -> TensorRef<'_> {
-        let owner = self.0.layout.owner.map(|owner| owner.read_only());
+        let owner = self.0.layout.owner.map(Owner::read_only);
         TensorRef { layout: Layout { owner, ..self.0.layout }, ..self.0 }
     }
 
@@ -143,17 +135,90 @@ impl<'a> TensorMut<'a> {
     pub fn reborrow(&mut self) -> TensorMut<'_> {
         TensorMut(self.0)
     }
-
-    /// Keeps only `range` of one axis.
-    pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
-        self.0.narrow(axis, range).map(Self)
-    }
-
-    /// Gives the same elements another shape, as [`View::reshape`] does.
-    pub fn reshape(self, shape: &[usize]) -> Result<Self> {
-        self.0.reshape(shape).map(Self)
-    }
 }
+
+/// `$field` leads from `$tensor` to its [`TensorRef`].
+macro_rules! tensor_methods {
+    ($tensor:ident $(.$field:tt)?, is_mutable: $is_mutable:literal) => {
+        impl $tensor<'_> {
+            fn transform(&self) -> Transform<MAX_AXES> {
+                let TensorRef { layout, axes, dtype, .. } = (*self)$(.$field)?;
+                Transform { layout, axes, element_bytes: dtype.bytes(), is_mutable: $is_mutable }
+            }
+
+            /// The same borrow, with the layout that a transform has made of it.
+            fn transformed(&self, layout: Layout<MAX_AXES>, axes: usize) -> Self {
+                let tensor = TensorRef { layout, axes, ..(*self)$(.$field)? };
+                $(let tensor = Self { $field: tensor };)?
+                tensor
+            }
+
+            /// The device address of the first element.
+            #[inline]
+            pub fn address(&self) -> u64 {
+                self$(.$field)?.layout.address
+            }
+
+            /// The type of the elements.
+            #[inline]
+            pub fn dtype(&self) -> DType {
+                self$(.$field)?.dtype
+            }
+
+            /// The length of each axis.
+            #[inline]
+            pub fn shape(&self) -> &[usize] {
+                &self$(.$field)?.layout.shape[..self$(.$field)?.axes]
+            }
+
+            /// The distance, in elements, between neighbours on each axis.
+            #[inline]
+            pub fn strides(&self) -> &[usize] {
+                &self$(.$field)?.layout.strides[..self$(.$field)?.axes]
+            }
+
+            /// Keeps only `range` of one axis.
+            pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
+                Ok(self.transformed(self.transform().narrow(axis, range)?, self.shape().len()))
+            }
+
+            /// Cuts one axis in two at `index`, as [`View::split_at`] does.
+            pub fn split_at(self, axis: usize, index: usize) -> Result<(Self, Self)> {
+                let parts = self.transform().split_at(axis, index)?;
+                Ok(parts.map(|part| self.transformed(part, self.shape().len())).into())
+            }
+
+            /// Swaps two axes.
+            pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
+                Ok(self.transformed(self.transform().transpose(first, second)?, self.shape().len()))
+            }
+
+            /// Reorders the axes, as [`View::permute`] does.
+            pub fn permute(self, order: &[usize]) -> Result<Self> {
+                Ok(self.transformed(self.transform().permute(order)?, order.len()))
+            }
+
+            /// Gives the same elements another shape, as [`View::reshape`] does.
+            pub fn reshape(self, shape: &[usize]) -> Result<Self> {
+                Ok(self.transformed(self.transform().reshape(shape)?, shape.len()))
+            }
+
+            /// Lays any shape and strides over a contiguous tensor, as [`View::as_strided`] does.
+            pub fn as_strided(
+                self,
+                shape: &[usize],
+                strides: &[usize],
+                offset: usize,
+            ) -> Result<Self> {
+                let layout = self.transform().as_strided(shape, strides, offset)?;
+                Ok(self.transformed(layout, shape.len()))
+            }
+        }
+    };
+}
+
+tensor_methods!(TensorRef, is_mutable: false);
+tensor_methods!(TensorMut.0, is_mutable: true);
 
 impl<'a, T: Scalar, const N: usize> From<View<'a, T, N>> for TensorRef<'a> {
     #[inline]
@@ -169,10 +234,9 @@ impl<'a, T: Scalar, const N: usize> From<ViewMut<'a, T, N>> for TensorMut<'a> {
     }
 }
 
-fn padded(values: &[usize]) -> Result<[usize; MAX_AXES]> {
-    if values.len() > MAX_AXES {
-        let problem = format!("has {} axes, but a tensor has at most {MAX_AXES}", values.len());
-        return Err(Error::argument("shape", problem));
+impl fmt::Debug for TensorRef<'_> {
+    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
+        let (shape, strides, address) = (self.shape(), self.strides(), self.address());
+        write!(formatter, "{} {shape:?} with strides {strides:?} at {address:#x}", self.dtype)
     }
-    Ok(from_fn(|axis| values.get(axis).copied().unwrap_or(1)))
 }

@@ -1,37 +1,67 @@
-//! Typed, strided windows on device memory.
+//! Tensors whose element type and number of axes are type parameters.
 
 use std::marker::PhantomData;
 use std::ops::Range;
 
-use super::Layout;
-use crate::Result;
-use crate::device::Owner;
+use super::layout::Layout;
+use super::transform::Transform;
+use crate::error::Result;
+use crate::ordering::Owner;
 
-/// Device memory to be read, as an `N`-dimensional tensor. Strides count elements.
+/// A borrowed tensor in device memory that kernels read. It has `N` axes, and its strides count
+/// elements.
+///
+/// A view comes from [`Buffer::view`](crate::Buffer::view), or from an engine's pointer through
+/// [`from_raw`](Self::from_raw). Its methods only compute addresses and strides, and copy no data.
+///
+/// ```
+/// # use warpweld::*;
+/// # let device = Simulator::new(0)?.device();
+/// let buffer = device.zeros::<bf16>(4 * 6)?;
+/// let columns = buffer.view([4, 6])?.narrow(1, 2..5)?.transpose(0, 1)?;
+/// assert_eq!((columns.shape(), columns.strides()), ([3, 4], [1, 6]));
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Clone, Copy, Debug)]
 pub struct View<'a, T, const N: usize> {
     pub(crate) layout: Layout<N>,
     borrow: PhantomData<&'a [T]>,
 }
 
-/// Device memory to be written, as an `N`-dimensional tensor. Strides count elements.
+/// A borrowed tensor in device memory that kernels write. It has the methods of a [`View`].
+///
+/// ```
+/// # use warpweld::*;
+/// # let device = Simulator::new(0)?.device();
+/// // A mixer's input projection holds z, xBC and dt side by side.
+/// let mut projection = device.zeros::<bf16>(3 * 164)?;
+/// let (z, rest) = projection.view_mut([3, 164])?.split_at(1, 64)?;
+/// let (xbc, dt) = rest.split_at(1, 96)?;
+/// assert_eq!([z.shape(), xbc.shape(), dt.shape()], [[3, 64], [3, 96], [3, 4]]);
+/// # Ok::<(), Error>(())
+/// ```
 #[derive(Debug)]
 pub struct ViewMut<'a, T, const N: usize> {
     pub(crate) layout: Layout<N>,
     borrow: PhantomData<&'a mut [T]>,
 }
 
-macro_rules! views {
-    ($($view:ident),*) => {$(
+macro_rules! view_methods {
+    ($view:ident, is_mutable: $is_mutable:literal) => {
         impl<'a, T, const N: usize> $view<'a, T, N> {
             pub(crate) fn new(layout: Layout<N>) -> Self {
                 Self { layout, borrow: PhantomData }
             }
 
+            fn transform(self) -> Transform<N> {
+                let (layout, element_bytes) = (self.layout, size_of::<T>());
+                Transform { layout, axes: N, element_bytes, is_mutable: $is_mutable }
+            }
+
             /// Borrows a contiguous, row-major tensor at a device address.
             ///
             /// # Safety
-            /// As for [`Self::from_raw_strided`].
+            /// The memory must meet the conditions of [`Self::from_raw_strided`].
             pub unsafe fn from_raw(address: u64, shape: [usize; N]) -> Self {
                 Self::new(Layout::contiguous(address, shape, None))
             }
@@ -39,10 +69,10 @@ macro_rules! views {
             /// Borrows a tensor at a device address.
             ///
             /// # Safety
-            /// The memory must be reachable from the device that is given the view, and stay so
-            /// until that work is done. Meanwhile nothing else may write it, nor read it if it is
-            /// being written. Two arguments of one call may share elements only where that
-            /// operation allows it.
+            /// - The device that is given the view must be able to reach the memory until the work
+            ///   that uses the view has finished.
+            /// - Meanwhile nothing else may write the memory, nor read it if that work writes it.
+            /// - Two arguments of one call may share elements only where the operation allows it.
             pub unsafe fn from_raw_strided(
                 address: u64,
                 shape: [usize; N],
@@ -61,26 +91,60 @@ macro_rules! views {
                 self.layout.shape
             }
 
-            /// The distance between neighbours on each axis.
+            /// The distance, in elements, between neighbours on each axis.
             pub fn strides(&self) -> [usize; N] {
                 self.layout.strides
             }
 
             /// Keeps only `range` of one axis.
+            #[doc(alias = "slice")]
             pub fn narrow(self, axis: usize, range: Range<usize>) -> Result<Self> {
-                self.layout.narrow(axis, range, size_of::<T>()).map(Self::new)
+                self.transform().narrow(axis, range).map(Self::new)
             }
 
-            /// Gives the same elements, in the same order, another shape. Any axis can be split;
+            /// Cuts one axis in two: the indices before `index`, and the indices from it on.
+            ///
+            /// The parts share no element, so one call may read one part and write the other. Streams
+            /// are still ordered as if each part were the whole buffer.
+            #[doc(alias = "split", alias = "chunk")]
+            pub fn split_at(self, axis: usize, index: usize) -> Result<(Self, Self)> {
+                Ok(self.transform().split_at(axis, index)?.map(Self::new).into())
+            }
+
+            /// Swaps two axes.
+            pub fn transpose(self, first: usize, second: usize) -> Result<Self> {
+                self.transform().transpose(first, second).map(Self::new)
+            }
+
+            /// Reorders the axes. Axis `i` of the result is axis `order[i]` of this view.
+            pub fn permute(self, order: [usize; N]) -> Result<Self> {
+                self.transform().permute(&order).map(Self::new)
+            }
+
+            /// Gives the same elements, in the same order, another shape. Any axis can be split, and
             /// axes can be joined if there are no gaps between them.
             pub fn reshape<const M: usize>(self, shape: [usize; M]) -> Result<$view<'a, T, M>> {
-                self.layout.reshape(shape).map($view::new)
+                self.transform().reshape(&shape).map($view::new)
+            }
+
+            /// Lays any shape and strides over a contiguous view, starting `offset` elements in.
+            ///
+            /// The result must lie within this view. A [`View`] may repeat elements, as a stride of 0
+            /// does, but a [`ViewMut`] is refused if its elements may overlap.
+            pub fn as_strided<const M: usize>(
+                self,
+                shape: [usize; M],
+                strides: [usize; M],
+                offset: usize,
+            ) -> Result<$view<'a, T, M>> {
+                self.transform().as_strided(&shape, &strides, offset).map($view::new)
             }
         }
-    )*};
+    };
 }
 
-views!(View, ViewMut);
+view_methods!(View, is_mutable: false);
+view_methods!(ViewMut, is_mutable: true);
 
 impl<T, const N: usize> ViewMut<'_, T, N> {
     /// Lends the view for reading.
@@ -88,40 +152,8 @@ impl<T, const N: usize> ViewMut<'_, T, N> {
         View::new(Layout { owner: self.layout.owner.map(Owner::read_only), ..self.layout })
     }
 
-    /// Lends the view for one use, so that it can be used again.
+    /// Lends the view to one call, so that it can be used again afterwards.
     pub fn reborrow(&mut self) -> ViewMut<'_, T, N> {
         ViewMut::new(self.layout)
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    fn matrix() -> View<'static, f32, 2> {
-        View::new(Layout::contiguous(1000, [4, 6], None))
-    }
-
-    #[test]
-    fn narrowing_moves_the_start_and_keeps_the_strides() {
-        let window = matrix().narrow(0, 1..3).unwrap().narrow(1, 2..5).unwrap();
-        assert_eq!((window.address(), window.shape(), window.strides()), (1032, [2, 3], [6, 1]));
-        assert!(matrix().narrow(1, 2..7).is_err() && matrix().narrow(2, 0..0).is_err());
-    }
-
-    #[test]
-    fn reshaping_keeps_the_elements_and_their_order() {
-        assert_eq!(matrix().reshape([2, 3, 4]).unwrap().strides(), [12, 4, 1]);
-        assert!(matrix().reshape([25]).is_err() && matrix().reshape([usize::MAX, 2]).is_err());
-        assert!(matrix().narrow(1, 0..3).unwrap().reshape([12]).is_err());
-        let columns = matrix().narrow(1, 2..6).unwrap();
-        assert_eq!(columns.reshape([2, 2, 2, 2]).unwrap().strides(), [12, 6, 2, 1]);
-        assert_eq!(columns.reshape([4, 1, 4]).unwrap().strides(), [6, 4, 1]);
-        assert!(columns.reshape([2, 8]).is_err());
-        assert_eq!(matrix().reshape([3, 8]).unwrap().strides(), [8, 1]);
-        let (flat, column) =
-            (matrix().reshape([24]), matrix().narrow(1, 0..1).unwrap().reshape([4]));
-        assert_eq!(flat.unwrap().reshape([2, 1, 12]).unwrap().strides(), [12, 12, 1]);
-        assert_eq!(column.unwrap().reshape([2, 2]).unwrap().strides(), [12, 6]);
     }
 }

@@ -16,7 +16,7 @@ use super::driver::{
 use super::memory;
 use crate::Traffic;
 use crate::backend::{
-    Backend, Function, HostWords, Launch, Memory, RawEvent, RawStream, Replay, SharedMemory,
+    Backend, Function, HostWords, Launch, Memory, RawEvent, RawStream, RawGraph, SharedMemory,
     unique_number,
 };
 use crate::{Error, Result, lock};
@@ -159,7 +159,7 @@ impl Backend for Gpu {
         })
     }
 
-    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn RawGraph>> {
         // SAFETY: the stream is live, and each graph is destroyed once.
         let executable = InContext::make(&self.context, || unsafe {
             let graph = returned(|graph| driver::cuStreamEndCapture(stream, graph))?;
@@ -262,7 +262,7 @@ impl Backend for Gpu {
 
 struct Graph(InContext<Owned<CUgraphExec>>);
 
-impl Replay for Graph {
+impl RawGraph for Graph {
     fn launch(&self, stream: RawStream) -> Result<()> {
         let _entered = self.0.context.enter()?;
         // SAFETY: both are live, and the caller of `Graph::launch` vouches for what was captured.

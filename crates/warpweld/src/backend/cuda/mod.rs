@@ -1,4 +1,4 @@
-//! Finding and opening CUDA GPUs.
+//! The backend that drives a GPU through the CUDA driver.
 
 mod context;
 mod driver;
@@ -8,106 +8,8 @@ mod gpu;
 mod ipc;
 mod memory;
 mod multicast;
+mod open;
 mod share;
 mod vmm;
 
-use std::ffi::{c_int, c_void};
-use std::sync::Arc;
-
-use crate::device::DeviceId;
-use crate::{Device, DeviceInfo, Target};
-use crate::{Error, Result};
-use context::Context;
-use driver::{from_cust, returned};
-
-pub(crate) fn count() -> Result<usize> {
-    let none = |cause: &str| Err(Error::NoGpu { cause: cause.into() });
-    let no_device = "the driver finds no device; check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
-    // SAFETY: takes no pointers, and may be repeated.
-    match unsafe { driver::cuInit(0) } {
-        Err(Error::Driver { code: driver::CUDA_ERROR_NO_DEVICE, .. }) => return none(no_device),
-        Err(Error::Driver { code: driver::CUDA_ERROR_STUB_LIBRARY, .. }) => {
-            return none("libcuda.so.1 is the toolkit's stub, not a driver");
-        }
-        other => other?,
-    }
-    match cust::device::Device::num_devices().map_err(from_cust("cuDeviceGetCount"))? {
-        0 => none(no_device),
-        count => Ok(count as usize),
-    }
-}
-
-pub(crate) fn open(ordinal: usize) -> Result<Device> {
-    let (device, info) = describe(ordinal)?;
-    assemble(Context::primary(device)?, device, info)
-}
-
-/// # Safety
-/// The context outlives the device.
-pub(crate) unsafe fn borrow(raw: *mut c_void) -> Result<Device> {
-    count()?;
-    if raw.is_null() {
-        return Err(Error::argument("context", "is null"));
-    }
-    // SAFETY: the caller's duty.
-    let context = unsafe { Context::borrowed(raw.expose_provenance()) };
-    let _entered = context.enter()?;
-    // SAFETY: only writes the result.
-    let ordinal = returned(|ordinal| unsafe { driver::cuCtxGetDevice(ordinal) })?;
-    let (device, info) = describe(ordinal as usize)?;
-    assemble(context, device, info)
-}
-
-fn assemble(context: Context, device: cust::device::Device, info: DeviceInfo) -> Result<Device> {
-    // SAFETY: only writes the result.
-    let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
-    // A new context may get the handle of a destroyed one, but never its id. CUDA 11.8 has no ids.
-    // SAFETY: the context is live, and the call only writes the result.
-    let id = returned(|id| unsafe { driver::cuCtxGetId(context.raw, id) });
-    let id = DeviceId(id.unwrap_or(context.raw as u64));
-    let (context, uuid) = (Arc::new(context), u128::from_le_bytes(uuid));
-    let shared_bytes = info.shared_bytes as c_int;
-    let gpu = gpu::Gpu { context, ordinal: device.as_raw(), uuid, shared_bytes };
-    Ok(Device::new(Arc::new(gpu), info, id))
-}
-
-fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
-    let count = count()?;
-    if ordinal >= count {
-        return Err(Error::argument(
-            "ordinal",
-            format!("is {ordinal}, but there are {count} GPUs"),
-        ));
-    }
-    let device =
-        cust::device::Device::get_device(ordinal as u32).map_err(from_cust("cuDeviceGet"))?;
-    // SAFETY: these only write their results.
-    let (attribute, reaches, version) = unsafe {
-        (
-            |which| returned(|value| driver::cuDeviceGetAttribute(value, which, device.as_raw())),
-            |peer| {
-                returned(|can| driver::cuDeviceCanAccessPeer(can, device.as_raw(), peer as c_int))
-            },
-            returned(|version| driver::cuDriverGetVersion(version))?,
-        )
-    };
-    let capability = 10 * attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32
-        + attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
-    let info = DeviceInfo {
-        name: device.name().map_err(from_cust("cuDeviceGetName"))?,
-        simulated: false,
-        capability,
-        target: Target::Sm80,
-        multiprocessors: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT)? as u32,
-        shared_bytes: attribute(driver::CU_DEVICE_ATTRIBUTE_MAX_SHARED_MEMORY_PER_BLOCK_OPTIN)?
-            as u32,
-        driver_version: Some(version as u32),
-        peers: (0..count).filter(|&peer| peer != ordinal && reaches(peer) == Ok(1)).collect(),
-        // Drivers from before multicast do not know the attribute.
-        multicast: attribute(driver::CU_DEVICE_ATTRIBUTE_MULTICAST_SUPPORTED) == Ok(1),
-    };
-    let with = |target| info.clone().with_target(target);
-    let best =
-        [Target::Sm100a, Target::Sm90a, Target::Sm90].into_iter().find_map(|it| with(it).ok());
-    Ok((device, best.map_or_else(|| with(Target::Sm80), Ok)?))
-}
+pub(crate) use open::{borrow, count, open};

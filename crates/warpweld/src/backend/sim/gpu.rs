@@ -10,10 +10,10 @@ use warpweld_sim as sim;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::entry::Entry;
 
-use super::{failure, share};
-use crate::Traffic;
+use super::error::{allocation_failure, failure};
+use crate::arch::Traffic;
 use crate::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawStream, Replay,
+    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawStream, RawGraph,
     SharedMemory,
 };
 use crate::{Error, Result, lock};
@@ -84,7 +84,7 @@ impl Backend for SimulatedGpu {
     }
 
     fn allocate(&self, bytes: usize) -> Result<Box<dyn Memory>> {
-        Ok(Box::new(self.gpu.allocate(bytes).map_err(share::no_room(bytes))?))
+        Ok(Box::new(self.gpu.allocate(bytes).map_err(allocation_failure(bytes))?))
     }
 
     fn host_words(&self, len: usize) -> Result<Box<dyn HostWords>> {
@@ -160,7 +160,7 @@ impl Backend for SimulatedGpu {
         self.streams.with(stream, |queue| Ok(queue.captured.replace(Vec::new()))).map(drop)
     }
 
-    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn Replay>> {
+    fn end_capture(&self, stream: RawStream) -> Result<Box<dyn RawGraph>> {
         let launches = self.streams.with(stream, |queue| Ok(queue.captured.take()))?;
         Ok(Box::new(Captured {
             launches: launches.unwrap_or_default(),
@@ -218,7 +218,7 @@ struct Captured {
     streams: Streams,
 }
 
-impl Replay for Captured {
+impl RawGraph for Captured {
     fn launch(&self, stream: RawStream) -> Result<()> {
         self.launches.iter().try_for_each(|launch| self.streams.launch(stream, launch.clone()))
     }

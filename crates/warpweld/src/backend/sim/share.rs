@@ -1,22 +1,17 @@
 //! Shared memory and multicast on the simulator.
 
-use std::io;
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
 
 use warpweld_sim as sim;
 
-use super::failure;
+use super::error::{allocation_failure, failure};
 use super::gpu::SimulatedGpu;
 use crate::backend::Memory;
 use crate::backend::share::{
     AllocProps, Attempt, MulticastObject, SetupError, Share, ShareableHandle, SharedMemory,
 };
-use crate::{Error, Sharing};
-
-pub(super) fn no_room(bytes: usize) -> impl Fn(io::Error) -> Error {
-    move |error| failure(format!("cannot allocate {bytes} bytes: {error}"))
-}
+use crate::Sharing;
 
 struct Own {
     allocation: sim::Allocation,
@@ -65,7 +60,7 @@ impl Share for SimulatedGpu {
 
     fn allocate_shared(&self, props: &AllocProps) -> Attempt<Box<dyn SharedMemory>> {
         let &AllocProps { sharing, bytes, .. } = props;
-        let allocation = self.gpu.allocate_shareable(bytes).map_err(no_room(bytes))?;
+        let allocation = self.gpu.allocate_shareable(bytes).map_err(allocation_failure(bytes))?;
         Ok(Box::new(Own { allocation, sharing }))
     }
 

@@ -1,0 +1,51 @@
+//! The CPU simulator, as a source of devices.
+
+use warpweld_sim::Config;
+
+use super::handle::Device;
+use crate::backend::sim::SimulatedMachine;
+use crate::error::Result;
+
+/// A machine of small, simulated GPUs that runs the real kernels on one CPU core.
+///
+/// Every access is checked for bounds and alignment, and a deadlock is reported with who waits for
+/// what. Ranks may share a simulator, or have one each, in one process or in several.
+///
+/// A fault stops the whole simulator, as a fault on a GPU ends its context. Every later call repeats
+/// the report, so nothing that the stopped kernels left behind can pass for a result.
+#[derive(Clone)]
+pub struct Simulator(SimulatedMachine);
+
+impl Simulator {
+    /// Starts a simulator with no GPUs yet. The seed decides the order in which threads run, which
+    /// no result depends on.
+    pub fn new(seed: u64) -> Result<Self> {
+        Self::from_config(seeded(seed), false)
+    }
+
+    /// Like [`Self::new`], for GPUs that have NVLS multicast.
+    pub fn with_multicast(seed: u64) -> Result<Self> {
+        Self::from_config(seeded(seed), true)
+    }
+
+    pub(crate) fn from_config(config: Config, multicast: bool) -> Result<Self> {
+        SimulatedMachine::new(config, multicast).map(Self)
+    }
+
+    /// Adds a GPU that runs `sm_90` code. [`Device::with_target`] makes it run any other target's.
+    pub fn device(&self) -> Device {
+        Device::new(self.0.add_gpu())
+    }
+}
+
+impl std::fmt::Debug for Simulator {
+    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        formatter.debug_struct("Simulator").finish_non_exhaustive()
+    }
+}
+
+fn seeded(seed: u64) -> Config {
+    let mut config = Config::default();
+    config.seed = seed;
+    config
+}
