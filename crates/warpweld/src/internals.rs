@@ -90,7 +90,11 @@ pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
 /// large ones. It has the least shared memory of any GPU that the library runs on.
 pub fn tiny(device: &Device) -> Device {
     let shared_bytes = device.info().shared_bytes.min(99 << 10);
-    device.with_info(crate::DeviceInfo { multiprocessors: 1, shared_bytes, ..device.info().clone() })
+    device.with_info(crate::DeviceInfo {
+        multiprocessors: 1,
+        shared_bytes,
+        ..device.info().clone()
+    })
 }
 
 /// Keeps a scan from using the tensor memory accelerator.

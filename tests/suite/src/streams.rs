@@ -3,6 +3,8 @@
 //! A slow kernel holds up the stream that must go first, so a missing order gives stale values on a
 //! GPU. The simulator also reports it as a race.
 
+use std::panic::resume_unwind;
+use std::sync::Barrier;
 use std::time::Duration;
 
 use anyhow::{Result, ensure};
@@ -27,6 +29,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("streams/dropped_and_borrowed", dropped_and_borrowed),
         Test::alone("streams/random_programs", random_programs),
         Test::alone("streams/threads_share_a_stream", threads_share_a_stream),
+        Test::alone("streams/threads_share_a_split_view", threads_share_a_split_view),
         Test::on_each_target("streams/events", events),
         Test::alone("streams/replays_are_ordered", replays_are_ordered),
         Test::alone("streams/during_a_capture", during_a_capture),
@@ -256,11 +259,33 @@ fn threads_share_a_stream(machine: Machine) -> Result<()> {
         while !launcher.is_finished() {
             a.synchronize()?;
         }
-        launcher.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        launcher.join().unwrap_or_else(|panic| resume_unwind(panic))
     })
 }
 
-/// The library cannot see what a custom kernel uses, so there an event is the only order.
+/// Two threads write the parts of one view on a stream each, and a read must wait for both.
+fn threads_share_a_split_view(machine: Machine) -> Result<()> {
+    let Rig { mut pair, streams: [a, b, c], .. } = rig(machine)?;
+    let Pair { device, codes, values, one } = &mut pair;
+    for round in 0..100 {
+        codes.write(&c, &[round; LEN])?;
+        let (first, second) = values.view_mut([LEN])?.split_at(0, LEN / 2)?;
+        let start = Barrier::new(2);
+        let decode = |part, stream: &Stream| {
+            start.wait();
+            let from = Quantized::int8(codes.view_prefix([LEN / 2])?, one.view([1])?);
+            device.dequantize(from, part).launch(stream)
+        };
+        std::thread::scope(|scope| {
+            let other = scope.spawn(|| decode(first, &a));
+            decode(second, &b).and(other.join().unwrap_or_else(|panic| resume_unwind(panic)))
+        })?;
+        holds(values, &c, round.into())?;
+    }
+    Ok(())
+}
+
+/// The library cannot see what a custom kernel uses, so only an event can order such kernels.
 fn events(machine: Machine) -> Result<()> {
     let copy_twice = |order: &dyn Fn(&Stream, &Stream) -> warpweld::Result<()>| {
         let Rig { mut pair, mut spare, streams: [a, b, _], slow } = rig(machine)?;

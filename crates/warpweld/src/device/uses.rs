@@ -56,7 +56,11 @@ impl Uses {
 impl Submission<'_> {
     /// Orders the stream behind the other users of the call's buffers, then runs `launch`.
     #[inline]
-    pub(super) fn enqueue(self, device: &Device, launch: impl FnOnce() -> Result<()>) -> Result<()> {
+    pub(super) fn enqueue(
+        self,
+        device: &Device,
+        launch: impl FnOnce() -> Result<()>,
+    ) -> Result<()> {
         let buffers = self.uses.owners[..self.uses.len.get()].iter().filter_map(Cell::get);
         with_split_buffers_locked(buffers.clone(), || {
             self.stream.enqueue(device, buffers.chain(self.group), launch)

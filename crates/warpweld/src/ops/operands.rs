@@ -25,8 +25,8 @@ pub(crate) struct Operands<'a> {
     axes: usize,
     /// Whether every pack so far can be moved with vector accesses.
     aligned: bool,
-    /// Whether elements are only copied, and so may lie at any address.
-    bytewise: bool,
+    /// The size of an element that has no [`DType`], if the call only copies such elements.
+    opaque_bytes: Option<usize>,
 }
 
 impl<'a> Operands<'a> {
@@ -38,12 +38,17 @@ impl<'a> Operands<'a> {
             return Err(Error::argument(argument, problem));
         }
         let padded = std::array::from_fn(|axis| shape.get(axis).copied().unwrap_or(1));
-        Ok(Self { uses, shape: padded, axes: shape.len(), aligned: true, bytewise: false })
+        Ok(Self { uses, shape: padded, axes: shape.len(), aligned: true, opaque_bytes: None })
     }
 
-    /// Lets elements lie at any address, for a kernel that only copies them.
-    pub fn bytewise(self) -> Self {
-        Self { bytewise: true, ..self }
+    /// Takes every element to have `element_bytes` bytes, whatever its dtype, and lets it lie at any
+    /// address. This serves kernels that only copy.
+    pub fn opaque(self, element_bytes: usize) -> Self {
+        Self { opaque_bytes: Some(element_bytes), ..self }
+    }
+
+    fn element_bytes(&self, dtype: DType) -> usize {
+        self.opaque_bytes.unwrap_or(dtype.bytes())
     }
 
     pub fn shape(&self) -> &[usize] {
@@ -92,7 +97,7 @@ impl<'a> Operands<'a> {
         let mut shape = self.shape;
         shape[self.axes - 1] /= per_element;
         self.tensor(name, tensor, dtype, &shape[..self.axes])?;
-        let (stride, bytes) = (row_stride(name, tensor, access)?, dtype.bytes());
+        let (stride, bytes) = (row_stride(name, tensor, access)?, self.element_bytes(dtype));
         Ok(self.strided(tensor.address(), stride * bytes, PACK * bytes / per_element))
     }
 
@@ -137,14 +142,15 @@ impl<'a> Operands<'a> {
         if tensor.shape() != shape {
             return Err(Error::shape(name, tensor.shape(), shape));
         }
-        let (address, strides, bytes) = (layout.address, tensor.strides(), dtype.bytes());
+        let (address, strides, bytes) =
+            (layout.address, tensor.strides(), self.element_bytes(dtype));
         let problem = if layout.is_empty() {
             return Ok(());
         } else if shape.last() > Some(&1) && strides.last() != Some(&1) {
             format!("has strides {strides:?}, but the last must be 1; make it contiguous")
         } else if address == 0 {
             "is a null pointer".into()
-        } else if !self.bytewise && !address.is_multiple_of(bytes as u64) {
+        } else if self.opaque_bytes.is_none() && !address.is_multiple_of(bytes as u64) {
             format!("starts at {address:#x}, which is not a multiple of its element size, {bytes}")
         } else if layout.end(bytes).is_none() {
             format!("has strides {strides:?}, which reach beyond the address space")

@@ -122,7 +122,11 @@ impl Timeline {
     }
 
     /// Ends the current epoch, and returns the clock at the end of the stream's queue.
-    fn end_epoch(self: &Arc<Self>, current: &mut Current, dependencies: &mut Dependencies) -> VectorClock {
+    fn end_epoch(
+        self: &Arc<Self>,
+        current: &mut Current,
+        dependencies: &mut Dependencies,
+    ) -> VectorClock {
         let ended = std::mem::replace(&mut current.epoch, next_epoch());
         dependencies.clock.advance(&Arc::downgrade(self), ended);
         dependencies.clock.clone()
@@ -169,7 +173,8 @@ impl Timeline {
         epoch: Epoch,
     ) -> Result<Arc<RecordedEvent>> {
         let mut dependencies = lock(&self.dependencies);
-        if let Some(event) = dependencies.event.as_ref().filter(|it| it.clock.follows(self, epoch)) {
+        if let Some(event) = dependencies.event.as_ref().filter(|it| it.clock.follows(self, epoch))
+        {
             return Ok(Arc::clone(event));
         }
         if dependencies.is_destroyed || backend.is_capturing(self.raw)? {
@@ -195,7 +200,8 @@ impl Timeline {
         dependencies: &mut Dependencies,
     ) -> Result<()> {
         let clock = self.end_epoch(current, dependencies);
-        dependencies.event = Some(Arc::new(RecordedEvent { event: backend.record(self.raw)?, clock }));
+        dependencies.event =
+            Some(Arc::new(RecordedEvent { event: backend.record(self.raw)?, clock }));
         Ok(())
     }
 

@@ -161,12 +161,7 @@ impl Owner {
 
     /// Orders `stream` behind the earlier uses that conflict with this use, and records this use.
     #[inline]
-    pub fn use_on(
-        self,
-        backend: &dyn Backend,
-        stream: &Arc<Timeline>,
-        epoch: Epoch,
-    ) -> Result<()> {
+    pub fn use_on(self, backend: &dyn Backend, stream: &Arc<Timeline>, epoch: Epoch) -> Result<()> {
         let noted = self.usage.slot(stream).load(Relaxed);
         if noted == epoch | WROTE || noted == epoch && !self.writes {
             return Ok(());

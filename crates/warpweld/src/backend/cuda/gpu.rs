@@ -16,7 +16,7 @@ use super::driver::{
 use super::memory;
 use crate::Traffic;
 use crate::backend::{
-    Backend, Function, HostWords, Launch, Memory, RawEvent, RawStream, RawGraph, SharedMemory,
+    Backend, Function, HostWords, Launch, Memory, RawEvent, RawGraph, RawStream, SharedMemory,
     unique_number,
 };
 use crate::{Error, Result, lock};

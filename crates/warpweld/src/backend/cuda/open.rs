@@ -54,7 +54,11 @@ pub(crate) unsafe fn borrow(raw: *mut c_void) -> Result<OpenedDevice> {
     assemble(context, device, info)
 }
 
-fn assemble(context: Context, device: cust::device::Device, info: DeviceInfo) -> Result<OpenedDevice> {
+fn assemble(
+    context: Context,
+    device: cust::device::Device,
+    info: DeviceInfo,
+) -> Result<OpenedDevice> {
     // SAFETY: the call only writes its result.
     let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
     // A new context may get the handle of a destroyed one, but never its id. CUDA 11.8 has no ids.

@@ -13,7 +13,7 @@ use warpweld_simt::entry::Entry;
 use super::error::{allocation_failure, failure};
 use crate::arch::Traffic;
 use crate::backend::{
-    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawStream, RawGraph,
+    Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawGraph, RawStream,
     SharedMemory,
 };
 use crate::{Error, Result, lock};

@@ -7,11 +7,11 @@ use warpweld_sim as sim;
 
 use super::error::{allocation_failure, failure};
 use super::gpu::SimulatedGpu;
+use crate::Sharing;
 use crate::backend::Memory;
 use crate::backend::share::{
     AllocProps, Attempt, MulticastObject, SetupError, Share, ShareableHandle, SharedMemory,
 };
-use crate::Sharing;
 
 struct Own {
     allocation: sim::Allocation,
