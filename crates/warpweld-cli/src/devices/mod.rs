@@ -1,5 +1,7 @@
-//! Where a subcommand runs: its devices and its ranks.
+//! Where a subcommand runs: its devices, its ranks, and its tensors in device memory.
 
 pub mod options;
+pub mod quantized;
 pub mod ranks;
 pub mod route;
+pub mod tensor;

@@ -2,7 +2,9 @@
 
 mod console;
 mod destination;
+mod dtype;
 mod input;
+mod output;
 pub mod quantized;
 mod tensor;
 mod unread;
@@ -16,7 +18,9 @@ use safetensors::tensor::TensorView;
 
 pub use console::say;
 pub use destination::Destination;
+pub use dtype::file_dtype;
 pub use input::Input;
+pub use output::Output;
 pub use tensor::{Tensor, without_ones};
 pub use unread::pass_over;
 pub use value::Value;
@@ -48,6 +52,21 @@ impl Paths {
 }
 
 impl Files {
+    /// Lists what the operation did not read, and writes its results.
+    pub fn write_outputs(
+        &self,
+        outputs: &[Output],
+        metadata: HashMap<String, String>,
+    ) -> Result<()> {
+        let tensors = outputs.iter().map(|Output { name, dtype, shape, bytes }| Tensor {
+            name,
+            dtype: file_dtype(*dtype),
+            shape,
+            bytes,
+        });
+        self.write(&tensors.collect::<Vec<_>>(), metadata)
+    }
+
     /// Lists what the operation passed over, and writes its results.
     pub fn write(&self, tensors: &[Tensor<'_>], metadata: HashMap<String, String>) -> Result<()> {
         unread::list(&self.input);

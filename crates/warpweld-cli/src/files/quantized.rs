@@ -5,9 +5,10 @@ use std::collections::HashMap;
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
 use safetensors::Dtype;
-use warpweld::{Format, ScaleLayout};
+use warpweld::{DType, Format, ScaleLayout};
 
-use crate::files::Input;
+use super::dtype::file_dtype;
+use super::input::Input;
 
 /// Of the file's format. Every release reads all earlier ones.
 const VERSION: &str = "1";
@@ -143,21 +144,30 @@ impl QuantizedSpec {
     }
 
     pub fn codes(&self) -> Result<Part> {
-        let dtype = match self.format {
-            FormatName::Int8 | FormatName::Int8Token => Dtype::I8,
-            FormatName::Nvfp4 | FormatName::Mxfp4 => Dtype::U8,
-            _ => Dtype::F8_E4M3,
-        };
-        Ok((dtype, self.unbatched(self.format().codes_shape(self.batched()?).context("`x`")?)))
+        Ok((file_dtype(self.codes_dtype()), self.codes_shape()?))
     }
 
     pub fn scales(&self) -> Result<Part> {
-        let dtype = match self.format {
-            FormatName::Nvfp4 => Dtype::F8_E4M3,
-            FormatName::Mxfp4 | FormatName::Mxfp8 => Dtype::U8,
-            _ if self.has_ue8m0_groups() => Dtype::U8,
-            _ => Dtype::F32,
-        };
+        Ok((file_dtype(self.scales_dtype()), self.scales_shape()?))
+    }
+
+    /// The type of `q`.
+    pub fn codes_dtype(&self) -> DType {
+        self.format().codes_dtype()
+    }
+
+    /// The type of `scale`.
+    pub fn scales_dtype(&self) -> DType {
+        self.format().scales_dtype(self.layout())
+    }
+
+    /// The shape of `q` in a file.
+    pub fn codes_shape(&self) -> Result<Vec<usize>> {
+        Ok(self.unbatched(self.format().codes_shape(self.batched()?).context("`x`")?))
+    }
+
+    /// The shape of `scale` in a file. Only scales in the linear layout keep their axes.
+    pub fn scales_shape(&self) -> Result<Vec<usize>> {
         let shape @ [entries, rows, columns] = self.batched()?;
         let len = self.format().scales_len(self.layout(), shape)?;
         let shape = match self.format().block() {
@@ -167,7 +177,7 @@ impl QuantizedSpec {
             }
             None => self.shape[..self.shape.len() - 1].into(),
         };
-        Ok((dtype, shape))
+        Ok(shape)
     }
 
     /// Gives a shape from [`Self::batched`] the axes of the values again.

@@ -5,8 +5,10 @@ use std::borrow::Cow;
 use anyhow::{Context, Result, ensure};
 use bytemuck::{Pod, pod_read_unaligned as read};
 use safetensors::Dtype;
-use warpweld::{bf16, f16};
+use warpweld::{DType, bf16, f16};
 use warpweld_reference::casts::{Code, e8m0_up, from_e8m0};
+
+use super::dtype::file_dtype;
 
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
@@ -59,6 +61,24 @@ impl<'a> Tensor<'a> {
     /// The type to compute in. No kernel takes F64, which is what numpy writes unless told otherwise.
     pub fn working_type(self) -> Dtype {
         if self.dtype == Dtype::F64 { Dtype::F32 } else { self.dtype }
+    }
+
+    /// The one of the `allowed` types in which to compute on this tensor. No kernel takes F64, which
+    /// numpy writes by default, so F64 counts as F32.
+    pub fn compute_dtype(self, allowed: &[DType]) -> Result<DType> {
+        let Self { name, dtype, .. } = self;
+        let wanted = if dtype == Dtype::F64 { Dtype::F32 } else { dtype };
+        allowed.iter().copied().find(|&dtype| file_dtype(dtype) == wanted).with_context(|| {
+            let names: Vec<_> =
+                allowed.iter().map(|&dtype| file_dtype(dtype).to_string()).collect();
+            let needed = match &names[..] {
+                [others @ .., last] if !others.is_empty() => {
+                    format!("{} or {last}", others.join(", "))
+                }
+                _ => names.concat(),
+            };
+            format!("`{name}` has type {dtype}, but {needed} is needed")
+        })
     }
 
     pub fn numbers(self) -> Result<impl Iterator<Item = f64>> {
