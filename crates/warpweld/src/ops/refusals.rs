@@ -1,14 +1,15 @@
-//! Counts refused calls, so that a rank which goes on after one is found to be out of step.
+//! Counts refused calls, so that a rank which carries on after a refusal is found to be out of step.
 //!
 //! The count lives in device memory, where a replayed graph sees it too.
 
 use warpweld_kernels::collective::{CountParams, Header, REFUSAL};
-use warpweld_kernels::count_handshakes;
+use warpweld_kernels::table::comm::count_handshakes;
 use warpweld_simt::warp::WARP_SIZE;
 
 use crate::comm::Communicator;
+use crate::device::{Device, StreamRef};
 use crate::device::{LaunchConfig, SharedMemory, Submission, Uses};
-use crate::{Device, Result, StreamRef};
+use crate::error::Result;
 
 /// Lets `launch` check and enqueue a call of any kind, unless the group has failed. If `launch`
 /// refuses the call, the refusal is counted.
@@ -46,12 +47,12 @@ fn send_refusals(comm: &mut Communicator, stream: StreamRef<'_>) -> Result<()> {
     Ok(())
 }
 
-/// Loads the kernel of [`add_to_count`], so that a refusal neither loads nor waits.
+/// Loads the kernel of [`add_to_count`] ahead of time, so that a refusal neither loads nor waits.
 pub(crate) fn prepare_count(device: &Device) -> Result<()> {
     device.prepare_with(&count_handshakes.entry, SharedMemory::Most).map(drop)
 }
 
-/// Enqueues a change to the count of handshakes in a group's live `header`.
+/// Enqueues a kernel that adds to the count of handshakes in `header`, which must be a live group's.
 pub(crate) fn add_to_count(
     device: &Device,
     stream: Submission<'_>,
@@ -66,6 +67,6 @@ pub(crate) fn add_to_count(
         dependent: false,
     };
     let params = CountParams { header, addend: addend.into() };
-    // SAFETY: the group keeps its header until the device is idle, and the grid is one plain block.
+    // SAFETY: the group keeps its header until the device is idle, and the kernel needs only one warp.
     unsafe { device.launch_with(stream, (&count_handshakes, SharedMemory::Most), config, &params) }
 }

@@ -1,22 +1,22 @@
-//! All-reduce, fused with a residual, RMSNorm and a quantizer.
+//! The builder of the all-reduce, which is fused with a residual, RMSNorm and a quantizer.
+//!
+//! It only fills an [`AllReduceArgs`]. The call continues in [`launch::all_reduce`].
 
-use bytemuck::Zeroable;
-use warpweld_kernels::row::RowParams;
+use std::marker::PhantomData;
 
-use super::{Algorithm, Deferred, ShardedResidual};
-use crate::comm::signature::Operation;
-use crate::device::Uses;
-use crate::ops::check::{Access, Checker};
-use crate::ops::collective::Collectives;
-use crate::ops::collective::call::{Call, check_size, output};
-use crate::ops::collective::chain::CallInfo;
-use crate::ops::collective::settings::row_bytes;
-use crate::ops::epilogue::{Epilogue, epilogue_methods};
-use crate::ops::refusals::counted_call;
-use crate::tensor::Layout;
-use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMut};
+use super::residual::ShardedResidual;
+use crate::api::epilogue::epilogue_methods;
+use crate::api::quantize::QuantizedMut;
+use crate::device::StreamRef;
+use crate::dtype::Element;
+use crate::error::Result;
+use crate::group::Group;
+use crate::ops::collective::args::AllReduceArgs;
+use crate::ops::collective::{Algorithm, Deferred, launch};
+use crate::ops::epilogue::args::Residual;
+use crate::tensor::{TensorMut, View, ViewMut};
 
-/// A call that is being described. Nothing happens before [`launch`](Self::launch).
+/// The builder of an all-reduce. Nothing happens before [`launch`](Self::launch).
 ///
 /// ```text
 /// s = the sum of every rank's input      in f32, in rank order, rounded once
@@ -29,20 +29,15 @@ use crate::{Element, Error, Group, QuantizedMut, Result, StreamRef, View, ViewMu
 /// `residual_out` may be the very same view as `input` or the residual. Nothing else may overlap.
 ///
 /// An operand in a [symmetric buffer](Group::symmetric_zeros) may be read or written by the other
-/// ranks directly, so it must lie at the same place, with the same stride, on all of them.
+/// ranks directly, so it must have the same offset and stride on all ranks.
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
 pub struct AllReduce<'a, T> {
     group: &'a mut Group,
-    input: View<'a, T, 2>,
-    epilogue: Epilogue<2>,
-    quantized: Option<QuantizedMut<'a, 2>>,
-    /// A sharded residual, or why it cannot be used.
-    sharded: Option<Result<Layout<2>>>,
-    /// Its note that the other ranks' rows are stale, if this call will make them so.
-    is_stale: Option<&'a mut bool>,
-    algorithm: Algorithm,
-    dependent: bool,
+    args: AllReduceArgs<'a>,
+    /// A sharded residual replaces any other, whichever is added first, so it joins `args` at the launch.
+    sharded_residual: Option<TensorMut<'a>>,
+    element: PhantomData<T>,
 }
 
 impl Group {
@@ -76,20 +71,13 @@ impl Group {
     ///     group.all_reduce(x).output(y);
     /// }
     /// ```
+    #[inline]
     pub fn all_reduce<'a, T: Element>(&'a mut self, input: View<'a, T, 2>) -> AllReduce<'a, T> {
-        AllReduce {
-            group: self,
-            input,
-            epilogue: Epilogue::default(),
-            quantized: None,
-            sharded: None,
-            is_stale: None,
-            algorithm: Algorithm::Auto,
-            dependent: true,
-        }
+        AllReduce::new(self, AllReduceArgs::new(input.into()))
     }
 
-    /// The same with `data` as both input and output. A vector of any length is one row.
+    /// Starts describing a sum in which `data` is both the input and the output.
+    /// A vector of any length is one row.
     ///
     /// ```
     /// # use warpweld::*;
@@ -106,99 +94,79 @@ impl Group {
     /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
     /// # Ok::<(), Error>(())
     /// ```
+    #[inline]
     pub fn all_reduce_in_place<'a, T: Element>(
         &'a mut self,
         data: ViewMut<'a, T, 2>,
     ) -> AllReduce<'a, T> {
-        self.all_reduce(View::new(data.layout)).output(data)
+        // The input is named, so that it stays `data` even if the caller replaces the output.
+        let data = TensorMut::from(data);
+        AllReduce::new(self, AllReduceArgs::with_defaults(Some(data.0), Some(data)))
     }
 
-    /// Loads the kernels for another element type than that of the options.
-    ///
-    /// Otherwise its first call loads them, which is slow, cannot be captured in a graph, and stalls
-    /// until the timeout if another rank is already waiting in the same CUDA context.
-    pub fn prepare<T: Element>(&self) -> Result<()> {
-        Collectives::prepare(self.comm.workspace()?, T::TYPE)
-    }
-
-    /// The algorithm that [`Algorithm::Auto`] stands for with this input and a whole residual.
+    /// The algorithm that [`Algorithm::Auto`] stands for with this input, if the residual is not sharded.
     pub fn auto_algorithm<T: Element>(&self, input: View<'_, T, 2>) -> Result<Algorithm> {
-        let (state, [tokens, hidden]) = (self.comm.workspace()?, input.shape());
-        let matrix = Checker::new(&Uses::new(&self.comm.device), input.shape()).matrix::<T>(
-            "input",
-            Some(input.layout),
-            Access::Read,
-        )?;
-        check_size("input", tokens, row_bytes(T::TYPE, hidden))?;
-        if input.layout.is_empty() {
-            return Ok(self.collectives.rule(state, 0, false).algorithm);
-        }
-        let symmetric = state.symmetric(matrix, tokens as u32, hidden * size_of::<T>());
-        Ok(self
-            .collectives
-            .rule(state, tokens * row_bytes(T::TYPE, hidden), symmetric.is_some())
-            .algorithm)
+        AllReduceArgs::new(input.into()).auto_algorithm(self)
     }
 }
 
 impl<'a, T: Element> AllReduce<'a, T> {
+    #[inline]
+    fn new(group: &'a mut Group, args: AllReduceArgs<'a>) -> Self {
+        Self { group, args, sharded_residual: None, element: PhantomData }
+    }
+
     epilogue_methods!(2);
 
     /// Adds a residual of which each rank keeps only its own rows, and updates those in place to `z`.
-    /// Each rank then runs the epilogue on its rows alone. It needs [`Algorithm::TwoShot`], which
-    /// `Auto` then takes, and replaces any other residual.
+    /// Each rank then runs the epilogue on its rows alone. A sharded residual replaces any other, and needs
+    /// [`Algorithm::TwoShot`], which `Auto` then takes.
+    #[inline]
     pub fn add_sharded_residual(mut self, residual: &'a mut ShardedResidual<'_, T>) -> Self {
-        self.sharded = Some(residual.layout_for(self.group));
-        self.is_stale = residual.has_others().then_some(&mut residual.guard.is_stale);
+        self.sharded_residual = Some(residual.view.reborrow().into());
+        self.args.residual_shard = Some(&mut residual.shard);
         self
     }
 
-    /// Stores `y`, rounded to `T` first, with the bytes of [`Device::quantize`](crate::Device::quantize).
-    /// This can be had together with [`Self::output`].
+    /// Rounds `y` to `T`, quantizes it, and stores the same bytes as
+    /// [`Device::quantize`](crate::Device::quantize) would. It can be combined with [`Self::output`].
     ///
-    /// It lacks only what needs more than a row: `Fp8PerBlock` and `compute_global_scale`, and also
-    /// `clamp` and `row_sums`.
-    pub fn quantize(self, to: QuantizedMut<'a, 2>) -> Self {
-        Self { quantized: Some(to), ..self }
+    /// The all-reduce lacks `Fp8PerBlock` and `compute_global_scale`, which need more than one row, and
+    /// also `clamp` and `row_sums`.
+    #[inline]
+    pub fn quantize(mut self, to: QuantizedMut<'a, 2>) -> Self {
+        self.args.quantized = Some(to.into());
+        self
     }
 
-    /// Chooses the algorithm. Ranks that choose differently get [`Error::OutOfStep`].
-    pub fn algorithm(self, algorithm: Algorithm) -> Self {
-        Self { algorithm, ..self }
+    /// Chooses the algorithm. Ranks that choose differently get
+    /// [`Error::OutOfStep`](crate::Error::OutOfStep).
+    #[inline]
+    pub fn algorithm(mut self, algorithm: Algorithm) -> Self {
+        self.args.algorithm = algorithm;
+        self
     }
 
-    /// Whether a kernel may start while the one before it finishes (programmatic dependent
-    /// launch, from `sm_90`). It reads nothing until then, so this is safe, and on by default.
-    pub fn dependent_launch(self, dependent: bool) -> Self {
-        Self { dependent, ..self }
+    /// Sets whether kernels use programmatic dependent launch (PDL), which lets a kernel start while the
+    /// one before it finishes. It takes `sm_90`. A kernel reads no operand until its predecessor has
+    /// finished, so PDL is safe, and it is on by default.
+    #[doc(alias = "pdl")]
+    #[inline]
+    pub fn dependent_launch(mut self, dependent: bool) -> Self {
+        self.args.dependent_launch = dependent;
+        self
     }
 
     /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
-    /// captured in a graph. When they have finished, the input may be overwritten.
-    pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let (uses, stream) = (&Uses::new(&self.group.comm.device), stream.into());
-        let (checked, Self { algorithm, dependent, .. }) = (self.check(uses), &self);
-        let (algorithm, dependent) = (*algorithm, *dependent);
-        counted_call(&mut self.group.comm, stream, |comm| {
-            comm.workspace()?;
-            let (call, info) = checked.as_ref().map_err(Error::clone)?;
-            self.group.collectives.enqueue(
-                comm,
-                (uses, stream),
-                dependent,
-                info,
-                |chain| match call {
-                    Some(call) => chain.all_reduce(call, algorithm),
-                    None => chain.handshake(),
-                },
-            )
-        })?;
-        self.is_stale.into_iter().for_each(|is_stale| *is_stale = true);
-        Ok(())
+    /// captured in a graph. When the kernels have finished, the input may be overwritten.
+    #[inline]
+    pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        self.apply_sharded_residual();
+        self.args.launch(self.group, stream)
     }
 
-    /// Enqueues [`Algorithm::LamportTwoShot`] up to where every rank has sent its sums. Other work on
-    /// the stream can then run while they travel, and [`Deferred::finish`] does the rest.
+    /// Enqueues [`Algorithm::LamportTwoShot`] up to the point where every rank has sent its sums. Other work on
+    /// the stream can then run while the sums travel, and [`Deferred::finish`] does the rest.
     ///
     /// The message must fit that algorithm in [one piece](crate::GroupOptions::one_shot_limit).
     ///
@@ -219,86 +187,44 @@ impl<'a, T: Element> AllReduce<'a, T> {
     /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn launch_deferred(self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
-        let (uses, stream, dependent) =
-            (Uses::new(&self.group.comm.device), stream.into(), self.dependent);
-        let checked = self.check(&uses).and_then(|checked| self.check_deferred().map(|()| checked));
-        let (call, info) = counted_call(&mut self.group.comm, stream, |comm| {
-            let (call, info) = checked?;
-            self.group.collectives.enqueue(comm, (&uses, stream), dependent, &info, |chain| {
-                match &call {
-                    Some(call) => chain.lamport_exchange(call),
-                    None => chain.handshake(),
-                }
-            })?;
-            Ok((call, info))
-        })?;
-        self.group.comm.workspace_mut()?.defers = call.is_some();
-        Ok(Deferred { group: self.group, uses, stream, dependent, call, info })
+    #[inline]
+    pub fn launch_deferred(mut self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
+        self.apply_sharded_residual();
+        self.args.launch_deferred(self.group, stream)
     }
 
-    fn check_deferred(&self) -> Result<()> {
-        if !matches!(self.algorithm, Algorithm::Auto | Algorithm::LamportTwoShot) {
-            let problem =
-                format!("is {:?}, but only LamportTwoShot can be deferred", self.algorithm);
-            return Err(Error::argument("algorithm", problem));
+    #[inline]
+    fn apply_sharded_residual(&mut self) {
+        if let Some(residual) = self.sharded_residual.take() {
+            self.args.epilogue.residual = Some(Residual::InPlace(residual));
         }
-        if self.sharded.is_some() {
-            return Err(Error::argument(
-                "residual",
-                "is sharded, but a deferred call needs it whole",
-            ));
-        }
-        Ok(())
+    }
+}
+
+impl<'a> AllReduceArgs<'a> {
+    /// Checks the arguments and enqueues the kernels, as [`AllReduce::launch`] does.
+    #[inline]
+    pub fn launch<'s>(
+        &mut self,
+        group: &mut Group,
+        stream: impl Into<StreamRef<'s>>,
+    ) -> Result<()> {
+        launch::all_reduce(&mut group.comm, &group.collectives, self, stream.into())
     }
 
-    /// The kernels' operands, which are `None` if the call is valid and has no elements.
-    fn check(&self, uses: &Uses) -> Result<(Option<Call>, CallInfo)> {
-        let (shape @ [tokens, columns], mut steps) = (self.input.shape(), self.epilogue);
-        if let Some(residual) = &self.sharded {
-            if steps.residual_out.is_some() {
-                return Err(Error::argument(
-                    "residual_out",
-                    "is given, but the residual is sharded",
-                ));
-            }
-            (steps.residual, steps.updates_residual) = (Some(residual.clone()?), true);
-        }
-        let mut checker = Checker::new(uses, shape);
-        let input = checker.matrix::<T>("input", Some(self.input.layout), Access::Read)?;
-        check_size("input", tokens, row_bytes(T::TYPE, columns))?;
-        let (epilogue, plain) = steps.operands::<T>(&mut checker)?;
-        let stores_y = steps.output.is_some() || self.quantized.is_some();
-        if !stores_y && (steps.norm.is_some() || !steps.stores_z()) {
-            return Err(Error::argument("output", "is missing; call `output`, `quantize` or both"));
-        }
-        let (quantized, padding, scale_columns) = match &self.quantized {
-            Some(to) => to.for_all_reduce(&mut checker)?,
-            None => Zeroable::zeroed(),
-        };
-        let (rows, sharded) = (
-            RowParams { shape: checker.walked(), epilogue, plain, quantized },
-            self.sharded.is_some(),
-        );
-        let call = Call { element: T::TYPE, columns, input, rows, padding, scale_columns, sharded };
-        let problem = match self.algorithm {
-            Algorithm::Auto | Algorithm::TwoShot => None,
-            _ if sharded => Some("a sharded residual needs TwoShot"),
-            Algorithm::TwoShotPull if !call.is_plain() => Some("that does only the plain sum"),
-            _ => None,
-        };
-        let outputs = [
-            output(plain, tokens, call.exact_row_bytes()),
-            output(epilogue.residual_out, tokens, call.exact_row_bytes()),
-            output(quantized.codes, tokens, call.code_row_bytes()),
-            self.quantized.as_ref().map_or(Zeroable::zeroed(), QuantizedMut::written_scales),
-        ];
-        let info = CallInfo::new(Operation::AllReduce, T::TYPE as u64, shape, outputs);
-        match problem {
-            Some(problem) => {
-                Err(Error::argument("algorithm", format!("is {:?}, but {problem}", self.algorithm)))
-            }
-            None => Ok(((!self.input.layout.is_empty()).then_some(call), info)),
-        }
+    /// Enqueues the exchange and leaves the epilogue for later, as [`AllReduce::launch_deferred`] does.
+    #[inline]
+    pub fn launch_deferred(
+        self,
+        group: &'a mut Group,
+        stream: impl Into<StreamRef<'a>>,
+    ) -> Result<Deferred<'a>> {
+        launch::all_reduce_deferred(&mut group.comm, &group.collectives, self, stream.into())
+    }
+
+    /// The algorithm that [`Algorithm::Auto`] stands for with these arguments. Of the tensors, it checks
+    /// only the input.
+    pub fn auto_algorithm(&self, group: &Group) -> Result<Algorithm> {
+        launch::auto_algorithm(&group.comm, &group.collectives, self)
     }
 }

@@ -1,18 +1,17 @@
-//! The sharded residual, and the report of one that is dropped with stale rows.
+//! The residual of which each rank keeps only its own rows.
 
 use std::marker::PhantomData;
-use std::sync::Arc;
 
-use super::shards::shard;
-use crate::comm::stale::{StaleResiduals, Tensor};
-use crate::device::failures::Watched;
-use crate::tensor::Layout;
-use crate::{Element, Error, Group, Result, ViewMut};
+use crate::dtype::{Element, ElementType};
+use crate::error::Result;
+use crate::group::Group;
+use crate::ops::collective::args::ResidualShard;
+use crate::tensor::{TensorMut, ViewMut};
 
 /// A residual of which only this rank's [shard](Group::shard) of the rows is kept up to date.
 ///
 /// Calls that [add it](crate::AllReduce::add_sharded_residual) send no residual across a link. It is
-/// no view, so it cannot be taken for a whole one before [`Group::gather_residual`]:
+/// not a view, so it cannot be mistaken for a replicated residual before [`Group::gather_residual`]:
 ///
 /// ```compile_fail,E0308
 /// # use warpweld::*;
@@ -22,17 +21,17 @@ use crate::{Element, Error, Group, Result, ViewMut};
 /// ```
 ///
 /// End it with that gather, or with [`discard`](Self::discard). If it is dropped after an update, the
-/// group's next call and every wait give [`Error::StaleResidual`].
+/// group's next call and every wait give [`Error::StaleResidual`](crate::Error::StaleResidual).
+#[doc(alias = "sequence_parallel")]
 #[derive(Debug)]
 pub struct ShardedResidual<'a, T> {
-    pub(super) whole: ViewMut<'a, T, 2>,
-    /// The rank and the size of the group that it was sharded for.
-    place: [usize; 2],
-    pub(super) guard: StaleGuard,
+    /// All rows of the residual, the stale ones included.
+    pub(super) view: ViewMut<'a, T, 2>,
+    pub(super) shard: ResidualShard,
     _loan: Loan<'a>,
 }
 
-/// Its `Drop` makes the borrow of the tensor last until the guard beside it has been dropped.
+/// Has a `Drop`, so that the tensor stays borrowed until the shard beside it has been dropped.
 #[derive(Debug)]
 struct Loan<'a>(PhantomData<&'a mut ()>);
 
@@ -40,69 +39,39 @@ impl Drop for Loan<'_> {
     fn drop(&mut self) {}
 }
 
-/// Reports its tensor when it is dropped, if that has stale rows.
-pub(super) struct StaleGuard {
-    pub is_stale: bool,
-    tensor: Tensor,
-    dropped: Arc<Watched<StaleResiduals>>,
-}
-
-impl Drop for StaleGuard {
-    fn drop(&mut self) {
-        if self.is_stale {
-            self.dropped.edit(|tensors| tensors.push(self.tensor));
-        }
-    }
-}
-
-impl std::fmt::Debug for StaleGuard {
-    fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_struct("StaleGuard").field("is_stale", &self.is_stale).finish()
-    }
-}
-
 impl<T> ShardedResidual<'_, T> {
-    /// That of the whole residual.
+    /// The shape of the full residual.
     pub fn shape(&self) -> [usize; 2] {
-        self.whole.shape()
+        self.view.shape()
     }
 
     /// Lends this rank's rows.
     pub fn own_rows(&mut self) -> Result<ViewMut<'_, T, 2>> {
-        self.guard.is_stale |= self.has_others();
-        let rows = shard(self.shape()[0], self.place);
-        self.whole.reborrow().narrow(0, rows)
+        self.view.reborrow().narrow(0, self.shard.own_rows())
     }
 
-    /// Ends it without a gather, as after a model's last layer. The caller thereby promises to overwrite
-    /// the other ranks' rows before reading them.
-    pub fn discard(mut self) {
-        self.guard.is_stale = false;
+    /// Ends the sharding without a gather, as after a model's last layer. The caller thereby promises to
+    /// overwrite the other ranks' rows before reading them.
+    pub fn discard(self) {
+        self.shard.discard();
     }
+}
 
-    /// Whether an update leaves rows stale. All ranks agree on that.
-    pub(super) fn has_others(&self) -> bool {
-        self.place[1] > 1 && !self.whole.layout.is_empty()
-    }
-
-    pub(super) fn layout_for(&self, group: &Group) -> Result<Layout<2>> {
-        let ([rank, size], here) = (self.place, [group.rank(), group.size()]);
-        if self.place != here {
-            let problem = format!(
-                "is the shard of rank {rank} of {size}, not of rank {} of {}",
-                here[0], here[1]
-            );
-            return Err(Error::argument("residual", problem));
-        }
-        Ok(self.whole.layout)
+impl ResidualShard {
+    /// Shards a `[tokens, hidden]` matrix of f16, bf16 or f32, as [`Group::shard_residual`] does.
+    pub fn new(group: &Group, residual: &TensorMut<'_>) -> Result<Self> {
+        let element = ElementType::of("residual", residual.0.dtype())?;
+        let layout = residual.0.layout::<2>("residual", element.dtype())?;
+        Ok(Self::of(&group.comm, layout.address, layout.shape))
     }
 }
 
 impl Group {
-    /// From now on, only this rank's rows of `residual` are read and written. It launches nothing.
+    /// Shards a residual: from now on, only this rank's rows of it are read and written. This launches
+    /// nothing.
     ///
-    /// Sharding a tensor again whose [`ShardedResidual`] was dropped carries on where that left off, and
-    /// takes back its error.
+    /// If an earlier [`ShardedResidual`] of this tensor was dropped with stale rows, the new one takes over
+    /// from it, and the error is withdrawn.
     ///
     /// ```
     /// # use warpweld::*;
@@ -127,16 +96,7 @@ impl Group {
         &self,
         residual: ViewMut<'r, T, 2>,
     ) -> ShardedResidual<'r, T> {
-        let tensor = (residual.address(), residual.shape());
-        let is_stale = self
-            .comm
-            .stale
-            .edit(|tensors| tensors.extract_if(.., |known| *known == tensor).count() > 0);
-        ShardedResidual {
-            whole: residual,
-            place: [self.rank(), self.size()],
-            guard: StaleGuard { is_stale, tensor, dropped: Arc::clone(&self.comm.stale) },
-            _loan: Loan(PhantomData),
-        }
+        let shard = ResidualShard::of(&self.comm, residual.address(), residual.shape());
+        ShardedResidual { view: residual, shard, _loan: Loan(PhantomData) }
     }
 }

@@ -1,72 +1,82 @@
-//! An all-reduce whose operands have been checked, and the pieces that it can be cut into.
+//! A collective whose operands have been checked, and how it is cut into pieces that fit the workspace.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::collective::Output;
+use warpweld_kernels::collective::Outputs;
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::quant::{Code, Padding, Scaling};
-use warpweld_kernels::row::RowParams;
+use warpweld_kernels::quant::{Code, Padding};
+use warpweld_kernels::row::{RowParams, Shape};
 
-use super::settings::{MAX_MESSAGE_BYTES, row_bytes};
+use super::settings::padded_row_bytes;
+use crate::comm::signature::{Operation, digest};
 use crate::dtype::ElementType;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
+use crate::ops::operands;
 
+/// What every kernel of a call knows of the whole call.
 #[derive(Clone, Copy)]
-pub(crate) struct Call {
+pub(super) struct CallInfo {
+    /// A hash of the call, which the ranks compare in every handshake.
+    pub signature: u32,
+    /// The bytes that a kernel fills with NaN if the call fails.
+    pub outputs: Outputs,
+}
+
+impl CallInfo {
+    /// Describes a call on a matrix of `shape`. `element` is any number that identifies its type.
+    pub fn new(operation: Operation, element: u64, shape: [usize; 2], outputs: Outputs) -> Self {
+        let signature = digest([operation as u64, element, shape[0] as u64, shape[1] as u64]);
+        Self { signature, outputs }
+    }
+}
+
+/// The operands of an all-gather.
+#[derive(Clone, Copy)]
+pub(super) struct Gather {
+    pub rows: u32,
+    pub row_bytes: usize,
+    /// A matrix of the full shape, of which only this rank's rows are read. It may be `to`.
+    pub from: Matrix,
+    pub to: Matrix,
+}
+
+/// The operands of an all-reduce or a reduce-scatter.
+#[derive(Clone, Copy)]
+pub(super) struct Call {
     pub element: ElementType,
     pub columns: usize,
     pub input: Matrix,
+    /// The shape, the epilogue and the outputs.
     pub rows: RowParams,
+    /// The padding of the quantizer's scales, which the call must zero.
     pub padding: Padding,
-    /// The scales that it writes for each row.
+    /// The number of scales that the quantizer writes for each row.
     pub scale_columns: u32,
-    /// Whether only this rank's rows of the residual count.
+    /// Whether only this rank's rows of the residual are valid.
     pub sharded: bool,
 }
 
 /// How much of a message fits the workspace at once.
 #[derive(Clone, Copy)]
-pub(crate) struct Room {
+pub(super) struct Capacity {
     pub bytes: usize,
-    /// What a row takes of that.
+    /// The bytes that one row takes there.
     pub row_bytes: usize,
-    /// Whether [`GroupOptions::one_shot_limit`](crate::GroupOptions::one_shot_limit) bounds it.
-    pub in_slots: bool,
-}
-
-/// Refuses a message that kernels could not number.
-pub(crate) fn check_size(argument: &'static str, rows: usize, row_bytes: usize) -> Result<()> {
-    match rows.saturating_mul(row_bytes) {
-        ..=MAX_MESSAGE_BYTES => Ok(()),
-        bytes => {
-            let problem =
-                format!("has {bytes} bytes, but a message has at most {MAX_MESSAGE_BYTES}");
-            Err(Error::argument(argument, problem))
-        }
-    }
-}
-
-/// The matrix from a place in it on.
-pub(crate) fn shifted(matrix: Matrix, rows: u32, bytes: usize) -> Matrix {
-    let offset = u64::from(rows) * matrix.row_bytes + bytes as u64;
-    if matrix.is_given() { Matrix { base: matrix.base.offset(offset), ..matrix } } else { matrix }
-}
-
-/// A matrix in which `shard` is the rows from `first_row` on. No other row may be touched.
-pub(crate) fn around(shard: Matrix, first_row: u32) -> Matrix {
-    let before = u64::from(first_row).wrapping_mul(shard.row_bytes);
-    Matrix { base: shard.base.offset(before.wrapping_neg()), ..shard }
-}
-
-/// A matrix as the output of a call, if it is given.
-pub(crate) fn output(matrix: Matrix, rows: usize, bytes: usize) -> Output {
-    let rows = if matrix.is_given() && bytes > 0 { rows as u64 } else { 0 };
-    Output { matrix, rows, bytes: bytes as u64 }
+    /// Whether this is a Lamport slot, whose size
+    /// [`GroupOptions::one_shot_limit`](crate::GroupOptions::one_shot_limit) sets.
+    pub is_lamport_slot: bool,
 }
 
 impl Call {
-    /// The sum alone.
-    pub fn plain(element: ElementType, columns: usize, input: Matrix, rows: RowParams) -> Self {
+    /// A sum with no epilogue.
+    pub fn plain(
+        element: ElementType,
+        columns: usize,
+        shape: Shape,
+        input: Matrix,
+        output: Matrix,
+    ) -> Self {
+        let rows = RowParams { shape, plain: output, ..Zeroable::zeroed() };
         let padding = Padding::zeroed();
         Self { element, columns, input, rows, padding, scale_columns: 0, sharded: false }
     }
@@ -75,101 +85,90 @@ impl Call {
         self.rows.shape.rows
     }
 
+    /// The number of packs in all rows together.
+    pub fn packs(&self) -> u32 {
+        self.rows.shape.total_packs()
+    }
+
     pub fn pack_bytes(&self) -> usize {
         PACK * self.element.bytes()
     }
 
-    /// Of a row in the workspace.
+    /// The bytes of a row in the workspace, where it is padded to whole packs.
     pub fn row_bytes(&self) -> usize {
-        row_bytes(self.element, self.columns)
+        padded_row_bytes(self.element, self.columns)
     }
 
+    /// The bytes of the message in the workspace.
     pub fn bytes(&self) -> usize {
         self.tokens() as usize * self.row_bytes()
     }
 
-    /// Of a row of the caller's.
+    /// The bytes of a row in the caller's tensors.
     pub fn exact_row_bytes(&self) -> usize {
         self.columns * self.element.bytes()
     }
 
+    /// The bytes of a row of quantized codes.
     pub fn code_row_bytes(&self) -> usize {
         if self.rows.quantized.code == Code::E2M1 { self.columns / 2 } else { self.columns }
     }
 
-    pub fn quantizes(&self) -> bool {
-        self.rows.quantized.codes.is_given()
+    /// The same call on `count` rows from `first` on. Only the piece with row 0 zeroes the padding.
+    pub fn on_rows(&self, first: u32, count: u32) -> Self {
+        Self {
+            input: self.input.shifted(first, 0),
+            rows: self.rows.on_rows(first, count),
+            padding: if first == 0 { self.padding } else { Padding::zeroed() },
+            ..*self
+        }
     }
 
-    /// Whether it stores the sum as it is, to `rows.plain`, and nothing else.
-    pub fn is_plain(&self) -> bool {
-        let epilogue = &self.rows.epilogue;
-        !(epilogue.residual.is_given()
-            || epilogue.residual_out.is_given()
-            || epilogue.normalises()
-            || self.quantizes())
+    /// The same call on `count` columns of its only row, which must be one that can be split.
+    fn on_columns(&self, first: usize, count: usize) -> Self {
+        let shape = operands::shape(1, count, self.rows.shape.whole_packs > 0);
+        let bytes = first * self.element.bytes();
+        let (input, rows) = (self.input.shifted(0, bytes), self.rows.on_columns(bytes, shape));
+        Self { columns: count, input, rows, ..*self }
     }
 
-    /// The same call on some of its rows. The part that has the first row zeroes the padding.
-    pub fn on_rows(mut self, first: u32, count: u32) -> Self {
-        let RowParams { shape, epilogue, plain, quantized } = &mut self.rows;
-        shape.rows = count;
-        let (residual, residual_out) = (&mut epilogue.residual, &mut epilogue.residual_out);
-        for matrix in [&mut self.input, residual, residual_out, plain, &mut quantized.codes] {
-            *matrix = shifted(*matrix, first, 0);
-        }
-        if quantized.scaling == Scaling::PER_TOKEN {
-            quantized.scale = quantized.scale.at(first);
-        }
-        quantized.grid.first_row += first;
-        if first > 0 {
-            self.padding = Padding::zeroed();
-        }
-        self
-    }
-
-    /// The same on part of one row, which is neither normalised nor quantized.
-    fn on_columns(mut self, first: usize, count: usize) -> Self {
-        let RowParams { shape, epilogue, plain, .. } = &mut self.rows;
-        *shape = crate::ops::check::shape(1, count, shape.whole_packs > 0);
-        for matrix in [&mut self.input, &mut epilogue.residual, &mut epilogue.residual_out, plain] {
-            *matrix = shifted(*matrix, 0, first * self.element.bytes());
-        }
-        Self { columns: count, ..self }
-    }
-
-    /// Runs it in as few pieces as the room allows, or refuses it before the first.
-    pub fn in_pieces(&self, room: Room, mut run: impl FnMut(&Self) -> Result<()>) -> Result<()> {
-        let (tokens, fitting) = (self.tokens(), room.bytes / room.row_bytes);
-        if tokens as usize <= fitting {
+    /// Runs the call in as few pieces as the capacity allows, or refuses it before the first piece.
+    pub fn in_pieces(
+        &self,
+        capacity: Capacity,
+        mut run: impl FnMut(&Self) -> Result<()>,
+    ) -> Result<()> {
+        let (tokens, rows_that_fit) = (self.tokens(), capacity.bytes / capacity.row_bytes);
+        if tokens as usize <= rows_that_fit {
             return run(self);
         }
-        if fitting > 0 {
-            let each = tokens.div_ceil(tokens.div_ceil(fitting as u32));
-            let mut firsts = (0..tokens).step_by(each as usize);
-            return firsts
-                .try_for_each(|first| run(&self.on_rows(first, each.min(tokens - first))));
+        if rows_that_fit > 0 {
+            let piece_rows = tokens.div_ceil(tokens.div_ceil(rows_that_fit as u32));
+            return (0..tokens)
+                .step_by(piece_rows as usize)
+                .try_for_each(|first| run(&self.on_rows(first, piece_rows.min(tokens - first))));
         }
-        if self.rows.epilogue.normalises() || self.quantizes() {
-            return Err(self.too_large(room, 1));
+        if !self.rows.can_split_rows() {
+            return Err(self.too_large(capacity, 1));
         }
-        let each = room.bytes / self.pack_bytes() * PACK;
+        let piece_columns = capacity.bytes / self.pack_bytes() * PACK;
         for row in 0..tokens {
-            for first in (0..self.columns).step_by(each) {
-                run(&self.on_rows(row, 1).on_columns(first, each.min(self.columns - first)))?;
+            for first in (0..self.columns).step_by(piece_columns) {
+                let count = piece_columns.min(self.columns - first);
+                run(&self.on_rows(row, 1).on_columns(first, count))?;
             }
         }
         Ok(())
     }
 
-    /// The error for when this many rows have to fit at once, and do not.
-    pub fn too_large(&self, room: Room, rows: u32) -> Error {
-        let (element, bytes) = (self.element.name(), rows as usize * room.row_bytes);
+    /// The error for a call of which `rows` rows must fit the capacity at once, and do not.
+    pub fn too_large(&self, capacity: Capacity, rows: u32) -> Error {
+        let (element, bytes) = (self.element.name(), rows as usize * capacity.row_bytes);
         let mut remedy =
             format!("`GroupOptions::new::<{element}>({rows}, {})` or more", self.columns);
-        if room.in_slots {
+        if capacity.is_lamport_slot {
             remedy += &format!(", and `one_shot_limit({bytes})`");
         }
-        Error::WorkspaceTooSmall { bytes, capacity: room.bytes, remedy }
+        Error::WorkspaceTooSmall { bytes, capacity: capacity.bytes, remedy }
     }
 }

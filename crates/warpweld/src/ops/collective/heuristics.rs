@@ -1,192 +1,248 @@
-//! Chooses a kernel and a grid. Nothing here affects the result's bits, or need agree across ranks.
+//! Chooses a kernel and its grid. No choice here changes a bit of the result, or must agree across ranks.
 
-use warpweld_kernels::collective::LIST_BYTES;
+use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
+use warpweld_kernels::collective::{LIST_BYTES, SumRowsParams};
+use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_kernels::row::{RowParams, shared_bytes};
 use warpweld_simt::entry::{Entry, Kernel};
 use warpweld_simt::warp::WARP_SIZE;
 
-use super::kernels::Walkers;
-use crate::DeviceInfo;
+use super::kernels::{KernelSet, RowKernels};
+use crate::arch::DeviceInfo;
 use crate::device::LaunchConfig;
 
-/// The fewest blocks that any supported multiprocessor holds.
-const BLOCKS_PER_MULTIPROCESSOR: u32 = 16;
-/// One warp for each of a multiprocessor's schedulers, which each have a quarter of its registers.
-const WARP_FOR_EACH_SCHEDULER: u32 = 4 * WARP_SIZE;
-/// Rows are not spread over blocks smaller than this.
-const SMALLEST_BLOCK: u32 = WARP_FOR_EACH_SCHEDULER;
+/// The SMs of every supported GPU hold at least this many CTAs.
+const CTAS_PER_SM: u32 = 16;
+/// The threads of one warp on each of an SM's four sub-partitions. Each sub-partition has a quarter of the
+/// SM's registers.
+const WARP_PER_SUBPARTITION: u32 = 4 * WARP_SIZE;
+/// Rows are not spread over CTAs with fewer threads than this.
+const MIN_ROW_THREADS: u32 = WARP_PER_SUBPARTITION;
+/// The most threads in a CTA of a grid-stride kernel.
+const GRID_STRIDE_THREADS: u32 = 384;
+/// Up to this many bytes for each SM, half of the GPU moves a message as quickly as all of it.
+const LATENCY_BOUND_BYTES: usize = 64 << 10;
 
-const FLAT_BLOCK: u32 = 384;
-
-/// Up to this many bytes for each multiprocessor, half of the GPU moves a message as quickly as all.
-const SMALL_BYTES: usize = 64 << 10;
-
-/// How much of its GPU a rank may fill.
+/// How much of its GPU a rank's kernel may fill.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct OccupancyLimit {
-    multiprocessors: u32,
-    /// Ranks of the group on this GPU.
+pub(super) struct OccupancyLimit {
+    sms: u32,
+    /// The number of the group's ranks on this GPU.
     ranks_per_device: u32,
-    max_blocks: u32,
+    max_ctas: u32,
     max_cluster: u32,
-    /// Whether all blocks wait for other ranks, so that all sharers' must fit at once.
-    waits: bool,
+    /// Whether every CTA spins on other ranks. The grids of all ranks on this GPU must then be resident
+    /// together.
+    spins: bool,
 }
 
 impl OccupancyLimit {
-    pub fn new(device: &DeviceInfo, ranks_per_device: u32, max_blocks: u32) -> Self {
-        let (multiprocessors, max_cluster) =
-            (device.multiprocessors, device.target.largest_cluster());
-        Self { multiprocessors, ranks_per_device, max_blocks, max_cluster, waits: true }
+    pub fn new(device: &DeviceInfo, ranks_per_device: u32, max_ctas: u32) -> Self {
+        let (sms, max_cluster) = (device.multiprocessors, device.target.largest_cluster());
+        Self { sms, ranks_per_device, max_ctas, max_cluster, spins: true }
     }
 
-    pub fn capped(self, max_blocks: u32) -> Self {
-        Self { max_blocks: self.max_blocks.min(max_blocks), ..self }
+    pub fn capped(self, max_ctas: u32) -> Self {
+        Self { max_ctas: self.max_ctas.min(max_ctas), ..self }
+    }
+
+    /// The limit for a kernel in which at most one CTA spins.
+    pub fn without_spinning(self) -> Self {
+        Self { spins: false, ..self }
     }
 
     /// Whether latency bounds a message of this size more than bandwidth does.
-    pub fn is_small(&self, bytes: usize) -> bool {
-        bytes * self.ranks_per_device as usize <= self.multiprocessors as usize * SMALL_BYTES
+    pub fn is_latency_bound(&self, bytes: usize) -> bool {
+        bytes * self.ranks_per_device as usize <= self.sms as usize * LATENCY_BOUND_BYTES
     }
 
-    /// For a kernel in which at most one block waits.
-    pub fn never_waiting(self) -> Self {
-        Self { waits: false, ..self }
+    /// Estimates the passes that the register-resident kernel makes over this many packs, if its CTAs spin.
+    pub fn passes<P>(&self, kernels: &RowKernels<P>, packs: u32) -> u32 {
+        let threads = self.sms * kernels.resident.entry.max_threads / (2 * self.ranks_per_device);
+        packs.div_ceil(threads.max(1) * kernels.packs_per_thread)
     }
 
-    /// About how many passes the held kernel takes over this many cells, if its blocks wait.
-    pub(super) fn passes<P>(&self, walkers: &Walkers<P>, cells: u32) -> u32 {
-        let threads =
-            self.multiprocessors * walkers.held.entry.max_threads / (2 * self.ranks_per_device);
-        cells.div_ceil(threads.max(1) * walkers.held_packs)
-    }
-
-    fn blocks(&self, kernel: &Entry, threads: u32) -> u32 {
-        let blocks = if self.waits && threads <= kernel.max_threads {
-            self.waiting_blocks(kernel, threads)
+    /// The most CTAs of this many threads that the kernel may have. It is 0 if they are too wide.
+    fn ctas(&self, kernel: &Entry, threads: u32) -> u32 {
+        let ctas = if self.spins && threads <= kernel.max_threads {
+            self.spinning_ctas(kernel, threads)
         } else {
-            let each = (kernel.max_threads / threads).min(BLOCKS_PER_MULTIPROCESSOR);
-            (self.multiprocessors * each / self.ranks_per_device).max(each.min(1))
+            let per_sm = (kernel.max_threads / threads).min(CTAS_PER_SM);
+            (self.sms * per_sm / self.ranks_per_device).max(per_sm.min(1))
         };
-        blocks.min(self.max_blocks)
+        ctas.min(self.max_ctas)
     }
 
-    /// They take at most half of the GPU. The rest is room for a second group, and for what clusters
-    /// cannot use because they must lie in one part of the chip.
-    fn waiting_blocks(&self, kernel: &Entry, threads: u32) -> u32 {
-        // A block's odd warps may all land on one scheduler.
-        let all = match widest_half(kernel) / threads.next_multiple_of(WARP_FOR_EACH_SCHEDULER) {
-            0 => self.multiprocessors / 2,
-            each => self.multiprocessors * each,
-        };
-        // A late sharer finds multiprocessors empty, for whatever it has to run first.
+    /// Spinning CTAs take at most half of the GPU. The other half is left for a second group, and makes up
+    /// for the SMs that a cluster cannot use because it must lie within one GPC.
+    fn spinning_ctas(&self, kernel: &Entry, threads: u32) -> u32 {
+        // The warps of a CTA beyond a multiple of four may all land on one sub-partition.
+        let all_ranks =
+            match half_sm_threads(kernel) / threads.next_multiple_of(WARP_PER_SUBPARTITION) {
+                0 => self.sms / 2,
+                per_sm => self.sms * per_sm,
+            };
+        // Ranks that share a GPU leave SMs empty, on which a late rank can run its earlier kernels.
         let most = match self.ranks_per_device {
             1 => MAX_BLOCKS,
-            ranks_per_device => (self.multiprocessors / ranks_per_device).clamp(1, MAX_BLOCKS),
+            ranks_per_device => (self.sms / ranks_per_device).clamp(1, MAX_BLOCKS),
         };
-        (all / self.ranks_per_device).min(most)
+        (all_ranks / self.ranks_per_device).min(most)
     }
 }
 
-/// The widest block that leaves every scheduler half of its registers.
-fn widest_half(kernel: &Entry) -> u32 {
-    kernel.max_threads / (2 * WARP_FOR_EACH_SCHEDULER) * WARP_FOR_EACH_SCHEDULER
+/// The threads of the widest CTA that uses at most half the registers of each SM sub-partition.
+fn half_sm_threads(kernel: &Entry) -> u32 {
+    kernel.max_threads / (2 * WARP_PER_SUBPARTITION) * WARP_PER_SUBPARTITION
 }
 
-/// For a kernel that could use this many threads, and strides if it gets fewer.
-pub(crate) fn flat(kernel: &Entry, wanted: u32, budget: &OccupancyLimit) -> LaunchConfig {
-    let mut threads = wanted.clamp(1, FLAT_BLOCK).next_multiple_of(WARP_SIZE);
-    while threads > WARP_SIZE && budget.blocks(kernel, threads) == 0 {
+/// The grid of a kernel that could use `wanted` threads, and loops if it gets fewer.
+pub(super) fn grid_stride(kernel: &Entry, wanted: u32, limit: &OccupancyLimit) -> LaunchConfig {
+    let mut threads = wanted.clamp(1, GRID_STRIDE_THREADS).next_multiple_of(WARP_SIZE);
+    while threads > WARP_SIZE && limit.ctas(kernel, threads) == 0 {
         threads -= WARP_SIZE;
     }
-    let blocks = wanted.div_ceil(threads).min(budget.blocks(kernel, threads)).max(1);
+    let blocks = wanted.div_ceil(threads).min(limit.ctas(kernel, threads)).max(1);
     LaunchConfig { blocks, threads, cluster: 1, shared_bytes: 3 * LIST_BYTES, dependent: false }
 }
 
-/// For a kernel that walks rows. It sets the size of their teams.
-pub(super) fn by_rows<P>(
-    walkers: &Walkers<P>,
+/// The kernels of a Lamport one-shot. Those that are compiled for one world size are the fastest, but they
+/// write only the FP8 formats that have no blocks.
+pub(super) fn one_shot_kernels(
+    set: &KernelSet,
+    rows: &RowParams,
+    world: u32,
+) -> RowKernels<LamportParams> {
+    let Quantized { code, blocking, restricts_scales, .. } = rows.quantized;
+    if (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0) {
+        set.fastest_one_shot(world as usize)
+    } else {
+        RowKernels { ..set.one_shot }
+    }
+}
+
+/// The kernels that sum rows behind a barrier.
+pub(super) fn sum_rows_kernels(
+    set: &'static KernelSet,
+    rows: &RowParams,
+    limit: &OccupancyLimit,
+) -> &'static RowKernels<SumRowsParams> {
+    if rows.stores_codes() {
+        &set.quantized_rows
+    } else if limit.passes(&set.few_rows, rows.shape.total_packs()) <= 1 {
+        &set.few_rows
+    } else {
+        &set.many_rows
+    }
+}
+
+/// Chooses between a register-resident and a multi-pass kernel, and gives its grid. It also writes into
+/// `rows` how many CTAs share each row.
+pub(super) fn row_kernel<P>(
+    kernels: &RowKernels<P>,
     rows: &mut RowParams,
-    budget: &OccupancyLimit,
+    limit: &OccupancyLimit,
 ) -> (&'static Kernel<P>, LaunchConfig) {
-    let (kernel, team, config) = choose(walkers, &Planner { rows, budget });
-    rows.shape.log2_group_ctas = team.ilog2();
+    let search = RowGroupSearch { rows, limit };
+    let (kernel, group, packs_per_thread) = match search.register_resident(kernels) {
+        Some(group) => (kernels.resident, group, kernels.packs_per_thread),
+        None => {
+            let group = search.multi_pass(&kernels.multi_pass.entry);
+            let passes =
+                if rows.sums_rows() { rows.shape.packs.div_ceil(group.threads()) } else { 1 };
+            (kernels.multi_pass, group, passes)
+        }
+    };
+    let config = search.config(&kernel.entry, group, packs_per_thread);
+    rows.shape.log2_group_ctas = group.ctas.ilog2();
     (kernel, config)
 }
 
-fn choose<P>(
-    walkers: &Walkers<P>,
-    planner: &Planner<'_>,
-) -> (&'static Kernel<P>, u32, LaunchConfig) {
-    let (&Walkers { held, held_packs, streamed }, Planner { rows, budget }) = (walkers, planner);
-    let packs = rows.shape.packs;
-    let whole_warps = |threads: u32| threads.next_multiple_of(WARP_SIZE);
-    if rows.shape.whole_packs == packs {
-        let threads = |team: u32| {
-            let filled = packs.div_ceil(team);
-            whole_warps(filled.div_ceil(held_packs).max(filled.min(SMALLEST_BLOCK)))
-        };
-        // A cluster of blocks that each need most of a multiprocessor may find no part of the chip with
-        // room, once another kernel's smaller blocks wait all over it.
-        let finds_room = |&(team, threads): &(u32, u32)| {
-            !(budget.waits && rows.reduces() && team > 1 && threads > widest_half(&held.entry))
-        };
-        if let Some((team, threads)) = planner.spread(&held.entry, threads).filter(finds_room) {
-            return (held, team, planner.plan(&held.entry, team, threads, held_packs));
-        }
-    }
-    let kernel = &streamed.entry;
-    let mut largest = widest_half(kernel);
-    while largest > WARP_SIZE && budget.blocks(kernel, largest) == 0 {
-        largest -= WARP_SIZE;
-    }
-    let threads = |team: u32| whole_warps(packs.div_ceil(team)).min(largest);
-    let (team, threads) = planner.spread(kernel, threads).unwrap_or((1, WARP_SIZE));
-    let turns = if rows.epilogue.normalises() { packs.div_ceil(team * threads) } else { 1 };
-    (streamed, team, planner.plan(kernel, team, threads, turns))
+/// The CTAs that share one row. They are a cluster if the row needs a sum or a maximum.
+#[derive(Clone, Copy)]
+struct RowGroup {
+    ctas: u32,
+    cta_threads: u32,
 }
 
-struct Planner<'a> {
+impl RowGroup {
+    fn threads(self) -> u32 {
+        self.ctas * self.cta_threads
+    }
+}
+
+struct RowGroupSearch<'a> {
     rows: &'a RowParams,
-    budget: &'a OccupancyLimit,
+    limit: &'a OccupancyLimit,
 }
 
-impl Planner<'_> {
-    /// Picks a team's size and its blocks' threads, if any fits. A multiprocessor moves few bytes a
-    /// cycle, so rows are spread wider for as long as some multiprocessors would be idle.
-    fn spread(&self, kernel: &Entry, threads_for: impl Fn(u32) -> u32) -> Option<(u32, u32)> {
-        let largest_team = if self.rows.reduces() { self.budget.max_cluster } else { MAX_BLOCKS };
-        let mut best = None;
-        for team in (0..=largest_team.ilog2()).map(|shift| 1 << shift) {
-            let threads = threads_for(team);
-            let blocks = self.budget.blocks(kernel, threads);
-            if blocks < team {
+impl RowGroupSearch<'_> {
+    /// A row group that can keep its row in registers, if the rows are aligned and one fits.
+    fn register_resident<P>(&self, kernels: &RowKernels<P>) -> Option<RowGroup> {
+        let (kernel, packs) = (&kernels.resident.entry, self.rows.shape.packs);
+        if self.rows.shape.whole_packs != packs {
+            return None;
+        }
+        let group = self.spread(kernel, |ctas| {
+            let cta_packs = packs.div_ceil(ctas);
+            let threads =
+                cta_packs.div_ceil(kernels.packs_per_thread).max(cta_packs.min(MIN_ROW_THREADS));
+            threads.next_multiple_of(WARP_SIZE)
+        })?;
+        // If each CTA of a cluster needs most of an SM, the cluster may fit in no GPC once the smaller CTAs
+        // of another kernel spin all over the GPU.
+        let is_cluster = self.rows.reduces() && group.ctas > 1;
+        let may_starve =
+            self.limit.spins && is_cluster && group.cta_threads > half_sm_threads(kernel);
+        (!may_starve).then_some(group)
+    }
+
+    fn multi_pass(&self, kernel: &Entry) -> RowGroup {
+        let mut widest = half_sm_threads(kernel);
+        while widest > WARP_SIZE && self.limit.ctas(kernel, widest) == 0 {
+            widest -= WARP_SIZE;
+        }
+        let threads =
+            |ctas| self.rows.shape.packs.div_ceil(ctas).next_multiple_of(WARP_SIZE).min(widest);
+        self.spread(kernel, threads).unwrap_or(RowGroup { ctas: 1, cta_threads: WARP_SIZE })
+    }
+
+    /// Picks the number of CTAs in a row group, if any fits. One SM moves few bytes in a cycle, so rows are
+    /// spread over more CTAs for as long as some SMs would be idle.
+    fn spread(&self, kernel: &Entry, threads_for: impl Fn(u32) -> u32) -> Option<RowGroup> {
+        let max_ctas = if self.rows.reduces() { self.limit.max_cluster } else { MAX_BLOCKS };
+        let mut best: Option<RowGroup> = None;
+        for ctas in (0..=max_ctas.ilog2()).map(|shift| 1 << shift) {
+            let cta_threads = threads_for(ctas);
+            if self.limit.ctas(kernel, cta_threads) < ctas {
                 continue;
             }
-            if let Some((_, wider)) = best {
-                let wanted =
-                    self.rows.shape.rows.saturating_mul(team * self.budget.ranks_per_device);
-                let idle = wanted <= self.budget.multiprocessors;
-                // Blocks that fill a multiprocessor would leave every other one empty.
-                let too_wide = wider > widest_half(kernel);
-                if !too_wide && (threads < SMALLEST_BLOCK || !idle) {
+            if let Some(best) = best {
+                let all_ctas =
+                    self.rows.shape.rows.saturating_mul(ctas * self.limit.ranks_per_device);
+                let has_idle_sms = all_ctas <= self.limit.sms;
+                // CTAs that each fill an SM would have to leave every second SM empty.
+                let is_too_wide = best.cta_threads > half_sm_threads(kernel);
+                if !is_too_wide && (cta_threads < MIN_ROW_THREADS || !has_idle_sms) {
                     break;
                 }
             }
-            best = Some((team, threads));
+            best = Some(RowGroup { ctas, cta_threads });
         }
         best
     }
 
-    fn plan(&self, kernel: &Entry, team: u32, threads: u32, turns: u32) -> LaunchConfig {
-        let teams = (self.budget.blocks(kernel, threads) / team).clamp(1, self.rows.shape.rows);
+    /// The grid with as many row groups as fit, up to one for each row.
+    fn config(&self, kernel: &Entry, group: RowGroup, packs_per_thread: u32) -> LaunchConfig {
+        let groups = (self.limit.ctas(kernel, group.cta_threads) / group.ctas)
+            .clamp(1, self.rows.shape.rows);
         let reduces = self.rows.reduces();
         LaunchConfig {
-            blocks: teams * team,
-            threads,
-            cluster: if reduces { team } else { 1 },
-            shared_bytes: if reduces { shared_bytes(team * threads, turns) } else { 0 },
+            blocks: groups * group.ctas,
+            threads: group.cta_threads,
+            cluster: if reduces { group.ctas } else { 1 },
+            shared_bytes: if reduces { shared_bytes(group.threads(), packs_per_thread) } else { 0 },
             dependent: false,
         }
     }
@@ -199,7 +255,6 @@ mod tests {
     use proptest::sample::select;
     use warpweld_simt::global::DevPtr;
 
-    use super::super::kernels::Family;
     use super::*;
     use crate::dtype::ElementType;
     use crate::seeded;
@@ -208,46 +263,46 @@ mod tests {
         #![proptest_config(seeded())]
 
         #[test]
-        fn every_plan_can_be_launched_and_is_resident(
+        fn every_grid_can_be_launched_and_is_resident(
             element in select(&[ElementType::Bf16, ElementType::F32]),
             which in 0..5usize,
             (world, ranks_per_device) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
             (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
             (aligned, normalises) in any::<(bool, bool)>(),
-            (multiprocessors, max_cluster) in (16..200u32, select(&[1u32, 8])),
-            max_blocks in prop_oneof![1..20u32, Just(MAX_BLOCKS)],
+            (sms, max_cluster) in (16..200u32, select(&[1u32, 8])),
+            max_ctas in prop_oneof![1..20u32, Just(MAX_BLOCKS)],
         ) {
             let mut rows = RowParams::zeroed();
             (rows.shape.rows, rows.shape.packs) = (tokens, packs);
             rows.shape.whole_packs = if aligned { packs } else { 0 };
             rows.epilogue.gamma.base = DevPtr::new(normalises.into());
-            let budget = OccupancyLimit { multiprocessors, ranks_per_device, max_blocks, max_cluster, waits: true };
-            let family = Family::of(element);
-            fn planned<P>(walkers: &Walkers<P>, rows: &mut RowParams, budget: &OccupancyLimit) -> (&'static Entry, LaunchConfig, u32) {
-                let (kernel, config) = by_rows(walkers, rows, budget);
-                let held = if std::ptr::eq(kernel, walkers.held) { walkers.held_packs } else { 0 };
-                (&kernel.entry, config, held)
+            let limit = OccupancyLimit { sms, ranks_per_device, max_ctas, max_cluster, spins: true };
+            let set = KernelSet::of(element);
+            fn chosen<P>(kernels: &RowKernels<P>, rows: &mut RowParams, limit: &OccupancyLimit) -> (&'static Entry, LaunchConfig, u32) {
+                let (kernel, config) = row_kernel(kernels, rows, limit);
+                let packs_per_thread = if std::ptr::eq(kernel, kernels.resident) { kernels.packs_per_thread } else { 0 };
+                (&kernel.entry, config, packs_per_thread)
             }
-            let (kernel, config, held) = match which {
-                0 => planned(&family.fastest_one_shot(world as usize), &mut rows, &budget),
-                1 => planned(&family.one_shot, &mut rows, &budget),
-                2 => planned(&family.two_shot, &mut rows, &budget),
-                3 => planned(&family.few_rows, &mut rows, &budget),
-                _ => planned(&family.many_rows, &mut rows, &budget),
+            let (kernel, config, packs_per_thread) = match which {
+                0 => chosen(&set.fastest_one_shot(world as usize), &mut rows, &limit),
+                1 => chosen(&set.one_shot, &mut rows, &limit),
+                2 => chosen(&set.two_shot, &mut rows, &limit),
+                3 => chosen(&set.few_rows, &mut rows, &limit),
+                _ => chosen(&set.many_rows, &mut rows, &limit),
             };
-            let team = 1 << rows.shape.log2_group_ctas;
+            let group_ctas = 1 << rows.shape.log2_group_ctas;
 
             let LaunchConfig { blocks, threads, cluster, shared_bytes, .. } = config;
             prop_assert!(threads % WARP_SIZE == 0 && threads <= kernel.max_threads);
-            prop_assert!(blocks % team == 0 && (1..=tokens).contains(&(blocks / team)));
-            prop_assert!(blocks <= max_blocks && cluster <= max_cluster && shared_bytes <= 48 << 10);
-            // Warps on one of four schedulers: as many as it can hold, and the most from one block.
-            let (room, warps) = (kernel.max_threads / 128, threads.div_ceil(128));
-            let on_fullest = (ranks_per_device * blocks).div_ceil(multiprocessors);
-            let leaves_every_other = cluster == 1 && 2 * ranks_per_device * blocks <= multiprocessors;
-            prop_assert!(2 * on_fullest * warps <= room || leaves_every_other);
-            prop_assert!((ranks_per_device - 1) * blocks < multiprocessors);
-            prop_assert!(held == 0 || aligned && team * threads * held >= packs);
+            prop_assert!(blocks % group_ctas == 0 && (1..=tokens).contains(&(blocks / group_ctas)));
+            prop_assert!(blocks <= max_ctas && cluster <= max_cluster && shared_bytes <= 48 << 10);
+            // The warps that one sub-partition can hold, and the most that one CTA puts there.
+            let (capacity, warps) = (kernel.max_threads / 128, threads.div_ceil(128));
+            let on_fullest_sm = (ranks_per_device * blocks).div_ceil(sms);
+            let leaves_every_second_sm = cluster == 1 && 2 * ranks_per_device * blocks <= sms;
+            prop_assert!(2 * on_fullest_sm * warps <= capacity || leaves_every_second_sm);
+            prop_assert!((ranks_per_device - 1) * blocks < sms);
+            prop_assert!(packs_per_thread == 0 || aligned && group_ctas * threads * packs_per_thread >= packs);
         }
     }
 }

@@ -1,4 +1,4 @@
-//! Which kernels serve an element type and a world size.
+//! The kernels of the collectives for each element type, from [`warpweld_kernels::table`].
 
 use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
@@ -6,56 +6,62 @@ use warpweld_kernels::element::DType;
 use warpweld_kernels::table::{Variant, comm, lamport, reduce};
 use warpweld_simt::entry::{Entry, Kernel};
 
-use crate::device::{Function, SharedMemory};
+use crate::device::{Device, Function, SharedMemory};
 use crate::dtype::ElementType;
-use crate::{Device, Result};
+use crate::error::Result;
 
-/// The kernels of one algorithm that walk rows.
-pub(super) struct Walkers<P: 'static> {
-    /// For aligned rows that a team can keep in registers.
-    pub held: &'static Kernel<P>,
-    /// How many packs a thread of that one keeps.
-    pub held_packs: u32,
-    /// For all other rows.
-    pub streamed: &'static Kernel<P>,
+/// One kernel that works row by row, in both of its row schedules.
+pub(super) struct RowKernels<P: 'static> {
+    /// The kernel for aligned rows that fit in the registers of a row group.
+    pub resident: &'static Kernel<P>,
+    /// The number of packs that each thread of `resident` keeps.
+    pub packs_per_thread: u32,
+    /// The kernel for all other rows.
+    pub multi_pass: &'static Kernel<P>,
 }
 
-pub(super) struct Family {
-    pub one_shot: Walkers<LamportParams>,
-    /// For 2, 4 and 8 ranks, and no format with blocks.
-    one_shot_for: [Option<&'static Kernel<LamportParams>>; 3],
-    pub two_shot: Walkers<LamportParams>,
-    pub sum: &'static Kernel<SumParams>,
-    pub few_rows: Walkers<SumRowsParams>,
-    pub many_rows: Walkers<SumRowsParams>,
-    pub quantized_rows: Walkers<SumRowsParams>,
-}
-
-impl<P> Walkers<P> {
+impl<P> RowKernels<P> {
     const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
         Self {
-            held: resident.of(dtype),
-            held_packs: resident.packs,
-            streamed: multi_pass.of(dtype),
+            resident: resident.of(dtype),
+            packs_per_thread: resident.packs,
+            multi_pass: multi_pass.of(dtype),
         }
     }
 }
 
-impl Family {
+/// The kernels for one element type.
+pub(super) struct KernelSet {
+    /// The Lamport one-shot for any number of ranks and any format.
+    pub one_shot: RowKernels<LamportParams>,
+    /// The Lamport one-shots that are compiled for 2, 4 and 8 ranks. `f32` has none.
+    one_shot_for_world: [Option<&'static Kernel<LamportParams>>; 3],
+    /// The Lamport two-shot.
+    pub two_shot: RowKernels<LamportParams>,
+    /// The sum between barriers, with no epilogue.
+    pub sum: &'static Kernel<SumParams>,
+    /// The sum and the epilogue between barriers, if the GPU has a thread for every pack.
+    pub few_rows: RowKernels<SumRowsParams>,
+    /// The sum and the epilogue between barriers, for any number of rows.
+    pub many_rows: RowKernels<SumRowsParams>,
+    /// The sum, the epilogue and the quantizer between barriers.
+    pub quantized_rows: RowKernels<SumRowsParams>,
+}
+
+impl KernelSet {
     const fn new(dtype: DType) -> Self {
-        use lamport::{one_shot_tp2, one_shot_tp4, one_shot_tp8};
         Self {
-            one_shot: Walkers::new(&lamport::one_shot, &lamport::one_shot_multi_pass, dtype),
-            one_shot_for: [
-                one_shot_tp2.get(dtype),
-                one_shot_tp4.get(dtype),
-                one_shot_tp8.get(dtype),
+            one_shot: RowKernels::new(&lamport::one_shot, &lamport::one_shot_multi_pass, dtype),
+            one_shot_for_world: [
+                lamport::one_shot_tp2.get(dtype),
+                lamport::one_shot_tp4.get(dtype),
+                lamport::one_shot_tp8.get(dtype),
             ],
-            two_shot: Walkers::new(&lamport::two_shot, &lamport::two_shot_multi_pass, dtype),
+            two_shot: RowKernels::new(&lamport::two_shot, &lamport::two_shot_multi_pass, dtype),
             sum: reduce::plain.of(dtype),
-            few_rows: Walkers::new(&reduce::few_rows, &reduce::multi_pass, dtype),
-            many_rows: Walkers::new(&reduce::many_rows, &reduce::multi_pass, dtype),
-            quantized_rows: Walkers::new(&reduce::quantized, &reduce::multi_pass, dtype),
+            few_rows: RowKernels::new(&reduce::few_rows, &reduce::multi_pass, dtype),
+            many_rows: RowKernels::new(&reduce::many_rows, &reduce::multi_pass, dtype),
+            quantized_rows: RowKernels::new(&reduce::quantized, &reduce::multi_pass, dtype),
         }
     }
 
@@ -67,36 +73,41 @@ impl Family {
         }
     }
 
-    /// The one-shot that is fastest for this many ranks. It lacks some formats.
-    pub fn fastest_one_shot(&self, world: usize) -> Walkers<LamportParams> {
-        let own = [2, 4, 8].iter().position(|&ranks| ranks == world);
-        let held = own.and_then(|index| self.one_shot_for[index]).unwrap_or(self.one_shot.held);
-        Walkers { held, ..self.one_shot }
+    /// The Lamport one-shot that is fastest for this many ranks. It may lack some formats.
+    pub fn fastest_one_shot(&self, world: usize) -> RowKernels<LamportParams> {
+        let index = [2, 4, 8].iter().position(|&ranks| ranks == world);
+        let specialised = index.and_then(|index| self.one_shot_for_world[index]);
+        RowKernels { resident: specialised.unwrap_or(self.one_shot.resident), ..self.one_shot }
     }
 }
 
+/// Loads a kernel, unless it is loaded already.
+///
+/// Every collective kernel asks for the most shared memory. An SM changes its split between cache and
+/// shared memory only while it is empty, so spinning CTAs would otherwise keep out a kernel that wants more.
 pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function> {
     device.prepare_with(entry, SharedMemory::Most)
 }
 
-/// Every kernel that a call of this type could choose.
+/// Every kernel that a call on this type could choose.
 pub(super) fn all(element: ElementType, world: usize) -> [&'static Entry; 11] {
-    let family @ Family { one_shot, two_shot, sum, few_rows, many_rows, .. } = Family::of(element);
+    let set = KernelSet::of(element);
     [
-        &family.quantized_rows.held.entry,
-        &many_rows.held.entry,
-        &many_rows.streamed.entry,
-        &few_rows.held.entry,
-        &one_shot.streamed.entry,
-        &one_shot.held.entry,
-        &two_shot.streamed.entry,
-        &two_shot.held.entry,
-        &sum.entry,
+        &set.quantized_rows.resident.entry,
+        &set.many_rows.resident.entry,
+        &set.many_rows.multi_pass.entry,
+        &set.few_rows.resident.entry,
+        &set.one_shot.multi_pass.entry,
+        &set.one_shot.resident.entry,
+        &set.two_shot.multi_pass.entry,
+        &set.two_shot.resident.entry,
+        &set.sum.entry,
         &comm::copy_shards.entry,
-        &family.fastest_one_shot(world).held.entry,
+        &set.fastest_one_shot(world).resident.entry,
     ]
 }
 
+/// Loads [`all`] kernels.
 pub(super) fn prepare(device: &Device, element: ElementType, world: usize) -> Result<()> {
     all(element, world).into_iter().try_for_each(|entry| load(device, entry).map(drop))
 }

@@ -1,22 +1,34 @@
-//! The operations of a group whose ranks share memory.
+//! All-reduce, reduce-scatter, all-gather and the barrier, for a group whose ranks share memory.
 //!
-//! A builder checks its views and makes a [`call::Call`]. [`lamport`] runs that as one kernel, and
-//! [`shots`] as a [`chain`] of kernels with barriers. [`heuristics`] sizes the grids.
+//! A call goes through these modules in order:
+//!
+//! | Module | Job |
+//! |---|---|
+//! | [`args`] | Holds the tensors and options that a builder or a binding has filled in. |
+//! | [`launch`] | Has one function for each operation, which takes the steps below. |
+//! | [`check`] | Refuses what cannot work, and turns the rest into kernel operands. |
+//! | [`protocols`] | Has one function for each algorithm, which says what kernels and barriers it needs. |
+//! | [`launcher`] | Fills in a kernel's parameters, and launches it. |
+//! | [`heuristics`] | Chooses that kernel's variant and grid, from the table in [`kernels`]. |
+//!
+//! The kernels are in `warpweld_kernels::collective`, and `docs/protocols.md` argues why they are right.
 
+mod addressing;
 mod algorithm;
 pub(crate) mod args;
-pub(crate) mod call;
-pub(crate) mod chain;
-pub(crate) mod gather;
-pub(crate) mod heuristics;
+mod call;
+mod check;
+mod deferred;
+mod heuristics;
 mod kernels;
-mod lamport;
-mod offer;
-pub(crate) mod places;
-pub(crate) mod settings;
-mod shots;
+pub(crate) mod launch;
+mod launcher;
+mod protocols;
+mod settings;
+pub(crate) mod shards;
 mod state;
 
 pub use algorithm::{Algorithm, AlgorithmRule};
+pub use deferred::Deferred;
 pub(crate) use settings::{Settings, WorkspaceLayout};
 pub(crate) use state::Collectives;

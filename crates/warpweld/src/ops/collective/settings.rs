@@ -1,4 +1,4 @@
-//! The options that shape a group's calls, and the workspace that follows from them.
+//! The options that shape a group's collectives, and the layout of the workspace that follows from them.
 
 use warpweld_kernels::collective::lamport::area_bytes;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
@@ -11,13 +11,13 @@ use crate::comm::summary::Summary;
 use crate::dtype::ElementType;
 use crate::error::{Error, Result};
 
-/// Kernels number a message's lines in 31 bits.
-pub(crate) const MAX_MESSAGE_BYTES: usize = 16 << 30;
+/// Kernels index a message's 16-byte lines with 31 bits.
+pub(super) const MAX_MESSAGE_BYTES: usize = 16 << 30;
 /// The default size of a Lamport slot.
 const SLOT_BYTES: usize = 4 << 20;
-/// The widest pack, which is that of `f32`.
+/// The bytes of the widest pack, which is a pack of `f32`.
 const PACK_BYTES: usize = PACK * size_of::<f32>();
-/// 32 of those.
+/// The bytes of a run of 32 such packs, which is the unit in which a Lamport slot is laid out.
 const RUN_BYTES: usize = area_bytes(1, 1, PACK_BYTES as u64) as usize;
 const CACHE_LINE: usize = 128;
 
@@ -26,8 +26,10 @@ const CACHE_LINE: usize = 128;
 pub(crate) struct Settings {
     pub(crate) element: ElementType,
     max_tokens: usize,
+    /// The bytes of a row in the workspace.
     row_bytes: usize,
     pub(crate) one_shot_limit: Option<usize>,
+    /// The table of [`Algorithm::Auto`], unless that is the default one.
     pub(crate) rules: Option<Vec<AlgorithmRule>>,
 }
 
@@ -36,13 +38,13 @@ impl Settings {
         Self {
             element,
             max_tokens,
-            row_bytes: row_bytes(element, hidden),
+            row_bytes: padded_row_bytes(element, hidden),
             one_shot_limit: None,
             rules: None,
         }
     }
 
-    /// Checks the settings.
+    /// Checks the settings, and returns what all ranks must agree on.
     pub fn summary(&self, comm: &CommOptions, ranks: usize) -> Result<Summary> {
         let WorkspaceLayout { bytes, area, one_shot, .. } = self.layout(comm, ranks)?;
         let words = |rule: &AlgorithmRule| {
@@ -60,6 +62,7 @@ impl Settings {
         })
     }
 
+    /// Checks the settings, and lays out the workspace for this many ranks.
     pub(crate) fn layout(&self, comm: &CommOptions, ranks: usize) -> Result<WorkspaceLayout> {
         check_world(ranks)?;
         let message = self.max_tokens.saturating_mul(self.row_bytes);
@@ -81,7 +84,7 @@ impl Settings {
         let runs = |bytes: usize| bytes.div_ceil(RUN_BYTES);
         let sums = (runs(two_shot) + ranks) * RUN_BYTES;
         let slot = (ranks * runs(one_shot) * RUN_BYTES).max(sums + runs(two_shot) * RUN_BYTES);
-        // Room for every rank's shard to be as long as the longest.
+        // Tokens are rounded up, so that every rank's shard can be as long as the longest.
         let tokens = self.max_tokens;
         let tokens =
             if tokens < ranks { tokens } else { tokens.saturating_add(ranks - 1) / ranks * ranks };
@@ -99,24 +102,28 @@ impl Settings {
     }
 }
 
-/// The bytes that a row takes in a workspace.
-pub(crate) fn row_bytes(element: ElementType, hidden: usize) -> usize {
+/// The bytes that a row takes in a workspace, where it is padded to whole packs.
+pub(super) fn padded_row_bytes(element: ElementType, hidden: usize) -> usize {
     hidden.div_ceil(PACK).saturating_mul(PACK * element.bytes())
 }
 
-/// After its header, a workspace has two slots for the Lamport algorithms and two areas for the rest.
+/// The layout of a workspace. After its header it has two slots for the Lamport algorithms, and then two
+/// staging areas for the algorithms with barriers. Offsets count bytes from its start.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct WorkspaceLayout {
     /// The bytes that the Lamport one-shot takes in one piece.
     pub one_shot: usize,
-    /// The same for the Lamport two-shot.
+    /// The bytes that the Lamport two-shot takes in one piece.
     pub two_shot: usize,
+    /// The offsets of the slots.
     pub slots: [u64; 2],
-    /// Where in a slot the two-shot's sums start.
+    /// The offset, within a slot, of the two-shot's sums.
     pub sums: u64,
-    /// The bytes of each area.
+    /// The size of each staging area.
     pub area: usize,
+    /// The offsets of the staging areas.
     pub areas: [u64; 2],
+    /// The size of the whole workspace.
     pub bytes: usize,
 }
 
@@ -142,9 +149,9 @@ mod tests {
             let (lamport, others) = (used(Algorithm::LamportOneShot), used(Algorithm::TwoShot));
             prop_assert!(lamport <= 2 * ranks.max(2) * limit + (256 << 10));
             prop_assert!(others <= 2 * tokens.next_multiple_of(ranks) * packs * 16 + (32 << 10));
-            let whole = options.workspace_bytes(ranks).unwrap();
-            prop_assert!(lamport + others == used(Algorithm::Auto) && lamport + others < whole);
-            prop_assert!(whole <= 4 * (tokens * packs * 16) + 3 * ranks * limit + (3 << 20));
+            let total = options.workspace_bytes(ranks).unwrap();
+            prop_assert!(lamport + others == used(Algorithm::Auto) && lamport + others < total);
+            prop_assert!(total <= 4 * (tokens * packs * 16) + 3 * ranks * limit + (3 << 20));
         }
 
         #[test]

@@ -20,11 +20,13 @@ pub(crate) struct Collectives {
     /// The element type of the group's options.
     pub element: ElementType,
     pub layout: WorkspaceLayout,
-    pub budget: OccupancyLimit,
-    /// A planted fault.
+    /// How much of the GPU a kernel may fill.
+    pub(super) occupancy: OccupancyLimit,
+    /// A fault that tests plant: calls lose the barrier after which their input may be overwritten.
     #[cfg(feature = "internals")]
     pub drops_last_barriers: bool,
-    /// The rules without and with `load_reduce` in effect.
+    /// The table of [`Algorithm::Auto`]: first for a group in which the switch does not sum, and then for
+    /// one in which it does. Which of the two a group is, it learns only during its set-up.
     rules: [Vec<AlgorithmRule>; 2],
 }
 
@@ -42,7 +44,7 @@ impl Collectives {
         Ok(Self {
             element: settings.element,
             layout: settings.layout(options, world)?,
-            budget: OccupancyLimit::new(
+            occupancy: OccupancyLimit::new(
                 device.info(),
                 topology.ranks_per_device(),
                 options.max_blocks,
@@ -58,28 +60,24 @@ impl Collectives {
     pub fn initialise(&self, device: &Device, addresses: &[u64], rank: usize) -> Result<()> {
         device.compile_ahead(&kernels::all(self.element, addresses.len()));
         kernels::prepare(device, self.element, addresses.len())?;
-        initialise(device, &self.layout, addresses, rank)?;
+        initialise_workspace(device, &self.layout, addresses, rank)?;
         prepare_count(device)
     }
 
-    pub fn prepare(workspace: &Workspace, element: ElementType) -> Result<()> {
-        kernels::prepare(&workspace.device, element, workspace.device_comm.world as usize)
-    }
-
-    /// What [`Algorithm::Auto`] stands for.
-    pub(crate) fn rule(
+    /// The first rule that covers a message of this many bytes, whose input may be `symmetric`.
+    pub(super) fn rule(
         &self,
         workspace: &Workspace,
         bytes: usize,
         symmetric: bool,
     ) -> AlgorithmRule {
         let covers = |rule: &&AlgorithmRule| {
-            let piece = match rule.algorithm {
+            let one_piece = match rule.algorithm {
                 Algorithm::LamportOneShot => self.layout.one_shot,
                 Algorithm::LamportTwoShot => self.layout.two_shot,
                 _ => usize::MAX,
             };
-            bytes <= rule.up_to[usize::from(symmetric)].min(piece)
+            bytes <= rule.up_to[usize::from(symmetric)].min(one_piece)
         };
         self.rules[usize::from(workspace.load_reduce.is_some())]
             .iter()
@@ -89,7 +87,8 @@ impl Collectives {
     }
 }
 
-fn initialise(
+/// Writes the table of all ranks' workspaces into a zeroed header, and empties the Lamport slots.
+fn initialise_workspace(
     device: &Device,
     layout: &WorkspaceLayout,
     addresses: &[u64],
@@ -99,7 +98,8 @@ fn initialise(
     header[WORKSPACES as usize..][..table.len()].copy_from_slice(table);
     let (workspace, slots) = (addresses[rank], layout.slots[0]);
     let slot_words = (layout.areas[0] - slots) as usize / size_of::<u32>();
-    // SAFETY: the workspace has this layout, and no rank uses it before all have agreed.
+    // SAFETY: the workspace was allocated for this layout, and no kernel uses it before all ranks
+    // have agreed that they are ready.
     unsafe {
         device.backend().write(DEFAULT_STREAM, workspace, &header)?;
         device.backend().fill(DEFAULT_STREAM, workspace + slots, EMPTY_WORD, slot_words)

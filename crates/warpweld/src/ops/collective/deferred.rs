@@ -1,15 +1,18 @@
 //! An all-reduce whose epilogue is a launch of its own.
 
-use crate::device::Uses;
-use crate::ops::collective::call::Call;
-use crate::ops::collective::chain::{CallInfo, Launcher};
-use crate::{Group, Result, StreamRef};
+use super::call::{Call, CallInfo};
+use super::launcher::{LaunchSite, Launcher};
+use super::protocols::lamport;
+use super::state::Collectives;
+use crate::comm::Communicator;
+use crate::device::{StreamRef, Uses};
+use crate::error::Result;
 
 /// Sums that are on their way into the workspace, from
 /// [`AllReduce::launch_deferred`](crate::AllReduce::launch_deferred).
 ///
-/// They are consumed exactly once: by [`finish`](Self::finish), or else when this is dropped. Until
-/// then it borrows the group and all operands, so no other call can come between:
+/// The sums are consumed exactly once: by [`finish`](Self::finish), or else when this value is dropped.
+/// Until then it borrows the group and all operands, so no other call of the group can come between:
 ///
 /// ```compile_fail,E0499
 /// # use warpweld::*;
@@ -29,11 +32,12 @@ use crate::{Group, Result, StreamRef};
 /// ```
 #[must_use = "dropping it launches the epilogue at once"]
 pub struct Deferred<'a> {
-    pub(super) group: &'a mut Group,
+    pub(super) comm: &'a mut Communicator,
+    pub(super) collectives: &'a Collectives,
     pub(super) uses: Uses,
     pub(super) stream: StreamRef<'a>,
     pub(super) dependent: bool,
-    /// `None` if it is empty or finished.
+    /// The call, unless it has no elements or has been finished.
     pub(super) call: Option<Call>,
     pub(super) info: CallInfo,
 }
@@ -47,21 +51,23 @@ impl Deferred<'_> {
 
     fn launch(&mut self) -> Result<()> {
         let Some(call) = self.call.take() else { return Ok(()) };
-        let Group { comm, collectives, .. } = self.group;
-        comm.workspace_mut()?.defers = false;
-        let (stream, finish) =
-            ((&self.uses, self.stream), |chain: Launcher<'_>| chain.lamport_finish(&call));
-        let launched = collectives.enqueue(comm, stream, self.dependent, &self.info, finish);
-        let workspace = comm.workspace()?;
-        // The sums stay in their slot, where a later call would take them for its own.
-        launched.inspect_err(|error| _ = workspace.status.broken.get_or_init(|| error.clone()))?;
-        workspace.check()
+        self.comm.workspace_mut()?.defers = false;
+        let site = LaunchSite { uses: &self.uses, stream: self.stream, dependent: self.dependent };
+        let outcome = Launcher::run(self.comm, self.collectives, site, &self.info, |launcher| {
+            lamport::two_shot_finish(launcher, &call)
+        });
+        let workspace = self.comm.workspace()?;
+        if let Err(error) = &outcome {
+            // The sums stay in their slot, where a later call would take them for its own.
+            workspace.status.broken.get_or_init(|| error.clone());
+        }
+        outcome.and_then(|()| workspace.check())
     }
 }
 
 impl Drop for Deferred<'_> {
     fn drop(&mut self) {
-        // An error has poisoned the group, so the next wait reports it.
+        // An error here poisons the group, so the next wait reports it.
         self.launch().ok();
     }
 }

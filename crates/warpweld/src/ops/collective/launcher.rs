@@ -1,0 +1,386 @@
+//! Launches the kernels of one call.
+//!
+//! There are four, each with a method here: [`lamport`](Launcher::lamport), which does a whole
+//! all-reduce, and [`copy`](Launcher::copy), [`sum`](Launcher::sum) and
+//! [`sum_rows`](Launcher::sum_rows), from which the algorithms with barriers are put together.
+
+use std::cell::Cell;
+use std::ops::Range;
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::collective::lamport::{LamportParams, Phases};
+use warpweld_kernels::collective::{
+    Addends, Barriers, CHUNK, CopyParams, EntryBarrier, LIST_BYTES, LineMove, Outputs, PeerPtrs,
+    Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
+};
+use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::quant::Padding;
+use warpweld_kernels::table::comm::copy_shards;
+use warpweld_simt::entry::Kernel;
+use warpweld_simt::warp::WARP_SIZE;
+
+use super::addressing::{Area, LINE_BYTES, SymmetricMatrix};
+use super::call::{Call, CallInfo};
+use super::heuristics::{self, OccupancyLimit};
+use super::kernels::{KernelSet, RowKernels, load};
+use super::state::Collectives;
+use crate::comm::Communicator;
+use crate::comm::signature::digest;
+use crate::comm::workspace::Workspace;
+use crate::device::{LaunchConfig, StreamRef, Submission, Uses};
+use crate::error::Result;
+
+/// CTAs that spin at an entry barrier may fill only half of the GPU. Beyond this many passes over
+/// the rows, it is quicker to give that barrier a kernel of its own.
+const MAX_SPINNING_PASSES: u32 = 3;
+
+/// The barriers across ranks at the start and at the end of a kernel.
+#[derive(Clone, Copy)]
+pub(super) struct BarrierConfig {
+    pub entry: EntryBarrier,
+    pub exit: bool,
+}
+
+impl BarrierConfig {
+    pub const NONE: Self = Self::entry(EntryBarrier::NONE);
+
+    pub const fn entry(entry: EntryBarrier) -> Self {
+        Self { entry, exit: false }
+    }
+
+    pub const fn exit(exit: bool) -> Self {
+        Self { exit, ..Self::NONE }
+    }
+
+    /// Every CTA spins at an entry barrier, but only the last one at an exit barrier.
+    fn all_ctas_spin(self) -> bool {
+        self.entry != EntryBarrier::NONE
+    }
+}
+
+/// Which ranks' shards a copy moves.
+#[derive(Clone, Copy)]
+pub(super) enum ShardsOf {
+    ThisRank,
+    Peers,
+    AllRanks,
+}
+
+/// The work of the copy kernel. A part that is all zeros is skipped.
+#[derive(Clone, Copy, Zeroable)]
+pub(super) struct CopyJob {
+    pub lines: LineMove,
+    pub scales: ScaleMove,
+    /// The padding of the scales, which the kernel zeroes.
+    pub padding: Padding,
+}
+
+impl CopyJob {
+    /// Copies the shards `lines` of a matrix. A row has `row_bytes`, and counts as `row_lines` lines.
+    pub fn of_lines(lines: Shards, row_bytes: usize, row_lines: u32, from: Side, to: Side) -> Self {
+        let (full_lines, tail) = ((row_bytes / LINE_BYTES) as u32, (row_bytes % LINE_BYTES) as u32);
+        let row_lines = Divisor::new(row_lines);
+        let lines = LineMove { parts: lines, from, to, row_lines, full_lines, tail, padding: 0 };
+        Self { lines, ..Self::zeroed() }
+    }
+
+    /// Copies the shards `packs` of a matrix that has the call's shape and type.
+    pub fn of_packs(call: &Call, packs: Shards, from: Side, to: Side) -> Self {
+        let pack_lines = (call.pack_bytes() / LINE_BYTES) as u32;
+        let row_lines = call.rows.shape.packs * pack_lines;
+        Self::of_lines(packs.times(pack_lines), call.exact_row_bytes(), row_lines, from, to)
+    }
+}
+
+/// Where and how a call is launched.
+#[derive(Clone, Copy)]
+pub(super) struct LaunchSite<'a> {
+    /// The buffers that the call uses.
+    pub uses: &'a Uses,
+    pub stream: StreamRef<'a>,
+    /// Whether its kernels use PDL.
+    pub dependent: bool,
+}
+
+/// Launches kernels on behalf of one call.
+///
+/// The kernels trust their parameters. So whoever calls a method that launches must have checked the
+/// operands against their shapes, and must keep within the workspace.
+#[derive(Clone, Copy)]
+pub(super) struct Launcher<'a> {
+    pub workspace: &'a Workspace,
+    pub collectives: &'a Collectives,
+    stream: Submission<'a>,
+    occupancy: OccupancyLimit,
+    dependent: bool,
+    /// See [`Barriers::signature`].
+    signature: u32,
+    outputs: &'a Outputs,
+    /// Whether the call has launched any kernel yet.
+    launched: &'a Cell<bool>,
+}
+
+impl<'a> Launcher<'a> {
+    pub fn new(
+        workspace: &'a Workspace,
+        collectives: &'a Collectives,
+        stream: Submission<'a>,
+        dependent: bool,
+        info: &'a CallInfo,
+        launched: &'a Cell<bool>,
+    ) -> Self {
+        let (occupancy, signature, outputs) =
+            (collectives.occupancy, info.signature, &info.outputs);
+        Self { workspace, collectives, stream, occupancy, dependent, signature, outputs, launched }
+    }
+
+    /// Lets `protocol` launch one call's kernels, if the group may take a call on this stream.
+    #[inline]
+    pub fn run(
+        comm: &mut Communicator,
+        collectives: &Collectives,
+        site: LaunchSite<'_>,
+        info: &CallInfo,
+        protocol: impl FnOnce(&Launcher<'_>) -> Result<()>,
+    ) -> Result<()> {
+        let (workspace, launched) = (comm.workspace()?, &Cell::new(false));
+        let stream = comm.last_stream.next(site.uses, site.stream)?;
+        let outcome = protocol(&Launcher::new(
+            workspace,
+            collectives,
+            stream,
+            site.dependent,
+            info,
+            launched,
+        ));
+        if launched.get() {
+            // Half a call cannot be repeated, because its barriers would pair with the wrong ones of
+            // the peers. So an error after the first launch poisons the group.
+            if let Err(error) = &outcome {
+                workspace.status.broken.get_or_init(|| error.clone());
+            }
+            comm.last_stream.launched(stream);
+        }
+        outcome
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.workspace.device_comm.rank
+    }
+
+    pub fn world(&self) -> u32 {
+        self.workspace.device_comm.world
+    }
+
+    /// Adds `words` to the call's signature, so that the handshakes fail unless all ranks agree on them.
+    pub fn signed(self, words: impl IntoIterator<Item = u64>) -> Self {
+        Self { signature: digest([self.signature.into()].into_iter().chain(words)), ..self }
+    }
+
+    /// Adds to the signature where these operands lie, because peers reach symmetric ones directly.
+    pub fn signed_with_addresses<const N: usize>(
+        self,
+        operands: [Option<SymmetricMatrix>; N],
+    ) -> Self {
+        self.signed(operands.into_iter().flat_map(SymmetricMatrix::signature))
+    }
+
+    /// Limits the CTAs of each kernel further than the group does.
+    pub fn with_max_ctas(self, max_ctas: u32) -> Self {
+        Self { occupancy: self.occupancy.capped(max_ctas), ..self }
+    }
+
+    /// Finds a matrix of the call's shape and type, if it lies in a symmetric buffer.
+    pub fn symmetric(&self, call: &Call, matrix: Matrix) -> Option<SymmetricMatrix> {
+        SymmetricMatrix::find(self.workspace, matrix, call.tokens(), call.exact_row_bytes())
+    }
+
+    /// A staging area on every rank.
+    pub fn areas(&self, area: Area, row_bytes: usize) -> PeerPtrs {
+        area.on_all_ranks(self.workspace, &self.collectives.layout, row_bytes)
+    }
+
+    /// A staging area on this rank.
+    pub fn own_area(&self, area: Area, row_bytes: usize) -> PeerPtrs {
+        area.on_this_rank(self.workspace, &self.collectives.layout, row_bytes)
+    }
+
+    /// Whether to end with an exit barrier whose only job is to let the caller overwrite what peers were
+    /// reading. It is `needed`, unless a test has planted the fault of dropping it.
+    pub fn last_barrier(&self, needed: bool) -> bool {
+        #[cfg(feature = "internals")]
+        let needed = needed && !self.collectives.drops_last_barriers;
+        needed
+    }
+
+    /// Places one barrier between two kernels. Returns the first kernel's exit barrier and the second
+    /// kernel's entry barrier, which is `entry` if it has one.
+    ///
+    /// With an entry barrier the second kernel starts while the first runs, but may fill only half of the
+    /// GPU. That suits small messages.
+    pub fn barrier_between(&self, call: &Call, entry: EntryBarrier) -> (bool, EntryBarrier) {
+        let is_small = self.occupancy.is_latency_bound(call.bytes());
+        if is_small { (false, entry) } else { (true, EntryBarrier::NONE) }
+    }
+
+    /// Launches a kernel that only passes a barrier.
+    pub fn handshake(&self) -> Result<()> {
+        self.barriers_only(BarrierConfig::exit(true))
+    }
+
+    fn barriers_only(&self, barriers: BarrierConfig) -> Result<()> {
+        self.copy(barriers, ShardsOf::ThisRank, CopyJob::zeroed())
+    }
+
+    /// Launches one of the Lamport `kernels`, which exchanges the input and runs the epilogue.
+    pub fn lamport(
+        &self,
+        kernels: &RowKernels<LamportParams>,
+        call: &Call,
+        phases: Phases,
+    ) -> Result<()> {
+        let layout = &self.collectives.layout;
+        let mut params = LamportParams {
+            link: self.workspace.device_comm,
+            input: call.input,
+            slots: layout.slots,
+            signature: self.signature.into(),
+            rows: call.rows,
+            padding: call.padding,
+            sums: layout.sums,
+            world: Divisor::new(self.world()),
+            phases,
+        };
+        let (kernel, config) = heuristics::row_kernel(kernels, &mut params.rows, &self.occupancy);
+        self.launch(kernel, config, &params)
+    }
+
+    /// Launches the kernel that copies shards bit for bit, unless it has neither work nor a barrier.
+    pub fn copy(&self, barriers: BarrierConfig, shards: ShardsOf, job: CopyJob) -> Result<()> {
+        let (CopyJob { mut lines, mut scales, padding }, peers) = (job, self.world() - 1);
+        // The kernel counts ranks from the next one on, so this rank is the last.
+        let (first_step, ranks) = match shards {
+            ShardsOf::ThisRank => (peers, 1),
+            ShardsOf::Peers => (0, peers),
+            ShardsOf::AllRanks => (0, peers + 1),
+        };
+        if ranks == 0 {
+            (lines.parts, scales.parts) = (Shards::zeroed(), Shards::zeroed());
+        }
+        let warps =
+            lines.parts.longest().div_ceil(CHUNK).max(scales.parts.longest().div_ceil(WARP_SIZE));
+        let threads = (warps * ranks * WARP_SIZE).max(padding.quads.div_ceil(4));
+        if threads == 0 && !barriers.all_ctas_spin() && !barriers.exit {
+            return Ok(());
+        }
+        let params = CopyParams {
+            link: self.workspace.device_comm,
+            barriers: self.kernel_barriers(barriers),
+            ranks: Divisor::new(ranks.max(1)),
+            first_step,
+            lines,
+            scales,
+            padding,
+            outputs: *self.outputs,
+        };
+        let config =
+            heuristics::grid_stride(&copy_shards.entry, threads, &self.occupancy(barriers));
+        self.launch(&copy_shards, config, &params)
+    }
+
+    /// Launches the kernel that sums a range of the call's packs, with no epilogue, and stores them `to`.
+    pub fn sum(
+        &self,
+        barriers: BarrierConfig,
+        call: &Call,
+        packs: Range<u32>,
+        addends: Addends,
+        to: PeerPtrs,
+    ) -> Result<()> {
+        let (shape, kernel) = (call.rows.shape, KernelSet::of(call.element).sum);
+        // Packs from this one on are moved element by element.
+        let first_ragged = match shape.rows {
+            _ if shape.whole_packs == shape.packs => packs.end,
+            1 => shape.whole_packs,
+            _ => 0,
+        };
+        let params = SumParams {
+            link: self.workspace.device_comm,
+            barriers: self.kernel_barriers(barriers),
+            addends,
+            to,
+            shape,
+            packs: Divisor::new(shape.packs),
+            cells: [packs.start, first_ragged.clamp(packs.start, packs.end), packs.end],
+            outputs: *self.outputs,
+        };
+        let config =
+            heuristics::grid_stride(&kernel.entry, packs.len() as u32, &self.occupancy(barriers));
+        self.launch(kernel, config, &params)
+    }
+
+    /// Launches the kernel that sums all rows of the call and runs its epilogue on them. Beside the
+    /// call's own outputs, it stores `y` to `also_to`.
+    pub fn sum_rows(
+        &self,
+        mut barriers: BarrierConfig,
+        call: &Call,
+        addends: Addends,
+        also_to: Option<PeerPtrs>,
+    ) -> Result<()> {
+        if call.tokens() == 0 {
+            return self.barriers_only(barriers);
+        }
+        let (set, mut rows) = (KernelSet::of(call.element), call.rows);
+        let kernels = heuristics::sum_rows_kernels(set, &rows, &self.occupancy);
+        // Loading several addends keeps the memory busy enough without a prefetch.
+        rows.shape.prefetches = (addends.reduction == Reduction::NONE).into();
+        if barriers.all_ctas_spin()
+            && self.occupancy.passes(kernels, call.packs()) > MAX_SPINNING_PASSES
+        {
+            self.barriers_only(BarrierConfig::entry(barriers.entry))?;
+            barriers.entry = EntryBarrier::NONE;
+        }
+        let (kernel, mut config) =
+            heuristics::row_kernel(kernels, &mut rows, &self.occupancy(barriers));
+        let params = SumRowsParams {
+            link: self.workspace.device_comm,
+            barriers: self.kernel_barriers(barriers),
+            addends,
+            to: also_to.unwrap_or(PeerPtrs::zeroed()),
+            lists: config.shared_bytes.into(),
+            rows,
+            padding: call.padding,
+            outputs: *self.outputs,
+        };
+        config.shared_bytes += 2 * LIST_BYTES;
+        self.launch(kernel, config, &params)
+    }
+
+    fn launch<P: Pod>(
+        &self,
+        kernel: &'static Kernel<P>,
+        config: LaunchConfig,
+        params: &P,
+    ) -> Result<()> {
+        let config = LaunchConfig { dependent: self.dependent, ..config };
+        let device = &self.workspace.device;
+        let function = load(device, &kernel.entry)?;
+        // SAFETY: the caller's tensors in `params` have passed `check`, the protocol has cut the call to
+        // fit the workspace, and `heuristics` has chosen a grid that this kernel supports.
+        unsafe { device.launch_function(self.stream, kernel, function, config, params) }?;
+        self.launched.set(true);
+        Ok(())
+    }
+
+    fn kernel_barriers(&self, BarrierConfig { entry, exit }: BarrierConfig) -> Barriers {
+        let (signature, aliased) = (self.signature, self.workspace.has_multicast().into());
+        Barriers { entry, exit: exit.into(), signature, aliased }
+    }
+
+    /// How much of the GPU a kernel with these barriers may fill.
+    fn occupancy(&self, barriers: BarrierConfig) -> OccupancyLimit {
+        if barriers.all_ctas_spin() { self.occupancy } else { self.occupancy.without_spinning() }
+    }
+}
