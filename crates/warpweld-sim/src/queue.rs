@@ -7,9 +7,9 @@ use std::time::Instant;
 use crate::fault::Fault;
 use crate::launch::{Config, Launch};
 use crate::memory::global::AddressSpace;
-use crate::race::checker::HeldRace;
 use crate::race::clock::Clock;
 use crate::race::host::HostOrder;
+use crate::race::log::RaceLog;
 use crate::traffic::Traffic;
 
 /// Set when a stream reaches an event: the time, and all that is ordered before the event.
@@ -38,13 +38,20 @@ pub(crate) struct SharedState {
     pub(crate) traffic: Vec<Traffic>,
     pub(crate) host: HostOrder,
     pub(crate) fault: Option<Fault>,
-    pub(crate) held_race: Option<HeldRace>,
+    pub(crate) races: RaceLog,
     /// Whether somebody waits for queued work, which starts it at once.
     pub(crate) awaited: bool,
     pub(crate) closed: bool,
     /// Whether a multicast view has ever been made.
     pub(crate) has_multicast: bool,
     pub(crate) streams_made: u64,
+}
+
+impl SharedState {
+    /// Returns the fault that has stopped the machine, if there is one.
+    pub(crate) fn check(&self) -> Result<(), Fault> {
+        self.fault.clone().map_or(Ok(()), Err)
+    }
 }
 
 pub(crate) struct MachineCore {

@@ -6,14 +6,16 @@ use std::time::{Duration, Instant};
 
 use crate::exec::current::{self, with_scheduler};
 use crate::exec::scheduler::Scheduler;
-use crate::fault::Fault;
+use crate::fault::{Fault, Severity};
 use crate::queue::{MachineCore, SharedState};
 use crate::util::lock::lock;
 
 /// The most steps in a row for one cluster. Long bursts let one rank get far ahead of another.
 const LONGEST_BURST: u32 = 4096;
-/// Ranks that are out of step notice that within this time, unless their hosts are very late.
-const LONGEST_HOLD: Duration = Duration::from_secs(1);
+/// The deadlock timeout while a race is unreported. The race may have lost the value that the threads poll for,
+/// and then no wait would end to return it. Ranks that are out of step withdraw their race within this time,
+/// unless their hosts are very late.
+const TIMEOUT_AFTER_RACE: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(200);
 
 /// The whole life of a machine's thread.
@@ -22,10 +24,9 @@ pub(crate) fn run(core: &MachineCore) {
 }
 
 fn serve(core: &MachineCore) {
-    let seed = core.config.seed;
     with_scheduler(|scheduler| {
         scheduler.config = core.config.clone();
-        scheduler.rng.seed(seed);
+        scheduler.rng.seed(core.config.seed);
     });
     while await_work(core) {
         // A kernel's panic comes out through its coroutine.
@@ -35,14 +36,21 @@ fn serve(core: &MachineCore) {
             Err(format!("a kernel panicked: {text}"))
         });
         if let Err(report) = outcome {
-            // What follows a race is only its consequence.
-            let report =
-                with_scheduler(std::mem::take).held_race.map_or(report, |race| race.report);
-            lock(&core.state).fault = Some(Fault { report, seed, stops: true });
-            core.work_done.notify_all();
-            return;
+            return stop(core, report);
         }
     }
+}
+
+/// Stops the machine for good, and wakes every host thread that waits for it.
+fn stop(core: &MachineCore, mut report: String) {
+    let mut scheduler = with_scheduler(std::mem::take);
+    let mut state = lock(&core.state);
+    scheduler.publish_races(&mut state.races);
+    if let Some(race) = state.races.first() {
+        report = format!("{}\nan earlier race may be the cause: {race}", report.trim_end());
+    }
+    state.fault = Some(Fault { report, seed: core.config.seed, severity: Severity::Sticky });
+    core.work_done.notify_all();
 }
 
 /// Returns false when the machine is gone.
@@ -63,18 +71,16 @@ fn drain(core: &MachineCore) -> Result<(), String> {
         if with_scheduler(|scheduler| scheduler.exchange(&mut state)) {
             core.work_done.notify_all();
         }
-        if let Some(report) = with_scheduler(|scheduler| scheduler.fault.take()) {
-            return Err(report);
-        }
         if state.closed || with_scheduler(|scheduler| scheduler.is_idle()) {
             state.awaited = false;
             return Ok(());
         }
+        let has_race = state.races.first().is_some();
         drop(state);
         with_scheduler(|scheduler| scheduler.dispatch(current::enter));
         match with_scheduler(Scheduler::pick_cluster) {
             Some(cluster) => run_burst(cluster),
-            None => with_scheduler(|scheduler| stall.pass_time(scheduler)),
+            None => with_scheduler(|scheduler| stall.pass_time(scheduler, has_race)),
         }
         if let Some(report) = with_scheduler(|scheduler| scheduler.fault.take()) {
             return Err(report);
@@ -110,13 +116,12 @@ struct Stall {
 }
 
 impl Stall {
-    fn pass_time(&mut self, scheduler: &mut Scheduler) {
+    fn pass_time(&mut self, scheduler: &mut Scheduler, has_race: bool) {
         if self.changes != Some(scheduler.changes) {
             (self.since, self.charged) = (Instant::now(), Duration::ZERO);
         }
-        let patience =
-            if scheduler.held_race.is_some() { LONGEST_HOLD } else { scheduler.config.patience };
-        if !scheduler.anyone_polls() || self.charged > patience {
+        let timeout = if has_race { TIMEOUT_AFTER_RACE } else { scheduler.config.patience };
+        if !scheduler.anyone_polls() || self.charged > timeout {
             scheduler.fault.get_or_insert(scheduler.deadlock_report());
             return;
         }

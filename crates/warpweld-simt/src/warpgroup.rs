@@ -157,7 +157,7 @@ impl InFlight {
             cpu => {
                 let done = sim::shared_lines(|lines| Ok(*lines.products()));
                 if self.group.is_some_and(|group| !done.has_completed(group)) {
-                    sim::fault(format_args!("sums are read before their product was waited for"));
+                    sim::race(format_args!("the accumulators are read before their `wgmma` was waited for"));
                 }
                 self.sums
             },

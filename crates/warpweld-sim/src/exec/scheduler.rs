@@ -9,7 +9,8 @@ use super::grid::Grid;
 use crate::launch::Config;
 use crate::memory::global::AddressSpace;
 use crate::queue::{Command, SharedState};
-use crate::race::checker::{Checker, HeldRace};
+use crate::race::checker::Checker;
+use crate::race::log::RaceLog;
 use crate::traffic::Traffic;
 
 /// How many blocks a deadlock report describes.
@@ -34,7 +35,6 @@ pub(crate) struct Scheduler {
     /// The device clock. It only runs while no thread can, so a slow CPU expires no deadline.
     pub(crate) clock: Duration,
     pub(crate) fault: Option<String>,
-    pub(crate) held_race: Option<HeldRace>,
 }
 
 impl Scheduler {
@@ -44,13 +44,8 @@ impl Scheduler {
 
     /// Retires finished work and starts what may follow. Returns whether any command finished.
     pub(crate) fn exchange(&mut self, state: &mut SharedState) -> bool {
-        state.held_race.clone_from(&self.held_race);
-        if let Err(race) = self.races.check_host_copies(&mut state.host)
-            && self.config.checks_races
-        {
-            self.fault = Some(race);
-            return false;
-        }
+        self.races.check_host_copies(&mut state.host, self.config.checks_races);
+        self.publish_races(&mut state.races);
         if !Arc::ptr_eq(&self.memory, &state.memory) {
             self.memory = Arc::clone(&state.memory);
             self.races.forget_freed(&self.memory);
@@ -68,6 +63,14 @@ impl Scheduler {
         }
         state.traffic.clone_from(&self.traffic);
         any_finished
+    }
+
+    /// Makes the races that have been found visible to the host's waits.
+    pub(crate) fn publish_races(&mut self, log: &mut RaceLog) {
+        log.append(&mut self.races.found);
+        if !self.config.checks_races {
+            log.withdraw_provisional();
+        }
     }
 
     /// Makes one pass over the streams. Returns whether any command finished.

@@ -54,7 +54,7 @@ impl Gpu {
 
     fn free(&self, address: u64) {
         // After a fault nothing runs, so the memory is just as free to go.
-        let _ = self.synchronize();
+        let _ = self.wait_idle();
         Arc::make_mut(&mut self.machine.state().memory).remove(address);
     }
 }

@@ -28,7 +28,13 @@ impl Gpu {
 
     /// Waits for all streams of this GPU.
     pub fn synchronize(&self) -> Result<(), Fault> {
-        self.machine.wait_for(|_, gpu| gpu == self.index)
+        self.machine.synchronize(|_, gpu| gpu == self.index)
+    }
+
+    /// Waits for all streams of this GPU, but leaves races for a later wait to return. Use it where an error
+    /// could not reach the user, as in a destructor. It fails only if the machine has stopped.
+    pub fn wait_idle(&self) -> Result<(), Fault> {
+        self.machine.wait_for_streams(|_, gpu| gpu == self.index).0.check()
     }
 
     /// The link traffic of the kernels that have finished.

@@ -3,9 +3,11 @@
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
 
-use crate::fault::Fault;
+use crate::fault::{Fault, Severity};
 use crate::launch::Config;
 use crate::queue::{MachineCore, SharedState};
+use crate::race::clock::Clock;
+use crate::race::kernel::Kernel;
 use crate::util::lock::lock;
 use crate::worker;
 
@@ -52,20 +54,36 @@ impl Machine {
         lock(&self.core().state)
     }
 
-    /// Waits for the streams that `awaited` picks by their number and GPU.
-    pub(crate) fn wait_for(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
+    /// Waits for the streams that `awaited` accepts by their number and GPU, and returns a sticky fault or a
+    /// race of the work that it has waited for.
+    pub(crate) fn synchronize(&self, awaited: impl Fn(u64, usize) -> bool) -> Result<(), Fault> {
+        let (mut state, end) = self.wait_for_streams(&awaited);
+        self.outcome(&mut state, |kernel| {
+            awaited(kernel.stream.into(), kernel.gpu) || end.follows(kernel)
+        })
+    }
+
+    /// Waits for the streams that `awaited` accepts. Also returns the clock of those streams' ends.
+    pub(crate) fn wait_for_streams(
+        &self,
+        awaited: impl Fn(u64, usize) -> bool,
+    ) -> (MutexGuard<'_, SharedState>, Clock) {
         let busy =
             |state: &SharedState| state.queues.iter().any(|(&id, queue)| awaited(id, queue.gpu));
         let mut state = self.wait_while(busy);
-        if let Some(race) = state.held_race.take_if(|race| awaited(race.stream, race.gpu)) {
-            state.fault.get_or_insert(Fault {
-                report: race.report,
-                seed: self.config().seed,
-                stops: true,
-            });
-        }
-        state.host.has_waited(awaited);
-        state.fault.clone().map_or(Ok(()), Err)
+        let end = state.host.has_waited(awaited);
+        (state, end)
+    }
+
+    /// The result of a wait: the sticky fault if there is one, and else a race of the awaited kernels.
+    pub(crate) fn outcome(
+        &self,
+        state: &mut SharedState,
+        is_awaited: impl Fn(&Kernel) -> bool,
+    ) -> Result<(), Fault> {
+        state.check()?;
+        let race = |report| Fault { report, seed: self.config().seed, severity: Severity::Race };
+        state.races.take(is_awaited).map(race).map_or(Ok(()), Err)
     }
 
     /// Lets queued work run for as long as `busy` holds, or until a fault.

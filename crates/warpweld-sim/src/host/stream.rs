@@ -6,7 +6,7 @@ use std::time::Instant;
 
 use super::gpu::Gpu;
 use super::machine::Machine;
-use crate::fault::Fault;
+use crate::fault::{Fault, Severity};
 use crate::launch::Launch;
 use crate::queue::{Command, EventRecord, Queue};
 use crate::race::clock::Clock;
@@ -37,10 +37,9 @@ impl Event {
     /// Waits until its stream has reached it, and for none of that stream's later work.
     pub fn synchronize(&self) -> Result<(), Fault> {
         let mut state = self.machine.wait_while(|_| self.reached.get().is_none());
-        if let Some((_, before)) = self.reached.get() {
-            state.host.follow(before.clone());
-        }
-        state.fault.clone().map_or(Ok(()), Err)
+        let Some((_, before)) = self.reached.get() else { return state.check() };
+        state.host.follow(before.clone());
+        self.machine.outcome(&mut state, |kernel| before.follows(kernel))
     }
 }
 
@@ -63,7 +62,9 @@ impl Stream {
     pub fn launch(&self, launch: Launch) -> Result<(), Fault> {
         let config = self.gpu.machine.config();
         match launch.why_invalid(config) {
-            Some(report) => Err(Fault { report, seed: config.seed, stops: false }),
+            Some(report) => {
+                Err(Fault { report, seed: config.seed, severity: Severity::InvalidLaunch })
+            }
             None => self.push(|host| Command::Run(launch, Arc::clone(host))),
         }
     }
@@ -83,14 +84,12 @@ impl Stream {
 
     /// Waits for everything queued here.
     pub fn synchronize(&self) -> Result<(), Fault> {
-        self.gpu.machine.wait_for(|stream, _| stream == self.id)
+        self.gpu.machine.synchronize(|stream, _| stream == self.id)
     }
 
     fn push(&self, command: impl FnOnce(&Arc<Clock>) -> Command) -> Result<(), Fault> {
         let mut state = self.gpu.machine.state();
-        if let Some(fault) = &state.fault {
-            return Err(fault.clone());
-        }
+        state.check()?;
         if state.queues.is_empty() {
             self.gpu.machine.core().work_queued.notify_one();
         }

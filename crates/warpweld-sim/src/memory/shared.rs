@@ -81,13 +81,15 @@ pub(crate) struct SharedMemory {
     threads: Vec<AsyncState>,
     bulk_waits: BTreeMap<u32, u32>,
     pub(crate) hazards: Hazards,
+    /// The offset and the description of a hazard that the running instruction has met, and has yet to report.
+    pub(crate) hazard: Option<(u32, &'static str)>,
 }
 
 impl SharedMemory {
     pub(crate) fn new(bytes: u32) -> Self {
         let bytes = vec![UNWRITTEN; bytes as usize];
         let (last_writes, threads, bulk_waits, hazards) = Default::default();
-        Self { bytes, last_writes, threads, bulk_waits, hazards }
+        Self { bytes, last_writes, threads, bulk_waits, hazards, hazard: None }
     }
 
     #[inline]
@@ -127,7 +129,8 @@ impl SharedLines<'_> {
             return Err("misaligned");
         }
         let bytes = *bytes.ok_or("out of bounds")?;
-        self.check(offset, proxy).map(|()| bytes)
+        self.check(offset, proxy);
+        Ok(bytes)
     }
 
     /// Writes the cell at `offset`, or says why that is wrong.
@@ -140,7 +143,8 @@ impl SharedLines<'_> {
     ) -> Result<(), &'static str> {
         self.read(offset, Proxy::Generic)?;
         self.memory.bytes[offset as usize..][..LINE_BYTES].copy_from_slice(&bytes);
-        self.record_write(offset, how)
+        self.record_write(offset, how);
+        Ok(())
     }
 
     /// The thread's groups of copies.
@@ -166,7 +170,7 @@ impl SharedLines<'_> {
     }
 
     #[inline]
-    pub(crate) fn check(&mut self, offset: u32, proxy: Proxy) -> Result<(), &'static str> {
+    pub(crate) fn check(&mut self, offset: u32, proxy: Proxy) {
         let of = |thread: u32| &self.memory.threads[thread as usize];
         let (landed, fenced) = match self.memory.last_writes[offset as usize / LINE_BYTES] {
             None => (true, true),
@@ -176,19 +180,20 @@ impl SharedLines<'_> {
             }
             Some(LastWrite::Bulk { barrier, waits }) => (self.bulk_waits(barrier) > waits, true),
         };
-        if !landed {
+        let outcome = if !landed {
             Err("in an asynchronous copy that has not been waited for")
         } else if proxy == Proxy::Async && !fenced {
-            Err("read by the tensor cores, but its writer has made no proxy fence")
+            Err("read by the tensor cores, but the writer has made no proxy fence")
         } else {
             self.memory
                 .hazards
                 .read(offset as usize / LINE_BYTES, (self.thread / WARP_SIZE) as usize)
-        }
+        };
+        self.note_hazard(offset, outcome);
     }
 
     #[inline]
-    pub(crate) fn record_write(&mut self, offset: u32, how: Write) -> Result<(), &'static str> {
+    pub(crate) fn record_write(&mut self, offset: u32, how: Write) {
         let (thread, async_state) = (self.thread, *self.async_state());
         self.memory.last_writes[offset as usize / LINE_BYTES] = Some(match how {
             Write::Store => LastWrite::Stored { thread, fences: async_state.fences },
@@ -196,7 +201,15 @@ impl SharedLines<'_> {
             Write::Bulk(barrier) => LastWrite::Bulk { barrier, waits: self.bulk_waits(barrier) },
         });
         let (line, warp) = (offset as usize / LINE_BYTES, (thread / WARP_SIZE) as usize);
-        self.memory.hazards.write(line, warp, matches!(how, Write::Bulk(_)))
+        let outcome = self.memory.hazards.write(line, warp, matches!(how, Write::Bulk(_)));
+        self.note_hazard(offset, outcome);
+    }
+
+    #[inline]
+    fn note_hazard(&mut self, offset: u32, outcome: Result<(), &'static str>) {
+        if let Err(why) = outcome {
+            self.memory.hazard.get_or_insert((offset, why));
+        }
     }
 
     fn bulk_waits(&self, barrier: u32) -> u32 {

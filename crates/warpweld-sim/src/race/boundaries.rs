@@ -40,7 +40,6 @@ impl Index<u32> for Kernels {
 /// The two ends of a running kernel.
 pub(crate) struct Boundaries {
     kernel: Kernel,
-    grid: u32,
     start: Rc<Message>,
     /// `start` and the end of the kernel before, once a thread has waited for that.
     waited: Option<Rc<Message>>,
@@ -57,7 +56,8 @@ impl Kernels {
         stream: u64,
         queued_after: &Clock,
     ) -> Boundaries {
-        let kernel = Kernel { name: launch.name, gpu, stream: stream as u32 };
+        let grid = self.started.len() as u32 + 1;
+        let kernel = Kernel { name: launch.name, gpu, stream: stream as u32, grid };
         self.started.push(kernel);
         let Stream { start, end } = self.streams.entry(stream).or_default();
         let mut clock =
@@ -69,8 +69,7 @@ impl Kernels {
         *start = Rc::new(clock);
         let start = Message::to_all(Rc::clone(start));
         let waited = (!launch.dependent).then(|| Rc::clone(&start));
-        let grid = self.started.len() as u32;
-        Boundaries { kernel, grid, start, waited, gathered: FxHashMap::default() }
+        Boundaries { kernel, start, waited, gathered: FxHashMap::default() }
     }
 
     /// A thread leaves `griddepcontrol.wait`. The kernels before its own have been ended.
@@ -111,7 +110,7 @@ impl Kernels {
     pub(crate) fn end(&mut self, own: Boundaries, has_aliases: bool) -> Clock {
         let stream = self.streams.entry(own.kernel.stream.into()).or_default();
         let mut itself = Clock::default();
-        itself.finish(own.kernel.stream, own.grid);
+        itself.finish(own.kernel.stream, own.kernel.grid);
         let gathered = own.gathered.values().map(Rc::as_ref);
         let mut end = Clock::union(gathered.chain([&itself, &own.start.same_gpu, &stream.end]));
         // A clock can then forget the parts of this kernel.
@@ -125,7 +124,7 @@ impl Kernels {
 
 impl Boundaries {
     pub(crate) fn grid(&self) -> u32 {
-        self.grid
+        self.kernel.grid
     }
 
     pub(crate) fn cluster_barrier(&self) -> ClusterBarrier {
@@ -133,7 +132,7 @@ impl Boundaries {
     }
 
     pub(crate) fn enter(&self, block: u32, thread: u16) -> ThreadClock {
-        ThreadClock::new(self.kernel, self.grid, block, thread, &self.start)
+        ThreadClock::new(self.kernel, block, thread, &self.start)
     }
 
     pub(crate) fn exit(&mut self, thread_clock: &ThreadClock) {

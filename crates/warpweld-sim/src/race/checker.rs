@@ -1,5 +1,6 @@
 //! The entry points of the race check: one for a thread's access, and one for the host's copies.
 
+use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
@@ -9,8 +10,9 @@ use super::barrier::BlockBarriers;
 use super::boundaries::Kernels;
 use super::clock::{self, Clock};
 use super::host::HostOrder;
-use super::host_copy::{COPY_STREAM, Copies, HostCopy};
+use super::host_copy::{Copies, HostCopy};
 use super::kernel::Kernel;
+use super::log::{FoundRaces, Parties};
 use super::record::{GRANULE_BYTES, Record};
 use super::report;
 use super::rules::{Missing, RaceRules};
@@ -20,27 +22,11 @@ use crate::access::{Access, Kind, Order, Scope};
 use crate::memory::global::{AddressSpace, split};
 use crate::util::map::get_or_insert;
 
-/// Two accesses that nothing orders.
-pub(crate) struct Race {
-    pub(crate) report: String,
-    /// Whether both are stores, from different streams. Ranks that make different calls cause such a race
-    /// before they can notice, so its report is [held](HeldRace).
-    pub(crate) is_between_senders: bool,
-}
-
-/// A race whose kernels run on, because they may yet report that their ranks are out of step. It stops the
-/// machine when the host has waited for its stream, or when the kernels stall.
-#[derive(Clone)]
-pub(crate) struct HeldRace {
-    pub(crate) report: String,
-    pub(crate) stream: u64,
-    pub(crate) gpu: usize,
-}
-
 #[derive(Default)]
 pub(crate) struct Checker {
     pub(crate) kernels: Kernels,
     pub(crate) block_barriers: BlockBarriers,
+    pub(crate) found: FoundRaces,
     /// By allocation.
     shadows: FxHashMap<u64, Shadow>,
     /// The allocations whose shadows list copies by the host.
@@ -61,33 +47,37 @@ impl Checker {
         thread_clock: &mut ThreadClock,
         access: &Access,
         repeats: impl Fn() -> bool,
-    ) -> Result<(), Race> {
+    ) {
         let (allocation, offset) = split(access.address);
         let shadow = get_or_insert(&mut self.shadows, allocation, Shadow::default);
+        let rules = RaceRules { kernels: &self.kernels, thread_clock };
         if let Some(copy) = shadow.copies.racing_with(thread_clock, offset, access) {
-            return Err(Race {
-                report: report::after_copy(access, copy),
-                is_between_senders: false,
-            });
+            let (later, earlier) = (self.kernels[thread_clock.grid], Kernel::HOST);
+            let parties = Parties { later, earlier, is_provisional: false };
+            self.found.add(parties, || report::after_copy(&rules, access, copy));
         }
         let (mut granule, mut new) = (shadow.granule(offset), Record::new(thread_clock, access));
-        let rules = RaceRules { kernels: &self.kernels, thread_clock };
         if let Some((old, missing)) = rules.find_race(granule.records(), &new)
             && !(matches!(missing, Missing::OrderOfStores) && repeats())
         {
-            let is_between_senders = !old.kind.reads()
-                && !new.kind.reads()
-                && self.kernels[old.grid].stream != thread_clock.stream;
-            return Err(Race {
-                report: report::race(&rules, access, old, missing),
-                is_between_senders,
-            });
+            let (later, earlier) = (self.kernels[new.grid], self.kernels[old.grid]);
+            let is_provisional =
+                !old.kind.reads() && !new.kind.reads() && earlier.stream != later.stream;
+            let parties = Parties { later, earlier, is_provisional };
+            self.found.add(parties, || report::race(&rules, access, old, missing));
         }
         if access.order != Order::Weak {
             synchronize(&self.kernels, thread_clock, granule.records(), &mut new);
         }
         granule.remember(new, &RaceRules { kernels: &self.kernels, thread_clock });
-        Ok(())
+    }
+
+    /// Records a race within one kernel that another check has found, such as that of shared memory.
+    pub(crate) fn add_race(&mut self, thread_clock: &ThreadClock, what: fmt::Arguments<'_>) {
+        let kernel = self.kernels[thread_clock.grid];
+        let parties = Parties { later: kernel, earlier: kernel, is_provisional: false };
+        let rules = RaceRules { kernels: &self.kernels, thread_clock };
+        self.found.add(parties, || format!("{}: {what}", report::running_thread(&rules)));
     }
 
     /// Follows an access to memory whose other users cannot be seen.
@@ -108,12 +98,14 @@ impl Checker {
     }
 
     /// Checks the host's new copies. No kernel that was queued after them may have started.
-    pub(crate) fn check_host_copies(&mut self, host: &mut HostOrder) -> Result<(), String> {
+    pub(crate) fn check_host_copies(&mut self, host: &mut HostOrder, enabled: bool) {
         // The host may hear of these from another process, or read them in its own memory.
         if self.last_untraced_release.take().is_some() {
             host.clock = Arc::new(Clock::union([&*host.clock, &self.untraced]));
         }
-        host.unchecked.drain(..).try_for_each(|(copy, clock)| self.check_copy(copy, &clock))
+        for (copy, clock) in host.unchecked.drain(..).filter(|_| enabled) {
+            self.check_copy(copy, &clock);
+        }
     }
 
     /// Nothing is queued, so no kernel can run into a copy that has been made.
@@ -123,7 +115,7 @@ impl Checker {
         }
     }
 
-    fn check_copy(&mut self, copy: HostCopy, clock: &Clock) -> Result<(), String> {
+    fn check_copy(&mut self, copy: HostCopy, clock: &Clock) {
         let ((allocation, _), range) = (split(copy.address), copy.offsets());
         let shadow = self.shadows.entry(allocation).or_default();
         if shadow.copies.list.is_empty() {
@@ -131,19 +123,19 @@ impl Checker {
         }
         shadow.copies.list.push(copy);
         shadow.copies.newest = copy.number;
-        let host = Kernel { name: "the host", gpu: usize::MAX, stream: COPY_STREAM };
         let thread_clock =
-            ThreadClock::new(host, 0, 0, 0, &Message::to_all(Rc::new(clock.clone())));
+            ThreadClock::new(Kernel::HOST, 0, 0, &Message::to_all(Rc::new(clock.clone())));
         let rules = RaceRules { kernels: &self.kernels, thread_clock: &thread_clock };
         for (granule, records) in shadow.granules_in(range.clone()) {
             let (start, end) = (granule.max(range.start), (granule + GRANULE_BYTES).min(range.end));
             let address = copy.address + (start - range.start) as u64;
             let access = Access::new(copy.kind, address, end - start, (Order::Weak, Scope::System));
             if let Some((old, _)) = rules.find_race(records, &Record::new(&thread_clock, &access)) {
-                return Err(report::by_copy(&self.kernels, copy, address, old));
+                let (later, earlier) = (Kernel::HOST, self.kernels[old.grid]);
+                let parties = Parties { later, earlier, is_provisional: false };
+                self.found.add(parties, || report::by_copy(&self.kernels, copy, address, old));
             }
         }
-        Ok(())
     }
 
     /// Drops what is known of allocations that have been freed.

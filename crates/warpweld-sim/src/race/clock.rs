@@ -4,6 +4,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::kernel::Kernel;
 use super::progress::Progress;
 
 #[derive(Clone, Default)]
@@ -28,6 +29,11 @@ impl Clock {
     #[inline]
     pub(super) fn finished_if(&self, stream: u32, fenced: bool) -> u32 {
         self.finished.get(stream as usize).map_or(0, |last| last[usize::from(fenced)])
+    }
+
+    /// Whether the clock contains the whole of `kernel`.
+    pub(crate) fn follows(&self, kernel: &Kernel) -> bool {
+        kernel.grid <= self.finished(kernel.stream)
     }
 
     pub(super) fn finish(&mut self, stream: u32, grid: u32) {

@@ -4,7 +4,8 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use super::clock::Clock;
-use super::host_copy::{COPY_STREAM, HostCopy};
+use super::host_copy::HostCopy;
+use super::kernel::COPY_STREAM;
 use crate::access::Kind;
 
 /// All host threads as one, because the simulator cannot see how they order each other.
@@ -23,12 +24,16 @@ impl HostOrder {
         self.unawaited.insert(stream, (gpu, end));
     }
 
-    /// The host has waited for the streams that `awaited` picks by their number and GPU.
-    pub(crate) fn has_waited(&mut self, awaited: impl Fn(u64, usize) -> bool) {
+    /// Orders the host after the streams that `awaited` accepts by their number and GPU. Returns the clock of
+    /// those streams' ends.
+    pub(crate) fn has_waited(&mut self, awaited: impl Fn(u64, usize) -> bool) -> Clock {
         let ended = self.unawaited.extract_if(.., |&id, &mut (gpu, _)| awaited(id, gpu));
-        for (_, (_, end)) in ended.collect::<Vec<_>>() {
-            self.follow(end);
+        let ends: Vec<_> = ended.map(|(_, (_, end))| end).collect();
+        let end = Clock::union(&ends);
+        if !ends.is_empty() {
+            self.follow(end.clone());
         }
+        end
     }
 
     /// The host has waited for the end of some work.

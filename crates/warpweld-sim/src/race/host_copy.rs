@@ -2,12 +2,10 @@
 
 use std::ops::Range;
 
+use super::kernel::COPY_STREAM;
 use super::thread_clock::ThreadClock;
 use crate::access::{Access, Kind};
 use crate::memory::global::split;
-
-/// In a clock, copies count as the kernels of this stream, which no GPU has.
-pub(super) const COPY_STREAM: u32 = 0;
 
 #[derive(Clone, Copy)]
 pub(super) struct HostCopy {

@@ -22,6 +22,7 @@ pub(crate) mod clock;
 pub(crate) mod host;
 mod host_copy;
 pub(crate) mod kernel;
+pub(crate) mod log;
 mod progress;
 mod record;
 mod report;

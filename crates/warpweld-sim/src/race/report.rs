@@ -2,6 +2,7 @@
 
 use super::boundaries::Kernels;
 use super::host_copy::HostCopy;
+use super::kernel::Kernel;
 use super::record::{GRANULE_BYTES, Record};
 use super::rules::{Missing, RaceRules};
 use crate::access::{Access, Kind, Order, Scope};
@@ -19,17 +20,25 @@ pub(super) fn race(
         Missing::Synchronization => likely_cause(rules, old),
     };
     let (new, old) = (describe(access), earlier(rules.kernels, access.address, old));
-    format!("its {new} races with the {old}: {why}")
+    format!("{}: its {new} races with the {old}: {why}", running_thread(rules))
 }
 
-pub(super) fn after_copy(access: &Access, copy: HostCopy) -> String {
-    let (access, copy) = (describe(access), describe_copy(copy));
-    format!("its {access} races with {copy}: the kernel was queued before that copy")
+pub(super) fn after_copy(rules: &RaceRules<'_>, access: &Access, copy: HostCopy) -> String {
+    let (thread, access, copy) = (running_thread(rules), describe(access), describe_copy(copy));
+    format!("{thread}: its {access} races with {copy}: the kernel was queued before that copy")
 }
 
 pub(super) fn by_copy(kernels: &Kernels, copy: HostCopy, address: u64, old: &Record) -> String {
     let (copy, old) = (describe_copy(copy), earlier(kernels, address, old));
     format!("{copy} races with the {old}: the host had not waited for that kernel")
+}
+
+pub(super) fn running_thread(RaceRules { kernels, thread_clock }: &RaceRules<'_>) -> String {
+    describe_thread(kernels[thread_clock.grid], thread_clock.block, thread_clock.thread)
+}
+
+fn describe_thread(Kernel { name, gpu, .. }: Kernel, block: u32, thread: u16) -> String {
+    format!("`{name}` on GPU {gpu}, block {block}, thread {thread}")
 }
 
 fn likely_cause(RaceRules { kernels, thread_clock }: &RaceRules<'_>, old: &Record) -> &'static str {
@@ -53,8 +62,7 @@ fn earlier(kernels: &Kernels, address: u64, old: &Record) -> String {
     let address = address - address % GRANULE_BYTES as u64 + u64::from(old.bytes.trailing_zeros());
     let bytes = old.bytes.count_ones() as usize;
     let access = describe(&Access::new(old.kind, address, bytes, (old.order, old.scope)));
-    let (kernel, Record { block, thread, .. }) = (kernels[old.grid], old);
-    format!("{access} of `{}` on GPU {}, block {block}, thread {thread}", kernel.name, kernel.gpu)
+    format!("{access} of {}", describe_thread(kernels[old.grid], old.block, old.thread))
 }
 
 fn describe(Access { kind, address, bytes, order, scope, .. }: &Access) -> String {

@@ -68,17 +68,11 @@ pub(crate) struct ThreadClock {
 
 impl ThreadClock {
     /// That of a thread which has done nothing yet.
-    pub(super) fn new(
-        kernel: Kernel,
-        grid: u32,
-        block: u32,
-        thread: u16,
-        start: &Rc<Message>,
-    ) -> Self {
+    pub(super) fn new(kernel: Kernel, block: u32, thread: u16, start: &Rc<Message>) -> Self {
         Self {
             gpu: kernel.gpu,
             stream: kernel.stream,
-            grid,
+            grid: kernel.grid,
             block,
             thread,
             time: 0,

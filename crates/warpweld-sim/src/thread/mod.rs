@@ -14,7 +14,7 @@ mod sync;
 pub use global::{fence, load, load_words, store, store_words, update};
 pub use multicast::{multicast_reduce, multicast_store};
 pub use position::{Position, clock, position};
-pub use report::{fault, stop_race_check};
+pub use report::{fault, race, stop_race_check};
 pub use shared::{mbarrier, shared, shared_lines};
 pub use sync::{
     block_barrier, cluster_arrive, cluster_wait, poll, release_dependents, wait_for_predecessor,

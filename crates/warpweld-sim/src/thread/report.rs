@@ -1,41 +1,34 @@
 //! Reports of faults and races, which name the running thread.
 
-use crate::exec::cluster::Cluster;
-use crate::exec::current::{suspend, with_current, with_scheduler};
-use crate::race::checker::HeldRace;
+use std::fmt;
 
-/// Ends the machine's check for races, and forgets a held one.
+use crate::exec::current::{suspend, with_current, with_scheduler};
+
+/// Turns off the machine's race check on global memory, and withdraws the races between two streams' stores.
 ///
-/// A kernel calls this when it has found that its ranks are out of step, or has given up on one.
+/// A kernel calls this when it has found that its ranks are out of step, or when its wait for one has timed out.
 pub fn stop_race_check() {
-    with_scheduler(|scheduler| {
-        (scheduler.config.checks_races, scheduler.held_race) = (false, None)
-    });
+    with_scheduler(|scheduler| scheduler.config.checks_races = false);
 }
 
-/// Stops the machine with a report that names the running thread.
+/// Reports what a GPU would fault on, and stops the machine.
 #[cold]
-pub fn fault(what: std::fmt::Arguments<'_>) -> ! {
-    let report = from_this_thread(what);
-    with_scheduler(|scheduler| scheduler.fault = Some(report));
+pub fn fault(what: fmt::Arguments<'_>) -> ! {
+    with_current(|scheduler, index, thread| {
+        let cluster = &scheduler.clusters[index];
+        let (block, thread) = cluster.block_and_thread(thread);
+        scheduler.fault =
+            Some(format!("{}, thread {thread}: {what}", cluster.describe_block(block)));
+    });
     loop {
         suspend();
     }
 }
 
+/// Reports missing synchronization within the kernel. The thread runs on, as it would on a GPU.
 #[cold]
-pub(super) fn hold(race: &str) {
-    let report = from_this_thread(format_args!("{race}"));
-    with_current(|scheduler, index, _| {
-        let Cluster { stream, gpu, .. } = scheduler.clusters[index];
-        scheduler.held_race.get_or_insert(HeldRace { report, stream, gpu });
-    });
-}
-
-fn from_this_thread(what: std::fmt::Arguments<'_>) -> String {
+pub fn race(what: fmt::Arguments<'_>) {
     with_current(|scheduler, index, thread| {
-        let cluster = &scheduler.clusters[index];
-        let (block, thread) = cluster.block_and_thread(thread);
-        format!("{}, thread {thread}: {what}", cluster.describe_block(block))
-    })
+        scheduler.races.add_race(&scheduler.clusters[index].threads[thread].thread_clock, what);
+    });
 }

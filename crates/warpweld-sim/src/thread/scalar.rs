@@ -3,7 +3,7 @@
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
 
-use super::report::{fault, hold};
+use super::report::fault;
 use crate::access::{Access, Order};
 use crate::exec::current::{maybe_yield, with_current};
 use crate::injector::{FaultInjector, Step};
@@ -103,7 +103,6 @@ impl Scalar<'_> {
                 thread.last_load = Some(self.access.address + self.offset as u64);
             }
             scheduler.changes += u64::from(self.access.kind.writes());
-            let mut race = None;
             if scheduler.config.checks_races {
                 let (races, thread_clock) = (&mut scheduler.races, &mut thread.thread_clock);
                 if !region.is_traced() {
@@ -112,25 +111,15 @@ impl Scalar<'_> {
                     let (address, bytes) = (address + self.offset as u64, self.bytes);
                     let access = Access { address, bytes, ..*self.access };
                     // SAFETY: the pointer is in bounds, and its region is alive.
-                    race = races
-                        .access(thread_clock, &access, || unsafe { self.is_at(pointer) })
-                        .err();
+                    races.access(thread_clock, &access, || unsafe { self.is_at(pointer) });
                     if !self.access.kind.writes() && region.written_by_copy_engine.load(Relaxed) {
                         races.untraced_access(thread_clock, self.access);
                     }
                 }
             }
-            Ok::<_, String>((pointer, race))
+            Ok::<_, String>(pointer)
         });
-        match found {
-            Ok((pointer, None)) => pointer,
-            Ok((pointer, Some(race))) if race.is_between_senders => {
-                hold(&race.report);
-                pointer
-            }
-            Ok((_, Some(race))) => fault(format_args!("{}", race.report)),
-            Err(why) => fault_at(self.access, &why),
-        }
+        found.unwrap_or_else(|why| fault_at(self.access, &why))
     }
 
     /// Whether the bytes that it would store are there already.

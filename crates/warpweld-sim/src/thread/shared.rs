@@ -1,6 +1,6 @@
 //! Checked accesses to shared memory.
 
-use super::report::fault;
+use super::report::{fault, race};
 use crate::exec::current::{maybe_yield, with_current};
 use crate::memory::shared::{Proxy, SharedLines, Write};
 
@@ -47,16 +47,20 @@ fn bytes<const N: usize, R>(
         scheduler.changes += u64::from(changed);
         if is_data && block.shared.is_tracked() {
             let mut lines = block.shared.seen_by(thread as u32, cluster.launch.threads);
-            lines.check(offset, Proxy::Generic)?;
+            lines.check(offset, Proxy::Generic);
             if changed {
-                lines.record_write(offset, Write::Store)?;
+                lines.record_write(offset, Write::Store);
             }
         }
-        Ok(result)
+        Ok((result, block.shared.hazard.take()))
     });
-    outcome.unwrap_or_else(|why| {
+    let (result, hazard) = outcome.unwrap_or_else(|why| {
         fault(format_args!("{N}-byte access to shared memory at {offset} is {why}"))
-    })
+    });
+    if let Some((offset, why)) = hazard {
+        race(format_args!("{N}-byte access to shared memory at {offset} is {why}"));
+    }
+    result
 }
 
 /// Lets `access` use the block's shared memory by whole cells, as one step. It fails with the offset
@@ -66,12 +70,16 @@ pub fn shared_lines<R>(
     access: impl FnOnce(&mut SharedLines<'_>) -> Result<R, (u32, &'static str)>,
 ) -> R {
     maybe_yield(32);
-    let outcome = with_current(|scheduler, index, thread| {
+    let (outcome, hazard) = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
         let (block, thread) = cluster.block_and_thread(thread);
-        access(&mut cluster.blocks[block].shared.seen_by(thread as u32, cluster.launch.threads))
+        let memory = &mut cluster.blocks[block].shared;
+        (access(&mut memory.seen_by(thread as u32, cluster.launch.threads)), memory.hazard.take())
     });
+    if let Some((offset, why)) = hazard {
+        race(format_args!("the 16 bytes of shared memory at {offset} are {why}"));
+    }
     outcome.unwrap_or_else(|(offset, why)| {
-        fault(format_args!("the cell of shared memory at {offset} is {why}"))
+        fault(format_args!("the 16 bytes of shared memory at {offset} are {why}"))
     })
 }

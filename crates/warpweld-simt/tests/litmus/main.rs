@@ -5,6 +5,7 @@ mod boundaries;
 mod multicast;
 mod patterns;
 mod protocols;
+mod recovery;
 mod rig;
 mod tiles;
 mod traffic;

@@ -118,6 +118,11 @@ pub fn faults_under(injector: Option<FaultInjector>, parts: &[&str], program: im
         program(&rig);
         let Err(fault) = rig.finish() else { panic!("seed {seed} gave no fault") };
         let report = fault.to_string();
-        assert!(parts.iter().all(|part| report.contains(part)), "{parts:?} not all in: {report}");
+        assert_mentions(&report, parts);
     }
+}
+
+#[track_caller]
+pub fn assert_mentions(report: &str, parts: &[&str]) {
+    assert!(parts.iter().all(|part| report.contains(part)), "{parts:?} not all in: {report}");
 }

@@ -87,7 +87,7 @@ fn a_tile_is_read_only_after_its_copy_was_waited_for() {
 #[test]
 fn tensor_cores_need_a_proxy_fence_and_their_sums_a_wait() {
     faults(&["no proxy fence"], |rig| multiply(rig, Some(Step::Fence)));
-    faults(&["before their product was waited for"], |rig| {
+    faults(&["before their `wgmma` was waited for"], |rig| {
         multiply(rig, Some(Step::WaitForProduct))
     });
 }
