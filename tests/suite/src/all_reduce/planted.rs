@@ -1,5 +1,7 @@
-//! Faults planted in the real kernels, each of which the simulator must report.
+//! Faults planted in the real kernels, each of which the simulator must report. The simulator's fault
+//! injector plants them, so the library needs no hook.
 
+use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
@@ -7,7 +9,7 @@ use warpweld::internals::{self, SimulatorConfig};
 use warpweld::{Accumulation, Algorithm, Bootstrap, ThreadBootstrap};
 use warpweld_kernels::collective::lamport::EMPTY_WORD;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
-use warpweld_sim::{FaultInjector, Fence, Kind, Order, Scope, Step};
+use warpweld_sim::{Access, FaultInjector, Fence, Kind, Order, Scope, Step};
 
 use super::works;
 use crate::harness::{Machine, Rank, Test, mentions, refused};
@@ -44,7 +46,7 @@ pub fn tests() -> Vec<Test> {
             catches(machine, NoAliasFence, &[OneShot, TwoShot], "no alias fence")
         }),
         Test::alone("planted/no_exit_barrier", |machine| {
-            catches(machine, NoExitBarrier, &[OneShot, TwoShotPull], "races with")
+            catches(machine, NoExitBarrier, &[OneShot, TwoShotPull], "`slow_copy`")
         }),
         Test::alone("planted/stray_multicast", stray_multicast),
         Test::alone("planted/wrong_slot", |machine| {
@@ -68,30 +70,36 @@ fn catches(machine: Machine, fault: Fault, algorithms: &[Algorithm], why: &str) 
     Ok(())
 }
 
-/// A producer, the call and a consumer, three times over.
+/// Runs a producer, the all-reduce and a consumer on each rank, three times over.
 fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<()> {
     let options = Rank::options(4 * LEN).load_reduce(Accumulation::F32);
     let slot_bytes = options.workspace_bytes_for(Algorithm::LamportOneShot, WORLD)? as u64 / 2;
     let mut config = SimulatorConfig::default();
     config.seed = machine.seed;
-    config.injector =
-        fault.map(|fault| FaultInjector::new(move |_, step| plant(fault, slot_bytes, step)));
+    let exit_barriers = Arc::new(ExitBarriers::of(algorithm));
+    config.injector = fault.map(|fault| {
+        let exit_barriers = Arc::clone(&exit_barriers);
+        FaultInjector::new(move |origin, step| match (fault, step) {
+            (Fault::NoExitBarrier, Step::Access(access)) => {
+                exit_barriers.disable(origin.gpu, access)
+            }
+            (_, step) => plant(fault, slot_bytes, step),
+        })
+    });
     let simulator = internals::simulator(config, machine.multicast)?;
     let devices = [(); WORLD].map(|()| simulator.device());
     let ends = ThreadBootstrap::run(WORLD, |bootstrap| {
         let rank = Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?;
         let mut group = rank.group_with(&rank.routed(options.clone()))?;
-        if fault == Some(Fault::NoExitBarrier) {
-            internals::drop_last_barriers(&mut group)?;
-        }
         let mut symmetric = || group.symmetric_zeros::<f32>(&bootstrap, LEN);
         let (x, mut y, private) = (symmetric()?, symmetric()?, rank.device.upload(&[1.0f32; LEN])?);
         let [from, to, own] =
             [&x, &y, &private].map(|buffer| buffer.view(SHAPE).map(|view| view.address()));
         let (from, to, own) = (from?, to?, own?);
         rank.meet()?;
+        exit_barriers.start_counting(bootstrap.rank());
         for _ in 0..3 {
-            // SAFETY: all three have that size, and dropping them waits for the device.
+            // SAFETY: all three buffers have that size, and dropping them waits for the device.
             let copy = |from, to| unsafe { rank.copy_late(from, to, 4 * LEN, Duration::ZERO) };
             copy(own, from)?;
             let call = group.all_reduce(x.view(SHAPE)?).output(y.view_mut(SHAPE)?);
@@ -101,14 +109,14 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
         }
         Ok(group.synchronize(&rank.stream)?)
     })?;
-    // The ranks that see the fault first may leave the others with only a broken bootstrap.
+    // Only some ranks get the report. The others succeed, or see only a broken bootstrap.
     let errors: Vec<_> =
         ends.into_iter().filter_map(Result::<()>::err).map(|error| format!("{error:#}")).collect();
     anyhow::ensure!(errors.is_empty(), errors.join("\n"));
     Ok(())
 }
 
-/// A switch that swaps neighbouring lines fails the self-test, and the group works without it.
+/// An NVLS switch that swaps neighbouring 16 bytes fails the self-test, and the group works without multicast.
 fn stray_multicast(machine: Machine) -> Result<()> {
     let mut config = SimulatorConfig::default();
     config.checks_races = false;
@@ -131,6 +139,37 @@ fn stray_multicast(machine: Machine) -> Result<()> {
         works(&rank, &mut group)
     })?;
     ends.into_iter().collect()
+}
+
+/// Finds the last barrier of each call, after which a rank may overwrite what its peers were reading.
+struct ExitBarriers {
+    /// The barriers in one call on symmetric buffers, as `docs/protocols.md` lists them.
+    per_call: u32,
+    /// For each GPU whose set-up is over, the number of barriers that it has signalled and the last one's tag.
+    signalled: Mutex<[Option<(u32, u128)>; WORLD]>,
+}
+
+impl ExitBarriers {
+    fn of(algorithm: Algorithm) -> Self {
+        let per_call = if algorithm == Algorithm::TwoShotPull { 3 } else { 2 };
+        Self { per_call, signalled: Mutex::default() }
+    }
+
+    fn start_counting(&self, gpu: usize) {
+        self.signalled.lock().unwrap()[gpu] = Some((0, 0));
+    }
+
+    /// Takes the release from an exit barrier's signal. The barrier then orders none of its kernel's
+    /// accesses, which to the memory model is the same as no barrier. The ranks' counts stay in step.
+    fn disable(&self, gpu: usize, access: &mut Access) {
+        let is_signal = (access.kind, access.scope) == (Kind::Store, Scope::System);
+        if is_signal && let Some((count, tag)) = &mut self.signalled.lock().unwrap()[gpu] {
+            *count += u32::from(std::mem::replace(tag, access.value) != access.value);
+            if count.is_multiple_of(self.per_call) {
+                access.order = Order::Relaxed;
+            }
+        }
+    }
 }
 
 fn plant(fault: Fault, slot_bytes: u64, step: Step<'_>) {
