@@ -9,6 +9,7 @@ mod refusals;
 mod samples;
 mod script;
 mod trace;
+mod untyped;
 mod values;
 
 pub use script::{Outcome, random};
@@ -22,6 +23,7 @@ pub fn tests() -> Vec<Test> {
         ports::tests(),
         refusals::tests(),
         trace::tests(),
+        untyped::tests(),
         samples::tests(),
         cases::tests(),
     ]

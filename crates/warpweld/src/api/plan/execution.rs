@@ -2,29 +2,45 @@
 
 use std::marker::PhantomData;
 
-use crate::ops::executor::{Buffers, Call, Executor, ExecutorOptions, Packet, Plan, Reducible};
-use crate::{Bootstrap, Group, Result, StreamRef, View, ViewMut};
+use bytemuck::Pod;
+use half::{bf16, f16};
+
+use crate::comm::bootstrap::Bootstrap;
+use crate::device::StreamRef;
+use crate::dtype::Scalar;
+use crate::error::Result;
+use crate::group::Group;
+use crate::ops::executor::args::ExecuteArgs;
+use crate::ops::executor::{self, Executor, ExecutorOptions, Packet, Plan};
+use crate::tensor::{View, ViewMut};
+
+/// An element type that a plan can move and reduce: `i32`, `u32`, [`f16`](struct@f16), [`bf16`] or
+/// `f32`.
+pub trait Reducible: Scalar + Pod + Send + Sync {}
+
+impl Reducible for i32 {}
+impl Reducible for u32 {}
+impl Reducible for f16 {}
+impl Reducible for bf16 {}
+impl Reducible for f32 {}
 
 /// A call of an [`Executor`], from [`Group::execute`] or [`Group::execute_in_place`].
 #[must_use = "nothing runs until `launch`"]
 #[derive(Debug)]
 pub struct Execution<'a, T> {
     group: &'a mut Group,
-    executor: &'a mut Executor,
-    buffers: Result<Buffers>,
-    packet: Packet,
-    dependent: bool,
+    args: ExecuteArgs<'a>,
     element: PhantomData<&'a mut [T]>,
 }
 
 impl Group {
-    /// Prepares plans for one collective. A call takes the first of them whose
-    /// [sizes](Plan::message_sizes) cover its message, and of those prefers one that is in place if
-    /// the call is, and otherwise one that is not.
+    /// Compiles a set of plans for one collective. A call takes the first plan whose
+    /// [sizes](Plan::message_sizes) cover its message, and prefers one that is in place exactly if
+    /// the call is.
     ///
-    /// All ranks call this together, with the same plans and options, and with a bootstrap that
-    /// orders them as the group does. If they disagree, or one fails, all get the same error. It
-    /// waits for the device.
+    /// All ranks must call this together, with the same plans and options, and with a bootstrap
+    /// that orders the ranks as the group does. If the ranks disagree, or one of them fails, all
+    /// get the same error. The call waits for the device.
     pub fn executor(
         &mut self,
         bootstrap: &dyn Bootstrap,
@@ -34,10 +50,11 @@ impl Group {
         Executor::new(&mut self.comm, bootstrap, plans, options)
     }
 
-    /// Runs the executor's collective from `input` to `output`. Both are contiguous, of any shapes,
-    /// and the output has [`Plan::output_len`] elements.
+    /// Describes a call of the executor's collective from `input` to `output`. Both must be
+    /// contiguous, and may have any shapes. The output has [`Plan::output_len`] elements.
     ///
-    /// All ranks call the same method, with the same type and lengths. Their buffers may lie anywhere.
+    /// All ranks must make the same call, with the same type and lengths. Their buffers may be
+    /// anywhere in device memory.
     ///
     /// ```
     /// # use warpweld::*;
@@ -63,44 +80,52 @@ impl Group {
         input: View<'a, T, N>,
         output: ViewMut<'a, T, M>,
     ) -> Execution<'a, T> {
-        let flat =
-            || Ok(Buffers::Apart([input.layout.flat("input")?, output.layout.flat("output")?]));
-        Execution::new(self, executor, flat())
+        let args = ExecuteArgs::new(executor, input.into(), output.into());
+        Execution { group: self, args, element: PhantomData }
     }
 
-    /// The same on one buffer, which is the larger of input and output. The smaller is this rank's
-    /// part of it, and the rest of a reduce-scatter's buffer may be overwritten.
+    /// Describes an in-place call on one buffer, which is the larger of the input and the output.
+    /// The smaller is this rank's part of the buffer. A reduce-scatter may overwrite the other
+    /// parts.
     pub fn execute_in_place<'a, T: Reducible, const N: usize>(
         &'a mut self,
         executor: &'a mut Executor,
         buffer: ViewMut<'a, T, N>,
     ) -> Execution<'a, T> {
-        let buffers = buffer.layout.flat("buffer").map(Buffers::InPlace);
-        Execution::new(self, executor, buffers)
+        let args = ExecuteArgs::in_place(executor, buffer.into());
+        Execution { group: self, args, element: PhantomData }
     }
 }
 
-impl<'a, T: Reducible> Execution<'a, T> {
-    fn new(group: &'a mut Group, executor: &'a mut Executor, buffers: Result<Buffers>) -> Self {
-        let packet = Packet::default();
-        Self { group, executor, buffers, packet, dependent: true, element: PhantomData }
+impl<T: Reducible> Execution<'_, T> {
+    /// Chooses the width of the accesses to packets, if the plan uses any.
+    pub fn packet(mut self, packet: Packet) -> Self {
+        self.args.packet = packet;
+        self
     }
 
-    /// Chooses the kind of packet, for a plan that has any.
-    pub fn packet(self, packet: Packet) -> Self {
-        Self { packet, ..self }
-    }
-
-    /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch). A plan with port
-    /// channels never starts early, nor does a long call whose ranks crowd one GPU.
-    pub fn dependent_launch(self, dependent: bool) -> Self {
-        Self { dependent, ..self }
+    /// Allows or forbids programmatic dependent launch (PDL), as
+    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch) does. A plan with port
+    /// channels never uses PDL, and neither does a long call whose ranks together fill one GPU.
+    #[doc(alias = "pdl")]
+    pub fn dependent_launch(mut self, dependent: bool) -> Self {
+        self.args.dependent_launch = dependent;
+        self
     }
 
     /// Checks the call and enqueues it.
-    pub fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
-        let Self { group, executor, buffers, packet, dependent, element } = self;
-        Call { comm: &mut group.comm, executor, buffers, packet, dependent, element }
-            .launch(stream.into())
+    pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        self.args.launch(self.group, stream)
+    }
+}
+
+impl ExecuteArgs<'_> {
+    /// Checks the call and enqueues it. All ranks of `group` must make the same call.
+    pub fn launch<'s>(
+        &mut self,
+        group: &mut Group,
+        stream: impl Into<StreamRef<'s>>,
+    ) -> Result<()> {
+        executor::launch(self, &mut group.comm, stream.into())
     }
 }

@@ -1,7 +1,8 @@
-//! Execution plans: collectives as data, in MSCCL++'s formats.
+//! MSCCL++ execution plans, which describe a collective as data.
 //!
-//! A [`Plan`] has been proved not to hang or race. All ranks of a group make an [`Executor`] from a
-//! set of plans, and call it with [`Group::execute`](crate::Group::execute).
+//! A [`Plan`] is loaded from a file or written with a [`Builder`], and is proved not to hang or
+//! race. All ranks of a group make an [`Executor`] from a set of plans, and call it with
+//! [`Group::execute`](crate::Group::execute).
 //!
 //! ```
 //! use warpweld::plan::{Builder, ExecutorOptions, Plan};
@@ -23,8 +24,8 @@
 
 mod execution;
 
-pub use crate::ops::executor::{Executor, ExecutorOptions, Packet, Plan, Reducible};
-pub use execution::Execution;
+pub use crate::ops::executor::{Executor, ExecutorOptions, Packet, Plan};
+pub use execution::{Execution, Reducible};
 pub use warpweld_plan::{
     Additions, Block, Builder, Chunks, Collective, ErrorKind as Flaw, Reduction, SizeLimit,
 };

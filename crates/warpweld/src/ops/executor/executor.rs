@@ -1,60 +1,69 @@
-//! Making an executor, all ranks together.
+//! Creates an executor, which all ranks do together.
 
 use std::sync::{Arc, OnceLock};
 
 use warpweld_kernels::collective::Header;
 use warpweld_kernels::plan::CodeWord;
-use warpweld_kernels::{plan_copy, plan_interpreter};
+use warpweld_kernels::table;
 
-use super::alarm::Alarm;
-use super::checked::digest;
-use super::compile::{Compiler, Setting};
-use super::grid::Grid;
-use super::layout::Layout;
+use super::access_map::AccessMap;
+use super::compile::{CompileTarget, Compiler};
+use super::error_flag::PlanErrorFlag;
+use super::heuristics::GridHeuristic;
+use super::options::ExecutorOptions;
+use super::plan::{Plan, digest};
 use super::proxy::Proxy;
-use super::survey::Survey;
-use super::trace::Timeline;
-use super::{ExecutorOptions, Plan};
+use super::timeline::Timeline;
+use super::workspace::WorkspaceLayout;
 use crate::comm::Communicator;
 use crate::comm::agree::on_all_ranks;
+use crate::comm::bootstrap::{Bootstrap, Messenger};
 use crate::comm::islands::P2pDomains;
+use crate::comm::options::Accumulation;
 use crate::device::failures::Watched;
+use crate::device::{Buffer, Device};
+use crate::error::{Error, Result};
 use crate::ops::refusals::prepare_count;
-use crate::{Accumulation, Bootstrap, Buffer, Device, Error, Messenger, Result};
 
-/// One rank's means of running a set of plans for one collective: their programs on the device, a
-/// workspace, and a proxy thread if they have port channels.
+/// Runs a set of plans for one collective on one rank. It owns their bytecode on the device, a
+/// workspace, and a proxy thread if the plans have port channels.
 ///
-/// Dropping it waits for the device, and for what its proxy still has to send.
+/// Dropping an executor waits for the device, and for whatever its proxy still has to send.
 pub struct Executor {
-    /// Declared first, because it uses the memory below until it is dropped.
+    /// This field comes first, because the proxy uses the memory below until it is dropped.
     pub(super) proxy: Option<Proxy>,
-    pub(super) islands: Arc<P2pDomains>,
-    pub(super) plans: Vec<Prepared>,
-    pub(super) layout: Layout,
-    pub(super) alarm: Arc<Watched<Alarm>>,
+    /// The workspaces of this rank and of the peers that it can map.
+    pub(super) domains: Arc<P2pDomains>,
+    pub(super) plans: Vec<CompiledPlan>,
+    pub(super) layout: WorkspaceLayout,
+    pub(super) error_flag: Arc<Watched<PlanErrorFlag>>,
     pub(super) options: ExecutorOptions,
+    /// The unique name of the group that made this executor.
     pub(super) group: [u8; 16],
-    /// How many executors its group had made before. All ranks agree on that.
+    /// The number of executors that the group had made before this one. It is the same on all
+    /// ranks.
     pub(super) number: u64,
+    /// The group's state for the handshake.
     pub(super) header: Header,
-    /// The memory of that header, if the group shares none. The proxy writes there, even after the group.
+    /// The memory of that header, in a group without shared memory. The proxy may write there even
+    /// after the group is dropped.
     pub(super) own_header: Option<Arc<Buffer<u8>>>,
-    /// How the switch sums, if it may be used.
-    pub(super) switch: Option<Accumulation>,
+    /// The precision of NVLS sums, or `None` if NVLS may not be used.
+    pub(super) nvls: Option<Accumulation>,
     device: Device,
 }
 
-pub(super) struct Prepared {
+/// A plan, compiled for this rank.
+pub(super) struct CompiledPlan {
     pub plan: Plan,
-    /// The last is the whole program of an empty call.
-    pub pages: Buffer<CodeWord>,
+    /// The pages of bytecode. The last page is the whole program of an empty call.
+    pub bytecode: Buffer<CodeWord>,
     pub page_words: u32,
-    pub grid: Grid,
-    /// Whether peers use this rank's input, and its output.
-    pub is_visited: [bool; 2],
-    /// Whether that holds of any rank.
-    pub has_visits: bool,
+    pub grid: GridHeuristic,
+    /// Whether peers access this rank's input, and its output.
+    pub is_peer_accessed: [bool; 2],
+    /// Whether peers access the input or the output of any rank.
+    pub has_peer_accesses: bool,
     pub timeline: Option<Timeline>,
 }
 
@@ -68,22 +77,24 @@ impl Executor {
     ) -> Result<Self> {
         let described = |digest| format!("those with the digest {digest:x}");
         comm.agree_on(bootstrap, "the plans", Ok(digest(plans)), described)?;
-        // Allocating could hold up a proxy that an earlier call waits for.
+        // Waiting for the device first keeps the allocations from blocking a proxy that an earlier
+        // call needs.
         let idle = comm.device.backend().synchronize_device().map(|()| options.digest());
         comm.agree_on(bootstrap, "the executor's options", idle, described)?;
-        let layout = Layout::new(plans, options)?;
+        let layout = WorkspaceLayout::new(plans, options)?;
         if plans[0].ranks() != comm.size() {
             let problem =
                 format!("are for {} ranks, but the group has {}", plans[0].ranks(), comm.size());
             return Err(Error::argument("plans", problem));
         }
-        comm.executor_flags.retain(|alarm| Arc::strong_count(alarm) > 1 || alarm.is_set());
-        let islands = comm.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
-        let surveys: Vec<_> = plans.iter().map(|plan| Survey::new(plan.program())).collect();
+        comm.executor_flags
+            .retain(|error_flag| Arc::strong_count(error_flag) > 1 || error_flag.is_set());
+        let domains = comm.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
+        let access_maps: Vec<_> = plans.iter().map(|plan| AccessMap::new(plan.program())).collect();
         let is_split =
-            |&&(rank, peer): &&(u32, u32)| !islands.together(rank as usize, peer as usize);
-        for (plan, survey) in plans.iter().zip(&surveys) {
-            if let Some(&(rank, peer)) = survey.mapped.iter().find(is_split) {
+            |&&(rank, peer): &&(u32, u32)| !domains.together(rank as usize, peer as usize);
+        for (plan, accesses) in plans.iter().zip(&access_maps) {
+            if let Some(&(rank, peer)) = accesses.mapped.iter().find(is_split) {
                 let cause = format!(
                     "{plan:?} has a memory or switch channel between them, and only a port channel can cross"
                 );
@@ -94,81 +105,94 @@ impl Executor {
         let open = || bootstrap.messenger().map_err(Error::bootstrap);
         let messenger = comm.sharing().is_none().then(open).transpose();
         let made = messenger.and_then(|messenger| {
-            Self::assemble(comm, (plans, &surveys), (islands, layout), options, messenger)
+            Self::assemble(comm, (plans, &access_maps), (domains, layout), options, messenger)
         });
         let executor = on_all_ranks(bootstrap, made)?;
         comm.executors_made += 1;
-        comm.executor_flags.push(Arc::<Watched<Alarm>>::clone(&executor.alarm));
+        comm.executor_flags.push(Arc::<Watched<PlanErrorFlag>>::clone(&executor.error_flag));
         Ok(executor)
     }
 
+    /// Compiles the plans and starts the proxy. This part involves no other rank.
     fn assemble(
         comm: &mut Communicator,
-        (plans, surveys): (&[Plan], &[Survey]),
-        (islands, layout): (P2pDomains, Layout),
+        (plans, access_maps): (&[Plan], &[AccessMap]),
+        (domains, layout): (P2pDomains, WorkspaceLayout),
         options: &ExecutorOptions,
         messenger: Option<Box<dyn Messenger>>,
     ) -> Result<Self> {
         let (device, rank) = (comm.device.clone(), comm.rank());
-        let switch =
-            islands.multicast().and(comm.workspace().ok().and_then(|state| state.load_reduce));
+        let nvls =
+            domains.multicast().and(comm.workspace().ok().and_then(|state| state.load_reduce));
         let header = comm.ensure_header()?;
         prepare_count(&device)?;
-        let most_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
-        let needs_proxy = |survey: &Survey| survey.has_ports || messenger.is_some();
-        let (mut prepared, mut waits) = (Vec::new(), Vec::new());
-        for ((plan, survey), &own) in plans.iter().zip(surveys).zip(&layout.plans) {
-            let setting = Setting {
+        let max_plan_blocks = plans.iter().map(Plan::blocks).max().unwrap_or(0) as u32;
+        let needs_proxy = |accesses: &AccessMap| accesses.has_ports || messenger.is_some();
+        let (mut compiled, mut waits) = (Vec::new(), Vec::new());
+        for ((plan, accesses), &own) in plans.iter().zip(access_maps).zip(&layout.plans) {
+            let target = CompileTarget {
                 rank: rank as u32,
-                islands: &islands,
+                domains: &domains,
                 layout: own,
                 staging: comm.sharing().is_none().then_some(layout.staging),
-                multicast: switch.and(islands.multicast()),
-                has_proxy: needs_proxy(survey),
+                multicast: nvls.and(domains.multicast()),
+                has_proxy: needs_proxy(accesses),
             };
             let mut timeline =
                 options.traces.then(|| Timeline::new(&device, plan, rank)).transpose()?;
-            let (cells, page_words) =
-                Compiler::new((plan.program(), survey), setting, &mut waits, timeline.as_mut())
+            let (code_words, page_words) =
+                Compiler::new((plan.program(), accesses), target, &mut waits, timeline.as_mut())
                     .compile();
-            let grid = Grid::new(comm, plan, page_words, most_blocks, setting.has_proxy)?;
-            device.prepare_with(&plan_interpreter.entry, grid.shared)?;
-            device.prepare_with(&plan_copy.entry, grid.shared)?;
-            prepared.push(Prepared {
+            let grid =
+                GridHeuristic::new(comm, plan, page_words, max_plan_blocks, target.has_proxy)?;
+            device.prepare_with(&table::plan::interpreter.entry, grid.shared)?;
+            device.prepare_with(&table::plan::copy.entry, grid.shared)?;
+            compiled.push(CompiledPlan {
                 grid,
                 plan: plan.clone(),
-                pages: device.upload(&cells)?,
+                bytecode: device.upload(&code_words)?,
                 page_words,
-                is_visited: survey.is_visited(rank as u32),
-                has_visits: survey.visits.iter().any(|pairs| !pairs.is_empty()),
+                is_peer_accessed: accesses.is_peer_accessed(rank as u32),
+                has_peer_accesses: accesses.caller_buffers.iter().any(|pairs| !pairs.is_empty()),
                 timeline,
             });
         }
         let (status, timeout) = (device.backend().host_words(1)?, comm.options.timeout);
-        let alarm = device.watch(Alarm { status, waits, rank, timeout, broken: OnceLock::new() });
+        let error_flag = device.watch(PlanErrorFlag {
+            status,
+            waits,
+            rank,
+            timeout,
+            host_error: OnceLock::new(),
+        });
         let mut proxy = None;
-        if surveys.iter().any(needs_proxy) {
+        if access_maps.iter().any(needs_proxy) {
             let stream = match &comm.proxy_stream {
                 Some(stream) => stream,
                 None => comm.proxy_stream.insert(Arc::new(device.stream()?)),
             };
             let messenger = messenger.map(|messenger| (messenger, header));
-            proxy =
-                Some(Proxy::start(&device, stream, (&islands, layout.bytes), messenger, &alarm)?);
+            proxy = Some(Proxy::start(
+                &device,
+                stream,
+                (&domains, layout.bytes),
+                messenger,
+                &error_flag,
+            )?);
         }
         let (options, group) = (options.clone(), comm.roster.name());
         Ok(Self {
             proxy,
-            islands: Arc::new(islands),
-            plans: prepared,
+            domains: Arc::new(domains),
+            plans: compiled,
             layout,
-            alarm,
+            error_flag,
             options,
             group,
             number: comm.executors_made,
             header,
             own_header: comm.own_header.clone(),
-            switch,
+            nvls,
             device,
         })
     }
@@ -179,17 +203,18 @@ impl Drop for Executor {
         if self.device.has_open_capture() {
             return self.device.drop_outside_captures(Self {
                 proxy: self.proxy.take(),
-                islands: Arc::clone(&self.islands),
+                domains: Arc::clone(&self.domains),
                 plans: std::mem::take(&mut self.plans),
                 layout: self.layout.clone(),
-                alarm: Arc::clone(&self.alarm),
+                error_flag: Arc::clone(&self.error_flag),
                 options: self.options.clone(),
                 own_header: self.own_header.take(),
                 device: self.device.clone(),
                 ..*self
             });
         }
-        // A kernel may still need the proxy. If this fails, as during an engine's capture, both are kept.
+        // A running kernel may still need the proxy and the bytecode. If the wait fails, as it does
+        // during an engine's capture, they are leaked.
         if self.device.backend().synchronize_device().is_err() {
             std::mem::forget((
                 self.proxy.take(),
@@ -202,6 +227,6 @@ impl Drop for Executor {
 
 impl std::fmt::Debug for Executor {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
-        formatter.debug_list().entries(self.plans.iter().map(|prepared| &prepared.plan)).finish()
+        formatter.debug_list().entries(self.plans.iter().map(|compiled| &compiled.plan)).finish()
     }
 }

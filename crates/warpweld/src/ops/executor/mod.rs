@@ -1,29 +1,34 @@
-//! Runs execution plans.
+//! The executor of MSCCL++ execution plans.
+//!
+//! Making an [`Executor`] lays out its [`workspace`] and [compiles](compile) each plan to
+//! [`bytecode`]. A call then goes from [`args`] through [`check`], [`staging`] and [`heuristics`] to
+//! [`launch`](mod@launch). A [`proxy`] thread serves the port channels.
 
-mod alarm;
+mod access_map;
 pub(crate) mod args;
-mod call;
-mod checked;
+mod bytecode;
+mod check;
+mod chrome_trace;
 mod compile;
-mod element;
+mod copy_stream;
+mod error_flag;
 mod executor;
 mod fences;
-mod grid;
-mod layout;
-mod operands;
+mod heuristics;
+mod launch;
+mod net_proxy;
+mod operators;
 mod options;
-mod pages;
+mod plan;
 mod proxy;
-mod relay;
-mod survey;
-mod trace;
+mod staging;
+mod steps;
+mod timeline;
+mod workspace;
 
-pub use call::Packet;
-pub(crate) use call::{Buffers, Call};
-pub use checked::Plan;
-pub use element::Reducible;
 pub use executor::Executor;
 #[cfg(feature = "internals")]
-pub(crate) use grid::of_copy;
-pub use options::ExecutorOptions;
-use warpweld_plan::{Additions, Builder, Collective, ErrorKind as Flaw, SizeLimit};
+pub(crate) use heuristics::of_copy;
+pub(crate) use launch::launch;
+pub use options::{ExecutorOptions, Packet};
+pub use plan::Plan;

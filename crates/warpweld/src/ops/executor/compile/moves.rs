@@ -1,4 +1,4 @@
-//! The steps that move data.
+//! Compiles the steps that move data.
 
 use std::collections::BTreeMap;
 use std::slice;
@@ -7,79 +7,93 @@ use bytemuck::Zeroable;
 use warpweld_kernels::plan::{CodeWord, IS_PACKETS, Opcode, Var, flags, padded_sources};
 use warpweld_plan::program::{Area, Extent, Move, Owner, Program, Reduction, Run, Transfer};
 
-use super::Compiler;
-use crate::ops::executor::pages::{Code, span};
-use crate::ops::executor::survey::{self, Place};
+use super::compiler::Compiler;
+use crate::ops::executor::bytecode::{Instruction, span};
+use crate::ops::executor::steps::{self, ResolvedChunk};
 
+/// Returns the rank that stores each range of `receiver`'s packets, so that a timeout can name it.
 pub(super) fn senders(program: &Program, receiver: u32) -> BTreeMap<u32, u32> {
     let mut senders = BTreeMap::new();
-    for (rank, _, steps) in survey::blocks(program) {
-        for ([_, stored], _) in steps.iter().filter_map(|step| survey::runs(&step.action)) {
-            let is_received =
-                |place: &Place| (place.owner, place.area) == (receiver, Area::Packets);
-            let received = survey::places(program, stored).filter(is_received);
-            senders.extend(received.map(|place| (place.chunk, rank)));
+    for (rank, _, steps) in steps::blocks(program) {
+        for ([_, stored], _) in steps.iter().filter_map(|step| steps::runs(&step.action)) {
+            let is_received = |resolved: &ResolvedChunk| {
+                (resolved.owner, resolved.area) == (receiver, Area::Packets)
+            };
+            let received = steps::resolve(program, stored).filter(is_received);
+            senders.extend(received.map(|resolved| (resolved.chunk, rank)));
         }
     }
     senders
 }
 
 impl Compiler<'_> {
-    /// The address of a run, if its owner's workspace is at `workspace`.
-    fn address_in(&self, workspace: u64, Place { owner, area, chunk }: Place) -> CodeWord {
-        let (layout, cell) =
-            (self.setting.layout, CodeWord { chunks: chunk, ..CodeWord::zeroed() });
-        let (halves, chunks) = match (area, self.setting.staging) {
+    /// Returns the address of a chunk range whose owner's workspace is at `workspace`.
+    fn address_in(
+        &self,
+        workspace: u64,
+        ResolvedChunk { owner, area, chunk }: ResolvedChunk,
+    ) -> CodeWord {
+        let (layout, code_word) =
+            (self.target.layout, CodeWord { chunks: chunk, ..CodeWord::zeroed() });
+        let (double_buffer, chunks) = match (area, self.target.staging) {
             (Area::Scratch, _) => (layout.scratch, chunk),
             (Area::Packets, _) => (layout.packets, 2 * chunk),
-            _ if owner == self.setting.rank => {
-                return CodeWord { var: Var::LOCAL.plus(area as u32), ..cell };
+            _ if owner == self.target.rank => {
+                return CodeWord { var: Var::LOCAL.plus(area as u32), ..code_word };
             }
             (_, Some(staging)) => {
-                return CodeWord { value: workspace + staging[area as usize], ..cell };
+                return CodeWord { value: workspace + staging[area as usize], ..code_word };
             }
-            (_, None) => return CodeWord { var: Var::PEERS.plus(2 * owner + area as u32), ..cell },
+            (_, None) => {
+                return CodeWord { var: Var::PEERS.plus(2 * owner + area as u32), ..code_word };
+            }
         };
-        CodeWord { value: workspace + halves.start, chunks, stride: halves.stride, ..cell }
+        CodeWord {
+            value: workspace + double_buffer.start,
+            chunks,
+            stride: double_buffer.stride,
+            ..code_word
+        }
     }
 
-    fn address(&self, place: Place) -> CodeWord {
-        self.address_in(self.workspace(place.owner), place)
+    fn address(&self, resolved: ResolvedChunk) -> CodeWord {
+        self.address_in(self.workspace(resolved.owner), resolved)
     }
 
-    /// For a run of one rank's, or this rank's copy of a group's.
-    fn place(&self, run: &Run) -> Place {
-        let owner = if let Owner::Rank(rank) = run.owner { rank } else { self.setting.rank };
+    /// Resolves a range of one rank, or this rank's copy of a switch group's range.
+    fn resolve_local(&self, run: &Run) -> ResolvedChunk {
+        let owner = if let Owner::Rank(rank) = run.owner { rank } else { self.target.rank };
         let (area, first) = self.program.home(owner, run.area);
-        Place { owner, area, chunk: first + run.chunk }
+        ResolvedChunk { owner, area, chunk: first + run.chunk }
     }
 
     fn operands(&mut self, runs: &[Run], are_sources: bool) -> Vec<CodeWord> {
         let program = self.program;
-        let operand = |place: Place| {
-            let cell = self.address(place);
-            if place.area != Area::Packets {
-                return cell;
+        let operand = |resolved: ResolvedChunk| {
+            let code_word = self.address(resolved);
+            if resolved.area != Area::Packets {
+                return code_word;
             }
-            let cell = CodeWord { value: cell.value | IS_PACKETS, ..cell };
-            let sender = self.senders.range(..=place.chunk).next_back().map(|(_, &rank)| rank);
+            let code_word = CodeWord { value: code_word.value | IS_PACKETS, ..code_word };
+            let sender = self.senders.range(..=resolved.chunk).next_back().map(|(_, &rank)| rank);
             if are_sources {
-                self.named(cell, 0, sender.filter(|&rank| rank != self.setting.rank))
+                self.with_wait_id(code_word, 0, sender.filter(|&rank| rank != self.target.rank))
             } else {
-                cell
+                code_word
             }
         };
-        survey::places(program, runs).map(operand).collect()
+        steps::resolve(program, runs).map(operand).collect()
     }
 
+    /// Returns the unicast instruction that reduces the sources into the destinations.
     fn fold(
         &mut self,
         [sources, destinations]: [&[Run]; 2],
         extent: Extent,
         reduction: Reduction,
-    ) -> Code {
+    ) -> Instruction {
         let has_packets = sources.iter().chain(destinations).any(|run| run.area == Area::Packets);
-        let mut code = Code {
+        let mut inst = Instruction {
             opcode: Opcode::MOVE_PLAIN,
             flags: self.move_flags,
             header: CodeWord { var: Var::OPERATORS.plus(reduction as u32), ..CodeWord::zeroed() },
@@ -87,78 +101,81 @@ impl Compiler<'_> {
             sources: self.operands(sources, true),
             destinations: self.operands(destinations, false),
         };
-        if let (true, Some(&last)) = (has_packets, code.sources.last()) {
-            let terms = code.sources.len();
-            code.sources.resize(padded_sources(terms), last);
-            code.opcode = Opcode::MOVE_PACKETS;
-            code.flags |= self.packet_flags | (terms as u32) << flags::TERMS_SHIFT;
+        if let (true, Some(&last)) = (has_packets, inst.sources.last()) {
+            let terms = inst.sources.len();
+            inst.sources.resize(padded_sources(terms), last);
+            inst.opcode = Opcode::MOVE_PACKETS;
+            inst.flags |= self.packet_flags | (terms as u32) << flags::TERMS_SHIFT;
         }
-        code
+        inst
     }
 
-    pub(super) fn movement(&mut self, data: &Move) {
-        let mut code = self.fold([&data.sources, &data.destinations], data.extent, data.reduction);
-        if let Some(switched) = self.switched(data, &code) {
-            code.flags |= switched.flags;
-            self.pages.push(switched);
+    pub(super) fn move_step(&mut self, data: &Move) {
+        let mut inst = self.fold([&data.sources, &data.destinations], data.extent, data.reduction);
+        if let Some(nvls_move) = self.nvls_move(data, &inst) {
+            inst.flags |= nvls_move.flags;
+            self.assembler.push(nvls_move);
         }
-        self.pages.push(code);
+        self.assembler.push(inst);
     }
 
-    /// The same move by `multimem`, if that can do it. Packets stay out, because it moves each word by
-    /// itself, and a flag could overtake its data.
-    fn switched(&self, data: &Move, unicast: &Code) -> Option<Code> {
+    /// Returns the same move as a `multimem` instruction, if NVLS can perform it. Moves with
+    /// packets never qualify: `multimem` moves each word separately, so a flag could overtake its
+    /// data.
+    fn nvls_move(&self, data: &Move, unicast: &Instruction) -> Option<Instruction> {
         let (multicast, &[from], &[to]) =
-            (self.setting.multicast?, &data.sources[..], &data.destinations[..])
+            (self.target.multicast?, &data.sources[..], &data.destinations[..])
         else {
             return None;
         };
         let members =
-            |run: &Run| survey::places(self.program, slice::from_ref(run)).collect::<Vec<_>>();
-        // One address must stand for the run on every rank.
+            |run: &Run| steps::resolve(self.program, slice::from_ref(run)).collect::<Vec<_>>();
+        // A multicast address needs the range to be at the same offset on every rank.
         let is_multicast = |run: &Run| {
-            let (members, own) = (members(run), self.place(run));
+            let (members, own) = (members(run), self.resolve_local(run));
             members.len() == self.program.ranks.len()
-                && members.iter().all(|place| place.chunk == own.chunk)
+                && members.iter().all(|resolved| resolved.chunk == own.chunk)
         };
-        let ([loads, stores], places) =
-            ([&from, &to].map(is_multicast), [&from, &to].map(|run| self.place(run)));
+        let ([loads, stores], ends) =
+            ([&from, &to].map(is_multicast), [&from, &to].map(|run| self.resolve_local(run)));
         let fits = unicast.opcode == Opcode::MOVE_PLAIN
             && (loads || stores)
             && if loads { data.reduction == Reduction::Sum } else { members(&from).len() == 1 }
             && (stores || members(&to).len() == 1);
-        let operand = |place: Place, is_multicast: bool, fences: bool| {
-            let cell = match is_multicast {
-                false => self.address(place),
-                true if !place.is_callers() => self.address_in(multicast, place),
-                true => {
-                    CodeWord { var: Var::MULTICAST.plus(place.area as u32), ..self.address(place) }
-                }
+        let operand = |resolved: ResolvedChunk, is_multicast: bool, fences: bool| {
+            let code_word = match is_multicast {
+                false => self.address(resolved),
+                true if !resolved.is_callers() => self.address_in(multicast, resolved),
+                true => CodeWord {
+                    var: Var::MULTICAST.plus(resolved.area as u32),
+                    ..self.address(resolved)
+                },
             };
-            CodeWord { args: [u32::from(is_multicast) | u32::from(fences) << 1, 0], ..cell }
+            CodeWord { args: [u32::from(is_multicast) | u32::from(fences) << 1, 0], ..code_word }
         };
-        let crosses = loads != stores
-            && (places[0].area, places[0].chunk) == (places[1].area, places[1].chunk);
-        fits.then(|| Code {
+        let crosses =
+            loads != stores && (ends[0].area, ends[0].chunk) == (ends[1].area, ends[1].chunk);
+        fits.then(|| Instruction {
             opcode: Opcode::MOVE_NVLS,
             flags: unicast.flags | if loads { flags::NVLS_REDUCE } else { flags::NVLS_STORE },
-            sources: vec![operand(places[0], loads, false)],
-            destinations: vec![operand(places[1], stores, crosses)],
+            sources: vec![operand(ends[0], loads, false)],
+            destinations: vec![operand(ends[1], stores, crosses)],
             ..*unicast
         })
     }
 
     pub(super) fn send(&mut self, &Transfer { from, to, extent, awaits_packets, .. }: &Transfer) {
         if awaits_packets {
-            let code = self.fold([&[from], &[]], extent, Reduction::Sum);
-            self.pages.push(code);
+            let inst = self.fold([&[from], &[]], extent, Reduction::Sum);
+            self.assembler.push(inst);
         }
-        let (from, to) = (self.place(&from), self.place(&to));
-        let source = self.named(self.address(from), (from.area == Area::Packets).into(), None);
-        self.pages.push(Code {
+        let (from, to) = (self.resolve_local(&from), self.resolve_local(&to));
+        let source =
+            self.with_wait_id(self.address(from), (from.area == Area::Packets).into(), None);
+        self.assembler.push(Instruction {
             span: span(extent, self.unit),
             destinations: vec![CodeWord { args: [to.owner, 0], ..self.address(to) }],
-            ..Code::new(Opcode::POST, vec![source])
+            ..Instruction::new(Opcode::POST, vec![source])
         });
     }
 }

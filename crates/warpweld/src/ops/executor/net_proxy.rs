@@ -1,7 +1,7 @@
-//! Port channels between ranks that share no memory.
+//! Carries port channels between ranks that share no memory, over the bootstrap's [`Messenger`].
 //!
-//! A message is some bytes, and then the offset in the receiver's workspace where they belong. The
-//! receiver answers with an empty message once they are there.
+//! A message is a payload, followed by the offset in the receiver's workspace where it belongs. The
+//! receiver acknowledges it with an empty message once the payload is there.
 
 use std::ops::Range;
 use std::sync::atomic::Ordering;
@@ -9,49 +9,59 @@ use std::sync::atomic::Ordering;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::collective::{Header, flag_offset};
 
-use super::proxy::Engine;
+use super::copy_stream::CopyStream;
 use crate::backend::HostWords;
-use crate::{Error, Messenger, Result};
+use crate::comm::bootstrap::Messenger;
+use crate::error::{Error, Result};
 
 const PIECE_BYTES: u64 = 1 << 20;
-/// With this many messages to a rank unanswered, no more pieces are sent to it.
+/// No more pieces are sent to a rank while this many messages to it are unacknowledged.
 const WINDOW: u64 = 16;
 /// Marks an offset that is in the group's header, and not in the executor's workspace.
 const IN_HEADER: u64 = 1 << 63;
 
-pub(super) struct Relay {
-    engine: Engine,
+pub(super) struct NetProxy {
+    copies: CopyStream,
     messenger: Box<dyn Messenger>,
     workspace: Range<u64>,
     header: Range<u64>,
     /// Pinned memory that each piece passes through.
     bounce: Box<dyn HostWords>,
-    /// By rank.
+    /// The number of messages sent to each rank.
     sent: Vec<u64>,
-    answered: Vec<u64>,
+    /// The number of messages that each rank has acknowledged.
+    acknowledged: Vec<u64>,
 }
 
-impl Relay {
+impl NetProxy {
     pub fn new(
-        engine: &Engine,
+        copies: &CopyStream,
         (messenger, Header(header)): (Box<dyn Messenger>, Header),
         workspace: Range<u64>,
         ranks: usize,
     ) -> Result<Self> {
-        let bounce = engine.device.backend().host_words(PIECE_BYTES as usize / size_of::<u32>())?;
-        let (sent, answered) = (vec![0; ranks], vec![0; ranks]);
+        let bounce = copies.device.backend().host_words(PIECE_BYTES as usize / size_of::<u32>())?;
+        let (sent, acknowledged) = (vec![0; ranks], vec![0; ranks]);
         let header = header.address()..header.address() + HEADER_BYTES;
-        Ok(Self { engine: engine.clone(), messenger, workspace, header, bounce, sent, answered })
+        Ok(Self {
+            copies: copies.clone(),
+            messenger,
+            workspace,
+            header,
+            bounce,
+            sent,
+            acknowledged,
+        })
     }
 
-    /// Whether a message has taken effect.
-    pub fn has(&self, rank: usize, receipt: u64) -> bool {
-        self.answered[rank] >= receipt
+    /// Returns whether `rank` has acknowledged the message with this sequence number.
+    pub fn is_acknowledged(&self, rank: usize, sequence: u64) -> bool {
+        self.acknowledged[rank] >= sequence
     }
 
-    /// Whether every message has taken effect.
+    /// Returns whether every message has been acknowledged.
     pub fn is_idle(&self) -> bool {
-        self.sent == self.answered
+        self.sent == self.acknowledged
     }
 
     /// Sends the tag of this `rank` to all others.
@@ -61,7 +71,7 @@ impl Relay {
         peers.try_for_each(|peer| self.send(peer, offset, tag.to_ne_bytes().into()).map(drop))
     }
 
-    /// Gives the message's receipt.
+    /// Sends a message, and returns its sequence number.
     pub fn send(&mut self, rank: usize, offset: u64, mut message: Vec<u8>) -> Result<u64> {
         message.extend(offset.to_le_bytes());
         self.messenger.send(rank, message).map_err(Error::bootstrap)?;
@@ -69,10 +79,11 @@ impl Relay {
         Ok(self.sent[rank])
     }
 
-    /// Sends the start of some device memory, if there is room. Gives its length and its receipt.
+    /// Sends the first piece of some device memory, unless the window is full. Returns the piece's
+    /// length and its sequence number.
     ///
     /// # Safety
-    /// The memory is live.
+    /// The `bytes` at `from` must be live device memory.
     pub unsafe fn send_piece(
         &mut self,
         rank: usize,
@@ -80,29 +91,29 @@ impl Relay {
         from: u64,
         bytes: u64,
     ) -> Result<Option<(u64, u64)>> {
-        if self.sent[rank] >= self.answered[rank] + WINDOW {
+        if self.sent[rank] >= self.acknowledged[rank] + WINDOW {
             return Ok(None);
         }
         let bytes = bytes.min(PIECE_BYTES);
-        // SAFETY: the caller's duty, and the piece fits.
-        unsafe { self.engine.copy(self.bounce.address(), from, bytes) }?;
-        self.engine.finish()?;
+        // SAFETY: the caller keeps `from` live, and the piece fits in the bounce buffer.
+        unsafe { self.copies.copy(self.bounce.address(), from, bytes) }?;
+        self.copies.finish()?;
         let mut message = Vec::with_capacity(bytes as usize + size_of_val(&offset));
         let words = &self.bounce.words()[..bytes as usize / size_of::<u32>()];
         message.extend(words.iter().flat_map(|word| word.load(Ordering::Relaxed).to_ne_bytes()));
         Ok(Some((bytes, self.send(rank, offset, message)?)))
     }
 
-    /// Takes in all that has come, and tells whether there was any.
+    /// Handles every message that has arrived, and returns whether there were any.
     pub fn receive(&mut self) -> Result<bool> {
         let mut has_received = false;
         while let Some((rank, message)) = self.messenger.receive().map_err(Error::bootstrap)? {
             let garbled =
                 || Error::bootstrap(format!("its messenger garbled a message from rank {rank}"));
-            let answered = self.answered.get_mut(rank).ok_or_else(garbled)?;
+            let acknowledged = self.acknowledged.get_mut(rank).ok_or_else(garbled)?;
             has_received = true;
             let Some((bytes, offset)) = message.split_last_chunk() else {
-                *answered += 1;
+                *acknowledged += 1;
                 continue;
             };
             let offset = u64::from_le_bytes(*offset);
@@ -116,9 +127,10 @@ impl Relay {
                 pinned.store(u32::from_ne_bytes(*word), Ordering::Relaxed);
             }
             // SAFETY: the range is in the workspace or the header, which outlive the proxy.
-            unsafe { self.engine.copy(to, self.bounce.address(), len) }?;
-            self.engine.finish()?;
-            // A rank that has given up and left needs no answer, and one that misses it times out.
+            unsafe { self.copies.copy(to, self.bounce.address(), len) }?;
+            self.copies.finish()?;
+            // A failed send is harmless: a rank that has given up and left needs no
+            // acknowledgement, and a rank that misses one times out.
             self.messenger.send(rank, Vec::new()).ok();
         }
         Ok(has_received)

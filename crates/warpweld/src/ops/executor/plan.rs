@@ -1,24 +1,25 @@
-//! A plan that the checker has passed.
+//! The public [`Plan`] type, and the sizes that follow from a plan.
 
 use std::fs::File;
 use std::io::Read;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::path::Path;
 use std::sync::Arc;
 
-use warpweld_plan::Checked;
 use warpweld_plan::limits::MAX_FILE_BYTES;
 use warpweld_plan::program::{Area, GRANULE, Program};
+use warpweld_plan::{Additions, Builder, Checked, Collective, ErrorKind, SizeLimit};
 
-use super::{Additions, Builder, Collective, Flaw, SizeLimit};
-use crate::tensor::Layout;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
-/// What every block of every rank does in one collective. It finishes and has no race, on every
-/// schedule and at every one of its [sizes](Self::message_sizes). It gives its collective's result,
-/// unless that is [not known](Self::is_result_checked).
+/// A checked MSCCL++ execution plan, which says what every thread block of every rank does in one
+/// collective.
 ///
-/// It needs no device. Clones are cheap, and plans with the same content are equal.
+/// The checker has proved that it finishes and has no race, on every schedule and at all its
+/// [sizes](Self::message_sizes). It also computes its collective, unless the collective is [not
+/// known](Self::is_result_checked).
+///
+/// A plan needs no device. Clones are cheap, and plans with the same content are equal.
 #[derive(Clone, PartialEq, Eq, Hash)]
 pub struct Plan(Arc<Checked>);
 
@@ -39,12 +40,12 @@ impl Plan {
         Self::checking(warpweld_plan::load(json)?)
     }
 
-    /// The same, from a file.
+    /// Loads and checks a plan file in either of MSCCL++'s formats.
     pub fn from_file(path: impl AsRef<Path>) -> Result<Self> {
         let (path, mut json) = (path.as_ref(), Vec::new());
         let read = |file: File| file.take(MAX_FILE_BYTES as u64 + 1).read_to_end(&mut json);
         File::open(path).and_then(read).map_err(|error| Error::Plan {
-            kind: Flaw::Unreadable,
+            kind: ErrorKind::Unreadable,
             cause: format!("{} cannot be read: {error}", path.display()),
         })?;
         Self::from_json(&json)
@@ -54,54 +55,57 @@ impl Plan {
         Ok(Self(Arc::new(warpweld_plan::check(program)?)))
     }
 
-    /// Its label, which need not be unique.
+    /// Returns the plan's name, which need not be unique.
     pub fn name(&self) -> &str {
         &self.program().name
     }
 
-    /// What it computes.
+    /// Returns the collective that the plan computes.
     pub fn collective(&self) -> Collective {
         self.program().collective
     }
 
-    /// Whether the checker compared the outputs with the collective's. It cannot for
+    /// Returns whether the checker compared the outputs with the collective's. It cannot for
     /// [`Collective::Custom`], which is also what a file with an unknown `collective` gets.
     pub fn is_result_checked(&self) -> bool {
         self.collective() != Collective::Custom
     }
 
-    /// How many ranks it is for.
+    /// Returns the number of ranks that the plan is for.
     pub fn ranks(&self) -> usize {
         self.program().ranks.len()
     }
 
-    /// The most blocks on a rank.
+    /// Returns the largest number of thread blocks on a rank.
     pub fn blocks(&self) -> usize {
         self.program().ranks.iter().map(|rank| rank.blocks.len()).max().unwrap_or(0)
     }
 
-    /// Whether it works on one buffer. It can be called either way, at the price of a copy.
+    /// Returns whether the plan works on one buffer. Any plan can be called either way, at the
+    /// price of a copy.
     pub fn is_in_place(&self) -> bool {
         self.program().in_place
     }
 
-    /// The messages that it takes, in bytes. A message is the output of an all-gather, and else the
-    /// input. These are the sizes that the plan gave, as far as they were proved.
+    /// Returns the message sizes that the plan takes, in bytes. The message is the output of an
+    /// all-gather, and the input of any other collective. These are the sizes that the plan
+    /// declares, as far as the checker could prove them.
     pub fn message_sizes(&self) -> RangeInclusive<u64> {
         self.program().sizes.clone()
     }
 
-    /// Why it takes fewer sizes than it gave, if it does. Only a plan with a pipeline can.
+    /// Returns the reason why the plan takes fewer sizes than it declares, if it does. That can
+    /// happen only to a plan with a pipeline.
     pub fn size_limit(&self) -> Option<&SizeLimit> {
         self.0.limit()
     }
 
-    /// Inputs of a multiple of this many bytes need no padding.
+    /// Returns the number of bytes that an input must be a multiple of to need no padding.
     pub fn input_multiple(&self) -> usize {
         GRANULE as usize * self.program().chunks[Area::Input as usize] as usize
     }
 
-    /// The elements of the output, for an input of `input_len`.
+    /// Returns the number of output elements for an input of `input_len` elements.
     pub fn output_len(&self, input_len: usize) -> Result<usize> {
         let [input, output] = self.parts().map(|parts| parts as usize);
         part_len("input", input_len, input)?
@@ -109,7 +113,7 @@ impl Plan {
             .ok_or_else(|| Error::too_long(input_len))
     }
 
-    /// The handshakes and flushes that it lacked, and now has.
+    /// Returns the handshakes and flushes that the checker added to the plan.
     pub fn additions(&self) -> Additions {
         self.0.added()
     }
@@ -118,7 +122,8 @@ impl Plan {
         self.0.program()
     }
 
-    /// How many equal parts the input and the output have. Each part is padded by itself.
+    /// Returns the number of equal parts in the input and in the output. Each part is padded
+    /// separately.
     pub(super) fn parts(&self) -> [u64; 2] {
         let (ranks, [input, output, ..]) = (self.ranks() as u64, self.program().chunks);
         match self.collective() {
@@ -130,9 +135,10 @@ impl Plan {
         }
     }
 
-    /// The input and the output of a call in place.
-    pub(super) fn split<T>(&self, buffer: Layout<1>, rank: usize) -> Result<[Layout<1>; 2]> {
-        let (parts, [len]) = (self.parts().map(|parts| parts as usize), buffer.shape);
+    /// Returns the input and the output of an in-place call on a buffer of `len` elements, each as
+    /// a range of elements.
+    pub(super) fn split_in_place(&self, len: usize, rank: usize) -> Result<[Range<usize>; 2]> {
+        let parts = self.parts().map(|parts| parts as usize);
         let whole = parts[0].max(parts[1]);
         if self.collective() == Collective::Custom && parts[0] != parts[1] {
             return Err(Error::argument(
@@ -141,20 +147,15 @@ impl Plan {
             ));
         }
         let part = part_len("buffer", len, whole)?;
-        let own = Layout {
-            address: buffer.address.wrapping_add((rank * part * size_of::<T>()) as u64),
-            shape: [part],
-            ..buffer
-        };
-        Ok(parts.map(|parts| if parts == whole { buffer } else { own }))
+        Ok(parts.map(|parts| if parts == whole { 0..len } else { rank * part..(rank + 1) * part }))
     }
 
-    /// 1 if a message is the output, and 0 if it is the input.
+    /// Returns 1 if the message is the output, and 0 if it is the input.
     pub(super) fn message_side(&self) -> usize {
         usize::from(self.collective() == Collective::AllGather)
     }
 
-    /// The length of the chunks that hold a message.
+    /// Returns the padded chunk size for a message of this many bytes.
     pub(super) fn chunk_bytes(&self, message: u64) -> u64 {
         let chunks = self.program().chunks[self.message_side()];
         message.div_ceil(chunks.into()).next_multiple_of(GRANULE)
@@ -167,7 +168,7 @@ fn part_len(name: &'static str, len: usize, parts: usize) -> Result<usize> {
     len.is_multiple_of(parts).then(|| len / parts).ok_or_else(uneven)
 }
 
-/// Stands for the content of some plans, among ranks.
+/// Hashes the content of the plans, so that ranks can compare them.
 pub(super) fn digest(plans: &[Plan]) -> u64 {
     warpweld_plan::digest(&plans.iter().map(Plan::program).collect::<Vec<_>>())
 }

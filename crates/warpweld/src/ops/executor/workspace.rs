@@ -1,49 +1,64 @@
-//! An executor's workspace, as byte offsets that are the same on every rank.
+//! Lays out an executor's workspace, as byte offsets that are the same on every rank.
 //!
-//! Plans share only the staging areas, which like a caller's buffers are a rank's own between calls.
+//! Each plan has its own counters, scratch and packets. Plans share only the staging buffers, which
+//! no peer touches between calls.
 
 use warpweld_kernels::plan::{CALLS_STRIDE, COUNTER_BYTES, HEADER_BYTES, MAILBOX_BYTES, Var};
 use warpweld_plan::program::{Action, Area, Pipeline, Rank, Step};
 
-use super::{ExecutorOptions, Plan, survey};
-use crate::{Error, Result};
+use super::options::ExecutorOptions;
+use super::plan::Plan;
+use super::steps;
+use crate::backend::SHAREABLE_GRANULE;
+use crate::error::{Error, Result};
 
-/// Few enough that the kernel reaches every counter by an offset of 32 bits.
+/// With this limit, the kernel can reach every counter by a 32-bit offset.
 const MAX_PLANS: usize = 64;
 const MAX_BYTES: u64 = 1 << Var::OFFSET_BITS;
 const ALIGNMENT: u64 = 256;
 
 #[derive(Clone)]
-pub(super) struct Layout {
+pub(super) struct WorkspaceLayout {
     pub plans: Vec<PlanLayout>,
-    /// For the input and for the output.
+    /// The offsets of the staging buffers for the input and for the output.
     pub staging: [u64; 2],
     pub bytes: u64,
 }
 
 #[derive(Clone, Copy, Default)]
 pub(super) struct PlanLayout {
+    /// The offset of each block's count of calls.
     pub calls: u64,
-    /// Where each kind of counter starts.
+    /// The offset of the channels' counters. The other kinds of counter follow.
     pub channels: u64,
     pub semaphores: u64,
     pub barriers: u64,
-    /// A counter for each rank. This rank's counts its blocks, and the others those ranks' sweeps.
-    pub sweeps: u64,
-    pub letters: Halves,
-    pub scratch: Halves,
-    pub packets: Halves,
+    /// One counter for each rank, for clearing packets. This rank's counts its own blocks, and the
+    /// others count the signals of the ranks that have cleared theirs.
+    pub clear_counters: u64,
+    pub mailboxes: DoubleBuffer,
+    pub scratch: DoubleBuffer,
+    pub packets: DoubleBuffer,
 }
 
-/// What calls may alternate between two copies of. They stay where they are at every size.
+/// A buffer that may have two copies, between which calls alternate. Their offsets do not depend on
+/// the message size.
 #[derive(Clone, Copy, Default)]
-pub(super) struct Halves {
+pub(super) struct DoubleBuffer {
     pub start: u64,
-    /// 0 if there is one copy.
+    /// The distance between the copies, or 0 if there is only one.
     pub stride: u64,
 }
 
-impl Layout {
+impl ExecutorOptions {
+    /// Returns the size of the workspace that each rank will allocate for these plans. Multicast
+    /// may round it up further.
+    pub fn workspace_bytes(&self, plans: &[Plan]) -> Result<usize> {
+        Ok((WorkspaceLayout::new(plans, self)?.bytes as usize).next_multiple_of(SHAREABLE_GRANULE))
+    }
+}
+
+impl WorkspaceLayout {
     pub fn new(plans: &[Plan], options: &ExecutorOptions) -> Result<Self> {
         check_set(plans)?;
         let mut layout = Self { plans: Vec::new(), staging: [0; 2], bytes: HEADER_BYTES };
@@ -55,9 +70,9 @@ impl Layout {
             let bytes = |area: Area, message: usize| {
                 u64::from(program.chunks[area as usize]) * longest_chunk(plan, message)
             };
-            own.scratch =
-                layout.halves(bytes(Area::Scratch, options.max_message), program.doubles_scratch);
-            own.packets = layout.halves(2 * bytes(Area::Packets, options.max_message), true);
+            own.scratch = layout
+                .double_buffer(bytes(Area::Scratch, options.max_message), program.doubles_scratch);
+            own.packets = layout.double_buffer(2 * bytes(Area::Packets, options.max_message), true);
             for area in [Area::Input, Area::Output] {
                 let (home, _) = program.home(0, area);
                 let needed = bytes(home, options.staging_limit.min(options.max_message));
@@ -82,9 +97,9 @@ impl Layout {
             channels: counters(|rank| rank.channels.len()),
             semaphores: counters(|rank| rank.semaphores.len()),
             barriers: counters(|rank| rank.barriers.len()),
-            sweeps: self.take(ranks.len() as u64 * COUNTER_BYTES),
+            clear_counters: self.take(ranks.len() as u64 * COUNTER_BYTES),
             calls: self.take(plan.blocks() as u64 * CALLS_STRIDE),
-            letters: self.halves(2 * ranks.len() as u64 * MAILBOX_BYTES, true),
+            mailboxes: self.double_buffer(2 * ranks.len() as u64 * MAILBOX_BYTES, true),
             ..PlanLayout::default()
         }
     }
@@ -95,13 +110,14 @@ impl Layout {
         start
     }
 
-    fn halves(&mut self, bytes: u64, is_doubled: bool) -> Halves {
+    fn double_buffer(&mut self, bytes: u64, is_doubled: bool) -> DoubleBuffer {
         let start = self.take(bytes);
-        Halves { start, stride: if is_doubled { self.take(bytes) - start } else { 0 } }
+        DoubleBuffer { start, stride: if is_doubled { self.take(bytes) - start } else { 0 } }
     }
 }
 
-/// For messages of up to this size, as far as any workspace could hold them.
+/// Returns the largest chunk size for messages of up to this size. It saturates beyond the largest
+/// workspace.
 fn longest_chunk(plan: &Plan, message: usize) -> u64 {
     plan.chunk_bytes((message as u64).min(*plan.message_sizes().end()).min(2 * MAX_BYTES))
 }
@@ -113,7 +129,7 @@ fn check_rounds(plan: &Plan, message: usize) -> Result<()> {
         }
         _ => false,
     };
-    if survey::blocks(plan.program()).any(|(_, _, steps)| steps.iter().any(is_too_long)) {
+    if steps::blocks(plan.program()).any(|(_, _, steps)| steps.iter().any(is_too_long)) {
         let problem = format!("is {message}, which takes 2^32 rounds of a pipeline in {plan:?}");
         return Err(Error::argument("max_message_bytes", problem));
     }
