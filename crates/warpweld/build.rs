@@ -1,18 +1,18 @@
-//! Compresses the PTX, which would otherwise add megabytes to every program.
+//! Embeds the kernels' PTX, and fails if it is stale. A build for the simulator alone needs none.
 
-use std::path::PathBuf;
-use std::{env, fs, io};
-
-/// Higher levels gain next to nothing for twice the work.
-const LEVEL: u8 = 7;
-
-fn main() -> io::Result<()> {
-    println!("cargo::rerun-if-changed=ptx");
-    let folder = PathBuf::from(env::var_os("OUT_DIR").ok_or(io::ErrorKind::NotFound)?);
-    for module in fs::read_dir("ptx")? {
-        let module = module?;
-        let compressed = miniz_oxide::deflate::compress_to_vec(&fs::read(module.path())?, LEVEL);
-        fs::write(folder.join(module.file_name()), compressed)?;
+fn main() {
+    println!("cargo::rerun-if-changed=build.rs");
+    #[cfg(feature = "cuda")]
+    {
+        // The build scripts of these two crates report where cargo has put their source.
+        let source = |name, variable| {
+            let path = std::env::var_os(variable).expect("the crate's build script sets it").into();
+            warpweld_ptx::Source { name, path }
+        };
+        let sources = [
+            source("warpweld-kernels", "DEP_WARPWELD_KERNELS_SOURCE"),
+            source("warpweld-simt", "DEP_WARPWELD_SIMT_SOURCE"),
+        ];
+        warpweld_ptx::embed("warpweld-kernels", &sources);
     }
-    Ok(())
 }

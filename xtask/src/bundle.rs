@@ -5,10 +5,12 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use crate::cargo::{Features, program, run};
-use crate::machine::{target, workspace};
+use crate::cargo::{Features, program};
+use crate::checkout::{commit, target, workspace};
 use crate::packages::Packages;
-use crate::{commit, peers};
+use crate::peers;
+use crate::process::run;
+use crate::ptx::PtxChoice;
 
 const MAX_BYTES: u64 = 25_000_000;
 /// Each package, and the file that it builds.
@@ -37,6 +39,7 @@ pub struct Options {
 }
 
 pub fn write(options: &Options) -> Result<()> {
+    PtxChoice::detect().require()?;
     let features = Features::require(!options.without_mpi)?;
     run(features.cargo("build", &PROGRAMS.map(|(package, _)| package))?.arg("--profile=bundle"))?;
 

@@ -4,9 +4,12 @@ use std::ffi::{OsStr, OsString};
 use std::process::Command;
 use std::{env, fs};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Result, ensure};
 
-use crate::machine::{self, Driver, folders_in, target, workspace};
+use crate::checkout::{target, workspace};
+use crate::machine::{self, Driver};
+use crate::process::folders_in;
+use crate::ptx::PtxChoice;
 use crate::tools;
 
 /// The packages that have the features `cuda` and `mpi`.
@@ -36,6 +39,14 @@ impl Features {
              `apt install openmpi-bin libopenmpi-dev libclang-dev`"
         );
         Ok(Self { mpi, ..found })
+    }
+
+    /// Fails if the programs would find a GPU, but have no PTX for it.
+    pub fn ready_to_run(self) -> Result<Self> {
+        if self.driver.as_ref().is_some_and(|driver| !driver.is_stub) {
+            PtxChoice::detect().require()?;
+        }
+        Ok(self)
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -84,6 +95,7 @@ impl Features {
                 std::os::unix::fs::symlink(&driver.library, link)?;
             }
         }
+        PtxChoice::detect().apply(&mut command);
         if driver.is_stub {
             let folders = [libraries].into_iter().chain(folders_in("LD_LIBRARY_PATH"));
             command.env("LD_LIBRARY_PATH", env::join_paths(folders)?);
@@ -95,13 +107,4 @@ impl Features {
 
 pub fn program() -> OsString {
     env::var_os("CARGO").unwrap_or("cargo".into())
-}
-
-/// Runs a command to its end, with this program's output.
-pub fn run(command: &mut Command) -> Result<()> {
-    let program = command.get_program().display().to_string();
-    let status = command.status().with_context(|| format!("cannot start `{program}`"))?;
-    let first = command.get_args().next().unwrap_or_default().display();
-    ensure!(status.success(), "`{program} {first}` failed ({status})");
-    Ok(())
 }

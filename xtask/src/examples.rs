@@ -4,14 +4,18 @@ use std::path::PathBuf;
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{Features, program, run};
-use crate::machine::{self, Driver, target, workspace};
+use crate::cargo::{Features, program};
+use crate::checkout::{target, workspace};
+use crate::machine::{self, Driver};
+use crate::process::run;
 use crate::tools;
 
 pub const FAMILIES: [&str; 4] = ["all_reduce", "quantize", "mamba2", "plan"];
 
 pub fn demo(example: &str) -> Result<()> {
-    let mut cargo = Features { driver: Driver::real(), mpi: false }.cargo("run", &["warpweld"])?;
+    let mut cargo = Features { driver: Driver::real(), mpi: false }
+        .ready_to_run()?
+        .cargo("run", &["warpweld"])?;
     run(cargo.args(["--quiet", "--profile=quick", "--example", example]))
 }
 
@@ -36,7 +40,7 @@ pub fn model_folder() -> PathBuf {
 }
 
 pub fn test_model() -> Result<()> {
-    let features = Features { driver: Driver::real(), mpi: machine::has_mpi() };
+    let features = Features { driver: Driver::real(), mpi: machine::has_mpi() }.ready_to_run()?;
     let mut cargo = features.command(program())?;
     cargo.current_dir(model_folder()).args(["test", "--locked"]);
     cargo.args(features.names().map(|feature| format!("--features={feature}")));

@@ -7,9 +7,10 @@ use std::process::Command;
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
 
-use crate::cargo::{Features, run};
-use crate::machine::workspace;
+use crate::cargo::Features;
+use crate::checkout::workspace;
 use crate::packages::Packages;
+use crate::process::run;
 
 pub fn check() -> Result<()> {
     let packages = Packages::unpack()?;

@@ -1,34 +1,16 @@
 //! What this machine has.
 
 use std::env;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 
+use crate::process::{folders_in, stdout_of};
 use crate::tools;
-
-pub fn workspace() -> &'static Path {
-    Path::new(env!("CARGO_MANIFEST_DIR")).parent().expect("xtask lies in the workspace")
-}
-
-/// Where everything that xtask builds goes.
-pub fn target() -> PathBuf {
-    workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
-}
-
-/// What a program prints, if it exists and succeeds.
-pub fn printed(command: &mut Command) -> Option<String> {
-    let output = command.output().ok().filter(|output| output.status.success())?;
-    Some(String::from_utf8_lossy(&output.stdout).trim().into())
-}
-
-pub fn folders_in(variable: &str) -> Vec<PathBuf> {
-    env::var_os(variable).map(|list| env::split_paths(&list).collect()).unwrap_or_default()
-}
 
 /// The libraries that the dynamic linker knows.
 fn system_libraries() -> Vec<PathBuf> {
     let table =
-        ["ldconfig", "/sbin/ldconfig"].iter().find_map(|it| printed(Command::new(it).arg("-p")));
+        ["ldconfig", "/sbin/ldconfig"].iter().find_map(|it| stdout_of(Command::new(it).arg("-p")));
     let path = |line: &str| Some(line.split_once("=> ")?.1.into());
     table.unwrap_or_default().lines().filter_map(path).collect()
 }
@@ -66,6 +48,6 @@ pub fn has_mpi() -> bool {
     let libclang =
         env::var_os("LIBCLANG_PATH").is_some() || system_libraries().iter().any(is_libclang);
     let compiles =
-        printed(Command::new("mpicc").args(["-E", "-include", "mpi.h", "-xc", "/dev/null"]));
-    libclang && compiles.is_some() && printed(Command::new("mpirun").arg("--version")).is_some()
+        stdout_of(Command::new("mpicc").args(["-E", "-include", "mpi.h", "-xc", "/dev/null"]));
+    libclang && compiles.is_some() && stdout_of(Command::new("mpirun").arg("--version")).is_some()
 }

@@ -2,6 +2,7 @@
 
 mod bundle;
 mod cargo;
+mod checkout;
 mod compare;
 mod examples;
 mod installs;
@@ -9,6 +10,7 @@ mod machine;
 mod packages;
 mod peers;
 mod plots;
+mod process;
 mod ptx;
 mod test;
 mod tools;
@@ -19,8 +21,10 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use clap::Parser;
 
-use cargo::{Features, run};
+use cargo::Features;
+use checkout::{commit, workspace};
 use machine::Driver;
+use process::run;
 
 #[derive(Parser)]
 #[command(name = "cargo xtask", bin_name = "cargo xtask")]
@@ -58,12 +62,8 @@ enum Task {
     Bundle(bundle::Options),
     /// Installs the library and the command from their packages and from a git URL, and runs both.
     Installs,
-    /// Compiles the kernels to the PTX that the library embeds.
-    Ptx {
-        /// Writes nothing, and fails if the PTX is stale, is rejected, or spills.
-        #[arg(long)]
-        check: bool,
-    },
+    /// Compiles the kernels to PTX in target/ptx, and checks their registers and spills.
+    Ptx(ptx::Options),
     /// Runs rustfmt, clippy for the host and the GPU, `cargo check`, `cargo doc`, ruff and mypy.
     Lint,
     /// Installs, with micromamba, what `ptx`, `lint` and the check against `cuda.h` need.
@@ -84,7 +84,7 @@ fn main() -> Result<()> {
         Task::Bundle(options) => bundle::write(&options),
         Task::Model => examples::test_model(),
         Task::Installs => installs::check(),
-        Task::Ptx { check } => ptx::run(check),
+        Task::Ptx(options) => ptx::run(&options),
         Task::Lint => lint(),
         Task::Tools { peers } => tools::install(peers),
     }
@@ -93,7 +93,8 @@ fn main() -> Result<()> {
 fn bench(json: Option<PathBuf>, filter: Option<String>, peers: &peers::Options) -> Result<()> {
     let driver = Driver::real();
     ensure!(driver.is_some(), "there is no CUDA driver; take `cargo xtask bundle` to a GPU host");
-    let mut cargo = Features { driver, mpi: false }.cargo("run", &["warpweld-bench"])?;
+    let mut cargo =
+        Features { driver, mpi: false }.ready_to_run()?.cargo("run", &["warpweld-bench"])?;
     cargo.args(["--release", "--", "--commit", &commit()]).args(filter);
     if let Some(json) = &json {
         cargo.arg("--json").arg(std::path::absolute(json)?);
@@ -126,15 +127,8 @@ fn lint() -> Result<()> {
     for words in ["ruff format --check", "ruff check", "mypy --strict --ignore-missing-imports"] {
         let (program, arguments) = words.split_once(' ').unwrap_or_default();
         let mut command = Command::new(tools::python_linter(program)?);
-        run(command.current_dir(machine::workspace()).args(arguments.split(' ')).arg("xtask"))?;
+        run(command.current_dir(workspace()).args(arguments.split(' ')).arg("xtask"))?;
     }
     run(&mut all.on_workspace("check")?)?;
     run(all.on_workspace("doc")?.arg("--no-deps").env("RUSTDOCFLAGS", "-D warnings"))
-}
-
-/// The commit that the working tree is at, marked if it has changes.
-fn commit() -> String {
-    let mut git = Command::new("git");
-    git.current_dir(machine::workspace()).args(["describe", "--always", "--dirty", "--exclude=*"]);
-    machine::printed(&mut git).unwrap_or("unknown".into())
 }

@@ -8,8 +8,9 @@ use std::process::Command;
 use anyhow::{Result, ensure};
 use tempfile::TempDir;
 
-use crate::cargo::{Features, run};
-use crate::machine::{target, workspace};
+use crate::cargo::Features;
+use crate::checkout::{target, workspace};
+use crate::process::run;
 
 /// What crates.io takes.
 const MAX_BYTES: u64 = 10_000_000;

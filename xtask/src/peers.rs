@@ -6,8 +6,8 @@ use std::{env, fs};
 
 use anyhow::Result;
 
-use crate::cargo::run;
-use crate::machine::{folders_in, target, workspace};
+use crate::checkout::{target, workspace};
+use crate::process::{folders_in, run};
 use crate::tools;
 
 const FLASHINFER: &str = "0.6.8.post1";

@@ -4,14 +4,15 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Result, ensure};
 
-use crate::cargo::{Features, run};
-use crate::{examples, machine, tools};
+use crate::cargo::Features;
+use crate::process::run;
+use crate::{checkout, examples, tools};
 
 pub fn all(suite_arguments: &[String]) -> Result<()> {
-    let features = Features::detect();
+    let features = Features::detect().ready_to_run()?;
     run(features.on_workspace("build")?.args(["--lib", "--bins", "--tests", "--examples"]))?;
     let suite = || -> Result<Command> {
-        let mut suite = features.command(machine::target().join("debug/warpweld-suite"))?;
+        let mut suite = features.command(checkout::target().join("debug/warpweld-suite"))?;
         suite.env("WARPWELD_CUDA_INCLUDE", tools::cuda_include());
         Ok(suite)
     };

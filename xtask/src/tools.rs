@@ -6,8 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use crate::cargo::run;
-use crate::machine::{folders_in, printed};
+use crate::process::{folders_in, run, stdout_of};
 
 pub const INSTALL: &str = "run `cargo xtask tools`, which needs micromamba";
 pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs micromamba";
@@ -46,7 +45,7 @@ pub fn rust_source() -> PathBuf {
 }
 
 pub fn has_rust_source() -> bool {
-    let sysroot = printed(Command::new("rustc").arg("--print=sysroot")).map(PathBuf::from);
+    let sysroot = stdout_of(Command::new("rustc").arg("--print=sysroot")).map(PathBuf::from);
     sysroot.into_iter().chain([prefix()]).any(|root| root.join(RUST_SOURCE).is_dir())
 }
 

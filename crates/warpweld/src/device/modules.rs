@@ -1,42 +1,38 @@
-//! The kernels that a context has loaded. None is unloaded before the context's last handle goes,
-//! so a launch or a graph need not keep its module alive.
+//! Loads kernels, and caches them for each context. No module is unloaded before the context's last
+//! handle is dropped, so a launch or a graph need not keep its module alive.
 
 use std::sync::{Arc, Mutex, OnceLock};
 use std::thread;
 
-use miniz_oxide::inflate::decompress_to_vec;
+use warpweld_kernels::ENTRIES;
 use warpweld_simt::entry::Entry;
 
 use super::{Device, Function, SharedMemory};
-use crate::{Result, lock};
+use crate::error::{Error, Result};
+use crate::lock;
 
-macro_rules! module {
-    ($name:literal) => {
-        include_bytes!(concat!(env!("OUT_DIR"), "/", $name))
-    };
-}
-
-/// For each of the library's kernels, its PTX for each [`Target`], as `build.rs` compressed it.
-static MODULES: &[[&[u8]; 4]] = include!("../../ptx/index.rs");
+#[cfg(feature = "cuda")]
+include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
 
 pub(super) struct Modules {
-    /// The library's kernels, by their index and their target.
+    /// The library's kernels, by their index in `ENTRIES` and then by target.
     library: Box<[[Cached; 4]]>,
-    /// The user's own, each with its name and its PTX.
+    /// The user's own kernels, each with its name and its PTX.
     custom: Mutex<Vec<(&'static str, String, Arc<Function>)>>,
 }
 
+/// One of the library's kernels, for one target.
 #[derive(Default)]
 struct Cached {
-    /// By whether it asks for [`SharedMemory::Quarter`].
+    /// The loaded function, and a second copy for launches that ask for [`SharedMemory::Quarter`].
     functions: [OnceLock<Function>; 2],
-    /// Whether the driver has been given its PTX. Held while it compiles.
+    /// Whether the driver has been given the PTX. The lock is held while the driver compiles it.
     compiled: Mutex<bool>,
 }
 
 impl Default for Modules {
     fn default() -> Self {
-        let library = MODULES.iter().map(|_| Default::default()).collect();
+        let library = ENTRIES.iter().map(|_| Default::default()).collect();
         Self { library, custom: Mutex::default() }
     }
 }
@@ -75,7 +71,7 @@ impl Device {
         self.prepare_with(entry, SharedMemory::Default)
     }
 
-    /// The same, with a request for shared memory that holds from then on.
+    /// As [`Self::prepare`], with a shared-memory carveout that the function keeps from then on.
     pub(crate) fn prepare_with(&self, entry: &Entry, shared: SharedMemory) -> Result<&Function> {
         let kernel = self.kernel(entry);
         let slot = &kernel.functions[usize::from(matches!(shared, SharedMemory::Quarter))];
@@ -87,13 +83,13 @@ impl Device {
         if let Some(function) = slot.get() {
             return Ok(function);
         }
-        let function = self.load(entry, &self.ptx(entry), shared)?;
+        let function = self.load_embedded(entry, shared)?;
         *compiled = true;
         Ok(slot.get_or_init(|| function))
     }
 
-    /// Puts kernels that are about to be loaded into the driver's cache, side by side. Loading would
-    /// compile them in turn, for a few tenths of a second each.
+    /// Compiles kernels that are about to be loaded into the driver's JIT cache, in parallel. Loading
+    /// would compile them one after another, for a few tenths of a second each.
     ///
     /// This may wait for the process's other contexts, so no kernel there may be waiting for this rank.
     pub(crate) fn compile_ahead(&self, entries: &[&Entry]) {
@@ -104,21 +100,44 @@ impl Device {
         let compile = |entry: &Entry| {
             let mut compiled = compiled(entry);
             if !std::mem::replace(&mut *compiled, true)
-                && let Err(error) = self.backend().compile(&self.ptx(entry))
+                && let Ok(ptx) = self.embedded_ptx(entry)
+                && let Err(error) = self.backend().compile(ptx)
             {
                 tracing::debug!(kernel = entry.name, %error, "not compiled ahead");
             }
         };
         thread::scope(|scope| {
             for entry in entries.iter().filter(|entry| !*compiled(entry)) {
-                // Without a thread, the load compiles it.
+                // If no thread can be started, the kernel is compiled when it is loaded.
                 let _ = thread::Builder::new().spawn_scoped(scope, move || compile(entry));
             }
         });
     }
 
-    fn ptx(&self, entry: &Entry) -> String {
-        let ptx = decompress_to_vec(MODULES[entry.index][self.info().target as usize]);
-        String::from_utf8_lossy(&ptx.expect("the build script compressed it")).into_owned()
+    /// Loads one of the library's kernels from the PTX that the build embedded.
+    fn load_embedded(&self, entry: &Entry, shared: SharedMemory) -> Result<Function> {
+        match self.embedded_ptx(entry) {
+            Ok(ptx) => self.load(entry, ptx, shared),
+            // The driver refuses an empty module. Leaving that to the driver lets a build with no PTX
+            // still be tested against a mock of it.
+            Err(missing) => self.load(entry, "", shared).map_err(|error| match error {
+                Error::Driver { call, code, .. } => {
+                    Error::Driver { call, code, description: missing }
+                }
+                other => other,
+            }),
+        }
+    }
+
+    /// Returns a kernel's module for this device's target, or a sentence on why the build has none.
+    /// The simulator runs the kernel's Rust function, so its module is empty.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    fn embedded_ptx(&self, entry: &Entry) -> Result<&'static str, String> {
+        #[cfg(feature = "cuda")]
+        if !self.info().simulated {
+            let module = PTX.module(entry.name, &self.info().target.to_string());
+            return module.map_err(|missing| missing.to_string());
+        }
+        Ok("")
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod files;
 pub mod image;
+mod kernels;
 mod machine;
 mod missing;
 pub mod mpi;
@@ -9,27 +10,12 @@ pub mod process;
 mod rank;
 pub mod runner;
 
+pub use kernels::load;
 pub use machine::Machine;
 pub use missing::{Missing, shared};
 pub use rank::Rank;
 
 use anyhow::Result;
-use bytemuck::Pod;
-use warpweld::{CustomKernel, Device};
-use warpweld_simt::entry::Kernel;
-
-macro_rules! module {
-    ($name:literal) => {
-        include_str!(concat!(env!("CARGO_MANIFEST_DIR"), "/ptx/", $name))
-    };
-}
-
-/// For each test kernel, its PTX for each target.
-static MODULES: &[[&str; 4]] = include!("../../ptx/index.rs");
-
-pub fn load<P: Pod>(device: &Device, kernel: &'static Kernel<P>) -> Result<CustomKernel<P>> {
-    Ok(device.load_kernel(kernel, MODULES[kernel.entry.index][device.info().target as usize])?)
-}
 
 #[derive(Clone, Copy)]
 pub struct Test {

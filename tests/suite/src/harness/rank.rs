@@ -7,7 +7,8 @@ use warpweld::{Bootstrap, Device, Group, GroupOptions, Sharing, Stream, Transpor
 use warpweld_simt::global::DevPtr;
 use warpweld_test_kernels::{CopyParams, slow_copy};
 
-use super::{Machine, load};
+use super::kernels::load;
+use super::machine::Machine;
 
 /// Long enough for a loaded machine, and short enough that a failure does not hold up the suite.
 const TIMEOUT: Duration = Duration::from_secs(30);

@@ -1,0 +1,146 @@
+//! Writes and reads PTX folders, whose format `warpweld-ptx` describes.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::io::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use lzma_rust2::{XzOptions, XzWriter};
+use warpweld_builder::Target;
+use warpweld_ptx::{Archive, Manifest, decompress, hash_bytes, modules_in};
+
+/// The most text in one archive. Loading a kernel decompresses its whole archive, so larger archives
+/// would slow a program's start, and smaller ones would compress less well.
+const ARCHIVE_TEXT_BYTES: usize = 1 << 20;
+
+/// The PTX of one kernel for one target.
+pub struct Module {
+    pub kernel: String,
+    pub target: Target,
+    pub text: String,
+}
+
+impl Module {
+    pub fn file_name(&self) -> String {
+        format!("{}.{}.ptx", self.kernel, self.target.name())
+    }
+}
+
+/// The contents of files, by their names.
+pub type Files = BTreeMap<String, Vec<u8>>;
+/// The text of modules, by target and kernel.
+pub type Texts = BTreeMap<(String, String), String>;
+
+pub fn texts_of(modules: &[Module]) -> Texts {
+    let key = |module: &Module| (module.target.name().into(), module.kernel.clone());
+    modules.iter().map(|module| (key(module), module.text.clone())).collect()
+}
+
+/// Returns the archives of `modules`, and their manifest. `sources` holds the hash of each source.
+pub fn pack(
+    modules: &[Module],
+    targets: &[Target],
+    sources: BTreeMap<String, String>,
+) -> Result<Files> {
+    let (mut manifest, mut files) = (Manifest { sources, ..Manifest::default() }, Files::new());
+    for target in targets {
+        manifest.targets.push(target.name().into());
+        let mut groups: Vec<(Vec<String>, String)> = Vec::new();
+        for module in modules.iter().filter(|module| module.target == *target) {
+            match groups.last_mut() {
+                Some((kernels, text)) if text.len() + module.text.len() <= ARCHIVE_TEXT_BYTES => {
+                    kernels.push(module.kernel.clone());
+                    text.push_str(&module.text);
+                }
+                _ => groups.push((vec![module.kernel.clone()], module.text.clone())),
+            }
+        }
+        for (index, (kernels, text)) in groups.into_iter().enumerate() {
+            let (file, bytes) = (format!("{}.{index}.xz", target.name()), compress(&text)?);
+            let (hash, target) = (hash_bytes(&bytes), target.name().into());
+            manifest.archives.push(Archive { file: file.clone(), hash, target, kernels });
+            files.insert(file, bytes);
+        }
+    }
+    files.insert(Manifest::FILE.into(), manifest.to_string().into());
+    Ok(files)
+}
+
+fn compress(text: &str) -> Result<Vec<u8>> {
+    let mut options = XzOptions::with_preset(6);
+    // The decoder allocates a whole dictionary.
+    options.lzma_options.dict_size = ARCHIVE_TEXT_BYTES as u32;
+    let mut writer = XzWriter::new(Vec::new(), options)?;
+    writer.write_all(text.as_bytes())?;
+    Ok(writer.finish()?)
+}
+
+/// Reads the modules of a PTX folder, or of a folder that has only `KERNEL.TARGET.ptx` files.
+pub fn read(folder: &Path) -> Result<Texts> {
+    let mut texts = Texts::new();
+    if folder.join(Manifest::FILE).exists() {
+        for archive in Manifest::read(folder)?.archives {
+            for (kernel, text) in modules_in(&decompress(&fs::read(folder.join(&archive.file))?)?) {
+                texts.insert((archive.target.clone(), kernel.into()), text.into());
+            }
+        }
+        return Ok(texts);
+    }
+    for file in fs::read_dir(folder).with_context(|| format!("cannot read {}", folder.display()))? {
+        let file = file?;
+        let name = file.file_name().to_string_lossy().into_owned();
+        if let Some((kernel, target)) = name.strip_suffix(".ptx").and_then(|it| it.split_once('.'))
+        {
+            texts.insert((target.into(), kernel.into()), fs::read_to_string(file.path())?);
+        }
+    }
+    Ok(texts)
+}
+
+/// Makes `folder` hold exactly `files`. Unchanged files are not touched, so nothing is rebuilt for them.
+pub fn write(folder: &Path, files: &Files) -> Result<()> {
+    fs::create_dir_all(folder)?;
+    for old in fs::read_dir(folder)? {
+        let old = old?;
+        if !files.contains_key(&*old.file_name().to_string_lossy()) {
+            fs::remove_file(old.path())?;
+        }
+    }
+    for (name, bytes) in files {
+        if fs::read(folder.join(name)).ok().as_ref() != Some(bytes) {
+            fs::write(folder.join(name), bytes)?;
+        }
+    }
+    Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn modules_come_back_from_archives_of_bounded_size() -> Result<()> {
+        let module = |kernel: &str, target| {
+            let body = "ret;\n".repeat(ARCHIVE_TEXT_BYTES / 12);
+            Module {
+                kernel: kernel.into(),
+                target,
+                text: format!(".version 8.2\n.entry {kernel}({body}"),
+            }
+        };
+        let targets = [Target::SM_80, Target::SM_90];
+        let modules =
+            [("a", 0), ("a", 1), ("b", 1), ("c", 1)].map(|(it, at)| module(it, targets[at]));
+        let files = pack(&modules, &targets, BTreeMap::new())?;
+        assert!(files.keys().eq(["manifest.txt", "sm_80.0.xz", "sm_90.0.xz", "sm_90.1.xz"]));
+
+        let folder = tempfile::tempdir()?;
+        fs::write(folder.path().join("sm_90.2.xz"), "left by an earlier run")?;
+        write(folder.path(), &files)?;
+        assert_eq!(fs::read_dir(folder.path())?.count(), files.len());
+        Manifest::read_fresh(folder.path(), &[])?;
+        assert!(read(folder.path())? == texts_of(&modules));
+        Ok(())
+    }
+}

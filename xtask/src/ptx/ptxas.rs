@@ -1,0 +1,73 @@
+//! Checks modules with NVIDIA's assembler, which needs no GPU.
+
+use std::fmt::Write;
+use std::path::Path;
+
+use anyhow::{Context, Result, ensure};
+use warpweld_builder::{Target, assemble, disassemble};
+
+use super::folder::Module;
+use crate::tools;
+
+/// The name of the table in a PTX folder.
+pub const TABLE_FILE: &str = "resources.txt";
+
+/// What ptxas says about some modules.
+pub struct Report {
+    /// A line for each module, with its registers, stack, spills and size.
+    pub table: String,
+    /// A sentence for each module that uses local memory, or whose `wgmma` is serialized.
+    pub problems: Vec<String>,
+}
+
+pub fn report(ptxas: &Path, modules: &[Module]) -> Result<Report> {
+    let mut table = String::from(
+        "# Written by `cargo xtask ptx`. Stack and spills are bytes for each thread.\n\
+         # A kernel with no sm_90a or sm_100a line runs its sm_90 code there.\n",
+    );
+    let mut add_line = |[kernel, target, registers, stack, spills, bytes]: [&str; 6]| {
+        writeln!(table, "{kernel:55} {target:7} {registers:>9} {stack:>5} {spills:>6} {bytes:>9}")
+    };
+    add_line(["kernel", "target", "registers", "stack", "spills", "PTX bytes"])?;
+    let mut problems = Vec::new();
+    for module @ Module { kernel, target, text } in modules {
+        let file = module.file_name();
+        let used = assemble(ptxas, *target, text).context(file.clone())?;
+        let [registers, stack, spills] =
+            [used.registers, used.stack_bytes, used.spill_bytes].map(|count| count.to_string());
+        add_line([kernel, target.name(), &registers, &stack, &spills, &text.len().to_string()])?;
+        if used.stack_bytes + used.spill_bytes > 0 {
+            problems.push(format!("{file} has {stack} bytes of stack and spills {spills}"));
+        }
+        if used.serialized {
+            problems.push(format!("{file} has its `wgmma` instructions serialized"));
+        }
+    }
+    Ok(Report { table, problems })
+}
+
+/// Checks that NVLS reductions of each type reach the machine code, in the smallest and the largest
+/// kernel that has them. Without an NVSwitch, the machine code is the only evidence of this instruction.
+pub fn check_load_reduce(ptxas: &Path, modules: &[Module]) -> Result<()> {
+    let nvdisasm = tools::nvdisasm()?;
+    for element in [".bf16x2 ", ".f16x2 ", ".f32 "] {
+        let reduces = |line: &str| line.contains("multimem.ld_reduce") && line.contains(element);
+        let users = modules.iter().filter(|module| module.text.lines().any(reduces));
+        let mut users = Vec::from_iter(users.filter(|module| module.target == Target::SM_90));
+        users.sort_by_key(|module| module.text.len());
+        let (smallest, largest) = users
+            .first()
+            .zip(users.last())
+            .with_context(|| format!("no kernel has `multimem.ld_reduce` of {element}"))?;
+        for on_sm90 @ Module { kernel, .. } in [*smallest, *largest] {
+            for target in [Target::SM_90, Target::SM_100A] {
+                let own = modules.iter().find(|it| it.kernel == *kernel && it.target == target);
+                let code = disassemble(ptxas, &nvdisasm, target, &own.unwrap_or(on_sm90).text)?;
+                let (count, target) = (code.matches("LDGMC").count(), target.name());
+                ensure!(count > 0, "`{kernel}` has no multicast load-reduce on {target}");
+                println!("{kernel} has {count} multicast load-reduces on {target}");
+            }
+        }
+    }
+    Ok(())
+}
