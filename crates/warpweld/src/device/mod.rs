@@ -10,6 +10,7 @@ pub(crate) mod failures;
 mod graph;
 mod handle;
 mod launch;
+mod load;
 mod modules;
 mod simulator;
 mod stream;

@@ -45,7 +45,6 @@ enum Probe {
     Default,
     Gated,
     Unsplit,
-    WithoutTma,
     WithoutWgmma,
 }
 
@@ -79,7 +78,6 @@ pub fn cases() -> Vec<Case> {
         (Probe::Unsplit, FEW_HEADS, 8, 8192),
         (Probe::Default, FALCON, 1, 16_384),
         (Probe::Gated, MAMBA2, 1, 16_384),
-        (Probe::WithoutTma, MAMBA2, 1, 16_384),
         (Probe::WithoutWgmma, MAMBA2, 1, 16_384),
     ];
     cases.extend(

@@ -1,7 +1,7 @@
 //! Times the scan and the decode step, with `D`, a bias and softplus. Each writes its last states.
 
 use anyhow::{Error, Result};
-use warpweld::{Device, Element, PByN, Sequences, Stream, Target, bf16, internals};
+use warpweld::{Device, Element, PByN, Sequences, Stream, Target, bf16};
 use warpweld_reference::{compare, sample};
 
 use super::{Case, Measured, Probe, TOLERANCE, Work, last_head, repeated};
@@ -65,8 +65,7 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
         if let Some(z) = &z {
             call = call.gate(z.view(by_head)?);
         }
-        Ok(if probe == Probe::WithoutTma { internals::never_in_bulk(call) } else { call }
-            .launch(stream)?)
+        Ok(call.launch(stream)?)
     };
 
     let stream = device.stream()?;
