@@ -47,29 +47,3 @@ pub use table::{
     plan::{copy as plan_copy, interpreter as plan_interpreter},
     scales::{nvfp4_global as nvfp4_global_scale, relayout as relayout_scales},
 };
-macro_rules! old_names {
-    ($($variant:ident($params:ty): $bf16:ident $f16:ident;)*) => {$(
-        old_names!($variant($params) $bf16 Bf16);
-        old_names!($variant($params) $f16 F16);
-    )*};
-    ($variant:ident($params:ty) $name:ident $dtype:ident) => {
-        #[cfg(not(target_arch = "nvptx64"))]
-        #[allow(non_upper_case_globals, missing_docs)]
-        pub static $name: warpweld_simt::entry::Kernel<$params> = {
-            let e = &table::mamba2::$variant.of(element::DType::$dtype).entry;
-            let threads = [e.max_threads, e.max_threads_on_sm90a];
-            warpweld_simt::entry::Kernel::declared(e.name, e.index, threads, e.simulate)
-        };
-    };
-}
-old_names! {
-    scan_64(mamba2::scan::ScanParams): scan_64_bf16 scan_64_f16;
-    scan_128(mamba2::scan::ScanParams): scan_128_bf16 scan_128_f16;
-    scan_256(mamba2::scan::ScanParams): scan_256_bf16 scan_256_f16;
-    chunk_scan(mamba2::chunk_scan::ChunkScanParams): chunk_scan_bf16 chunk_scan_f16;
-    chunk_scan_dim80(mamba2::chunk_scan::ChunkScanParams): chunk_scan_80_bf16 chunk_scan_80_f16;
-    chunk_scan_dim128(mamba2::chunk_scan::ChunkScanParams): chunk_scan_twins_bf16 chunk_scan_twins_f16;
-    decode(mamba2::decode::DecodeParams): decode_bf16 decode_f16;
-    conv(mamba2::conv::ConvParams): conv_bf16 conv_f16;
-    gated_norm(mamba2::gated_norm::GatedNormParams): gated_norm_bf16 gated_norm_f16;
-}

@@ -1,5 +1,15 @@
-//! The builders of Mamba-2's operations.
+//! The typed builders of Mamba-2's operations. Each only fills a struct of `ops/mamba2/args.rs`.
 
-pub use crate::ops::mamba2::{
-    ChunkInputs, ChunkScan, Conv1d, GatedNorm, NByP, PByN, Scan, Sequences,
-};
+mod chunk_scan;
+mod conv;
+mod gated_norm;
+mod layouts;
+mod scan;
+mod sequences;
+
+pub use chunk_scan::{ChunkInputs, ChunkScan};
+pub use conv::Conv1d;
+pub use gated_norm::GatedNorm;
+pub use layouts::{NByP, PByN};
+pub use scan::{SCAN_CHUNK_TOKENS, Scan};
+pub use sequences::Sequences;

@@ -1,75 +1,92 @@
-//! How a scan is cut into blocks. Whatever affects its bits follows from the layer's sizes alone.
+//! Chooses how a scan is divided among CTAs, and how deep its pipeline is.
+//!
+//! Every choice that affects the result's bits follows from the layer's sizes and the sequence's length,
+//! never from the GPU or the rest of the batch.
 
 use warpweld_kernels::mamba2::scan::{MIN_SEGMENT_TOKENS, SmemLayout, segment_count};
 use warpweld_kernels::recurrent::pipeline::Pipeline;
 use warpweld_kernels::tile::TILE;
 
-use super::tensors::Sizes;
-use crate::{Error, Result};
+use super::sizes::Sizes;
+use crate::error::{Error, Result};
 
-/// The carrier has registers for this many columns.
-const LARGEST_STATE: usize = 256;
-/// A long sequence is split to make about this many blocks, whichever GPU runs it.
-const BLOCKS_WANTED: u32 = 128;
-/// Each segment reads the partial states of all before it.
-const MOST_WAYS: u32 = 32;
+/// The largest state size N that fits in the state consumer's registers.
+const MAX_STATE_SIZE: usize = 256;
+/// A long sequence is split to make about this many CTAs, whichever GPU runs it.
+const TARGET_CTAS: u32 = 128;
+/// The most segments in a sequence. It is limited because each segment reads the partial states of all
+/// earlier segments.
+const MAX_SEGMENTS: u32 = 32;
 
-/// The tiles that a kernel holds a row of the state in.
+/// The number of 64-column tiles that the scan holds a state in: 1, 2 or 4.
 pub(super) fn n_tiles(state_size: usize) -> Result<u32> {
-    if state_size > LARGEST_STATE {
-        let problem = format!("has a state size of {state_size}, but the most is {LARGEST_STATE}");
+    if state_size > MAX_STATE_SIZE {
+        let problem = format!("has a state size of {state_size}, but the most is {MAX_STATE_SIZE}");
         return Err(Error::argument("c", problem));
     }
     Ok((state_size as u32).div_ceil(TILE).next_power_of_two())
 }
 
-/// The splitting of a batch's long sequences.
+/// The scratch that suffices for any scan of up to this many sequences and tokens.
+pub(crate) fn max_scratch_bytes(
+    sequences: usize,
+    tokens: usize,
+    [heads, channels, state_size]: [usize; 3],
+) -> Result<usize> {
+    let sizes = Sizes::new([tokens, heads, channels], [tokens, 1, state_size])?;
+    n_tiles(state_size)?;
+    Ok(Split::new(&sizes, sequences, sizes.tokens, true).scratch_bytes() as usize)
+}
+
+/// How a batch's long sequences are split into segments.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) struct Split {
-    /// Blocks for a sequence or a segment.
+    /// The number of CTAs for one sequence or segment.
     pub head_tiles: u32,
-    /// The most segments in a sequence.
+    /// The most segments in one sequence.
     pub max_segments: u32,
-    /// The most segments that the batch can have.
-    pub segments: u32,
-    /// Of a partial state.
+    /// The most segments that the whole batch can have.
+    pub batch_segments: u32,
+    /// The size of one segment's partial state.
     pub state_bytes: u64,
 }
 
 impl Split {
-    /// For `sequences` of at most `longest` tokens.
+    /// Divides `sequences` of at most `longest` tokens each. Unless `allowed`, none is split.
     pub fn new(sizes: &Sizes, sequences: usize, longest: u32, allowed: bool) -> Self {
         let head_tiles = sizes.heads * sizes.channels.div_ceil(TILE);
-        let max_segments = if allowed { (BLOCKS_WANTED / head_tiles).min(MOST_WAYS) } else { 1 };
-        let most = sequences.saturating_mul(segment_count(longest, max_segments) as usize);
+        let max_segments = if allowed { (TARGET_CTAS / head_tiles).min(MAX_SEGMENTS) } else { 1 };
+        let if_all_longest =
+            sequences.saturating_mul(segment_count(longest, max_segments) as usize);
         Self {
             head_tiles,
             max_segments,
-            segments: most.min((sizes.tokens / MIN_SEGMENT_TOKENS) as usize) as u32,
+            batch_segments: if_all_longest.min((sizes.tokens / MIN_SEGMENT_TOKENS) as usize) as u32,
             state_bytes: 4 * u64::from(sizes.heads * sizes.channels * sizes.state_size),
         }
     }
 
-    /// Where the partial decays follow the partial states.
-    pub fn decays_at(&self) -> u64 {
-        u64::from(self.segments) * self.state_bytes
+    /// The offset in the scratch of the partial decays, which follow the partial states.
+    pub fn decays_offset(&self) -> u64 {
+        u64::from(self.batch_segments) * self.state_bytes
     }
 
     pub fn scratch_bytes(&self) -> u64 {
-        self.decays_at() + 4 * u64::from(self.segments) * u64::from(self.head_tiles)
+        self.decays_offset() + 4 * u64::from(self.batch_segments) * u64::from(self.head_tiles)
     }
 }
 
-/// The most stages that fit, and at least one.
-pub(super) fn room(n_tiles: u32, has_outputs: bool, gated: bool, shared_bytes: u32) -> SmemLayout {
-    let with = |stages| SmemLayout {
-        n_tiles,
-        has_outputs,
-        gated: gated && has_outputs,
-        pipeline: Pipeline { stages },
-    };
-    let mut rooms = (1..=Pipeline::MAX_STAGES).rev().map(with);
-    rooms.find(|room| room.bytes() <= shared_bytes).unwrap_or(with(1))
+/// The layout with the most pipeline stages that fit in `shared_bytes`, and at least one stage.
+pub(super) fn smem_layout(
+    n_tiles: u32,
+    has_outputs: bool,
+    gated: bool,
+    shared_bytes: u32,
+) -> SmemLayout {
+    let gated = gated && has_outputs;
+    let with = |stages| SmemLayout { n_tiles, has_outputs, gated, pipeline: Pipeline { stages } };
+    let mut layouts = (1..=Pipeline::MAX_STAGES).rev().map(with);
+    layouts.find(|layout| layout.bytes() <= shared_bytes).unwrap_or(with(1))
 }
 
 #[cfg(test)]
@@ -79,7 +96,8 @@ mod tests {
     #[test]
     fn the_largest_state_fits_the_smallest_gpu() {
         let smallest = 99 << 10;
-        assert!(room(n_tiles(LARGEST_STATE).unwrap(), true, true, smallest).bytes() <= smallest);
+        let layout = smem_layout(n_tiles(MAX_STATE_SIZE).unwrap(), true, true, smallest);
+        assert!(layout.bytes() <= smallest);
         assert!(warpweld_kernels::mamba2::chunk_scan::SHARED_BYTES <= smallest);
     }
 

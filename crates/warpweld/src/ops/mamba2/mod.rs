@@ -1,21 +1,14 @@
-//! Mamba-2: the scan, the decode step, and the convolution and the norm on either side of them.
+//! The host side of Mamba-2: the scan and the decode step, the chunk scan alone, the convolution and the
+//! gated norm.
+//!
+//! `args` has a struct for each operation, and the operation's own file checks and launches that struct.
 
 pub(crate) mod args;
+mod chunk_scan;
 mod conv;
-mod errors;
 mod gated_norm;
-mod heuristics;
+pub(crate) mod heuristics;
 mod kernels;
+mod prepare;
 mod scan;
-mod sequences;
-mod stage;
-mod states;
-mod tensors;
-
-pub use conv::Conv1d;
-pub(crate) use errors::TableErrors;
-pub use gated_norm::GatedNorm;
-pub use scan::Scan;
-pub use sequences::Sequences;
-pub use stage::{ChunkInputs, ChunkScan};
-pub use states::{NByP, PByN};
+mod sizes;

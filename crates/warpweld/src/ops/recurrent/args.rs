@@ -1,1 +1,69 @@
 //! The arguments that recurrent layers share, with no type parameters.
+
+use crate::tensor::{TensorMut, TensorRef};
+
+/// How a batch's tokens divide into sequences, and which slots hold their states. This is the untyped
+/// form of [`Sequences`](crate::Sequences), whose methods describe each table in full.
+///
+/// The tables are contiguous. Kernels read and check their entries on the device.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub struct SequenceArgs<'a> {
+    /// Where each sequence starts and ends.
+    pub bounds: SequenceBounds<'a>,
+    /// The slot that each sequence starts from and ends in: `[sequences]` of `i32`. By default a
+    /// sequence's slot is its index. A negative slot marks padding.
+    pub slots: Option<TensorRef<'a>>,
+    /// The slot that each sequence ends in, if that is another: `[sequences]` of `i32`.
+    pub write_slots: Option<TensorRef<'a>>,
+    /// Whether each sequence starts from its slot, and not from zeros: `[sequences]` of `u8`.
+    pub resumed: Option<TensorRef<'a>>,
+    /// The states to save part of the way through each sequence.
+    pub checkpoints: Option<Checkpoints<'a>>,
+}
+
+/// Where the sequences of a [`SequenceArgs`] start and end.
+#[derive(Clone, Copy, Debug)]
+#[non_exhaustive]
+pub enum SequenceBounds<'a> {
+    /// The tokens divide evenly among this many sequences.
+    Equal(usize),
+    /// Sequence `i` has the tokens `offsets[i]..offsets[i + 1]`. The table is `[sequences + 1]` of `i32`.
+    #[doc(alias("cu_seqlens", "query_start_loc"))]
+    Offsets(TensorRef<'a>),
+}
+
+/// Saves the state of sequence `i` after `lengths[i, k]` of its tokens in the slot `slots[i, k]`.
+#[derive(Clone, Copy, Debug)]
+pub struct Checkpoints<'a> {
+    /// The numbers of tokens: `[sequences, entries]` of `i32`. A negative one skips its entry.
+    pub lengths: TensorRef<'a>,
+    /// The slots: `[sequences, entries]` of `i32`. A negative one skips its entry.
+    pub slots: TensorRef<'a>,
+}
+
+impl<'a> SequenceArgs<'a> {
+    /// Describes sequences that each use the slot of their own index.
+    #[inline]
+    pub fn new(bounds: SequenceBounds<'a>) -> Self {
+        Self { bounds, slots: None, write_slots: None, resumed: None, checkpoints: None }
+    }
+}
+
+/// The tensors that a call reads states from and writes them to. The first axis of each counts slots,
+/// and the operation defines the other axes.
+///
+/// `state_pool` serves each of the three roles that has no tensor of its own. With no tensor for a role,
+/// sequences start from zeros, or their states are not stored.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct StateArgs<'a> {
+    /// The states that are updated in place.
+    pub state_pool: Option<TensorMut<'a>>,
+    /// The states that sequences start from.
+    pub initial_states: Option<TensorRef<'a>>,
+    /// The tensor that receives each sequence's last state.
+    pub last_states: Option<TensorMut<'a>>,
+    /// The tensor that receives the [`Checkpoints`].
+    pub checkpoint_states: Option<TensorMut<'a>>,
+}

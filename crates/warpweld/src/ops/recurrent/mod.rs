@@ -1,3 +1,8 @@
-//! Sequences and state pools, which every recurrent layer has.
+//! What the host side of every recurrent layer needs: sequences, state pools, the errors that kernels
+//! find in their tables, and the checks of per-head tensors.
 
 pub(crate) mod args;
+pub(crate) mod errors;
+mod sequences;
+mod states;
+pub(crate) mod tensors;

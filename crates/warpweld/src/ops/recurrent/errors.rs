@@ -6,25 +6,20 @@ use warpweld_kernels::recurrent::errors::{BadEntry, ErrorRecords};
 use warpweld_simt::global::DevPtr;
 
 use crate::backend::HostWords;
+use crate::device::Device;
 use crate::device::failures::ErrorFlag;
-use crate::{Device, Error, Result};
+use crate::error::{Error, Result};
 
-/// The host's side of [`ErrorRecords`].
-pub(crate) struct TableErrors(Box<dyn HostWords>);
+/// The host memory that kernels write their [`ErrorRecords`] to.
+struct TableErrors(Box<dyn HostWords>);
 
-/// Where this device's kernels report. The first use in a context allocates it.
-pub(super) fn records(device: &Device) -> Result<ErrorRecords> {
-    let flag = match device.table_errors().get() {
-        Some(flag) => flag,
-        None => {
-            let words = device.backend().host_words(2 * BadEntry::ALL.len())?;
-            device.table_errors().get_or_init(|| device.watch(TableErrors(words)))
-        }
-    };
-    Ok(ErrorRecords(DevPtr::new(flag.0.address())))
+/// The records that this device's kernels report to. The first use in a context allocates them.
+pub(crate) fn error_records(device: &Device) -> Result<ErrorRecords> {
+    let address = device.error_record(2 * BadEntry::ALL.len(), TableErrors)?;
+    Ok(ErrorRecords(DevPtr::new(address)))
 }
 
-/// The table, and what is wrong with its entry.
+/// Returns the table's name, and what is wrong with its entry.
 fn describe(kind: BadEntry) -> (&'static str, &'static str) {
     const DISORDERED: &str =
         "is negative, beyond the batch's tokens, or less than the entry before";

@@ -1,0 +1,83 @@
+//! The builder that describes how a batch divides into sequences.
+
+use crate::ops::recurrent::args::{Checkpoints, SequenceArgs, SequenceBounds};
+use crate::tensor::View;
+
+/// A batch's sequences, and the slots of their states. The same value serves the convolution, the scan
+/// and the decode step.
+///
+/// Kernels read the tables on the device, so a replayed CUDA graph follows whatever they hold by then.
+/// Kernels check the entries too. A bad entry makes its sequence's outputs and states NaN, and every wait
+/// reports [`Error::TableEntry`](crate::Error::TableEntry) until
+/// [`Device::clear_error`](crate::Device::clear_error).
+#[derive(Clone, Copy, Debug)]
+pub struct Sequences<'a> {
+    args: SequenceArgs<'a>,
+}
+
+impl<'a> Sequences<'a> {
+    /// The tokens divide evenly among `count` sequences, one after the other.
+    #[inline]
+    pub fn equal(count: usize) -> Self {
+        Self { args: SequenceArgs::new(SequenceBounds::Equal(count)) }
+    }
+
+    /// Sequence `i` has the tokens `offsets[i]..offsets[i + 1]`, as with `cu_seqlens`. It may be empty.
+    ///
+    /// Tokens after the last offset are padding. Offsets that decrease or leave the batch are an error,
+    /// which makes every sequence NaN.
+    #[doc(alias("cu_seqlens", "query_start_loc", "varlen"))]
+    #[inline]
+    pub fn packed(offsets: View<'a, i32, 1>) -> Self {
+        Self { args: SequenceArgs::new(SequenceBounds::Offsets(offsets.into())) }
+    }
+
+    /// Names the slot that each sequence starts from and ends in. By default a sequence's slot is its index.
+    ///
+    /// A negative slot marks padding: that sequence is skipped, and its outputs are left as they were. A slot
+    /// beyond the pool is an error. So is a slot that one sequence writes while another reads or writes it.
+    #[doc(alias = "state_batch_indices")]
+    #[inline]
+    pub fn slots(mut self, slots: View<'a, i32, 1>) -> Self {
+        self.args.slots = Some(slots.into());
+        self
+    }
+
+    /// Names other slots for the sequences to end in.
+    ///
+    /// A sequence is then padding only if both of its slots are negative. If only one is negative, the
+    /// sequence starts from zeros, or stores no last state.
+    #[doc(alias = "dst_state_batch_indices")]
+    #[inline]
+    pub fn write_slots(mut self, slots: View<'a, i32, 1>) -> Self {
+        self.args.write_slots = Some(slots.into());
+        self
+    }
+
+    /// Gives each sequence a flag. A sequence whose flag is 0 starts from zeros, whatever its slot holds.
+    #[doc(alias = "has_initial_state")]
+    #[inline]
+    pub fn resumed(mut self, flags: View<'a, u8, 1>) -> Self {
+        self.args.resumed = Some(flags.into());
+        self
+    }
+
+    /// Also saves the state of sequence `i` after `lengths[i, k]` of its tokens in the slot `slots[i, k]`.
+    ///
+    /// Lengths count from the sequence's first token in this call, and entries may come in any order. A
+    /// negative length or slot skips its entry. A length past the sequence's end is an error. So is a slot that
+    /// is beyond the pool, or that the call uses for another state.
+    #[doc(alias = "prefix_caching")]
+    #[inline]
+    pub fn checkpoints(mut self, lengths: View<'a, i32, 2>, slots: View<'a, i32, 2>) -> Self {
+        self.args.checkpoints = Some(Checkpoints { lengths: lengths.into(), slots: slots.into() });
+        self
+    }
+}
+
+impl<'a> From<Sequences<'a>> for SequenceArgs<'a> {
+    #[inline]
+    fn from(sequences: Sequences<'a>) -> Self {
+        sequences.args
+    }
+}

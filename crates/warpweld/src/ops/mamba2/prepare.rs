@@ -1,0 +1,26 @@
+//! Loads Mamba-2's kernels ahead of their first use.
+
+use super::{heuristics, kernels};
+use crate::device::Device;
+use crate::dtype::DType;
+use crate::error::Result;
+use crate::ops::recurrent::errors::error_records;
+use crate::ops::recurrent::tensors::require_half;
+
+/// Loads every Mamba-2 kernel for activations of `dtype` and a state size N of `state_size`. This is the
+/// untyped form of [`Device::prepare_mamba2`].
+pub fn prepare_mamba2(device: &Device, dtype: DType, state_size: usize) -> Result<()> {
+    require_half("dtype", dtype)?;
+    kernels::load_scan(device, dtype, heuristics::n_tiles(state_size)?)?;
+    error_records(device)?;
+    // These head dimensions select the three variants of the chunk scan.
+    for channels in [64, 80, 128] {
+        kernels::load_chunk_scan(device, dtype, channels)?;
+    }
+    let others = [
+        &kernels::decode(dtype).entry,
+        &kernels::conv(dtype).entry,
+        &kernels::gated_norm(dtype).entry,
+    ];
+    others.into_iter().try_for_each(|entry| device.prepare(entry).map(drop))
+}

@@ -1,0 +1,224 @@
+//! Checks a scan or a decode step, and enqueues its kernels.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::element::PACK;
+use warpweld_kernels::mamba2::decode::{self, DecodeParams, QUAD, ROWS};
+use warpweld_kernels::mamba2::layer::Layer;
+use warpweld_kernels::mamba2::scan::ScanParams;
+use warpweld_kernels::recurrent::states::Pool;
+use warpweld_kernels::tile::TILE;
+use warpweld_simt::bulk::TensorMap;
+use warpweld_simt::global::DevPtr;
+
+use super::args::{ScanArgs, ScanMode};
+use super::heuristics::{self, Split};
+use super::kernels;
+use super::sizes::Sizes;
+use crate::arch::Target;
+use crate::device::{Device, LaunchConfig, StreamRef, Submission, Uses};
+use crate::dtype::DType;
+use crate::error::{Error, Result};
+use crate::ops::operands::Operands;
+use crate::ops::recurrent::tensors::{
+    ALIGNMENT, contiguous, head_input, head_output, head_scalars, kernel_count, require_aligned,
+    rows_aligned,
+};
+use crate::tensor::product;
+
+/// The strides in bytes that a TMA tensor map can hold.
+const TMA_STRIDES: Range<u64> = 1..1 << 40;
+
+impl ScanArgs<'_> {
+    /// The size of the [`scratch`](Self::scratch) that this call needs, which is 0 if it splits nothing.
+    /// [`Device::scan_scratch_bytes`] gives a bound for many calls.
+    pub fn scratch_bytes(&self) -> Result<usize> {
+        Ok(self.segments(&Sizes::of(&self.x, &self.c)?).scratch_bytes() as usize)
+    }
+
+    /// Checks the call and enqueues it, as [`Scan::launch`](crate::Scan::launch) does.
+    pub fn launch<'s>(&mut self, device: &Device, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        self.check_and_launch(device, stream.into())
+    }
+
+    fn check_and_launch(&self, device: &Device, stream: StreamRef<'_>) -> Result<()> {
+        let uses = &Uses::new(device);
+        let stream = uses.on(stream)?;
+        let sizes = Sizes::of(&self.x, &self.c)?;
+        let n_tiles = heuristics::n_tiles(sizes.state_size as usize)?;
+        let operands = &Operands::new(uses, "x", self.x.shape())?;
+        let layer = self.check_layer(device, operands, &sizes)?;
+        match self.mode {
+            _ if layer.sequences.count == 0 => Ok(()),
+            ScanMode::Prefill => {
+                self.launch_prefill(device, stream, operands, &sizes, &layer, n_tiles)
+            }
+            ScanMode::Decode => self.launch_decode(device, stream, &layer),
+        }
+    }
+
+    /// Checks the operands that both modes share.
+    fn check_layer(
+        &self,
+        device: &Device,
+        operands: &Operands<'_>,
+        sizes: &Sizes,
+    ) -> Result<Layer> {
+        let (by_head @ [tokens, heads, channels], by_group) = (sizes.by_head(), sizes.by_group());
+        let (dtype, [dt_min, dt_max]) = (self.x.dtype(), self.dt_limits);
+        if !(0.0 <= dt_min && dt_min <= dt_max && dt_min.is_finite()) {
+            let problem = format!(
+                "are {dt_min} and {dt_max}, but 0 <= min <= max is needed, with min finite"
+            );
+            return Err(Error::argument("dt_limits", problem));
+        }
+        let d = self.d.as_ref();
+        let d_per_channel = d.is_some_and(|d| d.shape().len() > 1);
+        Ok(Layer {
+            x: head_input(operands, "x", Some(&self.x), dtype, by_head)?,
+            dt: head_scalars(operands, "dt", &self.dt, dtype, [tokens, heads])?,
+            b: head_input(operands, "b", Some(&self.b), dtype, by_group)?,
+            c: head_input(operands, "c", Some(&self.c), dtype, by_group)?,
+            z: head_input(operands, "z", self.z.as_ref(), dtype, by_head)?,
+            y: head_output(operands, "y", &self.y, dtype, by_head)?,
+            a: contiguous(operands, "a", Some(&self.a), DType::F32, [heads])?,
+            dt_bias: contiguous(operands, "dt_bias", self.dt_bias.as_ref(), DType::F32, [heads])?,
+            d: match d_per_channel {
+                true => contiguous(operands, "d", d, DType::F32, [heads, channels])?,
+                false => contiguous(operands, "d", d, DType::F32, [heads])?,
+            },
+            sequences: self.sequences.check(device, operands, sizes.tokens)?,
+            states: self.states.check_dense(
+                operands,
+                &self.sequences,
+                [heads, channels, by_group[2]],
+            )?,
+            heads: sizes.heads,
+            channels: sizes.channels,
+            state_size: sizes.state_size,
+            heads_per_group: Divisor::new(sizes.heads / sizes.groups),
+            d_per_channel: d_per_channel.into(),
+            softplus: self.dt_softplus.into(),
+            dt_min,
+            dt_max,
+        })
+    }
+
+    fn launch_decode(&self, device: &Device, stream: Submission<'_>, layer: &Layer) -> Result<()> {
+        let lanes = (layer.state_size / PACK as u32).max(ROWS as u32).next_power_of_two();
+        let lane_groups = layer.channels / ROWS as u32;
+        let ctas_per_sequence = (layer.heads * lane_groups * lanes).div_ceil(decode::THREADS);
+        let inputs = [layer.x, layer.b, layer.c];
+        let params = DecodeParams {
+            layer: *layer,
+            blocks: Divisor::new(ctas_per_sequence),
+            teams: Divisor::new(lane_groups),
+            log2_group_ctas: lanes.ilog2(),
+            aligned: inputs.iter().all(|input| rows_aligned(input, 2 * QUAD as u64)).into(),
+        };
+        let config = self.config([layer.sequences.count, ctas_per_sequence], decode::THREADS, 0)?;
+        // SAFETY: every operand has been checked, and the grid has the CTAs of each sequence.
+        unsafe { device.launch(stream, kernels::decode(self.x.dtype()), config, &params) }
+    }
+
+    /// Launches the pass that makes the outputs. If a sequence may be split, a first pass without outputs
+    /// goes before it, and finds what each segment adds to the state.
+    fn launch_prefill(
+        &self,
+        device: &Device,
+        stream: Submission<'_>,
+        operands: &Operands<'_>,
+        sizes: &Sizes,
+        layer: &Layer,
+        n_tiles: u32,
+    ) -> Result<()> {
+        let split = self.segments(sizes);
+        let scratch = self.check_scratch(operands, split.scratch_bytes())?;
+        let maps = tensor_maps(device, sizes, layer)?.filter(|_| self.allow_tma);
+        let kernel = kernels::load_scan(device, self.x.dtype(), n_tiles)?;
+        let threads = match device.info().target {
+            Target::Sm90a => kernel.entry.max_threads_on_sm90a,
+            _ => kernel.entry.max_threads,
+        };
+        let pass = |has_outputs: bool, items: u32| {
+            let (gated, shared_bytes) = (layer.z.is_given(), device.info().shared_bytes);
+            let smem = heuristics::smem_layout(n_tiles, has_outputs, gated, shared_bytes);
+            let params = ScanParams {
+                maps: maps.unwrap_or([TensorMap::zeroed(); 3]),
+                layer: *layer,
+                partial_states: Pool {
+                    base: scratch,
+                    slot_bytes: split.state_bytes,
+                    slots: split.batch_segments,
+                    limit: split.batch_segments,
+                },
+                partial_decays: scratch.offset(split.decays_offset()),
+                tiles_per_head: Divisor::new(sizes.channels.div_ceil(TILE)),
+                head_tiles: Divisor::new(split.head_tiles),
+                max_segments: split.max_segments,
+                stages: smem.pipeline.stages,
+                use_tma: maps.is_some().into(),
+                has_outputs: has_outputs.into(),
+            };
+            let config = self.config([items, split.head_tiles], threads, smem.bytes());
+            config.map(|config| (config, params))
+        };
+        // Both passes are checked before either is launched, so a refused call writes nothing.
+        let segments = split.batch_segments;
+        let passes = [pass(false, segments)?, pass(true, segments + layer.sequences.count)?];
+        for (config, params) in passes.iter().filter(|(config, _)| config.blocks > 0) {
+            // SAFETY: every operand has been checked, and the scratch is large enough for every segment.
+            unsafe { device.launch(stream, kernel, *config, params) }?;
+        }
+        Ok(())
+    }
+
+    fn segments(&self, sizes: &Sizes) -> Split {
+        let longest = self.sequences.common_length(sizes.tokens).unwrap_or(sizes.tokens);
+        let allowed = self.split && self.mode == ScanMode::Prefill;
+        Split::new(sizes, self.sequences.count(), longest, allowed)
+    }
+
+    /// The grid has the product of the two numbers in `ctas`.
+    fn config(&self, ctas: [u32; 2], threads: u32, shared_bytes: u32) -> Result<LaunchConfig> {
+        let blocks = kernel_count("sequences", "CTAs", product(&ctas.map(|count| count as usize)))?;
+        let dependent = self.dependent_launch;
+        Ok(LaunchConfig { blocks, threads, cluster: 1, shared_bytes, dependent })
+    }
+
+    fn check_scratch(&self, operands: &Operands<'_>, needed: u64) -> Result<DevPtr<u8>> {
+        let scratch = self.scratch.as_ref().map(|scratch| &scratch.0);
+        let bytes = scratch.map_or(0, |scratch| product(scratch.shape()));
+        let base = contiguous(operands, "scratch", scratch, DType::U8, [bytes])?;
+        if (bytes as u64) < needed {
+            let problem = format!(
+                "has {bytes} bytes, but splitting long sequences needs {needed}; size it by \
+                 `Device::scan_scratch_bytes`, or turn `split` off"
+            );
+            return Err(Error::argument("scratch", problem));
+        }
+        require_aligned("scratch", "an address", base.address()).map(|()| base)
+    }
+}
+
+/// The tensor maps of `x`, `B` and `C`, or `None` if TMA cannot load all three. The kernel then uses
+/// `cp.async` or plain loads, which give the same bits.
+fn tensor_maps(device: &Device, sizes: &Sizes, layer: &Layer) -> Result<Option<[TensorMap; 3]>> {
+    if device.info().target != Target::Sm90a || sizes.tokens < TILE {
+        return Ok(None);
+    }
+    let shapes = [sizes.by_head(), sizes.by_group(), sizes.by_group()];
+    let mut maps = [TensorMap::zeroed(); 3];
+    for ((map, tensor), shape) in maps.iter_mut().zip([layer.x, layer.b, layer.c]).zip(shapes) {
+        let shape = shape.map(|size| size as u64);
+        let strides =
+            [tensor.token_bytes, if shape[1] > 1 { tensor.head_bytes } else { 2 * shape[2] }];
+        if !rows_aligned(&tensor, ALIGNMENT) || !strides.iter().all(|it| TMA_STRIDES.contains(it)) {
+            return Ok(None);
+        }
+        *map = device.backend().tensor_map(tensor.base.address(), shape, strides)?;
+    }
+    Ok(Some(maps))
+}
