@@ -1,34 +1,33 @@
-//! `warpweld run ssd`.
+//! `warpweld run ssd`, which runs one of the Mamba-2 calls on the tensors of a file.
 
+mod chunk_scan;
 mod conv_norm;
-mod job;
+mod operands;
 mod scan;
-mod stage;
 
 use std::collections::HashMap;
 
 use anyhow::{Result, bail, ensure};
-use safetensors::Dtype;
-use warpweld::{Half, bf16, f16};
+use warpweld::DType;
 
 use crate::devices::options::DeviceOptions;
-use crate::files::{Input, Paths, Tensor, Value};
-use job::{Job, Output};
+use crate::files::{Input, Output, Paths, Value};
+use operands::Operands;
 
-type Run = fn(&Job) -> Result<Vec<Output>>;
+type Run = fn(&Operands) -> Result<Vec<Output>>;
 
-/// The tensor that gives a kind's type, and what runs it.
-fn kind<T: Half>(name: &str) -> Result<(&'static str, Run)> {
+/// Returns the tensor whose type is that of a kind's activations, and the function that runs the kind.
+fn kind(name: &str) -> Result<(&'static str, Run)> {
     Ok(match name {
-        "scan" => ("x", scan::scan::<T>),
-        "decode" => ("x", scan::decode::<T>),
-        "stage" => ("xBC", stage::run::<T>),
-        "conv_norm" => ("conv_in", conv_norm::run::<T>),
+        "scan" => ("x", scan::scan),
+        "decode" => ("x", scan::decode),
+        "stage" => ("xBC", chunk_scan::run),
+        "conv_norm" => ("conv_in", conv_norm::run),
         _ => bail!("`kind` is `{name}`, not `scan`, `stage`, `decode` or `conv_norm`"),
     })
 }
 
-/// A file that names no kind is a scan, unless its tensors show that it was meant for another.
+/// A file that names no kind is a scan, unless its tensors show that it was meant for another kind.
 fn default_kind(input: &Input) -> Result<String> {
     let is_scan = input.has_tensor("x") && !input.has_tensor("pool_before");
     for (tensor, kind) in [("pool_before", "decode"), ("xBC", "stage"), ("conv_in", "conv_norm")] {
@@ -45,18 +44,10 @@ pub fn run(choice: &DeviceOptions, paths: &Paths) -> Result<()> {
     let input = &files.input;
     let name = input.parameter("kind", "a string", Value::text)?;
     let name = name.map_or_else(|| default_kind(input), Ok)?;
-    let typed = input.required(kind::<f16>(&name)?.0)?;
-    let (_, run) = match typed.dtype {
-        Dtype::BF16 => kind::<bf16>(&name)?,
-        Dtype::F16 => kind::<f16>(&name)?,
-        other => bail!("`{}` has type {other}, but BF16 or F16 is needed", typed.name),
-    };
+    let (activations, run) = kind(&name)?;
+    let dtype = input.required(activations)?.compute_dtype(&[DType::Bf16, DType::F16])?;
     let device = choice.open_one()?;
-    let outputs = run(&Job { stream: device.stream()?, device, input, half: typed.dtype })?;
-    let outputs: Vec<_> = outputs
-        .iter()
-        .map(|Output { name, dtype, shape, bytes }| Tensor { name, dtype: *dtype, shape, bytes })
-        .collect();
+    let outputs = run(&Operands { stream: device.stream()?, device, input, dtype })?;
     let notes = [("operation".into(), "ssd".into()), ("kind".into(), name)];
-    files.write(&outputs, HashMap::from(notes))
+    files.write_outputs(&outputs, HashMap::from(notes))
 }

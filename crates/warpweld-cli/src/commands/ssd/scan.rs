@@ -1,171 +1,155 @@
-//! The kinds `scan` and `decode`.
+//! The kinds `scan` and `decode`, which run the same recurrence.
 
 use anyhow::{Context, Result, ensure};
-use safetensors::Dtype;
-use warpweld::{Half, PByN, Scan, Sequences, View};
+use warpweld::untyped::{Checkpoints, ScanArgs, SequenceBounds};
+use warpweld::{DType, TensorRef};
 
-use super::job::{Held, Job, Output};
+use super::operands::{Operands, lend};
+use crate::devices::tensor::DeviceTensor;
+use crate::files::{Input, Output};
 
-/// Operands of the rest of a mixer, which neither kind applies.
-const OF_THE_MIXER: [&str; 5] = ["gamma", "beta", "residual", "conv_weight", "conv_bias"];
+/// Tensors that belong to the rest of a mixer. A file that has one is refused, since neither kind applies it.
+const MIXER_TENSORS: [&str; 5] = ["gamma", "beta", "residual", "conv_weight", "conv_bias"];
 
-/// What both kinds know of the layer.
+/// The layer's weights and settings, which both kinds read alike.
 struct Weights {
-    a: Held<f32, 1>,
-    dt_bias: Option<Held<f32, 1>>,
-    d_per_head: Option<Held<f32, 1>>,
-    d_per_channel: Option<Held<f32, 2>>,
-    softplus: bool,
-    limits: [f32; 2],
+    a: DeviceTensor,
+    dt_bias: Option<DeviceTensor>,
+    d: Option<DeviceTensor>,
+    dt_softplus: bool,
+    dt_limits: [f32; 2],
 }
 
 impl Weights {
-    fn read(job: &Job) -> Result<Self> {
+    fn read(operands: &Operands) -> Result<Self> {
+        let input = operands.input;
         ensure!(
-            job.input.required("A")?.floats()?.iter().all(|&a| a <= 0.0),
+            input.required("A")?.floats()?.iter().all(|&a| a <= 0.0),
             "`A` must be at most 0; from a checkpoint's `A_log`, it is `-exp(A_log)`"
         );
         let per_channel =
-            job.input.tensor("D").is_some_and(|d| d.shape.iter().skip(1).any(|&n| n != 1));
+            input.tensor("D").is_some_and(|d| d.shape.iter().skip(1).any(|&n| n != 1));
         Ok(Self {
-            a: job.widened("A")?,
-            dt_bias: job.optional_widened("dt_bias")?,
-            d_per_head: if per_channel { None } else { job.optional_widened("D")? },
-            d_per_channel: if per_channel { job.optional_widened("D")? } else { None },
-            softplus: job.input.flag("dt_softplus")?,
-            limits: Self::limits(job)?,
+            a: operands.widened("A", 1)?,
+            dt_bias: operands.optional_widened("dt_bias", 1)?,
+            d: operands.optional_widened("D", if per_channel { 2 } else { 1 })?,
+            dt_softplus: input.flag("dt_softplus")?,
+            dt_limits: dt_limits(input)?,
         })
     }
 
-    fn limits(job: &Job) -> Result<[f32; 2]> {
-        let (low, high) = (job.input.number("dt_min")?, job.input.number("dt_max")?);
-        let Some(both @ [least, most]) = job.input.bounds("dt_limit")? else {
-            return Ok([low.unwrap_or(0.0), high.unwrap_or(f32::INFINITY)]);
-        };
-        ensure!(
-            [low.unwrap_or(least), high.unwrap_or(most)] == both,
-            "`dt_limit` is {both:?}, but `dt_min` or `dt_max` says otherwise"
-        );
-        Ok(both)
-    }
-
-    fn apply<'a, T: Half>(
-        &'a self,
-        mut call: Scan<'a, T>,
-        z: Option<View<'a, T, 3>>,
-    ) -> Result<Scan<'a, T>> {
-        if let Some(bias) = &self.dt_bias {
-            call = call.dt_bias(bias.view()?);
-        }
-        if let Some(d) = &self.d_per_head {
-            call = call.skip(d.view()?);
-        }
-        if let Some(d) = &self.d_per_channel {
-            call = call.skip_per_channel(d.view()?);
-        }
-        if let Some(z) = z {
-            call = call.gate(z);
-        }
-        Ok(call.dt_softplus(self.softplus).dt_limits(self.limits[0], self.limits[1]))
+    /// Fills in all but `a`, which the constructors take.
+    fn apply<'a>(&'a self, args: &mut ScanArgs<'a>) -> Result<()> {
+        args.dt_bias = lend(&self.dt_bias)?;
+        args.d = lend(&self.d)?;
+        args.dt_softplus = self.dt_softplus;
+        args.dt_limits = self.dt_limits;
+        Ok(())
     }
 }
 
-pub fn scan<T: Half>(job: &Job) -> Result<Vec<Output>> {
-    let batch = job.batch("x", 3)?;
-    let [x, b, c] = ["x", "B", "C"].map(|name| job.activations::<T, 3>(name, batch));
-    let (x, b, c, dt) = (x?, b?, c?, job.activations::<T, 2>("dt", batch)?);
-    let z = job.input.tensor("z").map(|_| job.activations::<T, 3>("z", batch)).transpose()?;
-    let weights = Weights::read(job)?;
-    let ([tokens, heads, channels], state_size) = (x.shape, c.shape[2]);
-    let offsets = job.offsets(batch)?;
+fn dt_limits(input: &Input) -> Result<[f32; 2]> {
+    let (low, high) = (input.number("dt_min")?, input.number("dt_max")?);
+    let Some(both @ [least, most]) = input.bounds("dt_limit")? else {
+        return Ok([low.unwrap_or(0.0), high.unwrap_or(f32::INFINITY)]);
+    };
+    ensure!(
+        [low.unwrap_or(least), high.unwrap_or(most)] == both,
+        "`dt_limit` is {both:?}, but `dt_min` or `dt_max` says otherwise"
+    );
+    Ok(both)
+}
+
+pub fn scan(operands: &Operands) -> Result<Vec<Output>> {
+    let (input, batch) = (operands.input, operands.batch("x", 3)?);
+    let [x, b, c] = ["x", "B", "C"].map(|name| operands.per_token(name, 3, batch));
+    let (x, b, c, dt) = (x?, b?, c?, operands.per_token("dt", 2, batch)?);
+    let z = input.tensor("z").map(|_| operands.per_token("z", 3, batch)).transpose()?;
+    let weights = Weights::read(operands)?;
+    let ([tokens, heads, channels], state_size) = (x.shape().try_into()?, c.shape()[2]);
+    let offsets = operands.offsets(batch)?;
     let count = offsets.len() - 1;
-    let bytes = job.device.scan_scratch_bytes(count, tokens, [heads, channels, state_size])?;
-    let states = |count| job.zeros::<f32, 4>(Dtype::F32, [count, heads, channels, state_size]);
-    let (initial, mut last) = (job.optional_widened::<4>("initial_states")?, states(count)?);
-    let lengths =
-        job.input.tensor("checkpoint_lens").map(|_| job.integers("checkpoint_lens")).transpose()?;
+    // This also refuses bad sizes, before any states are allocated for them.
+    let bytes = operands.device.scan_scratch_bytes(count, tokens, [heads, channels, state_size])?;
+    let states = |count| operands.zeros(DType::F32, &[count, heads, channels, state_size]);
+    let (initial, mut last) = (operands.optional_widened("initial_states", 4)?, states(count)?);
+    let lengths = input
+        .tensor("checkpoint_lens")
+        .map(|_| operands.integers("checkpoint_lens"))
+        .transpose()?;
     let entries = lengths.as_ref().map_or(0, Vec::len);
     ensure!(
         lengths.iter().flatten().all(|&length| count == 1 && (0..=offsets[1]).contains(&length)),
         "`checkpoint_lens` needs a single sequence, and must lie between 0 and its length"
     );
-    job.input.refuse_unread(&[&OF_THE_MIXER[..], &["slots"]].concat())?;
+    input.refuse_unread(&[&MIXER_TENSORS[..], &["slots"]].concat())?;
 
-    let table = |values: &[i32]| job.upload(Dtype::I32, [count, entries], values);
-    let (saved_after, saved_in) = (
-        table(lengths.as_deref().unwrap_or_default())?,
-        table(&Vec::from_iter(0..entries as i32))?,
-    );
-    let (offsets, mut scratch) = (job.device.upload(&offsets)?, job.device.zeros::<u8>(bytes)?);
-    let (mut y, mut saved) = (job.zeros::<T, 3>(job.half, x.shape)?, states(entries)?);
-    let sequences = Sequences::packed(offsets.view([count + 1])?)
-        .checkpoints(saved_after.view()?, saved_in.view()?);
-    let mut call = job
-        .device
-        .scan(x.view()?, dt.view()?, weights.a.view()?, b.view()?, c.view()?, y.view_mut()?)
-        .sequences(sequences)
-        .last_states(PByN(last.view_mut()?))
-        .checkpoint_states(PByN(saved.view_mut()?))
-        .scratch(scratch.view_mut([bytes])?);
-    if let Some(initial) = &initial {
-        call = call.initial_states(PByN(initial.view()?));
-    }
-    weights.apply(call, z.as_ref().map(Held::view).transpose()?)?.launch(&job.stream)?;
+    let saved_after = operands.table(&[count, entries], lengths.as_deref().unwrap_or_default())?;
+    let saved_in = operands.table(&[count, entries], &Vec::from_iter(0..entries as i32))?;
+    let offsets = operands.table(&[count + 1], &offsets)?;
+    let mut scratch = operands.zeros(DType::U8, &[bytes])?;
+    let (mut y, mut saved) = (operands.zeros(operands.dtype, x.shape())?, states(entries)?);
 
-    let mut outputs = vec![job.output_like("y", &y, "x")?, job.output("final_states", &last)?];
-    outputs.extend(lengths.map(|_| job.output("checkpoint_states", &saved)).transpose()?);
+    let a = weights.a.tensor()?;
+    let mut args =
+        ScanArgs::new(x.tensor()?, dt.tensor()?, a, b.tensor()?, c.tensor()?, y.tensor_mut()?);
+    weights.apply(&mut args)?;
+    args.z = lend(&z)?;
+    args.sequences.bounds = SequenceBounds::Offsets(offsets.tensor()?);
+    args.sequences.checkpoints =
+        Some(Checkpoints { lengths: saved_after.tensor()?, slots: saved_in.tensor()? });
+    args.states.initial_states = lend(&initial)?;
+    args.states.last_states = Some(last.tensor_mut()?);
+    args.states.checkpoint_states = Some(saved.tensor_mut()?);
+    args.scratch = Some(scratch.tensor_mut()?);
+    args.launch(&operands.device, &operands.stream)?;
+
+    let stream = &operands.stream;
+    let mut outputs =
+        vec![operands.download_like("y", &y, "x")?, last.download("final_states", stream)?];
+    outputs.extend(lengths.map(|_| saved.download("checkpoint_states", stream)).transpose()?);
     Ok(outputs)
 }
 
-pub fn decode<T: Half>(job: &Job) -> Result<Vec<Output>> {
-    let [x, b, c] = ["x", "B", "C"].map(|name| job.required::<T, 4>(name, job.half));
-    let (x, b, c, dt) = (x?, b?, c?, job.required::<T, 3>("dt", job.half)?);
-    let (z, weights) = (job.optional::<T, 4>("z", job.half)?, Weights::read(job)?);
-    let (mut pool, slots) = (job.widened::<4>("pool_before")?, job.integers("slots")?);
+/// Makes one call for each step. The file's activations are by step, and then by row.
+pub fn decode(operands: &Operands) -> Result<Vec<Output>> {
+    let [x, b, c] = ["x", "B", "C"].map(|name| operands.required(name, 4));
+    let (x, b, c, dt) = (x?, b?, c?, operands.required("dt", 3)?);
+    let (z, weights) = (operands.optional("z", 4)?, Weights::read(operands)?);
+    let (mut pool, slots) = (operands.widened("pool_before", 4)?, operands.integers("slots")?);
     let mut named: Vec<_> = slots.iter().filter_map(|&slot| usize::try_from(slot).ok()).collect();
     named.sort_unstable();
     ensure!(
-        named.is_sorted_by(|a, b| a < b) && named.last() < Some(&pool.shape[0]),
+        named.is_sorted_by(|a, b| a < b) && named.last() < Some(&pool.shape()[0]),
         "`slots` must differ from each other and lie below {}, or be negative",
-        pool.shape[0]
+        pool.shape()[0]
     );
-    let [steps, rows, heads, channels] = x.shape;
-    let others = [
-        ("B", b.shape[0]),
-        ("C", c.shape[0]),
-        ("dt", dt.shape[0]),
-        ("z", z.as_ref().map_or(steps, |z| z.shape[0])),
-    ];
-    for (name, found) in others {
+    let steps = x.shape()[0];
+    for (name, tensor) in [("B", &b), ("C", &c), ("dt", &dt), ("z", z.as_ref().unwrap_or(&x))] {
+        let found = tensor.shape()[0];
         ensure!(found == steps, "`{name}` has {found} steps, but `x` has {steps}");
     }
-    let of_the_scan = ["cu_seqlens", "initial_states", "checkpoint_lens"];
-    job.input.refuse_unread(&[&OF_THE_MIXER[..], &of_the_scan].concat())?;
+    let scan_tensors = ["cu_seqlens", "initial_states", "checkpoint_lens"];
+    operands.input.refuse_unread(&[&MIXER_TENSORS[..], &scan_tensors].concat())?;
 
-    let (slots, mut y) = (job.device.upload(&slots)?, job.zeros::<T, 4>(job.half, x.shape)?);
-    let sequences = Sequences::equal(rows).slots(slots.view([slots.len()])?);
-    for step in 0..if x.shape.contains(&0) { steps.min(1) } else { steps } {
-        let dt = dt.view()?.narrow(0, step..step + 1)?.reshape([dt.shape[1], dt.shape[2]])?;
-        let y = y.view_mut()?.narrow(0, step..step + 1)?.reshape([rows, heads, channels])?;
-        let call = job
-            .device
-            .decode_step(
-                of_step(&x, step)?,
-                dt,
-                weights.a.view()?,
-                of_step(&b, step)?,
-                of_step(&c, step)?,
-                y,
-            )
-            .sequences(sequences)
-            .state_pool(PByN(pool.view_mut()?));
-        let z = z.as_ref().map(|z| of_step(z, step)).transpose()?;
-        weights.apply(call, z)?.launch(&job.stream).with_context(|| format!("in step {step}"))?;
+    let slots = operands.table(&[slots.len()], &slots)?;
+    let mut y = operands.zeros(operands.dtype, x.shape())?;
+    // An empty tensor may claim any number of steps, and one call checks its shapes.
+    for step in 0..if x.shape().contains(&0) { steps.min(1) } else { steps } {
+        let y = y.tensor_mut()?.narrow(0, step..step + 1)?.reshape(&x.shape()[1..])?;
+        let [x, dt, b, c] = [&x, &dt, &b, &c].map(|tensor| one_step(tensor, step));
+        let mut args = ScanArgs::decode_step(x?, dt?, weights.a.tensor()?, b?, c?, y);
+        weights.apply(&mut args)?;
+        args.z = z.as_ref().map(|z| one_step(z, step)).transpose()?;
+        args.sequences.slots = Some(slots.tensor()?);
+        args.states.state_pool = Some(pool.tensor_mut()?);
+        args.launch(&operands.device, &operands.stream)
+            .with_context(|| format!("in step {step}"))?;
     }
-    Ok(vec![job.output_like("y", &y, "x")?, job.output_like("pool_after", &pool, "pool_before")?])
+    let y = operands.download_like("y", &y, "x")?;
+    Ok(vec![y, operands.download_like("pool_after", &pool, "pool_before")?])
 }
 
-fn of_step<T: Half>(tensor: &Held<T, 4>, step: usize) -> Result<View<'_, T, 3>> {
-    let [_, rest @ ..] = tensor.shape;
-    Ok(tensor.view()?.narrow(0, step..step + 1)?.reshape(rest)?)
+fn one_step(tensor: &DeviceTensor, step: usize) -> Result<TensorRef<'_>> {
+    Ok(tensor.tensor()?.narrow(0, step..step + 1)?.reshape(&tensor.shape()[1..])?)
 }
