@@ -2,6 +2,7 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::Output;
+use warpweld_kernels::element;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Padding, Quantized, Scaling};
 use warpweld_simt::global::DevPtr;
@@ -12,9 +13,9 @@ use super::quantized::{
     QuantizedTensorMut, QuantizedTensorRef, ScaleDirection, Scales, TensorScaleRef,
 };
 use super::shape::batched;
-use crate::dtype::DType;
+use crate::dtype::{DType, ElementType};
 use crate::error::{Error, Result};
-use crate::ops::epilogue::MAX_SUMMED_COLUMNS;
+use crate::ops::epilogue::args::MAX_SUMMED_COLUMNS;
 use crate::ops::operands::{Access, Operands};
 use crate::tensor::{TensorMut, TensorRef};
 
@@ -25,6 +26,15 @@ const MIN_EPS: f32 = 1e-35;
 
 /// A checked scale of a whole tensor: its address, and how the kernel applies it.
 type CheckedScale = (DevPtr<u32>, Scaling);
+
+/// The type of a quantizer's input, as the table of kernels names it. Refuses a type that has no kernels.
+pub(super) fn input_type(argument: &'static str, dtype: DType) -> Result<element::DType> {
+    match dtype {
+        DType::E4m3 => Ok(element::DType::E4m3),
+        DType::F16 | DType::Bf16 | DType::F32 => ElementType::of(argument, dtype).map(Into::into),
+        _ => Err(dtype.unexpected(argument, &[DType::F16, DType::Bf16, DType::F32, DType::E4m3])),
+    }
+}
 
 impl TensorScaleRef<'_> {
     pub(super) fn check(&self, name: &'static str, operands: &Operands) -> Result<CheckedScale> {

@@ -1,4 +1,4 @@
-//! The quantized formats, and the sizes of their parts.
+//! The quantized formats, and the types and sizes of their codes and scales.
 
 use warpweld_kernels::quant::{Blocking, Code};
 
@@ -11,43 +11,44 @@ use crate::error::{Error, Result};
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Format {
-    /// `i8`, with one given scale. It alone cannot say NaN: that becomes 0, and an infinity saturates.
+    /// `i8` codes, with one static scale. This is the only format that cannot represent NaN: a NaN becomes
+    /// 0, and an infinity saturates.
     Int8,
-    /// `i8`, with a scale for each row.
+    /// `i8` codes, with a scale for each row.
     Int8PerToken,
-    /// E4M3, with one given scale.
+    /// E4M3 codes, with one static scale.
     Fp8,
-    /// E4M3, with a scale for each row.
+    /// E4M3 codes, with a scale for each row.
     Fp8PerToken,
-    /// E4M3, with a scale for each 128 elements of a row.
+    /// E4M3 codes, with a scale for each 128 elements of a row.
     Fp8PerGroup,
-    /// E4M3, with a scale for each 128 rows by 128 columns.
+    /// E4M3 codes, with a scale for each 128 rows by 128 columns.
     Fp8PerBlock,
-    /// E2M1, with an E4M3 scale for each 16 elements of a row, and a global scale.
+    /// E2M1 codes, with an E4M3 scale for each 16 elements of a row, and a global scale.
     Nvfp4,
-    /// E2M1, with a power of two for each 32 elements of a row.
+    /// E2M1 codes, with a UE8M0 scale for each 32 elements of a row.
     Mxfp4,
-    /// E4M3, with a power of two for each 32 elements of a row.
+    /// E4M3 codes, with a UE8M0 scale for each 32 elements of a row.
     Mxfp8,
 }
 
-/// How an MX block's largest magnitude becomes a power of two. All rules decode alike.
+/// How an MX block's largest magnitude (amax) becomes a power of two. The rule does not affect dequantizing.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleRule {
-    /// The least scale that clips nothing, as in TensorRT-LLM, FlashInfer and ModelOpt.
+    /// The smallest scale that clips nothing, as in TensorRT-LLM, FlashInfer and ModelOpt.
     #[default]
     Up,
-    /// The magnitude's own exponent: the OCP rule, and torchao's default.
+    /// The exponent of the amax, rounded down. This is the OCP rule, and torchao's default.
     Floor,
-    /// Its exponent once it is rounded to the codes' precision: torchao's `EVEN`.
+    /// The exponent of the amax after rounding it to the codes' precision, as in torchao's `EVEN`.
     Even,
-    /// Its exponent once it is rounded up to a power of two: torchao's `CEIL`.
+    /// The exponent of the amax after rounding it up to a power of two, as in torchao's `CEIL`.
     Ceil,
 }
 
 impl Format {
-    /// The rows and columns that share a scale, for the formats that have a [`ScaleLayout`].
+    /// The rows and columns that share a scale. Only formats that have such blocks have a [`ScaleLayout`].
     pub fn block(self) -> Option<[usize; 2]> {
         let (_, blocking) = self.encoding();
         let width = blocking.width() as usize;
@@ -55,7 +56,7 @@ impl Format {
             .then_some([if blocking.spans_tile() { width } else { 1 }, width])
     }
 
-    /// The shape of the codes of a tensor. FP4 halves the last axis.
+    /// The shape of the codes for values of this shape. FP4 halves the last axis.
     pub fn codes_shape<const N: usize>(self, mut shape: [usize; N]) -> Result<[usize; N]> {
         self.pack_columns(&mut shape).map(|()| shape)
     }
@@ -82,7 +83,8 @@ impl Format {
         }
     }
 
-    /// How many scales a tensor has, with the layout's padding. NVFP4's global scale is not counted.
+    /// The number of scales for values of this shape, with the layout's padding. NVFP4's global scale is
+    /// not counted.
     ///
     /// ```
     /// # use warpweld::{Format, ScaleLayout};
@@ -107,7 +109,7 @@ impl Format {
         Ok(())
     }
 
-    /// The entries, rows and columns of a tensor's scales. Per token, there is one column.
+    /// The numbers of entries, rows and columns of a tensor's scales. A per-token format has one column.
     pub(super) fn scales_extent(self, [entries, rows, columns]: [usize; 3]) -> [usize; 3] {
         match self.block() {
             Some([height, width]) => [entries, rows.div_ceil(height), columns.div_ceil(width)],
@@ -152,7 +154,8 @@ impl Format {
         matches!(self, Self::Mxfp4 | Self::Mxfp8)
     }
 
-    /// Groups and blocks take any layout, with scales of the type that it holds.
+    /// Refuses a layout that cannot hold this format's scales. FP8 groups and blocks take any layout,
+    /// because their scales can have either size.
     pub(super) fn check_layout(self, layout: ScaleLayout) -> Result<()> {
         let problem = match self.block() {
             _ if layout == ScaleLayout::Linear || self.is_grouped() => return Ok(()),
@@ -165,6 +168,7 @@ impl Format {
         Err(Error::argument("layout", problem))
     }
 
+    /// Refuses rows that end inside a block. Only FP8 groups and blocks may be partial.
     pub(super) fn check_columns(self, argument: &'static str, columns: usize) -> Result<()> {
         match self.block() {
             Some([_, width]) if !self.is_grouped() && !columns.is_multiple_of(width) => {
@@ -195,10 +199,11 @@ pub fn scales_len(format: Format, layout: ScaleLayout, shape: &[usize]) -> Resul
 }
 
 impl ScaleRule {
-    /// What carries into an `f32`'s exponent from exactly the fractions that this rule rounds up.
+    /// The number that a kernel adds to the bits of an amax. The sum carries into the exponent exactly
+    /// when this rule rounds the scale up.
     pub(super) fn exponent_carry(self, code: Code) -> u32 {
         let above = |fraction: f32| fraction.next_up();
-        let least_raised: f32 = match (self, code == Code::E2M1) {
+        let first_rounded_up: f32 = match (self, code == Code::E2M1) {
             (Self::Up, true) => above(1.5),
             (Self::Up, false) => above(1.75),
             (Self::Floor, _) => 2.0,
@@ -206,6 +211,6 @@ impl ScaleRule {
             (Self::Even, false) => 1.9375,
             (Self::Ceil, _) => above(1.0),
         };
-        2f32.to_bits() - least_raised.to_bits()
+        2f32.to_bits() - first_rounded_up.to_bits()
     }
 }

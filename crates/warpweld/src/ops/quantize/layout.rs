@@ -8,51 +8,54 @@ use warpweld_simt::global::DevPtr;
 use super::shape::{MAX_COUNT, batched, too_large};
 use crate::error::{Error, Result};
 
+/// Kernels handle the scales of a row in groups of four, called quads.
 const QUAD: usize = 4;
 
 /// Where the scale of row `m` and column `c` lies in a matrix of `M` by `C` scales.
 ///
 /// `T` is `C / 4` rounded up, and `P` is `M` rounded up to a multiple of 4. Each entry of a batch is
-/// padded by itself, and a quantizer writes 0 to all padding.
+/// padded separately, and a quantizer writes 0 to all padding.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum ScaleLayout {
-    /// `m*C + c`, as checkpoints have it.
+    /// `m*C + c`, as in checkpoints.
     #[default]
     Linear,
-    /// `((m/128)*T + c/4)*512 + (m%32)*16 + (m%128/32)*4 + c%4`, for Blackwell's matrix products.
-    /// Scales are bytes.
+    /// `((m/128)*T + c/4)*512 + (m%32)*16 + (m%128/32)*4 + c%4`, the swizzled layout of Blackwell's
+    /// block-scaled GEMMs. Scales are bytes.
+    #[doc(alias = "swizzled")]
     Tiles128x4,
-    /// `((m/8)*T + c/4)*32 + (m%8)*4 + c%4`, FlashInfer's for few rows. Scales are bytes.
+    /// `((m/8)*T + c/4)*32 + (m%8)*4 + c%4`, FlashInfer's layout for few rows. Scales are bytes.
     Tiles8x4,
-    /// `c*P + m`, DeepGEMM's on Hopper. Scales are `f32`.
+    /// `c*P + m`, DeepGEMM's layout on Hopper. Scales are `f32`.
     ColumnMajor,
     /// `c*M + m`. Scales are `f32`.
     ColumnMajorUnpadded,
-    /// `((c/4)*P + m)*4 + c%4`, DeepGEMM's on Blackwell. Scales are bytes.
+    /// `((c/4)*P + m)*4 + c%4`, DeepGEMM's layout on Blackwell. Scales are bytes.
     Packed,
 }
 
 impl ScaleLayout {
-    /// How many elements hold scales of this shape, whose last two axes are `M` and `C`. From the
-    /// shape of the values, use [`Format::scales_len`](super::Format::scales_len).
+    /// The number of elements that this layout needs for scales of this shape, whose last two axes are
+    /// `M` and `C`. To start from the shape of the values, use
+    /// [`Format::scales_len`](crate::Format::scales_len).
     pub fn stored_len<const N: usize>(self, shape: [usize; N]) -> Result<usize> {
         stored_len(self, &shape)
     }
 
-    /// Rows and columns with their padding.
+    /// The numbers of rows and columns with their padding, unless they overflow.
     fn padded(self, rows: usize, columns: usize) -> Option<[usize; 2]> {
-        let [down, across] = match self {
+        let [row_multiple, column_multiple] = match self {
             Self::Linear | Self::ColumnMajorUnpadded => [1, 1],
             Self::Tiles128x4 => [128, QUAD],
             Self::Tiles8x4 => [8, QUAD],
             Self::ColumnMajor => [4, 1],
             Self::Packed => [4, QUAD],
         };
-        Some([rows.checked_next_multiple_of(down)?, columns.checked_next_multiple_of(across)?])
+        Some([rows.checked_next_multiple_of(row_multiple)?, columns.checked_next_multiple_of(column_multiple)?])
     }
 
-    /// Whether four neighbouring scales of a row make one word.
+    /// Whether four neighbouring scales of a row are stored together in one 32-bit word.
     pub(super) fn packs_words(self) -> bool {
         matches!(self, Self::Tiles128x4 | Self::Tiles8x4 | Self::Packed)
     }
@@ -116,26 +119,26 @@ impl ScaleStorage {
         if quads > MAX_COUNT || self.data_rows > MAX_COUNT {
             return Err(too_large(name, quads.max(self.data_rows), "rows of up to four scales"));
         }
-        // Rows in a band, and the distances of bands, rows, quads and columns in scales.
-        let (band, [to_band, to_row, to_quad, to_column]) = match layout {
+        // A band is a group of rows that are interleaved. The strides count scales.
+        let (band_rows, [band_stride, row_stride, quad_stride, column_stride]) = match layout {
             ScaleLayout::Linear => (1, [columns, 0, QUAD, 1]),
             ScaleLayout::Tiles128x4 => (128, [128 * stored_columns, 16, 512, 1]),
             ScaleLayout::Tiles8x4 => (8, [8 * stored_columns, QUAD, 32, 1]),
             ScaleLayout::Packed => (1, [QUAD, 0, QUAD * stored_rows, 1]),
             _ => (1usize, [1, 0, QUAD * stored_rows, stored_rows]),
         };
-        let quad_bytes = u32::try_from(to_quad * bytes).map_err(|_| {
-            let most = u32::MAX as usize / (QUAD * bytes) / 4 * 4;
-            Error::argument(name, format!("has {rows} rows, but {layout:?} holds at most {most}"))
+        let quad_bytes = u32::try_from(quad_stride * bytes).map_err(|_| {
+            let max_rows = u32::MAX as usize / (QUAD * bytes) / 4 * 4;
+            Error::argument(name, format!("has {rows} rows, but {layout:?} holds at most {max_rows}"))
         })?;
         Ok(ScaleGrid {
             base: DevPtr::new(address),
             entry_bytes: (stored_rows * stored_columns * bytes) as u64,
-            band_bytes: (to_band * bytes) as u64,
-            band_shift: band.ilog2(),
-            row_bytes: to_row as u32,
+            band_bytes: (band_stride * bytes) as u64,
+            band_shift: band_rows.ilog2(),
+            row_bytes: row_stride as u32,
             quad_bytes,
-            column_bytes: (to_column * bytes) as u32,
+            column_bytes: (column_stride * bytes) as u32,
             scale_bytes: bytes as u32,
             height_shift: self.block_rows.ilog2(),
             data_rows: Divisor::new(self.data_rows as u32),
@@ -143,11 +146,12 @@ impl ScaleStorage {
         })
     }
 
-    /// What a kernel must zero, once [`Self::grid`] has passed. `counted` rows may be unused too.
-    pub fn padding(&self, counted: bool) -> Padding {
+    /// The scales that a kernel must zero, once [`Self::grid`] has succeeded. If the call
+    /// `has_row_counts`, any row may be unused.
+    pub fn padding(&self, has_row_counts: bool) -> Padding {
         let [entries, rows, columns] = self.extent;
         let [stored_rows, stored_columns] = self.layout.padded(rows, columns).unwrap_or_default();
-        let first_row = if counted || stored_columns > columns { 0 } else { rows };
+        let first_row = if has_row_counts || stored_columns > columns { 0 } else { rows };
         let (rows, row_quads) = (stored_rows.saturating_sub(first_row), columns.div_ceil(QUAD));
         if self.extent.contains(&0) {
             return Padding::zeroed();
