@@ -1,4 +1,5 @@
-//! Quantizes activations to NVFP4, with scales as Blackwell's matrix products read them, and back.
+//! Quantizes activations to NVFP4, with scales in the layout that Blackwell's GEMMs read, and
+//! dequantizes them again.
 
 mod common;
 
@@ -30,7 +31,8 @@ fn main() -> warpweld::Result<()> {
         decoded.read(&stream)?.into_iter().zip(values).map(|(y, x)| (y - x.to_f32()).abs());
     let worst = errors.max_by(f32::total_cmp).unwrap_or_default();
     println!("NVFP4 of {shape:?} values within ±1: the largest error is {worst:.3}");
-    // The widest gap between codes, from 4 to 6, is a third of a block's range.
+    // The widest gap between codes, from 4 to 6, is a third of a block's amax. A value is at most half
+    // of that from a code.
     assert!(worst < 0.17);
     Ok(())
 }

@@ -1,4 +1,5 @@
-//! Files as PyTorch, numpy and checkpoints have them give the results of the plainest form.
+//! Inputs in the types and shapes that PyTorch, numpy and checkpoints use give the same results as the
+//! simplest form.
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype::{BF16, F4, F8_E4M3, F8_E8M0, F32, F64, I32, I64, U8};
@@ -25,8 +26,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Requires that two forms of an input give the same bytes, and gives the second one's output.
-fn alike(machine: Machine, words: &str, plain: &Tensors, other: &Tensors) -> Result<Tensors> {
+/// Requires that two forms of an input give the same bytes, and returns the output of the second.
+fn same_output(machine: Machine, words: &str, plain: &Tensors, other: &Tensors) -> Result<Tensors> {
     let expected = Files::new(machine, plain)?.run(words, None)?;
     let found = Files::new(machine, other)?.run(words, None).context(words.to_owned())?;
     for (name, tensor) in &expected.by_name {
@@ -49,9 +50,9 @@ fn all_reduce(machine: Machine) -> Result<()> {
         .viewed("residual", BF16, &[2, 3, 32])
         .with("gamma", F32, &[1, 32], &widened::<f32>(&values(2, 32)))
         .with("multiplier", F64, &[], &[0.1f64]);
-    let found = alike(machine, "all-reduce --quant FP8 --keep-plain", &plain, &other)?;
+    let found = same_output(machine, "all-reduce --quant FP8 --keep-plain", &plain, &other)?;
     ensure!(found.get("y")?.shape == [2, 2, 3, 32] && found.get("q")?.shape == [2, 2, 3, 32]);
-    alike(machine, "all-reduce --quant nvfp4 --layout 128x4", &plain, &other).map(drop)
+    same_output(machine, "all-reduce --quant nvfp4 --layout 128x4", &plain, &other).map(drop)
 }
 
 fn quantize(machine: Machine) -> Result<()> {
@@ -66,9 +67,9 @@ fn quantize(machine: Machine) -> Result<()> {
         .with("global_scale", I64, &[], &[7i64]);
     for format in ["NVFP4", "Fp8-Token"] {
         let words = format!("quantize --format {format}");
-        let found = alike(machine, &words, &plain, &other)?;
+        let found = same_output(machine, &words, &plain, &other)?;
         let stored = Files::new(machine, &plain)?.run(&words, None)?;
-        let back = alike(machine, "dequantize --dtype bfloat16", &stored, &found)?;
+        let back = same_output(machine, "dequantize --dtype bfloat16", &stored, &found)?;
         ensure!(back.get("x")?.shape == [2, 2, 3, 32], "{format} lost its shape");
     }
     Ok(())
@@ -91,11 +92,11 @@ fn scales(machine: Machine) -> Result<()> {
         (&nvfp4, nvfp4.with("scale", BF16, &[2, 6, 2], &narrow(of_nvfp4.collect()))),
         (&nvfp4, nvfp4.viewed("scale", U8, &[2, 6, 2])),
     ] {
-        alike(machine, "dequantize", plain, &other)?;
+        same_output(machine, "dequantize", plain, &other)?;
     }
     Files::new(machine, &mx.with("scale", F32, &[2, 6, 1], &[3.0f32; 12]))?
         .refuses("dequantize", &["`scale`", "F8_E8M0", "3.0"])?;
-    // Bytes could be numbers, exponents or FP8.
+    // U8 is refused for `f32` scales, because the bytes could be numbers, exponents or FP8.
     Files::new(machine, &groups.with("scale", U8, &[2, 6, 1], &[127u8; 12]))?
         .refuses("dequantize", &["`scale`", "U8"])
 }
@@ -104,11 +105,11 @@ fn ssd(machine: Machine) -> Result<()> {
     let scan = scan_of_ones().with("x", BF16, &[4, 1, 8], &values(3, 32));
     let plain = scan.with("A", F32, &[1], &[-0.3f32]).with("cu_seqlens", I32, &[3], &[0, 2, 4]);
     let numpy = scan.with("A", F64, &[1], &[-0.3f64]);
-    alike(machine, "ssd", &plain, &numpy.with("cu_seqlens", I64, &[3], &[0i64, 2, 4]))?;
-    alike(machine, "ssd", &plain, &numpy.noted("params", r#"{"lens": [2, 2]}"#))?;
+    same_output(machine, "ssd", &plain, &numpy.with("cu_seqlens", I64, &[3], &[0i64, 2, 4]))?;
+    same_output(machine, "ssd", &plain, &numpy.noted("params", r#"{"lens": [2, 2]}"#))?;
     let batch = |tensors: Tensors, name| tensors.viewed(name, BF16, &[2, 2, 1, 8]);
     let batch = ["x", "B", "C"].into_iter().fold(numpy, batch).viewed("dt", BF16, &[2, 2, 1]);
-    ensure!(alike(machine, "ssd", &plain, &batch)?.get("y")?.shape == [2, 2, 1, 8]);
+    ensure!(same_output(machine, "ssd", &plain, &batch)?.get("y")?.shape == [2, 2, 1, 8]);
 
     let padded = scan_of_ones().with("cu_seqlens", I32, &[2], &[0, 3]);
     let y = Files::new(machine, &padded)?.run("ssd", None)?.values::<bf16>("y")?;
@@ -116,7 +117,7 @@ fn ssd(machine: Machine) -> Result<()> {
 
     let torch =
         convolution().viewed("conv_weight", BF16, &[8, 1, 2]).viewed("conv_in", BF16, &[1, 3, 8]);
-    alike(machine, "ssd", &convolution(), &torch)?;
+    same_output(machine, "ssd", &convolution(), &torch)?;
     Files::new(machine, &torch.viewed("conv_in", BF16, &[1, 8, 3]))?
         .refuses("ssd", &["`conv_in`", "[tokens, channels]"])
 }
@@ -132,10 +133,10 @@ fn missing_axes(machine: Machine) -> Result<()> {
         .viewed("C", BF16, &[1, 4, 8])
         .viewed("initial_states", F32, &[1, 8, 8]);
     let (plain, other) = (plain.noted("dt_softplus", "true"), other.noted("dt_softplus", "1"));
-    ensure!(alike(machine, "ssd", &plain, &other)?.get("y")?.shape == [1, 4, 1, 8]);
+    ensure!(same_output(machine, "ssd", &plain, &other)?.get("y")?.shape == [1, 4, 1, 8]);
     Files::new(machine, &other.viewed("B", BF16, &[8, 4]))?.refuses("ssd", &["`B`", "4 tokens"])?;
 
-    // One step of four rows, as `selective_state_update` takes it.
+    // This is one step of four rows, as `selective_state_update` takes it.
     let pool = states.repeat(4);
     let step =
         scan.with("pool_before", F32, &[4, 1, 8, 8], &pool).with("slots", I32, &[4], &[3, 1, 0, 2]);
@@ -143,10 +144,11 @@ fn missing_axes(machine: Machine) -> Result<()> {
     let step = step.noted("kind", "decode");
     let by_step = |tensors: Tensors, name| tensors.viewed(name, BF16, &[1, 4, 1, 8]);
     let steps = ["x", "B", "C"].into_iter().fold(step.viewed("dt", BF16, &[1, 4, 1]), by_step);
-    ensure!(alike(machine, "ssd", &steps, &step)?.get("y")?.shape == [4, 1, 8]);
+    ensure!(same_output(machine, "ssd", &steps, &step)?.get("y")?.shape == [4, 1, 8]);
     Ok(())
 }
 
+/// A conversion that would change an element is refused.
 fn lossy(machine: Machine) -> Result<()> {
     let scan = scan_of_ones();
     for (words, input, cause) in [

@@ -1,4 +1,4 @@
-//! `info`, `bench`, usage errors and the choice of device.
+//! Tests of `info`, `bench`, usage errors and the choice of device.
 
 use anyhow::{Result, ensure};
 use serde_json::Value;
@@ -32,12 +32,12 @@ fn info(machine: Machine) -> Result<()> {
 
 fn info_tries_each_way(_: Machine) -> Result<()> {
     let under = |mode, words| run(mock_driver(&mut bare(words)?, mode)?)?.success();
-    let ways =
+    let methods =
         ["process: works", "fabric handles: off", "IMEX", "descriptors: works", "IPC: works"];
-    mentions(&under("gpus,fabric", "info")?, &ways)?;
+    mentions(&under("gpus,fabric", "info")?, &methods)?;
     mentions(&under("gpus,no-peers", "info")?, &["process: off", "multicast: off", "NVSwitch"])?;
     let json: Value = serde_json::from_str(&under("gpus,no-vmm", "info --json")?)?;
-    let [descriptors, legacy] = ["descriptors", "legacy_ipc"].map(|way| &json["sharing"][way]);
+    let [descriptors, legacy] = ["descriptors", "legacy_ipc"].map(|key| &json["sharing"][key]);
     ensure!(descriptors["works"] == false && legacy["works"] == true, json);
     mentions(&descriptors["why_not"].to_string(), &["virtual memory"])
 }

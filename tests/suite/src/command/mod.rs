@@ -36,23 +36,24 @@ pub fn tests() -> Vec<Test> {
     .concat()
 }
 
-/// For tests of the command's own work, which is the same on every device.
+/// Selects one simulated machine. It serves tests of the command's own logic, which no device changes.
 fn once(machine: Machine) -> bool {
     machine.simulated && !machine.forced_sm80
 }
 
-/// The command with these words, and no choice of device.
+/// The command with these arguments, and no choice of device.
 fn bare(words: &str) -> Result<Command> {
     let mut command = Command::new(process::sibling("warpweld")?);
     command.args(words.split_whitespace());
     Ok(command)
 }
 
+/// The command with these arguments, on the machine's device.
 fn warpweld(machine: Machine, words: &str) -> Result<Command> {
     bare(&format!("{words} --device {} --seed {}", machine.kind(), machine.seed))
 }
 
-/// Checks an exit status and what goes with it on standard error.
+/// Checks the exit status, and that standard error mentions each of `words`.
 fn fails(ended: Ended, status: i32, words: &[&str]) -> Result<()> {
     let Ended { code, stderr, .. } = ended;
     ensure!(code == Some(status), "ended with {code:?}, not {status}: {stderr}");
@@ -80,7 +81,7 @@ impl Files {
         self.folder.path().join("out.safetensors")
     }
 
-    /// With a plan, the words are only flags.
+    /// The command line for these files. `words` is the operation and its flags, or only flags for a plan.
     fn command(&self, words: &str) -> Result<Command> {
         let verb = if self.plan.is_some() { "plan run" } else { "run" };
         let mut command = warpweld(self.machine, &format!("{verb} {words}"))?;
@@ -89,21 +90,21 @@ impl Files {
         Ok(command)
     }
 
-    /// Runs it in one process, or under mpirun in several.
+    /// Runs the command, under mpirun if `processes` is given, and reads its output.
     fn run(&self, words: &str, processes: Option<usize>) -> Result<Tensors> {
         let command = self.command(words)?;
         let mut command = match processes {
             Some(processes) => mpi::mpirun(processes, &command)?,
             None => command,
         };
-        let said = process::run(&mut command)?.success()?;
-        ensure!(said.contains("simulator") == self.machine.simulated, "it said: {said}");
+        let printed = process::run(&mut command)?.success()?;
+        ensure!(printed.contains("simulator") == self.machine.simulated, "it printed: {printed}");
         let output = Tensors::read(&self.output())?;
         std::fs::remove_file(self.output())?;
         Ok(output)
     }
 
-    /// Checks that it is refused, and leaves an earlier output and the folder as they were.
+    /// Checks that the command fails with this cause, and leaves an earlier output and the folder unchanged.
     fn refuses(&self, words: &str, cause: &[&str]) -> Result<()> {
         std::fs::write(self.output(), "earlier")?;
         fails(process::run(&mut self.command(words)?)?, 1, cause)?;

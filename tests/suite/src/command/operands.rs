@@ -1,4 +1,4 @@
-//! Whatever a file holds is used, refused by name, or listed.
+//! Every entry of an input file is used, refused by name, or listed.
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype::{BF16, F32, F64, I32};
@@ -25,12 +25,12 @@ pub fn values(seed: u64, len: usize) -> Vec<bf16> {
     sample::activations(seed, len)
 }
 
-/// Two ranks with 6 tokens of 32.
+/// An all-reduce input for two ranks, each with 6 tokens of 32 elements.
 pub fn addends() -> Tensors {
     Tensors::default().with("x", BF16, &[2, 6, 32], &values(0, 384))
 }
 
-/// Four tokens of ones and no decay, so that every element of the state is the sum of `dt`.
+/// A scan input with four tokens of ones and no decay, so that every element of the state is the sum of `dt`.
 pub fn scan_of_ones() -> Tensors {
     let ones = [bf16::ONE; 32];
     let of = |tensors: Tensors, name| tensors.with(name, BF16, &[4, 1, 8], &ones);
@@ -38,7 +38,7 @@ pub fn scan_of_ones() -> Tensors {
     scan.with("dt", BF16, &[4, 1], &ones[..4]).with("A", F32, &[1], &[0.0f32])
 }
 
-/// Three tokens of ones, under weights of one, so that the sums are 1, 2 and 2.
+/// A convolution input with three tokens of ones and weights of one, so that the sums are 1, 2 and 2.
 pub fn convolution() -> Tensors {
     Tensors::default()
         .with("conv_in", BF16, &[3, 8], &[bf16::ONE; 24])

@@ -1,4 +1,4 @@
-//! What the command writes to, what it will not write to, and how it ends when it is cut short.
+//! Tests of where the command writes, where it refuses to write, and how it ends when interrupted.
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::{PermissionsExt, symlink};
@@ -98,7 +98,7 @@ fn standard_output(machine: Machine) -> Result<()> {
 
 /// Sends each signal as soon as the temporary file is there.
 fn signals(machine: Machine) -> Result<()> {
-    // Rows that do not count cost the simulator nothing, and still make a large output.
+    // Rows past the row count cost the simulator nothing, and still make a large output.
     let shape = [1, 64, 1 << 17];
     let input = Tensors::default().with("x", BF16, &shape, &vec![0u16; shape.iter().product()]);
     let files = Files::new(machine, &input.with("row_counts", U32, &[1], &[0u32]))?;
@@ -135,7 +135,7 @@ fn limits(machine: Machine) -> Result<()> {
     let [sum, quantize] = ["all-reduce", "quantize --format fp8-token"]
         .map(|words| format!("warpweld run {words} in.safetensors -o out.safetensors"));
     fails(shell(&files, &format!("ulimit -f 1; {quantize} > /dev/null"))?, 1, &["cannot write"])?;
-    // The file is sparse, so its 300 MB take no room.
+    // The file is sparse, so its 300 MB take no disk space.
     let header = r#"{"x":{"dtype":"F32","shape":[2,37500,1000],"data_offsets":[0,300000000]}}"#;
     fs::write(files.input(), [&(header.len() as u64).to_le_bytes(), header.as_bytes()].concat())?;
     let input = fs::File::options().append(true).open(files.input())?;

@@ -1,4 +1,4 @@
-//! `run quantize` and `run dequantize`.
+//! Tests of `run quantize` and `run dequantize`.
 
 use std::collections::HashMap;
 
@@ -124,7 +124,7 @@ fn fp8_input(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// A file of version 1, spelled out so that no later change to the writer can move it.
+/// A file of version 1, spelled out so that no later change to the writer can alter it.
 fn stored() -> Tensors {
     let notes = [("version", "1"), ("format", "nvfp4"), ("layout", "8x4"), ("shape", "[1, 16]")];
     let metadata = Some(HashMap::from(notes.map(|(key, value)| (key.into(), value.into()))));

@@ -16,7 +16,7 @@ pub struct Tensor {
 }
 
 impl Tensor {
-    /// Its shape as entries, rows and columns.
+    /// The shape as entries, rows and columns.
     pub fn batched_shape(&self) -> [usize; 3] {
         let mut shape = [1; 3];
         shape[3 - self.shape.len()..].copy_from_slice(&self.shape);

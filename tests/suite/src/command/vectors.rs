@@ -1,4 +1,4 @@
-//! A real model's layer outputs, with the results that PyTorch gave for them.
+//! Runs the all-reduce on a real model's layer outputs, and compares with PyTorch's results.
 
 use anyhow::{Context, Error, Result, bail, ensure};
 use bytemuck::Pod;
@@ -74,7 +74,7 @@ fn check<T: Storage + Pod>(machine: Machine, layer: &Tensors, under_mpi: bool) -
     compare::same_floats("a row alone", &alone, &last_rows(y)).map_err(Error::msg)
 }
 
-/// Within one step of a half type, or 1e-6 of an `f32`.
+/// Whether a value is within one ulp in a half type, or within a relative 1e-6 in `f32`.
 fn is_near<T: Storage>(found: T, expected: f32) -> bool {
     if size_of::<T>() == size_of::<f32>() {
         return (found.widen() - expected).abs() <= 1e-6 * expected.abs();

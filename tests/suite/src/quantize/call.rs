@@ -1,4 +1,4 @@
-//! Puts a case in device memory, and makes its calls.
+//! Puts a case in device memory, and makes its calls through the typed builders.
 
 use std::collections::HashMap;
 use std::marker::PhantomData;
@@ -15,18 +15,19 @@ use super::case::{Case, Tensorwide};
 use super::expected::Expected;
 use crate::harness::image::{Contents, Image, Place, Skew, Uploaded};
 
-/// A NaN to a matrix product, were it left in a layout's padding.
+/// Scales hold this byte before a call. A GEMM would read it as NaN if it were left in a layout's padding.
 const STALE_SCALE: u8 = 0x7F;
 
 /// Each tensor's address and row stride, by name.
 pub type Addresses = HashMap<&'static str, (u64, usize)>;
 
-pub struct Placed<'a, T> {
+/// The memory of a case, with the calls that use it.
+pub struct UploadedCase<'a, T> {
     pub memory: Uploaded,
     pub call: Call<'a, T>,
 }
 
-/// Whoever makes one vouches that its addresses hold the case's tensors until its launches have run.
+/// The calls of a case. Its `addresses` must hold the case's tensors until its launches have run.
 pub struct Call<'a, T> {
     pub device: &'a Device,
     pub case: &'a Case,
@@ -47,7 +48,8 @@ fn is_nan<T: Storage + Pod>(bytes: &[u8]) -> bool {
     bytemuck::pod_read_unaligned::<T>(bytes).is_nan()
 }
 
-/// The memory of a case, and the names of its tensors in the order of their places.
+/// Lays out the memory of a case, with each tensor's contents before and after the calls. Also returns
+/// the name and the position of each tensor.
 pub fn image<T: Element + Storage>(
     case: &Case,
     expected: &Expected<T>,
@@ -63,21 +65,21 @@ pub fn image<T: Element + Storage>(
             places.push(($name, image.place($name.into(), shape, $skew, contents)));
         }};
     }
-    let ([wide, narrow], dense, never) = (case.skews, Skew::default(), |_: &[u8]| false);
+    let ([values_skew, codes_skew], dense, never) = (case.skews, Skew::default(), |_: &[u8]| false);
     let Expected { residual: [residual, z], .. } = expected;
     match case.fp8_input {
-        Some(_) => place!("x", rows, wide, Some(&expected.fp8_input), None, never),
-        None => place!("x", rows, wide, Some(&expected.x), None, never),
+        Some(_) => place!("x", rows, values_skew, Some(&expected.fp8_input), None, never),
+        None => place!("x", rows, values_skew, Some(&expected.x), None, never),
     }
     if case.residual {
-        place!("residual", rows, wide, Some(residual), Some(z), is_nan::<T>);
+        place!("residual", rows, values_skew, Some(residual), Some(z), is_nan::<T>);
     }
     if case.plain {
-        place!("y", rows, wide, None, Some(&expected.y), is_nan::<T>);
+        place!("y", rows, values_skew, None, Some(&expected.y), is_nan::<T>);
     }
-    place!("gamma", 1, wide, Some(&expected.gamma), None, never);
-    place!("beta", 1, wide, Some(&expected.beta), None, never);
-    place!("codes", rows, narrow, None, Some(&expected.code.pack(&expected.codes)), never);
+    place!("gamma", 1, values_skew, Some(&expected.gamma), None, never);
+    place!("beta", 1, values_skew, Some(&expected.beta), None, never);
+    place!("codes", rows, codes_skew, None, Some(&expected.code.pack(&expected.codes)), never);
     let stale = vec![STALE_SCALE; expected.scales.len()];
     place!("scales", 1, dense, Some(&stale), Some(&expected.scales), never);
     match case.scale.given() {
@@ -97,11 +99,11 @@ pub fn image<T: Element + Storage>(
     if case.sums {
         place!("sums", 1, dense, None, Some(&expected.sums), is_nan::<f32>);
     }
-    place!("decoded", rows, wide, None, Some(&expected.decoded), is_nan::<T>);
+    place!("decoded", rows, values_skew, None, Some(&expected.decoded), is_nan::<T>);
     (image, places)
 }
 
-impl<'a, T: Element + Storage> Placed<'a, T> {
+impl<'a, T: Element + Storage> UploadedCase<'a, T> {
     pub fn new(device: &'a Device, case: &'a Case, expected: &Expected<T>) -> Result<Self> {
         let (image, places) = image(case, expected);
         let (memory, mut addresses) = (image.upload(device)?, Addresses::new());
@@ -265,12 +267,14 @@ impl<T: Element> Call<'_, T> {
         view: unsafe fn(u64, [usize; 3], [usize; 3]) -> V,
     ) -> V {
         let (address, stride) = self.addresses[name];
-        // SAFETY: the maker of this call vouches for it.
+        // SAFETY: a `Call`'s addresses hold the case's tensors, with these shapes, until its launches
+        // have run.
         unsafe { view(address, shape, [shape[1] * stride, stride, 1]) }
     }
 
     fn vector<V>(&self, name: &str, len: usize, view: unsafe fn(u64, [usize; 1]) -> V) -> V {
-        // SAFETY: as in `matrix`.
+        // SAFETY: a `Call`'s addresses hold the case's tensors, with these lengths, until its launches
+        // have run.
         unsafe { view(self.addresses[name].0, [len]) }
     }
 }

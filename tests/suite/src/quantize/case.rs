@@ -4,12 +4,12 @@ use anyhow::{Context, Result};
 use warpweld::{Device, Element, Format, ScaleLayout, ScaleRule, bf16};
 use warpweld_reference::{Storage, sample};
 
-use super::call::Placed;
+use super::call::UploadedCase;
 use super::expected::Expected;
 use crate::harness::Machine;
 use crate::harness::image::{Packing, Skew};
 
-/// A static format's scale, or NVFP4's global one.
+/// The scale of a static format, or NVFP4's global scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Tensorwide {
     Absent,
@@ -18,9 +18,11 @@ pub enum Tensorwide {
     Computed,
 }
 
+/// The format, shape and options of a call.
 #[derive(Clone, Debug)]
 pub struct Case {
     pub format: Format,
+    /// The numbers of entries, rows and columns.
     pub shape: [usize; 3],
     pub layout: ScaleLayout,
     pub scale: Tensorwide,
@@ -31,16 +33,19 @@ pub struct Case {
     pub in_bytes: bool,
     pub min_scale: bool,
     pub clamp: Option<[f32; 2]>,
+    /// Whether the call stores row sums.
     pub sums: bool,
+    /// The row counts.
     pub counts: Option<Vec<i32>>,
-    /// The input is first cast to FP8, which has this scale.
+    /// If set, the input is first cast to FP8, and the call gives it this scale.
     pub fp8_input: Option<Tensorwide>,
     pub residual: bool,
     pub norm: bool,
     pub norm_eps: f32,
     pub beta: bool,
+    /// Whether the call also stores the unquantized output `y`.
     pub plain: bool,
-    /// Of the wide tensors, and of the codes.
+    /// The misalignment and row padding of the unquantized tensors, and those of the codes.
     pub skews: [Skew; 2],
     pub packing: Packing,
     pub seed: u64,
@@ -86,7 +91,7 @@ impl Case {
         if mx_or_nv || self.in_bytes { 1 } else { size_of::<f32>() }
     }
 
-    /// Rows of an entry that count.
+    /// The number of valid rows in an entry.
     pub fn valid_rows(&self, entry: usize) -> usize {
         self.counts.as_ref().map_or(self.shape[1], |counts| counts[entry] as usize)
     }
@@ -100,9 +105,9 @@ impl Case {
         let expected = Expected::new(self, x);
         for device in devices {
             let run = || {
-                let (stream, placed) = (device.stream()?, Placed::new(device, self, &expected)?);
-                placed.launch(&stream)?;
-                placed.memory.check(&stream)
+                let (stream, uploaded) = (device.stream()?, UploadedCase::new(device, self, &expected)?);
+                uploaded.launch(&stream)?;
+                uploaded.memory.check(&stream)
             };
             let (element, target) = (std::any::type_name::<T>(), device.info().target);
             run().with_context(|| format!("{element} on {target}: {self:?}"))?;
@@ -110,7 +115,7 @@ impl Case {
         Ok(expected)
     }
 
-    /// The same with sample data in `bf16`.
+    /// As [`Self::check`], with sample data in `bf16`.
     pub fn check_sample(&self, machine: Machine) -> Result<()> {
         self.check::<bf16>(&machine.variants()?, &self.sample()).map(drop)
     }

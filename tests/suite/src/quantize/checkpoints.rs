@@ -1,4 +1,4 @@
-//! Checkpoints that other projects wrote decode to their stated error.
+//! Checkpoints that other projects wrote dequantize with the error that their notes state.
 
 use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
@@ -9,9 +9,9 @@ use super::expected::Expected;
 use crate::command::tensors::Tensors;
 use crate::harness::{Machine, Test, shared};
 
-/// Each folder, the relative L2 error of its linear layers, and the share of their codes that equal ours.
+/// For each checkpoint: its folder, the relative L2 error of its linear layers, and the share of their codes that equal ours.
 const CHECKPOINTS: [(&str, f64, f64); 4] = [
-    // PyTorch gives this share with `x * (1 / scale)`. With `x / scale` it finds two codes more.
+    // PyTorch gives this share with `x * (1 / scale)`. With `x / scale`, two more codes are equal.
     ("ct_fp8_dynamic", 0.0253, 0.9689),
     ("ct_nvfp4", 0.0948, 0.9993),
     ("modelopt_fp8", 0.0262, 1.0),
@@ -71,7 +71,7 @@ fn checkpoints(machine: Machine) -> Result<()> {
     let source = Tensors::read(&folder.join("source.safetensors"))?;
     for (name, stated, _) in CHECKPOINTS {
         let model = Tensors::read(&folder.join(name).join("model.safetensors"))?;
-        let (mut error, mut size) = (0.0, 0.0);
+        let (mut error, mut norm) = (0.0, 0.0);
         for (weight, original) in
             source.by_name.iter().filter(|(name, _)| name.ends_with("_proj.weight"))
         {
@@ -80,16 +80,16 @@ fn checkpoints(machine: Machine) -> Result<()> {
             let decoded = case.decode::<f32>(&device, &codes, &scales)?;
             for (decoded, original) in decoded.into_iter().zip(source.values::<bf16>(weight)?) {
                 error += (f64::from(decoded) - original.to_f64()).powi(2);
-                size += original.to_f64().powi(2);
+                norm += original.to_f64().powi(2);
             }
         }
-        let found = (error / size).sqrt();
+        let found = (error / norm).sqrt();
         ensure!((found - stated).abs() <= 5e-5, "{name} has an error of {found}, not {stated}");
     }
     Ok(())
 }
 
-/// A layer's format, codes and scales, under either family's names.
+/// A layer's format, codes and scales, under the names of compressed-tensors or of ModelOpt.
 fn layer(model: &Tensors, weight: &str, shape: [usize; 3]) -> Result<(Case, Vec<u8>, Vec<u8>)> {
     let name = |suffix| format!("{weight}{suffix}");
     let scalar = |suffix| model.values::<f32>(&name(suffix)).map(|values| values[0]);

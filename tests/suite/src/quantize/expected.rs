@@ -1,4 +1,4 @@
-//! What the reference makes of a case.
+//! The reference's results for a case.
 
 use warpweld::{Format, ScaleLayout, ScaleRule};
 use warpweld_reference::casts::Code;
@@ -8,20 +8,22 @@ use warpweld_reference::{Storage, fused, sample};
 
 use super::case::{Case, Tensorwide};
 
-/// Every tensor of a case. In rows that do not count, outputs hold what they held before.
+/// Every tensor of a case. In rows past a row count, outputs hold what they held before.
 pub struct Expected<T> {
     pub x: Vec<T>,
     pub fp8_input: Vec<u8>,
+    /// The residual before and after the call.
     pub residual: [Vec<T>; 2],
     pub gamma: Vec<T>,
     pub beta: Vec<T>,
     pub y: Vec<T>,
     pub global_scale: f32,
     pub code: Code,
-    /// One for each element.
+    /// One code for each element, even in FP4.
     pub codes: Vec<u8>,
+    /// The bits of each scale, in the linear layout.
     pub linear_scales: Vec<u32>,
-    /// As they are stored.
+    /// The bytes of the scales, in the case's layout.
     pub scales: Vec<u8>,
     pub sums: Vec<f32>,
     pub decoded: Vec<T>,
@@ -94,9 +96,9 @@ impl<T: Storage> Expected<T> {
             false => z.clone(),
         };
 
-        // A NaN with every bit set would be taken for filler.
-        let plain_nan = |value: T| if value.is_nan() { T::nan() } else { value };
-        let [z, y] = [z, y].map(|all| all.into_iter().map(plain_nan).collect::<Vec<_>>());
+        // Unwritten memory has every bit set, so an expected NaN must not have that pattern.
+        let canonical_nan = |value: T| if value.is_nan() { T::nan() } else { value };
+        let [z, y] = [z, y].map(|all| all.into_iter().map(canonical_nan).collect::<Vec<_>>());
         let limit = |&y: &T| case.clamp.map_or(y, |bounds| quant::clamp(y, bounds)).widen();
         let (mut values, mut fp8_input): (Vec<f32>, _) =
             (y.iter().map(limit).collect(), Vec::new());
@@ -113,18 +115,18 @@ impl<T: Storage> Expected<T> {
             given => given,
         };
         let recipe = recipe::<T>(case, scale.multiplier());
-        let scales_shape @ [down, across] = recipe.scales_shape([rows, columns]);
+        let scales_shape @ [scale_rows, scale_columns] = recipe.scales_shape([rows, columns]);
         let (mut codes, mut decoded) = (recipe.code().unpack(&vec![u8::MAX; x.len()]), filler());
         codes.truncate(x.len());
         let (mut linear_scales, mut sums) = (Vec::new(), vec![0.0; entries * rows]);
         for entry in 0..entries {
             let (values, shape) = (&values[valid(entry)], [case.valid_rows(entry), columns]);
-            let (own, scales) = recipe.quantize(values, shape);
-            let back = recipe.dequantize((&own, &scales), shape, scale.decode_scale());
-            decoded.splice(valid(entry), back.into_iter().map(T::round_from).map(plain_nan));
-            codes[valid(entry)].copy_from_slice(&own);
+            let (entry_codes, scales) = recipe.quantize(values, shape);
+            let values_back = recipe.dequantize((&entry_codes, &scales), shape, scale.decode_scale());
+            decoded.splice(valid(entry), values_back.into_iter().map(T::round_from).map(canonical_nan));
+            codes[valid(entry)].copy_from_slice(&entry_codes);
             linear_scales.extend(scales);
-            linear_scales.resize((entry + 1) * down * across, 0);
+            linear_scales.resize((entry + 1) * scale_rows * scale_columns, 0);
             for (row, values) in values.chunks(columns.max(1)).enumerate().filter(|_| case.sums) {
                 sums[entry * rows + row] = fused::ordered_sum(values, |sum, value| sum + value);
             }

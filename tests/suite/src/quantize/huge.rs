@@ -14,7 +14,7 @@ use super::case::{Case, Tensorwide};
 use super::expected::Expected;
 use crate::harness::{Rank, Test};
 
-/// The scales of these last rows end their buffer, in both layouts that are tried.
+/// The rows that hold data. In both layouts that are tried, their scales are the last in the buffer.
 const TAIL_ROWS: usize = 128;
 
 pub fn tests() -> Vec<Test> {
@@ -64,7 +64,7 @@ impl<'a> Memory<'a> {
         Ok(Self { rank, x, decoded, codes: device.zeros(len)?, scales: device.zeros(len / 16)? })
     }
 
-    /// Runs `tail`'s call on a whole tensor of `shape`, whose end holds `tail`'s input.
+    /// Runs the call of `tail` on a larger tensor of `shape`, which ends with the input of `tail`.
     fn check(&self, tail: &Case, shape: [usize; 3]) -> Result<()> {
         let Rank { device, stream, .. } = self.rank;
         let (case, format) = (Case { shape, ..tail.clone() }, tail.format);
@@ -104,7 +104,7 @@ impl<'a> Memory<'a> {
         let tail: Vec<u8> = (0..TAIL_ROWS * columns).map(|index| (index % 251) as u8).collect();
         let (len, to) = (rows * columns, address(&self.codes)?);
         self.write_end(len, &tail)?;
-        // SAFETY: both buffers are that large, and the check waits for the work.
+        // SAFETY: both buffers hold at least `len` bytes, and `check_end` waits for the work.
         let (linear, tiled) = unsafe {
             (View::<u8, 2>::from_raw(address(&self.x)?, shape), ViewMut::from_raw(to, [len]))
         };
@@ -117,7 +117,7 @@ impl<'a> Memory<'a> {
         )
     }
 
-    /// Replaces the last of the first `len` bytes of `x`.
+    /// Writes `bytes` into `x`, so that they end at offset `len`.
     fn write_end(&self, len: usize, bytes: &[u8]) -> Result<()> {
         let (from, to) =
             (self.rank.device.upload(bytes)?, address(&self.x)? + (len - bytes.len()) as u64);
@@ -126,10 +126,10 @@ impl<'a> Memory<'a> {
         Ok(self.rank.stream.synchronize()?)
     }
 
-    /// Compares the bytes before an address.
+    /// Compares the bytes that end at the address `end`.
     fn check_end(&self, name: &str, end: u64, expected: &[u8]) -> Result<()> {
         let (found, len) = (self.rank.device.zeros::<u8>(expected.len())?, expected.len());
-        // SAFETY: as in `write_end`.
+        // SAFETY: both ranges are within buffers that outlive the read below, which waits for the copy.
         unsafe { self.rank.copy_late(end - len as u64, address(&found)?, len, Duration::ZERO) }?;
         compare::same_bytes(name, &found.read(&self.rank.stream)?, expected).map_err(Error::msg)
     }

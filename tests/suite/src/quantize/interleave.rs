@@ -1,4 +1,4 @@
-//! Moving scales between layouts.
+//! Moves scales between layouts, and compares them with the reference and with torchao.
 
 use anyhow::{Context, Result, ensure};
 use bytemuck::Pod;
@@ -16,7 +16,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Into stale memory, and back.
+/// Interleaves scales into memory that holds stale bytes, and deinterleaves them again.
 fn round_trip<S: Pod + PartialEq>(
     device: &Device,
     layout: ScaleLayout,
@@ -27,14 +27,14 @@ fn round_trip<S: Pod + PartialEq>(
         device.upload::<S>(&bytemuck::pod_collect_to_vec(&vec![0x7Fu8; len * size_of::<S>()]))
     };
     let (len, stream) = (layout.stored_len(shape)?, device.stream()?);
-    let (from, mut between, mut back) = (device.upload(linear)?, stale(len)?, stale(linear.len())?);
+    let (from, mut interleaved, mut back) = (device.upload(linear)?, stale(len)?, stale(linear.len())?);
     device
-        .interleave_scales(from.view(shape)?, between.view_mut([len])?, layout)
+        .interleave_scales(from.view(shape)?, interleaved.view_mut([len])?, layout)
         .launch(&stream)?;
     device
-        .deinterleave_scales(between.view([len])?, back.view_mut(shape)?, layout)
+        .deinterleave_scales(interleaved.view([len])?, back.view_mut(shape)?, layout)
         .launch(&stream)?;
-    ensure!(between.read(&stream)? == expected, "{shape:?} is wrong in {layout:?}");
+    ensure!(interleaved.read(&stream)? == expected, "{shape:?} is wrong in {layout:?}");
     ensure!(back.read(&stream)? == linear, "{shape:?} does not come back from {layout:?}");
     Ok(())
 }

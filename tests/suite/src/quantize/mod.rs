@@ -13,6 +13,7 @@ mod refusals;
 mod row_counts;
 mod sequences;
 mod shapes;
+mod untyped;
 mod values;
 mod vectors;
 
@@ -34,8 +35,10 @@ const FORMATS: [Format; 9] = [
     Format::Mxfp4,
     Format::Mxfp8,
 ];
+/// The layouts that hold scales of one byte.
 const BYTE_LAYOUTS: [ScaleLayout; 4] =
     [ScaleLayout::Linear, ScaleLayout::Tiles128x4, ScaleLayout::Tiles8x4, ScaleLayout::Packed];
+/// The layouts that hold `f32` scales.
 const FLOAT_LAYOUTS: [ScaleLayout; 3] =
     [ScaleLayout::Linear, ScaleLayout::ColumnMajor, ScaleLayout::ColumnMajorUnpadded];
 
@@ -49,6 +52,7 @@ pub fn tests() -> Vec<Test> {
         interleave::tests(),
         sequences::tests(),
         refusals::tests(),
+        untyped::tests(),
         row_counts::tests(),
         vectors::tests(),
         checkpoints::tests(),

@@ -1,7 +1,7 @@
 //! NaN and infinity never come back from a quantizer as ordinary numbers.
 //!
-//! [`Case::check`] holds the device to the reference in every byte, so what a test here asserts of
-//! its result holds for both.
+//! [`Case::check`] requires the device to equal the reference in every byte. So whatever a test here
+//! asserts of the reference's result also holds for the device.
 
 use anyhow::{Context, Result, ensure};
 use warpweld::{Device, Element, Format, ScaleRule, bf16, f16};
@@ -31,7 +31,7 @@ fn all_nan<T: Storage>(values: &[T]) -> bool {
     values.iter().all(|value| value.is_nan())
 }
 
-/// Each format that can say NaN, with each option that changes how its scale is made.
+/// Each format that can represent NaN, with each option that changes how its scale is made.
 fn cases(shape: [usize; 3]) -> Vec<Case> {
     let mut cases = Vec::new();
     for format in FORMATS.into_iter().filter(|&format| format != Format::Int8) {
@@ -64,7 +64,8 @@ fn cases(shape: [usize; 3]) -> Vec<Case> {
     cases
 }
 
-/// It comes back as NaN. So does all that shares its scale, unless it is a NaN in E4M3, and nothing else changes.
+/// One value that is not finite comes back as NaN. So do all values that share its scale, unless its own
+/// E4M3 code is the NaN. No other value changes.
 fn one_value(machine: Machine) -> Result<()> {
     fn check<T: Element + Storage>(devices: &[Device], case: &Case) -> Result<()> {
         let ([_, _, columns], [row, column]) = (case.shape, [1, 157]);
@@ -123,11 +124,11 @@ fn ones_with_a_nan(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// One such value makes its whole row NaN, also in a row that a cluster shares.
+/// With a norm, one value that is not finite makes its whole row NaN, even if a cluster shares the row.
 fn through_the_norm(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     for columns in [64, 2048] {
-        for case in cases([1, 2, columns]).into_iter().filter(|it| it.format != Format::Fp8PerBlock)
+        for case in cases([1, 2, columns]).into_iter().filter(|case| case.format != Format::Fp8PerBlock)
         {
             let case = Case { norm: true, beta: true, plain: true, ..case };
             for value in [bf16::NAN, bf16::NEG_INFINITY] {
@@ -163,7 +164,7 @@ fn computed_global_scale(machine: Machine) -> Result<()> {
 /// A finite value is NaN once it has been rounded to infinity, and otherwise saturates.
 fn overflow_on_the_way(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
-    for case in cases([1, 2, 4096]).into_iter().filter(|it| it.format != Format::Fp8PerBlock) {
+    for case in cases([1, 2, 4096]).into_iter().filter(|case| case.format != Format::Fp8PerBlock) {
         let case = Case { residual: true, plain: true, ..case };
         let found = case.check(&devices, &vec![f16::MAX; case.len()])?;
         let overflowed = || found.y.iter().zip(&found.decoded).filter(|(y, _)| y.is_infinite());
@@ -180,7 +181,7 @@ fn overflow_on_the_way(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Scales under which no code can stand for a value.
+/// A given scale under which no code can represent a value gives NaN.
 fn given_scales(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     let both_ways = |scale| [Tensorwide::Encode(scale), Tensorwide::Decode(scale)];
@@ -190,8 +191,8 @@ fn given_scales(machine: Machine) -> Result<()> {
             for plain in [false, true] {
                 let case = Case { scale, plain, ..Case::new(format, [1, 2, 64]) };
                 let found = case.check::<bf16>(&devices, &case.sample())?;
-                let carriers = if format == Format::Fp8 { found.codes } else { found.scales };
-                ensure!(carriers.iter().all(|&byte| byte == 0x7F), "{case:?}");
+                let nan_bytes = if format == Format::Fp8 { found.codes } else { found.scales };
+                ensure!(nan_bytes.iter().all(|&byte| byte == 0x7F), "{case:?}");
                 ensure!(all_nan(&found.decoded), "{case:?}");
             }
         }
@@ -204,7 +205,7 @@ fn given_scales(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// A clamp limits an infinity, as it was asked to. It passes NaN, and gives NaN if no value is within it.
+/// A clamp limits an infinity, as it was asked to. It passes NaN, and gives NaN if its range is empty.
 fn clamps(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     for format in [Format::Int8PerToken, Format::Fp8PerToken] {

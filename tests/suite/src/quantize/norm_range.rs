@@ -30,8 +30,8 @@ fn one_huge_value(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// A row is close to the norm in `f64`, or all NaN if its squares are out of range. A block holds these
-/// rows, or a cluster does, or they are streamed.
+/// Each row must be close to the norm in `f64`. It may instead be all NaN if its squares are out of range.
+/// The shapes reach the kernel with a CTA for each row, the one with a cluster, and the multi-pass one.
 fn every_magnitude(machine: Machine) -> Result<()> {
     fn check<T: Element + Storage>(
         devices: &[Device],

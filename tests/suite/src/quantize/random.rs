@@ -1,4 +1,5 @@
-//! Seeded random calls: every format, shape, stride, layout and option, also on values that are not finite.
+//! Seeded random calls: every format, shape, stride, layout and option, with some values that are not
+//! finite.
 
 use std::ops::RangeInclusive;
 
@@ -23,7 +24,7 @@ fn random_calls(machine: Machine) -> Result<()> {
     check_random(machine, &machine.variants()?, 600, 1..=machine.scale(12_000, 60_000))
 }
 
-/// Large enough that a thread takes its most steps.
+/// These calls are so large that each thread takes the greatest number of steps.
 fn large_calls(machine: Machine) -> Result<()> {
     let devices: Vec<_> = machine.variants()?.iter().map(internals::tiny).collect();
     check_random(machine, &devices, 100, 66_000..=90_000)
@@ -51,7 +52,7 @@ fn check_random(
     Ok(())
 }
 
-/// Sample values. Half of the calls have some that are not finite, or whose squares are not.
+/// Makes sample values. In half of the calls, some are not finite or have squares that overflow.
 fn input<T: Storage>(rng: &mut Rng, case: &Case) -> Vec<T> {
     let mut x = case.sample::<T>();
     for _ in 0..pick(rng, &[0, 0, 0, 1, 3, 20]) {
@@ -78,8 +79,8 @@ fn random_case(rng: &mut Rng, elements: usize) -> Case {
         Format::Mxfp4 | Format::Mxfp8 => 32,
         _ => pick(rng, &[1, 8, 16, 128]),
     };
-    let (entries, most_rows) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[2, 9, 40, 270]));
-    let rows = rng.usize(1..=most_rows);
+    let (entries, max_rows) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[2, 9, 40, 270]));
+    let rows = rng.usize(1..=max_rows);
     let columns = elements.div_ceil(entries * rows).next_multiple_of(multiple);
     let mut case = Case::new(format, [entries, rows, columns]);
     case.seed = rng.u64(..1 << 32);

@@ -1,4 +1,4 @@
-//! Calls that cannot work: each names its cause and the number needed, and touches nothing.
+//! Typed calls that cannot work. Each error names its cause and the number needed, and nothing is written.
 
 use anyhow::{Result, ensure};
 use warpweld::ScaleLayout::{ColumnMajor, Linear, Tiles128x4};
@@ -21,7 +21,7 @@ fn refusals(machine: Machine) -> Result<()> {
     let at = memory.view_mut([UNTOUCHED.len()])?.address();
     macro_rules! view {
         ($view:ty, $shape:expr $(, + $offset:expr)?) => {
-            // SAFETY: every call that is given one of these is refused, or else the test has failed.
+            // SAFETY: every call that is given such a view is refused, or else the test has failed.
             unsafe { <$view>::from_raw(at $(+ $offset)?, $shape) }
         };
     }
@@ -81,6 +81,8 @@ fn refusals(machine: Machine) -> Result<()> {
     let linear = view!(View<u8, 2>, [3, 5]);
     refused(moving(linear, 15).launch(&stream), &["`interleaved`", "[1024]"])?;
     refused(moving(linear.narrow(1, 0..4)?, 512).launch(&stream), &["`linear`", "contiguous"])?;
+    let halves = device.interleave_scales(x, view!(ViewMut<bf16, 1>, [512]), Tiles128x4);
+    refused(halves.launch(&stream), &["`linear`", "2 bytes"])?;
     refused(Format::Mxfp4.codes_shape([3, 48]), &["multiple of 32", "64"])?;
     refused(Format::Nvfp4.scales_len(ColumnMajor, [3, 96]), &["`layout`", "4 bytes"])?;
     refused(Format::Mxfp8.scales_len(Linear, [usize::MAX, 64]), &["addressed"])?;

@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use warpweld::{DecodeScale, Format, Quantized, bf16};
 
 use super::FORMATS;
-use super::call::Placed;
+use super::call::UploadedCase;
 use super::case::Case;
 use super::expected::Expected;
 use crate::harness::image::Skew;
@@ -17,7 +17,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// The bytes are those of an input whose middle entry is NaN throughout. The call is a graph's replay.
+/// The middle entry has a bad count, so the outputs must be those of an input whose middle entry is all
+/// NaN. The call is replayed from a graph.
 fn quantize(machine: Machine) -> Result<()> {
     const SHAPE: [usize; 3] = [3, 3, 160];
     let device = machine.device(0)?;
@@ -38,14 +39,14 @@ fn quantize(machine: Machine) -> Result<()> {
 
             let count = bad_counts.next().unwrap_or_default();
             let bad = Case { counts: Some(vec![2, count, 0]), ..good };
-            let placed = Placed::new(&device, &bad, &expected)?;
-            let graph = stream.capture(|| placed.launch(&stream))?;
-            // SAFETY: its memory is still there.
+            let uploaded = UploadedCase::new(&device, &bad, &expected)?;
+            let graph = stream.capture(|| uploaded.launch(&stream))?;
+            // SAFETY: `uploaded` owns the graph's memory, and outlives the wait below.
             unsafe { graph.launch(&stream) }?;
             let outcome = stream.synchronize();
             device.clear_error();
             refused(outcome, &["`row_counts`", &format!("{count} for entry 1")])?;
-            placed.memory.check(&stream).with_context(|| format!("{bad:?}"))?;
+            uploaded.memory.check(&stream).with_context(|| format!("{bad:?}"))?;
         }
     }
     Ok(())

@@ -1,4 +1,4 @@
-//! Quantizers in graphs, and behind kernels that are still running.
+//! Runs quantizers in CUDA graphs, and behind kernels that are still running.
 
 use std::time::Duration;
 
@@ -6,7 +6,7 @@ use anyhow::Result;
 use warpweld::{Format, ScaleLayout, bf16};
 
 use super::FORMATS;
-use super::call::{Placed, image};
+use super::call::{UploadedCase, image};
 use super::case::{Case, Tensorwide};
 use super::expected::Expected;
 use crate::harness::{Machine, Rank, Test};
@@ -35,19 +35,19 @@ fn graphs(machine: Machine) -> Result<()> {
             .map(|(counts, seed)| Case { counts: Some(counts), seed, ..plain.clone() })
             .collect();
         let expected = |case: &Case| Expected::<bf16>::new(case, &case.sample());
-        let mut placed = Placed::new(&device, &cases[0], &expected(&cases[0]))?;
-        let graph = stream.capture(|| placed.launch(&stream))?;
+        let mut uploaded = UploadedCase::new(&device, &cases[0], &expected(&cases[0]))?;
+        let graph = stream.capture(|| uploaded.launch(&stream))?;
         for case in &cases {
-            placed.memory.replace(&stream, image(case, &expected(case)).0)?;
-            // SAFETY: its memory is still there.
+            uploaded.memory.replace(&stream, image(case, &expected(case)).0)?;
+            // SAFETY: `uploaded` owns the graph's memory, and outlives the check, which waits.
             unsafe { graph.launch(&stream) }?;
-            placed.memory.check(&stream)?;
+            uploaded.memory.check(&stream)?;
         }
     }
     Ok(())
 }
 
-/// A slow kernel, which has already released the quantizer, writes one of its operands.
+/// Under PDL, a slow kernel lets the quantizer start, and only then writes one of its operands.
 fn late_operands(rank: &Rank) -> Result<()> {
     let counted = |format| Case { counts: Some(vec![3]), ..Case::new(format, [1, 4, 128]) };
     let nvfp4 = Case { scale: Tensorwide::Encode(40.0), ..counted(Format::Nvfp4) };
@@ -64,17 +64,17 @@ fn late_operands(rank: &Rank) -> Result<()> {
         let expected = Expected::<bf16>::new(&case, &case.sample());
         let blank = rank.device.upload(&[0x7E7E_7E7Eu32])?;
         for operand in operands {
-            let [placed, spare] = [(); 2].map(|()| Placed::new(&rank.device, &case, &expected));
-            let (placed, spare) = (placed?, spare?);
-            let [to, from] = [&placed, &spare].map(|placed| placed.call.addresses[operand].0);
+            let [uploaded, spare] = [(); 2].map(|()| UploadedCase::new(&rank.device, &case, &expected));
+            let (uploaded, spare) = (uploaded?, spare?);
+            let [to, from] = [&uploaded, &spare].map(|uploaded| uploaded.call.addresses[operand].0);
             // SAFETY: each range is the first word of a tensor that outlives the check.
             unsafe {
                 rank.copy_late(blank.view([1])?.address(), to, 4, Duration::ZERO)?;
                 rank.stream.synchronize()?;
                 rank.copy_late(from, to, 4, Duration::from_millis(2))?;
             }
-            placed.launch(&rank.stream)?;
-            placed.memory.check(&rank.stream)?;
+            uploaded.launch(&rank.stream)?;
+            uploaded.memory.check(&rank.stream)?;
         }
     }
     Ok(())

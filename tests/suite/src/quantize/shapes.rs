@@ -53,7 +53,7 @@ fn empty(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// On a GPU these are large enough for every way of cutting tiles.
+/// On a GPU, these shapes are large enough to reach every shape of tile.
 fn model_shapes(machine: Machine) -> Result<()> {
     let shapes = [
         [1, 1, 8192],
@@ -72,7 +72,7 @@ fn model_shapes(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// On both sides of what a block can hold.
+/// The rows are just shorter and just longer than a CTA can keep in registers.
 fn wide_rows(machine: Machine) -> Result<()> {
     for columns in [16_384, 16_416, 32_768, 32_800, machine.scale(40_000, 1 << 20)] {
         let token = Case::new(Format::Fp8PerToken, [1, 2, columns]);

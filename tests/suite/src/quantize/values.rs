@@ -67,7 +67,8 @@ fn unfit_global_scales(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Each bit pattern: in order, so that blocks are tiny, huge or all NaN, and then shuffled.
+/// Quantizes every 16-bit pattern: first in order, so that blocks are tiny, huge or all NaN, and then
+/// shuffled.
 fn every_half(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     let mut patterns: Vec<u16> = (0..=u16::MAX).collect();
@@ -96,6 +97,7 @@ fn every_half(machine: Machine) -> Result<()> {
     Ok(())
 }
 
+/// Rows past a row count affect no code and no scale, even if they are not finite.
 fn uncounted_rows(machine: Machine) -> Result<()> {
     let (shape @ [entries, rows, columns], devices) =
         (machine.scale([3, 9, 256], [8, 64, 2048]), machine.variants()?);

@@ -1,6 +1,6 @@
-//! Other projects' quantizers, on real and random tensors.
+//! Compares with the stored results of other projects' quantizers, on real and random tensors.
 //!
-//! The device must equal the reference in every byte, and both must differ from each producer in
+//! The device must equal the reference in every byte, and both must differ from each project in
 //! exactly as many codes and scales as the file's `spec_diff` says.
 
 use anyhow::{Context, Error, Result, bail, ensure};
@@ -58,7 +58,8 @@ struct Vectors<'a> {
 }
 
 impl Vectors<'_> {
-    /// Static FP8 with a multiplier of 1 is the bare cast of finite values, and so is MXFP4 in a block with a 6.
+    /// Compares with CUDA's casts. Static FP8 with a multiplier of 1 is the bare cast of a finite value, and
+    /// so is MXFP4 in a block that holds a 6.
     fn casts(&self) -> Result<()> {
         let x: Vec<f32> = match self.file.get("x")?.dtype {
             Dtype::BF16 => self.file.values::<bf16>("x")?.into_iter().map(bf16::to_f32).collect(),
@@ -84,13 +85,13 @@ impl Vectors<'_> {
     }
 
     fn check<T: Element + Storage>(&self, x: &[T]) -> Result<()> {
-        let producers = self.differences.as_object().context("`spec_diff` is no object")?;
-        for (producer, counts) in producers.iter().filter(|(_, counts)| counts.is_object()) {
-            let case = self.case(producer)?;
+        let projects = self.differences.as_object().context("`spec_diff` is no object")?;
+        for (project, counts) in projects.iter().filter(|(_, counts)| counts.is_object()) {
+            let case = self.case(project)?;
             let found = case.check(self.devices, x)?;
-            self.count(producer, counts, &found).with_context(|| producer.clone())?;
+            self.count(project, counts, &found).with_context(|| project.clone())?;
             let name = |suffix: &str| {
-                Some(format!("{producer}.{suffix}")).filter(|name| self.file.get(name).is_ok())
+                Some(format!("{project}.{suffix}")).filter(|name| self.file.get(name).is_ok())
             };
             for (suffix, layout) in
                 [("scale_128x4", ScaleLayout::Tiles128x4), ("scale_packed", ScaleLayout::Packed)]
@@ -104,7 +105,7 @@ impl Vectors<'_> {
                 }
             }
             if let Some(name) = name("dequant") {
-                self.dequantized(producer, &name, &case)?;
+                self.dequantized(project, &name, &case)?;
             }
             if case.sums {
                 let exact = self.file.values::<f64>("sum")?;
@@ -118,7 +119,8 @@ impl Vectors<'_> {
         Ok(())
     }
 
-    fn case(&self, producer: &str) -> Result<Case> {
+    /// The call that corresponds to a project's result in this file.
+    fn case(&self, project: &str) -> Result<Case> {
         let shape = self.file.get("x")?.batched_shape();
         let scalar = |name| self.file.values::<f32>(name).map(|values| values[0]);
         let new = |format| Case::new(format, shape);
@@ -126,19 +128,19 @@ impl Vectors<'_> {
             let clamp = self.file.values::<f32>("clamp").ok().map(|bounds| [bounds[0], bounds[1]]);
             Case {
                 clamp,
-                sums: producer != "fp8_min",
-                min_scale: producer == "fp8_min",
+                sums: project != "fp8_min",
+                min_scale: project == "fp8_min",
                 ..new(format)
             }
         };
-        let rule = match producer {
+        let rule = match project {
             "floor" => Some(ScaleRule::Floor),
             "even" => Some(ScaleRule::Even),
             "ceil" => Some(ScaleRule::Ceil),
             _ => None,
         };
-        let power_of_two = producer == "ue8m0";
-        Ok(match (self.op, producer) {
+        let power_of_two = project == "ue8m0";
+        Ok(match (self.op, project) {
             (_, "static") => Case {
                 scale: Tensorwide::Encode(scalar("static.multiplier")?),
                 ..new(Format::Int8)
@@ -158,15 +160,16 @@ impl Vectors<'_> {
         })
     }
 
-    fn count<T>(&self, producer: &str, counts: &Value, found: &Expected<T>) -> Result<()> {
-        let codes = found.code.unpack(&self.file.get(&format!("{producer}.q"))?.bytes);
+    /// Counts the codes and scales that differ from a project's, and compares with the stated `counts`.
+    fn count<T>(&self, project: &str, counts: &Value, found: &Expected<T>) -> Result<()> {
+        let codes = found.code.unpack(&self.file.get(&format!("{project}.q"))?.bytes);
         ensure!(codes.len() == found.codes.len());
         let unequal = || codes.iter().zip(&found.codes).filter(|(a, b)| a != b);
         let is_zero = |&code: &u8| found.code.decode(code) == 0.0;
         let zero_signs = unequal().filter(|(a, b)| is_zero(a) && is_zero(b)).count();
         let mut ours =
             vec![("codes_differ", unequal().count() - zero_signs), ("zero_sign_only", zero_signs)];
-        if let Ok(scales) = self.file.get(&format!("{producer}.scale")) {
+        if let Ok(scales) = self.file.get(&format!("{project}.scale")) {
             let size = scales.bytes.len() / found.linear_scales.len();
             let pairs = scales.bytes.chunks(size).zip(found.scales.chunks(size));
             ours.push(("scales_differ", pairs.filter(|(a, b)| a != b).count()));
@@ -177,11 +180,11 @@ impl Vectors<'_> {
         Ok(())
     }
 
-    /// A producer's own codes and scales, decoded on the device.
-    fn dequantized(&self, producer: &str, name: &str, case: &Case) -> Result<()> {
-        let part = |suffix| self.file.get(&format!("{producer}.{suffix}"));
+    /// Dequantizes a project's own codes and scales on the device, and compares with that project's values.
+    fn dequantized(&self, project: &str, name: &str, case: &Case) -> Result<()> {
+        let part = |suffix| self.file.get(&format!("{project}.{suffix}"));
         let (codes, scales) = (&part("q")?.bytes, &part("scale")?.bytes);
-        let global = self.file.values::<f32>(&format!("{producer}.decode_scale"));
+        let global = self.file.values::<f32>(&format!("{project}.decode_scale"));
         let scale = global.map_or(Tensorwide::Absent, |scale| Tensorwide::Decode(scale[0]));
         let case = Case { scale, ..case.clone() };
         for device in self.devices {
