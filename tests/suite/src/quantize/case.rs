@@ -105,7 +105,8 @@ impl Case {
         let expected = Expected::new(self, x);
         for device in devices {
             let run = || {
-                let (stream, uploaded) = (device.stream()?, UploadedCase::new(device, self, &expected)?);
+                let (stream, uploaded) =
+                    (device.stream()?, UploadedCase::new(device, self, &expected)?);
                 uploaded.launch(&stream)?;
                 uploaded.memory.check(&stream)
             };

@@ -122,8 +122,12 @@ impl<T: Storage> Expected<T> {
         for entry in 0..entries {
             let (values, shape) = (&values[valid(entry)], [case.valid_rows(entry), columns]);
             let (entry_codes, scales) = recipe.quantize(values, shape);
-            let values_back = recipe.dequantize((&entry_codes, &scales), shape, scale.decode_scale());
-            decoded.splice(valid(entry), values_back.into_iter().map(T::round_from).map(canonical_nan));
+            let values_back =
+                recipe.dequantize((&entry_codes, &scales), shape, scale.decode_scale());
+            decoded.splice(
+                valid(entry),
+                values_back.into_iter().map(T::round_from).map(canonical_nan),
+            );
             codes[valid(entry)].copy_from_slice(&entry_codes);
             linear_scales.extend(scales);
             linear_scales.resize((entry + 1) * scale_rows * scale_columns, 0);

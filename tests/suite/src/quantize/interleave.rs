@@ -27,7 +27,8 @@ fn round_trip<S: Pod + PartialEq>(
         device.upload::<S>(&bytemuck::pod_collect_to_vec(&vec![0x7Fu8; len * size_of::<S>()]))
     };
     let (len, stream) = (layout.stored_len(shape)?, device.stream()?);
-    let (from, mut interleaved, mut back) = (device.upload(linear)?, stale(len)?, stale(linear.len())?);
+    let (from, mut interleaved, mut back) =
+        (device.upload(linear)?, stale(len)?, stale(linear.len())?);
     device
         .interleave_scales(from.view(shape)?, interleaved.view_mut([len])?, layout)
         .launch(&stream)?;

@@ -128,7 +128,8 @@ fn ones_with_a_nan(machine: Machine) -> Result<()> {
 fn through_the_norm(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
     for columns in [64, 2048] {
-        for case in cases([1, 2, columns]).into_iter().filter(|case| case.format != Format::Fp8PerBlock)
+        for case in
+            cases([1, 2, columns]).into_iter().filter(|case| case.format != Format::Fp8PerBlock)
         {
             let case = Case { norm: true, beta: true, plain: true, ..case };
             for value in [bf16::NAN, bf16::NEG_INFINITY] {

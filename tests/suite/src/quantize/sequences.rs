@@ -64,7 +64,8 @@ fn late_operands(rank: &Rank) -> Result<()> {
         let expected = Expected::<bf16>::new(&case, &case.sample());
         let blank = rank.device.upload(&[0x7E7E_7E7Eu32])?;
         for operand in operands {
-            let [uploaded, spare] = [(); 2].map(|()| UploadedCase::new(&rank.device, &case, &expected));
+            let [uploaded, spare] =
+                [(); 2].map(|()| UploadedCase::new(&rank.device, &case, &expected));
             let (uploaded, spare) = (uploaded?, spare?);
             let [to, from] = [&uploaded, &spare].map(|uploaded| uploaded.call.addresses[operand].0);
             // SAFETY: each range is the first word of a tensor that outlives the check.

@@ -34,7 +34,8 @@ fn every_format(machine: Machine) -> Result<()> {
         let (x, gamma) = (device.upload(&expected.x)?, device.upload(&expected.gamma)?);
         let mut codes = device.zeros::<u8>(codes_shape.iter().product())?;
         let mut scales = device.zeros::<u8>(expected.scales.len())?;
-        let (multiplier, mut global) = (device.upload(&[expected.global_scale])?, device.zeros::<f32>(1)?);
+        let (multiplier, mut global) =
+            (device.upload(&[expected.global_scale])?, device.zeros::<f32>(1)?);
         let mut decoded = device.zeros::<bf16>(case.len())?;
         let multiplier = TensorScaleRef::new(multiplier.tensor(F32, &[1])?, ScaleDirection::Encode);
         untyped::prepare_format(&device, Bf16, format)?;
@@ -44,7 +45,11 @@ fn every_format(machine: Machine) -> Result<()> {
                 true => Scales::Static(multiplier),
                 false => Scales::Dynamic(scales.tensor_mut(scales_dtype, scales_shape)?),
             };
-            let to = QuantizedTensorMut::new(format, codes.tensor_mut(codes_dtype, codes_shape)?, written);
+            let to = QuantizedTensorMut::new(
+                format,
+                codes.tensor_mut(codes_dtype, codes_shape)?,
+                written,
+            );
             let mut args = QuantizeArgs::new(x.tensor(Bf16, SHAPE)?, to);
             if format == Format::Nvfp4 {
                 args.to.global_scale = Some(Scales::Dynamic(global.tensor_mut(F32, &[1])?));
@@ -57,10 +62,12 @@ fn every_format(machine: Machine) -> Result<()> {
                 true => Scales::Static(multiplier),
                 false => Scales::Dynamic(scales.tensor(scales_dtype, scales_shape)?),
             };
-            let mut from = QuantizedTensorRef::new(format, codes.tensor(codes_dtype, codes_shape)?, read);
+            let mut from =
+                QuantizedTensorRef::new(format, codes.tensor(codes_dtype, codes_shape)?, read);
             let global = TensorScaleRef::new(global.tensor(F32, &[1])?, ScaleDirection::Encode);
             from.global_scale = (format == Format::Nvfp4).then_some(global);
-            Ok(DequantizeArgs::new(from, decoded.tensor_mut(Bf16, SHAPE)?).launch(&device, &stream)?)
+            Ok(DequantizeArgs::new(from, decoded.tensor_mut(Bf16, SHAPE)?)
+                .launch(&device, &stream)?)
         })?;
         // SAFETY: every buffer of the graph lives until the reads below have waited for it.
         unsafe { graph.launch(&stream) }?;
@@ -166,7 +173,8 @@ fn refusals(machine: Machine) -> Result<()> {
 
     let len = untyped::stored_len(ScaleLayout::Tiles8x4, &[2, 2])?;
     let interleave = |from, to| {
-        MoveScalesArgs::new(from, to, ScaleMove::Interleave(ScaleLayout::Tiles8x4)).launch(&device, &stream)
+        MoveScalesArgs::new(from, to, ScaleMove::Interleave(ScaleLayout::Tiles8x4))
+            .launch(&device, &stream)
     };
     refused(interleave(at.read(F16, &[2, 2]), at.write(F16, &[len])), &["`linear`", "2 bytes"])?;
     refused(interleave(at.read(U8, &[]), at.write(U8, &[len])), &["`linear`", "0 axes"])?;

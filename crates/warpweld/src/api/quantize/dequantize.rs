@@ -38,7 +38,11 @@ impl Device {
         from: Quantized<'a, N>,
         output: ViewMut<'a, T, N>,
     ) -> Dequantize<'a, T, N> {
-        Dequantize { device: self, args: DequantizeArgs::new(from.into(), output.into()), element: PhantomData }
+        Dequantize {
+            device: self,
+            args: DequantizeArgs::new(from.into(), output.into()),
+            element: PhantomData,
+        }
     }
 }
 

@@ -83,7 +83,11 @@ impl<'a, S: Pod, const N: usize> MoveScales<'a, S, N> {
         // `S` need not have a `DType`, so an integer of its size stands in. `launch` refuses other sizes.
         let dtype = if size_of::<S>() == 1 { DType::U8 } else { DType::U32 };
         let (from, to) = (TensorRef::new(from.layout, dtype), TensorRef::new(to.layout, dtype));
-        Self { device, args: MoveScalesArgs::new(from, TensorMut(to), direction), element: PhantomData }
+        Self {
+            device,
+            args: MoveScalesArgs::new(from, TensorMut(to), direction),
+            element: PhantomData,
+        }
     }
 
     /// Says whether to use programmatic dependent launch (PDL), as in

@@ -59,7 +59,11 @@ impl Device {
         input: View<'a, T, N>,
         to: QuantizedMut<'a, N>,
     ) -> Quantize<'a, T, N> {
-        Quantize { device: self, args: QuantizeArgs::new(input.into(), to.into()), element: PhantomData }
+        Quantize {
+            device: self,
+            args: QuantizeArgs::new(input.into(), to.into()),
+            element: PhantomData,
+        }
     }
 
     /// Loads every kernel that converts between `T` and this format, or moves its scales.

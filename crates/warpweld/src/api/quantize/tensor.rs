@@ -48,26 +48,54 @@ macro_rules! shared_methods {
 
             /// Describes a tensor in [`Format::Int8PerToken`].
             #[inline]
-            pub fn int8_per_token(codes: $view<'a, i8, N>, scales: $view<'a, DecodeScale, 1>) -> Self {
-                Self($untyped::new(Format::Int8PerToken, codes.into(), Scales::Dynamic(scales.into())))
+            pub fn int8_per_token(
+                codes: $view<'a, i8, N>,
+                scales: $view<'a, DecodeScale, 1>,
+            ) -> Self {
+                Self($untyped::new(
+                    Format::Int8PerToken,
+                    codes.into(),
+                    Scales::Dynamic(scales.into()),
+                ))
             }
 
             /// Describes a tensor in [`Format::Fp8PerToken`].
             #[inline]
-            pub fn fp8_per_token(codes: $view<'a, E4m3, N>, scales: $view<'a, DecodeScale, 1>) -> Self {
-                Self($untyped::new(Format::Fp8PerToken, codes.into(), Scales::Dynamic(scales.into())))
+            pub fn fp8_per_token(
+                codes: $view<'a, E4m3, N>,
+                scales: $view<'a, DecodeScale, 1>,
+            ) -> Self {
+                Self($untyped::new(
+                    Format::Fp8PerToken,
+                    codes.into(),
+                    Scales::Dynamic(scales.into()),
+                ))
             }
 
             /// Describes a tensor in [`Format::Fp8PerGroup`].
             #[inline]
-            pub fn fp8_per_group<S: GroupScale>(codes: $view<'a, E4m3, N>, scales: $view<'a, S, 1>) -> Self {
-                Self($untyped::new(Format::Fp8PerGroup, codes.into(), Scales::Dynamic(scales.into())))
+            pub fn fp8_per_group<S: GroupScale>(
+                codes: $view<'a, E4m3, N>,
+                scales: $view<'a, S, 1>,
+            ) -> Self {
+                Self($untyped::new(
+                    Format::Fp8PerGroup,
+                    codes.into(),
+                    Scales::Dynamic(scales.into()),
+                ))
             }
 
             /// Describes a tensor in [`Format::Fp8PerBlock`].
             #[inline]
-            pub fn fp8_per_block<S: GroupScale>(codes: $view<'a, E4m3, N>, scales: $view<'a, S, 1>) -> Self {
-                Self($untyped::new(Format::Fp8PerBlock, codes.into(), Scales::Dynamic(scales.into())))
+            pub fn fp8_per_block<S: GroupScale>(
+                codes: $view<'a, E4m3, N>,
+                scales: $view<'a, S, 1>,
+            ) -> Self {
+                Self($untyped::new(
+                    Format::Fp8PerBlock,
+                    codes.into(),
+                    Scales::Dynamic(scales.into()),
+                ))
             }
 
             /// Describes a tensor in [`Format::Nvfp4`]. Its global scale is 1 unless another is given.
@@ -117,7 +145,6 @@ impl<'a, const N: usize> Quantized<'a, N> {
         self.0.global_scale = Some(tensor_scale(scale));
         self
     }
-
 }
 
 impl<'a, const N: usize> QuantizedMut<'a, N> {
@@ -182,5 +209,4 @@ impl<'a, const N: usize> QuantizedMut<'a, N> {
         self.0.row_sums = Some(sums.into());
         self
     }
-
 }

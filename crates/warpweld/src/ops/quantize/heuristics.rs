@@ -50,7 +50,12 @@ fn specialized(format: Format) -> &'static Variant<QuantizeParams> {
 /// Every kernel that [`quantize()`] can choose for this format and input type.
 pub(super) fn quantizers(format: Format, dtype: DType) -> impl Iterator<Item = Quantizer> {
     let amax = (format == Format::Nvfp4).then_some(&quantize::amax);
-    let general = [&quantize::unaligned, &quantize::fused_cluster, &quantize::fused, &quantize::fused_multi_pass];
+    let general = [
+        &quantize::unaligned,
+        &quantize::fused_cluster,
+        &quantize::fused,
+        &quantize::fused_multi_pass,
+    ];
     let variants = [specialized(format)].into_iter().chain(amax).chain(general);
     variants.filter_map(move |variant| variant.get(dtype))
 }
@@ -65,17 +70,18 @@ pub(super) fn quantize(
     device: &DeviceInfo,
 ) -> Result<(Quantizer, LaunchConfig)> {
     let RowParams { shape, quantized, .. } = params.rows;
-    let variant = if quantized.blocking == Blocking::MEASURE { &quantize::amax } else { specialized(format) };
+    let variant =
+        if quantized.blocking == Blocking::MEASURE { &quantize::amax } else { specialized(format) };
     let specialized = variant.get(dtype);
     let (kernel, mut config) = if fused || quantized.scaling == Scaling::PER_TOKEN {
-            let specialized = specialized.filter(|_| !fused && !quantized.limits());
-            by_rows(specialized.map(|kernel| (kernel, variant.packs)), dtype, &params.rows, device)
-        } else {
-            let specialized = specialized.filter(|_| is_wide(&shape, &quantized));
-            let hints = TileHints::quantizing(&quantized, specialized.is_some());
-            let config;
-            (params.tiles, config) = by_tiles(&shape, &params.batch, hints, device)?;
-            (specialized.unwrap_or(quantize::unaligned.of(dtype)), config)
+        let specialized = specialized.filter(|_| !fused && !quantized.limits());
+        by_rows(specialized.map(|kernel| (kernel, variant.packs)), dtype, &params.rows, device)
+    } else {
+        let specialized = specialized.filter(|_| is_wide(&shape, &quantized));
+        let hints = TileHints::quantizing(&quantized, specialized.is_some());
+        let config;
+        (params.tiles, config) = by_tiles(&shape, &params.batch, hints, device)?;
+        (specialized.unwrap_or(quantize::unaligned.of(dtype)), config)
     };
     params.rows.shape.log2_group_ctas = config.cluster.ilog2();
     append_padding(&mut config, &mut params.padding);
@@ -130,7 +136,8 @@ fn by_rows(
     device: &DeviceInfo,
 ) -> (Quantizer, LaunchConfig) {
     let Shape { rows, packs, whole_packs, .. } = params.shape;
-    let (clustered, register_resident) = (quantize::fused_cluster.of(dtype), quantize::fused.of(dtype));
+    let (clustered, register_resident) =
+        (quantize::fused_cluster.of(dtype), quantize::fused.of(dtype));
     let (clustered_packs, max_packs) = (quantize::fused_cluster.packs, quantize::fused.packs);
     // Whether a CTA can have a thread for every `stride` packs of a row.
     let fits = |kernel: Quantizer, stride: u32| {
@@ -139,13 +146,17 @@ fn by_rows(
     // A cluster pays only while there are idle SMs, and each of its CTAs has enough to do.
     let cluster = (device.multiprocessors / rows).min(packs / SMALL_CTA);
     let cluster = 1 << cluster.clamp(1, device.target.largest_cluster()).ilog2();
-    let (kernel, cluster, thread_packs) = match specialized.filter(|&(kernel, packs)| fits(kernel, packs)) {
+    let (kernel, cluster, thread_packs) = match specialized
+        .filter(|&(kernel, packs)| fits(kernel, packs))
+    {
         // With many rows, half as many packs per thread is a little faster, unless CTAs become large.
         Some((kernel, thread_packs)) if rows > device.multiprocessors && packs <= 8 * SMALL_CTA => {
             (kernel, 1, thread_packs / 2)
         }
         Some((kernel, thread_packs)) => (kernel, 1, thread_packs),
-        None if cluster > 1 && fits(clustered, cluster * clustered_packs) => (clustered, cluster, clustered_packs),
+        None if cluster > 1 && fits(clustered, cluster * clustered_packs) => {
+            (clustered, cluster, clustered_packs)
+        }
         None if fits(register_resident, max_packs) => (register_resident, 1, max_packs),
         None => (quantize::fused_multi_pass.of(dtype), 1, max_packs),
     };
@@ -220,7 +231,13 @@ fn by_tiles(
 
 /// Chooses how many threads share a row of a tile. Among the widths that leave few threads idle, it takes
 /// the narrowest if `tall`, and otherwise the widest.
-fn tile_lanes([rows, row_steps]: [u32; 2], threads: u32, steps: u32, min_lanes: u32, tall: bool) -> u32 {
+fn tile_lanes(
+    [rows, row_steps]: [u32; 2],
+    threads: u32,
+    steps: u32,
+    min_lanes: u32,
+    tall: bool,
+) -> u32 {
     let tiles = |lanes: u32| {
         u64::from(row_steps.div_ceil(lanes * steps)) * u64::from(rows.div_ceil(threads / lanes))
     };

@@ -52,7 +52,10 @@ impl ScaleLayout {
             Self::ColumnMajor => [4, 1],
             Self::Packed => [4, QUAD],
         };
-        Some([rows.checked_next_multiple_of(row_multiple)?, columns.checked_next_multiple_of(column_multiple)?])
+        Some([
+            rows.checked_next_multiple_of(row_multiple)?,
+            columns.checked_next_multiple_of(column_multiple)?,
+        ])
     }
 
     /// Whether four neighbouring scales of a row are stored together in one 32-bit word.
@@ -129,7 +132,10 @@ impl ScaleStorage {
         };
         let quad_bytes = u32::try_from(quad_stride * bytes).map_err(|_| {
             let max_rows = u32::MAX as usize / (QUAD * bytes) / 4 * 4;
-            Error::argument(name, format!("has {rows} rows, but {layout:?} holds at most {max_rows}"))
+            Error::argument(
+                name,
+                format!("has {rows} rows, but {layout:?} holds at most {max_rows}"),
+            )
         })?;
         Ok(ScaleGrid {
             base: DevPtr::new(address),

@@ -17,5 +17,8 @@ pub fn prepare_format(device: &Device, dtype: DType, format: Format) -> Result<(
     let quantizers = heuristics::quantizers(format, dtype).map(|kernel| &kernel.entry);
     let dequantizer = dequantize::any.get(dtype).map(|kernel| &kernel.entry);
     let others = [&scales::nvfp4_global.entry, &scales::relayout.entry];
-    quantizers.chain(others).chain(dequantizer).try_for_each(|entry| device.prepare(entry).map(drop))
+    quantizers
+        .chain(others)
+        .chain(dequantizer)
+        .try_for_each(|entry| device.prepare(entry).map(drop))
 }

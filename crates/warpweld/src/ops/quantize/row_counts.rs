@@ -7,8 +7,8 @@ use warpweld_simt::global::DevPtr;
 
 use super::shape::{MAX_COLUMNS, MAX_COUNT, batched, too_large};
 use crate::backend::HostWords;
-use crate::device::failures::ErrorFlag;
 use crate::device::Device;
+use crate::device::failures::ErrorFlag;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;

@@ -8,8 +8,8 @@ use crate::dtype::ElementType;
 use crate::error::Result;
 use crate::ops::operands::{Access, Operands};
 use crate::ops::quantize::args::DequantizeArgs;
-use crate::ops::quantize::row_counts::check_batch;
 use crate::ops::quantize::heuristics;
+use crate::ops::quantize::row_counts::check_batch;
 
 impl DequantizeArgs<'_> {
     /// Checks the call and enqueues one kernel. After [`prepare_format`](crate::untyped::prepare_format)

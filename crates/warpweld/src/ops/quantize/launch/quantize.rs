@@ -3,10 +3,10 @@
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::table::scales;
 use warpweld_kernels::quant::kernels::{GlobalScaleParams, InputScale, QuantizeParams};
 use warpweld_kernels::quant::{Code, Quantized};
 use warpweld_kernels::row::RowParams;
+use warpweld_kernels::table::scales;
 use warpweld_simt::warp::WARP_SIZE;
 
 use crate::device::{Device, LaunchConfig, StreamRef, Uses};
@@ -16,10 +16,10 @@ use crate::ops::operands::{self, Access, Operands};
 use crate::ops::quantize::args::QuantizeArgs;
 use crate::ops::quantize::check::input_type;
 use crate::ops::quantize::format::Format;
+use crate::ops::quantize::heuristics::{self, Quantizer};
 use crate::ops::quantize::quantized::Scales;
 use crate::ops::quantize::row_counts::check_batch;
 use crate::ops::quantize::shape::MAX_COLUMNS;
-use crate::ops::quantize::heuristics::{self, Quantizer};
 use crate::tensor::product;
 
 impl QuantizeArgs<'_> {
@@ -40,7 +40,9 @@ impl QuantizeArgs<'_> {
         // An empty row still has a per-token scale.
         let has_work = shape.rows > 0 && (shape.packs > 0 || format.is_per_token());
         let choose = |params: &mut QuantizeParams| {
-            has_work.then(|| heuristics::quantize(format, dtype, params, fused, device.info())).transpose()
+            has_work
+                .then(|| heuristics::quantize(format, dtype, params, fused, device.info()))
+                .transpose()
         };
         let run = |choice: Option<(Quantizer, LaunchConfig)>, params: &QuantizeParams| {
             let Some((kernel, config)) = choice else { return Ok(()) };
@@ -118,9 +120,10 @@ impl QuantizeArgs<'_> {
                 let numerator = Code::E2M1.largest();
                 return Ok(InputScale { scale: to.scale, scaling: to.scaling, numerator });
             }
-            (None, _) => {
-                ("input_scale", "is missing; only Nvfp4 with a given global scale has a default".into())
-            }
+            (None, _) => (
+                "input_scale",
+                "is missing; only Nvfp4 with a given global scale has a default".into(),
+            ),
         };
         Err(Error::argument(argument, problem))
     }
