@@ -5,5 +5,4 @@ mod gpu;
 mod machine;
 mod share;
 
-pub use crate::device::Simulator;
 pub(crate) use machine::SimulatedMachine;
