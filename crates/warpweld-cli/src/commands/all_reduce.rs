@@ -1,27 +1,24 @@
-//! `warpweld run all-reduce`.
+//! `warpweld run all-reduce`: sums the ranks' slices of a file's `x`, with an optional residual, norm and
+//! quantizer.
 
 use std::borrow::Cow;
 use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
-use bytemuck::Pod;
 use clap::ValueEnum;
-use safetensors::Dtype;
-use warpweld::{
-    Algorithm, Bootstrap, Buffer, Device, Element, EncodeScale, Group, QuantizedMut, Stream,
-    ViewMut, bf16, f16,
-};
+use warpweld::untyped::{AllReduceArgs, GatherResidualArgs, Norm, Residual, ResidualShard};
+use warpweld::{Algorithm, Bootstrap, DType, Device, Group, Stream};
 
-use crate::commands::quantize::quantized;
 use crate::devices::options::DeviceOptions;
+use crate::devices::quantized::QuantizedBuffers;
 use crate::devices::ranks::{Parts, Ranks};
 use crate::devices::route::Route;
-use crate::files::quantized::{FormatName, LayoutName, Part, QuantizedSpec};
-use crate::files::say;
-use crate::files::{Files, Paths, Tensor, pass_over};
+use crate::devices::tensor::DeviceTensor;
+use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec};
+use crate::files::{Files, Input, Output, Paths, Tensor, file_dtype, pass_over, say};
 
 const DEFAULT_EPS: f32 = 1e-6;
-/// Operands of related operations, which this one lacks.
+/// Operands that related operations have, and this one lacks. A file that has one is refused.
 const UNSUPPORTED: &[&str] =
     &["reduce_op", "clamp", "row_counts", "input_scale", "zero_point", "smooth_scale"];
 
@@ -70,56 +67,71 @@ impl Quant {
     }
 }
 
-pub fn run(choice: &DeviceOptions, arguments: &Arguments) -> Result<()> {
+pub fn run(options: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let files = arguments.paths.open(None)?;
-    match files.input.required("x")?.working_type() {
-        Dtype::BF16 => Job::<bf16>::read(&files, arguments)?.run(choice),
-        Dtype::F16 => Job::<f16>::read(&files, arguments)?.run(choice),
-        Dtype::F32 => Job::<f32>::read(&files, arguments)?.run(choice),
-        other => bail!("`x` has type {other}, but BF16, F16 or F32 is needed"),
-    }
+    let job = Job::read(&files.input, arguments)?;
+    let (ranks, count) = (Ranks::detect()?, job.x.shape[0]);
+    let devices = arguments.route.devices(options)?;
+    let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
+    let gathered = ranks.run(&devices, count, |device, bootstrap| {
+        if bootstrap.rank() == 0 {
+            say(format!("{count} ranks as {hosts} on {}", devices.describe(device)))?;
+        }
+        job.run_rank(device, bootstrap)
+    })?;
+    gathered.map_or(Ok(()), |parts| job.write(&files, &parts))
 }
 
-struct Job<'a, T> {
+/// The checked operands, on the host. Those that are bytes have been converted to `dtype`.
+struct Job<'a> {
     arguments: &'a Arguments,
-    files: &'a Files,
     x: Tensor<'a>,
-    /// The bytes of `x` as `T`.
-    addends: Cow<'a, [u8]>,
-    /// One rank's tokens and their length.
+    dtype: DType,
+    /// One rank's `[tokens, hidden]`.
     shape: [usize; 2],
-    gamma: Option<Vec<T>>,
-    beta: Option<Vec<T>>,
-    residual: Option<Vec<T>>,
+    /// The bytes of `x`, which are those of every rank's input in turn.
+    addends: Cow<'a, [u8]>,
+    gamma: Option<Cow<'a, [u8]>>,
+    beta: Option<Cow<'a, [u8]>>,
+    residual: Option<Cow<'a, [u8]>>,
     eps: f32,
-    /// How one rank's `y` is quantized, and its `q` and `scale`.
-    quantized: Option<(QuantizedSpec, [Part; 2])>,
-    /// Of static FP8, or NVFP4's global scale.
+    /// How one rank's `y` is quantized, if it is.
+    quantized: Option<QuantizedSpec>,
+    /// The encode scale of static FP8, or NVFP4's global scale.
     multiplier: f32,
 }
 
-impl<'a, T: Element> Job<'a, T> {
-    fn read(files: &'a Files, arguments: &'a Arguments) -> Result<Self> {
-        let (input, x) = (&files.input, files.input.required("x")?);
-        let (ranks, rows, hidden) = match x.shape {
-            &[ranks, ref rows @ .., hidden] if !rows.is_empty() => (ranks, rows, hidden),
-            _ => bail!("`x` has shape {:?}, but [ranks, tokens, hidden] is needed", x.shape),
-        };
-        let (tokens, dtype) =
-            (rows.iter().copied().fold(1, usize::saturating_mul), x.working_type());
-        ensure!(ranks > 0, "`x` has shape {:?}, which leaves no rank", x.shape);
+/// One rank's operands, on its device.
+struct Operands {
+    x: DeviceTensor,
+    gamma: Option<DeviceTensor>,
+    beta: Option<DeviceTensor>,
+    /// Receives `z`. If the file has a residual, this holds it at first.
+    z: Option<DeviceTensor>,
+    y: Option<DeviceTensor>,
+    quantized: Option<QuantizedBuffers>,
+}
+
+impl<'a> Job<'a> {
+    fn read(input: &'a Input, arguments: &'a Arguments) -> Result<Self> {
+        let x = input.required("x")?;
+        let dtype = x.compute_dtype(&[DType::Bf16, DType::F16, DType::F32])?;
+        let shape @ [tokens, hidden] = rank_shape(x)?;
         ensure!(
             hidden > 0 || tokens == 0 || arguments.quant != Quant::Fp8Token,
             "`x` has shape {:?}, and an empty row has no scale",
             x.shape
         );
-        let [gamma, beta] = ["gamma", "beta"]
-            .map(|name| input.tensor(name).map(|it| it.values(dtype, &[hidden])).transpose());
-        let (gamma, beta) = (gamma?, beta?);
+        let bytes = |tensor: Tensor<'a>, shape: &[usize]| {
+            tensor.require_shape(shape)?;
+            tensor.bytes_as(file_dtype(dtype))
+        };
+        let weights = |name| input.tensor(name).map(|tensor| bytes(tensor, &[hidden])).transpose();
+        let (gamma, beta) = (weights("gamma")?, weights("beta")?);
         ensure!(gamma.is_some() || beta.is_none(), "`beta` is the norm's, so it needs `gamma`");
         let residual = input.tensor("residual").map(|residual| match residual.shape {
-            [_, _] => residual.values(dtype, &[tokens, hidden]),
-            _ => residual.values(dtype, &x.shape[1..]),
+            [_, _] => bytes(residual, &shape),
+            _ => bytes(residual, &x.shape[1..]),
         });
         let eps = match arguments.eps {
             None if gamma.is_some() => input.number("eps")?,
@@ -135,166 +147,167 @@ impl<'a, T: Element> Job<'a, T> {
             _ => 1.0,
         };
         input.refuse_unread(UNSUPPORTED)?;
-        let layout = arguments.layout;
-        ensure!(
-            layout == LayoutName::Linear
-                || matches!(arguments.quant, Quant::Fp8Group | Quant::Nvfp4),
-            "`--layout` is for `--quant fp8-group` and `--quant nvfp4`"
-        );
-        let quantized = arguments.quant.format().map(|format| {
-            let stored = QuantizedSpec { format, layout, shape: vec![tokens, hidden] };
-            let parts = [stored.codes()?, stored.scales()?];
-            anyhow::Ok((stored, parts))
-        });
         Ok(Self {
             arguments,
-            files,
             x,
-            addends: x.bytes_as(dtype)?,
-            shape: [tokens, hidden],
+            dtype,
+            shape,
+            quantized: quantized_spec(arguments, shape)?,
+            addends: x.bytes_as(file_dtype(dtype))?,
             gamma,
             beta,
             residual: residual.transpose()?,
             eps: eps.unwrap_or(DEFAULT_EPS),
-            quantized: quantized.transpose()?,
             multiplier,
         })
     }
 
-    fn run(&self, choice: &DeviceOptions) -> Result<()> {
-        let (ranks, count) = (Ranks::detect()?, self.x.shape[0]);
-        let devices = self.arguments.route.devices(choice)?;
-        let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
-        let gathered = ranks.run(&devices, count, |device, bootstrap| {
-            if bootstrap.rank() == 0 {
-                say(format!("{count} ranks as {hosts} on {}", devices.describe(device)))?;
-            }
-            self.run_rank(device, bootstrap)
-        })?;
-        gathered.map_or(Ok(()), |parts| self.write(&parts))
-    }
-
-    fn keeps_plain(&self) -> bool {
+    fn stores_y(&self) -> bool {
         self.arguments.quant == Quant::None || self.arguments.keep_plain
     }
 
-    /// Gives `y`, `residual_out`, `q` and `scale`. Those that were not asked for are empty.
-    fn run_rank(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Parts> {
-        let (shape @ [_, hidden], route) = (self.shape, &self.arguments.route);
-        let slice = self.addends.len() / bootstrap.size();
-        let x: Vec<T> =
-            bytemuck::pod_collect_to_vec(&self.addends[bootstrap.rank() * slice..][..slice]);
-        let zeros_if = |wanted: bool| vec![T::zero(); if wanted { x.len() } else { 0 }];
-        let upload =
-            |values: &Option<Vec<T>>| values.as_ref().map(|v| device.upload(v)).transpose();
-        let (gamma, beta) = (upload(&self.gamma)?, upload(&self.beta)?);
-        let mut residual =
-            device.upload(&self.residual.clone().unwrap_or(zeros_if(gamma.is_some())))?;
-        let [q_bytes, scale_bytes] = self.quantized.as_ref().map_or([0; 2], |(_, parts)| {
-            parts
-                .each_ref()
-                .map(|(dtype, shape)| dtype.bitsize() / 8 * shape.iter().product::<usize>())
-        });
-        let (scales, multiplier) =
-            (device.zeros::<u8>(scale_bytes)?, device.upload(&[EncodeScale(self.multiplier)])?);
-        let stream = device.stream()?;
-        let mut group = Group::new(device, bootstrap, &route.options::<T>(shape))?;
-        let mut y = route.operand(
-            (device, &mut group, bootstrap),
-            &stream,
-            &zeros_if(self.keeps_plain()),
-        )?;
-        let q = route.operand((device, &mut group, bootstrap), &stream, &vec![0u8; q_bytes])?;
-        let x = route.operand((device, &mut group, bootstrap), &stream, &x)?;
-        // No rank may still be allocating when another's kernel waits for it.
-        bootstrap.all_gather(&[0]).map_err(|error| anyhow!(error))?;
-
-        let (mut whole, mut sharded) = (None, None);
-        if self.residual.is_some() && route.algorithm() == Algorithm::TwoShot {
-            sharded = Some(group.shard_residual(residual.view_mut(shape)?));
-        } else if gamma.is_some() || self.residual.is_some() {
-            whole = Some(residual.view_mut(shape)?);
-        }
-        let mut call = group.all_reduce(x.view(shape)?).algorithm(route.algorithm());
-        call = match (whole, &mut sharded) {
-            (Some(whole), _) if self.residual.is_some() => call.add_residual(whole),
-            (Some(whole), _) => call.residual_out(whole),
-            (_, Some(sharded)) => call.add_sharded_residual(sharded),
-            _ => call,
-        };
-        if let Some(gamma) = &gamma {
-            call = call.rms_norm(gamma.view([hidden])?, self.eps);
-        }
-        if let Some(beta) = &beta {
-            call = call.beta(beta.view([hidden])?);
-        }
-        if self.keeps_plain() {
-            call = call.output(y.view_mut(shape)?);
-        }
-        if let Some((stored, _)) = &self.quantized {
-            let given = multiplier.view([1])?;
-            // SAFETY: the buffers were made for these parts, and reading them waits for the work.
-            let to = unsafe { quantized!(QuantizedMut, ViewMut, stored, shape, q, scales, given) };
-            call = call.quantize(if stored.format == FormatName::Nvfp4 {
-                to.global_scale(given)
-            } else {
-                to
-            });
-        }
-        call.launch(&stream)?;
-        sharded.map(|sharded| group.gather_residual(sharded).launch(&stream)).transpose()?;
-        group.synchronize(&stream)?;
-        let scales = match self.arguments.quant {
-            Quant::Fp8 => (1.0 / self.multiplier).to_le_bytes().into(),
-            _ => scales.read(&stream)?,
-        };
-        Ok(vec![bytes(&y, &stream)?, bytes(&residual, &stream)?, q.read(&stream)?, scales])
+    fn stores_z(&self) -> bool {
+        self.gamma.is_some() || self.residual.is_some()
     }
 
-    /// Stacks the ranks' parts. With `q`, it is a file that `run dequantize` reads.
-    fn write(&self, ranks: &[Parts]) -> Result<()> {
-        let wide = (self.x.working_type(), self.x.shape.to_vec());
-        let has_residual = self.gamma.is_some() || self.residual.is_some();
-        let mut outputs = [
-            ("y", self.keeps_plain().then(|| wide.clone())),
-            ("residual_out", has_residual.then_some(wide)),
-            ("q", None),
-            ("scale", None),
-        ];
-        let mut metadata = HashMap::new();
-        if let Some((own, [_, (dtype, flat)])) = &self.quantized {
-            // Other layouts pad each rank's tokens as one matrix.
+    /// Returns the bytes of `y`, `residual_out`, `q` and `scale`. Those that were not asked for are empty.
+    fn run_rank(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Parts> {
+        let stream = device.stream()?;
+        let options = self.arguments.route.options(self.dtype, self.shape)?;
+        let mut group = Group::new(device, bootstrap, &options)?;
+        let mut operands = self.upload(device, &mut group, bootstrap, &stream)?;
+        // No rank may still be allocating when another's kernel waits for it.
+        bootstrap.all_gather(&[0]).map_err(|error| anyhow!(error))?;
+        self.launch(&mut group, &mut operands, &stream)?;
+        group.synchronize(&stream)?;
+
+        let Operands { y, z, quantized, .. } = &operands;
+        let read =
+            |tensor: Option<&DeviceTensor>| tensor.map_or(Ok(Vec::new()), |it| it.read(&stream));
+        Ok(vec![
+            read(y.as_ref())?,
+            read(z.as_ref())?,
+            read(quantized.as_ref().map(|buffers| &buffers.codes))?,
+            quantized.as_ref().map_or(Ok(Vec::new()), |buffers| buffers.read_scales(&stream))?,
+        ])
+    }
+
+    fn upload(
+        &self,
+        device: &Device,
+        group: &mut Group,
+        bootstrap: &dyn Bootstrap,
+        stream: &Stream,
+    ) -> Result<Operands> {
+        let Self { dtype, shape, .. } = *self;
+        let weights = |bytes: &[u8]| DeviceTensor::from_bytes(device, dtype, &shape[1..], bytes);
+        let z = || match &self.residual {
+            Some(bytes) => DeviceTensor::from_bytes(device, dtype, &shape, bytes),
+            None => DeviceTensor::zeros(device, dtype, &shape),
+        };
+        let mut allocator = self.arguments.route.allocator(device, group, bootstrap);
+        let quantized = self.quantized.as_ref().map(|spec| {
+            let mut buffers = QuantizedBuffers::new(device, spec, &shape, Some(self.multiplier))?;
+            buffers.codes = allocator.zeros(buffers.codes.dtype(), buffers.codes.shape())?;
+            anyhow::Ok(buffers)
+        });
+        let rank_bytes = self.addends.len() / bootstrap.size();
+        let x = &self.addends[bootstrap.rank() * rank_bytes..][..rank_bytes];
+        Ok(Operands {
+            quantized: quantized.transpose()?,
+            x: allocator.upload(stream, dtype, &shape, x)?,
+            y: self.stores_y().then(|| allocator.zeros(dtype, &shape)).transpose()?,
+            z: self.stores_z().then(z).transpose()?,
+            gamma: self.gamma.as_deref().map(weights).transpose()?,
+            beta: self.beta.as_deref().map(weights).transpose()?,
+        })
+    }
+
+    /// Under `--algorithm two-shot` a residual is sharded, and gathered again for the output.
+    fn launch(&self, group: &mut Group, operands: &mut Operands, stream: &Stream) -> Result<()> {
+        let Operands { x, gamma, beta, z, y, quantized } = operands;
+        let algorithm = self.arguments.route.algorithm();
+        let mut z = z.as_mut().map(DeviceTensor::tensor_mut).transpose()?;
+        let sharded =
+            z.as_ref().filter(|_| self.residual.is_some() && algorithm == Algorithm::TwoShot);
+        let mut shard = sharded.map(|residual| ResidualShard::new(group, residual)).transpose()?;
+
+        let mut args = AllReduceArgs::new(x.tensor()?);
+        args.algorithm = algorithm;
+        args.residual_shard = shard.as_mut();
+        match z.as_mut().map(|z| z.reborrow()) {
+            Some(z) if self.residual.is_some() => {
+                args.epilogue.residual = Some(Residual::InPlace(z))
+            }
+            z => args.epilogue.residual_out = z,
+        }
+        let gamma = gamma.as_ref().map(DeviceTensor::tensor).transpose()?;
+        args.epilogue.norm = gamma.map(|gamma| Norm::Rms { gamma, eps: self.eps });
+        args.epilogue.beta = beta.as_ref().map(DeviceTensor::tensor).transpose()?;
+        args.epilogue.output = y.as_mut().map(DeviceTensor::tensor_mut).transpose()?;
+        args.quantized = quantized.as_mut().map(QuantizedBuffers::tensor_mut).transpose()?;
+        args.launch(group, stream)?;
+
+        if let Some((residual, shard)) = z.zip(shard.as_mut()) {
+            GatherResidualArgs::new(residual, shard).launch(group, stream)?;
+        }
+        Ok(())
+    }
+
+    /// Stacks the ranks' results along a first axis. A file with `q` is one that `run dequantize` reads.
+    fn write(&self, files: &Files, ranks: &[Parts]) -> Result<()> {
+        let stacked = |part: usize, name, dtype, shape: &[usize]| {
+            let bytes = ranks.iter().map(|parts| &parts[part][..]).collect::<Vec<_>>().concat();
+            Output { name, dtype, shape: shape.into(), bytes }
+        };
+        let (mut outputs, mut metadata) = (Vec::new(), HashMap::new());
+        outputs.extend(self.stores_y().then(|| stacked(0, "y", self.dtype, self.x.shape)));
+        outputs
+            .extend(self.stores_z().then(|| stacked(1, "residual_out", self.dtype, self.x.shape)));
+        if let Some(own) = &self.quantized {
+            // Other layouts than the linear one pad each rank's tokens as one matrix.
             let is_linear = own.layout == LayoutName::Linear;
-            let rest = if is_linear { &self.x.shape[1..] } else { &self.shape };
-            let stored = QuantizedSpec { shape: [&[ranks.len()], rest].concat(), ..*own };
-            outputs[2].1 = Some(stored.codes()?);
-            outputs[3].1 = Some(if is_linear && !stored.is_static() {
-                stored.scales()?
+            let rank_shape = if is_linear { &self.x.shape[1..] } else { &self.shape };
+            let all = QuantizedSpec { shape: [&[ranks.len()], rank_shape].concat(), ..*own };
+            let scales_shape = if is_linear && !all.format().is_static() {
+                all.scales_shape()?
             } else {
-                (*dtype, vec![ranks.len(), flat[0]])
-            });
-            metadata = stored.metadata();
+                vec![ranks.len(), own.scales_shape()?[0]]
+            };
+            outputs.push(stacked(2, "q", all.codes_dtype(), &all.codes_shape()?));
+            outputs.push(stacked(3, "scale", all.scales_dtype(), &scales_shape));
+            metadata = all.metadata();
+        }
+        if self.arguments.quant == Quant::Nvfp4 {
+            outputs.push(Output::scalar("global_scale", self.multiplier));
         }
         metadata.insert("operation".into(), "all-reduce".into());
-        let stacked = [0, 1, 2, 3]
-            .map(|index| ranks.iter().map(|parts| &parts[index][..]).collect::<Vec<_>>().concat());
-        let mut tensors = Vec::new();
-        for ((name, part), bytes) in outputs.iter().zip(&stacked) {
-            tensors.extend(part.iter().map(|(dtype, shape)| Tensor {
-                name,
-                dtype: *dtype,
-                shape,
-                bytes,
-            }));
-        }
-        let bytes = &self.multiplier.to_le_bytes();
-        if self.arguments.quant == Quant::Nvfp4 {
-            tensors.push(Tensor { name: "global_scale", dtype: Dtype::F32, shape: &[1], bytes });
-        }
-        self.files.write(&tensors, metadata)
+        files.write_outputs(&outputs, metadata)
     }
 }
 
-fn bytes<T: Pod>(buffer: &Buffer<T>, stream: &Stream) -> Result<Vec<u8>> {
-    Ok(bytemuck::cast_slice(&buffer.read(stream)?).to_vec())
+/// One rank's `[tokens, hidden]`. All axes of `x` between the first and the last count as tokens.
+fn rank_shape(x: Tensor<'_>) -> Result<[usize; 2]> {
+    match x.shape {
+        [0, _, _, ..] => bail!("`x` has shape {:?}, which leaves no rank", x.shape),
+        [_, tokens @ .., hidden] if !tokens.is_empty() => {
+            Ok([tokens.iter().copied().fold(1, usize::saturating_mul), *hidden])
+        }
+        _ => bail!("`x` has shape {:?}, but [ranks, tokens, hidden] is needed", x.shape),
+    }
+}
+
+/// How one rank's `y` is quantized. A shape or a layout that the format cannot have is refused here,
+/// before any device is opened.
+fn quantized_spec(arguments: &Arguments, shape: [usize; 2]) -> Result<Option<QuantizedSpec>> {
+    let Arguments { quant, layout, .. } = *arguments;
+    ensure!(
+        layout == LayoutName::Linear || matches!(quant, Quant::Fp8Group | Quant::Nvfp4),
+        "`--layout` is for `--quant fp8-group` and `--quant nvfp4`"
+    );
+    let Some(format) = quant.format() else { return Ok(None) };
+    let spec = QuantizedSpec { format, layout, shape: shape.into() };
+    spec.codes_shape()?;
+    spec.scales_shape()?;
+    Ok(Some(spec))
 }

@@ -1,20 +1,22 @@
-//! Where the ranks live: as threads of this process, or one in each process of an MPI job.
+//! Runs the ranks of a subcommand: as threads of this process, or one in each process of an MPI job.
 
 use anyhow::{Result, ensure};
 use warpweld::{Bootstrap, Device, ThreadBootstrap};
 
 use crate::devices::options::Devices;
 
-/// Set by Open MPI, by MPICH and its kin, and by PMIx launchers such as `srun`.
+/// The variables that Open MPI, MPICH and its relatives, and PMIx launchers such as `srun` set.
 const LAUNCHER_VARIABLES: [&str; 3] = ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"];
 
+/// Whether an MPI launcher has started this process.
 pub fn under_launcher() -> bool {
     LAUNCHER_VARIABLES.iter().any(|name| std::env::var_os(name).is_some())
 }
 
-/// What a rank leaves for rank 0: a few byte strings, whose lengths are the same on every rank.
+/// A rank's results, which are sent to rank 0: a few byte strings, whose lengths are the same on every rank.
 pub type Parts = Vec<Vec<u8>>;
 
+/// How the ranks are run.
 pub enum Ranks {
     Threads,
     #[cfg(feature = "mpi")]
@@ -22,7 +24,7 @@ pub enum Ranks {
 }
 
 impl Ranks {
-    /// MPI is started only under a launcher, because on its own it is slow to start and can fail.
+    /// MPI is started only under a launcher, because without one it is slow to start and can fail.
     pub fn detect() -> Result<Self> {
         if !under_launcher() {
             return Ok(Self::Threads);
@@ -33,7 +35,7 @@ impl Ranks {
         anyhow::bail!("this runs under an MPI launcher, but was built without `--features mpi`")
     }
 
-    /// How many processes were launched.
+    /// The number of processes that a launcher has started, if there is a launcher.
     pub fn launched(&self) -> Option<usize> {
         match self {
             Self::Threads => None,
@@ -42,7 +44,8 @@ impl Ranks {
         }
     }
 
-    /// Runs `body` as each of `count` ranks. The process of rank 0 gets every rank's parts.
+    /// Runs `body` on each of `count` ranks. The process of rank 0 gets every rank's results, and any other
+    /// process gets `None`.
     pub fn run(
         self,
         devices: &Devices,
@@ -56,11 +59,12 @@ impl Ranks {
         );
         match self {
             Self::Threads => {
-                // Refuses an impossible count before a device is opened for each.
+                // This refuses an impossible count before a device is opened for each rank.
                 ThreadBootstrap::create(count)?;
                 let devices = devices.open(0..count)?;
-                let ends = ThreadBootstrap::run(count, |rank| body(&devices[rank.rank()], &rank))?;
-                first_cause(ends).map(Some)
+                let outcomes =
+                    ThreadBootstrap::run(count, |rank| body(&devices[rank.rank()], &rank))?;
+                first_cause(outcomes).map(Some)
             }
             #[cfg(feature = "mpi")]
             Self::Processes(job) => job.run(devices, body),
@@ -68,21 +72,22 @@ impl Ranks {
     }
 }
 
-/// A rank that fails makes the others fail too, so its error is the one to show.
-fn first_cause(mut ends: Vec<Result<Parts>>) -> Result<Vec<Parts>> {
+/// Picks the error to show. A rank that fails makes the others time out or lose their bootstrap, so any
+/// other kind of error is the cause.
+fn first_cause(mut outcomes: Vec<Result<Parts>>) -> Result<Vec<Parts>> {
     use warpweld::Error::{Bootstrap, PlanTimeout, Timeout};
-    let is_cause = |end: &Result<Parts>| {
-        end.as_ref().is_err_and(|error| {
+    let is_cause = |outcome: &Result<Parts>| {
+        outcome.as_ref().is_err_and(|error| {
             !matches!(
                 error.downcast_ref(),
                 Some(Bootstrap { .. } | Timeout { .. } | PlanTimeout { .. })
             )
         })
     };
-    if let Some(rank) = ends.iter().position(is_cause) {
-        ends.swap(0, rank);
+    if let Some(rank) = outcomes.iter().position(is_cause) {
+        outcomes.swap(0, rank);
     }
-    ends.into_iter().collect()
+    outcomes.into_iter().collect()
 }
 
 #[cfg(feature = "mpi")]
@@ -99,7 +104,8 @@ mod processes {
     /// MPI counts elements in 32 bits.
     const MESSAGE_BYTES: usize = 1 << 30;
 
-    /// Finalising waits for every process. One that fails just exits, and the launcher ends the job.
+    /// An MPI job. Finalising MPI waits for every process, so a process that fails exits without it, and
+    /// the launcher then ends the job.
     pub struct Job(ManuallyDrop<mpi::environment::Universe>);
 
     impl Job {

@@ -1,14 +1,15 @@
-//! The flags that say how ranks exchange their addends.
+//! The flags that say how ranks exchange their addends: by which algorithm, over which transport, and in
+//! which kind of memory.
 
 use anyhow::{Result, ensure};
-use bytemuck::Pod;
 use clap::ValueEnum;
 use warpweld::{
-    Accumulation, Algorithm, Bootstrap, Buffer, Device, Element, Group, GroupOptions, Stream,
+    Accumulation, Algorithm, Bootstrap, Buffer, DType, Device, Group, GroupOptions, Stream,
     Transport,
 };
 
-use crate::devices::options::{DeviceOptions, Devices};
+use super::options::{DeviceOptions, Devices};
+use super::tensor::DeviceTensor;
 
 #[derive(clap::Args)]
 pub struct Route {
@@ -41,6 +42,7 @@ pub enum TransportName {
 }
 
 impl TransportName {
+    /// Sets the transport of a group's options.
     pub fn apply(self, options: GroupOptions) -> GroupOptions {
         match self {
             Self::Auto => options,
@@ -64,36 +66,65 @@ impl Route {
         }
     }
 
-    pub fn devices(&self, choice: &DeviceOptions) -> Result<Devices> {
+    /// Resolves the devices, which must have multicast if the flags ask for it.
+    pub fn devices(&self, options: &DeviceOptions) -> Result<Devices> {
         let multicast = self.transport == TransportName::Multicast;
         ensure!(
             !multicast || self.algorithm != AlgorithmName::TwoShotPull,
             "`--algorithm two-shot-pull` is only peer to peer, and cannot have `--transport multicast`"
         );
-        choice.resolve_with(multicast)
+        options.resolve_with(multicast)
     }
 
-    /// A group that takes this route with messages of up to this shape.
-    pub fn options<T: Element>(&self, [tokens, hidden]: [usize; 2]) -> GroupOptions {
-        let mut options = GroupOptions::new::<T>(tokens, hidden);
+    /// The options of a group that follows these flags, for messages of up to this shape.
+    pub fn options(&self, dtype: DType, [tokens, hidden]: [usize; 2]) -> Result<GroupOptions> {
+        let mut options = GroupOptions::for_dtype(dtype, tokens, hidden)?;
         if matches!(self.algorithm(), Algorithm::LamportOneShot | Algorithm::LamportTwoShot) {
+            // An algorithm that was asked for by name takes the message in one piece.
             options = options.one_shot_limit(usize::MAX);
         }
-        self.transport.apply(options)
+        Ok(self.transport.apply(options))
     }
 
-    /// An input or an output that holds `values`. All ranks call this together.
-    pub fn operand<T: Pod>(
+    pub fn allocator<'a>(
         &self,
-        (device, group, bootstrap): (&Device, &mut Group, &dyn Bootstrap),
+        device: &'a Device,
+        group: &'a mut Group,
+        bootstrap: &'a dyn Bootstrap,
+    ) -> OperandAllocator<'a> {
+        OperandAllocator { device, symmetric: self.symmetric.then_some((group, bootstrap)) }
+    }
+}
+
+/// Allocates the operands that `--symmetric` applies to. All ranks make the same calls together.
+pub struct OperandAllocator<'a> {
+    device: &'a Device,
+    /// What a symmetric allocation needs, if the flag was given.
+    symmetric: Option<(&'a mut Group, &'a dyn Bootstrap)>,
+}
+
+impl OperandAllocator<'_> {
+    pub fn zeros(&mut self, dtype: DType, shape: &[usize]) -> Result<DeviceTensor> {
+        let bytes = shape.iter().copied().fold(dtype.bytes(), usize::saturating_mul);
+        Ok(DeviceTensor::new(self.allocate(bytes)?, dtype, shape))
+    }
+
+    pub fn upload(
+        &mut self,
         stream: &Stream,
-        values: &[T],
-    ) -> Result<Buffer<T>> {
-        if !self.symmetric {
-            return Ok(device.upload(values)?);
+        dtype: DType,
+        shape: &[usize],
+        bytes: &[u8],
+    ) -> Result<DeviceTensor> {
+        let mut buffer = self.allocate(bytes.len())?;
+        buffer.write(stream, bytes)?;
+        Ok(DeviceTensor::new(buffer, dtype, shape))
+    }
+
+    fn allocate(&mut self, bytes: usize) -> warpweld::Result<Buffer<u8>> {
+        match &mut self.symmetric {
+            Some((group, bootstrap)) => group.symmetric_zeros(*bootstrap, bytes),
+            None => self.device.zeros(bytes),
         }
-        let mut buffer = group.symmetric_zeros(bootstrap, values.len())?;
-        buffer.write(stream, values)?;
-        Ok(buffer)
     }
 }

@@ -1,87 +1,79 @@
 //! One rank's part in checking and timing a size.
 
-use std::marker::PhantomData;
-
 use anyhow::{Result, anyhow};
-use warpweld::{
-    Bootstrap, Buffer, DecodeScale, Device, E4m3, Element, Group, QuantizedMut, Stream, Transport,
-};
-use warpweld_reference::{Storage, fp8, fused, sample};
+use warpweld::untyped::{AllReduceArgs, Norm, QuantizedTensorMut, Residual, Scales};
+use warpweld::{Bootstrap, DType, Device, Format, Group, Stream, Transport};
 
-use super::{Arguments, Operation};
+use super::arguments::{Arguments, Operation};
+use super::reference::{EPS, Expected, Reference};
+use crate::devices::tensor::DeviceTensor;
 
-const EPS: f32 = 1e-6;
-/// A launch into a full queue blocks the other threads' launches, which its kernels wait for.
+/// The most calls by which a rank may run ahead of another. A launch into a full queue blocks the other
+/// threads' launches, which the queued kernels are waiting for.
 const MAX_LEAD: u32 = 128;
 
-/// The slowest rank's time for a call, and all ranks' wrong values if they were counted.
 pub struct Measurement {
+    /// The slowest rank's time for one call.
     pub microseconds: f64,
+    /// The wrong values of all ranks together, if results were checked.
     pub wrong: Option<u64>,
 }
 
-pub struct Rank<'a, T> {
+pub struct Rank<'a> {
     arguments: &'a Arguments,
+    reference: Reference,
     device: &'a Device,
     bootstrap: &'a dyn Bootstrap,
     stream: Stream,
     group: Group,
-    element: PhantomData<T>,
 }
 
-struct Operands<T> {
-    shape: [usize; 2],
-    input: Buffer<T>,
-    output: Buffer<T>,
-    /// Only for `fused`, whose `output` is the new residual.
-    fused: Option<Fused<T>>,
+struct Operands {
+    input: DeviceTensor,
+    /// Receives the sum, or for `fused` the new residual, unless the call is in place.
+    output: DeviceTensor,
+    fused: Option<FusedOperands>,
 }
 
-struct Fused<T> {
-    residual: Buffer<T>,
-    gamma: Buffer<T>,
-    codes: Buffer<E4m3>,
-    scales: Buffer<DecodeScale>,
+/// The operands that only `fused` has.
+struct FusedOperands {
+    residual: DeviceTensor,
+    gamma: DeviceTensor,
+    codes: DeviceTensor,
+    scales: DeviceTensor,
 }
 
-/// Seeds after those of the ranks' inputs.
-const RESIDUAL_SEED: u64 = 100;
-const GAMMA_SEED: u64 = 101;
-
-impl<'a, T: Element + Storage> Rank<'a, T> {
+impl<'a> Rank<'a> {
+    /// Joins the other ranks, in a group for messages of up to the `largest` shape.
     pub fn new(
         arguments: &'a Arguments,
+        reference: Reference,
         device: &'a Device,
         bootstrap: &'a dyn Bootstrap,
         largest: [usize; 2],
     ) -> Result<Self> {
-        let group = Group::new(device, bootstrap, &arguments.route.options::<T>(largest))?;
-        Ok(Self {
-            arguments,
-            device,
-            bootstrap,
-            stream: device.stream()?,
-            group,
-            element: PhantomData,
-        })
+        let group =
+            Group::new(device, bootstrap, &arguments.route.options(reference.dtype, largest)?)?;
+        Ok(Self { arguments, reference, device, bootstrap, stream: device.stream()?, group })
     }
 
     pub fn transport(&self) -> Transport {
         self.group.transport()
     }
 
-    /// Out of place, and then in place.
+    /// Measures a shape out of place, and then in place.
     pub fn measure(&mut self, shape: [usize; 2]) -> Result<[Measurement; 2]> {
-        let expected = (self.arguments.check > 0).then(|| self.expected(shape));
+        let Arguments { check, operation, .. } = *self.arguments;
+        let expected =
+            (check > 0).then(|| (self.reference.expected)(operation, self.group.size(), shape));
         let mut measure = |in_place| -> Result<Measurement> {
             let mut operands = self.operands(shape)?;
-            self.repeat(1, |rank| {
-                launch(&mut rank.group, rank.arguments, &mut operands, in_place, &rank.stream)
-            })?;
+            let mut args = self.args(&mut operands, in_place)?;
+            self.repeat(1, |rank| Ok(args.launch(&mut rank.group, &rank.stream)?))?;
             self.group.synchronize(&self.stream)?;
-            let wrong =
-                expected.as_ref().map(|e| self.count_wrong(&operands, in_place, e)).transpose()?;
-            let microseconds = self.time(&mut operands, in_place)?;
+            let count = |expected| self.count_wrong(&operands, in_place, expected);
+            let wrong = expected.as_ref().map(count).transpose()?;
+            let microseconds = self.time(self.args(&mut operands, in_place)?)?;
             let all = self.gather([microseconds, wrong.unwrap_or(0) as f64])?;
             Ok(Measurement {
                 microseconds: all.iter().map(|rank| rank[0]).fold(0.0, f64::max),
@@ -91,80 +83,82 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         Ok([measure(false)?, measure(true)?])
     }
 
-    fn operands(&mut self, shape @ [tokens, hidden]: [usize; 2]) -> Result<Operands<T>> {
-        let (device, len) = (self.device, tokens * hidden);
-        let seeded = |seed, len| device.upload(&sample::activations::<T>(seed, len));
+    fn operands(&mut self, shape @ [tokens, hidden]: [usize; 2]) -> Result<Operands> {
+        let (device, Reference { dtype, input, residual, gamma, .. }) =
+            (self.device, self.reference);
         let fused = || -> Result<_> {
-            Ok(Fused {
-                residual: seeded(RESIDUAL_SEED, len)?,
-                gamma: seeded(GAMMA_SEED, hidden)?,
-                codes: device.zeros(len)?,
-                scales: device.zeros(tokens)?,
+            Ok(FusedOperands {
+                residual: DeviceTensor::from_bytes(
+                    device,
+                    dtype,
+                    &shape,
+                    &residual(tokens * hidden),
+                )?,
+                gamma: DeviceTensor::from_bytes(device, dtype, &[hidden], &gamma(hidden))?,
+                codes: DeviceTensor::zeros(device, DType::E4m3, &shape)?,
+                scales: DeviceTensor::zeros(device, DType::F32, &[tokens])?,
             })
         };
-        let input = self.input(self.group.rank(), len);
-        let mut operand = |values: &[T]| {
-            self.arguments.route.operand(
-                (device, &mut self.group, self.bootstrap),
-                &self.stream,
-                values,
-            )
-        };
+        let input = input(self.group.rank(), tokens * hidden);
+        let mut allocator = self.arguments.route.allocator(device, &mut self.group, self.bootstrap);
         Ok(Operands {
-            shape,
-            input: operand(&input)?,
-            output: operand(&vec![T::zero(); len])?,
+            input: allocator.upload(&self.stream, dtype, &shape, &input)?,
+            output: allocator.zeros(dtype, &shape)?,
             fused: (self.arguments.operation == Operation::Fused).then(fused).transpose()?,
         })
     }
 
-    /// Small integers, whose sums are exact also in the order of a switch.
-    fn input(&self, rank: usize, len: usize) -> Vec<T> {
-        let integer = |x: T| T::round_from(x.widen().clamp(-3.0, 3.0).round() + 0.0);
-        sample::activations(rank as u64, len).into_iter().map(integer).collect()
-    }
-
-    /// The output, and the codes if there are any.
-    fn expected(&self, [tokens, hidden]: [usize; 2]) -> (Vec<T>, Vec<u8>) {
-        let seeded = |seed| sample::activations::<T>(seed, tokens * hidden);
-        let sum = fused::sum((0..self.group.size()).map(|rank| self.input(rank, tokens * hidden)));
-        if self.arguments.operation == Operation::AllReduce {
-            return (sum, Vec::new());
+    /// In place, the plain sum overwrites its input, and `fused` overwrites its residual.
+    fn args<'o>(&self, operands: &'o mut Operands, in_place: bool) -> Result<AllReduceArgs<'o>> {
+        let Operands { input, output, fused } = operands;
+        let mut args = match fused {
+            None if in_place => AllReduceArgs::in_place(input.tensor_mut()?),
+            _ => AllReduceArgs::new(input.tensor()?),
+        };
+        args.algorithm = self.arguments.route.algorithm();
+        let Some(FusedOperands { residual, gamma, codes, scales }) = fused else {
+            if !in_place {
+                args.epilogue.output = Some(output.tensor_mut()?);
+            }
+            return Ok(args);
+        };
+        if in_place {
+            args.epilogue.residual = Some(Residual::InPlace(residual.tensor_mut()?));
+        } else {
+            args.epilogue.residual = Some(Residual::ReadOnly(residual.tensor()?));
+            args.epilogue.residual_out = Some(output.tensor_mut()?);
         }
-        let z = fused::add_residual(&sum, &seeded(RESIDUAL_SEED));
-        let y = fused::rms_norm(&z, &sample::activations(GAMMA_SEED, hidden), None, EPS);
-        (z, fp8::quantize_per_token(&y, hidden).0)
+        args.epilogue.norm = Some(Norm::Rms { gamma: gamma.tensor()?, eps: EPS });
+        let scales = Scales::Dynamic(scales.tensor_mut()?);
+        args.quantized =
+            Some(QuantizedTensorMut::new(Format::Fp8PerToken, codes.tensor_mut()?, scales));
+        Ok(args)
     }
 
-    fn count_wrong(
-        &self,
-        operands: &Operands<T>,
-        in_place: bool,
-        (output, codes): &(Vec<T>, Vec<u8>),
-    ) -> Result<u64> {
-        let written = match &operands.fused {
+    fn count_wrong(&self, operands: &Operands, in_place: bool, expected: &Expected) -> Result<u64> {
+        let differing = |tensor: &DeviceTensor, expected: &[u8]| {
+            let (found, size) = (tensor.read(&self.stream)?, tensor.dtype().bytes());
+            let pairs = found.chunks(size).zip(expected.chunks(size));
+            anyhow::Ok(pairs.filter(|(found, expected)| found != expected).count() as u64)
+        };
+        let values = match &operands.fused {
             _ if !in_place => &operands.output,
             Some(fused) => &fused.residual,
             None => &operands.input,
         };
-        let written = written.read(&self.stream)?;
-        let mut wrong = written.iter().zip(output).filter(|(a, b)| a.bits() != b.bits()).count();
-        if let Some(fused) = &operands.fused {
-            let written = fused.codes.read(&self.stream)?;
-            wrong += written.iter().zip(codes).filter(|(a, b)| a.0 != **b).count();
-        }
-        Ok(wrong as u64)
+        let codes =
+            operands.fused.as_ref().map_or(Ok(0), |fused| differing(&fused.codes, &expected.codes));
+        Ok(differing(values, &expected.values)? + codes?)
     }
 
-    fn time(&mut self, operands: &mut Operands<T>, in_place: bool) -> Result<f64> {
-        let arguments @ &Arguments { iters, warmup_iters, cudagraph, .. } = self.arguments;
-        let mut call = |group: &mut Group, stream: &Stream| {
-            launch(group, arguments, operands, in_place, stream)
-        };
+    /// Returns this rank's time for one call, in microseconds.
+    fn time(&mut self, mut args: AllReduceArgs<'_>) -> Result<f64> {
+        let Arguments { iters, warmup_iters, cudagraph, .. } = *self.arguments;
+        let mut call = |group: &mut Group, stream: &Stream| anyhow::Ok(args.launch(group, stream)?);
         let capture = || (0..iters).try_for_each(|_| call(&mut self.group, &self.stream));
         let graph = (cudagraph > 0).then(|| self.stream.capture(capture)).transpose()?;
         let mut step = |rank: &mut Self| match &graph {
-            // SAFETY: the operands and the group outlive the wait below.
+            // SAFETY: the graph uses only the operands and the group, which outlive the wait below.
             Some(graph) => Ok(unsafe { graph.launch(&rank.stream) }?),
             None => call(&mut rank.group, &rank.stream),
         };
@@ -177,7 +171,8 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         Ok(end.since(&start)?.as_secs_f64() * 1e6 / f64::from(steps) / f64::from(calls_each))
     }
 
-    /// Ranks start together, so that none is still allocating when another's kernel waits for it.
+    /// Runs `step` this many times. The ranks start together, so that none is still allocating when
+    /// another's kernel waits for it.
     fn repeat(&mut self, times: u32, mut step: impl FnMut(&mut Self) -> Result<()>) -> Result<()> {
         for done in 0..times {
             if done % MAX_LEAD == 0 {
@@ -188,40 +183,9 @@ impl<'a, T: Element + Storage> Rank<'a, T> {
         Ok(())
     }
 
+    /// Exchanges two numbers with all ranks, which also makes the ranks wait for each other.
     fn gather(&self, own: [f64; 2]) -> Result<Vec<[f64; 2]>> {
         let all = self.bootstrap.all_gather(bytemuck::bytes_of(&own));
         Ok(bytemuck::pod_collect_to_vec(&all.map_err(|error| anyhow!(error))?))
     }
-}
-
-fn launch<T: Element>(
-    group: &mut Group,
-    arguments: &Arguments,
-    operands: &mut Operands<T>,
-    in_place: bool,
-    stream: &Stream,
-) -> Result<()> {
-    let Operands { shape, input, output, fused } = operands;
-    let shape @ [tokens, hidden] = *shape;
-    let call = match fused {
-        None if in_place => group.all_reduce_in_place(input.view_mut(shape)?),
-        _ => group.all_reduce(input.view(shape)?),
-    };
-    let call = call.algorithm(arguments.route.algorithm());
-    let call = match fused {
-        None if in_place => call,
-        None => call.output(output.view_mut(shape)?),
-        Some(Fused { residual, gamma, codes, scales }) => {
-            let to =
-                QuantizedMut::fp8_per_token(codes.view_mut(shape)?, scales.view_mut([tokens])?);
-            let call = call.rms_norm(gamma.view([hidden])?, EPS);
-            let call = call.quantize(to);
-            if in_place {
-                call.add_residual(residual.view_mut(shape)?)
-            } else {
-                call.add_residual_from(residual.view(shape)?).residual_out(output.view_mut(shape)?)
-            }
-        }
-    };
-    Ok(call.launch(stream)?)
 }
