@@ -2,7 +2,7 @@
 //! checker verifies it, and the executor compiles it.
 //!
 //! Memory is addressed in chunks. All chunks of a call have the same size, which is a multiple of
-//! [`GRANULE`], and the executor pads a message that does not divide evenly. Channels, semaphores
+//! [`CHUNK_ALIGNMENT`], and the executor pads a message that does not divide evenly. Channels, semaphores
 //! and barriers are numbered per rank, not per block. A block synchronises its threads between
 //! steps.
 
@@ -13,7 +13,7 @@ use std::slice;
 use serde::Serialize;
 
 /// The size of every chunk, share and pipeline unit is a multiple of this many bytes.
-pub const GRANULE: u64 = 16;
+pub const CHUNK_ALIGNMENT: u64 = 16;
 
 /// A whole plan.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
@@ -29,10 +29,10 @@ pub struct Program {
     /// The number of threads per block that the plan asks for. Any other number gives the same
     /// result.
     pub threads: u32,
-    /// The number of chunks in each [`Area`], indexed by its discriminant. The counts are the same
+    /// The number of chunks in each [`BufferType`], indexed by its discriminant. The counts are the same
     /// on every rank, and those of the input and the output are never 0.
     pub chunks: [u32; 4],
-    /// Whether calls alternate between two copies of [`Area::Scratch`].
+    /// Whether calls alternate between two copies of [`BufferType::Scratch`].
     pub doubles_scratch: bool,
     /// The members of each switch group, in ascending order.
     pub groups: Vec<Vec<u32>>,
@@ -42,15 +42,15 @@ pub struct Program {
 
 impl Program {
     /// Resolves the aliasing of an in-place plan. Returns the buffer that really holds `rank`'s
-    /// `area`, and the chunk at which it starts there.
-    pub fn home(&self, rank: u32, area: Area) -> (Area, u32) {
-        let part = rank.saturating_mul(self.chunks[area as usize]);
-        match (self.in_place, self.collective, area) {
-            (true, Collective::AllGather, Area::Input) => (Area::Output, part),
-            (true, Collective::AllGather, _) => (area, 0),
-            (true, Collective::ReduceScatter, Area::Output) => (Area::Input, part),
-            (true, _, Area::Output) => (Area::Input, 0),
-            _ => (area, 0),
+    /// `buffer_type`, and the chunk at which it starts there.
+    pub fn resolve_alias(&self, rank: u32, buffer_type: BufferType) -> (BufferType, u32) {
+        let part = rank.saturating_mul(self.chunks[buffer_type as usize]);
+        match (self.in_place, self.collective, buffer_type) {
+            (true, Collective::AllGather, BufferType::Input) => (BufferType::Output, part),
+            (true, Collective::AllGather, _) => (buffer_type, 0),
+            (true, Collective::ReduceScatter, BufferType::Output) => (BufferType::Input, part),
+            (true, _, BufferType::Output) => (BufferType::Input, 0),
+            _ => (buffer_type, 0),
         }
     }
 
@@ -62,8 +62,8 @@ impl Program {
     /// Connects two different ranks by a new channel, and returns the channel's index on each.
     pub(crate) fn connect(&mut self, a: u32, b: u32, is_port: bool) -> [u32; 2] {
         let ends = [a, b].map(|rank| self.ranks[rank as usize].channels.len() as u32);
-        for (rank, peer, far_end) in [(a, b, Some(ends[1])), (b, a, Some(ends[0]))] {
-            self.ranks[rank as usize].channels.push(Channel { peer, far_end, is_port });
+        for (rank, peer, peer_end) in [(a, b, Some(ends[1])), (b, a, Some(ends[0]))] {
+            self.ranks[rank as usize].channels.push(Channel { peer, peer_end, is_port });
         }
         ends
     }
@@ -128,7 +128,7 @@ impl Display for Collective {
 /// One of a rank's buffers. Buffers do not overlap, except for the input and the output of an
 /// in-place plan.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, PartialOrd, Ord, Serialize)]
-pub enum Area {
+pub enum BufferType {
     /// The caller's input.
     Input,
     /// The caller's output.
@@ -140,7 +140,7 @@ pub enum Area {
     Packets,
 }
 
-impl Display for Area {
+impl Display for BufferType {
     fn fmt(&self, f: &mut fmt::Formatter) -> fmt::Result {
         f.pad(["input", "output", "scratch", "packets"][*self as usize])
     }
@@ -165,7 +165,7 @@ pub struct Channel {
     /// The rank at the other end.
     pub peer: u32,
     /// The index of the other end among the peer's channels, if the peer declares one.
-    pub far_end: Option<u32>,
+    pub peer_end: Option<u32>,
     /// Whether transfers and signals go through the proxy's queue, in order.
     pub is_port: bool,
 }
@@ -187,7 +187,7 @@ pub struct Step {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub enum Action {
     /// Does nothing but the block-wide synchronisation that follows every step.
-    Nothing,
+    Nop,
     /// Waits for other blocks of this rank at the barrier with this index.
     Barrier(u32),
     /// Sends one signal to the other end of each channel.
@@ -210,7 +210,7 @@ pub enum Action {
 
 impl Action {
     /// Returns the chunk ranges that the action reads, and those that it writes.
-    pub(crate) fn runs(&self) -> (&[Run], &[Run]) {
+    pub(crate) fn ranges(&self) -> (&[ChunkRef], &[ChunkRef]) {
         match self {
             Self::Move(data) => (&data.sources, &data.destinations),
             Self::Send(copy) => (slice::from_ref(&copy.from), slice::from_ref(&copy.to)),
@@ -244,9 +244,9 @@ impl Action {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Move {
     /// The ranges to read. There is at least one.
-    pub sources: Vec<Run>,
+    pub sources: Vec<ChunkRef>,
     /// The ranges to write. There is at least one, and none partly overlaps a source.
-    pub destinations: Vec<Run>,
+    pub destinations: Vec<ChunkRef>,
     /// The length of every source and destination.
     pub extent: Extent,
     /// The operator that combines the sources, and the members of a switch group that is read.
@@ -260,9 +260,9 @@ pub struct Transfer {
     /// The port channel.
     pub channel: u32,
     /// The source, which is on this rank.
-    pub from: Run,
+    pub from: ChunkRef,
     /// The destination, which is on the channel's peer.
-    pub to: Run,
+    pub to: ChunkRef,
     /// The length of the source and of the destination.
     pub extent: Extent,
     /// Whether the block first waits for the flags of `from`.
@@ -273,7 +273,7 @@ pub struct Transfer {
 /// block's share is cut from those bytes.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize)]
 pub struct Pipeline {
-    /// The number of bytes in a round, which is a positive multiple of [`GRANULE`].
+    /// The number of bytes in a round, which is a positive multiple of [`CHUNK_ALIGNMENT`].
     pub unit: u64,
     /// The number of chunks to cover, which determines the number of rounds.
     pub chunks: u32,
@@ -283,11 +283,11 @@ pub struct Pipeline {
 
 /// The start of a range of consecutive chunks. The step's [`Extent`] gives its length.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash, Serialize)]
-pub struct Run {
+pub struct ChunkRef {
     /// The rank or switch group whose memory holds the range.
     pub owner: Owner,
     /// The buffer that holds the range.
-    pub area: Area,
+    pub buffer_type: BufferType,
     /// The index of the first chunk.
     pub chunk: u32,
 }
@@ -324,8 +324,8 @@ impl Extent {
     /// holds at all.
     pub fn share_of(self, bytes: u64) -> std::ops::Range<u64> {
         let edge = |share: u32| {
-            let granules = u128::from(bytes / GRANULE) * u128::from(share);
-            (granules / u128::from(self.shares)) as u64 * GRANULE
+            let units = u128::from(bytes / CHUNK_ALIGNMENT) * u128::from(share);
+            (units / u128::from(self.shares)) as u64 * CHUNK_ALIGNMENT
         };
         edge(self.share)..edge(self.share + 1)
     }

@@ -1,5 +1,5 @@
-//! Writes a collective as a plan, has it checked, and runs it: each rank passes its data to the next.
-//! A file from MSCCL++ takes the same way, from `Plan::from_file`.
+//! Writes a ring as a plan, has it checked, and runs it: each rank passes its data to the next. A
+//! file from MSCCL++ runs in the same way, after `Plan::from_file`.
 
 mod common;
 

@@ -7,7 +7,7 @@ use super::chunks::{Chunks, narrow};
 use crate::error::ErrorKind;
 use crate::limits::{MAX_BLOCKS, MAX_STEPS};
 use crate::program::{
-    Action, Area, Collective, Extent, Move, Owner, Rank, Reduction, Run, Step, Transfer,
+    Action, BufferType, ChunkRef, Collective, Extent, Move, Owner, Rank, Reduction, Step, Transfer,
 };
 
 /// Adds ops to one thread block, which runs them in order.
@@ -62,11 +62,11 @@ impl<'a> Block<'a> {
         self.add("copy", |block| {
             let (far, near): (Vec<_>, Vec<_>) =
                 to.into_iter().partition(|to| block.is_on_other_host(to));
-            let awaits_packets = from.area == Area::Packets;
+            let awaits_packets = from.buffer_type == BufferType::Packets;
             block.extent.chunks = from.end.saturating_sub(from.start);
             for to in &far {
                 let channel = block.channel(to.rank?)?;
-                let (from, to, extent) = (block.run(from)?, block.run(*to)?, block.extent);
+                let (from, to, extent) = (block.range(from)?, block.range(*to)?, block.extent);
                 block.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }))?;
             }
             if near.is_empty() { Some(()) } else { block.add_move(vec![from], near) }
@@ -175,16 +175,17 @@ impl<'a> Block<'a> {
         if channels.is_empty() { Some(()) } else { self.push(action(channels)) }
     }
 
-    fn run(&mut self, Chunks { rank, area, start, end }: Chunks) -> Option<Run> {
+    fn range(&mut self, Chunks { rank, buffer_type, start, end }: Chunks) -> Option<ChunkRef> {
         self.require(start <= end, format_args!("has chunks {start}..{end}, which run backwards"))?;
         self.require(end - start == self.extent.chunks, "has ranges of different lengths")?;
         let program = &mut self.builder.program;
-        let is_custom_output = (program.collective, area) == (Collective::Custom, Area::Output);
-        if is_custom_output || matches!(area, Area::Scratch | Area::Packets) {
-            program.chunks[area as usize] = program.chunks[area as usize].max(end);
+        let is_custom_output =
+            (program.collective, buffer_type) == (Collective::Custom, BufferType::Output);
+        if is_custom_output || matches!(buffer_type, BufferType::Scratch | BufferType::Packets) {
+            program.chunks[buffer_type as usize] = program.chunks[buffer_type as usize].max(end);
         }
-        program.doubles_scratch |= area == Area::Scratch;
-        Some(Run { owner: Owner::Rank(rank.unwrap_or(self.rank)), area, chunk: start })
+        program.doubles_scratch |= buffer_type == BufferType::Scratch;
+        Some(ChunkRef { owner: Owner::Rank(rank.unwrap_or(self.rank)), buffer_type, chunk: start })
     }
 
     fn add_move(&mut self, from: Vec<Chunks>, to: Vec<Chunks>) -> Option<()> {
@@ -195,10 +196,10 @@ impl<'a> Block<'a> {
         )?;
         self.extent.chunks = from.first().map_or(0, |from| from.end.saturating_sub(from.start));
         self.require(!from.is_empty(), "needs a source")?;
-        let mut runs = |list: Vec<Chunks>| -> Option<Vec<Run>> {
-            list.into_iter().map(|chunks| self.run(chunks)).collect()
+        let mut ranges = |list: Vec<Chunks>| -> Option<Vec<ChunkRef>> {
+            list.into_iter().map(|chunks| self.range(chunks)).collect()
         };
-        let (sources, destinations) = (runs(from)?, runs(to)?);
+        let (sources, destinations) = (ranges(from)?, ranges(to)?);
         let (extent, reduction) = (self.extent, Reduction::Sum);
         self.push(Action::Move(Move { sources, destinations, extent, reduction }))
     }

@@ -7,7 +7,7 @@ use std::ops::RangeInclusive;
 use super::chunks::narrow;
 use crate::error::{Error, ErrorKind};
 use crate::limits::{MAX_RANKS, MAX_THREADS};
-use crate::program::{Action, Collective, Move, Owner, Program, Rank, Reduction, Run, Step};
+use crate::program::{Action, ChunkRef, Collective, Move, Owner, Program, Rank, Reduction, Step};
 
 /// Builds a plan in Rust. No method fails: the first mistake is recorded, and reported when the
 /// plan is checked.
@@ -134,12 +134,13 @@ impl TryFrom<Builder> for Program {
 /// Removes the destinations of a copy that alias its source in an in-place plan. Returns whether
 /// the move is still needed.
 fn remove_self_copies(program: &Program, data: &mut Move) -> bool {
-    let place = |run: &Run| {
-        let (Owner::Rank(rank) | Owner::Group(rank)) = run.owner;
-        let (area, first) = program.home(rank, run.area);
-        (run.owner, area, first.saturating_add(run.chunk))
+    let place = |range: &ChunkRef| {
+        let (Owner::Rank(rank) | Owner::Group(rank)) = range.owner;
+        let (buffer_type, first) = program.resolve_alias(rank, range.buffer_type);
+        (range.owner, buffer_type, first.saturating_add(range.chunk))
     };
     let (&[source], false) = (&data.sources[..], data.destinations.is_empty()) else { return true };
-    data.destinations.retain(|run| run.area == source.area || place(run) != place(&source));
+    data.destinations
+        .retain(|range| range.buffer_type == source.buffer_type || place(range) != place(&source));
     !data.destinations.is_empty()
 }

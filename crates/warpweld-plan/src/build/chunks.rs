@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::program::Area;
+use crate::program::BufferType;
 
 /// A range of consecutive chunks in one buffer. They are on the rank that runs the op, unless
 /// [`on`](Self::on) names another.
@@ -10,35 +10,35 @@ use crate::program::Area;
 #[must_use]
 pub struct Chunks {
     pub(super) rank: Option<u32>,
-    pub(super) area: Area,
+    pub(super) buffer_type: BufferType,
     pub(super) start: u32,
     pub(super) end: u32,
 }
 
 impl Chunks {
-    fn new(area: Area, Range { start, end }: Range<usize>) -> Self {
-        Self { rank: None, area, start: narrow(start), end: narrow(end) }
+    fn new(buffer_type: BufferType, Range { start, end }: Range<usize>) -> Self {
+        Self { rank: None, buffer_type, start: narrow(start), end: narrow(end) }
     }
 
     /// Refers to chunks of the caller's input.
     pub fn input(chunks: Range<usize>) -> Self {
-        Self::new(Area::Input, chunks)
+        Self::new(BufferType::Input, chunks)
     }
 
     /// Refers to chunks of the caller's output.
     pub fn output(chunks: Range<usize>) -> Self {
-        Self::new(Area::Output, chunks)
+        Self::new(BufferType::Output, chunks)
     }
 
     /// Refers to chunks of the scratch buffer that holds plain data.
     pub fn scratch(chunks: Range<usize>) -> Self {
-        Self::new(Area::Scratch, chunks)
+        Self::new(BufferType::Scratch, chunks)
     }
 
     /// Refers to chunks of the scratch buffer that holds LL packets. A read waits until they have
     /// been stored, so they need no signal. Only the rank that owns them may read them.
     pub fn packets(chunks: Range<usize>) -> Self {
-        Self::new(Area::Packets, chunks)
+        Self::new(BufferType::Packets, chunks)
     }
 
     /// Refers to the same chunks on `rank`.

@@ -18,7 +18,7 @@ use super::trace::{Event, Trace};
 use super::value::ranks_in;
 use crate::error::Result;
 use crate::limits::MAX_RANKS;
-use crate::program::{Action, Area, Program, Run};
+use crate::program::{Action, BufferType, ChunkRef, Program};
 
 /// A rank, one of its blocks, and a peer or a channel.
 pub(super) type SyncPoint = (u32, u32, u32);
@@ -54,10 +54,10 @@ pub(super) struct CallHistory {
     needs: MissingSync,
     /// For each scratch buffer of each rank, and each access to it, the set of ranks that finish
     /// after that access.
-    uses: BTreeMap<(u32, Area), BTreeSet<u64>>,
+    uses: BTreeMap<(u32, BufferType), BTreeSet<u64>>,
     /// Each store to scratch: its rank and block, the buffer, and the set of ranks that have begun
     /// by then.
-    stores: BTreeSet<([u32; 2], (u32, Area), u64)>,
+    stores: BTreeSet<([u32; 2], (u32, BufferType), u64)>,
     /// For each rank, the set of ranks that have always begun a call by the time this rank finishes
     /// it.
     begun_at_end: [u64; MAX_RANKS as usize],
@@ -87,18 +87,25 @@ impl CallHistory {
             let epoch = Epoch::through(outcome.thread, index);
             let finishers =
                 call.ends.iter().rev().fold(0, |set, end| set << 1 | u64::from(end.knows(epoch)));
-            let (sources, destinations) = event.runs();
+            let (sources, destinations) = event.ranges();
             let mut needs_closing = false;
-            for (is_store, runs) in [(false, sources), (true, destinations)] {
+            for (is_store, ranges) in [(false, sources), (true, destinations)] {
                 let begun = outcome.begun[usize::from(is_store)];
-                for run in runs {
-                    for &owner in trace.program.owners(&run.owner) {
-                        if matches!(run.area, Area::Scratch | Area::Packets) {
-                            let area = (owner, run.area);
-                            if !is_received(trace, call, (index, event), run, owner) {
-                                self.uses.entry(area).or_default().insert(finishers | 1 << rank);
+                for range in ranges {
+                    for &owner in trace.program.owners(&range.owner) {
+                        if matches!(range.buffer_type, BufferType::Scratch | BufferType::Packets) {
+                            let buffer_type = (owner, range.buffer_type);
+                            if !is_received(trace, call, (index, event), range, owner) {
+                                self.uses
+                                    .entry(buffer_type)
+                                    .or_default()
+                                    .insert(finishers | 1 << rank);
                             }
-                            self.stores.extend(is_store.then_some(([rank, block], area, begun)));
+                            self.stores.extend(is_store.then_some((
+                                [rank, block],
+                                buffer_type,
+                                begun,
+                            )));
                         } else if owner != rank {
                             let lacks =
                                 |set: u64| (set >> owner & 1 == 0).then_some((rank, block, owner));
@@ -125,13 +132,13 @@ impl CallHistory {
     pub fn needs(&self, program: &Program, budget: &mut Budget) -> Result<MissingSync> {
         let Self { uses, stores, begun_at_end, .. } = self;
         let mut needs = self.needs.clone();
-        for &([rank, block], (owner, area), begun) in stores {
-            let mut past = if area == Area::Packets || program.doubles_scratch {
+        for &([rank, block], (owner, buffer_type), begun) in stores {
+            let mut past = if buffer_type == BufferType::Packets || program.doubles_scratch {
                 ranks_in(begun).fold(0, |set, rank| set | begun_at_end[rank as usize])
             } else {
                 begun
             };
-            for &finishers in uses.get(&(owner, area)).into_iter().flatten() {
+            for &finishers in uses.get(&(owner, buffer_type)).into_iter().flatten() {
                 budget.spend(1)?;
                 if finishers & past == 0 {
                     let is_owner = finishers >> owner & 1 == 1;
@@ -151,10 +158,11 @@ fn is_received(
     trace: &Trace,
     call: &Call,
     (index, event): (u32, &Event),
-    run: &Run,
+    range: &ChunkRef,
     owner: u32,
 ) -> bool {
-    let first = trace.segment(owner, run.area, run.chunk);
+    let first = trace.segment(owner, range.buffer_type, range.chunk);
     let is_read = |segment| call.memory.has_received(segment, index);
-    run.area == Area::Packets && event.span.clone().all(|offset| is_read(first + offset))
+    range.buffer_type == BufferType::Packets
+        && event.span.clone().all(|offset| is_read(first + offset))
 }

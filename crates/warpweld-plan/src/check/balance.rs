@@ -26,7 +26,7 @@ fn validate_counters(trace: &Trace) -> Result<()> {
     for (event, id) in uses().rev() {
         let place = || trace.describe_counter(event, id);
         let Some(counter) = trace.counter(event, id) else {
-            let message = format_args!("signals {}, which has no far end", place());
+            let message = format_args!("signals {}, which has no other end", place());
             return Err(event.location.error(ErrorKind::Invalid, message));
         };
         let [added, taken] = counts[counter];

@@ -4,7 +4,7 @@ use std::fmt::Write;
 
 use super::trace::{Event, Trace};
 use crate::error::{Error, ErrorKind, Result};
-use crate::program::{Action, Area};
+use crate::program::{Action, BufferType};
 
 /// The search follows at most this many links of a chain, and the message shows only the first few.
 const MAX_LINKS: usize = 64;
@@ -80,8 +80,9 @@ fn find_unblocker<'a>(
                 && !matches!(stall, Some((_, BlockedOn::Barrier(at))) if at == id)
         }
         (BlockedOn::Packets(segment), action) if !event.span.is_empty() => {
-            let runs = action.runs().1.iter().filter(|run| run.area == Area::Packets);
-            let mut firsts = runs.flat_map(|run| trace.segments(run));
+            let ranges =
+                action.ranges().1.iter().filter(|range| range.buffer_type == BufferType::Packets);
+            let mut firsts = ranges.flat_map(|range| trace.segments(range));
             firsts.any(|first| event.span.contains(&segment.wrapping_sub(first)))
         }
         _ => false,

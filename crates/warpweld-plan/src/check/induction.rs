@@ -22,7 +22,7 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use super::memory::ShadowMemory;
 use super::sizes::gcd;
 use super::trace::Trace;
-use crate::program::{Action, Area, Pipeline};
+use crate::program::{Action, BufferType, Pipeline};
 
 /// Returns whether a plan that has passed with this one-round trace passes at every size.
 pub(super) fn holds(trace: &Trace, memory: &ShadowMemory) -> bool {
@@ -107,12 +107,12 @@ impl<'a> Proof<'a> {
         let mut chunks = BTreeMap::new();
         for (event, pipeline) in self.trace.events.iter().zip(&self.pipelines) {
             let Some((_, pipeline)) = pipeline else { continue };
-            let (extent, (sources, destinations)) = (event.action().extent(), event.runs());
+            let (extent, (sources, destinations)) = (event.action().extent(), event.ranges());
             if extent.chunks > pipeline.chunks || (extent.shares > 1 && extent.chunks > 1) {
                 return false;
             }
-            for (runs, is_store) in [(sources, false), (destinations, true)] {
-                for first in runs.iter().flat_map(|run| self.trace.segments(run)) {
+            for (ranges, is_store) in [(sources, false), (destinations, true)] {
+                for first in ranges.iter().flat_map(|range| self.trace.segments(range)) {
                     for chunk in 0..extent.chunks {
                         let slicing = (chunk, pipeline.unit);
                         let (known, differs, is_stored) = chunks
@@ -234,8 +234,9 @@ impl<'a> Proof<'a> {
     fn link_packets(&mut self, memory: &ShadowMemory) {
         let trace = self.trace;
         for (index, event) in trace.events.iter().enumerate() {
-            let runs = event.runs().0.iter().filter(|run| run.area == Area::Packets);
-            for first in runs.flat_map(|run| trace.segments(run)) {
+            let ranges =
+                event.ranges().0.iter().filter(|range| range.buffer_type == BufferType::Packets);
+            for first in ranges.flat_map(|range| trace.segments(range)) {
                 let writers = event.span.clone().filter_map(|offset| memory.writer(first + offset));
                 self.link(writers.map(|writer| writer as usize), index);
             }

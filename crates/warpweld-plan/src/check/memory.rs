@@ -9,7 +9,7 @@ use super::clock::{ClockJoiner, Epoch, ThreadClock};
 use super::trace::Trace;
 use super::value::Value;
 use crate::error::{Error, ErrorKind, Result};
-use crate::program::Area;
+use crate::program::BufferType;
 
 /// An event's access to the segment at one offset in each of its ranges.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,8 +65,8 @@ impl<'a> ShadowMemory<'a> {
         let blank = Segment { value: Value::Unwritten, store: None, load: None };
         let mut segments = vec![blank; trace.segment_count()];
         for rank in 0..trace.program.ranks.len() as u32 {
-            for chunk in 0..trace.program.chunks[Area::Input as usize] {
-                let first = trace.segment(rank, Area::Input, chunk) as usize;
+            for chunk in 0..trace.program.chunks[BufferType::Input as usize] {
+                let first = trace.segment(rank, BufferType::Input, chunk) as usize;
                 let of_chunk = &mut segments[first..][..trace.segments_per_chunk as usize];
                 of_chunk.fill(Segment { value: Value::input(rank, chunk), ..blank });
             }

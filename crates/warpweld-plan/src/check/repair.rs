@@ -8,7 +8,7 @@ use std::mem;
 
 use super::back_to_back::MissingSync;
 use super::verdict::Additions;
-use crate::program::{Action, Area, Move, Owner, Program, Run, Step};
+use crate::program::{Action, BufferType, ChunkRef, Move, Owner, Program, Step};
 
 /// A rank, and one of its blocks.
 type BlockId = (u32, u32);
@@ -106,8 +106,8 @@ fn hosts(program: &Program) -> Vec<u32> {
             match &step.action {
                 Action::Pipeline(pipeline) => steps.extend(&pipeline.steps),
                 Action::Move(data) => {
-                    for run in data.sources.iter().chain(&data.destinations) {
-                        unite(rank, program.owners(&run.owner)[0]);
+                    for range in data.sources.iter().chain(&data.destinations) {
+                        unite(rank, program.owners(&range.owner)[0]);
                     }
                 }
                 _ => {}
@@ -140,9 +140,10 @@ pub(super) fn split_stores(program: &mut Program) -> bool {
 }
 
 fn split_off_packets(data: &mut Move, rank: u32) -> Option<Move> {
-    let (packets, plain): (Vec<Run>, Vec<Run>) =
-        data.destinations.iter().partition(|run| run.area == Area::Packets);
-    let own = *plain.iter().find(|run| run.owner == Owner::Rank(rank) && !packets.is_empty())?;
+    let (packets, plain): (Vec<ChunkRef>, Vec<ChunkRef>) =
+        data.destinations.iter().partition(|range| range.buffer_type == BufferType::Packets);
+    let own =
+        *plain.iter().find(|range| range.owner == Owner::Rank(rank) && !packets.is_empty())?;
     data.destinations = plain;
     Some(Move { sources: vec![own], destinations: packets, ..*data })
 }

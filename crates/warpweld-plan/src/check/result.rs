@@ -4,14 +4,14 @@ use super::memory::ShadowMemory;
 use super::trace::Trace;
 use super::value::Value;
 use crate::error::{Error, ErrorKind, Result};
-use crate::program::{Area, Collective, Reduction};
+use crate::program::{BufferType, Collective, Reduction};
 
 pub(super) fn validate(trace: &Trace, memory: &ShadowMemory) -> Result<()> {
     let program = trace.program;
     let (ranks, [input, output, ..]) = (program.ranks.len() as u32, program.chunks);
     // The ops determine the reduction, the root and the peers, so these are read from each rank's
     // first segment.
-    let first = |rank| match memory.value(trace.segment(rank, Area::Output, 0)) {
+    let first = |rank| match memory.value(trace.segment(rank, BufferType::Output, 0)) {
         Value::Inputs { ranks, reduction, .. } => (ranks.trailing_zeros(), reduction),
         _ => (rank, None),
     };
@@ -35,7 +35,7 @@ pub(super) fn validate(trace: &Trace, memory: &ShadowMemory) -> Result<()> {
                 Collective::Broadcast => Value::input(root, chunk),
                 Collective::Custom => return Ok(()),
             };
-            let start = trace.segment(rank, Area::Output, chunk);
+            let start = trace.segment(rank, BufferType::Output, chunk);
             let mut segments = start..start + trace.segments_per_chunk;
             if let Some(segment) = segments.find(|&segment| memory.value(segment) != expected) {
                 let (found, collective) = (memory.value(segment), program.collective);

@@ -15,7 +15,7 @@ use super::sizes::{Size, gcd, share_counts};
 use super::verdict::SizeLimit;
 use crate::error::{Error, ErrorKind, Result};
 use crate::limits::MAX_CHECK_WORK;
-use crate::program::{Action, Area, Collective, GRANULE, Pipeline, Program};
+use crate::program::{Action, BufferType, CHUNK_ALIGNMENT, Collective, Pipeline, Program};
 
 /// A repaired plan is checked again, so one pass must not use up the whole budget.
 const WORK_OF_A_PASS: u64 = MAX_CHECK_WORK / 4;
@@ -33,19 +33,20 @@ pub(super) struct Rounds<'a> {
     one_round: u64,
     /// The greatest common divisor of all units.
     divisor: u64,
-    longest_run: u64,
+    longest_range: u64,
 }
 
 impl<'a> Rounds<'a> {
     /// Returns `None` if no message that the plan takes needs a second round.
     pub fn of(program: &'a Program) -> Option<Self> {
-        let mut rounds = Self { program, one_round: u64::MAX, divisor: 0, longest_run: 1 };
+        let mut rounds = Self { program, one_round: u64::MAX, divisor: 0, longest_range: 1 };
         for step in program.steps() {
             let Action::Pipeline(Pipeline { unit, chunks, steps }) = &step.action else { continue };
-            let run = steps.iter().map(|step| step.action.extent().chunks).fold(*chunks, u32::max);
-            rounds.one_round = rounds.one_round.min(unit / u64::from(run));
+            let range =
+                steps.iter().map(|step| step.action.extent().chunks).fold(*chunks, u32::max);
+            rounds.one_round = rounds.one_round.min(unit / u64::from(range));
             rounds.divisor = gcd(rounds.divisor, *unit);
-            rounds.longest_run = rounds.longest_run.max(run.into());
+            rounds.longest_range = rounds.longest_range.max(range.into());
         }
         (rounds.message(rounds.one_round) < *program.sizes.end() && rounds.divisor > 0)
             .then_some(rounds)
@@ -53,12 +54,13 @@ impl<'a> Rounds<'a> {
 
     fn chunks_in_message(&self) -> u64 {
         let is_gather = self.program.collective == Collective::AllGather;
-        self.program.chunks[if is_gather { Area::Output } else { Area::Input } as usize].into()
+        self.program.chunks[if is_gather { BufferType::Output } else { BufferType::Input } as usize]
+            .into()
     }
 
     /// Returns the largest message whose padded chunks are no longer than `chunk_bytes`.
     fn message(&self, chunk_bytes: u64) -> u64 {
-        (chunk_bytes / GRANULE * GRANULE).saturating_mul(self.chunks_in_message())
+        (chunk_bytes / CHUNK_ALIGNMENT * CHUNK_ALIGNMENT).saturating_mul(self.chunks_in_message())
     }
 
     /// Checks ever larger sizes, and records them in `calls`. Returns the limit, or `None` if the
@@ -99,7 +101,7 @@ impl<'a> Rounds<'a> {
         let multiple = |all: u64, count: u64| (all / gcd(all, count)).checked_mul(count);
         let shares = share_counts(self.program).into_iter().try_fold(1, multiple);
         let (divisor, whole) = (self.divisor, start / self.divisor);
-        let order = shares.and_then(|shares| shares.checked_mul(self.longest_run));
+        let order = shares.and_then(|shares| shares.checked_mul(self.longest_range));
         let first = order.and_then(|order| {
             Some([(whole, 1), (whole.checked_mul(order)?.checked_add(1)?, order)])
         });
@@ -109,7 +111,7 @@ impl<'a> Rounds<'a> {
         };
         std::iter::successors(first, next).map_while(move |[(a, b), (c, d)]| {
             // At the mediant, in this scale, every boundary falls on a multiple of 16 bytes.
-            let bytes = |count: u64| count.checked_mul(shares?)?.checked_mul(GRANULE);
+            let bytes = |count: u64| count.checked_mul(shares?)?.checked_mul(CHUNK_ALIGNMENT);
             let chunk_bytes = bytes(a.checked_add(c)?).filter(|&bytes| bytes <= LONGEST_CHUNK)?;
             let unit_scale = Some((divisor, bytes(b.checked_add(d)?)?));
             let upper = u128::from(divisor) * u128::from(c) / u128::from(d);

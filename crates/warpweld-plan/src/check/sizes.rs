@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use crate::program::{Action, Area, GRANULE, Program};
+use crate::program::{Action, BufferType, CHUNK_ALIGNMENT, Program};
 
 /// A set of sizes that together represent every message at which no pipeline has a second round.
 pub(super) struct Sizes {
@@ -36,15 +36,15 @@ impl Size {
 }
 
 pub(super) fn of_one_round(program: &Program) -> Sizes {
-    let size = |granules: u64| Size {
-        chunk_bytes: granules * GRANULE,
+    let size = |units: u64| Size {
+        chunk_bytes: units * CHUNK_ALIGNMENT,
         is_conservative: false,
         unit_scale: None,
     };
-    let granules = resolution(&share_counts(program));
-    let has_packets = program.chunks[Area::Packets as usize] > 0;
-    let smaller = (1..granules).rev().filter(|_| has_packets).map(size).collect();
-    Sizes { exact: size(granules), smaller }
+    let units = resolution(&share_counts(program));
+    let has_packets = program.chunks[BufferType::Packets as usize] > 0;
+    let smaller = (1..units).rev().filter(|_| has_packets).map(size).collect();
+    Sizes { exact: size(units), smaller }
 }
 
 /// Returns the sizes of all thread block groups, including those inside pipelines. The set always

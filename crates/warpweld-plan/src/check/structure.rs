@@ -9,7 +9,8 @@ use crate::limits::{
     MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_RANKS, MAX_SEMAPHORE, MAX_STEPS, MAX_THREADS,
 };
 use crate::program::{
-    Action, Area, Channel, Collective, Extent, GRANULE, Move, Owner, Program, Rank, Run, Transfer,
+    Action, BufferType, CHUNK_ALIGNMENT, Channel, ChunkRef, Collective, Extent, Move, Owner,
+    Program, Rank, Transfer,
 };
 
 pub(super) fn validate(program: &Program) -> Result<()> {
@@ -71,10 +72,10 @@ fn validate_rank(program: &Program, rank: u32, rank_program: &Rank) -> Result<()
     for &value in &rank_program.semaphores {
         within(value as usize, MAX_SEMAPHORE, "units in a semaphore")?;
     }
-    for (index, &Channel { peer, far_end, is_port }) in (0..).zip(&rank_program.channels) {
-        let back = Channel { peer: rank, far_end: Some(index), is_port };
+    for (index, &Channel { peer, peer_end, is_port }) in (0..).zip(&rank_program.channels) {
+        let back = Channel { peer: rank, peer_end: Some(index), is_port };
         let is_linked = program.ranks.get(peer as usize).is_some_and(|other| {
-            far_end.is_none_or(|end| other.channels.get(end as usize) == Some(&back))
+            peer_end.is_none_or(|end| other.channels.get(end as usize) == Some(&back))
         });
         require(
             is_linked && peer != rank,
@@ -110,7 +111,7 @@ impl Validator<'_> {
     /// Validates the step, and returns the number of steps that it counts as.
     fn step(&self) -> Result<usize> {
         match &self.location.step.action {
-            Action::Nothing => {}
+            Action::Nop => {}
             Action::Barrier(id) => self.ids(&[*id], self.rank_program.barriers.len(), "barrier")?,
             Action::Signal(ids) | Action::Wait(ids) => {
                 self.ids(ids, self.rank_program.channels.len(), "channel")?;
@@ -123,7 +124,7 @@ impl Validator<'_> {
             Action::Send(transfer) => self.transfer(transfer)?,
             Action::Pipeline(pipeline) => {
                 self.require(self.location.pipeline.is_none(), "is inside another pipeline")?;
-                let has_unit = pipeline.unit > 0 && pipeline.unit.is_multiple_of(GRANULE);
+                let has_unit = pipeline.unit > 0 && pipeline.unit.is_multiple_of(CHUNK_ALIGNMENT);
                 self.require(has_unit, "needs a unit that is a positive multiple of 16 bytes")?;
                 self.chunks(pipeline.chunks)?;
                 for step in &pipeline.steps {
@@ -145,35 +146,43 @@ impl Validator<'_> {
         let has_ends = !sources.is_empty() && !destinations.is_empty();
         self.require(has_ends, "needs a source and a destination")?;
         for source in sources {
-            self.run(source, *extent)?;
+            self.range(source, *extent)?;
             let is_own = source.owner == Owner::Rank(self.location.rank);
-            self.require(is_own || source.area != Area::Packets, "reads another rank's packets")?;
+            self.require(
+                is_own || source.buffer_type != BufferType::Packets,
+                "reads another rank's packets",
+            )?;
         }
-        destinations.iter().try_for_each(|run| self.destination(run, *extent))
+        destinations.iter().try_for_each(|range| self.destination(range, *extent))
     }
 
     fn transfer(&self, transfer: &Transfer) -> Result<()> {
         let Transfer { channel, from, to, extent, awaits_packets } = *transfer;
         self.ports(&[channel])?;
-        self.run(&from, extent)?;
+        self.range(&from, extent)?;
         self.destination(&to, extent)?;
         let peer = self.rank_program.channels[channel as usize].peer;
         self.require(
             (from.owner, to.owner) == (Owner::Rank(self.location.rank), Owner::Rank(peer)),
             format_args!("must copy from this rank to rank {peer}"),
         )?;
-        let is_packed = from.area == Area::Packets;
-        let is_raw = is_packed == (to.area == Area::Packets) && (is_packed || !awaits_packets);
+        let is_packed = from.buffer_type == BufferType::Packets;
+        let is_raw =
+            is_packed == (to.buffer_type == BufferType::Packets) && (is_packed || !awaits_packets);
         self.require(is_raw, "cannot pack or unpack on a port channel")
     }
 
-    fn destination(&self, run: &Run, extent: Extent) -> Result<()> {
-        let may_store = self.program.in_place || run.area != Area::Input;
+    fn destination(&self, range: &ChunkRef, extent: Extent) -> Result<()> {
+        let may_store = self.program.in_place || range.buffer_type != BufferType::Input;
         self.require(may_store, "stores to the input of a plan that is not in place")?;
-        self.run(run, extent)
+        self.range(range, extent)
     }
 
-    fn run(&self, &Run { owner, area, chunk }: &Run, extent: Extent) -> Result<()> {
+    fn range(
+        &self,
+        &ChunkRef { owner, buffer_type, chunk }: &ChunkRef,
+        extent: Extent,
+    ) -> Result<()> {
         let Extent { chunks, share, shares } = extent;
         let is_share = share < shares && shares <= MAX_BLOCKS;
         self.require(is_share, format_args!("takes share {share} of {shares}"))?;
@@ -185,12 +194,17 @@ impl Validator<'_> {
                 self.require(is_member, "uses a switch group that its rank is not in")?;
             }
         }
-        let bound = self.program.chunks[area as usize];
+        let bound = self.program.chunks[buffer_type as usize];
         self.require(
             chunk.saturating_add(chunks) <= bound,
-            format_args!("has a range of {chunks} from chunk {chunk}, in {bound} chunks of {area}"),
+            format_args!(
+                "has a range of {chunks} from chunk {chunk}, in {bound} chunks of {buffer_type}"
+            ),
         )?;
         let is_sliced = self.location.pipeline.is_some();
-        self.require(!is_sliced || area != Area::Packets, "has packets inside a pipeline")
+        self.require(
+            !is_sliced || buffer_type != BufferType::Packets,
+            "has packets inside a pipeline",
+        )
     }
 }

@@ -11,7 +11,7 @@ use super::budget::Budget;
 use super::location::OpLocation;
 use super::sizes::Size;
 use crate::error::Result;
-use crate::program::{Action, Area, Program, Run};
+use crate::program::{Action, BufferType, ChunkRef, Program};
 
 /// The checker's approximate memory for each event, segment, access to a segment, and signal or
 /// wait.
@@ -20,7 +20,8 @@ const SEGMENT_BYTES: u64 = 48;
 const ACCESS_BYTES: u64 = 48;
 const COUNT_BYTES: u64 = 200;
 
-const AREAS: [Area; 4] = [Area::Input, Area::Output, Area::Scratch, Area::Packets];
+const BUFFER_TYPES: [BufferType; 4] =
+    [BufferType::Input, BufferType::Output, BufferType::Scratch, BufferType::Packets];
 
 pub(super) struct Trace<'a> {
     pub program: &'a Program,
@@ -53,8 +54,8 @@ impl<'a> Event<'a> {
     }
 
     /// Returns the ranges that the event reads, and those that it writes.
-    pub fn runs(&self) -> (&'a [Run], &'a [Run]) {
-        self.action().runs()
+    pub fn ranges(&self) -> (&'a [ChunkRef], &'a [ChunkRef]) {
+        self.action().ranges()
     }
 }
 
@@ -82,8 +83,8 @@ impl<'a> Trace<'a> {
 
     fn empty(program: &'a Program, is_conservative: bool) -> Self {
         let mut starts = [0; 5];
-        for (index, area) in AREAS.into_iter().enumerate() {
-            let is_real = program.home(0, area).0 == area;
+        for (index, buffer_type) in BUFFER_TYPES.into_iter().enumerate() {
+            let is_real = program.resolve_alias(0, buffer_type).0 == buffer_type;
             starts[index + 1] = starts[index] + if is_real { program.chunks[index] } else { 0 };
         }
         let mut counters = vec![0];
@@ -155,10 +156,11 @@ impl<'a> Trace<'a> {
         };
         for (event, bytes) in self.events.iter_mut().zip(edges) {
             event.span = segment(bytes.start)..segment(bytes.end);
-            let (sources, destinations) = event.runs();
+            let (sources, destinations) = event.ranges();
             budget.spend((sources.len() + destinations.len()) as u64)?;
-            let runs = sources.iter().chain(destinations);
-            let owners: u64 = runs.map(|run| self.program.owners(&run.owner).len() as u64).sum();
+            let ranges = sources.iter().chain(destinations);
+            let owners: u64 =
+                ranges.map(|range| self.program.owners(&range.owner).len() as u64).sum();
             budget.hold(owners * event.span.len() as u64, ACCESS_BYTES)?;
         }
         Ok(())
@@ -178,15 +180,18 @@ impl<'a> Trace<'a> {
     }
 
     /// Returns the first segment of a chunk.
-    pub fn segment(&self, rank: u32, area: Area, chunk: u32) -> u32 {
-        let (area, first) = self.program.home(rank, area);
-        (rank * self.starts[4] + self.starts[area as usize] + first + chunk)
+    pub fn segment(&self, rank: u32, buffer_type: BufferType, chunk: u32) -> u32 {
+        let (buffer_type, first) = self.program.resolve_alias(rank, buffer_type);
+        (rank * self.starts[4] + self.starts[buffer_type as usize] + first + chunk)
             * self.segments_per_chunk
     }
 
     /// Returns the first segment of a range, on each rank that owns it.
-    pub fn segments(&self, run: &'a Run) -> impl Iterator<Item = u32> {
-        self.program.owners(&run.owner).iter().map(|&rank| self.segment(rank, run.area, run.chunk))
+    pub fn segments(&self, range: &'a ChunkRef) -> impl Iterator<Item = u32> {
+        self.program
+            .owners(&range.owner)
+            .iter()
+            .map(|&rank| self.segment(rank, range.buffer_type, range.chunk))
     }
 
     /// Names the chunk that holds a segment, for an error message.
@@ -195,8 +200,12 @@ impl<'a> Trace<'a> {
             segment / self.segments_per_chunk / self.starts[4],
             segment / self.segments_per_chunk % self.starts[4],
         );
-        let area = self.starts[1..].partition_point(|&end| end <= chunk);
-        format!("chunk {} of rank {rank}'s {}", chunk - self.starts[area], AREAS[area])
+        let buffer_type = self.starts[1..].partition_point(|&end| end <= chunk);
+        format!(
+            "chunk {} of rank {rank}'s {}",
+            chunk - self.starts[buffer_type],
+            BUFFER_TYPES[buffer_type]
+        )
     }
 
     pub fn counter_count(&self) -> usize {
@@ -208,7 +217,7 @@ impl<'a> Trace<'a> {
         let rank = event.location.rank;
         let channels = &self.program.ranks[rank as usize].channels;
         let (rank, index) = match event.action() {
-            Action::Signal(_) => (channels[id as usize].peer, channels[id as usize].far_end?),
+            Action::Signal(_) => (channels[id as usize].peer, channels[id as usize].peer_end?),
             Action::Wait(_) => (rank, id),
             Action::Release(_) | Action::Acquire(_) => (rank, channels.len() as u32 + id),
             _ => return None,

@@ -10,7 +10,8 @@ use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_BLOCKS, MAX_IDS, MAX_STEPS};
 use crate::program::{
-    Action, Area, Channel, Extent, Move, Owner, Program, Rank, Reduction, Run, Step, Transfer,
+    Action, BufferType, Channel, ChunkRef, Extent, Move, Owner, Program, Rank, Reduction, Step,
+    Transfer,
 };
 
 /// Collects the steps of one rank's blocks, one block after another.
@@ -80,17 +81,23 @@ impl<'a> BlockWriter<'a> {
     pub fn connect(&mut self, node: &Node, kind: ChannelType) -> Result<(u32, u32)> {
         let peer = self.peer(node)?;
         let channels = &mut self.rank_program().channels;
-        channels.push(Channel { peer, far_end: None, is_port: kind == ChannelType::Port });
+        channels.push(Channel { peer, peer_end: None, is_port: kind == ChannelType::Port });
         Ok((node.within(channels.len() as u64, MAX_IDS)? - 1, peer))
     }
 
-    /// Declares a switch channel over `area`, and returns its group.
-    pub fn bind(&mut self, group: &Node, area: Area) -> Result<Owner> {
-        self.links.bind(self.program, self.rank, area, &group.get("ranks")).map(Owner::Group)
+    /// Declares a switch channel over `buffer_type`, and returns its group.
+    pub fn bind(&mut self, group: &Node, buffer_type: BufferType) -> Result<Owner> {
+        self.links.bind(self.program, self.rank, buffer_type, &group.get("ranks")).map(Owner::Group)
     }
 
     /// Checks and returns the chunk range that starts at `start` and has the current op's length.
-    pub fn run(&mut self, owner: Owner, buffer: Area, start: &Node, form: Encoding) -> Result<Run> {
+    pub fn range(
+        &mut self,
+        owner: Owner,
+        buffer: BufferType,
+        start: &Node,
+        form: Encoding,
+    ) -> Result<ChunkRef> {
         let (chunk, chunks) = (start.number()?, self.extent.chunks);
         let bound = self.header.bounds[buffer as usize];
         if chunk.saturating_add(chunks.into()) > bound.into() {
@@ -98,20 +105,20 @@ impl<'a> BlockWriter<'a> {
                 "a range of {chunks} from chunk {chunk} leaves the {bound} chunks of {buffer}"
             )));
         }
-        let area = match form {
+        let buffer_type = match form {
             Encoding::Plain => buffer,
             Encoding::Packets if !self.header.has_packets => {
                 return Err(start.invalid("packets need the protocol \"LL\""));
             }
-            Encoding::Packets if buffer != Area::Scratch => {
+            Encoding::Packets if buffer != BufferType::Scratch => {
                 return Err(start.invalid(format_args!("packets must be in scratch, not {buffer}")));
             }
-            Encoding::Packets => Area::Packets,
+            Encoding::Packets => BufferType::Packets,
         };
         // Only the scratch that ops refer to is allocated.
-        let used = &mut self.program.chunks[area as usize];
+        let used = &mut self.program.chunks[buffer_type as usize];
         *used = (*used).max(chunk as u32 + chunks);
-        Ok(Run { owner, area, chunk: chunk as u32 })
+        Ok(ChunkRef { owner, buffer_type, chunk: chunk as u32 })
     }
 
     pub fn push(&mut self, action: Action) {
@@ -135,13 +142,18 @@ impl<'a> BlockWriter<'a> {
         Ok(())
     }
 
-    pub fn reduce(&mut self, sources: Vec<Run>, destinations: Vec<Run>, reduction: Reduction) {
+    pub fn reduce(
+        &mut self,
+        sources: Vec<ChunkRef>,
+        destinations: Vec<ChunkRef>,
+        reduction: Reduction,
+    ) {
         self.push(Action::Move(Move { sources, destinations, extent: self.extent, reduction }));
     }
 
     /// Adds one of an op's copies. Consecutive copies of the same source become one step, which
     /// reads the source once.
-    pub fn copy(&mut self, from: Run, to: Run) {
+    pub fn copy(&mut self, from: ChunkRef, to: ChunkRef) {
         if let Some(Step { action: Action::Move(last), op, .. }) = self.steps.last_mut()
             && *op == Some(self.position)
             && (last.sources[0], last.extent) == (from, self.extent)
@@ -161,7 +173,7 @@ impl<'a> BlockWriter<'a> {
         }
     }
 
-    pub fn send(&mut self, channel: u32, from: Run, to: Run) {
+    pub fn send(&mut self, channel: u32, from: ChunkRef, to: ChunkRef) {
         let (extent, awaits_packets) = (self.extent, self.name == "rppkt");
         self.push(Action::Send(Transfer { channel, from, to, extent, awaits_packets }));
     }

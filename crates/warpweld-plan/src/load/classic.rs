@@ -8,7 +8,7 @@ use super::keywords::{ChannelType, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify
 use super::node::Node;
 use crate::error::Result;
 use crate::limits::MAX_CHUNKS;
-use crate::program::{Action, Area, Extent, Owner, Reduction, Run};
+use crate::program::{Action, BufferType, ChunkRef, Extent, Owner, Reduction};
 
 /// The ops of this format, with the channel types that each allows.
 const OPS: &[(&[&str], &[ChannelType])] = &[
@@ -20,7 +20,7 @@ const OPS: &[(&[&str], &[ChannelType])] = &[
 ];
 
 /// A channel's local buffer, its buffer on the peer, and its type.
-type Key = (Area, Area, ChannelType);
+type Key = (BufferType, BufferType, ChannelType);
 
 /// The channels of each key: the channel's index on the rank, and the owner of the memory that it
 /// reaches.
@@ -65,10 +65,11 @@ fn rank_channels(block: &mut BlockWriter, list: &Node) -> Result<Channels> {
         match ChannelType::read(&entry.get("type"))? {
             ChannelType::Local => return Err(entry.get("type").expected("a channel type")),
             ChannelType::Switch => {
-                let area = buffer("buff")?;
-                let bound = channels.0.entry((area, area, ChannelType::Switch)).or_default();
+                let buffer_type = buffer("buff")?;
+                let bound =
+                    channels.0.entry((buffer_type, buffer_type, ChannelType::Switch)).or_default();
                 for group in entry.get("rankGroups").list()? {
-                    bound.push((0, block.bind(&group, area)?));
+                    bound.push((0, block.bind(&group, buffer_type)?));
                 }
             }
             kind => {
@@ -106,7 +107,7 @@ impl OpReader<'_, '_> {
     fn read(&mut self) -> Result<()> {
         let op = self.op;
         let action = match self.block.name {
-            "nop" => Action::Nothing,
+            "nop" => Action::Nop,
             "signal" => Action::Signal(self.channels(OUTBOUND)?),
             "wait" => Action::Wait(self.channels(INBOUND)?),
             "flush" => Action::Flush(self.channels(OUTBOUND)?),
@@ -133,18 +134,18 @@ impl OpReader<'_, '_> {
         self.op.get(ids).list()?.iter().map(channel).collect()
     }
 
-    fn remote(&mut self, [buffers, ids]: Side, form: Encoding) -> Result<Vec<Run>> {
+    fn remote(&mut self, [buffers, ids]: Side, form: Encoding) -> Result<Vec<ChunkRef>> {
         let key = key(&self.op.get(buffers), self.kind)?;
-        let run = |entry: &Node| {
+        let range = |entry: &Node| {
             let (_, peer) = self.channels.pick(key, &entry.get("id"))?;
-            self.block.run(peer, key.1, &entry.get("off"), form)
+            self.block.range(peer, key.1, &entry.get("off"), form)
         };
-        self.op.get(ids).list_from(1)?.iter().map(run).collect()
+        self.op.get(ids).list_from(1)?.iter().map(range).collect()
     }
 
-    fn local(&mut self, node: &Node, [buffer, start]: Fields, form: Encoding) -> Result<Run> {
+    fn local(&mut self, node: &Node, [buffer, start]: Fields, form: Encoding) -> Result<ChunkRef> {
         let owner = Owner::Rank(self.block.rank);
-        self.block.run(owner, read_buffer(&node.get(buffer))?, &node.get(start), form)
+        self.block.range(owner, read_buffer(&node.get(buffer))?, &node.get(start), form)
     }
 
     /// Reads the local range of each of `count` copies. The earliest MSCCL++ plans have no list,
@@ -155,7 +156,7 @@ impl OpReader<'_, '_> {
         one: Fields,
         count: usize,
         form: Encoding,
-    ) -> Result<Vec<Run>> {
+    ) -> Result<Vec<ChunkRef>> {
         let op = self.op;
         if op.get(list).present().is_none() && op.get(one[0]).present().is_some() {
             return Ok(vec![self.local(op, one, form)?; count]);
@@ -189,13 +190,13 @@ impl OpReader<'_, '_> {
     }
 
     fn switch(&mut self) -> Result<()> {
-        let mut run = |ids, [buffer, start]: Fields| {
-            let area = read_buffer(&self.op.get(buffer))?;
-            let key = (area, area, ChannelType::Switch);
+        let mut range = |ids, [buffer, start]: Fields| {
+            let buffer_type = read_buffer(&self.op.get(buffer))?;
+            let key = (buffer_type, buffer_type, ChannelType::Switch);
             let (_, group) = self.channels.pick(key, &self.op.get(ids).list_of(1)?[0].get("id"))?;
-            self.block.run(group, area, &self.op.get(start), Encoding::Plain)
+            self.block.range(group, buffer_type, &self.op.get(start), Encoding::Plain)
         };
-        let (from, to) = (run("i_cids", SOURCE)?, run("o_cids", DESTINATION)?);
+        let (from, to) = (range("i_cids", SOURCE)?, range("o_cids", DESTINATION)?);
         self.block.copy(from, to);
         Ok(())
     }

@@ -8,7 +8,9 @@ use super::keywords::{ChannelType, LOCAL, MEMORY, PAIRED, PORT, SWITCH, identify
 use super::node::Node;
 use crate::error::Result;
 use crate::limits::{MAX_BLOCKS, MAX_CHUNKS, MAX_IDS, MAX_SEMAPHORE};
-use crate::program::{Action, Area, Extent, GRANULE, Owner, Pipeline, Reduction, Run};
+use crate::program::{
+    Action, BufferType, CHUNK_ALIGNMENT, ChunkRef, Extent, Owner, Pipeline, Reduction,
+};
 
 /// The ops of this format, with the channel types that each allows.
 const OPS: &[(&[&str], &[ChannelType])] = &[
@@ -26,7 +28,7 @@ struct Tables {
     /// Each memory channel's or port channel's index on the rank, and its peer.
     channels: [Vec<(u32, u32)>; 2],
     /// The remote buffers. For switch channels, this is the buffer of each channel.
-    buffers: [Vec<(Owner, Area)>; 3],
+    buffers: [Vec<(Owner, BufferType)>; 3],
 }
 
 pub(super) fn read_rank(block: &mut BlockWriter, gpu: &Node, blocks: &[Node]) -> Result<()> {
@@ -50,10 +52,11 @@ fn rank_tables(block: &mut BlockWriter, gpu: &Node) -> Result<Tables> {
             ChannelType::Local => return Err(entry.get("channel_type").expected("a channel type")),
             ChannelType::Switch => {
                 let (name, older_name) = (entry.get("buffer_type"), entry.get("buff"));
-                let area = read_buffer(&name.present().or(older_name.present()).unwrap_or(name))?;
+                let buffer_type =
+                    read_buffer(&name.present().or(older_name.present()).unwrap_or(name))?;
                 for group in entry.get("rank_groups").list()? {
                     tables.buffers[ChannelType::Switch as usize]
-                        .push((block.bind(&group, area)?, area));
+                        .push((block.bind(&group, buffer_type)?, buffer_type));
                 }
             }
             kind => {
@@ -166,7 +169,7 @@ impl OpReader<'_, '_> {
     fn read(&mut self) -> Result<()> {
         let op = self.op;
         let action = match self.block.name {
-            "nop" => Action::Nothing,
+            "nop" => Action::Nop,
             "signal" | "rlxsignal" => Action::Signal(self.channels()?),
             "wait" | "rlxwait" => Action::Wait(self.channels()?),
             "flush" => Action::Flush(self.channels()?),
@@ -204,7 +207,7 @@ impl OpReader<'_, '_> {
         let (node, alignment) = (context.get("unit_size"), self.block.header.alignment);
         let unit = Some(node.number()?)
             .filter(|unit| *unit > 0 && unit.is_multiple_of(alignment))
-            .and_then(|unit| unit.checked_next_multiple_of(GRANULE))
+            .and_then(|unit| unit.checked_next_multiple_of(CHUNK_ALIGNMENT))
             .ok_or_else(|| {
                 node.invalid(format_args!("must be a positive multiple of {alignment}"))
             })?;
@@ -227,7 +230,7 @@ impl OpReader<'_, '_> {
         Ok(())
     }
 
-    fn run(&mut self, entry: &Node, (kind, form): Role) -> Result<Run> {
+    fn range(&mut self, entry: &Node, (kind, form): Role) -> Result<ChunkRef> {
         let (size, chunks) = (entry.get("size"), self.block.extent.chunks);
         if size.number()? != u64::from(chunks) {
             return Err(size.invalid(format_args!("must be {chunks}, as the source's is")));
@@ -238,14 +241,14 @@ impl OpReader<'_, '_> {
             ChannelType::Switch => pick("switch_channel_id", "switch channels of the block")?,
             _ => pick("buffer_id", "remote buffers of the block for this channel type")?,
         };
-        self.block.run(owner, buffer, &entry.get("index"), form)
+        self.block.range(owner, buffer, &entry.get("index"), form)
     }
 
-    fn runs(&mut self, list: &Node, (first, rest): Roles) -> Result<Vec<Run>> {
+    fn ranges(&mut self, list: &Node, (first, rest): Roles) -> Result<Vec<ChunkRef>> {
         let entries =
             if rest.is_some() { list.list_from(first.len()) } else { list.list_of(first.len()) }?;
         let roles = first.iter().chain(rest.iter().cycle());
-        entries.iter().zip(roles).map(|(entry, role)| self.run(entry, *role)).collect()
+        entries.iter().zip(roles).map(|(entry, role)| self.range(entry, *role)).collect()
     }
 
     fn reduction(&self) -> Result<Reduction> {
@@ -261,12 +264,12 @@ impl OpReader<'_, '_> {
     fn reduce(&mut self) -> Result<()> {
         let (op, (from, to)) = (self.op, roles(self.block.name));
         self.set_extent(&op.get("src_buff").list_from(1)?[0])?;
-        let mut sources = self.runs(&op.get("src_buff"), from)?;
+        let mut sources = self.ranges(&op.get("src_buff"), from)?;
         if from.1 == Some(OWN_PACKETS) {
             // MSCCL++ adds the plain source last in a sum of packets.
             sources.rotate_left(1);
         }
-        let destinations = self.runs(&op.get("dst_buff"), to)?;
+        let destinations = self.ranges(&op.get("dst_buff"), to)?;
         self.block.reduce(sources, destinations, self.reduction()?);
         Ok(())
     }
@@ -281,8 +284,8 @@ impl OpReader<'_, '_> {
         if read_buffer(&named)? != buffer {
             return Err(named.invalid(format_args!("the channel is over {buffer}")));
         }
-        let from = self.block.run(group, buffer, &op.get("buffer_offset"), Encoding::Plain)?;
-        let to = self.run(&op.get("dst_chunk"), OWN)?;
+        let from = self.block.range(group, buffer, &op.get("buffer_offset"), Encoding::Plain)?;
+        let to = self.range(&op.get("dst_chunk"), OWN)?;
         self.block.reduce(vec![from], vec![to], self.reduction()?);
         Ok(())
     }
@@ -304,7 +307,7 @@ impl OpReader<'_, '_> {
         let mut channels = Vec::new();
         for (index, (target, source)) in targets.iter().zip(sources.iter().cycle()).enumerate() {
             self.set_extent(source)?;
-            let (from, to) = (self.run(source, from_role)?, self.run(target, to_role)?);
+            let (from, to) = (self.range(source, from_role)?, self.range(target, to_role)?);
             let Some(id) = ids.get(index) else {
                 self.block.copy(from, to);
                 continue;

@@ -2,7 +2,7 @@
 
 use super::node::Node;
 use crate::error::Result;
-use crate::program::Area;
+use crate::program::BufferType;
 
 /// The type of channel through which an op reaches other ranks.
 #[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
@@ -59,11 +59,11 @@ pub(super) fn identify(
     Ok((name, kind))
 }
 
-pub(super) fn read_buffer(node: &Node) -> Result<Area> {
+pub(super) fn read_buffer(node: &Node) -> Result<BufferType> {
     match node.text() {
-        Ok("i") => Ok(Area::Input),
-        Ok("o") => Ok(Area::Output),
-        Ok("s") => Ok(Area::Scratch),
+        Ok("i") => Ok(BufferType::Input),
+        Ok("o") => Ok(BufferType::Output),
+        Ok("s") => Ok(BufferType::Scratch),
         _ => Err(node.expected("\"i\", \"o\" or \"s\"")),
     }
 }

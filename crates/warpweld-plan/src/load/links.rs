@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::node::Node;
 use crate::error::Result;
 use crate::limits::MAX_IDS;
-use crate::program::{Area, Channel, Program};
+use crate::program::{BufferType, Channel, Program};
 
 /// The switch channels that the ranks have declared so far.
 #[derive(Default)]
 pub(super) struct Links {
     group_ids: BTreeMap<Vec<u32>, u32>,
     /// For each group, the buffers that each member binds to it, in file order.
-    bound: Vec<Vec<Vec<Area>>>,
+    bound: Vec<Vec<Vec<BufferType>>>,
 }
 
 impl Links {
@@ -21,7 +21,7 @@ impl Links {
         &mut self,
         program: &mut Program,
         rank: u32,
-        area: Area,
+        buffer_type: BufferType,
         node: &Node,
     ) -> Result<u32> {
         let mut members = 0u64;
@@ -42,7 +42,7 @@ impl Links {
             program.groups.len() as u32 - 1
         });
         node.within(program.groups.len() as u64, MAX_IDS)?;
-        self.bound[group as usize][place].push(area);
+        self.bound[group as usize][place].push(buffer_type);
         Ok(group)
     }
 
@@ -67,8 +67,8 @@ impl Links {
         }
         let mut ends: Vec<_> = ends.into_iter().map(Vec::into_iter).collect();
         for (rank, rank_program) in program.ranks.iter_mut().enumerate() {
-            for Channel { peer, far_end, is_port } in &mut rank_program.channels {
-                *far_end = ends[lane(*peer as usize, rank, *is_port)].next();
+            for Channel { peer, peer_end, is_port } in &mut rank_program.channels {
+                *peer_end = ends[lane(*peer as usize, rank, *is_port)].next();
             }
         }
         Ok(())

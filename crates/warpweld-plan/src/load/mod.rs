@@ -16,7 +16,7 @@ use self::links::Links;
 use self::node::Node;
 use crate::error::{Error, Result};
 use crate::limits::{MAX_BLOCKS, MAX_RANKS};
-use crate::program::{Area, Program};
+use crate::program::{BufferType, Program};
 
 /// Reads a plan in the classic or the current format. The result has not been
 /// [checked](crate::check) yet.
@@ -45,7 +45,7 @@ pub fn load(bytes: &[u8]) -> std::result::Result<Program, Error> {
         }
     }
     links.join(&mut program, &gpus)?;
-    program.doubles_scratch &= program.chunks[Area::Scratch as usize] > 0;
+    program.doubles_scratch &= program.chunks[BufferType::Scratch as usize] > 0;
     Ok(program)
 }
 

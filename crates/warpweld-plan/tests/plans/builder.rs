@@ -1,4 +1,4 @@
-//! Plans written in Rust, and those that are built in.
+//! Tests of plans that are written with the builder, and of the built-in plans.
 
 use std::ops::Range;
 
@@ -6,14 +6,14 @@ use warpweld_plan::ErrorKind::{Invalid, Race, TooLarge, WrongResult};
 use warpweld_plan::program::{Action, Owner, Program};
 use warpweld_plan::{Block, Builder, Checked, Chunks, Collective, Error, Reduction, check};
 
-use crate::{fails, runs};
+use crate::{computes_result, fails};
 
 fn verdict(plan: Builder) -> Result<Checked, Error> {
     plan.try_into().and_then(check)
 }
 
 fn built_in(ranks: usize, blocks: usize) -> Vec<Builder> {
-    // Hosts of one, two, three and more ranks, and not in order.
+    // These hosts have one, two, three and more ranks, which are not consecutive.
     let hosts: Vec<_> = (0..ranks).map(|rank| (rank * 11 % ranks * 2).isqrt()).collect();
     let either_way = [
         Builder::all_reduce(ranks, blocks),
@@ -35,7 +35,7 @@ fn actions(program: &Program) -> impl Iterator<Item = &Action> {
 fn built_in_plans_are_right_as_written() {
     for (ranks, blocks) in [(1, 1), (1, 3), (2, 1), (2, 8), (3, 2), (5, 3), (8, 4)] {
         for plan in built_in(ranks, blocks) {
-            assert!(runs(verdict(plan)).is_empty());
+            assert!(computes_result(verdict(plan)).is_empty());
         }
     }
     for plan in built_in(64, 2) {
@@ -103,7 +103,10 @@ fn a_written_plan_may_leave_its_handshakes_to_the_checker() {
         }
         plan.block(rank, 1).copy(Chunks::scratch(0..2), [Chunks::output(0..2).on(peer)]);
     }
-    assert_eq!(runs(verdict(plan)).to_string(), "opening handshake, closing handshake, flush");
+    assert_eq!(
+        computes_result(verdict(plan)).to_string(),
+        "opening handshake, closing handshake, flush"
+    );
 }
 
 #[test]

@@ -1,4 +1,4 @@
-//! What is added so that calls can follow one another.
+//! Tests of the synchronisation that the checker adds so that calls can follow one another.
 
 use serde_json::Value;
 use warpweld_plan::program::Program;
@@ -8,9 +8,10 @@ use crate::notation::{FORMATS, current, pair};
 use crate::support::interpreter::find_fault;
 use crate::{passes, verdict, with};
 
-/// Requires that the plan gains just this, and that it goes wrong exactly if it gains something.
+/// Asserts that the checker adds exactly `added`, and that the plan as written goes wrong on some
+/// schedule if and only if something was added.
 #[track_caller]
-fn gains(plan: &Value, added: &str) {
+fn assert_added(plan: &Value, added: &str) {
     assert_eq!(passes(plan).to_string(), added);
     let program = load(plan.to_string().as_bytes()).unwrap();
     assert_eq!(find_fault(&program, 200).is_none(), added == "nothing");
@@ -34,39 +35,39 @@ fn each_handshake_is_added_on_its_own() {
             ),
             ("port put i0 > P:o0", "opening handshake, closing handshake, flush"),
         ] {
-            gains(&pair(format, "sendrecv", [1; 3], ops), added);
+            assert_added(&pair(format, "sendrecv", [1; 3], ops), added);
         }
     }
 }
 
 #[test]
-fn two_halves_of_scratch_spare_a_handshake() {
+fn double_buffered_scratch_saves_a_handshake() {
     let plan = pair(current, "sendrecv", [1; 3], "put i0 > P:s0; signal P; wait P; copy s0 > o0");
-    gains(&plan, "opening handshake");
-    gains(&with(&plan, "/use_double_scratch_buffer", true), "nothing");
-    gains(&pair(current, "sendrecv", [1; 3], "ppkt i0 > P:s0 | upkt s0 > o0"), "nothing");
+    assert_added(&plan, "opening handshake");
+    assert_added(&with(&plan, "/use_double_scratch_buffer", true), "nothing");
+    assert_added(&pair(current, "sendrecv", [1; 3], "ppkt i0 > P:s0 | upkt s0 > o0"), "nothing");
 }
 
 #[test]
 fn a_small_call_between_two_large_ones_may_keep_nothing_apart() {
     let swap = |share| format!("ppkt i0 > P:s0 {share}; upkt s0 > o0 {share}");
-    gains(&pair(current, "custom", [1; 3], &swap("1/2")), "nothing");
-    // The first half of one granule is empty.
-    gains(&pair(current, "custom", [1; 3], &swap("0/2")), "opening handshake");
+    assert_added(&pair(current, "custom", [1; 3], &swap("1/2")), "nothing");
+    // At the smallest size, a chunk has 16 bytes and its first half is empty.
+    assert_added(&pair(current, "custom", [1; 3], &swap("0/2")), "opening handshake");
 }
 
 #[test]
 fn a_closing_handshake_follows_a_transfer_that_another_block_flushes() {
     let put = "signal P; wait P; port put i0 > P:o0";
     let plan = |rest| pair(current, "sendrecv", [1; 3], &format!("{put}; {rest}"));
-    gains(&plan("port flush P"), "closing handshake");
-    gains(&plan("barrier 0 2 | barrier 0 2; port flush P"), "closing handshake, flush");
+    assert_added(&plan("port flush P"), "closing handshake");
+    assert_added(&plan("barrier 0 2 | barrier 0 2; port flush P"), "closing handshake, flush");
 }
 
 #[test]
-fn a_rank_that_only_sends_packets_is_held_back() {
+fn a_rank_that_only_sends_packets_waits_for_its_receiver() {
     let plan = current("broadcast", [1; 3], &["copy i0 > o0 | ppkt i0 > 1:s0", "upkt s0 > o0"]);
-    gains(&plan, "opening handshake");
+    assert_added(&plan, "opening handshake");
     let checked = verdict(&plan).unwrap();
     let blocks = checked.program().ranks.iter().flat_map(|rank| &rank.blocks);
     let names: Vec<Vec<_>> =

@@ -1,4 +1,4 @@
-//! How files are read: spellings, sizes, mistakes and limits.
+//! Tests of reading files: spellings, sizes, mistakes and limits.
 
 use serde_json::{Value, json};
 use warpweld_plan::ErrorKind::{Invalid, Malformed, TooLarge, WrongResult};
@@ -44,7 +44,16 @@ fn any_way_of_saving_a_file_loads_alike() {
 }
 
 #[test]
-fn the_first_classic_plans_give_a_copy_one_local_run() {
+fn a_repeated_key_and_an_unused_field_of_any_type_are_accepted() {
+    let plan = exchange(current);
+    let repeated = plan.to_string().replace("\"inplace\":", "\"inplace\":true,\"inplace\":");
+    assert_eq!(load(repeated.as_bytes()), Ok(program(&plan)));
+    let unused = with(&plan, "/gpus/0/threadblocks/0/ops/2/channel_ids", "none");
+    assert_eq!(program(&unused), program(&plan));
+}
+
+#[test]
+fn the_first_classic_plans_give_a_copy_one_local_range() {
     let op = "/gpus/0/threadblocks/0/ops/0";
     for (ops, end, buffer) in [("ppkt i1 > P:s0", "src", "i"), ("get P:i0 > o1", "dst", "o")] {
         let plan = pair(classic, "custom", [2; 3], ops);
@@ -142,7 +151,7 @@ fn only_the_current_format_doubles_plain_scratch() {
 #[test]
 fn channels_pair_in_file_order_and_a_surplus_one_has_no_far_end() {
     let plan = with(&exchange(current), "/gpus/0/channels/0/connected_to", json!([1, 1]));
-    let ends = program(&plan).ranks[0].channels.iter().map(|end| end.far_end).collect::<Vec<_>>();
+    let ends = program(&plan).ranks[0].channels.iter().map(|end| end.peer_end).collect::<Vec<_>>();
     assert_eq!(ends, [Some(0), None, Some(1)]);
     passes(&plan);
     let plan = with(&plan, "/gpus/0/threadblocks/0/channels/0/channel_ids", json!([1]));
@@ -191,7 +200,7 @@ fn small_files_that_would_be_long_to_check_are_refused() {
 }
 
 #[test]
-fn there_are_no_small_tables() {
+fn blocks_have_no_small_limit_on_ops_or_channels() {
     // Eighteen ranks make 17 channels in a block and 17 peers in an op.
     let ranks: Vec<_> = (0..18)
         .map(|rank| {

@@ -1,4 +1,4 @@
-//! Loads, checks and builds small plans of our own.
+//! Loads, checks and builds small plans that are written for these tests.
 
 mod builder;
 mod calls;
@@ -20,14 +20,15 @@ fn verdict(plan: &Value) -> Result<Checked, Error> {
     support::load_and_check(plan.to_string().as_bytes())
 }
 
-/// Requires that the plan passes and gives its result, and says what it gained.
+/// Asserts that the plan passes the checker and computes its result. Returns what the checker
+/// added.
 #[track_caller]
 fn passes(plan: &Value) -> Additions {
-    runs(verdict(plan))
+    computes_result(verdict(plan))
 }
 
 #[track_caller]
-fn runs(verdict: Result<Checked, Error>) -> Additions {
+fn computes_result(verdict: Result<Checked, Error>) -> Additions {
     let checked = verdict.unwrap();
     assert_eq!(support::interpreter::find_fault(checked.program(), 8), None);
     checked.added()
@@ -44,7 +45,7 @@ fn fails(verdict: Result<Checked, Error>, kind: ErrorKind, words: &str) {
     assert!(error.kind() == kind && error.to_string().contains(words), "{error:?}");
 }
 
-/// The plan with the field at a JSON pointer set, whether or not it was there.
+/// Returns the plan with the field at a JSON pointer set, whether or not the field existed.
 fn with(plan: &Value, pointer: &str, value: impl Into<Value>) -> Value {
     let mut plan = plan.clone();
     let (parent, key) = pointer.rsplit_once('/').unwrap();

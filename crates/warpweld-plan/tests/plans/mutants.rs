@@ -1,4 +1,4 @@
-//! Seeded mistakes in plans of both formats.
+//! Tests that a plan of either format with a seeded mistake is refused, or is still right.
 
 use crate::notation::{classic, current, pair};
 use crate::support::mutate::{Mutation, mutate};

@@ -1,34 +1,39 @@
 //! Writes plan files from a short notation, such as `signal 1; port put i0+2 > 1:s0+2 | wait 1`.
 //!
-//! `|` parts blocks and `;` ops. An op is its name, then its peers or ids, or its sources, `>` and its
-//! destinations, and perhaps a share, `1/2`. A run is its buffer and first chunk, after `rank:` if it is
-//! a peer's or `*:` for the switch, and before `+length`. Pipelines are `pipeline 1 { op, op }`.
-//! All blocks of a rank use the same memory channel and the same port channel to each peer.
+//! `|` separates blocks, and `;` separates ops. An op is its name, followed either by its peers or
+//! ids, or by its sources, `>`, its destinations and perhaps a share such as `1/2`.
+//!
+//! A chunk range is its buffer and first chunk, such as `s0`. The prefix `rank:` puts it on a peer,
+//! the prefix `*:` puts it on the switch group, and the suffix `+length` gives its length. A
+//! pipeline is `pipeline 1 { op, op }`. All blocks of a rank use the same memory channel and the
+//! same port channel to each peer.
 
 use serde_json::{Value, json};
 
 const BUFFERS: [&str; 3] = ["i", "o", "s"];
 const KINDS: [&str; 2] = ["memory", "port"];
 
-/// A plan out of place, with `chunks` of input, output and scratch, and the ops of each rank.
+/// Writes an out-of-place plan with `chunks` of input, output and scratch, and the ops of each
+/// rank.
 pub type Format = fn(collective: &str, chunks: [u32; 3], ranks: &[&str]) -> Value;
 pub const FORMATS: [Format; 2] = [classic, current];
 
-/// Two ranks with the same ops, in which `P` is the other rank and `R` this one.
+/// Writes a plan for two ranks with the same ops, in which `P` is the other rank and `R` is this
+/// one.
 pub fn pair(format: Format, collective: &str, chunks: [u32; 3], ops: &str) -> Value {
     let [first, second] =
         [("0", "1"), ("1", "0")].map(|(r, p)| ops.replace('R', r).replace('P', p));
     format(collective, chunks, &[&first, &second])
 }
 
-struct Run<'a> {
+struct ChunkRef<'a> {
     owner: Option<&'a str>,
     buffer: &'a str,
     chunk: u32,
     length: u32,
 }
 
-impl<'a> Run<'a> {
+impl<'a> ChunkRef<'a> {
     fn parse(word: &'a str) -> Self {
         let (owner, rest) = word.split_once(':').map_or((None, word), |(o, rest)| (Some(o), rest));
         let (chunk, length) = rest[1..].split_once('+').unwrap_or((&rest[1..], "1"));
@@ -49,8 +54,8 @@ struct Op<'a> {
     name: &'a str,
     kind: &'a str,
     numbers: Vec<&'a str>,
-    sources: Vec<Run<'a>>,
-    destinations: Vec<Run<'a>>,
+    sources: Vec<ChunkRef<'a>>,
+    destinations: Vec<ChunkRef<'a>>,
     share: Option<[u32; 2]>,
 }
 
@@ -76,11 +81,11 @@ impl<'a> Op<'a> {
             name,
             kind,
             numbers,
-            sources: sources.into_iter().map(Run::parse).collect(),
+            sources: sources.into_iter().map(ChunkRef::parse).collect(),
             destinations: right
                 .split_whitespace()
                 .filter(|w| !w.contains('/'))
-                .map(Run::parse)
+                .map(ChunkRef::parse)
                 .collect(),
             share: share.map(|(share, shares)| [share, shares].map(|n| n.parse().unwrap())),
         }
@@ -91,13 +96,14 @@ impl<'a> Op<'a> {
     }
 }
 
-/// A peer's position among those of `rank`.
-fn place(rank: usize, peer: &str) -> usize {
+/// Returns a peer's position among the peers of `rank`.
+fn peer_index(rank: usize, peer: &str) -> usize {
     let peer: usize = peer.parse().unwrap();
     peer - usize::from(peer > rank)
 }
 
-/// `gpu` gives a rank's fields from its peers, and the fields that all its blocks have.
+/// Assembles a file. From a rank's peers, `gpu` returns the rank's fields and the fields that all
+/// its blocks share.
 fn plan(
     collective: &str,
     ranks: &[&str],
@@ -156,26 +162,26 @@ fn classic_op(rank: usize, text: &str) -> Value {
         return json;
     }
     let is_copies = ["put", "ppkt", "rppkt", "pws", "pwsf", "get"].contains(&op.name);
-    for (side, end, runs) in [("i", "src", &op.sources), ("o", "dst", &op.destinations)] {
+    for (side, end, ranges) in [("i", "src", &op.sources), ("o", "dst", &op.destinations)] {
         let mut channels: Vec<_> =
-            op.numbers.iter().map(|peer| json!({"id": place(rank, peer)})).collect();
+            op.numbers.iter().map(|peer| json!({"id": peer_index(rank, peer)})).collect();
         let (mut buffer, mut listed) = ("s", Vec::new());
-        for (index, run) in runs.iter().enumerate() {
-            json["cnt"] = run.length.into();
-            match run.owner {
+        for (index, range) in ranges.iter().enumerate() {
+            json["cnt"] = range.length.into();
+            match range.owner {
                 Some("*") => channels.push(json!({"id": 0})),
                 Some(peer) => {
-                    buffer = run.buffer;
-                    channels.push(json!({"id": place(rank, peer), "off": run.chunk}));
+                    buffer = range.buffer;
+                    channels.push(json!({"id": peer_index(rank, peer), "off": range.chunk}));
                 }
                 None if is_copies || index > 0 => {
-                    listed.push(json!({"buff": run.buffer, "off": run.chunk}))
+                    listed.push(json!({"buff": range.buffer, "off": range.chunk}))
                 }
                 None => {}
             }
             if index == 0 && !is_copies {
-                json[format!("{end}buff")] = run.buffer.into();
-                json[format!("{end}off")] = run.chunk.into();
+                json[format!("{end}buff")] = range.buffer.into();
+                json[format!("{end}off")] = range.chunk.into();
             }
         }
         json[format!("{side}_buff")] = json!({"src": "i", "dst": buffer});
@@ -224,20 +230,22 @@ fn current_op(rank: usize, text: &str) -> Value {
         json["semaphore_ids"] = (0..op.numbers.len()).map(|index| op.number(index)).collect();
     } else {
         let targets =
-            op.destinations.iter().filter_map(|run| run.owner).filter(|&owner| owner != "*");
+            op.destinations.iter().filter_map(|range| range.owner).filter(|&owner| owner != "*");
         json["channel_ids"] =
-            op.numbers.iter().copied().chain(targets).map(|peer| place(rank, peer)).collect();
+            op.numbers.iter().copied().chain(targets).map(|peer| peer_index(rank, peer)).collect();
     }
-    for (field, runs) in [("src_buff", &op.sources), ("dst_buff", &op.destinations)] {
-        let entry = |run: &Run| {
-            let (field, value) = match run.owner {
-                None => ("type", json!(run.buffer)),
-                Some("*") => ("switch_channel_id", json!(run.buffer_number())),
-                Some(peer) => ("buffer_id", json!(3 * place(rank, peer) + run.buffer_number())),
+    for (field, ranges) in [("src_buff", &op.sources), ("dst_buff", &op.destinations)] {
+        let entry = |range: &ChunkRef| {
+            let (field, value) = match range.owner {
+                None => ("type", json!(range.buffer)),
+                Some("*") => ("switch_channel_id", json!(range.buffer_number())),
+                Some(peer) => {
+                    ("buffer_id", json!(3 * peer_index(rank, peer) + range.buffer_number()))
+                }
             };
-            json!({field: value, "index": run.chunk, "size": run.length})
+            json!({field: value, "index": range.chunk, "size": range.length})
         };
-        json[field] = runs.iter().map(entry).collect();
+        json[field] = ranges.iter().map(entry).collect();
     }
     if let Some([share, shares]) = op.share {
         json["tbg_info"] = json!({"tb_id": share, "tbg_size": shares});

@@ -1,8 +1,8 @@
-//! What each op of each format means.
+//! Tests of the steps to which each op of each format is lowered.
 
 use serde_json::{Value, json};
 use warpweld_plan::load;
-use warpweld_plan::program::{Action, Owner, Program, Run};
+use warpweld_plan::program::{Action, ChunkRef, Owner, Program};
 
 use crate::notation::{Format, classic, current};
 use crate::with;
@@ -13,7 +13,7 @@ fn three_ranks(format: Format, op: &str) -> Value {
     format("custom", [8, 8, 8], &[op, "", ""])
 }
 
-/// The steps of the first block, in the notation of the plans, with `p` for packets.
+/// Prints the steps of the first block in the plans' notation, with `p` for packets.
 fn steps(plan: &Value) -> String {
     let program = load(plan.to_string().as_bytes()).unwrap();
     let steps = program.ranks[0].blocks[0].iter().map(|step| show(&program, &step.action));
@@ -21,15 +21,15 @@ fn steps(plan: &Value) -> String {
 }
 
 fn show(program: &Program, action: &Action) -> String {
-    let run = |run: &Run| {
-        let owner = match run.owner {
+    let range = |range: &ChunkRef| {
+        let owner = match range.owner {
             Owner::Rank(0) => String::new(),
             Owner::Rank(rank) => format!("{rank}:"),
             Owner::Group(_) => "*:".into(),
         };
-        format!("{owner}{}{}", &run.area.to_string()[..1], run.chunk)
+        format!("{owner}{}{}", &range.buffer_type.to_string()[..1], range.chunk)
     };
-    let runs = |runs: &[Run]| runs.iter().map(run).collect::<Vec<_>>().join(" ");
+    let ranges = |ranges: &[ChunkRef]| ranges.iter().map(range).collect::<Vec<_>>().join(" ");
     let channels = |verb: &str, ids: &[u32]| {
         let ends = ids.iter().map(|&id| program.ranks[0].channels[id as usize]);
         let ends =
@@ -40,10 +40,15 @@ fn show(program: &Program, action: &Action) -> String {
         Action::Signal(ids) => channels("signal", ids),
         Action::Wait(ids) => channels("wait", ids),
         Action::Flush(ids) => channels("flush", ids),
-        Action::Move(data) => format!("{} > {}", runs(&data.sources), runs(&data.destinations)),
+        Action::Move(data) => format!("{} > {}", ranges(&data.sources), ranges(&data.destinations)),
         Action::Send(copy) => {
             let verb = if copy.awaits_packets { "forward" } else { "send" };
-            format!("{} {} > {}", channels(verb, &[copy.channel]), run(&copy.from), run(&copy.to))
+            format!(
+                "{} {} > {}",
+                channels(verb, &[copy.channel]),
+                range(&copy.from),
+                range(&copy.to)
+            )
         }
         other => format!("{other:?}"),
     }
@@ -56,7 +61,7 @@ fn means(format: Format, table: &[(&str, &str)]) {
 }
 
 const IN_BOTH: &[(&str, &str)] = &[
-    ("nop", "Nothing"),
+    ("nop", "Nop"),
     ("barrier 40 1", "Barrier(0)"),
     ("copy i1 > o2", "i1 > o2"),
     ("put i1 s2 > 1:o3 2:o4", "i1 > 1:o3; s2 > 2:o4"),

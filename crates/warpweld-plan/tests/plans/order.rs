@@ -1,4 +1,4 @@
-//! Races and deadlocks within one call.
+//! Tests of races and deadlocks within one call.
 
 use serde_json::Value;
 use warpweld_plan::ErrorKind::{Deadlock, Race};
@@ -12,7 +12,8 @@ fn swap(ops: &str) -> Value {
     pair(current, "sendrecv", [1, 1, 4], ops)
 }
 
-/// Requires a race, and a schedule that shows it to be one, though calls are kept apart.
+/// Asserts that the checker reports a race, and that some schedule shows the race even with
+/// barriers between calls.
 #[track_caller]
 fn races(ops: &str) {
     refused(&swap(ops), Race, "a race");
@@ -105,16 +106,16 @@ fn a_port_copies_packets_without_waiting_for_them() {
 }
 
 #[test]
-fn packets_prove_their_own_cells_and_earlier_steps() {
+fn packets_prove_their_own_loads_and_earlier_steps() {
     passes(&swap("put i0 > P:s1; ppkt i0 > P:s0 | upkt s0 > s2; copy s1 > o0"));
     races("ppkt i0 > P:s0; put i0 > P:s1 | upkt s0 > s2; copy s1 > o0");
-    let spoil = |second| {
+    let overwrite = |second| {
         format!(
             "get P:i0 > s0; get P:i0 > s1; cpkt s0+2 > s0+2 | upkt s0 > s2; copy i0 > {second}; upkt s1 > o0"
         )
     };
-    passes(&swap(&spoil("s0")));
-    races(&spoil("s1"));
+    passes(&swap(&overwrite("s0")));
+    races(&overwrite("s1"));
 }
 
 #[test]

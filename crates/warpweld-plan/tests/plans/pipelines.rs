@@ -1,4 +1,4 @@
-//! The sizes that are claimed for plans with pipelines.
+//! Tests of the message sizes that the checker proves for plans with pipelines.
 
 use fastrand::Rng;
 use serde_json::Value;
@@ -8,10 +8,11 @@ use crate::notation::{current, pair};
 use crate::support::interpreter::find_fault;
 use crate::{passes, refused, verdict, with};
 
-/// What the notation gives every pipeline.
+/// The unit that the notation gives every pipeline.
 const UNIT: u64 = 4096;
 
-/// Two ranks that swap their inputs, with these initial values of their first semaphores.
+/// Writes a plan in which two ranks swap their inputs. `credits` are the initial values of their
+/// first semaphores.
 fn swap(ops: &str, credits: &[u32]) -> Value {
     let mut plan = pair(current, "sendrecv", [1, 1, 4], ops);
     for (rank, (id, &credit)) in
@@ -111,7 +112,8 @@ fn what_only_one_round_hides_is_found() {
     let halves = "get P:i0 > s0 0/2; pipeline 1 { copy s0 > o0 0/2 }
         | get P:i0 > s0 1/2; pipeline 1 { copy s0 > o0 1/2 }";
     refused(&swap(halves, &[]), Race, "a race");
-    // A run of two chunks gets to its second later than a run that starts there.
+    // A range of two chunks reaches its second chunk in a later round than a range that starts
+    // there.
     let late = "get P:i0 > s0; copy s0 > s1; pipeline 2 { copy s0+2 > s2+2, copy s3 > o0 }";
     refused(&swap(late, &[]), WrongResult, "before anything writes it");
     let relay = "get P:i0 > o0; pipeline 1 { sem_release 0, sem_acquire 1 }
@@ -119,7 +121,7 @@ fn what_only_one_round_hides_is_found() {
     refused(&swap(relay, &[]), Deadlock, "in messages over 4096 bytes");
 }
 
-/// One rank's blocks, each with ops before, in, between and after two pipelines.
+/// Writes one rank's blocks. Each has ops before, in, between and after two pipelines.
 fn random_ops(rng: &mut Rng) -> String {
     let mut parts: [[Vec<String>; 5]; 3] = Default::default();
     let mut written = vec!["i0".to_owned(), "i1".to_owned()];
@@ -146,7 +148,8 @@ fn random_ops(rng: &mut Rng) -> String {
                 4 => ["signal P".into(), "wait P".into()],
                 _ => [format!("sem_release {id}"), format!("sem_acquire {id}")],
             };
-            // The take is mostly in the same part, and else in another of its kind.
+            // The wait is usually in the same part, and otherwise in another part that is also
+            // inside, or also outside, a pipeline.
             let other = if rng.u32(..3) > 0 { part } else { (part + 2) % 4 };
             parts[block][part].push(add);
             block = rng.usize(..3);
@@ -162,7 +165,8 @@ fn random_ops(rng: &mut Rng) -> String {
     parts.map(|parts| parts.iter().enumerate().map(text).collect::<String>()).join("|")
 }
 
-/// The interpreter goes to a fourth round, and the proof for every size follows only the first.
+/// The test interpreter runs up to four rounds, while the proof for every size executes only the
+/// first.
 #[test]
 fn random_pipelines_that_pass_are_right_in_later_rounds() {
     let (seeds, mut unlimited) = (4000, 0);

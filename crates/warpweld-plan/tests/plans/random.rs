@@ -1,4 +1,5 @@
-//! Random plans. One that passes the checker must finish, with one result, on every schedule.
+//! Tests with random plans. A plan that passes the checker must finish with the same result on
+//! every schedule.
 
 use fastrand::Rng;
 use warpweld_plan::ErrorKind::TooLarge;
@@ -10,11 +11,12 @@ use crate::{verdict, with};
 const CHUNKS: usize = 3;
 const BLOCKS: usize = 2;
 
-/// Writes ops in an order that could run, so that a good part of the plans are sound.
+/// Writes ops in an order that could run, so that many of the plans are sound.
 struct Writer {
     rng: Rng,
     blocks: Vec<[String; BLOCKS]>,
-    /// Chunks of each rank that some op has written: plain ones by name, and packets by number.
+    /// The chunks of each rank that some op has written. Plain chunks are listed by name, and
+    /// packets by index.
     plain: Vec<Vec<String>>,
     packets: Vec<Vec<usize>>,
     /// Whether ops move only the first half of their chunks, which is empty at the least size.
@@ -104,7 +106,7 @@ fn random_plans_are_refused_or_have_one_result() {
                 sound += 1;
                 assert_eq!(find_fault(checked.program(), 20), None, "seed {seed}: {texts:?}");
             }
-            // Additions that never suffice end this way.
+            // `TooLarge` would mean that the checker's repairs never converged.
             Err(error) => assert_ne!(error.kind(), TooLarge, "seed {seed}: {texts:?}"),
         }
     }

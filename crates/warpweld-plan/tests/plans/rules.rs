@@ -1,4 +1,5 @@
-//! What must be in range, which counts must match, and what the result must be.
+//! Tests of the checker's rules: indices are in range, counts match, and the result is the
+//! collective's.
 
 use serde_json::json;
 use warpweld_plan::ErrorKind::{Deadlock, Invalid, Malformed, Race, WrongResult};
@@ -160,7 +161,7 @@ fn a_program_that_no_file_gave_is_validated() {
     let damages: [(Damage, &str); 9] = [
         (|program| program.chunks[2] = 0, "in 0 chunks of scratch"),
         (|program| program.groups[0] = vec![0, 2], "switch group"),
-        (|program| program.ranks[0].channels[0].far_end = Some(1), "cannot lead to rank 1"),
+        (|program| program.ranks[0].channels[0].peer_end = Some(1), "cannot lead to rank 1"),
         (|program| *action(program, 0) = Action::Barrier(0), "names barrier 0, of 0"),
         (|program| *action(program, 0) = Action::Wait(vec![2]), "names channel 2, of 2"),
         (|program| *action(program, 0) = Action::Flush(vec![0]), "needs a port channel"),

@@ -1,4 +1,5 @@
-//! The sample plans of MSCCL++, which are kept outside the repository: `plans` in `WARPWELD_SHARED`.
+//! Tests with MSCCL++'s sample plans. They are not in the repository, but in the folder `plans` of
+//! `WARPWELD_SHARED`.
 
 #[path = "../support/mod.rs"]
 mod support;
@@ -50,7 +51,8 @@ fn read(folder: &Path, name: &str) -> Vec<u8> {
     fs::read(folder.join(name).with_extension("json")).unwrap()
 }
 
-/// Each sound plan's name and file, and whether the folder's table says that it needs a fence.
+/// Returns each sound plan's name and file, and whether the folder's table says that it needs a
+/// fence.
 fn sound_plans(folder: &Path) -> Vec<(String, Vec<u8>, bool)> {
     let table = fs::read_to_string(folder.join("README.md")).unwrap();
     let (mut format, mut plans) = ("", Vec::new());
@@ -109,7 +111,7 @@ fn mutants_are_refused_or_right(folder: &Path) {
 }
 
 fn time_grows_with_the_ops(folder: &Path) {
-    // An all-to-all in place undoes itself, so only an odd number of them is one.
+    // Two in-place all-to-alls cancel out, so only an odd number of them computes an all-to-all.
     let file = read(folder, LARGEST);
     let mut plan: Value = serde_json::from_slice(&file).unwrap();
     for gpu in plan["gpus"].as_array_mut().unwrap() {

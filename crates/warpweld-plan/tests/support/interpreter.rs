@@ -1,24 +1,27 @@
-//! Runs a program on random schedules, one load or store at a time. It shares nothing with the checker.
+//! Runs a program on random schedules, one load or store at a time. It shares no code with the
+//! checker, and so serves as the checker's oracle.
 //!
-//! A granule is one number. Ranks make several calls of different sizes with nothing between them, and
-//! spoil their buffers as soon as they have read a result.
+//! One number stands for 16 bytes of data, which is called an element here. Ranks make several
+//! calls of different sizes back to back, and overwrite their buffers as soon as they have read a
+//! result.
 
 use std::collections::{HashMap, VecDeque};
 
 use fastrand::Rng;
 use warpweld_plan::program::{
-    Action, Area, Collective, Extent, GRANULE, Owner, Program, Reduction, Run, Step,
+    Action, BufferType, CHUNK_ALIGNMENT, ChunkRef, Collective, Extent, Owner, Program, Reduction,
+    Step,
 };
 
 const CALLS: usize = 5;
-const MOST_GRANULES: usize = 7;
-/// Granules in a round of the pipeline whose unit is least.
+const MAX_ELEMENTS: usize = 7;
+/// The number of elements in a round of the pipeline with the smallest unit.
 const LEAST_UNIT: u64 = 2;
 
-/// Outputs by call, size and rank. Where no collective is named, schedules must agree on them.
+/// The outputs by call, size and rank. For a custom collective, all schedules must agree on them.
 type Results = HashMap<[usize; 3], Vec<u64>>;
 
-/// The first wrong result or deadlock in this many schedules.
+/// Returns the first wrong result or deadlock in this many schedules.
 pub fn find_fault(program: &Program, schedules: u64) -> Option<String> {
     let mut results = Results::new();
     (0..schedules).find_map(|seed| {
@@ -29,7 +32,8 @@ pub fn find_fault(program: &Program, schedules: u64) -> Option<String> {
 
 #[derive(Clone, Copy)]
 enum Instruction {
-    /// An address, how it joins the register, and whether it waits for the flag.
+    /// Loads from an address. The other fields are how the value combines with the register, and
+    /// whether the load waits for the flag.
     Load(usize, Option<Reduction>, bool),
     Store(usize),
     /// Moves a value with its flag.
@@ -56,11 +60,11 @@ struct Machine<'a> {
     program: &'a Program,
     results: &'a mut Results,
     rng: Rng,
-    /// Granules in a chunk, for each call.
+    /// The number of elements in a chunk, for each call.
     sizes: [usize; CALLS],
-    /// Granules in each of a rank's six regions.
+    /// The number of elements in each of a rank's six regions.
     region: usize,
-    /// Values, and the calls that stored them.
+    /// Each value, with the call that stored it.
     memory: Vec<(u64, usize)>,
     /// Each rank has this many channel, semaphore and barrier counters, and this many port actors.
     stride: usize,
@@ -70,7 +74,7 @@ struct Machine<'a> {
     calls: Vec<usize>,
 }
 
-fn datum(call: usize, rank: usize, index: usize) -> u64 {
+fn test_value(call: usize, rank: usize, index: usize) -> u64 {
     Rng::with_seed((call << 48 | rank << 40 | index) as u64).u64(..)
 }
 
@@ -86,7 +90,7 @@ impl<'a> Machine<'a> {
     fn new(program: &'a Program, seed: u64, results: &'a mut Results) -> Self {
         let mut rng = Rng::with_seed(seed);
         let ranks = program.ranks.len();
-        let region = *program.chunks.iter().max().unwrap() as usize * MOST_GRANULES;
+        let region = *program.chunks.iter().max().unwrap() as usize * MAX_ELEMENTS;
         let lengths = program
             .ranks
             .iter()
@@ -103,7 +107,7 @@ impl<'a> Machine<'a> {
                 ..Actor::default()
             }));
         }
-        let sizes = [0; CALLS].map(|_| rng.choice([1, 1, 2, 3, MOST_GRANULES]).unwrap());
+        let sizes = [0; CALLS].map(|_| rng.choice([1, 1, 2, 3, MAX_ELEMENTS]).unwrap());
         let memory = vec![(0, 0); ranks * 6 * region];
         Self {
             program,
@@ -119,7 +123,8 @@ impl<'a> Machine<'a> {
         }
     }
 
-    /// Always runs the first actor that can go on, so that the last ones fall far behind.
+    /// Always advances the first actor that is not blocked, so that the last actors fall far
+    /// behind.
     fn run(mut self) -> Result<(), String> {
         let is_port = |actor: usize| {
             let channels = &self.program.ranks[actor / self.stride].channels;
@@ -129,7 +134,7 @@ impl<'a> Machine<'a> {
             .filter(|&actor| self.actors[actor].is_block || is_port(actor))
             .collect();
         self.rng.shuffle(&mut order);
-        (0..self.calls.len()).try_for_each(|rank| self.turn_over(rank))?;
+        (0..self.calls.len()).try_for_each(|rank| self.next_call(rank))?;
         let patience = self.rng.choice([2, 8, 64]).unwrap();
         while let Some(place) = order.iter().position(|&actor| self.advance(actor)) {
             let actor = order[place];
@@ -139,7 +144,7 @@ impl<'a> Machine<'a> {
                 order.insert(self.rng.usize(..=order.len()), actor);
             }
             if self.actors[actor].is_block && self.actors[actor].code.is_empty() {
-                self.turn_over(self.actors[actor].rank)?;
+                self.next_call(self.actors[actor].rank)?;
             }
         }
         if self.calls.iter().all(|&call| call > CALLS) { Ok(()) } else { Err("deadlock".into()) }
@@ -180,8 +185,9 @@ impl<'a> Machine<'a> {
         true
     }
 
-    /// Plays the caller: once the rank's blocks are done, takes the result and starts the next call.
-    fn turn_over(&mut self, rank: usize) -> Result<(), String> {
+    /// Acts as the caller. Once the rank's blocks are done, it checks the result and starts the
+    /// next call.
+    fn next_call(&mut self, rank: usize) -> Result<(), String> {
         let blocks: Vec<_> = (0..self.actors.len())
             .filter(|&at| self.actors[at].is_block && self.actors[at].rank == rank)
             .collect();
@@ -191,22 +197,22 @@ impl<'a> Machine<'a> {
                 return Err(format!("rank {rank} has a wrong result in call {}", self.calls[rank]));
             }
             self.memory[rank * 6 * self.region..][..2 * self.region]
-                .fill((datum(0, rank, self.calls[rank]), 0));
+                .fill((test_value(0, rank, self.calls[rank]), 0));
             self.calls[rank] += 1;
             let call = self.calls[rank];
             if call > CALLS {
                 break;
             }
-            let input = self.address(call, rank, Area::Input, 0);
+            let input = self.address(call, rank, BufferType::Input, 0);
             for index in 0..self.program.chunks[0] as usize * self.sizes[call - 1] {
-                self.memory[input + index].0 = datum(call, rank, index);
+                self.memory[input + index].0 = test_value(call, rank, index);
             }
             let barriers = (rank * 3 + 2) * self.stride;
             self.counters[barriers..][..self.stride].fill(0);
             for (&actor, steps) in blocks.iter().zip(&self.program.ranks[rank].blocks) {
-                let meetings = vec![0; self.stride];
+                let arrivals_seen = vec![0; self.stride];
                 let mut compiler =
-                    Compiler { machine: self, call, rank, meetings, code: Vec::new() };
+                    Compiler { machine: self, call, rank, arrivals_seen, code: Vec::new() };
                 compiler.steps(steps, 0, usize::MAX);
                 self.actors[actor].code = compiler.code.into();
             }
@@ -217,12 +223,12 @@ impl<'a> Machine<'a> {
     fn has_result(&mut self, rank: usize) -> bool {
         let (call, ranks) = (self.calls[rank], self.calls.len());
         let [input, output, ..] = self.program.chunks.map(|n| n as usize * self.sizes[call - 1]);
-        let found = &self.memory[self.address(call, rank, Area::Output, 0)..][..output];
+        let found = &self.memory[self.address(call, rank, BufferType::Output, 0)..][..output];
         let is =
             |expected: &dyn Fn(usize) -> u64| (0..output).all(|at| found[at].0 == expected(at));
         let is_reduced = |start: usize| {
             [Reduction::Sum, Reduction::Min, Reduction::Max].into_iter().any(|by| {
-                let inputs = |at| (0..ranks).map(move |peer| datum(call, peer, start + at));
+                let inputs = |at| (0..ranks).map(move |peer| test_value(call, peer, start + at));
                 is(&|at| inputs(at).reduce(|a, b| combine(a, b, by)).unwrap())
             })
         };
@@ -230,26 +236,26 @@ impl<'a> Machine<'a> {
         match self.program.collective {
             Collective::AllReduce => is_reduced(0),
             Collective::ReduceScatter => is_reduced(rank * part),
-            Collective::AllGather => is(&|at| datum(call, at / input, at % input)),
-            Collective::AllToAll => is(&|at| datum(call, at / part, rank * part + at % part)),
+            Collective::AllGather => is(&|at| test_value(call, at / input, at % input)),
+            Collective::AllToAll => is(&|at| test_value(call, at / part, rank * part + at % part)),
             Collective::SendReceive | Collective::Broadcast => {
-                (0..ranks).any(|peer| is(&|at| datum(call, peer, at)))
+                (0..ranks).any(|peer| is(&|at| test_value(call, peer, at)))
             }
             _ => {
-                let found: Vec<_> = found.iter().map(|granule| granule.0).collect();
+                let found: Vec<_> = found.iter().map(|element| element.0).collect();
                 *self.results.entry([call, input, rank]).or_insert(found.clone()) == found
             }
         }
     }
 
-    fn address(&self, call: usize, rank: usize, area: Area, chunk: u32) -> usize {
+    fn address(&self, call: usize, rank: usize, buffer_type: BufferType, chunk: u32) -> usize {
         let Program { in_place, collective, chunks, doubles_scratch, .. } = *self.program;
-        let (region, first) = match (area, collective) {
-            (Area::Scratch, _) => (2 + call % 2 * usize::from(doubles_scratch), 0),
-            (Area::Packets, _) => (4 + call % 2, 0),
-            _ if !in_place => (area as usize, 0),
-            (Area::Input, Collective::AllGather) => (0, chunks[0]),
-            (Area::Output, Collective::ReduceScatter) => (0, chunks[1]),
+        let (region, first) = match (buffer_type, collective) {
+            (BufferType::Scratch, _) => (2 + call % 2 * usize::from(doubles_scratch), 0),
+            (BufferType::Packets, _) => (4 + call % 2, 0),
+            _ if !in_place => (buffer_type as usize, 0),
+            (BufferType::Input, Collective::AllGather) => (0, chunks[0]),
+            (BufferType::Output, Collective::ReduceScatter) => (0, chunks[1]),
             _ => (0, 0),
         };
         let chunk = rank * first as usize + chunk as usize;
@@ -262,13 +268,13 @@ struct Compiler<'a, 'b> {
     machine: &'b mut Machine<'a>,
     call: usize,
     rank: usize,
-    /// Arrivals at each barrier that the block has waited for.
-    meetings: Vec<u32>,
+    /// The number of arrivals at each barrier that the block has waited for.
+    arrivals_seen: Vec<u32>,
     code: Vec<Instruction>,
 }
 
 impl Compiler<'_, '_> {
-    /// Compiles the `length` granules of each run from `start`.
+    /// Compiles the steps for the `length` elements from `start` in each range.
     fn steps(&mut self, steps: &[Step], start: usize, length: usize) {
         let (program, stride, rank) = (self.machine.program, self.machine.stride, self.rank);
         let counter = |rank: usize, kind: usize, id: u32| (rank * 3 + kind) * stride + id as usize;
@@ -278,13 +284,14 @@ impl Compiler<'_, '_> {
                 self.code.extend(ids.iter().map(|&id| instruction(id)));
             };
             match &step.action {
-                Action::Nothing => {}
+                Action::Nop => {}
                 Action::Wait(ids) => each(ids, &|id| Instruction::Take(counter(rank, 0, id))),
                 Action::Release(ids) => each(ids, &|id| Instruction::Add(counter(rank, 1, id))),
                 Action::Acquire(ids) => each(ids, &|id| Instruction::Take(counter(rank, 1, id))),
                 Action::Flush(ids) => each(ids, &|id| Instruction::Drain(port(id))),
                 &Action::Barrier(id) => {
-                    let (at, arrivals) = (counter(rank, 2, id), &mut self.meetings[id as usize]);
+                    let (at, arrivals) =
+                        (counter(rank, 2, id), &mut self.arrivals_seen[id as usize]);
                     *arrivals += program.ranks[rank].barriers[id as usize];
                     self.code.extend([Instruction::Add(at), Instruction::Reach(at, *arrivals)]);
                 }
@@ -293,14 +300,14 @@ impl Compiler<'_, '_> {
                         let channel = program.ranks[rank].channels[id as usize];
                         self.code
                             .extend(channel.is_port.then_some(Instruction::Queue(port(id), 1)));
-                        let far_end = counter(channel.peer as usize, 0, channel.far_end.unwrap());
-                        self.code.push(Instruction::Add(far_end));
+                        let peer_end = counter(channel.peer as usize, 0, channel.peer_end.unwrap());
+                        self.code.push(Instruction::Add(peer_end));
                     }
                 }
                 Action::Move(data) => {
                     let (from, mut to) =
-                        (self.places(&data.sources), self.places(&data.destinations));
-                    for at in self.granules(data.extent, start, length) {
+                        (self.addresses(&data.sources), self.addresses(&data.destinations));
+                    for at in self.elements(data.extent, start, length) {
                         self.code.extend(from.iter().enumerate().map(
                             |(index, &(first, awaits))| {
                                 Instruction::Load(
@@ -316,13 +323,13 @@ impl Compiler<'_, '_> {
                     }
                 }
                 Action::Send(copy) => {
-                    let [from, to] = [copy.from, copy.to].map(|run| self.places(&[run])[0].0);
-                    let granules = self.granules(copy.extent, start, length);
-                    let awaited = granules.iter().filter(|_| copy.awaits_packets);
+                    let [from, to] = [copy.from, copy.to].map(|run| self.addresses(&[run])[0].0);
+                    let elements = self.elements(copy.extent, start, length);
+                    let awaited = elements.iter().filter(|_| copy.awaits_packets);
                     self.code.extend(awaited.map(|at| Instruction::Load(from + at, None, true)));
-                    self.code.push(Instruction::Queue(port(copy.channel), granules.len()));
+                    self.code.push(Instruction::Queue(port(copy.channel), elements.len()));
                     self.code
-                        .extend(granules.iter().map(|at| Instruction::Copy(from + at, to + at)));
+                        .extend(elements.iter().map(|at| Instruction::Copy(from + at, to + at)));
                 }
                 Action::Pipeline(pipeline) => {
                     let all = program.ranks.iter().flat_map(|rank| &rank.blocks).flatten();
@@ -340,27 +347,31 @@ impl Compiler<'_, '_> {
         }
     }
 
-    /// Where each run starts on each rank that has it, and whether it holds packets.
-    fn places(&self, runs: &[Run]) -> Vec<(usize, bool)> {
-        let mut places = Vec::new();
-        for &Run { owner, area, chunk } in runs {
+    /// Returns where each range starts on each rank that owns it, and whether it holds packets.
+    fn addresses(&self, ranges: &[ChunkRef]) -> Vec<(usize, bool)> {
+        let mut addresses = Vec::new();
+        for &ChunkRef { owner, buffer_type, chunk } in ranges {
             let ranks = match owner {
                 Owner::Rank(rank) => vec![rank],
                 Owner::Group(group) => self.machine.program.groups[group as usize].clone(),
             };
-            let address = |rank| self.machine.address(self.call, rank as usize, area, chunk);
-            places.extend(ranks.into_iter().map(|rank| (address(rank), area == Area::Packets)));
+            let address = |rank| self.machine.address(self.call, rank as usize, buffer_type, chunk);
+            addresses.extend(
+                ranks.into_iter().map(|rank| (address(rank), buffer_type == BufferType::Packets)),
+            );
         }
-        places
+        addresses
     }
 
-    /// The granules of a run that a step moves, in random order.
-    fn granules(&mut self, extent: Extent, start: usize, length: usize) -> Vec<usize> {
+    /// Returns the elements of a range that a step moves, in random order.
+    fn elements(&mut self, extent: Extent, start: usize, length: usize) -> Vec<usize> {
         let whole = extent.chunks as usize * self.machine.sizes[self.call - 1];
-        let share = extent.share_of(length.min(whole.saturating_sub(start)) as u64 * GRANULE);
-        let granules = (share.start / GRANULE..share.end / GRANULE).map(|at| start + at as usize);
-        let mut granules: Vec<_> = granules.collect();
-        self.machine.rng.shuffle(&mut granules);
-        granules
+        let share =
+            extent.share_of(length.min(whole.saturating_sub(start)) as u64 * CHUNK_ALIGNMENT);
+        let elements = (share.start / CHUNK_ALIGNMENT..share.end / CHUNK_ALIGNMENT)
+            .map(|at| start + at as usize);
+        let mut elements: Vec<_> = elements.collect();
+        self.machine.rng.shuffle(&mut elements);
+        elements
     }
 }

@@ -1,4 +1,4 @@
-//! What the tests of our own plans and of the sample plans share.
+//! Helpers that the tests of small plans and of the sample plans share.
 
 pub mod interpreter;
 pub mod mutate;
@@ -10,7 +10,8 @@ pub fn load_and_check(file: &[u8]) -> Result<Checked, Error> {
     load(file).and_then(check)
 }
 
-/// Holds each mutant that passes the checker to the right result. Gives how many were refused and run.
+/// Asserts that each mutant which passes the checker computes the right result. Returns the numbers
+/// of refused and of accepted mutants.
 pub fn try_mutants(name: &str, file: &[u8], seeds: u64) -> [u32; 2] {
     let mut counts = [0; 2];
     for (mutation, seed) in Mutation::ALL.into_iter().flat_map(|m| (0..seeds).map(move |s| (m, s)))

@@ -1,4 +1,7 @@
-//! Seeded mistakes in plan files of either format. A mutant must be refused, or still be right.
+//! Plants seeded mistakes in plan files of either format. A mutant must be refused, or still be
+//! right.
+//!
+//! The fuzz target and the device suite include this file too.
 
 use fastrand::Rng;
 use serde_json::Value;
@@ -10,17 +13,18 @@ pub enum Mutation {
     DropWait,
     /// One signal or release is gone.
     DropSignal,
-    /// The same op is gone from every block that has as many, so that counts may still match.
+    /// The same op is removed from every block that has as many ops, so that counts may still
+    /// match.
     DropEverywhere,
     /// The same signal and the same wait are gone from every block.
     DropHandshake,
     /// Two neighbouring ops have changed places.
     SwapOps,
-    /// One run starts a chunk earlier or later.
+    /// One chunk range starts a chunk earlier or later.
     ShiftOffset,
     /// One peer is another rank.
     SwapPeer,
-    /// One run or channel names another buffer.
+    /// One chunk range or channel names another buffer.
     SwapBuffer,
     /// One value has another JSON type, or is far out of range.
     WrongType,
@@ -47,7 +51,7 @@ impl Mutation {
 const WAITS: &[&str] = &["wait", "rlxwait", "sem_acquire"];
 const SIGNALS: &[&str] = &["signal", "rlxsignal", "sem_release"];
 
-/// The file with one mistake of this kind, or `None` if it has no place for one.
+/// Returns the file with one mistake of this kind, or `None` if the file has no place for one.
 pub fn mutate(file: &[u8], mutation: Mutation, seed: u64) -> Option<Vec<u8>> {
     let mut plan: Value = serde_json::from_slice(file).ok()?;
     let original = plan.clone();
@@ -131,7 +135,7 @@ pub fn mutate(file: &[u8], mutation: Mutation, seed: u64) -> Option<Vec<u8>> {
     (plan != original).then(|| plan.to_string().into_bytes())
 }
 
-/// The positions of the ops that have one of `names`.
+/// Returns the positions of the ops that have one of `names`.
 fn named(ops: &Value, names: &[&str]) -> Vec<usize> {
     let ops = ops.as_array().into_iter().flatten().enumerate();
     ops.filter(|(_, op)| names.iter().any(|name| op["name"] == *name)).map(|x| x.0).collect()
@@ -149,7 +153,7 @@ fn visit(key: &str, value: &mut Value, action: &mut dyn FnMut(&str, &mut Value))
 
 type Filter<'a> = &'a dyn Fn(&str, &Value) -> bool;
 
-/// One of the values that pass `filter`, each as likely as any other.
+/// Picks uniformly among the values that pass `filter`.
 fn pick<'a>(plan: &'a mut Value, rng: &mut Rng, filter: Filter) -> Option<&'a mut Value> {
     let mut count = 0;
     visit("", plan, &mut |key, value| count += usize::from(filter(key, value)));

@@ -1,4 +1,4 @@
-//! `warpweld plan`.
+//! Tests of `warpweld plan`.
 
 use std::path::{Path, PathBuf};
 
@@ -78,7 +78,7 @@ fn unknown_collective(machine: Machine) -> Result<()> {
     mentions(&process::run(&mut files.command("")?)?.success()?, &["result was not checked"])
 }
 
-/// Each round of 16 bytes takes a count, and none comes back until the pipeline has ended.
+/// Each round of 16 bytes acquires a semaphore, which is not released until the pipeline has ended.
 fn limited_sizes(machine: Machine) -> Result<()> {
     const ROUNDS: usize = 300;
     let pipeline = |ops: Json| json!({"name": "pipeline", "iter_context": {"unit_size": 16, "num_chunks": 1}, "ops": ops});
@@ -141,7 +141,7 @@ fn run(machine: Machine) -> Result<()> {
     files(&x.with("x", I16, &[2, 1], &[0i16; 2]), true)?.refuses("", &["I16", "BF16"])
 }
 
-/// One for each kind of channel, and one with packets.
+/// Runs one sample for each kind of channel, and one with packets.
 fn samples(machine: Machine) -> Result<()> {
     for name in [
         "classic/upstream_allreduce",

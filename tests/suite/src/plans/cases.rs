@@ -1,4 +1,4 @@
-//! The situations in which other executors hang or give old data.
+//! Tests of the situations in which other executors hang or return stale data.
 
 use std::time::Duration;
 
@@ -10,24 +10,28 @@ use warpweld_plan::program::{Action, Channel, Program};
 use super::channels::step;
 use super::ports::port_ring;
 use super::samples::path;
-use super::script::{CALLS_PER_WAIT, Call, Manner, Outcome, Script, address, copy, group, random};
+use super::script::{
+    BufferUse, CALLS_PER_WAIT, Call, Outcome, Script, address, copy, group, random,
+};
 use crate::harness::runner::on_threads;
 use crate::harness::{Machine, Rank, Test};
 
-/// The elements of each stretch of a long message that has data.
+/// The number of elements in each window of a long message that holds data.
 const WINDOW: usize = 64;
 
 pub fn tests() -> Vec<Test> {
-    let own_code = |machine: Machine| !machine.forced_sm80;
+    let not_forced_sm80 = |machine: Machine| !machine.forced_sm80;
     vec![
         Test::alone("plans/cases/late_ranks", late_ranks),
         Test::alone("plans/cases/one_sided_channels", one_sided_channels),
         Test::alone("plans/cases/changing_sizes", changing_sizes),
-        Test::threads("plans/cases/beyond_the_tables", &[10], beyond_the_tables).only(own_code),
-        Test::threads("plans/cases/beyond_4_gib", &[2], beyond_4_gib).only(own_code),
-        Test::threads("plans/cases/input_overwritten", &[2], input_overwritten).only(own_code),
+        Test::threads("plans/cases/beyond_the_tables", &[10], beyond_the_tables)
+            .only(not_forced_sm80),
+        Test::threads("plans/cases/beyond_4_gib", &[2], beyond_4_gib).only(not_forced_sm80),
+        Test::threads("plans/cases/input_overwritten", &[2], input_overwritten)
+            .only(not_forced_sm80),
         Test::threads("plans/cases/replays", &[3], replays),
-        Test::threads("plans/cases/slices", &[4], slices).only(own_code),
+        Test::threads("plans/cases/slices", &[4], slices).only(not_forced_sm80),
     ]
 }
 
@@ -43,17 +47,18 @@ fn with_sample(
     })
 }
 
-/// They start in reverse order, and the last a second late.
+/// The ranks start in reverse order, and the last to start is up to a second late.
 fn late_ranks(machine: Machine) -> Result<()> {
     with_sample(machine, "current/send_recv_n4", 4096, |rank, script, plan| {
-        script.lateness = Duration::from_millis([machine.scale(300, 1000), 40, 20, 0][rank.index]);
+        script.start_delay =
+            Duration::from_millis([machine.scale(300, 1000), 40, 20, 0][rank.index]);
         script.run(&[Call::fitting(plan, 4096); 3])
     })
 }
 
 fn one_sided_channels(machine: Machine) -> Result<()> {
     with_sample(machine, "classic/allgather_relay_packet_n4_x1", 1024, |_, script, plan| {
-        (script.manner, script.delay) = (Manner::Apart, Duration::from_micros(300));
+        (script.buffer_use, script.delay) = (BufferUse::Separate, Duration::from_micros(300));
         script.run(&[Call::fitting(plan, 1024); 8])
     })
 }
@@ -70,14 +75,15 @@ fn changing_sizes(machine: Machine) -> Result<()> {
     })
 }
 
-/// Hundreds of ops and 27 channels in a block, 9 peers in an op, and barrier 16.
+/// Runs a plan that exceeds the fixed tables of MSCCL++'s executor. It has over a hundred ops and
+/// 27 channels in a block, 9 peers in an op, and barrier 16.
 fn beyond_the_tables(rank: &Rank) -> Result<()> {
     let ranks = rank.world;
     let mut program = Program::try_from(Builder::all_reduce(ranks, 2))?;
     let first = program.ranks[0].channels.len() as u32;
     for (own, part) in (0..).zip(&mut program.ranks) {
         for id in first..first + 18 {
-            part.channels.push(Channel { peer: own ^ 1, far_end: Some(id), is_port: false });
+            part.channels.push(Channel { peer: own ^ 1, peer_end: Some(id), is_port: false });
         }
         let ids: Vec<_> = (first..first + 18).collect();
         part.barriers = vec![2; 17];
@@ -90,8 +96,8 @@ fn beyond_the_tables(rank: &Rank) -> Result<()> {
     Script::of(rank, &mut group, &plan, 2048)?.run(&[Call::fitting(&plan, 2048); 2])
 }
 
-/// Calls on symmetric buffers too long to compare whole. Three windows of the input get new data right
-/// after each call, and the same windows of the output are kept.
+/// Makes calls on symmetric buffers that are too long to compare whole. Three windows of the input
+/// get new data right after each call, and the same windows of the output are saved.
 fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize) -> Result<()> {
     let (mut group, stream, window_bytes) = (group(rank)?, &rank.stream, 4 * WINDOW);
     let options = ExecutorOptions::new(bytes);
@@ -104,7 +110,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
         (0..rank.world as u64).map(|rank| random(rank, 3 * WINDOW * (calls + 1))).collect();
     let (fresh, kept) =
         (rank.device.upload(&inputs[rank.index])?, rank.device.zeros::<u32>(3 * WINDOW * calls)?);
-    let places = |log: u64, call: usize, buffer: u64| {
+    let window_addresses = |log: u64, call: usize, buffer: u64| {
         let place = move |(index, offset)| {
             (log + ((3 * call + index) * window_bytes) as u64, buffer + offset as u64)
         };
@@ -114,7 +120,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
     for call in 0..=calls {
         // SAFETY: all ranges lie in buffers that outlive the last wait.
         unsafe {
-            places(address(&fresh)?, call, input)
+            window_addresses(address(&fresh)?, call, input)
                 .try_for_each(|(from, to)| copy(rank, to, from, window_bytes))?;
             if call == calls {
                 break;
@@ -124,7 +130,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
                 ViewMut::from_raw(output, [bytes / 4]),
             );
             group.execute(&mut executor, from, to).launch(stream)?;
-            places(address(&kept)?, call, output)
+            window_addresses(address(&kept)?, call, output)
                 .try_for_each(|(to, from)| copy(rank, to, from, window_bytes))?;
         }
         if (call + 1) % CALLS_PER_WAIT == 0 {
@@ -139,7 +145,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
     Ok(())
 }
 
-/// In one run. Rank 1's buffer is not aligned, so it is staged too.
+/// Moves more than 4 GiB as one chunk. Rank 1's buffer is not aligned, so it is staged too.
 fn beyond_4_gib(rank: &Rank) -> Result<()> {
     let mut builder = Builder::new("one chunk", Collective::AllReduce, 2, 1).in_place(true);
     let blocks = rank.machine.scale(2, 16);
@@ -167,12 +173,12 @@ fn input_overwritten(rank: &Rank) -> Result<()> {
 fn replays(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (group(rank)?, Plan::new(Builder::all_reduce_packets(rank.world, 2))?);
     let mut script = Script::of(rank, &mut group, &plan, 1024)?;
-    script.manner = Manner::Replaying;
+    script.buffer_use = BufferUse::Replaying;
     script.run(&vec![Call::fitting(&plan, 1024); rank.machine.scale(10, 1000)])
 }
 
-/// Input and output lie in one allocation, at offsets that differ by rank and by call. Nothing can be
-/// staged.
+/// The input and the output lie in one allocation, at offsets that differ by rank and by call. The
+/// executor has no staging buffers.
 fn slices(rank: &Rank) -> Result<()> {
     let (mut group, ranks, bytes) = (group(rank)?, rank.world, rank.machine.scale(1024, 1 << 20));
     for builder in [Builder::all_reduce(ranks, 2), Builder::all_to_all(ranks, 2)] {

@@ -1,9 +1,9 @@
-//! Switch channels, pipelines, and packets that order plain data.
+//! Tests of switch channels, of pipelines, and of packets that order plain data.
 
 use anyhow::{Result, ensure};
 use warpweld::plan::{Builder, Chunks, Collective, Plan};
 use warpweld::{bf16, f16, internals};
-use warpweld_plan::program::{Action, Move, Owner, Pipeline, Program, Run, Step};
+use warpweld_plan::program::{Action, ChunkRef, Move, Owner, Pipeline, Program, Step};
 use warpweld_reference::Storage;
 
 use super::script::{Call, Script, group, random};
@@ -25,21 +25,22 @@ pub fn blocks_of(program: &mut Program) -> impl Iterator<Item = &mut Vec<Step>> 
     program.ranks.iter_mut().flat_map(|rank| &mut rank.blocks)
 }
 
-/// A built-in plan in which each list of every rank's run has become one run of a switch group.
-fn switched(builder: Builder) -> Result<Plan> {
+/// Rewrites a built-in plan so that each list of every rank's chunks becomes one range of a switch
+/// group.
+fn with_switch_channels(builder: Builder) -> Result<Plan> {
     let mut program = Program::try_from(builder)?;
     let ranks = program.ranks.len();
     program.groups = vec![(0..ranks as u32).collect()];
     for step in blocks_of(&mut program).flatten() {
         let Action::Move(Move { sources, destinations, .. }) = &mut step.action else { continue };
-        for runs in [sources, destinations].into_iter().filter(|runs| runs.len() > 1) {
-            *runs = vec![Run { owner: Owner::Group(0), ..runs[0] }];
+        for ranges in [sources, destinations].into_iter().filter(|ranges| ranges.len() > 1) {
+            *ranges = vec![ChunkRef { owner: Owner::Group(0), ..ranges[0] }];
         }
     }
     Ok(internals::plan_of(program)?)
 }
 
-/// Small integers, whose sums are exact in any order.
+/// Returns small integers, whose sums are exact in any order.
 pub fn exact<T: Storage>(seed: u64, len: usize) -> Vec<T> {
     random(seed, len).into_iter().map(|word| T::round_from((word % 31) as f32 - 15.0)).collect()
 }
@@ -55,7 +56,9 @@ fn switch(rank: &Rank) -> Result<()> {
         Builder::reduce_scatter(ranks, 2),
         Builder::all_gather(ranks, 2),
     ] {
-        for plan in [switched(builder.clone())?, switched(builder.in_place(true))?] {
+        for plan in
+            [with_switch_channels(builder.clone())?, with_switch_channels(builder.in_place(true))?]
+        {
             let mut script = Script::of(rank, &mut group, &plan, bytes)?;
             let call = Call::fitting(&plan, bytes);
             let moved = || {
@@ -64,7 +67,7 @@ fn switch(rank: &Rank) -> Result<()> {
             let before = moved();
             script.run_with(&[call], exact::<f32>)?;
             let between = moved();
-            // At different places no multicast address fits all ranks.
+            // When the buffers are at different offsets, no multicast address fits all ranks.
             script.run_with(&[Call { shift: 16 * rank.index, ..call }], exact::<f32>)?;
             let moves_data = rank.index == 0 || plan.collective() != Collective::Broadcast;
             if let (Some(before), Some(between), Some(after), true) =
@@ -84,7 +87,8 @@ fn switch(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// A ring in which two blocks fill scratch, and a third forwards each round that both have released.
+/// Returns a ring in which two blocks fill scratch, and a third forwards each round that both have
+/// released.
 pub fn pipelined_ring(ranks: usize, unit: u64) -> Result<Plan> {
     let mut builder = Builder::new("ring", Collective::SendReceive, ranks, 1);
     for rank in 0..ranks {
@@ -120,7 +124,7 @@ fn pipelines(rank: &Rank) -> Result<()> {
     Script::of(rank, &mut group, &plan, 8 * unit)?.run(&calls)
 }
 
-/// Only a packet says that the plain data before it has arrived.
+/// In this plan, only a packet tells the receiver that the plain data before it has arrived.
 fn packets_as_signals(rank: &Rank) -> Result<()> {
     let mut builder = Builder::new("flagged", Collective::SendReceive, 2, 2);
     for (own, peer) in [(0, 1), (1, 0)] {

@@ -1,4 +1,4 @@
-//! Port channels, the proxies that serve them, and the messages between hosts.
+//! Tests of port channels, of the proxies that serve them, and of the messages between hosts.
 
 use std::time::{Duration, Instant};
 
@@ -6,7 +6,7 @@ use anyhow::{Error, Result, ensure};
 use warpweld::plan::{Builder, Chunks, Collective, Plan};
 use warpweld::{Bootstrap, Group, Messenger};
 
-use super::script::{Call, Manner, Script, group, group_on, random};
+use super::script::{BufferUse, Call, Script, group, group_on, random};
 use super::values::wrap_flags;
 use crate::harness::files::FileBootstrap;
 use crate::harness::{Machine, Rank, Test, refused};
@@ -14,16 +14,16 @@ use crate::harness::{Machine, Rank, Test, refused};
 const PATIENCE: Duration = Duration::from_secs(10);
 
 pub fn tests() -> Vec<Test> {
-    let own_code = |machine: Machine| !machine.forced_sm80;
+    let not_forced_sm80 = |machine: Machine| !machine.forced_sm80;
     vec![
-        Test::ranks("plans/ports", &[3], ports).only(own_code),
-        Test::threads("plans/two_executors", &[2], two_executors).only(own_code),
-        Test::threads("plans/idle_proxies", &[2], idle_proxies).only(own_code),
-        Test::threads("plans/failed_proxy", &[2], failed_proxy).only(own_code),
+        Test::ranks("plans/ports", &[3], ports).only(not_forced_sm80),
+        Test::threads("plans/two_executors", &[2], two_executors).only(not_forced_sm80),
+        Test::threads("plans/idle_proxies", &[2], idle_proxies).only(not_forced_sm80),
+        Test::threads("plans/failed_proxy", &[2], failed_proxy).only(not_forced_sm80),
         Test::ranks("plans/silent_sender", &[2], silent_sender)
             .only(|machine| machine.simulated && !machine.forced_sm80),
-        Test::ranks("plans/two_hosts", &[4, 3], two_hosts).only(own_code),
-        Test::threads("plans/long_transfers", &[2], long_transfers).only(own_code),
+        Test::ranks("plans/two_hosts", &[4, 3], two_hosts).only(not_forced_sm80),
+        Test::threads("plans/long_transfers", &[2], long_transfers).only(not_forced_sm80),
     ]
 }
 
@@ -41,7 +41,8 @@ pub fn port_ring(ranks: usize, chunks: usize) -> Result<Plan> {
     Ok(Plan::new(builder)?)
 }
 
-/// The same by packets, which are forwarded once their flags have been seen.
+/// Each rank sends its input to the next as packets, which are forwarded once their flags have been
+/// seen.
 fn packet_ring(ranks: usize) -> Result<Plan> {
     let hosts: Vec<_> = (0..ranks).collect();
     let mut builder = Builder::across_hosts("packet ring", Collective::SendReceive, &hosts, 1);
@@ -57,12 +58,12 @@ fn packet_ring(ranks: usize) -> Result<Plan> {
     Ok(Plan::new(builder)?)
 }
 
-/// More requests than the queue holds, packets, and replays that find the proxy asleep.
+/// Covers more requests than the queue holds, packets, and replays that find the proxy asleep.
 fn through_ports(rank: &Rank, group: &mut Group) -> Result<()> {
     let plan = port_ring(rank.world, 300)?;
     let (call, mut script) = (Call::fitting(&plan, 1), Script::of(rank, group, &plan, 1)?);
     script.run(&[Call { shift: 16 * rank.index, ..call }, Call { len: 7, ..call }])?;
-    (script.manner, script.lateness) = (Manner::Replaying, Duration::from_millis(30));
+    (script.buffer_use, script.start_delay) = (BufferUse::Replaying, Duration::from_millis(30));
     script.run(&[call; 2])?;
     drop(script);
     wrap_flags(rank, group, &packet_ring(rank.world)?)
@@ -72,7 +73,7 @@ fn ports(rank: &Rank) -> Result<()> {
     through_ports(rank, &mut group(rank)?)
 }
 
-/// For each proxy thread of this process, the hundredths of a second that it has run.
+/// Returns the CPU time of each proxy thread of this process, in hundredths of a second.
 fn proxy_times() -> Result<Vec<u64>> {
     let mut times = Vec::new();
     for task in std::fs::read_dir("/proc/self/task")? {
@@ -85,7 +86,7 @@ fn proxy_times() -> Result<Vec<u64>> {
     Ok(times)
 }
 
-/// They sleep, and end with their executors.
+/// Idle proxies sleep, and end when their executors are dropped.
 fn idle_proxies(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (group_on(rank, &[0, 1])?, port_ring(2, 1)?);
     let mut script = Script::of(rank, &mut group, &plan, 16)?;
@@ -100,7 +101,7 @@ fn idle_proxies(rank: &Rank) -> Result<()> {
     rank.meet()?;
     drop(script);
     rank.meet()?;
-    // A thread that has been joined is listed a moment longer.
+    // A thread stays listed for a moment after it has been joined.
     std::thread::sleep(Duration::from_millis(50));
     ensure!(proxy_times()?.is_empty(), "a proxy has outlived its executor");
     Ok(())
@@ -136,8 +137,8 @@ fn next_message(messenger: &mut dyn Messenger) -> Result<(usize, Vec<u8>)> {
     }
 }
 
-/// A long message may need its sender's help, and asking for it must not wait for that. The ranks
-/// meet through files, because any call into MPI would be such help.
+/// A long message may need its sender to make progress, and `receive` must not block on that. The
+/// ranks synchronise through files, because any call into MPI would make progress.
 fn silent_sender(rank: &Rank) -> Result<()> {
     let mut messenger = rank.bootstrap.messenger().map_err(Error::from_boxed)?;
     let folder = tempfile::Builder::new().prefix("warpweld-").tempdir()?;
@@ -177,16 +178,16 @@ fn two_hosts(rank: &Rank) -> Result<()> {
     through_ports(rank, &mut group)
 }
 
-/// More pieces than may be on their way at once, or on the simulator more than one.
+/// Sends more pieces than may be in flight at once. On the simulator it sends two.
 fn long_transfers(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (group_on(rank, &[0, 1])?, port_ring(2, 1)?);
     let bytes = rank.machine.scale(1 << 20, 40 << 20) + 16;
     let mut script = Script::of(rank, &mut group, &plan, bytes)?;
-    script.manner = Manner::Apart;
+    script.buffer_use = BufferUse::Separate;
     script.run(&[Call::fitting(&plan, bytes)])
 }
 
-/// Each has flags, halves and a proxy of its own, however their calls alternate.
+/// Each executor has its own flags, double buffers and proxy, however their calls alternate.
 fn two_executors(rank: &Rank) -> Result<()> {
     let (mut group, ranks) = (group(rank)?, rank.world);
     for plan in [Plan::new(Builder::all_reduce_packets(ranks, 2))?, port_ring(ranks, 2)?] {

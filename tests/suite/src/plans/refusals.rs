@@ -1,4 +1,4 @@
-//! What is refused, and what happens when a rank fails the others.
+//! Tests of what an executor refuses, and of what happens when one rank fails the others.
 
 use std::time::{Duration, Instant};
 
@@ -13,21 +13,21 @@ use crate::harness::{Machine, Rank, Test, refused};
 const DEADLINE: Duration = Duration::from_millis(100);
 
 pub fn tests() -> Vec<Test> {
-    let own_code = |machine: Machine| !machine.forced_sm80;
+    let not_forced_sm80 = |machine: Machine| !machine.forced_sm80;
     vec![
-        Test::threads("plans/refused_executors", &[2], executors).only(own_code),
-        Test::threads("plans/refused_calls", &[2], calls).only(own_code),
-        Test::threads("plans/refused_everywhere", &[2], everywhere).only(own_code),
-        Test::threads("plans/second_stream", &[2], second_stream).only(own_code),
+        Test::threads("plans/refused_executors", &[2], executors).only(not_forced_sm80),
+        Test::threads("plans/refused_calls", &[2], calls).only(not_forced_sm80),
+        Test::threads("plans/refused_everywhere", &[2], everywhere).only(not_forced_sm80),
+        Test::threads("plans/second_stream", &[2], second_stream).only(not_forced_sm80),
         Test::threads("plans/deadlines", &[2], deadlines),
-        Test::threads("plans/out_of_step", &[2], out_of_step).only(own_code),
+        Test::threads("plans/out_of_step", &[2], out_of_step).only(not_forced_sm80),
     ]
 }
 
-/// An engine's bootstrap that only gathers.
-struct Mute<'a>(&'a dyn Bootstrap);
+/// An engine's bootstrap that can gather, but has no messenger.
+struct NoMessenger<'a>(&'a dyn Bootstrap);
 
-impl Bootstrap for Mute<'_> {
+impl Bootstrap for NoMessenger<'_> {
     fn rank(&self) -> usize {
         self.0.rank()
     }
@@ -48,7 +48,7 @@ fn executors(rank: &Rank) -> Result<()> {
         refused(group.executor(rank.bootstrap, &plans, options), words)
     };
     let usual = || Builder::all_reduce(2, 2);
-    // The same name, and another content.
+    // The ranks' plans have the same name, but different content.
     refuses(vec![Builder::all_reduce(2, 1 + rank.index)], &options, &["disagree about the plans"])?;
     refuses(
         vec![usual()],
@@ -82,7 +82,7 @@ fn executors(rank: &Rank) -> Result<()> {
     let mut apart = group_on(rank, &[0, 1])?;
     refused(apart.executor(rank.bootstrap, &plans, &options), &["ranks 0 and 1", "port channel"])?;
     refused(
-        apart.executor(&Mute(rank.bootstrap), &[port_ring(2, 1)?], &options),
+        apart.executor(&NoMessenger(rank.bootstrap), &[port_ring(2, 1)?], &options),
         &["Bootstrap::messenger"],
     )?;
     rank.meet()
@@ -123,8 +123,8 @@ fn calls(rank: &Rank) -> Result<()> {
     script.run(&[Call::fitting(&plans[0], 1024)])
 }
 
-/// Plans and the other collectives of a group never overlap, whichever comes first. Behind a borrowed
-/// stream the library cannot order them, and refuses.
+/// Plans and the other collectives of a group never overlap, whichever comes first. After a call on
+/// a borrowed stream the library cannot order them, and refuses.
 fn second_stream(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (rank.group(64)?, Plan::new(Builder::all_reduce(2, 1))?);
     let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(64))?;
@@ -138,7 +138,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
     for (by_plan, first, other) in [(true, &rank.stream, &second), (false, &second, &rank.stream)] {
         rank.delay_in_turn(0, Duration::from_millis(20))?;
         sum(&mut group, by_plan, first.into())?;
-        // SAFETY: the stream lives, and is waited for before another takes a call.
+        // SAFETY: the stream is live, and is waited for before another stream takes a call.
         let borrowed = unsafe { StreamRef::from_raw(other.as_raw()) };
         sum(&mut group, !by_plan, borrowed)?;
         refused(sum(&mut group, by_plan, first.into()), &["another stream"])?;
@@ -172,7 +172,7 @@ fn deadlines(rank: &Rank) -> Result<()> {
                 })
             })?;
             let start = Instant::now();
-            // SAFETY: all that it uses outlives the wait.
+            // SAFETY: the buffers, the executor and the group outlive the wait below.
             unsafe { calls.launch(&rank.stream) }?;
             // The tag and the packets are waited for side by side, so either deadline may pass first.
             let op = match group.synchronize(&rank.stream) {
@@ -208,7 +208,7 @@ fn deadlines(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Neither rank touches the other's buffer, whose size it has wrong.
+/// The ranks disagree about the size, and neither touches the other's buffer.
 fn out_of_step(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (group(rank)?, Plan::new(Builder::all_reduce(2, 1).in_place(true))?);
     let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(1024))?;
@@ -226,7 +226,8 @@ fn out_of_step(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Between hosts, a rank that would not stage must not store beyond what its peer can.
+/// Between hosts, the staging limit also applies to a rank that stages nothing, or it would store
+/// beyond its peer's staging buffer.
 fn everywhere(rank: &Rank) -> Result<()> {
     let mut builder = Builder::across_hosts("push", Collective::Broadcast, &[0, 1], 1);
     builder.block(0, 0).copy(Chunks::input(0..1), [0, 1].map(|peer| Chunks::output(0..1).on(peer)));

@@ -1,4 +1,4 @@
-//! Plans that MSCCL++'s own compilers wrote, and mutants of them.
+//! Runs plans that MSCCL++'s own compilers wrote, and mutants of those plans.
 
 use std::path::PathBuf;
 
@@ -15,7 +15,7 @@ use crate::harness::{Machine, Rank, Test, refused, shared};
 
 const SOUND: usize = 99;
 const RACY: &str = "current/upstream_reduce_tbg";
-/// In the names of the plans that were written for two equal hosts.
+/// These words occur in the names of the plans that were written for two equal hosts.
 const TWO_HOSTS: [&str; 3] = ["twonode", "multinode", "default"];
 
 pub fn tests() -> Vec<Test> {
@@ -49,7 +49,7 @@ fn names() -> Result<Vec<String>> {
     Ok(names)
 }
 
-/// The sound ones whose names have any of these parts.
+/// Loads the sound plans whose names contain any of these parts.
 fn load(parts: &[&str]) -> Result<Vec<Named>> {
     let wanted = names()?
         .into_iter()
@@ -86,7 +86,7 @@ fn for_each(
     Ok(())
 }
 
-/// Two that fit and one that is padded, and the longest input.
+/// Returns two calls that need no padding and one that does, with the size of the longest input.
 fn three_calls(machine: Machine, plan: &Plan) -> ([Call; 3], usize) {
     let parts = |has_parts: bool| if has_parts { plan.ranks() } else { 1 };
     let least =
@@ -104,7 +104,7 @@ fn all(machine: Machine) -> Result<()> {
     for_each(machine, &plans, group, |script, calls| script.run(calls))
 }
 
-/// With units so short that these messages take several rounds.
+/// Shortens the pipelines' units, so that these messages take several rounds.
 fn pipelines(machine: Machine) -> Result<()> {
     let mut plans = load(&["pipeline"])?;
     for (_, plan) in &mut plans {
@@ -157,10 +157,10 @@ fn multicast(machine: Machine) -> Result<()> {
     for_each(machine, &plans, group, |script, calls| script.run_with(calls, exact::<f32>))
 }
 
-/// Whichever the checker lets through must still be right.
+/// Every mutant that the checker accepts must still compute the right result.
 fn mutants(machine: Machine) -> Result<()> {
     let mut survivors = Vec::new();
-    // With two ranks, no other peer's input would also be a right result of a send.
+    // With two ranks, a send has only one peer whose input could be the right result.
     for name in names()?.iter().filter(|name| name.contains("_n2") || name.contains("upstream")) {
         let file = std::fs::read(path(name)?)?;
         let original = Plan::from_json(&file).ok();

@@ -1,4 +1,4 @@
-//! Calls of an executor, back to back, with every byte around their buffers accounted for.
+//! Makes back-to-back calls of an executor, and checks every byte in and around their buffers.
 
 use std::ops::Range;
 use std::time::Duration;
@@ -12,7 +12,8 @@ use crate::harness::Rank;
 
 const FILLER: u8 = 0xFF;
 const GUARD_BYTES: usize = 64;
-/// A thread that finds the driver's queue full could hold up the other ranks, and the proxies.
+/// The tests wait after this many calls, because a thread that finds the driver's queue full could
+/// block the other ranks and the proxies.
 pub const CALLS_PER_WAIT: usize = 20;
 
 pub fn random(seed: u64, len: usize) -> Vec<u32> {
@@ -28,7 +29,7 @@ pub fn group(rank: &Rank) -> Result<Group> {
     Ok(Group::new(&rank.device, rank.bootstrap, &options(rank))?)
 }
 
-/// One whose ranks believe that they are on these hosts.
+/// Returns a group whose ranks believe that they are on these hosts.
 pub fn group_on(rank: &Rank, hosts: &[usize]) -> Result<Group> {
     let options =
         internals::on_host(options(rank).sharing(Sharing::Auto), &hosts[rank.index].to_string());
@@ -40,13 +41,14 @@ pub fn address<T: bytemuck::Pod>(buffer: &Buffer<T>) -> Result<u64> {
 }
 
 /// # Safety
-/// Both ranges stay live until the rank's stream has copied them.
+/// Both ranges must stay live until the rank's stream has copied them. Their addresses and their
+/// length must be even, and not 0.
 pub unsafe fn copy(rank: &Rank, to: u64, from: u64, bytes: usize) -> Result<()> {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller keeps both ranges live, and passes even addresses and an even length.
     Ok(unsafe { internals::plain_copy((&rank.device, &rank.stream), [to, from], bytes, None) }?)
 }
 
-/// What a plan should compute.
+/// The result that a plan should compute.
 #[derive(Clone, Copy)]
 pub struct Outcome {
     pub collective: Collective,
@@ -78,16 +80,16 @@ impl Outcome {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Call {
-    /// Of the input.
+    /// The number of elements in the input.
     pub len: usize,
     pub in_place: bool,
     pub packet: Packet,
-    /// Bytes by which this rank's buffers are moved.
+    /// The number of bytes by which this rank's buffers are shifted.
     pub shift: usize,
 }
 
 impl Call {
-    /// One that suits the plan, on an input of about this many bytes of `u32`, with no padding.
+    /// Returns a call that needs no padding in this plan, on about this many bytes of `u32`.
     pub fn fitting(plan: &Plan, bytes: usize) -> Self {
         let len = bytes.next_multiple_of(plan.input_multiple()) / size_of::<u32>();
         Self { len, in_place: plan.is_in_place(), ..Self::default() }
@@ -95,12 +97,12 @@ impl Call {
 }
 
 #[derive(Clone, Copy, PartialEq)]
-pub enum Manner {
-    /// Each call has buffers of its own, and no kernel comes between two.
-    Apart,
-    /// All use the same, which are copied out and filled again between them.
+pub enum BufferUse {
+    /// Each call has its own buffers, and no kernel runs between two calls.
+    Separate,
+    /// All calls use the same buffers, which are saved and refilled between calls.
     Reusing,
-    /// The same, by replays of the first call.
+    /// Like `Reusing`, but every call is a replay of a graph of the first.
     Replaying,
 }
 
@@ -109,16 +111,16 @@ pub struct Script<'a> {
     pub group: &'a mut Group,
     pub executor: Executor,
     pub outcome: Outcome,
-    pub manner: Manner,
+    pub buffer_use: BufferUse,
     pub symmetric: bool,
-    /// How long the ranks' streams are held up, in turn.
+    /// How long the ranks' streams are delayed, in turn.
     pub delay: Duration,
     /// How long this rank's host waits before its first call.
-    pub lateness: Duration,
+    pub start_delay: Duration,
     seed: u64,
 }
 
-/// A call's memory.
+/// The contents of a call's memory before and after the call, and where its buffers lie.
 struct Image {
     before: Vec<u8>,
     after: Vec<u8>,
@@ -137,16 +139,16 @@ impl<'a> Script<'a> {
             rank,
             executor: group.executor(rank.bootstrap, plans, options)?,
             outcome: Outcome::of(&plans[0]),
-            manner: Manner::Reusing,
+            buffer_use: BufferUse::Reusing,
             symmetric: group.sharing().is_some(),
             group,
             delay: Duration::ZERO,
-            lateness: Duration::ZERO,
+            start_delay: Duration::ZERO,
             seed: rank.machine.seed,
         })
     }
 
-    /// For one plan, and inputs of up to this many bytes.
+    /// Prepares one plan, for inputs of up to this many bytes.
     pub fn of(rank: &'a Rank<'a>, group: &'a mut Group, plan: &Plan, bytes: usize) -> Result<Self> {
         let parts = if plan.collective() == Collective::AllGather { rank.world } else { 1 };
         let most = parts * bytes.next_multiple_of(plan.input_multiple());
@@ -157,7 +159,7 @@ impl<'a> Script<'a> {
         self.run_with(calls, random)
     }
 
-    /// `data` makes an input from a seed and a length.
+    /// Runs the calls and checks their results. `data` makes an input from a seed and a length.
     pub fn run_with<T: Reducible + Value>(
         &mut self,
         calls: &[Call],
@@ -165,7 +167,7 @@ impl<'a> Script<'a> {
     ) -> Result<()> {
         let (rank, stream) = (self.rank, &self.rank.stream);
         let mut images: Vec<_> = calls.iter().map(|call| self.image(call, &data)).collect();
-        // Every rank's symmetric buffer must have one size.
+        // A symmetric buffer must have the same size on every rank.
         let longest = images.iter().map(|image| image.before.len()).max().unwrap_or(0);
         let lengths = rank.gather(&longest.to_ne_bytes())?;
         let stride = lengths
@@ -178,7 +180,7 @@ impl<'a> Script<'a> {
             after.resize(stride, FILLER);
         }
         let all = Vec::from_iter(images.iter().map(|image| &image.before[..])).concat();
-        let bytes = if self.manner == Manner::Apart { all.len() } else { stride };
+        let bytes = if self.buffer_use == BufferUse::Separate { all.len() } else { stride };
         let mut work = if self.symmetric {
             self.group.symmetric_zeros(rank.bootstrap, bytes)?
         } else {
@@ -187,18 +189,18 @@ impl<'a> Script<'a> {
         work.write(stream, &all[..bytes])?;
         let kept = rank.device.upload(&all)?;
         let (working, keeping) = (address(&work)?, address(&kept)?);
-        let graph = (self.manner == Manner::Replaying)
+        let graph = (self.buffer_use == BufferUse::Replaying)
             .then(|| stream.capture(|| self.launch::<T>(&calls[0], &images[0], working)))
             .transpose()?;
         rank.meet()?;
 
-        std::thread::sleep(self.lateness);
+        std::thread::sleep(self.start_delay);
         for (index, (call, image)) in calls.iter().zip(&images).enumerate() {
             let offset = (index * stride) as u64;
             if !self.delay.is_zero() {
                 rank.delay_in_turn(index, self.delay)?;
             }
-            if self.manner == Manner::Apart {
+            if self.buffer_use == BufferUse::Separate {
                 self.launch::<T>(call, image, working + offset)?;
             } else {
                 // SAFETY: both buffers, the group and the executor outlive the wait below.
@@ -217,8 +219,11 @@ impl<'a> Script<'a> {
         }
         self.group.synchronize(stream)?;
         rank.meet()?;
-        let found =
-            if self.manner == Manner::Apart { work.read(stream)? } else { kept.read(stream)? };
+        let found = if self.buffer_use == BufferUse::Separate {
+            work.read(stream)?
+        } else {
+            kept.read(stream)?
+        };
         for (index, ((call, image), found)) in
             calls.iter().zip(&images).zip(found.chunks(stride)).enumerate()
         {
@@ -265,14 +270,14 @@ impl<'a> Script<'a> {
         let larger = if input.len() > output.len() { input } else { output };
         let ((from, read), (to, written)) =
             (place(input), place(if call.in_place { larger } else { output }));
-        // SAFETY: both lie in a buffer that outlives the call.
+        // SAFETY: both views lie in a buffer that outlives the call.
         let (input, output) =
             unsafe { (View::<T, 1>::from_raw(from, read), ViewMut::from_raw(to, written)) };
         let execution = match call.in_place {
             true => self.group.execute_in_place(&mut self.executor, output),
             false => self.group.execute(&mut self.executor, input, output),
         };
-        // Both ways of launching are covered without a choice of their own.
+        // Tying PDL to the kind of packet covers both ways of launching without a further option.
         let execution = execution.dependent_launch(call.packet == Packet::Ll16);
         Ok(execution.packet(call.packet).launch(&self.rank.stream)?)
     }

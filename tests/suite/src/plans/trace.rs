@@ -1,10 +1,12 @@
-//! Timelines, which also show which plan of a set has run.
+//! Tests of Chrome traces, which also show which plan of a set has run.
 
 use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use warpweld::internals;
 use warpweld::plan::{Builder, ExecutorOptions, Plan};
-use warpweld_plan::program::{Action, Area, Extent, Move, Owner, Program, Reduction, Run};
+use warpweld_plan::program::{
+    Action, BufferType, ChunkRef, Extent, Move, Owner, Program, Reduction,
+};
 
 use super::channels::{pipelined_ring, step};
 use super::script::{Call, Script, group};
@@ -18,7 +20,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Those that stand for ops.
+/// Returns the trace events that stand for ops.
 fn events(rank: &Rank, script: &Script) -> Result<Vec<Value>> {
     let trace: Value =
         serde_json::from_str(&script.executor.chrome_trace(rank.bootstrap, &rank.stream)?)?;
@@ -81,13 +83,13 @@ fn sets(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// A move of no chunks takes no place in the timeline, and the buffers that it names need no staging.
+/// A move of no chunks does not appear in the trace, and the buffers that it names need no staging.
 fn empty_move(rank: &Rank) -> Result<()> {
     let mut program = Program::try_from(Builder::all_reduce_packets(2, 1))?;
-    let runs = |area| vec![Run { owner: Owner::Rank(1), area, chunk: 0 }];
+    let ranges = |buffer_type| vec![ChunkRef { owner: Owner::Rank(1), buffer_type, chunk: 0 }];
     let empty = step(Action::Move(Move {
-        sources: runs(Area::Input),
-        destinations: runs(Area::Output),
+        sources: ranges(BufferType::Input),
+        destinations: ranges(BufferType::Output),
         extent: Extent::whole(0),
         reduction: Reduction::Sum,
     }));

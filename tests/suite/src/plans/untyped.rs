@@ -11,10 +11,10 @@ use crate::harness::{Machine, Rank, Test, refused};
 const LEN: usize = 24;
 
 pub fn tests() -> Vec<Test> {
-    let own_code = |machine: Machine| !machine.forced_sm80;
+    let not_forced_sm80 = |machine: Machine| !machine.forced_sm80;
     vec![
-        Test::threads("plans/untyped/sums", &[2], sums).only(own_code),
-        Test::threads("plans/untyped/wrong_types", &[2], wrong_types).only(own_code),
+        Test::threads("plans/untyped/sums", &[2], sums).only(not_forced_sm80),
+        Test::threads("plans/untyped/wrong_types", &[2], wrong_types).only(not_forced_sm80),
     ]
 }
 

@@ -1,4 +1,4 @@
-//! Built-in plans, on every type, size and kind of buffer.
+//! Runs the built-in plans on every type, size and kind of buffer.
 
 use std::time::Duration;
 
@@ -10,7 +10,7 @@ use warpweld::{bf16, f16, internals};
 use warpweld_reference::plans::Value;
 use warpweld_reference::{Storage, sample};
 
-use super::script::{Call, Manner, Script, group, random};
+use super::script::{BufferUse, Call, Script, group, random};
 use crate::harness::{Rank, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -26,7 +26,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Each with the root that it would have as a broadcast.
+/// Returns the built-in plans, and the root of the broadcasts among them.
 fn all_built_ins(world: usize) -> Result<(Vec<Plan>, usize)> {
     let (ranks, root) = (world, world - 1);
     let builders = [
@@ -42,7 +42,7 @@ fn all_built_ins(world: usize) -> Result<(Vec<Plan>, usize)> {
     Ok((plans.collect::<Result<_, _>>()?, root))
 }
 
-/// With no room to stage, so none of these calls is copied.
+/// The executors have no staging buffers, so none of these calls is copied.
 fn built_ins(rank: &Rank) -> Result<()> {
     let (mut group, (plans, root)) = (group(rank)?, all_built_ins(rank.world)?);
     for plan in plans {
@@ -50,7 +50,7 @@ fn built_ins(rank: &Rank) -> Result<()> {
             rank.machine.scale([700, 1], [300_000, 1]).map(|bytes| Call::fitting(&plan, bytes));
         let options = ExecutorOptions::new(4 * rank.world * calls[0].len).staging_limit(0);
         let mut script = Script::new(rank, &mut group, std::slice::from_ref(&plan), &options)?;
-        (script.outcome.root, script.manner) = (root, Manner::Apart);
+        (script.outcome.root, script.buffer_use) = (root, BufferUse::Separate);
         script.symmetric = plan.name() != "allreduce_packets";
         script.run(&calls)?;
     }
@@ -58,7 +58,8 @@ fn built_ins(rank: &Rank) -> Result<()> {
 }
 
 fn types(rank: &Rank) -> Result<()> {
-    /// Zeros of both signs, and for the least and the greatest a NaN on one rank.
+    /// The data has zeros of both signs. For the minimum and the maximum, it also has a NaN on one
+    /// rank.
     fn floats<T: Reducible + Storage + Value>(
         script: &mut Script,
         calls: &[Call],
@@ -84,7 +85,7 @@ fn types(rank: &Rank) -> Result<()> {
                 packets.iter().map(|&packet| Call { len, packet, ..Call::default() }).collect();
             let mut script =
                 Script::of(rank, &mut group, &Plan::new(builder.reduction(reduction))?, 4 * len)?;
-            (script.outcome.reduction, script.manner) = (reduction, Manner::Apart);
+            (script.outcome.reduction, script.buffer_use) = (reduction, BufferUse::Separate);
             script.run(&calls)?;
             script
                 .run_with(&calls, |seed, len| bytemuck::cast_vec::<u32, i32>(random(seed, len)))?;
@@ -108,7 +109,8 @@ fn many_senders(rank: &Rank) -> Result<()> {
         .run_with(&[0, 1, 2].map(call), sample::activations::<bf16>)
 }
 
-/// In ordinary memory, at any address, and in place or not whatever the plan is.
+/// The buffers are in unregistered memory at any address, and the calls are in place or not
+/// regardless of the plan.
 fn odd_sizes(rank: &Rank) -> Result<()> {
     let (mut group, (plans, root)) = (group(rank)?, all_built_ins(rank.world)?);
     let longest = rank.machine.scale(51, 100_001);
@@ -132,13 +134,15 @@ fn odd_sizes(rank: &Rank) -> Result<()> {
             ..Call::default()
         });
         let mut script = Script::of(rank, &mut group, &plan, 2 * parts * longest)?;
-        (script.outcome.root, script.manner, script.symmetric) = (root, Manner::Apart, false);
+        (script.outcome.root, script.buffer_use, script.symmetric) =
+            (root, BufferUse::Separate, false);
         script.run_with(&calls, sample::activations::<f16>)?;
     }
     Ok(())
 }
 
-/// Its chunks are padded one by one, and what it does not store stays as it was.
+/// A custom plan's chunks are padded separately, and the output that it does not store stays as it
+/// was.
 fn custom(rank: &Rank) -> Result<()> {
     let mut builder = Builder::new("last of three", Collective::Custom, 2, 2);
     for (own, peer) in [(0, 1), (1, 0)] {
@@ -158,12 +162,12 @@ fn custom(rank: &Rank) -> Result<()> {
     rank.meet()
 }
 
-/// A long message meets the flags that the last long one left behind, a whole cycle ago.
+/// Each long message finds the stale flags of the last long one, which was a whole flag cycle ago.
 pub fn wrap_flags(rank: &Rank, group: &mut warpweld::Group, plan: &Plan) -> Result<()> {
     let long = rank.machine.scale(1024, 1 << 16);
     let options = internals::wrapping_after(ExecutorOptions::new(long * rank.world), 4);
     let mut script = Script::new(rank, group, std::slice::from_ref(plan), &options)?;
-    (script.manner, script.delay) = (Manner::Apart, Duration::from_micros(200));
+    (script.buffer_use, script.delay) = (BufferUse::Separate, Duration::from_micros(200));
     script.run(
         &[long, long, 1, 1]
             .repeat(3)
@@ -177,7 +181,7 @@ fn flag_wrap(rank: &Rank) -> Result<()> {
     wrap_flags(rank, &mut group(rank)?, &Plan::new(Builder::all_reduce_packets(rank.world, 3))?)
 }
 
-/// One executor has both, and takes them in turn.
+/// One executor has a plan of each kind, and alternates between them.
 fn memory_and_packets(rank: &Rank) -> Result<()> {
     let (mut group, ranks, long) = (group(rank)?, rank.world, rank.machine.scale(3072, 3 << 20));
     let plans = [

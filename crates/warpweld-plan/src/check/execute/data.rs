@@ -9,7 +9,7 @@ use crate::check::memory::Access;
 use crate::check::trace::Event;
 use crate::check::value::Value;
 use crate::error::Result;
-use crate::program::{Area, Reduction, Run, Transfer};
+use crate::program::{BufferType, ChunkRef, Reduction, Transfer};
 
 impl<'a> Execution<'a, '_> {
     pub(super) fn move_step(
@@ -54,13 +54,13 @@ impl<'a> Execution<'a, '_> {
     }
 
     fn await_packets(&mut self, event: &Event) -> Option<BlockedOn> {
-        let (sources, segments) = (event.runs().0, event.span.len() as u32);
+        let (sources, segments) = (event.ranges().0, event.span.len() as u32);
         let block = &mut self.blocks[event.thread as usize];
         while block.progress < sources.len() as u32 * segments {
-            let Run { area, chunk, .. } = sources[(block.progress / segments) as usize];
+            let ChunkRef { buffer_type, chunk, .. } = sources[(block.progress / segments) as usize];
             let offset = event.span.start + block.progress % segments;
-            let segment = self.trace.segment(event.location.rank, area, chunk) + offset;
-            if area == Area::Packets && self.memory.writer(segment).is_none() {
+            let segment = self.trace.segment(event.location.rank, buffer_type, chunk) + offset;
+            if buffer_type == BufferType::Packets && self.memory.writer(segment).is_none() {
                 self.packet_waiters.entry(segment).or_default().push(event.thread);
                 return Some(BlockedOn::Packets(segment));
             }
@@ -71,8 +71,10 @@ impl<'a> Execution<'a, '_> {
 
     /// Adds to `join` the clocks that the event's packets at one offset publish.
     fn receive(&mut self, event: &Event, offset: u32) -> Result<()> {
-        for run in event.runs().0.iter().filter(|run| run.area == Area::Packets) {
-            let first = self.trace.segment(event.location.rank, run.area, run.chunk);
+        for range in
+            event.ranges().0.iter().filter(|range| range.buffer_type == BufferType::Packets)
+        {
+            let first = self.trace.segment(event.location.rank, range.buffer_type, range.chunk);
             self.memory.receive(first + offset, &mut self.join);
             self.join.charge(self.budget)?;
         }
@@ -89,8 +91,10 @@ impl<'a> Execution<'a, '_> {
         awaits_packets: bool,
     ) -> Result<Vec<Rc<VectorClock>>> {
         let event = self.trace.event(index);
-        let (sources, destinations) = event.runs();
-        let has_packets = |runs: &[Run]| runs.iter().any(|run| run.area == Area::Packets);
+        let (sources, destinations) = event.ranges();
+        let has_packets = |ranges: &[ChunkRef]| {
+            ranges.iter().any(|range| range.buffer_type == BufferType::Packets)
+        };
         let (receives, publishes) =
             (awaits_packets && has_packets(sources), has_packets(destinations));
         let mut outcome = Outcome { thread: view.own.thread, begun: [view.clock.begun, u64::MAX] };
@@ -109,9 +113,9 @@ impl<'a> Execution<'a, '_> {
             self.memory
                 .begin(Access { event: index, thread: outcome.thread, offset, lane }, &loaded);
             let mut total: Option<Value> = None;
-            for run in sources {
-                for segment in self.trace.segments(run).map(|first| first + offset) {
-                    let value = if receives && run.area == Area::Packets {
+            for range in sources {
+                for segment in self.trace.segments(range).map(|first| first + offset) {
+                    let value = if receives && range.buffer_type == BufferType::Packets {
                         self.memory.load_awaited(segment)
                     } else {
                         self.memory.load(segment, view, self.budget)?
@@ -128,14 +132,14 @@ impl<'a> Execution<'a, '_> {
 
     fn store(
         &mut self,
-        runs: &'a [Run],
+        ranges: &'a [ChunkRef],
         offset: u32,
         value: Value,
         view: &ThreadClock,
     ) -> Result<()> {
-        for run in runs {
-            for segment in self.trace.segments(run).map(|first| first + offset) {
-                if run.area == Area::Packets {
+        for range in ranges {
+            for segment in self.trace.segments(range).map(|first| first + offset) {
+                if range.buffer_type == BufferType::Packets {
                     self.memory.store_packets(segment, value, view, self.budget)?;
                     self.ready.extend(self.packet_waiters.remove(&segment).into_iter().flatten());
                 } else {

@@ -74,7 +74,7 @@ impl Execution<'_, '_> {
         let event = self.trace.event(index);
         let view = self.block(event).view.clone();
         match event.action() {
-            Action::Nothing | Action::Pipeline(_) => {}
+            Action::Nop | Action::Pipeline(_) => {}
             Action::Barrier(id) => return self.barrier(event, *id),
             Action::Wait(ids) | Action::Acquire(ids) => return self.take(index, ids, &view),
             Action::Signal(ids) | Action::Release(ids) => self.add(index, ids, view)?,

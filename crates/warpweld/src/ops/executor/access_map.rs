@@ -2,9 +2,9 @@
 
 use std::collections::BTreeSet;
 
-use warpweld_plan::program::{Action, Area, Program};
+use warpweld_plan::program::{Action, BufferType, Program};
 
-use super::steps::{blocks, flatten, resolve, runs};
+use super::steps::{blocks, flatten, ranges, resolve};
 
 /// A summary of a plan's remote accesses. Each pair is a rank, and the peer whose memory it
 /// accesses.
@@ -44,18 +44,18 @@ impl AccessMap {
                 self.has_ports |= channel.is_port;
             }
         }
-        let Some((sides, _)) = runs(action) else { return };
-        let all = sides.into_iter().flat_map(|runs| resolve(program, runs));
+        let Some((sides, _)) = ranges(action) else { return };
+        let all = sides.into_iter().flat_map(|ranges| resolve(program, ranges));
         for resolved in all.filter(|resolved| resolved.owner != rank) {
             let pair = (rank, resolved.owner);
             if !is_send {
                 self.mapped.insert(pair);
             }
-            self.shares_plain_data |= resolved.area != Area::Packets;
-            match resolved.area {
-                Area::Packets => _ = self.sends_packets.insert(pair),
-                Area::Scratch => {}
-                area => _ = self.caller_buffers[area as usize].insert(pair),
+            self.shares_plain_data |= resolved.buffer_type != BufferType::Packets;
+            match resolved.buffer_type {
+                BufferType::Packets => _ = self.sends_packets.insert(pair),
+                BufferType::Scratch => {}
+                buffer_type => _ = self.caller_buffers[buffer_type as usize].insert(pair),
             }
         }
     }

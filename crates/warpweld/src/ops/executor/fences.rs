@@ -7,7 +7,7 @@
 //! conflicting store.
 
 use warpweld_plan::limits::MAX_BLOCKS;
-use warpweld_plan::program::{Action, Area, Extent, Program};
+use warpweld_plan::program::{Action, BufferType, Extent, Program};
 
 use super::access_map::AccessMap;
 use super::steps::{self, ResolvedChunk};
@@ -19,8 +19,8 @@ const MAX_OVERLAPPING: usize = 1024;
 struct Access {
     /// The rank, the buffer and the offset where the access starts. Offsets keep their order at
     /// every size.
-    start: (u32, Area, u64),
-    end: (u32, Area, u64),
+    start: (u32, BufferType, u64),
+    end: (u32, BufferType, u64),
     block: (u32, u32),
     stores: bool,
     /// Whether a step with packets makes this store, or makes this load before its block has waited
@@ -29,7 +29,7 @@ struct Access {
 }
 
 pub(super) fn are_needed(program: &Program, accesses: &AccessMap) -> bool {
-    program.chunks[Area::Packets as usize] > 0
+    program.chunks[BufferType::Packets as usize] > 0
         && (accesses.shares_plain_data || blocks_conflict(program))
 }
 
@@ -56,17 +56,17 @@ fn list_accesses(program: &Program) -> Vec<Access> {
         let (mut has_waited, mut is_sliced) = (false, false);
         for action in steps::flatten(steps).map(|step| &step.action) {
             is_sliced |= matches!(action, Action::Pipeline(_));
-            let Some((sides, extent)) = steps::runs(action) else {
-                has_waited |= !matches!(action, Action::Nothing);
+            let Some((sides, extent)) = steps::ranges(action) else {
+                has_waited |= !matches!(action, Action::Nop);
                 continue;
             };
             let extent = if is_sliced { Extent::whole(extent.chunks) } else { extent };
             let is_raw = matches!(action, Action::Send(copy) if !copy.awaits_packets);
             let carries = matches!(action, Action::Move(_)) && steps::has_packets(action);
             let is_early = !has_waited;
-            for (runs, stores) in sides.into_iter().zip([false, true]) {
-                for resolved in steps::resolve(program, runs) {
-                    if resolved.area == Area::Packets && !stores && !is_raw {
+            for (ranges, stores) in sides.into_iter().zip([false, true]) {
+                for resolved in steps::resolve(program, ranges) {
+                    if resolved.buffer_type == BufferType::Packets && !stores && !is_raw {
                         has_waited = true;
                         continue;
                     }
@@ -89,10 +89,14 @@ fn list_accesses(program: &Program) -> Vec<Access> {
 
 /// Returns the boundary of a share, in units so small that different boundaries stay different.
 fn edge(
-    ResolvedChunk { owner, area, chunk }: ResolvedChunk,
+    ResolvedChunk { owner, buffer_type, chunk }: ResolvedChunk,
     extent: Extent,
     share: u32,
-) -> (u32, Area, u64) {
+) -> (u32, BufferType, u64) {
     let units = |chunks: u32| u64::from(chunks) * u64::from(MAX_BLOCKS).pow(2);
-    (owner, area, units(chunk) + units(extent.chunks) * u64::from(share) / u64::from(extent.shares))
+    (
+        owner,
+        buffer_type,
+        units(chunk) + units(extent.chunks) * u64::from(share) / u64::from(extent.shares),
+    )
 }

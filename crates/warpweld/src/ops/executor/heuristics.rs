@@ -3,7 +3,7 @@
 
 use warpweld_kernels::plan::{CodeWord, LINES_IN_FLIGHT, Var};
 use warpweld_kernels::table;
-use warpweld_plan::program::{Action, GRANULE};
+use warpweld_plan::program::{Action, CHUNK_ALIGNMENT};
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::plan::Plan;
@@ -17,7 +17,7 @@ use crate::error::{Error, Result};
 const RESERVED_BYTES: u32 = 1024;
 const MAX_SHARED_BYTES: u32 = 48 << 10;
 /// The number of bytes of plain data that a thread moves in one pass.
-const PLAIN_BYTES: u64 = LINES_IN_FLIGHT as u64 * GRANULE;
+const PLAIN_BYTES: u64 = LINES_IN_FLIGHT as u64 * CHUNK_ALIGNMENT;
 /// Packet plans get at least two warps, so that one can count the call while the other loads the
 /// first page.
 const MIN_THREADS_WITH_PACKETS: u32 = 2 * WARP_SIZE;
@@ -90,7 +90,7 @@ impl GridHeuristic {
         let mut longest = [0.0f64; 2];
         for step in steps.iter().flat_map(|steps| steps::flatten(steps)) {
             let is_polled = matches!(&step.action, Action::Send(copy) if copy.awaits_packets);
-            if let Some((_, extent)) = steps::runs(&step.action)
+            if let Some((_, extent)) = steps::ranges(&step.action)
                 .filter(|_| is_polled || matches!(step.action, Action::Move(_)))
             {
                 let longest = &mut longest[usize::from(steps::has_packets(&step.action))];

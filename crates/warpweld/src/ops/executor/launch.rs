@@ -5,7 +5,7 @@ use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::plan::{EMPTY_CALLS, Operator, PlanCopyParams, PlanParams, Var, flags};
 use warpweld_kernels::table;
-use warpweld_plan::program::GRANULE;
+use warpweld_plan::program::CHUNK_ALIGNMENT;
 use warpweld_simt::global::DevPtr;
 
 use super::args::ExecuteArgs;
@@ -58,8 +58,8 @@ fn enqueue(args: &ExecuteArgs<'_>, comm: &mut Communicator, stream: StreamRef<'_
     comm.last_stream.launched(stream);
     let (device, shared) = (&comm.device, compiled.grid.shared);
     let copy = |params: &PlanCopyParams| {
-        let is_aligned =
-            (params.from.address() | params.to.address() | params.bytes).is_multiple_of(GRANULE);
+        let is_aligned = (params.from.address() | params.to.address() | params.bytes)
+            .is_multiple_of(CHUNK_ALIGNMENT);
         let config = heuristics::of_copy(device.info(), params.bytes, is_aligned);
         // SAFETY: one side is a checked tensor, and the other is large enough for it with padding.
         unsafe { device.launch_with(stream, (&table::plan::copy, shared), config, params) }
@@ -90,13 +90,13 @@ fn params(
     let mut vars = [0; Var::FROM_HOST];
     let mut set = |var: Var, index: usize, value| vars[var.0 as usize + index] = value;
     let mut uses_nvls = executor.nvls.is_some();
-    for (area, binding) in bindings.iter().enumerate() {
+    for (buffer_type, binding) in bindings.iter().enumerate() {
         let Some(binding) = binding else { continue };
-        set(Var::LOCAL, area, binding.address);
-        set(Var::MULTICAST, area, binding.multicast.unwrap_or(0));
-        set(Var::PEER_MAPPINGS, area, binding.peer_mappings);
-        set(Var::LOCATION, area, binding.location);
-        uses_nvls &= binding.multicast.is_some() || !compiled.is_peer_accessed[area];
+        set(Var::LOCAL, buffer_type, binding.address);
+        set(Var::MULTICAST, buffer_type, binding.multicast.unwrap_or(0));
+        set(Var::PEER_MAPPINGS, buffer_type, binding.peer_mappings);
+        set(Var::LOCATION, buffer_type, binding.location);
+        uses_nvls &= binding.multicast.is_some() || !compiled.is_peer_accessed[buffer_type];
     }
     for (reduction, operator) in call.operators.into_iter().enumerate() {
         set(Var::OPERATORS, reduction, operator.with_identity());

@@ -117,10 +117,10 @@ impl NetProxy {
                 continue;
             };
             let offset = u64::from_le_bytes(*offset);
-            let area = if offset & IN_HEADER == 0 { &self.workspace } else { &self.header };
-            let (to, len) = (area.start.saturating_add(offset & !IN_HEADER), bytes.len() as u64);
+            let region = if offset & IN_HEADER == 0 { &self.workspace } else { &self.header };
+            let (to, len) = (region.start.saturating_add(offset & !IN_HEADER), bytes.len() as u64);
             let (words, rest) = bytes.as_chunks();
-            if len > PIECE_BYTES || !rest.is_empty() || to.saturating_add(len) > area.end {
+            if len > PIECE_BYTES || !rest.is_empty() || to.saturating_add(len) > region.end {
                 return Err(garbled());
             }
             for (pinned, word) in self.bounce.words().iter().zip(words) {

@@ -7,7 +7,7 @@ use std::path::Path;
 use std::sync::Arc;
 
 use warpweld_plan::limits::MAX_FILE_BYTES;
-use warpweld_plan::program::{Area, GRANULE, Program};
+use warpweld_plan::program::{BufferType, CHUNK_ALIGNMENT, Program};
 use warpweld_plan::{Additions, Builder, Checked, Collective, ErrorKind, SizeLimit};
 
 use crate::error::{Error, Result};
@@ -102,7 +102,7 @@ impl Plan {
 
     /// Returns the number of bytes that an input must be a multiple of to need no padding.
     pub fn input_multiple(&self) -> usize {
-        GRANULE as usize * self.program().chunks[Area::Input as usize] as usize
+        CHUNK_ALIGNMENT as usize * self.program().chunks[BufferType::Input as usize] as usize
     }
 
     /// Returns the number of output elements for an input of `input_len` elements.
@@ -158,7 +158,7 @@ impl Plan {
     /// Returns the padded chunk size for a message of this many bytes.
     pub(super) fn chunk_bytes(&self, message: u64) -> u64 {
         let chunks = self.program().chunks[self.message_side()];
-        message.div_ceil(chunks.into()).next_multiple_of(GRANULE)
+        message.div_ceil(chunks.into()).next_multiple_of(CHUNK_ALIGNMENT)
     }
 }
 

@@ -4,7 +4,7 @@
 use std::ops::Range;
 
 use warpweld_kernels::plan::{PlanCopyParams, Var};
-use warpweld_plan::program::{Area, Collective, GRANULE};
+use warpweld_plan::program::{BufferType, CHUNK_ALIGNMENT, Collective};
 use warpweld_simt::global::DevPtr;
 
 use super::executor::{CompiledPlan, Executor};
@@ -52,10 +52,12 @@ impl Binder<'_> {
             self.may_stage(plan.message_side(), "a group that shares memory")?;
         }
         let overlap = input.start < output.end && output.start < input.end;
-        let [(source, from), (target, to)] = [Area::Input, Area::Output].map(|area| {
-            let (home, chunk) = plan.program().home(self.comm.rank() as u32, area);
-            (home as usize, u64::from(chunk) * self.chunk_bytes)
-        });
+        let [(source, from), (target, to)] =
+            [BufferType::Input, BufferType::Output].map(|buffer_type| {
+                let (holder, chunk) =
+                    plan.program().resolve_alias(self.comm.rank() as u32, buffer_type);
+                (holder as usize, u64::from(chunk) * self.chunk_bytes)
+            });
         let mut bindings = [None; 2];
         if plan.is_in_place() {
             // An in-place plan may overwrite its input, which only an in-place call allows.
@@ -67,7 +69,8 @@ impl Binder<'_> {
             bindings =
                 [Some(self.bind_buffer(0, 0, !overlap)?), Some(self.bind_buffer(1, 1, true)?)];
         }
-        let address = |area: usize| bindings[area].map_or(0, |binding| binding.address);
+        let address =
+            |buffer_type: usize| bindings[buffer_type].map_or(0, |binding| binding.address);
         let (read_at, written_at) = (address(source) + from, address(target) + to);
         // Only a custom plan may leave part of its output unwritten.
         let keeps_output = plan.collective() == Collective::Custom && !plan.is_in_place();
@@ -117,17 +120,18 @@ impl Binder<'_> {
         Ok(())
     }
 
-    /// Binds the plan's buffer `area` to the caller's `buffer` if that is suitable and may be used
+    /// Binds the plan's buffer `buffer_type` to the caller's `buffer` if that is suitable and may be used
     /// (`is_free`). Otherwise it binds it to a staging buffer.
-    fn bind_buffer(&self, area: usize, buffer: usize, is_free: bool) -> Result<Binding> {
+    fn bind_buffer(&self, buffer_type: usize, buffer: usize, is_free: bool) -> Result<Binding> {
         let (bytes, [part, padded]) = (self.buffers[buffer].clone(), self.part_bytes());
-        let (address, is_peer_accessed) = (bytes.start, self.compiled.is_peer_accessed[area]);
+        let (address, is_peer_accessed) =
+            (bytes.start, self.compiled.is_peer_accessed[buffer_type]);
         // With NVLS, a rank reaches its own buffer through a multicast address too.
         let needs_symmetric = is_peer_accessed || self.executor.nvls.is_some();
         let region = || self.comm.region_of(bytes);
         let remedy = if part != padded {
             "an input whose size is a multiple of `Plan::input_multiple`"
-        } else if !address.is_multiple_of(GRANULE) {
+        } else if !address.is_multiple_of(CHUNK_ALIGNMENT) {
             "buffers at multiples of 16 bytes"
         } else if !is_free {
             "a call that is in place if the plan is, and only then"
@@ -145,7 +149,7 @@ impl Binder<'_> {
             "symmetric buffers"
         };
         self.may_stage(buffer, remedy)?;
-        let (domains, offset) = (&self.executor.domains, self.executor.layout.staging[area]);
+        let (domains, offset) = (&self.executor.domains, self.executor.layout.staging[buffer_type]);
         let multicast = domains.multicast().map(|view| view + offset);
         Ok(Binding {
             address: domains.own() + offset,

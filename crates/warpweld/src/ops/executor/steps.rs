@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use warpweld_plan::program::{Action, Area, Extent, Owner, Program, Run, Step};
+use warpweld_plan::program::{Action, BufferType, ChunkRef, Extent, Owner, Program, Step};
 
 /// Iterates over a block's steps, with each pipeline followed by its body.
 pub(super) fn flatten(steps: &[Step]) -> impl Iterator<Item = &Step> {
@@ -26,37 +26,37 @@ pub(super) fn blocks(program: &Program) -> impl Iterator<Item = (u32, u32, &[Ste
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct ResolvedChunk {
     pub owner: u32,
-    pub area: Area,
+    pub buffer_type: BufferType,
     pub chunk: u32,
 }
 
 impl ResolvedChunk {
     /// Returns whether the range is in a caller's buffer, and not in the workspace.
     pub fn is_callers(self) -> bool {
-        matches!(self.area, Area::Input | Area::Output)
+        matches!(self.buffer_type, BufferType::Input | BufferType::Output)
     }
 }
 
 /// Resolves chunk ranges in order. A switch group's range yields one for each member.
 pub(super) fn resolve<'a>(
     program: &'a Program,
-    runs: &'a [Run],
+    ranges: &'a [ChunkRef],
 ) -> impl Iterator<Item = ResolvedChunk> {
-    runs.iter().flat_map(move |run| {
-        let owners = match &run.owner {
+    ranges.iter().flat_map(move |range| {
+        let owners = match &range.owner {
             Owner::Rank(rank) => slice::from_ref(rank),
             Owner::Group(group) => &program.groups[*group as usize][..],
         };
         owners.iter().map(move |&owner| {
-            let (area, first) = program.home(owner, run.area);
-            ResolvedChunk { owner, area, chunk: first + run.chunk }
+            let (buffer_type, first) = program.resolve_alias(owner, range.buffer_type);
+            ResolvedChunk { owner, buffer_type, chunk: first + range.chunk }
         })
     })
 }
 
 /// Returns the ranges that a step reads and writes, and their extent. Returns `None` if the step
 /// moves nothing at any size.
-pub(super) fn runs(action: &Action) -> Option<([&[Run]; 2], Extent)> {
+pub(super) fn ranges(action: &Action) -> Option<([&[ChunkRef]; 2], Extent)> {
     let (sides, extent) = match action {
         Action::Move(data) => ([&data.sources[..], &data.destinations], data.extent),
         Action::Send(copy) => ([&copy.from, &copy.to].map(slice::from_ref), copy.extent),
@@ -68,12 +68,12 @@ pub(super) fn runs(action: &Action) -> Option<([&[Run]; 2], Extent)> {
 /// Returns whether a step does anything. Steps that do not are left out of the bytecode.
 pub(super) fn has_effect(step: &Step) -> bool {
     match &step.action {
-        Action::Move(_) | Action::Send(_) => runs(&step.action).is_some(),
-        action => *action != Action::Nothing,
+        Action::Move(_) | Action::Send(_) => ranges(&step.action).is_some(),
+        action => *action != Action::Nop,
     }
 }
 
 pub(super) fn has_packets(action: &Action) -> bool {
-    let sides = runs(action).into_iter().flat_map(|(sides, _)| sides);
-    sides.flatten().any(|run| run.area == Area::Packets)
+    let sides = ranges(action).into_iter().flat_map(|(sides, _)| sides);
+    sides.flatten().any(|range| range.buffer_type == BufferType::Packets)
 }

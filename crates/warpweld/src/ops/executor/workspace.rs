@@ -4,7 +4,7 @@
 //! no peer touches between calls.
 
 use warpweld_kernels::plan::{CALLS_STRIDE, COUNTER_BYTES, HEADER_BYTES, MAILBOX_BYTES, Var};
-use warpweld_plan::program::{Action, Area, Pipeline, Rank, Step};
+use warpweld_plan::program::{Action, BufferType, Pipeline, Rank, Step};
 
 use super::options::ExecutorOptions;
 use super::plan::Plan;
@@ -67,16 +67,19 @@ impl WorkspaceLayout {
         for (plan, own) in plans.iter().zip(&mut all) {
             let program = plan.program();
             check_rounds(plan, options.max_message)?;
-            let bytes = |area: Area, message: usize| {
-                u64::from(program.chunks[area as usize]) * longest_chunk(plan, message)
+            let bytes = |buffer_type: BufferType, message: usize| {
+                u64::from(program.chunks[buffer_type as usize]) * longest_chunk(plan, message)
             };
-            own.scratch = layout
-                .double_buffer(bytes(Area::Scratch, options.max_message), program.doubles_scratch);
-            own.packets = layout.double_buffer(2 * bytes(Area::Packets, options.max_message), true);
-            for area in [Area::Input, Area::Output] {
-                let (home, _) = program.home(0, area);
-                let needed = bytes(home, options.staging_limit.min(options.max_message));
-                staged[home as usize] = needed.max(staged[home as usize]);
+            own.scratch = layout.double_buffer(
+                bytes(BufferType::Scratch, options.max_message),
+                program.doubles_scratch,
+            );
+            own.packets =
+                layout.double_buffer(2 * bytes(BufferType::Packets, options.max_message), true);
+            for buffer_type in [BufferType::Input, BufferType::Output] {
+                let (holder, _) = program.resolve_alias(0, buffer_type);
+                let needed = bytes(holder, options.staging_limit.min(options.max_message));
+                staged[holder as usize] = needed.max(staged[holder as usize]);
             }
         }
         (layout.plans, layout.staging) = (all, staged.map(|bytes| layout.take(bytes)));

@@ -26,12 +26,12 @@ impl Compiler<'_> {
     pub(super) fn send_addresses(&mut self) {
         let CompileTarget { rank, staging: None, .. } = self.target else { return };
         let mut mailboxes = Vec::new();
-        for (area, pairs) in
+        for (buffer_type, pairs) in
             self.accesses.caller_buffers.iter().enumerate().filter(|_| self.location.block == 0)
         {
             for &(reader, _) in pairs.iter().filter(|&&(_, owner)| owner == rank) {
-                let to = self.mailbox(reader, buffer_index(rank, area));
-                mailboxes.push(CodeWord { args: [buffer_index(reader, area), 0], ..to });
+                let to = self.mailbox(reader, buffer_index(rank, buffer_type));
+                mailboxes.push(CodeWord { args: [buffer_index(reader, buffer_type), 0], ..to });
             }
         }
         if !mailboxes.is_empty() {
@@ -43,12 +43,14 @@ impl Compiler<'_> {
     pub(super) fn receive_addresses(&mut self, steps: &[Step]) {
         let CompileTarget { rank, staging: None, .. } = self.target else { return };
         let sides = steps::flatten(steps)
-            .filter_map(|step| steps::runs(&step.action))
+            .filter_map(|step| steps::ranges(&step.action))
             .flat_map(|(sides, _)| sides);
-        let used = sides.flat_map(|runs| steps::resolve(self.program, runs));
+        let used = sides.flat_map(|ranges| steps::resolve(self.program, ranges));
         let used = used.filter(|resolved| resolved.is_callers() && resolved.owner != rank);
         let needed: BTreeMap<_, _> = used
-            .map(|resolved| (buffer_index(resolved.owner, resolved.area as usize), resolved.owner))
+            .map(|resolved| {
+                (buffer_index(resolved.owner, resolved.buffer_type as usize), resolved.owner)
+            })
             .collect();
         if !needed.is_empty() {
             let mailboxes = needed
@@ -68,6 +70,6 @@ impl Compiler<'_> {
 
 /// Returns the index of a rank's input or output among the mailboxes, and among the variables of
 /// the peers.
-fn buffer_index(rank: u32, area: usize) -> u32 {
-    2 * rank + area as u32
+fn buffer_index(rank: u32, buffer_type: usize) -> u32 {
+    2 * rank + buffer_type as u32
 }

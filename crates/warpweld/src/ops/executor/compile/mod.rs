@@ -6,7 +6,7 @@ mod moves;
 mod signals;
 
 use warpweld_kernels::plan::{CodeWord, Opcode, flags};
-use warpweld_plan::program::{Action, Area, Owner, Program, Step};
+use warpweld_plan::program::{Action, BufferType, Owner, Program, Step};
 
 pub(super) use self::compiler::{CompileTarget, Compiler};
 use super::access_map::AccessMap;
@@ -62,8 +62,7 @@ impl<'a> Compiler<'a> {
             }
             // The opening signals need no address, so they travel at the same time as the
             // addresses.
-            let is_signal =
-                |step: &&Step| matches!(step.action, Action::Signal(_) | Action::Nothing);
+            let is_signal = |step: &&Step| matches!(step.action, Action::Signal(_) | Action::Nop);
             let (signals, rest) = steps.split_at(steps.iter().take_while(is_signal).count());
             self.send_addresses();
             self.signal_flags = if self.target.multicast.is_none() { flags::RELAXED } else { 0 };
@@ -94,7 +93,7 @@ impl<'a> Compiler<'a> {
             let location = OpLocation { pipeline, op: step.op, name: step.name, ..self.location };
             self.location = location;
             match &step.action {
-                Action::Nothing => continue,
+                Action::Nop => continue,
                 Action::Barrier(id) => self.barrier(*id),
                 Action::Signal(channels) => self.signal(channels),
                 Action::Wait(channels) => self.wait(channels),
@@ -134,12 +133,12 @@ impl<'a> Compiler<'a> {
             };
             let fuses = self.timeline.is_none()
                 && (&later.sources, later.extent) == (&kept.sources, kept.extent)
-                && matches!(later.sources[..], [run] if matches!(run.owner, Owner::Rank(_)))
+                && matches!(later.sources[..], [range] if matches!(range.owner, Owner::Rank(_)))
                 && later
                     .destinations
                     .iter()
                     .chain(&kept.destinations)
-                    .all(|run| run.area == Area::Packets);
+                    .all(|range| range.buffer_type == BufferType::Packets);
             kept.destinations.extend(later.destinations.iter().filter(|_| fuses));
             fuses
         });

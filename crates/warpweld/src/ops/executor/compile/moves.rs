@@ -5,7 +5,9 @@ use std::slice;
 
 use bytemuck::Zeroable;
 use warpweld_kernels::plan::{CodeWord, IS_PACKETS, Opcode, Var, flags, padded_sources};
-use warpweld_plan::program::{Area, Extent, Move, Owner, Program, Reduction, Run, Transfer};
+use warpweld_plan::program::{
+    BufferType, ChunkRef, Extent, Move, Owner, Program, Reduction, Transfer,
+};
 
 use super::compiler::Compiler;
 use crate::ops::executor::bytecode::{Instruction, span};
@@ -15,9 +17,9 @@ use crate::ops::executor::steps::{self, ResolvedChunk};
 pub(super) fn senders(program: &Program, receiver: u32) -> BTreeMap<u32, u32> {
     let mut senders = BTreeMap::new();
     for (rank, _, steps) in steps::blocks(program) {
-        for ([_, stored], _) in steps.iter().filter_map(|step| steps::runs(&step.action)) {
+        for ([_, stored], _) in steps.iter().filter_map(|step| steps::ranges(&step.action)) {
             let is_received = |resolved: &ResolvedChunk| {
-                (resolved.owner, resolved.area) == (receiver, Area::Packets)
+                (resolved.owner, resolved.buffer_type) == (receiver, BufferType::Packets)
             };
             let received = steps::resolve(program, stored).filter(is_received);
             senders.extend(received.map(|resolved| (resolved.chunk, rank)));
@@ -31,21 +33,24 @@ impl Compiler<'_> {
     fn address_in(
         &self,
         workspace: u64,
-        ResolvedChunk { owner, area, chunk }: ResolvedChunk,
+        ResolvedChunk { owner, buffer_type, chunk }: ResolvedChunk,
     ) -> CodeWord {
         let (layout, code_word) =
             (self.target.layout, CodeWord { chunks: chunk, ..CodeWord::zeroed() });
-        let (double_buffer, chunks) = match (area, self.target.staging) {
-            (Area::Scratch, _) => (layout.scratch, chunk),
-            (Area::Packets, _) => (layout.packets, 2 * chunk),
+        let (double_buffer, chunks) = match (buffer_type, self.target.staging) {
+            (BufferType::Scratch, _) => (layout.scratch, chunk),
+            (BufferType::Packets, _) => (layout.packets, 2 * chunk),
             _ if owner == self.target.rank => {
-                return CodeWord { var: Var::LOCAL.plus(area as u32), ..code_word };
+                return CodeWord { var: Var::LOCAL.plus(buffer_type as u32), ..code_word };
             }
             (_, Some(staging)) => {
-                return CodeWord { value: workspace + staging[area as usize], ..code_word };
+                return CodeWord { value: workspace + staging[buffer_type as usize], ..code_word };
             }
             (_, None) => {
-                return CodeWord { var: Var::PEERS.plus(2 * owner + area as u32), ..code_word };
+                return CodeWord {
+                    var: Var::PEERS.plus(2 * owner + buffer_type as u32),
+                    ..code_word
+                };
             }
         };
         CodeWord {
@@ -61,17 +66,17 @@ impl Compiler<'_> {
     }
 
     /// Resolves a range of one rank, or this rank's copy of a switch group's range.
-    fn resolve_local(&self, run: &Run) -> ResolvedChunk {
-        let owner = if let Owner::Rank(rank) = run.owner { rank } else { self.target.rank };
-        let (area, first) = self.program.home(owner, run.area);
-        ResolvedChunk { owner, area, chunk: first + run.chunk }
+    fn resolve_local(&self, range: &ChunkRef) -> ResolvedChunk {
+        let owner = if let Owner::Rank(rank) = range.owner { rank } else { self.target.rank };
+        let (buffer_type, first) = self.program.resolve_alias(owner, range.buffer_type);
+        ResolvedChunk { owner, buffer_type, chunk: first + range.chunk }
     }
 
-    fn operands(&mut self, runs: &[Run], are_sources: bool) -> Vec<CodeWord> {
+    fn operands(&mut self, ranges: &[ChunkRef], are_sources: bool) -> Vec<CodeWord> {
         let program = self.program;
         let operand = |resolved: ResolvedChunk| {
             let code_word = self.address(resolved);
-            if resolved.area != Area::Packets {
+            if resolved.buffer_type != BufferType::Packets {
                 return code_word;
             }
             let code_word = CodeWord { value: code_word.value | IS_PACKETS, ..code_word };
@@ -82,17 +87,20 @@ impl Compiler<'_> {
                 code_word
             }
         };
-        steps::resolve(program, runs).map(operand).collect()
+        steps::resolve(program, ranges).map(operand).collect()
     }
 
     /// Returns the unicast instruction that reduces the sources into the destinations.
     fn fold(
         &mut self,
-        [sources, destinations]: [&[Run]; 2],
+        [sources, destinations]: [&[ChunkRef]; 2],
         extent: Extent,
         reduction: Reduction,
     ) -> Instruction {
-        let has_packets = sources.iter().chain(destinations).any(|run| run.area == Area::Packets);
+        let has_packets = sources
+            .iter()
+            .chain(destinations)
+            .any(|range| range.buffer_type == BufferType::Packets);
         let mut inst = Instruction {
             opcode: Opcode::MOVE_PLAIN,
             flags: self.move_flags,
@@ -128,16 +136,17 @@ impl Compiler<'_> {
         else {
             return None;
         };
-        let members =
-            |run: &Run| steps::resolve(self.program, slice::from_ref(run)).collect::<Vec<_>>();
+        let members = |range: &ChunkRef| {
+            steps::resolve(self.program, slice::from_ref(range)).collect::<Vec<_>>()
+        };
         // A multicast address needs the range to be at the same offset on every rank.
-        let is_multicast = |run: &Run| {
-            let (members, own) = (members(run), self.resolve_local(run));
+        let is_multicast = |range: &ChunkRef| {
+            let (members, own) = (members(range), self.resolve_local(range));
             members.len() == self.program.ranks.len()
                 && members.iter().all(|resolved| resolved.chunk == own.chunk)
         };
         let ([loads, stores], ends) =
-            ([&from, &to].map(is_multicast), [&from, &to].map(|run| self.resolve_local(run)));
+            ([&from, &to].map(is_multicast), [&from, &to].map(|range| self.resolve_local(range)));
         let fits = unicast.opcode == Opcode::MOVE_PLAIN
             && (loads || stores)
             && if loads { data.reduction == Reduction::Sum } else { members(&from).len() == 1 }
@@ -147,14 +156,14 @@ impl Compiler<'_> {
                 false => self.address(resolved),
                 true if !resolved.is_callers() => self.address_in(multicast, resolved),
                 true => CodeWord {
-                    var: Var::MULTICAST.plus(resolved.area as u32),
+                    var: Var::MULTICAST.plus(resolved.buffer_type as u32),
                     ..self.address(resolved)
                 },
             };
             CodeWord { args: [u32::from(is_multicast) | u32::from(fences) << 1, 0], ..code_word }
         };
-        let crosses =
-            loads != stores && (ends[0].area, ends[0].chunk) == (ends[1].area, ends[1].chunk);
+        let crosses = loads != stores
+            && (ends[0].buffer_type, ends[0].chunk) == (ends[1].buffer_type, ends[1].chunk);
         fits.then(|| Instruction {
             opcode: Opcode::MOVE_NVLS,
             flags: unicast.flags | if loads { flags::NVLS_REDUCE } else { flags::NVLS_STORE },
@@ -170,8 +179,11 @@ impl Compiler<'_> {
             self.assembler.push(inst);
         }
         let (from, to) = (self.resolve_local(&from), self.resolve_local(&to));
-        let source =
-            self.with_wait_id(self.address(from), (from.area == Area::Packets).into(), None);
+        let source = self.with_wait_id(
+            self.address(from),
+            (from.buffer_type == BufferType::Packets).into(),
+            None,
+        );
         self.assembler.push(Instruction {
             span: span(extent, self.unit),
             destinations: vec![CodeWord { args: [to.owner, 0], ..self.address(to) }],

@@ -102,7 +102,7 @@ impl Compiler<'_> {
         for batch in batches(ids) {
             self.add(batch.iter().filter_map(|&id| {
                 let channel = channels[id as usize];
-                let (own, far) = (counter(start, id), counter(start, channel.far_end?));
+                let (own, far) = (counter(start, id), counter(start, channel.peer_end?));
                 Some(SignalTarget { own, peer: channel.peer, far, is_port: channel.is_port })
             }));
         }
