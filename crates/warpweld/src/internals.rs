@@ -9,8 +9,8 @@ use warpweld_simt::global::DevPtr;
 
 #[cfg(feature = "cuda")]
 use crate::backend::cuda::foreign;
+pub use crate::comm::symmetric::buffer::read_copies;
 use crate::device::{LaunchConfig, SharedMemory, Uses};
-pub use crate::group::read_copies;
 use crate::ops::executor::{self as plan, ExecutorOptions, Plan};
 use crate::{Buffer, Device, Graph, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;

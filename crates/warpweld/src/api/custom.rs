@@ -1,29 +1,31 @@
-//! Kernels of the user's own, written with `warpweld-simt`.
+//! Loads and launches the user's own kernels, which are written with `warpweld-simt`.
 
 use std::sync::Arc;
 
 use bytemuck::Pod;
 use warpweld_simt::entry::Kernel;
 
+use crate::arch::Target;
+use crate::device::{Device, StreamRef};
 use crate::device::{Function, LaunchConfig, Uses};
-use crate::{Device, Error, Result, StreamRef, Target};
+use crate::error::{Error, Result};
 
 const MAX_BLOCKS: usize = i32::MAX as usize;
 const TARGETS: [Target; 4] = [Target::Sm80, Target::Sm90, Target::Sm90a, Target::Sm100a];
 
 /// A kernel from outside the library, loaded on one device. `P` is its parameter struct.
 ///
-/// Its module stays loaded for as long as the [`Device`]'s context is in use, so it may be dropped while
-/// it runs, or while a graph has it. Loading the same PTX again finds that module.
+/// Its module stays loaded for as long as the [`Device`]'s context is in use. So this value may be dropped
+/// while the kernel runs, or while a graph contains it. Loading the same PTX again finds that module.
 pub struct CustomKernel<P: 'static> {
-    /// Declared first, so that the context holds the last reference and unloads it.
+    /// This field is dropped first, so that the context holds the last reference and unloads the module.
     function: Arc<Function>,
-    /// With the target of the kernel's code, which may be older than the GPU.
+    /// The device, with the target of the kernel's PTX, which may be older than the GPU.
     device: Device,
     kernel: &'static Kernel<P>,
 }
 
-/// A call that is being described. Nothing happens before [`launch`](Self::launch).
+/// The builder of one launch of a [`CustomKernel`]. Nothing happens before [`launch`](Self::launch).
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
 pub struct CustomCall<'a, P: 'static> {
@@ -38,7 +40,8 @@ pub struct CustomCall<'a, P: 'static> {
 
 impl Device {
     /// Loads a kernel that `warpweld_simt::entry_points!` declared. `ptx` is the module that
-    /// `warpweld-builder` made of it. The simulator runs the Rust function, so there it may be empty.
+    /// `warpweld-builder` compiled from it. The simulator runs the Rust function, so there `ptx` may be
+    /// empty.
     ///
     /// ```
     /// # use warpweld::*;
@@ -82,7 +85,7 @@ impl Device {
 }
 
 impl<P: Pod> CustomKernel<P> {
-    /// Starts describing a launch. By default it has one block, as wide as the kernel allows, and no
+    /// Starts describing a launch. By default it has one CTA, as wide as the kernel allows, and no
     /// shared memory.
     pub fn call(&self, params: P) -> CustomCall<'_, P> {
         CustomCall {
@@ -107,28 +110,29 @@ impl<P: Pod> CustomKernel<P> {
 }
 
 impl<P: Pod> CustomCall<'_, P> {
-    /// The blocks in the grid. With none, the launch does nothing.
+    /// Sets the number of CTAs in the grid. With none, the launch does nothing.
     pub fn blocks(self, blocks: usize) -> Self {
         Self { blocks, ..self }
     }
 
-    /// The threads in each block.
+    /// Sets the number of threads in each CTA.
     pub fn threads(self, threads: usize) -> Self {
         Self { threads, ..self }
     }
 
-    /// The blocks in each cluster: up to 8, from `sm_90` on.
+    /// Sets the number of CTAs in each cluster, which can be up to 8 from `sm_90` on.
     pub fn cluster(self, blocks: usize) -> Self {
         Self { cluster: blocks, ..self }
     }
 
-    /// The shared memory of each block.
+    /// Sets the dynamic shared memory of each CTA.
     pub fn shared_bytes(self, bytes: usize) -> Self {
         Self { shared_bytes: bytes, ..self }
     }
 
-    /// As [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch), but off by default: the
-    /// kernel must call `grid::wait_for_predecessor` before it touches memory.
+    /// Launches with programmatic dependent launch (PDL), which is off by default. The kernel must then
+    /// call `grid::wait_for_predecessor` before it touches memory.
+    #[doc(alias = "pdl")]
     pub fn dependent_launch(self, dependent: bool) -> Self {
         Self { dependent, ..self }
     }
@@ -136,9 +140,10 @@ impl<P: Pod> CustomCall<'_, P> {
     /// Checks the grid and enqueues the kernel. It neither allocates nor waits.
     ///
     /// # Safety
-    /// The parameters and the grid meet the contract of the kernel's function, and the PTX was made
-    /// from that function. The library cannot see which memory the kernel uses, so the caller orders
-    /// it against other streams, for example with [`Stream::wait`](crate::Stream::wait).
+    /// - The parameters and the grid must meet the safety conditions of the kernel's function.
+    /// - The PTX must have been compiled from that function.
+    /// - The library cannot see which memory the kernel uses, so the caller must order the launch
+    ///   against other streams, for example with [`Stream::wait`](crate::Stream::wait).
     pub unsafe fn launch<'s>(self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         let CustomKernel { device, kernel, function } = self.kernel;
         let uses = Uses::new(device);
@@ -147,10 +152,11 @@ impl<P: Pod> CustomCall<'_, P> {
         if config.blocks == 0 {
             return Ok(());
         }
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller has met the kernel's conditions, and `load_kernel` loaded `function` for it.
         unsafe { device.launch_function(stream, kernel, function, config, &self.params) }
     }
 
+    /// Checks the grid against the limits of the kernel and its target.
     fn config(&self) -> Result<LaunchConfig> {
         let (&Self { blocks, cluster, dependent, .. }, info) = (self, self.kernel.device.info());
         let within = |argument, value: usize, least, most| {

@@ -17,9 +17,11 @@ impl DeviceId {
     }
 }
 
-/// A number that nobody else, in any process, comes up with.
-pub(crate) fn unique_number() -> u128 {
-    use std::hash::{BuildHasher, RandomState};
-    let half = || u128::from(RandomState::new().hash_one(std::process::id()));
-    half() << 64 | half()
+/// 128 random bits, which no other process or host comes up with.
+pub(crate) fn random_id() -> u128 {
+    let mut bytes = [0; 16];
+    // The standard library's hash maps panic too on a system that has no random source.
+    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+        .expect("the operating system provides random bytes");
+    u128::from_le_bytes(bytes)
 }

@@ -11,7 +11,7 @@ mod retarget;
 pub(crate) mod share;
 pub(crate) mod sim;
 
-pub(crate) use id::{DeviceId, unique_number};
+pub(crate) use id::{DeviceId, random_id};
 pub(crate) use interface::{Backend, DEFAULT_STREAM, OpenedDevice, RawEvent, RawGraph, RawStream};
 pub(crate) use launch::{Function, Launch, LaunchConfig, SharedMemory};
 pub(crate) use memory::{HostWords, Memory, SHAREABLE_GRANULE};

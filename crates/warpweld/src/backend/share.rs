@@ -1,30 +1,56 @@
-//! What a device provides so that ranks can share memory.
+//! What a backend provides so that ranks can map each other's device memory.
 
 use std::any::Any;
 use std::os::fd::OwnedFd;
 use std::sync::Arc;
 
 use super::memory::Memory;
-use crate::{Error, Sharing};
+use crate::error::Error;
 
-/// Why a step of set-up did not succeed.
+/// The mechanism by which ranks map each other's device memory. [`Auto`](Self::Auto) tries the others
+/// in order.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Sharing {
+    /// The first mechanism that works for all ranks. If none does, the group has no peer access.
+    #[default]
+    Auto,
+    /// Plain pointers with peer access, among the threads of one process.
+    InProcess,
+    /// Fabric handles, which also cross the hosts of one NVLink domain. They need an IMEX channel.
+    #[doc(alias = "MNNVL")]
+    Fabric,
+    /// POSIX file descriptors, sent over a Unix socket. They need one user and one network namespace.
+    Descriptors,
+    /// The handles of `cuIpcGetMemHandle`, on one host. They allow no multicast.
+    LegacyIpc,
+}
+
+impl Sharing {
+    /// The mechanisms that [`Self::Auto`] tries, in order.
+    pub(crate) const WAYS: [Self; 4] =
+        [Self::InProcess, Self::Fabric, Self::Descriptors, Self::LegacyIpc];
+}
+
+/// Why a step of a group's set-up did not succeed.
 #[derive(Clone, Debug)]
 pub(crate) enum SetupError {
-    /// The machine does not allow this way of sharing. Another may do.
+    /// The machine does not allow this mechanism. Another mechanism may work.
     Refused(Refusal),
+    /// Something went wrong that is no property of the mechanism, such as a lack of memory.
     Failed(Error),
 }
 
 #[derive(Clone, Debug)]
 pub(crate) struct Refusal {
-    /// Who was refused. The ranks' agreement fills it in.
+    /// The rank that was refused. It is filled in when the ranks exchange their outcomes.
     pub rank: usize,
-    /// Whose memory was out of reach, if it was one rank's.
+    /// The rank whose memory was out of reach, if the refusal is about one rank's.
     pub peer: Option<usize>,
     pub cause: String,
 }
 
-pub(crate) type Attempt<T> = Result<T, SetupError>;
+pub(crate) type SetupResult<T> = Result<T, SetupError>;
 
 impl SetupError {
     pub fn refused(cause: impl ToString) -> Self {
@@ -47,8 +73,8 @@ impl From<Error> for SetupError {
 }
 
 impl From<SetupError> for Error {
-    fn from(setback: SetupError) -> Self {
-        match setback {
+    fn from(error: SetupError) -> Self {
+        match error {
             SetupError::Refused(Refusal { rank, cause, .. }) => Self::SetUp { rank, cause },
             SetupError::Failed(error) => error,
         }
@@ -69,57 +95,63 @@ impl std::fmt::Display for SetupError {
     }
 }
 
-/// What every rank's copy of some symmetric memory is like.
+/// The properties that every rank's copy of a symmetric allocation has.
 #[derive(Clone, Copy, Debug)]
 #[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator rounds nothing"))]
 pub(crate) struct AllocProps {
-    /// Never [`Sharing::Auto`].
+    /// The mechanism that the copies are shared by. It is never [`Sharing::Auto`].
     pub sharing: Sharing,
+    /// The size of each copy.
     pub bytes: usize,
-    /// What the size is rounded to, and the addresses are aligned to.
+    /// The allocation granularity, which the size is rounded to and the addresses are aligned to.
     pub granule: usize,
-    /// How many devices will share a multicast view of it.
+    /// The number of devices in the allocation's multicast object, if it will have one.
     pub multicast: Option<usize>,
 }
 
-/// Lets another process use memory or a multicast object.
+/// A handle by which another process imports memory or a multicast object.
 pub(crate) enum ShareableHandle {
+    /// A fabric handle or a legacy IPC handle.
     Bytes([u8; 64]),
     Descriptor(OwnedFd),
 }
 
-/// A rank's own copy of symmetric memory.
-pub(crate) trait SharedMemory: Memory {
-    fn export(&self) -> Attempt<ShareableHandle>;
+/// A rank's own copy of a symmetric allocation.
+pub(crate) trait ExportableMemory: Memory {
+    fn export(&self) -> SetupResult<ShareableHandle>;
 }
 
-/// What joins the copies into one view.
+/// An NVLS multicast object, which joins all ranks' copies behind one address.
 pub(crate) trait MulticastObject: Any + Send + Sync {
-    fn export(&self) -> Attempt<ShareableHandle>;
+    fn export(&self) -> SetupResult<ShareableHandle>;
 }
 
+/// The part of a [`Backend`](crate::backend::Backend) that shares memory between ranks.
 pub(crate) trait Share {
-    /// The least granule that the device needs, whatever the blueprint's is. A power of two.
-    fn granule(&self, props: &AllocProps) -> Attempt<usize>;
-    fn allocate_shared(&self, props: &AllocProps) -> Attempt<Box<dyn SharedMemory>>;
-    fn import(&self, props: &AllocProps, ticket: ShareableHandle) -> Attempt<Box<dyn Memory>>;
-    /// Lets kernels here use memory in the same address space.
-    fn reach(&self, memory: &dyn SharedMemory) -> Attempt<()>;
+    /// The granularity that this device needs, which is a power of two. `props.granule` is ignored.
+    fn granule(&self, props: &AllocProps) -> SetupResult<usize>;
+    /// Allocates this rank's copy.
+    fn allocate_shared(&self, props: &AllocProps) -> SetupResult<Box<dyn ExportableMemory>>;
+    /// Maps the copy of a rank in another process.
+    fn import(&self, props: &AllocProps, handle: ShareableHandle) -> SetupResult<Box<dyn Memory>>;
+    /// Lets this device's kernels use the copy of a rank in this process.
+    fn enable_peer_access(&self, memory: &dyn ExportableMemory) -> SetupResult<()>;
 
-    fn create_multicast(&self, props: &AllocProps) -> Attempt<Arc<dyn MulticastObject>>;
+    fn create_multicast(&self, props: &AllocProps) -> SetupResult<Arc<dyn MulticastObject>>;
     fn import_multicast(
         &self,
         props: &AllocProps,
-        ticket: ShareableHandle,
-    ) -> Attempt<Arc<dyn MulticastObject>>;
-    fn join_multicast(&self, object: &dyn MulticastObject) -> Attempt<()>;
-    /// Binds this rank's copy and maps the view. It blocks until all devices have joined.
-    /// `copies` has the address of every rank's copy.
+        handle: ShareableHandle,
+    ) -> SetupResult<Arc<dyn MulticastObject>>;
+    /// Adds this device to the multicast object.
+    fn join_multicast(&self, object: &dyn MulticastObject) -> SetupResult<()>;
+    /// Binds this rank's copy to the object, and maps the object. It blocks until all devices have
+    /// joined. `copies` holds the address of every rank's copy.
     fn bind_multicast(
         &self,
         props: &AllocProps,
         object: Arc<dyn MulticastObject>,
-        own: &dyn SharedMemory,
+        own: &dyn ExportableMemory,
         copies: &[u64],
-    ) -> Attempt<Box<dyn Memory>>;
+    ) -> SetupResult<Box<dyn Memory>>;
 }

@@ -1,24 +1,27 @@
-//! Exchanges in which all ranks reach the same verdict.
+//! All-gathers of each rank's outcome, so that after a step of set-up all ranks go on or stop together.
 
 use bytemuck::Pod;
 
 use super::bootstrap::Bootstrap;
-use crate::backend::share::{Attempt, Refusal, SetupError};
-use crate::{Error, Result};
+use crate::backend::share::{Refusal, SetupError, SetupResult};
+use crate::error::{Error, Result};
 
-/// Every exchange has this size, so that even different versions can tell that they differ.
+/// The bytes that a rank sends in every exchange. The size is fixed, so that even different versions
+/// of the library can find out that they differ.
 pub(crate) const RECORD_BYTES: usize = 1024;
+// A record's first byte is one of these three outcomes.
 const FAILED: u8 = 0;
 const SUCCEEDED: u8 = 1;
 const REFUSED: u8 = 2;
+/// The second byte of a refusal that is about no peer in particular.
 const NO_PEER: u8 = u8::MAX;
 
-/// Keeps the first of this rank's values, and gathers every rank's second. If any rank had a
-/// setback, all get the same one: the first failure, or else the first refusal.
+/// Takes a pair from each rank, and returns this rank's `K` with every rank's `T`. If any rank passes
+/// an error, all get the same one: the first failure, or else the first refusal.
 pub(crate) fn gather<K, T: Pod>(
     bootstrap: &dyn Bootstrap,
-    mine: Attempt<(K, T)>,
-) -> Attempt<(K, Vec<T>)> {
+    mine: SetupResult<(K, T)>,
+) -> SetupResult<(K, Vec<T>)> {
     const { assert!(size_of::<T>() < RECORD_BYTES) };
     let record = match &mine {
         Ok((_, value)) => [&[SUCCEEDED], bytemuck::bytes_of(value)].concat(),
@@ -45,14 +48,14 @@ pub(crate) fn gather<K, T: Pod>(
     }
 }
 
-/// Gives this rank's value back if every rank has one.
-pub(crate) fn all<K>(bootstrap: &dyn Bootstrap, mine: Attempt<K>) -> Attempt<K> {
+/// Returns this rank's value if every rank has succeeded. Otherwise all get the same error.
+pub(crate) fn all<K>(bootstrap: &dyn Bootstrap, mine: SetupResult<K>) -> SetupResult<K> {
     gather(bootstrap, mine.map(|kept| (kept, ()))).map(|(kept, _)| kept)
 }
 
-/// Whether the ranks can no longer talk, so that nothing else can be tried.
-pub(crate) fn is_cut_off(setback: &SetupError) -> bool {
-    matches!(setback, SetupError::Failed(Error::Bootstrap { .. }))
+/// Whether the bootstrap itself has failed, so that the ranks cannot agree on anything further.
+pub(crate) fn is_bootstrap_failure(error: &SetupError) -> bool {
+    matches!(error, SetupError::Failed(Error::Bootstrap { .. }))
 }
 
 fn exchange(bootstrap: &dyn Bootstrap, mut record: Vec<u8>) -> Result<Vec<u8>> {
@@ -72,7 +75,7 @@ fn exchange(bootstrap: &dyn Bootstrap, mut record: Vec<u8>) -> Result<Vec<u8>> {
     Ok(records)
 }
 
-/// Text that was padded with zeros.
+/// Decodes text that was padded with zeros.
 pub(crate) fn text(bytes: &[u8]) -> String {
     String::from_utf8_lossy(bytes).trim_end_matches('\0').into()
 }
@@ -95,7 +98,7 @@ pub(crate) fn same<T>(
     }
 }
 
-/// Gives this rank's value back if every rank has one. Otherwise all get the same error.
+/// Like [`all`], for a step whose every error is a failure.
 pub(crate) fn on_all_ranks<K>(bootstrap: &dyn Bootstrap, mine: Result<K>) -> Result<K> {
     Ok(all(bootstrap, mine.map_err(Into::into))?)
 }

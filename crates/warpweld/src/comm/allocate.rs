@@ -4,23 +4,25 @@ use std::sync::Arc;
 
 use bytemuck::{Pod, Zeroable};
 
+use super::agree;
 use super::bootstrap::Bootstrap;
-use super::buffer::{Copies, Hold};
 use super::communicator::Communicator;
 use super::options::Transport;
 use super::regions::Region;
-use super::symmetric::{Ranks, Request, Symmetric};
-use super::{agree, teardown};
-use crate::backend::share::Attempt;
+use super::symmetric::buffer::{KeepAlive, SymmetricBuffer};
+use super::symmetric::{Ranks, Request, SymmetricMemory, free_pending};
+use crate::backend::share::SetupResult;
 use crate::backend::{DEFAULT_STREAM, Memory};
-use crate::{Buffer, Error, Result};
+use crate::device::Buffer;
+use crate::error::{Error, Result};
 
-/// Far more than a GPU has, and little enough that rounding cannot overflow.
+/// The largest buffer. It is far more than a GPU has, and little enough that rounding cannot overflow.
 const MAX_BYTES: usize = 1 << 60;
 
+/// A rank's value for a setting, with the rank's place in its group.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Order {
+struct Proposal {
     group: [u8; 16],
     rank: usize,
     size: usize,
@@ -40,26 +42,28 @@ impl Communicator {
         let bytes =
             self.agree_on(bootstrap, setting, bytes, |bytes| format!("{bytes} bytes"))? as usize;
         let words = bytes.div_ceil(4).max(1);
-        self.holds.retain(|hold| hold.buffer.strong_count() > 0);
-        teardown::free_orphans(&self.device);
-        let (symmetric, views) = self.connect(bootstrap, 4 * words)?.with_views(bootstrap)?;
+        self.keep_alive.retain(|hold| hold.buffer.strong_count() > 0);
+        free_pending(&self.device);
+        let (symmetric, views) =
+            self.connect(bootstrap, 4 * words)?.exchange_addresses(bootstrap)?;
         let table = self.initialise(&symmetric, &views, words).map_err(Into::into);
-        let (symmetric, table) = symmetric.settle(bootstrap, table)?;
-        let copies = Arc::new(Copies { symmetric, table });
-        self.holds.push(Hold {
-            buffer: Arc::downgrade(&copies),
-            _replicas: copies.symmetric.neighbours(),
+        let (symmetric, table) = symmetric.agree_or_free(bootstrap, table)?;
+        let buffer = Arc::new(SymmetricBuffer { symmetric, table });
+        self.keep_alive.push(KeepAlive {
+            buffer: Arc::downgrade(&buffer),
+            _replicas: buffer.symmetric.local_replicas(),
         });
         self.workspace_mut()?.regions.register(Region {
-            bytes: copies.address()..copies.address() + bytes as u64,
-            table: copies.table.address(),
-            multicast: copies.symmetric.multicast(),
-            owner: Arc::<Copies>::downgrade(&copies),
+            bytes: buffer.address()..buffer.address() + bytes as u64,
+            table: buffer.table.address(),
+            multicast: buffer.symmetric.multicast(),
+            owner: Arc::<SymmetricBuffer>::downgrade(&buffer),
         });
-        Ok(Buffer::from_memory(&self.device, Box::new(copies), len))
+        Ok(Buffer::from_memory(&self.device, Box::new(buffer), len))
     }
 
-    /// Checks that the bootstrap joins this healthy group's ranks, and that all have one value.
+    /// Checks that the group is not poisoned, that the bootstrap joins exactly its ranks in their
+    /// order, and that all ranks pass the same value for `setting`.
     pub(crate) fn agree_on(
         &self,
         bootstrap: &dyn Bootstrap,
@@ -67,39 +71,48 @@ impl Communicator {
         mine: Result<u64>,
         describe: impl Fn(u64) -> String,
     ) -> Result<u64> {
-        let (group, rank, size) = (self.roster.name(), self.rank(), self.size());
-        let order = self.check().and(mine).map(|value| (value, Order { group, rank, size, value }));
-        let (value, orders) = agree::gather(bootstrap, order.map_err(Into::into))?;
-        for (place, order) in orders.iter().enumerate() {
-            let problem = if order.group != orders[0].group {
-                format!("joins different groups, as its ranks 0 and {place}")
-            } else if order.size != orders.len() {
-                format!("has {} ranks, but the group has {}", orders.len(), order.size)
-            } else if order.rank != place {
-                format!("has the group's rank {} as its rank {place}", order.rank)
+        let (group, rank, size) = (self.topology.name(), self.rank(), self.size());
+        let proposal =
+            self.check().and(mine).map(|value| (value, Proposal { group, rank, size, value }));
+        let (value, proposals) = agree::gather(bootstrap, proposal.map_err(Into::into))?;
+        for (position, proposal) in orders.iter().enumerate() {
+            let problem = if proposal.group != proposals[0].group {
+                format!("joins different groups, as its ranks 0 and {position}")
+            } else if proposal.size != proposals.len() {
+                format!("has {} ranks, but the group has {}", proposals.len(), proposal.size)
+            } else if proposal.rank != position {
+                format!("has the group's rank {} as its rank {position}", proposal.rank)
             } else {
                 continue;
             };
             return Err(Error::argument("bootstrap", problem));
         }
-        agree::same(&orders, setting, |order| describe(order.value)).map(|()| value)
+        agree::same(&proposals, setting, |proposal| describe(proposal.value)).map(|()| value)
     }
 
-    pub(crate) fn connect(&self, bootstrap: &dyn Bootstrap, bytes: usize) -> Result<Symmetric> {
-        let ranks = Ranks { device: &self.device, bootstrap, roster: &self.roster };
+    /// Allocates symmetric memory by the workspace's mechanism, with multicast if the workspace has it.
+    pub(crate) fn connect(
+        &self,
+        bootstrap: &dyn Bootstrap,
+        bytes: usize,
+    ) -> Result<SymmetricMemory> {
+        let ranks = Ranks { device: &self.device, bootstrap, topology: &self.topology };
         let workspaces = &self.shared.as_ref().map_err(Error::clone)?.memory;
         let sharing = workspaces.props.sharing;
-        let connect = |multicast| -> Attempt<Symmetric> {
-            Symmetric::connect(ranks, Request { sharing, bytes, multicast, departures: None })
+        let connect = |multicast| -> SetupResult<SymmetricMemory> {
+            SymmetricMemory::connect(
+                ranks,
+                Request { sharing, bytes, multicast, detach_flags: None },
+            )
         };
         if workspaces.multicast().is_some() {
             match connect(true).and_then(|symmetric| symmetric.add_multicast(ranks)) {
-                // A switch has room for only so many multicast objects.
-                Err(setback)
+                // A switch holds only a limited number of multicast objects.
+                Err(error)
                     if self.options.transport == Transport::Auto
-                        && !agree::is_cut_off(&setback) =>
+                        && !agree::is_bootstrap_failure(&error) =>
                 {
-                    tracing::warn!(%setback, "a symmetric buffer has no multicast view");
+                    tracing::warn!(%error, "a symmetric buffer has no multicast view");
                 }
                 outcome => return Ok(outcome?),
             }
@@ -107,17 +120,18 @@ impl Communicator {
         Ok(connect(false)?)
     }
 
-    /// Zeroes this rank's copy, and gives the table of a [`Region`].
+    /// Zeroes the first `words` words of this rank's copy, and uploads its [`Region::table`]. `views`
+    /// holds the address at which each rank sees this rank's copy.
     pub(crate) fn initialise(
         &self,
-        symmetric: &Symmetric,
+        symmetric: &SymmetricMemory,
         views: &[u64],
         words: usize,
     ) -> Result<Box<dyn Memory>> {
         let (backend, addresses) =
             (self.device.backend(), [&symmetric.addresses(), views].concat());
         let table = backend.allocate(size_of_val(&addresses[..]))?;
-        // SAFETY: both were allocated with these sizes.
+        // SAFETY: the table was just allocated for `addresses`, and the copy for at least `words` words.
         unsafe {
             backend.write(DEFAULT_STREAM, table.address(), bytemuck::cast_slice(&addresses))?;
             backend.fill(DEFAULT_STREAM, symmetric.own.memory.address(), 0, words)?;

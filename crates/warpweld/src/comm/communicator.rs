@@ -1,4 +1,4 @@
-//! What a rank keeps between calls, for collectives and executors alike.
+//! The state that a rank keeps between calls, for collectives and plan executors alike.
 
 use std::mem::{replace, take};
 use std::ops::Range;
@@ -8,12 +8,12 @@ use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_kernels::collective::{Header, REFUSAL};
 use warpweld_simt::global::DevPtr;
 
-use super::buffer::Hold;
 use super::options::{CommOptions, Sharing};
 use super::regions::Region;
-use super::roster::Topology;
 use super::stale::StaleResiduals;
-use super::symmetric::Symmetric;
+use super::symmetric::SymmetricMemory;
+use super::symmetric::buffer::KeepAlive;
+use super::topology::Topology;
 use super::workspace::Workspace;
 use crate::device::failures::{ErrorFlag, Watched};
 use crate::device::{Buffer, Device, LastStream, Stream};
@@ -21,38 +21,40 @@ use crate::error::{Error, Result};
 
 /// One rank's side of a group, as operations see it. The fields are dropped in this order.
 pub(crate) struct Communicator {
-    /// The ranks' workspaces, or why the ranks share no memory.
-    pub shared: Result<Shared>,
-    pub(super) holds: Vec<Hold>,
-    /// The poison flags of the executors. A flag that is set stays here when its executor has gone.
+    /// The ranks' workspaces, or the reason why the ranks cannot map each other's memory.
+    pub shared: Result<SharedWorkspaces>,
+    pub(super) keep_alive: Vec<KeepAlive>,
+    /// The poison flags of the executors. A flag that is set stays here after its executor is dropped.
     pub executor_flags: Vec<Arc<Watched<dyn ErrorFlag>>>,
-    /// Orders the group's calls of every kind.
+    /// Keeps the group's calls, of every kind, from overlapping.
     pub last_stream: LastStream,
-    /// All proxies copy on one stream, because a GPU has few hardware queues, and one that is shared
-    /// with a waiting kernel's stream would hold them up.
+    /// The one stream on which all proxies copy. A GPU has few hardware queues, and a proxy's stream
+    /// that shared a queue with a spinning kernel would be held up by it.
     pub proxy_stream: Option<Arc<Stream>>,
-    /// Stands in for the workspace's header, in a group that shares no memory.
+    /// Replaces the workspace's header in a group without peer access, which has no workspace.
     pub own_header: Option<Arc<Buffer<u8>>>,
-    /// How many executors the group has made. All ranks agree on that.
+    /// The number of executors that the group has made, which is the same on all ranks.
     pub executors_made: u64,
     pub refusals: Refusals,
     pub stale: Arc<Watched<StaleResiduals>>,
     pub device: Device,
+    pub topology: Topology,
+    #[allow(dead_code)]
     pub roster: Topology,
     pub options: CommOptions,
 }
 
-/// The workspaces of a group that shares memory.
-pub(crate) struct Shared {
-    /// Declared first, because dropping it waits for the kernels.
-    pub memory: Symmetric,
+/// The workspaces of a group that has peer access.
+pub(crate) struct SharedWorkspaces {
+    /// This field is dropped first, because dropping it waits for the kernels.
+    pub memory: SymmetricMemory,
     pub workspace: Workspace,
 }
 
-/// The host's part of the count of refused calls.
+/// The host's part of the count of refused calls, which the ranks compare on the device.
 #[derive(Default)]
 pub(crate) struct Refusals {
-    /// What has yet to be added to the device's count, for want of a stream that could take the kernel.
+    /// The amount that has yet to be added to the device's count, because no stream could take the kernel.
     pub unsent: u32,
     /// Whether the last call was refused, and no retry has been announced.
     pub last_was_refused: bool,
@@ -70,13 +72,13 @@ impl Refusals {
 impl Communicator {
     pub fn new(
         device: &Device,
-        roster: Topology,
+        topology: Topology,
         options: &CommOptions,
-        shared: Result<Shared>,
+        shared: Result<SharedWorkspaces>,
     ) -> Self {
         Self {
             shared,
-            holds: Vec::new(),
+            keep_alive: Vec::new(),
             executor_flags: Vec::new(),
             last_stream: LastStream::default(),
             proxy_stream: None,
@@ -85,25 +87,26 @@ impl Communicator {
             refusals: Refusals::default(),
             stale: device.watch(StaleResiduals::default()),
             device: device.clone(),
-            roster,
+            roster: topology.clone(),
+            topology,
             options: options.clone(),
         }
     }
 
     pub fn rank(&self) -> usize {
-        self.roster.rank
+        self.topology.rank
     }
 
     pub fn size(&self) -> usize {
-        self.roster.size()
+        self.topology.size()
     }
 
-    /// How the ranks share memory, if they do.
+    /// The mechanism by which the ranks map each other's memory, if they do.
     pub fn sharing(&self) -> Option<Sharing> {
         Some(self.shared.as_ref().ok()?.memory.props.sharing)
     }
 
-    /// Fails with [`Error::Unreachable`] if the ranks share no memory.
+    /// Fails with [`Error::Unreachable`] if the group has no peer access.
     #[inline]
     pub fn workspace(&self) -> Result<&Workspace> {
         self.shared.as_ref().map(|shared| &shared.workspace).map_err(Error::clone)
@@ -113,7 +116,7 @@ impl Communicator {
         self.shared.as_mut().map(|shared| &mut shared.workspace).map_err(|error| error.clone())
     }
 
-    /// The symmetric buffer that has all these bytes, and its number.
+    /// The symmetric buffer that contains all these bytes, and its number.
     pub fn region_of(&self, bytes: Range<u64>) -> Option<&(u64, Region)> {
         self.shared.as_ref().ok()?.workspace.regions.find(bytes)
     }
@@ -124,13 +127,15 @@ impl Communicator {
         self.device.check()
     }
 
+    /// Reports the failure of a collective or an executor that has poisoned the group.
     #[inline]
     pub fn check_poison(&self) -> Result<()> {
         self.executor_flags.iter().try_for_each(|flag| flag.check())?;
         self.shared.as_ref().map_or(Ok(()), |shared| shared.workspace.check())
     }
 
-    /// Where the ranks' calls are counted and compared. Without shared memory, the first executor makes it.
+    /// The device memory in which the ranks' calls are counted and compared. A group without peer
+    /// access has none until it makes its first executor.
     pub fn header(&self) -> Option<Header> {
         match &self.shared {
             Ok(shared) => Some(shared.workspace.header()),
@@ -147,11 +152,11 @@ impl Communicator {
         Ok(header_in(self.own_header.insert(buffer)))
     }
 
-    /// Moves all that needs a teardown into a new value.
-    fn hollow_out(&mut self) -> Self {
+    /// Moves everything that needs a teardown into a new value, whose drop can be put off.
+    fn take_resources(&mut self) -> Self {
         Self {
             shared: replace(&mut self.shared, Err(Error::argument("group", "has been dropped"))),
-            holds: take(&mut self.holds),
+            keep_alive: take(&mut self.keep_alive),
             executor_flags: take(&mut self.executor_flags),
             last_stream: take(&mut self.last_stream),
             proxy_stream: self.proxy_stream.take(),
@@ -160,7 +165,8 @@ impl Communicator {
             refusals: take(&mut self.refusals),
             stale: Arc::clone(&self.stale),
             device: self.device.clone(),
-            roster: self.roster.clone(),
+            topology: self.topology.clone(),
+            roster: self.topology.clone(),
             options: self.options.clone(),
         }
     }
@@ -173,7 +179,7 @@ fn header_in(buffer: &Buffer<u8>) -> Header {
 impl Drop for Communicator {
     fn drop(&mut self) {
         if self.device.has_open_capture() {
-            return self.device.clone().drop_outside_captures(self.hollow_out());
+            return self.device.clone().drop_outside_captures(self.take_resources());
         }
         // A call in flight may yet poison the group.
         let is_idle = self.device.backend().synchronize_device().is_ok();
@@ -185,7 +191,7 @@ impl Drop for Communicator {
         }
         let waits = is_idle && !is_poisoned;
         if let (true, Ok(shared)) = (waits && !std::thread::panicking(), &mut self.shared) {
-            shared.memory.leave(self.options.timeout);
+            shared.memory.release(self.options.timeout);
         }
     }
 }

@@ -4,45 +4,24 @@ use std::time::Duration;
 
 use warpweld_kernels::collective::workspace::MAX_RANKS;
 
+pub use crate::backend::share::Sharing;
 use crate::error::{Error, Result};
 
-/// How ranks come to reach each other's memory. [`Auto`](Self::Auto) tries the others in order.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Sharing {
-    /// The first way that works for all ranks. If none does, the group has no shared memory.
-    #[default]
-    Auto,
-    /// Plain pointers, among the threads of one process.
-    InProcess,
-    /// Fabric handles, which also cross the hosts of one NVLink domain. They need an IMEX channel.
-    Fabric,
-    /// File descriptors, sent over a Unix socket. They need one user and one network namespace.
-    Descriptors,
-    /// CUDA's older IPC handles, on one host. They allow no multicast.
-    LegacyIpc,
-}
-
-impl Sharing {
-    /// What [`Self::Auto`] tries, in order.
-    pub(crate) const WAYS: [Self; 4] =
-        [Self::InProcess, Self::Fabric, Self::Descriptors, Self::LegacyIpc];
-}
-
-/// How data travels between ranks that share memory.
+/// How data travels between ranks that have mapped each other's memory.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Transport {
-    /// Multicast if all ranks have it and it passes its test, and else peer to peer.
+    /// Multicast if all ranks have it and it passes a self-test, and otherwise peer to peer.
     #[default]
     Auto,
     /// Loads and stores that each reach one rank.
     PeerToPeer,
-    /// Also loads and stores that reach all ranks at once, through an NVSwitch.
+    /// NVLS: also loads and stores that reach all ranks at once, through an NVSwitch.
+    #[doc(alias = "NVLS")]
     Multicast,
 }
 
-/// The type in which the switch accumulates f16 and bf16.
+/// The type in which an NVSwitch accumulates f16 and bf16.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Accumulation {
@@ -61,8 +40,9 @@ pub(crate) struct CommOptions {
     pub transport: Transport,
     /// The most CTAs in a kernel.
     pub max_blocks: u32,
+    /// How the switch accumulates, if the user has opted into `multimem.ld_reduce`.
     pub load_reduce: Option<Accumulation>,
-    /// Stands in for the real host, in tests.
+    /// A name that replaces the real host's, in tests.
     pub host: Option<String>,
 }
 
@@ -79,6 +59,7 @@ impl Default for CommOptions {
     }
 }
 
+/// Refuses a number of ranks that no group can have.
 pub(crate) fn check_world(ranks: usize) -> Result<()> {
     if (1..=MAX_RANKS as usize).contains(&ranks) {
         return Ok(());

@@ -6,13 +6,14 @@ use std::sync::Weak;
 
 /// A symmetric buffer, as this rank's kernels reach it.
 pub(crate) struct Region {
-    /// This rank's copy.
+    /// The addresses of this rank's copy.
     pub bytes: Range<u64>,
-    /// Device memory with the address of every rank's copy, by rank, and then the address at which each
-    /// rank sees this one's.
+    /// The device address of a table. It lists where this rank sees each rank's copy, and then where
+    /// each rank sees this rank's copy.
     pub table: u64,
+    /// The buffer's multicast address, if it has one.
     pub multicast: Option<u64>,
-    /// Dead once the buffer is gone.
+    /// A reference that is dead once the buffer has been dropped.
     pub owner: Weak<dyn Any + Send + Sync>,
 }
 
@@ -20,7 +21,7 @@ pub(crate) struct Region {
 pub(crate) struct Regions {
     /// Each region, with a number that is the same on all ranks.
     live: Vec<(u64, Region)>,
-    /// How many regions there have been.
+    /// The number of regions that have ever been registered.
     registered: u64,
 }
 
@@ -32,7 +33,7 @@ impl Regions {
         self.live.push((self.registered, region));
     }
 
-    /// The symmetric buffer that has all these bytes, and its number.
+    /// The symmetric buffer that contains all these bytes, and its number.
     pub fn find(&self, bytes: Range<u64>) -> Option<&(u64, Region)> {
         self.live.iter().find(|(_, region)| {
             region.bytes.start <= bytes.start

@@ -1,6 +1,7 @@
-//! The signature of a call, which ranks compare in their handshakes to find that they are out of step.
+//! The signature of a call: a hash of its arguments. Kernels compare the ranks' signatures, and so
+//! detect ranks that have made different calls.
 
-/// What a signature starts with, so that calls of different kinds never share one.
+/// The first word of a signature, which keeps calls of different kinds apart.
 #[derive(Clone, Copy)]
 pub(crate) enum Operation {
     Barrier,
@@ -10,7 +11,7 @@ pub(crate) enum Operation {
     Plan,
 }
 
-/// Mixes words so that lists that differ all but never give the same number.
+/// Hashes a list of words. Different lists almost never give the same number.
 pub(crate) fn digest(words: impl IntoIterator<Item = u64>) -> u32 {
     let mix =
         |mixed: u64, word: u64| (mixed.rotate_left(29) ^ word).wrapping_mul(0x9E37_79B9_7F4A_7C15);

@@ -4,7 +4,8 @@ use std::sync::Mutex;
 use std::sync::atomic::{AtomicBool, Ordering};
 
 use crate::device::failures::ErrorFlag;
-use crate::{Error, Result, lock};
+use crate::error::{Error, Result};
+use crate::sync::lock;
 
 /// A tensor's address and shape.
 pub(crate) type Tensor = (u64, [usize; 2]);
@@ -12,9 +13,10 @@ pub(crate) type Tensor = (u64, [usize; 2]);
 /// A group's residuals that were dropped with stale rows.
 #[derive(Default)]
 pub(crate) struct StaleResiduals {
-    /// Spares a launch the lock.
+    /// Whether `tensors` has an entry. A launch reads this, and is spared the lock.
     has_any: AtomicBool,
     tensors: Mutex<Vec<Tensor>>,
+    /// Whether [`Self::waive`] was called.
     is_waived: AtomicBool,
 }
 
@@ -24,6 +26,7 @@ impl StaleResiduals {
         self.is_waived.store(true, Ordering::Relaxed);
     }
 
+    /// Changes the list of stale residuals.
     pub fn edit<R>(&self, change: impl FnOnce(&mut Vec<Tensor>) -> R) -> R {
         let mut tensors = lock(&self.tensors);
         let result = change(&mut tensors);

@@ -8,14 +8,16 @@ use warpweld_kernels::collective::{OUT_OF_STEP, WITHDRAWN};
 
 use crate::backend::HostWords;
 use crate::device::failures::ErrorFlag;
-use crate::{Error, Result};
+use crate::error::{Error, Result};
 
+/// The error flag of a group's collectives. Once it is set, the group is poisoned.
 pub(crate) struct Status {
-    /// The word of [`DeviceComm::status`](warpweld_kernels::collective::DeviceComm::status).
+    /// The pinned word that kernels write through [`DeviceComm::status`](warpweld_kernels::collective::DeviceComm::status).
     pub word: Box<dyn HostWords>,
     pub rank: usize,
+    /// The kernels' current timeout, for the error message.
     pub timeout_ns: AtomicU64,
-    /// Why a call ended after only some of its launches.
+    /// The host's error, if a call ended after only some of its launches.
     pub broken: OnceLock<Error>,
 }
 
@@ -31,7 +33,7 @@ impl ErrorFlag for Status {
     }
 }
 
-/// The error that a status word stands for, if it is about a peer's tag.
+/// Decodes a status word that says that a peer made another call, or gave up waiting for this rank.
 pub(crate) fn failed_handshake(status: u32, rank: usize, timeout: Duration) -> Option<Error> {
     let other = (status & !(OUT_OF_STEP | WITHDRAWN)) as usize;
     if status & OUT_OF_STEP != 0 {

@@ -4,22 +4,28 @@ use bytemuck::{Pod, Zeroable};
 
 use crate::dtype::ElementType;
 
-/// What all ranks' settings must share.
+/// The settings of the collectives that must be equal on all ranks.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub(crate) struct Summary {
     /// The bytes of each rank's workspace.
     pub workspace: u64,
+    /// The [`ElementType`] whose kernels are loaded.
     pub element: u64,
+    /// The bytes of the largest message.
     pub message: u64,
+    /// The bytes of the staging area, which depend on the largest message's shape.
     pub area: u64,
+    /// The one-shot limit, in bytes.
     pub one_shot: u64,
+    /// A hash of the rules that choose an algorithm, or 0 for the default rules.
     pub rules: u64,
+    /// 0 if the switch does no sums, and otherwise 1 plus the accumulation's index.
     pub load_reduce: u64,
 }
 
 impl Summary {
-    /// Each setting's name and value.
+    /// Each setting's name and value, as an error message shows them.
     pub fn described(&self) -> Vec<(&'static str, String)> {
         let rules = match self.rules {
             0 => "the default".into(),

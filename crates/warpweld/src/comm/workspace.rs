@@ -1,4 +1,4 @@
-//! A rank's view of all ranks' workspaces, in a group that shares memory.
+//! A rank's view of all ranks' workspaces, in a group that has peer access.
 
 use std::sync::{Arc, OnceLock};
 
@@ -8,18 +8,19 @@ use warpweld_simt::global::DevPtr;
 use super::options::{Accumulation, CommOptions};
 use super::regions::Regions;
 use super::status::Status;
-use super::symmetric::Symmetric;
+use super::symmetric::SymmetricMemory;
 use crate::device::Device;
 use crate::device::failures::Watched;
 use crate::error::{Error, Result};
 
-/// What kernels and launches need to know of the workspaces. It does not own their memory.
+/// What kernels and launches need to know about the workspaces. It does not own their memory.
 pub(crate) struct Workspace {
     pub device: Device,
-    /// What every collective kernel is given.
+    /// The addresses, the rank and the timeout, which every collective kernel is given.
     pub device_comm: DeviceComm,
     /// How the switch accumulates, if the group has multicast and has opted into `load_reduce`.
     pub load_reduce: Option<Accumulation>,
+    /// The group's symmetric buffers.
     pub regions: Regions,
     /// Whether sums wait in a Lamport slot for their [`Deferred`](crate::Deferred).
     pub defers: bool,
@@ -30,7 +31,7 @@ pub(crate) struct Workspace {
 impl Workspace {
     pub fn new(
         device: &Device,
-        memory: &Symmetric,
+        memory: &SymmetricMemory,
         rank: usize,
         options: &CommOptions,
     ) -> Result<Self> {
@@ -63,7 +64,7 @@ impl Workspace {
 
     /// Reports whether a wait or a launch has failed so far.
     pub fn check(&self) -> Result<()> {
-        // A live `Deferred` borrows the group, so whoever gets here has forgotten it.
+        // A live `Deferred` borrows the group, so this one must have been leaked.
         if self.defers {
             let problem = "holds the sums of a `Deferred` that was forgotten; make a new group";
             self.status.broken.get_or_init(|| Error::argument("group", problem));
@@ -71,6 +72,7 @@ impl Workspace {
         self.status.check()
     }
 
+    /// Like [`Self::check`], but does not count as reporting the error.
     pub fn has_failed(&self) -> bool {
         self.status.is_set()
     }

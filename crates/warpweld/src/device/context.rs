@@ -8,7 +8,7 @@ use super::failures::{ErrorFlag, Failures, Watched};
 use super::modules::Modules;
 use crate::backend::{Backend, DeviceId, HostWords};
 use crate::error::Result;
-use crate::lock;
+use crate::sync::lock;
 
 /// The library's state in one context. Every stream, buffer, group and graph keeps it alive through
 /// its device.

@@ -4,7 +4,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex, Weak};
 
 use crate::error::{Error, Result};
-use crate::lock;
+use crate::sync::lock;
 
 /// Decodes what kernels have written to host memory about a failure. It never calls the driver.
 pub(crate) trait ErrorFlag: Send + Sync {

@@ -6,8 +6,8 @@ use super::handle::Device;
 use super::stream::{Stream, StreamRef};
 use crate::backend::RawGraph;
 use crate::error::{Error, Result};
-use crate::lock;
 use crate::ordering::GraphUses;
+use crate::sync::lock;
 
 /// A CUDA graph of captured launches, which can be replayed at almost no cost to the host.
 pub struct Graph {

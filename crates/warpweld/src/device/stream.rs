@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex};
 use super::handle::Device;
 use crate::backend::{DeviceId, RawStream};
 use crate::error::Result;
-use crate::lock;
 use crate::ordering::{GraphUses, Owner, Timeline};
+use crate::sync::lock;
 
 /// A queue of work that runs in order, and independently of CUDA's default stream.
 ///

@@ -11,21 +11,24 @@ use crate::device::{Buffer, Device, StreamRef};
 use crate::error::Result;
 use crate::ops::collective::Collectives;
 
-/// One rank's membership of 1 to 64 ranks.
+/// One rank's handle to a group of 1 to 64 ranks, such as the ranks of a tensor-parallel model. It
+/// plays the part of an `ncclComm_t`.
 ///
-/// Its collectives need all ranks' GPUs to reach each other's memory. If they do not, the group is
-/// still made, and those calls return [`Error::Unreachable`](crate::Error::Unreachable). [Plans](crate::plan) can still run.
+/// Its collectives need peer access between all ranks' GPUs. Without that the group is still made, and
+/// those calls return [`Error::Unreachable`](crate::Error::Unreachable), but [plans](crate::plan) can run.
 ///
 /// All ranks make the same calls, with the same shapes and types, in the same order. Empty calls and
 /// refused ones count too; see [`retry`](Self::retry).
 ///
 /// If ranks make different calls, or one waits for another beyond the
 /// [timeout](GroupOptions::timeout), the group is *poisoned*. The outputs of that call and of every
-/// later one are NaN, and every launch, wait and read gives [`Error::OutOfStep`](crate::Error::OutOfStep) or [`Error::Timeout`](crate::Error::Timeout).
+/// later one are NaN, and every launch, wait and read gives
+/// [`Error::OutOfStep`](crate::Error::OutOfStep) or [`Error::Timeout`](crate::Error::Timeout).
 ///
 /// Dropping a group waits for the device. With multicast or [`Sharing::LegacyIpc`] it then waits, up
 /// to the timeout, for ranks in other processes to drop theirs, unless it is poisoned. Memory that
 /// another rank may still use is never freed.
+#[doc(alias = "communicator", alias = "ncclComm_t")]
 pub struct Group {
     pub(crate) comm: Communicator,
     pub(crate) collectives: Collectives,
@@ -37,8 +40,9 @@ impl Group {
     /// Joins the ranks of `bootstrap`, all of which call this together.
     ///
     /// If they disagree, or one fails, all get the same error. The bootstrap is not kept.
-    /// Loading kernels may wait for those that run in this process, so none of those may be waiting
-    /// for a call that this thread has yet to make.
+    ///
+    /// This loads kernels, which may wait for every kernel that is running in this process. So no
+    /// running kernel may be waiting for a call that this thread has yet to make.
     pub fn new(device: &Device, bootstrap: &dyn Bootstrap, options: &GroupOptions) -> Result<Self> {
         let Joined { comm, collectives, passed_over, no_multicast } =
             setup::join(device, bootstrap, options)?;
@@ -47,28 +51,30 @@ impl Group {
         Ok(group)
     }
 
-    /// This rank.
+    /// This rank's index, from 0.
     pub fn rank(&self) -> usize {
         self.comm.rank()
     }
 
-    /// How many ranks there are.
+    /// The number of ranks.
+    #[doc(alias = "world_size")]
     pub fn size(&self) -> usize {
         self.comm.size()
     }
 
-    /// How the ranks share memory, if they do. Never [`Sharing::Auto`].
+    /// The mechanism by which the ranks map each other's memory, or `None` if the group has no peer
+    /// access. It is never [`Sharing::Auto`].
     pub fn sharing(&self) -> Option<Sharing> {
         self.comm.sharing()
     }
 
-    /// Why a way of sharing was passed over, if it was tried and is not in use.
+    /// Why a sharing mechanism is not in use, if it was tried and did not work.
     pub fn why_not(&self, sharing: Sharing) -> Option<&str> {
         self.passed_over.iter().find(|(way, _)| *way == sharing).map(|(_, why)| why.as_str())
     }
 
-    /// The transport in use. Never [`Transport::Auto`], and without [shared memory](Self::sharing) it
-    /// means nothing.
+    /// The transport in use. It is never [`Transport::Auto`], and means nothing in a group without
+    /// [peer access](Self::sharing).
     pub fn transport(&self) -> Transport {
         if self.no_multicast.is_none() { Transport::Multicast } else { Transport::PeerToPeer }
     }
@@ -94,8 +100,8 @@ impl Group {
         self.check()
     }
 
-    /// Lets the next call use any stream, after one on a [borrowed stream](StreamRef::from_raw). Its
-    /// lender has then ordered the two, by an event or by waiting.
+    /// Lets the next call use any stream, after a call on a [borrowed stream](StreamRef::from_raw).
+    /// The engine must have ordered the two streams itself, by an event or by waiting.
     ///
     /// After a call on a [`Stream`](crate::Stream) this does nothing, because the group orders the next
     /// call behind that one itself.
@@ -103,13 +109,15 @@ impl Group {
         self.comm.last_stream.release();
     }
 
-    /// Says that the next call repeats, corrected, the one that was just refused on this rank alone.
+    /// Announces that the next call is a corrected repeat of the call that was just refused on this
+    /// rank alone.
     ///
     /// A refused call counts as a call, because nothing else shows whether this rank goes on without it.
-    /// So without this, the next call is [`Error::OutOfStep`](crate::Error::OutOfStep) on all ranks,
-    /// unless theirs was refused too. After a call that was not refused, this does nothing.
+    /// So without `retry`, the next call is [`Error::OutOfStep`](crate::Error::OutOfStep) on all ranks,
+    /// unless their call was refused too. After a call that was not refused, this does nothing.
     ///
-    /// The refusal and the next call each change the count by a kernel, so a graph must capture both or neither.
+    /// The refusal and the next call each launch a kernel that changes the count of calls, so a graph
+    /// must capture both or neither.
     ///
     /// ```
     /// # use warpweld::*;
@@ -132,7 +140,10 @@ impl Group {
         self.comm.refusals.retry();
     }
 
-    /// Allocates `len` zeroed elements on every rank, where all ranks' kernels can reach them.
+    /// Allocates a symmetric buffer: `len` zeroed elements on every rank, which all ranks have mapped.
+    ///
+    /// For an element type that is known only at run time, allocate bytes, and view them with
+    /// [`Buffer::tensor`].
     ///
     /// All ranks call this together, with the same size and with a bootstrap that orders them as the
     /// group does. If they disagree, or one fails, all get the same error.

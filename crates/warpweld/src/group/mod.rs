@@ -13,6 +13,4 @@ pub use options::GroupOptions;
 #[cfg(feature = "mpi")]
 pub use crate::comm::bootstrap::MpiBootstrap;
 pub use crate::comm::bootstrap::{Bootstrap, BootstrapError, Messenger, ThreadBootstrap};
-#[cfg(feature = "internals")]
-pub use crate::comm::buffer::read_copies;
 pub use crate::comm::options::{Sharing, Transport};

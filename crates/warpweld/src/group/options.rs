@@ -1,4 +1,4 @@
-//! What a group is made for.
+//! The options with which a group is made.
 
 use std::time::Duration;
 
@@ -8,26 +8,26 @@ use crate::dtype::{DType, Element, ElementType};
 use crate::error::Result;
 use crate::ops::collective::{Algorithm, AlgorithmRule, Settings, WorkspaceLayout};
 
-/// How to make a [`Group`](crate::Group). All ranks must agree on all but the timeout and the cap
-/// on blocks.
+/// The options of a [`Group`](crate::Group). All ranks must pass the same ones, except for
+/// [`timeout`](Self::timeout) and [`max_blocks`](Self::max_blocks).
 #[derive(Clone, Debug)]
 pub struct GroupOptions {
     pub(crate) comm: CommOptions,
     pub(crate) collectives: Settings,
-    /// Off only for a mock driver, which runs no kernels.
+    /// Whether multicast must pass its self-test. Only a mock driver, which runs no kernels, skips it.
     pub(crate) tests_multicast: bool,
 }
 
 impl GroupOptions {
-    /// For messages of up to `max_tokens` rows of `hidden` elements of `T`, whose kernels are loaded
-    /// when the group is made.
+    /// Sizes the group for messages of up to `max_tokens` rows of `hidden` elements of `T`. The
+    /// kernels for `T` are loaded when the group is made.
     ///
     /// Any other shape or type may be sent. A larger message goes through in pieces.
     pub fn new<T: Element>(max_tokens: usize, hidden: usize) -> Self {
         Self::for_element(T::TYPE, max_tokens, hidden)
     }
 
-    /// The same as [`new`](Self::new), for a type that is known only at run time. It must be
+    /// Like [`new`](Self::new), for a type that is known only at run time. It must be
     /// [`DType::F16`], [`DType::Bf16`] or [`DType::F32`].
     pub fn for_dtype(dtype: DType, max_tokens: usize, hidden: usize) -> Result<Self> {
         Ok(Self::for_element(ElementType::of("dtype", dtype)?, max_tokens, hidden))
@@ -38,14 +38,14 @@ impl GroupOptions {
         Self { comm: CommOptions::default(), collectives, tests_multicast: true }
     }
 
-    /// How long a kernel, or the group's drop, waits for another rank. The default is a minute.
+    /// Sets how long a kernel, or the group's drop, waits for another rank. The default is a minute.
     #[must_use]
     pub fn timeout(mut self, timeout: Duration) -> Self {
         self.comm.timeout = timeout;
         self
     }
 
-    /// Insists on one way of sharing memory. If it cannot be had, all ranks get
+    /// Requires one mechanism for sharing memory. If that is not available, all ranks get
     /// [`Error::Unavailable`](crate::Error::Unavailable).
     #[must_use]
     pub fn sharing(mut self, sharing: Sharing) -> Self {
@@ -53,7 +53,7 @@ impl GroupOptions {
         self
     }
 
-    /// Turns multicast off, or insists on it. If it cannot be had, all ranks get
+    /// Turns NVLS multicast off, or requires it. If it is required and not available, all ranks get
     /// [`Error::Unavailable`](crate::Error::Unavailable).
     #[must_use]
     pub fn transport(mut self, transport: Transport) -> Self {
@@ -61,23 +61,24 @@ impl GroupOptions {
         self
     }
 
-    /// The bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB divided
-    /// by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
+    /// Sets the bytes that [`Algorithm::LamportOneShot`] takes in one piece. The default is 4 MiB
+    /// divided by the number of ranks. [`Algorithm::LamportTwoShot`] takes half as many for each rank.
     #[must_use]
     pub fn one_shot_limit(mut self, bytes: usize) -> Self {
         self.collectives.one_shot_limit = Some(bytes);
         self
     }
 
-    /// Replaces the table of [`Algorithm::Auto`]. The first rule that covers a message counts. A rule
-    /// for a Lamport algorithm covers no more than that [takes in one piece](Self::one_shot_limit).
+    /// Replaces the rules by which [`Algorithm::Auto`] chooses. The first rule that covers a message
+    /// applies. A rule for a Lamport algorithm covers no message that is larger than that algorithm
+    /// [takes in one piece](Self::one_shot_limit).
     #[must_use]
     pub fn rules(mut self, rules: impl IntoIterator<Item = AlgorithmRule>) -> Self {
         self.collectives.rules = Some(rules.into_iter().collect());
         self
     }
 
-    /// Lets the switch do the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
+    /// Lets the NVSwitch compute the sums of [`Algorithm::OneShot`], [`Algorithm::TwoShot`] and
     /// [`reduce_scatter`](crate::Group::reduce_scatter), if the group has multicast.
     ///
     /// That about halves the bytes on a link, but the switch promises no order: bits may change from
@@ -88,8 +89,9 @@ impl GroupOptions {
         self
     }
 
-    /// Caps the blocks of a kernel. Set it if the process has only part of the GPU, or to leave more
-    /// of it to other streams.
+    /// Caps the number of CTAs in each of the group's kernels. Set it if the process has only part of
+    /// the GPU, or to leave more SMs to other streams.
+    #[doc(alias = "max_ctas")]
     #[must_use]
     pub fn max_blocks(mut self, blocks: usize) -> Self {
         let blocks = blocks.try_into().unwrap_or(u32::MAX);
@@ -97,12 +99,13 @@ impl GroupOptions {
         self
     }
 
-    /// The device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
+    /// The bytes of device memory that each of `ranks` ranks will allocate. Multicast may round it up further.
     pub fn workspace_bytes(&self, ranks: usize) -> Result<usize> {
         Ok(self.collectives.layout(&self.comm, ranks)?.bytes.next_multiple_of(SHAREABLE_GRANULE))
     }
 
-    /// How much of that an algorithm uses. The Lamport ones share theirs, and so do the others.
+    /// The bytes of the workspace that an algorithm uses. The Lamport algorithms share one part of the
+    /// workspace, and the other algorithms share another.
     pub fn workspace_bytes_for(&self, algorithm: Algorithm, ranks: usize) -> Result<usize> {
         let WorkspaceLayout { slots, areas, bytes, .. } =
             self.collectives.layout(&self.comm, ranks)?;

@@ -1,4 +1,4 @@
-//! Trying multicast before a group trusts it.
+//! Tests multicast with a few all-reduces before a group relies on it.
 
 use std::sync::atomic::Ordering;
 use std::time::Duration;
@@ -8,24 +8,25 @@ use warpweld_simt::global::DevPtr;
 
 use crate::comm::signature::digest;
 use crate::comm::workspace::Workspace;
+use crate::device::{Buffer, Device, Stream};
 use crate::dtype::ElementType;
+use crate::error::{Error, Result};
 use crate::ops::collective::{Algorithm, Collectives};
-use crate::{Buffer, Device, Error, Result, Stream};
 
-/// Ranks start together, so a longer wait is for a store that was lost.
+/// The kernels' timeout during the test. The ranks start together, so a longer wait means a lost store.
 const DEADLINE: Duration = Duration::from_secs(5);
 const COLUMNS: usize = 2048;
 const ALGORITHMS: [Algorithm; 3] =
     [Algorithm::LamportOneShot, Algorithm::LamportTwoShot, Algorithm::TwoShot];
 
-/// What the test needs of the device.
-pub(super) struct Trial {
+/// The buffers and the stream of the test.
+pub(super) struct TestBuffers {
     input: Buffer<u8>,
     output: Buffer<u8>,
     stream: Stream,
 }
 
-impl Trial {
+impl TestBuffers {
     pub fn new(device: &Device, collectives: &Collectives) -> Result<Self> {
         let bytes =
             (COLUMNS * collectives.element.bytes()).min(collectives.layout.one_shot) / 32 * 32;
@@ -37,16 +38,16 @@ impl Trial {
     }
 }
 
-/// Compares a few calls by multicast with the same calls peer to peer. All ranks do this together.
+/// Checks the sums of a few calls, peer to peer and then by multicast. All ranks do this together.
 pub(super) fn test_multicast(
     workspace: &mut Workspace,
     collectives: &Collectives,
-    trial: &mut Trial,
+    buffers: &mut TestBuffers,
 ) -> Result<()> {
     let original = workspace.device_comm;
     workspace.device_comm.timeout_ns = DEADLINE.as_nanos() as u64;
     workspace.status.timeout_ns.store(workspace.device_comm.timeout_ns, Ordering::Relaxed);
-    let outcome = compare_transports(workspace, collectives, trial);
+    let outcome = compare_transports(workspace, collectives, buffers);
     workspace.device_comm = original;
     workspace.status.timeout_ns.store(original.timeout_ns, Ordering::Relaxed);
     outcome
@@ -55,7 +56,7 @@ pub(super) fn test_multicast(
 fn compare_transports(
     workspace: &mut Workspace,
     collectives: &Collectives,
-    Trial { input, output, stream }: &mut Trial,
+    TestBuffers { input, output, stream }: &mut TestBuffers,
 ) -> Result<()> {
     let (element, bytes, stream) = (collectives.element, input.len(), &*stream);
     let (rank, world) = (workspace.device_comm.rank as usize, workspace.device_comm.world as usize);
@@ -79,7 +80,7 @@ fn compare_transports(
             input.write_unchecked(stream, &encode(&|column| addend(rank, column)))?;
             output.write_unchecked(stream, &vec![u8::MAX; bytes])?;
             collectives.sum_for_self_test(workspace, algorithm, input, output, stream)?;
-            // A rank that is wrong goes on, or the others would wait out their deadlines.
+            // A rank with a wrong sum still makes the other calls, or its peers would time out.
             if output.read_unchecked(stream)? != expected {
                 first_wrong.get_or_insert((algorithm, transport));
             }

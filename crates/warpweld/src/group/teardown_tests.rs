@@ -3,11 +3,16 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crate::comm::farewell::Departures;
-use crate::comm::teardown::free_orphans;
-use crate::{Bootstrap, Group, GroupOptions, Sharing, Simulator, ThreadBootstrap, Transport};
+use super::handle::Group;
+use super::options::GroupOptions;
+use crate::backend::share::Sharing;
+use crate::comm::bootstrap::{Bootstrap, ThreadBootstrap};
+use crate::comm::options::Transport;
+use crate::comm::symmetric::detach::DetachFlags;
+use crate::comm::symmetric::free_pending;
+use crate::device::Simulator;
 
-/// Each rank has a simulator of its own, as if it were a process.
+/// Runs two ranks. Each has a simulator of its own, and so an address space, as a process has.
 fn two_ranks(options: &GroupOptions, body: impl Fn(Group, &ThreadBootstrap) + Sync) {
     let rank = |bootstrap| {
         let device = Simulator::with_multicast(0).unwrap().device();
@@ -16,7 +21,7 @@ fn two_ranks(options: &GroupOptions, body: impl Fn(Group, &ThreadBootstrap) + Sy
     ThreadBootstrap::run(2, rank).unwrap();
 }
 
-/// Gives the time of this rank's drop.
+/// Drops the group on rank 0 and then on rank 1, and returns how long this rank's drop took.
 fn drop_in_turn(group: Group, bootstrap: &ThreadBootstrap) -> Duration {
     let (mut group, mut time) = (Some(group), Duration::ZERO);
     for turn in 0..2 {
@@ -46,21 +51,21 @@ fn a_workspace_that_a_peer_still_had_is_freed_with_the_next_group() {
 }
 
 #[test]
-fn legacy_memory_is_kept_if_no_goodbye_can_come() {
+fn legacy_memory_is_kept_if_peers_cannot_detach() {
     let options = GroupOptions::new::<f32>(1, 8).sharing(Sharing::LegacyIpc);
     two_ranks(&options, |mut group, bootstrap| {
         let (device, workspaces) =
             (group.comm.device.clone(), &mut group.comm.shared.as_mut().unwrap().memory);
-        workspaces.farewell.as_mut().unwrap().departures = Departures::Nowhere;
+        workspaces.detacher.as_mut().unwrap().flags = DetachFlags::Nowhere;
         let workspace = Arc::downgrade(&workspaces.own);
         assert!(drop_in_turn(group, bootstrap) < options.comm.timeout);
-        free_orphans(&device);
+        free_pending(&device);
         assert!(workspace.upgrade().is_some());
     });
 }
 
 #[test]
-fn counted_memory_is_let_go_at_once() {
+fn reference_counted_memory_is_released_at_once() {
     let options = GroupOptions::new::<f32>(1, 8).transport(Transport::PeerToPeer);
     two_ranks(&options.clone().sharing(Sharing::Descriptors), |group, bootstrap| {
         let workspace = Arc::downgrade(&group.comm.shared.as_ref().unwrap().memory.own);

@@ -9,7 +9,7 @@ use std::sync::{Arc, Mutex, PoisonError, RwLock, RwLockReadGuard, RwLockWriteGua
 
 use crate::backend::{Backend, RawEvent, RawStream};
 use crate::error::{Error, Result};
-use crate::lock;
+use crate::sync::lock;
 
 /// The number of an epoch. Numbers rise, and no two streams share one. They are even, which leaves
 /// the lowest bit for a flag.

@@ -12,7 +12,7 @@ use std::sync::{Arc, Mutex};
 use super::timeline::{Epoch, Timeline};
 use crate::backend::{Backend, DeviceId, RawStream};
 use crate::error::Result;
-use crate::lock;
+use crate::sync::lock;
 
 /// Up to this many streams can read a buffer at once without taking its lock.
 const SLOTS: usize = 16;

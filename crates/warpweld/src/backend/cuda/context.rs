@@ -1,26 +1,27 @@
-//! A CUDA context, and things that must be released with it current.
+//! A CUDA context, and guards for the driver handles that must be released while it is current.
 
 use std::ffi::c_int;
 use std::mem::ManuallyDrop;
 use std::sync::Arc;
 
 use super::driver::{self, CUcontext, returned};
-use crate::Result;
+use crate::error::Result;
 
 pub(super) struct Context {
     pub raw: CUcontext,
-    /// Keeps a primary context alive. A borrowed one is its owner's business.
+    /// The reference that keeps a primary context alive. A borrowed context has none.
     pub primary: Option<Owned<c_int>>,
 }
 
-/// Puts the thread's earlier context back when dropped.
+/// A guard that makes the thread's earlier context current again when it is dropped.
 pub(super) struct Entered(Option<CUcontext>);
 
 impl Context {
+    /// Retains the primary context of a GPU.
     pub fn primary(device: cust::device::Device) -> Result<Self> {
-        // `cust` would make it current, and cannot hold the code for a GPU that is busy.
+        // `cust` would make the context current, and its error type lacks the code for a busy GPU.
         let device = device.as_raw();
-        // SAFETY: only writes the result, and the context is released once.
+        // SAFETY: the call only writes its result, and `Owned` releases the context once.
         unsafe {
             let raw = returned(|context| driver::cuDevicePrimaryCtxRetain(context, device))?;
             Ok(Self {
@@ -30,43 +31,47 @@ impl Context {
         }
     }
 
+    /// Wraps a context that the engine owns.
+    ///
     /// # Safety
-    /// The context outlives this.
+    /// The context must outlive the result.
     pub unsafe fn borrowed(raw: CUcontext) -> Self {
         Self { raw, primary: None }
     }
 
+    /// Makes the context current on this thread until the guard is dropped.
     pub fn enter(&self) -> Result<Entered> {
         let before = current()?;
         if before == self.raw {
             return Ok(Entered(None));
         }
-        // SAFETY: the context is live.
+        // SAFETY: the context is live, because it is retained or its lender has promised so.
         unsafe { driver::cuCtxSetCurrent(self.raw) }.map(|()| Entered(Some(before)))
     }
 }
 
 fn current() -> Result<CUcontext> {
-    // SAFETY: only writes the result.
+    // SAFETY: the call only writes its result.
     returned(|context| unsafe { driver::cuCtxGetCurrent(context) })
 }
 
 impl Drop for Entered {
     fn drop(&mut self) {
         if let Some(before) = self.0 {
-            // SAFETY: it was current a moment ago.
+            // SAFETY: `before` was this thread's current context when the guard was made.
             let _ = unsafe { driver::cuCtxSetCurrent(before) };
         }
     }
 }
 
-/// Keeps a context alive for a value, and drops the value inside it.
+/// Keeps a context alive for a value, and makes the context current while the value is dropped.
 pub(super) struct InContext<T> {
     value: ManuallyDrop<T>,
     pub context: Arc<Context>,
 }
 
 impl<T> InContext<T> {
+    /// Runs `make` with the context current.
     pub fn make(context: &Arc<Context>, make: impl FnOnce() -> Result<T>) -> Result<Self> {
         let _entered = context.enter()?;
         Ok(Self { value: ManuallyDrop::new(make()?), context: Arc::clone(context) })
@@ -96,8 +101,10 @@ pub(super) struct Owned<H: Copy> {
 }
 
 impl<H: Copy> Owned<H> {
+    /// Takes ownership of a handle.
+    ///
     /// # Safety
-    /// `release` suits the handle, and nobody else will release it.
+    /// `release` must be the call that releases `raw`, and nothing else may release `raw`.
     pub unsafe fn new(raw: H, release: unsafe fn(H) -> Result<()>) -> Self {
         Self { raw, release }
     }
@@ -105,7 +112,7 @@ impl<H: Copy> Owned<H> {
 
 impl<H: Copy> Drop for Owned<H> {
     fn drop(&mut self) {
-        // SAFETY: promised to `new`.
+        // SAFETY: the caller of `new` promised that `release` suits the handle, and runs only here.
         if let Err(error) = unsafe { (self.release)(self.raw) } {
             tracing::warn!(%error, "a driver handle was not released");
         }

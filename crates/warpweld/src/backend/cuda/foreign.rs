@@ -7,8 +7,10 @@ use super::driver::{self, returned};
 use super::gpu::Gpu;
 use super::vmm::{self, Mapped};
 use crate::backend::share::AllocProps;
+use crate::backend::share::Sharing;
 use crate::backend::{DEFAULT_STREAM, Memory};
-use crate::{Buffer, Device, Result, Sharing};
+use crate::device::{Buffer, Device};
+use crate::error::Result;
 
 pub(crate) use driver::header::assertions as header_assertions;
 

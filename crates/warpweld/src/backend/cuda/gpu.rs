@@ -1,4 +1,4 @@
-//! A CUDA GPU as a device.
+//! Implements [`Backend`] for a CUDA GPU.
 
 use std::any::Any;
 use std::ffi::c_int;
@@ -14,38 +14,41 @@ use super::driver::{
     self, CUevent, CUgraphExec, CUlaunchAttribute, CUlaunchConfig, from_cust, returned,
 };
 use super::memory;
-use crate::Traffic;
+use crate::arch::Traffic;
 use crate::backend::{
     Backend, Function, HostWords, Launch, Memory, RawEvent, RawGraph, RawStream, SharedMemory,
-    unique_number,
+    random_id,
 };
-use crate::{Error, Result, lock};
+use crate::error::{Error, Result};
+use crate::sync::lock;
 
 pub(super) struct Gpu {
     pub context: Arc<Context>,
     pub ordinal: c_int,
     pub uuid: u128,
-    /// The most shared memory that a block can have.
+    /// The most shared memory that a CTA can have.
     pub shared_bytes: c_int,
 }
 
 impl Gpu {
+    /// Runs `call` with the GPU's context current.
     pub fn call<T>(&self, call: impl FnOnce() -> Result<T>) -> Result<T> {
         let _entered = self.context.enter()?;
         call()
     }
 
+    /// Runs `enqueue`, and then waits for the stream.
     fn finish(&self, stream: RawStream, enqueue: impl FnOnce() -> Result<()>) -> Result<()> {
         self.call(enqueue)?;
         self.synchronize(stream)
     }
 }
 
-// Every stream that reaches these methods is live and of this context: `Stream` owns it, or the
-// caller of `StreamRef::from_raw` said so.
+// Every stream that reaches these methods is live and belongs to this context: a `Stream` owns it, or
+// the caller of `StreamRef::from_raw` has promised so.
 impl Backend for Gpu {
     fn address_space(&self) -> u128 {
-        static PROCESS: LazyLock<u128> = LazyLock::new(unique_number);
+        static PROCESS: LazyLock<u128> = LazyLock::new(random_id);
         *PROCESS
     }
 
@@ -70,7 +73,7 @@ impl Backend for Gpu {
     }
 
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
-        // SAFETY: the caller vouches for the range, and the copy ends before `data`'s loan does.
+        // SAFETY: the caller has promised a live range, and `finish` waits while `data` is borrowed.
         self.finish(stream, || unsafe {
             driver::cuMemcpyHtoDAsync_v2(address, data.as_ptr().cast(), data.len(), stream)
         })
@@ -80,34 +83,34 @@ impl Backend for Gpu {
         // A copy to pageable memory that waits inside the driver can hold up other threads'
         // launches, which the work before it may be waiting for.
         self.synchronize(stream)?;
-        // SAFETY: as in `write`.
+        // SAFETY: the caller has promised a live range, and `finish` waits while `data` is borrowed.
         self.finish(stream, || unsafe {
             driver::cuMemcpyDtoHAsync_v2(data.as_mut_ptr().cast(), address, data.len(), stream)
         })
     }
 
     unsafe fn fill(&self, stream: RawStream, address: u64, word: u32, words: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the range.
+        // SAFETY: the caller has promised that `words` words at `address` are live device memory.
         self.finish(stream, || unsafe { driver::cuMemsetD32Async(address, word, words, stream) })
     }
 
     unsafe fn copy(&self, stream: RawStream, to: u64, from: u64, bytes: usize) -> Result<()> {
-        // SAFETY: the caller vouches for the ranges.
+        // SAFETY: the caller has promised that both ranges stay live until the copy is done.
         self.call(|| unsafe { driver::cuMemcpyAsync(to, from, bytes, stream) })
     }
 
     fn ignore_captures(&self) -> Result<()> {
         let mut mode = driver::CU_STREAM_CAPTURE_MODE_RELAXED;
-        // SAFETY: only exchanges the mode.
+        // SAFETY: the call only reads and writes `mode`.
         self.call(|| unsafe { driver::cuThreadExchangeStreamCaptureMode(&mut mode) })
     }
 
     fn create_stream(&self) -> Result<RawStream> {
         // Streams that are first used at the same moment can end up in one hardware queue, where
-        // ranks that share the GPU would wait for each other. So each is used once, in turn.
+        // ranks that share the GPU would wait for each other. So each new stream is used once, in turn.
         static TURN: Mutex<()> = Mutex::new(());
         let (_turn, flags) = (lock(&TURN), driver::CU_STREAM_NON_BLOCKING);
-        // SAFETY: only writes the result.
+        // SAFETY: the call only writes its result.
         let stream =
             self.call(|| returned(|stream| unsafe { driver::cuStreamCreate(stream, flags) }))?;
         let used = self.record(stream).and_then(|_event| self.synchronize(stream));
@@ -115,7 +118,7 @@ impl Backend for Gpu {
     }
 
     fn destroy_stream(&self, stream: RawStream) {
-        // SAFETY: its owner is being dropped.
+        // SAFETY: the stream's one owner is being dropped, so the stream is not used again.
         let _ = self.call(|| unsafe { driver::cuStreamDestroy_v2(stream) });
     }
 
@@ -125,7 +128,7 @@ impl Backend for Gpu {
     }
 
     fn synchronize_device(&self) -> Result<()> {
-        // SAFETY: takes no arguments.
+        // SAFETY: the call takes no arguments.
         self.call(|| unsafe { driver::cuCtxSynchronize() })
     }
 
@@ -142,7 +145,7 @@ impl Backend for Gpu {
     fn wait(&self, stream: RawStream, event: &dyn RawEvent) -> Result<()> {
         let simulated = || Error::argument("event", "belongs to a simulated device");
         let Event(event) = (event as &dyn Any).downcast_ref().ok_or_else(simulated)?;
-        // SAFETY: both are live, and the driver lets an event be destroyed while it is waited for.
+        // SAFETY: the stream and the event are live. The event may be destroyed before the wait ends.
         self.call(|| unsafe { driver::cuStreamWaitEvent(stream, event.raw, 0) })
     }
 
@@ -173,7 +176,7 @@ impl Backend for Gpu {
 
     fn compile(&self, ptx: &str) -> Result<()> {
         let text = [ptx.as_bytes(), &[0]].concat();
-        // SAFETY: the text ends in a NUL and outlives the library, which has no options.
+        // SAFETY: the text ends in a NUL and outlives the library, and no options are passed.
         self.call(|| unsafe {
             let library = returned(|out| {
                 let (code, values) = (text.as_ptr().cast(), null_mut());
@@ -203,7 +206,7 @@ impl Backend for Gpu {
                     (driver::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES, self.shared_bytes)
                 }
             };
-            // SAFETY: the function is live.
+            // SAFETY: `module` keeps the function loaded.
             unsafe { driver::cuFuncSetAttribute(raw, attribute, value) }?;
             Ok(module)
         })?;
@@ -216,7 +219,7 @@ impl Backend for Gpu {
         let mut map = Aligned([0; 16]);
         // The driver counts axes from the dense one.
         let (shape, strides) = ([shape[2], shape[1], shape[0]], [strides[1], strides[0]]);
-        // SAFETY: reads three axes of each array, and only writes the map.
+        // SAFETY: the arrays have the lengths that rank 3 needs, and the call only writes `map`.
         self.call(|| unsafe {
             driver::cuTensorMapEncodeTiled(
                 &mut map.0,
@@ -255,7 +258,8 @@ impl Backend for Gpu {
             numAttrs: if config.cluster > 1 { 2 } else { config.dependent.into() },
         };
         let (mut params, extra) = (params.as_ptr().cast_mut().cast(), std::ptr::null_mut());
-        // SAFETY: the caller's duty. The driver copies the one parameter before it returns.
+        // SAFETY: the caller has promised that the parameters and the grid suit the kernel. The driver
+        // copies the one parameter and the attributes before it returns.
         self.call(|| unsafe { driver::cuLaunchKernelEx(&config, function, &mut params, extra) })
     }
 }
@@ -265,7 +269,8 @@ struct Graph(InContext<Owned<CUgraphExec>>);
 impl RawGraph for Graph {
     fn launch(&self, stream: RawStream) -> Result<()> {
         let _entered = self.0.context.enter()?;
-        // SAFETY: both are live, and the caller of `Graph::launch` vouches for what was captured.
+        // SAFETY: the graph and the stream are live, and the caller of `Graph::launch` has promised that
+        // the captured operands are valid.
         unsafe { driver::cuGraphLaunch(self.0.raw, stream) }
     }
 }

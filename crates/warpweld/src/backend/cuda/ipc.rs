@@ -1,4 +1,4 @@
-//! CUDA's older way to share plain memory between the processes of one host.
+//! Legacy CUDA IPC, which shares `cuMemAlloc` memory between the processes of one host.
 
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, Weak};
@@ -8,18 +8,19 @@ use super::driver::{self, CUcontext, CUipcMemHandle, returned};
 use super::gpu::Gpu;
 use super::memory::Plain;
 use crate::backend::Memory;
-use crate::{Result, lock};
+use crate::error::Result;
+use crate::sync::lock;
 
 type Opened = InContext<Owned<u64>>;
 type Key = (CUcontext, [u8; 64]);
 
-/// Ranks that share a context share what it has opened, so that it opens each handle only once.
+/// The handles that each context has open. Ranks that share a context open each handle only once.
 static OPENED: Mutex<BTreeMap<Key, Weak<Opened>>> = Mutex::new(BTreeMap::new());
 
 pub(super) fn export(memory: &Plain) -> Result<[u8; 64]> {
     let _entered = memory.context.enter()?;
     let mut handle = CUipcMemHandle { reserved: [0; 64] };
-    // SAFETY: this is the base of a live allocation.
+    // SAFETY: the address is the base of a live allocation.
     unsafe { driver::cuIpcGetMemHandle(&mut handle, memory.address()) }.map(|()| handle.reserved)
 }
 

@@ -1,4 +1,4 @@
-//! Plain device memory, and pinned host words.
+//! Device memory from `cuMemAlloc`, and pinned host memory.
 
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
@@ -7,13 +7,14 @@ use cust::memory::DeviceBuffer;
 
 use super::context::{Context, InContext, Owned};
 use super::driver::{self, from_cust, returned};
-use crate::Result;
-use crate::backend::{HostWords, Memory};
+use crate::backend::memory::{HostWords, Memory};
+use crate::error::Result;
 
+/// An allocation from `cuMemAlloc`.
 pub(super) type Plain = InContext<DeviceBuffer<u8>>;
 
 pub(super) fn allocate(context: &Arc<Context>, bytes: usize) -> Result<Plain> {
-    // SAFETY: any bits are valid bytes.
+    // SAFETY: the elements are bytes, for which any bits are valid.
     InContext::make(context, || unsafe {
         DeviceBuffer::uninitialized(bytes).map_err(from_cust("cuMemAlloc"))
     })
@@ -31,9 +32,9 @@ pub(super) struct PinnedWords {
     len: usize,
 }
 
-// SAFETY: the memory belongs to no thread, and is only used atomically.
+// SAFETY: the memory belongs to no thread, and any thread may free it.
 unsafe impl Send for PinnedWords {}
-// SAFETY: as above.
+// SAFETY: the host accesses the memory only as atomics.
 unsafe impl Sync for PinnedWords {}
 
 pub(super) fn host_words(context: &Arc<Context>, len: usize) -> Result<InContext<PinnedWords>> {
@@ -55,7 +56,7 @@ impl HostWords for InContext<PinnedWords> {
     }
 
     fn words(&self) -> &[AtomicU32] {
-        // SAFETY: that many aligned words, which live as long as `self`.
+        // SAFETY: the allocation holds `len` aligned words, and lives as long as `self`.
         unsafe { std::slice::from_raw_parts(self.pointer.raw.cast(), self.len) }
     }
 }

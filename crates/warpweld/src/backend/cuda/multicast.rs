@@ -1,4 +1,4 @@
-//! The driver's multicast objects.
+//! The driver's NVLS multicast objects.
 
 use std::sync::Arc;
 
@@ -6,15 +6,17 @@ use super::context::{InContext, Owned};
 use super::driver::{self, CUdevice, CUmulticastObjectProp, returned};
 use super::gpu::Gpu;
 use super::vmm::{Mapped, Mapping, Reference, handle_type};
-use crate::Result;
 use crate::backend::Memory;
 use crate::backend::share::{AllocProps, MulticastObject};
+use crate::error::Result;
 
-/// The recommended granule can be 512 MiB, so it is used only if it adds no more than this part.
+/// The recommended granularity can be 512 MiB, so it is used only if rounding up to it adds no more
+/// than the size divided by this number.
 const TOLERATED_WASTE: usize = 8;
 
-/// A rank's place in a multicast object, and its view. The fields are undone in their order.
-pub(super) struct View {
+/// A rank's binding to a multicast object, and its mapping of the object. The fields are dropped in
+/// this order.
+pub(super) struct MulticastMapping {
     _binding: InContext<Owned<(u64, CUdevice, usize)>>,
     mapping: InContext<Mapping>,
     _object: Arc<dyn MulticastObject>,
@@ -31,7 +33,7 @@ fn properties(props: &AllocProps) -> CUmulticastObjectProp {
 
 pub(super) fn granule(gpu: &Gpu, props: &AllocProps) -> Result<usize> {
     let (bytes, properties) = (props.bytes, properties(props));
-    // SAFETY: only writes the result.
+    // SAFETY: the call only reads `properties`, and writes its result.
     let ask = |which| unsafe {
         gpu.call(|| returned(|out| driver::cuMulticastGetGranularity(out, &properties, which)))
     };
@@ -46,29 +48,29 @@ pub(super) fn create(gpu: &Gpu, props: &AllocProps) -> Result<Reference> {
 }
 
 pub(super) fn join(gpu: &Gpu, object: &Reference) -> Result<()> {
-    // SAFETY: the object is live.
+    // SAFETY: `object` holds a reference, so the multicast object is live.
     gpu.call(|| unsafe { driver::cuMulticastAddDevice(object.raw(), gpu.ordinal) })
 }
 
-/// `owner` keeps `object` alive.
+/// Binds `memory` to `object`, and maps the object. `owner` keeps `object` alive.
 pub(super) fn bind(
     gpu: &Gpu,
     props: &AllocProps,
     (object, owner): (&Reference, Arc<dyn MulticastObject>),
     memory: &Mapped,
-) -> Result<View> {
+) -> Result<MulticastMapping> {
     let bytes = props.bytes;
-    // SAFETY: both are live and of this size, and the binding is undone once, as it was made.
+    // SAFETY: the object and the memory are live and have `bytes` bytes, and are unbound once.
     let _binding = InContext::make(&gpu.context, || unsafe {
         driver::cuMulticastBindMem(object.raw(), 0, memory.reference.raw(), 0, bytes, 0)?;
         Ok(Owned::new((object.raw(), gpu.ordinal, bytes), |(object, device, bytes)| {
             driver::cuMulticastUnbind(object, device, 0, bytes)
         }))
     })?;
-    Ok(View { mapping: object.map(gpu, props)?, _binding, _object: owner })
+    Ok(MulticastMapping { mapping: object.map(gpu, props)?, _binding, _object: owner })
 }
 
-impl Memory for View {
+impl Memory for MulticastMapping {
     fn address(&self) -> u64 {
         self.mapping.address()
     }

@@ -1,4 +1,4 @@
-//! Which of the driver's mechanisms serves each way of sharing, and what its refusals mean.
+//! Chooses the driver calls for each sharing mechanism, and interprets their errors.
 
 use std::any::Any;
 use std::sync::{Arc, Mutex};
@@ -8,22 +8,26 @@ use super::gpu::Gpu;
 use super::memory::{self, Plain};
 use super::vmm::{self, Mapped, Reference};
 use super::{ipc, multicast};
+use crate::backend::share::Sharing;
 use crate::backend::share::{
-    AllocProps, Attempt, MulticastObject, SetupError, Share, ShareableHandle, SharedMemory,
+    AllocProps, ExportableMemory, MulticastObject, SetupError, SetupResult, Share, ShareableHandle,
 };
 use crate::backend::{Memory, SHAREABLE_GRANULE};
-use crate::{Error, Sharing, lock};
+use crate::error::Error;
+use crate::sync::lock;
 
-/// Memory or a multicast object, with the way of sharing that it was made for.
+/// Memory or a multicast object, with the sharing mechanism that it was made for.
 struct Exportable<T>(T, Sharing);
 
+/// Whether `cuMemAlloc` serves the allocation, so that it needs no virtual memory management.
 fn is_plain(props: &AllocProps) -> bool {
     let AllocProps { sharing, multicast, .. } = props;
     matches!(sharing, Sharing::InProcess | Sharing::LegacyIpc) && multicast.is_none()
 }
 
-/// Any error but a lack of memory may be a machine's way to say that it does not allow this.
-fn setback(error: Error) -> SetupError {
+/// Turns a driver error into a refusal, with a hint. Any error but a lack of memory may mean that the
+/// machine does not allow the mechanism.
+fn classify(error: Error) -> SetupError {
     let Error::Driver { code, .. } = error else { return error.into() };
     let hint = match code {
         driver::CUDA_ERROR_OUT_OF_MEMORY => return error.into(),
@@ -38,14 +42,15 @@ fn setback(error: Error) -> SetupError {
     SetupError::refused(format!("{error}{hint}"))
 }
 
-fn own_kind<T: Any>(value: &dyn Any) -> Attempt<&T> {
+fn downcast<T: Any>(value: &dyn Any) -> SetupResult<&T> {
     let foreign = || SetupError::refused("the memory is of another kind");
     value.downcast_ref::<Exportable<T>>().map(|value| &value.0).ok_or_else(foreign)
 }
 
 impl Gpu {
-    fn require(&self, attribute: driver::CUdevice_attribute, feature: &str) -> Attempt<()> {
-        // SAFETY: only writes the result. A driver that does not know the attribute gives an error.
+    /// Refuses a device that lacks an attribute.
+    fn require(&self, attribute: driver::CUdevice_attribute, feature: &str) -> SetupResult<()> {
+        // SAFETY: the call only writes its result. A driver that does not know the attribute gives an error.
         match returned(|has| unsafe { driver::cuDeviceGetAttribute(has, attribute, self.ordinal) })
         {
             Ok(1) => Ok(()),
@@ -55,7 +60,7 @@ impl Gpu {
 }
 
 impl Share for Gpu {
-    fn granule(&self, props: &AllocProps) -> Attempt<usize> {
+    fn granule(&self, props: &AllocProps) -> SetupResult<usize> {
         if is_plain(props) {
             return Ok(SHAREABLE_GRANULE);
         }
@@ -72,84 +77,84 @@ impl Share for Gpu {
             )?,
             _ => {}
         }
-        let granule = vmm::granule(self, props.sharing).map_err(setback)?.max(1);
+        let granule = vmm::granule(self, props.sharing).map_err(classify)?.max(1);
         if props.multicast.is_none() {
             return Ok(granule);
         }
         let rounded = AllocProps { bytes: props.bytes.next_multiple_of(granule), ..*props };
-        Ok(multicast::granule(self, &rounded).map_err(setback)?.max(granule))
+        Ok(multicast::granule(self, &rounded).map_err(classify)?.max(granule))
     }
 
-    fn allocate_shared(&self, props: &AllocProps) -> Attempt<Box<dyn SharedMemory>> {
+    fn allocate_shared(&self, props: &AllocProps) -> SetupResult<Box<dyn ExportableMemory>> {
         let &AllocProps { sharing, bytes, .. } = props;
         Ok(if is_plain(props) {
             Box::new(Exportable(memory::allocate(&self.context, bytes)?, sharing))
         } else {
-            Box::new(Exportable(Mapped::create(self, props).map_err(setback)?, sharing))
+            Box::new(Exportable(Mapped::create(self, props).map_err(classify)?, sharing))
         })
     }
 
-    fn import(&self, props: &AllocProps, ticket: ShareableHandle) -> Attempt<Box<dyn Memory>> {
-        Ok(match ticket {
+    fn import(&self, props: &AllocProps, handle: ShareableHandle) -> SetupResult<Box<dyn Memory>> {
+        Ok(match handle {
             ShareableHandle::Bytes(handle) if is_plain(props) => {
-                Box::new(ipc::open(self, handle).map_err(setback)?)
+                Box::new(ipc::open(self, handle).map_err(classify)?)
             }
-            ticket => Box::new(Mapped::import(self, props, ticket).map_err(setback)?),
+            handle => Box::new(Mapped::import(self, props, handle).map_err(classify)?),
         })
     }
 
-    fn reach(&self, memory: &dyn SharedMemory) -> Attempt<()> {
-        let reached = if let Ok(mapped) = own_kind::<Mapped>(memory) {
+    fn enable_peer_access(&self, memory: &dyn ExportableMemory) -> SetupResult<()> {
+        let reached = if let Ok(mapped) = downcast::<Mapped>(memory) {
             if mapped.mapping.context.raw == self.context.raw {
                 return Ok(());
             }
             // Every rank of the process changes the same mapping's access at this moment.
             static TURN: Mutex<()> = Mutex::new(());
             let _turn = lock(&TURN);
-            self.call(|| mapped.mapping.admit(self.ordinal))
+            self.call(|| mapped.mapping.grant_access(self.ordinal))
         } else {
-            let owner = own_kind::<Plain>(memory)?.context.raw;
+            let owner = downcast::<Plain>(memory)?.context.raw;
             if owner == self.context.raw {
                 return Ok(());
             }
-            // SAFETY: both contexts are live.
+            // SAFETY: this device keeps its own context alive, and `memory` keeps the owner's.
             self.call(|| unsafe { driver::cuCtxEnablePeerAccess(owner, 0) })
         };
         match reached {
             Err(Error::Driver { code: driver::CUDA_ERROR_PEER_ACCESS_ALREADY_ENABLED, .. }) => {
                 Ok(())
             }
-            other => other.map_err(setback),
+            other => other.map_err(classify),
         }
     }
 
-    fn create_multicast(&self, props: &AllocProps) -> Attempt<Arc<dyn MulticastObject>> {
-        let object = multicast::create(self, props).map_err(setback)?;
+    fn create_multicast(&self, props: &AllocProps) -> SetupResult<Arc<dyn MulticastObject>> {
+        let object = multicast::create(self, props).map_err(classify)?;
         Ok(Arc::new(Exportable(object, props.sharing)))
     }
 
     fn import_multicast(
         &self,
         props: &AllocProps,
-        ticket: ShareableHandle,
-    ) -> Attempt<Arc<dyn MulticastObject>> {
-        let object = Reference::import(self, ticket).map_err(setback)?;
+        handle: ShareableHandle,
+    ) -> SetupResult<Arc<dyn MulticastObject>> {
+        let object = Reference::import(self, handle).map_err(classify)?;
         Ok(Arc::new(Exportable(object, props.sharing)))
     }
 
-    fn join_multicast(&self, object: &dyn MulticastObject) -> Attempt<()> {
-        multicast::join(self, own_kind(object)?).map_err(setback)
+    fn join_multicast(&self, object: &dyn MulticastObject) -> SetupResult<()> {
+        multicast::join(self, downcast(object)?).map_err(classify)
     }
 
     fn bind_multicast(
         &self,
         props: &AllocProps,
         object: Arc<dyn MulticastObject>,
-        own: &dyn SharedMemory,
+        own: &dyn ExportableMemory,
         _copies: &[u64],
-    ) -> Attempt<Box<dyn Memory>> {
-        let held = (own_kind(&*object)?, Arc::clone(&object));
-        Ok(Box::new(multicast::bind(self, props, held, own_kind(own)?).map_err(setback)?))
+    ) -> SetupResult<Box<dyn Memory>> {
+        let held = (downcast(&*object)?, Arc::clone(&object));
+        Ok(Box::new(multicast::bind(self, props, held, downcast(own)?).map_err(classify)?))
     }
 }
 
@@ -159,20 +164,20 @@ impl<T: Memory> Memory for Exportable<T> {
     }
 }
 
-impl SharedMemory for Exportable<Plain> {
-    fn export(&self) -> Attempt<ShareableHandle> {
-        ipc::export(&self.0).map(ShareableHandle::Bytes).map_err(setback)
+impl ExportableMemory for Exportable<Plain> {
+    fn export(&self) -> SetupResult<ShareableHandle> {
+        ipc::export(&self.0).map(ShareableHandle::Bytes).map_err(classify)
     }
 }
 
-impl SharedMemory for Exportable<Mapped> {
-    fn export(&self) -> Attempt<ShareableHandle> {
-        self.0.reference.export(self.1).map_err(setback)
+impl ExportableMemory for Exportable<Mapped> {
+    fn export(&self) -> SetupResult<ShareableHandle> {
+        self.0.reference.export(self.1).map_err(classify)
     }
 }
 
 impl MulticastObject for Exportable<Reference> {
-    fn export(&self) -> Attempt<ShareableHandle> {
-        self.0.export(self.1).map_err(setback)
+    fn export(&self) -> SetupResult<ShareableHandle> {
+        self.0.export(self.1).map_err(classify)
     }
 }

@@ -1,4 +1,4 @@
-//! Memory whose allocation, addresses and access are each managed on their own.
+//! The driver's virtual memory management (VMM): `cuMemCreate`, `cuMemMap` and shareable handles.
 
 use std::ffi::c_void;
 use std::os::fd::{AsRawFd, FromRawFd, OwnedFd};
@@ -13,13 +13,15 @@ use super::driver::{
 };
 use super::gpu::Gpu;
 use crate::backend::Memory;
+use crate::backend::share::Sharing;
 use crate::backend::share::{AllocProps, ShareableHandle};
-use crate::{Result, Sharing};
+use crate::error::Result;
 
 /// One reference to an allocation or to a multicast object.
 pub(super) struct Reference(InContext<Owned<CUmemGenericAllocationHandle>>);
 
-/// Addresses at which a device can read and write. The fields are undone in their order.
+/// A reserved range of addresses, and the memory that is mapped there. The fields are dropped in this
+/// order, which unmaps the range before it is freed.
 pub(super) struct Mapping {
     mapped: Owned<(u64, usize)>,
     _reserved: Owned<(u64, usize)>,
@@ -50,34 +52,36 @@ fn properties(gpu: &Gpu, sharing: Sharing) -> CUmemAllocationProp {
 
 pub(super) fn granule(gpu: &Gpu, sharing: Sharing) -> Result<usize> {
     let (properties, least) = (properties(gpu, sharing), driver::CU_MEM_ALLOC_GRANULARITY_MINIMUM);
-    // SAFETY: only writes the result.
+    // SAFETY: the call only reads `properties`, and writes its result.
     gpu.call(|| unsafe {
         returned(|out| driver::cuMemGetAllocationGranularity(out, &properties, least))
     })
 }
 
 impl Reference {
+    /// Takes ownership of the reference that `make` returns.
+    ///
     /// # Safety
-    /// `make` writes a new reference.
+    /// If `make` succeeds, it must have written a new reference that nothing else releases.
     pub unsafe fn new(
         gpu: &Gpu,
         make: impl FnOnce(&mut CUmemGenericAllocationHandle) -> Result<()>,
     ) -> Result<Self> {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller has promised a new reference, and `cuMemRelease` releases such a one.
         let own = |raw| unsafe { Owned::new(raw, driver::cuMemRelease) };
         InContext::make(&gpu.context, || returned(make).map(own)).map(Self)
     }
 
-    pub fn import(gpu: &Gpu, ticket: ShareableHandle) -> Result<Self> {
-        // A descriptor is passed in place of the pointer, and a fabric handle behind it.
-        let (pointer, sharing): (*mut c_void, _) = match &ticket {
+    pub fn import(gpu: &Gpu, handle: ShareableHandle) -> Result<Self> {
+        // The driver takes a descriptor as the pointer's value, and a fabric handle by its address.
+        let (pointer, sharing): (*mut c_void, _) = match &handle {
             ShareableHandle::Descriptor(descriptor) => {
                 let number = descriptor.as_raw_fd() as usize;
                 (std::ptr::without_provenance_mut(number), Sharing::Descriptors)
             }
             ShareableHandle::Bytes(bytes) => (bytes.as_ptr().cast_mut().cast(), Sharing::Fabric),
         };
-        // SAFETY: the ticket outlives the call, which only reads and checks it.
+        // SAFETY: `handle` outlives the call, which only reads it, and writes a new reference.
         unsafe {
             Self::new(gpu, |out| {
                 driver::cuMemImportFromShareableHandle(out, pointer, handle_type(sharing))
@@ -89,10 +93,10 @@ impl Reference {
         self.0.raw
     }
 
-    /// `sharing` is what it was created for.
+    /// Exports the handle for `sharing`, which must be the mechanism that it was created for.
     pub fn export(&self, sharing: Sharing) -> Result<ShareableHandle> {
         let _entered = self.0.context.enter()?;
-        // SAFETY: both calls below give room for their type of handle.
+        // SAFETY: both calls below point `to` at a value of the handle type's size.
         let export = |to: *mut c_void| unsafe {
             driver::cuMemExportToShareableHandle(to, self.raw(), handle_type(sharing), 0)
         };
@@ -101,14 +105,14 @@ impl Reference {
             return export(handle.as_mut_ptr().cast()).map(|()| ShareableHandle::Bytes(handle));
         }
         let number = returned(|number: &mut i32| export(std::ptr::from_mut(number).cast()))?;
-        // SAFETY: the driver has just opened it, and leaves closing it to its caller.
+        // SAFETY: the driver has just opened the descriptor, and leaves closing it to its caller.
         let descriptor = unsafe { OwnedFd::from_raw_fd(number) };
-        // The manual does not promise this flag. Setting it cannot fail on an open descriptor.
+        // The driver's manual does not promise this flag. Setting it cannot fail on an open descriptor.
         let _ = fcntl_setfd(&descriptor, FdFlags::CLOEXEC);
         Ok(ShareableHandle::Descriptor(descriptor))
     }
 
-    /// Maps all of it for this device.
+    /// Maps the whole allocation or multicast object, for this device to read and write.
     pub fn map(&self, gpu: &Gpu, props: &AllocProps) -> Result<InContext<Mapping>> {
         let &AllocProps { bytes, granule, .. } = props;
         // SAFETY: each step is undone once, with the range that it was done with.
@@ -118,7 +122,7 @@ impl Reference {
             driver::cuMemMap(address, bytes, 0, self.raw(), 0)?;
             let mapped = Owned::new((address, bytes), |(at, n)| driver::cuMemUnmap(at, n));
             let mapping = Mapping { mapped, _reserved };
-            mapping.admit(gpu.ordinal).map(|()| mapping)
+            mapping.grant_access(gpu.ordinal).map(|()| mapping)
         })
     }
 }
@@ -128,12 +132,12 @@ impl Mapping {
         self.mapped.raw.0
     }
 
-    /// Lets one more device read and write here.
-    pub fn admit(&self, device: CUdevice) -> Result<()> {
+    /// Lets one more device read and write the mapping.
+    pub fn grant_access(&self, device: CUdevice) -> Result<()> {
         let (location, (address, bytes)) = (CUmemLocation::device(device), self.mapped.raw);
         let access =
             CUmemAccessDesc { location, flags: driver::CU_MEM_ACCESS_FLAGS_PROT_READWRITE };
-        // SAFETY: the range is one whole mapping, and there is one description.
+        // SAFETY: the range is one whole mapping, and `access` is the one descriptor that is counted.
         unsafe { driver::cuMemSetAccess(address, bytes, &access, 1) }
     }
 }
@@ -147,8 +151,8 @@ impl Mapped {
         Ok(Self { mapping: reference.map(gpu, props)?, reference })
     }
 
-    pub fn import(gpu: &Gpu, props: &AllocProps, ticket: ShareableHandle) -> Result<Self> {
-        let reference = Reference::import(gpu, ticket)?;
+    pub fn import(gpu: &Gpu, props: &AllocProps, handle: ShareableHandle) -> Result<Self> {
+        let reference = Reference::import(gpu, handle)?;
         Ok(Self { mapping: reference.map(gpu, props)?, reference })
     }
 }

@@ -1,4 +1,4 @@
-//! One simulated GPU, with its streams and graphs.
+//! Implements [`Backend`] for one simulated GPU, with its streams and graphs.
 
 use std::any::Any;
 use std::collections::HashMap;
@@ -16,7 +16,8 @@ use crate::backend::{
     Backend, DEFAULT_STREAM, Function, HostWords, Launch, Memory, RawEvent, RawGraph, RawStream,
     SharedMemory,
 };
-use crate::{Error, Result, lock};
+use crate::error::{Error, Result};
+use crate::sync::lock;
 
 pub(super) struct SimulatedGpu {
     pub gpu: sim::Gpu,
@@ -33,6 +34,7 @@ impl SimulatedGpu {
 
 struct Queue {
     stream: Arc<sim::Stream>,
+    /// The launches so far, while the stream is being captured.
     captured: Option<Vec<sim::Launch>>,
 }
 
@@ -49,7 +51,7 @@ impl Streams {
         action(lock(&self.0).get_mut(&stream).ok_or_else(foreign)?)
     }
 
-    /// The stream itself, for what a GPU would not allow during a capture either.
+    /// The simulator's stream, for a call that is refused during a capture, as it is on a GPU.
     fn uncaptured(&self, stream: RawStream) -> Result<Arc<sim::Stream>> {
         self.with(stream, |queue| match queue.captured {
             Some(_) => Err(Error::argument("stream", "is being captured")),
@@ -145,7 +147,7 @@ impl Backend for SimulatedGpu {
         let foreign = || Error::argument("event", "does not belong to this simulator");
         let event = event.filter(|event| event.is_of(self.gpu.machine())).ok_or_else(foreign)?;
         if stream == DEFAULT_STREAM {
-            // It has no queue here: the host does its copies at once.
+            // The default stream has no queue here, because the host does its copies at once.
             return event.synchronize().map_err(failure);
         }
         self.streams.uncaptured(stream)?.wait(event).map_err(failure)
@@ -162,7 +164,7 @@ impl Backend for SimulatedGpu {
 
     fn end_capture(&self, stream: RawStream) -> Result<Box<dyn RawGraph>> {
         let launches = self.streams.with(stream, |queue| Ok(queue.captured.take()))?;
-        Ok(Box::new(Captured {
+        Ok(Box::new(SimulatedGraph {
             launches: launches.unwrap_or_default(),
             streams: self.streams.clone(),
         }))
@@ -179,7 +181,7 @@ impl Backend for SimulatedGpu {
     unsafe fn launch(&self, stream: RawStream, launch: Launch<'_>) -> Result<()> {
         let Launch { entry, target, config, params, .. } = launch;
         let params = params.to_vec();
-        // SAFETY: the caller meets the kernel's contract, and the simulator checks every access.
+        // SAFETY: the caller has met the kernel's conditions, and the simulator checks every access.
         let body = move || unsafe { (entry.simulate)(&params) };
         let mut launch = sim::Launch::new(entry.name, config.blocks, config.threads, body);
         launch.sm = target.capability();
@@ -208,17 +210,17 @@ impl HostWords for Pinned {
     }
 
     fn words(&self) -> &[AtomicU32] {
-        // SAFETY: that many page-aligned words, which live as long as `self`.
+        // SAFETY: the allocation holds `len` words from a page boundary, and lives as long as `self`.
         unsafe { std::slice::from_raw_parts(self.memory.host_pointer().cast().as_ptr(), self.len) }
     }
 }
 
-struct Captured {
+struct SimulatedGraph {
     launches: Vec<sim::Launch>,
     streams: Streams,
 }
 
-impl RawGraph for Captured {
+impl RawGraph for SimulatedGraph {
     fn launch(&self, stream: RawStream) -> Result<()> {
         self.launches.iter().try_for_each(|launch| self.streams.launch(stream, launch.clone()))
     }

@@ -8,7 +8,7 @@ use warpweld_sim as sim;
 use super::error::failure;
 use super::gpu::SimulatedGpu;
 use crate::arch::{DeviceInfo, Target};
-use crate::backend::id::{DeviceId, unique_number};
+use crate::backend::id::{DeviceId, random_id};
 use crate::backend::interface::OpenedDevice;
 use crate::error::Result;
 
@@ -28,7 +28,7 @@ impl SimulatedMachine {
         // The simulator need not give up on a wait, because all the library's waits have deadlines.
         config.patience = Duration::MAX;
         let machine = sim::Machine::new(config).map_err(failure)?;
-        Ok(Self { machine, address_space: unique_number(), multicast })
+        Ok(Self { machine, address_space: random_id(), multicast })
     }
 
     pub fn add_gpu(&self) -> OpenedDevice {
@@ -43,7 +43,7 @@ impl SimulatedMachine {
             peers: Vec::new(),
             multicast: self.multicast,
         };
-        let uuid = unique_number();
+        let uuid = random_id();
         let gpu = SimulatedGpu::new(self.machine.add_gpu(), uuid, self.address_space);
         OpenedDevice { backend: Arc::new(gpu), info, id: DeviceId(uuid as u64) }
     }

@@ -1,4 +1,4 @@
-//! Shared memory and multicast on the simulator.
+//! Sharing memory between ranks, and multicast, on the simulator.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
 use std::sync::Arc;
@@ -7,25 +7,25 @@ use warpweld_sim as sim;
 
 use super::error::{allocation_failure, failure};
 use super::gpu::SimulatedGpu;
-use crate::Sharing;
 use crate::backend::Memory;
+use crate::backend::share::Sharing;
 use crate::backend::share::{
-    AllocProps, Attempt, MulticastObject, SetupError, Share, ShareableHandle, SharedMemory,
+    AllocProps, ExportableMemory, MulticastObject, SetupError, SetupResult, Share, ShareableHandle,
 };
 
-struct Own {
+struct OwnMemory {
     allocation: sim::Allocation,
     sharing: Sharing,
 }
 
-impl Memory for Own {
+impl Memory for OwnMemory {
     fn address(&self) -> u64 {
         self.allocation.address()
     }
 }
 
-impl SharedMemory for Own {
-    fn export(&self) -> Attempt<ShareableHandle> {
+impl ExportableMemory for OwnMemory {
+    fn export(&self) -> SetupResult<ShareableHandle> {
         let handle = self.allocation.share().ok_or_else(|| failure("this memory is private"))?;
         if self.sharing == Sharing::Descriptors {
             // SAFETY: the allocation keeps its descriptor open.
@@ -40,17 +40,18 @@ impl SharedMemory for Own {
     }
 }
 
-/// A simulated view is made from the copies' addresses alone, so ranks have nothing to exchange.
+/// The simulator's multicast object. A mapping is made from the copies' addresses alone, so the ranks
+/// have nothing to exchange.
 struct Switch;
 
 impl MulticastObject for Switch {
-    fn export(&self) -> Attempt<ShareableHandle> {
+    fn export(&self) -> SetupResult<ShareableHandle> {
         Ok(ShareableHandle::Bytes([0; 64]))
     }
 }
 
 impl Share for SimulatedGpu {
-    fn granule(&self, props: &AllocProps) -> Attempt<usize> {
+    fn granule(&self, props: &AllocProps) -> SetupResult<usize> {
         match props.sharing {
             Sharing::Fabric => Err(SetupError::refused("the simulator has no fabric")),
             // Any rounding would hide accesses past the end.
@@ -58,14 +59,14 @@ impl Share for SimulatedGpu {
         }
     }
 
-    fn allocate_shared(&self, props: &AllocProps) -> Attempt<Box<dyn SharedMemory>> {
+    fn allocate_shared(&self, props: &AllocProps) -> SetupResult<Box<dyn ExportableMemory>> {
         let &AllocProps { sharing, bytes, .. } = props;
         let allocation = self.gpu.allocate_shareable(bytes).map_err(allocation_failure(bytes))?;
-        Ok(Box::new(Own { allocation, sharing }))
+        Ok(Box::new(OwnMemory { allocation, sharing }))
     }
 
-    fn import(&self, _: &AllocProps, ticket: ShareableHandle) -> Attempt<Box<dyn Memory>> {
-        let (pid, fd) = match &ticket {
+    fn import(&self, _: &AllocProps, handle: ShareableHandle) -> SetupResult<Box<dyn Memory>> {
+        let (pid, fd) = match &handle {
             ShareableHandle::Descriptor(descriptor) => {
                 (std::process::id(), descriptor.as_raw_fd() as u32)
             }
@@ -79,11 +80,11 @@ impl Share for SimulatedGpu {
         Ok(Box::new(self.gpu.import(sim::ShareHandle { pid, fd }).map_err(refused)?))
     }
 
-    fn reach(&self, _: &dyn SharedMemory) -> Attempt<()> {
+    fn enable_peer_access(&self, _: &dyn ExportableMemory) -> SetupResult<()> {
         Ok(())
     }
 
-    fn create_multicast(&self, _: &AllocProps) -> Attempt<Arc<dyn MulticastObject>> {
+    fn create_multicast(&self, _: &AllocProps) -> SetupResult<Arc<dyn MulticastObject>> {
         Ok(Arc::new(Switch))
     }
 
@@ -91,11 +92,11 @@ impl Share for SimulatedGpu {
         &self,
         _: &AllocProps,
         _: ShareableHandle,
-    ) -> Attempt<Arc<dyn MulticastObject>> {
+    ) -> SetupResult<Arc<dyn MulticastObject>> {
         Ok(Arc::new(Switch))
     }
 
-    fn join_multicast(&self, _: &dyn MulticastObject) -> Attempt<()> {
+    fn join_multicast(&self, _: &dyn MulticastObject) -> SetupResult<()> {
         Ok(())
     }
 
@@ -103,9 +104,9 @@ impl Share for SimulatedGpu {
         &self,
         _: &AllocProps,
         _: Arc<dyn MulticastObject>,
-        _: &dyn SharedMemory,
+        _: &dyn ExportableMemory,
         copies: &[u64],
-    ) -> Attempt<Box<dyn Memory>> {
+    ) -> SetupResult<Box<dyn Memory>> {
         Ok(Box::new(self.gpu.map_multicast(copies).map_err(failure)?))
     }
 }

@@ -1,11 +1,13 @@
+//! A bootstrap and a messenger over an MPI communicator.
+
 use mpi::environment::threading_support;
 use mpi::request::{Request, StaticScope};
 use mpi::topology::SimpleCommunicator;
 use mpi::traits::{Communicator, CommunicatorCollectives, Destination, Equivalence, Source};
 
-use super::{Bootstrap, BootstrapError, Messenger};
+use super::traits::{Bootstrap, BootstrapError, Messenger};
 
-/// The ranks of an MPI communicator.
+/// A [`Bootstrap`] over the ranks of an MPI communicator.
 ///
 /// Its [messenger](Bootstrap::messenger) needs `MPI_THREAD_MULTIPLE`, and an executor that has one
 /// must be dropped before MPI is finalised.
@@ -21,7 +23,7 @@ use super::{Bootstrap, BootstrapError, Messenger};
 pub struct MpiBootstrap<'a, C>(&'a C);
 
 impl<'a, C: Communicator> MpiBootstrap<'a, C> {
-    /// Uses any intra-communicator, from the thread that MPI allows.
+    /// Wraps any intra-communicator. Use the result only on a thread that may make MPI calls.
     pub fn new(communicator: &'a C) -> Self {
         Self(communicator)
     }
@@ -43,12 +45,12 @@ impl<C: Communicator> Bootstrap for MpiBootstrap<'_, C> {
     }
 
     fn messenger(&self) -> Result<Box<dyn Messenger>, BootstrapError> {
-        // First, so that a rank which then refuses leaves none waiting.
+        // The collective call comes first, so that a rank which then refuses leaves no other waiting.
         let communicator = self.0.duplicate();
         if threading_support() != mpi::Threading::Multiple {
             return Err("messages need MPI to be started with `Threading::Multiple`".into());
         }
-        Ok(Box::new(MpiMessenger { communicator, under_way: Vec::new(), arriving: None }))
+        Ok(Box::new(MpiMessenger { communicator, sending: Vec::new(), arriving: None }))
     }
 }
 
@@ -57,8 +59,8 @@ type Transfer = (Request<'static, [u8], StaticScope>, Vec<u8>);
 
 struct MpiMessenger {
     communicator: SimpleCommunicator,
-    under_way: Vec<Transfer>,
-    /// A long message needs its sender's help, so it may take many calls to arrive.
+    sending: Vec<Transfer>,
+    /// The message that is being received. A long one needs its sender's help, so it may take many polls.
     arriving: Option<Transfer>,
 }
 
@@ -68,7 +70,7 @@ unsafe impl Send for MpiMessenger {}
 impl MpiMessenger {
     fn forget_finished(&mut self) {
         let unfinished = |(request, message): Transfer| Some((request.test().err()?, message));
-        self.under_way = self.under_way.drain(..).filter_map(unfinished).collect();
+        self.sending = self.sending.drain(..).filter_map(unfinished).collect();
     }
 }
 
@@ -77,11 +79,11 @@ impl Messenger for MpiMessenger {
         if rank >= self.communicator.size() as usize {
             return Err(format!("there is no rank {rank}").into());
         }
-        // SAFETY: the bytes stay where they are until the request has finished, or for ever.
+        // SAFETY: `message` is kept beside the request until that has finished, or else is leaked.
         let bytes = unsafe { std::slice::from_raw_parts(message.as_ptr(), message.len()) };
         let request =
             self.communicator.process_at_rank(rank as i32).immediate_send(StaticScope, bytes);
-        self.under_way.push((request, message));
+        self.sending.push((request, message));
         Ok(())
     }
 
@@ -92,7 +94,7 @@ impl Messenger for MpiMessenger {
                 self.communicator.any_process().immediate_matched_probe()
         {
             let mut message = vec![0; status.count(u8::equivalent_datatype()) as usize];
-            // SAFETY: as in `send`, and nothing reads them until then.
+            // SAFETY: `message` is kept, unread, beside the request until that has finished, or is leaked.
             let bytes =
                 unsafe { std::slice::from_raw_parts_mut(message.as_mut_ptr(), message.len()) };
             self.arriving =
@@ -110,8 +112,8 @@ impl Messenger for MpiMessenger {
 impl Drop for MpiMessenger {
     fn drop(&mut self) {
         self.forget_finished();
-        // Waiting for a rank that has left would never end.
-        std::mem::forget((std::mem::take(&mut self.under_way), self.arriving.take()));
+        // Unfinished transfers are leaked, because a wait for a rank that has left would never end.
+        std::mem::forget((std::mem::take(&mut self.sending), self.arriving.take()));
     }
 }
 

@@ -1,51 +1,59 @@
+//! A bootstrap and a messenger for ranks that are threads of one process.
+
 use std::sync::mpsc::{Receiver, Sender, channel};
 use std::sync::{Arc, Condvar, Mutex, PoisonError};
 
-use super::{Bootstrap, BootstrapError, Messenger};
+use super::traits::{Bootstrap, BootstrapError, Messenger};
 use crate::comm::options::check_world;
-use crate::{Error, Result, lock};
+use crate::error::{Error, Result};
+use crate::sync::lock;
 
-/// One of several ranks that are threads of this process.
+/// A [`Bootstrap`] for one of several ranks that are threads of this process.
 ///
-/// If a rank drops its bootstrap, the others get an error in place of waiting for it.
+/// If a rank drops its bootstrap, the others get an error instead of waiting for it.
 pub struct ThreadBootstrap {
     rank: usize,
-    table: Arc<Table>,
+    rendezvous: Arc<Rendezvous>,
 }
 
-struct Table {
+struct Rendezvous {
     size: usize,
     state: Mutex<State>,
     changed: Condvar,
 }
 
 struct State {
-    brought: Vec<Option<Vec<u8>>>,
+    /// Each rank's bytes for the current all-gather, once that rank has arrived.
+    contributions: Vec<Option<Vec<u8>>>,
+    /// The number of all-gathers that have finished.
     rounds: u64,
-    /// The last round's result. It stands until every rank has come back for the next.
+    /// The last all-gather's result. It stays until every rank has arrived at the next.
     gathered: Vec<u8>,
-    gone: Option<usize>,
-    /// Of the ranks' newest messengers.
-    inboxes: Vec<Option<Sender<Letter>>>,
+    /// The first rank that dropped its bootstrap.
+    departed: Option<usize>,
+    /// The inbox of each rank's newest messenger.
+    inboxes: Vec<Option<Sender<Message>>>,
 }
 
-type Letter = (usize, Vec<u8>);
+/// The sender's rank, and its bytes.
+type Message = (usize, Vec<u8>);
 
 struct ThreadMessenger {
     rank: usize,
-    inboxes: Vec<Sender<Letter>>,
-    inbox: Receiver<Letter>,
+    inboxes: Vec<Sender<Message>>,
+    inbox: Receiver<Message>,
 }
 
 impl ThreadBootstrap {
-    /// One bootstrap for each of `ranks` threads, in rank order.
+    /// Creates a bootstrap for each of `ranks` threads, in rank order.
     pub fn create(ranks: usize) -> Result<Vec<Self>> {
         check_world(ranks)?;
-        let (brought, inboxes) = (vec![None; ranks], vec![None; ranks]);
-        let state = State { brought, rounds: 0, gathered: Vec::new(), gone: None, inboxes };
-        let table =
-            Arc::new(Table { size: ranks, state: Mutex::new(state), changed: Condvar::new() });
-        Ok((0..ranks).map(|rank| Self { rank, table: Arc::clone(&table) }).collect())
+        let (contributions, inboxes) = (vec![None; ranks], vec![None; ranks]);
+        let state =
+            State { contributions, rounds: 0, gathered: Vec::new(), departed: None, inboxes };
+        let rendezvous =
+            Arc::new(Rendezvous { size: ranks, state: Mutex::new(state), changed: Condvar::new() });
+        Ok((0..ranks).map(|rank| Self { rank, rendezvous: Arc::clone(&rendezvous) }).collect())
     }
 
     /// Runs `body` on a thread for each rank, and returns the results in rank order.
@@ -73,22 +81,23 @@ impl Bootstrap for ThreadBootstrap {
     }
 
     fn size(&self) -> usize {
-        self.table.size
+        self.rendezvous.size
     }
 
     fn all_gather(&self, bytes: &[u8]) -> Result<Vec<u8>, BootstrapError> {
-        let mut state = lock(&self.table.state);
+        let mut state = lock(&self.rendezvous.state);
         let round = state.rounds;
-        state.brought[self.rank] = Some(bytes.into());
-        if state.gone.is_none() && state.brought.iter().all(Option::is_some) {
-            state.gathered = state.brought.iter_mut().filter_map(Option::take).flatten().collect();
+        state.contributions[self.rank] = Some(bytes.into());
+        if state.departed.is_none() && state.contributions.iter().all(Option::is_some) {
+            state.gathered =
+                state.contributions.iter_mut().filter_map(Option::take).flatten().collect();
             state.rounds += 1;
-            self.table.changed.notify_all();
+            self.rendezvous.changed.notify_all();
         }
-        let open = |state: &mut State| state.rounds == round && state.gone.is_none();
+        let open = |state: &mut State| state.rounds == round && state.departed.is_none();
         let state =
-            self.table.changed.wait_while(state, open).unwrap_or_else(PoisonError::into_inner);
-        match state.gone {
+            self.rendezvous.changed.wait_while(state, open).unwrap_or_else(PoisonError::into_inner);
+        match state.departed {
             Some(rank) if state.rounds == round => Err(format!("rank {rank} has left").into()),
             _ => Ok(state.gathered.clone()),
         }
@@ -96,9 +105,9 @@ impl Bootstrap for ThreadBootstrap {
 
     fn messenger(&self) -> Result<Box<dyn Messenger>, BootstrapError> {
         let (sender, inbox) = channel();
-        lock(&self.table.state).inboxes[self.rank] = Some(sender);
+        lock(&self.rendezvous.state).inboxes[self.rank] = Some(sender);
         self.all_gather(&[0])?;
-        let inboxes = lock(&self.table.state).inboxes.iter().flatten().cloned().collect();
+        let inboxes = lock(&self.rendezvous.state).inboxes.iter().flatten().cloned().collect();
         self.all_gather(&[0])?;
         Ok(Box::new(ThreadMessenger { rank: self.rank, inboxes, inbox }))
     }
@@ -110,7 +119,7 @@ impl Messenger for ThreadMessenger {
         inbox.send((self.rank, message)).map_err(|_| format!("rank {rank} has left").into())
     }
 
-    fn receive(&mut self) -> Result<Option<Letter>, BootstrapError> {
+    fn receive(&mut self) -> Result<Option<Message>, BootstrapError> {
         Ok(self.inbox.try_recv().ok())
     }
 }
@@ -123,8 +132,8 @@ impl std::fmt::Debug for ThreadBootstrap {
 
 impl Drop for ThreadBootstrap {
     fn drop(&mut self) {
-        lock(&self.table.state).gone.get_or_insert(self.rank);
-        self.table.changed.notify_all();
+        lock(&self.rendezvous.state).departed.get_or_insert(self.rank);
+        self.rendezvous.changed.notify_all();
     }
 }
 

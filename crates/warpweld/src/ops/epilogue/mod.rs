@@ -112,14 +112,3 @@ impl<const N: usize> Epilogue<N> {
         Err(Error::argument(argument, problem))
     }
 }
-
-impl From<crate::dtype::ElementType> for warpweld_kernels::element::DType {
-    #[inline]
-    fn from(element: crate::dtype::ElementType) -> Self {
-        match element {
-            crate::dtype::ElementType::F16 => Self::F16,
-            crate::dtype::ElementType::Bf16 => Self::Bf16,
-            crate::dtype::ElementType::F32 => Self::F32,
-        }
-    }
-}

@@ -1,15 +1,9 @@
-//! Restates this module's declarations in C, where they compile only if `cuda.h` agrees.
+//! Restates the driver's declarations as C assertions, which compile only if `cuda.h` agrees with them.
 
-use super::{ALIASES, CONSTANTS, FUNCTIONS, STRUCTURES};
+use super::functions::FUNCTIONS;
+use super::types::{ALIASES, CONSTANTS, STRUCTURES, Structure};
 
-pub struct Structure {
-    pub name: &'static str,
-    pub size: usize,
-    pub alignment: usize,
-    /// Each one's name, offset and size.
-    pub fields: &'static [(&'static str, usize, usize)],
-}
-
+/// The C source of the assertions.
 pub fn assertions() -> String {
     let mut claims = Vec::new();
     claims.extend(ALIASES.iter().map(|(name, size)| format!("sizeof({name}) == {size}")));
@@ -28,12 +22,13 @@ pub fn assertions() -> String {
         claims.push(format!("__builtin_types_compatible_p(__typeof__({name}), {signature})"));
     }
     let asserted = claims.iter().map(|claim| format!("_Static_assert({claim}, \"{claim}\");\n"));
-    // The header turns some names into those of later versions, but these are the symbols in use.
+    // The header redefines some names as later versions, but the library calls these very symbols.
     let unaliased = FUNCTIONS.iter().map(|(name, _)| format!("#undef {name}\n"));
     let includes = "#define __CUDA_API_VERSION_INTERNAL\n#include <stddef.h>\n#include <cuda.h>\n";
     [includes.to_owned()].into_iter().chain(unaliased).chain(asserted).collect()
 }
 
+/// Spells a Rust argument type in C.
 fn in_c(rust: &str) -> String {
     for (prefix, suffix) in
         [("&mut ", "*"), ("*mut ", "*"), ("*const ", "const *"), ("&", "const *")]

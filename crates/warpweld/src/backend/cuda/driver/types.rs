@@ -1,12 +1,22 @@
 //! The driver's types and constants, under their names in `cuda.h`.
 //!
-//! Each macro also lists what it declares, so that a test can hold all of it to that header.
+//! Each macro also lists what it declares, so that a test can check all of it against that header.
 
 #![allow(non_camel_case_types, non_snake_case)]
 
 use std::ffi::{c_int, c_uint};
 
 use bytemuck::Zeroable;
+
+/// The layout of one of the structures below.
+#[cfg(feature = "internals")]
+pub struct Structure {
+    pub name: &'static str,
+    pub size: usize,
+    pub alignment: usize,
+    /// Each field's name, offset and size.
+    pub fields: &'static [(&'static str, usize, usize)],
+}
 
 macro_rules! aliases {
     ($($($name:ident),* = $type:ty;)*) => {
@@ -33,7 +43,7 @@ macro_rules! structures {
             pub struct $name { $(pub $field: $type),* }
         )*
         #[cfg(feature = "internals")]
-        pub const STRUCTURES: &[super::header::Structure] = &[$(super::header::Structure {
+        pub const STRUCTURES: &[Structure] = &[$(Structure {
             name: stringify!($name),
             size: size_of::<$name>(),
             alignment: align_of::<$name>(),
@@ -165,6 +175,7 @@ impl CUlaunchAttribute {
         Self::new(CU_LAUNCH_ATTRIBUTE_CLUSTER_DIMENSION, [blocks, 1, 1])
     }
 
+    /// The attribute for PDL.
     pub fn dependent(allowed: bool) -> Self {
         Self::new(CU_LAUNCH_ATTRIBUTE_PROGRAMMATIC_STREAM_SERIALIZATION, [allowed.into(), 0, 0])
     }

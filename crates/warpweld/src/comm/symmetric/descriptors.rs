@@ -1,6 +1,6 @@
 //! Hands a file descriptor to the group's other processes, and to nobody else.
 //!
-//! Its owner listens on an abstract Unix socket, which leaves nothing in the file system. Anybody on
+//! The descriptor's owner listens on an abstract Unix socket, which leaves nothing in the file system. Anybody on
 //! the host can see that name and connect. So each side checks that the other has its user id, and
 //! knows a secret that travelled through the bootstrap.
 
@@ -23,23 +23,27 @@ use rustix::net::{
     SendAncillaryMessage, SendFlags, SocketAddrUnix, SocketFlags, SocketType,
 };
 
-/// The owner is listening before anybody hears of it, so this only has to cover a busy host.
-const PATIENCE: Duration = Duration::from_secs(10);
+/// How long a client tries. The owner listens before any client knows its name, so this time only has
+/// to cover a busy host.
+const TIMEOUT: Duration = Duration::from_secs(10);
 const RETRY_INTERVAL: Duration = Duration::from_millis(1);
-/// Callers that have not spoken yet. Beyond this the oldest is dropped, and a member calls again.
+/// The most connections that have not sent a request yet. Beyond this the oldest is closed, and if it
+/// was a rank's, that rank connects again.
 const MOST_WAITING: usize = 64;
 const BACKLOG: i32 = 128;
 const FLAGS: SocketFlags = SocketFlags::CLOEXEC.union(SocketFlags::NONBLOCK);
 
 type Secret = [u8; 24];
 
-/// All that a member needs to fetch the descriptor.
+/// All that a rank needs to fetch the descriptor.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub(super) struct Invitation {
+pub(super) struct Endpoint {
+    /// The random part of the socket's name.
     name: [u8; 16],
+    /// The secret that the client sends.
     request: Secret,
-    /// Differs from the request, so that an impostor cannot echo it.
+    /// The secret that the server answers with. It is another, so that an impostor cannot echo it.
     reply: Secret,
 }
 
@@ -50,30 +54,31 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub fn start(descriptor: OwnedFd) -> io::Result<(Self, Invitation)> {
-        let invitation = Invitation::random()?;
-        let listener = invitation.listen()?;
+    pub fn start(descriptor: OwnedFd) -> io::Result<(Self, Endpoint)> {
+        let endpoint = Endpoint::random()?;
+        let listener = endpoint.listen()?;
         let (stop, stopped) = UnixStream::pair()?;
         let thread =
             std::thread::Builder::new().name("warpweld-share".into()).spawn(move || {
-                if let Err(error) = serve(&invitation, &descriptor, &listener, &stopped) {
+                if let Err(error) = serve(&endpoint, &descriptor, &listener, &stopped) {
                     tracing::warn!(%error, "a descriptor is no longer served");
                 }
             })?;
-        Ok((Self { stop, thread: Some(thread) }, invitation))
+        Ok((Self { stop, thread: Some(thread) }, endpoint))
     }
 }
 
 impl Drop for Server {
     fn drop(&mut self) {
-        // Unlike closing, this also works while a forked child has a copy of the socket.
+        // Unlike closing the socket, sending a byte also works while a forked child has a copy of the socket.
         let _ = net::send(&self.stop, &[0], SendFlags::NOSIGNAL);
         let _ = self.thread.take().map(JoinHandle::join);
     }
 }
 
+/// Answers clients until `stopped` becomes readable.
 fn serve(
-    invitation: &Invitation,
+    endpoint: &Endpoint,
     descriptor: &OwnedFd,
     listener: &OwnedFd,
     stopped: &UnixStream,
@@ -88,11 +93,11 @@ fn serve(
         if !events[0].revents().is_empty() {
             return Ok(());
         }
-        waiting.retain(|caller| answer(invitation, descriptor, caller) == Err(Errno::AGAIN));
+        waiting.retain(|client| answer(endpoint, descriptor, client) == Err(Errno::AGAIN));
         match net::accept_with(listener, FLAGS) {
-            Ok(caller) if is_own_user(&caller) => waiting.push_back(caller),
+            Ok(client) if is_own_user(&client) => waiting.push_back(client),
             Ok(_) | Err(Errno::AGAIN | Errno::INTR | Errno::CONNABORTED) => {}
-            // Silent callers may have used up the process's descriptors.
+            // Silent clients may have used up the process's descriptors.
             Err(error) => drop(waiting.pop_front().ok_or(error)?),
         }
         if waiting.len() > MOST_WAITING {
@@ -101,13 +106,14 @@ fn serve(
     }
 }
 
-fn answer(invitation: &Invitation, descriptor: &OwnedFd, caller: &OwnedFd) -> Result<(), Errno> {
+/// Sends the descriptor if the client has sent the secret. `AGAIN` means that it has sent nothing yet.
+fn answer(endpoint: &Endpoint, descriptor: &OwnedFd, client: &OwnedFd) -> Result<(), Errno> {
     let mut request = Secret::default();
-    let (_, length) = net::recv(caller, &mut request, RecvFlags::TRUNC)?;
-    if length != request.len() || !equal(&request, &invitation.request) {
+    let (_, length) = net::recv(client, &mut request, RecvFlags::TRUNC)?;
+    if length != request.len() || !equal(&request, &endpoint.request) {
         return Err(Errno::ACCESS);
     }
-    send(caller, &invitation.reply, descriptor)
+    send(client, &endpoint.reply, descriptor)
 }
 
 fn send(socket: &OwnedFd, reply: &Secret, descriptor: &OwnedFd) -> Result<(), Errno> {
@@ -118,13 +124,11 @@ fn send(socket: &OwnedFd, reply: &Secret, descriptor: &OwnedFd) -> Result<(), Er
     net::sendmsg(socket, &[IoSlice::new(reply)], &mut control, SendFlags::NOSIGNAL).map(drop)
 }
 
-impl Invitation {
+impl Endpoint {
     fn random() -> io::Result<Self> {
         let mut bytes = [0u8; size_of::<Self>()];
-        // A request this short is never filled only in part.
-        rustix::io::retry_on_intr(|| {
-            rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        })?;
+        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
+            .map_err(|error| io::Error::other(error.to_string()))?;
         Ok(bytemuck::cast(bytes))
     }
 
@@ -140,15 +144,16 @@ impl Invitation {
         Ok(listener)
     }
 
+    /// Fetches the descriptor from its owner.
     pub fn fetch(&self) -> io::Result<OwnedFd> {
-        self.fetch_by(Instant::now() + PATIENCE)
+        self.fetch_by(Instant::now() + TIMEOUT)
     }
 
     fn fetch_by(&self, deadline: Instant) -> io::Result<OwnedFd> {
         use ErrorKind::{BrokenPipe, ConnectionReset, Interrupted, WouldBlock};
         while Instant::now() < deadline {
             match self.call(deadline) {
-                // A crowd of strangers has filled the backlog or pushed this call out, or a signal came.
+                // Other clients have filled the backlog or pushed this one out, or a signal came.
                 Err(error)
                     if matches!(
                         error.kind(),
@@ -188,12 +193,13 @@ impl Invitation {
     }
 }
 
-/// Packets arrive whole, so nobody can hold up the other side with half a message.
+/// Opens a packet socket. Packets arrive whole, so nobody can stall the other side with half a message.
 fn socket() -> Result<OwnedFd, Errno> {
     net::socket_with(AddressFamily::UNIX, SocketType::SEQPACKET, FLAGS, None)
 }
 
-/// `rustix` cannot ask this, because its answer has no room for the pid 0 of another namespace.
+/// Whether the other end has this process's user id. `rustix` cannot be used to ask, because its
+/// result cannot hold the pid 0 that a process in another namespace has.
 fn is_own_user(socket: &OwnedFd) -> bool {
     let mut peer = libc::ucred { pid: 0, uid: 0, gid: 0 };
     let (to, mut size) = ((&raw mut peer).cast(), size_of::<libc::ucred>() as libc::socklen_t);
@@ -204,7 +210,7 @@ fn is_own_user(socket: &OwnedFd) -> bool {
     status == 0 && peer.uid == rustix::process::geteuid().as_raw()
 }
 
-/// Takes the same time wherever they differ.
+/// Compares two secrets in constant time.
 fn equal(one: &Secret, other: &Secret) -> bool {
     one.iter().zip(other).fold(0, |differ, (a, b)| std::hint::black_box(differ | (a ^ b))) == 0
 }

@@ -1,4 +1,4 @@
-//! Who is in a group, where each rank runs, and what that alone rules out.
+//! The host, process and GPU of each rank, and the sharing mechanisms that those alone rule out.
 
 use bytemuck::{Pod, Zeroable};
 
@@ -6,42 +6,46 @@ use super::agree;
 use super::bootstrap::Bootstrap;
 use super::options::{CommOptions, Sharing, check_world};
 use super::summary::Summary;
-use crate::backend::share::{Attempt, Refusal, SetupError};
-use crate::backend::unique_number;
-use crate::{Device, Error, Result};
+use crate::backend::random_id;
+use crate::backend::share::{Refusal, SetupError, SetupResult};
+use crate::device::Device;
+use crate::error::{Error, Result};
 
 const LEAST_MULTICAST_DRIVER: u32 = 12_030;
-/// At 0 it keeps any program from trying multicast, which a broken fabric can make fatal.
+/// Set to 0, this variable keeps a program from trying multicast, which a broken fabric can make fatal.
 const MULTICAST_VARIABLE: &str = "WARPWELD_MULTICAST";
 
-/// What a rank says of itself before anything is allocated. The version stays first.
+/// What a rank tells the others before anything is allocated. The version must stay the first field,
+/// so that different versions can be compared.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-struct Member {
+struct PeerInfo {
     version: [u8; 32],
     host: [u8; 40],
     settings: Summary,
     sharing: [u8; 16],
     transport: [u8; 16],
     address_space: [u8; 16],
+    /// The GPU's UUID.
     gpu: [u8; 16],
-    /// Rank 0's names the group.
+    /// A random number. Rank 0's is the group's name.
     nonce: [u8; 16],
-    /// Zero on the simulator.
+    /// The driver's version, or 0 on the simulator.
     driver: u32,
     has_multicast: u8,
     forbids_multicast: u8,
     runs_sm90: u16,
 }
 
+/// The description of every rank of a group, as one of them holds it.
 #[derive(Clone)]
 pub(crate) struct Topology {
     pub rank: usize,
-    members: Vec<Member>,
+    members: Vec<PeerInfo>,
 }
 
 impl Topology {
-    /// Introduces the ranks to each other, and checks that they ask for the same group.
+    /// Exchanges the ranks' descriptions, and checks that all ask for the same group.
     pub fn gather(
         device: &Device,
         bootstrap: &dyn Bootstrap,
@@ -49,14 +53,14 @@ impl Topology {
         settings: Result<Summary>,
     ) -> Result<Self> {
         check_world(bootstrap.size())?;
-        let me = introduce(device, options, settings);
+        let me = describe_rank(device, options, settings);
         let ((), members) = agree::gather(bootstrap, me.map(|me| ((), me)))?;
         check_agreement(&members)?;
         Ok(Self { rank: bootstrap.rank(), members })
     }
 
-    /// Of some of the ranks, this one among them.
-    pub fn of(&self, ranks: &[usize]) -> Self {
+    /// The topology of some of the ranks. They are given in rising order, and include this one.
+    pub fn subset(&self, ranks: &[usize]) -> Self {
         let members = ranks.iter().map(|&rank| self.members[rank]).collect();
         Self { rank: ranks.partition_point(|&rank| rank < self.rank), members }
     }
@@ -65,7 +69,7 @@ impl Topology {
         self.members.len()
     }
 
-    /// The same on all ranks, and on no other group.
+    /// An identifier that is the same on all ranks, and differs from every other group's.
     pub fn name(&self) -> [u8; 16] {
         self.members[0].nonce
     }
@@ -74,7 +78,7 @@ impl Topology {
         self.members[self.rank].settings.workspace as usize
     }
 
-    /// How many ranks are on this rank's GPU.
+    /// The number of ranks on this rank's GPU.
     pub fn ranks_per_device(&self) -> u32 {
         let gpu = self.members[self.rank].gpu;
         self.members.iter().filter(|member| member.gpu == gpu).count() as u32
@@ -84,22 +88,23 @@ impl Topology {
         self.members[one].host == self.members[other].host
     }
 
+    /// Whether two ranks have one address space, as the threads of a process do.
     pub fn share_pointers(&self, one: usize, other: usize) -> bool {
         self.share_a_host(one, other)
             && self.members[one].address_space == self.members[other].address_space
     }
 
-    /// Whether a rank's pointers mean nothing to this one.
-    pub fn is_distant(&self, rank: usize) -> bool {
+    /// Whether `rank` has another address space than this rank, so that its memory must be imported.
+    pub fn is_remote(&self, rank: usize) -> bool {
         !self.share_pointers(self.rank, rank)
     }
 
-    pub fn distant_ranks(&self) -> Vec<usize> {
-        (0..self.size()).filter(|&rank| self.is_distant(rank)).collect()
+    pub fn remote_ranks(&self) -> Vec<usize> {
+        (0..self.size()).filter(|&rank| self.is_remote(rank)).collect()
     }
 
-    /// Refuses a way of sharing that cannot span these ranks.
-    pub fn allows(&self, sharing: Sharing) -> Attempt<()> {
+    /// Refuses a sharing mechanism that cannot span these ranks.
+    pub fn allows(&self, sharing: Sharing) -> SetupResult<()> {
         let (together, cause): (fn(&Self, usize, usize) -> bool, _) = match sharing {
             Sharing::InProcess => (Self::share_pointers, "the processes differ"),
             Sharing::Descriptors | Sharing::LegacyIpc => (Self::share_a_host, "the hosts differ"),
@@ -112,7 +117,7 @@ impl Topology {
     }
 
     /// Refuses multicast if these ranks cannot have it.
-    pub fn allows_multicast(&self) -> Attempt<()> {
+    pub fn allows_multicast(&self) -> SetupResult<()> {
         for (rank, member) in self.members.iter().enumerate() {
             let twin = self.members[..rank].iter().position(|other| other.gpu == member.gpu);
             let cause = if member.forbids_multicast != 0 {
@@ -136,14 +141,18 @@ impl Topology {
     }
 }
 
-fn introduce(device: &Device, options: &CommOptions, settings: Result<Summary>) -> Attempt<Member> {
+fn describe_rank(
+    device: &Device,
+    options: &CommOptions,
+    settings: Result<Summary>,
+) -> SetupResult<PeerInfo> {
     if options.timeout.is_zero() {
         return Err(Error::argument("timeout", "must not be zero").into());
     }
-    // Containers on one host have different names but share the kernel's boot.
+    // Containers on one host have different host names, but the same boot id.
     let boot = || std::fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
     let info = device.info();
-    Ok(Member {
+    Ok(PeerInfo {
         version: padded(env!("CARGO_PKG_VERSION")),
         host: padded(&options.host.clone().unwrap_or_else(boot)),
         settings: settings?,
@@ -151,7 +160,7 @@ fn introduce(device: &Device, options: &CommOptions, settings: Result<Summary>) 
         transport: padded(&format!("{:?}", options.transport)),
         address_space: device.backend().address_space().to_le_bytes(),
         gpu: device.backend().uuid().to_le_bytes(),
-        nonce: unique_number().to_le_bytes(),
+        nonce: random_id().to_le_bytes(),
         driver: info.driver_version.unwrap_or(0),
         has_multicast: info.multicast.into(),
         forbids_multicast: std::env::var_os(MULTICAST_VARIABLE)
@@ -161,12 +170,13 @@ fn introduce(device: &Device, options: &CommOptions, settings: Result<Summary>) 
     })
 }
 
+/// Encodes text in `N` bytes, cut short or padded with zeros.
 fn padded<const N: usize>(text: &str) -> [u8; N] {
     std::array::from_fn(|index| text.as_bytes().get(index).copied().unwrap_or(0))
 }
 
-fn check_agreement(ranks: &[Member]) -> Result<()> {
-    let kind = |rank: &Member| if rank.driver == 0 { "the simulator" } else { "a GPU" }.into();
+fn check_agreement(ranks: &[PeerInfo]) -> Result<()> {
+    let kind = |rank: &PeerInfo| if rank.driver == 0 { "the simulator" } else { "a GPU" }.into();
     agree::same(ranks, "the version of warpweld", |rank| agree::text(&rank.version))?;
     agree::same(ranks, "the kind of device", kind)?;
     agree::same(ranks, "the way of sharing", |rank| agree::text(&rank.sharing))?;

@@ -1,0 +1,203 @@
+//! Allocates a copy on every rank, and maps all copies on all ranks.
+
+use std::sync::{Arc, OnceLock};
+
+use warpweld_kernels::collective::workspace::MAX_RANKS;
+
+use super::detach::{DETACH_FLAG_BYTES, DetachFlags, Detacher, SHARED_FOLDER};
+use super::export::{ExportGuard, ExportedHandle};
+use super::replica::{Mapping, Replica};
+use crate::backend::DEFAULT_STREAM;
+use crate::backend::share::{AllocProps, SetupError, SetupResult};
+use crate::comm::agree;
+use crate::comm::bootstrap::Bootstrap;
+use crate::comm::options::Sharing;
+use crate::comm::topology::Topology;
+use crate::device::Device;
+
+/// The ranks that set something up together.
+#[derive(Clone, Copy)]
+pub(crate) struct Ranks<'a> {
+    pub device: &'a Device,
+    pub bootstrap: &'a dyn Bootstrap,
+    pub topology: &'a Topology,
+}
+
+/// The allocation that all ranks ask for.
+#[derive(Clone, Copy)]
+pub(crate) struct Request {
+    pub sharing: Sharing,
+    pub bytes: usize,
+    /// Whether [`SymmetricMemory::add_multicast`] will follow.
+    pub multicast: bool,
+    /// The offset that is reserved for the per-rank detach flags. Without one, the flags are appended
+    /// if they are needed.
+    pub detach_flags: Option<u64>,
+}
+
+/// One rank's hold on a symmetric allocation.
+pub(crate) struct SymmetricMemory {
+    /// The mapping of each rank's copy. The list is empty once this rank has released them.
+    pub mappings: Vec<Mapping>,
+    pub own: Arc<Replica>,
+    pub props: AllocProps,
+    /// The detach flags, or `None` if the driver's reference counts keep the memory safe.
+    pub detacher: Option<Detacher>,
+}
+
+impl SymmetricMemory {
+    /// Allocates a copy on every rank and maps them all. After an error, no rank holds any memory.
+    pub fn connect(ranks: Ranks<'_>, request: Request) -> SetupResult<Self> {
+        let Ranks { device, bootstrap, topology } = ranks;
+        topology.allows(request.sharing)?;
+        let (props, detacher) = negotiate(ranks, request)?;
+        let allocated = allocate(ranks, &props, detacher.as_ref());
+        let exported = allocated.as_ref().ok().map(|((own, _), _)| Arc::clone(own));
+        let ((own, guard), exports) = match (agree::gather(bootstrap, allocated), exported) {
+            (Err(error), Some(own))
+                if agree::is_bootstrap_failure(&error) && request.sharing == Sharing::LegacyIpc =>
+            {
+                // The peers may have received the handle, so the copy must wait until they detach.
+                drop(Self { mappings: Vec::new(), own, props, detacher });
+                return Err(error);
+            }
+            (gathered, _) => gathered?,
+        };
+        let mut symmetric = Self { mappings: Vec::new(), own, props, detacher };
+        // Each rank starts with itself, so that they do not all queue at rank 0.
+        let mut order = (topology.rank..topology.size()).chain(0..topology.rank);
+        let mapped = order.try_for_each(|rank| {
+            let mapping = map(device, &props, &exports[rank], topology.is_remote(rank));
+            symmetric.mappings.push(mapping.map_err(|error| error.about(rank))?);
+            Ok(())
+        });
+        let (mut symmetric, ()) = symmetric.agree_or_free(bootstrap, mapped)?;
+        drop(guard);
+        symmetric.mappings.rotate_right(topology.rank);
+        Ok(symmetric)
+    }
+
+    /// Agrees on the outcome of a step of set-up. After an error on any rank, all free the memory.
+    pub fn agree_or_free<K>(
+        self,
+        bootstrap: &dyn Bootstrap,
+        mine: SetupResult<K>,
+    ) -> SetupResult<(Self, K)> {
+        match agree::all(bootstrap, mine) {
+            Ok(kept) => Ok((self, kept)),
+            Err(error) => Err(self.free_after(bootstrap, error)),
+        }
+    }
+
+    /// Frees the memory after an error that all ranks know of, and returns the error to report.
+    pub fn free_after(mut self, bootstrap: &dyn Bootstrap, error: SetupError) -> SetupError {
+        // The exchange may have succeeded on the peers, so this rank detaches as any drop does.
+        if agree::is_bootstrap_failure(&error) {
+            return error;
+        }
+        self.mappings.clear();
+        // No copy may be freed while another process still has it open.
+        let closed = agree::all(bootstrap, Ok(()));
+        if closed.is_ok() || self.props.sharing != Sharing::LegacyIpc {
+            self.detacher = None;
+        }
+        closed.err().unwrap_or(error)
+    }
+
+    /// The address of every rank's copy, as this rank's kernels see it.
+    pub fn addresses(&self) -> Vec<u64> {
+        let address = |mapping: &Mapping| match mapping {
+            Mapping::Direct(replica) => replica.memory.address(),
+            Mapping::Imported(memory) => memory.address(),
+        };
+        self.mappings.iter().map(address).collect()
+    }
+
+    /// Also returns the address at which each rank's kernels see this rank's copy.
+    pub fn exchange_addresses(self, bootstrap: &dyn Bootstrap) -> SetupResult<(Self, Vec<u64>)> {
+        let mut mine = [0; MAX_RANKS as usize];
+        mine[..self.mappings.len()].copy_from_slice(&self.addresses());
+        match agree::gather(bootstrap, Ok(((), mine))) {
+            Ok(((), all)) => Ok((self, all.iter().map(|seen| seen[bootstrap.rank()]).collect())),
+            Err(error) => Err(self.free_after(bootstrap, error)),
+        }
+    }
+
+    /// The copies of the ranks in this process, or nothing if this is its only rank.
+    pub fn local_replicas(&self) -> Vec<Arc<Replica>> {
+        let direct = |mapping: &Mapping| match mapping {
+            Mapping::Direct(replica) => Some(Arc::clone(replica)),
+            Mapping::Imported(_) => None,
+        };
+        Some(self.mappings.iter().filter_map(direct).collect::<Vec<_>>())
+            .filter(|all| all.len() > 1)
+            .unwrap_or_default()
+    }
+
+    /// The multicast address, at which an access reaches all copies.
+    pub fn multicast(&self) -> Option<u64> {
+        self.own.multicast.get().map(|view| view.address())
+    }
+}
+
+/// Decides where the detach flags go, and agrees on a size that suits every rank's device.
+fn negotiate(ranks: Ranks<'_>, request: Request) -> SetupResult<(AllocProps, Option<Detacher>)> {
+    let Request { sharing, mut bytes, multicast, detach_flags } = request;
+    let (rank, awaited) = (ranks.topology.rank, ranks.topology.remote_ranks());
+    let flags = if awaited.is_empty() {
+        None
+    } else if sharing == Sharing::LegacyIpc {
+        Some(DetachFlags::in_file(ranks.bootstrap, SHARED_FOLDER.as_ref())?)
+    } else if multicast {
+        let offset = detach_flags.unwrap_or(bytes.next_multiple_of(DETACH_FLAG_BYTES) as u64);
+        bytes = bytes.max(offset as usize + DETACH_FLAG_BYTES);
+        Some(DetachFlags::InCopies(offset))
+    } else {
+        None
+    };
+    let detacher = flags.map(|flags| Detacher { flags, rank, awaited });
+    let multicast = multicast.then_some(ranks.topology.size());
+    let draft = AllocProps { sharing, bytes, granule: 1, multicast };
+    let mine = ranks.device.backend().granule(&draft).map(|granule| ((), granule));
+    let granule = agree::gather(ranks.bootstrap, mine)?.1.into_iter().fold(1, usize::max);
+    Ok((AllocProps { bytes: bytes.next_multiple_of(granule), granule, ..draft }, detacher))
+}
+
+/// Allocates this rank's copy, clears its detach flags, and exports it.
+fn allocate(
+    Ranks { device, topology, .. }: Ranks<'_>,
+    props: &AllocProps,
+    detacher: Option<&Detacher>,
+) -> SetupResult<((Arc<Replica>, ExportGuard), ExportedHandle)> {
+    let backend = device.backend();
+    let memory = backend.allocate_shared(props)?;
+    if let Some(Detacher { flags: DetachFlags::InCopies(offset), .. }) = detacher {
+        let address = memory.address() + offset;
+        // SAFETY: `negotiate` sized the copy to hold the flags at `offset`.
+        unsafe { backend.fill(DEFAULT_STREAM, address, 0, DETACH_FLAG_BYTES / 4) }?;
+    }
+    let handle = (props.sharing != Sharing::InProcess).then(|| memory.export()).transpose()?;
+    let own = Arc::new(Replica { multicast: OnceLock::new(), memory, device: device.clone() });
+    let (guard, export) = ExportedHandle::make(Arc::clone(&own), handle)?;
+    let can_import_own = matches!(props.sharing, Sharing::Fabric | Sharing::Descriptors);
+    if can_import_own && topology.remote_ranks().is_empty() {
+        // No peer needs the handle, but a mechanism is reported as in use only if it works.
+        backend.import(props, export.handle()?)?;
+    }
+    Ok(((own, guard), export))
+}
+
+/// Makes one rank's copy reachable from this rank's device.
+fn map(
+    device: &Device,
+    props: &AllocProps,
+    export: &ExportedHandle,
+    is_remote: bool,
+) -> SetupResult<Mapping> {
+    if is_remote {
+        return device.backend().import(props, export.handle()?).map(Mapping::Imported);
+    }
+    let replica: Arc<Replica> = export.value()?;
+    device.backend().enable_peer_access(&*replica.memory)?;
+    Ok(Mapping::Direct(replica))
+}
