@@ -1,10 +1,10 @@
-//! Devices and contexts, and the modules that do nothing here.
+//! Devices, contexts and modules. Modules are only counted, because no kernel runs.
 
 use std::ffi::{c_char, c_int, c_uint};
 
 use crate::calls::{
     DEVICE_UNAVAILABLE, NO_DEVICE, PEER_ACCESS_ALREADY_ENABLED, PEER_ACCESS_UNSUPPORTED,
-    SYSTEM_DRIVER_MISMATCH, answer,
+    SYSTEM_DRIVER_MISMATCH, write_result,
 };
 use crate::mode;
 use crate::object::host;
@@ -25,23 +25,23 @@ calls! {
         faults.into_iter().find(|(word, _)| mode(word)).map_or(Ok(()), |(_, code)| Err(code))
     }
     reliable fn cuGetErrorString(_code: c_int, text: &mut *const c_char) {
-        answer(text, c"the mock driver says no".as_ptr())
+        write_result(text, c"the mock driver says no".as_ptr())
     }
     reliable fn cuDriverGetVersion(version: &mut c_int) {
         let old = [("old-driver", 11_040), ("driver-12.0", 12_000), ("driver-12.2", 12_020)];
-        answer(version, old.into_iter().find(|(word, _)| mode(word)).map_or(13_000, |old| old.1))
+        write_result(version, old.into_iter().find(|(word, _)| mode(word)).map_or(13_000, |old| old.1))
     }
     reliable fn cuDeviceGetCount(count: &mut c_int) {
-        answer(count, if mode("gpus") { 4 } else { 1 })
+        write_result(count, if mode("gpus") { 4 } else { 1 })
     }
     reliable fn cuDeviceGet(device: &mut c_int, ordinal: c_int) {
-        answer(device, ordinal)
+        write_result(device, ordinal)
     }
     reliable fn cuDeviceGetUuid_v2(uuid: &mut [u8; 16], device: c_int) {
-        answer(uuid, bytemuck::cast([1, 1, host(), device as u32]))
+        write_result(uuid, bytemuck::cast([1, 1, host(), device as u32]))
     }
     reliable fn cuDeviceGetName(name: &mut [c_char; 5], _capacity: c_int, _device: c_int) {
-        answer(name, b"Mock\0".map(|letter| letter as c_char))
+        write_result(name, b"Mock\0".map(|letter| letter as c_char))
     }
     fallible fn cuDeviceGetAttribute(value: &mut c_int, attribute: c_int, _device: c_int) {
         let (major, minor) = if mode("old-gpu") { (7, 5) } else { (9, 0) };
@@ -55,27 +55,27 @@ calls! {
             HAS_MULTICAST => mode("multicast").into(),
             _ => 0,
         };
-        answer(value, found)
+        write_result(value, found)
     }
     reliable fn cuDeviceCanAccessPeer(can: &mut c_int, device: c_int, peer: c_int) {
-        answer(can, (device != peer && linked(device, peer)).into())
+        write_result(can, (device != peer && linked(device, peer)).into())
     }
 
     reliable fn cuDevicePrimaryCtxRetain(context: &mut usize, device: c_int) {
-        if mode("busy") { Err(DEVICE_UNAVAILABLE) } else { answer(context, device as usize + 1) }
+        if mode("busy") { Err(DEVICE_UNAVAILABLE) } else { write_result(context, device as usize + 1) }
     }
     reliable fn cuDevicePrimaryCtxRelease_v2(_device: c_int) {
         Ok(())
     }
     reliable fn cuCtxGetCurrent(context: &mut usize) {
-        answer(context, CONTEXT.get())
+        write_result(context, CONTEXT.get())
     }
     reliable fn cuCtxSetCurrent(context: usize) {
         CONTEXT.set(context);
         Ok(())
     }
     reliable fn cuCtxGetId(context: usize, id: &mut u64) {
-        answer(id, context as u64)
+        write_result(id, context as u64)
     }
     fallible fn cuCtxEnablePeerAccess(peer: usize, flags: c_uint) {
         let (device, peer) = (current_device(), peer as c_int - 1);
@@ -92,10 +92,10 @@ calls! {
         library: &mut u64, _code: usize, _jit_options: usize, _jit_values: usize, _jit_count: c_uint,
         _options: usize, _values: usize, _count: c_uint
     ) {
-        answer(library, state().add_other("library"))
+        write_result(library, state().add_other("library"))
     }
     fallible fn cuLibraryGetModule(module: &mut u64, library: u64) {
-        answer(module, library)
+        write_result(module, library)
     }
     reliable fn cuLibraryUnload(library: u64) {
         state().remove_other(library, "library")
@@ -103,10 +103,10 @@ calls! {
     fallible fn cuModuleLoadDataEx(
         module: &mut u64, _image: usize, _count: c_uint, _options: usize, _values: usize
     ) {
-        answer(module, state().add_other("module"))
+        write_result(module, state().add_other("module"))
     }
     fallible fn cuModuleGetFunction(function: &mut u64, module: u64, _name: usize) {
-        answer(function, module)
+        write_result(function, module)
     }
     fallible fn cuFuncSetAttribute(_function: u64, _attribute: i32, _value: i32) {
         Ok(())

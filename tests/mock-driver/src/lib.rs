@@ -1,6 +1,6 @@
-//! Stands in front of `libcuda.so.1`, in the mode that `MOCK_DRIVER` names:
+//! A mock CUDA driver, preloaded in front of `libcuda.so.1`. `MOCK_DRIVER` names its mode:
 //!
-//! - `no-device`, `broken`: `cuInit` fails.
+//! - `no-device`, `violation`: `cuInit` fails.
 //! - `old-driver`, `driver-12.0`, `old-gpu`, `busy`: one GPU, which is unfit in that way.
 //! - `idle-launch`: the real driver does everything but launch kernels.
 //! - `gpus`: four GPUs that share memory between processes, and run no kernels.
@@ -16,8 +16,9 @@
 //! | `no-vmm`, `no-peers` | They lack virtual memory management, or peer access. |
 //! | `slow-close` | Closing a legacy IPC handle takes long. |
 //!
-//! A call that breaks the manual's rules ends the process, and a handle that is left at exit fails
-//! it. The numbers and layouts here are written apart from the library's, so that they check it.
+//! A call that breaks a rule of the driver's manual ends the process, and a handle that is left at exit
+//! fails the process. The constants and layouts here are written independently of the library's, so
+//! that they check the library's.
 
 #[macro_use]
 mod calls;
@@ -31,6 +32,7 @@ mod vmm;
 
 use std::sync::LazyLock;
 
+/// Whether `MOCK_DRIVER` contains a word.
 fn mode(word: &str) -> bool {
     static MODE: LazyLock<String> =
         LazyLock::new(|| std::env::var("MOCK_DRIVER").unwrap_or_default());

@@ -8,24 +8,24 @@ use std::sync::Arc;
 use bytemuck::{Pod, Zeroable};
 use rustix::fs::{MemfdFlags, memfd_create};
 
-use crate::calls::{INVALID_VALUE, Outcome, broken};
+use crate::calls::{INVALID_VALUE, Outcome, violation};
 use crate::mode;
 
 const CONTENTS: u64 = 4096;
 
-/// What all processes know of an object.
+/// The header of an object's file, which all processes see.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
-pub struct Facts {
+pub struct Metadata {
     pub bytes: usize,
     pub handle_types: u64,
     pub host: u32,
     pub device: i32,
-    /// Zero for memory.
-    pub team: u32,
-    /// A bit for each device that has joined the team.
+    /// The number of devices of a multicast object, or 0 for memory.
+    pub multicast_devices: u32,
+    /// A bit for each device that has been added to the multicast object.
     pub joined: u32,
-    /// Contexts that have it open by legacy IPC.
+    /// The number of contexts that have the memory open by legacy IPC.
     pub openers: u32,
     pub unused: u32,
 }
@@ -47,21 +47,21 @@ pub fn host() -> u32 {
     mode("second-host").into()
 }
 
-fn works<T>(outcome: Result<T, impl std::fmt::Display>) -> T {
-    outcome.unwrap_or_else(|error| broken(format!("its own file failed: {error}")))
+fn or_exit<T>(outcome: Result<T, impl std::fmt::Display>) -> T {
+    outcome.unwrap_or_else(|error| violation(format!("its own file failed: {error}")))
 }
 
 impl Object {
-    pub fn create(facts: Facts) -> Arc<Self> {
-        let object = Self(works(memfd_create("mock-driver", MemfdFlags::CLOEXEC)).into());
-        works(object.0.set_len(CONTENTS + facts.bytes as u64));
-        object.update(|empty| *empty = Facts { host: host(), ..facts });
+    pub fn create(metadata: Metadata) -> Arc<Self> {
+        let object = Self(or_exit(memfd_create("mock-driver", MemfdFlags::CLOEXEC)).into());
+        or_exit(object.0.set_len(CONTENTS + metadata.bytes as u64));
+        object.update(|empty| *empty = Metadata { host: host(), ..metadata });
         // New memory is not zeroed.
-        object.write(0, &vec![0xA5; facts.bytes.min(1 << 16)]);
+        object.write(0, &vec![0xA5; metadata.bytes.min(1 << 16)]);
         Arc::new(object)
     }
 
-    /// Opens the file anew, because a lock belongs to one opening.
+    /// Opens the file anew, because a file lock belongs to one open file description.
     pub fn open(process: u32, descriptor: RawFd) -> Outcome<Arc<Self>> {
         let path = format!("/proc/{process}/fd/{descriptor}");
         let file = File::options().read(true).write(true).open(path);
@@ -74,29 +74,29 @@ impl Object {
     }
 
     pub fn identity(&self) -> u64 {
-        works(self.0.metadata()).ino()
+        or_exit(self.0.metadata()).ino()
     }
 
-    pub fn facts(&self) -> Facts {
-        self.update(|facts| *facts)
+    pub fn metadata(&self) -> Metadata {
+        self.update(|metadata| *metadata)
     }
 
-    pub fn update<R>(&self, change: impl FnOnce(&mut Facts) -> R) -> R {
-        let mut facts = Facts::zeroed();
-        works(self.0.lock());
-        works(self.0.read_exact_at(bytemuck::bytes_of_mut(&mut facts), 0));
-        let result = change(&mut facts);
-        works(self.0.write_all_at(bytemuck::bytes_of(&facts), 0));
-        works(self.0.unlock());
+    pub fn update<R>(&self, change: impl FnOnce(&mut Metadata) -> R) -> R {
+        let mut metadata = Metadata::zeroed();
+        or_exit(self.0.lock());
+        or_exit(self.0.read_exact_at(bytemuck::bytes_of_mut(&mut metadata), 0));
+        let result = change(&mut metadata);
+        or_exit(self.0.write_all_at(bytemuck::bytes_of(&metadata), 0));
+        or_exit(self.0.unlock());
         result
     }
 
     pub fn write(&self, offset: u64, data: &[u8]) {
-        works(self.0.write_all_at(data, CONTENTS + offset));
+        or_exit(self.0.write_all_at(data, CONTENTS + offset));
     }
 
     pub fn read(&self, offset: u64, data: &mut [u8]) {
-        works(self.0.read_exact_at(data, CONTENTS + offset));
+        or_exit(self.0.read_exact_at(data, CONTENTS + offset));
     }
 }
 
@@ -109,6 +109,6 @@ impl Handle {
         rule!(self.kind == kind, "a handle is not of the kind that it is imported as");
         let object = Object::open(self.process, self.descriptor).ok();
         let object = object.filter(|object| object.identity() == self.identity);
-        object.unwrap_or_else(|| broken("a handle is imported after its owner let go of it"))
+        object.unwrap_or_else(|| violation("a handle is imported after its owner let go of it"))
     }
 }

@@ -1,4 +1,4 @@
-//! Plain memory, copies, and legacy IPC.
+//! `cuMemAlloc`, pinned host memory, copies, and legacy IPC.
 
 use std::ffi::{c_uint, c_void};
 use std::sync::Arc;
@@ -6,9 +6,9 @@ use std::time::Duration;
 
 use bytemuck::Zeroable;
 
-use crate::calls::{PEER_ACCESS_UNSUPPORTED, answer};
+use crate::calls::{PEER_ACCESS_UNSUPPORTED, write_result};
 use crate::mode;
-use crate::object::{Facts, Handle, Object, host};
+use crate::object::{Handle, Metadata, Object, host};
 use crate::state::{Origin, Range, current_device, linked, state};
 
 const IPC: [u8; 8] = *b"ipc     ";
@@ -24,41 +24,41 @@ fn take(address: u64, expected: Origin) -> Arc<Object> {
     current_device();
     match state().ranges.remove(&address) {
         Some(Range { origin, object: Some(object), .. }) if origin == expected => object,
-        _ => crate::calls::broken("memory is released twice, or by the wrong call"),
+        _ => crate::calls::violation("memory is released twice, or by the wrong call"),
     }
 }
 
 calls! {
     fallible fn cuMemAlloc_v2(address: &mut u64, bytes: usize) {
         let device = current_device();
-        let object = Some(Object::create(Facts { bytes, device, ..Facts::zeroed() }));
+        let object = Some(Object::create(Metadata { bytes, device, ..Metadata::zeroed() }));
         let range = Range { origin: Origin::Allocated, bytes, object, access: 1 << device };
-        answer(address, state().add_range(range))
+        write_result(address, state().add_range(range))
     }
     reliable fn cuMemFree_v2(address: u64) {
-        let openers = take(address, Origin::Allocated).facts().openers;
+        let openers = take(address, Origin::Allocated).metadata().openers;
         rule!(openers == 0, "memory is freed while another process has it open");
         state().work.forbid_captures();
         Ok(())
     }
     fallible fn cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, _flags: c_uint) {
-        // SAFETY: takes no pointers.
+        // SAFETY: `malloc` has no conditions.
         *pointer = unsafe { libc::malloc(bytes) };
         state().others.insert(pointer.addr() as u64, "host allocation");
         Ok(())
     }
     fallible fn cuMemHostGetDevicePointer_v2(address: &mut u64, pointer: u64, _flags: c_uint) {
-        answer(address, pointer)
+        write_result(address, pointer)
     }
     reliable fn cuMemFreeHost(pointer: *mut c_void) {
         state().remove_other(pointer.addr() as u64, "host allocation")?;
-        // SAFETY: it came from `malloc`, and was live until now.
+        // SAFETY: the pointer came from `malloc`, and was live until now.
         unsafe { libc::free(pointer) };
         Ok(())
     }
 
     fallible fn cuMemcpyHtoDAsync_v2(to: u64, from: *const u8, bytes: usize, _stream: u64) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the manual requires `from` to point to `bytes` bytes.
         store(to, unsafe { std::slice::from_raw_parts(from, bytes) });
         Ok(())
     }
@@ -68,7 +68,7 @@ calls! {
     }
     fallible fn cuMemcpyDtoHAsync_v2(to: *mut u8, from: u64, bytes: usize, _stream: u64) {
         let (_, object, offset) = state().usable(from, bytes);
-        // SAFETY: the caller's duty.
+        // SAFETY: the manual requires `to` to point to `bytes` writable bytes.
         object.read(offset, unsafe { std::slice::from_raw_parts_mut(to, bytes) });
         Ok(())
     }
@@ -77,7 +77,7 @@ calls! {
         let mut state = state();
         let (range, object, offset) = state.usable(address, 0);
         rule!(range.origin == Origin::Allocated && offset == 0, "IPC is for `cuMemAlloc`'s bases");
-        // SAFETY: the caller's duty.
+        // SAFETY: the manual requires `handle` to point to the 64 bytes of a handle.
         unsafe { handle.write_unaligned(object.handle(IPC)) };
         Ok(())
     }
@@ -85,23 +85,23 @@ calls! {
         rule!(flags == LAZY_PEER_ACCESS, "an IPC handle is opened with other flags");
         rule!(!handle.is_own(), "an IPC handle is opened by the process that made it");
         let (object, device, mut state) = (handle.open(IPC), current_device(), state());
-        let (facts, access) = (object.facts(), 1 << device);
-        rule!(facts.host == host(), "an IPC handle is opened on another host");
+        let (metadata, access) = (object.metadata(), 1 << device);
+        rule!(metadata.host == host(), "an IPC handle is opened on another host");
         let is_it = |open: &Arc<Object>| open.identity() == object.identity();
         let has_it = |range: &Range| range.access == access && range.object.iter().any(is_it);
         rule!(!state.ranges.values().any(has_it), "a context opens an IPC handle twice");
-        if !linked(device, facts.device) {
+        if !linked(device, metadata.device) {
             return Err(PEER_ACCESS_UNSUPPORTED);
         }
-        object.update(|facts| facts.openers += 1);
-        let (origin, bytes) = (Origin::Opened, facts.bytes);
-        answer(address, state.add_range(Range { origin, bytes, object: Some(object), access }))
+        object.update(|metadata| metadata.openers += 1);
+        let (origin, bytes) = (Origin::Opened, metadata.bytes);
+        write_result(address, state.add_range(Range { origin, bytes, object: Some(object), access }))
     }
     reliable fn cuIpcCloseMemHandle(address: u64) {
         if mode("slow-close") {
             std::thread::sleep(SLOW_CLOSE);
         }
-        take(address, Origin::Opened).update(|facts| facts.openers -= 1);
+        take(address, Origin::Opened).update(|metadata| metadata.openers -= 1);
         Ok(())
     }
 }

@@ -1,17 +1,17 @@
-//! All that the process holds.
+//! The driver objects that the process holds.
 
 use std::cell::Cell;
 use std::collections::BTreeMap;
 use std::ffi::{CStr, c_char, c_int};
 use std::sync::{Arc, Mutex, MutexGuard, Once, PoisonError};
 
-use crate::calls::{Outcome, broken};
+use crate::calls::{Outcome, violation};
 use crate::mode;
 use crate::object::Object;
 use crate::streams::Work;
 
 pub const GRANULE: usize = 2 << 20;
-/// Handles and addresses are this far apart, and never come twice.
+/// Handles and addresses are this far apart, and are never reused.
 const SPACING: u64 = 1 << 36;
 
 thread_local! {
@@ -29,14 +29,14 @@ pub enum Origin {
 pub struct Range {
     pub origin: Origin,
     pub bytes: usize,
-    /// Absent while a reservation is not mapped.
+    /// The memory behind the range, or `None` while a reservation is not mapped.
     pub object: Option<Arc<Object>>,
-    /// A bit for each device that may use it.
+    /// A bit for each device that may use the range.
     pub access: u32,
 }
 
 pub struct Binding {
-    pub team: Arc<Object>,
+    pub multicast: Arc<Object>,
     pub memory: Arc<Object>,
     pub device: c_int,
     pub span: (usize, usize),
@@ -49,10 +49,10 @@ pub struct State {
     pub bindings: Vec<Binding>,
     /// Streams, events, modules and host memory, each with its kind.
     pub others: BTreeMap<u64, &'static str>,
-    /// How many of each of those kinds have been made, and how many waits for events.
+    /// The number of objects of each kind that have been made, and the number of waits for events.
     pub counts: BTreeMap<&'static str, usize>,
     pub work: Work,
-    /// For each device, a bit for each other whose plain memory it has been given access to.
+    /// For each device, a bit for each other device to which it has enabled peer access.
     pub peers: [u32; 4],
 }
 
@@ -73,7 +73,7 @@ pub fn state() -> MutexGuard<'static, State> {
     STATE.lock().unwrap_or_else(PoisonError::into_inner)
 }
 
-/// Fails the process if it holds anything.
+/// Fails the process if it still holds a driver object.
 #[unsafe(no_mangle)]
 extern "C" fn mock_check_for_leaks() {
     let state = state();
@@ -86,11 +86,13 @@ extern "C" fn mock_check_for_leaks() {
     rule!(leaked.is_empty(), "leaked: {}", leaked.join(", "));
 }
 
+/// The number of objects of one kind that have been made.
+///
 /// # Safety
-/// `kind` is a C string.
+/// `kind` must point to a C string.
 #[unsafe(no_mangle)]
 unsafe extern "C" fn mock_count(kind: *const c_char) -> usize {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller has promised a C string.
     let kind = unsafe { CStr::from_ptr(kind) }.to_string_lossy();
     state().counts.get(&*kind).copied().unwrap_or(0)
 }
@@ -100,6 +102,7 @@ pub fn current_device() -> c_int {
     CONTEXT.get() as c_int - 1
 }
 
+/// Whether two devices can have peer access.
 pub fn linked(one: c_int, other: c_int) -> bool {
     one == other || !mode("no-peers")
 }
@@ -118,7 +121,7 @@ impl State {
 
     /// The range that starts at `address`.
     pub fn range(&mut self, address: u64) -> &mut Range {
-        self.ranges.get_mut(&address).unwrap_or_else(|| broken("an address starts no range"))
+        self.ranges.get_mut(&address).unwrap_or_else(|| violation("an address starts no range"))
     }
 
     pub fn add_reference(&mut self, object: Arc<Object>) -> u64 {
@@ -128,7 +131,7 @@ impl State {
     }
 
     pub fn referent(&self, handle: u64) -> Arc<Object> {
-        self.references.get(&handle).cloned().unwrap_or_else(|| broken("a handle is not live"))
+        self.references.get(&handle).cloned().unwrap_or_else(|| violation("a handle is not live"))
     }
 
     pub fn add_other(&mut self, kind: &'static str) -> u64 {
@@ -149,9 +152,12 @@ impl State {
         let (device, offset) = (current_device(), address % SPACING);
         let peers = self.peers[device as usize];
         let range = self.range(address - offset);
-        let object = range.object.clone().unwrap_or_else(|| broken("unmapped memory is used"));
+        let object = range.object.clone().unwrap_or_else(|| violation("unmapped memory is used"));
         rule!(offset as usize + bytes <= range.bytes, "a copy runs past the end");
-        rule!(object.facts().team == 0, "a multicast address is used for an ordinary copy");
+        rule!(
+            object.metadata().multicast_devices == 0,
+            "a multicast address is used for an ordinary copy"
+        );
         let as_peer = range.origin == Origin::Allocated && range.access & peers != 0;
         rule!(range.access & 1 << device != 0 || as_peer, "memory is used without access");
         (range, object, offset)

@@ -4,15 +4,15 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::{c_int, c_uint};
 use std::sync::LazyLock;
 
-use crate::calls::{answer, broken};
+use crate::calls::{violation, write_result};
 use crate::mode;
 use crate::state::{State, current_device, state};
 
-/// The modules that the launches of a stream, a capture or a graph come from, by its handle.
+/// For each capture or graph, the modules that its launches come from.
 type Launches = BTreeMap<u64, BTreeSet<u64>>;
 
 pub struct Work {
-    /// With the device of each stream.
+    /// For each device and stream, the modules of the launches since the last wait.
     running: BTreeMap<(c_int, u64), BTreeSet<u64>>,
     captures: Launches,
     graphs: Launches,
@@ -29,7 +29,7 @@ impl Work {
         all.any(|modules| modules.contains(&module))
     }
 
-    /// For the calls that wait for the whole device.
+    /// Ends the process if a capture is open. Every call that waits for the whole device calls this.
     pub fn forbid_captures(&self) {
         rule!(self.captures.is_empty(), "a wait for the device invalidates a capture");
     }
@@ -67,7 +67,7 @@ struct Config {
 
 #[unsafe(no_mangle)]
 extern "C" fn cuLaunchKernelEx(config: &Config, function: u64, _: usize, _: usize) -> c_int {
-    // Otherwise a test is timing the caller, and this must cost nothing.
+    // In the mode `idle-launch` the caller is being timed, so this function must cost nothing.
     static CHECKS: LazyLock<bool> = LazyLock::new(|| !mode("idle-launch"));
     if *CHECKS {
         let mut state = state();
@@ -87,7 +87,7 @@ calls! {
     }
 
     fallible fn cuStreamCreate(stream: &mut u64, _flags: c_uint) {
-        answer(stream, state().add_other("stream"))
+        write_result(stream, state().add_other("stream"))
     }
     fallible fn cuStreamSynchronize(stream: u64) {
         let mut state = state();
@@ -100,7 +100,7 @@ calls! {
     }
 
     fallible fn cuEventCreate(event: &mut u64, _flags: c_uint) {
-        answer(event, state().add_other("event"))
+        write_result(event, state().add_other("event"))
     }
     fallible fn cuEventRecord(event: u64, stream: u64) {
         let state = state();
@@ -127,7 +127,7 @@ calls! {
     fallible fn cuStreamIsCapturing(stream: u64, status: &mut c_int) {
         let state = state();
         state.require(stream, "stream");
-        answer(status, state.work.captures.contains_key(&stream).into())
+        write_result(status, state.work.captures.contains_key(&stream).into())
     }
     fallible fn cuStreamBeginCapture_v2(stream: u64, _mode: c_int) {
         let mut state = state();
@@ -138,13 +138,13 @@ calls! {
     reliable fn cuStreamEndCapture(stream: u64, graph: &mut u64) {
         let mut state = state();
         let modules = state.work.captures.remove(&stream);
-        answer(graph, state.add_graph("graph", modules.unwrap_or_else(|| broken("no capture is open"))))
+        write_result(graph, state.add_graph("graph", modules.unwrap_or_else(|| violation("no capture is open"))))
     }
     fallible fn cuGraphInstantiateWithFlags(executable: &mut u64, graph: u64, _flags: u64) {
         let mut state = state();
         state.require(graph, "graph");
         let modules = state.work.graphs[&graph].clone();
-        answer(executable, state.add_graph("executable graph", modules))
+        write_result(executable, state.add_graph("executable graph", modules))
     }
     fallible fn cuGraphLaunch(executable: u64, stream: u64) {
         let mut state = state();

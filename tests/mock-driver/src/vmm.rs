@@ -8,8 +8,10 @@ use std::sync::Arc;
 
 use bytemuck::Zeroable;
 
-use crate::calls::{INVALID_DEVICE, NOT_PERMITTED, NOT_SUPPORTED, Outcome, answer, broken};
-use crate::object::{Facts, Handle, Object, host};
+use crate::calls::{
+    INVALID_DEVICE, NOT_PERMITTED, NOT_SUPPORTED, Outcome, violation, write_result,
+};
+use crate::object::{Handle, Metadata, Object, host};
 use crate::state::{Binding, GRANULE, Origin, Range, State, current_device, linked, state};
 use crate::{mode, multicast};
 
@@ -40,10 +42,11 @@ thread_local! {
 }
 
 fn is_inherited(descriptor: RawFd) -> bool {
-    // SAFETY: only reads the flags, if there is such a descriptor.
+    // SAFETY: the call only reads the flags, if there is such a descriptor.
     unsafe { libc::fcntl(descriptor, libc::F_GETFD) == 0 }
 }
 
+/// Checks that the descriptor from the last call has been closed, or made close-on-exec.
 pub fn check_last_export() {
     if let Some((descriptor, identity)) = LAST_EXPORT.take() {
         let file = std::fs::metadata(format!("/proc/self/fd/{descriptor}"));
@@ -64,8 +67,8 @@ pub fn permit(handle_types: u64) -> Outcome {
 
 impl Properties {
     fn device(&self) -> c_int {
-        let sound = (self.kind, self.location[0], self.unused) == (PINNED, ON_DEVICE, [0; 2]);
-        rule!(sound, "the properties are not those of pinned device memory");
+        let is_valid = (self.kind, self.location[0], self.unused) == (PINNED, ON_DEVICE, [0; 2]);
+        rule!(is_valid, "the properties are not those of pinned device memory");
         self.location[1]
     }
 }
@@ -79,20 +82,20 @@ fn reservation(state: &mut State, address: u64, bytes: usize) -> &mut Range {
 calls! {
     fallible fn cuMemGetAllocationGranularity(out: &mut usize, of: &Properties, _which: c_int) {
         of.device();
-        answer(out, GRANULE)
+        write_result(out, GRANULE)
     }
     fallible fn cuMemCreate(handle: &mut u64, bytes: usize, properties: &Properties, flags: u64) {
         rule!(bytes > 0 && bytes.is_multiple_of(GRANULE) && flags == 0, "bad size or flags");
         let (device, handle_types) = (properties.device(), properties.handle_types.into());
         rule!(device == current_device(), "memory is created on another device");
         permit(handle_types)?;
-        let object = Object::create(Facts { bytes, device, handle_types, ..Facts::zeroed() });
-        answer(handle, state().add_reference(object))
+        let object = Object::create(Metadata { bytes, device, handle_types, ..Metadata::zeroed() });
+        write_result(handle, state().add_reference(object))
     }
     reliable fn cuMemRelease(handle: u64) {
         let mut state = state();
         let object = state.referent(handle);
-        let holds = |bound: &Binding| [&bound.team, &bound.memory].iter().any(|o| Arc::ptr_eq(o, &object));
+        let holds = |bound: &Binding| [&bound.multicast, &bound.memory].iter().any(|o| Arc::ptr_eq(o, &object));
         rule!(!state.bindings.iter().any(holds), "a handle is released while it is bound");
         state.references.remove(&handle);
         Ok(())
@@ -100,16 +103,16 @@ calls! {
     fallible fn cuMemExportToShareableHandle(to: *mut c_void, handle: u64, kind: u32, flags: u64) {
         let (state, kind) = (state(), u64::from(kind));
         let object = state.referent(handle);
-        let requested = kind != 0 && kind == object.facts().handle_types;
+        let requested = kind != 0 && kind == object.metadata().handle_types;
         rule!(requested && flags == 0, "this type of handle was not requested at creation");
         if kind == FABRIC {
-            // SAFETY: the caller's duty.
+            // SAFETY: for a fabric handle, the manual requires `to` to point to 64 bytes.
             unsafe { to.cast::<Handle>().write_unaligned(object.handle(FABRIC_KIND)) };
             return Ok(());
         }
         let descriptor = rustix::io::dup(&object.0).map_err(|_| NOT_SUPPORTED)?.into_raw_fd();
         LAST_EXPORT.set(Some((descriptor, object.identity())));
-        // SAFETY: the caller's duty.
+        // SAFETY: for a descriptor, the manual requires `to` to point to an `int`.
         unsafe { to.cast::<RawFd>().write(descriptor) };
         Ok(())
     }
@@ -121,16 +124,16 @@ calls! {
             rule!(!is_inherited(from.addr() as RawFd), "a received descriptor would survive exec");
             Object::open(std::process::id(), from.addr() as RawFd)?
         } else {
-            // SAFETY: the caller's duty.
+            // SAFETY: for a fabric handle, the manual requires `from` to point to its 64 bytes.
             unsafe { from.cast::<Handle>().read_unaligned() }.open(FABRIC_KIND)
         };
-        let facts = object.facts();
-        rule!(facts.handle_types == kind, "a handle is imported as another type");
-        rule!(facts.host == host() || kind == FABRIC, "a descriptor has crossed hosts");
-        if facts.host != host() && mode("own-domain") {
+        let metadata = object.metadata();
+        rule!(metadata.handle_types == kind, "a handle is imported as another type");
+        rule!(metadata.host == host() || kind == FABRIC, "a descriptor has crossed hosts");
+        if metadata.host != host() && mode("own-domain") {
             return Err(NOT_PERMITTED);
         }
-        answer(handle, state().add_reference(object))
+        write_result(handle, state().add_reference(object))
     }
 
     fallible fn cuMemAddressReserve(
@@ -140,7 +143,7 @@ calls! {
         rule!(aligned && bytes.is_multiple_of(alignment), "a reservation is not whole granules");
         rule!((hint, flags) == (0, 0), "a reservation has a hint or flags");
         let range = Range { origin: Origin::Reserved, bytes, object: None, access: 0 };
-        answer(address, state().add_range(range))
+        write_result(address, state().add_range(range))
     }
     reliable fn cuMemAddressFree(address: u64, bytes: usize) {
         let mut state = state();
@@ -151,8 +154,8 @@ calls! {
     fallible fn cuMemMap(address: u64, bytes: usize, offset: usize, handle: u64, flags: u64) {
         let mut state = state();
         let object = state.referent(handle);
-        rule!((offset, flags, bytes) == (0, 0, object.facts().bytes), "not one whole allocation");
-        multicast::require_whole_team(&object.facts());
+        rule!((offset, flags, bytes) == (0, 0, object.metadata().bytes), "not one whole allocation");
+        multicast::require_all_devices(&object.metadata());
         let earlier = reservation(&mut state, address, bytes).object.replace(object);
         rule!(earlier.is_none(), "a range is mapped twice");
         Ok(())
@@ -160,22 +163,22 @@ calls! {
     reliable fn cuMemUnmap(address: u64, bytes: usize) {
         let mut state = state();
         let range = reservation(&mut state, address, bytes);
-        let object = range.object.take().unwrap_or_else(|| broken("a range is not mapped"));
+        let object = range.object.take().unwrap_or_else(|| violation("a range is not mapped"));
         let users = std::mem::take(&mut range.access);
         let in_use = |bound: &Binding| {
             users & 1 << bound.device != 0
-                && [&bound.team, &bound.memory].iter().any(|held| Arc::ptr_eq(held, &object))
+                && [&bound.multicast, &bound.memory].iter().any(|held| Arc::ptr_eq(held, &object))
         };
         rule!(!state.bindings.iter().any(in_use), "a range is unmapped before it is unbound");
         Ok(())
     }
     fallible fn cuMemSetAccess(address: u64, bytes: usize, access: &Access, count: usize) {
-        let &Access { location: [place, device], flags } = access;
-        rule!((place, flags, count) == (ON_DEVICE, READ_WRITE, 1), "not one device's full access");
+        let &Access { location: [location_type, device], flags } = access;
+        rule!((location_type, flags, count) == (ON_DEVICE, READ_WRITE, 1), "not one device's full access");
         let mut state = state();
         let range = reservation(&mut state, address, bytes);
-        let object = range.object.as_ref().unwrap_or_else(|| broken("access comes before mapping"));
-        if !linked(device, object.facts().device) {
+        let object = range.object.as_ref().unwrap_or_else(|| violation("access comes before mapping"));
+        if !linked(device, object.metadata().device) {
             return Err(INVALID_DEVICE);
         }
         range.access |= 1 << device;

@@ -1,6 +1,6 @@
-//! Buffers, groups and graphs that move between streams.
+//! Tests of buffers, groups and graphs that move between streams.
 //!
-//! A slow kernel holds up the stream that must go first, so a missing order gives stale values on a
+//! A slow kernel holds up the stream that must go first, so a missing wait gives stale values on a
 //! GPU. The simulator also reports it as a race.
 
 use std::panic::resume_unwind;
@@ -38,7 +38,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Integers as codes and as floats, and the two operations that copy one into the other.
+/// A buffer of INT8 codes and a buffer of floats, with the two launches that copy one into the other.
 pub struct Pair {
     device: Device,
     codes: Buffer<i8>,
@@ -47,7 +47,7 @@ pub struct Pair {
 }
 
 impl Pair {
-    /// The codes are 1 and the values 0.
+    /// Makes a pair whose codes are 1 and whose values are 0.
     pub fn new(device: &Device) -> Result<Self> {
         device.prepare_format::<f32>(Format::Int8)?;
         let (codes, values) = (device.upload(&[1; LEN])?, device.zeros(LEN)?);
@@ -82,15 +82,15 @@ pub fn slow_kernel(device: &Device) -> Result<CustomKernel<CopyParams>> {
     load(device, &slow_copy)
 }
 
-/// Holds up a stream.
+/// Holds up a stream for [`DELAY`].
 pub fn delay(kernel: &CustomKernel<CopyParams>, stream: &Stream) -> Result<()> {
     let (from, to, delay_ns) = (DevPtr::NULL, DevPtr::NULL, DELAY.as_nanos() as u32);
     let call = kernel.call(CopyParams { from, to, words: 0, delay_ns }).threads(32);
-    // SAFETY: it copies nothing.
+    // SAFETY: the kernel copies no words, so it touches no memory.
     Ok(unsafe { call.launch(stream) }?)
 }
 
-/// Everything is made before a test's first launch, because making things can wait for the device.
+/// What a test needs. All of it is made before the first launch, because allocating can wait for the device.
 struct Rig {
     pair: Pair,
     spare: Buffer<f32>,
@@ -138,7 +138,7 @@ fn reads_follow_writes(machine: Machine) -> Result<()> {
 
 fn writes_follow_all_uses(machine: Machine) -> Result<()> {
     let Rig { mut pair, mut spare, streams: [a, b, c], slow } = rig(machine)?;
-    // The held reader is not the last one.
+    // The reader that is held up is not the most recent reader.
     delay(&slow, &a)?;
     pair.decode_to(&mut spare, &a)?;
     pair.decode(&b)?;
@@ -218,10 +218,10 @@ fn dropped_and_borrowed(machine: Machine) -> Result<()> {
     holds(&pair.values, &b, 2.0)
 }
 
-/// Every step is on a stream of its own choice, and gives what one stream would have.
+/// Every step runs on a random stream, and the results must be those of a single stream.
 fn random_programs(machine: Machine) -> Result<()> {
     let Rig { mut pair, mut spare, slow, .. } = rig(machine)?;
-    // More streams than a buffer has places for its readers.
+    // There are more streams than a buffer's usage record has slots, so some streams share a slot.
     let streams = (0..20).map(|_| pair.device.stream()).collect::<Result<Vec<_>, _>>()?;
     let mut random = fastrand::Rng::with_seed(machine.seed);
     let (mut code, mut value, mut copy) = (1, 0, 0);
@@ -245,7 +245,7 @@ fn random_programs(machine: Machine) -> Result<()> {
     holds(&pair.values, &streams[0], value.into())
 }
 
-/// One thread's waits for a stream must not count for another's launches that they overlap.
+/// One thread's wait for a stream must not mark another thread's concurrent launch as finished.
 fn threads_share_a_stream(machine: Machine) -> Result<()> {
     let Rig { mut pair, streams: [a, b, _], .. } = rig(machine)?;
     std::thread::scope(|scope| {
@@ -420,6 +420,6 @@ fn collectives(rank: &Rank) -> Result<()> {
     holds(&all, b, 8.0)?;
     rank.meet()?;
     drop(group);
-    // SAFETY: as above.
+    // SAFETY: no other thread uses the buffer or the group.
     refused(unsafe { graph.launch(b) }, &["`graph`", "dropped"])
 }

@@ -75,7 +75,7 @@ impl Communicator {
         let proposal =
             self.check().and(mine).map(|value| (value, Proposal { group, rank, size, value }));
         let (value, proposals) = agree::gather(bootstrap, proposal.map_err(Into::into))?;
-        for (position, proposal) in orders.iter().enumerate() {
+        for (position, proposal) in proposals.iter().enumerate() {
             let problem = if proposal.group != proposals[0].group {
                 format!("joins different groups, as its ranks 0 and {position}")
             } else if proposal.size != proposals.len() {

@@ -18,4 +18,4 @@ pub(crate) mod workspace;
 
 pub(crate) use communicator::Communicator;
 #[allow(unused_imports)]
-pub(crate) use {p2p_domains as islands, topology};
+pub(crate) use {p2p_domains as islands, topology as roster};

@@ -3,9 +3,10 @@
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, ensure};
-use warpweld::internals::{pool_zeros, read_copies, vmm_zeros};
-use warpweld::{Bootstrap, BootstrapError, Sharing, ThreadBootstrap};
+use warpweld::internals::read_copies;
+use warpweld::{Bootstrap, BootstrapError, DecodeScale, Quantized, Sharing, ThreadBootstrap, View};
 
+use super::foreign::{Allocator, ForeignMemory};
 use super::{alike, copies_are_shared};
 use crate::all_reduce::works;
 use crate::harness::{Machine, Rank, Test, refused};
@@ -18,7 +19,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// The same ranks in the opposite order.
+/// A bootstrap of the same ranks, in the opposite order.
 struct Reversed<'a>(&'a dyn Bootstrap);
 
 impl Bootstrap for Reversed<'_> {
@@ -72,7 +73,7 @@ fn outlive_their_peers(rank: &Rank) -> Result<()> {
             ensure!(start.elapsed() < Duration::from_secs(5), "the drop waited for a peer");
             rank.meet()?;
         }
-        // The next group frees what had to be kept.
+        // Making the next group frees the copies that had to be kept for their peers.
         rank.group(1024)?;
     }
     Ok(())
@@ -80,11 +81,18 @@ fn outlive_their_peers(rank: &Rank) -> Result<()> {
 
 fn other_allocators(machine: Machine) -> Result<()> {
     let device = machine.device(0)?;
-    let (stream, data) = (device.stream()?, [7; 1001]);
-    for mut buffer in [vmm_zeros(&device, data.len())?, pool_zeros(&device, data.len())?] {
-        ensure!(buffer.read(&stream)? == [0; 1001], "it is not zeroed");
-        buffer.write(&stream, &data)?;
-        ensure!(buffer.read(&stream)? == data, "it does not keep what is written");
+    let (stream, scale) = (device.stream()?, device.upload(&[DecodeScale(2.0)])?);
+    let mut y = device.zeros::<f32>(1001)?;
+    for (allocator, code) in [(Allocator::Vmm, 7), (Allocator::Pool, 9)] {
+        let mut memory = ForeignMemory::new(&device, &stream, allocator, 1001)?;
+        memory.write(&[code; 1001])?;
+        // SAFETY: the codes lie in `memory`, which is neither written nor freed before the wait.
+        let codes = unsafe { View::from_raw(memory.address, [1001]) };
+        let from = Quantized::int8(codes, scale.view([1])?);
+        device.dequantize(from, y.view_mut([1001])?).launch(&stream)?;
+        ensure!(y.read(&stream)? == [2.0 * f32::from(code); 1001], "{allocator:?} was misread");
+        ensure!(memory.read()? == [code; 1001], "{allocator:?} does not keep what is written");
+        memory.free()?;
     }
     Ok(())
 }

@@ -1,4 +1,4 @@
-//! Holds the library's declarations of the driver to NVIDIA's header.
+//! Checks the library's declarations of the driver against NVIDIA's `cuda.h`.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -8,7 +8,7 @@ use warpweld::internals::driver_assertions;
 
 use crate::harness::{Machine, Missing, Test, process};
 
-/// Names the folder of `cuda.h`. `cargo xtask test` sets it.
+/// The variable that names the folder of `cuda.h`. `cargo xtask test` sets it.
 const FOLDER_VARIABLE: &str = "WARPWELD_CUDA_INCLUDE";
 
 pub fn tests() -> Vec<Test> {

@@ -1,6 +1,7 @@
-//! Making and dropping groups.
+//! Tests of making and dropping groups.
 
 mod buffers;
+pub mod foreign;
 mod header;
 mod leaks;
 pub mod mock;
@@ -17,7 +18,7 @@ use warpweld::{Bootstrap, Buffer, Group, GroupOptions, Sharing, Stream, Transpor
 use crate::all_reduce::works;
 use crate::harness::{Rank, Test, mentions};
 
-/// In the order in which a group tries them.
+/// The sharing mechanisms, in the order in which a group tries them.
 const WAYS: [Sharing; 4] =
     [Sharing::InProcess, Sharing::Fabric, Sharing::Descriptors, Sharing::LegacyIpc];
 
@@ -30,6 +31,7 @@ pub fn tests() -> Vec<Test> {
         .concat()
 }
 
+/// Whether every rank has the same value.
 fn is_alike(bootstrap: &dyn Bootstrap, value: &impl Debug) -> Result<bool> {
     let mut bytes = format!("{value:?}").into_bytes();
     bytes.resize(4096, 0);

@@ -1,4 +1,4 @@
-//! The ways of sharing, multicast, and groups that have neither.
+//! Tests of each sharing mechanism, of multicast, and of groups without peer access.
 
 use anyhow::{Context, Result, ensure};
 use warpweld::internals::on_host;

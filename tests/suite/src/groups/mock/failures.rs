@@ -1,4 +1,4 @@
-//! Each driver call of set-up fails in turn, on one rank.
+//! Makes each driver call of the set-up fail in turn, on one rank.
 
 use std::ffi::{CStr, c_char, c_int};
 
@@ -7,12 +7,12 @@ use libloading::os::unix::Library;
 use warpweld::{Bootstrap, Group};
 
 use super::machines::describe;
-use super::{CROWDED, MIXED, PROCESSES, Placing, Player, THREADS, stage};
+use super::{MIXED, MockRank, PROCESSES, Placement, SHARED_GPUS, THREADS, run_processes};
 use crate::groups::leaks::open_descriptors;
 use crate::groups::{alike, copies_are_shared};
 use crate::harness::{Machine, Test, mentions};
 
-pub const PART: &str = "failures";
+pub const SCENARIO: &str = "failures";
 const OUT_OF_MEMORY: c_int = 2;
 const NOT_SUPPORTED: c_int = 801;
 
@@ -37,16 +37,19 @@ pub fn tests() -> Vec<Test> {
         }),
         Test::alone("mock/failures/legacy_ipc", |machine| {
             each_fails(machine, PROCESSES, "no-vmm", &OF_IPC)?;
-            each_fails(machine, CROWDED, "no-vmm", &[])
+            each_fails(machine, SHARED_GPUS, "no-vmm", &[])
         }),
     ]
 }
 
-fn each_fails(machine: Machine, placing: Placing, mode: &str, words: &[&str]) -> Result<()> {
-    mentions(&stage(machine, PART, placing, [mode, ""])?, &[words, &EVERYWHERE].concat())
+fn each_fails(machine: Machine, placement: Placement, mode: &str, words: &[&str]) -> Result<()> {
+    mentions(
+        &run_processes(machine, SCENARIO, placement, [mode, ""])?,
+        &[words, &EVERYWHERE].concat(),
+    )
 }
 
-/// The mock driver's own functions.
+/// The functions by which a test controls the mock driver.
 struct Controls {
     fail_after: extern "C" fn(usize, usize, c_int),
     failed_call: extern "C" fn() -> *const c_char,
@@ -56,7 +59,7 @@ struct Controls {
 impl Controls {
     fn find() -> Result<Self> {
         let process = Library::this();
-        // SAFETY: these are their signatures, and a preloaded library stays loaded.
+        // SAFETY: the fields have the functions' signatures, and a preloaded library stays loaded.
         unsafe {
             Ok(Self {
                 fail_after: *process.get("mock_fail_after")?,
@@ -66,41 +69,41 @@ impl Controls {
         }
     }
 
-    /// Ends the plan, and names the call that it failed on any rank.
+    /// Disarms the injected fault, and names the call that it hit on any rank.
     fn failed_call(&self, bootstrap: &dyn Bootstrap) -> Result<String> {
         let name = (self.failed_call)();
-        // SAFETY: it is null or a static C string.
+        // SAFETY: `name` is not null here, so it is a static C string.
         let name = if name.is_null() { "" } else { unsafe { CStr::from_ptr(name) }.to_str()? };
         let names = bootstrap.all_gather(format!("{name:40}").as_bytes());
         Ok(String::from_utf8(names.map_err(|error| anyhow!(error))?)?.trim().into())
     }
 }
 
-/// Gives a line for each call that was failed.
-pub fn play(player: &Player) -> Result<String> {
-    let (controls, last) = (Controls::find()?, player.bootstrap.size() - 1);
+/// Returns a line for each call that was made to fail.
+pub fn run(me: &MockRank) -> Result<String> {
+    let (controls, last) = (Controls::find()?, me.bootstrap.size() - 1);
     let (mut report, mut descriptors) = (String::new(), None);
     // Rank 0 creates the multicast object, and the last rank imports it or finds it.
     for (victim, code) in [(0, OUT_OF_MEMORY), (last, NOT_SUPPORTED)] {
-        for spared in 0.. {
-            let plan = (player.bootstrap.rank() == victim).then_some((spared, code));
-            let (call, outcome) = set_up(player, &controls, plan)
-                .with_context(|| format!("call {spared} of rank {victim}"))?;
+        for successes in 0.. {
+            let fault = (me.bootstrap.rank() == victim).then_some((successes, code));
+            let (call, outcome) = set_up(me, &controls, fault)
+                .with_context(|| format!("call {successes} of rank {victim}"))?;
             let unreachable = outcome.contains("cannot reach");
             ensure!(!unreachable || code != OUT_OF_MEMORY, "{call} lacked memory, but {outcome}");
             // Where ranks share a GPU, the failure may have met another of them.
             let blames_victim = [format!("ranks {victim} and"), format!("and {victim} cannot")];
             let fair = blames_victim.iter().any(|words| outcome.contains(words));
-            ensure!(!unreachable || fair || player.crowded, "{call}: {outcome}");
-            player.meet()?;
+            ensure!(!unreachable || fair || me.shares_a_gpu, "{call}: {outcome}");
+            me.meet()?;
             (controls.check_for_leaks)();
             // Other ranks of this process would be counted while they count.
             for turn in 0..=last {
-                if turn == player.bootstrap.rank() {
+                if turn == me.bootstrap.rank() {
                     let open = open_descriptors()?;
                     ensure!(open == *descriptors.get_or_insert(open), "{call} leaks a descriptor");
                 }
-                player.meet()?;
+                me.meet()?;
             }
             if call.is_empty() {
                 break;
@@ -111,17 +114,17 @@ pub fn play(player: &Player) -> Result<String> {
     Ok(report)
 }
 
-/// Makes a group and a buffer, and drops them. Gives the call that failed, and what came of it.
+/// Makes a group and a buffer, and drops them. Returns the call that failed, and the outcome.
 fn set_up(
-    player: &Player,
+    me: &MockRank,
     controls: &Controls,
-    plan: Option<(usize, c_int)>,
+    fault: Option<(usize, c_int)>,
 ) -> Result<(String, String)> {
-    let (device, bootstrap) = (player.device()?, &player.bootstrap);
-    if let Some((spared, code)) = plan {
-        (controls.fail_after)(player.gpu, spared, code);
+    let (device, bootstrap) = (me.device()?, &me.bootstrap);
+    if let Some((successes, code)) = fault {
+        (controls.fail_after)(me.gpu, successes, code);
     }
-    let mut group = Group::new(&device, bootstrap, &player.options());
+    let mut group = Group::new(&device, bootstrap, &me.options());
     let buffer = match &mut group {
         Ok(group) => group.symmetric_zeros(bootstrap, 100),
         Err(error) => Err(error.clone()),
@@ -132,7 +135,7 @@ fn set_up(
         Ok(mut buffer) => copies_are_shared(bootstrap, &device.stream()?, &mut buffer)?,
         Err(error) => {
             outcome += &error.to_string();
-            // `cust` names two calls without their suffixes, and a lost attribute has its own words.
+            // `cust` names two calls without their suffixes, and a missing attribute has its own message.
             let name = call.trim_end_matches("_v2").trim_end_matches("Ex");
             let named = outcome.contains(name) || call == "cuDeviceGetAttribute";
             ensure!(named && !call.is_empty(), "`{call}` failed, but the error is: {error}");

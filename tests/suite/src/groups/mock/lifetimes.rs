@@ -1,4 +1,4 @@
-//! What the driver sees of modules, captures and events. The mock ends a process that unloads a
+//! Checks the driver calls for modules, captures and events. The mock ends a process that unloads a
 //! module in use, frees memory during a capture, or touches a stream that is gone.
 
 use std::ffi::{CStr, c_char};
@@ -8,37 +8,39 @@ use libloading::os::unix::Library;
 use warpweld::plan::{Builder, ExecutorOptions, Plan};
 use warpweld::{Device, Error, Group, StreamRef, Target};
 
-use super::{Player, stage};
+use super::{MockRank, run_processes};
 use crate::harness::{Test, refused};
 use crate::streams::{Pair, delay, slow_kernel};
 
-pub const PART: &str = "lifetimes";
+pub const SCENARIO: &str = "lifetimes";
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::alone("mock/lifetimes", |machine| stage(machine, PART, &[&[0]], ["", ""]).map(drop))]
+    vec![Test::alone("mock/lifetimes", |machine| {
+        run_processes(machine, SCENARIO, &[&[0]], ["", ""]).map(drop)
+    })]
 }
 
-pub fn play(player: &Player) -> Result<String> {
-    modules_are_shared_and_outlive_their_uses(player)?;
-    events_come_only_when_the_stream_changes(&player.device()?)?;
-    drops_wait_for_the_end_of_a_capture(player)?;
+pub fn run(me: &MockRank) -> Result<String> {
+    modules_are_shared_and_outlive_their_uses(me)?;
+    events_come_only_when_the_stream_changes(&me.device()?)?;
+    drops_wait_for_the_end_of_a_capture(me)?;
     Ok(String::new())
 }
 
-/// How many things of a kind the driver makes during `action`.
+/// Counts the objects of one kind that the driver makes during `action`.
 fn made(kind: &CStr, action: impl FnOnce() -> Result<()>) -> Result<usize> {
-    // SAFETY: this is its signature, and a preloaded library stays loaded.
+    // SAFETY: the type is the function's signature, and a preloaded library stays loaded.
     let count: extern "C" fn(*const c_char) -> usize =
         unsafe { *Library::this().get("mock_count")? };
     let before = count(kind.as_ptr());
     action().map(|()| count(kind.as_ptr()) - before)
 }
 
-fn modules_are_shared_and_outlive_their_uses(player: &Player) -> Result<()> {
-    let stream = player.device()?.stream()?;
-    let mut pair = Pair::new(&player.device()?)?;
+fn modules_are_shared_and_outlive_their_uses(me: &MockRank) -> Result<()> {
+    let stream = me.device()?.stream()?;
+    let mut pair = Pair::new(&me.device()?)?;
     let mut launch = |target| {
-        let device = player.device()?.with_target(target)?;
+        let device = me.device()?.with_target(target)?;
         delay(&slow_kernel(&device)?, &stream)?;
         pair.decode_with(&device, &stream)
     };
@@ -74,19 +76,19 @@ fn events_come_only_when_the_stream_changes(device: &Device) -> Result<()> {
     Ok(third.record()?.synchronize()?)
 }
 
-fn drops_wait_for_the_end_of_a_capture(player: &Player) -> Result<()> {
-    let device = player.device()?;
-    let mut group = Group::new(&device, &player.bootstrap, &player.options())?;
-    let symmetric = group.symmetric_zeros::<u8>(&player.bootstrap, 8)?;
+fn drops_wait_for_the_end_of_a_capture(me: &MockRank) -> Result<()> {
+    let device = me.device()?;
+    let mut group = Group::new(&device, &me.bootstrap, &me.options())?;
+    let symmetric = group.symmetric_zeros::<u8>(&me.bootstrap, 8)?;
     let plans = [Plan::new(Builder::all_gather(1, 1))?];
-    let mut executor = group.executor(&player.bootstrap, &plans, &ExecutorOptions::new(64))?;
+    let mut executor = group.executor(&me.bootstrap, &plans, &ExecutorOptions::new(64))?;
     let (stream, x, mut y) = (device.stream()?, device.zeros::<u32>(4)?, device.zeros(4)?);
     let graph = stream.capture(|| {
         group.execute(&mut executor, x.view([4])?, y.view_mut([4])?).launch(&stream)?;
         drop(executor);
         Ok::<_, Error>(())
     })?;
-    // SAFETY: no other thread uses anything.
+    // SAFETY: no other thread uses the group or the buffers.
     refused(unsafe { graph.launch(&stream) }, &["`graph`", "dropped"])?;
     let all = (device.zeros::<u8>(8)?, symmetric, group, slow_kernel(&device)?, device.stream()?);
     device.stream()?.capture(|| {

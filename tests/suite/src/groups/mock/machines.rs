@@ -1,18 +1,19 @@
-//! What a group becomes on each kind of machine.
+//! Checks which sharing mechanism and transport a group chooses on each kind of machine.
 
 use anyhow::{Context, Result};
 use warpweld::{Bootstrap, Group, GroupOptions};
 
-use super::{CROWDED, MIXED, PROCESSES, Placing, Player, THREADS, stage};
+use super::{MIXED, MockRank, PROCESSES, Placement, SHARED_GPUS, THREADS, run_processes};
 use crate::groups::{WAYS, alike, copies_are_shared};
 use crate::harness::{Machine, Test, mentions};
 
-pub const TRUSTING: &str = "trusting";
-const DOUBTING: &str = "doubting";
+pub const WITHOUT_SELF_TEST: &str = "without-self-test";
+const WITH_SELF_TEST: &str = "with-self-test";
 const EVERYTHING: &str = "multicast,fabric,imex";
 
-/// The words for all processes and for the last, and what the group then says of itself.
-type Case = (Placing, [&'static str; 2], &'static [&'static str]);
+/// A placement, the mock driver's modes for all processes and for the last, and the words that the
+/// group's description must contain.
+type Case = (Placement, [&'static str; 2], &'static [&'static str]);
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -24,10 +25,10 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-fn check(machine: Machine, part: &str, cases: &[Case]) -> Result<()> {
-    cases.iter().try_for_each(|&(placing, modes, words)| {
-        let report = stage(machine, part, placing, modes)?;
-        mentions(&report, words).with_context(|| format!("{placing:?} with {modes:?}"))
+fn check(machine: Machine, scenario: &str, cases: &[Case]) -> Result<()> {
+    cases.iter().try_for_each(|&(placement, modes, words)| {
+        let report = run_processes(machine, scenario, placement, modes)?;
+        mentions(&report, words).with_context(|| format!("{placement:?} with {modes:?}"))
     })
 }
 
@@ -41,11 +42,11 @@ fn one_host(machine: Machine) -> Result<()> {
         (PROCESSES, ["multicast,fabric", ""], &["Some(Descriptors) Multicast", "800", "IMEX"]),
         (PROCESSES, ["fabric", "imex,multicast"], &["Some(Descriptors) PeerToPeer", "IMEX"]),
         (PROCESSES, ["multicast", "driver-12.2"], &["PeerToPeer", "rank 2", "12.3"]),
-        (CROWDED, ["multicast", ""], &["Some(Descriptors) PeerToPeer", "also rank 0's"]),
+        (SHARED_GPUS, ["multicast", ""], &["Some(Descriptors) PeerToPeer", "also rank 0's"]),
         (MIXED, ["multicast", "no-vmm"], &["Some(LegacyIpc) PeerToPeer", "virtual memory"]),
-        (CROWDED, ["no-vmm", ""], &["Some(LegacyIpc) PeerToPeer"]),
+        (SHARED_GPUS, ["no-vmm", ""], &["Some(LegacyIpc) PeerToPeer"]),
     ];
-    check(machine, TRUSTING, cases)
+    check(machine, WITHOUT_SELF_TEST, cases)
 }
 
 fn two_hosts(machine: Machine) -> Result<()> {
@@ -54,7 +55,7 @@ fn two_hosts(machine: Machine) -> Result<()> {
         (PROCESSES, ["", "second-host"], &["ranks 0 and 2 cannot", "no fabric", "hosts differ"]),
         (PROCESSES, [EVERYTHING, "second-host,own-domain"], &["ranks 0 and 2 cannot", "800"]),
     ];
-    check(machine, TRUSTING, cases)
+    check(machine, WITHOUT_SELF_TEST, cases)
 }
 
 fn no_peer_access(machine: Machine) -> Result<()> {
@@ -63,16 +64,16 @@ fn no_peer_access(machine: Machine) -> Result<()> {
         (THREADS, ["no-peers", ""], &["ranks 0 and 1 cannot", "cuCtxEnablePeerAccess"]),
         (&[&[0], &[0]], ["no-peers", ""], &["Some(Descriptors) PeerToPeer"]),
     ];
-    check(machine, TRUSTING, cases)
+    check(machine, WITHOUT_SELF_TEST, cases)
 }
 
 /// The mock ends a process that frees memory whose legacy handle another has yet to close.
 fn slow_to_close(machine: Machine) -> Result<()> {
     let cases: &[Case] = &[
         (PROCESSES, ["no-vmm", "slow-close"], &["Some(LegacyIpc)"]),
-        (CROWDED, ["no-vmm", "slow-close"], &["Some(LegacyIpc)"]),
+        (SHARED_GPUS, ["no-vmm", "slow-close"], &["Some(LegacyIpc)"]),
     ];
-    check(machine, TRUSTING, cases)
+    check(machine, WITHOUT_SELF_TEST, cases)
 }
 
 fn idle_multicast_is_found_out(machine: Machine) -> Result<()> {
@@ -80,7 +81,7 @@ fn idle_multicast_is_found_out(machine: Machine) -> Result<()> {
         (MIXED, ["multicast", ""], &["Some(Descriptors) PeerToPeer", "comparison"]),
         (THREADS, ["multicast", ""], &["Some(InProcess) PeerToPeer", "comparison"]),
     ];
-    check(machine, DOUBTING, cases)
+    check(machine, WITH_SELF_TEST, cases)
 }
 
 pub fn describe(group: &Group) -> String {
@@ -88,8 +89,8 @@ pub fn describe(group: &Group) -> String {
     format!("{:?} {:?} {reasons:?}", group.sharing(), group.transport())
 }
 
-pub fn play(player: &Player, options: &GroupOptions) -> Result<String> {
-    let (device, bootstrap) = (player.device()?, &player.bootstrap);
+pub fn run(me: &MockRank, options: &GroupOptions) -> Result<String> {
+    let (device, bootstrap) = (me.device()?, &me.bootstrap);
     let mut group = Group::new(&device, bootstrap, options)?;
     let buffer = group.symmetric_zeros(bootstrap, 100);
     let error = buffer.as_ref().err().map(ToString::to_string);
@@ -99,10 +100,10 @@ pub fn play(player: &Player, options: &GroupOptions) -> Result<String> {
     if let Some(buffer) = &mut buffer {
         copies_are_shared(bootstrap, &device.stream()?, buffer)?;
     }
-    // One at a time, so that the mock sees any rank free what another still has.
+    // The ranks drop in turn, so that the mock notices if one frees what another still has open.
     for turn in 0..bootstrap.size() {
         buffer.take_if(|_| turn == bootstrap.rank());
-        player.meet()?;
+        me.meet()?;
     }
     Ok(report)
 }

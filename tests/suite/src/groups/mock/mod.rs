@@ -1,10 +1,10 @@
-//! Set-up and teardown through the mock driver, which plays machines that we do not have, and ends
-//! a process that breaks the driver's rules or leaks a handle.
+//! Tests set-up and teardown against the mock driver. It imitates machines that we do not have, and
+//! ends a process that breaks the driver's rules or leaks a handle.
 
 mod failures;
 mod lifetimes;
 mod machines;
-mod star;
+mod socket_bootstrap;
 
 use std::path::Path;
 
@@ -13,16 +13,16 @@ use warpweld::internals::{on_host, trusting_multicast};
 use warpweld::{Bootstrap, Device, GroupOptions};
 
 use crate::harness::{Machine, Rank, Test, process};
-use star::Star;
+use socket_bootstrap::SocketBootstrap;
 
 pub const ROLE: &str = "mock-ranks";
 
 /// For each process, the GPU of each of its ranks.
-type Placing = &'static [&'static [usize]];
-const PROCESSES: Placing = &[&[0], &[1], &[2]];
-const THREADS: Placing = &[&[0, 1, 2]];
-const MIXED: Placing = &[&[0, 1], &[2, 3]];
-const CROWDED: Placing = &[&[0, 0], &[1, 1, 0]];
+type Placement = &'static [&'static [usize]];
+const PROCESSES: Placement = &[&[0], &[1], &[2]];
+const THREADS: Placement = &[&[0, 1, 2]];
+const MIXED: Placement = &[&[0, 1], &[2, 3]];
+const SHARED_GPUS: Placement = &[&[0, 0], &[1, 1, 0]];
 
 pub fn tests() -> Vec<Test> {
     let once = |machine: Machine| machine.simulated && !machine.forced_sm80;
@@ -34,26 +34,26 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// One rank of a child process.
-struct Player {
-    bootstrap: Star,
+struct MockRank {
+    bootstrap: SocketBootstrap,
     gpu: usize,
     /// Whether some ranks of this process share a GPU.
-    crowded: bool,
+    shares_a_gpu: bool,
     host: &'static str,
 }
 
-impl Player {
+impl MockRank {
     fn device(&self) -> Result<Device> {
         Ok(Device::cuda(self.gpu)?)
     }
 
-    fn doubting_options(&self) -> GroupOptions {
+    fn options_with_self_test(&self) -> GroupOptions {
         on_host(Rank::options(1024), self.host)
     }
 
-    /// The mock runs no kernels, so multicast would never pass its test.
+    /// The usual options skip multicast's self-test, which cannot pass where no kernels run.
     fn options(&self) -> GroupOptions {
-        trusting_multicast(self.doubting_options())
+        trusting_multicast(self.options_with_self_test())
     }
 
     fn meet(&self) -> Result<()> {
@@ -61,45 +61,50 @@ impl Player {
     }
 }
 
-/// Has every rank play a part, and gives what rank 0 printed. The last process's driver also gets
-/// the words `last`.
-fn stage(machine: Machine, part: &str, placing: Placing, [all, last]: [&str; 2]) -> Result<String> {
-    let (folder, world) = (tempfile::tempdir()?, placing.concat().len());
+/// Runs a scenario on every rank, in child processes, and returns what rank 0 printed. Every process's
+/// mock driver gets the mode words `all`, and the last process's also gets `last`.
+fn run_processes(
+    machine: Machine,
+    scenario: &str,
+    placement: Placement,
+    [all, last]: [&str; 2],
+) -> Result<String> {
+    let (folder, world) = (tempfile::tempdir()?, placement.concat().len());
     let start = |(index, gpus): (usize, &&[usize])| {
-        let numbers = [&[world, placing[..index].concat().len()], *gpus].concat();
-        let mode = format!("gpus,{all},{}", if index + 1 == placing.len() { last } else { "" });
+        let numbers = [&[world, placement[..index].concat().len()], *gpus].concat();
+        let mode = format!("gpus,{all},{}", if index + 1 == placement.len() { last } else { "" });
         let mut child = process::child(machine, ROLE)?;
-        child.arg(part).arg(folder.path()).args(numbers.iter().map(usize::to_string));
+        child.arg(scenario).arg(folder.path()).args(numbers.iter().map(usize::to_string));
         process::start(process::mock_driver(&mut child, &mode)?)
     };
-    let children: Vec<_> = placing.iter().enumerate().map(start).collect::<Result<_>>()?;
+    let children: Vec<_> = placement.iter().enumerate().map(start).collect::<Result<_>>()?;
     let ends: Vec<_> = children.into_iter().map(|child| child.wait()?.success()).collect();
     let failures: Vec<_> = ends.iter().filter_map(|end| end.as_ref().err()).collect();
     if !failures.is_empty() {
-        bail!("{placing:?} with `{all}` and `{last}`: {failures:#?}");
+        bail!("{placement:?} with `{all}` and `{last}`: {failures:#?}");
     }
     ends.into_iter().collect()
 }
 
-/// Is one of the processes that [`stage`] started.
+/// The main function of a process that [`run_processes`] has started.
 pub fn play(arguments: &[String]) -> Result<()> {
-    let [part, folder, world, first, gpus @ ..] = arguments else { bail!("too few arguments") };
+    let [scenario, folder, world, first, gpus @ ..] = arguments else { bail!("too few arguments") };
     let host = if std::env::var("MOCK_DRIVER")?.contains("second-host") { "b" } else { "a" };
-    let play = |index: usize| {
+    let run_rank = |index: usize| {
         let rank = first.parse::<usize>()? + index;
-        let bootstrap = Star::new(Path::new(folder), rank, world.parse()?)?;
-        let crowded = gpus.windows(2).any(|pair| pair[0] == pair[1]);
-        let player = Player { bootstrap, gpu: gpus[index].parse()?, crowded, host };
-        let report = match part.as_str() {
-            failures::PART => failures::play(&player),
-            lifetimes::PART => lifetimes::play(&player),
-            machines::TRUSTING => machines::play(&player, &player.options()),
-            _ => machines::play(&player, &player.doubting_options()),
+        let bootstrap = SocketBootstrap::new(Path::new(folder), rank, world.parse()?)?;
+        let shares_a_gpu = gpus.windows(2).any(|pair| pair[0] == pair[1]);
+        let me = MockRank { bootstrap, gpu: gpus[index].parse()?, shares_a_gpu, host };
+        let report = match scenario.as_str() {
+            failures::SCENARIO => failures::run(&me),
+            lifetimes::SCENARIO => lifetimes::run(&me),
+            machines::WITHOUT_SELF_TEST => machines::run(&me, &me.options()),
+            _ => machines::run(&me, &me.options_with_self_test()),
         };
         report.map(|report| (rank == 0).then(|| println!("{report}"))).context(rank)
     };
     std::thread::scope(|scope| {
-        let threads: Vec<_> = (0..gpus.len()).map(|it| scope.spawn(move || play(it))).collect();
+        let threads: Vec<_> = (0..gpus.len()).map(|it| scope.spawn(move || run_rank(it))).collect();
         threads.into_iter().try_for_each(|it| it.join().map_err(|_| anyhow!("a panic"))?.map(drop))
     })
 }

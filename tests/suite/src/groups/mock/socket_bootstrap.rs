@@ -9,42 +9,44 @@ use anyhow::{Result, ensure};
 use warpweld::{Bootstrap, BootstrapError};
 
 /// A rank that is silent for this long has hung.
-const PATIENCE: Duration = Duration::from_secs(30);
+const TIMEOUT: Duration = Duration::from_secs(30);
 
-pub struct Star {
+pub struct SocketBootstrap {
     rank: usize,
     size: usize,
-    /// On rank 0 one to each other rank, and elsewhere one to rank 0.
+    /// Rank 0 has a socket to each other rank, and every other rank has one to rank 0.
     links: Vec<UnixStream>,
 }
 
-impl Star {
+impl SocketBootstrap {
     pub fn new(folder: &Path, rank: usize, size: usize) -> Result<Self> {
         let path = |rank: usize| folder.join(rank.to_string());
         let links = if rank == 0 {
-            (1..size).map(|rank| soon(|| UnixStream::connect(path(rank)))).collect::<Result<_>>()?
+            (1..size)
+                .map(|rank| retry(|| UnixStream::connect(path(rank))))
+                .collect::<Result<_>>()?
         } else {
             let listener = UnixListener::bind(path(rank))?;
             listener.set_nonblocking(true)?;
-            vec![soon(|| listener.accept())?.0]
+            vec![retry(|| listener.accept())?.0]
         };
-        links.iter().try_for_each(|link| link.set_read_timeout(Some(PATIENCE)))?;
+        links.iter().try_for_each(|link| link.set_read_timeout(Some(TIMEOUT)))?;
         Ok(Self { rank, size, links })
     }
 }
 
-fn soon<T>(attempt: impl Fn() -> std::io::Result<T>) -> Result<T> {
+fn retry<T>(attempt: impl Fn() -> std::io::Result<T>) -> Result<T> {
     let start = Instant::now();
     loop {
         match attempt() {
             Ok(value) => return Ok(value),
-            Err(error) => ensure!(start.elapsed() < PATIENCE, "a rank did not come: {error}"),
+            Err(error) => ensure!(start.elapsed() < TIMEOUT, "a rank did not come: {error}"),
         }
         std::thread::sleep(Duration::from_millis(1));
     }
 }
 
-impl Bootstrap for Star {
+impl Bootstrap for SocketBootstrap {
     fn rank(&self) -> usize {
         self.rank
     }
