@@ -1,8 +1,9 @@
-//! Raw launches and odd machines, for this project's own tests. Nothing here is stable.
+//! Hooks for this project's own tests and benchmark. Each needs private state, and so cannot live
+//! outside the crate. Nothing here is stable.
 
 use bytemuck::Pod;
 use warpweld_kernels::plan::PlanCopyParams;
-use warpweld_kernels::plan_copy;
+use warpweld_kernels::table::plan::copy;
 use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
@@ -12,41 +13,43 @@ use crate::backend::cuda::foreign;
 pub use crate::comm::symmetric::buffer::read_copies;
 use crate::device::{LaunchConfig, SharedMemory, Uses};
 use crate::ops::executor::{self as plan, ExecutorOptions, Plan};
-use crate::{Buffer, Device, Graph, Group, GroupOptions, Half, Result, Scan, Simulator, Stream};
+use crate::{Buffer, Device, Graph, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;
 
-/// A simulator of any configuration. Its patience is ignored, because every wait has a deadline.
+/// Starts a simulator with any configuration. Its timeout for deadlocks is ignored, because each of the
+/// library's waits has a deadline.
 pub fn simulator(config: SimulatorConfig, multicast: bool) -> Result<Simulator> {
     Simulator::from_config(config, multicast)
 }
 
-/// Makes a rank say that it runs on the host of this name.
+/// Makes a rank claim to run on the host of this name.
 pub fn on_host(mut options: GroupOptions, host: &str) -> GroupOptions {
     options.comm.host = Some(host.into());
     options
 }
 
-/// Makes the flag of an executor's packets wrap after this even number of calls.
+/// Makes the flag in an executor's LL packets wrap around after `calls` calls, which must be even.
 pub fn wrapping_after(mut options: ExecutorOptions, calls: u32) -> ExecutorOptions {
     options.last_call = calls - 1;
     options
 }
 
-/// Checks a plan in its internal form.
+/// Makes a plan from its internal form, with the usual checks.
 pub fn plan_of(program: Program) -> Result<Plan> {
     Plan::checking(program)
 }
 
-/// A plan's internal form.
+/// Returns a plan's internal form.
 pub fn program_of(plan: &Plan) -> &Program {
     plan.program()
 }
 
-/// Queues the kernel by which executors stage messages, on a grid of its own choice or of this many
-/// blocks of the greatest width, which then have the cache that a plan's do.
+/// Enqueues the copy kernel by which executors stage messages. Without `blocks` it gets its usual grid.
+/// With `blocks` it gets that many CTAs of the greatest width, and as much L1 cache as a plan's CTAs.
 ///
 /// # Safety
-/// Both ranges stay live until it has run. Their addresses and their length are even, and not 0.
+/// Both ranges must stay live until the kernel has run. Their addresses and their length must be even,
+/// and not 0.
 pub unsafe fn plain_copy(
     stream: (&Device, &Stream),
     [to, from]: [u64; 2],
@@ -56,16 +59,15 @@ pub unsafe fn plain_copy(
     let ((device, stream), bytes) = (stream, bytes as u64);
     let (from, to) = (DevPtr::new(from), DevPtr::new(to));
     let params = PlanCopyParams { from, to, from_stride: 0, to_stride: 0, bytes, parts: 1 };
-    let (chosen, threads) =
-        (plan::of_copy(device.info(), bytes, true), plan_copy.entry.largest_block());
+    let (chosen, threads) = (plan::of_copy(device.info(), bytes, true), copy.entry.largest_block());
     let config = blocks.map_or(chosen, |blocks| LaunchConfig { blocks, threads, ..chosen });
     let shared = if blocks.is_some() { SharedMemory::Quarter } else { SharedMemory::Most };
     let uses = Uses::new(device);
-    // SAFETY: the caller's duty.
-    unsafe { device.launch_with(uses.on(stream.into())?, (&plan_copy, shared), config, &params) }
+    // SAFETY: the caller has promised two live ranges, aligned to the 2 bytes that the kernel needs.
+    unsafe { device.launch_with(uses.on(stream.into())?, (&copy, shared), config, &params) }
 }
 
-/// Reads a buffer even though a call has failed, to show what that left there.
+/// Reads a buffer even though a call has failed, to show what the failed call left in it.
 pub fn read_unchecked<T: Pod>(buffer: &Buffer<T>, stream: &Stream) -> Result<Vec<T>> {
     buffer.read_unchecked(stream)
 }
@@ -73,21 +75,14 @@ pub fn read_unchecked<T: Pod>(buffer: &Buffer<T>, stream: &Stream) -> Result<Vec
 /// Replays a graph even though a call has failed, as an engine does with a graph of its own.
 ///
 /// # Safety
-/// As for [`Graph::launch`].
+/// The graph's operands must meet the conditions of [`Graph::launch`].
 pub unsafe fn replay_unchecked(graph: &Graph, stream: &Stream) -> Result<()> {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller has promised that no other thread uses or drops the graph's operands.
     unsafe { graph.launch_unchecked(stream.into()) }
 }
 
-/// Plants a fault: calls lose the barrier after which their operands may be overwritten.
-pub fn drop_last_barriers(group: &mut Group) -> Result<()> {
-    group.comm.workspace()?;
-    group.collectives.drops_last_barriers = true;
-    Ok(())
-}
-
-/// The same device with the plans of one multiprocessor, so that small tensors take the paths of
-/// large ones. It has the least shared memory of any GPU that the library runs on.
+/// A handle to the same device whose heuristics assume one SM, so that small tensors take the paths of
+/// large ones. It also claims the least shared memory of any GPU that the library runs on.
 pub fn tiny(device: &Device) -> Device {
     let shared_bytes = device.info().shared_bytes.min(99 << 10);
     device.with_info(crate::DeviceInfo {
@@ -97,12 +92,12 @@ pub fn tiny(device: &Device) -> Device {
     })
 }
 
-/// Keeps a scan from using the tensor memory accelerator.
+/// Keeps a scan from using TMA.
 pub fn never_in_bulk<T: Half>(scan: Scan<'_, T>) -> Scan<'_, T> {
     scan.never_in_bulk()
 }
 
-/// Lets a group use multicast without its test.
+/// Lets a group use multicast without the self-test.
 pub fn trusting_multicast(mut options: GroupOptions) -> GroupOptions {
     options.tests_multicast = false;
     options
@@ -132,7 +127,7 @@ pub fn free_bytes(_device: &Device) -> Result<Option<usize>> {
     }
 }
 
-/// C source that compiles only if `cuda.h` agrees with all that the library declares of the driver.
+/// C source that compiles only if `cuda.h` agrees with all the library's declarations of the driver.
 /// A build without `cuda` declares nothing.
 pub fn driver_assertions() -> Option<String> {
     cfg_select! {
@@ -141,7 +136,7 @@ pub fn driver_assertions() -> Option<String> {
     }
 }
 
-/// Describes 16-bit elements for bulk copies. `strides` are bytes, and the last axis is dense.
+/// Makes a TMA descriptor for 16-bit elements. `strides` count bytes, and the last axis is dense.
 pub fn tensor_map(
     device: &Device,
     address: u64,

@@ -21,7 +21,6 @@ impl DeviceId {
 pub(crate) fn random_id() -> u128 {
     let mut bytes = [0; 16];
     // The standard library's hash maps panic too on a system that has no random source.
-    rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-        .expect("the operating system provides random bytes");
+    getrandom::fill(&mut bytes).expect("the operating system provides random bytes");
     u128::from_le_bytes(bytes)
 }

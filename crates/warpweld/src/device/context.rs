@@ -25,7 +25,6 @@ pub(super) struct Resident {
     pub modules: Modules,
     /// The head of a list that only grows, so that a launch can search it without a lock.
     error_records: OnceLock<Box<ErrorRecord>>,
-    pub old: [OnceLock<Box<dyn std::any::Any + Send + Sync>>; 2],
 }
 
 /// The pinned words in which one family of kernels reports its errors.

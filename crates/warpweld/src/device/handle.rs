@@ -98,7 +98,6 @@ impl Device {
     /// A context has one such record for each type `F`. The first call allocates `words` zeroed words,
     /// and gives them to `flag`, whose result decodes them for [`check`](Self::check).
     #[inline]
-    #[allow(dead_code)]
     pub(crate) fn error_record<F: ErrorFlag + 'static>(
         &self,
         words: usize,
@@ -133,25 +132,5 @@ impl Device {
 impl std::fmt::Debug for Device {
     fn fmt(&self, formatter: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
         formatter.debug_tuple("Device").field(self.info()).finish()
-    }
-}
-
-// The two families move to `error_record`, and then these go.
-#[allow(dead_code)]
-impl Device {
-    pub(crate) fn bad_row_count<F: ErrorFlag + 'static>(
-        &self,
-    ) -> &std::sync::OnceLock<Arc<Watched<F>>> {
-        self.0.context.resident.old[0].get_or_init(Self::old::<F>).downcast_ref().unwrap()
-    }
-
-    pub(crate) fn table_errors<F: ErrorFlag + 'static>(
-        &self,
-    ) -> &std::sync::OnceLock<Arc<Watched<F>>> {
-        self.0.context.resident.old[1].get_or_init(Self::old::<F>).downcast_ref().unwrap()
-    }
-
-    fn old<F: ErrorFlag + 'static>() -> Box<dyn std::any::Any + Send + Sync> {
-        Box::new(std::sync::OnceLock::<Arc<Watched<F>>>::new())
     }
 }

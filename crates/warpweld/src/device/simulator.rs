@@ -11,8 +11,9 @@ use crate::error::Result;
 /// Every access is checked for bounds and alignment, and a deadlock is reported with who waits for
 /// what. Ranks may share a simulator, or have one each, in one process or in several.
 ///
-/// A fault stops the whole simulator, as a fault on a GPU ends its context. Every later call repeats
-/// the report, so nothing that the stopped kernels left behind can pass for a result.
+/// A race is reported once, by the wait for a kernel that took part in it, and later work runs and is
+/// checked as usual. What a GPU would fault or hang on, such as a bad address, a panic or a deadlock, is
+/// sticky, as in a CUDA context: every later call repeats the report.
 #[derive(Clone)]
 pub struct Simulator(SimulatedMachine);
 

@@ -135,7 +135,9 @@ impl Backend for SimulatedGpu {
     }
 
     fn synchronize_device(&self) -> Result<()> {
-        self.gpu.synchronize().map_err(failure)
+        // The callers are set-up and destructors, which would swallow the report of a race. This wait
+        // leaves the report for the user's next wait.
+        self.gpu.wait_idle().map_err(failure)
     }
 
     fn record(&self, stream: RawStream) -> Result<Box<dyn RawEvent>> {

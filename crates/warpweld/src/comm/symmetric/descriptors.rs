@@ -127,8 +127,7 @@ fn send(socket: &OwnedFd, reply: &Secret, descriptor: &OwnedFd) -> Result<(), Er
 impl Endpoint {
     fn random() -> io::Result<Self> {
         let mut bytes = [0u8; size_of::<Self>()];
-        rustix::rand::getrandom(&mut bytes, rustix::rand::GetRandomFlags::empty())
-            .map_err(|error| io::Error::other(error.to_string()))?;
+        getrandom::fill(&mut bytes).map_err(|error| io::Error::other(error.to_string()))?;
         Ok(bytemuck::cast(bytes))
     }
 
