@@ -1,50 +1,52 @@
-//! `warpweld plan`.
+//! `warpweld plan`, which checks and runs MSCCL++ plan files.
 
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 use clap::{Subcommand, ValueEnum};
-use safetensors::Dtype;
-use warpweld::plan::{ExecutorOptions, Packet, Plan, Reducible};
-use warpweld::{Bootstrap, Device, Group, GroupOptions, bf16, f16};
+use warpweld::plan::{ExecutorOptions, Packet, Plan};
+use warpweld::untyped::ExecuteArgs;
+use warpweld::{Bootstrap, DType, Device, Group, GroupOptions};
 
 use crate::devices::options::DeviceOptions;
 use crate::devices::ranks::{Parts, Ranks};
 use crate::devices::route::TransportName;
-use crate::files::say;
-use crate::files::{Destination, Files, Paths, Tensor};
+use crate::devices::tensor::DeviceTensor;
+use crate::files::{Destination, Files, Output, Paths, file_dtype, say};
 
-/// What a plan cannot do with its collective, or fixes by its own ops.
+/// Inputs that are refused, because a plan has no epilogue and its own ops fix the operator and the
+/// root.
 const UNSUPPORTED: &[&str] = &["gamma", "beta", "residual", "reduce_op", "root"];
+const DTYPES: &[DType] = &[DType::I32, DType::U32, DType::F16, DType::Bf16, DType::F32];
 
 #[derive(Subcommand)]
 pub enum Action {
-    /// Proves that a plan cannot hang or race, and computes its collective if it names a known
-    /// one. It needs no device.
+    /// Proves that a plan cannot hang or race, and that it computes its collective if it names a
+    /// known one. Needs no device.
     Check {
-        /// A JSON file, in either format.
+        /// An MSCCL++ plan, as a JSON file in either format.
         plan: PathBuf,
     },
-    /// Checks a plan, and runs it on `x`, whose first axis is the ranks. Writes each rank's output,
-    /// stacked, as `y`.
+    /// Checks a plan, and runs it on `x`, which has one row for each rank. Writes the ranks'
+    /// outputs, stacked, as `y`.
     Run(Arguments),
 }
 
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A JSON file, in either format.
+    /// An MSCCL++ plan, as a JSON file in either format.
     plan: PathBuf,
     #[command(flatten)]
     paths: Paths,
-    /// How wide the accesses to packets are.
+    /// The width of the accesses to LL packets.
     #[arg(long, value_enum, default_value_t = PacketName::Ll16)]
     packet: PacketName,
-    /// Receives the time of each op, as a Chrome trace.
+    /// Writes the time of each op to this file, as a Chrome trace.
     #[arg(long, value_name = "FILE")]
     trace: Option<PathBuf>,
-    /// `multicast` runs switch channels on the switch, which sums in no promised order.
+    /// With `multicast`, switch channels use NVLS, which sums in no guaranteed order.
     #[arg(long, value_enum, default_value_t = TransportName::Auto)]
     transport: TransportName,
 }
@@ -55,20 +57,10 @@ enum PacketName {
     Ll16,
 }
 
-pub fn run(choice: &DeviceOptions, action: &Action) -> Result<()> {
+pub fn run(device_options: &DeviceOptions, action: &Action) -> Result<()> {
     match action {
         Action::Check { plan } => describe(&load(plan)?),
-        Action::Run(arguments) => {
-            let job = Job::read(arguments)?;
-            match job.files.input.required("x")?.working_type() {
-                Dtype::I32 => job.run::<i32>(choice),
-                Dtype::U32 => job.run::<u32>(choice),
-                Dtype::F16 => job.run::<f16>(choice),
-                Dtype::BF16 => job.run::<bf16>(choice),
-                Dtype::F32 => job.run::<f32>(choice),
-                other => bail!("`x` has type {other}, but I32, U32, F16, BF16 or F32 is needed"),
-            }
-        }
+        Action::Run(arguments) => Job::read(arguments)?.run(device_options),
     }
 }
 
@@ -116,7 +108,7 @@ struct Job<'a> {
     plan: Plan,
     files: Files,
     trace_file: Option<Destination>,
-    /// Every rank gets the same.
+    /// The Chrome trace. Every rank receives the same text, so the first is kept.
     trace: OnceLock<String>,
 }
 
@@ -133,65 +125,70 @@ impl<'a> Job<'a> {
         Ok(Self { arguments, plan: load(plan)?, files, trace_file, trace: OnceLock::new() })
     }
 
-    fn run<T: Reducible>(&self, choice: &DeviceOptions) -> Result<()> {
-        let (count, x) = (self.plan.ranks(), self.files.input.required("x")?);
-        let (shape, dtype) = (x.shape, x.working_type());
+    fn run(&self, device_options: &DeviceOptions) -> Result<()> {
+        let (world, x) = (self.plan.ranks(), self.files.input.required("x")?);
+        let (shape, dtype) = (x.shape, x.compute_dtype(DTYPES)?);
         ensure!(
-            shape.len() >= 2 && shape[0] == count,
-            "`x` has shape {shape:?}, but the plan needs [{count}, elements]: a row for each rank"
+            shape.len() >= 2 && shape[0] == world,
+            "`x` has shape {shape:?}, but the plan needs [{world}, elements]: a row for each rank"
         );
         self.files.input.refuse_unread(UNSUPPORTED)?;
-        let rows = x.bytes_as(dtype)?;
-        let input_len = rows.len() / count / size_of::<T>();
+        let rows = x.bytes_as(file_dtype(dtype))?;
+        let input_len = rows.len() / world / dtype.bytes();
         let len = self.plan.output_len(input_len).context("a row of `x`")?;
         let ranks = Ranks::detect()?;
-        let devices = choice.resolve_with(self.arguments.transport == TransportName::Multicast)?;
+        let devices =
+            device_options.resolve_with(self.arguments.transport == TransportName::Multicast)?;
         let hosts = if ranks.launched().is_some() { "MPI processes" } else { "threads" };
-        let gathered = ranks.run(&devices, count, |device, bootstrap| {
+        let gathered = ranks.run(&devices, world, |device, bootstrap| {
             if bootstrap.rank() == 0 {
-                say(format!("{count} ranks as {hosts} on {}", devices.describe(device)))?;
+                say(format!("{world} ranks as {hosts} on {}", devices.describe(device)))?;
                 say_if_unchecked(&self.plan)?;
                 self.plan.size_limit().map(say).transpose()?;
             }
-            self.run_rank::<T>(device, bootstrap, &rows, len)
+            self.run_rank(device, bootstrap, dtype, &rows, len)
         })?;
         let Some(parts) = gathered else { return Ok(()) };
         if let Some((file, trace)) = self.trace_file.as_ref().zip(self.trace.get()) {
             file.write(trace.as_bytes())?;
         }
-        let shape = if len == input_len { shape } else { &[count, len] };
-        let y = Tensor { name: "y", dtype, shape, bytes: &parts.concat().concat() };
-        self.files.write(&[y], HashMap::new())
+        let shape = if len == input_len { shape } else { &[world, len] };
+        let y = Output { name: "y", dtype, shape: shape.into(), bytes: parts.concat().concat() };
+        self.files.write_outputs(&[y], HashMap::new())
     }
 
-    fn run_rank<T: Reducible>(
+    /// Runs the plan on this rank's row of `rows`, and returns its output of `len` elements.
+    fn run_rank(
         &self,
         device: &Device,
         bootstrap: &dyn Bootstrap,
+        dtype: DType,
         rows: &[u8],
         len: usize,
     ) -> Result<Parts> {
         let Arguments { packet, trace, transport, .. } = self.arguments;
         let row = rows.len() / bootstrap.size();
-        let x: Vec<T> = bytemuck::pod_collect_to_vec(&rows[bootstrap.rank() * row..][..row]);
-        let (stream, x, mut y) = (device.stream()?, device.upload(&x)?, device.zeros::<T>(len)?);
+        let own_row = &rows[bootstrap.rank() * row..][..row];
+        let x = DeviceTensor::from_bytes(device, dtype, &[row / dtype.bytes()], own_row)?;
+        let (stream, mut y) = (device.stream()?, DeviceTensor::zeros(device, dtype, &[len])?);
         let mut group =
             Group::new(device, bootstrap, &transport.apply(GroupOptions::new::<f32>(1, 1)))?;
-        let options = ExecutorOptions::new(row.max(len * size_of::<T>())).trace(trace.is_some());
+        let options = ExecutorOptions::new(row.max(len * dtype.bytes())).trace(trace.is_some());
         let mut executor = group.executor(bootstrap, std::slice::from_ref(&self.plan), &options)?;
-        let packet = match packet {
+        let mut call = ExecuteArgs::new(&mut executor, x.tensor()?, y.tensor_mut()?);
+        call.packet = match packet {
             PacketName::Ll8 => Packet::Ll8,
             PacketName::Ll16 => Packet::Ll16,
         };
-        let call = group.execute(&mut executor, x.view([x.len()])?, y.view_mut([len])?);
-        call.packet(packet).launch(&stream)?;
+        call.launch(&mut group, &stream)?;
         group.synchronize(&stream)?;
-        // No rank may free memory while another's kernel still needs its proxy.
+        // This barrier keeps a rank from freeing memory while another rank's kernel still needs its
+        // proxy.
         bootstrap.all_gather(&[0]).map_err(|error| anyhow!(error))?;
         if trace.is_some() {
             let trace = executor.chrome_trace(bootstrap, &stream)?;
             self.trace.get_or_init(|| trace);
         }
-        Ok(vec![bytemuck::pod_collect_to_vec(&y.read(&stream)?)])
+        Ok(vec![y.read(&stream)?])
     }
 }
