@@ -1,4 +1,6 @@
 //! The `warpweld` command. `docs/cli.md` is its manual.
+//!
+//! Each layer imports only from those before it: `files`, `devices`, `commands`, and this file.
 
 mod allocator;
 mod commands;
@@ -10,21 +12,23 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{all_reduce, bench, info, plan, quantize, ssd};
+use crate::commands::{all_reduce, bench, dequantize, info, plan, quantize, ssd};
+use crate::devices::options::{DeviceOptions, use_all_hardware_queues};
+use crate::devices::ranks::under_launcher;
 
 /// Runs and times warpweld's operations, on a GPU or on the CPU simulator.
 #[derive(Parser)]
 #[command(name = "warpweld", version)]
 struct Arguments {
     #[command(flatten)]
-    devices: devices::options::DeviceOptions,
+    devices: DeviceOptions,
     #[command(subcommand)]
     command: Command,
 }
 
 #[derive(Subcommand)]
 enum Command {
-    /// Describes the devices and the driver, and says why anything is off.
+    /// Describes the devices and the driver, and says why any feature is unavailable.
     Info {
         /// Prints JSON.
         #[arg(long)]
@@ -42,15 +46,15 @@ enum Command {
 
 #[derive(Subcommand)]
 enum Operation {
-    /// Sums `x` over its first axis, which is the ranks. Adds `residual` if there is one, and
-    /// with `gamma` applies RMSNorm, with `beta`.
+    /// Sums `x` over its first axis, which is the ranks. Then adds `residual` and applies RMSNorm with
+    /// `gamma` and `beta`, if the input has them.
     AllReduce(all_reduce::Arguments),
-    /// Quantizes `x` to INT8, FP8 or FP4, as `q` and `scale`.
-    Quantize(quantize::encode::Arguments),
-    /// Decodes what `quantize` or `all-reduce --quant` wrote, as `x`.
-    Dequantize(quantize::decode::Arguments),
-    /// Runs the Mamba-2 scan, its last stage, its decode step, or its convolution and norm. The
-    /// parameter `kind` chooses: `scan`, `stage`, `decode` or `conv_norm`.
+    /// Quantizes `x` to INT8, FP8 or FP4, and writes `q` and `scale`.
+    Quantize(quantize::Arguments),
+    /// Dequantizes a file that `quantize` or `all-reduce --quant` wrote, and writes `x`.
+    Dequantize(dequantize::Arguments),
+    /// Runs a Mamba-2 operation: the scan, the chunk scan alone, the decode step, or the convolution and
+    /// norm. The input's parameter `kind` chooses: `scan`, `stage`, `decode` or `conv_norm`.
     Ssd(files::Paths),
 }
 
@@ -66,20 +70,22 @@ fn main() -> ExitCode {
     let matches = in_any_case(Arguments::command()).get_matches();
     let Arguments { devices, command } =
         Arguments::from_arg_matches(&matches).unwrap_or_else(|usage| usage.exit());
-    devices::options::widen_connections();
+    // A launched process is only one rank, and under MPS it would use up the queues of the others.
+    if !under_launcher() {
+        // SAFETY: nothing has started a thread yet.
+        unsafe { use_all_hardware_queues() };
+    }
     let outcome = match command {
         Command::Info { json } => info::run(&devices, json),
         Command::Run(Operation::AllReduce(arguments)) => all_reduce::run(&devices, &arguments),
-        Command::Run(Operation::Quantize(arguments)) => quantize::encode::run(&devices, &arguments),
-        Command::Run(Operation::Dequantize(arguments)) => {
-            quantize::decode::run(&devices, &arguments)
-        }
+        Command::Run(Operation::Quantize(arguments)) => quantize::run(&devices, &arguments),
+        Command::Run(Operation::Dequantize(arguments)) => dequantize::run(&devices, &arguments),
         Command::Run(Operation::Ssd(arguments)) => ssd::run(&devices, &arguments),
         Command::Plan(action) => plan::run(&devices, &action),
         Command::Bench(arguments) => bench::run(&devices, &arguments),
     };
     let Err(error) = outcome else { return ExitCode::SUCCESS };
-    // One write, so that the messages of several ranks do not interleave.
+    // The message is one write, so that those of several ranks do not interleave.
     let _ = std::io::stderr().write_all(format!("error: {error:#}\n").as_bytes());
     ExitCode::FAILURE
 }

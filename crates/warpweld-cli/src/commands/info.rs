@@ -1,4 +1,4 @@
-//! `warpweld info`.
+//! `warpweld info`, which describes the driver and the devices, and tries each way to share memory.
 
 use anyhow::Result;
 use serde_json::{Value, json};
@@ -10,36 +10,38 @@ use warpweld::{
 use crate::devices::options::DeviceOptions;
 use crate::files::say;
 
-/// Each way of sharing, with its key in JSON and its name in text.
-const WAYS: [(Sharing, &str, &str); 4] = [
+/// Each method of sharing memory between ranks, with its key in JSON and its name in text.
+const SHARING_METHODS: [(Sharing, &str, &str); 4] = [
     (Sharing::InProcess, "in_process", "in one process"),
     (Sharing::Fabric, "fabric", "by fabric handles"),
     (Sharing::Descriptors, "descriptors", "by file descriptors"),
     (Sharing::LegacyIpc, "legacy_ipc", "by legacy IPC"),
 ];
 
-pub fn run(choice: &DeviceOptions, as_json: bool) -> Result<()> {
-    let devices = choice.resolve()?;
+pub fn run(options: &DeviceOptions, as_json: bool) -> Result<()> {
+    let devices = options.resolve()?;
     let opened = devices.open(0..devices.count())?;
-    let all: Vec<&DeviceInfo> = opened.iter().map(Device::info).collect();
+    let infos: Vec<&DeviceInfo> = opened.iter().map(Device::info).collect();
     let no_gpu = devices.no_gpu.as_ref().map(ToString::to_string);
-    let driver = all[0].driver_version.map(|cuda| format!("{}.{}", cuda / 1000, cuda % 1000 / 10));
+    let driver =
+        infos[0].driver_version.map(|cuda| format!("{}.{}", cuda / 1000, cuda % 1000 / 10));
     let (cuda, mpi) = (cfg!(feature = "cuda"), cfg!(feature = "mpi"));
-    let obstacles = WAYS.map(|(way, ..)| obstacle(&opened, way, Transport::PeerToPeer));
-    let no_multicast = obstacle(&opened, Sharing::Auto, Transport::Multicast);
+    let failures =
+        SHARING_METHODS.map(|(sharing, ..)| try_group(&opened, sharing, Transport::PeerToPeer));
+    let no_multicast = try_group(&opened, Sharing::Auto, Transport::Multicast);
     if as_json {
-        let sharing = WAYS.iter().zip(obstacles).map(|(&(_, key, _), obstacle)| {
-            (key, json!({ "works": obstacle.is_none(), "why_not": obstacle }))
+        let sharing = SHARING_METHODS.iter().zip(failures).map(|(&(_, key, _), failure)| {
+            (key, json!({ "works": failure.is_none(), "why_not": failure }))
         });
-        let describe = |info: &&DeviceInfo| describe(info, all.len(), no_multicast.as_deref());
+        let describe = |info: &&DeviceInfo| describe(info, infos.len(), no_multicast.as_deref());
         let report = json!({
             "version": env!("CARGO_PKG_VERSION"),
             "features": { "cuda": cuda, "mpi": mpi },
-            "device": if all[0].simulated { "sim" } else { "cuda" },
+            "device": if infos[0].simulated { "sim" } else { "cuda" },
             "no_gpu_because": no_gpu,
             "driver": driver,
             "sharing": sharing.collect::<Value>(),
-            "devices": all.iter().map(describe).collect::<Vec<_>>(),
+            "devices": infos.iter().map(describe).collect::<Vec<_>>(),
         });
         return say(format!("{report:#}"));
     }
@@ -55,34 +57,34 @@ pub fn run(choice: &DeviceOptions, as_json: bool) -> Result<()> {
         (None, Some(reason)) => format!("driver: not used ({reason})"),
         (None, None) => "driver: not used (the simulator was asked for)".into(),
     })?;
-    for (ordinal, info) in all.iter().enumerate() {
+    for (ordinal, info) in infos.iter().enumerate() {
         say(format!("device {ordinal}: {}", info.name))?;
         say(format!("  compute capability: {}", capability(info)))?;
         say(format!("  multiprocessors: {}", info.multiprocessors))?;
         say(format!("  PTX target: {}", info.target))?;
-        say(format!("  peer access: {}", peer_access(info, all.len())))?;
+        say(format!("  peer access: {}", peer_access(info, infos.len())))?;
     }
-    for ((.., name), obstacle) in WAYS.iter().zip(obstacles) {
-        say(format!("sharing {name}: {}", verdict(obstacle)))?;
+    for ((.., name), failure) in SHARING_METHODS.iter().zip(failures) {
+        say(format!("sharing {name}: {}", verdict(failure)))?;
     }
     say(format!("multicast: {}", verdict(no_multicast)))
 }
 
-/// Why a group with a thread for each device cannot be made this way.
-fn obstacle(devices: &[Device], sharing: Sharing, transport: Transport) -> Option<String> {
+/// Tries to make a group with one thread for each device. Returns the reason if that fails.
+fn try_group(devices: &[Device], sharing: Sharing, transport: Transport) -> Option<String> {
     let options = GroupOptions::new::<bf16>(1, 4096).sharing(sharing).transport(transport);
-    let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
+    let results = ThreadBootstrap::run(devices.len(), |bootstrap| {
         Group::new(&devices[bootstrap.rank()], &bootstrap, &options).map(drop)
     });
-    match ends.and_then(|ends| ends.into_iter().collect()) {
+    match results.and_then(|results| results.into_iter().collect()) {
         Ok(()) => None,
         Err(Error::Unavailable { cause, .. }) => Some(cause),
         Err(error) => Some(error.to_string()),
     }
 }
 
-fn verdict(obstacle: Option<String>) -> String {
-    obstacle.map_or("works".into(), |cause| format!("off ({cause})"))
+fn verdict(failure: Option<String>) -> String {
+    failure.map_or("works".into(), |cause| format!("off ({cause})"))
 }
 
 fn describe(info: &DeviceInfo, devices: usize, no_multicast: Option<&str>) -> Value {

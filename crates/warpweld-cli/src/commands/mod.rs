@@ -2,6 +2,7 @@
 
 pub mod all_reduce;
 pub mod bench;
+pub mod dequantize;
 pub mod info;
 pub mod plan;
 pub mod quantize;

@@ -7,19 +7,20 @@ use clap::ValueEnum;
 use warpweld::{Device, Error, Simulator, Target};
 
 /// The most hardware queues that the driver gives a process on one GPU.
-const CONNECTIONS: usize = 32;
-/// With as many ranks as queues, two ranks sometimes get the same one.
-const RANKS_PER_GPU: usize = CONNECTIONS / 2;
+const HARDWARE_QUEUES: usize = 32;
+/// With as many ranks as queues, two ranks sometimes get the same queue. So only half are used.
+const RANKS_PER_GPU: usize = HARDWARE_QUEUES / 2;
 
+// The flags that every subcommand takes. A doc comment here would become the command's description.
 #[derive(clap::Args)]
 pub struct DeviceOptions {
     /// Where to run. `auto` takes the simulator only if there is no GPU at all.
     #[arg(long, global = true, value_enum, default_value_t = Kind::Auto)]
     device: Kind,
-    /// Runs the code of this architecture, in place of the device's own.
+    /// Runs the kernels that were compiled for this architecture, in place of the device's own.
     #[arg(long, global = true, value_enum)]
     target: Option<Architecture>,
-    /// Decides the order in which the simulator runs threads.
+    /// Seeds the order in which the simulator runs threads.
     #[arg(long, global = true, default_value_t = 0)]
     seed: u64,
 }
@@ -47,7 +48,7 @@ enum Architecture {
 pub struct Devices {
     source: Source,
     target: Option<Architecture>,
-    /// Why `auto` took the simulator.
+    /// The reason why `auto` took the simulator.
     pub no_gpu: Option<Error>,
 }
 
@@ -57,18 +58,19 @@ enum Source {
 }
 
 impl DeviceOptions {
+    /// Finds the GPUs, or makes a simulator.
     pub fn resolve(&self) -> Result<Devices> {
         self.resolve_with(false)
     }
 
-    /// Opens the first device, and says which it is.
+    /// Opens the first device, and prints its name.
     pub fn open_one(&self) -> Result<Device> {
         let devices = self.resolve()?;
         let device = devices.open(0..1)?.remove(0);
         crate::files::say(format!("on {}", devices.describe(&device))).map(|()| device)
     }
 
-    /// As [`Self::resolve`], with a simulator that has multicast or not.
+    /// As [`Self::resolve`], but a simulator has NVLS multicast if `multicast` is true.
     pub fn resolve_with(&self, multicast: bool) -> Result<Devices> {
         let make = if multicast { Simulator::with_multicast } else { Simulator::new };
         let simulator = || make(self.seed).map(Source::Simulator);
@@ -84,7 +86,7 @@ impl DeviceOptions {
 }
 
 impl Devices {
-    /// How many there are. The simulator counts as one, and makes as many as are opened.
+    /// The number of devices. The simulator counts as one, but can open any number.
     pub fn count(&self) -> usize {
         match self.source {
             Source::Gpus(count) => count,
@@ -92,7 +94,7 @@ impl Devices {
         }
     }
 
-    /// A device for each of this process's ranks, which take the GPUs in turn.
+    /// Opens a device for each of this process's ranks. The ranks take the GPUs round-robin.
     pub fn open(&self, ranks: Range<usize>) -> Result<Vec<Device>> {
         let mut devices: Vec<Device> = Vec::new();
         for (index, rank) in ranks.enumerate() {
@@ -115,7 +117,7 @@ impl Devices {
         Ok(devices)
     }
 
-    /// Names a device, with the reason if it stands in for a GPU.
+    /// Names a device. If the simulator stands in for a GPU, this also says why.
     pub fn describe(&self, device: &Device) -> String {
         let reason = self.no_gpu.as_ref().map(|error| format!("; {error}"));
         format!("{}{}", device.info(), reason.unwrap_or_default())
@@ -132,13 +134,15 @@ impl Devices {
     }
 }
 
-/// Ranks that share a GPU wait for each other, so their streams must not share a hardware queue.
-/// A launched process is one rank, and under MPS would use up the queues of the others.
-/// `main` calls this first.
-pub fn widen_connections() {
+/// Asks the driver for all of its hardware queues, unless the user has chosen a number. Ranks that share a
+/// GPU wait for each other, so their streams must not share a queue.
+///
+/// # Safety
+/// The process must have no other thread, because this sets an environment variable.
+pub unsafe fn use_all_hardware_queues() {
     const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if std::env::var_os(VARIABLE).is_none() && !crate::devices::ranks::under_launcher() {
-        // SAFETY: there is no other thread yet.
-        unsafe { std::env::set_var(VARIABLE, CONNECTIONS.to_string()) };
+    if std::env::var_os(VARIABLE).is_none() {
+        // SAFETY: the caller has promised that no other thread exists to read the environment.
+        unsafe { std::env::set_var(VARIABLE, HARDWARE_QUEUES.to_string()) };
     }
 }

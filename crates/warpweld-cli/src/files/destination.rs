@@ -1,4 +1,4 @@
-//! A file to be written. It appears whole or not at all, and never in place of an input.
+//! Writes an output file. It appears whole or not at all, and never replaces an input.
 
 use std::fs::{self, File, Metadata, Permissions};
 use std::io::{self, Write};
@@ -13,21 +13,22 @@ use anyhow::{Context, Result, bail, ensure};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::{flag, low_level};
 
-/// How much is written between two looks for a signal.
-const PIECE_BYTES: usize = 8 << 20;
+/// The bytes that are written between two checks for a signal.
+const CHUNK_BYTES: usize = 8 << 20;
 
 static STDOUT_IS_TAKEN: AtomicBool = AtomicBool::new(false);
 
-/// Whether a result goes to standard output, so that nothing else may.
+/// Whether a result goes to standard output, so that nothing else may be printed there.
 pub fn is_stdout_taken() -> bool {
     STDOUT_IS_TAKEN.load(SeqCst)
 }
 
+/// A checked path to which a file will be written.
 pub struct Destination {
-    /// As the user spelled it.
+    /// The path as the user spelled it.
     path: PathBuf,
-    place: Place,
-    /// Of the file that is there already.
+    kind: Kind,
+    /// The identity of the file that is already at that path.
     identity: Option<Identity>,
 }
 
@@ -39,12 +40,13 @@ fn identity(file: &Metadata) -> Identity {
 }
 
 #[derive(PartialEq)]
-enum Place {
-    /// Opening its path afresh would lose the position that the shell gave it.
+enum Kind {
+    /// Standard output. Opening its path again would lose the position that the shell gave it.
     Stdout,
-    /// A pipe, a device, or an open file that has no name. A rename would not reach it.
+    /// A pipe, a device, or an open file that has no name. It is written directly, because a rename
+    /// cannot replace it.
     Stream,
-    /// A regular file's path, with no link in it.
+    /// A regular file, which is replaced by a rename. The path has no links in it.
     File(PathBuf),
 }
 
@@ -52,53 +54,56 @@ impl Destination {
     /// Refuses a path that is one of `inputs`, or that is protected against writing.
     pub fn new<'a>(path: &Path, inputs: impl IntoIterator<Item = &'a Path>) -> Result<Self> {
         let old = fs::metadata(path).ok();
-        let place = Self::place(path, old.as_ref(), inputs);
-        let place = place.with_context(|| format!("cannot write {}", path.display()))?;
-        Ok(Self { path: path.into(), place, identity: old.as_ref().map(identity) })
+        let kind = Self::kind(path, old.as_ref(), inputs);
+        let kind = kind.with_context(|| format!("cannot write {}", path.display()))?;
+        Ok(Self { path: path.into(), kind, identity: old.as_ref().map(identity) })
     }
 
-    fn place<'a>(
+    fn kind<'a>(
         path: &Path,
         old: Option<&Metadata>,
         inputs: impl IntoIterator<Item = &'a Path>,
-    ) -> Result<Place> {
-        let Some(old) = old else { return new_file(path).map(Place::File) };
-        let is_it =
+    ) -> Result<Kind> {
+        let Some(old) = old else { return new_file(path).map(Kind::File) };
+        let is_output =
             |file: io::Result<Metadata>| file.is_ok_and(|file| identity(&file) == identity(old));
         ensure!(!old.is_dir(), "it is a folder");
         let mut inputs = inputs.into_iter().filter(|_| old.is_file());
-        if let Some(input) = inputs.find(|input| is_it(fs::metadata(input))) {
+        if let Some(input) = inputs.find(|input| is_output(fs::metadata(input))) {
             bail!("it is the input {}; choose another output", input.display());
         }
-        if is_it(io::stdout().as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata()))
-        {
+        if is_output(
+            io::stdout().as_fd().try_clone_to_owned().and_then(|fd| File::from(fd).metadata()),
+        ) {
             STDOUT_IS_TAKEN.store(true, SeqCst);
-            return Ok(Place::Stdout);
+            return Ok(Kind::Stdout);
         }
         if !old.is_file() {
-            return Ok(Place::Stream);
+            return Ok(Kind::Stream);
         }
-        // A rename asks only for the right to change the folder, and root may open any file.
+        // Protection needs both checks: a rename ignores the file's permissions, and root can open
+        // any file.
         ensure!(!old.permissions().readonly(), "it is read-only");
         File::options().write(true).open(path)?;
-        Ok(fs::canonicalize(path).map_or(Place::Stream, Place::File))
+        Ok(fs::canonicalize(path).map_or(Kind::Stream, Kind::File))
     }
 
+    /// Whether both would write the same file.
     pub fn is_same_as(&self, other: &Self) -> bool {
-        self.identity == other.identity && (self.identity.is_some() || self.place == other.place)
+        self.identity == other.identity && (self.identity.is_some() || self.kind == other.kind)
     }
 
     pub fn write(&self, bytes: &[u8]) -> Result<()> {
-        match &self.place {
-            Place::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
-            Place::Stream => fs::write(&self.path, bytes),
-            Place::File(path) => Signals::defer(|is_stopped| replace(path, bytes, is_stopped)),
+        match &self.kind {
+            Kind::Stdout => io::stdout().write_all(bytes).and_then(|()| io::stdout().flush()),
+            Kind::Stream => fs::write(&self.path, bytes),
+            Kind::File(path) => Signals::defer(|is_stopped| replace(path, bytes, is_stopped)),
         }
         .with_context(|| format!("cannot write {}", self.path.display()))
     }
 }
 
-/// Where a file that does not exist yet would be made. Its path may be a link that dangles.
+/// The real path of a file that does not exist yet. `path` may be a dangling link.
 fn new_file(path: &Path) -> Result<PathBuf> {
     match fs::metadata(path) {
         Err(error) if error.kind() != io::ErrorKind::NotFound => return Err(error.into()),
@@ -112,18 +117,19 @@ fn new_file(path: &Path) -> Result<PathBuf> {
     }
 }
 
+/// Writes a temporary file beside `path`, and renames it. It gives up as soon as `is_stopped`.
 fn replace(path: &Path, bytes: &[u8], is_stopped: &dyn Fn() -> bool) -> io::Result<()> {
     let permissions =
         path.metadata().map_or(Permissions::from_mode(0o666), |old| old.permissions());
     let mut file =
         tempfile::Builder::new().permissions(permissions).tempfile_in(path.with_file_name(""))?;
-    let go_on = || if is_stopped() { Err(io::ErrorKind::Interrupted) } else { Ok(()) };
-    for piece in bytes.chunks(PIECE_BYTES) {
-        go_on()?;
-        file.write_all(piece)?;
+    let check_signals = || if is_stopped() { Err(io::ErrorKind::Interrupted) } else { Ok(()) };
+    for chunk in bytes.chunks(CHUNK_BYTES) {
+        check_signals()?;
+        file.write_all(chunk)?;
     }
     file.as_file().sync_all()?;
-    go_on()?;
+    check_signals()?;
     file.persist(path)?;
     Ok(())
 }
@@ -142,14 +148,15 @@ impl Signals {
             flag::register_usize(signal, Arc::clone(&signals.received), signal as usize)?;
             flag::register_conditional_default(signal, Arc::clone(&signals.may_end_at_once))?;
         }
-        // After a hang-up the file is finished, as under `nohup`. Past `ulimit -f` the write fails.
+        // These two are ignored. After a hang-up the file is finished, as under `nohup`. Beyond
+        // `ulimit -f`, the write fails with an error.
         for signal in [SIGHUP, SIGXFSZ] {
             flag::register(signal, Arc::default())?;
         }
         Ok(signals)
     }
 
-    /// Runs `work`, which can ask whether a signal has come. That signal then ends the process.
+    /// Runs `work`, which can ask whether a signal has come. Afterwards, that signal ends the process.
     fn defer(work: impl FnOnce(&dyn Fn() -> bool) -> io::Result<()>) -> io::Result<()> {
         static SIGNALS: LazyLock<io::Result<Signals>> = LazyLock::new(Signals::register);
         let signals = SIGNALS.as_ref().map_err(io::Error::kind)?;

@@ -1,4 +1,4 @@
-//! An input file, which remembers what an operation has asked it for.
+//! An input file. It remembers which names were looked up, so that `unread` can report the rest.
 
 use std::collections::BTreeMap;
 use std::fmt::{self, Display};
@@ -11,30 +11,33 @@ use anyhow::{Context, Result, anyhow, ensure};
 use safetensors::tensor::Metadata;
 use safetensors::{SafeTensorError, SafeTensors};
 
-use super::{Tensor, Value, unread};
+use super::tensor::Tensor;
+use super::value::Value;
 
-/// A file starts with the length of its header.
+/// A safetensors file starts with the length of its header, in this many bytes.
 pub(super) const LENGTH_BYTES: usize = size_of::<u64>();
 /// The metadata key whose JSON object holds the parameters.
 const PARAMS: &str = "params";
-/// Other tools describe a file under these keys. They serve for what is given nowhere else.
+/// Other tools describe a file under these keys. Their fields supply any parameter that is given
+/// nowhere else.
 const DESCRIPTIONS: [&str; 2] = ["parameters", "config"];
 
+/// The contents of a safetensors file.
 pub struct Input {
     bytes: Vec<u8>,
     data_start: usize,
     header: Metadata,
     pub(super) entries: Vec<Entry>,
-    /// Every name that was asked for, and whether the file had it.
+    /// Every name that was looked up, and whether the file had it.
     asked: Mutex<BTreeMap<String, bool>>,
 }
 
 /// A tensor, a metadata key, or a field of an object in the metadata.
 pub(super) struct Entry {
     pub name: String,
-    /// The metadata key of the object, if it is a field.
+    /// For a field, the metadata key of its object.
     object: Option<String>,
-    /// `None` for a tensor.
+    /// The value of a key or a field. A tensor has none.
     pub value: Option<Value>,
     pub is_ignored: bool,
     is_read: AtomicBool,
@@ -45,6 +48,7 @@ impl Entry {
         self.is_read.load(Ordering::Relaxed)
     }
 
+    /// Whether this is a field of one of the [`DESCRIPTIONS`].
     pub fn is_description(&self) -> bool {
         self.object.as_ref().is_some_and(|key| key != PARAMS)
     }
@@ -61,6 +65,7 @@ impl Display for Entry {
     }
 }
 
+/// Lists the tensors and then the metadata, each in alphabetical order.
 fn entries(header: &Metadata, ignored: &[String]) -> Result<Vec<Entry>> {
     let entry = |name: String, object, value| Entry {
         is_ignored: ignored.contains(&name),
@@ -93,7 +98,7 @@ fn entries(header: &Metadata, ignored: &[String]) -> Result<Vec<Entry>> {
 }
 
 impl Input {
-    /// What has one of the `ignored` names counts as absent.
+    /// Reads a file. Entries that have one of the `ignored` names count as absent.
     pub(super) fn read(path: &Path, ignored: &[String]) -> Result<Self> {
         let bytes = fs::read(path).with_context(|| format!("cannot read {}", path.display()))?;
         let (header_bytes, header) = SafeTensors::read_metadata(&bytes).map_err(|error| {
@@ -114,7 +119,7 @@ impl Input {
         self.asked.lock().unwrap_or_else(PoisonError::into_inner)
     }
 
-    /// The entries of this name that are `wanted`. From now on they count as read.
+    /// Finds the entries of this name that are `wanted`, and marks them as read.
     fn take(&self, name: &str, wanted: impl Fn(&Entry) -> bool) -> Vec<&Entry> {
         let named = self.entries.iter().filter(|entry| entry.name == name && !entry.is_ignored);
         let taken: Vec<_> = named.filter(|entry| wanted(entry)).collect();
@@ -123,12 +128,15 @@ impl Input {
         taken
     }
 
-    /// Unlike [`Self::tensor`], this does not count as reading it.
+    /// Whether the file has this tensor. Unlike [`Self::tensor`], this does not mark it as read.
     pub fn has_tensor(&self, name: &str) -> bool {
-        self.entries.iter().any(|it| it.name == name && it.value.is_none() && !it.is_ignored)
+        self.entries
+            .iter()
+            .any(|entry| entry.name == name && entry.value.is_none() && !entry.is_ignored)
     }
 
-    /// Ask only for what will be used, because it is then neither refused nor listed.
+    /// Finds a tensor and marks it as read. Ask only for tensors that will be used, because one that is
+    /// marked is neither refused nor listed.
     pub fn tensor<'a>(&'a self, name: &'a str) -> Option<Tensor<'a>> {
         self.take(name, |entry| entry.value.is_none()).first()?;
         let info = self.header.info(name)?;
@@ -136,6 +144,7 @@ impl Input {
         Some(Tensor { name, dtype: info.dtype, shape: &info.shape, bytes })
     }
 
+    /// As [`Self::tensor`], but a missing tensor is an error that lists those that the file has.
     pub fn required<'a>(&'a self, name: &'a str) -> Result<Tensor<'a>> {
         self.tensor(name).with_context(|| {
             let tensors = self.entries.iter().filter(|entry| entry.value.is_none());
@@ -145,13 +154,14 @@ impl Input {
         })
     }
 
-    /// An entry of the metadata.
-    pub fn note(&self, key: &str) -> Option<&str> {
+    /// The text under a key of the metadata.
+    pub fn metadata(&self, key: &str) -> Option<&str> {
         self.take(key, |entry| entry.value.is_some() && entry.object.is_none()).first()?;
         self.header.metadata().as_ref()?.get(key).map(String::as_str)
     }
 
-    /// A field of `params`, a metadata key or a tensor. If there are several, they must agree.
+    /// Reads a parameter from a field of `params`, a metadata key or a tensor. If the file has several of
+    /// those, they must agree. `read` parses a value, and `what` tells the user which values it takes.
     pub fn parameter<T: PartialEq>(
         &self,
         name: &str,
@@ -180,11 +190,12 @@ impl Input {
         Ok(first.map(|(.., found)| found))
     }
 
-    /// Whether something of this name was found, even if it was null.
+    /// Whether an earlier look-up of this name found an entry, even a null one.
     pub fn has_read(&self, name: &str) -> bool {
         self.asked().get(name) == Some(&true)
     }
 
+    /// A boolean parameter, which is false if absent. 1 and 0 also serve.
     pub fn flag(&self, name: &str) -> Result<bool> {
         let bit = |value: &Value| value.count().filter(|&bit| bit <= 1).map(|bit| bit == 1);
         let flag = self.parameter(name, "true or false", |value| value.flag().or(bit(value)))?;
@@ -195,14 +206,14 @@ impl Input {
         self.parameter(name, "a number", Value::float)
     }
 
-    /// A lower and an upper bound.
+    /// A parameter that holds a lower and an upper bound.
     pub fn bounds(&self, name: &str) -> Result<Option<[f32; 2]>> {
         self.parameter(name, "[low, high], of shape [2]", |value| {
             value.items(Value::float)?.try_into().ok().filter(|[low, high]: &[f32; 2]| low <= high)
         })
     }
 
-    /// A number that can be a scale.
+    /// A parameter that can serve as a scale in either direction.
     pub fn scale(&self, name: &str) -> Result<Option<f32>> {
         self.parameter(name, "one positive number that is finite, as its reciprocal is", |value| {
             value
@@ -213,11 +224,5 @@ impl Input {
 
     pub fn required_scale(&self, name: &str) -> Result<f32> {
         self.scale(name)?.with_context(|| format!("the input has no `{name}`"))
-    }
-
-    /// Call this once all operands have been asked for. It refuses another name for one of them, and
-    /// any name for one of the `unsupported`, which are operands that would change the result.
-    pub fn refuse_unread(&self, unsupported: &[&str]) -> Result<()> {
-        unread::refuse(self, unsupported)
     }
 }

@@ -1,90 +1,24 @@
-//! The safetensors file that an operation reads, and the one that it writes.
+//! The safetensors files that the command reads and writes, and the lines that it prints.
+//!
+//! This is the command's lowest layer. It opens no device.
 
 mod console;
 mod destination;
 mod dtype;
 mod input;
 mod output;
+mod paths;
 pub mod quantized;
 mod tensor;
 mod unread;
 mod value;
-
-use std::collections::HashMap;
-use std::path::{Path, PathBuf};
-
-use anyhow::Result;
-use safetensors::tensor::TensorView;
 
 pub use console::say;
 pub use destination::Destination;
 pub use dtype::file_dtype;
 pub use input::Input;
 pub use output::Output;
+pub use paths::{Files, Paths};
 pub use tensor::{Tensor, without_ones};
 pub use unread::pass_over;
 pub use value::Value;
-
-#[derive(clap::Args)]
-#[group(skip)]
-pub struct Paths {
-    /// The safetensors file to read.
-    pub input: PathBuf,
-    /// The safetensors file to write.
-    #[arg(short, long)]
-    output: PathBuf,
-    /// Passes over the input's tensor, parameter or metadata key of this name. It can be repeated.
-    #[arg(long, value_name = "NAME")]
-    ignore: Vec<String>,
-}
-
-pub struct Files {
-    pub input: Input,
-    pub output: Destination,
-}
-
-impl Paths {
-    /// Reads the input, if the output would destroy neither it nor `also_read`.
-    pub fn open(&self, also_read: Option<&Path>) -> Result<Files> {
-        let output = Destination::new(&self.output, also_read.into_iter().chain([&*self.input]))?;
-        Ok(Files { input: Input::read(&self.input, &self.ignore)?, output })
-    }
-}
-
-impl Files {
-    /// Lists what the operation did not read, and writes its results.
-    pub fn write_outputs(
-        &self,
-        outputs: &[Output],
-        metadata: HashMap<String, String>,
-    ) -> Result<()> {
-        let tensors = outputs.iter().map(|Output { name, dtype, shape, bytes }| Tensor {
-            name,
-            dtype: file_dtype(*dtype),
-            shape,
-            bytes,
-        });
-        self.write(&tensors.collect::<Vec<_>>(), metadata)
-    }
-
-    /// Lists what the operation passed over, and writes its results.
-    pub fn write(&self, tensors: &[Tensor<'_>], metadata: HashMap<String, String>) -> Result<()> {
-        unread::list(&self.input);
-        let mut views = Vec::new();
-        for Tensor { name, dtype, shape, bytes } in tensors {
-            views.push((name, TensorView::new(*dtype, shape.to_vec(), bytes)?));
-        }
-        let mut file = safetensors::serialize(views, Some(metadata))?;
-        sort_header(&mut file)?;
-        self.output.write(&file)
-    }
-}
-
-/// safetensors writes the metadata in a hash map's order, which would make equal runs' files differ.
-fn sort_header(file: &mut [u8]) -> Result<()> {
-    let (length, rest) = file.split_at_mut(input::LENGTH_BYTES);
-    let header = &mut rest[..u64::from_le_bytes(length.try_into()?) as usize];
-    let mut sorted: serde_json::Value = serde_json::from_slice(header)?;
-    sorted.sort_all_objects();
-    Ok(serde_json::to_writer(header, &sorted)?)
-}

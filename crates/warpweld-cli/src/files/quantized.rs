@@ -4,15 +4,14 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use safetensors::Dtype;
 use warpweld::{DType, Format, ScaleLayout};
 
-use super::dtype::file_dtype;
 use super::input::Input;
 
-/// Of the file's format. Every release reads all earlier ones.
+/// The version of the file format. Every release reads all earlier versions.
 const VERSION: &str = "1";
 
+/// A [`Format`], as flags and metadata name it.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum FormatName {
     Int8,
@@ -26,6 +25,7 @@ pub enum FormatName {
     Mxfp8,
 }
 
+/// A [`ScaleLayout`], as flags and metadata name it.
 #[derive(Clone, Copy, PartialEq, ValueEnum)]
 pub enum LayoutName {
     Linear,
@@ -38,13 +38,11 @@ pub enum LayoutName {
     Packed,
 }
 
-/// The type and the shape of one of the file's tensors.
-pub type Part = (Dtype, Vec<usize>);
-
+/// What a file's metadata says about its quantized tensor.
 pub struct QuantizedSpec {
     pub format: FormatName,
     pub layout: LayoutName,
-    /// Of the values.
+    /// The shape of the values before they were quantized.
     pub shape: Vec<usize>,
 }
 
@@ -53,40 +51,42 @@ fn name(value: impl ValueEnum) -> String {
 }
 
 impl QuantizedSpec {
+    /// Reads the metadata that [`Self::metadata`] wrote.
     pub fn read(input: &Input) -> Result<Self> {
         let remedy = "give a file that `run quantize` wrote";
-        let note = |key| {
+        let required = |key| {
             input
-                .note(key)
+                .metadata(key)
                 .with_context(|| format!("the input's metadata has no `{key}`; {remedy}"))
         };
-        // Which operation wrote the file makes no difference.
-        input.note("operation");
+        // It does not matter which operation wrote the file. The look-up only marks the key as read.
+        input.metadata("operation");
         let unknown =
             |key| move |why| anyhow!("the metadata's `{key}` is not known ({why}); {remedy}");
-        let (format, version) = (note("format")?, input.note("version").unwrap_or(VERSION));
+        let (format, version) = (required("format")?, input.metadata("version").unwrap_or(VERSION));
         ensure!(
             version == VERSION,
             "the input has version {version}, but this release reads only {VERSION}"
         );
         Ok(Self {
             format: FormatName::from_str(format.trim(), true).map_err(unknown("format"))?,
-            layout: LayoutName::from_str(note("layout")?.trim(), true)
+            layout: LayoutName::from_str(required("layout")?.trim(), true)
                 .map_err(unknown("layout"))?,
-            shape: serde_json::from_str(note("shape")?)
+            shape: serde_json::from_str(required("shape")?)
                 .context("the metadata's `shape` is not a list of lengths")?,
         })
     }
 
+    /// The metadata of a file that holds such a tensor.
     pub fn metadata(&self) -> HashMap<String, String> {
-        let notes = [
+        let entries = [
             ("operation", "quantize".into()),
             ("version", VERSION.into()),
             ("format", name(self.format)),
             ("layout", name(self.layout)),
             ("shape", format!("{:?}", self.shape)),
         ];
-        notes.into_iter().map(|(key, value)| (key.into(), value)).collect()
+        entries.into_iter().map(|(key, value)| (key.into(), value)).collect()
     }
 
     pub fn format(&self) -> Format {
@@ -114,24 +114,6 @@ impl QuantizedSpec {
         }
     }
 
-    pub fn is_static(&self) -> bool {
-        matches!(self.format, FormatName::Int8 | FormatName::Fp8)
-    }
-
-    pub fn is_per_token(&self) -> bool {
-        matches!(self.format, FormatName::Int8Token | FormatName::Fp8Token)
-    }
-
-    pub fn is_grouped(&self) -> bool {
-        matches!(self.format, FormatName::Fp8Group | FormatName::Fp8Block)
-    }
-
-    /// Whether these are groups or blocks in a layout that holds only bytes.
-    pub fn has_ue8m0_groups(&self) -> bool {
-        use LayoutName::{Packed, Tiles8x4, Tiles128x4};
-        self.is_grouped() && matches!(self.layout, Tiles128x4 | Tiles8x4 | Packed)
-    }
-
     /// The shape as entries, rows and columns. All axes before the last two count as entries.
     pub fn batched(&self) -> Result<[usize; 3]> {
         match self.shape[..] {
@@ -141,14 +123,6 @@ impl QuantizedSpec {
                 Ok([batch.iter().copied().fold(1, usize::saturating_mul), rows, columns])
             }
         }
-    }
-
-    pub fn codes(&self) -> Result<Part> {
-        Ok((file_dtype(self.codes_dtype()), self.codes_shape()?))
-    }
-
-    pub fn scales(&self) -> Result<Part> {
-        Ok((file_dtype(self.scales_dtype()), self.scales_shape()?))
     }
 
     /// The type of `q`.
@@ -170,17 +144,16 @@ impl QuantizedSpec {
     pub fn scales_shape(&self) -> Result<Vec<usize>> {
         let shape @ [entries, rows, columns] = self.batched()?;
         let len = self.format().scales_len(self.layout(), shape)?;
-        let shape = match self.format().block() {
-            _ if self.is_static() || self.layout != LayoutName::Linear => vec![len],
+        Ok(match self.format().block() {
+            _ if self.format().is_static() || self.layout != LayoutName::Linear => vec![len],
             Some([height, width]) => {
                 self.unbatched([entries, rows.div_ceil(height), columns.div_ceil(width)])
             }
             None => self.shape[..self.shape.len() - 1].into(),
-        };
-        Ok(shape)
+        })
     }
 
-    /// Gives a shape from [`Self::batched`] the axes of the values again.
+    /// Undoes [`Self::batched`], by giving a shape the batch axes of the values again.
     fn unbatched(&self, [_, rows, columns]: [usize; 3]) -> Vec<usize> {
         match &self.shape[..] {
             [batch @ .., _, _] => [batch, &[rows, columns]].concat(),

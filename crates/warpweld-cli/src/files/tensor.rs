@@ -1,4 +1,4 @@
-//! A tensor of a file, and its elements in the type that an operation needs.
+//! A tensor of an input file, and the exact conversion of its elements to the type that a kernel needs.
 
 use std::borrow::Cow;
 
@@ -10,6 +10,7 @@ use warpweld_reference::casts::{Code, e8m0_up, from_e8m0};
 
 use super::dtype::file_dtype;
 
+/// A tensor as a file holds it.
 #[derive(Clone, Copy)]
 pub struct Tensor<'a> {
     pub name: &'a str,
@@ -18,12 +19,13 @@ pub struct Tensor<'a> {
     pub bytes: &'a [u8],
 }
 
-/// Shapes that are equal but for axes of length 1 hold the same elements in the same order.
+/// Drops the axes of length 1. Shapes that are then equal hold the same elements in the same order.
 pub fn without_ones(shape: &[usize]) -> Vec<usize> {
     shape.iter().copied().filter(|&length| length != 1).collect()
 }
 
-/// Gives an element's value. Only an integer beyond 2^53 is rounded, and no operand holds those.
+/// The function that turns an element's bytes into its value. It rounds only integers beyond 2^53, which
+/// no operand can hold.
 fn decoder(dtype: Dtype) -> Option<fn(&[u8]) -> f64> {
     Some(match dtype {
         Dtype::BOOL | Dtype::U8 => |bytes| bytes[0].into(),
@@ -44,7 +46,8 @@ fn decoder(dtype: Dtype) -> Option<fn(&[u8]) -> f64> {
     })
 }
 
-/// Gives the bits of an element near a value. It is the value itself if the type has that.
+/// The function that turns a value into the bits of a nearby element. It is exact if the type can hold
+/// the value.
 fn encoder(dtype: Dtype) -> Option<fn(f64) -> u32> {
     Some(match dtype {
         Dtype::I32 => |value| (value as i32).cast_unsigned(),
@@ -81,6 +84,7 @@ impl<'a> Tensor<'a> {
         })
     }
 
+    /// The value of each element.
     pub fn numbers(self) -> Result<impl Iterator<Item = f64>> {
         let Self { name, dtype, bytes, .. } = self;
         let decode =
@@ -93,14 +97,14 @@ impl<'a> Tensor<'a> {
         self.convert(dtype, |given, stored| given == stored)
     }
 
-    /// The same as elements, if the tensor has this shape.
+    /// The elements as `T`, which is the Rust type of `dtype`. The tensor must have this shape.
     pub fn values<T: Pod>(self, dtype: Dtype, shape: &[usize]) -> Result<Vec<T>> {
         self.require_shape(shape)?;
         Ok(bytemuck::pod_collect_to_vec(&self.bytes_as(dtype)?))
     }
 
-    /// The elements of an operand that kernels take in `f32`. An F64 is rounded to the nearest, as a
-    /// parameter in JSON is, unless that is infinite.
+    /// The elements of an operand that kernels take in `f32`. An F64 is rounded to the nearest `f32`, as a
+    /// parameter in JSON is. One that would overflow is refused.
     pub fn floats(self) -> Result<Vec<f32>> {
         let is_kept = |given: f64, stored: f64| {
             given == stored || (self.dtype == Dtype::F64 && stored.is_finite())
@@ -108,6 +112,7 @@ impl<'a> Tensor<'a> {
         Ok(bytemuck::pod_collect_to_vec(&self.convert(Dtype::F32, is_kept)?))
     }
 
+    /// Refuses a shape that differs from `needed` in more than axes of length 1.
     pub fn require_shape(self, needed: &[usize]) -> Result<()> {
         let Self { name, shape, .. } = self;
         ensure!(
@@ -117,6 +122,7 @@ impl<'a> Tensor<'a> {
         Ok(())
     }
 
+    /// Converts each element, and refuses the tensor unless `is_kept(given, stored)` holds for all.
     fn convert(self, to: Dtype, is_kept: impl Fn(f64, f64) -> bool) -> Result<Cow<'a, [u8]>> {
         let Self { name, dtype, bytes, .. } = self;
         if dtype == to {

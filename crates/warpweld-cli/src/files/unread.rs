@@ -1,4 +1,5 @@
-//! What an operation has not read is refused if it would change the result, and is otherwise listed.
+//! Reports the entries of an input that an operation has not read. An entry is refused if it would
+//! change the result, and is otherwise listed.
 //!
 //! Files often hold expected results and notes beside the operands, so an unknown name is no error.
 
@@ -8,8 +9,8 @@ use anyhow::{Result, bail};
 
 use super::input::{Entry, Input};
 
-/// What PyTorch, transformers, mamba_ssm, vLLM, FlashInfer and checkpoints call each operand, or what
-/// they give in its place.
+/// For each operand, the names that PyTorch, transformers, mamba_ssm, vLLM, FlashInfer and checkpoints use
+/// for it, or for the tensors that they give in its place.
 const OTHER_NAMES: &[(&str, &str)] = &[
     (
         "gamma",
@@ -67,48 +68,61 @@ fn stem(name: &str) -> String {
     letters.strip_suffix('s').filter(|singular| singular.len() > 2).unwrap_or(&letters).into()
 }
 
+/// Whether other projects use the entry's name for this operand.
 fn is_other_name(entry: &Entry, operand: &str) -> bool {
     let rows = OTHER_NAMES.iter().filter(|(known, _)| *known == operand);
     let name = stem(&entry.name);
     rows.flat_map(|(_, names)| names.split_whitespace()).any(|other| stem(other) == name)
 }
 
+/// Whether the entry's name is the operand's own, apart from case, punctuation and plural.
 fn is_spelling(entry: &Entry, operand: &str) -> bool {
     // In metadata, a single letter such as `B` or `D` gives a length.
     stem(&entry.name) == stem(operand) && (entry.value.is_none() || operand.len() > 1)
 }
 
-pub fn refuse(input: &Input, unsupported: &[&str]) -> Result<()> {
-    let asked = input.asked();
-    for entry in &input.entries {
-        let is_off =
-            entry.value.as_ref().is_some_and(|it| it.is_null() || it.flag() == Some(false));
-        if entry.is_read() || entry.is_ignored || entry.is_description() || is_off {
-            continue;
-        }
-        let remedy = format!("pass over it with `--ignore {}`", entry.name.escape_debug());
-        for (operand, was_found) in asked.iter() {
-            if !was_found && operand.len() > 1 && entry.value.is_some() && entry.name == *operand {
-                bail!("{entry} is read only from a tensor; give it as one, or {remedy}");
+impl Input {
+    /// Refuses an unread entry that looks like another name for an operand, or like any name for one of
+    /// the `unsupported` operands, which would change the result. Call this after looking up every operand.
+    pub fn refuse_unread(&self, unsupported: &[&str]) -> Result<()> {
+        let asked = self.asked();
+        for entry in &self.entries {
+            let is_off = entry
+                .value
+                .as_ref()
+                .is_some_and(|value| value.is_null() || value.flag() == Some(false));
+            if entry.is_read() || entry.is_ignored || entry.is_description() || is_off {
+                continue;
             }
-            if is_other_name(entry, operand) || (!was_found && is_spelling(entry, operand)) {
-                bail!(
-                    "{entry} is not read, but looks like an operand; give it as `{operand}` in the \
+            let remedy = format!("pass over it with `--ignore {}`", entry.name.escape_debug());
+            for (operand, was_found) in asked.iter() {
+                if !was_found
+                    && operand.len() > 1
+                    && entry.value.is_some()
+                    && entry.name == *operand
+                {
+                    bail!("{entry} is read only from a tensor; give it as one, or {remedy}");
+                }
+                if is_other_name(entry, operand) || (!was_found && is_spelling(entry, operand)) {
+                    bail!(
+                        "{entry} is not read, but looks like an operand; give it as `{operand}` in the \
                      form that the manual has, or {remedy}"
+                    );
+                }
+            }
+            if unsupported.iter().any(|name| is_other_name(entry, name) || is_spelling(entry, name))
+            {
+                bail!(
+                    "{entry} would change the result, but this operation and its flags have no use for \
+                 it; remove it, or {remedy}"
                 );
             }
         }
-        if unsupported.iter().any(|name| is_other_name(entry, name) || is_spelling(entry, name)) {
-            bail!(
-                "{entry} would change the result, but this operation and its flags have no use for \
-                 it; remove it, or {remedy}"
-            );
-        }
+        Ok(())
     }
-    Ok(())
 }
 
-/// Names all that was not read.
+/// Lists the unread entries on standard error.
 pub fn list(input: &Input) {
     let unread = input.entries.iter().filter(|entry| !entry.is_read());
     let names: Vec<_> = unread.map(Entry::to_string).collect();
@@ -117,7 +131,7 @@ pub fn list(input: &Input) {
     }
 }
 
-/// Says on standard error that something had no effect. A closed pipe there is no reason to stop.
+/// Says on standard error that an entry or a flag had no effect. A failure to write is ignored.
 pub fn pass_over(what: &str) {
     let _ = std::io::stderr().write_all(format!("passed over: {what}\n").as_bytes());
 }

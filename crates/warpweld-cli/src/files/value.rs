@@ -7,12 +7,12 @@ use anyhow::{Result, ensure};
 use safetensors::Dtype;
 use serde::Deserialize;
 
-use super::Tensor;
+use super::tensor::Tensor;
 
-/// The parser calls itself for each level, so this bounds its stack.
-const MOST_BRACKETS: usize = 1000;
+/// The JSON parser recurses for each level of nesting, so this limit bounds its stack.
+const MAX_BRACKETS: usize = 1000;
 
-/// Unlike `serde_json::Value`, it can hold the `Infinity` that Python writes.
+/// A JSON value. Unlike `serde_json::Value`, it can hold the `Infinity` that Python writes.
 #[derive(Clone, Deserialize)]
 #[serde(untagged)]
 pub enum Value {
@@ -25,13 +25,14 @@ pub enum Value {
 }
 
 impl Value {
-    /// The fields of a JSON object.
+    /// Parses a JSON object into its fields.
     pub fn fields(json: &str) -> Result<BTreeMap<String, Self>> {
         let brackets = json.matches(['[', '{']).count();
-        ensure!(brackets <= MOST_BRACKETS, "it has over {MOST_BRACKETS} lists and objects");
+        ensure!(brackets <= MAX_BRACKETS, "it has over {MAX_BRACKETS} lists and objects");
         Ok(json5::from_str(json)?)
     }
 
+    /// A tensor of one element becomes a flag or a number, and any other becomes a list.
     pub fn of_tensor(tensor: Tensor<'_>) -> Result<Self> {
         Ok(match tensor.numbers()?.collect::<Vec<_>>()[..] {
             [flag] if tensor.dtype == Dtype::BOOL => Self::Flag(flag != 0.0),
@@ -40,12 +41,12 @@ impl Value {
         })
     }
 
-    /// Metadata holds only text, so people store what Python's `str` makes of a value.
+    /// Whether the value is null. Metadata holds only text, so Python's `"None"` counts too.
     pub fn is_null(&self) -> bool {
         matches!(self, Self::Null) || matches!(self.text().as_deref(), Some("none" | "null"))
     }
 
-    /// In lower case.
+    /// The text, trimmed and in lower case, if the value is text.
     pub fn text(&self) -> Option<String> {
         if let Self::Text(text) = self { Some(text.trim().to_lowercase()) } else { None }
     }
@@ -62,11 +63,12 @@ impl Value {
         self.number().map(|number| number as f32)
     }
 
+    /// The value as a whole number that fits in a `u32`.
     pub fn count(&self) -> Option<usize> {
         self.number().filter(|&number| number as u32 as f64 == number).map(|number| number as usize)
     }
 
-    /// The items of a list or a tuple. Anything else is one item.
+    /// Reads each item of a list, or of the text of a Python list or tuple. Any other value is one item.
     pub fn items<T>(&self, read: fn(&Self) -> Option<T>) -> Option<Vec<T>> {
         match self {
             Self::List(items) => items.iter().map(read).collect(),
