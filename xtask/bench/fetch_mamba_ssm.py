@@ -1,6 +1,6 @@
 """Unpacks the Triton kernels of one release of mamba_ssm into a folder.
 
-It is published as source only, which pip would compile. These parts need no compiling.
+mamba_ssm is published as source only, which pip would compile. Its Triton kernels need no compiling.
 """
 
 import hashlib

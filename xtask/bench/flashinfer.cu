@@ -5,7 +5,7 @@
 using namespace flashinfer::trtllm_allreduce_fusion;
 using Params = AllReduceFusionParams<nv_bfloat16>;
 
-// Matches `Call` in src/flashinfer.rs.
+// Matches `Call` in src/all_reduce/flashinfer.rs.
 struct Call {
   void *table, *input, *sum, *residual, *residual_out, *gamma, *codes, *decode_scale, *stream;
   float eps;

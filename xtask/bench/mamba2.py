@@ -23,7 +23,7 @@ Call = Callable[[int], tuple[Tensor, ...]]
 
 @dataclass
 class Layer:
-    """Activations are by batch and token."""
+    """One layer's inputs. The first two axes of an activation are the batch and the token."""
 
     x: Tensor
     dt: Tensor
@@ -34,7 +34,7 @@ class Layer:
     bias: Tensor
 
     def check(self, y: Tensor, tokens: int) -> None:
-        """Holds the first head's first outputs to the recurrence."""
+        """Compares the first head's first outputs with the recurrence in f64."""
         x, dt, b, c = (it[0, :tokens, 0].double().cpu() for it in (self.x, self.dt, self.b, self.c))
         a, d, bias = (float(it[0]) for it in (self.a, self.d, self.bias))
         steps = torch.nn.functional.softplus(dt + bias)
@@ -58,8 +58,8 @@ def sample(batch: int, tokens: int, sizes: list[int]) -> Layer:
     return Layer(half(heads, channels), half(heads), -a, b, c, d, bias - 3)
 
 
-def labels(lengths: list[int]) -> Tensor | None:
-    """Each token's sequence, if their lengths differ, so that they are packed."""
+def sequence_ids(lengths: list[int]) -> Tensor | None:
+    """Returns `seq_idx` for a packed batch, or None if all sequences have the same length."""
     if len(set(lengths)) == 1:
         return None
     return torch.arange(len(lengths)).repeat_interleave(torch.tensor(lengths)).int()[None].cuda()
@@ -67,7 +67,7 @@ def labels(lengths: list[int]) -> Tensor | None:
 
 def scan(it: Layer, chunk: int, lengths: list[int]) -> Call:
     options: dict[str, object] = {"return_final_states": True}
-    if (seq_idx := labels(lengths)) is not None:
+    if (seq_idx := sequence_ids(lengths)) is not None:
         options = {
             "seq_idx": seq_idx,
             "cu_seqlens": torch.tensor([0, *itertools.accumulate(lengths)]).int().cuda(),
@@ -80,7 +80,7 @@ def scan(it: Layer, chunk: int, lengths: list[int]) -> Call:
 
 
 def stage(it: Layer, chunk: int, lengths: list[int]) -> Call:
-    packed = {"seq_idx": labels(lengths)}
+    packed = {"seq_idx": sequence_ids(lengths)}
     _, _, dc, da, states, _ = ssd_combined._mamba_chunk_scan_combined_fwd(
         it.x, it.dt, it.a, it.b, it.c, chunk, dt_bias=it.bias, dt_softplus=True, **packed
     )

@@ -2,7 +2,7 @@
 
 Usage: symmetric_memory.py STORE SIZE...
 
-STORE is a file that does not exist yet, through which the ranks meet. Sizes are bytes of bf16.
+STORE is a file that does not exist yet, for the ranks' rendezvous. Sizes are bytes of bf16.
 Rank 0 prints a line for each algorithm and size: its name, the size and the microseconds of a call.
 The two-shot comes last, because with many ranks on one GPU its large grids never finish.
 """
@@ -21,7 +21,7 @@ import torch.distributed as dist
 import torch.distributed._symmetric_memory as symmetric
 
 SAMPLES = 15
-PATIENCE_SECONDS = 8.0
+TIMEOUT_SECONDS = 8.0
 
 
 def calls_per_graph(size: int) -> int:
@@ -66,7 +66,7 @@ def main() -> None:
     }
     for name, algorithm in algorithms.items():
         for size in sizes:
-            watchdog = threading.Timer(PATIENCE_SECONDS, os._exit, [0])
+            watchdog = threading.Timer(TIMEOUT_SECONDS, os._exit, [0])
             watchdog.start()
             x = memory[: size // 2].copy_(values[: size // 2] + rank)
             expected = values[: len(x)] * world + sum(range(world))

@@ -1,7 +1,7 @@
 """Times torch.compile on the benchmark's quantizers. Not part of the library.
 
 Each argument is FORMAT:LAYOUT:ROWS:COLUMNS:BUFFERS:CALLS. It prints a line with the version, and
-then one with the microseconds of each. The method is that of src/timing.rs.
+then a line with the microseconds of each case. The method is that of src/timing.rs.
 """
 
 import os
@@ -51,14 +51,14 @@ def decode(name: str, codes: Tensor) -> Tensor:
 
 
 def blocked(name: str, x: Tensor) -> Tensor:
-    """Axes 1 and 3 span the elements that share a scale."""
+    """Reshapes `x` so that axes 1 and 3 span the elements that share a scale."""
     rows, columns = x.shape
     height, width = BLOCKS.get(name, (1, columns))
     return x.view(rows // height, height, columns // width, width)
 
 
 def scales(name: str, x: Tensor, given: Tensor) -> tuple[Tensor, Tensor]:
-    """The stored scales and the multipliers of blocked values."""
+    """Returns the stored scales and the multipliers of blocked values."""
     if name in ("int8", "fp8"):
         return given, given
     amax = x.abs().amax((1, 3), keepdim=True)
@@ -108,8 +108,8 @@ def run(case: str, timed: bool) -> None:
         print(microseconds(lambda index: compiled(inputs[index % count], given), calls), flush=True)
 
 
-def compile_side_by_side(cases: list[str]) -> None:
-    """Fills the compiler's cache."""
+def compile_in_parallel(cases: list[str]) -> None:
+    """Fills the compiler's cache, so that the timed run need not compile."""
     workers = min(len(cases), MOST_WORKERS, len(os.sched_getaffinity(0)))
     command = [sys.executable, __file__, "--compile"]
     children = [subprocess.Popen(command + cases[first::workers]) for first in range(workers)]
@@ -124,7 +124,7 @@ def main(arguments: list[str]) -> None:
     timed = arguments[:1] != ["--compile"]
     cases = arguments if timed else arguments[1:]
     if timed:
-        compile_side_by_side(cases)
+        compile_in_parallel(cases)
         print(torch.__version__.split("+")[0], flush=True)
     for case in cases:
         run(case, timed)

@@ -1,4 +1,5 @@
-//! What an engine does first: starting cold, bringing its own CUDA objects, and its own kernels.
+//! Tests of what an engine does first: it starts with a cold JIT cache, and brings its own CUDA
+//! objects and its own kernels.
 
 use std::time::{Duration, Instant};
 
@@ -40,11 +41,12 @@ fn cold_start(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Prints the seconds from before two ranks make their group until they have a result.
+/// Runs in a child process, and prints the seconds from before two ranks make their group until
+/// they have a result.
 pub fn start_cold(machine: Machine) -> Result<()> {
     let (devices, shape @ [tokens, hidden]) = (machine.devices(0..2)?, [2, 1024]);
     let start = Instant::now();
-    let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
+    let times = ThreadBootstrap::run(devices.len(), |bootstrap| {
         let device = &devices[bootstrap.rank()];
         let ones = |len| device.upload(&vec![bf16::ONE; len]);
         let (x, mut residual, gamma) =
@@ -67,7 +69,7 @@ pub fn start_cold(machine: Machine) -> Result<()> {
         Ok(time)
     })?;
     let slowest =
-        ends.into_iter().try_fold(Duration::ZERO, |most, end| end.map(|it| most.max(it)))?;
+        times.into_iter().try_fold(Duration::ZERO, |most, time| time.map(|it| most.max(it)))?;
     println!("{}", slowest.as_secs_f64());
     Ok(())
 }

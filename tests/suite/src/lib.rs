@@ -1,25 +1,42 @@
-//! Makes `cargo test` compile and run the examples in the manual.
+//! Makes `cargo test` compile and run the Rust examples in the README and the manual.
 
-#[cfg(doctest)]
+#![cfg(doctest)]
+
 #[doc = include_str!("../../../README.md")]
 struct Readme;
 
-#[cfg(doctest)]
-#[doc = include_str!("../../../docs/quantization.md")]
-struct Quantization;
+#[doc = include_str!("../../../docs/architecture.md")]
+struct Architecture;
 
-#[cfg(doctest)]
+#[doc = include_str!("../../../docs/cli.md")]
+struct Cli;
+
 #[doc = include_str!("../../../docs/collectives.md")]
 struct Collectives;
 
-#[cfg(doctest)]
+#[doc = include_str!("../../../docs/engines.md")]
+struct Engines;
+
 #[doc = include_str!("../../../docs/groups.md")]
 struct Groups;
 
-#[cfg(doctest)]
+#[doc = include_str!("../../../docs/guide.md")]
+struct Guide;
+
 #[doc = include_str!("../../../docs/mamba2.md")]
 struct Mamba2;
 
-#[cfg(doctest)]
+#[doc = include_str!("../../../docs/migrating.md")]
+struct Migrating;
+
+#[doc = include_str!("../../../docs/plan-files.md")]
+struct PlanFiles;
+
 #[doc = include_str!("../../../docs/plans.md")]
 struct Plans;
+
+#[doc = include_str!("../../../docs/protocols.md")]
+struct Protocols;
+
+#[doc = include_str!("../../../docs/quantization.md")]
+struct Quantization;

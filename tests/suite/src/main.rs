@@ -24,15 +24,15 @@ use harness::{Machine, Test, runner};
 /// Runs the tests whose names, such as `sim/threads/4/graphs`, contain a filter.
 #[derive(Parser)]
 struct Arguments {
-    /// With none, all tests run.
+    /// Parts of the names of the tests to run. With none, all tests run.
     filters: Vec<String>,
-    /// Leaves out the tests whose names contain this.
+    /// Leaves out the tests whose names contain this text.
     #[arg(long)]
     skip: Vec<String>,
     /// Seeds the simulator's schedules and the property tests.
     #[arg(long, default_value_t = 0)]
     seed: u64,
-    /// A machine, a role and its arguments: the suite starts copies of itself with this.
+    /// Runs as a child of the suite. The values are a machine, a role, and the role's arguments.
     #[arg(long, hide = true, num_args = 2..)]
     child: Vec<String>,
 }
@@ -54,19 +54,19 @@ fn tests() -> Vec<Test> {
 
 fn main() -> Result<ExitCode> {
     let Arguments { filters, skip, seed, child } = Arguments::parse();
-    // Each stream needs a hardware queue. A child is one rank, and under MPS must leave others some.
+    // Each stream needs a hardware queue. A child is one rank, and under MPS must leave some for the others.
     if !child.is_empty() || std::env::var_os(QUEUES_VARIABLE).is_none() {
-        // SAFETY: there is no other thread yet.
+        // SAFETY: no other thread exists yet, so none reads the environment.
         unsafe { std::env::set_var(QUEUES_VARIABLE, if child.is_empty() { "32" } else { "8" }) };
     }
     if let [machine, role, arguments @ ..] = &child[..] {
         let machine = Machine::named(machine, seed)?;
         match role.as_str() {
             all_reduce::stalls::ROLE => all_reduce::stalls::play(machine, arguments),
-            all_reduce::costs::ROLE => all_reduce::costs::time_launches(machine),
+            all_reduce::costs::ROLE => all_reduce::costs::launch_many(machine),
             engine::ROLE => engine::start_cold(machine),
             groups::mock::ROLE => groups::mock::play(arguments),
-            _ => harness::mpi::play(machine, &tests(), arguments),
+            _ => harness::mpi::run_rank(machine, &tests(), arguments),
         }?;
         return Ok(ExitCode::SUCCESS);
     }

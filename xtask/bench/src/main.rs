@@ -1,9 +1,12 @@
-//! Times warpweld beside its peers. The ranks share one GPU, so this measures the
-//! protocols and the kernels, and not NVLink.
+//! Times warpweld beside its peers: the other libraries that do the same work.
+//!
+//! All ranks share one GPU, so this measures the protocols and the kernels, and not NVLink. Each row's
+//! result is checked against `warpweld-reference`. Runs are compared by the names of their families
+//! and cases, so those names must not change.
 
 mod all_reduce;
-mod flashinfer;
-mod operands;
+mod launch;
+mod peer_library;
 mod plan;
 mod processes;
 mod python;
@@ -12,14 +15,14 @@ mod report;
 mod ssd;
 mod timing;
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use clap::Parser;
 use warpweld::Device;
 
-use flashinfer::FlashInfer;
-use quant::tensorrt_llm::TensorRtLlm;
+use all_reduce::FlashInfer;
+use quant::TensorRtLlm;
 
 #[derive(Parser)]
 struct Arguments {
@@ -35,11 +38,14 @@ struct Arguments {
     /// The commit to name in that file.
     #[arg(long, default_value = "unknown")]
     commit: String,
-    /// Is one rank of a job that this program started.
+    /// Runs as one rank of a job that this program started.
     #[cfg(feature = "mpi")]
     #[arg(long, hide = true)]
     as_rank: bool,
-    /// Runs only the rows whose family and case contain this.
+    /// Runs as the child process of the `launch` family.
+    #[arg(long, hide = true)]
+    time_launches: bool,
+    /// Runs only the rows whose family and case contain this text.
     filter: Option<String>,
 }
 
@@ -49,7 +55,11 @@ fn main() -> Result<()> {
     if arguments.as_rank {
         return processes::rank::run();
     }
-    // SAFETY: there is no other thread yet. Streams that share a connection would run in turn.
+    if arguments.time_launches {
+        return launch::time_launches();
+    }
+    // Streams that share a hardware queue would run one after another.
+    // SAFETY: no other thread exists yet, so none reads the environment.
     unsafe { std::env::set_var("CUDA_DEVICE_MAX_CONNECTIONS", "32") };
     let device = Device::cuda(0)?;
     let (peer, tensorrt_llm) =
@@ -84,25 +94,8 @@ fn main() -> Result<()> {
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
     let peers = (!arguments.without_torch).then_some(&*arguments.peers);
     rows.extend(ssd::measure(&device, &cases, peers, bandwidth)?);
+    rows.extend(launch::measure(&wanted)?);
     report::print_means(&rows);
     let write = |path| report::write_json(path, &arguments.commit, &device, &rows);
     arguments.json.as_deref().map_or(Ok(()), write)
-}
-
-/// A function of a peer's library, which stays loaded. `None` if the library was not built.
-///
-/// # Safety
-/// The function has this type.
-unsafe fn peer_entry<F: Copy>(folder: &Path, peer: &str, name: &str) -> Result<Option<F>> {
-    let path = folder.join(format!("lib{peer}.so"));
-    if !path.exists() {
-        println!("{peer} is left out: there is no {}", path.display());
-        return Ok(None);
-    }
-    // SAFETY: the caller's duty.
-    unsafe {
-        let library = libloading::Library::new(&path)
-            .with_context(|| format!("cannot load {}", path.display()))?;
-        Ok(Some(*Box::leak(Box::new(library)).get(name)?))
-    }
 }

@@ -1,5 +1,5 @@
-//! Built-in plans, with ranks as streams: packets beside the hand-written all-reduce, and memory
-//! channels beside a plain copy.
+//! Times the built-in MSCCL++ plans, with a stream for each rank. Plans that use packets are compared
+//! with the Lamport all-reduce, and plans that use memory channels with a plain copy.
 
 use std::fmt;
 use std::time::Duration;
@@ -16,22 +16,23 @@ use crate::report::Row;
 use crate::timing::microseconds_per_call;
 
 pub const FAMILY: &str = "plan";
-/// A plan's blocks are its author's choice. These give a thread for each packet at several widths.
+/// A plan's author chooses its number of blocks. These choices give each packet a thread, at several
+/// block sizes, and the fastest is reported.
 const PACKETS_PER_BLOCK: [usize; 4] = [64, 128, 256, 512];
 const PACKET_BYTES: usize = 8;
-/// Few enough that all ranks' blocks have the greatest width on one GPU.
+/// The blocks of each rank. They are few enough that all ranks' blocks fit one GPU at the largest size.
 const MEMORY_BLOCKS: usize = 16;
-/// Of the inputs. It is a prime, so that no misplaced chunk looks right.
+/// The inputs repeat after this many elements. It is a prime, so that no misplaced chunk looks right.
 const PERIOD: usize = 100_003;
 
 #[derive(Clone, Copy)]
 pub struct Case {
-    /// `None` for the all-reduce by packets.
+    /// The collective over memory channels, or `None` for the all-reduce by packets.
     collective: Option<Collective>,
     ranks: usize,
-    /// Of the larger of input and output.
+    /// The size of the input or of the output, whichever is larger.
     bytes: usize,
-    /// On each rank, for memory channels.
+    /// The blocks on each rank, for a plan that uses memory channels.
     blocks: usize,
 }
 
@@ -107,7 +108,7 @@ pub fn measure(device: &Device, case: Case, bandwidth: f64) -> Result<Row> {
 
 struct Rank {
     group: Group,
-    /// Both have room for the larger.
+    /// The input and the output both have the size of the larger one.
     input: Buffer<bf16>,
     output: Buffer<bf16>,
 }
@@ -162,7 +163,7 @@ impl Bench {
     }
 
     fn plan(&mut self, builder: Builder) -> Result<f64> {
-        // With no room to stage, a call that would be copied is refused.
+        // With no staging buffer, a call that would be copied is refused.
         let (plans, options) =
             (&[Plan::new(builder)?], &ExecutorOptions::new(self.case.bytes).staging_limit(0));
         let bootstraps = ThreadBootstrap::create(self.case.ranks)?;
@@ -198,7 +199,7 @@ impl Bench {
         })
     }
 
-    /// Of as many bytes as each rank of the plan loads or stores, whichever is more.
+    /// Times a copy of as many bytes as each rank of the plan loads or stores, whichever is more.
     fn copy(&mut self, device: &Device) -> Result<f64> {
         let (expected, Case { bytes, blocks, .. }) = (self.inputs.clone(), self.case);
         self.check_and_time(&expected, |Rank { input, output, .. }, stream| {

@@ -1,4 +1,4 @@
-//! Finding PyTorch, and running peers in it.
+//! Finds PyTorch, and runs the peers that are written in it.
 
 use std::path::Path;
 use std::process::{Command, Stdio};
@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 const TIMING: &str = include_str!("../torch_timing.py");
 
-/// Its version, or `None` after saying that the `peer` is left out.
+/// Returns PyTorch's version, or prints that `peer` is left out and returns `None`.
 pub fn torch_version(peer: &str) -> Option<String> {
     let probe =
         "from importlib.metadata import version; version('triton'); print(version('torch'))";
@@ -19,8 +19,8 @@ pub fn torch_version(peer: &str) -> Option<String> {
     version.map(|done| String::from_utf8_lossy(&done.stdout).trim().into())
 }
 
-/// Runs a script that prints its peer's version, and then a line for each case. It can import
-/// torch_timing.py, and the packages in `packages`.
+/// Runs a script that prints its peer's version, and then a line for each case. The script can
+/// import torch_timing.py, and the packages in `packages`.
 pub fn time(
     script: &str,
     packages: Option<&Path>,
@@ -30,7 +30,7 @@ pub fn time(
     std::fs::write(folder.path().join("peer.py"), script)?;
     std::fs::write(folder.path().join("torch_timing.py"), TIMING)?;
     let mut python = Command::new("python3");
-    // With this process's many hardware queues each, the script's workers would use them all up.
+    // If each of the script's workers asked for as many hardware queues as this process, none would be left.
     python
         .env_remove("CUDA_DEVICE_MAX_CONNECTIONS")
         .envs(packages.map(|path| ("PYTHONPATH", path)));

@@ -1,4 +1,4 @@
-//! The table and the JSON file.
+//! Prints the benchmark's table, and writes its JSON file.
 
 use std::collections::BTreeMap;
 use std::path::Path;
@@ -7,16 +7,18 @@ use anyhow::{Context, Result};
 use serde_json::json;
 use warpweld::Device;
 
+/// The times of one case, in microseconds for a call.
 pub struct Row {
     pub family: &'static str,
     pub case: String,
     pub ours_us: f64,
     /// The fastest peer, and its time.
     pub peer: Option<(String, f64)>,
+    /// The time that a plain copy takes for the bytes which the call must read and write.
     pub floor_us: f64,
-    /// For a fused call: the sum alone, and the time to copy the bytes that fusing adds.
+    /// For a fused call, the time of the all-reduce alone plus a copy of the bytes that fusing adds.
     pub unfused_us: Option<f64>,
-    /// Why there is no peer, or how much scratch was needed.
+    /// Why there is no peer, how much scratch was needed, or whether a target is met.
     pub note: Option<String>,
 }
 

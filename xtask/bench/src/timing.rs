@@ -5,11 +5,11 @@ use warpweld::{Device, Graph, Stream};
 
 const SAMPLES: usize = 15;
 
-/// Captures `calls` calls for each rank, and gives the median microseconds that one takes on the
-/// slowest rank.
+/// Captures `calls` calls for each rank, and returns the median microseconds that one call takes on
+/// the slowest rank.
 ///
 /// # Safety
-/// What `enqueue` launches stays valid until this returns.
+/// All memory that the calls of `enqueue` use stays valid until this function returns.
 pub unsafe fn microseconds_per_call(
     streams: &[Stream],
     calls: usize,
@@ -21,7 +21,7 @@ pub unsafe fn microseconds_per_call(
     let graphs: Vec<Graph> = streams.iter().enumerate().map(capture).collect::<Result<_>>()?;
     let replay = || -> warpweld::Result<Vec<_>> {
         for (stream, graph) in streams.iter().zip(&graphs) {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller keeps the captured calls' memory valid, and each replay is waited for.
             unsafe { graph.launch(stream) }?;
         }
         streams.iter().map(Stream::record).collect()
@@ -40,7 +40,7 @@ pub unsafe fn microseconds_per_call(
     Ok(samples[SAMPLES / 2])
 }
 
-/// Bytes read plus bytes written in a microsecond, by the driver's copy of far more than the cache.
+/// Returns the bytes read plus written in a microsecond, by the driver's copy of far more than L2 holds.
 pub fn copy_bandwidth(device: &Device) -> Result<f64> {
     const BYTES: usize = 1 << 30;
     let _current = cust::quick_init()?;

@@ -1,6 +1,4 @@
-//! What a call costs: bytes and round trips between ranks, and time on the host.
-
-use std::time::Instant;
+//! Tests of what a call costs: the bytes and round trips between ranks, and no wait on the host.
 
 use anyhow::{Context, Result, ensure};
 use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot, TwoShotPull};
@@ -15,18 +13,15 @@ use super::steps::{Plain, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Machine, Rank, Test, process};
 
-pub const ROLE: &str = "time-launches";
-const MOST_LAUNCH_NS: f64 = 1000.0;
-/// Each with the kernels of a fused call on ordinary memory.
-const TIMED: [(Algorithm, f64); 4] =
-    [(LamportOneShot, 1.0), (LamportTwoShot, 1.0), (OneShot, 2.0), (TwoShot, 3.0)];
+pub const ROLE: &str = "launch-many";
+const ALGORITHMS: [Algorithm; 4] = [LamportOneShot, LamportTwoShot, OneShot, TwoShot];
 
 pub fn tests() -> Vec<Test> {
     vec![
         Test::threads("traffic", &[2, 3, 8], traffic)
             .on_every_route()
             .only(|machine| machine.simulated),
-        Test::alone("launch_cost", launch_cost)
+        Test::alone("launch_only_enqueues", launch_only_enqueues)
             .only(|machine| !machine.simulated && !machine.forced_sm80),
     ]
 }
@@ -34,7 +29,8 @@ pub fn tests() -> Vec<Test> {
 const HIDDEN: usize = 1024;
 const FLAG_BYTES: u64 = 4;
 
-/// A call, and the least bytes stored to peers, bytes loaded from them, and exchanges in a row.
+/// Returns calls, each with whether its buffers are symmetric, and with the least that it can cost: the
+/// bytes stored to peers, the bytes loaded from peers, and the dependent round trips.
 /// `docs/protocols.md` has this table.
 fn least_traffic(
     world: u64,
@@ -45,9 +41,9 @@ fn least_traffic(
     let (message, barrier) = (world * shard, peers * FLAG_BYTES);
     // NVFP4 has half a byte for each element, and a byte for each 16.
     let codes = (HIDDEN / 2 + HIDDEN / 16) as u64;
-    // How many times a rank sends what all are to get, and loads what it sums.
+    // The number of times that a rank sends a broadcast, and that it loads each element which it sums.
     let (sent, loaded) = (if multicast { 1 } else { peers }, if load_reduce { 1 } else { peers });
-    // With the switch summing, an ordinary input is staged where it is, and not pushed.
+    // When NVLS does the sum, an unregistered input is staged locally, and not pushed to peers.
     let staged = |[written, read, trips]: [u64; 3], pushed: u64, summed: u64| match load_reduce {
         true => [written, read + summed, trips + 1],
         false => [written + pushed, read, trips],
@@ -117,26 +113,17 @@ fn traffic(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// With the driver's launch made to return at once, what remains is the library's.
-fn launch_cost(machine: Machine) -> Result<()> {
+/// The mock driver drops every launch, so a call that waited for one of its kernels would hang or fail.
+/// The benchmark's `launch` family times the same calls.
+fn launch_only_enqueues(machine: Machine) -> Result<()> {
     let mut child = process::child(machine, ROLE)?;
     let printed = process::run(process::mock_driver(&mut child, "idle-launch")?)?.success()?;
-    ensure!(printed.lines().count() == TIMED.len(), "it printed: {printed}");
-    for (line, (algorithm, kernels)) in printed.lines().zip(TIMED) {
-        let nanoseconds: f64 = line.parse()?;
-        println!(
-            "         {algorithm:?}: {nanoseconds:.0} ns beyond {kernels} of the driver's launches"
-        );
-        ensure!(
-            nanoseconds / kernels <= MOST_LAUNCH_NS,
-            "that is over {MOST_LAUNCH_NS} ns for each"
-        );
-    }
+    ensure!(printed.lines().count() == ALGORITHMS.len(), "it printed: {printed}");
     Ok(())
 }
 
-/// Prints each algorithm's nanoseconds, from making views to the end of `launch`.
-pub fn time_launches(machine: Machine) -> Result<()> {
+/// Runs in a child process. It launches many calls with each algorithm, and prints a line for each.
+pub fn launch_many(machine: Machine) -> Result<()> {
     const CALLS: u32 = 100_000;
     let (device, shape @ [tokens, hidden]) = (machine.device(0)?, [8, 8192]);
     let options = GroupOptions::new::<bf16>(tokens, hidden);
@@ -144,8 +131,7 @@ pub fn time_launches(machine: Machine) -> Result<()> {
     let (x, gamma) = (device.zeros::<bf16>(tokens * hidden)?, device.zeros(hidden)?);
     let (mut residual, mut codes) = (device.zeros(x.len())?, device.zeros::<E4m3>(x.len())?);
     let (mut scales, stream) = (device.zeros::<DecodeScale>(tokens)?, device.stream()?);
-    for (algorithm, _) in TIMED {
-        let start = Instant::now();
+    for algorithm in ALGORITHMS {
         for _ in 0..CALLS {
             group
                 .all_reduce(x.view(shape)?)
@@ -158,7 +144,7 @@ pub fn time_launches(machine: Machine) -> Result<()> {
                 .algorithm(algorithm)
                 .launch(&stream)?;
         }
-        println!("{}", start.elapsed().as_nanos() as f64 / f64::from(CALLS));
+        println!("{algorithm:?}");
     }
     ensure!(scales.read(&stream)?[0].0 == 0.0, "the mock driver let a kernel run");
     Ok(())

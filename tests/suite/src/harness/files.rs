@@ -1,4 +1,4 @@
-//! A bootstrap through files, for processes that must outlive each other, as MPI's cannot.
+//! A bootstrap through files, for tests in which one rank's process dies. MPI would end the others too.
 
 use std::cell::Cell;
 use std::fs;
@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use warpweld::{Bootstrap, BootstrapError};
 
-const PATIENCE: Duration = Duration::from_secs(60);
+const TIMEOUT: Duration = Duration::from_secs(60);
 
 pub struct FileBootstrap {
     folder: PathBuf,
@@ -40,7 +40,7 @@ impl Bootstrap for FileBootstrap {
         fs::rename(draft, file(self.rank))?;
         let (start, mut all) = (Instant::now(), Vec::new());
         for rank in 0..self.size {
-            while !file(rank).exists() && start.elapsed() < PATIENCE {
+            while !file(rank).exists() && start.elapsed() < TIMEOUT {
                 std::thread::sleep(Duration::from_millis(1));
             }
             all.extend(fs::read(file(rank)).map_err(|_| format!("rank {rank} did not come"))?);

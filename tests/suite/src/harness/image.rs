@@ -1,30 +1,32 @@
-//! Device memory as it should be before and after some calls, with every byte accounted for.
+//! An image of device memory: the value of every byte before some calls, and its expected value after.
 
 use anyhow::{Result, bail};
 use bytemuck::Pod;
 use warpweld::internals::read_unchecked;
 use warpweld::{Buffer, Device, Stream, StreamRef};
 
-/// Fills guards, gaps between rows, and outputs. It makes a NaN of every float type.
+/// The byte in guards, in gaps between rows, and in outputs before a call. It is a NaN in every float type.
 const FILLER: u8 = 0xFF;
 const GUARD_BYTES: usize = 64;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Packing {
-    /// One allocation, with guards around each tensor. It shows stray stores.
+    /// All tensors share one allocation, with guard bytes around each, which show stray stores.
     Guarded,
-    /// An allocation that ends with each tensor. The simulator and memcheck then see stray loads.
+    /// Each tensor ends at the end of its own allocation, so the simulator and memcheck see stray loads.
     Exact,
 }
 
-/// Elements by which a tensor departs from the contiguous, aligned one.
+/// How far a tensor is from being aligned and contiguous.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Skew {
+    /// The elements between a 16-byte boundary and the tensor's start.
     pub shift: usize,
+    /// The unused elements after each row.
     pub padding: usize,
 }
 
-/// Where a tensor lies.
+/// A tensor's location in an image, with its row stride in elements.
 #[derive(Clone, Copy)]
 pub struct Place {
     arena: usize,
@@ -32,14 +34,15 @@ pub struct Place {
     pub stride: usize,
 }
 
-/// What a tensor holds. `None` stands for filler before, and for no change after.
+/// A tensor's values. With no `before` it starts as filler, and with no `after` it must not change.
 pub struct Contents<'a, E> {
     pub before: Option<&'a [E]>,
     pub after: Option<&'a [E]>,
-    /// Elements that pass this may stand for each other.
+    /// Recognizes a NaN. Any NaN matches any other, whatever their payloads.
     pub is_nan: fn(&[u8]) -> bool,
 }
 
+/// Names the tensor that starts at an offset, for error messages.
 struct Label {
     name: String,
     offset: usize,
@@ -47,6 +50,7 @@ struct Label {
     is_nan: fn(&[u8]) -> bool,
 }
 
+/// The bytes of one allocation.
 #[derive(Default)]
 struct Arena {
     symmetric: bool,
@@ -65,6 +69,7 @@ impl Image {
         Self { packing, arenas: Vec::new() }
     }
 
+    /// Adds a tensor in unregistered memory.
     pub fn place<E: Pod>(
         &mut self,
         name: String,
@@ -75,7 +80,8 @@ impl Image {
         self.place_at(name, shape, (skew, false), contents)
     }
 
-    /// Symmetric tensors share one allocation, with guards, and all ranks must place them alike.
+    /// Adds a tensor. Symmetric tensors share one allocation, with guards, so all ranks must add the
+    /// same ones in the same order.
     pub fn place_at<E: Pod>(
         &mut self,
         name: String,
@@ -119,7 +125,8 @@ impl Image {
                 return device.upload(before);
             }
             let mut buffer = symmetric_zeros(before.len())?;
-            // SAFETY: the default stream is always there. A new one could share a rank's queue.
+            // A new stream could share a hardware queue with a rank's waiting kernel.
+            // SAFETY: the null stream is the default stream, which always exists.
             buffer
                 .write(unsafe { StreamRef::from_raw(std::ptr::null_mut()) }, before)
                 .map(|()| buffer)
@@ -140,12 +147,13 @@ impl Uploaded {
         Ok(buffer.view([buffer.len()])?.address() + place.offset as u64)
     }
 
-    /// Puts an image with the same places at the same addresses.
+    /// Uploads another image, whose tensors have the same locations, to the same addresses.
     pub fn replace(&mut self, stream: &Stream, image: Image) -> Result<()> {
         self.image = image;
         self.rewind(stream)
     }
 
+    /// Restores the values from before the calls.
     pub fn rewind(&mut self, stream: &Stream) -> Result<()> {
         for (buffer, arena) in self.buffers.iter_mut().zip(&self.image.arenas) {
             buffer.write(stream, &arena.before)?;

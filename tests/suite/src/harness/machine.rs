@@ -1,4 +1,4 @@
-//! The devices that a test can be given.
+//! The configurations that tests run in: the simulator or a GPU, with a target and a transport.
 
 use std::fmt;
 use std::ops::Range;
@@ -7,7 +7,7 @@ use std::sync::{LazyLock, OnceLock};
 use anyhow::{Context, Result, anyhow};
 use warpweld::{Device, Error, Simulator, Target};
 
-use super::Missing;
+use super::missing::Missing;
 
 #[derive(Clone, Copy)]
 pub struct Machine {
@@ -41,13 +41,13 @@ impl Machine {
         found.with_context(|| format!("there is no machine `{name}`"))
     }
 
-    /// What `--device` calls it.
+    /// The value of the command's `--device` that selects this machine.
     pub fn kind(self) -> &'static str {
         if self.simulated { "sim" } else { "cuda" }
     }
 
-    /// The first choice on the simulator, which is slow, and the second on a GPU. A sanitizer can ask
-    /// for the first too.
+    /// Returns `simulated` on the simulator, which is slow, and `real` on a GPU. `WARPWELD_BRIEF` asks
+    /// for `simulated` on a GPU too, which suits compute-sanitizer.
     pub fn scale<T>(self, simulated: T, real: T) -> T {
         if self.simulated || std::env::var_os("WARPWELD_BRIEF").is_some() {
             simulated
@@ -66,7 +66,7 @@ impl Machine {
         if usable { Ok(()) } else { Err(Missing::Multicast.into()) }
     }
 
-    /// A device for each of these ranks, which take the GPUs in turn.
+    /// Returns a device for each of these ranks. Ranks take the GPUs round-robin.
     pub fn devices(self, ranks: Range<usize>) -> Result<Vec<Device>> {
         if !self.simulated {
             return ranks.map(|rank| self.gpu(rank)).collect();
@@ -81,7 +81,8 @@ impl Machine {
         Ok(self.devices(rank..rank + 1)?.remove(0))
     }
 
-    /// One device, and on the simulator also that device with the FP4 instruction.
+    /// Returns one device, and on the simulator also that device with `sm_100a` code, for its FP4
+    /// instruction.
     pub fn variants(self) -> Result<Vec<Device>> {
         let mut devices = self.devices(0..1)?;
         if self.simulated && !self.forced_sm80 {
@@ -101,7 +102,8 @@ impl Machine {
     }
 }
 
-/// A GPU stays open, with each target's kernels loaded, from its first use on.
+/// A GPU with its best target and with `sm_80`. Each stays open from its first use on, so that
+/// kernels are loaded once.
 type Opened = [OnceLock<warpweld::Result<Device>>; 2];
 
 fn gpus() -> Result<&'static [Opened]> {
@@ -116,12 +118,12 @@ fn gpus() -> Result<&'static [Opened]> {
 
 impl fmt::Display for Machine {
     fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let marks = [
+        let suffixes = [
             (self.forced_sm80, "-sm_80"),
             (self.multicast, "-multicast"),
             (self.legacy_ipc, "-ipc"),
         ];
-        let mark = marks.iter().find(|(applies, _)| *applies).map_or("", |(_, mark)| mark);
-        write!(formatter, "{}{mark}", self.kind())
+        let suffix = suffixes.iter().find(|(applies, _)| *applies).map_or("", |(_, suffix)| suffix);
+        write!(formatter, "{}{suffix}", self.kind())
     }
 }

@@ -20,13 +20,25 @@ pub enum Missing {
     CudaBuild,
     #[error("no cuda.h; run `cargo xtask tools`, and then `cargo xtask test`")]
     CudaHeader,
-    #[error("no test vectors in {}; point WARPWELD_SHARED at their folder", .0.display())]
-    Shared(PathBuf),
+    #[error("no folder {} of test vectors; WARPWELD_SHARED names another", .0.display())]
+    SharedFolder(PathBuf),
+    #[error("no {} among the test vectors; WARPWELD_SHARED names another folder", .0.display())]
+    SharedFile(PathBuf),
 }
 
-/// A path in the folder of vectors that other projects made.
+impl Missing {
+    /// Whether CI may skip a test for this reason: CI has no GPU, and a fresh clone has no vectors.
+    pub fn is_allowed_in_ci(&self) -> bool {
+        matches!(self, Self::Gpu(_) | Self::Multicast | Self::SharedFolder(_))
+    }
+}
+
+/// Finds `path` in the folder of test vectors that other projects made, which is not in the repository.
 pub fn shared(path: &str) -> Result<PathBuf, Missing> {
-    let folder = std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into());
-    let path = PathBuf::from(folder).join(path);
-    if path.exists() { Ok(path) } else { Err(Missing::Shared(path)) }
+    let folder = PathBuf::from(std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into()));
+    match folder.join(path) {
+        path if path.exists() => Ok(path),
+        path if folder.is_dir() => Err(Missing::SharedFile(path)),
+        _ => Err(Missing::SharedFolder(folder)),
+    }
 }

@@ -1,14 +1,16 @@
-//! Runs tests with a process for each rank. One job runs many, because starting it is slow.
+//! Runs tests with a process for each rank. One job runs many tests, because mpirun starts slowly.
 
 use std::process::Command;
 use std::time::Duration;
 
 use anyhow::{Result, anyhow, ensure};
 
+use super::machine::Machine;
+use super::missing::Missing;
 use super::process::{self, Ended};
-use super::{Machine, Missing, Test};
+use super::test::Test;
 
-/// Starts the line that rank 0 prints when every rank has passed a test.
+/// The start of the line that rank 0 prints when every rank has passed a test.
 const PASSED: &str = "passed";
 
 /// The numbers of processes that tests run with.
@@ -34,13 +36,13 @@ pub fn mpirun(processes: usize, command: &Command) -> Result<Command> {
         ("PRTE_MCA_rmaps_default_mapping_policy", ":oversubscribe"),
         ("OMPI_MCA_hwloc_base_binding_policy", "none"),
         ("OMPI_MCA_mpi_yield_when_idle", "1"),
-        // As between hosts, a long message then needs its sender's help.
+        // A long message then progresses only while its sender calls MPI, as it does between hosts.
         ("OMPI_MCA_btl_vader_single_copy_mechanism", "none"),
     ]);
     Ok(mpirun)
 }
 
-/// Gives each test's outcome and time. After a failure, a new job runs the rest.
+/// Runs the named tests, and returns the outcome and the time of each. After a failure, a new job runs the rest.
 pub fn launch<'a>(
     machine: Machine,
     world: usize,
@@ -62,8 +64,8 @@ pub fn launch<'a>(
         };
         // A job that fails while it shuts down fails its last test.
         times.truncate(names.len() - usize::from(failure.is_some()));
-        let ends = times.into_iter().map(|seconds| (Ok(()), Duration::from_secs_f64(seconds)));
-        for (outcome, time) in ends.chain(failure.take().map(|why| (Err(why), Duration::ZERO))) {
+        let passes = times.into_iter().map(|seconds| (Ok(()), Duration::from_secs_f64(seconds)));
+        for (outcome, time) in passes.chain(failure.take().map(|why| (Err(why), Duration::ZERO))) {
             outcomes.push((names[0], outcome, time));
             names = &names[1..];
         }
@@ -71,29 +73,29 @@ pub fn launch<'a>(
     outcomes
 }
 
-/// Is one rank of a job that [`launch`] started.
+/// Runs as one rank of a job that [`launch`] started.
 #[cfg(feature = "mpi")]
-pub fn play(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
+pub fn run_rank(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
     use anyhow::Context;
     use mpi::traits::Communicator;
     use warpweld::MpiBootstrap;
 
     let (universe, _) =
         mpi::initialize_with_threading(mpi::Threading::Multiple).context("MPI is running")?;
-    // After a failure, finalising would wait for the other ranks.
+    // After a failure, `MPI_Finalize` would wait for the other ranks.
     let universe = std::mem::ManuallyDrop::new(universe);
     {
-        // Reversed, so that nothing can mistake the job's ranks for the communicator's.
+        // The ranks are reversed, so that nothing can mistake the job's ranks for the communicator's.
         let (world, color) = (universe.world(), mpi::topology::Color::with_value(0));
         let ranks = world.split_by_color_with_key(color, -world.rank()).context("no split")?;
         let bootstrap = MpiBootstrap::new(&ranks);
         for name in names {
             let test = tests.iter().find(|test| test.name == name);
-            let Some(super::Body::Ranks { run, .. }) = test.map(|test| test.body) else {
+            let Some(super::test::Body::Ranks { run, .. }) = test.map(|test| test.body) else {
                 anyhow::bail!("there is no test `{name}` for ranks");
             };
             let (start, index) = (std::time::Instant::now(), ranks.rank() as usize);
-            let mut rank = super::Rank::new(machine, machine.device(index)?, &bootstrap)?;
+            let mut rank = super::rank::Rank::new(machine, machine.device(index)?, &bootstrap)?;
             rank.is_a_process = true;
             run(&rank).with_context(|| format!("rank {index}"))?;
             rank.meet()?;
@@ -107,6 +109,6 @@ pub fn play(machine: Machine, tests: &[Test], names: &[String]) -> Result<()> {
 }
 
 #[cfg(not(feature = "mpi"))]
-pub fn play(_: Machine, _: &[Test], _: &[String]) -> Result<()> {
+pub fn run_rank(_: Machine, _: &[Test], _: &[String]) -> Result<()> {
     Err(Missing::Mpi.into())
 }

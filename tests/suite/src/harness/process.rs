@@ -1,4 +1,4 @@
-//! Other processes, none of which may hold up the suite for ever.
+//! Runs child processes, each with a timeout, so that none can hang the suite.
 
 use std::fs::File;
 use std::io::{Read, Seek};
@@ -9,26 +9,28 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, ensure};
 use rustix::process::{Pid, Signal, kill_process};
 
-use super::{Machine, Missing};
+use super::machine::Machine;
+use super::missing::Missing;
 
 pub const QUEUES_VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-const PATIENCE: Duration = Duration::from_secs(480);
+const TIMEOUT: Duration = Duration::from_secs(480);
 
-/// A file that was built into the same folder as this program.
+/// Returns the path of a file that was built into the same folder as this program.
 pub fn sibling(name: &str) -> Result<PathBuf> {
     let path = std::env::current_exe()?.with_file_name(name);
     ensure!(path.exists(), "{} is not built; use `cargo xtask test`", path.display());
     Ok(path)
 }
 
-/// A copy of this program that plays a role. Its arguments are still to be added.
+/// Returns a command that starts this program as a child. `role` selects the function that `main` runs
+/// in it, and the caller adds that function's arguments.
 pub fn child(machine: Machine, role: &str) -> Result<Command> {
     let mut command = Command::new(std::env::current_exe()?);
     command.args(["--seed", &machine.seed.to_string(), "--child", &machine.to_string(), role]);
     Ok(command)
 }
 
-/// Puts the mock driver, in one of its modes, in front of the real one.
+/// Preloads the mock driver, in one of its modes, in front of the real one.
 pub fn mock_driver<'a>(command: &'a mut Command, mode: &str) -> Result<&'a mut Command> {
     ensure!(cfg!(feature = "cuda"), Missing::CudaBuild);
     Ok(command.env("LD_PRELOAD", sibling("libwarpweld_mock_driver.so")?).env("MOCK_DRIVER", mode))
@@ -40,7 +42,7 @@ pub struct Running {
 }
 
 pub struct Ended {
-    /// `None` after a signal.
+    /// The exit code, or `None` if a signal ended the process.
     pub code: Option<i32>,
     pub stdout: String,
     pub stderr: String,
@@ -62,8 +64,8 @@ impl Running {
     pub fn wait(mut self) -> Result<Ended> {
         let start = Instant::now();
         while self.child.try_wait()?.is_none() {
-            if start.elapsed() > PATIENCE {
-                // Unlike a kill, this lets mpirun end its ranks.
+            if start.elapsed() > TIMEOUT {
+                // Unlike SIGKILL, this lets mpirun end its ranks.
                 kill_process(Pid::from_child(&self.child), Signal::TERM)?;
                 break;
             }
@@ -79,7 +81,7 @@ impl Running {
 }
 
 impl Ended {
-    /// What it printed, if it succeeded.
+    /// Returns the standard output, or fails if the process did.
     pub fn success(self) -> Result<String> {
         ensure!(self.code == Some(0), "ended with {:?}: {}{}", self.code, self.stdout, self.stderr);
         Ok(self.stdout)

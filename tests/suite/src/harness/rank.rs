@@ -10,7 +10,8 @@ use warpweld_test_kernels::{CopyParams, slow_copy};
 use super::kernels::load;
 use super::machine::Machine;
 
-/// Long enough for a loaded machine, and short enough that a failure does not hold up the suite.
+/// The groups' timeout. It is long enough for a loaded machine, and short enough that a failure does
+/// not hold up the suite.
 const TIMEOUT: Duration = Duration::from_secs(30);
 
 pub struct Rank<'a> {
@@ -39,7 +40,7 @@ impl<'a> Rank<'a> {
         })
     }
 
-    /// Waits for the other ranks' hosts. Ranks that share a CUDA context need this between freeing
+    /// A barrier of the ranks' hosts. Ranks that share a CUDA context need this between freeing
     /// memory, which waits for every kernel there, and launching kernels that wait for each other.
     pub fn meet(&self) -> Result<()> {
         self.gather(&[0]).map(drop)
@@ -49,12 +50,12 @@ impl<'a> Rank<'a> {
         self.bootstrap.all_gather(bytes).map_err(|error| anyhow!(error))
     }
 
-    /// A group that takes messages of up to this many bytes, of any type, in one piece.
+    /// Makes a group that takes messages of up to this many bytes, of any type, in one piece.
     pub fn group(&self, bytes: usize) -> Result<Group> {
         self.group_with(&self.routed(Self::options(bytes)))
     }
 
-    /// Insists on the transport and the sharing that the machine stands for.
+    /// Adds the transport and the way of sharing memory that the machine requires.
     pub fn routed(&self, options: GroupOptions) -> GroupOptions {
         let sharing = match self.machine {
             Machine { legacy_ipc: true, .. } => Sharing::LegacyIpc,
@@ -78,19 +79,19 @@ impl<'a> Rank<'a> {
         self.meet().map(|()| group)
     }
 
-    /// Makes the stream late if it is this rank's turn.
+    /// Delays this rank's stream if `turn`, modulo the world size, is its index.
     pub fn delay_in_turn(&self, turn: usize, delay: Duration) -> Result<()> {
         if turn % self.world != self.index {
             return Ok(());
         }
-        // SAFETY: copies nothing.
+        // SAFETY: a copy of no bytes touches no memory.
         unsafe { self.copy_late(0, 0, 0, delay) }
     }
 
-    /// Queues a dependent kernel that releases its own dependents, waits, and only then copies.
+    /// Launches a PDL kernel that triggers its dependents at once, waits for `delay`, and only then copies.
     ///
     /// # Safety
-    /// Both ranges stay live until it has run.
+    /// `bytes` bytes at `from` and at `to` stay allocated until the kernel has run.
     pub unsafe fn copy_late(
         &self,
         from: u64,
@@ -102,7 +103,7 @@ impl<'a> Rank<'a> {
         let (words, delay_ns) = (bytes as u32 / 4, delay.as_nanos() as u32);
         let params = CopyParams { from, to, words, delay_ns };
         let call = self.slow_copy.call(params).threads(32).dependent_launch(true);
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller keeps both ranges allocated, and the kernel is right on any grid.
         Ok(unsafe { call.launch(&self.stream) }?)
     }
 }

@@ -1,4 +1,4 @@
-//! Runs each test wherever it applies, and keeps the score.
+//! Runs each test wherever it applies, and counts the outcomes.
 
 use std::collections::BTreeMap;
 use std::process::ExitCode;
@@ -7,20 +7,24 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, anyhow, bail};
 use warpweld::{Bootstrap, Device, ThreadBootstrap};
 
-use super::{Body, Machine, Missing, Rank, Test, mpi};
+use super::machine::Machine;
+use super::missing::Missing;
+use super::mpi;
+use super::rank::Rank;
+use super::test::{Body, Test};
 
-/// When this is set, a test that is skipped for anything but a GPU fails.
+/// When this is set, a skipped test fails unless [`Missing::is_allowed_in_ci`].
 const STRICT_VARIABLE: &str = "WARPWELD_SKIP_ONLY_GPU";
 
 pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode {
-    let mut score = Score::default();
+    let mut tally = Tally::default();
     for machine in Machine::all(seed) {
         let tests: Vec<_> = tests.iter().filter(|test| test.runs_on(machine)).collect();
         let mut run = |name: String, ranks: usize, body: &dyn Fn() -> Result<()>| {
             if wanted(&name) {
                 let start = Instant::now();
                 let outcome = machine.probe(ranks).and_then(|()| body());
-                score.record(name, outcome, start.elapsed());
+                tally.record(name, outcome, start.elapsed());
             }
         };
         for &&Test { name, body, .. } in &tests {
@@ -44,13 +48,14 @@ pub fn run(tests: &[Test], seed: u64, wanted: &dyn Fn(&str) -> bool) -> ExitCode
                 .map(|test| test.name)
                 .filter(|name| wanted(&full_name(name)));
             for (name, outcome, time) in mpi::launch(machine, world, &names.collect::<Vec<_>>()) {
-                score.record(full_name(name), outcome, time);
+                tally.record(full_name(name), outcome, time);
             }
         }
     }
-    score.conclude()
+    tally.conclude()
 }
 
+/// Runs `world` ranks as threads, each with a device of the machine.
 pub fn on_threads(
     machine: Machine,
     world: usize,
@@ -65,11 +70,12 @@ pub fn on_devices(
     devices: &[Device],
     body: impl Fn(&Rank) -> Result<()> + Sync,
 ) -> Result<()> {
-    let ends = ThreadBootstrap::run(devices.len(), |bootstrap| {
+    let outcomes = ThreadBootstrap::run(devices.len(), |bootstrap| {
         body(&Rank::new(machine, devices[bootstrap.rank()].clone(), &bootstrap)?)
     })?;
-    let failure = |(rank, end): (usize, Result<()>)| Some(format!("rank {rank}: {:#}", end.err()?));
-    let failures: Vec<_> = ends.into_iter().enumerate().filter_map(failure).take(8).collect();
+    let failure =
+        |(rank, outcome): (usize, Result<()>)| Some(format!("rank {rank}: {:#}", outcome.err()?));
+    let failures: Vec<_> = outcomes.into_iter().enumerate().filter_map(failure).take(8).collect();
     // A GPU stays open, so an error that is left here would fail the next test instead.
     let left = devices.iter().try_for_each(Device::check);
     devices.iter().for_each(Device::clear_error);
@@ -80,13 +86,13 @@ pub fn on_devices(
 }
 
 #[derive(Default)]
-struct Score {
+struct Tally {
     passed: usize,
     failed: Vec<String>,
     skipped: BTreeMap<Missing, Vec<String>>,
 }
 
-impl Score {
+impl Tally {
     fn record(&mut self, name: String, outcome: Result<()>, time: Duration) {
         let strict = std::env::var_os(STRICT_VARIABLE).is_some();
         let error = match outcome.map_err(anyhow::Error::downcast::<Missing>) {
@@ -94,9 +100,7 @@ impl Score {
                 self.passed += 1;
                 return println!("ok       {name} ({:.1} s)", time.as_secs_f64());
             }
-            Err(Ok(missing))
-                if !strict || matches!(missing, Missing::Gpu(_) | Missing::Multicast) =>
-            {
+            Err(Ok(missing)) if !strict || missing.is_allowed_in_ci() => {
                 println!("skipped  {name}");
                 return self.skipped.entry(missing).or_default().push(name);
             }

@@ -40,7 +40,7 @@ impl Mps {
         let mut command = Command::new(program);
         command.env("CUDA_MPS_PIPE_DIRECTORY", self.folder.path());
         command.env("CUDA_MPS_LOG_DIRECTORY", self.folder.path());
-        // With this process's many hardware queues each, the ranks would use them all up.
+        // If each rank asked for as many hardware queues as this process, none would be left.
         command.env_remove("CUDA_DEVICE_MAX_CONNECTIONS");
         command
     }

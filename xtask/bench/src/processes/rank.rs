@@ -1,4 +1,4 @@
-//! One process's part in checking and timing every size.
+//! One rank of the job, which checks and times every size.
 
 use std::time::Duration;
 
@@ -6,10 +6,10 @@ use anyhow::{Context, Error, Result, anyhow};
 use warpweld::{Bootstrap, Buffer, Device, Group, GroupOptions, MpiBootstrap, Stream, bf16, mpi};
 use warpweld_reference::{compare, fused, sample};
 
-use super::{Residual, Work, sizes, works};
-use crate::operands::EPS;
+use super::case::{Residual, Work, sizes, works};
 use crate::timing::microseconds_per_call;
 
+const EPS: f32 = 1e-6;
 const HIDDEN: usize = 8192;
 /// The data repeats after this many rows, which keeps the reference quick.
 const PERIOD: usize = 61;
@@ -18,7 +18,7 @@ const PERIOD: usize = 61;
 pub fn run() -> Result<()> {
     let (universe, _) =
         mpi::initialize_with_threading(mpi::Threading::Funneled).context("MPI is running")?;
-    // After a failure, finalising would wait for the other ranks.
+    // After a failure, `MPI_Finalize` would wait for the other ranks.
     let universe = std::mem::ManuallyDrop::new(universe);
     sweep(&MpiBootstrap::new(&universe.world()))?;
     drop(std::mem::ManuallyDrop::into_inner(universe));
@@ -81,7 +81,7 @@ impl Call<'_> {
             (data.view_mut(shape)?, residual.view_mut(shape)?, gamma.view([HIDDEN])?);
         Ok(match work.residual {
             None => group.all_reduce_in_place(data).launch(stream),
-            Some(Residual::Whole) => group
+            Some(Residual::Replicated) => group
                 .all_reduce_in_place(data)
                 .add_residual(residual)
                 .rms_norm(gamma, EPS)

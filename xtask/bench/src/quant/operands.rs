@@ -11,11 +11,11 @@ use warpweld_reference::layout::Layout;
 use warpweld_reference::quant::{Recipe, Rule, amax_floor};
 use warpweld_reference::{Storage, compare, fused, sample};
 
-use super::{Case, Work};
-use crate::operands::EPS;
+use super::case::{Case, Work};
 
-/// Large inputs repeat this many rows, which spares the reference the rest.
+/// Large inputs repeat after this many rows, so the reference computes only those.
 const PERIOD: usize = 256;
+const EPS: f32 = 1e-6;
 const MULTIPLIER: f32 = 24.0;
 
 struct Set {
@@ -32,14 +32,14 @@ pub struct Operands<'a> {
     calls: usize,
     gamma: Buffer<bf16>,
     multiplier: Buffer<EncodeScale>,
-    /// For one period.
+    /// The expected codes and dequantized values of one period.
     codes: Vec<u8>,
     decoded: Vec<bf16>,
-    /// For all rows.
+    /// The expected scales of all rows.
     scales: Vec<u8>,
 }
 
-/// The recipe, and the bytes of a scale.
+/// Returns the reference's recipe for a format, and the size of one scale in bytes.
 fn recipe(format: Format) -> (Recipe, usize) {
     let token =
         |code| (Recipe::PerToken { code, floor: amax_floor::<bf16>(), min_scale: false }, 4);
@@ -121,13 +121,14 @@ impl<'a> Operands<'a> {
         })
     }
 
-    /// What a call must read and write.
+    /// The bytes that a call must read and write.
     pub fn least_bytes(&self) -> usize {
         let Set { x, residual, codes, scales } = &self.sets[0];
         (x.len() + 2 * residual[0].len()) * size_of::<bf16>() + codes.len() + scales.len()
     }
 
-    /// The next set's values, codes and scales. A static format's scale is its multiplier.
+    /// Moves on to the next set, and returns the addresses of its values, codes and scales.
+    /// A static format's scale is its multiplier.
     pub fn next_addresses(&mut self) -> Result<[u64; 3]> {
         self.calls += 1;
         let Set { x, codes, scales, .. } = &self.sets[self.calls % self.sets.len()];
@@ -179,8 +180,8 @@ impl<'a> Operands<'a> {
         }
     }
 
-    /// Checks the first set's outputs, codes to within some steps, and scales if that is none. It
-    /// then spoils the codes, so that the next check needs new ones.
+    /// Checks the first set's outputs. Codes may be off by `steps`, and scales are checked only if
+    /// `steps` is 0. It then overwrites the codes, so that the next check needs new ones.
     pub fn check(&mut self, stream: &Stream, steps: u8) -> Result<()> {
         let Set { x, codes, scales, .. } = &mut self.sets[0];
         if self.case.work == Work::Dequantize {

@@ -1,4 +1,4 @@
-//! TensorRT-LLM's quantizers, through the entry in tensorrt_llm.cu.
+//! TensorRT-LLM's quantizers, through the C function in tensorrt_llm.cu.
 
 use std::ffi::c_void;
 use std::path::Path;
@@ -6,10 +6,12 @@ use std::path::Path;
 use anyhow::{Result, ensure};
 use warpweld::{Format, Stream};
 
-use super::{Case, Work};
+use super::case::{Case, Work};
+use crate::peer_library;
 
 pub const NAME: &str = "TensorRT-LLM, from FlashInfer 0.6.8.post1";
 
+/// The arguments of the C function. It matches `Call` in tensorrt_llm.cu.
 #[repr(C)]
 struct Call {
     input: u64,
@@ -26,16 +28,17 @@ pub struct TensorRtLlm {
     quantize: unsafe extern "C" fn(&Call) -> i32,
 }
 
-/// Its other quantizers are empty before Blackwell.
-pub(super) fn offers(case: Case) -> bool {
+/// Whether TensorRT-LLM has a kernel for the case. Its other quantizers are empty before Blackwell.
+pub(super) fn supports(case: Case) -> bool {
     let known = matches!(case.format, Format::Int8 | Format::Int8PerToken | Format::Fp8PerToken);
     known && case.work == Work::Quantize
 }
 
 impl TensorRtLlm {
     pub fn load(folder: &Path) -> Result<Option<Self>> {
-        // SAFETY: that library is built from tensorrt_llm.cu.
-        let entry = unsafe { crate::peer_entry(folder, "tensorrt_llm", "tensorrt_llm_quantize") }?;
+        // SAFETY: the library is built from tensorrt_llm.cu, whose function has this signature.
+        let entry =
+            unsafe { peer_library::function(folder, "tensorrt_llm", "tensorrt_llm_quantize") }?;
         Ok(entry.map(|quantize| Self { quantize }))
     }
 
@@ -52,7 +55,7 @@ impl TensorRtLlm {
             ((case.format == Format::Fp8PerToken).into(), (case.format != Format::Int8).into());
         let call =
             Call { input, codes, scales, stream: stream.as_raw(), rows, columns, fp8, per_token };
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller keeps the three buffers alive, and they have the case's sizes.
         let status = unsafe { (self.quantize)(&call) };
         ensure!(status == 0, "TensorRT-LLM's launch failed with CUDA error {status}");
         Ok(())

@@ -1,13 +1,13 @@
-//! torch.compile, through torch_compile.py.
+//! Times torch.compile, through torch_compile.py.
 
 use anyhow::Result;
 
-use super::Case;
+use super::case::Case;
 use crate::python;
 
 const SCRIPT: &str = include_str!("../../torch_compile.py");
 
-/// The peer's name and its microseconds, for each case. Without PyTorch there are none.
+/// Returns the peer's name and its microseconds for each case, or nothing if PyTorch is missing.
 pub fn measure(cases: impl Iterator<Item = Case>) -> Result<Vec<(String, f64)>> {
     let describe = |case: Case| {
         let ([format, layout], [rows, columns]) = (case.names(), case.shape);

@@ -1,11 +1,11 @@
-//! mamba_ssm, through mamba2.py.
+//! Times mamba_ssm, through mamba2.py.
 
 use std::path::Path;
 use std::process::Command;
 
 use anyhow::{Context, Result};
 
-use super::{Case, Work};
+use super::case::{Case, Work};
 use crate::python;
 
 const SCRIPT: &str = include_str!("../../mamba2.py");
@@ -16,7 +16,7 @@ pub struct Timed {
     pub intermediate_bytes: u64,
 }
 
-/// One for each case, or none if PyTorch or the package is missing.
+/// Returns a result for each case, or nothing if PyTorch or the package is missing.
 pub fn measure(folder: &Path, cases: &[&Case]) -> Result<Vec<Timed>> {
     if cases.is_empty() || python::torch_version("mamba_ssm").is_none() {
         return Ok(Vec::new());

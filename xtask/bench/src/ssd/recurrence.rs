@@ -4,7 +4,8 @@ use anyhow::{Error, Result};
 use warpweld::{Device, Element, PByN, Sequences, Stream, Target, bf16};
 use warpweld_reference::{compare, sample};
 
-use super::{Case, Measured, Probe, TOLERANCE, Work, last_head, repeated};
+use super::case::{Case, Measured, Probe, Work};
+use super::data::{TOLERANCE, last_head, repeated};
 use crate::timing::microseconds_per_call;
 
 /// The inputs repeat after this many tokens.
@@ -86,7 +87,7 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
     }?;
     let activations = 2 * x.len() + dt.len() + 2 * b.len() + z.map_or(0, |z| z.len());
     let states = count * heads * channels * state_size * size_of::<S>();
-    // Decode is held to its states' traffic alone.
+    // The floor of a decode step counts only the traffic of its states.
     let least_bytes = if decodes { 2 * states } else { 2 * activations + states };
     Ok(Measured { microseconds, least_bytes, scratch_bytes })
 }

@@ -5,7 +5,8 @@ use warpweld::{ChunkInputs, Device, NByP, bf16};
 use warpweld_reference::ssd::{Chunk, Tokens};
 use warpweld_reference::{compare, sample};
 
-use super::{Case, Measured, TOLERANCE, last_head, repeated};
+use super::case::{Case, Measured};
+use super::data::{TOLERANCE, last_head, repeated};
 use crate::timing::microseconds_per_call;
 
 pub fn measure(device: &Device, case: &Case) -> Result<Measured> {
@@ -45,7 +46,7 @@ pub fn measure(device: &Device, case: &Case) -> Result<Measured> {
     // SAFETY: the operands outlive the timing.
     let microseconds =
         unsafe { microseconds_per_call(std::slice::from_ref(&stream), case.calls(), launch) }?;
-    // Of a ragged batch, only the first sequence starts where the pattern does.
+    // In a ragged batch, only the first sequence starts where the pattern does.
     let first = if packed { 0 } else { x.len() - pattern.x.len() };
     let found = last_head(&y.read(&stream)?[first..][..pattern.x.len()], sizes);
     let expected = layer.scan_chunk(&pattern, 0..chunk, heads - 1, &each);

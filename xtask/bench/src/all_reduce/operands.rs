@@ -4,7 +4,7 @@ use anyhow::{Error, Result};
 use warpweld::{Buffer, DecodeScale, Device, E4m3, Stream, bf16};
 use warpweld_reference::{Storage, compare, fp8, fused, sample};
 
-use crate::all_reduce::Case;
+use super::case::Case;
 
 pub const EPS: f32 = 1e-6;
 const DECODE_SCALE: f32 = 0.05;
@@ -28,7 +28,7 @@ pub struct Expected {
 #[derive(Clone, Copy, PartialEq)]
 pub enum Tolerance {
     Exact,
-    /// For a peer, which rounds at other points.
+    /// One unit in the last place, for a peer, which rounds at other points.
     OneStep,
 }
 
@@ -57,7 +57,7 @@ pub fn create(device: &Device, case: Case) -> Result<(Vec<Operands>, Expected)> 
 }
 
 impl Operands {
-    /// Checks the outputs, and then spoils them, so that the next check needs new ones.
+    /// Checks the outputs, and then overwrites them, so that the next check needs new ones.
     pub fn check(&mut self, stream: &Stream, expected: &Expected, by: Tolerance) -> Result<()> {
         let steps = u32::from(by == Tolerance::OneStep);
         let sum = self.sum.read(stream)?;

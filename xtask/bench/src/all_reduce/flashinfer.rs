@@ -1,4 +1,4 @@
-//! FlashInfer's one-shot all-reduce, through the entry in flashinfer.cu.
+//! FlashInfer's one-shot all-reduce, through the C function in flashinfer.cu.
 
 use std::ffi::c_void;
 use std::path::Path;
@@ -7,12 +7,14 @@ use anyhow::{Result, ensure};
 use bytemuck::Pod;
 use warpweld::{Buffer, Device, Stream, bf16};
 
-use crate::all_reduce::Case;
-use crate::operands::{EPS, Operands};
+use super::case::Case;
+use super::operands::{EPS, Operands};
+use crate::peer_library;
 
 pub const NAME: &str = "FlashInfer 0.6.8.post1 one-shot";
 const LAMPORT_SLOTS: usize = 3;
 
+/// The arguments of the C function. It matches `Call` in flashinfer.cu.
 #[repr(C)]
 struct Call {
     table: u64,
@@ -38,8 +40,8 @@ pub struct FlashInfer {
 
 impl FlashInfer {
     pub fn load(folder: &Path) -> Result<Option<Self>> {
-        // SAFETY: that library is built from flashinfer.cu.
-        let entry = unsafe { crate::peer_entry(folder, "flashinfer", "flashinfer_one_shot") }?;
+        // SAFETY: the library is built from flashinfer.cu, whose function has this signature.
+        let entry = unsafe { peer_library::function(folder, "flashinfer", "flashinfer_one_shot") }?;
         Ok(entry.map(|one_shot| Self { one_shot }))
     }
 
@@ -71,36 +73,37 @@ impl FlashInfer {
             hidden: case.hidden as u32,
             trigger_at_end: trigger_at_end.into(),
         };
-        // SAFETY: the caller's duty.
+        // SAFETY: `call` holds addresses in the workspace and the operands, which the caller made for
+        // this case and keeps alive.
         let status = unsafe { (self.one_shot)(&call) };
         ensure!(status == 0, "FlashInfer's launch failed with CUDA error {status}");
         Ok(())
     }
 }
 
-/// Every rank's table of pointers, and what they point to.
+/// Every rank's table of pointers, and the buffers that the tables point to.
 pub struct Workspace {
     tables: Vec<Buffer<u64>>,
-    _inboxes: Vec<Buffer<bf16>>,
+    _lamport_buffers: Vec<Buffer<bf16>>,
     _counters: Vec<Buffer<u32>>,
 }
 
 impl Workspace {
     pub fn new(device: &Device, case: Case) -> Result<Self> {
         let slot = case.ranks * case.tokens * case.hidden;
-        let (mut inboxes, mut counters) = (Vec::new(), Vec::new());
+        let (mut lamport_buffers, mut counters) = (Vec::new(), Vec::new());
         for _ in 0..case.ranks {
-            inboxes.push(device.upload(&vec![bf16::NEG_ZERO; LAMPORT_SLOTS * slot])?);
+            lamport_buffers.push(device.upload(&vec![bf16::NEG_ZERO; LAMPORT_SLOTS * slot])?);
             counters.push(device.upload(&[0, 0, 0, (slot * size_of::<bf16>()) as u32, 0])?);
         }
         let table = |counters| {
             // The first two rows of the table serve only the two-shot.
             let mut table = vec![0; 2 * case.ranks];
-            table.extend(inboxes.iter().map(address).chain([address(counters)]));
+            table.extend(lamport_buffers.iter().map(address).chain([address(counters)]));
             device.upload(&table)
         };
         let tables = counters.iter().map(table).collect::<Result<_, _>>()?;
-        Ok(Self { tables, _inboxes: inboxes, _counters: counters })
+        Ok(Self { tables, _lamport_buffers: lamport_buffers, _counters: counters })
     }
 }
 

@@ -1,57 +1,17 @@
-//! The all-reduce at decode sizes, with ranks as streams, beside FlashInfer.
+//! Checks and times one case of the all-reduce, ours and FlashInfer's.
 
-use std::fmt;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
 use warpweld::{Device, Group, GroupOptions, QuantizedMut, Stream, ThreadBootstrap, bf16};
 
-use crate::flashinfer::{self, FlashInfer, Workspace};
-use crate::operands::{self, EPS, Expected, Operands, Tolerance};
+use super::case::Case;
+use super::flashinfer::{self, FlashInfer, Workspace};
+use super::operands::{self, EPS, Expected, Operands, Tolerance};
 use crate::report::Row;
 use crate::timing::microseconds_per_call;
 
-const HIDDEN: usize = 8192;
 const CALLS: usize = 200;
-/// Ranks and tokens. Beyond these, FlashInfer's grids no longer fit one GPU together.
-const DECODE: [(usize, usize); 8] =
-    [(2, 1), (2, 8), (2, 32), (4, 1), (4, 8), (4, 16), (8, 1), (8, 8)];
-
-#[derive(Clone, Copy)]
-pub struct Case {
-    /// Whether a residual, RMSNorm and static FP8 follow the sum.
-    pub fused: bool,
-    pub ranks: usize,
-    pub tokens: usize,
-    pub hidden: usize,
-}
-
-pub fn cases() -> impl Iterator<Item = Case> {
-    [true, false].into_iter().flat_map(|fused| {
-        let case = move |(ranks, tokens)| Case { fused, ranks, tokens, hidden: HIDDEN };
-        DECODE.into_iter().map(case)
-    })
-}
-
-impl Case {
-    pub fn family(self) -> &'static str {
-        if self.fused { "fused" } else { "all-reduce" }
-    }
-
-    /// What all ranks together must read and write of their own tensors.
-    fn least_bytes(self) -> usize {
-        let per_element =
-            if self.fused { 3 * size_of::<bf16>() + 1 } else { 2 * size_of::<bf16>() };
-        self.ranks * self.tokens * self.hidden * per_element
-    }
-}
-
-impl fmt::Display for Case {
-    fn fmt(&self, formatter: &mut fmt::Formatter<'_>) -> fmt::Result {
-        write!(formatter, "{} ranks, {} x {} bf16", self.ranks, self.tokens, self.hidden)
-    }
-}
-
 pub fn measure(
     device: &Device,
     case: Case,
@@ -100,12 +60,13 @@ impl Bench {
         us
     }
 
-    /// The better of its two points for letting the next kernel start.
+    /// Times FlashInfer with its PDL trigger at either of its two points, and returns the faster.
     fn flashinfer(&mut self, device: &Device, peer: &FlashInfer) -> Result<f64> {
         let (case, mut fastest) = (self.case, f64::MAX);
         for trigger_at_end in [true, false] {
             let workspace = Workspace::new(device, case)?;
-            // SAFETY: both were made for the case, and the streams are idle before they are dropped.
+            // SAFETY: the workspace and the operands were made for this case, and the streams are idle
+            // before either is dropped.
             let launch = |rank, operands: &mut Operands, stream: &Stream| unsafe {
                 peer.launch(case, (&workspace, rank), operands, trigger_at_end, stream)
             };

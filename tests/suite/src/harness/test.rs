@@ -1,0 +1,82 @@
+//! Declares a test, and the machines and numbers of ranks that it runs with.
+
+use anyhow::Result;
+
+use super::machine::Machine;
+use super::rank::Rank;
+
+#[derive(Clone, Copy)]
+pub struct Test {
+    pub(super) name: &'static str,
+    pub(super) body: Body,
+    /// Whether the test makes sense on a machine.
+    applies: fn(Machine) -> bool,
+    /// Whether the test also runs with NVLS multicast, and over legacy IPC.
+    every_route: bool,
+}
+
+#[derive(Clone, Copy)]
+pub(super) enum Body {
+    Alone(fn(Machine) -> Result<()>),
+    Ranks { run: fn(&Rank) -> Result<()>, worlds: &'static [usize], under_mpi: bool },
+}
+
+impl Test {
+    /// Runs once on the simulator and once on the GPU, each with its best target.
+    pub fn alone(name: &'static str, run: fn(Machine) -> Result<()>) -> Self {
+        Self {
+            name,
+            body: Body::Alone(run),
+            applies: |machine| !machine.forced_sm80,
+            every_route: false,
+        }
+    }
+
+    /// Runs with a thread for each rank, at each of these world sizes. The first size also runs with
+    /// `sm_80` code.
+    pub fn threads(
+        name: &'static str,
+        worlds: &'static [usize],
+        run: fn(&Rank) -> Result<()>,
+    ) -> Self {
+        Self {
+            name,
+            body: Body::Ranks { run, worlds, under_mpi: false },
+            applies: |_| true,
+            every_route: false,
+        }
+    }
+
+    /// Runs like [`Self::threads`], and also with an MPI process for each rank.
+    pub fn ranks(
+        name: &'static str,
+        worlds: &'static [usize],
+        run: fn(&Rank) -> Result<()>,
+    ) -> Self {
+        Self {
+            name,
+            body: Body::Ranks { run, worlds, under_mpi: true },
+            applies: |_| true,
+            every_route: false,
+        }
+    }
+
+    /// Runs once on each device, and again with `sm_80` code.
+    pub fn on_each_target(name: &'static str, run: fn(Machine) -> Result<()>) -> Self {
+        Self::alone(name, run).only(|_| true)
+    }
+
+    /// Restricts the test to the machines for which `applies` is true.
+    pub fn only(self, applies: fn(Machine) -> bool) -> Self {
+        Self { applies, ..self }
+    }
+
+    /// Also runs the test with NVLS multicast, and over legacy IPC.
+    pub fn on_every_route(self) -> Self {
+        Self { every_route: true, ..self }
+    }
+
+    pub(super) fn runs_on(&self, machine: Machine) -> bool {
+        (self.applies)(machine) && (self.every_route || !(machine.multicast || machine.legacy_ipc))
+    }
+}
