@@ -22,7 +22,7 @@ stage_tests() {
   timeout 900 ./warpweld-suite cuda --skip /mpi/ --skip cuda-multicast
 }
 
-# Processes that share a GPU take turns of milliseconds, unless MPS lets them overlap.
+# Processes that share a GPU are time-sliced for milliseconds each, unless MPS lets them overlap.
 stage_mpi() (
   if command -v nvidia-cuda-mps-control >/dev/null; then
     private=$(mktemp -d)

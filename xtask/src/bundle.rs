@@ -1,14 +1,14 @@
-//! `cargo xtask bundle`.
+//! `cargo xtask bundle`: builds the tests and the benchmark into a folder for a GPU host with no Rust.
 
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
+use crate::bench::peers;
 use crate::cargo::{Features, program};
 use crate::checkout::{commit, target, workspace};
 use crate::packages::Packages;
-use crate::peers;
 use crate::process::run;
 use crate::ptx::PtxChoice;
 
@@ -25,13 +25,13 @@ const VECTORS: [&str; 4] = ["vectors/collectives", "vectors/quant", "vectors/ssd
 
 #[derive(clap::Args)]
 pub struct Options {
-    /// For a host that does not have this machine's MPI library.
+    /// Builds without MPI, for a host that does not have this machine's MPI library.
     #[arg(long)]
     without_mpi: bool,
-    /// Adds the shared test vectors, which are no part of the project, nor of the limit on the size.
+    /// Adds the shared test vectors, which are not in the repository. The size limit leaves them out.
     #[arg(long)]
     vectors: bool,
-    /// Takes the `warpweld` command from the crates' packages, as a user would install it.
+    /// Builds the `warpweld` command from the crates' packages, as a user would install it.
     #[arg(long)]
     packaged: bool,
     #[command(flatten)]
@@ -68,7 +68,8 @@ pub fn write(options: &Options) -> Result<()> {
     Ok(())
 }
 
-/// A package has no profiles, so this restates what keeps the bundle small.
+/// Builds the command from the packages. A package has no profiles, so this restates the settings
+/// that keep the bundle small.
 fn install_command(features: &Features) -> Result<PathBuf> {
     let (packages, root) = (Packages::unpack()?, target().join("packaged"));
     let settings = [
@@ -93,7 +94,7 @@ fn copy(from: &Path, folder: &Path) -> Result<u64> {
         return fs::read_dir(from)?.map(|file| copy(&file?.path(), &to)).sum();
     }
     fs::create_dir_all(folder)?;
-    // It may be read-only, as its source is.
+    // An earlier copy may be read-only, like its source.
     let _ = fs::remove_file(&to);
     fs::copy(from, to).with_context(|| format!("cannot copy {}", from.display()))
 }

@@ -14,9 +14,10 @@ use crate::tools;
 
 /// The packages that have the features `cuda` and `mpi`.
 const WITH_FEATURES: [&str; 4] = ["warpweld", "warpweld-cli", "warpweld-suite", "warpweld-bench"];
-/// Those that cannot be built without a driver.
+/// The packages that cannot be built without a driver.
 const NEED_CUDA: [&str; 2] = ["warpweld-bench", "warpweld-cudarc"];
 
+/// The optional features to build with: `cuda` if there is a driver to link against, and `mpi`.
 pub struct Features {
     pub driver: Option<Driver>,
     pub mpi: bool,
@@ -29,7 +30,7 @@ impl Features {
         Self { driver: Driver::find(), mpi: machine::has_mpi() }
     }
 
-    /// With `cuda`, and with `mpi` if that is wanted, or else the way to get them.
+    /// Returns `cuda`, and `mpi` if that is wanted. If the machine lacks one, the error says how to get it.
     pub fn require(mpi: bool) -> Result<Self> {
         let found = Self::detect();
         ensure!(found.driver.is_some(), "there is no libcuda to link against; {}", tools::INSTALL);
@@ -54,14 +55,14 @@ impl Features {
         features.into_iter().filter_map(|(name, is_on)| is_on.then_some(name))
     }
 
-    /// A cargo command for these packages.
+    /// Returns a cargo command for these packages.
     pub fn cargo(&self, subcommand: &str, packages: &[&str]) -> Result<Command> {
         let mut cargo = self.with_features(subcommand, packages)?;
         cargo.args(packages.iter().flat_map(|package| ["--package", package]));
         Ok(cargo)
     }
 
-    /// A cargo command for every package that can be built, but for xtask, which is running.
+    /// Returns a cargo command for every package that can be built, except xtask, which is running.
     pub fn on_workspace(&self, subcommand: &str) -> Result<Command> {
         let left_out = if self.driver.is_some() { &[][..] } else { &NEED_CUDA };
         let buildable =
@@ -81,8 +82,8 @@ impl Features {
         Ok(cargo)
     }
 
-    /// A command that can link against the driver and load it. `cust` wants a toolkit's layout,
-    /// for which links to the one library do.
+    /// Returns a command that can link against the driver and load it, and that embeds fresh PTX or
+    /// none. `cust` wants the layout of a CUDA toolkit, which symbolic links to the driver imitate.
     pub fn command(&self, program: impl AsRef<OsStr>) -> Result<Command> {
         let mut command = Command::new(program);
         command.current_dir(workspace());

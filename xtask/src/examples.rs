@@ -19,7 +19,7 @@ pub fn demo(example: &str) -> Result<()> {
     run(cargo.args(["--quiet", "--profile=quick", "--example", example]))
 }
 
-/// Those that `cargo xtask test` has built.
+/// Runs the examples that `cargo xtask test` has built.
 pub fn run_built(features: &Features) -> Result<()> {
     for example in FAMILIES {
         run(&mut features.command(target().join("debug/examples").join(example))?)?;
@@ -34,7 +34,7 @@ pub fn run_built(features: &Features) -> Result<()> {
     Ok(())
 }
 
-/// A workspace of its own, so that other builds never see candle.
+/// The SmolLM2 example. It is a workspace of its own, so that other builds never see candle.
 pub fn model_folder() -> PathBuf {
     workspace().join("examples/smollm2")
 }

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result, ensure};
 use serde_json::{Value, json};
+use warpweld_ptx::PTX_VARIABLE;
 
 use crate::cargo::Features;
 use crate::checkout::workspace;
@@ -17,6 +18,7 @@ pub fn check() -> Result<()> {
     let [library, command] = ["warpweld", "warpweld-cli"].map(|name| packages.folder(name));
     let user = User { home: packages.home().into(), target: packages.home().join("target") };
     user.try_out(&["--path", &library.to_string_lossy()], &["--path", &command.to_string_lossy()])?;
+    user.check_stale_ptx_is_refused(&packages)?;
     println!("the library and the command work from their packages");
 
     let home = tempfile::tempdir()?;
@@ -27,7 +29,7 @@ pub fn check() -> Result<()> {
     Ok(())
 }
 
-/// A new repository of the working tree, whether or not that is committed.
+/// Commits the working tree, with its uncommitted changes, to a new repository.
 fn snapshot(home: &Path) -> Result<PathBuf> {
     let repository = home.join("warpweld.git");
     run(Command::new("git").args(["init", "--quiet", "--bare"]).arg(&repository))?;
@@ -42,24 +44,45 @@ fn snapshot(home: &Path) -> Result<PathBuf> {
 
 struct User {
     home: PathBuf,
-    /// Users share this, so that other people's crates are built once.
+    /// Both users share this target folder, so that dependencies are built once.
     target: PathBuf,
 }
 
 impl User {
-    /// Takes the arguments of `cargo add` and of `cargo install` that name a source.
+    /// Runs the README's program and the command. `library` and `command` are the arguments that tell
+    /// `cargo add` and `cargo install` where to get them.
     fn try_out(&self, library: &[&str], command: &[&str]) -> Result<()> {
         let project = self.home.join("engine");
         run(self.cargo(&self.home, "new --vcs=none engine")?.arg("--quiet"))?;
         run(self.cargo(&project, "add warpweld")?.args(library))?;
         fs::write(project.join("src/main.rs"), readme_program()?)?;
         run(&mut self.cargo(&project, "run")?)?;
+        run(&mut self.check_with_cuda()?)?;
 
         run(self.cargo(&self.home, "install --debug --root .")?.args(command))?;
         self.run_command()
     }
 
-    /// Stable Rust, with nothing that would give it the standard library's source.
+    /// Returns a command that checks the project with the `cuda` feature, and so with the shipped PTX.
+    fn check_with_cuda(&self) -> Result<Command> {
+        let mut cargo = Features::require(false)?.command(crate::cargo::program())?;
+        cargo.current_dir(self.home.join("engine")).env("CARGO_TARGET_DIR", &self.target);
+        cargo.args(["check", "--quiet", "--features=warpweld/cuda"]).env_remove(PTX_VARIABLE);
+        Ok(cargo)
+    }
+
+    /// Adds a line of code to the unpacked kernels, after which the build must name the remedy.
+    fn check_stale_ptx_is_refused(&self, packages: &Packages) -> Result<()> {
+        let source = packages.folder("warpweld-kernels").join("src/lib.rs");
+        fs::write(&source, fs::read_to_string(&source)? + "const _: () = ();\n")?;
+        let output = self.check_with_cuda()?.output()?;
+        let message = String::from_utf8_lossy(&output.stderr);
+        let is_refused = !output.status.success() && message.contains("the PTX is stale");
+        ensure!(is_refused && message.contains("cargo xtask ptx"), "stale PTX gave: {message}");
+        Ok(())
+    }
+
+    /// Returns a cargo command on stable Rust, with no way to the standard library's source.
     fn cargo(&self, folder: &Path, words: &str) -> Result<Command> {
         let mut cargo = Features::NONE.command(crate::cargo::program())?;
         cargo.current_dir(folder).args(words.split(' ')).env("CARGO_TERM_QUIET", "true");
@@ -68,7 +91,8 @@ impl User {
         Ok(cargo)
     }
 
-    /// Two ranks add 1 and 2 to a residual of 4. A constant row's norm is `gamma`, which is 448 scales.
+    /// Two ranks add 1 and 2 to a residual of 4. A constant row normalizes to `gamma`, which is 896, so its
+    /// FP8 scale is 896 / 448.
     fn run_command(&self) -> Result<()> {
         let inputs: [(_, &[usize], &[f32]); 3] = [
             ("x", &[2, 1, 2], &[1.0, 1.0, 2.0, 2.0]),

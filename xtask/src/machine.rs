@@ -1,4 +1,4 @@
-//! What this machine has.
+//! Finds the CUDA driver and MPI on this machine.
 
 use std::env;
 use std::path::PathBuf;
@@ -33,7 +33,7 @@ impl Driver {
         Some(Self { is_stub: library.iter().any(|part| part == "stubs"), library })
     }
 
-    /// One that is no stub.
+    /// Finds a driver that is not a stub.
     pub fn real() -> Option<Self> {
         Self::find().filter(|driver| !driver.is_stub)
     }

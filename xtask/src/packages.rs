@@ -1,4 +1,4 @@
-//! What `cargo package` makes of the crates, unpacked outside the checkout.
+//! Runs `cargo package` on the published crates, and unpacks the result outside the checkout.
 
 use std::fmt::Write;
 use std::fs;
@@ -12,7 +12,7 @@ use crate::cargo::Features;
 use crate::checkout::{target, workspace};
 use crate::process::run;
 
-/// What crates.io takes.
+/// The largest package that crates.io takes.
 const MAX_BYTES: u64 = 10_000_000;
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
@@ -25,7 +25,7 @@ impl Packages {
             names.push(folder?.file_name().to_string_lossy().into_owned());
         }
         let names = Vec::from_iter(names.iter().map(String::as_str));
-        // Building them is left to the caller.
+        // The caller builds the packages, so cargo need not.
         run(Features::NONE.cargo("package", &names)?.args(["-q", "--no-verify", "--allow-dirty"]))?;
 
         let packages = Self(tempfile::tempdir()?);

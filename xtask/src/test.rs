@@ -1,4 +1,4 @@
-//! `cargo xtask test`.
+//! `cargo xtask test`: runs the unit tests, the doc-tests, the examples and the device suite.
 
 use std::process::{Command, Stdio};
 
@@ -22,7 +22,7 @@ pub fn all(suite_arguments: &[String]) -> Result<()> {
     let units = run(features.on_workspace("test")?.arg("--no-fail-fast"));
     let own = run(Features::NONE.cargo("test", &["xtask"])?.args(["--quiet", "--profile=quick"]));
     let examples = examples::run_built(&features);
-    // A simulator uses one core, so two halves of the suite run side by side.
+    // A simulator uses one core, so two halves of the suite run in parallel.
     let (mut first, mut second) = (suite()?, suite()?);
     let (first, second) = std::thread::scope(|scope| {
         let second =

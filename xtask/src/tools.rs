@@ -1,4 +1,4 @@
-//! The tools that come from conda-forge, and how to get them.
+//! `cargo xtask tools`: installs programs from conda-forge, and finds them.
 
 use std::env;
 use std::path::PathBuf;
@@ -13,7 +13,7 @@ pub const INSTALL_NVCC: &str = "run `cargo xtask tools --peers`, which needs mic
 
 const RUST_SOURCE: &str = "lib/rustlib/src/rust/library";
 const CUDA: &str = "cuda-version=13.0";
-/// Without their dependencies, which are a second Rust and a C++ compiler.
+/// These are installed without their dependencies, which are a second Rust and a C++ compiler.
 const KERNEL_TOOLS: [&str; 7] = [
     "rust-src=1.95.0",
     "cuda-nvdisasm",
@@ -27,7 +27,7 @@ const PEER_TOOLS: [&str; 5] =
     ["cuda-nvcc", "cuda-cudart-dev", "cuda-cudart-static", "cuda-cccl", CUDA];
 /// TensorRT-LLM includes these headers, but the benchmark calls nothing of their large libraries.
 const PEER_HEADERS: [&str; 3] = ["libcublas-dev", "libcurand-dev", CUDA];
-const PYTHON_LINTERS: [&str; 2] = ["ruff", "mypy"];
+const LINTERS: [&str; 3] = ["cargo-deny", "ruff", "mypy"];
 
 fn home() -> PathBuf {
     let default = || env::home_dir().unwrap_or_default().join(".cache/warpweld");
@@ -62,7 +62,7 @@ pub fn install(peers: bool) -> Result<()> {
         run(micromamba.args(flags).args(packages))
     };
     create(prefix(), &KERNEL_TOOLS, &["--no-deps"])?;
-    create(home().join("python"), &PYTHON_LINTERS, &[])?;
+    create(home().join("linters"), &LINTERS, &[])?;
     if peers {
         create(home().join("nvcc"), &PEER_TOOLS, &[])?;
         create(home().join("nvcc"), &PEER_HEADERS, &["--no-deps"])?;
@@ -70,8 +70,8 @@ pub fn install(peers: bool) -> Result<()> {
     Ok(())
 }
 
-pub fn python_linter(program: &str) -> Result<PathBuf> {
-    find(program, home().join("python"))
+pub fn linter(program: &str) -> Result<PathBuf> {
+    find(program, home().join("linters"))
         .with_context(|| format!("`{program}` is not installed; {INSTALL}"))
 }
 

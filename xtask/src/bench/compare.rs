@@ -15,7 +15,7 @@ pub fn print(before: &Path, after: &Path) -> Result<()> {
     lines(&read(before)?, &read(after)?).map(|lines| println!("{}", lines.join("\n")))
 }
 
-/// Our time for each family and case.
+/// Returns warpweld's time for each family and case.
 fn times(report: &Value) -> Option<BTreeMap<(&str, &str), f64>> {
     let rows = report["rows"].as_array()?.iter();
     rows.map(|row| {

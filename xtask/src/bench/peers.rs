@@ -1,4 +1,4 @@
-//! Builds the benchmark's peers from their packages on PyPI.
+//! Builds the benchmark's peers, the other libraries that it times, from their packages on PyPI.
 
 use std::path::PathBuf;
 use std::process::Command;
@@ -12,11 +12,11 @@ use crate::tools;
 
 const FLASHINFER: &str = "0.6.8.post1";
 const MAMBA_SSM: &str = "2.3.2.post1";
-/// What FlashInfer's own just-in-time compiler passes.
+/// The flags that FlashInfer's own JIT compiler passes.
 const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fast_math -DNDEBUG \
                                 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
                                 -DENABLE_BF16 -DENABLE_FP8";
-/// The sources in xtask/bench. FlashInfer's wheel holds the kernels of both.
+/// The `.cu` files in xtask/bench. FlashInfer's wheel holds the kernels that both wrap.
 const PEERS: [&str; 2] = ["flashinfer", "tensorrt_llm"];
 const INCLUDES: [&str; 5] = [
     "include",
@@ -37,7 +37,7 @@ pub struct Options {
 }
 
 impl Options {
-    /// Where the libraries go.
+    /// The folder that the libraries are built into.
     pub fn folder(&self) -> PathBuf {
         wheel_folder().join(&self.peer_arch)
     }
@@ -47,7 +47,7 @@ fn wheel_folder() -> PathBuf {
     target().join(format!("peers/flashinfer-{FLASHINFER}"))
 }
 
-/// The peers' libraries and packages. If one cannot be had, this says why.
+/// Returns the paths of the peers' libraries and packages. For each that cannot be built, it prints why.
 pub fn build(options: &Options) -> Vec<PathBuf> {
     let built = PEERS.map(|peer| (peer, build_one(options, peer)));
     let explained = |(peer, outcome): (&str, Result<PathBuf>)| {

@@ -9,9 +9,9 @@ use plotters::prelude::*;
 use plotters::style::text_anchor::{HPos, Pos, VPos};
 use serde_json::Value;
 
-/// These run at the speed of memory, so their floor says more than their peer.
+/// These families are bound by memory bandwidth, so their floor says more than their peer.
 const AGAINST_FLOOR: [&str; 3] = ["quant-large", "fp4-large", "ssd-decode"];
-/// The plot of the fused rows that are held against their parts.
+/// The name of the plot that compares fused rows with their unfused parts.
 const FUSING: &str = "fusing";
 const ROW_PIXELS: u32 = 18;
 const PLAIN: RGBColor = RGBColor(70, 120, 180);
@@ -24,7 +24,7 @@ struct Bar {
     loses_to_peer: bool,
 }
 
-/// Writes `FAMILY.svg` beside the file for each family in it, and gives the three lowest bars.
+/// Writes `FAMILY.svg` beside the file for each family in it, and returns the three lowest bars.
 pub fn draw(json: &Path) -> Result<Vec<String>> {
     let context = || format!("cannot read the rows in {}", json.display());
     let report: Value = serde_json::from_slice(&fs::read(json).with_context(context)?)?;
@@ -47,7 +47,8 @@ pub fn draw(json: &Path) -> Result<Vec<String>> {
     Ok(lowest.iter().take(3).map(|(ratio, name)| format!("{ratio:.2} {name}")).collect())
 }
 
-/// Any other row with no peer has no bar: its floor leaves out the latency that bounds it.
+/// Returns each plot's bars. A latency-bound row with no peer gets none, because its floor leaves
+/// latency out.
 fn bars(report: &Value) -> Option<BTreeMap<&str, Vec<Bar>>> {
     let mut families = BTreeMap::<_, Vec<_>>::new();
     for row in report["rows"].as_array()? {
