@@ -1,21 +1,21 @@
-//! Asks `ptxas` what a module costs, and what it becomes.
+//! Runs `ptxas` on a module, for its registers and spills or for its machine code.
 
 use std::path::Path;
 use std::process::Command;
 
 use crate::{Error, Target, run};
 
-/// What a kernel needs for each thread.
+/// The resources that a kernel needs for each thread.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Resources {
-    /// Registers.
+    /// The number of registers.
     pub registers: u32,
-    /// Bytes of stack frame.
+    /// The size of the stack frame in bytes.
     pub stack_bytes: u32,
-    /// Bytes stored to local memory for lack of registers.
+    /// The bytes that are stored to local memory for lack of registers.
     pub spill_bytes: u32,
-    /// Whether the assembler had to make asynchronous matrix products wait for each other.
+    /// Whether the assembler had to make `wgmma` instructions wait for each other.
     pub serialized: bool,
 }
 
@@ -25,7 +25,7 @@ pub fn assemble(ptxas: &Path, target: Target, module: &str) -> Result<Resources,
     parse(&write_cubin(ptxas, target, module, &folder.path().join("module.cubin"))?)
 }
 
-/// The machine code of a module, as the `nvdisasm` at that path lists it.
+/// Returns the machine code (SASS) of a module, as the `nvdisasm` at that path lists it.
 pub fn disassemble(
     ptxas: &Path,
     nvdisasm: &Path,
@@ -38,7 +38,7 @@ pub fn disassemble(
     run(Command::new(nvdisasm).arg("--print-code").arg(cubin))
 }
 
-/// Returns what `ptxas` reported.
+/// Assembles a module into the file `cubin`, and returns what `ptxas` reported.
 fn write_cubin(ptxas: &Path, target: Target, module: &str, cubin: &Path) -> Result<String, Error> {
     let source = cubin.with_extension("ptx");
     std::fs::write(&source, module)?;

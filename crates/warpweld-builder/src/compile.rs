@@ -18,8 +18,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// For `package`, whose library is `no_std`, of the workspace in that folder. It builds into
-    /// `target/ptx` there.
+    /// Makes a builder for `package`, whose library must be `no_std`, of the workspace in the folder
+    /// `workspace`. It builds into `target/ptx` there.
     pub fn new(workspace: impl Into<PathBuf>, package: impl Into<String>) -> Self {
         let rust_source = env::var_os("RUST_SRC_PATH").map(PathBuf::from);
         // Cargo runs in that folder, and is given paths below it.
@@ -35,7 +35,7 @@ impl Builder {
         self
     }
 
-    /// Returns one module for each of `entries`, which are the package's `ENTRIES`.
+    /// Compiles the package, and returns one module for each of `entries`, which are the package's `ENTRIES`.
     pub fn build(&self, target: Target, entries: &[&Entry]) -> Result<Vec<String>, Error> {
         let bound = |entry: &Entry| match target {
             Target::SM_90A => entry.max_threads_on_sm90a,
@@ -47,7 +47,7 @@ impl Builder {
         emit.push(&output);
         let mut cargo = self.cargo("rustc", target)?;
         cargo.args(["--crate-type", "staticlib", "--"]).arg(emit);
-        // The default leaves large register arrays on the stack. Unrolling loops whose length is
+        // LLVM's default threshold leaves large register arrays on the stack. Unrolling loops whose length is
         // not known only makes modules slower to load.
         cargo.args(["-Cllvm-args=-unroll-threshold=20000", "-Cllvm-args=-unroll-runtime=false"]);
         run(&mut cargo)?;
@@ -78,7 +78,7 @@ impl Builder {
             .current_dir(&self.workspace)
             .args([subcommand, "--quiet", "--release", "--lib", "--package", &self.package])
             .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--target-dir"])
-            // A folder for each, so that a lint does not wait for a build's lock.
+            // Each subcommand has its own folder, so that a lint does not wait for a build's lock.
             .arg(self.target_dir().join(subcommand))
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))

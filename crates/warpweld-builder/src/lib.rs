@@ -1,9 +1,9 @@
 //! Compiles a crate of Rust kernels to PTX with rustc's own NVPTX back end.
 //!
-//! It needs the `rust-src` component, but no linker, nightly toolchain or CUDA toolkit. The result
+//! The builder needs the `rust-src` component, but no nightly toolchain or CUDA toolkit. The result
 //! is one small module for each kernel, so that a driver compiles only what gets used.
 //!
-//! It sets `cfg(gpu)`. A kernel must inline all that it calls, and `#[cfg_attr(gpu, inline(always))]` asks
+//! The builder sets `cfg(gpu)`. A kernel must inline all that it calls, and `#[cfg_attr(gpu, inline(always))]` asks
 //! for that without making the simulator's copy several times larger and slower to build.
 //!
 //! ```no_run
@@ -33,14 +33,14 @@ pub struct Target {
 impl Target {
     /// Ampere, and every later chip.
     pub const SM_80: Self = Self { name: "sm_80", ptx_version: 70 };
-    /// Hopper, and every later chip. `st.async` sets the version.
+    /// Hopper, and every later chip. It needs PTX 8.2 for `st.async`.
     pub const SM_90: Self = Self { name: "sm_90", ptx_version: 82 };
     /// Hopper, and no other chip.
     pub const SM_90A: Self = Self { name: "sm_90a", ptx_version: 82 };
     /// Blackwell of compute capability 10.0, and no other chip.
     pub const SM_100A: Self = Self { name: "sm_100a", ptx_version: 86 };
 
-    /// The name that `ptxas` knows it by.
+    /// The target's name for `ptxas`, such as `sm_90a`.
     pub fn name(self) -> &'static str {
         self.name
     }
@@ -57,9 +57,9 @@ pub enum Error {
     #[error("`{program}` failed: {output}")]
     #[non_exhaustive]
     Program {
-        /// Its name.
+        /// The program's name.
         program: String,
-        /// What it, or the system, said.
+        /// What the program printed, or the system's error.
         output: String,
     },
     /// The compiler's output cannot be cut into modules.

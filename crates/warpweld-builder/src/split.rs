@@ -3,12 +3,13 @@
 use crate::Error;
 
 const ENTRY: &str = ".visible .entry ";
-/// What `warpweld-simt` calls a kernel's parameter, whose real name it cannot know.
+/// The placeholder that `warpweld-simt` writes for a kernel's parameter, whose real name it cannot know.
 const PARAMETER: &str = "warpweld_params";
 /// LLVM's names for each class of registers, and shorter ones, which save a tenth of the text.
 const REGISTERS: [(&str, &str); 4] = [("%rd", "d"), ("%rs", "s"), ("%r", "r"), ("%p", "p")];
 const LARGEST_BLOCK: u32 = 1024;
 
+/// Returns a module for each of `kernels`, which are names with the threads that an SM must hold.
 pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<String>, Error> {
     let mut text = String::new();
     for line in ptx.lines().map(tidy).filter(|line| !line.is_empty()) {
@@ -42,7 +43,7 @@ pub(crate) fn into_modules(ptx: &str, kernels: &[(&str, u32)]) -> Result<Vec<Str
     kernels.iter().map(module).collect()
 }
 
-/// Drops comments and padding, and the function's number from labels, so that adding one kernel
+/// Drops comments, padding, and the function's number in each label, so that adding one kernel
 /// leaves the others' text alone.
 fn tidy(line: &str) -> String {
     let code = line.split("//").next().unwrap_or_default();

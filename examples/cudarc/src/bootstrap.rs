@@ -4,7 +4,7 @@ use std::sync::mpsc::{Receiver, Sender, channel};
 
 use warpweld::{Bootstrap, BootstrapError};
 
-/// A channel to and from every rank.
+/// One rank's channels to and from every rank.
 pub struct Mesh {
     rank: usize,
     to: Vec<Sender<Vec<u8>>>,
@@ -14,19 +14,19 @@ pub struct Mesh {
 impl Mesh {
     pub fn connect(ranks: usize) -> Vec<Self> {
         let unconnected = |rank| Self { rank, to: Vec::new(), from: Vec::new() };
-        let mut ends: Vec<_> = (0..ranks).map(unconnected).collect();
+        let mut meshes: Vec<_> = (0..ranks).map(unconnected).collect();
         for source in 0..ranks {
             for destination in 0..ranks {
                 let (sender, receiver) = channel();
-                ends[source].to.push(sender);
-                ends[destination].from.push(receiver);
+                meshes[source].to.push(sender);
+                meshes[destination].from.push(receiver);
             }
         }
-        ends
+        meshes
     }
 
     /// Waits for all ranks.
-    pub fn meet(&self) -> anyhow::Result<()> {
+    pub fn barrier(&self) -> anyhow::Result<()> {
         self.all_gather(&[]).map(drop).map_err(anyhow::Error::from_boxed)
     }
 }

@@ -17,7 +17,7 @@ use crate::{EPS, HIDDEN, LAYERS, TOKENS};
 pub struct Engine {
     graph: Option<CudaGraph>,
     group: Group,
-    /// bf16 is kept as its bits.
+    /// The four `u16` slices hold the bits of bf16 values.
     embedding: CudaSlice<u16>,
     gamma: CudaSlice<u16>,
     partial: CudaSlice<u16>,
@@ -60,12 +60,12 @@ impl Engine {
         Ok(self.stream.synchronize()?)
     }
 
-    /// Replays the step on this rank's partial sums, and gives the last layer's codes and scales.
+    /// Replays the step on this rank's partial sums, and returns the last layer's codes and scales.
     pub fn step(&mut self, partial: &[bf16]) -> Result<(Vec<u8>, Vec<f32>)> {
         self.stream.memcpy_htod(&bits(partial), &mut self.partial)?;
         self.graph.as_ref().context("the step is not captured")?.launch()?;
         self.stream.synchronize()?;
-        // This is where a rank that never came is reported.
+        // If another rank never launched its graph, the timeout is reported here.
         self.group.check()?;
         Ok((self.stream.clone_dtoh(&self.codes)?, self.stream.clone_dtoh(&self.scales)?))
     }
@@ -98,26 +98,33 @@ impl Engine {
     }
 }
 
+/// Lends a cudarc slice to warpweld, to be read.
+///
 /// # Safety
-/// As for [`View::from_raw`]. With cudarc's event tracking on, the guard that is dropped here would
-/// have to live until after the launch.
+/// `slice` holds a row-major tensor of `T` with this shape, and only `stream` uses it until the calls
+/// that take the view have run. With cudarc's event tracking on, the guard that is dropped here
+/// would have to live until after the launch.
 unsafe fn view<'a, T, const N: usize, S>(
     slice: &'a CudaSlice<S>,
     stream: &CudaStream,
     shape: [usize; N],
 ) -> View<'a, T, N> {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller vouches for the shape, the type and the stream, and the borrow keeps the
+    // slice alive.
     unsafe { View::from_raw(slice.device_ptr(stream).0, shape) }
 }
 
+/// Lends a cudarc slice to warpweld, to be written.
+///
 /// # Safety
-/// As for [`view`].
+/// The conditions are those of [`view`]: the shape and the type fit, and only `stream` uses `slice`.
 unsafe fn view_mut<'a, T, const N: usize, S>(
     slice: &'a mut CudaSlice<S>,
     stream: &CudaStream,
     shape: [usize; N],
 ) -> ViewMut<'a, T, N> {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller vouches for the shape, the type and the stream, and the borrow keeps the
+    // slice alive.
     unsafe { ViewMut::from_raw(slice.device_ptr_mut(stream).0, shape) }
 }
 

@@ -1,6 +1,6 @@
 //! An engine on cudarc calls warpweld from its own CUDA graph. Read `engine.rs` first.
 //!
-//! Two ranks run as threads, on two GPUs if there are two. Their results are held to the reference.
+//! Two ranks run as threads, on two GPUs if there are two. Their results must equal the reference's.
 
 mod bootstrap;
 mod engine;
@@ -24,7 +24,7 @@ const EPS: f32 = 1e-6;
 
 /// Runs a few steps on each rank, and fails unless they give the reference's bits.
 pub fn run() -> Result<()> {
-    // Without a driver cudarc would panic, where this explains.
+    // Without a driver, this call returns a clear error before cudarc can panic.
     let gpus = Device::cuda_count()?;
     let streams = (0..RANKS).map(|rank| stream_on(rank % gpus)).collect::<Result<Vec<_>>>()?;
     std::thread::scope(|scope| {
@@ -45,7 +45,8 @@ pub fn run() -> Result<()> {
 
 fn stream_on(ordinal: usize) -> Result<Arc<CudaStream>> {
     let context = CudaContext::new(ordinal)?;
-    // SAFETY: each slice is used on one stream only. A capture cannot wait for cudarc's events.
+    // A stream that is being captured cannot wait for cudarc's events.
+    // SAFETY: each slice is used on one stream only, so no event is needed to order its uses.
     unsafe { context.disable_event_tracking() };
     let stream = context.new_stream()?;
     // Streams that are first used at the same moment may get one hardware queue.
@@ -58,9 +59,9 @@ fn rank(stream: Arc<CudaStream>, mesh: Mesh) -> Result<()> {
         (sample::activations(100, TOKENS * HIDDEN), sample::activations(101, HIDDEN));
     let mut engine = Engine::new(stream, &mesh, &embedding, &gamma)?;
     // Ranks that share a context must not set up while another captures or waits in a kernel.
-    mesh.meet()?;
+    mesh.barrier()?;
     engine.capture()?;
-    mesh.meet()?;
+    mesh.barrier()?;
 
     for step in 0..STEPS {
         let partial = |rank| sample::activations((step * RANKS + rank) as u64, TOKENS * HIDDEN);

@@ -1,4 +1,4 @@
-//! `cargo run -p warpweld-cudarc`
+//! Runs the example on a GPU: `cargo run -p warpweld-cudarc`.
 
 fn main() -> anyhow::Result<()> {
     warpweld_cudarc::run()?;

@@ -23,7 +23,7 @@ fn main() -> Result<()> {
     Ok(())
 }
 
-/// Runs the kernel, and holds it to the formula.
+/// Runs the kernel, and compares its result with the formula in f64.
 fn check(device: &Device, ptx: &str, shape @ [rows, columns]: [usize; 2]) -> Result<()> {
     let logits = Vec::from_iter((0..rows * columns).map(|index| 9.0 * (index as f32).sin()));
     let (stream, mut data) = (device.stream()?, device.upload(&logits)?);
@@ -33,7 +33,7 @@ fn check(device: &Device, ptx: &str, shape @ [rows, columns]: [usize; 2]) -> Res
         temperature: 2.0,
     };
     let kernel = device.load_kernel(&softmax, ptx)?;
-    // SAFETY: blocks are one warp, as wide as the kernel allows, and there is a row for each.
+    // SAFETY: each block has the kernel's 32 threads, and `data` has a row for each block.
     // No other stream uses `data`.
     unsafe { kernel.call(params).blocks(rows).launch(&stream) }?;
 
