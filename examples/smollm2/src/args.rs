@@ -37,7 +37,7 @@ pub struct Args {
 }
 
 impl Args {
-    /// Gives `None` if the user asks for help.
+    /// Returns `None` if the user asks for help.
     pub fn parse() -> Result<Option<Self>> {
         let (mut prompt, mut ranks, mut folder) = (None, None, None);
         let (mut device, mut max_tokens, mut raw, mut show_tokens) = (Kind::Auto, 16, false, false);

@@ -8,7 +8,7 @@ use warpweld::{Bootstrap, Buffer, Device, Group, GroupOptions, Stream};
 
 use crate::config::Config;
 
-/// The most tokens in one call. A longer prompt goes through the model in pieces.
+/// The most tokens in one call. A longer prompt is prefilled in chunks.
 pub const MAX_TOKENS: usize = 16;
 
 /// One rank's group, and all its device memory.
@@ -19,18 +19,19 @@ pub struct Collectives {
     eps: f32,
     /// `[norms, hidden]`: the weights of every norm, in the order of their use.
     gammas: Buffer<f32>,
-    /// These three are `[MAX_TOKENS, hidden]`. The residual never leaves the device.
+    /// The partial sum, the residual and the normalized output are each `[MAX_TOKENS, hidden]`.
+    /// The residual never leaves the device.
     partial: Buffer<f32>,
     residual: Buffer<f32>,
     normed: Buffer<f32>,
-    /// A logit and its token, of this rank and of each.
+    /// This rank's best logit with its token, and those of all ranks.
     candidate: Buffer<[u32; 2]>,
     candidates: Buffer<[u32; 2]>,
 }
 
 impl Collectives {
-    /// All ranks call this together. Nothing is allocated or freed after it: that can wait for the
-    /// whole GPU, where the kernel of a rank that shares it may be waiting for this one.
+    /// All ranks call this together. Nothing is allocated or freed afterwards: `cuMemFree` can wait for
+    /// the whole GPU, where another rank's kernel may be waiting for this rank.
     pub fn join(
         device: &Device,
         bootstrap: &dyn Bootstrap,
@@ -48,24 +49,20 @@ impl Collectives {
             normed: device.zeros(MAX_TOKENS * hidden)?,
             candidate: device.zeros(1)?,
             candidates: device.zeros(bootstrap.size())?,
-            // Last, because it waits for all ranks: none launches while another still allocates.
+            // The group is made last. That waits for all ranks, so none launches while another allocates.
             group: Group::new(device, bootstrap, &GroupOptions::new::<f32>(MAX_TOKENS, hidden))?,
         })
     }
 
-    /// Adds the sum of the ranks' `partial`, which is `[tokens, hidden]`, to the residual, and gives
-    /// that under the model's norm number `norm`. At norm 0 the sum starts a new residual.
+    /// Adds the sum of the ranks' `partial`, which is `[tokens, hidden]`, to the residual, and returns
+    /// the residual normalized by the model's norm number `norm`. At norm 0 the sum starts a new residual.
     pub fn all_reduce_norm(&mut self, partial: &[f32], norm: usize) -> Result<Vec<f32>> {
-        let (hidden, shape) = (self.hidden, [MAX_TOKENS, self.hidden]);
-        let tokens = partial.len() / hidden;
-        // A buffer is written and read whole.
-        let mut padded = vec![0.0; self.partial.len()];
-        padded[..partial.len()].copy_from_slice(partial);
-        self.partial.write(&self.stream, &padded)?;
+        let (hidden, shape) = (self.hidden, [partial.len() / self.hidden, self.hidden]);
+        self.partial.write_at(&self.stream, 0, partial)?;
 
-        let input = self.partial.view(shape)?.narrow(0, 0..tokens)?;
-        let residual = self.residual.view_mut(shape)?.narrow(0, 0..tokens)?;
-        let output = self.normed.view_mut(shape)?.narrow(0, 0..tokens)?;
+        let input = self.partial.view_prefix(shape)?;
+        let residual = self.residual.view_prefix_mut(shape)?;
+        let output = self.normed.view_prefix_mut(shape)?;
         let gammas = self.gammas.view([self.gammas.len()])?;
         let gamma = gammas.narrow(0, norm * hidden..(norm + 1) * hidden)?;
 
@@ -73,13 +70,11 @@ impl Collectives {
         let sum = if norm == 0 { sum.residual_out(residual) } else { sum.add_residual(residual) };
         sum.rms_norm(gamma, self.eps).output(output).launch(&self.stream)?;
         self.group.synchronize(&self.stream)?;
-
-        let mut normed = self.normed.read(&self.stream)?;
-        normed.truncate(partial.len());
-        Ok(normed)
+        Ok(self.normed.read_range(&self.stream, 0..partial.len())?)
     }
 
-    /// Of every rank's best token, the one with the highest logit. A tie goes to the lower rank.
+    /// Gathers each rank's best token, and returns the one with the highest logit.
+    /// A tie goes to the lower rank.
     pub fn best_token(&mut self, logit: f32, token: u32) -> Result<u32> {
         self.candidate.write(&self.stream, &[[logit.to_bits(), token]])?;
         let all = self.candidates.view_mut([self.group.size(), 1])?;

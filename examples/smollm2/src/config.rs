@@ -62,7 +62,7 @@ impl Config {
         })
     }
 
-    /// A KV head and the heads that share it stay on one rank.
+    /// Checks that the ranks divide the KV heads. A KV head and its query heads stay on one rank.
     pub fn check_ranks(&self, ranks: usize) -> Result<()> {
         let Self { heads, kv_heads, .. } = *self;
         let fits = |ranks: &usize| kv_heads.is_multiple_of(*ranks);

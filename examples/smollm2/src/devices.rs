@@ -6,6 +6,9 @@ use std::str::FromStr;
 use anyhow::{Result, bail};
 use warpweld::{Device, Error, Simulator};
 
+use crate::console::note;
+use crate::ranks::under_launcher;
+
 #[derive(Clone, Copy, PartialEq)]
 pub enum Kind {
     Auto,
@@ -26,14 +29,14 @@ impl FromStr for Kind {
     }
 }
 
-/// A device for each of this process's ranks, which take the GPUs in turn.
+/// Opens a device for each of this process's ranks. Ranks take the GPUs round-robin.
 pub fn open(kind: Kind, ranks: Range<usize>) -> Result<Vec<Device>> {
     match (kind != Kind::Sim).then(Device::cuda_count) {
         None => simulated(ranks),
-        // Only the lack of a GPU: a broken one is an error.
+        // Only a missing GPU falls back to the simulator. A broken GPU is an error.
         Some(Err(reason @ Error::NoGpu { .. })) if kind == Kind::Auto => {
             if ranks.start == 0 {
-                crate::note(&format!("Taking the simulator: {reason}"));
+                note(&format!("Taking the simulator: {reason}"));
             }
             simulated(ranks)
         }
@@ -51,12 +54,12 @@ fn simulated(ranks: Range<usize>) -> Result<Vec<Device>> {
     Ok(ranks.map(|_| simulator.device()).collect())
 }
 
-/// Threads that share a GPU wait for each other, so each one's stream needs a hardware queue of its
-/// own. Launched processes would use up each other's queues under MPS. `main` calls this first.
-pub fn widen_connections() {
+/// Threads that share a GPU wait for each other, so each thread's stream needs a hardware queue of its
+/// own. Processes keep the default, because under MPS they would use up each other's queues.
+pub fn raise_max_connections() {
     const VARIABLE: &str = "CUDA_DEVICE_MAX_CONNECTIONS";
-    if std::env::var_os(VARIABLE).is_none() && !crate::ranks::under_launcher() {
-        // SAFETY: there is no other thread yet.
+    if std::env::var_os(VARIABLE).is_none() && !under_launcher() {
+        // SAFETY: `main` calls this first, so no other thread reads the environment.
         unsafe { std::env::set_var(VARIABLE, "32") };
     }
 }

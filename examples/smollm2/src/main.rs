@@ -1,39 +1,38 @@
-//! SmolLM2 split over ranks. Read `collectives.rs` first: it has every call of a warpweld group.
+//! Tensor-parallel SmolLM2. Read `collectives.rs` first: it has every call of a warpweld group.
 
 mod args;
 mod collectives;
 mod config;
+mod console;
 mod devices;
 mod files;
-mod hub;
 mod model;
 mod progress;
 mod ranks;
-mod tokenizer;
 mod weights;
 
-use std::io::Write;
 use std::process::ExitCode;
 
-use anyhow::{Context, Result};
+use anyhow::{Error, Result};
+use tokenizers::{DecodeOptions, EncodeOptions};
 use warpweld::{Bootstrap, Device};
 
 use args::Args;
 use collectives::{Collectives, MAX_TOKENS};
 use config::Config;
+use console::{note, say};
 use files::Files;
 use model::Model;
 use ranks::Ranks;
-use tokenizer::Tokenizer;
 use weights::{Checkpoint, Shard};
 
 fn main() -> ExitCode {
-    devices::widen_connections();
-    let end = Args::parse().and_then(|args| match args {
+    devices::raise_max_connections();
+    let outcome = Args::parse().and_then(|args| match args {
         Some(args) => run(&args),
         None => say(args::HELP),
     });
-    let Err(error) = end else { return ExitCode::SUCCESS };
+    let Err(error) = outcome else { return ExitCode::SUCCESS };
     note(&format!("error: {error:#}"));
     ExitCode::FAILURE
 }
@@ -45,30 +44,32 @@ fn run(args: &Args) -> Result<()> {
     config.check_ranks(ranks.count())?;
     let devices = devices::open(args.device, ranks.local())?;
 
-    let tokenizer = files.read("tokenizer.json", Tokenizer::read)?;
+    let tokenizer = files
+        .read("tokenizer.json", |path| tokenizers::from_file(path).map_err(Error::from_boxed))?;
     let text = if args.raw { args.prompt.clone() } else { conversation(&args.prompt) };
-    let prompt = tokenizer.encode(&text)?;
+    let encodings = tokenizer.encode(text.as_str(), &EncodeOptions::default()).wait();
+    let prompt = encodings.map_err(Error::from_boxed)?[0].ids().to_vec();
     config.check_prompt(&prompt, args.max_tokens)?;
     let checkpoint = files.read("model.safetensors", Checkpoint::open)?;
 
     let job = Job { config, checkpoint, prompt, max_tokens: args.max_tokens };
-    if let Some(reply) = ranks.run(&devices, |device, bootstrap| job.play(device, bootstrap))? {
+    if let Some(reply) = ranks.run(&devices, |device, bootstrap| job.generate(device, bootstrap))? {
         if args.show_tokens {
             say(&format!("prompt: {:?}\nreply: {reply:?}", job.prompt))?;
         }
-        say(&tokenizer.decode(&reply))?;
+        say(&tokenizer.decode(&reply, &DecodeOptions::default()).map_err(Error::from_boxed)?)?;
     }
     Ok(())
 }
 
-/// The model's chat template, up to where the assistant answers `prompt`.
+/// Applies the model's chat template, up to where the assistant answers `prompt`.
 fn conversation(prompt: &str) -> String {
     let turn = |role, text| format!("<|im_start|>{role}\n{text}<|im_end|>\n");
     let system = "You are a helpful AI assistant named SmolLM, trained by Hugging Face";
     turn("system", system) + &turn("user", prompt) + "<|im_start|>assistant\n"
 }
 
-/// What every rank is given.
+/// The model and the prompt, which are the same on every rank.
 struct Job {
     config: Config,
     checkpoint: Checkpoint,
@@ -77,8 +78,8 @@ struct Job {
 }
 
 impl Job {
-    /// Is one rank, and gives the reply.
-    fn play(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Vec<u32>> {
+    /// Runs one rank of the model, and returns the tokens of the reply.
+    fn generate(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Vec<u32>> {
         let (config, rank, ranks) = (&self.config, bootstrap.rank(), bootstrap.size());
         if rank == 0 {
             note(&format!("Ranks: {ranks}, on {}", device.info()));
@@ -105,13 +106,4 @@ impl Job {
         model.into_collectives().leave(bootstrap)?;
         Ok(reply)
     }
-}
-
-fn say(line: &str) -> Result<()> {
-    writeln!(std::io::stdout(), "{line}").context("cannot write to standard output")
-}
-
-/// One write, so that the lines of several processes do not mix.
-fn note(line: &str) {
-    let _ = std::io::stderr().write_all(format!("{line}\n").as_bytes());
 }

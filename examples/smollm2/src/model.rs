@@ -1,4 +1,4 @@
-//! One rank's forward pass. candle does all but the sums over ranks, the residual and the norms.
+//! One rank's forward pass. candle does everything except the all-reduces, the residual and the norms.
 
 use anyhow::Result;
 use candle_core::{D, Device::Cpu, Tensor};
@@ -27,8 +27,8 @@ impl<'a> Model<'a> {
         self.collectives
     }
 
-    /// Appends 1 to `MAX_TOKENS` tokens to the sequence, and gives the likeliest next one. All ranks
-    /// get the same.
+    /// Appends 1 to `MAX_TOKENS` tokens to the sequence, and returns the likeliest next token. All ranks
+    /// get the same token.
     pub fn next_token(&mut self, tokens: &[u32]) -> Result<u32> {
         let last = self.forward(tokens)?.narrow(0, tokens.len() - 1, 1)?;
         let logits = linear(&last, &self.shard.embedding)?.squeeze(0)?;
@@ -37,7 +37,7 @@ impl<'a> Model<'a> {
         self.collectives.best_token(logit, self.shard.vocabulary.start as u32 + best)
     }
 
-    /// Gives `[tokens, hidden]` after the last norm. Each sum is fused with the norm of the block
+    /// Returns `[tokens, hidden]` after the last norm. Each all-reduce is fused with the norm of the block
     /// that follows it.
     fn forward(&mut self, tokens: &[u32]) -> Result<Tensor> {
         let positions = Positions::new(self.config, self.position, tokens.len())?;
@@ -56,7 +56,7 @@ impl<'a> Model<'a> {
         Ok(Tensor::from_vec(normed, partial.shape(), &Cpu)?)
     }
 
-    /// A partial sum too: the row of another rank's token is zero.
+    /// Returns a partial sum of the embedding, in which the row of another rank's token is zero.
     fn embed(&self, tokens: &[u32]) -> Result<Tensor> {
         let Shard { vocabulary, embedding, .. } = self.shard;
         let row = |&token: &u32| match token as usize {
@@ -109,9 +109,9 @@ fn softmax(scores: &Tensor) -> Result<Tensor> {
     Ok(powers.broadcast_div(&powers.sum_keepdim(D::Minus1)?)?)
 }
 
-/// What attention needs to know of where a pass's tokens stand.
+/// The rotary tables and the causal mask for the tokens of one pass.
 struct Positions {
-    /// These two are `[tokens, head size / 2]`.
+    /// The cosines and the sines are each `[tokens, head size / 2]`.
     cos: Tensor,
     sin: Tensor,
     /// `[tokens, positions]`: minus infinity where a token would see a later one.
@@ -131,7 +131,7 @@ impl Positions {
         Ok(Self { cos: angles.cos()?, sin: angles.sin()?, mask })
     }
 
-    /// Rotary embedding of `[heads, tokens, head size]`, which pairs a head's two halves.
+    /// Applies the rotary embedding to `[heads, tokens, head size]`. It pairs a head's two halves.
     fn rotate(&self, x: &Tensor) -> Result<Tensor> {
         let pairs = self.cos.dim(1)?;
         let (low, high) = (x.narrow(2, 0, pairs)?, x.narrow(2, pairs, pairs)?);

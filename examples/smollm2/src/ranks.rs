@@ -1,4 +1,4 @@
-//! Where the ranks live: as threads of this process, or one in each process of an MPI job.
+//! Runs the ranks, as threads of this process or as the processes of an MPI job.
 
 use std::ops::Range;
 
@@ -9,14 +9,14 @@ use warpweld::{Bootstrap, Device, Error, ThreadBootstrap};
 
 const DEFAULT_THREADS: usize = 3;
 
-/// The variables are set by Open MPI, by MPICH and its kin, and by PMIx launchers such as `srun`.
+/// Whether Open MPI, MPICH or a PMIx launcher such as `srun` started this process.
 pub fn under_launcher() -> bool {
     ["OMPI_COMM_WORLD_SIZE", "PMI_SIZE", "PMIX_RANK"].iter().any(|v| std::env::var_os(v).is_some())
 }
 
 pub enum Ranks {
     Threads(usize),
-    /// Finalising waits for every process. One that fails just exits, and the launcher ends the job.
+    /// `MPI_Finalize` waits for every process, so a process that fails just exits, and the launcher ends the job.
     #[cfg(feature = "mpi")]
     Processes(std::mem::ManuallyDrop<warpweld::mpi::environment::Universe>),
 }
@@ -66,8 +66,8 @@ impl Ranks {
         }
     }
 
-    /// Runs `body` as each [local](Self::local) rank, with its device. Gives the result of rank 0,
-    /// if that is here.
+    /// Runs `body` as each [local](Self::local) rank, with its device. Returns the result of rank 0,
+    /// if that rank is in this process.
     pub fn run<T: Send>(
         self,
         devices: &[Device],
@@ -75,24 +75,24 @@ impl Ranks {
     ) -> Result<Option<T>> {
         match self {
             Self::Threads(count) => {
-                let mut ends =
+                let mut outcomes =
                     ThreadBootstrap::run(count, |rank| body(&devices[rank.rank()], &rank))?;
-                ends.sort_by_key(|end| end.as_ref().is_err_and(is_a_consequence));
-                Ok(ends.into_iter().collect::<Result<Vec<_>>>()?.into_iter().next())
+                outcomes.sort_by_key(|outcome| outcome.as_ref().is_err_and(is_a_consequence));
+                Ok(outcomes.into_iter().collect::<Result<Vec<_>>>()?.into_iter().next())
             }
             #[cfg(feature = "mpi")]
             Self::Processes(universe) => {
                 let world = universe.world();
-                let end = body(&devices[0], &warpweld::MpiBootstrap::new(&world))?;
-                let end = (world.rank() == 0).then_some(end);
+                let result = body(&devices[0], &warpweld::MpiBootstrap::new(&world))?;
+                let result = (world.rank() == 0).then_some(result);
                 drop(std::mem::ManuallyDrop::into_inner(universe));
-                Ok(end)
+                Ok(result)
             }
         }
     }
 }
 
-/// A rank that fails makes the others fail in these ways, and its own error is the one to show.
+/// Whether another rank's failure can cause this error. That rank's own error is the one to show.
 fn is_a_consequence(error: &anyhow::Error) -> bool {
     matches!(error.downcast_ref(), Some(Error::Bootstrap { .. } | Error::Timeout { .. }))
 }

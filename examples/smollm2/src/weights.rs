@@ -1,4 +1,4 @@
-//! Cuts one rank's share out of the checkpoint.
+//! Cuts one rank's shard out of the checkpoint.
 
 use std::ops::Range;
 use std::path::Path;
@@ -12,7 +12,7 @@ use crate::config::Config;
 
 /// One rank's weights, in f32. A matrix is `[outputs, inputs]`.
 pub struct Shard {
-    /// The tokens whose rows of the embedding it has. The same rows give their logits.
+    /// The tokens whose embedding rows this rank has. The same rows give their logits.
     pub vocabulary: Range<usize>,
     pub embedding: Tensor,
     pub layers: Vec<Layer>,
@@ -20,8 +20,8 @@ pub struct Shard {
     pub norms: Vec<f32>,
 }
 
-/// `output` and `down` keep the inputs that the others give on this rank, so their products are
-/// partial sums.
+/// One layer's shard. `output` and `down` are row-parallel, so their products are partial sums. The
+/// other matrices are column-parallel.
 pub struct Layer {
     pub query: Tensor,
     pub key: Tensor,

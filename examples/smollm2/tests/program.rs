@@ -12,7 +12,7 @@ const PROGRAM: &str = env!("CARGO_BIN_EXE_warpweld-smollm2");
 const IN_CACHE: &str = "models--HuggingFaceTB--SmolLM2-135M-Instruct";
 const FILES: [&str; 3] = ["config.json", "tokenizer.json", "model.safetensors"];
 
-/// What the unsplit model gives.
+/// The output of the unsplit model.
 struct Reference {
     arguments: &'static [&'static str],
     prompt: &'static [u32],
@@ -20,10 +20,10 @@ struct Reference {
     text: &'static str,
 }
 
-// Both are from Hugging Face `transformers` 5.27.1 on PyTorch 2.13.0, in f32 on a CPU, with the model at
+// Both references are from Hugging Face `transformers` 5.27.1 on PyTorch 2.13.0, in f32 on a CPU, with the model at
 // commit 12fd25f7: `generate(max_new_tokens=16, do_sample=False)`.
 
-/// Short, because the simulator's time grows with the tokens. At every step the best logit leads by
+/// The prompt is short, because the simulator's time grows with the tokens. At every step the best logit leads by
 /// 0.11 or more, far beyond what the order of an f32 sum can change.
 const PLAIN: Reference = Reference {
     arguments: &["--raw", "Photosynthesis is"],
@@ -32,8 +32,8 @@ const PLAIN: Reference = Reference {
     text: " a process where plants use sunlight, water, and carbon dioxide to produce glucose,",
 };
 
-/// By `apply_chat_template`. The prompt goes through in pieces, and has each kind of word. The reply
-/// ends early, and its least lead is 0.32.
+/// The prompt is from `apply_chat_template`. It is prefilled in chunks, and has each kind of word. The
+/// reply ends early, and its best logit always leads by 0.32 or more.
 const CHAT: Reference = Reference {
     arguments: &["What's 12 + 30,  café 🙂?"],
     prompt: &[
@@ -45,15 +45,11 @@ const CHAT: Reference = Reference {
     text: "12 + 30 = 32.",
 };
 
-/// The model's folder in the cache. It is filled by a run by name, on one rank.
+/// The model's folder in the cache. A run on one rank fills it, by downloading the model.
 static SNAPSHOT: LazyLock<PathBuf> = LazyLock::new(|| {
     generates(program().args(["--ranks", "1"]), &PLAIN, 1);
-    let folder = |name| env::var_os(name).filter(|path| !path.is_empty()).map(PathBuf::from);
-    let caches = folder("XDG_CACHE_HOME").or(env::home_dir().map(|home| home.join(".cache")));
-    let home = folder("HF_HOME").or(caches.map(|caches| caches.join("huggingface")));
-    let cache =
-        folder("HF_HUB_CACHE").or(home.map(|home| home.join("hub"))).unwrap().join(IN_CACHE);
-    cache.join("snapshots").join(fs::read_to_string(cache.join("refs/main")).unwrap())
+    let cache = hf_hub::HFClient::new().unwrap().cache_dir().join(IN_CACHE);
+    cache.join("snapshots").join(fs::read_to_string(cache.join("refs/main")).unwrap().trim())
 });
 
 #[test]
@@ -138,8 +134,9 @@ fn refuses_the_config_of_another_model() {
 fn keeps_nothing_of_a_broken_download() {
     let (server, commit) = (TcpListener::bind("127.0.0.1:0").unwrap(), "a".repeat(40));
     let endpoint = format!("http://{}", server.local_addr().unwrap());
-    let cut_short =
-        format!("HTTP/1.1 200 OK\r\nX-Repo-Commit: {commit}\r\nContent-Length: 9\r\n\r\n{{");
+    let cut_short = format!(
+        "HTTP/1.1 200 OK\r\nX-Repo-Commit: {commit}\r\nETag: \"e\"\r\nConnection: close\r\nContent-Length: 9\r\n\r\n{{"
+    );
     thread::spawn(move || {
         for mut client in server.incoming().flatten() {
             BufReader::new(&client).lines().map_while(Result::ok).find(String::is_empty);
@@ -150,13 +147,14 @@ fn keeps_nothing_of_a_broken_download() {
     let mut command = program();
     command.env("HF_ENDPOINT", endpoint).env("HF_HUB_CACHE", &cache).env("no_proxy", "127.0.0.1");
     refuses(&mut command, "cannot download config.json");
-    let snapshot = cache.join(IN_CACHE).join("snapshots").join(commit);
-    assert_eq!(fs::read_dir(snapshot).unwrap().count(), 0);
+    // The download began, but neither its blob nor its name has entered the cache.
+    let has = |path: &str| cache.join(IN_CACHE).join(path).exists();
+    assert!(has("blobs/e.incomplete") && !has("blobs/e") && !has("snapshots"));
 }
 
 fn program() -> Command {
     let mut command = Command::new(PROGRAM);
-    // The tests already run side by side.
+    // The tests already run in parallel.
     command.env("RAYON_NUM_THREADS", "1");
     command
 }
@@ -189,7 +187,7 @@ fn scratch(name: &str) -> PathBuf {
     folder
 }
 
-/// Holds all of the standard output to the reference, so only one rank may print.
+/// Compares all of the standard output with the reference, so only one rank may print.
 fn generates(command: &mut Command, reference: &Reference, ranks: usize) {
     let Reference { arguments, prompt, reply, text } = reference;
     let end = command.arg("--show-tokens").args(*arguments).output().expect("cannot start it");
