@@ -10,38 +10,44 @@ use warpweld_simt::shared::{SharedPtr, proxy_fence, swizzled};
 use warpweld_simt::warpgroup::{self, InFlight, WARPGROUP_SIZE};
 use warpweld_simt::{async_copy, math, thread, warp};
 
-/// Three tiles, a barrier, and room to align them.
+/// The size of the CTA's shared memory: three tiles, an mbarrier, and the slack to align them.
 pub const SHARED_BYTES: u32 = 3 * TILE_BYTES + 2048;
-/// Lines that each thread writes. Those of instructions that the target lacks are left alone.
+/// The number of 16-byte lines that each thread writes. The lines of instructions that the target
+/// lacks are left as they were.
 pub const LINES: usize = 30;
-/// Lines in a tile, for each thread.
-const TURNS: u32 = TILE_BYTES / 16 / WARPGROUP_SIZE;
+/// The number of lines that each thread moves to fill a tile.
+const LINES_PER_THREAD: u32 = TILE_BYTES / 16 / WARPGROUP_SIZE;
 
-/// Of [`probe`].
+/// The parameters of [`probe`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct TileParams {
-    /// What the bulk copy reads, on `sm_90a`.
+    /// The tensor map of the TMA load, which only `sm_90a` makes.
     pub map: TensorMap,
     /// A tile of small whole numbers, whose products add up exactly in any order.
     pub tile: DevPtr<Line>,
-    /// [`LINES`] for each thread. The first has approximations of `2^x`, `log2 x` and `1 / x`.
+    /// The results, [`LINES`] for each thread. The first line has approximations of `2^x`, `log2 x`
+    /// and `1 / x`.
     pub results: DevPtr<Line>,
-    /// Where the bulk copy starts.
+    /// The coordinates at which the TMA load starts.
     pub index: [u32; 3],
-    /// Unused.
+    /// An unused word that fills the struct's padding.
     pub padding: u32,
 }
 
+/// Runs each instruction once, and writes what it gave.
+///
 /// # Safety
-/// One block of a warpgroup with [`SHARED_BYTES`] runs this, and the parameters are as described.
+/// The grid is one CTA of one warpgroup, with [`SHARED_BYTES`]. `tile` is readable, `results` is
+/// writable, and on `sm_90a` the tensor map is valid.
 #[inline(always)]
 pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
     let (me, operand) = (thread::thread_idx_x(), if BF16 { Operand::Bf16 } else { Operand::F16 });
     let tile = |index: u32| SharedPtr::base().aligned(1024).offset(index * TILE_BYTES);
-    let cell = |index: u32, cell: u32| tile(index).offset(swizzled(16 * cell));
+    let line_at = |index: u32, line: u32| tile(index).offset(swizzled(16 * line));
     let (barrier, mut next) = (MBarrier(tile(3)), params.results.at(me * LINES as u32));
-    // SAFETY: the caller's duty. Barriers lie between each write of a cell and other threads' reads.
+    // SAFETY: the whole warpgroup takes the same path, and each instruction runs only on a target
+    // that has it. A barrier lies between each write to shared memory and other threads' reads.
     unsafe {
         let mut put = |line: Line| {
             next.store(line);
@@ -57,8 +63,8 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         ]));
         put(cast([0.01, -1.0, 3.0, f32::NAN].map(|by| math::saturating_fma(x, by, 0.25))));
 
-        for own in (0..TURNS).map(|turn| turn * WARPGROUP_SIZE + me) {
-            async_copy::copy_or_zero(cell(0, own), params.tile.at(own), own % 37 != 0);
+        for own in (0..LINES_PER_THREAD).map(|iter| iter * WARPGROUP_SIZE + me) {
+            async_copy::copy_or_zero(line_at(0, own), params.tile.at(own), own % 37 != 0);
             async_copy::commit();
         }
         async_copy::wait::<0>();
@@ -70,13 +76,13 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         }
         thread::sync_threads();
 
-        let row = |step: u32| cell(0, (7 * me + 131 * step) % (TILE_BYTES / 16));
+        let row = |step: u32| line_at(0, (7 * me + 131 * step) % (TILE_BYTES / 16));
         let left = [0, 1, 2, 3].map(|step| matrix::load::<false>(row(step)));
         let [a, b, c, d] = matrix::load::<true>(row(4));
         put(left[0]);
         put([a, b, c, d]);
         put(cast(matrix::multiply(operand, [1.0, -2.0, me as f32, 0.5], left[1], [a, d])));
-        // Halves of whole numbers, with noise in the bits that TF32 ignores.
+        // These operands are odd multiples of one half, with noise in the bits that TF32 ignores.
         let noisy = |by: u32| f32::from_bits((((me * by) % 19) as f32 - 9.5).to_bits() | (me * 61));
         put(cast(matrix::multiply_tf32([0.5; 4], [3, 5, 7, 11].map(noisy), [2, 13].map(noisy))));
         put([a, b, me, u32::MAX].map(|value| warp::warp_reduce_sum(value)));
@@ -86,18 +92,18 @@ pub unsafe fn probe<const BF16: bool>(params: &TileParams) {
         if !has_sm90() {
             return;
         }
-        matrix::store::<false>(cell(2, 5 * me % 128), left[2]);
-        matrix::store::<true>(cell(2, 128 + 3 * me % 128), left[3]);
+        matrix::store::<false>(line_at(2, 5 * me % 128), left[2]);
+        matrix::store::<true>(line_at(2, 128 + 3 * me % 128), left[3]);
         thread::sync_threads();
-        put(cell(2, me).load_line());
-        put(cell(2, 128 + me).load_line());
+        put(line_at(2, me).load_line());
+        put(line_at(2, 128 + me).load_line());
         if !has_sm90a() {
             return;
         }
         barrier.wait(0);
         warp::sync_warp();
-        for turn in 0..TURNS {
-            put(tile(1).offset(16 * (turn * WARPGROUP_SIZE + me)).load_line());
+        for iter in 0..LINES_PER_THREAD {
+            put(tile(1).offset(16 * (iter * WARPGROUP_SIZE + me)).load_line());
         }
         let mut sums = [InFlight::new([3.0; 32]), InFlight::new([0.0; 32])];
         sums[0].add_product::<false>(operand, left, tile(0));

@@ -1,7 +1,12 @@
-//! The causal convolution of each channel, with its state: the inputs just before a sequence.
+//! The causal, depthwise convolution. Its state is the inputs that came just before a sequence.
 //!
-//! One thread takes a channel's first outputs in a sequence, and all of its states, so it has read a
-//! slot before it writes it. The other outputs need only the input, and go by packs.
+//! The grid has two kinds of CTA:
+//!
+//! - A *boundary* CTA has a thread for each channel of one sequence. That thread computes the first
+//!   three outputs, which need the state, and stores all the states. So it reads a slot before it
+//!   writes it.
+//! - An *interior* CTA computes the other outputs, which need only the input. Each thread takes one
+//!   pack of channels through a tile of tokens.
 
 use bytemuck::{Pod, Zeroable, cast};
 use warpweld_simt::global::DevPtr;
@@ -17,27 +22,28 @@ use crate::recurrent::math::silu;
 use crate::recurrent::sequences::{Batch, Sequences, last_where};
 use crate::recurrent::states::{Pool, Pools};
 
-/// Threads in a block.
+/// The number of threads in a CTA.
 pub const THREADS: u32 = 128;
-/// The widest filter. A narrower one lacks its oldest taps.
+/// The most taps in a filter. A narrower filter lacks the oldest taps.
 pub const MAX_WIDTH: usize = 4;
-/// Tokens that a thread takes a pack through.
+/// The number of tokens that an interior CTA takes.
 pub const TOKEN_TILE: u32 = 32;
+/// The number of inputs in the state of the widest filter.
 const HISTORY: usize = MAX_WIDTH - 1;
-/// Loads that a thread has in flight.
+/// The number of tokens that an interior thread loads before it uses the first.
 const LOADS_IN_FLIGHT: usize = 4;
 /// These bits are NaN in both 16-bit types.
 const NAN: u16 = 0x7FFF;
 
-/// A pool of states, by slot, channel and age.
+/// A pool of states, `[slots, channels, width - 1]`, with any strides.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ConvStates {
-    /// The slots.
+    /// The pool's slots.
     pub pool: Pool,
-    /// Bytes from one channel to the next.
+    /// The stride in bytes from one channel to the next.
     pub channel_bytes: u64,
-    /// Bytes from one input to the next newer.
+    /// The stride in bytes from one input to the next newer input.
     pub input_bytes: u64,
 }
 
@@ -45,50 +51,55 @@ pub struct ConvStates {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ConvParams {
-    /// By token and channel.
+    /// The input, `[tokens, channels]`.
     pub input: Matrix,
-    /// By token and channel.
+    /// The output, `[tokens, channels]`.
     pub output: Matrix,
-    /// By channel, oldest first.
+    /// The filters, `[channels, width]`, with the oldest tap first.
     pub weights: Matrix,
-    /// By channel, or null.
+    /// The bias of each channel, or null.
     pub bias: DevPtr<u16>,
-    /// The batch.
+    /// The batch's sequences and slots.
     pub sequences: Sequences,
-    /// What sequences start from.
+    /// The pool that sequences start from.
     pub initial: ConvStates,
-    /// Where they end.
+    /// The pool that receives the last states.
     pub last: ConvStates,
-    /// Where checkpoints go.
+    /// The pool that receives the checkpoints.
     pub checkpoint: ConvStates,
-    /// Blocks for each sequence's first outputs. These come first in the grid.
+    /// The number of boundary CTAs for each sequence. These come first in the grid.
     pub boundary_ctas: Divisor,
-    /// Blocks for each [`TOKEN_TILE`].
+    /// The number of interior CTAs for each [`TOKEN_TILE`] tokens.
     pub interior_ctas: Divisor,
-    /// In a row.
+    /// The number of channels in a row.
     pub channels: u32,
-    /// Packs in a row that can be moved in wide accesses.
+    /// The number of packs in a row that can be moved with vector accesses.
     pub whole_packs: u32,
-    /// Of the filter.
+    /// The number of taps in a filter.
     pub width: u32,
     /// Nonzero to apply SiLU.
     pub silu: u32,
 }
 
-/// One channel's weights, oldest first.
+/// One channel's weights, oldest first, and its bias.
 #[derive(Clone, Copy)]
 struct Filter {
     weights: [f32; MAX_WIDTH],
     bias: f32,
 }
 
+/// Runs the convolution.
+///
 /// # Safety
-/// The operands are as their types say. Each sequence and then each run has its blocks of [`THREADS`].
+/// Every pointer in `params` that is not null is valid for the shape that its field describes. A
+/// CTA has [`THREADS`] threads. The grid has the boundary CTAs of each sequence, and then the
+/// interior CTAs of each token tile.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn conv<T: Half>(params: &ConvParams) {
     follow_predecessor();
     let boundary_total = params.sequences.count * params.boundary_ctas.value();
-    // SAFETY: the caller's duty.
+    // SAFETY: the operands are valid, the whole CTA takes the same branch, and the grid names only
+    // sequences that exist.
     unsafe {
         let batch = params.sequences.batch();
         if let Some(cta) = block_idx_x().checked_sub(boundary_total) {
@@ -110,19 +121,21 @@ fn element(matrix: &Matrix, row: u32, column: u32) -> DevPtr<u16> {
     matrix.base.offset::<u16>(u64::from(row) * matrix.row_bytes).at(column)
 }
 
-/// # Safety
-/// For each method, the operands are as their types say. The whole block calls those that take a batch.
 impl ConvParams {
     #[cfg_attr(gpu, inline(always))]
     fn pools(&self) -> Pools {
         Pools { initial: self.initial.pool, last: self.last.pool, checkpoint: self.checkpoint.pool }
     }
 
-    /// The channel exists.
+    /// Loads one channel's filter.
+    ///
+    /// # Safety
+    /// The operands are valid, and `channel` is below `channels`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn filter<T: Half>(&self, channel: u32) -> Filter {
         let load = |wanted: bool, from: DevPtr<u16>| {
-            // SAFETY: see above.
+            // SAFETY: a load is wanted only for a tap that the filter has, or for a bias that was
+            // given.
             if wanted { T::widen_one(unsafe { from.load() }) } else { 0.0 }
         };
         let weights = [0, 1, 2, 3].map(|tap| {
@@ -136,7 +149,7 @@ impl ConvParams {
     fn apply(&self, filter: &Filter, inputs: [f32; MAX_WIDTH]) -> f32 {
         let mut sum = filter.bias;
         for tap in 0..MAX_WIDTH {
-            // Zero times an infinite input would be NaN.
+            // Missing taps are skipped, because zero times an infinite input would be NaN.
             if tap as u32 + self.width >= MAX_WIDTH as u32 {
                 sum = fma(filter.weights[tap], inputs[tap], sum);
             }
@@ -144,7 +157,8 @@ impl ConvParams {
         if self.silu != 0 { silu(sum) } else { sum }
     }
 
-    /// Where a slot has the input that is `age` of [`HISTORY`], oldest first. Null if it has none.
+    /// The address in a slot of input `age`, where 0 is the oldest of [`HISTORY`] inputs. It is
+    /// null if there is no such slot, or if the filter is too narrow to keep that input.
     #[cfg_attr(gpu, inline(always))]
     fn stored(&self, states: &ConvStates, slot: u32, channel: u32, age: usize) -> DevPtr<u16> {
         let slot = states.pool.slot(slot);
@@ -156,10 +170,17 @@ impl ConvParams {
         }
     }
 
+    /// Computes the first outputs of sequence `index`, and stores its checkpoints and its last
+    /// state.
+    ///
+    /// # Safety
+    /// The whole CTA calls this, the operands are valid, and the batch has that sequence.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn convolve_boundary<T: Half>(&self, batch: Batch, index: u32, cta: u32) {
         let channel = cta * THREADS + thread_idx_x();
-        // SAFETY: see above. Only the sequence's own tokens are touched.
+        // SAFETY: the whole CTA checks the sequence before any thread leaves. After that, a thread
+        // touches only its own channel, of the sequence's own tokens and of slots that the pools
+        // have.
         unsafe {
             let Some(sequence) = batch.get(index) else { return };
             let sequence = batch.checked(sequence, self.pools(), cta == 0);
@@ -170,7 +191,8 @@ impl ConvParams {
                 let from = self.stored(&self.initial, sequence.read_slot, channel, age);
                 if from.is_null() { 0 } else { from.load() }
             });
-            // Counted from the oldest of the history.
+            // Positions count from the oldest input of the history, and continue into the
+            // sequence's tokens.
             let input = |position: u32| match position {
                 _ if sequence.failed => NAN,
                 0 => history[0],
@@ -204,15 +226,20 @@ impl ConvParams {
         }
     }
 
-    /// The tokens of a run, as bits, that lie far enough into a sequence to need no state. The second
-    /// word has those of them whose sequence has failed.
+    /// Returns two bit masks over the token tile that starts at `first`. The first has the tokens
+    /// that lie far enough into their sequence to need no state. The second has those of them whose
+    /// sequence has failed.
+    ///
+    /// # Safety
+    /// The whole CTA calls this with the same `first`, and the operands are valid.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn interior_tokens(&self, batch: Batch, first: u32) -> [u32; 2] {
         let count = self.sequences.count;
         let before = |token: u32| {
             u32::MAX.checked_shl(token.saturating_sub(first)).map_or(u32::MAX, |rest| !rest)
         };
-        // SAFETY: see above.
+        // SAFETY: every index is below `count`, and the whole CTA visits the same sequences, as
+        // `checked` needs.
         unsafe {
             let mut index = last_where(count, |index| batch.offset(index) <= first);
             let (mut tokens, mut failed) = (0, 0);
@@ -229,9 +256,14 @@ impl ConvParams {
         }
     }
 
+    /// Computes one pack of channels, for the interior tokens of the token tile that starts at
+    /// `first`.
+    ///
+    /// # Safety
+    /// The whole CTA calls this with the same `first`, and the operands are valid.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn convolve_interior<T: Half>(&self, batch: Batch, first: u32, pack: u32) {
-        // SAFETY: see above.
+        // SAFETY: no thread has left yet, so the whole CTA makes this call with the same `first`.
         let [interior, failed] = unsafe { self.interior_tokens(batch, first) };
         let count = self.channels.saturating_sub(pack * PACK as u32).min(PACK as u32);
         if count == 0 {
@@ -245,7 +277,8 @@ impl ConvParams {
             exists: row < self.sequences.tokens,
             elementwise,
         };
-        // SAFETY: see above.
+        // SAFETY: the pack has at least one channel, and the filters' channels are clamped. Loads
+        // skip rows outside the batch, and stores go only to tokens in the masks.
         unsafe {
             for position in 0..if failed != 0 { TOKEN_TILE } else { 0 } {
                 no_unroll();
@@ -260,7 +293,7 @@ impl ConvParams {
                     self.filter::<T>((pack * PACK as u32 + at as u32).min(self.channels - 1));
             }
             let mut inputs = [[[0; 4]]; HISTORY + LOADS_IN_FLIGHT];
-            // The first turn only fills the history.
+            // The first iteration only fills the history.
             for iter in 0..opaque(TOKEN_TILE / LOADS_IN_FLIGHT as u32 + 1) {
                 no_unroll();
                 let position = |at: usize| {

@@ -1,7 +1,8 @@
-//! The recurrence token by token, for a few tokens. It is bound by the states' traffic.
+//! The decode step: the recurrence token by token, for a few tokens. It is bound by the memory
+//! traffic of the states.
 //!
-//! A *team* of neighbouring lanes takes eight rows of a state. Each lane has two *quads* of four
-//! columns, placed so that the team's accesses are dense.
+//! A *lane group* of adjacent lanes takes eight rows of a state. In each row, a lane has two
+//! *quads* of four columns, which are placed so that the group's accesses coalesce.
 
 use core::array::from_fn;
 
@@ -20,30 +21,33 @@ use crate::recurrent::dither::Digest;
 use crate::recurrent::math::{exp, silu};
 use crate::recurrent::states::StateType;
 
-/// Threads in a block.
+/// The number of threads in a CTA.
 pub const THREADS: u32 = 128;
-/// Rows that a team takes. With fewer, too little of a 16-bit state would be on its way at once.
+/// The number of state rows that a lane group takes. With fewer, a 16-bit state would have too few
+/// bytes in flight.
 pub const ROWS: usize = 8;
-/// Elements in a quad.
+/// The number of elements in a quad.
 pub const QUAD: usize = 4;
 
 /// The parameters of [`decode`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct DecodeParams {
-    /// The operands.
+    /// The operands of the recurrence.
     pub layer: Layer,
-    /// Blocks for each sequence.
-    pub blocks: Divisor,
-    /// Teams for each head.
-    pub teams: Divisor,
-    /// A team has `1 << log2_group_ctas` lanes: at least one for each pack of a row, and for each row.
-    pub log2_group_ctas: u32,
-    /// Nonzero if `x`, `B` and `C` have their quads aligned to 8 bytes.
+    /// The number of CTAs for each sequence.
+    pub ctas_per_sequence: Divisor,
+    /// The number of lane groups for each head.
+    pub lane_groups_per_head: Divisor,
+    /// The log2 of the lanes in a group. A group has at least one lane for each pack of a row, and
+    /// one for each row.
+    pub log2_group_lanes: u32,
+    /// Nonzero if the quads of `x`, `B` and `C` are aligned to 8 bytes.
     pub aligned: u32,
 }
 
-/// What a lane needs of one token, as it was loaded. Nothing waits for it until it is widened.
+/// What a lane needs of one token, still in 16 bits. No instruction waits for these loads until
+/// they are widened.
 #[derive(Clone, Copy, Default)]
 struct Token {
     dt: u16,
@@ -54,8 +58,11 @@ struct Token {
 }
 
 impl Token {
+    /// Starts to load one token. `own` is the row of the group that this lane finishes.
+    ///
     /// # Safety
-    /// The token, the head, and the rows from `channel` and the quads at `columns` exist.
+    /// The operands are valid. They have the token, the head, the [`ROWS`] channels from `channel`
+    /// on, and the quads at `columns`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load(
         params: &DecodeParams,
@@ -67,7 +74,8 @@ impl Token {
         let x = layer.x.at(token, head, channel);
         let [b, c] = [&layer.b, &layer.c].map(|it| columns.map(|at| it.at(token, group, at)));
         let quads = [x, x.at(QUAD as u32), b[0], b[1], c[0], c[1]];
-        // SAFETY: the caller's duty.
+        // SAFETY: the operands have these elements. `z` is read only if it was given, and a quad is
+        // one access only if the host found it aligned.
         unsafe {
             let dt = layer.dt.at(token, head, 0).load();
             let z =
@@ -86,8 +94,8 @@ fn widen<T: Half>(quad: [u32; 2]) -> [f32; QUAD] {
     cast(quad.map(T::widen_pair))
 }
 
-/// Where a lane's share of a state lies in any slot.
-struct Share {
+/// Where a lane's part of a state lies, in any slot.
+struct LaneState {
     element: StateType,
     /// The first column of each quad.
     columns: [u32; 2],
@@ -96,8 +104,9 @@ struct Share {
     exists: bool,
 }
 
-impl Share {
-    /// There are no registers to keep the rows' addresses in.
+impl LaneState {
+    /// Makes the compiler recompute the rows' addresses, because there are no registers to keep
+    /// them in.
     #[cfg_attr(gpu, inline(always))]
     fn afresh(&self, counter: u32) -> Self {
         Self { row_bytes: afresh(self.row_bytes, counter), ..*self }
@@ -109,13 +118,15 @@ impl Share {
         slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes)).at(within).cast()
     }
 
-    /// Each row's lines, as they lie in the slot. Zeros for a null slot.
+    /// Loads 16 bytes of each row, or 32 for `f32`, as they lie in the slot. A null slot gives
+    /// zeros.
     ///
     /// # Safety
-    /// Any other is readable.
+    /// `slot` is null, or holds a readable state of this layer.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; ROWS]; 2] {
-        // SAFETY: the caller's duty.
+        // SAFETY: the load is predicated on the slot not being null, and on the state having this
+        // lane's columns.
         let line = |row, quad, wanted: bool| unsafe {
             self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
         };
@@ -136,16 +147,18 @@ impl Share {
         }
     }
 
-    /// Does nothing for a null slot.
+    /// Stores the lane's part of the state, unless the slot is null.
     ///
     /// # Safety
-    /// The whole warp calls this with one slot, which is writable unless it is null.
+    /// The whole warp calls this with the same slot, which is null or holds a writable state of
+    /// this layer.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS], digest: Digest) {
         if slot.is_null() {
             return;
         }
-        // SAFETY: the caller's duty.
+        // SAFETY: the slot is not null, so it is writable, and only lanes whose columns exist
+        // store. The whole warp has the same type, so it reaches `store_rounded` together.
         unsafe {
             match self.element {
                 StateType::F32 if self.exists => {
@@ -162,8 +175,10 @@ impl Share {
         }
     }
 
+    /// Stores the lane's part in 16 bits, rounded stochastically.
+    ///
     /// # Safety
-    /// The whole warp calls this, with a slot that is writable.
+    /// The whole warp calls this with the same slot, which holds a writable state of this layer.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store_rounded(
         &self,
@@ -172,7 +187,7 @@ impl Share {
         state: &[Floats; ROWS],
         digest: Digest,
     ) {
-        // SAFETY: the caller's duty.
+        // SAFETY: no lane has left yet, so the whole warp takes part in the reduction.
         let dither = unsafe { digest.dither() };
         if !self.exists {
             return;
@@ -184,33 +199,34 @@ impl Share {
             for pair in 0..4 {
                 line[pair] = dither.after(2 * pair as u32).round_pair(element, pairs[pair]);
             }
-            // SAFETY: the caller's duty.
+            // SAFETY: the slot is writable, and the state has this lane's columns.
             unsafe { self.quad(slot, row, 0).store(line) }
         }
     }
 }
 
-/// Narrows the rows down to one, by `choose(even, odd, the bit of the row's number that tells them apart)`.
+/// Reduces the rows to one value, as a tree. Each node is `choose(even, odd, bit)`, where `bit` is
+/// the bit of the row's number that tells its two inputs apart.
 #[cfg_attr(gpu, inline(always))]
-fn pick(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
+fn reduce_rows(rows: [f32; ROWS], choose: impl Fn(f32, f32, u32) -> f32) -> f32 {
     let [a, b, c, d] = from_fn(|pair| choose(rows[2 * pair], rows[2 * pair + 1], 1));
     choose(choose(a, b, 2), choose(c, d, 2), 4)
 }
 
-/// Gives each lane the team's sum for row `lane % ROWS`.
+/// Gives each lane its group's sum for row `lane % ROWS`.
 ///
 /// # Safety
 /// The whole warp calls this.
 #[cfg_attr(gpu, inline(always))]
-unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, log2_group_ctas: u32) -> f32 {
-    // SAFETY: the caller's duty.
+unsafe fn sum_over_group(rows: [f32; ROWS], lane: u32, log2_group_lanes: u32) -> f32 {
+    // SAFETY: the whole warp calls this function, and all lanes make the same number of shuffles.
     unsafe {
         let halve = |even: f32, odd: f32, bit: u32| {
             let (kept, given) = if lane & bit == 0 { (even, odd) } else { (odd, even) };
             kept + warp_shuffle_xor(given, bit)
         };
-        let mut sum = pick(rows, halve);
-        for bit in ROWS.ilog2()..log2_group_ctas {
+        let mut sum = reduce_rows(rows, halve);
+        for bit in ROWS.ilog2()..log2_group_lanes {
             no_unroll();
             sum += warp_shuffle_xor(sum, 1 << bit);
         }
@@ -218,26 +234,30 @@ unsafe fn sum_over_team(rows: [f32; ROWS], lane: u32, log2_group_ctas: u32) -> f
     }
 }
 
+/// Runs the decode step.
+///
 /// # Safety
-/// The operands are as their types say, and each sequence has its blocks of [`THREADS`].
+/// Every pointer in `params` that is not null is valid for the shape that its field describes. A
+/// CTA has [`THREADS`] threads, and the grid has `ctas_per_sequence` CTAs for each sequence.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn decode<T: Half>(params: &DecodeParams) {
     let Layer { sequences, states, state_size, .. } = &params.layer;
     let layer = &params.layer;
-    let (index, block) = params.blocks.split(block_idx_x());
-    let thread = block * THREADS + thread_idx_x();
-    let (team, lane) =
-        (thread >> params.log2_group_ctas, thread & ((1 << params.log2_group_ctas) - 1));
-    let (head, run) = params.teams.split(team);
+    let (index, cta) = params.ctas_per_sequence.split(block_idx_x());
+    let thread = cta * THREADS + thread_idx_x();
+    let (lane_group, lane) =
+        (thread >> params.log2_group_lanes, thread & ((1 << params.log2_group_lanes) - 1));
+    let (head, row_block) = params.lane_groups_per_head.split(lane_group);
     let exists = (head < layer.heads) & (lane * (PACK as u32) < *state_size);
     let writes = (head < layer.heads) & (lane < ROWS as u32);
-    // A lane that has nothing to do repeats the first one's loads, to stay in the shuffles.
+    // A lane that has nothing to do repeats the first lane's loads, so that it can stay in the
+    // shuffles.
     let (head, pack) = (if head < layer.heads { head } else { 0 }, if exists { lane } else { 0 });
-    let (channel, own) = (run * ROWS as u32, lane % ROWS as u32);
-    let wide = states.element == StateType::F32;
-    let share = Share {
+    let (channel, own) = (row_block * ROWS as u32, lane % ROWS as u32);
+    let is_f32 = states.element == StateType::F32;
+    let lane_state = LaneState {
         element: states.element,
-        columns: if wide {
+        columns: if is_f32 {
             [4 * pack, 4 * pack + state_size / 2]
         } else {
             [8 * pack, 8 * pack + 4]
@@ -247,53 +267,57 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         exists,
     };
     follow_predecessor();
-    // SAFETY: the caller's duty. A lane writes only what it alone has read, and the whole warp has the
-    // same sequence.
+    // SAFETY: the operands are valid, and the whole CTA has the same sequence, whose slots are
+    // checked before use. A lane writes only the elements of the state that it alone has read.
     unsafe {
         let batch = sequences.batch();
         let Some(sequence) = batch.get(index) else { return };
-        let sequence = batch.checked(sequence, states.pools(), block == 0);
-        // The state comes from furthest away, so it is asked for first and used last.
-        let lines = share.load(states.initial.slot(sequence.read_slot));
+        let sequence = batch.checked(sequence, states.pools(), cta == 0);
+        // The state has the longest latency, so it is loaded first and used last.
+        let lines = lane_state.load(states.initial.slot(sequence.read_slot));
         let (discretization, mut inputs) = (layer.discretization(head), Token::default());
         if sequence.length > 0 {
-            inputs = Token::load(params, [sequence.start, head, channel, own], share.columns);
+            inputs = Token::load(params, [sequence.start, head, channel, own], lane_state.columns);
         }
-        // The team's first lanes each finish one row.
+        // Each of the group's first eight lanes finishes one row of `y`.
         let skip = layer.skip(head, channel + own);
         let mut digest = Digest::default().with::<{ 4 * ROWS }>(cast(lines[0]));
-        // Settling keeps this a branch, which costs less than choosing for each element.
-        let mut state =
-            if sequence.failed { [[settle(f32::NAN); PACK]; ROWS] } else { share.widen(lines) };
+        // `settle` keeps this a branch, which costs less than a select for each element.
+        let mut state = if sequence.failed {
+            [[settle(f32::NAN); PACK]; ROWS]
+        } else {
+            lane_state.widen(lines)
+        };
         for done in 0.. {
             no_unroll();
             for entry in 0..sequences.checkpoints {
                 no_unroll();
                 let (length, slot) = sequences.checkpoint(&sequence, entry);
                 if length == done {
-                    share.afresh(entry).store(states.checkpoint.slot(slot), &state, digest);
+                    lane_state.afresh(entry).store(states.checkpoint.slot(slot), &state, digest);
                 }
             }
             if done == sequence.length {
                 break;
             }
-            let step = layer.delta::<T>(discretization, inputs.dt);
-            digest = digest.with::<12>(cast([inputs.x, inputs.b, inputs.c])).with([step.to_bits()]);
+            let delta = layer.delta::<T>(discretization, inputs.dt);
+            digest =
+                digest.with::<12>(cast([inputs.x, inputs.b, inputs.c])).with([delta.to_bits()]);
             let [x, b, c]: [Floats; 3] =
                 [inputs.x, inputs.b, inputs.c].map(|quads| cast(quads.map(widen::<T>)));
-            let (decay, mut y) = (exp(discretization.log_decay(step)), [0.0; ROWS]);
+            let (decay, mut y) = (exp(discretization.log_decay(delta)), [0.0; ROWS]);
             for row in 0..ROWS {
                 for column in 0..PACK {
-                    state[row][column] = fma(state[row][column], decay, step * x[row] * b[column]);
+                    state[row][column] = fma(state[row][column], decay, delta * x[row] * b[column]);
                     y[row] = fma(state[row][column], c[column], y[row]);
                 }
                 y[row] = if exists { y[row] } else { 0.0 };
             }
-            let y = sum_over_team(y, lane, params.log2_group_ctas);
+            let y = sum_over_group(y, lane, params.log2_group_lanes);
             let token = sequence.start + done;
             if writes {
                 let gate = if layer.z.is_given() { silu(T::widen_one(inputs.z)) } else { 1.0 };
-                let x = pick(x, |even, odd, bit| if lane & bit == 0 { even } else { odd });
+                let x = reduce_rows(x, |even, odd, bit| if lane & bit == 0 { even } else { odd });
                 let y = fma(skip, x, y) * gate;
                 layer
                     .y
@@ -304,10 +328,14 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 inputs = Token::load(
                     params,
                     [token + 1, afresh(head, done), channel, own],
-                    share.columns,
+                    lane_state.columns,
                 );
             }
         }
-        share.afresh(sequence.length).store(states.last.slot(sequence.write_slot), &state, digest);
+        lane_state.afresh(sequence.length).store(
+            states.last.slot(sequence.write_slot),
+            &state,
+            digest,
+        );
     }
 }

@@ -1,4 +1,4 @@
-//! RMSNorm over groups of channels, with a SiLU gate before or after it. A block takes one group of
+//! RMSNorm over groups of channels, with a SiLU gate before or after it. A CTA takes one group of
 //! one token.
 
 use bytemuck::{Pod, Zeroable};
@@ -17,48 +17,52 @@ use crate::recurrent::math::silu;
 use crate::recurrent::tensor::float_or_zero;
 use crate::row::butterfly_sum;
 
-/// Packs that a thread holds.
+/// The number of packs that a thread holds in registers.
 pub const PACKS: usize = 2;
-/// A block's shared memory: a sum for each warp, and another if the first was out of range.
+/// The size of a CTA's shared memory. It has one sum for each warp, and a second set of sums for a
+/// group that must be rescaled.
 pub const SHARED_BYTES: u32 = 2 * 4 * WARP_SIZE;
-/// 2^-100. Below this, a mean of squares may have lost some of them to underflow.
+/// 2^-100. A smaller mean square may have lost some of its terms to underflow.
 const MIN_MEAN: f32 = f32::from_bits((127 - 100) << 23);
-/// 2^80. This or its inverse brings the squares of any finite group into the range of `f32`.
+/// 2^80. This factor or its inverse brings the squares of any finite group into the range of `f32`.
 const RESCALE: f32 = f32::from_bits((127 + 80) << 23);
 
 /// The parameters of [`gated_norm`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct GatedNormParams {
-    /// By token and channel.
+    /// The input, `[tokens, channels]`.
     pub input: Matrix,
-    /// By token and channel.
+    /// The gate `z`, `[tokens, channels]`.
     pub gate: Matrix,
-    /// By channel, if there is an output.
+    /// The weight of each channel, or null if there is no output.
     pub weight: Matrix,
-    /// By token and channel, if given.
+    /// The output, `[tokens, channels]`, or null.
     pub output: Matrix,
-    /// Where each block's sum of squares goes, or null.
+    /// The vector that receives each CTA's sum of squares, or null.
     pub sums_out: DevPtr<u32>,
-    /// The sums to use instead, or null.
+    /// The sums of squares to use in place of the CTAs' own, or null.
     pub sums_in: DevPtr<u32>,
-    /// Groups in a row.
+    /// The number of groups in a row.
     pub groups: Divisor,
-    /// Packs in a group.
+    /// The number of packs in a group.
     pub packs: u32,
-    /// Nonzero if packs can be moved in wide accesses.
+    /// Nonzero if packs can be moved with vector accesses.
     pub aligned: u32,
     /// Nonzero to gate after the norm.
     pub gates_last: u32,
-    /// How many squares a sum is of.
+    /// The number of squares in a sum, over all ranks that share the group.
     pub squares: f32,
-    /// Added to their mean.
+    /// The number that is added to the mean square.
     pub eps: f32,
 }
 
+/// Runs the gated norm.
+///
 /// # Safety
-/// The operands are as their types say. There is a block for each group of each token, of whole warps
-/// that cover it, with [`SHARED_BYTES`].
+/// Every pointer in `params` that is not null is valid for the shape that its field describes. The
+/// grid has a CTA for each group of each token. A CTA has whole warps, enough of them to hold the
+/// group, and [`SHARED_BYTES`] of shared memory.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
     let (row, group) = params.groups.split(block_idx_x());
@@ -74,7 +78,8 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
         }
     });
     follow_predecessor();
-    // SAFETY: the caller's duty.
+    // SAFETY: the operands are valid, packs outside the group are skipped, and the sums have an
+    // entry for each CTA. The whole CTA makes each call of `cta_sum`.
     unsafe {
         let mut loaded = [[[[0; 4]]; 3]; PACKS];
         for iter in 0..PACKS {
@@ -98,7 +103,8 @@ pub unsafe fn gated_norm<T: Half>(params: &GatedNormParams) {
             sum = float_or_zero(params.sums_in, block_idx_x());
         }
         let (mut mean, mut factor) = (sum / params.squares + params.eps, 1.0);
-        // Every thread has the same sum, so the whole block takes this branch or none of it does.
+        // Every thread has the same sum, so either the whole CTA takes this branch or none of it
+        // does.
         if !(MIN_MEAN..=f32::MAX).contains(&mean) {
             factor = if mean < MIN_MEAN { RESCALE } else { 1.0 / RESCALE };
             // Widening the inputs again takes fewer registers than keeping them widened.
@@ -143,12 +149,15 @@ impl GatedNormParams {
     }
 }
 
+/// Sums `own` over the CTA, and gives every thread the result.
+///
 /// # Safety
-/// The whole block calls this, once for each `round`, which is 0 or 1.
+/// The whole CTA calls this, at most once for each `round`, which is 0 or 1.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn cta_sum(own: f32, round: u32) -> f32 {
     let partial = |warp: u32| SharedPtr::base().offset(4 * (WARP_SIZE * round + warp));
-    // SAFETY: the caller's duty.
+    // SAFETY: the whole CTA reaches the shuffles and the barrier. Each round has its own words of
+    // shared memory, which are read only after the barrier.
     unsafe {
         let of_warp = butterfly_sum(own);
         if lane_id() == 0 {

@@ -11,7 +11,8 @@ use crate::recurrent::sequences::Sequences;
 use crate::recurrent::states::States;
 use crate::recurrent::tensor::{HeadTensor, float_or_zero};
 
-/// The operands, under the names that they have in the recurrence. Vectors hold `f32`.
+/// The operands, under the names that they have in the recurrence. `a`, `dt_bias` and `d` hold
+/// `f32`. An operand that was not given is null.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[allow(missing_docs)]
@@ -28,19 +29,20 @@ pub struct Layer {
     pub sequences: Sequences,
     pub states: States,
     pub heads: u32,
-    /// In a head: P, a multiple of 8.
+    /// The head dimension P, a multiple of 8.
     pub channels: u32,
-    /// N, a multiple of 8.
+    /// The state size N, a multiple of 8.
     pub state_size: u32,
     pub heads_per_group: Divisor,
-    /// Nonzero if `d` has a number for each channel, and not just for each head.
+    /// Nonzero if `d` has a number for each channel, and zero if it has one for each head.
     pub d_per_channel: u32,
+    /// Nonzero if `dt` goes through softplus.
     pub softplus: u32,
     pub dt_min: f32,
     pub dt_max: f32,
 }
 
-/// What turns a head's `dt` into its step and its decay.
+/// The two numbers of a head that turn `dt` into the step size `Δ` and the decay `exp(A Δ)`.
 #[derive(Clone, Copy)]
 pub(super) struct Discretization {
     a: f32,
@@ -48,22 +50,27 @@ pub(super) struct Discretization {
 }
 
 impl Discretization {
-    /// The natural logarithm of a step's decay. With `A` = -inf the head forgets at every token, even
-    /// one whose step is 0: softplus gives that for any `dt` below about -87.
+    /// Returns `A Δ`, the natural logarithm of one token's decay.
+    ///
+    /// With `A` = -inf the head forgets its state at every token, even where `Δ` is 0. Softplus
+    /// gives that 0 for any `dt` below about -87.
     #[cfg_attr(gpu, inline(always))]
     pub fn log_decay(self, delta: f32) -> f32 {
-        // A step that is NaN or infinite still reaches the state, as the factor of `x`.
+        // This hides no bad input: a `Δ` that is NaN or infinite still reaches the state, as the
+        // factor of `x`.
         let product = self.a * delta;
         if product.is_nan() { self.a } else { product }
     }
 }
 
 impl Layer {
+    /// Loads a head's `A` and bias.
+    ///
     /// # Safety
-    /// The head exists.
+    /// The operands are valid, and `head` is below `heads`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn discretization(&self, head: u32) -> Discretization {
-        // SAFETY: the caller's duty.
+        // SAFETY: each vector is null or has a number for every head.
         unsafe {
             Discretization {
                 a: float_or_zero(self.a, head),
@@ -72,25 +79,26 @@ impl Layer {
         }
     }
 
-    /// The step for these bits of `dt`. NaN stays NaN.
+    /// The step size `Δ` for these bits of `dt`. NaN stays NaN.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn delta<T: Half>(&self, discretization: Discretization, dt: u16) -> f32 {
         let biased = T::widen_one(dt) + discretization.bias;
-        // Two steps overlap only if neither has a branch.
+        // Softplus is always computed, because two calls can overlap only if neither has a branch.
         let softened = settle(softplus(biased));
         let delta = if self.softplus != 0 { softened } else { biased };
         let delta = if delta < self.dt_min { self.dt_min } else { delta };
         if delta > self.dt_max { self.dt_max } else { delta }
     }
 
-    /// The factor of `x` in `y`.
+    /// Loads `D`, the factor of `x` in `y`, or returns 0 if there is none.
     ///
     /// # Safety
-    /// The channel exists.
+    /// The operands are valid, `head` is below `heads`, and `channel` is below `channels`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn skip(&self, head: u32, channel: u32) -> f32 {
         let index = if self.d_per_channel != 0 { head * self.channels + channel } else { head };
-        // SAFETY: the caller's duty.
+        // SAFETY: `d` is null, or has a number for every head or for every channel, as
+        // `d_per_channel` says.
         unsafe { float_or_zero(self.d, index) }
     }
 }

@@ -1,13 +1,14 @@
 //! Stochastic rounding of the states that are stored in 16 bits.
 //!
-//! Rounding to nearest would undo every step that changes a value by less than half its last place, so
-//! a slowly decaying state would never decay. Here a value is rounded away from zero with the
-//! probability of its fraction, which leaves no bias.
+//! Rounding to nearest would undo every step that changes a value by less than half an ulp, so a
+//! slowly decaying state would never decay. Here a value is rounded away from zero with a
+//! probability equal to its fraction of an ulp, which leaves no bias.
 //!
 //! The random numbers are a hash of the warp's part of the state and of the step's inputs, so they
-//! depend on neither the slot nor the batch. Across the warp's elements they are spread evenly (a Weyl
-//! sequence), which makes the share that moves close to the expected one in every step. So even under
-//! constant inputs some element moves, and that gives the next step another hash.
+//! depend on neither the slot nor the batch. They are spread evenly over the warp's elements, as a
+//! Weyl sequence. In every step, the share of elements that move is therefore close to the expected
+//! share. So some element moves even under constant inputs, and that gives the next step another
+//! hash.
 
 use half::f16;
 use warpweld_simt::hint::{opaque, settle};
@@ -20,12 +21,13 @@ use crate::element::Half;
 /// 2^32 divided by the golden ratio. Any run of its multiples covers `0..2^32` evenly.
 const GOLDEN: u32 = 0x9E37_79B9;
 
-/// What a lane has seen of the state and the inputs.
+/// A running hash of what one lane has seen of the state and the inputs.
 #[derive(Clone, Copy, Default)]
 pub(crate) struct Digest(u32);
 
 impl Digest {
-    /// Takes in some words. Their sum changes whenever magnitudes only shrink, as they do in a decay.
+    /// Adds some words to the hash. A plain sum suffices: in a decay all magnitudes shrink, so
+    /// their changes cannot cancel.
     #[cfg_attr(gpu, inline(always))]
     pub fn with<const N: usize>(self, words: [u32; N]) -> Self {
         let mut sum = self.0.wrapping_mul(GOLDEN);
@@ -35,7 +37,7 @@ impl Digest {
         Self(sum)
     }
 
-    /// The dither of a state's first element.
+    /// Combines the warp's hashes into the dither of the state's first element.
     ///
     /// # Safety
     /// The whole warp calls this.
@@ -45,28 +47,30 @@ impl Digest {
         let mut bits = self.0.wrapping_add(thread_idx_x().wrapping_mul(GOLDEN));
         bits = (bits ^ bits >> 16).wrapping_mul(0x85EB_CA6B);
         bits = (bits ^ bits >> 13).wrapping_mul(0xC2B2_AE35);
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp calls this function, as the reduction needs.
         Dither(unsafe { warp_reduce_sum(bits ^ bits >> 16) })
     }
 }
 
-/// One element's random fraction of a last place, in units of 2^-32.
+/// One element's random fraction of an ulp, in units of 2^-32.
 #[derive(Clone, Copy)]
 pub(crate) struct Dither(u32);
 
 impl Dither {
-    /// That of the element this much further on.
+    /// The dither of the element that lies `elements` further on.
     #[cfg_attr(gpu, inline(always))]
     pub fn after(self, elements: u32) -> Self {
         Self(self.0.wrapping_add(elements.wrapping_mul(GOLDEN)))
     }
 
-    /// The bits of `value`, ready to have their lowest `DROPPED` cut off. If those are zero, the rest
-    /// is unchanged. A NaN is left alone, because the carry could run into its sign.
+    /// Adds the dither to the bits of `value`, whose lowest `DROPPED` bits the caller then cuts
+    /// off. If those bits are zero, the upper bits do not change. A NaN is left alone, because the
+    /// carry could reach its sign.
     #[cfg_attr(gpu, inline(always))]
     fn add_to<const DROPPED: u32>(self, value: f32) -> u32 {
         let bits = value.to_bits();
-        // Opaque, so that the choice becomes a predicate on one instruction that shifts and adds.
+        // The sum is opaque, so that the choice becomes a predicate on one instruction that shifts
+        // and adds.
         let sum = opaque(bits.wrapping_add(self.0 >> (32 - DROPPED)));
         if value.is_nan() { bits } else { sum }
     }
@@ -74,7 +78,8 @@ impl Dither {
     /// Rounds this element and the next to either 16-bit type.
     #[cfg_attr(gpu, inline(always))]
     pub fn round_pair(self, element: StateType, pair: [f32; 2]) -> u32 {
-        // Otherwise the compiler would start on a whole state before it is known to be stored.
+        // Without `settle`, the compiler would start rounding a whole state before knowing that it
+        // is stored.
         let [low, high] = pair.map(settle);
         if element == StateType::BF16 {
             return self.add_to::<16>(low) >> 16 | self.after(1).add_to::<16>(high) & 0xFFFF_0000;

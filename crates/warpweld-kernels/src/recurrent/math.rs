@@ -4,17 +4,19 @@ use core::f32::consts::{LN_2, LOG2_E};
 
 use warpweld_simt::math::{approximate_exp2, approximate_log2, approximate_reciprocal, fma};
 
+/// Returns `e^x`.
 #[cfg_attr(gpu, inline(always))]
 pub fn exp(x: f32) -> f32 {
     approximate_exp2(x * LOG2_E)
 }
 
+/// Returns `x / (1 + e^-x)`.
 #[cfg_attr(gpu, inline(always))]
 pub fn silu(x: f32) -> f32 {
     x * approximate_reciprocal(1.0 + exp(-x))
 }
 
-/// `ln(1 + e^x)`, which keeps its relative accuracy however small it is.
+/// Returns `ln(1 + e^x)`. A series keeps the relative accuracy of small results.
 #[cfg_attr(gpu, inline(always))]
 pub fn softplus(x: f32) -> f32 {
     let small = exp(-x.abs());

@@ -1,29 +1,36 @@
-//! The ring of shared-memory stages that a chunked, warp-specialized kernel streams its chunks through.
+//! The ring of shared-memory stages through which a warp-specialized kernel streams its chunks.
+//!
+//! A producer loads a chunk into a stage. The intra-chunk consumer then does the work that needs no
+//! state, and the state consumer follows one chunk behind. Last, the producer stores the stage's
+//! outputs and loads the next chunk into it.
 
-/// The ring.
+/// The depth of the ring, and what follows from that depth.
 #[derive(Clone, Copy)]
 pub struct Pipeline {
-    /// From 1 to [`Self::MAX_STAGES`].
+    /// The number of stages, from 1 to [`Self::MAX_STAGES`].
     pub stages: u32,
 }
 
 impl Pipeline {
-    /// One each to drain, to carry and to mix, and two on their way.
+    /// The deepest useful ring has a stage each for the output store, the state consumer and the
+    /// intra-chunk consumer, and two for loads in flight.
     pub const MAX_STAGES: u32 = 5;
 
-    /// Whether the carrier works at the same time as the others. With one stage they take turns.
+    /// Whether the state consumer runs at the same time as the other roles. With one stage they
+    /// alternate.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn overlaps(&self) -> bool {
         self.stages > 1
     }
 
-    /// How many chunks the copies start ahead of the mixer. It has one stage, and the carrier another.
+    /// How many chunks ahead of the intra-chunk consumer the loads start. Each consumer occupies
+    /// one stage.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn prefetch_distance(&self) -> u32 {
         self.stages.saturating_sub(2)
     }
 
-    /// The stage after this one.
+    /// The stage that follows `stage` in the ring.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn next_stage(&self, stage: u32) -> u32 {
         if stage + 1 == self.stages { 0 } else { stage + 1 }

@@ -1,11 +1,8 @@
 //! How a batch's tokens divide into sequences, and which slots hold their states.
 //!
-//! No number on the device is trusted. A sequence with a bad entry *fails*: the entry is reported, and
-//! the kernel makes the sequence's outputs and states NaN. Bad offsets fail the whole batch, because
-//! they leave no way to tell whose tokens are whose.
-//!
-//! # Safety
-//! The tables that were given are readable, and the sequence that a call names exists.
+//! No entry of a table is trusted. A sequence with a bad entry *fails*: the entry is reported, and
+//! the kernel makes the sequence's outputs and states NaN. Bad offsets fail the whole batch,
+//! because they leave no way to tell which sequence a token belongs to.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
@@ -15,38 +12,44 @@ use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads_or, thread_id
 use super::errors::{BadEntry, ErrorRecords};
 use crate::tile::uniform;
 
-/// No slot.
+/// The slot number that names no slot. As an `i32` it is negative.
 pub const NO_SLOT: u32 = u32::MAX;
 
-/// Tables hold `i32`, and are null if they were not given.
+/// The tables that describe a batch. Each is null if it was not given, and all but `resumed` hold
+/// `i32`.
+///
+/// The tables are *valid* if each one that was given is readable at its full length, and `errors`
+/// is still allocated. The host guarantees that for the whole launch. Their entries may be
+/// anything.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Sequences {
-    /// Each sequence's first token, and the end of the last. Without them, all have `length`.
+    /// Each sequence's first token, and then the end of the last. Without offsets, every sequence
+    /// has `length` tokens.
     pub offsets: DevPtr<u32>,
-    /// The slot that each starts from. By default, its own index.
+    /// The slot that each sequence starts from. By default that is the sequence's index.
     pub read_slots: DevPtr<u32>,
-    /// The slot that each ends in. By default, its own index.
+    /// The slot that each sequence ends in. By default that is the sequence's index.
     pub write_slots: DevPtr<u32>,
-    /// Zero for those that start afresh.
+    /// A flag for each sequence, which is zero if the sequence starts from zeros.
     pub resumed: DevPtr<u8>,
-    /// For each, the `checkpoints` numbers of tokens after which its state is saved.
+    /// The numbers of tokens after which a state is saved, `[count, checkpoints]`.
     pub checkpoint_lengths: DevPtr<u32>,
-    /// The slots that those states go to.
+    /// The slots that those states are saved in, `[count, checkpoints]`.
     pub checkpoint_slots: DevPtr<u32>,
-    /// Where bad entries are reported.
+    /// The records that bad entries are reported to.
     pub errors: ErrorRecords,
-    /// How many there are.
+    /// The number of sequences.
     pub count: u32,
-    /// Tokens in each, if there are no offsets.
+    /// The number of tokens in each sequence, if there are no offsets.
     pub length: u32,
-    /// Tokens in the batch, below 2^31.
+    /// The number of tokens in the batch, below 2^31.
     pub tokens: u32,
-    /// Entries for each in the two tables of checkpoints.
+    /// The number of checkpoint entries for each sequence.
     pub checkpoints: u32,
 }
 
-/// One sequence.
+/// One sequence, as its tables describe it.
 #[derive(Clone, Copy)]
 pub(crate) struct Sequence {
     pub index: u32,
@@ -54,27 +57,28 @@ pub(crate) struct Sequence {
     pub length: u32,
     pub read_slot: u32,
     pub write_slot: u32,
-    /// Whether its results must be NaN.
+    /// Whether the sequence's results must be NaN.
     pub failed: bool,
-    /// Whether it must save no checkpoints: it is padding, or another sequence uses one of its slots.
+    /// Whether the sequence must save no checkpoints, because it is padding or because another
+    /// sequence uses one of its slots.
     pub saves_nothing: bool,
 }
 
-/// Whether any thread of the block passes `true`.
+/// Whether any thread of the CTA passes `true`. This is a barrier.
 ///
 /// # Safety
-/// The whole block calls this.
+/// The whole CTA calls this.
 #[cfg_attr(gpu, inline(always))]
 pub(crate) unsafe fn any_in_cta(found: bool) -> bool {
-    // SAFETY: the caller's duty.
+    // SAFETY: the whole CTA calls this function, so it reaches both the barrier and the shuffle.
     unsafe { uniform(sync_threads_or(found).into()) != 0 }
 }
 
-/// Whether `count` running totals never decrease, and stay within `0..=limit`. If not, the grid's first
-/// block calls `report` with the index and the value of bad entries.
+/// Whether `count` running totals never decrease, and stay within `0..=limit`. The grid's first CTA
+/// calls `report` with the index and the value of each bad entry.
 ///
 /// # Safety
-/// The whole block calls this, and the entries are readable.
+/// The whole CTA calls this, and `totals` has `count` readable entries.
 #[cfg_attr(gpu, inline(always))]
 pub(crate) unsafe fn are_ordered(
     totals: DevPtr<u32>,
@@ -83,12 +87,14 @@ pub(crate) unsafe fn are_ordered(
     report: impl Fn(u32, u32),
 ) -> bool {
     let (mut index, mut is_bad) = (thread_idx_x(), false);
-    // SAFETY: the caller's duty.
+    // SAFETY: only indices below `count` are loaded, and the whole CTA reaches the barrier after
+    // the loop.
     unsafe {
         while index < count {
             no_unroll();
             let [before, own] = [index.saturating_sub(1), index].map(|at| totals.at(at).load());
-            // As unsigned, negative entries are beyond `limit`. Their successors are not to blame.
+            // Read as unsigned, a negative entry is beyond `limit`. The entry after it is not to
+            // blame.
             if (own > limit) | (own < before) & (before <= limit) {
                 is_bad = true;
                 if block_idx_x() == 0 {
@@ -101,7 +107,8 @@ pub(crate) unsafe fn are_ordered(
     }
 }
 
-/// The last index below `count` that `holds`, if that goes from true to false; else 0.
+/// Binary search for the last index below `count` that `holds`, which must go from true to false.
+/// Returns 0 if no index holds.
 #[cfg_attr(gpu, inline(always))]
 pub(crate) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     let (mut low, mut high) = (0, count);
@@ -113,20 +120,24 @@ pub(crate) fn last_where(count: u32, holds: impl Fn(u32) -> bool) -> u32 {
     low
 }
 
-/// Sequences whose offsets have been checked.
+/// A batch whose offsets have been checked.
 #[derive(Clone, Copy)]
 pub(crate) struct Batch<'a> {
     pub tables: &'a Sequences,
-    /// Whether the offsets are bad. The first sequence then gets every token, so that its failure
+    /// Whether the offsets are bad. The first sequence then gets every token, so that its NaN
     /// reaches every output.
     failed: bool,
 }
 
 impl Sequences {
-    /// Checks the offsets. The whole block calls this.
+    /// Checks the offsets.
+    ///
+    /// # Safety
+    /// The tables are valid, and the whole CTA calls this.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn batch(&self) -> Batch<'_> {
-        // SAFETY: see the module.
+        // SAFETY: offsets that were given have `count + 1` entries, the records are allocated, and
+        // the whole CTA takes the same branch.
         let failed = unsafe {
             let report = |index: u32, offset| {
                 self.errors.report(BadEntry::Offset, index.saturating_sub(1), offset)
@@ -137,21 +148,28 @@ impl Sequences {
         Batch { tables: self, failed }
     }
 
-    /// The length and the slot of one of a sequence's checkpoints, as the tables have them.
+    /// The length and the slot of one of a sequence's checkpoints, as the tables hold them.
+    ///
+    /// # Safety
+    /// The tables are valid, `sequence` is below `count`, and `entry` is below `checkpoints`.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn entry(&self, sequence: u32, entry: u32) -> (u32, u32) {
         let index = sequence * self.checkpoints + entry;
-        // SAFETY: see the module.
+        // SAFETY: both tables have `count * checkpoints` entries, and `index` is below that.
         unsafe {
             (self.checkpoint_lengths.at(index).load(), self.checkpoint_slots.at(index).load())
         }
     }
 
-    /// After how many tokens to save a checkpoint, and where. Negative numbers come out huge. One that
-    /// lies past the end is moved there, so that its slot gets the failed sequence's NaN.
+    /// Returns after how many tokens to save a checkpoint, and in which slot. Negative numbers come
+    /// out huge. A checkpoint past the sequence's end is moved to the end, so that its slot
+    /// receives the failed sequence's NaN.
+    ///
+    /// # Safety
+    /// The tables are valid, `sequence` is from this batch, and `entry` is below `checkpoints`.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn checkpoint(&self, sequence: &Sequence, entry: u32) -> (u32, u32) {
-        // SAFETY: see the module.
+        // SAFETY: the tables are valid, and the batch has this sequence and this entry.
         let (length, slot) = unsafe { self.entry(sequence.index, entry) };
         let length = (length as i32).min(sequence.length as i32) as u32;
         (length, if sequence.saves_nothing { NO_SLOT } else { slot })
@@ -159,7 +177,11 @@ impl Sequences {
 }
 
 impl Batch<'_> {
-    /// The first token of sequence `index`, which may be one past the last.
+    /// The first token of sequence `index`. For an index of `count`, this is the end of the last
+    /// sequence.
+    ///
+    /// # Safety
+    /// The tables are valid, and `index` is at most `count`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn offset(&self, index: u32) -> u32 {
         let Sequences { offsets, length, tokens, .. } = *self.tables;
@@ -168,17 +190,20 @@ impl Batch<'_> {
         } else if self.failed {
             index.min(1) * tokens
         } else {
-            // SAFETY: see the module.
+            // SAFETY: the offsets were given, so they have `count + 1` entries.
             unsafe { offsets.at(index).load() }
         }
     }
 
-    /// A sequence whose slots are still to be [checked](Self::checked). `None` for padding, whose
-    /// slots are both negative.
+    /// Reads a sequence, whose slots must still be [checked](Self::checked). Returns `None` for
+    /// padding, which is a sequence whose two slots are both negative.
+    ///
+    /// # Safety
+    /// The tables are valid, and `index` is below `count`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn get(&self, index: u32) -> Option<Sequence> {
         let tables = self.tables;
-        // SAFETY: see the module.
+        // SAFETY: a table is read only if it was given, and then it has an entry for `index`.
         unsafe {
             let slot =
                 |table: DevPtr<u32>| if table.is_null() { index } else { table.at(index).load() };

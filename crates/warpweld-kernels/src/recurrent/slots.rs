@@ -1,7 +1,5 @@
-//! Checks a sequence's slots and checkpoints against the pools, and against the other sequences'.
-//!
-//! # Safety
-//! As in [`sequences`](super::sequences), and the whole block makes each call with the same sequence.
+//! Checks a sequence's slots and checkpoints against the pools, and against the slots of the other
+//! sequences.
 
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::{block_dim_x, thread_idx_x};
@@ -10,31 +8,39 @@ use super::errors::BadEntry;
 use super::sequences::{Batch, NO_SLOT, Sequence, any_in_cta};
 use super::states::Pools;
 
-/// A state that a sequence stores.
+/// One store of a sequence's state to a slot.
 struct StateWrite {
-    /// After how many tokens.
+    /// The number of tokens after which the state is stored.
     length: u32,
     slot: u32,
-    /// Of the slot, or 0 if nothing is stored. Addresses tell whether two pools are the same.
+    /// The address of the slot, or 0 if nothing is stored. Slots are compared by address, because
+    /// two roles may or may not use the same pool.
     address: u64,
 }
 
 impl Batch<'_> {
-    /// The sequence, failed if one of its entries is bad.
+    /// Returns the sequence, marked as failed if one of its entries is bad.
     ///
-    /// Comparing its slots with all others takes time in proportion to the batch, so a kernel whose
-    /// blocks are brief `compares` in one block of each sequence alone.
+    /// If `compares`, this also looks for slots that the sequence shares with others. That takes
+    /// time in proportion to the batch, so a kernel with short-lived CTAs asks for it in only one
+    /// CTA of each sequence.
+    ///
+    /// # Safety
+    /// The tables are valid, and the whole CTA calls this with the same arguments. `sequence` is
+    /// from this batch.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn checked(&self, mut sequence: Sequence, pools: Pools, compares: bool) -> Sequence {
         let tables = self.tables;
         let has_tables = !tables.read_slots.is_null() | !tables.write_slots.is_null();
         let can_collide = has_tables & (tables.count > 1) | (tables.checkpoints > 0);
-        // SAFETY: see the module. The conditions of the barriers are the same in all threads.
+        // SAFETY: the tables are valid, and every barrier's condition is the same in all threads of
+        // the CTA.
         unsafe {
             let bad_read = pools.initial.is_out_of_range(sequence.read_slot);
             let is_bad = bad_read | pools.last.is_out_of_range(sequence.write_slot);
             sequence.failed |= is_bad;
-            // Every thread reports the same, because a branch for one would count as divergent.
+            // Every thread makes the same report, because ptxas would treat a branch for one thread
+            // as divergent.
             if is_bad {
                 let slot = if bad_read { sequence.read_slot } else { sequence.write_slot };
                 let is_second = !bad_read & self.has_write_slots();
@@ -46,7 +52,7 @@ impl Batch<'_> {
             }
             let is_shared =
                 compares & can_collide && any_in_cta(self.shares_a_slot(&sequence, pools));
-            // The other sequence finds the same, so neither touches the slot.
+            // The other sequence finds the same collision, so neither touches the slot.
             let failed = sequence.failed | is_shared;
             Sequence {
                 failed,
@@ -63,13 +69,17 @@ impl Batch<'_> {
         self.tables.write_slots.address() != self.tables.read_slots.address()
     }
 
-    /// Looks at this thread's share of the sequence's checkpoints.
+    /// Checks this thread's share of the sequence's checkpoints, and reports those that are bad.
+    ///
+    /// # Safety
+    /// The tables are valid, and `sequence` is from this batch.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn has_bad_checkpoint(&self, sequence: &Sequence, pools: Pools) -> bool {
         let (tables, mut entry, mut found) = (self.tables, thread_idx_x(), false);
         while entry < tables.checkpoints {
             no_unroll();
-            // SAFETY: see the module. The entry exists.
+            // SAFETY: the tables are valid, the batch has the sequence, and `entry` is below
+            // `checkpoints`.
             unsafe {
                 let (length, slot) = tables.entry(sequence.index, entry);
                 let (is_used, is_late) = ((length | slot) as i32 >= 0, length > sequence.length);
@@ -87,27 +97,36 @@ impl Batch<'_> {
         found
     }
 
-    /// One of a sequence's checkpoints, or for the entry after those its last state.
+    /// The store for one of a sequence's checkpoints. An `entry` equal to `checkpoints` stands for
+    /// the last state.
+    ///
+    /// # Safety
+    /// The tables are valid, `sequence` is from this batch, and `entry` is at most `checkpoints`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, sequence: &Sequence, entry: u32, pools: Pools) -> StateWrite {
         if entry == self.tables.checkpoints {
             let (length, slot) = (sequence.length, sequence.write_slot);
             return StateWrite { length, slot, address: pools.last.slot(slot).address() };
         }
-        // SAFETY: see the module. The entry exists.
+        // SAFETY: the tables are valid, the batch has the sequence, and `entry` is below
+        // `checkpoints`.
         let (length, slot) = unsafe { self.tables.checkpoint(sequence, entry) };
         let slot = if length <= sequence.length { slot } else { NO_SLOT };
         StateWrite { length, slot, address: pools.checkpoint.slot(slot).address() }
     }
 
-    /// Whether a slot of the sequence's is written by one sequence and used by another, or is given two
-    /// different states. Each thread takes a share of all the batch's stores.
+    /// Whether a slot of `own` is written by one sequence and used by another, or would receive two
+    /// different states. Each thread compares with its share of all the batch's stores.
+    ///
+    /// # Safety
+    /// The tables are valid, and `own` is from this batch.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn shares_a_slot(&self, own: &Sequence, pools: Pools) -> bool {
         let (tables, each) = (self.tables, self.tables.checkpoints + 1);
         let source = |sequence: &Sequence| pools.initial.slot(sequence.read_slot).address();
         let (mut position, mut found) = (thread_idx_x(), None);
-        // SAFETY: see the module. Only sequences and entries that exist are looked at.
+        // SAFETY: the tables are valid, `index` is below `count`, and each `entry` is at most
+        // `checkpoints`.
         unsafe {
             while position < tables.count * each {
                 no_unroll();

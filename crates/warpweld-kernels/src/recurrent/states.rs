@@ -1,4 +1,4 @@
-//! Where states are read and written.
+//! The pools that states are read from and written to.
 
 use bytemuck::{Pod, Zeroable};
 use half::{bf16, f16};
@@ -8,19 +8,19 @@ use crate::choices;
 use crate::element::Half;
 
 choices! {
-    /// How states are stored.
+    /// The type in which states are stored.
     StateType {
-        /// As they are carried.
+        /// `f32`, in which kernels also compute them.
         F32 = 0,
-        /// Rounded.
+        /// `bf16`, rounded stochastically.
         BF16 = 1,
-        /// Rounded.
+        /// `f16`, rounded stochastically.
         F16 = 2,
     }
 }
 
 impl StateType {
-    /// Of an element.
+    /// The size of an element.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn bytes(self) -> u32 {
         if self == Self::F32 { 4 } else { 2 }
@@ -33,25 +33,25 @@ impl StateType {
     }
 }
 
-/// Slots at a fixed distance. An argument that was not given has none.
+/// A tensor of slots at a fixed stride. For an argument that was not given, the pool has no slots.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Pool {
-    /// The first slot.
+    /// The address of the first slot.
     pub base: DevPtr<u8>,
-    /// Bytes from one slot to the next.
+    /// The stride in bytes from one slot to the next.
     pub slot_bytes: u64,
-    /// How many there are that hold anything, below 2^31.
+    /// The number of slots that hold data, below 2^31.
     pub slots: u32,
-    /// The first slot that it is an error to name. If the argument was not given, that is 2^31.
+    /// The lowest slot number that is an error. If the argument was not given, this is 2^31.
     pub limit: u32,
 }
 
 impl Pool {
-    /// An argument that was not given.
+    /// The pool of an argument that was not given.
     pub const ABSENT: Self = Self { base: DevPtr::NULL, slot_bytes: 0, slots: 0, limit: 1 << 31 };
 
-    /// Whether a slot is neither in the pool nor negative.
+    /// Whether a slot number is an error: neither in the pool nor negative.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn is_out_of_range(&self, slot: u32) -> bool {
         (slot as i32 >= 0) & (slot >= self.limit)
@@ -65,19 +65,20 @@ impl Pool {
     }
 }
 
-/// Pools of dense states of H x P x N, aligned to 16 bytes. They may be one and the same.
+/// Three pools of contiguous states of `[heads, rows, columns]`, each aligned to 16 bytes. The
+/// three may be the same pool.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct States {
-    /// What sequences start from.
+    /// The pool that sequences start from.
     pub initial: Pool,
-    /// Where they end.
+    /// The pool that receives the last states.
     pub last: Pool,
-    /// Where checkpoints go.
+    /// The pool that receives the checkpoints.
     pub checkpoint: Pool,
-    /// The type of all three.
+    /// The type of the elements in all three pools.
     pub element: StateType,
-    /// Unused.
+    /// An unused word that fills the struct's padding.
     pub padding: u32,
 }
 
@@ -88,7 +89,7 @@ impl States {
     }
 }
 
-/// The three pools of any call, whatever their slots hold.
+/// A call's three pools, whatever kind of state their slots hold.
 #[derive(Clone, Copy)]
 pub(crate) struct Pools {
     pub initial: Pool,

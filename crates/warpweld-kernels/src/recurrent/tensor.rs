@@ -5,15 +5,15 @@ use warpweld_simt::global::DevPtr;
 
 use crate::tile::GlobalTile;
 
-/// A tensor of 16-bit elements by token, by head or group, and along a dense axis.
+/// A tensor of 16-bit elements whose axes are tokens, heads (or groups), and a dense last axis.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct HeadTensor {
-    /// The first element, or null for an argument that was not given.
+    /// The address of the first element, or null for an argument that was not given.
     pub base: DevPtr<u8>,
-    /// Bytes from one token to the next.
+    /// The stride in bytes from one token to the next.
     pub token_bytes: u64,
-    /// Bytes from one head to the next.
+    /// The stride in bytes from one head to the next.
     pub head_bytes: u64,
 }
 
@@ -31,7 +31,7 @@ impl HeadTensor {
         self.base.offset::<u16>(bytes).at(index)
     }
 
-    /// One head's `columns` elements of `rows` tokens, from `token` on.
+    /// One head's matrix of `rows` tokens by `columns` elements, from `token` on.
     #[cfg_attr(gpu, inline(always))]
     pub fn global_tile(&self, token: u32, head: u32, rows: u32, columns: u32) -> GlobalTile {
         GlobalTile {
@@ -43,12 +43,12 @@ impl HeadTensor {
     }
 }
 
-/// The number at `index`, or 0 if the vector was not given.
+/// Loads the `f32` at `index`, or returns 0 if the vector was not given.
 ///
 /// # Safety
-/// If it was given, it has that number.
+/// `vector` is null, or is readable at `index`.
 #[cfg_attr(gpu, inline(always))]
 pub(crate) unsafe fn float_or_zero(vector: DevPtr<u32>, index: u32) -> f32 {
-    // SAFETY: the caller's duty.
+    // SAFETY: the vector is not null, so it is readable at `index`.
     if vector.is_null() { 0.0 } else { f32::from_bits(unsafe { vector.at(index).load() }) }
 }

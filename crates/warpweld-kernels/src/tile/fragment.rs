@@ -1,4 +1,5 @@
-//! A lane's share of a strip of 16 x 64: sixteen pairs of neighbours in a row.
+//! A warp tile of 16 x 64 in registers, in the layout of `mma` and `wgmma`. Each lane holds sixteen
+//! pairs of adjacent elements, which lie in two rows.
 
 use core::marker::PhantomData;
 
@@ -11,50 +12,52 @@ use crate::element::Half;
 
 const PAIRS: usize = 16;
 
-/// One of a lane's pairs. The first four make up the strip's first square of 16 x 16.
+/// The index of one of a lane's pairs. Pairs 0 to 3 are the lane's part of the first fragment.
 #[derive(Clone, Copy)]
 pub struct Pair(pub usize);
 
 impl Pair {
-    /// Every pair.
+    /// Iterates over all sixteen pairs.
     #[cfg_attr(gpu, inline(always))]
     pub fn all() -> impl Iterator<Item = Self> {
         (0..PAIRS).map(Self)
     }
 
-    /// Which of the lane's two rows it lies in.
+    /// Returns 0 if the pair is in the upper eight rows of the warp tile, and 1 if it is in the
+    /// lower eight.
     #[cfg_attr(gpu, inline(always))]
     pub fn row_half(self) -> usize {
         self.0 % 2
     }
 
-    /// Its row in the strip.
+    /// The pair's row in the warp tile.
     #[cfg_attr(gpu, inline(always))]
     pub fn row(self) -> u32 {
         lane_id() / 4 + 8 * self.row_half() as u32
     }
 
-    /// The first of the eight columns that it shares with the other lanes' pairs.
+    /// The first of the eight columns that this pair covers over all lanes.
     #[cfg_attr(gpu, inline(always))]
     pub fn pack_column(self) -> u32 {
         8 * (self.0 / 2) as u32
     }
 
-    /// The column of its first element.
+    /// The column of the pair's first element.
     #[cfg_attr(gpu, inline(always))]
     pub fn column(self) -> u32 {
         self.pack_column() + 2 * (lane_id() % 4)
     }
 
-    /// Whether one of its elements lies on or below the diagonal which starts at `column`.
+    /// Whether element `at` of the pair lies on or below the diagonal that starts at `column`.
     #[cfg_attr(gpu, inline(always))]
     pub fn is_lower(self, at: usize, column: u32) -> bool {
-        // All that depends on the lane is on one side, so one register serves every element.
+        // Every term that depends on the lane is in `reach`, so one register serves all elements.
         let reach = (Pair(0).row() + column) as i32 - Pair(0).column() as i32;
         (self.pack_column() + at as u32) as i32 - 8 * self.row_half() as i32 <= reach
     }
 
-    /// The bits of those of its halves that lie on or below the diagonal which starts at `column`.
+    /// A mask that keeps those of the pair's two 16-bit elements for which [`Self::is_lower`]
+    /// holds.
     #[cfg_attr(gpu, inline(always))]
     pub fn lower_mask(self, column: u32) -> u32 {
         let keeps = |at| u32::from(self.is_lower(at, column));
@@ -62,45 +65,48 @@ impl Pair {
     }
 }
 
-/// A lane's share of a vector with a number for each column.
+/// A lane's part of a vector that has one `f32` for each of `8 * PACKS` columns.
 #[derive(Clone, Copy)]
 pub struct PerColumn<const PACKS: usize>([[f32; 2]; PACKS]);
 
 impl<const PACKS: usize> PerColumn<PACKS> {
+    /// Loads the numbers for this lane's columns.
+    ///
     /// # Safety
-    /// There are `8 * PACKS` numbers there, aligned to 8 bytes, and nobody is writing them.
+    /// `vector` has `8 * PACKS` numbers, is aligned to 8 bytes, and is not being written.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load(vector: SharedPtr) -> Self {
         let mut values = [[0.0; 2]; PACKS];
         for pack in 0..PACKS {
-            // SAFETY: the caller's duty.
+            // SAFETY: the lane's columns are even and below `8 * PACKS`, so the load is aligned and
+            // inside the vector.
             values[pack] = unsafe { vector.offset(4 * Pair(2 * pack).column()).load_f32x2() };
         }
         Self(values)
     }
 
-    /// The numbers for a pair's columns.
+    /// The numbers for a pair's two columns.
     #[cfg_attr(gpu, inline(always))]
     pub fn of(&self, pair: Pair) -> [f32; 2] {
         self.0[pair.0 / 2]
     }
 }
 
-/// A strip in `f32`.
+/// A warp tile in `f32`.
 #[derive(Clone, Copy)]
 pub struct Accumulator(pub(super) [f32; 2 * PAIRS]);
 
 impl Accumulator {
-    /// All +0.
+    /// The accumulator whose elements are all +0.
     pub const ZERO: Self = Self([0.0; 2 * PAIRS]);
 
-    /// A pair's values.
+    /// The two values of a pair.
     #[cfg_attr(gpu, inline(always))]
     pub fn get(&self, pair: Pair) -> [f32; 2] {
         [self.0[2 * pair.0], self.0[2 * pair.0 + 1]]
     }
 
-    /// Replaces each value by `new(its pair, its place in the pair, the value)`.
+    /// Replaces each value by `new(its pair, its index in the pair, the value)`.
     #[cfg_attr(gpu, inline(always))]
     pub fn map(mut self, mut new: impl FnMut(Pair, usize, f32) -> f32) -> Self {
         for index in 0..2 * PAIRS {
@@ -109,13 +115,13 @@ impl Accumulator {
         self
     }
 
-    /// The same values, which the compiler must have worked out by this point.
+    /// Returns the same values, but forces the compiler to compute them before this point.
     #[cfg_attr(gpu, inline(always))]
     pub fn settled(self) -> Self {
         self.map(|_, _, value| settle(value))
     }
 
-    /// Rounds to nearest, ties to even.
+    /// Rounds to `T`, to nearest with ties to even.
     #[cfg_attr(gpu, inline(always))]
     pub fn round<T: Half>(&self) -> FragA<T> {
         let mut fragments = [[0; 4]; FRAGS];
@@ -126,7 +132,7 @@ impl Accumulator {
     }
 }
 
-/// A strip in 16 bits, which can be the left operand of a product.
+/// A warp tile in 16 bits: four fragments that can be the A operand of an MMA.
 #[derive(Clone, Copy)]
 pub struct FragA<T> {
     pub(super) fragments: [[u32; 4]; FRAGS],
@@ -144,13 +150,14 @@ impl<T: Half> FragA<T> {
         self.fragments[pair.0 / 4][pair.0 % 4]
     }
 
-    /// A pair's values.
+    /// The two values of a pair.
     #[cfg_attr(gpu, inline(always))]
     pub fn get(&self, pair: Pair) -> [f32; 2] {
         T::widen_pair(self.bits(pair))
     }
 
-    /// Clears whatever lies above the diagonal which starts at `column`, be it infinite or NaN.
+    /// Applies the causal mask: zeroes every element above the diagonal that starts at `column`,
+    /// even one that is infinite or NaN.
     #[cfg_attr(gpu, inline(always))]
     pub fn lower(mut self, column: u32) -> Self {
         for pair in Pair::all() {
@@ -159,7 +166,7 @@ impl<T: Half> FragA<T> {
         self
     }
 
-    /// Widens exactly.
+    /// Converts to `f32`, which is exact.
     #[cfg_attr(gpu, inline(always))]
     pub fn widen(&self) -> Accumulator {
         Accumulator::ZERO.map(|pair, at, _| self.get(pair)[at])

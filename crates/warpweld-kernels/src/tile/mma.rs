@@ -1,4 +1,5 @@
-//! Products of a strip and a tile: by `wgmma` on `sm_90a`, and else by `ldmatrix` and `mma`.
+//! Multiplies a warp tile by a tile: with `wgmma` on `sm_90a`, and with `ldmatrix` and `mma`
+//! elsewhere.
 
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::math::fma;
@@ -10,31 +11,31 @@ use super::shape::FRAGS;
 use super::smem::SmemTile;
 use crate::element::Half;
 
-/// A lane's share of a left operand of 16 x 16.
+/// A lane's part of a 16 x 16 fragment that is the A operand of an `mma`.
 pub trait OperandA: Copy {
-    /// `acc` plus its product with 16 x 8 elements of `T`.
+    /// Returns `acc` plus the product of this fragment and a B operand of 16 x 8 elements of `T`.
     ///
     /// # Safety
     /// The whole warp calls this.
     unsafe fn multiply<T: Half>(self, acc: [f32; 4], right: [u32; 2]) -> [f32; 4];
 }
 
-/// Four pairs of `T`.
+/// A fragment that holds four pairs of `T`.
 impl OperandA for [u32; 4] {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply<T: Half>(self, acc: [f32; 4], right: [u32; 2]) -> [f32; 4] {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp calls this function, as `mma` needs.
         unsafe { matrix::multiply(T::OPERAND, acc, self, right) }
     }
 }
 
-/// Four pairs in TF32, which has the digits of f16 and the range of `f32`. The right operand widens to
-/// it exactly, and a product takes twice the instructions.
+/// A fragment in TF32, which has the precision of f16 and the range of `f32`. The B operand widens
+/// to TF32 exactly, and a product takes twice as many instructions.
 #[derive(Clone, Copy)]
 pub struct Tf32Fragment([[f32; 2]; 4]);
 
 impl Tf32Fragment {
-    /// Rounds to nearest. The tensor cores cut the lowest bits off, so this adds half a last place.
+    /// Rounds to nearest. Tensor cores truncate to TF32, so this adds half an ulp.
     #[cfg_attr(gpu, inline(always))]
     pub fn round(pairs: [[f32; 2]; 4]) -> Self {
         let power_of_two = |value: f32| f32::from_bits(value.to_bits() & 0xFF80_0000);
@@ -45,11 +46,12 @@ impl Tf32Fragment {
 impl OperandA for Tf32Fragment {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn multiply<T: Half>(self, mut acc: [f32; 4], right: [u32; 2]) -> [f32; 4] {
-        // The instruction numbers its terms differently, but both operands agree on their order.
+        // The TF32 instruction orders K differently. That is harmless, because both operands use
+        // the same order.
         for half in 0..2 {
             let (upper, lower) = (self.0[2 * half], self.0[2 * half + 1]);
             let left = [upper[0], lower[0], upper[1], lower[1]];
-            // SAFETY: the caller's duty.
+            // SAFETY: the whole warp calls this function, as `mma` needs.
             acc = unsafe { matrix::multiply_tf32(acc, left, T::widen_pair(right[half])) };
         }
         acc
@@ -57,8 +59,8 @@ impl OperandA for Tf32Fragment {
 }
 
 impl Accumulator {
-    /// Adds the product of a [square](Tile::square) and the [terms](Tile::terms) of the first `COUNT`
-    /// squares' columns.
+    /// Adds one K step: the product of an [A fragment](SmemTile::load_a) and `COUNT` [B
+    /// fragments](SmemTile::load_b), which lie side by side from the first column on.
     ///
     /// # Safety
     /// The whole warp calls this.
@@ -71,7 +73,7 @@ impl Accumulator {
         let packs = self.0.as_chunks_mut::<4>().0;
         for fragment in 0..COUNT {
             let [a, b, c, d] = right(fragment);
-            // SAFETY: the caller's duty.
+            // SAFETY: the whole warp calls this function, as `mma` needs.
             unsafe {
                 packs[2 * fragment] = left.multiply::<T>(packs[2 * fragment], [a, b]);
                 packs[2 * fragment + 1] = left.multiply::<T>(packs[2 * fragment + 1], [c, d]);
@@ -80,14 +82,17 @@ impl Accumulator {
     }
 }
 
-/// Sums that products are being added to. A target uses only one of the fields.
+/// An accumulator with MMAs in flight. On `sm_90a` those are asynchronous, and elsewhere they
+/// finish at once.
 pub struct AsyncAccumulator {
+    /// The accumulator of `wgmma`, used only on `sm_90a`.
     asynchronous: InFlight,
+    /// The accumulator of `mma`, used on all other targets.
     immediate: Accumulator,
 }
 
 impl AsyncAccumulator {
-    /// Starts from `acc`.
+    /// Starts accumulating from `acc`.
     #[cfg_attr(gpu, inline(always))]
     pub fn new(acc: Accumulator) -> Self {
         Self { asynchronous: InFlight::new(acc.0), immediate: acc }
@@ -96,27 +101,31 @@ impl AsyncAccumulator {
     /// Starts to add `left * right`.
     ///
     /// # Safety
-    /// As for [`InFlight::add_product`], on any target.
+    /// The whole warpgroup calls this with the same `right`. That tile is aligned to 1024 bytes,
+    /// its writers have made a proxy fence, and no thread writes it until [`wait_for_mma`] has
+    /// covered this call.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn mma<T: Half>(&mut self, left: &FragA<T>, right: SmemTile<T>) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller meets the conditions of `mma`, which are those of `add_product`.
         unsafe { self.add_product::<T, false>(left, right) }
     }
 
     /// Starts to add `left` times the transpose of `right`.
     ///
     /// # Safety
-    /// As for [`Self::add`].
+    /// The conditions of [`Self::mma`] hold.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn mma_transposed<T: Half>(&mut self, left: &FragA<T>, right: SmemTile<T>) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller meets the conditions of `mma`, which are those of `add_product`.
         unsafe { self.add_product::<T, true>(left, right) }
     }
 
-    /// [`Self::mma_transposed`] for this warp's `warp_tile` of a tile.
+    /// Like [`Self::mma_transposed`], but the A operand is this warp's `warp_tile` of a tile in
+    /// shared memory.
     ///
     /// # Safety
-    /// As for [`InFlight::add_product_of_tiles`], on any target.
+    /// Both tiles meet the conditions of [`Self::mma`], and `warp_tile` is this warp's index in its
+    /// warpgroup.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn mma_from_smem<T: Half>(
         &mut self,
@@ -124,7 +133,8 @@ impl AsyncAccumulator {
         warp_tile: u32,
         right: SmemTile<T>,
     ) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warpgroup passes the same two tiles, which are aligned, fenced and not
+        // being written. `wgmma` is used only on `sm_90a`.
         unsafe {
             if has_sm90a() {
                 self.asynchronous.add_product_of_tiles(T::OPERAND, left.address(), right.address())
@@ -134,13 +144,16 @@ impl AsyncAccumulator {
         }
     }
 
+    /// # Safety
+    /// The conditions of [`Self::mma`] hold.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn add_product<T: Half, const TRANSPOSED: bool>(
         &mut self,
         left: &FragA<T>,
         right: SmemTile<T>,
     ) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warpgroup passes the same tile, which is aligned, fenced and not being
+        // written. `wgmma` is used only on `sm_90a`.
         unsafe {
             if has_sm90a() {
                 let acc = &mut self.asynchronous;
@@ -153,13 +166,13 @@ impl AsyncAccumulator {
         }
     }
 
-    /// The sums.
+    /// Returns the result.
     ///
     /// # Safety
-    /// [`wait_for_mma`] has covered all that was added.
+    /// [`wait_for_mma`] has covered every MMA that was added to this accumulator.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finished(self) -> Accumulator {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller has waited for all of this accumulator's MMAs.
         if has_sm90a() {
             Accumulator(unsafe { self.asynchronous.landed() })
         } else {
@@ -168,14 +181,14 @@ impl AsyncAccumulator {
     }
 }
 
-/// Waits for all but the latest `PENDING` products.
+/// Waits for all but the latest `PENDING` MMAs.
 ///
 /// # Safety
 /// The whole warpgroup calls this.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn wait_for_mma<const PENDING: u32>() {
     if has_sm90a() {
-        // SAFETY: the caller's duty.
+        // SAFETY: the target has `wgmma`, and the whole warpgroup calls this function.
         unsafe { warpgroup::wait::<PENDING>() }
     }
 }

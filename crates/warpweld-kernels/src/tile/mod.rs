@@ -1,11 +1,10 @@
-//! Matrices of 64 x 64 for the tensor cores.
+//! Tiles of 64 x 64 16-bit elements, for kernels that run on tensor cores.
 //!
-//! A [`SmemTile`] lies in shared memory, and a [`GlobalTile`] of a tensor fills or drains it. A warp holds a
-//! *strip* of 16 rows in registers, as [`FragA`] to multiply or as [`Accumulator`].
-//!
-//! # Safety
-//! A whole warp makes each call on a tile. The tile lies in the block's shared memory, its copies
-//! have been waited for, and a barrier separates each write from other warps' accesses.
+//! - A [`SmemTile`] lies in shared memory. A [`GlobalTile`] is the part of a tensor that it is
+//!   loaded from or stored to.
+//! - A *warp tile* is the 16 x 64 elements that one warp holds in registers: as a [`FragA`] to
+//!   multiply, or as an [`Accumulator`]. The four warps of a warpgroup cover a tile.
+//! - A *fragment* is 16 x 16 elements, the A operand of one `mma`.
 
 mod fragment;
 mod global;

@@ -1,4 +1,5 @@
-//! Finds NaN and infinity in a strip. A product would spread them through the zeros of a causal mask.
+//! Finds NaN and infinity in a warp tile. An MMA would spread them to earlier tokens, because their
+//! product with the zeros of a causal mask is NaN.
 
 use warpweld_simt::hint::afresh;
 use warpweld_simt::lanes::{add_bf16x2, add_f16x2};
@@ -10,13 +11,14 @@ use crate::element::Half;
 
 const SIGNS: u32 = 0x8000_8000;
 
-/// In each of a lane's two rows, the columns from the row's first value that is not finite to its end.
-/// They count from the lane's own first column, so that each element's is a constant.
+/// Where the *tail* starts in each of a lane's two rows: at the row's first value that is not
+/// finite. The columns count from the lane's own first column, so that each element compares with a
+/// constant.
 #[derive(Clone, Copy)]
 pub struct NonFiniteTails([i32; 2]);
 
 impl NonFiniteTails {
-    /// Whether an element of one of this lane's pairs is among them.
+    /// Whether element `at` of one of this lane's pairs lies in its row's tail.
     #[cfg_attr(gpu, inline(always))]
     pub fn contain(self, pair: Pair, at: usize) -> bool {
         pair.pack_column() as i32 + at as i32 >= self.0[pair.row_half()]
@@ -24,8 +26,8 @@ impl NonFiniteTails {
 }
 
 impl<T: Half> FragA<T> {
-    /// True if any value of the strip is not finite. It adds the values up, which is quick, so it is
-    /// also true of a strip whose sums overflow.
+    /// Returns true if any value of the warp tile is not finite. For speed this tests the sum of
+    /// the values, so it also returns true if that sum overflows.
     ///
     /// # Safety
     /// The whole warp calls this.
@@ -34,34 +36,35 @@ impl<T: Half> FragA<T> {
         let add = |a, b| if has_narrow_range::<T>() { add_f16x2(a, b) } else { add_bf16x2(a, b) };
         let add_four = |[a, b, c, d]: [u32; 4]| add(add(a, b), add(c, d));
         let [even, odd] = T::widen_pair(add_four(self.fragments.map(add_four)));
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp calls this function, and reaches this point together.
         unsafe { warp_reduce_max((!(even + odd).is_finite()).into()) != 0 }
     }
 
-    /// Where each row stops being finite.
+    /// Finds the first value of each row that is not finite.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn non_finite_tails(&self) -> NonFiniteTails {
-        // One more in an exponent of all ones carries into the sign bit. Each row gets a word with a
-        // bit for each of its even columns, and above those for each odd one.
+        // Adding one to an exponent of all ones carries into the sign bit. Each row collects those
+        // bits in a word: the even columns in the low half, and the odd columns in the high half.
         let one: u32 = if has_narrow_range::<T>() { 0x0400_0400 } else { 0x0080_0080 };
         let mut found = [0; 2];
         for pair in Pair::all() {
             let signs = ((self.bits(pair) & (SIGNS - one)) + one) & SIGNS;
             found[pair.row_half()] |= signs >> (15 - pair.0 / 2);
         }
-        // The lane's first column is worked out here, so that no register holds it for this rare path.
+        // The lane's first column is recomputed here, so that no register has to hold it for this
+        // rare path.
         let (own, mut tails) = (2 * (afresh(lane_id(), found[0]) % 4), [0; 2]);
         for row_half in 0..2 {
             // The ninth bit stands for the end of the row.
             let [even, odd] =
                 [0, 16].map(|shift| (found[row_half] >> shift | 1 << 8).trailing_zeros());
             let mut first = (own + (8 * even).min(8 * odd + 1)) as f32;
-            // Four neighbouring lanes share a row.
+            // Four adjacent lanes share a row.
             for bit in 0..2 {
-                // SAFETY: the caller's duty.
+                // SAFETY: the whole warp calls this function, and reaches this point together.
                 first = first.min(unsafe { warp_shuffle_xor(first, 1 << bit) });
             }
             tails[row_half] = first as i32 - own as i32;
@@ -69,7 +72,7 @@ impl<T: Half> FragA<T> {
         NonFiniteTails(tails)
     }
 
-    /// The same, with zeros in the tails.
+    /// Replaces the tails by zeros.
     #[cfg_attr(gpu, inline(always))]
     pub fn without(mut self, tails: NonFiniteTails) -> Self {
         for pair in Pair::all() {

@@ -11,7 +11,7 @@ use warpweld_simt::warp::warp_shuffle_xor;
 use super::fragment::{Accumulator, Pair};
 use crate::element::Half;
 
-/// Whether operands of this type need scaling. bf16 has the range of `f32`.
+/// Whether operands of this type need scaling, as f16 does. bf16 has the range of `f32`.
 #[cfg_attr(gpu, inline(always))]
 pub fn has_narrow_range<T: Half>() -> bool {
     matches!(T::OPERAND, Operand::F16)
@@ -22,17 +22,17 @@ pub fn has_narrow_range<T: Half>() -> bool {
 pub struct Scale(pub f32);
 
 impl Scale {
-    /// Leaves values as they are. The compiler drops products with it.
+    /// The scale that changes nothing. The compiler drops multiplications by it.
     pub const ONE: Self = Self(1.0);
 
-    /// The scale that brings a magnitude into `2^14..2^15`, or as close as it can.
+    /// The scale that brings the magnitude `largest` into `2^14..2^15`, or as close as a scale can.
     #[cfg_attr(gpu, inline(always))]
     pub fn fitting(largest: f32) -> Self {
         let exponent = (2 * 127 + 14 - (largest.to_bits() >> 23 & 0xFF)).min(2 * 127 - 1);
         Self(f32::from_bits(exponent << 23))
     }
 
-    /// The factor that undoes it.
+    /// The factor that undoes this scale.
     #[cfg_attr(gpu, inline(always))]
     pub fn inverse(self) -> f32 {
         f32::from_bits(((2 * 127) << 23) - self.0.to_bits())
@@ -40,13 +40,14 @@ impl Scale {
 }
 
 impl Accumulator {
-    /// The largest magnitude in each of this lane's two rows of some accumulators side by side, skipping NaN.
+    /// The largest magnitude in each of this lane's two rows, over accumulators that lie side by
+    /// side. NaN is skipped.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn row_amax<const COUNT: usize>(accumulators: &[Self; COUNT]) -> [f32; 2] {
-        // Two chains for each row, so that neither waits for itself.
+        // Each row has two independent chains, which hides the latency of `max`.
         let mut largest = [[0.0f32; 2]; 2];
         for index in 0..COUNT {
             for pair in Pair::all() {
@@ -57,10 +58,10 @@ impl Accumulator {
             }
         }
         let mut largest = largest.map(|[even, odd]| even.max(odd));
-        // Four neighbouring lanes share a row.
+        // Four adjacent lanes share a row.
         for bit in 0..2 {
             for row_half in 0..2 {
-                // SAFETY: the caller's duty.
+                // SAFETY: the whole warp calls this function, and reaches this shuffle together.
                 let other = unsafe { warp_shuffle_xor(largest[row_half], 1 << bit) };
                 largest[row_half] = largest[row_half].max(other);
             }

@@ -13,11 +13,16 @@ use super::fragment::{FragA, Pair};
 use super::shape::{FRAG_SIZE, FRAGS, ROW_BYTES, TILE_BYTES, WARP_ROWS};
 use crate::element::Half;
 
-/// Swizzled rows of `T` in shared memory.
+/// A tile of `T` in shared memory, with the 128-byte swizzle.
+///
+/// # Safety
+/// Each load and store needs these *access conditions*. The whole warp makes the call with the same
+/// arguments. The tile lies in the CTA's shared memory, and its asynchronous copies have been
+/// waited for. A barrier separates each write from other warps' accesses to the same elements.
 #[derive(Clone, Copy)]
 pub struct SmemTile<T>(SharedPtr, PhantomData<T>);
 
-/// The order in which a square of 16 x 16 gives its four quarters.
+/// The order in which a fragment's four 8 x 8 matrices are given to `ldmatrix` or `stmatrix`.
 #[derive(Clone, Copy)]
 enum Order {
     DownFirst,
@@ -25,19 +30,20 @@ enum Order {
 }
 
 impl<T: Half> SmemTile<T> {
-    /// The tile at an address that is a multiple of 128, or of [`ALIGNMENT`].
+    /// The tile at `address`. That is a multiple of 128, or for TMA and `wgmma` of
+    /// [`ALIGNMENT`](super::shape::ALIGNMENT).
     #[cfg_attr(gpu, inline(always))]
     pub fn at(address: SharedPtr) -> Self {
         Self(address, PhantomData)
     }
 
-    /// Its first byte.
+    /// The address of the tile's first byte.
     #[cfg_attr(gpu, inline(always))]
     pub fn address(self) -> SharedPtr {
         self.0
     }
 
-    /// The tile `tiles` further on.
+    /// The tile that lies `tiles` tiles further on in shared memory.
     #[cfg_attr(gpu, inline(always))]
     pub fn after(self, tiles: u32) -> Self {
         Self::at(self.0.offset(tiles * TILE_BYTES))
@@ -49,7 +55,8 @@ impl<T: Half> SmemTile<T> {
         self.0.offset(swizzled(row * ROW_BYTES + 2 * column))
     }
 
-    /// The row that this lane names, of the square that is `down` and `across` squares in.
+    /// The address that this lane passes to `ldmatrix` or `stmatrix`, for the fragment that lies
+    /// `down` fragments from the top and `across` fragments from the left.
     #[cfg_attr(gpu, inline(always))]
     fn lane_row(self, down: u32, across: u32, order: Order) -> SharedPtr {
         let (lane, second, later) = (lane_id(), lane_id() / 8 % 2, lane_id() / 16);
@@ -61,55 +68,61 @@ impl<T: Half> SmemTile<T> {
         self.0.offset((within ^ (2 * FRAG_SIZE * across)) + down * FRAG_SIZE * ROW_BYTES)
     }
 
-    /// A square of 16 x 16, as a left operand.
+    /// Loads one fragment as an A operand.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and both indices are below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_a(self, down: u32, across: u32) -> [u32; 4] {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp loads rows inside the tile, and the caller has ordered all writes
+        // to them.
         unsafe { matrix::load::<false>(self.lane_row(down, across, Order::DownFirst)) }
     }
 
-    /// One of its strips.
+    /// Loads the 16 rows of one warp tile.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and `warp_tile` is below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_rows(self, warp_tile: u32) -> FragA<T> {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp loads rows inside the tile, and the caller has ordered all writes
+        // to them.
         FragA::new(from_fn(|step| unsafe { self.load_a(warp_tile, step as u32) }))
     }
 
-    /// [`Self::load_rows`] in or after a loop that has no registers to keep the four addresses in.
+    /// Like [`Self::load_rows`], but recomputes its four addresses, for a loop that has no
+    /// registers to keep them in. `counter` is that loop's counter.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The conditions of [`Self::load_rows`] hold.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_rows_afresh(self, warp_tile: u32, counter: u32) -> FragA<T> {
         let across = |step: usize| opaque(afresh(step as u32, counter));
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp loads rows inside the tile, and the caller has ordered all writes
+        // to them.
         FragA::new(from_fn(|step| unsafe { self.load_a(warp_tile, across(step)) }))
     }
 
-    /// A strip of its transpose.
+    /// Loads one warp tile of the tile's transpose, which is 16 of the tile's columns.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and `warp_tile` is below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_columns(self, warp_tile: u32) -> FragA<T> {
         let row = |step: usize| self.lane_row(step as u32, warp_tile, Order::AcrossFirst);
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp loads rows inside the tile, and the caller has ordered all writes
+        // to them.
         FragA::new(from_fn(|step| unsafe { matrix::load::<true>(row(step)) }))
     }
 
-    /// Writes one of its strips.
+    /// Stores the 16 rows of one warp tile.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and `warp_tile` is below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_rows(self, warp_tile: u32, values: FragA<T>) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp stores inside the tile, and no other warp is using those elements.
+        // `stmatrix` is used only where the target has it.
         unsafe {
             if has_sm90() {
                 for step in 0..FRAGS {
@@ -125,13 +138,14 @@ impl<T: Half> SmemTile<T> {
         }
     }
 
-    /// Writes a strip of its transpose.
+    /// Stores one warp tile of the tile's transpose, which is 16 of the tile's columns.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and `warp_tile` is below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_columns(self, warp_tile: u32, values: FragA<T>) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp stores inside the tile, and no other warp is using those elements.
+        // `stmatrix` is used only where the target has it.
         unsafe {
             if has_sm90() {
                 for step in 0..FRAGS {
@@ -152,13 +166,15 @@ impl<T: Half> SmemTile<T> {
         }
     }
 
-    /// Sixteen terms of sixteen columns, as the right operands of two `mma`. If `TRANSPOSED`, of rows.
+    /// Loads one fragment as the B operands of two `mma`. `step` is its index along K, and
+    /// `fragment` along N. K runs down the tile, or across it if `TRANSPOSED`.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The [access conditions](Self#safety) hold, and both indices are below 4.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_b<const TRANSPOSED: bool>(self, step: u32, fragment: usize) -> [u32; 4] {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp loads rows inside the tile, and the caller has ordered all writes
+        // to them.
         unsafe {
             match TRANSPOSED {
                 true => {

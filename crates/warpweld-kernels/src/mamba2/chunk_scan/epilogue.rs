@@ -9,7 +9,10 @@ use crate::recurrent::math::silu;
 use crate::tile::{Accumulator, TILE};
 
 impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
-    /// Gates the sums, and stores them through the tiles that `z` came in.
+    /// Gates the accumulators, and stores them through the tiles that `z` was loaded into.
+    ///
+    /// # Safety
+    /// The whole warp calls this, after the barrier that publishes the last step's stage.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn epilogue(&self, mut acc: [Accumulator; 2]) {
         for part in 0..2 {
@@ -20,10 +23,12 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
                 first_channel: self.first_channel ^ (TILE * (owner ^ self.warpgroup)),
                 ..*self
             };
-            // SAFETY: see the type. No other warp uses these strips.
+            // SAFETY: the last step's stage has been published, and no other warp uses these warp
+            // tiles of it. Stores to `y` stop at the sequence's end.
             unsafe {
                 if self.params.z.is_given() {
-                    // From `sm_90` on, storing the rows needs the same addresses anyway.
+                    // From `sm_90` on, `stmatrix` needs the same addresses below, so keeping them
+                    // costs nothing.
                     let z = if has_sm90() {
                         tile.load_rows(warp_tile)
                     } else {

@@ -10,14 +10,22 @@ use super::work_tile::WorkTile;
 use crate::element::Half;
 use crate::tile::Accumulator;
 
+/// Runs the chunk scan.
+///
 /// # Safety
-/// The operands are as their types say. There is a block of [`THREADS`] with [`SHARED_BYTES`] for each
-/// pair, group, run of [`ROWS`] and slot. `TAIL_FRAGS` is 0, or else a head has an even number of units, and
-/// the later twins have at most that many squares of channels: 1 or 4.
+/// - Every pointer in `params` that is not null is valid for the shape that its field describes.
+/// - A CTA has [`THREADS`](super::THREADS) threads, and [`SHARED_BYTES`](super::SHARED_BYTES) of
+///   shared memory.
+/// - The grid has a CTA for each pair of head tiles, each group, each [`ROWS`](super::ROWS) rows
+///   and each chunk slot.
+/// - `TAIL_FRAGS` is 0, 1 or 4. If it is not 0, a head has an even number of head tiles, and the
+///   second of each pair has at most that many fragments of channels.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn chunk_scan<T: Half, const TAIL_FRAGS: usize>(params: &ChunkScanParams) {
     follow_predecessor();
-    // SAFETY: the caller's duty. A step's barrier shows its copies, and frees the stage before it.
+    // SAFETY: the operands are valid, and the whole CTA has the same chunk, so it returns or loops
+    // together. Each step's barrier publishes that step's loads, and frees the stage of the step
+    // before.
     unsafe {
         let (work_tile, failed) = WorkTile::<T, TAIL_FRAGS>::find(params);
         if work_tile.first_row >= work_tile.length {
@@ -30,7 +38,8 @@ pub unsafe fn chunk_scan<T: Half, const TAIL_FRAGS: usize>(params: &ChunkScanPar
         for next in 0..work_tile.last_step + STAGES {
             no_unroll();
             let work_tile = work_tile.afresh(next);
-            // The next turn waits for these loads, which the first copies must not.
+            // These loads are skipped until a step needs them, so that the first `cp.async` loads
+            // do not wait for them.
             let later = if next >= STAGES - 1 { work_tile.row_cumsums() } else { [[0.0; 2]; 2] };
             async_copy::wait::<{ STAGES - 2 }>();
             sync_threads();

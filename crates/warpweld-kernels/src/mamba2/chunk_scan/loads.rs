@@ -1,4 +1,4 @@
-//! Starts the copies of a step's operands.
+//! Starts the `cp.async` loads of a step's operands.
 
 use warpweld_simt::async_copy;
 use warpweld_simt::global::DevPtr;
@@ -10,6 +10,11 @@ use crate::element::Half;
 use crate::tile::{GlobalTile, TILE};
 
 impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
+    /// Starts this warp's loads for one step: `C` and `Os`, or `CB` and `x` with `dA` and `dc`, or
+    /// `z`. Past the last step, nothing is loaded.
+    ///
+    /// # Safety
+    /// The whole warp calls this, after a barrier that frees the step's stage.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_stage(&self, step: u32) {
         let ChunkScanParams { chunk, state_size, channels, .. } = *self.params;
@@ -33,7 +38,8 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
             if self.warp == 0 {
                 let vector = if lane_id() < 16 { self.params.da } else { self.params.dc };
                 let from = self.vector(vector).at(column + 4 * (lane_id() % 16)).cast();
-                // SAFETY: see the type. The chunk has these columns.
+                // SAFETY: the stage is free, and the chunk has these columns of `dA` and `dc`,
+                // which are aligned.
                 unsafe {
                     async_copy::copy_or_zero(self.vectors(step).offset(16 * lane_id()), from, true)
                 }
@@ -46,9 +52,11 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         } else {
             return;
         };
-        // SAFETY: see the type.
+        // SAFETY: the stage is free, each warp loads its own warp tiles, and both matrices are cut
+        // off at the edges of their tensors.
         unsafe {
-            // Nobody reads what lies wholly above the diagonal.
+            // A tile of `CB` that lies wholly above the diagonal is never read, so it is not
+            // loaded.
             if step == self.last_step || left.columns > 0 {
                 left.load_async(self.stage(step).after(self.warpgroup), self.warp);
             }

@@ -1,4 +1,4 @@
-//! Adds each step's products to a warp's two pieces, and stores them.
+//! Adds each step's products to a warp's two accumulators.
 
 use warpweld_simt::hint::{no_unroll, opaque};
 use warpweld_simt::math::fma;
@@ -13,14 +13,15 @@ use crate::tile::{
     Accumulator, FRAG_SIZE, FRAGS, Pair, PerColumn, SmemTile, TILE, Tf32Fragment, has_narrow_range,
 };
 
-/// `dA` and `dc` for the columns of a square.
+/// `dA` and `dc` for the columns of one fragment.
 struct Columns {
     earlier: PerColumn<2>,
     deltas: PerColumn<2>,
 }
 
 impl Columns {
-    /// A square of `M` before its mask, from that of `CB` and the `dA` of this lane's two rows.
+    /// Computes a fragment of `M`, before its mask, from that fragment of `CB` and the `dA` of this
+    /// lane's two rows.
     #[cfg_attr(gpu, inline(always))]
     fn m_values<T: Half>(&self, cb: [u32; 4], later: [f32; 2]) -> [[f32; 2]; 4] {
         let mut m_values = cb.map(T::widen_pair);
@@ -35,32 +36,40 @@ impl Columns {
 }
 
 impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
-    /// `dA` for this lane's two rows of each piece.
+    /// Loads `dA` for this lane's two rows of each part.
+    ///
+    /// # Safety
+    /// The operands are valid.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn row_cumsums(&self) -> [[f32; 2]; 2] {
         let load = |part| {
             let upper = self.vector(self.params.da).at(self.row(part) + Pair(0).row());
-            // SAFETY: the chunk has those rows.
+            // SAFETY: `dA` has every row of the chunk, even those past the sequence's end.
             [upper, upper.at(8)].map(|from| f32::from_bits(unsafe { from.load() }))
         };
-        // Twins have the same rows.
+        // If both head tiles are in one head, the two parts have the same rows.
         let second = load(1);
         [if TAIL_FRAGS > 0 { second } else { load(0) }, second]
     }
 
-    /// A piece's square of a step's left operand.
+    /// Loads one fragment of a step's A operand, for a part.
+    ///
+    /// # Safety
+    /// The whole warp calls this, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn left(&self, step: u32, part: usize, fragment: u32) -> [u32; 4] {
-        // SAFETY: see the type.
+        // SAFETY: the whole warp holds the stage, whose loads have been published.
         unsafe { self.stage(step).after(self.half(part)).load_a(self.warp_tile(part), fragment) }
     }
 
+    /// The tile with a step's B operand, for a part.
     #[cfg_attr(gpu, inline(always))]
     fn right(&self, step: u32, part: usize) -> SmemTile<T> {
         self.stage(step).after(2 + self.owner(part))
     }
 
-    /// Replaces those of a piece's sums that stand for channels, as [`Accumulator::map`] does.
+    /// Applies [`Accumulator::map`] to a part, but zeroes the columns that a narrow part does not
+    /// have.
     #[cfg_attr(gpu, inline(always))]
     pub fn update(
         &self,
@@ -73,7 +82,11 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
             acc[part].map(|pair, at, sum| if exists(pair) { new(pair, at, sum) } else { 0.0 });
     }
 
-    /// Adds 16 terms to both pieces, whose left operands `left` makes. Piece 0 may lie above the diagonal.
+    /// Adds one K step of 16 to both parts. `left` makes a part's A fragment. Unless `has_both`,
+    /// part 0 lies above the diagonal and is skipped.
+    ///
+    /// # Safety
+    /// The whole warp calls this with the same arguments, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn mma_both(
         &self,
@@ -82,7 +95,8 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         left: impl Fn(usize) -> [u32; 4],
         acc: &mut [Accumulator; 2],
     ) {
-        // SAFETY: see the type.
+        // SAFETY: the whole warp holds the step's stage, and takes the same branches to each
+        // `ldmatrix` and `mma`.
         unsafe {
             let load_b = |part, at| self.right(step, part).load_b::<false>(fragment, at);
             let (mut own, mut right) = (left(1), [0, 1, 2, 3].map(|at| load_b(1, at)));
@@ -101,7 +115,11 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         }
     }
 
-    /// The same in TF32. Each piece loads its own terms, because widened they would not fit.
+    /// [`Self::mma_both`] in TF32. Each part loads its own B fragments, because once widened they
+    /// would not fit in registers.
+    ///
+    /// # Safety
+    /// The whole warp calls this with the same arguments, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn mma_both_tf32(
         &self,
@@ -110,7 +128,8 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         left: impl Fn(usize) -> Tf32Fragment,
         acc: &mut [Accumulator; 2],
     ) {
-        // SAFETY: see the type.
+        // SAFETY: the whole warp holds the step's stage, and takes the same branches to each
+        // `ldmatrix` and `mma`.
         unsafe {
             let load_b = |part, at| self.right(step, part).load_b::<false>(fragment, at);
             let own = left(1);
@@ -124,12 +143,17 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         }
     }
 
-    /// Adds 64 terms of `C Os`, and scales the sums after the last.
+    /// Adds 64 terms of `C Os`. After the last such step, this multiplies the accumulators by
+    /// `exp(dA)`.
+    ///
+    /// # Safety
+    /// The whole warp calls this, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], acc: &mut [Accumulator; 2]) {
         for fragment in 0..opaque(FRAGS as u32) {
             no_unroll();
-            // SAFETY: see the type.
+            // SAFETY: the whole warp holds the step's stage, and takes the same branches to each
+            // `ldmatrix` and `mma`.
             unsafe {
                 self.mma_both(
                     [step, fragment],
@@ -142,8 +166,8 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         }
         if step + 1 == self.state_steps {
             for part in 0..2 {
-                // `decay_between` cannot subtract two infinite sums, and would cap a growing state's
-                // decays. NaN sends such rows to the slow path.
+                // `decay_between` cannot subtract two infinite sums, and would cap the decays of a
+                // growing state. NaN sends such rows to the slow path.
                 let state_decays = later[part]
                     .map(|sum| if (f32::MIN..=0.0).contains(&sum) { exp(sum) } else { f32::NAN });
                 self.update(acc, part, |pair, _, sum| sum * state_decays[pair.row_half()]);
@@ -151,13 +175,18 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         }
     }
 
-    /// Adds those of 64 terms of `M x` that lie on or below the diagonal, and there `D x`.
+    /// Adds those of 64 terms of `M x` that lie on or below the diagonal. The step that has the
+    /// diagonal also adds `D x`.
+    ///
+    /// # Safety
+    /// The whole warp calls this, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], acc: &mut [Accumulator; 2]) {
         let first = TILE * (step - self.state_steps);
         let fragments =
             ((self.row(1) + FRAG_SIZE).saturating_sub(first) / FRAG_SIZE).min(FRAGS as u32);
-        // SAFETY: see the type.
+        // SAFETY: the whole warp holds the step's stage, and takes the same branches to each
+        // `ldmatrix` and `mma`.
         unsafe {
             for fragment in 0..fragments {
                 no_unroll();

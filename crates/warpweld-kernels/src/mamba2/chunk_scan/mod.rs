@@ -1,12 +1,19 @@
-//! The chunk scan alone: `y = exp(dA) (C Os) + M x + D x`, from the earlier stages' results.
+//! The chunk scan alone: `y = exp(dA) (C Os) + M x + D x`, from the results of the earlier stages.
 //!
-//! A block takes 128 rows of a chunk, for two *units* of one group, each up to 64 channels of a head.
-//! The units share the left operands, `C` and `CB`. A warp makes two *pieces* of 16 x 64:
+//! A CTA takes 128 rows of a chunk, for two *head tiles* of one group. A head tile is up to 64
+//! channels of a head. The two share their A operands, `C` and `CB`, and each has a warpgroup that
+//! loads it.
 //!
-//! - of one unit, a strip from each end of the rows, so that all have the same share of the triangle;
-//! - or, if the units are *twins* of one head, one strip of both, which have the same `M`.
+//! Each warp accumulates two *parts*, which are warp tiles of 16 x 64. `TAIL_FRAGS` chooses them:
 //!
-//! `M` is rounded to bf16 for bf16 activations, and to TF32 for f16 ones, whose own range it can leave.
+//! - If it is 0, both parts are of the warpgroup's own head tile. They lie at opposite ends of the
+//!   128 rows, so that all warps have the same share of the causal triangle.
+//! - Otherwise both head tiles are in one head, and so have the same `M`. The parts are then the
+//!   same 16 rows of both head tiles, and the second head tile has at most `TAIL_FRAGS` fragments
+//!   of channels.
+//!
+//! For bf16 activations, `M` is rounded to bf16. For f16 it is rounded to TF32, because it can
+//! leave the range of f16.
 
 mod decay;
 mod epilogue;

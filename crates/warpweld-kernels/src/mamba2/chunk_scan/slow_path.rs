@@ -1,7 +1,8 @@
 //! The slow path, for outputs that the tensor cores left NaN or infinite.
 //!
-//! Times the zeros above the diagonal of `M`, a NaN or an infinity in `x` reaches up to 15 earlier rows.
-//! So each output that is not finite is worked out again by itself, from the terms that it really has.
+//! Multiplied by the zeros above the diagonal of `M`, a NaN or an infinity in `x` reaches up to 15
+//! earlier rows. So each output that is not finite is computed again by itself, from only the terms
+//! that it really has.
 
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::{no_unroll, opaque};
@@ -17,13 +18,16 @@ use crate::recurrent::tensor::float_or_zero;
 use crate::tile::{SmemTile, WARP_ROWS, WARP_TILES};
 
 impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
-    /// The first of the two channels that this lane takes, if they exist.
+    /// The first of the two channels that this lane takes, if the head has them.
     #[cfg_attr(gpu, inline(always))]
     fn lane_channel(&self) -> Option<u32> {
         Some(self.first_channel + 2 * lane_id()).filter(|&channel| channel < self.channels)
     }
 
-    /// Stores NaN in all of the unit's outputs.
+    /// Stores NaN in this warp's share of the head tile's outputs.
+    ///
+    /// # Safety
+    /// The operands are valid.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_nan(&self) {
         let Some(channel) = self.lane_channel() else { return };
@@ -32,14 +36,19 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
             no_unroll();
             for at in 0..2 {
                 let to = self.params.y.at(self.token + row, self.head, channel + at);
-                // SAFETY: the output has that element, and no other warp has the row.
+                // SAFETY: the row and the channel exist in `y`, and no other warp has that row.
                 unsafe { to.store(T::round_pair([f32::NAN; 2]) as u16) }
             }
             row += WARP_TILES as u32;
         }
     }
 
-    /// Replaces what is not finite in a strip of outputs. `tile` starts at row `first` of the chunk.
+    /// Recomputes those outputs in a warp tile that are not finite. `tile` starts at row `first` of
+    /// the chunk.
+    ///
+    /// # Safety
+    /// The operands are valid. This warp has written the warp tile and then synchronized, and no
+    /// other warp uses it.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn recompute(&self, tile: SmemTile<T>, warp_tile: u32, first: u32) {
         let Some(channel) = self.lane_channel() else { return };
@@ -48,7 +57,7 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
             no_unroll();
             let (row, at) = (WARP_ROWS * warp_tile + index / 2, index % 2);
             let pair = tile.element(row, 2 * lane_id());
-            // SAFETY: see the type. No other lane touches the pair, and the chunk has the element.
+            // SAFETY: no other lane touches this pair, and both its row and its channels exist.
             unsafe {
                 if !T::widen_one((pair.load_f32().to_bits() >> (16 * at)) as u16).is_finite() {
                     let y = self.output(first + row, channel + at);
@@ -58,17 +67,19 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
         }
     }
 
-    /// One output, in `f32`. A sum stops once it is NaN, since nothing can change that.
+    /// Computes one output in `f32`. Each sum stops once it is NaN, because no further term can
+    /// change it.
     ///
     /// # Safety
-    /// The chunk has that row, and the head that channel.
+    /// The operands are valid, the chunk has that row, and the head has that channel.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn output(&self, row: u32, channel: u32) -> f32 {
         let ChunkScanParams { x, c, z, chunk, state_size, channels, .. } = *self.params;
         let dense = |base: DevPtr<u8>, row: u64, columns: u32| {
             base.offset::<u16>(2 * row * u64::from(columns))
         };
-        // SAFETY: the caller's duty. Only columns of the state and earlier rows of the chunk are read.
+        // SAFETY: the row and the channel exist. Only the state's columns, and the chunk's rows up
+        // to this one, are read.
         unsafe {
             let half = |from: DevPtr<u16>| T::widen_one(from.load());
             let float = |all, row| f32::from_bits(self.vector(all).at(row).load());

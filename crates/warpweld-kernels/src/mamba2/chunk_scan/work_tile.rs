@@ -1,4 +1,4 @@
-//! Which part of the work a warp has, and where its operands lie.
+//! Which rows and channels a warp computes, and where their operands lie.
 
 use core::marker::PhantomData;
 
@@ -12,41 +12,53 @@ use crate::element::Half;
 use crate::recurrent::tensor::HeadTensor;
 use crate::tile::{GlobalTile, SmemTile, TILE, WARP_ROWS, WARP_TILES, uniform, warp_index};
 
-/// One warp's view of its block's job. Its steps are those of `C Os`, those of `M x`, and one for `z`.
+/// One warp's view of its CTA's work tile.
 ///
-/// # Safety
-/// The whole warp calls each method, and a step's stage is its to use.
+/// The mainloop has a *step* for each 64 terms of `C Os`, then one for each 64 terms of `M x`, and
+/// last one that loads `z`. A warp *holds* a step's stage from that step's barrier until the next.
 pub(super) struct WorkTile<'a, T, const TAIL_FRAGS: usize> {
     pub params: &'a ChunkScanParams,
     pub element: PhantomData<T>,
-    /// Which of the block's units it works on, and which of that unit's warps it is.
+    /// The warpgroup, 0 or 1, which is also the index of the CTA's head tile that it loads.
     pub warpgroup: u32,
+    /// The warp's index in its warpgroup. The order is reversed in warpgroup 1.
     pub warp: u32,
     pub slot: u32,
     pub group: u32,
     pub head: u32,
     pub first_channel: u32,
-    /// The head's channels, or 0 if the group has no unit left for this side.
+    /// The number of channels in the head, or 0 if the group has no head tile left for this
+    /// warpgroup.
     pub channels: u32,
+    /// The chunk's first token, counted from the batch's first.
     pub token: u32,
+    /// The number of tokens in the chunk.
     pub length: u32,
+    /// The first of the chunk's rows that the CTA takes.
     pub first_row: u32,
+    /// The number of steps of `C Os`.
     pub state_steps: u32,
+    /// The index of the step that loads `z`.
     pub last_step: u32,
 }
 
 impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
-    /// The job, and whether its sequence has failed. The whole block calls this.
+    /// Finds this warp's work tile, and whether its sequence has failed.
+    ///
+    /// # Safety
+    /// The whole CTA calls this, in a launch that meets the conditions of
+    /// [`chunk_scan`](super::chunk_scan).
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &'a ChunkScanParams) -> (Self, bool) {
         let (rest, pair) = params.tile_pairs.split(block_idx_x());
         let (run, group) = params.groups.split(rest);
-        // The later rows take longer, so they go first.
+        // A chunk's later rows take longer, so their CTAs go first.
         let (slot, first_row) =
             if params.chunk == ROWS { (run, 0) } else { (run / 2, !run % 2 * ROWS) };
-        // SAFETY: see the type.
+        // SAFETY: the whole CTA calls this function, and the host sized the grid so that the slot
+        // exists.
         let ((token, length, failed), warp) = unsafe { (params.tokens_of(slot), warp_index()) };
-        // SAFETY: see the type.
+        // SAFETY: the whole warp reaches these shuffles.
         let (token, length) = unsafe { (uniform(token), uniform(length)) };
         let (warpgroup, warp) = (warp / WARP_TILES as u32, warp % WARP_TILES as u32);
         let (head, part) = params.tiles_per_head.split(2 * pair + warpgroup);
@@ -55,7 +67,7 @@ impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
             params,
             element: PhantomData,
             warpgroup,
-            // The two warps of a scheduler get opposite shares of each step.
+            // The two warps that share an SM sub-partition get opposite shares of each step.
             warp: if warpgroup == 0 { warp } else { WARP_TILES as u32 - 1 - warp },
             slot,
             group,
@@ -71,7 +83,8 @@ impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
         (work_tile, failed)
     }
 
-    /// There are no registers to keep addresses in from step to step.
+    /// Makes the compiler recompute addresses in each step, because there are no registers to keep
+    /// them in.
     #[cfg_attr(gpu, inline(always))]
     pub fn afresh(&self, step: u32) -> Self {
         let Self { group, head, first_channel, slot, token, warp, length, .. } = *self;
@@ -85,37 +98,37 @@ impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
         SmemTile::at(SharedPtr::base().offset(step % STAGES * STAGE_BYTES))
     }
 
-    /// Whether a piece has only one square of channels.
+    /// Whether a part has only one fragment of channels.
     #[cfg_attr(gpu, inline(always))]
     pub fn is_narrow(&self, part: usize) -> bool {
         TAIL_FRAGS == 1 && part == 0
     }
 
-    /// The half of the block's rows that a piece lies in.
+    /// The half of the CTA's rows that a part lies in.
     #[cfg_attr(gpu, inline(always))]
     pub fn half(&self, part: usize) -> u32 {
         if TAIL_FRAGS > 0 { self.warpgroup } else { part as u32 }
     }
 
-    /// The side whose unit it belongs to.
+    /// The warpgroup whose head tile a part belongs to.
     #[cfg_attr(gpu, inline(always))]
     pub fn owner(&self, part: usize) -> u32 {
         if TAIL_FRAGS > 0 { 1 - part as u32 } else { self.warpgroup }
     }
 
-    /// Its strip in that half.
+    /// The index of a part's warp tile within its half of the rows.
     #[cfg_attr(gpu, inline(always))]
     pub fn warp_tile(&self, part: usize) -> u32 {
         if part == 0 || TAIL_FRAGS > 0 { self.warp } else { WARP_TILES as u32 - 1 - self.warp }
     }
 
-    /// Its first row in the chunk.
+    /// A part's first row in the chunk.
     #[cfg_attr(gpu, inline(always))]
     pub fn row(&self, part: usize) -> u32 {
         self.first_row + TILE * self.half(part) + WARP_ROWS * self.warp_tile(part)
     }
 
-    /// The unit's part of `x`, `y` or `z`, from a row of the chunk on.
+    /// The head tile's part of `x`, `y` or `z`, from one row of the chunk on.
     #[cfg_attr(gpu, inline(always))]
     pub fn head_tile(&self, tensor: &HeadTensor, row: u32) -> GlobalTile {
         tensor
@@ -135,13 +148,13 @@ impl<'a, T: Half, const TAIL_FRAGS: usize> WorkTile<'a, T, TAIL_FRAGS> {
         u64::from(self.slot) * u64::from(self.params.groups.value()) + u64::from(self.group)
     }
 
-    /// The head's `dA` or `dc`.
+    /// The head's part of `dA` or `dc`, for this chunk.
     #[cfg_attr(gpu, inline(always))]
     pub fn vector(&self, all: DevPtr<u32>) -> DevPtr<u32> {
         all.offset(4 * self.head_index() * u64::from(self.params.chunk))
     }
 
-    /// Where a step has the unit's `dA`, and then its `dc`.
+    /// The address in a step's stage of the head tile's `dA`, which its `dc` follows.
     #[cfg_attr(gpu, inline(always))]
     pub fn vectors(&self, step: u32) -> SharedPtr {
         self.stage(step).after(STAGE_TILES).address().offset(2 * VECTOR_BYTES * self.warpgroup)

@@ -1,4 +1,5 @@
-//! A chunk's steps and decays, which one warp works out from `dt`.
+//! A chunk's step sizes `Δ` and the decays that follow from them, which one warp of the producer
+//! computes.
 
 use core::f32::consts::LOG2_E;
 
@@ -9,40 +10,43 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx};
 use crate::mamba2::layer::Discretization;
 use crate::tile::{TILE, WARP_TILES};
 
+/// The size of a vector with one `f32` for each token of a chunk.
 const VECTOR_BYTES: u32 = 4 * TILE;
 const FLAGS_AT: u32 = 6 * VECTOR_BYTES;
-/// Each warp writes a flag, so each flag has a cell of its own.
+/// The stride of the flags. Different warps write them, so each has 16 bytes to itself.
 const FLAG_BYTES: u32 = 16;
 pub(super) const BYTES: u32 = FLAGS_AT + FLAG_BYTES * WARP_TILES as u32;
-/// No step's logarithm counts for less, because a huge one would swallow the small ones after it in the
-/// running sum. Any decay across such a step is exactly 0, since `ex2` flushes what is below 2^-126.
+/// The floor of one token's log2 decay. A huge logarithm would swallow the small ones after it in
+/// the cumulative sum. Any decay across a token at the floor is still exactly 0, because `ex2`
+/// flushes results below 2^-126.
 const MIN_LOG2_DECAY: f32 = -128.0;
 
-/// Six vectors in shared memory, each with a number for every token, and a flag for each strip.
+/// One chunk's six vectors in shared memory, each with a number for every token. A flag for each
+/// warp tile of channels follows them.
 #[derive(Clone, Copy)]
 pub(super) struct Decays(pub SharedPtr);
 
-/// The decay between two running sums. The floor keeps those small enough that their rounding moves it
-/// by less than the operands' own, so it needs no cap at 1.
+/// The decay between two values of the cumulative sum. It needs no cap at 1: the floor keeps the
+/// sums small enough that their rounding matters less than that of the MMA's operands.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn decay_between(earlier: f32, later: f32) -> f32 {
     approximate_exp2(later - earlier)
 }
 
 impl Decays {
-    /// The running sum of `A d`, as a logarithm to base 2.
+    /// The cumulative sum of `A Δ`, as a logarithm to base 2.
     #[cfg_attr(gpu, inline(always))]
     pub fn cumsum(self) -> SharedPtr {
         self.0
     }
 
-    /// `d`.
+    /// The step size `Δ` of each token.
     #[cfg_attr(gpu, inline(always))]
     pub fn deltas(self) -> SharedPtr {
         self.0.offset(VECTOR_BYTES)
     }
 
-    /// What is left at each token of the state that entered the chunk.
+    /// The factor by which the state that entered the chunk has decayed at each token.
     #[cfg_attr(gpu, inline(always))]
     pub fn state_decays(self) -> SharedPtr {
         self.0.offset(2 * VECTOR_BYTES)
@@ -54,26 +58,29 @@ impl Decays {
         self.0.offset(3 * VECTOR_BYTES)
     }
 
-    /// In f16, [`Self::state_decays`] times the scale of the token's row of `M`. The mixer writes these.
+    /// For f16, [`Self::state_decays`] times the scale of the token's row of `M`. The intra-chunk
+    /// consumer writes this vector.
     #[cfg_attr(gpu, inline(always))]
     pub fn scaled_state_decays(self) -> SharedPtr {
         self.0.offset(4 * VECTOR_BYTES)
     }
 
-    /// The inverses of those scales, which the mixer writes too.
+    /// For f16, the inverse of the scale of each row of `M`. The intra-chunk consumer writes this
+    /// vector too.
     #[cfg_attr(gpu, inline(always))]
     pub fn inverse_scales(self) -> SharedPtr {
         self.0.offset(5 * VECTOR_BYTES)
     }
 
-    /// Notes whether a strip of channels may have an `x` that is not finite.
+    /// Records whether a warp tile of channels may have an `x` that is not finite.
     ///
     /// # Safety
-    /// The whole warp calls this, and nobody is reading the flag.
+    /// The whole warp calls this, and no thread is reading the flag.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn set_may_be_non_finite(self, warp_tile: u32, may_be_non_finite: bool) {
         if lane_id() == 0 {
-            // SAFETY: the caller's duty.
+            // SAFETY: one lane writes the flag, which lies in this set and which no thread is
+            // reading.
             unsafe {
                 self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).store_f32(if may_be_non_finite {
                     1.0
@@ -84,29 +91,31 @@ impl Decays {
         }
     }
 
+    /// Reads what [`Self::set_may_be_non_finite`] recorded.
+    ///
     /// # Safety
-    /// The whole warp calls this. The flag has been set, before a barrier.
+    /// The whole warp calls this, and a barrier lies between the flag's write and this call.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn may_be_non_finite(self, warp_tile: u32) -> bool {
-        // SAFETY: the caller's duty.
+        // SAFETY: a barrier has ordered the flag's write before this load.
         unsafe { self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).load_f32() != 0.0 }
     }
 
-    /// The last of [`Self::state_decays`].
+    /// The decay over the whole chunk, which is the last of [`Self::state_decays`].
     ///
     /// # Safety
-    /// The vectors have been written, before a barrier.
+    /// A barrier lies between [`Self::write`] and this call.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn chunk_decay(self) -> f32 {
-        // SAFETY: the caller's duty.
+        // SAFETY: a barrier has ordered the vector's write before this load.
         unsafe { self.state_decays().offset(VECTOR_BYTES - 4).load_f32() }
     }
 
-    /// Writes the first four vectors, for a chunk with `tokens` left in its span. Each lane gives the
-    /// steps of two neighbouring tokens, which are 0 past the end.
+    /// Writes the first four vectors, for a chunk whose span has `tokens` tokens left. Each lane
+    /// passes the step sizes of two adjacent tokens, which are 0 past the span's end.
     ///
     /// # Safety
-    /// The whole warp calls this, and nobody else is using the vectors.
+    /// The whole warp calls this, and no other warp is using the vectors.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn write(self, discretization: Discretization, deltas: [f32; 2], tokens: u32) {
         let own = [0, 1].map(|at| {
@@ -114,7 +123,8 @@ impl Decays {
             let log_decay = if log_decay < MIN_LOG2_DECAY { MIN_LOG2_DECAY } else { log_decay };
             if 2 * lane_id() + (at as u32) < tokens { log_decay } else { 0.0 }
         });
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp reaches the shuffles, and each lane stores its own two tokens in
+        // vectors that no other warp is using.
         unsafe {
             let of_lane =
                 |value: f32, lane| f32::from_bits(warp_shuffle_idx(value.to_bits(), lane));

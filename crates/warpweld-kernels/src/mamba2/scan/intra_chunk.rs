@@ -1,4 +1,5 @@
-//! Makes each chunk's `M`, a chunk ahead of the carrier. Each warp has a strip of 16 tokens.
+//! The intra-chunk consumer, which computes each chunk's `M` one chunk ahead of the state consumer.
+//! Each warp computes the rows of 16 tokens.
 
 use warpweld_simt::hint::{afresh, no_unroll};
 use warpweld_simt::shared::proxy_fence;
@@ -15,8 +16,11 @@ use crate::tile::{
     Accumulator, AsyncAccumulator, Pair, PerColumn, WARP_ROWS, has_narrow_range, wait_for_mma,
 };
 
+/// Runs the role as a warpgroup of its own.
+///
 /// # Safety
-/// The second of three warpgroups calls this, while the others play their parts in the same work.
+/// The second of three warpgroups calls this, in a launch that meets the conditions of
+/// [`scan`](super::scan). The other two run their roles on the same work tile.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     params: &ScanParams,
@@ -25,7 +29,8 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     warp_tile: u32,
 ) {
     let mut intra_chunk = IntraChunkConsumer::new(smem, warp_tile);
-    // SAFETY: the caller's duty.
+    // SAFETY: all three roles visit the same spans and pass the same barriers. Before each
+    // `compute_m` lies the barrier that publishes the chunk's decays and loads.
     unsafe {
         work_tile.for_each_span(
             params,
@@ -50,13 +55,13 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     }
 }
 
-/// What lasts from chunk to chunk.
+/// What the intra-chunk consumer keeps from one chunk to the next.
 pub(super) struct IntraChunkConsumer {
     smem: SharedStorage,
     warp_tile: u32,
-    /// The parity of each stage's barrier.
+    /// The phase parity of each stage's mbarrier, one bit for each stage.
     phases: u32,
-    /// In the first pass, the decay over all chunks so far.
+    /// In the first pass, the decay over all of the segment's chunks so far.
     segment_decay: f32,
 }
 
@@ -66,10 +71,12 @@ impl IntraChunkConsumer {
         Self { smem, warp_tile, phases: 0, segment_decay: 1.0 }
     }
 
-    /// Waits for a chunk's bulk copies, and writes its `M`.
+    /// Waits for a chunk's TMA loads, and writes the chunk's `M`. The first pass has no `M`, and
+    /// only tracks the segment's decay.
     ///
     /// # Safety
-    /// The whole warpgroup calls this, after a barrier that shows the chunk's decays and other copies.
+    /// The whole warpgroup calls this for each chunk in order, after a barrier that publishes the
+    /// chunk's decays and its `cp.async` loads.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn compute_m<T: Half, const N_TILES: usize>(
         &mut self,
@@ -79,7 +86,9 @@ impl IntraChunkConsumer {
     ) {
         let (tiles, decays, first) =
             (self.smem.stage::<T>(stage), self.smem.decays(chunk), WARP_ROWS * self.warp_tile);
-        // SAFETY: the caller's duty. The carrier has finished with the `M` that this replaces.
+        // SAFETY: the caller's barrier and the mbarrier have published this chunk's tiles and
+        // decays. That barrier also ended the state consumer's use of the `M` tile that is
+        // overwritten.
         unsafe {
             if span.uses_tma(chunk) {
                 self.smem.barrier(stage).wait(self.phases >> stage & 1);
@@ -90,12 +99,13 @@ impl IntraChunkConsumer {
                 self.segment_decay *= decays.chunk_decay();
                 return;
             }
-            // The carrier has no time for this test, so it is made here for the same strip of channels.
+            // The state consumer has no time for this test, so it is made here, for the same warp
+            // tile of channels.
             decays.set_may_be_non_finite(
                 self.warp_tile,
                 tiles.x.load_columns(self.warp_tile).may_be_non_finite(),
             );
-            // Products keep shared memory busy, so these go first.
+            // These loads go first, because the MMAs will keep shared memory busy.
             let later = [0, 1].map(|row_half| {
                 decays.cumsum().offset(4 * (first + Pair(row_half).row())).load_f32()
             });
@@ -128,7 +138,7 @@ impl IntraChunkConsumer {
     /// Ends the first pass by storing the segment's decay.
     ///
     /// # Safety
-    /// The scratch has room for it.
+    /// `partial_decays` has a writable entry for each segment and head tile.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finish(self, params: &ScanParams, work_tile: &WorkTile) {
         if let Some((segment, _)) = work_tile.segment
@@ -137,7 +147,8 @@ impl IntraChunkConsumer {
         {
             let to =
                 params.partial_decays.at(segment * params.head_tiles.value() + work_tile.head_tile);
-            // SAFETY: the caller's duty.
+            // SAFETY: the entry of this segment and head tile exists, and only this thread writes
+            // it.
             unsafe { to.store(self.segment_decay.to_bits()) }
         }
     }

@@ -16,9 +16,11 @@ use crate::tile::{WARP_TILES, has_narrow_range, warp_index};
 /// Runs one pass, for states of up to `64 * N_TILES` columns.
 ///
 /// # Safety
-/// The operands are as their types say. There is a block of two warpgroups, or three on `sm_90a`,
-/// with [`SmemLayout::bytes`] for each unit of each partial state, and then, with `has_outputs`, for each unit
-/// of each sequence.
+/// - Every pointer in `params` that is not null is valid for the shape that its field describes.
+/// - A CTA has two warpgroups, or three on `sm_90a`, and [`SmemLayout::bytes`] of shared memory.
+/// - The grid has a CTA for each head tile of each partial state. With `has_outputs`, a CTA for
+///   each head tile of each sequence follows those.
+/// - The second pass is launched after the first, on the same stream.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn scan<T: Half, const N_TILES: usize>(params: &ScanParams) {
     let has_outputs = params.has_outputs != 0;
@@ -29,7 +31,8 @@ pub unsafe fn scan<T: Half, const N_TILES: usize>(params: &ScanParams) {
         gated,
         pipeline: Pipeline { stages: params.stages },
     };
-    // SAFETY: the caller's duty. All threads of the block find the same work.
+    // SAFETY: the host has checked the operands and sized the grid. All threads of the CTA find the
+    // same work tile, so they return together or run their roles together.
     unsafe {
         let smem = SharedStorage::new(layout);
         if has_sm90a() && thread_idx_x() < Pipeline::MAX_STAGES {
@@ -42,8 +45,8 @@ pub unsafe fn scan<T: Half, const N_TILES: usize>(params: &ScanParams) {
         let work_tile = work_tile.checked(params, batch);
         let warp = warp_index();
         let (warpgroup, warp_tile) = (warp / WARP_TILES as u32, warp % WARP_TILES as u32);
-        // Three warpgroups start with 168 registers each. The largest state needs the most, and
-        // so does the scaling of the next largest.
+        // Each of three warpgroups starts with 168 registers for each thread. The state consumer
+        // needs the most for N = 256, and for N = 128 with f16's scaling.
         let is_large = N_TILES > 2 || N_TILES == 2 && has_narrow_range::<T>();
         if warpgroup == 0 {
             if is_large {

@@ -9,7 +9,8 @@ use crate::batch::Divisor;
 use crate::mamba2::layer::Layer;
 use crate::recurrent::states::Pool;
 
-/// Whether the mixer is a warpgroup of its own.
+/// Whether the intra-chunk consumer is a warpgroup of its own. Otherwise the producer does its
+/// work.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn has_intra_chunk_warpgroup() -> bool {
     has_sm90a()
@@ -19,25 +20,27 @@ pub(super) fn has_intra_chunk_warpgroup() -> bool {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ScanParams {
-    /// Those of `x`, `B` and `C`, if `bulk` is nonzero. They must come first, to be aligned.
+    /// The TMA tensor maps of `x`, `B` and `C`, if `use_tma` is nonzero. They come first, so that
+    /// they are aligned.
     pub maps: [TensorMap; 3],
-    /// The operands.
+    /// The operands of the recurrence.
     pub layer: Layer,
-    /// A state in `f32` for each segment: the sequence's starting state for its first, and for each
-    /// other what the segment before it adds.
+    /// One `f32` state for each segment. A sequence's first segment has the sequence's initial
+    /// state, and every other segment has what the segment before it adds to the state.
     pub partial_states: Pool,
-    /// For each segment and unit, by how much the state decays over the segment before it.
+    /// For each segment and head tile, the `f32` factor by which the state decays over the segment
+    /// before.
     pub partial_decays: DevPtr<u32>,
-    /// Units in a head.
+    /// The number of head tiles in one head.
     pub tiles_per_head: Divisor,
-    /// Units in all heads.
+    /// The number of head tiles in all heads.
     pub head_tiles: Divisor,
-    /// The most segments in a sequence.
+    /// The most segments that one sequence is split into.
     pub max_segments: u32,
-    /// Chunks that shared memory holds at once.
+    /// The number of pipeline stages, each of which holds one chunk.
     pub stages: u32,
-    /// Nonzero if whole chunks come by bulk copies.
+    /// Nonzero if TMA loads the chunks that have all 64 tokens.
     pub use_tma: u32,
-    /// Zero for the first pass.
+    /// Zero in the first pass, and nonzero in the pass that computes `y`.
     pub has_outputs: u32,
 }

@@ -1,8 +1,12 @@
-//! The warpgroup that loads chunks, makes their decays, and stores `y`.
+//! The producer: the warpgroup that loads chunks, computes their decays, and stores `y`.
 //!
-//! For ordinary copies, each warp has a strip of 16 tokens. Four other jobs are each a long chain of
-//! dependent instructions, so the warps take them in rotation, one a turn: the bulk copies of `B` and
-//! `C`; storing `y`, with the bulk copy of `x` that replaces it; a chunk's steps; and its decays.
+//! With `cp.async`, each warp loads the rows of 16 tokens. Four other tasks are each a long chain
+//! of dependent instructions, so the warps take them in rotation, one in each iteration:
+//!
+//! - the TMA loads of `B` and `C`;
+//! - the store of `y`, and then the TMA load of the `x` that replaces it;
+//! - a chunk's step sizes;
+//! - a chunk's decays.
 
 use warpweld_simt::async_copy;
 use warpweld_simt::bulk::{TensorMap, copy_tile};
@@ -20,8 +24,11 @@ use crate::mamba2::layer::Discretization;
 use crate::recurrent::tensor::HeadTensor;
 use crate::tile::{COPY_ITERS, GlobalTile, TILE, TILE_BYTES, WARP_TILES};
 
+/// Runs the producer, and also the intra-chunk consumer if that has no warpgroup of its own.
+///
 /// # Safety
-/// The first warpgroup calls this, while the others play their parts in the same work.
+/// The first warpgroup calls this, in a launch that meets the conditions of [`scan`](super::scan).
+/// The other warpgroups run their roles on the same work tile.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     params: &ScanParams,
@@ -29,7 +36,8 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     packed: PackedWorkTile,
     warp_tile: u32,
 ) {
-    // SAFETY: the caller's duty.
+    // SAFETY: the work tile names a head that exists, all roles visit the same spans, and the host
+    // has sized the scratch for every segment.
     unsafe {
         let work_tile = &packed.unpack(params);
         let (discretization, mut intra_chunk) =
@@ -50,8 +58,7 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     }
 }
 
-/// # Safety
-/// The whole warpgroup calls each method, with chunks that the span has unless it says otherwise.
+/// The producer's view of one span, which is not empty.
 struct Producer<'a> {
     params: &'a ScanParams,
     smem: SharedStorage,
@@ -62,13 +69,18 @@ struct Producer<'a> {
 }
 
 impl Producer<'_> {
-    /// Each turn empties a stage and starts to fill it again, while an earlier chunk is mixed.
+    /// Streams the span's chunks through the pipeline. Each iteration stores one stage's `y` and
+    /// starts to load the stage again, while the consumers work on earlier chunks.
+    ///
+    /// # Safety
+    /// The whole warpgroup calls this, while the consumers run the same span.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load<T: Half, const N_TILES: usize>(&self, intra_chunk: &mut IntraChunkConsumer) {
         let (smem, span, chunks) = (self.smem, self.span, self.span.chunks());
         let (mut write_stage, mut read_stage) = (0, 0);
-        // SAFETY: see the type. A stage is drained after the barrier that ends the carrier's use of
-        // it, and the warp that drains a strip also refills it.
+        // SAFETY: all roles pass the same barriers. A stage is stored only after the barrier that
+        // ends the state consumer's use of it, and the warp that stores some rows is the one that
+        // reloads them.
         unsafe {
             let (mut dt, mut deltas) = (self.load_dt(self.warp_tile), [0.0; 2]);
             for next in 0..chunks + smem.pipeline.stages {
@@ -139,7 +151,8 @@ impl Producer<'_> {
         }
     }
 
-    /// Waits for all but this thread's latest `pending` groups, so that `chunk` can be mixed.
+    /// Waits for all but this thread's latest `pending` `cp.async` groups, so that MMAs can read
+    /// `chunk`.
     #[cfg_attr(gpu, inline(always))]
     fn wait_for_copies(&self, chunk: u32, pending: u32) {
         match pending {
@@ -153,6 +166,7 @@ impl Producer<'_> {
         }
     }
 
+    /// Whether the rotation gives this warp the task whose number is `chunk`.
     #[cfg_attr(gpu, inline(always))]
     fn is_on_duty(&self, chunk: u32) -> bool {
         chunk % WARP_TILES as u32 == self.warp_tile
@@ -168,18 +182,23 @@ impl Producer<'_> {
         )
     }
 
-    /// The unit's part of `x`, `y` or `z`.
+    /// The head tile's part of `x`, `y` or `z`, from the start of a chunk on.
     #[cfg_attr(gpu, inline(always))]
     fn channels(&self, tensor: &HeadTensor, chunk: u32) -> GlobalTile {
         self.global_tile(tensor, chunk, self.work_tile.head, self.params.layer.channels)
             .right(self.work_tile.first_channel)
     }
 
-    /// Starts the copies that are not made in bulk.
+    /// Starts this warp's part of the loads that TMA does not make.
+    ///
+    /// # Safety
+    /// The whole warp calls this. The span has the chunk, and no thread is using this warp's rows
+    /// of `tiles`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn copy<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
         let (layer, smem) = (&self.params.layer, self.smem);
-        // SAFETY: see the type.
+        // SAFETY: the loads stay within the span's tokens, and go to rows of the stage that are
+        // free.
         unsafe {
             if smem.gated {
                 self.channels(&layer.z, chunk).load_async(tiles.z, self.warp_tile);
@@ -200,13 +219,18 @@ impl Producer<'_> {
         }
     }
 
-    /// Only one warp calls this, which has drained the whole tile.
+    /// Starts the TMA load of `x`.
+    ///
+    /// # Safety
+    /// One whole warp calls this, after it has itself stored the whole tile's `y`. The chunk uses
+    /// TMA.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn tma_load_x<T: Half>(&self, chunk: u32, stage: u32) {
         let index =
             [self.span.start + TILE * chunk, self.work_tile.head, self.work_tile.first_channel];
         let (to, barrier) = (self.smem.stage::<T>(stage).x.address(), self.smem.barrier(stage));
-        // SAFETY: see the type. The maps are the first parameters.
+        // SAFETY: the tile is free once the warp has synchronized. The map of `x` is at offset 0 of
+        // the kernel's parameters.
         unsafe {
             sync_warp();
             if lane_id() == 0 {
@@ -216,14 +240,20 @@ impl Producer<'_> {
         }
     }
 
-    /// Starts the copies of `B` and `C`, and counts the bytes of `x` too. Only one warp calls this.
+    /// Starts the TMA loads of `B` and `C`, and makes the stage's mbarrier expect the bytes of `x`
+    /// too.
+    ///
+    /// # Safety
+    /// One whole warp calls this. The chunk uses TMA, and the consumers have finished with the
+    /// stage.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn tma_load_b_and_c<T: Half, const N_TILES: usize>(&self, chunk: u32, stage: u32) {
         const MAP: usize = size_of::<TensorMap>();
         let [_, b, c] = &self.params.maps;
         let (tiles, barrier) = (self.smem.stage::<T>(stage), self.smem.barrier(stage));
         let count = 1 + N_TILES as u32 * (1 + u32::from(self.smem.has_outputs));
-        // SAFETY: see the type. The maps are the first parameters.
+        // SAFETY: the stage is free, and one lane arrives on its mbarrier. The three maps are the
+        // kernel's first parameters, so the offsets name them.
         unsafe {
             if lane_id() == 0 {
                 barrier.arrive_expecting(count * TILE_BYTES);
@@ -245,13 +275,18 @@ impl Producer<'_> {
         }
     }
 
-    /// This lane's two of any chunk. Past the span's end they repeat its last. An array would be packed
-    /// into one register, which waits for the loads at once.
+    /// Loads `dt` for this lane's two tokens of a chunk. Tokens past the span's end repeat its last
+    /// token. The result is a tuple, because an array would be packed into one register, which
+    /// waits for both loads at once.
+    ///
+    /// # Safety
+    /// The span is not empty, and `dt` is readable for its tokens. The span need not have the
+    /// chunk.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load_dt(&self, chunk: u32) -> (u16, u16) {
         let load = |at: u32| {
             let token = (TILE * chunk + 2 * lane_id() + at).min(self.span.length - 1);
-            // SAFETY: the span has that token.
+            // SAFETY: `token` is clamped to the span, so `dt` has it.
             unsafe {
                 self.params.layer.dt.at(self.span.start + token, self.work_tile.head, 0).load()
             }
@@ -259,7 +294,11 @@ impl Producer<'_> {
         (load(0), load(1))
     }
 
-    /// This lane's two steps of any chunk. It replaces `dt` by that of the warp's next turn.
+    /// Returns this lane's two step sizes of a chunk, which are 0 past the span's end. It also
+    /// prefetches the `dt` of the warp's next chunk.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::load_dt`] hold.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn deltas<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
         let delta_of = |dt: u16, at: u32| {
@@ -267,17 +306,21 @@ impl Producer<'_> {
             if TILE * chunk + 2 * lane_id() + at < self.span.length { delta } else { 0.0 }
         };
         let deltas = [delta_of(dt.0, 0), delta_of(dt.1, 1)];
-        // SAFETY: see the type.
+        // SAFETY: the span is not empty, and `load_dt` accepts any chunk.
         *dt = unsafe { self.load_dt(chunk + WARP_TILES as u32) };
         deltas
     }
 
-    /// If it is this warp's turn, writes the decays of any chunk.
+    /// Writes a chunk's decays, if this warp is on duty for it. The span need not have the chunk.
+    ///
+    /// # Safety
+    /// The whole warp calls this, while the state consumer is at most two chunks behind `chunk`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2]) {
         if self.is_on_duty(chunk) {
             let tokens = self.span.length.saturating_sub(TILE * chunk);
-            // SAFETY: the carrier is at most two chunks behind, and there are three sets.
+            // SAFETY: the state consumer is at most two chunks behind, and there are three sets of
+            // decays, so this set is free.
             unsafe { self.smem.decays(chunk).write(self.discretization, deltas, tokens) }
         }
     }

@@ -1,4 +1,5 @@
-//! The scales of a chunk's three rounded operands. In bf16 they are all 1, and cost nothing.
+//! The scales that keep a chunk's three rounded operands in the range of f16. In bf16 all scales
+//! are 1, and cost nothing.
 
 use warpweld_simt::warp::lane_id;
 
@@ -10,25 +11,25 @@ const fn power_of_two(exponent: i32) -> f32 {
     f32::from_bits(((127 + exponent) as u32) << 23)
 }
 
-/// The carrier's scales in one chunk, for each of a lane's two channels.
+/// The state consumer's scales in one chunk, for each of a lane's two channels.
 ///
-/// The product of the weighted `x` and `B` is added straight to the state, so the state is carried with
-/// the scale of the last chunk's weighted `x`.
+/// The product of the weighted `x` and `B` is accumulated straight into the state. So between
+/// chunks, the state has the scale of the last chunk's weighted `x`.
 #[derive(Clone, Copy)]
 pub(super) struct Scales {
-    /// Of the carried state, where it meets `C`.
+    /// The further scale that the state gets as the operand of `S Cᵀ`.
     pub state: [Scale; 2],
-    /// The factor that takes both of the state's scales out of that product.
+    /// The factor that removes both of the state's scales from `S Cᵀ`.
     pub unscale: [f32; 2],
-    /// Of the weighted `x`, and of the state from now on.
+    /// The scale of the weighted `x`, which the state also has after this chunk.
     pub update: [Scale; 2],
-    /// The factor that decays the state, and takes it from its old scale to the new.
+    /// The factor that decays the state, and takes it from its old scale to `update`.
     pub decay: [f32; 2],
 }
 
 impl Scales {
-    /// For a state that has the scales `state_scales`, and that the chunk multiplies by `decay`. `tokens`
-    /// loads the chunk's `xᵀ` and its weights.
+    /// Chooses the scales for a state that now has `state_scales`, and that the chunk multiplies by
+    /// `decay`. `tokens` loads the chunk's `xᵀ` and its weights.
     ///
     /// # Safety
     /// The whole warp calls this.
@@ -44,7 +45,7 @@ impl Scales {
             return scales;
         }
         let (x, weights) = tokens();
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp calls this function, as the shuffles in `row_amax` need.
         let (state_amax, update_amax) = unsafe {
             (Accumulator::row_amax(state), Accumulator::row_amax(&[weighted(&x, weights)]))
         };
@@ -52,8 +53,9 @@ impl Scales {
             let (largest, undo) = (state_amax[row_half], state_scales[row_half].inverse());
             scales.state[row_half] = Scale::fitting(largest);
             scales.unscale[row_half] = scales.state[row_half].inverse() * undo;
-            // However little the tokens add, the scaled state stays below 2^65, and its scale grows by
-            // less than f32 can hold. An infinite element hides the others, which keep their scale.
+            // However little the tokens add, the floor keeps the scaled state below 2^65, and keeps
+            // the scale's growth within f32. An infinite element hides the other elements'
+            // magnitudes, so its row keeps its scale.
             let largest = if largest == f32::INFINITY { power_of_two(64) } else { largest };
             let floor = (largest * undo * decay * power_of_two(-50)).max(undo * power_of_two(-86));
             scales.update[row_half] = Scale::fitting(update_amax[row_half].max(floor));
@@ -63,24 +65,26 @@ impl Scales {
     }
 }
 
-/// What the tokens add to the state is this times `B`.
+/// Multiplies `xᵀ` by each token's weight. The chunk adds this matrix times `B` to the state.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn weighted<T: Half>(x: &FragA<T>, weights: PerColumn<8>) -> Accumulator {
     x.widen().map(|pair, at, x| x * weights.of(pair)[at])
 }
 
-/// Masks and scales the strip of `M` that starts at token `first`, and leaves the scales for the
-/// carrier. The mask comes first, so that no token's scale depends on later ones.
+/// Masks and scales the rows of `M` that start at token `first`, and stores their scales for the
+/// state consumer. The mask comes first, so that no token's scale depends on later tokens.
 ///
 /// # Safety
-/// The whole warp calls this, and nobody is reading the scales of `decays`.
+/// The whole warp calls this, and no thread is reading the scales in `decays`.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn scale_m(m_values: Accumulator, first: u32, decays: Decays) -> Accumulator {
     let lower = m_values.map(|pair, at, value| if pair.is_lower(at, first) { value } else { 0.0 });
-    // SAFETY: the caller's duty. One lane of each row stores its scale.
+    // SAFETY: the whole warp reaches the shuffles. One lane of each row stores that row's scale,
+    // which no thread is reading.
     unsafe {
-        // The state's part of `y` takes the scale too, and must stay within f32. A row that is small enough
-        // for this floor to cost it any bits adds nothing that an f16 could hold.
+        // The state's part of `y` gets this scale too, and must stay within f32, so the magnitude
+        // has a floor. A row that is small enough to lose bits to the floor adds nothing that an
+        // f16 could hold.
         let scales = Accumulator::row_amax(&[lower])
             .map(|largest| Scale::fitting(largest.max(power_of_two(-46))));
         if lane_id().is_multiple_of(4) {

@@ -1,4 +1,4 @@
-//! Which tokens a block takes, and where it stops to save the state.
+//! The tile scheduler: which tokens and channels a CTA takes, and where it stops to save the state.
 
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::global::DevPtr;
@@ -11,7 +11,7 @@ use super::smem::SmemLayout;
 use crate::recurrent::sequences::{Batch, Sequence};
 use crate::tile::TILE;
 
-/// Shorter segments would not repay their first pass.
+/// The fewest tokens in a segment. A shorter segment would not repay the first pass.
 pub const MIN_SEGMENT_TOKENS: u32 = 1024;
 
 /// How many segments a sequence is split into, or 0 if it stays whole.
@@ -21,37 +21,41 @@ pub fn segment_count(length: u32, max_segments: u32) -> u32 {
     if count > 1 { count } else { 0 }
 }
 
-/// A block's job.
+/// What one CTA computes: one head tile, over a whole sequence or over one segment.
 pub(super) struct WorkTile {
     pub sequence: Sequence,
     pub head_tile: u32,
     pub head: u32,
     pub group: u32,
     pub first_channel: u32,
-    /// Its place among all segments, and in its own sequence, if that is split.
+    /// If the sequence is split, the segment's index in the batch and its position in the sequence.
     pub segment: Option<(u32, u32)>,
-    /// Its tokens, counted from the sequence's first.
+    /// The CTA takes the tokens `from..to`, counted from the sequence's first.
     from: u32,
     to: u32,
 }
 
-/// A [`WorkTile`] in a single register, with one of its words in each lane. Most of them are needed only
-/// between spans, and the loop over chunks has no registers to spare. The assembler also knows a
-/// shuffle's result to be the same in all lanes, so the loops that it bounds do not count as divergent.
+/// A [`WorkTile`] packed into a single register, with one of its words in each lane.
+///
+/// Most words are needed only between spans, and the mainloop has no registers to spare. ptxas also
+/// knows that a shuffle's result is uniform, so it does not treat the loops that these words bound
+/// as divergent.
 #[derive(Clone, Copy)]
 pub(super) struct PackedWorkTile(u32);
 
+/// The number of words in a [`PackedWorkTile`].
 const WORDS: usize = 11;
 
-/// Tokens that are taken without a stop.
+/// The tokens between two checkpoints, which the pipeline runs without a stop.
 #[derive(Clone, Copy)]
 pub(super) struct Span {
-    /// The first, counted in the batch.
+    /// The first token, counted from the batch's first.
     pub start: u32,
     pub length: u32,
-    /// The entry of the checkpoint that they end at, or else they end the block's work.
+    /// The entry of the checkpoint at which the span ends, or `None` if it ends the work tile.
     checkpoint: Option<u32>,
-    /// How many chunks come by bulk copies. Those take all 64 tokens, and past the end there may be NaN.
+    /// The number of chunks that TMA loads. Those are only the full chunks, because TMA loads all
+    /// 64 tokens and the tokens past the span's end may be NaN.
     tma_chunks: u32,
 }
 
@@ -61,30 +65,33 @@ impl Span {
         self.length.div_ceil(TILE)
     }
 
-    /// It is false of chunks that the span does not have.
+    /// Whether TMA loads a chunk. This is false for a chunk that the span does not have.
     #[cfg_attr(gpu, inline(always))]
     pub fn uses_tma(&self, chunk: u32) -> bool {
         chunk < self.tma_chunks
     }
 
-    /// Whether an extra barrier comes before the mixer's turn: for the first decays, or for ordinary
-    /// copies that could not start a turn earlier.
+    /// Whether the intra-chunk consumer must pass an extra barrier before this chunk. The barrier
+    /// publishes the span's first decays, or `cp.async` loads that could not start an iteration
+    /// earlier.
     #[cfg_attr(gpu, inline(always))]
     pub fn needs_extra_barrier(&self, chunk: u32, smem: &SmemLayout) -> bool {
-        // LLVM would otherwise copy a whole loop's body for its first turn.
+        // Without `opaque`, LLVM would peel the first iteration and so copy the whole loop's body.
         (opaque(chunk) == 0) | (!self.uses_tma(chunk) & (smem.pipeline.prefetch_distance() == 0))
     }
 }
 
-/// The sequence that a segment belongs to, and its place there.
+/// Finds the sequence that a segment belongs to, and the segment's position in it. The warp takes a
+/// prefix sum over the segment counts of 32 sequences at a time.
 ///
 /// # Safety
-/// The whole warp calls this.
+/// The whole warp calls this, and the batch's tables are valid.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn find_segment(params: &ScanParams, batch: Batch, segment: u32) -> Option<(u32, u32)> {
     let sequences = &params.layer.sequences;
     let (mut first, mut segments_before) = (0, 0);
-    // SAFETY: the caller's duty, and only sequences that exist are looked at.
+    // SAFETY: the whole warp reaches each shuffle, and every index is clamped to the number of
+    // sequences.
     unsafe {
         while first < sequences.count {
             no_unroll();
@@ -122,15 +129,17 @@ impl WorkTile {
         Self { sequence, head_tile, head, group, first_channel: part * TILE, segment, from, to }
     }
 
-    /// `None` if there is nothing to do: the grid has room for more segments than there may be.
+    /// Finds this CTA's work tile. Returns `None` if the CTA has nothing to do: the grid is sized
+    /// for the most segments possible, and a sequence may be split or be padding.
     ///
     /// # Safety
-    /// The whole warp calls this, in a grid as [`super::scan`] needs sequence.
+    /// The whole warp calls this, in a launch that meets the conditions of [`scan`](super::scan).
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &ScanParams, batch: Batch, has_outputs: bool) -> Option<Self> {
         let (item, head_tile) = params.head_tiles.split(block_idx_x());
         let whole = item.checked_sub(params.partial_states.slots);
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp takes the same branch, and both the grid and `find_segment` give
+        // only sequences that exist.
         let (sequence, position) = unsafe {
             let (index, position) = if let Some(index) = whole {
                 (index, 0)
@@ -147,7 +156,8 @@ impl WorkTile {
         let edge = |position| {
             if position < count.max(1) { position * each / TILE * TILE } else { sequence.length }
         };
-        // The first pass takes the segment before, and so nothing for the first.
+        // The first pass takes the segment before this one, and so has no tokens for a sequence's
+        // first segment.
         let end = position + u32::from(has_outputs);
         let tokens = [edge(end.saturating_sub(1)), edge(end)];
         Some(Self::new(
@@ -159,15 +169,16 @@ impl WorkTile {
         ))
     }
 
-    /// Checks the sequence's slots, and packs the work for the three parts.
+    /// Checks the sequence's slots, and packs the work tile for the three roles.
     ///
     /// # Safety
-    /// The whole block calls this.
+    /// The whole CTA calls this with the same work tile, which is from this batch.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn checked(self, params: &ScanParams, batch: Batch) -> PackedWorkTile {
-        // Without checkpoints, comparing slots is little beside a block's other work.
+        // Without checkpoints, comparing slots costs little beside a CTA's other work, so every CTA
+        // does it.
         let compares = (self.head_tile == 0) | (params.layer.sequences.checkpoints == 0);
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole CTA passes the same sequence, which is from this batch.
         let sequence =
             unsafe { batch.checked(self.sequence, params.layer.states.pools(), compares) };
         let (segment, position) = self.segment.unwrap_or((0, u32::MAX));
@@ -192,16 +203,17 @@ impl WorkTile {
         PackedWorkTile(own)
     }
 
-    /// The slot for the state after a span, or null.
+    /// The slot that receives the state after a span, or null if that state is not stored.
     ///
     /// # Safety
-    /// The span is one of this work's.
+    /// The span came from this work tile's [`PackedWorkTile::for_each_span`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> DevPtr<u8> {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         match (span.checkpoint, self.segment) {
             (Some(entry), _) => {
-                // SAFETY: the caller's duty.
+                // SAFETY: the span's entry came from this sequence's table of checkpoints, so it
+                // exists.
                 states.checkpoint.slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
             }
             (_, Some((segment, _))) if params.has_outputs == 0 => {
@@ -214,13 +226,15 @@ impl WorkTile {
 }
 
 impl PackedWorkTile {
+    /// Gathers the words from the lanes.
+    ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn unpack(self, params: &ScanParams) -> WorkTile {
         let mut words = [0; WORDS];
         for lane in 0..WORDS {
-            // SAFETY: the caller's duty.
+            // SAFETY: the whole warp calls this function, as the shuffle needs.
             words[lane] = unsafe { warp_shuffle_idx(self.0, lane as u32) };
         }
         let [
@@ -248,23 +262,25 @@ impl PackedWorkTile {
         )
     }
 
-    /// Visits the spans between checkpoints, in order. Some may be empty. A barrier lies between two.
+    /// Visits the spans between checkpoints, in order, with a CTA barrier between each two. A span
+    /// may be empty.
     ///
     /// # Safety
-    /// The whole block calls this.
+    /// The whole CTA calls this with the same work tile, and the batch's tables are valid.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn for_each_span(self, params: &ScanParams, mut visit: impl FnMut(Span)) {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         let entries = if params.has_outputs != 0 { sequences.checkpoints } else { 0 };
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp reaches this point, as the shuffles in `unpack` need.
         let from = unsafe { self.unpack(params) }.from;
-        // A checkpoint on the edge of two segments belongs to the earlier.
+        // A checkpoint on the boundary between two segments belongs to the earlier segment.
         let (mut done, mut first_entry) = (from, if from == 0 { 0 } else { u32::MAX });
         loop {
             no_unroll();
-            // SAFETY: the caller's duty.
+            // SAFETY: the whole warp reaches this point, as the shuffles in `unpack` need.
             let WorkTile { sequence, to, .. } = unsafe { self.unpack(params) };
-            // SAFETY: the caller's duty, and the entries exist.
+            // SAFETY: only entries below `checkpoints` are read, and the whole warp reaches the
+            // reductions after the loop.
             let (length, entry) = unsafe {
                 let (mut nearest, mut entry) = ((u32::MAX, u32::MAX), lane_id());
                 while entry < entries {
@@ -287,7 +303,7 @@ impl PackedWorkTile {
             if is_last {
                 return;
             }
-            // SAFETY: the caller's duty.
+            // SAFETY: every warp finds the same spans, so the whole CTA reaches this barrier.
             unsafe { sync_threads() };
             (done, first_entry) = (length, entry + 1);
         }

@@ -1,4 +1,5 @@
-//! What lies where in a block's shared memory.
+//! The layout of a CTA's shared memory. In order, it holds the decays, the stages' mbarriers, the
+//! tiles of `M`, and the stages.
 
 use core::ops::Deref;
 
@@ -10,25 +11,26 @@ use crate::element::Half;
 use crate::recurrent::pipeline::Pipeline;
 use crate::tile::{ALIGNMENT, SmemTile, TILE_BYTES};
 
-/// The carrier's chunk, the mixer's, and the one after.
+/// The number of chunks whose decays are held: one for each consumer, and the next, which the
+/// producer writes.
 const DECAY_SETS: u32 = 3;
 const BARRIERS_AT: u32 = DECAY_SETS * decays::BYTES;
 const TILES_AT: u32 = (BARRIERS_AT + 8 * Pipeline::MAX_STAGES).next_multiple_of(ALIGNMENT);
 
-/// The layout for one launch. A *stage* holds a chunk's tiles: `x`, `B`, `C` and `z`.
+/// What decides the layout for one launch.
 #[derive(Clone, Copy)]
 pub struct SmemLayout {
-    /// Tiles in each of `B` and `C`.
+    /// The number of tiles in each of a chunk's `B` and `C`.
     pub n_tiles: u32,
-    /// Whether the pass makes `y`, and so needs `C` and `M`.
+    /// Whether the pass computes `y`, and so needs `C` and `M`.
     pub has_outputs: bool,
-    /// Whether it needs `z`.
+    /// Whether the pass needs `z`.
     pub gated: bool,
-    /// The ring.
+    /// The ring of stages. Each stage holds one chunk's `x`, `B`, `C` and `z`.
     pub pipeline: Pipeline,
 }
 
-/// A [`SmemLayout`] in a running block.
+/// A [`SmemLayout`] at its address in a running CTA.
 #[derive(Clone, Copy)]
 pub(super) struct SharedStorage {
     layout: SmemLayout,
@@ -44,7 +46,7 @@ impl Deref for SharedStorage {
     }
 }
 
-/// One chunk's tiles. `y` replaces `x`.
+/// One chunk's tiles. `b` and `c` are each the first of `n_tiles` tiles, and `y` overwrites `x`.
 #[derive(Clone, Copy)]
 pub(super) struct Stage<T> {
     pub x: SmemTile<T>,
@@ -54,13 +56,14 @@ pub(super) struct Stage<T> {
 }
 
 impl SmemLayout {
-    /// The shared memory that a block needs.
+    /// The dynamic shared memory that a CTA needs, including the slack to align it.
     pub fn bytes(self) -> u32 {
         ALIGNMENT
             + TILES_AT
             + (self.m_tiles() + self.pipeline.stages * self.stage_tiles()) * TILE_BYTES
     }
 
+    /// The number of tiles for `M`. It is double-buffered if the two consumers overlap.
     #[cfg_attr(gpu, inline(always))]
     fn m_tiles(&self) -> u32 {
         if self.has_outputs { 1 + u32::from(self.pipeline.overlaps()) } else { 0 }
@@ -73,11 +76,13 @@ impl SmemLayout {
 }
 
 impl SharedStorage {
+    /// Places the layout at the first aligned address of the CTA's shared memory.
+    ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn new(layout: SmemLayout) -> Self {
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp calls this function, as `kept` needs.
         Self { layout, base: unsafe { SharedPtr::base().aligned(ALIGNMENT).kept() } }
     }
 
@@ -86,13 +91,13 @@ impl SharedStorage {
         Decays(self.base.offset(chunk % DECAY_SETS * decays::BYTES))
     }
 
-    /// Counts the bytes of a stage's bulk copies.
+    /// The mbarrier that counts the bytes of a stage's TMA loads.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn barrier(&self, stage: u32) -> MBarrier {
         MBarrier(self.base.offset(BARRIERS_AT + 8 * stage))
     }
 
-    /// A chunk's `M`.
+    /// The tile that holds a chunk's `M`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn m_tile<T: Half>(&self, chunk: u32) -> SmemTile<T> {
         SmemTile::at(self.base.offset(TILES_AT)).after(chunk & u32::from(self.pipeline.overlaps()))

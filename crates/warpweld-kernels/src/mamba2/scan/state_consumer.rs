@@ -1,4 +1,5 @@
-//! The warpgroup that holds the state. Each warp has a strip of 16 channels.
+//! The state consumer: the warpgroup that holds the state in registers, and computes `y`. Each warp
+//! has 16 channels.
 
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::hint::{afresh, no_unroll};
@@ -20,8 +21,11 @@ use crate::tile::{
     Accumulator, AsyncAccumulator, FragA, PerColumn, Scale, has_narrow_range, wait_for_mma,
 };
 
+/// Runs the state consumer.
+///
 /// # Safety
-/// The last warpgroup calls this, while the others play their parts in the same work.
+/// The last warpgroup calls this, in a launch that meets the conditions of [`scan`](super::scan).
+/// The other warpgroups run their roles on the same work tile.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     params: &ScanParams,
@@ -30,7 +34,9 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     warp_tile: u32,
 ) {
     let layer = &params.layer;
-    // SAFETY: the caller's duty. The barrier before a chunk is where the mixer hands it over.
+    // SAFETY: all roles visit the same spans and pass the same barriers. The barrier before each
+    // chunk is where the intra-chunk consumer hands it over. The slots have been checked against
+    // their pools.
     unsafe {
         let work_tile = &packed.unpack(params);
         let mut state = starting_state::<N_TILES>(params, work_tile, warp_tile, smem.has_outputs);
@@ -75,11 +81,15 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     }
 }
 
-/// A whole sequence starts from its slot. So does a split one's first pass, which copies the slot
-/// before the second may overwrite it. A failed one starts from NaN, which reaches all its results.
+/// Loads the state that a work tile starts from.
+///
+/// A sequence that is not split starts from its slot. So does the first pass of a split sequence,
+/// which copies the slot before the second pass may overwrite it. The second pass combines the
+/// partial states up to its own. A failed sequence starts from NaN, which then reaches all its
+/// results.
 ///
 /// # Safety
-/// The first pass has finished, if this is the second.
+/// The work tile's slots have been checked. If this is the second pass, the first has finished.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn starting_state<const N_TILES: usize>(
     params: &ScanParams,
@@ -96,7 +106,8 @@ unsafe fn starting_state<const N_TILES: usize>(
     let end = segment + u32::from(partial || has_slot);
     for segment in if partial { segment - position } else { segment }..end {
         no_unroll();
-        // SAFETY: the caller's duty.
+        // SAFETY: the slot is either one that the pool has, or a partial state that the first pass
+        // has written along with its decay.
         unsafe {
             let (slot, element, decay) = if partial {
                 let decay = params
@@ -112,22 +123,24 @@ unsafe fn starting_state<const N_TILES: usize>(
     state
 }
 
-/// Scales the rows, and rounds them.
+/// Scales the rows, and rounds them to an A operand.
 #[cfg_attr(gpu, inline(always))]
 fn operand<T: Half>(values: Accumulator, scales: [Scale; 2]) -> FragA<T> {
     values.scale_rows(scales.map(|scale| scale.0)).round()
 }
 
-/// A slab of the state, ready to have the chunk's tokens added.
+/// Decays one N tile of the state, so that the chunk's tokens can be added to it.
 #[cfg_attr(gpu, inline(always))]
 fn decayed(n_tile: Accumulator, scales: Scales) -> Accumulator {
     n_tile.scale_rows(scales.decay).settled()
 }
 
-/// A chunk that the mixer has handed over.
+/// A chunk that the intra-chunk consumer has handed over.
 ///
 /// # Safety
-/// The whole warpgroup calls each method.
+/// The whole warpgroup calls each method, between the barrier that hands the chunk over and the
+/// next barrier. In that time the chunk's tiles, decays and `M` are complete, and no other role
+/// writes them.
 struct Chunk<T> {
     smem: SharedStorage,
     index: u32,
@@ -138,20 +151,20 @@ struct Chunk<T> {
 impl<T: Half> Chunk<T> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn vector(&self, which: fn(Decays) -> SharedPtr) -> PerColumn<8> {
-        // SAFETY: the chunk has been handed over.
+        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
         unsafe { PerColumn::load(which(self.smem.decays(self.index))) }
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn may_be_non_finite(&self) -> bool {
-        // SAFETY: the chunk has been handed over.
+        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
         unsafe { self.smem.decays(self.index).may_be_non_finite(self.warp_tile) }
     }
 
-    /// The factor of `S Cᵀ` in each token's sums.
+    /// The factor of `S Cᵀ` in each token's accumulator.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn state_decays(&self) -> PerColumn<8> {
-        // SAFETY: see the type.
+        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
         unsafe {
             if has_narrow_range::<T>() {
                 self.vector(Decays::scaled_state_decays)
@@ -161,8 +174,8 @@ impl<T: Half> Chunk<T> {
         }
     }
 
-    /// Returns the state after the chunk, and its scales. If the pass has outputs, it also replaces `x`
-    /// by `y`.
+    /// Returns the state after the chunk, and that state's scales. If the pass has outputs, this
+    /// also overwrites the tile of `x` with `y`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn update_state<const N_TILES: usize>(
         &self,
@@ -170,12 +183,13 @@ impl<T: Half> Chunk<T> {
         state_scales: [Scale; 2],
         skip: [f32; 2],
     ) -> ([Accumulator; N_TILES], [Scale; 2]) {
-        // SAFETY: see the type.
+        // SAFETY: the whole warpgroup holds the chunk, whose tiles are complete. An accumulator is
+        // read without a wait only on targets whose MMAs are synchronous.
         unsafe {
             if self.smem.has_outputs && has_sm90a() {
                 return self.update_state_interleaved(state, state_scales, skip);
             }
-            // Loading `x` again costs less than the registers that would keep it.
+            // Loading `x` again costs less than keeping it in registers.
             let x = || self.tiles.x.load_columns(self.warp_tile);
             let decay = self.smem.decays(self.index).chunk_decay();
             let scales = Scales::new(
@@ -216,8 +230,8 @@ impl<T: Half> Chunk<T> {
         }
     }
 
-    /// The same where products are asynchronous. Those of the state go before and after `xᵀ Mᵀ`, to
-    /// keep the tensor cores busy while `y` is scaled and rounded.
+    /// [`Self::update_state`] for `wgmma`, which is asynchronous. The state's MMAs go before and
+    /// after `xᵀ Mᵀ`, to keep the tensor cores busy while `y` is scaled and rounded.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn update_state_interleaved<const N_TILES: usize>(
         &self,
@@ -226,9 +240,10 @@ impl<T: Half> Chunk<T> {
         skip: [f32; 2],
     ) -> ([Accumulator; N_TILES], [Scale; 2]) {
         let Self { tiles, warp_tile, .. } = *self;
-        // SAFETY: see the type.
+        // SAFETY: the whole warpgroup holds the chunk, whose tiles are complete. Each accumulator
+        // is read only after the `wait_for_mma` that covers it.
         unsafe {
-            // Products keep shared memory busy, so loads go before them, if there are registers.
+            // MMAs keep shared memory busy, so these loads go before them if the registers allow.
             let tokens = || (tiles.x.load_columns(warp_tile), self.vector(Decays::weights));
             let decay = self.smem.decays(self.index).chunk_decay();
             let may_be_non_finite = self.may_be_non_finite();
@@ -240,7 +255,7 @@ impl<T: Half> Chunk<T> {
                 || if let Some(early) = early { early } else { tokens() },
             );
             let mut y = AsyncAccumulator::new(Accumulator::ZERO);
-            // There are registers for two rounded slabs.
+            // There are only enough registers for two rounded N tiles at a time.
             for first in (0..N_TILES).step_by(2) {
                 if first > 0 {
                     wait_for_mma::<0>();
@@ -249,7 +264,8 @@ impl<T: Half> Chunk<T> {
                     #[cfg_attr(gpu, inline(always))]
                     |n_tile| operand(state[n_tile], scales.state),
                 );
-                // Once a product is under way, the assembler would make this wait for it.
+                // The state decays first, because ptxas would make this wait for any `wgmma` in
+                // flight.
                 for n_tile in first..N_TILES.min(first + 2) {
                     state[n_tile] = decayed(state[n_tile], scales);
                 }
@@ -284,7 +300,8 @@ impl<T: Half> Chunk<T> {
         }
     }
 
-    /// Takes `S Cᵀ`, and starts to make it into `yᵀ`. `may_be_non_finite` is true if `x` may not be finite.
+    /// Takes `S Cᵀ`, and starts the MMA that turns it into `yᵀ`. `may_be_non_finite` is true if
+    /// this warp's `x` may hold NaN or infinity.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn add_tokens(
         &self,
@@ -293,16 +310,19 @@ impl<T: Half> Chunk<T> {
         state_decays: PerColumn<8>,
         skip: [f32; 2],
     ) -> AsyncAccumulator {
-        // SAFETY: see the type.
+        // SAFETY: the whole warpgroup holds the chunk, whose `M` has been written and fenced. The
+        // flag is the same in all lanes of a warp.
         unsafe {
             let mut y = from_state.map(|pair, at, y| match has_narrow_range::<T>() {
-                // These sums are scaled as `M` is, so `D x` waits until they are scaled back.
+                // This accumulator has the scale of `M`, so `D x` is added only after that scale is
+                // removed.
                 true => y * state_decays.of(pair)[at],
                 false => fma(y, state_decays.of(pair)[at], skip[pair.row_half()] * x.get(pair)[at]),
             });
             if may_be_non_finite {
-                // Times the zeros of `M`, a NaN or an infinity would reach earlier tokens. So it stays
-                // out of the product, and the channel's outputs are made NaN from that token on.
+                // Multiplied by the zeros of `M`, a NaN or an infinity would reach earlier tokens.
+                // So it stays out of the MMA, and the channel's outputs are made NaN from that
+                // token on.
                 let tails = x.non_finite_tails();
                 y = y.map(|pair, at, y| if tails.contain(pair, at) { f32::NAN } else { y });
                 x = x.without(tails);
@@ -313,10 +333,11 @@ impl<T: Half> Chunk<T> {
         }
     }
 
-    /// Finishes and gates `yᵀ`, and puts it in the place of `x`.
+    /// Finishes and gates `yᵀ`, and stores it over `x`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, mut y: Accumulator, skip: [f32; 2]) {
-        // SAFETY: see the type. Only this warp reads or writes its columns of `x`.
+        // SAFETY: the chunk has been handed over, and only this warp reads or writes its 16 columns
+        // of `x`.
         unsafe {
             if has_narrow_range::<T>() {
                 let inverses = self.vector(Decays::inverse_scales);

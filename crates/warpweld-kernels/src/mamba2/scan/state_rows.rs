@@ -1,4 +1,4 @@
-//! A warp's 16 rows of the state, on their way from and to a slot.
+//! Loads a warp's 16 rows of the state from a slot, and stores them to one.
 
 use bytemuck::cast;
 use warpweld_simt::global::DevPtr;
@@ -12,17 +12,17 @@ use crate::recurrent::dither::{Digest, Dither};
 use crate::recurrent::states::StateType;
 use crate::tile::{Accumulator, Pair, TILE, WARP_ROWS};
 
-/// The channel of each of a lane's two rows. It may be past the head's last.
+/// The channel of each of a lane's two rows. It may be past the head's last channel.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn channels(work_tile: &WorkTile, warp_tile: u32) -> [u32; 2] {
     [0, 1].map(|row_half| work_tile.first_channel + WARP_ROWS * warp_tile + Pair(row_half).row())
 }
 
-/// What the rounding of the state after a span is keyed on: the state, and the last token's `B` and `C`.
-/// Those vary from call to call even while the state hardly does.
+/// Hashes what seeds the stochastic rounding after a span: the state, and the last token's `B` and
+/// `C`. Those two vary from call to call even while the state hardly does.
 ///
 /// # Safety
-/// The span is one of this work's.
+/// The span is one of this work tile's, and `B` and `C` are readable for the sequence's tokens.
 #[cfg_attr(gpu, inline(always))]
 pub(super) unsafe fn digest<const N_TILES: usize>(
     layer: &Layer,
@@ -43,7 +43,7 @@ pub(super) unsafe fn digest<const N_TILES: usize>(
     for _ in 0..layer.state_size.div_ceil(WARP_SIZE) {
         no_unroll();
         let at = column.min(layer.state_size - 1);
-        // SAFETY: the sequence has that token, and its rows have that column.
+        // SAFETY: the sequence has token `last`, and `at` is clamped to the state size.
         let [b, c] = [&layer.b, &layer.c].map(|it| unsafe { it.at(last, group, at).load() });
         digest = digest.with([u32::from(b) << 16 | u32::from(c)]);
         column += WARP_SIZE;
@@ -53,10 +53,11 @@ pub(super) unsafe fn digest<const N_TILES: usize>(
 
 /// Where a lane's two rows lie in one slot.
 pub(super) struct StateRows {
-    /// Of the lane's first pair in each.
+    /// The address of the lane's first pair in each row.
     addresses: [DevPtr<u8>; 2],
-    /// Of the upper of those pairs, among the state's elements.
+    /// The index among the state's elements of the first pair in the upper row.
     index: u32,
+    /// Whether the head has each of the two rows.
     exist: [bool; 2],
     columns: u32,
     element: StateType,
@@ -85,7 +86,7 @@ impl StateRows {
         }
     }
 
-    /// Visits the lane's pairs of a slab that exist, each with its address.
+    /// Visits those of the lane's pairs in one N tile that the state has, each with its address.
     #[cfg_attr(gpu, inline(always))]
     fn for_each_pair<U>(&self, n_tile: usize, mut visit: impl FnMut(Pair, DevPtr<U>)) {
         for row_half in 0..2 {
@@ -99,10 +100,10 @@ impl StateRows {
         }
     }
 
-    /// Makes `state` into `state * decay + the slot`.
+    /// Replaces `state` by `state * decay` plus the slot's state.
     ///
     /// # Safety
-    /// The slot is readable.
+    /// The slot is readable, and holds a state of this layer in the type `element`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_to<const N_TILES: usize>(
         &self,
@@ -111,7 +112,7 @@ impl StateRows {
     ) {
         for n_tile in 0..N_TILES {
             let mut loaded = [[0.0; 2]; 16];
-            // SAFETY: the caller's duty.
+            // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
             unsafe {
                 if self.element == StateType::F32 {
                     self.for_each_pair::<[u32; 2]>(n_tile, |pair, from| {
@@ -127,17 +128,19 @@ impl StateRows {
         }
     }
 
-    /// Only a state of 16 bits needs its `digest`.
+    /// Stores `state` in the slot. `digest` is called only for a state of 16 bits.
     ///
     /// # Safety
-    /// The whole warp calls this, and the slot is writable.
+    /// The whole warp calls this. The slot is writable, and holds a state of this layer in the type
+    /// `element`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<const N_TILES: usize>(
         &self,
         state: &[Accumulator; N_TILES],
         digest: impl FnOnce() -> Digest,
     ) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the slot is writable, `for_each_pair` visits only elements that it has, and the
+        // whole warp reaches `dither`.
         unsafe {
             if self.element == StateType::F32 {
                 for n_tile in 0..N_TILES {
@@ -160,7 +163,8 @@ impl StateRows {
     }
 }
 
-/// A slab's pairs in 16 bits, given the dither of each row's first.
+/// Rounds the pairs of one N tile to 16 bits. `dithers` has the dither of the first pair in each
+/// row.
 #[cfg_attr(gpu, inline(always))]
 fn round(element: StateType, n_tile: &Accumulator, dithers: [Dither; 2]) -> [u32; 16] {
     let mut halves = [0; 16];

@@ -113,9 +113,9 @@ impl ScanArgs<'_> {
         let inputs = [layer.x, layer.b, layer.c];
         let params = DecodeParams {
             layer: *layer,
-            blocks: Divisor::new(ctas_per_sequence),
-            teams: Divisor::new(lane_groups),
-            log2_group_ctas: lanes.ilog2(),
+            ctas_per_sequence: Divisor::new(ctas_per_sequence),
+            lane_groups_per_head: Divisor::new(lane_groups),
+            log2_group_lanes: lanes.ilog2(),
             aligned: inputs.iter().all(|input| rows_aligned(input, 2 * QUAD as u64)).into(),
         };
         let config = self.config([layer.sequences.count, ctas_per_sequence], decode::THREADS, 0)?;
