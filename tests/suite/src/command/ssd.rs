@@ -1,4 +1,4 @@
-//! `warpweld run ssd`, on vectors that transformers and mamba_ssm made.
+//! Tests `warpweld run ssd` on vectors that transformers and mamba_ssm made, and on bad files.
 
 use anyhow::{Context, Error, Result, ensure};
 use safetensors::Dtype;
@@ -47,7 +47,7 @@ fn vectors(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Each sequence's tokens. A decode step's rows count as sequences.
+/// Lists the tokens of each sequence. The rows of a decode step count as sequences.
 fn sequences(given: &Tensors, tokens: usize) -> Result<Vec<Vec<usize>>> {
     let integers = |name| {
         given.values::<i32>(name).map(|all| Vec::from_iter(all.into_iter().map(|it| it as usize)))
@@ -93,7 +93,8 @@ fn check(file: &str, given: &Tensors, found: &Tensors) -> Result<()> {
             found.get(name)?.shape
         );
         let (found, expected) = (widened(found, name)?, widened(given, name)?);
-        // Each part is some runs of one length: a head of a sequence, a head of a state, or a row.
+        // Each part is compared separately: a head of a sequence, a head of a state, or a row. A
+        // part is a list of runs of `run` elements.
         let (run, parts): (usize, Vec<(usize, Vec<usize>)>) = match shape[..] {
             [.., heads, channels] if name == "y" => {
                 let of = |tokens: Vec<usize>| {

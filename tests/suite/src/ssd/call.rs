@@ -1,14 +1,17 @@
-//! A case on a device.
+//! Uploads a [`Case`] to a device, runs it, and reads the results.
 
 use anyhow::Result;
 use warpweld::{Device, PByN, Scan, Sequences, Stream};
 
 use super::case::{Case, Results, Sequence};
+use super::support::{Half, State};
 use super::tensor::Tensor;
-use super::{Half, State};
 use crate::harness::image::Skew;
 
-/// The tables that describe some sequences.
+/// Sets further options of a call.
+pub type Options<T> = for<'s> fn(Scan<'s, T>) -> Scan<'s, T>;
+
+/// The device tables that describe a batch's sequences.
 pub struct Tables {
     pub offsets: Tensor<i32, 1>,
     pub read: Tensor<i32, 1>,
@@ -61,6 +64,7 @@ impl Tables {
     }
 }
 
+/// A case's tensors on the device, with activations of `T` and states of `S`.
 pub struct Call<'a, T: Half, S: State> {
     device: &'a Device,
     case: &'a Case,
@@ -109,7 +113,8 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
         })
     }
 
-    /// The call, with all but its states.
+    /// Describes the call without its states, and also returns the pool so that the test can give
+    /// it any role.
     pub fn describe(&mut self) -> Result<(Scan<'_, T>, &mut Tensor<S, 4>)> {
         let (layer, start) =
             (&self.case.layer, if self.case.decodes { Device::decode_step } else { Device::scan });
@@ -135,12 +140,8 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
         Ok((call, &mut self.pool))
     }
 
-    /// In place in the pool, with any further options.
-    pub fn launch_with(
-        &mut self,
-        stream: &Stream,
-        options: for<'s> fn(Scan<'s, T>) -> Scan<'s, T>,
-    ) -> Result<()> {
+    /// Launches the call with its states updated in place, and with any further `options`.
+    pub fn launch_with(&mut self, stream: &Stream, options: Options<T>) -> Result<()> {
         let (call, pool) = self.describe()?;
         Ok(options(call.state_pool(PByN(pool.view_mut()?))).launch(stream)?)
     }
@@ -154,18 +155,18 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
     }
 }
 
-/// Runs a case, whatever comes of it.
+/// Runs a case, and does not check its results.
 pub fn unchecked<T: Half, S: State>(device: &Device, case: &Case) -> Result<Results> {
     let (stream, mut call) = (device.stream()?, Call::<T, S>::new(device, case)?);
     call.launch(&stream)?;
     call.results(&stream)
 }
 
-/// Runs a case with further options, and holds it to the reference.
+/// Runs a case with further options, and checks its results against the reference.
 pub fn checked_with<T: Half, S: State>(
     device: &Device,
     case: &Case,
-    options: for<'s> fn(Scan<'s, T>) -> Scan<'s, T>,
+    options: Options<T>,
 ) -> Result<Results> {
     let (stream, mut call) = (device.stream()?, Call::<T, S>::new(device, case)?);
     call.launch_with(&stream, options)?;

@@ -1,4 +1,4 @@
-//! A batch for the scan or the decode step, and what the reference makes of it.
+//! A batch for the scan or the decode step, and the check of its results against the reference.
 
 use std::ops::Range;
 
@@ -6,10 +6,11 @@ use anyhow::{Context, Error, Result, ensure};
 use warpweld_reference::ssd::{Layer, Tokens};
 use warpweld_reference::{compare, sample};
 
-use super::{Half, State, tolerance};
+use super::support::{Half, State, tolerance};
 use crate::harness::image::Skew;
 
-/// The reference is slow, so it checks no more heads than this. The others must be finite.
+/// The reference is slow, so it checks at most this many heads. The other heads only have to be
+/// finite.
 const HEADS_CHECKED: usize = 6;
 
 #[derive(Clone, Debug)]
@@ -18,17 +19,17 @@ pub struct Sequence {
     pub read: i32,
     pub write: i32,
     pub resumed: bool,
-    /// Each one's length and slot.
+    /// The length and the slot of each checkpoint.
     pub checkpoints: Vec<[i32; 2]>,
 }
 
 impl Sequence {
-    /// Resumed, in place.
+    /// A sequence that resumes from `slot`, and ends in it too.
     pub fn new(tokens: Range<usize>, slot: i32) -> Self {
         Self { tokens, read: slot, write: slot, resumed: true, checkpoints: Vec::new() }
     }
 
-    /// One after the other, each in the slot of its index.
+    /// Sequences that follow each other, each in the slot of its own index.
     pub fn packed(lengths: &[usize]) -> Vec<Self> {
         let start = |index| lengths[..index].iter().sum();
         (0..lengths.len())
@@ -36,7 +37,8 @@ impl Sequence {
             .collect()
     }
 
-    /// Sequences that use every way of naming slots, and the number of slots that they need.
+    /// Returns sequences that use every way of naming slots, and the number of slots that they
+    /// need.
     pub fn random(rng: &mut fastrand::Rng, lengths: &[usize]) -> (Vec<Self>, usize) {
         let mut free = Vec::from_iter(0..4 * lengths.len() as i32);
         let (slots, mut sequences) = (free.len(), Self::packed(lengths));
@@ -58,7 +60,8 @@ impl Sequence {
         self.read < 0 && self.write < 0
     }
 
-    /// After how many tokens its state goes to which of `slots`, in order. The last may go nowhere.
+    /// Lists, in order, after how many tokens the state is stored and in which slot of a pool of
+    /// `slots`. The last entry is the sequence's end, whose state may be stored nowhere.
     pub fn stops(&self, slots: usize) -> Vec<(usize, Option<usize>)> {
         let within =
             |number: i32, end: usize| usize::try_from(number).ok().filter(|&number| number < end);
@@ -71,7 +74,7 @@ impl Sequence {
         stops
     }
 
-    /// The slot that it starts from, if any.
+    /// The slot that the sequence starts from, if it has one in a pool of `slots`.
     pub fn source(&self, slots: usize) -> Option<usize> {
         usize::try_from(self.read).ok().filter(|&slot| self.resumed && slot < slots)
     }
@@ -82,13 +85,13 @@ pub struct Case {
     pub layer: Layer,
     pub tokens: Tokens,
     pub sequences: Vec<Sequence>,
-    /// Slots of `[H, P, N]`.
+    /// The states before the call, `[slots, H, P, N]`.
     pub pool: Vec<f32>,
     pub skew: Skew,
     pub decodes: bool,
 }
 
-/// `y`, which is NaN where it was not written, and the pool.
+/// What a call leaves: `y`, which is NaN where it was not written, and the pool.
 pub struct Results {
     pub y: Vec<f32>,
     pub pool: Vec<f32>,
@@ -102,7 +105,8 @@ impl Results {
 }
 
 impl Case {
-    /// Sequences of these lengths, of a layer of `[H, P, G, N]`. States are exact in every type.
+    /// Random sequences of these lengths, for a layer whose `sizes` are `[H, P, G, N]`. Every type
+    /// of state holds the initial states exactly.
     pub fn new<T: Half>(seed: u64, sizes: [usize; 4], lengths: &[usize]) -> Self {
         let layer = sample::layer(seed, sizes);
         let tokens = sample::tokens::<T>(seed, &layer, lengths.iter().sum());
@@ -111,8 +115,8 @@ impl Case {
             .with_slots(lengths.len())
     }
 
-    /// One sequence of one head with P = N = 16, from zeros. Its steps are `dt` itself, it has neither
-    /// `D` nor `z`, and every token has these `[x, dt, B, C]`.
+    /// One sequence of one head with P = N = 16, which starts from zeros. Its step size is `dt`
+    /// itself, it has neither `D` nor `z`, and every token has these `[x, dt, B, C]`.
     pub fn constant(tokens: usize, a: f32, [x, dt, b, c]: [f32; 4]) -> Self {
         let layer = Layer {
             heads: 1,
@@ -159,7 +163,7 @@ impl Case {
         self.pool.len() / self.state_len()
     }
 
-    /// The same layer and pool, with these runs of its tokens packed as a new batch.
+    /// A case with the same layer and pool, whose batch packs only the tokens of these sequences.
     pub fn select(&self, sequences: &[Sequence]) -> Self {
         let pick = |all: &Vec<f32>| {
             let each = all.len() / self.token_count();
@@ -182,7 +186,8 @@ impl Case {
         }
     }
 
-    /// Puts NaN in all that must not be read: padding rows, and slots that nobody starts from.
+    /// Puts NaN in everything that must not be read: padding rows, and slots that no sequence
+    /// starts from.
     pub fn poison(mut self) -> Self {
         let (count, slots, state_len) = (self.token_count(), self.slots(), self.state_len());
         let Tokens { x, dt, b, c, z } = &mut self.tokens;
@@ -200,7 +205,7 @@ impl Case {
         self
     }
 
-    /// One head's part of some tokens of `y`.
+    /// Extracts one head's outputs for some tokens.
     pub fn of_head(&self, y: &[f32], tokens: &Range<usize>, head: usize) -> Vec<f32> {
         let Layer { heads, channels, .. } = self.layer;
         tokens
@@ -272,7 +277,7 @@ impl Case {
             y.extend(self.layer.recur(&self.tokens, done..end, head, &mut state));
             done = end;
             if let Some(slot) = slot {
-                // The decode step rounds nothing on the way.
+                // The decode step rounds no intermediate value to 16 bits.
                 let exact = self.decodes && size_of::<S>() == size_of::<f32>();
                 let bound = if exact { 1e-4 } else { tolerance::<T>().max(tolerance::<S>()) };
                 compare::near(&format!("slot {slot}"), &found.pool[place(slot)], &state, bound)

@@ -1,19 +1,22 @@
-//! The convolution.
+//! Tests of the causal convolution.
 
 use anyhow::{Context, Error, Result};
 use warpweld::{Device, ViewMut, bf16, f16};
 use warpweld_reference::ssd::convolve;
 use warpweld_reference::{compare, sample};
 
-use super::Half;
 use super::call::Tables;
 use super::case::Sequence;
 use super::shapes::random_skew;
+use super::support::Half;
 use super::tensor::Tensor;
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
-    vec![Test::on_each_target("ssd/conv/random_calls", random_calls)]
+    vec![
+        Test::on_each_target("ssd/conv/random_calls", random_calls),
+        Test::on_each_target("ssd/conv/any_cut", any_cut),
+    ]
 }
 
 fn random_calls(machine: Machine) -> Result<()> {
@@ -25,7 +28,38 @@ fn random_calls(machine: Machine) -> Result<()> {
     })
 }
 
-/// Within half a step of `T`, and a little for `f32`'s sums. NaN stands for not written.
+/// A sequence has the bits of one call, wherever it is cut. The pieces pass the state through a pool whose
+/// channels come last in memory.
+fn any_cut(machine: Machine) -> Result<()> {
+    const TOKENS: usize = 70;
+    const CHANNELS: usize = 24;
+    let (device, rng) = (machine.device(0)?, &mut fastrand::Rng::with_seed(machine.seed));
+    let mut random = |rows: usize| {
+        let values = sample::uniform::<bf16>(rng, rows * CHANNELS, [-2.0, 2.0]);
+        device.upload(&Vec::from_iter(values.into_iter().map(bf16::from_f32)))
+    };
+    let (input, weight, bias, stream) = (random(TOKENS)?, random(4)?, random(1)?, device.stream()?);
+    let run = |edges: &[usize]| -> Result<Vec<f32>> {
+        let mut output = device.zeros::<bf16>(input.len())?;
+        let mut pool = device.zeros::<bf16>(3 * CHANNELS)?;
+        for piece in edges.windows(2) {
+            let from = input.view([TOKENS, CHANNELS])?.narrow(0, piece[0]..piece[1])?;
+            let to = output.view_mut([TOKENS, CHANNELS])?.narrow(0, piece[0]..piece[1])?;
+            device
+                .conv1d(from, weight.view([CHANNELS, 4])?, to)
+                .bias(bias.view([CHANNELS])?)
+                .state_pool(pool.view_mut([1, 3, CHANNELS])?.transpose(1, 2)?)
+                .launch(&stream)?;
+        }
+        let results = [output.read(&stream)?, pool.read(&stream)?].concat();
+        Ok(results.into_iter().map(bf16::to_f32).collect())
+    };
+    let (pieces, whole) = (run(&[0, 1, 3, 6, 43, 69, TOKENS])?, run(&[0, TOKENS])?);
+    compare::same_floats("the output and the state", &pieces, &whole).map_err(Error::msg)
+}
+
+/// Whether `found` is within half an ulp of `T`, plus a margin for the sums in `f32`. NaN stands
+/// for an element that was not written.
 pub fn rounds_to<T: Half>(found: &f32, expected: &f64) -> bool {
     let bound = 0.51 * f64::from(T::epsilon().widen()) * expected.abs() + 2e-6;
     (f64::from(*found) - expected).abs() <= bound || found.is_nan() && expected.is_nan()
@@ -92,7 +126,8 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
         Tensor::<T, 2>::new(device, [slots, kept * channels], skew, &before)?,
     );
     let (address, [slot_stride, _]) = (pool.view()?.address(), pool.view()?.strides());
-    // SAFETY: these are the pool's elements in another order, and it outlives the work.
+    // SAFETY: the view has the pool's own elements in another order, and the pool outlives the
+    // call.
     let states = unsafe {
         ViewMut::from_raw_strided(
             address,

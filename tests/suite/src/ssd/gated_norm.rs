@@ -1,13 +1,13 @@
-//! The gated RMSNorm.
+//! Tests of the gated RMSNorm.
 
 use anyhow::{Context, Error, Result, ensure};
 use warpweld::{Device, bf16, f16};
 use warpweld_reference::ssd::gated_norm;
 use warpweld_reference::{compare, sample};
 
-use super::Half;
 use super::conv::rounds_to;
 use super::shapes::random_skew;
+use super::support::Half;
 use super::tensor::Tensor;
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
@@ -30,7 +30,8 @@ fn random_calls(machine: Machine) -> Result<()> {
     })
 }
 
-/// With two ranks, each has half of a single group's channels.
+/// Some calls stand for two tensor-parallel ranks, each of which has half the channels of a single
+/// group.
 fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
     let rng = &mut fastrand::Rng::with_seed(seed);
     let (tokens, ranks, skew, gate_last) =
@@ -74,8 +75,8 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
     compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>).map_err(Error::msg)
 }
 
-/// Groups whose squares overflow or underflow `f32`. Sums from other ranks cannot be taken again, so
-/// those groups are NaN.
+/// A group whose squares overflow or underflow `f32` is rescaled, and comes out right. Sums from
+/// other ranks cannot be computed again, so with `take_sums` such a group is NaN.
 fn range(machine: Machine) -> Result<()> {
     let (device, skew) = (machine.device(0)?, Skew::default());
     let stream = device.stream()?;

@@ -1,4 +1,5 @@
-//! Captured calls, and calls behind kernels that are still running.
+//! Tests of calls in CUDA graphs, and of calls that PDL starts while the previous kernel is still
+//! running.
 
 use std::time::{Duration, Instant};
 
@@ -7,7 +8,7 @@ use warpweld::{Device, bf16};
 
 use super::call::Call;
 use super::case::{Case, Sequence};
-use super::device;
+use super::support::device;
 use crate::harness::{Machine, Rank, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -33,7 +34,7 @@ fn replay(device: &Device, cases: &[Case]) -> Result<()> {
         call.tables.read.overwrite(&stream, &each(|it| it.read))?;
         call.tables.write.overwrite(&stream, &each(|it| it.write))?;
         call.pool.overwrite(&stream, &case.pool)?;
-        // SAFETY: its memory is still there.
+        // SAFETY: `call` still owns every buffer that the graph uses.
         unsafe { graph.launch(&stream) }?;
         case.check::<bf16, f32>(&call.results(&stream)?)?;
     }
@@ -51,7 +52,7 @@ fn captured_decode(machine: Machine) -> Result<()> {
     replay(&device(machine)?, &cases)
 }
 
-/// Whether a sequence is split is decided on the device.
+/// The device decides whether a sequence is split, so one graph serves both cases.
 fn captured_scan(machine: Machine) -> Result<()> {
     let case = Case::new::<bf16>(
         machine.seed,
@@ -63,7 +64,8 @@ fn captured_scan(machine: Machine) -> Result<()> {
     replay(&device(machine)?, &cases)
 }
 
-/// Once prepared, nothing is left to compile or tune. That would take a second or more.
+/// Once the device is prepared, a first call has nothing to compile or tune, which would take a
+/// second or more.
 fn first_call(machine: Machine) -> Result<()> {
     let device = Device::cuda(0)?;
     device.prepare_mamba2::<bf16>(128)?;
@@ -80,7 +82,8 @@ fn first_call(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// A slow kernel, which has already released the call, writes `x` or the offsets.
+/// A slow kernel lets the call start under PDL, and only then writes `x` or the offsets. The call
+/// must wait for that write.
 fn late_operands(rank: &Rank) -> Result<()> {
     for (decodes, late_offsets) in [(false, false), (false, true), (true, false), (true, true)] {
         let case = Case { decodes, ..Case::new::<bf16>(0, [1, 8, 1, 8], &[3]) };

@@ -1,4 +1,4 @@
-//! Offsets beyond 32 bits.
+//! Tests tensors so large that their offsets do not fit in 32 bits.
 
 use std::ops::Range;
 
@@ -8,14 +8,15 @@ use warpweld_reference::compare;
 use warpweld_reference::ssd::Chunk;
 
 use super::case::Case;
+use super::support::tolerance;
 use super::tensor::Tensor;
-use super::tolerance;
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
 const SIZES: [usize; 4] = [256, 64, 8, 128];
 const TOKENS: usize = 140_000;
-/// The last tokens have values. The others are zeros, which leave the state at zero.
+/// The number of tokens at the end that have values. The earlier tokens are zeros, which leave the
+/// state at zero.
 const LIVE: usize = 1200;
 const RESUMED: usize = 1024;
 /// An `f32` pool of these states passes 2^31 elements at slot 1024.
@@ -25,7 +26,7 @@ pub fn tests() -> Vec<Test> {
     vec![Test::alone("ssd/huge", huge).only(|machine| !machine.simulated)]
 }
 
-/// A convolution of width 1 is a strided copy.
+/// Copies between strided matrices, by a convolution of width 1.
 fn copy(device: &Device, stream: &Stream, from: View<bf16, 2>, to: ViewMut<bf16, 2>) -> Result<()> {
     let ones = device.upload(&vec![bf16::ONE; from.shape()[1]])?;
     device.conv1d(from, ones.view([ones.len(), 1])?, to).silu(false).launch(stream)?;
@@ -105,11 +106,16 @@ fn huge(machine: Machine) -> Result<()> {
                 .map_err(Error::msg)?;
         }
     }
-    stage(&device, &case, projection.view([TOKENS, width])?.narrow(1, 0..edge(4))?, &mut y)
+    chunk_scan(&device, &case, projection.view([TOKENS, width])?.narrow(1, 0..edge(4))?, &mut y)
 }
 
-/// With zeros from the earlier stages, the chunk scan leaves `D x`, gated.
-fn stage(device: &Device, case: &Case, zxbc: View<bf16, 2>, y: &mut Buffer<bf16>) -> Result<()> {
+/// If the earlier stages' results are all zero, the chunk scan gives just the gated `D x`.
+fn chunk_scan(
+    device: &Device,
+    case: &Case,
+    zxbc: View<bf16, 2>,
+    y: &mut Buffer<bf16>,
+) -> Result<()> {
     const CHUNK: usize = 128;
     let ([heads, channels, groups, state_size], slots) = (SIZES, TOKENS.div_ceil(CHUNK));
     let (stream, row, by_head) = (device.stream()?, heads * channels, [TOKENS, heads, channels]);

@@ -1,4 +1,4 @@
-//! A NaN or an infinity reaches just what it reaches in the recurrence.
+//! Tests that a NaN or an infinity reaches exactly the outputs that it reaches in the recurrence.
 
 use anyhow::{Context, Error, Result, ensure};
 use warpweld::{Device, bf16, f16};
@@ -6,7 +6,7 @@ use warpweld_reference::compare;
 
 use super::call::unchecked;
 use super::case::Case;
-use super::{Half, device, tolerance};
+use super::support::{Half, device, tolerance};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -19,7 +19,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// The same elements must be finite, and those must be near.
+/// Checks that the same elements are finite in both, and that those elements are near each other.
 pub fn agree<T: Half>(name: &str, found: &[f32], expected: &[f64]) -> Result<()> {
     compare::all(name, found, expected, |a, b| a.is_finite() == b.is_finite())
         .map_err(Error::msg)?;
@@ -59,7 +59,8 @@ fn each_input<T: Half>(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Each channel of `x` stops being finite at a token of its own, also in a sequence that is split.
+/// Each channel of `x` stops being finite at a different token. One of the sequences is long enough
+/// to be split.
 fn staggered(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for (channels, state_size, length, first) in

@@ -1,4 +1,4 @@
-//! Scans in f16 whose inputs and results fit, though the products between them do not.
+//! Tests scans whose inputs and results fit in f16, although the intermediate products do not.
 
 use anyhow::{Context, Error, Result};
 use warpweld::{Device, f16};
@@ -6,7 +6,7 @@ use warpweld_reference::{Storage, compare};
 
 use super::call::checked;
 use super::case::Case;
-use super::{device, tolerance};
+use super::support::{device, tolerance};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -39,7 +39,7 @@ fn scale(values: &mut [f32], exponent: impl Fn(usize) -> i32) {
     }
 }
 
-/// Random tokens with no `D` or `z`, whose steps are `dt` itself.
+/// Random tokens with no `D` or `z`, whose step size is `dt` itself.
 fn bare(machine: Machine, state_size: usize, tokens: usize) -> Case {
     let mut case = Case::new::<f16>(machine.seed, [1, 16, 1, state_size], &[tokens]);
     (case.layer.dt_bias, case.layer.d, case.layer.softplus) = (None, None, false);
@@ -76,7 +76,8 @@ fn scaled(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Holds each of `parts` of `y` by itself to the reference. `part` gives that of a token and channel.
+/// Divides `y` into `parts`, and checks each separately against the reference. `part` maps a token
+/// and a channel to their part.
 fn each_part(
     device: &Device,
     case: &Case,
@@ -92,7 +93,7 @@ fn each_part(
     })
 }
 
-/// A large channel or token must not cost a small one its digits.
+/// A large channel or token must not cost a small one its precision.
 fn uneven(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     let mut case = bare(machine, 64, 200);
@@ -104,7 +105,7 @@ fn uneven(machine: Machine) -> Result<()> {
     scale(&mut channels.tokens.x, |at| if at % 2 == 0 { -12 } else { 11 });
     each_part(&device, &channels, 16, |_, channel| channel).context("channels")?;
 
-    // The steps grow by 2^24 in the middle of a chunk.
+    // The step size grows by 2^24 in the middle of a chunk.
     scale(&mut case.tokens.dt, |token| if token < 100 { 0 } else { 24 });
     scale(&mut case.tokens.c, |_| -10);
     case.layer.a[0] = -1e-3;

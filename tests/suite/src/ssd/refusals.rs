@@ -1,4 +1,4 @@
-//! Calls that must be refused by name, with their outputs untouched.
+//! Tests that bad calls are refused with the argument's name, and leave their outputs untouched.
 
 use anyhow::{Result, ensure};
 use warpweld::{Buffer, ChunkInputs, Device, NByP, PByN, Sequences, View, ViewMut, bf16};
@@ -9,7 +9,7 @@ pub fn tests() -> Vec<Test> {
     vec![Test::alone("ssd/refusals", refusals)]
 }
 
-/// Views of any shape at one address, for calls that never run.
+/// Makes views of any shape at one address, for calls that never run.
 struct Phantom(Buffer<u8>);
 
 impl Phantom {
@@ -18,12 +18,12 @@ impl Phantom {
     }
 
     fn input<T, const N: usize>(&self, shape: [usize; N]) -> View<'_, T, N> {
-        // SAFETY: the call is refused.
+        // SAFETY: every call that gets this view is refused, so no kernel accesses it.
         unsafe { View::from_raw(self.address(), shape) }
     }
 
     fn output<T, const N: usize>(&self, shape: [usize; N]) -> ViewMut<'_, T, N> {
-        // SAFETY: the call is refused.
+        // SAFETY: every call that gets this view is refused, so no kernel accesses it.
         unsafe { ViewMut::from_raw(self.address(), shape) }
     }
 }
@@ -32,7 +32,7 @@ fn refusals(machine: Machine) -> Result<()> {
     let device = machine.device(0)?;
     let memory = Phantom(device.upload(&[0x3C; 4096])?);
     scans(&device, &memory)?;
-    neighbours(&device, &memory)?;
+    other_calls(&device, &memory)?;
     ensure!(memory.0.read(&device.stream()?)? == [0x3C; 4096], "a refused call wrote something");
     Ok(())
 }
@@ -53,7 +53,7 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
     let usual = || scan(4, [2, 8, 1, 16]);
     let pool = |shape| PByN(any.output::<f32, 4>(shape));
     let strided = |shift: u64, strides| {
-        // SAFETY: the call is refused.
+        // SAFETY: every call that gets this view is refused, so no kernel accesses it.
         PByN(unsafe {
             ViewMut::<f32, 4>::from_raw_strided(any.address() + shift, [2, 2, 8, 16], strides)
         })
@@ -98,9 +98,9 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
     refused(device.prepare_mamba2::<bf16>(512), &["state size of 512"])
 }
 
-fn neighbours(device: &Device, any: &Phantom) -> Result<()> {
+fn other_calls(device: &Device, any: &Phantom) -> Result<()> {
     let stream = device.stream()?;
-    let stage = |tokens, sequences, slots, chunk| {
+    let chunk_scan = |tokens, sequences, slots, chunk| {
         let (x, steps) = ([tokens, 1, 8], any.input([slots, 1, chunk]));
         let chunks = ChunkInputs::new(
             NByP(any.input([slots, 1, 8, 8])),
@@ -116,9 +116,9 @@ fn neighbours(device: &Device, any: &Phantom) -> Result<()> {
             any.output(x),
         )
     };
-    refused(stage(4, 1, 1, 64).launch(&stream), &["chunks of 64"])?;
-    refused(stage(5, 2, 2, 128).launch(&stream), &["5 rows", "2 padded"])?;
-    refused(stage(130, 2, 2, 128).packed(true).launch(&stream), &["2 slots", "need 3"])?;
+    refused(chunk_scan(4, 1, 1, 64).launch(&stream), &["chunks of 64"])?;
+    refused(chunk_scan(5, 2, 2, 128).launch(&stream), &["5 rows", "2 padded"])?;
+    refused(chunk_scan(130, 2, 2, 128).packed(true).launch(&stream), &["2 slots", "need 3"])?;
 
     let conv =
         |width| device.conv1d::<bf16>(any.input([2, 8]), any.input([8, width]), any.output([2, 8]));

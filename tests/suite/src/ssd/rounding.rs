@@ -1,4 +1,4 @@
-//! States of 16 bits are stored without bias, and repeatably.
+//! Tests that states of 16 bits are stored without bias, and with the same bits in every run.
 
 use anyhow::{Context, Error, Result, ensure};
 use warpweld::{Device, bf16, f16};
@@ -6,7 +6,7 @@ use warpweld_reference::{Storage, compare};
 
 use super::call::{Call, checked, unchecked};
 use super::case::{Case, Sequence};
-use super::{State, device};
+use super::support::{State, device};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -23,7 +23,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Calls of one token with `x` = 0, on a pool of `first`. With `seed`, each has another `B`.
+/// Makes `calls` calls of one token with `x` = 0, on a pool that is filled with `first`, and checks
+/// how far the pool has decayed. With a `seed`, each call has another `B`.
 fn decay<S: State>(
     device: &Device,
     decodes: bool,
@@ -68,7 +69,8 @@ fn keeps_decaying(machine: Machine) -> Result<()> {
     decay::<bf16>(&device, true, [1.0, 1e-5], 1500, Some(machine.seed)).context("tiny steps")
 }
 
-/// A sequence's stored bits are the same alone, in another place and slot, and as a checkpoint.
+/// A sequence's stored state has the same bits in a batch, alone in another slot, and as a
+/// checkpoint.
 fn any_batch<S: State>(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for (decodes, length) in [(false, 70), (true, 2)] {
@@ -87,7 +89,7 @@ fn any_batch<S: State>(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// With no tokens, and with a step of 0, the state is stored as it was.
+/// With no tokens, or with a step size of 0, the state is stored as it was.
 fn exact_values<S: State>(machine: Machine) -> Result<()> {
     let (device, mut rng) = (device(machine)?, fastrand::Rng::with_seed(machine.seed));
     let mut pool = Vec::from_iter(

@@ -1,4 +1,4 @@
-//! Sizes, lengths and options.
+//! Tests the scan and the decode step over many sizes, lengths and options.
 
 use std::collections::BTreeSet;
 
@@ -6,9 +6,10 @@ use anyhow::{Context, Result};
 use warpweld::{Device, Target, bf16, f16, internals};
 use warpweld_reference::sample;
 
-use super::call::{checked, checked_with};
-use super::case::{Case, Sequence};
-use super::{Half, State, device};
+use super::call::{Call, checked, checked_with};
+use super::case::{Case, Results, Sequence};
+use super::support::{Half, State, device};
+use super::tensor::Tensor;
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
@@ -44,7 +45,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// The models' sizes, and those sizes split 2, 4 and 8 ways. The simulator gets one group of two heads.
+/// The models' sizes, whole and under tensor parallelism of 2, 4 and 8. The simulator gets only one
+/// group of two heads.
 pub fn real_sizes(machine: Machine) -> BTreeSet<[usize; 4]> {
     let split = |[heads, channels, groups, state_size]: [usize; 4]| {
         [1, 2, 4, 8].map(|ways| {
@@ -120,11 +122,22 @@ fn real_models(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// The bits are the same with any number of stages, and with or without bulk copies. `sm_90` code
-/// adds in another order.
+/// Runs a case whose `x` or `B` has rows that are not aligned to 16 bytes. That keeps the whole call from
+/// using TMA, so the other tensors come by `cp.async`.
+fn without_tma(device: &Device, case: &Case, misalign_x: bool) -> Result<Results> {
+    let (stream, mut call) = (device.stream()?, Call::<bf16, f32>::new(device, case)?);
+    let (tensor, values) =
+        if misalign_x { (&mut call.x, &case.tokens.x) } else { (&mut call.b, &case.tokens.b) };
+    *tensor = Tensor::new(device, tensor.view()?.shape(), Skew { shift: 0, padding: 4 }, values)?;
+    call.launch(&stream)?;
+    call.results(&stream)
+}
+
+/// The bits are the same with any number of pipeline stages, and with or without TMA. The `sm_90`
+/// code adds in another order, so it is only checked against the reference.
 fn pipelines(machine: Machine) -> Result<()> {
     let device = device(machine)?;
-    let cramped = internals::tiny(&device);
+    let small_smem = internals::tiny(&device);
     for (state_size, gated) in [(64, true), (64, false), (128, false), (128, true), (256, true)] {
         let mut case = Case::new::<bf16>(
             machine.seed,
@@ -135,17 +148,19 @@ fn pipelines(machine: Machine) -> Result<()> {
         case.sequences[0].checkpoints = vec![[3 * 64, 1], [3 * 64 + 1, 2]];
         let case = case.with_slots(3);
         let usual = checked::<bf16, f32>(&device, &case)?;
-        checked::<bf16, f32>(&cramped, &case)?.same_as(&usual)?;
+        checked::<bf16, f32>(&small_smem, &case)?.same_as(&usual)?;
         if device.info().target == Target::Sm90a {
-            checked_with::<bf16, f32>(&device, &case, internals::never_in_bulk)?.same_as(&usual)?;
+            for misalign_x in [false, true] {
+                without_tma(&device, &case, misalign_x)?.same_as(&usual)?;
+            }
             checked::<bf16, f32>(&device.with_target(Target::Sm90)?, &case)?;
         }
     }
     Ok(())
 }
 
-/// Split in place, with checkpoints on and beside the segments' edges. Each sequence has the bits that it
-/// has alone.
+/// Long sequences are split and updated in place, with checkpoints on and beside the boundaries of
+/// their segments. A sequence must have the same bits in the batch as alone.
 fn long_sequences(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     let large = [[16, 64, 2, 128], [3, 80, 1, 256], [1, 8, 1, 8]]

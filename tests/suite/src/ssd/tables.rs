@@ -1,5 +1,5 @@
-//! Bad entries in the tables on the device give an error and NaN. The simulator and memcheck would see
-//! any stray access.
+//! Tests that bad entries in the device's tables give an error and NaN. The simulator and memcheck
+//! would report any access out of bounds.
 
 use std::ops::Range;
 
@@ -8,8 +8,8 @@ use warpweld::{Device, bf16};
 
 use super::call::{Call, Tables, checked};
 use super::case::{Case, Results, Sequence};
+use super::support::{device, reported};
 use super::tensor::Tensor;
-use super::{device, reported};
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test, refused};
 
@@ -33,19 +33,21 @@ enum Kernel {
     Conv,
 }
 
-/// Something wrong with three sequences, each of which is in the slot of its index.
+/// One bad entry in a batch of three sequences, each of which uses the slot of its own index.
 struct Flaw {
-    /// Changes the middle one.
+    /// The change that is made to the middle sequence.
     change: Box<dyn Fn(&mut Sequence)>,
+    /// The offsets to use in place of the true ones.
     offsets: Option<[i32; 4]>,
     /// The table and the value that the error names, and the sequences that it may name.
     named: (&'static str, i32, &'static [usize]),
+    /// The sequences whose outputs must be NaN.
     failed: Range<usize>,
-    /// The slots that must then hold NaN.
+    /// The slots that must hold NaN afterwards.
     lost: &'static [usize],
 }
 
-/// For sequences of 5, `length` and 3 tokens.
+/// Lists the flaws, for sequences of 5, `length` and 3 tokens.
 fn flaws(length: i32) -> Vec<Flaw> {
     let end = length + 8;
     let own = |change: Box<dyn Fn(&mut Sequence)>, table, value, lost| Flaw {
@@ -88,7 +90,7 @@ fn flaws(length: i32) -> Vec<Flaw> {
     ]
 }
 
-/// Runs a case, checks the error, and reads what is left. The convolution filters `x`.
+/// Runs a case, checks its error, and reads its results. The convolution takes `x` as its input.
 fn run(device: &Device, kernel: Kernel, case: &Case, flaw: &Flaw) -> Result<Results> {
     let (stream, (table, value, sequences)) = (device.stream()?, flaw.named);
     let spoil = |tables: &mut Tables| {
@@ -142,7 +144,7 @@ fn each_flaw(machine: Machine, kernel: Kernel, length: usize) -> Result<()> {
     Ok(())
 }
 
-/// What looks like a flaw, and is none.
+/// These tables look bad, but are legal.
 fn legal(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for decodes in [false, true] {
@@ -160,7 +162,8 @@ fn legal(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Each replay is judged by its own tables, and any handle of the context reports it.
+/// Each replay of a graph checks the tables as they are then. Every handle of the context reports
+/// the error.
 fn replay(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     let case = Case { decodes: true, ..Case::new::<bf16>(machine.seed, [2, 8, 1, 8], &[1; 200]) };
@@ -175,7 +178,7 @@ fn replay(machine: Machine) -> Result<()> {
         slots[170] = slot;
         call.tables.write.overwrite(&stream, &slots)?;
         call.pool.overwrite(&stream, &case.pool)?;
-        // SAFETY: its memory is still there.
+        // SAFETY: `call` still owns every buffer that the graph uses.
         unsafe { graph.launch(&stream) }?;
         if error.is_empty() {
             return case.check::<bf16, f32>(&call.results(&stream)?);

@@ -1,4 +1,4 @@
-//! Tensors that each end with their allocation, so that a stray access shows.
+//! Test tensors that end where their allocation ends, so that an access beyond them is caught.
 
 use anyhow::{Result, ensure};
 use bytemuck::Pod;
@@ -7,12 +7,12 @@ use warpweld_reference::Storage;
 
 use crate::harness::image::Skew;
 
-/// Fills the gaps. It is NaN in every float type.
+/// The value that fills the gaps. It is NaN in every float type.
 fn filler<E: Storage>() -> E {
     E::with_bits(u32::MAX)
 }
 
-/// Its first axis may be padded, and its start shifted.
+/// A tensor on the device. Its first axis may be padded, and its start may be shifted.
 pub struct Tensor<E: Pod, const N: usize> {
     buffer: Buffer<E>,
     shape: [usize; N],
@@ -43,7 +43,7 @@ impl<E: Pod, const N: usize> Tensor<E, N> {
 
     pub fn view_mut(&mut self) -> Result<ViewMut<'_, E, N>> {
         let (address, strides) = self.layout()?;
-        // SAFETY: as in `view`.
+        // SAFETY: the buffer has those elements, and the view borrows it exclusively.
         Ok(unsafe { ViewMut::from_raw_strided(address, self.shape, strides) })
     }
 
@@ -65,12 +65,12 @@ impl<E: Pod + Storage, const N: usize> Tensor<E, N> {
         Ok(Self { buffer: device.upload(&stored)?, shape, skew })
     }
 
-    /// All NaN.
+    /// A tensor whose elements are all NaN.
     pub fn blank(device: &Device, shape: [usize; N], skew: Skew) -> Result<Self> {
         Self::new(device, shape, skew, &vec![f32::NAN; shape.iter().product()])
     }
 
-    /// Its elements, if the gaps are as they were.
+    /// Reads the elements, and fails if anything was written to the gaps between them.
     pub fn read(&self, stream: &Stream) -> Result<Vec<f32>> {
         let (stored, row, mut values) = (self.buffer.read(stream)?, self.row(), Vec::new());
         let untouched = |gap: &[E]| gap.iter().all(|value| value.bits() == filler::<E>().bits());

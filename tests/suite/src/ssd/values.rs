@@ -1,4 +1,4 @@
-//! Extreme steps and decays.
+//! Tests of extreme step sizes and decays.
 
 use anyhow::{Context, Error, Result};
 use warpweld::{bf16, f16};
@@ -6,7 +6,7 @@ use warpweld_reference::{Storage, compare};
 
 use super::call::checked;
 use super::case::{Case, Sequence};
-use super::{device, tolerance};
+use super::support::{device, tolerance};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -18,7 +18,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// One head, with no `D` to hide behind, whose steps are `dt` itself.
+/// A case of one head whose step size is `dt` itself. It has no `D`, which could hide an error in
+/// the state's part of `y`.
 fn stepping(machine: Machine, tokens: usize, a: f32, dt: impl Fn(usize) -> f32) -> Case {
     let mut case = Case::new::<bf16>(machine.seed, [1, 64, 1, 64], &[tokens]);
     (case.layer.a, case.layer.dt_bias, case.layer.d, case.layer.softplus) =
@@ -28,7 +29,7 @@ fn stepping(machine: Machine, tokens: usize, a: f32, dt: impl Fn(usize) -> f32) 
     case
 }
 
-/// Holds each token by itself to the reference.
+/// Checks each token's outputs separately against the reference.
 fn every_row(case: &Case, y: &[f32]) -> Result<()> {
     let mut state: Vec<f64> = case.pool.iter().map(|&value| value.into()).collect();
     let expected = case.layer.recur(&case.tokens, 0..case.token_count(), 0, &mut state);
@@ -67,8 +68,9 @@ fn large_steps(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// With `A` = -inf a head forgets at every token, even where the step is 0. With -3e38 it does so
-/// wherever the step is not 0. Rows past the end of a chunk must not count as tokens.
+/// With `A` = -inf a head forgets its state at every token, even where the step size is 0. With `A`
+/// = -3e38 it forgets wherever the step size is not 0. Rows past the end of a chunk must not count
+/// as tokens.
 fn forgetting(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for (a, decodes) in [f32::NEG_INFINITY, -3e38].into_iter().flat_map(|a| [(a, false), (a, true)])
@@ -79,7 +81,7 @@ fn forgetting(machine: Machine) -> Result<()> {
         checked::<f16, f32>(&device, &case).with_context(about)?;
 
         let mut case = Case { decodes, ..stepping(machine, 70, a, |token| (token % 3) as f32) };
-        // Nothing of this may be left after the first token that forgets.
+        // No trace of this huge state may remain after the first token that forgets.
         case.pool.fill(2f32.powi(110));
         case.tokens.dt[0] = 1.0;
         every_row(&case, &checked::<bf16, f32>(&device, &case).with_context(about)?.y)?;

@@ -46,14 +46,17 @@ impl SequenceArgs<'_> {
                 return Err(Error::argument("sequences", problem));
             }
         };
+        let narrow_count = kernel_count("sequences", "sequences", count)?;
+        // The offsets give the count, so they are checked before the tables that must match it.
+        let offsets = contiguous(operands, "offsets", offsets, DType::I32, [count + 1])?;
         let (entries, [checkpoint_lengths, checkpoint_slots]) = match &self.checkpoints {
             Some(checkpoints) => checkpoints.check(operands, count)?,
             None => (0, [DevPtr::NULL; 2]),
         };
         let (slots, write_slots) = (self.slots.as_ref(), self.write_slots.as_ref());
         Ok(Sequences {
-            count: kernel_count("sequences", "sequences", count)?,
-            offsets: contiguous(operands, "offsets", offsets, DType::I32, [count + 1])?,
+            count: narrow_count,
+            offsets,
             read_slots: contiguous(operands, "slots", slots, DType::I32, [count])?,
             write_slots: contiguous(
                 operands,

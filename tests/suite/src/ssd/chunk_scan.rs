@@ -1,4 +1,4 @@
-//! The chunk scan alone.
+//! Tests of the chunk scan alone.
 
 use anyhow::{Context, Error, Result, ensure};
 use warpweld::{ChunkInputs, Device, NByP, bf16, f16};
@@ -8,8 +8,8 @@ use warpweld_reference::{compare, sample};
 use super::case::Case;
 use super::non_finite::agree;
 use super::shapes::{random_sizes, random_skew, real_sizes};
+use super::support::{Half, device, reported, tolerance};
 use super::tensor::Tensor;
-use super::{Half, device, reported, tolerance};
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
@@ -29,10 +29,10 @@ pub fn tests() -> Vec<Test> {
 struct Batch {
     case: Case,
     chunk: usize,
-    /// Each sequence's rows, unless the batch is packed.
+    /// The number of rows for each sequence, unless the batch is packed.
     padded: Option<usize>,
     lengths: Vec<usize>,
-    /// What the device is told in place of the true `last_token_ids`, and whose entry is bad.
+    /// Bad `last_token_ids` to use in place of the true ones, and the sequence whose entry is bad.
     told: Option<(Vec<i32>, usize)>,
 }
 
@@ -64,7 +64,8 @@ impl Batch {
         }
     }
 
-    /// All that must not be read is NaN: unused slots, rows past the end, and `CB` above its diagonal.
+    /// Runs the batch and checks it against the reference. Everything that must not be read is NaN:
+    /// unused slots, rows past a sequence's end, and `CB` above its diagonal.
     fn check<T: Half>(mut self, device: &Device) -> Result<()> {
         let (layer, chunk, tokens) = (self.case.layer.clone(), self.chunk, self.case.token_count());
         let (heads, groups, state) = (layer.heads, layer.groups, layer.channels * layer.state_size);
@@ -222,7 +223,7 @@ fn real_models(machine: Machine) -> Result<()> {
     })
 }
 
-/// One head and one chunk of 128 rows, with 16 state columns.
+/// A batch of one head with N = 16, in one chunk of 128 rows.
 fn lone_chunk<T: Half>(seed: u64, channels: usize) -> (Batch, Chunk) {
     let mut batch = Batch::new::<T>(seed, [1, channels, 1, 16], 128, &[120], true);
     let chunk = sample::chunk::<T>(seed, &batch.case.layer, 128);
@@ -237,7 +238,7 @@ impl Batch {
     }
 }
 
-/// `M` lies far outside the range of f16, and `y` inside it.
+/// `M` lies far outside the range of f16, but `y` lies inside it.
 fn range(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for (channels, [x, dc, cb]) in
@@ -276,7 +277,7 @@ fn non_finite<T: Half>(machine: Machine) -> Result<()> {
     batch.check_lone::<T>(&device, &chunk).context("A = -inf")
 }
 
-/// A bad length fails its sequence, and bad running totals fail all of them.
+/// A bad length makes its own sequence NaN. Bad ends in a packed batch make all sequences NaN.
 fn bad_lengths(machine: Machine) -> Result<()> {
     let device = device(machine)?;
     for (packed, told, sequence) in [

@@ -1,0 +1,210 @@
+//! Tests what only the untyped arguments can get wrong: the type and the number of axes of each tensor.
+
+use std::cell::{Cell, RefCell};
+
+use anyhow::{Context, Result, ensure};
+use warpweld::untyped::{
+    Checkpoints, ChunkScanArgs, ChunkTensors, Conv1dArgs, GatedNormArgs, ScanArgs, ScanMode,
+    SequenceArgs, SequenceBounds, StateArgs, prepare_mamba2,
+};
+use warpweld::{Buffer, DType, Device, Stream, TensorMut, TensorRef};
+
+use crate::harness::{Machine, Test, refused};
+
+const HALF: DType = DType::Bf16;
+
+pub fn tests() -> Vec<Test> {
+    vec![
+        Test::alone("ssd/untyped/types_and_axes", types_and_axes),
+        Test::alone("ssd/untyped/scratch_bytes", scratch_bytes),
+    ]
+}
+
+#[derive(Clone, Copy, Debug)]
+enum Mistake {
+    Type(DType),
+    ExtraAxis,
+    NoAxis,
+}
+
+/// Hands out separate tensors of zeros by name, and makes a mistake in one of them.
+struct Arena {
+    memory: Buffer<u8>,
+    used: Cell<usize>,
+    mistake: Option<(&'static str, Mistake)>,
+    /// The names that have been asked for.
+    names: RefCell<Vec<&'static str>>,
+}
+
+impl Arena {
+    fn new(device: &Device, mistake: Option<(&'static str, Mistake)>) -> Result<Self> {
+        let (used, names) = Default::default();
+        Ok(Self { memory: device.zeros(1 << 18)?, used, mistake, names })
+    }
+
+    /// Returns the address, type, shape and strides of a new tensor.
+    fn allocate(
+        &self,
+        name: &'static str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<(u64, DType, Vec<usize>, Vec<usize>)> {
+        self.names.borrow_mut().push(name);
+        let (dtype, shape) = match self.mistake.filter(|&(wrong, _)| wrong == name) {
+            Some((_, Mistake::Type(wrong))) => (wrong, shape.to_vec()),
+            Some((_, Mistake::ExtraAxis)) => (dtype, [shape, &[1]].concat()),
+            Some((_, Mistake::NoAxis)) => (dtype, Vec::new()),
+            None => (dtype, shape.to_vec()),
+        };
+        let strides = (0..shape.len()).map(|axis| shape[axis + 1..].iter().product()).collect();
+        let bytes = (dtype.bytes() * shape.iter().product::<usize>()).next_multiple_of(16);
+        let start = self.used.replace(self.used.get() + bytes);
+        let part = self.memory.view([self.memory.len()])?.narrow(0, start..start + bytes)?;
+        Ok((part.address(), dtype, shape, strides))
+    }
+
+    fn input(&self, name: &'static str, dtype: DType, shape: &[usize]) -> Result<TensorRef<'_>> {
+        let (address, dtype, shape, strides) = self.allocate(name, dtype, shape)?;
+        // SAFETY: no other tensor has these bytes, and dropping the arena waits for the device.
+        Ok(unsafe { TensorRef::from_raw(address, dtype, &shape, &strides) }?)
+    }
+
+    fn output(&self, name: &'static str, dtype: DType, shape: &[usize]) -> Result<TensorMut<'_>> {
+        let (address, dtype, shape, strides) = self.allocate(name, dtype, shape)?;
+        // SAFETY: no other tensor has these bytes, and dropping the arena waits for the device.
+        Ok(unsafe { TensorMut::from_raw(address, dtype, &shape, &strides) }?)
+    }
+
+    /// One empty sequence, with every table.
+    fn sequences(&self) -> Result<SequenceArgs<'_>> {
+        let offsets = self.input("offsets", DType::I32, &[2])?;
+        let mut sequences = SequenceArgs::new(SequenceBounds::Offsets(offsets));
+        sequences.slots = Some(self.input("slots", DType::I32, &[1])?);
+        sequences.write_slots = Some(self.input("write_slots", DType::I32, &[1])?);
+        sequences.resumed = Some(self.input("resumed", DType::U8, &[1])?);
+        sequences.checkpoints = Some(Checkpoints {
+            lengths: self.input("checkpoint lengths", DType::I32, &[1, 1])?,
+            slots: self.input("checkpoint slots", DType::I32, &[1, 1])?,
+        });
+        Ok(sequences)
+    }
+
+    /// A separate tensor for each role.
+    fn states(&self, dtype: DType, shape: &[usize]) -> Result<StateArgs<'_>> {
+        let mut states = StateArgs::default();
+        states.initial_states = Some(self.input("initial_states", dtype, shape)?);
+        states.last_states = Some(self.output("last_states", dtype, shape)?);
+        states.checkpoint_states = Some(self.output("checkpoint_states", dtype, shape)?);
+        Ok(states)
+    }
+
+    /// A scan of `tokens` with no optional operand.
+    fn bare_scan(&self, tokens: usize) -> Result<ScanArgs<'_>> {
+        let [x, b, c] = ["x", "b", "c"].map(|name| self.input(name, HALF, &[tokens, 1, 8]));
+        let (dt, a) = (self.input("dt", HALF, &[tokens, 1])?, self.input("a", DType::F32, &[1])?);
+        Ok(ScanArgs::new(x?, dt, a, b?, c?, self.output("y", HALF, &[tokens, 1, 8])?))
+    }
+}
+
+fn scan(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
+    let mut args = arena.bare_scan(2)?;
+    args.sequences = arena.sequences()?;
+    args.states = arena.states(DType::F32, &[1, 1, 8, 8])?;
+    args.dt_bias = Some(arena.input("dt_bias", DType::F32, &[1])?);
+    args.d = Some(arena.input("d", DType::F32, &[1])?);
+    args.z = Some(arena.input("z", HALF, &[2, 1, 8])?);
+    args.scratch = Some(arena.output("scratch", DType::U8, &[16])?);
+    Ok(args.launch(device, stream)?)
+}
+
+fn decode_step(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
+    let mut args = arena.bare_scan(1)?;
+    args.mode = ScanMode::Decode;
+    args.d = Some(arena.input("d", DType::F32, &[1, 8])?);
+    args.states.state_pool = Some(arena.output("state_pool", DType::F32, &[1, 1, 8, 8])?);
+    Ok(args.launch(device, stream)?)
+}
+
+fn chunk_scan(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
+    let [x, c, z] = ["x", "c", "z"].map(|name| arena.input(name, HALF, &[2, 1, 8]));
+    let chunks = ChunkTensors {
+        os: arena.input("os", HALF, &[1, 1, 8, 8])?,
+        dc: arena.input("dc", DType::F32, &[1, 1, 128])?,
+        da: arena.input("da", DType::F32, &[1, 1, 128])?,
+        cb: arena.input("cb", HALF, &[1, 1, 128, 128])?,
+    };
+    let lengths = arena.input("last_token_ids", DType::I32, &[1])?;
+    let mut args =
+        ChunkScanArgs::new(x?, c?, chunks, lengths, arena.output("y", HALF, &[2, 1, 8])?);
+    args.d = Some(arena.input("d", DType::F32, &[1])?);
+    args.z = Some(z?);
+    Ok(args.launch(device, stream)?)
+}
+
+fn conv(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
+    let (input, weight) =
+        (arena.input("input", HALF, &[2, 8])?, arena.input("weight", HALF, &[8, 4])?);
+    let mut args = Conv1dArgs::new(input, weight, arena.output("output", HALF, &[2, 8])?);
+    args.bias = Some(arena.input("bias", HALF, &[8])?);
+    args.sequences = arena.sequences()?;
+    args.states = arena.states(HALF, &[1, 8, 3])?;
+    Ok(args.launch(device, stream)?)
+}
+
+fn gated_norm(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
+    let [input, z] = ["input", "z"].map(|name| arena.input(name, HALF, &[2, 8]));
+    let mut args = GatedNormArgs::new(input?, z?);
+    args.gamma = Some(arena.input("gamma", HALF, &[8])?);
+    args.output = Some(arena.output("output", HALF, &[2, 8])?);
+    args.give_sums = Some(arena.output("give_sums", DType::F32, &[2, 1])?);
+    args.take_sums = Some((arena.input("take_sums", DType::F32, &[2, 1])?, 8));
+    Ok(args.launch(device, stream)?)
+}
+
+/// Each call runs as it is written. With any one mistake in any one tensor, it is refused by name.
+fn types_and_axes(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let stream = device.stream()?;
+    // No operand may have either type, though each has the size of some operand's.
+    let mistakes =
+        [Mistake::Type(DType::I8), Mistake::Type(DType::U32), Mistake::ExtraAxis, Mistake::NoAxis];
+    for (index, call) in [scan, decode_step, chunk_scan, conv, gated_norm].into_iter().enumerate() {
+        let correct = Arena::new(&device, None)?;
+        call(&correct, &device, &stream).with_context(|| format!("call {index}"))?;
+        stream.synchronize()?;
+        for name in correct.names.take() {
+            for mistake in mistakes {
+                let outcome = call(&Arena::new(&device, Some((name, mistake)))?, &device, &stream);
+                refused(outcome, &[&format!("`{name}`")])
+                    .with_context(|| format!("call {index}, {mistake:?} in `{name}`"))?;
+            }
+        }
+    }
+    // The other 16-bit float passes a check of the element's size, but not of its type.
+    let mixed = Arena::new(&device, Some(("b", Mistake::Type(DType::F16))))?;
+    refused(scan(&mixed, &device, &stream), &["`b`", "has type f16", "bf16"])?;
+    let wide = Arena::new(&device, Some(("x", Mistake::Type(DType::F32))))?;
+    refused(scan(&wide, &device, &stream), &["`x`", "f32", "f16 or bf16"])?;
+    refused(prepare_mamba2(&device, DType::F32, 128), &["`dtype`", "f16 or bf16"])?;
+    Ok(prepare_mamba2(&device, HALF, 128)?)
+}
+
+/// The size that a call reports is just what its launch insists on.
+fn scratch_bytes(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let (stream, arena) = (device.stream()?, Arena::new(&device, None)?);
+    let mut args = arena.bare_scan(2048)?;
+    let bytes = args.scratch_bytes()?;
+    ensure!(bytes > 0 && bytes <= device.scan_scratch_bytes(1, 2048, [1, 8, 8])?, "it is {bytes}");
+    args.scratch = Some(arena.output("scratch", DType::U8, &[bytes - 1])?);
+    refused(args.launch(&device, &stream), &["`scratch`", &format!("needs {bytes}")])?;
+    args.scratch = Some(arena.output("scratch", DType::U8, &[bytes])?);
+    args.launch(&device, &stream)?;
+    stream.synchronize()?;
+
+    args.split = false;
+    ensure!(args.scratch_bytes()? == 0, "a scan that is not split asks for scratch");
+    (args.split, args.mode) = (true, ScanMode::Decode);
+    ensure!(args.scratch_bytes()? == 0, "a decode step asks for scratch");
+    Ok(())
+}
