@@ -1,35 +1,35 @@
-//! What an access to device memory is, in the terms of PTX's memory model.
+//! Accesses to global memory and fences, in the terms of PTX's memory model.
 
 use std::fmt;
 
-/// What an access orders.
+/// The memory order of an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Order {
-    /// An ordinary access, which may race with nothing. All the others are *strong*.
+    /// A plain access, which must not race with any other. Every other order is *strong*.
     Weak,
-    /// Orders nothing by itself.
+    /// A strong access that orders nothing by itself.
     Relaxed,
-    /// What follows it comes after the release that it reads.
+    /// The thread's later accesses are ordered after the release that this access reads.
     Acquire,
-    /// What precedes it comes before an acquire that reads it.
+    /// The thread's earlier accesses are ordered before an acquire that reads this access.
     Release,
-    /// Both, for an update.
+    /// Both an acquire and a release, for an atomic update.
     AcqRel,
 }
 
-/// The threads towards which a strong access or a fence has its effect.
+/// The set of threads with which a strong access or a fence can synchronize.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Scope {
-    /// Those of the same GPU.
+    /// The threads of the same GPU: `.gpu`.
     Gpu,
-    /// All.
+    /// The threads of all GPUs and the host: `.sys`.
     System,
 }
 
 /// An access's order and scope. A weak access's scope means nothing.
 pub type Semantics = (Order, Scope);
 
-/// What an access does.
+/// The kind of instruction that makes an access.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Kind {
@@ -71,21 +71,21 @@ impl fmt::Display for Kind {
     }
 }
 
-/// One instruction's access to device memory.
+/// One instruction's access to global memory.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Access {
-    /// What it does.
+    /// The kind of instruction.
     pub kind: Kind,
-    /// Its first byte.
+    /// The address of the first byte.
     pub address: u64,
-    /// Its size: 1, 2, 4, 8 or 16.
+    /// The size in bytes: 1, 2, 4, 8 or 16.
     pub bytes: usize,
-    /// What a store writes, in the low bytes. It is 0 for the other kinds.
+    /// The value that a store writes, in the low bytes. It is 0 for the other kinds.
     pub value: u128,
-    /// What it orders.
+    /// The memory order.
     pub order: Order,
-    /// Towards whom.
+    /// The scope of that order.
     pub scope: Scope,
 }
 

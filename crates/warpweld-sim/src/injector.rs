@@ -9,20 +9,20 @@ use crate::access::{Access, Fence};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub struct Origin {
-    /// The name of its launch.
+    /// The kernel's name.
     pub kernel: &'static str,
-    /// Its GPU, counted in the order in which they were added to the machine.
+    /// The GPU's index, in the order in which GPUs were added to the machine.
     pub gpu: usize,
-    /// Its block's index in the grid.
+    /// The block's index in the grid.
     pub block: u32,
-    /// Its index in its block.
+    /// The thread's index in its block.
     pub thread: u32,
 }
 
-/// What a thread is about to do.
+/// The instruction that a thread is about to execute.
 #[derive(Debug)]
 pub enum Step<'a> {
-    /// An access to device memory. Changes to its order, scope and address take effect.
+    /// An access to global memory. Changes to its order, scope and address take effect.
     Access(&'a mut Access),
     /// A fence. It may be replaced by another, or dropped by leaving `None`.
     Fence(&'a mut Option<Fence>),
@@ -30,12 +30,14 @@ pub enum Step<'a> {
 
 type Hook = dyn Fn(Origin, Step<'_>) + Send + Sync;
 
-/// Sees every step before it happens, and may change it. See [`Config`](crate::Config).
+/// A hook that sees every [`Step`] before it happens, and may change it. It is installed through
+/// [`Config`](crate::Config).
 #[derive(Clone)]
 pub struct FaultInjector(pub(crate) Arc<Hook>);
 
 impl FaultInjector {
-    /// `hook` runs on the machine's own thread, and must not call into the simulator.
+    /// Wraps `hook`, which runs on the machine's worker thread and must not call into the
+    /// simulator.
     pub fn new(hook: impl Fn(Origin, Step<'_>) + Send + Sync + 'static) -> Self {
         Self(Arc::new(hook))
     }

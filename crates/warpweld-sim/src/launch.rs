@@ -1,4 +1,4 @@
-//! What a machine is built like, what it runs and what it counts.
+//! The configuration of a machine, and that of a launch.
 
 use std::sync::Arc;
 use std::time::Duration;
@@ -9,26 +9,27 @@ pub(crate) const WARP_SIZE: u32 = 32;
 const MAX_BLOCK: u32 = 1024;
 const MAX_CLUSTER: u32 = 8;
 
-/// The shape of a machine's GPUs, and its schedule.
+/// The size of a machine's GPUs, and how the machine schedules and checks its kernels.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
 pub struct Config {
-    /// Decides every choice of the scheduler.
+    /// The seed of every random choice that the scheduler makes.
     pub seed: u64,
-    /// Multiprocessors per GPU.
+    /// The number of SMs in each GPU.
     pub multiprocessors: u32,
-    /// Threads that a multiprocessor holds at once. Other blocks wait for room.
+    /// The number of threads that can be resident on an SM. Further blocks wait until others have
+    /// exited.
     pub threads_per_multiprocessor: u32,
     /// How long every thread may poll in vain before that is reported as a deadlock.
     pub patience: Duration,
-    /// How long queued work lies before it starts with nobody waiting for it. Work that is all
-    /// queued within this time runs the same way for the same seed.
+    /// How long queued work is left before it starts, if the host does not wait for it. Work that
+    /// is all queued within this time has the same schedule for the same seed.
     pub start_delay: Duration,
-    /// Whether two accesses to device memory that PTX's memory model leaves unordered are a fault.
-    /// Memory that another process shares is not checked. Turn it off where a wait is meant to
-    /// expire, because what follows that is not ordered.
+    /// Whether to report accesses to global memory that PTX's memory model leaves unordered. Memory
+    /// that another process shares is not checked. Turn this off where a wait is meant to time out,
+    /// because nothing orders what follows a timeout.
     pub checks_races: bool,
-    /// Sees each access to device memory and each fence first, and may change it.
+    /// A hook that sees each access to global memory and each fence first, and may change it.
     pub injector: Option<FaultInjector>,
 }
 
@@ -58,26 +59,27 @@ impl Config {
 pub struct Launch {
     /// The kernel's name, for reports.
     pub name: &'static str,
-    /// What every thread runs.
+    /// The function that every thread runs.
     pub body: Arc<dyn Fn() + Send + Sync>,
     /// The architecture that the kernel believes it was compiled for: 80 for `sm_80`.
     pub sm: u32,
-    /// Whether that is the variant for one chip alone, such as `sm_90a`.
+    /// Whether the target is architecture-specific, as `sm_90a` is.
     pub specific: bool,
-    /// Blocks in the grid.
+    /// The number of blocks in the grid.
     pub blocks: u32,
-    /// Threads in a block: whole warps.
+    /// The number of threads in a block, which is a multiple of 32.
     pub threads: u32,
-    /// Blocks in a cluster.
+    /// The number of blocks in a cluster.
     pub cluster: u32,
-    /// Shared memory per block.
+    /// The bytes of shared memory for each block.
     pub shared_bytes: u32,
-    /// Whether it may start once the kernel before it has released its dependents.
+    /// Whether the launch uses PDL, so that it may start once the previous kernel has released its
+    /// dependents.
     pub dependent: bool,
 }
 
 impl Launch {
-    /// An `sm_90` launch with no clusters, shared memory or early start.
+    /// Describes an `sm_90` launch with no clusters, no shared memory and no PDL.
     pub fn new(
         name: &'static str,
         blocks: u32,
@@ -102,7 +104,7 @@ impl Launch {
         self.threads * self.cluster
     }
 
-    /// Why a GPU of this shape would refuse the launch, if it would.
+    /// Says why a GPU of this size would refuse the launch, if it would.
     pub(crate) fn why_invalid(&self, config: &Config) -> Option<String> {
         let Self { name, blocks, threads, cluster, sm, .. } = *self;
         let reason = if !(1..=MAX_BLOCK).contains(&threads) || threads % WARP_SIZE != 0 {

@@ -12,13 +12,14 @@ use crate::race::host::HostOrder;
 use crate::race::log::RaceLog;
 use crate::traffic::Traffic;
 
-/// Set when a stream reaches an event: the time, and all that is ordered before the event.
+/// Set when a stream reaches an event. It holds the time, and the clock of all work before the
+/// event.
 pub(crate) type EventRecord = Arc<OnceLock<(Instant, Clock)>>;
 
 pub(crate) enum Command {
-    /// With what the host was ordered after when it queued this.
+    /// A launch, and the host's clock at the time that it was queued.
     Run(Launch, Arc<Clock>),
-    /// Likewise.
+    /// An event to record, and the host's clock at the time that it was queued.
     Record(EventRecord, Arc<Clock>),
     Wait(EventRecord),
 }
@@ -26,7 +27,7 @@ pub(crate) enum Command {
 pub(crate) struct Queue {
     pub(crate) gpu: usize,
     pub(crate) commands: VecDeque<Command>,
-    /// Commands that are queued or running. A stream with none has no queue.
+    /// The number of commands that are queued or running. A stream with none has no queue.
     pub(crate) unfinished: usize,
 }
 
@@ -39,7 +40,7 @@ pub(crate) struct SharedState {
     pub(crate) host: HostOrder,
     pub(crate) fault: Option<Fault>,
     pub(crate) races: RaceLog,
-    /// Whether somebody waits for queued work, which starts it at once.
+    /// Whether a host thread is waiting for queued work, which then starts without the start delay.
     pub(crate) awaited: bool,
     pub(crate) closed: bool,
     /// Whether a multicast view has ever been made.
@@ -54,6 +55,7 @@ impl SharedState {
     }
 }
 
+/// All that the worker thread needs of a machine.
 pub(crate) struct MachineCore {
     pub(crate) config: Config,
     pub(crate) state: Mutex<SharedState>,

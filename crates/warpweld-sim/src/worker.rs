@@ -1,4 +1,4 @@
-//! The operating-system thread that runs a machine's kernels.
+//! The OS thread that runs a machine's kernels.
 
 use std::panic::{AssertUnwindSafe, catch_unwind};
 use std::sync::PoisonError;
@@ -10,7 +10,8 @@ use crate::fault::{Fault, Severity};
 use crate::queue::{MachineCore, SharedState};
 use crate::util::lock::lock;
 
-/// The most steps in a row for one cluster. Long bursts let one rank get far ahead of another.
+/// The most coroutine switches in a row within one cluster. Long bursts let one rank get far ahead
+/// of another.
 const LONGEST_BURST: u32 = 4096;
 /// The deadlock timeout while a race is unreported. The race may have lost the value that the threads poll for,
 /// and then no wait would end to return it. Ranks that are out of step withdraw their race within this time,
@@ -18,7 +19,7 @@ const LONGEST_BURST: u32 = 4096;
 const TIMEOUT_AFTER_RACE: Duration = Duration::from_secs(1);
 const NAP: Duration = Duration::from_micros(200);
 
-/// The whole life of a machine's thread.
+/// Runs the machine's kernels until the machine is dropped or stops.
 pub(crate) fn run(core: &MachineCore) {
     current::install(|| serve(core));
 }
@@ -53,7 +54,7 @@ fn stop(core: &MachineCore, mut report: String) {
     core.work_done.notify_all();
 }
 
-/// Returns false when the machine is gone.
+/// Sleeps until queued work should start. Returns false if the machine has been dropped.
 fn await_work(core: &MachineCore) -> bool {
     let empty = |state: &mut SharedState| state.queues.is_empty() && !state.closed;
     let unwanted = |state: &mut SharedState| !state.awaited && !state.closed;
@@ -63,7 +64,7 @@ fn await_work(core: &MachineCore) -> bool {
     !waited.unwrap_or_else(PoisonError::into_inner).0.closed
 }
 
-/// Runs until nothing is queued, or until a fault.
+/// Runs kernels until nothing is queued, or until a sticky fault.
 fn drain(core: &MachineCore) -> Result<(), String> {
     let mut stall = Stall { since: Instant::now(), charged: Duration::ZERO, changes: None };
     loop {
@@ -106,12 +107,13 @@ fn run_burst(cluster: usize) {
     with_scheduler(|scheduler| scheduler.retire_if_finished(cluster));
 }
 
-/// A stretch of time in which threads polled and nothing else happened.
+/// A period in which threads only polled, and nothing else happened.
 struct Stall {
     since: Instant,
-    /// How much of it the device clock already shows.
+    /// The part of the period that has been added to the device clock.
     charged: Duration,
-    /// The scheduler's count of changes, for as long as the stall lasts.
+    /// The value of `Scheduler::changes` after the last tick. Any other value means that the stall
+    /// has ended.
     changes: Option<u64>,
 }
 
@@ -128,7 +130,8 @@ impl Stall {
         std::thread::sleep(NAP);
         let elapsed = self.since.elapsed();
         scheduler.clock += elapsed - std::mem::replace(&mut self.charged, elapsed);
-        // The clock moved, and another process may have written.
+        // Threads should poll again, because the clock has moved and another process may have
+        // written.
         scheduler.changes += 1;
         self.changes = Some(scheduler.changes);
     }

@@ -1,4 +1,4 @@
-//! The simulator against small kernels whose behaviour is known, faulty ones above all.
+//! Runs small kernels whose behaviour is known on the simulator, above all faulty ones.
 
 use std::time::Duration;
 
@@ -9,7 +9,7 @@ const STRONG: Semantics = (Order::Relaxed, Scope::System);
 fn machine(seed: u64) -> Machine {
     let mut config = Config::default();
     config.seed = seed;
-    // These kernels let whole warps store to one word.
+    // These kernels let whole warps store to one word, which is a race.
     config.checks_races = false;
     config.patience = Duration::from_millis(50);
     config.start_delay = Duration::from_secs(3600);
@@ -22,7 +22,7 @@ fn words(gpu: &Gpu, memory: &Allocation, count: usize) -> Vec<u32> {
     bytes.as_chunks().0.iter().map(|&word| u32::from_le_bytes(word)).collect()
 }
 
-/// The report of a kernel that is given 64 bytes of memory and must fault.
+/// Runs a kernel on 64 bytes of memory, checks that its fault is sticky, and returns the report.
 fn fault_of(blocks: u32, threads: u32, body: impl Fn(u64) + Send + Sync + 'static) -> String {
     let gpu = machine(7).add_gpu();
     let (memory, stream) = (gpu.allocate(64).unwrap(), gpu.stream());
@@ -94,7 +94,10 @@ fn deadlocks_say_who_waits_for_what() {
     assert_mentions(&barrier, &["deadlock", "40 threads (first: 0) wait at the block barrier"]);
     assert_mentions(&barrier, &["24 threads (first: 40) have exited"]);
     let too_large = fault_of(5, 1024, await_nonzero);
-    assert_mentions(&too_large, &["1024 threads (first: 0) poll 0x", "1 blocks have no room"]);
+    assert_mentions(
+        &too_large,
+        &["1024 threads (first: 0) poll 0x", "1 blocks cannot become resident"],
+    );
 }
 
 #[test]
@@ -125,7 +128,7 @@ fn a_dependent_kernel_starts_early_and_its_wait_holds_it_back() {
     let (started, produced, consumed) =
         (memory.address(), memory.address() + 4, memory.address() + 8);
     let producer = move || {
-        // One thread speaks for its block.
+        // One thread's call counts for its whole block.
         if thread::position().thread == 0 {
             thread::release_dependents();
         }

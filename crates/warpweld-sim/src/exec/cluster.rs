@@ -1,4 +1,4 @@
-//! A resident cluster: its threads, its blocks' shared memory and the places where threads meet.
+//! A resident cluster: its threads, its blocks' shared memory, and its barriers.
 
 use std::collections::BTreeMap;
 use std::fmt::Write;
@@ -34,26 +34,27 @@ pub(crate) enum Status {
 }
 
 pub(crate) struct Thread {
-    /// Absent while the thread runs.
+    /// The thread's coroutine. The worker takes it out while the thread runs.
     pub(crate) body: Option<Body>,
     pub(crate) yielder: *const Yielder<(), ()>,
     pub(crate) status: Status,
     pub(crate) trips: RoundTrips,
     pub(crate) thread_clock: ThreadClock,
-    /// The machine's count of changes when this thread last began to look at memory.
+    /// The value of `Scheduler::changes` when this thread began its latest poll.
     pub(crate) changes_seen: u64,
     pub(crate) last_load: Option<u64>,
     pub(crate) cluster_arrivals: u32,
 }
 
-/// The most that a lane brings to a warp instruction: the operands of an `mma`.
+/// The words that one lane passes to a warp instruction. An `mma` has the most operands, six.
 pub type LaneWords = [u32; 6];
 
-/// A meeting of consecutive threads, to which each brings a word or several.
+/// A barrier for consecutive threads, at which each thread passes a value to all the others.
 pub(crate) struct Rendezvous<W = u32> {
     arrived: usize,
     incoming: Vec<W>,
-    /// The words of the last complete meeting. They stand until all its threads arrive again.
+    /// The values of the last completed round. They stay valid until all threads have arrived
+    /// again.
     pub(crate) values: Vec<W>,
 }
 
@@ -86,12 +87,12 @@ pub(crate) struct Cluster {
     pub(crate) stream: u64,
     pub(crate) grid: u32,
     pub(crate) gpu: usize,
-    /// Its position among the grid's clusters.
+    /// The cluster's index in its grid.
     pub(crate) index: u32,
     pub(crate) threads: Vec<Thread>,
     pub(crate) warps: Vec<Rendezvous<LaneWords>>,
     pub(crate) blocks: Vec<Block>,
-    /// Arrivals at the cluster barrier, over all its phases.
+    /// The number of arrivals at the cluster barrier, over all its phases.
     pub(crate) arrivals: u64,
     pub(crate) barrier: ClusterBarrier,
     pub(crate) ready: ReadyQueue,
@@ -141,7 +142,7 @@ impl Cluster {
         })
     }
 
-    /// A thread's block within the cluster, and its index within that block.
+    /// Splits a thread's index in the cluster into its block's index and its index in that block.
     pub(crate) fn block_and_thread(&self, thread: usize) -> (usize, usize) {
         let threads = self.launch.threads as usize;
         (thread / threads, thread % threads)
@@ -151,7 +152,8 @@ impl Cluster {
         self.blocks.iter().all(|block| block.live_threads == 0)
     }
 
-    /// Readies those of `threads` that wait for `what`. All of them now depend on each other.
+    /// Wakes those of `threads` whose status is `what`. All of `threads` have now waited for each
+    /// other, so they share their round-trip counts.
     pub(crate) fn release(&mut self, threads: std::ops::Range<usize>, what: Status) {
         let trips = self.threads[threads.clone()].iter().map(|thread| thread.trips);
         let trips = trips.fold(RoundTrips::default(), RoundTrips::joined);
@@ -176,7 +178,7 @@ impl Cluster {
         format!("`{}` on GPU {}, block {index}", self.launch.name, self.gpu)
     }
 
-    /// One line for each block that is still there, saying what its threads wait for.
+    /// Describes what the threads wait for, in one line for each block that has not exited.
     pub(crate) fn describe_waits(&self) -> impl Iterator<Item = String> {
         let blocks = self.threads.chunks(self.launch.threads as usize).enumerate();
         blocks.filter(|&(block, _)| self.blocks[block].live_threads > 0).map(|(block, threads)| {
@@ -191,7 +193,7 @@ impl Cluster {
                     (Status::AtBlockBarrier, _) => "wait at the block barrier".into(),
                     (Status::AtWarpInstruction, _) => "wait for the rest of their warp".into(),
                     (Status::AtClusterBarrier, _) => "wait at the cluster barrier".into(),
-                    (Status::AwaitsPredecessor, _) => "wait for the kernel before".into(),
+                    (Status::AwaitsPredecessor, _) => "wait for the previous kernel".into(),
                     (Status::Polls, Some(address)) => format!("poll {address:#x}"),
                     (Status::Polls, None) => "poll shared memory or the clock".into(),
                     (Status::Exited, _) => "have exited".into(),
@@ -207,8 +209,9 @@ impl Drop for Cluster {
     fn drop(&mut self) {
         let bodies = self.threads.iter_mut().filter_map(|thread| thread.body.take());
         stack::give_back(bodies.map(|mut body| {
-            // SAFETY: only a fault leaves a thread unfinished. Its stack holds a kernel's plain
-            // values and one `Arc`, which leaks; nothing refers into it.
+            // SAFETY: a thread is unfinished only if the machine has stopped or been dropped. Its
+            // stack holds a kernel's plain values and one `Arc`, which leaks. Nothing refers into
+            // the stack.
             unsafe { body.force_reset() };
             body.into_stack()
         }));

@@ -10,7 +10,8 @@ use super::scheduler::Scheduler;
 use crate::traffic::RoundTrips;
 
 thread_local! {
-    /// A plain pointer needs no lazy set-up, which every instruction would pay for.
+    /// This is a plain pointer because that needs no lazy initialisation, which every instruction
+    /// would pay for.
     static SCHEDULER: Cell<*const RefCell<Scheduler>> = const { Cell::new(std::ptr::null()) };
 }
 
@@ -22,14 +23,16 @@ pub(crate) fn install(work: impl FnOnce()) {
     SCHEDULER.set(std::ptr::null());
 }
 
-/// Lends the scheduler. No loan lasts across a switch of coroutines.
+/// Lends the scheduler to `action`, which must not switch coroutines.
 #[inline(always)]
 pub(crate) fn with_scheduler<R>(action: impl FnOnce(&mut Scheduler) -> R) -> R {
-    // SAFETY: it is null, or `run` has set it on this thread and has not returned.
+    // SAFETY: the pointer is null, or `install` has set it on this thread and still owns the
+    // scheduler.
     let scheduler = unsafe { SCHEDULER.get().as_ref() };
     action(&mut scheduler.expect("device code runs inside a kernel").borrow_mut())
 }
 
+/// Starts a GPU thread on its own stack.
 pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>) {
     with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
@@ -40,6 +43,8 @@ pub(crate) fn enter(yielder: &Yielder<(), ()>, body: Arc<dyn Fn() + Send + Sync>
     body();
 }
 
+/// Lends the scheduler to `action`, with the indices of the running cluster and of the running
+/// thread within that cluster.
 #[inline(always)]
 pub(crate) fn with_current<R>(action: impl FnOnce(&mut Scheduler, usize, usize) -> R) -> R {
     with_scheduler(|scheduler| {
@@ -48,7 +53,7 @@ pub(crate) fn with_current<R>(action: impl FnOnce(&mut Scheduler, usize, usize) 
     })
 }
 
-/// Hands control to the scheduler. The caller has arranged to be made ready again.
+/// Hands control to the scheduler. The caller must have arranged for the thread to be woken.
 pub(crate) fn suspend() {
     let yielder =
         with_current(|scheduler, index, thread| scheduler.clusters[index].threads[thread].yielder);
@@ -56,7 +61,7 @@ pub(crate) fn suspend() {
     unsafe { &*yielder }.suspend(());
 }
 
-/// Lets other threads run first, once in so many calls.
+/// Lets other threads run first, with a probability of one in `once_in`.
 #[inline]
 pub(crate) fn maybe_yield(once_in: u8) {
     let yields = with_current(|scheduler, index, thread| {
@@ -71,6 +76,7 @@ pub(crate) fn maybe_yield(once_in: u8) {
     }
 }
 
+/// Suspends the thread until something has changed that could end its wait.
 pub(crate) fn park(status: Status) {
     with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];

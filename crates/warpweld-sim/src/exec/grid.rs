@@ -1,4 +1,4 @@
-//! A kernel that has started.
+//! A launch that has started, and how far its blocks have come.
 
 use crate::launch::Launch;
 use crate::race::boundaries::Boundaries;
@@ -8,12 +8,14 @@ pub(crate) struct Grid {
     pub(crate) stream: u64,
     pub(crate) gpu: usize,
     pub(crate) boundaries: Boundaries,
-    /// Clusters that wait for room, in the order in which they will get it, last first.
+    /// The clusters that are not resident yet. The last one is dispatched first.
     pub(crate) undispatched: Vec<u32>,
     pub(crate) unfinished_clusters: u32,
-    /// Blocks that have neither released the kernel's dependents nor exited.
+    /// The number of blocks that have neither executed `griddepcontrol.launch_dependents` nor
+    /// exited.
     pub(crate) unreleased_blocks: u32,
-    /// The longest chain of its threads so far. Its other threads do not follow on from that.
+    /// The most round trips behind any thread that has exited. They count for the GPU only when the
+    /// grid ends, because the grid's other threads have not waited for them.
     pub(crate) round_trips: u32,
 }
 

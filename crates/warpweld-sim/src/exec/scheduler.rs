@@ -16,7 +16,7 @@ use crate::traffic::Traffic;
 /// How many blocks a deadlock report describes.
 const REPORTED_BLOCKS: usize = 24;
 
-/// Per stream, the grids that have started, oldest first.
+/// For each stream, the grids that have started, oldest first.
 type Running = BTreeMap<u64, VecDeque<Grid>>;
 
 #[derive(Default)]
@@ -28,11 +28,12 @@ pub(crate) struct Scheduler {
     running: Running,
     pub(crate) races: Checker,
     pub(crate) clusters: Vec<Cluster>,
-    /// The running thread: its cluster's position in `clusters`, and its own in that cluster.
+    /// The running thread, as its cluster's index in `clusters` and its own index in that cluster.
     pub(crate) current: Option<(usize, usize)>,
-    /// Counts everything that could end a poll.
+    /// Counts every event that could end a poll: a store, a finished command or cluster, or a clock
+    /// tick.
     pub(crate) changes: u64,
-    /// The device clock. It only runs while no thread can, so a slow CPU expires no deadline.
+    /// The device clock. It advances only while no thread can run, so a slow CPU causes no timeout.
     pub(crate) clock: Duration,
     pub(crate) fault: Option<String>,
 }
@@ -42,7 +43,8 @@ impl Scheduler {
         self.running.is_empty()
     }
 
-    /// Retires finished work and starts what may follow. Returns whether any command finished.
+    /// Trades news with the host: retires finished commands and starts those that may follow.
+    /// Returns whether any command finished.
     pub(crate) fn exchange(&mut self, state: &mut SharedState) -> bool {
         self.races.check_host_copies(&mut state.host, self.config.checks_races);
         self.publish_races(&mut state.races);
@@ -116,7 +118,7 @@ impl Scheduler {
         any_finished
     }
 
-    /// Makes waiting clusters resident while their GPU has room.
+    /// Makes waiting clusters resident, for as long as their GPU has threads to spare.
     pub(crate) fn dispatch(&mut self, enter: Enter) {
         let mut free_threads = vec![self.config.resident_threads(); self.traffic.len()];
         for cluster in &self.clusters {
@@ -137,14 +139,15 @@ impl Scheduler {
         }
     }
 
-    /// Picks a cluster that can run, and readies its polling threads if they may see news.
+    /// Picks a cluster that can run. Its polling threads are woken if something has changed since
+    /// their last poll.
     pub(crate) fn pick_cluster(&mut self) -> Option<usize> {
         let (clusters, changes) = (&self.clusters, self.changes);
         let those = |test: &dyn Fn(&Cluster) -> bool| -> Vec<usize> {
             (0..clusters.len()).filter(|&index| test(&clusters[index])).collect()
         };
         let ready = those(&|cluster| !cluster.ready.threads.is_empty());
-        // Early polls mostly fail, but they are the ones that see half-finished work.
+        // Early polls mostly fail, so they are made rare. But only they can see half-finished work.
         if !ready.is_empty() && self.rng.u8(..8) != 0 {
             return self.rng.choice(ready);
         }
@@ -168,7 +171,8 @@ impl Scheduler {
         Some(thread)
     }
 
-    /// Orders a thread after its stream's earlier kernels, if they have finished.
+    /// Models `griddepcontrol.wait`. Returns whether the stream's earlier kernels have finished,
+    /// and if so orders the thread after them.
     pub(crate) fn follow_predecessor(&mut self, index: usize, thread: usize) -> bool {
         let cluster = &mut self.clusters[index];
         let Some((grid, 0)) = grid_of(&mut self.running, cluster) else { return false };
@@ -212,7 +216,7 @@ impl Scheduler {
         }
     }
 
-    /// Whether time or another process could still let some thread go on.
+    /// Whether any thread polls, so that the clock or another process could still end a stall.
     pub(crate) fn anyone_polls(&self) -> bool {
         self.clusters.iter().any(|cluster| !cluster.polling.is_empty())
     }
@@ -228,13 +232,13 @@ impl Scheduler {
         for grid in self.running.values().flatten().filter(|grid| !grid.undispatched.is_empty()) {
             let blocks = grid.undispatched.len() * grid.launch.cluster as usize;
             let (name, gpu) = (grid.launch.name, grid.gpu);
-            lines.push(format!("`{name}` on GPU {gpu}: {blocks} blocks have no room to start"));
+            lines.push(format!("`{name}` on GPU {gpu}: {blocks} blocks cannot become resident"));
         }
         format!("deadlock\n  {}\n", lines.join("\n  "))
     }
 }
 
-/// A cluster's grid, and how many grids of its stream still run before that.
+/// Finds a cluster's grid, and the number of earlier grids that are still running on its stream.
 fn grid_of<'a>(running: &'a mut Running, cluster: &Cluster) -> Option<(&'a mut Grid, usize)> {
     let grids = running.get_mut(&cluster.stream)?.iter_mut();
     grids.zip(0..).find(|(grid, _)| grid.boundaries.grid() == cluster.grid)

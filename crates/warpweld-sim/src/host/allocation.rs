@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::gpu::Gpu;
 use crate::memory::global::{Location, Region, ShareHandle};
 
-/// Zero-filled memory that every GPU of a machine can reach.
+/// Zero-filled memory that every GPU of a machine can access.
 ///
 /// As on a GPU, dropping it first waits for the work queued on its GPU.
 pub struct Allocation {
@@ -17,17 +17,18 @@ pub struct Allocation {
 }
 
 impl Gpu {
-    /// Memory on this GPU.
+    /// Allocates memory on this GPU.
     pub fn allocate(&self, bytes: usize) -> io::Result<Allocation> {
         self.register(Region::private(bytes, Location::Gpu(self.index))?)
     }
 
-    /// Memory on this GPU that other processes can import, and in which round trips are traced.
+    /// Allocates memory on this GPU that other processes can import. Round trips are counted only
+    /// through such memory.
     pub fn allocate_shareable(&self, bytes: usize) -> io::Result<Allocation> {
         self.register(Region::shareable(bytes, Location::Gpu(self.index))?)
     }
 
-    /// Host memory that kernels can reach.
+    /// Allocates host memory that kernels can access.
     pub fn allocate_host(&self, bytes: usize) -> io::Result<Allocation> {
         self.register(Region::private(bytes, Location::Host)?)
     }
@@ -37,8 +38,9 @@ impl Gpu {
         self.register(Region::import(handle)?)
     }
 
-    /// A new address that stands for all the allocations that start at `copies`, which are of one
-    /// size. Only `multimem` instructions may use it, and only while every copy is allocated.
+    /// Maps a multicast address for the allocations that start at `copies`, which must be of one
+    /// size. Only `multimem` instructions may use that address, and only while every copy is
+    /// allocated.
     pub fn map_multicast(&self, copies: &[u64]) -> io::Result<Allocation> {
         let view = self.machine.state().memory.multicast(copies, Location::Gpu(self.index))?;
         self.machine.state().has_multicast = true;
@@ -53,7 +55,7 @@ impl Gpu {
     }
 
     fn free(&self, address: u64) {
-        // After a fault nothing runs, so the memory is just as free to go.
+        // After a sticky fault no kernel runs, so the memory can be freed all the same.
         let _ = self.wait_idle();
         Arc::make_mut(&mut self.machine.state().memory).remove(address);
     }
@@ -65,14 +67,14 @@ impl Allocation {
         self.address
     }
 
-    /// The host's view of the same bytes. Kernels reach them with atomic accesses.
-    /// A multicast view has none.
+    /// The host's pointer to the same bytes, which kernels access atomically. A multicast view has
+    /// no bytes.
     pub fn host_pointer(&self) -> NonNull<u8> {
         self.region.start()
     }
 
-    /// The name under which [`Gpu::import`] finds it, if it was allocated as shareable.
-    /// From then on it is not checked for races.
+    /// Returns the handle for [`Gpu::import`], if the memory was allocated as shareable. From then
+    /// on the memory is not checked for races.
     pub fn share(&self) -> Option<ShareHandle> {
         self.region.export()
     }

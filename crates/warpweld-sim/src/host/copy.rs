@@ -1,4 +1,4 @@
-//! Copies that run beside the kernels.
+//! Copies to, from and within global memory. They take effect at once, beside any running kernel.
 
 use std::io;
 use std::sync::Arc;
@@ -9,8 +9,8 @@ use super::gpu::Gpu;
 use crate::access::Kind;
 
 impl Gpu {
-    /// Copies `data` to device memory now, whatever is queued. If that races with a kernel, the
-    /// fault comes when the machine next runs.
+    /// Copies `data` to global memory now, without waiting for queued work. If the copy races with
+    /// a kernel, the race is found when the machine next runs.
     pub fn write(&self, address: u64, data: &[u8]) -> io::Result<()> {
         // SAFETY: `with_span` checked the range, and host slices never lie in device memory.
         self.with_span(Kind::Store, address, data.len(), |to| unsafe {
@@ -18,10 +18,10 @@ impl Gpu {
         })
     }
 
-    /// Copies device memory into `data` now, as [`Self::write`] does.
+    /// Copies global memory into `data` now. Races are found as for [`Self::write`].
     pub fn read(&self, address: u64, data: &mut [u8]) -> io::Result<()> {
         let len = data.len();
-        // SAFETY: as in `write`.
+        // SAFETY: `with_span` checked the range, and host slices never lie in device memory.
         self.with_span(Kind::Load, address, len, |from| unsafe {
             from.copy_to(data.as_mut_ptr(), len)
         })
@@ -48,8 +48,8 @@ impl Gpu {
         Ok(())
     }
 
-    /// Copies whole, aligned words now, as a copy engine would that kernels tell what to do through
-    /// host memory. Each aligned 64 bits move as one. It is not checked for races.
+    /// Copies whole, aligned words now, as a copy engine does for a plan's proxy thread. Each
+    /// aligned 64-bit word moves atomically. The copy is not checked for races.
     pub fn transfer(&self, to: u64, from: u64, bytes: usize) -> io::Result<()> {
         let memory = Arc::clone(&self.machine.state().memory);
         let find = |address: u64| {

@@ -21,12 +21,12 @@ impl Machine {
 }
 
 impl Gpu {
-    /// The machine that it belongs to.
+    /// The machine that this GPU belongs to.
     pub fn machine(&self) -> &Machine {
         &self.machine
     }
 
-    /// Waits for all streams of this GPU.
+    /// Waits for all streams of this GPU. It returns a sticky fault, or a race of the awaited work.
     pub fn synchronize(&self) -> Result<(), Fault> {
         self.machine.synchronize(|_, gpu| gpu == self.index)
     }
@@ -37,7 +37,7 @@ impl Gpu {
         self.machine.wait_for_streams(|_, gpu| gpu == self.index).0.check()
     }
 
-    /// The link traffic of the kernels that have finished.
+    /// The link traffic that this GPU's kernels have caused so far.
     pub fn traffic(&self) -> Traffic {
         self.machine.state().traffic[self.index]
     }

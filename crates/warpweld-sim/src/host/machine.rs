@@ -1,4 +1,4 @@
-//! The host's side of a machine: its GPUs, their memory and waiting for them.
+//! The machine: it owns the worker thread, and implements the host's waits.
 
 use std::io;
 use std::sync::{Arc, Condvar, Mutex, MutexGuard, PoisonError};
@@ -26,7 +26,7 @@ impl Drop for Owner {
 pub struct Machine(Arc<Owner>);
 
 impl Machine {
-    /// A machine with no GPUs yet. It runs kernels on an operating-system thread of its own.
+    /// Makes a machine with no GPUs yet. The machine runs kernels on an OS thread of its own.
     pub fn new(config: Config) -> io::Result<Self> {
         let core = Arc::new(MachineCore {
             config,
@@ -41,7 +41,7 @@ impl Machine {
         Ok(Self(Arc::new(owner)))
     }
 
-    /// What it was made with.
+    /// The configuration that the machine was made with.
     pub fn config(&self) -> &Config {
         &self.core().config
     }
@@ -86,7 +86,7 @@ impl Machine {
         state.races.take(is_awaited).map(race).map_or(Ok(()), Err)
     }
 
-    /// Lets queued work run for as long as `busy` holds, or until a fault.
+    /// Lets queued work run for as long as `busy` holds, or until the machine stops.
     pub(crate) fn wait_while(
         &self,
         busy: impl Fn(&SharedState) -> bool,

@@ -1,4 +1,4 @@
-//! Streams and events, and the queues behind them that the worker drains.
+//! Streams and events.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -24,17 +24,18 @@ pub struct Event {
 }
 
 impl Event {
-    /// Whether it was recorded on that machine.
+    /// Whether the event was recorded on `machine`.
     pub fn is_of(&self, machine: &Machine) -> bool {
         std::ptr::eq(self.machine.core(), machine.core())
     }
 
-    /// When its stream reached it, if it has.
+    /// The time at which the stream reached the event, if it has.
     pub fn time(&self) -> Option<Instant> {
         self.reached.get().map(|(time, _)| *time)
     }
 
-    /// Waits until its stream has reached it, and for none of that stream's later work.
+    /// Waits until the stream has reached the event, and not for that stream's later work. It
+    /// returns a sticky fault, or a race of the work before the event.
     pub fn synchronize(&self) -> Result<(), Fault> {
         let mut state = self.machine.wait_while(|_| self.reached.get().is_none());
         let Some((_, before)) = self.reached.get() else { return state.check() };
@@ -44,7 +45,7 @@ impl Event {
 }
 
 impl Gpu {
-    /// A new stream.
+    /// Makes a stream.
     pub fn stream(&self) -> Stream {
         let mut state = self.machine.state();
         state.streams_made += 1;
@@ -82,7 +83,8 @@ impl Stream {
         self.push(|_| Command::Wait(Arc::clone(&event.reached)))
     }
 
-    /// Waits for everything queued here.
+    /// Waits for everything queued on this stream. It returns a sticky fault, or a race of that
+    /// work.
     pub fn synchronize(&self) -> Result<(), Fault> {
         self.gpu.machine.synchronize(|stream, _| stream == self.id)
     }

@@ -1,5 +1,7 @@
-//! Device memory. An address is an allocation's number and an offset, so a stray pointer never
-//! lands in a neighbour, and numbers are not reused, so a stale one never lands anywhere.
+//! Global memory.
+//!
+//! An address consists of an allocation's number and an offset, so a stray pointer never lands in a
+//! neighbouring allocation. Numbers are not reused, so a stale pointer never lands anywhere.
 
 use std::fs::File;
 use std::io;
@@ -15,7 +17,7 @@ use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
 const OFFSET_BITS: u32 = 38;
 const NUMBERS: u32 = 1 << (u64::BITS - OFFSET_BITS);
 
-/// An address's allocation and offset.
+/// Splits an address into its allocation's number and its offset.
 #[inline]
 pub(crate) fn split(address: u64) -> (u64, usize) {
     (address >> OFFSET_BITS, (address & ((1 << OFFSET_BITS) - 1)) as usize)
@@ -30,7 +32,7 @@ pub struct ShareHandle {
     pub fd: u32,
 }
 
-/// Who pays no link traffic for touching a region.
+/// Where a region lies, which decides whose accesses count as link traffic.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Location {
     Gpu(usize),
@@ -38,23 +40,25 @@ pub(crate) enum Location {
     OtherProcess,
 }
 
+/// The host mapping behind one allocation.
 pub(crate) struct Region {
     start: NonNull<u8>,
     len: usize,
     file: Option<File>,
     pub(crate) location: Location,
     exported: AtomicBool,
-    /// Whether a [copy engine](crate::Gpu::transfer) has written to it.
+    /// Whether a [copy engine](crate::Gpu::transfer) has written to the region.
     pub(crate) written_by_copy_engine: AtomicBool,
-    /// For a multicast view, the allocations that it stands for. It has no bytes of its own.
+    /// For a multicast view, the addresses of the allocations behind it. A view has no bytes of its
+    /// own.
     pub(crate) copies: Vec<u64>,
-    /// Per 4 bytes of shareable memory, the round trips that its last writer had behind it.
+    /// For each 4 bytes of shareable memory, the round trips that their last writer had waited for.
     trips: OnceLock<Box<[AtomicU32]>>,
 }
 
-// SAFETY: the mapping belongs to no thread, and is only reached through raw pointers.
+// SAFETY: the mapping belongs to no thread, and is accessed only through raw pointers.
 unsafe impl Send for Region {}
-// SAFETY: as above.
+// SAFETY: the mapping belongs to no thread, and is accessed only through raw pointers.
 unsafe impl Sync for Region {}
 
 impl Region {
@@ -84,7 +88,8 @@ impl Region {
             return Err(io::ErrorKind::OutOfMemory.into());
         }
         let (anywhere, access) = (ptr::null_mut(), ProtFlags::READ | ProtFlags::WRITE);
-        // SAFETY: a fresh mapping at an address of the kernel's choice disturbs nothing.
+        // SAFETY: this makes a new mapping at an address that Linux chooses, so it replaces
+        // nothing.
         let start = unsafe {
             match &file {
                 Some(file) => mmap(anywhere, len.max(1), access, MapFlags::SHARED, file, 0),
@@ -96,7 +101,7 @@ impl Region {
         Ok(Self { start, len, file, location, exported, written_by_copy_engine, copies, trips })
     }
 
-    /// The host's pointer to `bytes` bytes at `offset`, if they lie inside.
+    /// The host's pointer to `bytes` bytes at `offset`, or an error if they are out of bounds.
     #[inline]
     pub(crate) fn span(&self, offset: usize, bytes: usize) -> Result<*mut u8, String> {
         if offset.checked_add(bytes).is_none_or(|end| end > self.len) {
@@ -120,13 +125,14 @@ impl Region {
         Some(ShareHandle { pid: std::process::id(), fd })
     }
 
-    /// Whether this machine sees every access to it.
+    /// Whether this machine sees every access to the region, and so can check it for races.
     #[inline]
     pub(crate) fn is_traced(&self) -> bool {
         matches!(self.location, Location::Gpu(_)) && !self.exported.load(Ordering::Relaxed)
     }
 
-    /// Those of an aligned access that is in bounds. Memory that is not shareable has none.
+    /// The round-trip counts of an aligned range that is in bounds. Memory that is not shareable
+    /// has none.
     #[inline]
     pub(crate) fn trips(&self, offset: usize, bytes: usize) -> &[AtomicU32] {
         if self.file.is_none() {
@@ -150,7 +156,7 @@ pub(crate) struct AddressSpace(FxHashMap<u64, Arc<Region>>);
 
 impl AddressSpace {
     pub(crate) fn insert(&mut self, region: Arc<Region>) -> io::Result<u64> {
-        // Process-wide, so that one machine's pointer means nothing on another.
+        // The counter is process-wide, so that one machine's pointer is invalid on every other.
         static NEXT: AtomicU32 = AtomicU32::new(1);
         let next = |number| (number < NUMBERS).then_some(number + 1);
         let number = NEXT.fetch_update(Ordering::Relaxed, Ordering::Relaxed, next);
@@ -167,7 +173,7 @@ impl AddressSpace {
         self.0.remove(&(address >> OFFSET_BITS));
     }
 
-    /// A view of the allocations that start at `copies`.
+    /// Makes a multicast view of the allocations that start at `copies`.
     pub(crate) fn multicast(&self, copies: &[u64], location: Location) -> io::Result<Region> {
         let refused = |why| io::Error::new(io::ErrorKind::InvalidInput, why);
         let mut size = None;

@@ -1,6 +1,7 @@
-//! Finds accesses of two warps to a cell of shared memory that no barrier orders.
+//! Finds two warps' accesses to the same 16 bytes of shared memory that no block barrier orders.
 
-/// The warps that have used a cell since a barrier, a bit for each.
+/// The warps that have read and written a line since block barrier number `barriers`, with a bit
+/// for each warp.
 #[derive(Clone, Copy, Default)]
 struct LineUses {
     barriers: u32,
@@ -36,7 +37,8 @@ impl Hazards {
         Ok(())
     }
 
-    /// A write that is `awaited` is ordered before later accesses by some other means.
+    /// Records a write. If it is `awaited`, an mbarrier orders it before later accesses, so those
+    /// need no block barrier.
     #[inline]
     pub(crate) fn write(
         &mut self,

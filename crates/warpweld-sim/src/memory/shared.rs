@@ -1,35 +1,37 @@
-//! A block's shared memory, which remembers for each cell whether its contents may be used yet.
+//! A block's shared memory, which tracks for each *line* of 16 bytes whether its contents may be
+//! used yet.
 //!
-//! An asynchronous copy writes at once, the earliest that a GPU may, and its cell stays closed until
-//! the copy has been waited for, the latest that a GPU may need.
+//! An asynchronous copy writes its data at once, which is the earliest that a GPU may. But any
+//! access to that line is a hazard until the copy has been waited for, which is the latest that a
+//! GPU may finish.
 
 use std::collections::BTreeMap;
 
 use super::hazards::Hazards;
 use crate::launch::WARP_SIZE;
 
-/// Bytes in a cell: what one thread copies, and a row of a matrix that `ldmatrix` reads.
+/// The bytes in a line: the size of one `cp.async`, and of one row that `ldmatrix` reads.
 pub const LINE_BYTES: usize = 16;
-/// Fresh shared memory reads as NaN in every float format, so using it shows.
+/// Fresh shared memory reads as NaN in every float format, so that a read before any write shows.
 const UNWRITTEN: u8 = 0xFF;
 
-/// Who accesses shared memory.
+/// The memory proxy, in PTX's sense, through which shared memory is accessed.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proxy {
-    /// A thread.
+    /// A thread's own loads and stores.
     Generic,
-    /// The tensor cores or the copy engine, which see a thread's write only after its proxy fence.
+    /// `wgmma` and TMA, which see a thread's write only after that thread's proxy fence.
     Async,
 }
 
-/// How a cell is written.
+/// The kind of instruction that writes a line.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Write {
-    /// By a store.
+    /// A plain store.
     Store,
-    /// By a copy in the thread's open group.
+    /// A `cp.async` in the thread's open group.
     AsyncCopy,
-    /// By the copy engine, which reports to the mbarrier at this offset.
+    /// A TMA copy, which signals the mbarrier at this offset.
     Bulk(u32),
 }
 
@@ -70,13 +72,14 @@ struct AsyncState {
     copies: AsyncGroups,
     products: AsyncGroups,
     fences: u32,
-    /// `copies` at the last fence.
+    /// The value of `copies` at the thread's last proxy fence.
     fenced: AsyncGroups,
 }
 
 pub(crate) struct SharedMemory {
     pub(crate) bytes: Vec<u8>,
-    /// Empty until the block first handles whole cells, so that other kernels pay nothing.
+    /// Each line's last write. It is empty until the block first accesses a whole line, so that
+    /// other kernels pay nothing.
     last_writes: Vec<Option<LastWrite>>,
     threads: Vec<AsyncState>,
     bulk_waits: BTreeMap<u32, u32>,
@@ -97,7 +100,8 @@ impl SharedMemory {
         !self.threads.is_empty()
     }
 
-    /// The memory as one of the block's `threads` sees it.
+    /// Returns the memory as `thread` sees it, in a block of `threads`. The first call starts the
+    /// tracking.
     #[inline]
     pub(crate) fn seen_by(&mut self, thread: u32, threads: u32) -> SharedLines<'_> {
         if !self.is_tracked() {
@@ -116,12 +120,13 @@ pub struct SharedLines<'a> {
 }
 
 impl SharedLines<'_> {
-    /// All bytes, unchecked: for a model that has checked what it reads.
+    /// All bytes, with no check. A model may use those that it has already checked with
+    /// [`Self::read`].
     pub fn bytes(&self) -> &[u8] {
         &self.memory.bytes
     }
 
-    /// Reads the cell at `offset`, or says why that is wrong.
+    /// Reads the line at `offset`. A bad address is an error, and a hazard is reported as a race.
     #[inline]
     pub fn read(&mut self, offset: u32, proxy: Proxy) -> Result<[u8; LINE_BYTES], &'static str> {
         let bytes = self.memory.bytes.get(offset as usize..).and_then(<[u8]>::first_chunk);
@@ -133,7 +138,7 @@ impl SharedLines<'_> {
         Ok(bytes)
     }
 
-    /// Writes the cell at `offset`, or says why that is wrong.
+    /// Writes the line at `offset`. A bad address is an error, and a hazard is reported as a race.
     #[inline]
     pub fn write(
         &mut self,
@@ -147,24 +152,24 @@ impl SharedLines<'_> {
         Ok(())
     }
 
-    /// The thread's groups of copies.
+    /// The thread's groups of `cp.async` copies.
     pub fn copies(&mut self) -> &mut AsyncGroups {
         &mut self.async_state().copies
     }
 
-    /// The thread's groups of matrix products.
+    /// The thread's groups of `wgmma` products.
     pub fn products(&mut self) -> &mut AsyncGroups {
         &mut self.async_state().products
     }
 
-    /// Shows the thread's stores and completed copies to [`Proxy::Async`].
+    /// Makes the thread's stores and completed copies visible to [`Proxy::Async`].
     pub fn proxy_fence(&mut self) {
         let async_state = self.async_state();
         async_state.fences += 1;
         async_state.fenced = async_state.copies;
     }
 
-    /// Opens the cells of all bulk copies that have reported to the mbarrier at this offset.
+    /// Marks as complete all TMA copies that have signalled the mbarrier at this offset.
     pub fn bulk_copies_landed(&mut self, barrier: u32) {
         *self.memory.bulk_waits.entry(barrier).or_default() += 1;
     }

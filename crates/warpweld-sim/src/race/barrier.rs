@@ -1,4 +1,4 @@
-//! What barriers pass between the threads that meet at them.
+//! How block and cluster barriers merge the clocks of their threads.
 
 use std::rc::Rc;
 
@@ -7,13 +7,14 @@ use rustc_hash::FxHashMap;
 use super::clock::{Clock, join};
 use super::thread_clock::{Route, ThreadClock};
 
-/// By stream, the messages from other GPUs that its last block barrier gathered, and their union.
-/// A grid's blocks mostly poll the same flags, so one of them can do the work for all.
+/// Caches for each stream the remote messages that its last block barrier merged, and their union.
+/// A grid's blocks mostly poll the same flags, so one block can compute the union for all.
 #[derive(Default)]
 pub(crate) struct BlockBarriers(FxHashMap<u64, (Vec<Rc<Clock>>, Rc<Clock>)>);
 
 impl BlockBarriers {
-    /// Orders every thread of a block after what any of them has done or is ordered after.
+    /// Orders every thread of a block after all that any of those threads has done or is ordered
+    /// after.
     pub(crate) fn pass<T>(
         &mut self,
         threads: &mut [T],
@@ -66,9 +67,10 @@ fn union(clocks: &[Rc<Clock>]) -> Rc<Clock> {
     }
 }
 
-/// A cluster's barrier. Arrivals are relaxed, so it passes on only what fences have released.
+/// A cluster's barrier. Arrivals are relaxed, so the barrier passes on only what fences have
+/// released.
 pub(crate) struct ClusterBarrier {
-    /// What all its threads were ordered after from the start.
+    /// The clock with which all the cluster's threads started.
     common: Rc<Clock>,
     arrived: Vec<Rc<Clock>>,
     passed: Rc<Clock>,

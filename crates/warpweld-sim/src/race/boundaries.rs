@@ -1,5 +1,7 @@
-//! Kernel boundaries. Each is a release and an acquire at system scope, for all the threads on both
-//! sides of it. It is also an alias fence, unless the second kernel is a dependent one.
+//! The order that kernel boundaries and events give.
+//!
+//! A boundary is a release and an acquire at system scope, for all threads on both sides of it. It
+//! is also an alias fence, unless the second kernel uses PDL.
 
 use std::ops::Index;
 use std::rc::Rc;
@@ -15,13 +17,14 @@ use crate::util::map::get_or_insert;
 
 #[derive(Default)]
 struct Stream {
-    /// What its last kernel started after. A dependent kernel is promised no more until it waits.
+    /// The clock with which the stream's last kernel started. A PDL kernel is promised no more
+    /// until it waits.
     start: Rc<Clock>,
-    /// What follows from the end of its last finished kernel.
+    /// The clock at the end of the stream's last finished kernel.
     end: Rc<Clock>,
 }
 
-/// Every kernel that has started, by its grid's number. Those count from 1.
+/// Every kernel that has started, indexed by its grid's number. Those numbers count from 1.
 #[derive(Default)]
 pub(crate) struct Kernels {
     started: Vec<Kernel>,
@@ -37,18 +40,21 @@ impl Index<u32> for Kernels {
     }
 }
 
-/// The two ends of a running kernel.
+/// The clocks at the start and the end of a running kernel.
 pub(crate) struct Boundaries {
     kernel: Kernel,
     start: Rc<Message>,
-    /// `start` and the end of the kernel before, once a thread has waited for that.
+    /// The union of `start` and the previous kernel's end, once a thread has waited for that
+    /// kernel.
     waited: Option<Rc<Message>>,
-    /// What its exited threads had acquired or read, each clock once, by its address.
+    /// The clocks that the kernel's exited threads had acquired or read. The key is a clock's
+    /// address, so that each appears once.
     gathered: FxHashMap<u64, Rc<Clock>>,
 }
 
 impl Kernels {
-    /// `queued_after` is what the host was ordered after when it queued the launch.
+    /// Registers a launch that starts now. `queued_after` is the host's clock at the time that it
+    /// queued the launch.
     pub(crate) fn start(
         &mut self,
         launch: &Launch,
@@ -72,7 +78,8 @@ impl Kernels {
         Boundaries { kernel, start, waited, gathered: FxHashMap::default() }
     }
 
-    /// A thread leaves `griddepcontrol.wait`. The kernels before its own have been ended.
+    /// Orders a thread that leaves `griddepcontrol.wait`. [`Self::end`] has been called for all
+    /// earlier kernels of its stream.
     pub(crate) fn pass_wait(&self, own: &mut Boundaries, thread_clock: &mut ThreadClock) {
         let waited = own.waited.get_or_insert_with(|| {
             let end = &self.streams[&own.kernel.stream.into()].end;
@@ -89,15 +96,15 @@ impl Kernels {
         }
     }
 
-    /// What an event follows, when its stream reaches it.
+    /// Returns the clock of an event that its stream reaches now.
     pub(crate) fn record(&mut self, stream: u64, queued_after: &Clock) -> Clock {
         let mut clock = Clock::union([queued_after, &self.streams.entry(stream).or_default().end]);
         clock.fence_aliases();
         clock
     }
 
-    /// Orders a stream's later kernels, dependent ones too, after an event. Returns what follows from
-    /// the end of that wait.
+    /// Orders a stream's later kernels after an event, including those that use PDL. Returns the
+    /// stream's clock after that wait.
     pub(crate) fn wait(&mut self, stream: u64, event: &Clock) -> Clock {
         let Stream { start, end } = self.streams.entry(stream).or_default();
         for clock in [start, &mut *end] {
@@ -106,14 +113,15 @@ impl Kernels {
         Clock::clone(end)
     }
 
-    /// Returns what follows from the kernel's end. A stream's kernels end in order.
+    /// Returns the clock at the kernel's end. A stream's kernels end in order.
     pub(crate) fn end(&mut self, own: Boundaries, has_aliases: bool) -> Clock {
         let stream = self.streams.entry(own.kernel.stream.into()).or_default();
         let mut itself = Clock::default();
         itself.finish(own.kernel.stream, own.kernel.grid);
         let gathered = own.gathered.values().map(Rc::as_ref);
         let mut end = Clock::union(gathered.chain([&itself, &own.start.same_gpu, &stream.end]));
-        // A clock can then forget the parts of this kernel.
+        // Without multicast the fence changes no verdict, and it lets clocks drop their details of
+        // this kernel.
         if !has_aliases {
             end.fence_aliases();
         }

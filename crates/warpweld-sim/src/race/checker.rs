@@ -27,20 +27,21 @@ pub(crate) struct Checker {
     pub(crate) kernels: Kernels,
     pub(crate) block_barriers: BlockBarriers,
     pub(crate) found: FoundRaces,
-    /// By allocation.
+    /// The shadow memory of each allocation, by the allocation's number.
     shadows: FxHashMap<u64, Shadow>,
     /// The allocations whose shadows list copies by the host.
     copied: Vec<u64>,
-    /// All that has been released into untraced memory, and may come back through any of it.
+    /// All that has been released into untraced memory. A strong load from any untraced memory may
+    /// receive it.
     untraced: Rc<Clock>,
-    /// The last addition to `untraced`, until the host has been told of it.
+    /// The last addition to `untraced`, until the host's clock has been updated.
     last_untraced_release: Option<Rc<Clock>>,
 }
 
 impl Checker {
-    /// Checks and records an access, given at the unicast address of the bytes that it reaches.
-    /// A strong one is a single scalar, and takes effect before any other thread runs.
-    /// `repeats` tells whether a store leaves the bytes as they are.
+    /// Checks and records an access, whose address is the unicast one of its bytes. A strong access
+    /// is a single scalar, and takes effect before any other thread runs. `repeats` tells whether a
+    /// store leaves the bytes as they are.
     #[inline]
     pub(crate) fn access(
         &mut self,
@@ -80,7 +81,8 @@ impl Checker {
         self.found.add(parties, || format!("{}: {what}", report::running_thread(&rules)));
     }
 
-    /// Follows an access to memory whose other users cannot be seen.
+    /// Tracks the synchronization of an access to untraced memory, whose other users this machine
+    /// cannot see.
     pub(crate) fn untraced_access(&mut self, thread_clock: &mut ThreadClock, access: &Access) {
         if access.order == Order::Weak {
             return;
@@ -97,9 +99,10 @@ impl Checker {
         }
     }
 
-    /// Checks the host's new copies. No kernel that was queued after them may have started.
+    /// Checks the host's new copies, or drops them if the check is not `enabled`. No kernel that
+    /// was queued after those copies may have started.
     pub(crate) fn check_host_copies(&mut self, host: &mut HostOrder, enabled: bool) {
-        // The host may hear of these from another process, or read them in its own memory.
+        // The host may learn of such releases from another process, or read them in host memory.
         if self.last_untraced_release.take().is_some() {
             host.clock = Arc::new(Clock::union([&*host.clock, &self.untraced]));
         }
@@ -108,7 +111,8 @@ impl Checker {
         }
     }
 
-    /// Nothing is queued, so no kernel can run into a copy that has been made.
+    /// Forgets the host's copies. Call this when nothing is queued, because then no kernel can race
+    /// with them.
     pub(crate) fn forget_copies(&mut self) {
         for allocation in self.copied.drain(..) {
             self.shadows.entry(allocation).and_modify(|shadow| shadow.copies = Copies::default());
@@ -138,13 +142,14 @@ impl Checker {
         }
     }
 
-    /// Drops what is known of allocations that have been freed.
+    /// Drops the shadow memory of allocations that have been freed.
     pub(crate) fn forget_freed(&mut self, memory: &AddressSpace) {
         self.shadows.retain(|&allocation, _| memory.has(allocation));
     }
 }
 
-/// Lets a strong access take in the messages of the writes that it reads, and gives it its own.
+/// Synchronizes a strong access. A read receives the messages of the writes that it sees, and a
+/// write gets a message of its own.
 fn synchronize<'a>(
     kernels: &Kernels,
     thread_clock: &mut ThreadClock,
@@ -155,12 +160,13 @@ fn synchronize<'a>(
     for old in records {
         let Some(message) = &old.message else { continue };
         let rules = RaceRules { kernels, thread_clock };
-        // A finished kernel has handed on all that its messages say.
+        // A thread that follows a kernel's end already has all that the kernel's messages contain.
         if !old.overlaps(new) || rules.follows_kernel(old) || !rules.both_strong(old, new) {
             continue;
         }
         let (aliased, same_gpu) = (old.aliases(new), kernels[old.grid].gpu == thread_clock.gpu);
-        // A release sequence runs on through updates, and through its own thread's stores.
+        // A release sequence continues through atomic updates, and through stores by the releasing
+        // thread.
         if new.kind.writes() && !aliased && (new.kind == Kind::Update || old.same_thread(new)) {
             continued = Some(message);
         }

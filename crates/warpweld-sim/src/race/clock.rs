@@ -1,5 +1,7 @@
-//! Sets of accesses that something is ordered after. A count for every thread would be too slow,
-//! so they are told in whole kernels, then whole blocks, and only then single threads.
+//! Vector clocks. A clock is the set of accesses that happen before some point.
+//!
+//! An entry for every thread would be too slow. So a clock lists whole kernels where it can, then
+//! whole blocks, and only then single threads.
 
 use std::rc::Rc;
 use std::sync::Arc;
@@ -9,10 +11,10 @@ use super::progress::Progress;
 
 #[derive(Clone, Default)]
 pub(crate) struct Clock {
-    /// By stream, the last kernel that is wholly behind, and the last of those that also has an
-    /// alias fence on the path from it.
+    /// For each stream, the last kernel that the clock contains whole, and the last such kernel
+    /// that also has an alias fence on the path from it.
     finished: Vec<[u32; 2]>,
-    /// Kernels that are partly behind, sorted by grid.
+    /// The kernels that the clock contains in part, sorted by grid.
     unfinished: Vec<Arc<Progress>>,
 }
 
@@ -52,8 +54,8 @@ impl Clock {
         self.unfinished.iter_mut().for_each(Progress::fence_aliases);
     }
 
-    /// Many at once cost less than pairs, because one's finished kernel spares merging the others'
-    /// accounts of it.
+    /// Merges clocks. Merging many at once is cheaper than merging pairs: if one clock contains a
+    /// whole kernel, the other clocks' progress in that kernel need not be merged.
     pub(super) fn union<'a>(clocks: impl IntoIterator<Item = &'a Self> + Clone) -> Self {
         let mut union = Self::default();
         for Self { finished, .. } in clocks.clone() {

@@ -1,4 +1,5 @@
-//! The host's part in the order: what it has waited for, and its copies.
+//! The host's part in the happens-before order: what it has waited for, and which copies it has
+//! made.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -8,14 +9,16 @@ use super::host_copy::HostCopy;
 use super::kernel::COPY_STREAM;
 use crate::access::Kind;
 
-/// All host threads as one, because the simulator cannot see how they order each other.
+/// Treats all host threads as one, because the simulator cannot see how they synchronize with each
+/// other.
 #[derive(Default)]
 pub(crate) struct HostOrder {
-    /// What work that is queued now is ordered after.
+    /// The host's clock. Work that is queued now is ordered after it.
     pub(crate) clock: Arc<Clock>,
-    /// By stream, its GPU and the end of its last kernel or wait, if nobody has waited for that.
+    /// For each stream that the host has not waited for, its GPU and the clock after its last
+    /// kernel or wait.
     unawaited: BTreeMap<u64, (usize, Clock)>,
-    /// Copies that the checker has yet to see, each with the host's clock at the time.
+    /// The copies that the checker has yet to see, each with the host's clock at the time.
     pub(super) unchecked: Vec<(HostCopy, Arc<Clock>)>,
 }
 
@@ -36,15 +39,15 @@ impl HostOrder {
         end
     }
 
-    /// The host has waited for the end of some work.
+    /// Orders the host after the work whose clock is `end`.
     pub(crate) fn follow(&mut self, mut end: Clock) {
         end.fence_aliases();
         self.clock = Arc::new(Clock::union([&*self.clock, &end]));
     }
 
-    /// The host loads or stores these bytes now. `busy` says whether any work is queued.
+    /// Notes that the host loads or stores these bytes now. `busy` says whether any work is queued.
     pub(crate) fn copies(&mut self, kind: Kind, address: u64, bytes: usize, busy: bool) {
-        // Otherwise every kernel is either behind the copy or will be queued after it.
+        // With no work queued or unawaited, every kernel is ordered before or after the copy.
         if bytes > 0 && (busy || !self.unawaited.is_empty()) {
             let number = self.clock.finished(COPY_STREAM) + 1;
             Arc::make_mut(&mut self.clock).finish(COPY_STREAM, number);

@@ -22,11 +22,12 @@ impl HostCopy {
     }
 }
 
-/// An allocation's copies that kernels which were queued earlier may yet run into, oldest first.
+/// The host's copies in one allocation that a kernel queued earlier may still race with, oldest
+/// first.
 #[derive(Default)]
 pub(super) struct Copies {
     pub(super) list: Vec<HostCopy>,
-    /// The last one's number, which spares most accesses a look at the list.
+    /// The last copy's number, which lets most accesses skip the list.
     pub(super) newest: u32,
 }
 

@@ -1,19 +1,23 @@
-//! Checks accesses to device memory against PTX's memory model.
+//! The race check: a vector-clock detector for global memory, under PTX's memory model.
 //!
 //! The simulator's memory is sequentially consistent, so a missing fence changes no result here.
-//! Instead each thread has a [`ThreadClock`](thread_clock::ThreadClock) that says what it is ordered after, and each byte has
-//! [records](record::Record) of its last write and the reads since. [`rules`] says which pairs are races.
+//! Instead each thread has a [clock](thread_clock::ThreadClock) of the accesses that happen before
+//! it, and each byte has [records](record::Record) of its last write and of the reads since.
+//! [`rules`] says which pairs of accesses are races, and [`log`] carries the races to the host.
 //!
-//! It would rather miss a race than invent one:
-//! - Memory that another process shares, and host memory, are not checked, because their other
-//!   users cannot be seen. A strong load there counts as reading every strong store made there.
-//! - Nor are a copy engine's accesses. A strong load from memory that it has written to counts the same.
-//! - What any host thread has waited for, all have.
+//! The check would rather miss a race than report a false one:
+//! - Host memory, and memory that another process shares, are *untraced*: they are not checked,
+//!   because their other users cannot be seen. A strong load there counts as reading every strong
+//!   store made there.
+//! - A copy engine's accesses are not checked either. A strong load from memory that a copy engine
+//!   has written counts as one from untraced memory too.
+//! - What any host thread has waited for, all host threads count as having waited for.
 //! - A byte remembers only a few of one kernel's unordered readers, and nothing from before its
 //!   last write.
-//! - Strong accesses may race with each other whatever their sizes.
+//! - Strong accesses may be concurrent whatever their sizes.
 //!
-//! Warp instructions and mbarriers order no device memory, and shared memory is not checked.
+//! Warp instructions and mbarriers order no global memory. Shared memory has a simpler check of its
+//! own, in `memory/shared.rs`.
 
 pub(crate) mod barrier;
 pub(crate) mod boundaries;

@@ -1,19 +1,20 @@
-//! How far the blocks and threads of one unfinished kernel are known to have come.
+//! The part of a clock that covers one unfinished kernel: how far each of its blocks and threads
+//! has come.
 
 use std::sync::Arc;
 
-/// The accesses of a block, or of one of its threads, up to a time.
+/// The accesses of a block, or of one of its threads, before the time `before`.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) struct Prefix {
     pub(super) block: u32,
     pub(super) thread: Option<u16>,
     pub(super) before: u32,
-    /// Those before this time also have an alias fence on the path from them.
+    /// The accesses before this time also have an alias fence on the path from them.
     pub(super) fenced_before: u32,
 }
 
 impl Prefix {
-    /// A block sorts just before its threads.
+    /// The sort key. A block sorts just before its threads.
     fn key(&self) -> (u32, Option<u16>) {
         (self.block, self.thread)
     }
@@ -25,11 +26,12 @@ impl Prefix {
     }
 }
 
-/// It never changes, so that clocks can share it, and tell by its address that they agree.
+/// The known prefixes of one kernel. It is immutable, so clocks can share it and compare it by
+/// address.
 pub(super) struct Progress {
     pub(super) stream: u32,
     pub(super) grid: u32,
-    /// Sorted by place.
+    /// The prefixes, sorted by key.
     prefixes: Vec<Prefix>,
     all_fenced: bool,
 }
@@ -55,7 +57,7 @@ impl Progress {
         Arc::new(Self { stream, grid, prefixes, all_fenced })
     }
 
-    /// Of several accounts of one kernel, of which there is at least one.
+    /// Merges one or more records of the same kernel's progress.
     pub(super) fn union(progresses: &[&Arc<Self>]) -> Arc<Self> {
         let first = progresses[0];
         if progresses.len() == 1 {
@@ -78,7 +80,8 @@ impl Progress {
         }
     }
 
-    /// Whether it holds what a thread did at `time`, with an alias fence after that if `fenced`.
+    /// Whether this contains a thread's access at `time`. If `fenced`, an alias fence must also
+    /// follow that access.
     pub(super) fn contains(&self, block: u32, thread: u16, time: u32, fenced: bool) -> bool {
         [(block, None), (block, Some(thread))].iter().any(|key| {
             self.prefixes.binary_search_by_key(key, Prefix::key).is_ok_and(|index| {

@@ -1,4 +1,4 @@
-//! What is remembered of an access.
+//! What the shadow memory remembers of one access.
 
 use std::rc::Rc;
 
@@ -6,7 +6,7 @@ use super::clock::Clock;
 use super::thread_clock::{Message, ThreadClock};
 use crate::access::{Access, Kind, Order, Scope};
 
-/// The widest access, so that none spans two cells.
+/// The unit of shadow memory. It is the size of the widest access, so no access spans two granules.
 pub(super) const GRANULE_BYTES: usize = 16;
 
 pub(super) struct Record {
@@ -14,22 +14,22 @@ pub(super) struct Record {
     pub(super) block: u32,
     pub(super) thread: u16,
     pub(super) time: u32,
-    /// A bit for each byte of its cell that it still speaks for.
+    /// A mask of the granule's bytes for which this record is still current.
     pub(super) bytes: u16,
     pub(super) kind: Kind,
     pub(super) order: Order,
     pub(super) scope: Scope,
-    /// A strong read that saw a write which it was not ordered after. Whatever follows the read
-    /// follows that write, too.
+    /// Whether this is a strong read that saw a write which it was not ordered after. Whatever is
+    /// ordered after such a *witness* is ordered after that write too.
     pub(super) witness: bool,
-    /// Whether it has displaced a witness of its kernel, whose thread is now unknown.
+    /// Whether this record has evicted a witness of the same kernel, whose thread is now unknown.
     pub(super) displaced_witness: bool,
-    /// Of a strong write.
+    /// The message that a strong write carries.
     pub(super) message: Option<Rc<Message>>,
 }
 
 impl Record {
-    /// The access lies within one cell.
+    /// Records an access by the running thread. The access must lie within one granule.
     #[inline]
     pub(super) fn new(thread_clock: &ThreadClock, access: &Access) -> Self {
         let Access { kind, address, bytes, order, scope, .. } = *access;
@@ -62,7 +62,7 @@ impl Record {
         self.bytes & other.bytes != 0
     }
 
-    /// Whether one went through a multicast view and the other did not.
+    /// Whether one of the two accesses went through a multicast view and the other did not.
     #[inline]
     pub(super) fn aliases(&self, other: &Self) -> bool {
         self.kind.is_multicast() != other.kind.is_multicast()
@@ -73,7 +73,7 @@ impl Record {
         (self.thread, self.block, self.grid) == (other.thread, other.block, other.grid)
     }
 
-    /// Whether they differ in nothing but their bytes.
+    /// Whether the two records differ only in their bytes, so that they can be merged.
     #[inline]
     pub(super) fn same_except_bytes(&self, other: &Self) -> bool {
         let facts = |record: &Self| {

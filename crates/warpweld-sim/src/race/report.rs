@@ -1,4 +1,5 @@
-//! Puts a race into words. Addresses are unicast ones, so that both accesses name the same bytes.
+//! The text of race reports. Addresses are unicast ones, so that both accesses name the same bytes
+//! alike.
 
 use super::boundaries::Kernels;
 use super::host_copy::HostCopy;

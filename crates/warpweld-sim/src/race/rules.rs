@@ -1,18 +1,18 @@
-//! Which pairs of accesses to the same byte, one of them a write, are races.
+//! The rules that decide whether two accesses to the same byte, one of them a write, are a race.
 //!
-//! 1. A pair is fine if the later access is ordered after the earlier. Where only one of them is
-//!    at a multicast address, an alias fence must lie on the path.
-//! 2. Two strong accesses whose scopes reach each other may race, even through an alias, unless
-//!    both are stores, of different values. PTX allows that too, but a protocol that lets it happen
-//!    loses a value. Such stores need no alias fence.
-//! 3. Whatever is ordered after a strong read is ordered after the write that it saw.
+//! 1. There is no race if the later access is ordered after the earlier. If only one of the two
+//!    uses a multicast address, an alias fence must lie on the path between them.
+//! 2. Two strong accesses whose scopes include each other's thread may be concurrent, even through
+//!    an alias, unless both are stores of different values. PTX allows such stores too, but a
+//!    protocol that makes them loses a value. They must be ordered, but need no alias fence.
+//! 3. Whatever is ordered after a strong read is ordered after the write that the read saw.
 
 use super::boundaries::Kernels;
 use super::record::Record;
 use super::thread_clock::ThreadClock;
 use crate::access::{Order, Scope};
 
-/// What a race lacks.
+/// The synchronization that a race lacks.
 #[derive(Clone, Copy)]
 pub(super) enum Missing {
     AliasFence,
@@ -21,14 +21,14 @@ pub(super) enum Missing {
     Synchronization,
 }
 
-/// Looks at earlier accesses from one thread's viewpoint.
+/// Applies the rules to earlier accesses, from the point of view of one thread.
 pub(super) struct RaceRules<'a> {
     pub(super) kernels: &'a Kernels,
     pub(super) thread_clock: &'a ThreadClock,
 }
 
 impl RaceRules<'_> {
-    /// A record of the cell with which the thread's `new` access races.
+    /// Finds one of a granule's records with which the thread's `new` access races.
     #[inline]
     pub(super) fn find_race<'r>(
         &self,
@@ -47,7 +47,8 @@ impl RaceRules<'_> {
         None
     }
 
-    /// For a pair that the first rule does not allow.
+    /// Applies rules 2 and 3 to a pair that rule 1 does not allow. Returns `None` if the pair is no
+    /// race.
     fn missing<'r>(
         &self,
         old: &Record,
@@ -107,7 +108,7 @@ impl RaceRules<'_> {
             || read.displaced_witness && may_follow_its_kernel()
     }
 
-    /// Whether both are strong, and each one's scope takes in the other's thread.
+    /// Whether both accesses are strong, and each one's scope includes the other's thread.
     #[inline]
     pub(super) fn both_strong(&self, old: &Record, new: &Record) -> bool {
         let system_wide = old.scope == Scope::System && new.scope == Scope::System;

@@ -1,5 +1,7 @@
-//! The records of an allocation's accesses. Each cell of 16 bytes has a list of them, so bytes
-//! with different writers or many readers cost more only where they occur.
+//! Shadow memory: the records of an allocation's accesses.
+//!
+//! Each granule of 16 bytes has a linked list of records, so bytes with different writers or many
+//! readers cost more only where they occur.
 
 use std::ops::Range;
 
@@ -12,14 +14,15 @@ use crate::util::map::get_or_insert;
 
 const PAGE_GRANULES: usize = 256;
 const PAGE_BYTES: usize = PAGE_GRANULES * GRANULE_BYTES;
-/// How many unordered readers of one byte are remembered for each kernel. A weight has thousands.
+/// How many unordered readers of one byte are remembered for each kernel. A weight has thousands of
+/// readers.
 const READERS_PER_KERNEL: usize = 4;
-/// Ends a list. It is beyond every page's nodes.
+/// The link that ends a list. No page has a node with this index.
 const END: u32 = u32::MAX;
 
 #[derive(Default)]
 pub(super) struct Shadow {
-    /// Only those that a kernel has touched.
+    /// The pages that a kernel has touched, by number.
     pages: FxHashMap<u64, Box<Page>>,
     pub(super) copies: Copies,
 }
@@ -53,7 +56,7 @@ impl Shadow {
         Granule { page, index: offset % PAGE_BYTES / GRANULE_BYTES }
     }
 
-    /// The offset and the records of each cell in `range`, but for pages that have none.
+    /// The offset and the records of each granule in `range`. Untouched pages are skipped.
     pub(super) fn granules_in(
         &self,
         range: Range<usize>,
@@ -82,13 +85,13 @@ impl Page {
 }
 
 impl Granule<'_> {
-    /// Newest first.
+    /// The granule's records, newest first.
     #[inline]
     pub(super) fn records(&self) -> impl Iterator<Item = &Record> + Clone {
         self.page.records(self.index)
     }
 
-    /// Adds an access that raced with none, and drops what it makes needless.
+    /// Adds the record of an access, and drops the records that it makes redundant.
     #[inline]
     pub(super) fn remember(&mut self, mut new: Record, rules: &RaceRules<'_>) {
         let (bytes, mut same_kernel_readers) = (new.bytes, 0);
@@ -120,7 +123,7 @@ impl Granule<'_> {
         }
     }
 
-    /// Lets `change` take bytes from each record, and frees those that have none left.
+    /// Lets `change` clear bytes of each record, and frees the records that have no bytes left.
     #[inline]
     fn trim(&mut self, mut change: impl FnMut(&mut Record)) {
         let Page { firsts, nodes, first_free } = &mut *self.page;
@@ -143,7 +146,8 @@ impl Granule<'_> {
     }
 }
 
-/// Whether a write that is right beside the later read is also right beside the earlier.
+/// Whether any write that does not race with the later read does not race with the earlier one
+/// either, given that the two reads are ordered.
 #[inline]
 fn subsumes(later: &Record, earlier: &Record) -> bool {
     (later.kind, later.order, later.scope) == (earlier.kind, earlier.order, earlier.scope)

@@ -1,4 +1,4 @@
-//! What a thread is ordered after, and how releases, acquires and fences change that.
+//! A thread's clock, and how releases, acquires and fences change it.
 
 use std::rc::Rc;
 
@@ -7,14 +7,15 @@ use super::kernel::Kernel;
 use super::progress::{Prefix, Progress};
 use crate::access::{Fence, Order, Scope};
 
-/// How far back a thread looks before it notes a message again, and how many it leaves unmerged.
+/// The number of recent messages among which a thread looks for a duplicate. It is also the number
+/// of acquired messages that a thread leaves unmerged.
 const RECENT_MESSAGES: usize = 8;
 
-/// What a strong write hands to a thread that reads it and acquires.
+/// The clocks that a strong write passes to a thread that reads the write and acquires it.
 pub(super) struct Message {
-    /// For a thread of the writer's GPU.
+    /// The clock for a reader on the writer's GPU.
     pub(super) same_gpu: Rc<Clock>,
-    /// For any other: only what was released at system scope.
+    /// The clock for a reader on another GPU. It has only what was released at system scope.
     pub(super) other_gpus: Rc<Clock>,
 }
 
@@ -35,39 +36,42 @@ impl Message {
     }
 }
 
-/// The way by which a message came, which decides what it takes to acquire it.
+/// How a message reached a thread, which decides what can acquire the message.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Route {
-    /// Any fence.
+    /// From the same GPU. Any fence acquires the message.
     SameGpu,
-    /// A fence at system scope.
+    /// From another GPU. Only a fence at system scope acquires the message.
     OtherGpu,
-    /// The end of the kernel.
+    /// Between a multicast and a unicast address. Only the end of the kernel acquires the message.
     Alias,
 }
 
+/// A thread's identity, and all that happens before its next access.
 pub(crate) struct ThreadClock {
     pub(super) gpu: usize,
     pub(super) stream: u32,
     pub(super) grid: u32,
     pub(crate) block: u32,
     pub(crate) thread: u16,
-    /// Stamps the thread's accesses. It advances at each release and block barrier.
+    /// The timestamp of the thread's next access. It advances at each release and each block
+    /// barrier.
     pub(super) time: u32,
-    /// The block's accesses before this time are behind a barrier. `clock` need not say so.
+    /// The block's accesses before this time are ordered by a block barrier, even if `clock` lacks
+    /// them.
     pub(super) barrier_time: u32,
     pub(super) clock: Rc<Clock>,
-    /// What its fences have released, and so what its relaxed writes carry.
+    /// The message that the thread's fences have released, which its relaxed writes carry.
     pub(super) fenced: Rc<Message>,
-    /// Messages that it has read but not acquired.
+    /// The messages that the thread has read but not acquired.
     pub(super) unacquired: Vec<(Rc<Clock>, Route)>,
-    /// Messages that it has acquired, and that `clock` lacks. A block barrier mostly comes next,
-    /// and merges those of all its threads at once.
+    /// The messages that the thread has acquired but not merged into `clock`. A block barrier
+    /// usually comes next, and merges the messages of all its threads at once.
     pub(super) acquired: Vec<(Rc<Clock>, Route)>,
 }
 
 impl ThreadClock {
-    /// That of a thread which has done nothing yet.
+    /// The clock of a thread that has done nothing yet.
     pub(super) fn new(kernel: Kernel, block: u32, thread: u16, start: &Rc<Message>) -> Self {
         Self {
             gpu: kernel.gpu,
@@ -126,7 +130,7 @@ impl ThreadClock {
         }
     }
 
-    /// Together, these are what the thread is ordered after.
+    /// The clocks whose union the thread is ordered after.
     #[inline]
     pub(super) fn clocks(&self) -> impl Iterator<Item = &Clock> + Clone {
         std::iter::once(&*self.clock).chain(self.acquired.iter().map(|(clock, _)| &**clock))
@@ -143,7 +147,8 @@ impl ThreadClock {
         self.acquired.clear();
     }
 
-    /// Everything that the thread has done or is ordered after. What it does next is later.
+    /// Returns all that the thread has done or is ordered after, and advances its time so that its
+    /// next access is not included.
     fn past(&mut self) -> Clock {
         self.time += 1;
         let prefix =

@@ -1,4 +1,4 @@
-//! Accesses to device memory at ordinary addresses, and fences.
+//! Accesses to global memory at unicast addresses, and fences.
 
 use std::sync::atomic::Ordering::{AcqRel, Acquire, SeqCst};
 use std::sync::atomic::{self, AtomicU32};
@@ -8,7 +8,7 @@ use crate::access::{Access, Fence, Kind, Semantics};
 use crate::exec::current::with_current;
 use crate::injector::{FaultInjector, Step};
 
-/// Loads 1, 2, 4, 8 or 16 aligned bytes. If strong, sixteen are two separate loads.
+/// Loads 1, 2, 4, 8 or 16 aligned bytes. A strong load of 16 bytes is two separate loads.
 pub fn load(address: u64, bytes: usize, semantics: Semantics) -> u128 {
     load_scalars(Access::new(Kind::Load, address, bytes, semantics), bytes.min(8))
 }
@@ -18,7 +18,8 @@ pub fn load_words(address: u64, bytes: usize, semantics: Semantics) -> u128 {
     load_scalars(Access::new(Kind::Load, address, bytes, semantics), bytes.min(4))
 }
 
-/// Stores the low 1, 2, 4, 8 or 16 bytes of `value`. If strong, sixteen are two stores.
+/// Stores the low 1, 2, 4, 8 or 16 bytes of `value`. A strong store of 16 bytes is two separate
+/// stores.
 pub fn store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
     let access = Access { value, ..Access::new(Kind::Store, address, bytes, semantics) };
     scalar::for_each(access, bytes.min(8), |scalar| scalar.store(None));
@@ -30,18 +31,19 @@ pub fn store_words(address: u64, bytes: usize, value: u128, semantics: Semantics
     scalar::for_each(access, bytes.min(4), |scalar| scalar.store(None));
 }
 
-/// Replaces a word atomically, and returns what it held.
+/// Replaces a word atomically, and returns its old value.
 pub fn update(address: u64, semantics: Semantics, change: impl Fn(u32) -> u32) -> u32 {
     let mut old = 0;
     scalar::for_each(Access::new(Kind::Update, address, 4, semantics), 4, |scalar| {
-        // SAFETY: the pointer is in bounds and aligned, and its region is alive.
+        // SAFETY: `for_each` checked the alignment, and `resolve` returns a pointer that is in
+        // bounds of a live region.
         let word = unsafe { AtomicU32::from_ptr(scalar.resolve(None).cast()) };
         old = word.update(AcqRel, Acquire, &change);
     });
     old
 }
 
-/// Orders the thread's accesses.
+/// Executes a fence.
 pub fn fence(fence: Fence) {
     with_current(|scheduler, index, thread| {
         let (cluster, mut fence) = (&mut scheduler.clusters[index], Some(fence));
@@ -52,7 +54,7 @@ pub fn fence(fence: Fence) {
             cluster.threads[thread].thread_clock.fence(fence);
         }
     });
-    // For the sake of other processes.
+    // Another process may share the memory, so the CPU needs a real fence too.
     atomic::fence(SeqCst);
 }
 

@@ -1,4 +1,5 @@
-//! What a simulated thread can do. Instruction models are written with these.
+//! The operations of a simulated GPU thread. The instruction models of `warpweld-simt` are written
+//! with them.
 //!
 //! # Panics
 //! Every function here panics when it is called from outside a simulated kernel.

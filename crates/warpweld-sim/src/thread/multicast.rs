@@ -1,11 +1,11 @@
-//! Accesses at a multicast address, which reach every copy behind it.
+//! `multimem` accesses, which go to every copy behind a multicast address.
 
 use super::scalar::{self, fault_at};
 use crate::access::{Access, Kind, Semantics};
 use crate::exec::current::with_current;
 
-/// Stores the low 4, 8 or 16 bytes of `value` into every copy. If strong, each word reaches each
-/// copy by itself.
+/// Stores the low 4, 8 or 16 bytes of `value` into every copy. In a strong store, each word reaches
+/// each copy separately.
 pub fn multicast_store(address: u64, bytes: usize, value: u128, semantics: Semantics) {
     let access = Access { value, ..Access::new(Kind::MulticastStore, address, bytes, semantics) };
     scalar::for_each(access, bytes.min(4), |scalar| {
@@ -15,8 +15,8 @@ pub fn multicast_store(address: u64, bytes: usize, value: u128, semantics: Seman
     });
 }
 
-/// Loads 4, 8 or 16 bytes. Each word is what `reduce` makes of that word of every copy, which it
-/// is given in an order that varies from call to call.
+/// Loads 4, 8 or 16 bytes. For each word, `reduce` combines that word of every copy. The order of
+/// the copies varies from call to call.
 pub fn multicast_reduce(
     address: u64,
     bytes: usize,
@@ -35,7 +35,8 @@ pub fn multicast_reduce(
     value
 }
 
-/// Counts a scalar's bytes, which cross the GPU's link once, and shuffles the copies' numbers.
+/// Counts a scalar's bytes as traffic, once for all copies, and returns the copies' indices in a
+/// random order.
 fn begin_multicast(access: &Access, bytes: usize) -> Vec<usize> {
     let copies = with_current(|scheduler, index, _| {
         let (view, _) = scheduler.memory.find_multicast(access.address)?;

@@ -5,27 +5,27 @@ use std::time::Duration;
 use crate::exec::current::with_current;
 use crate::injector::Origin;
 
-/// Where a thread stands in its launch.
+/// A thread's indices, and the shape of its launch.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct Position {
-    /// Its index in its block.
+    /// The thread's index in its block.
     pub thread: u32,
-    /// Threads in a block.
+    /// The number of threads in a block.
     pub threads: u32,
-    /// Its block's index in the grid.
+    /// The block's index in the grid.
     pub block: u32,
-    /// Blocks in the grid.
+    /// The number of blocks in the grid.
     pub blocks: u32,
-    /// Blocks in a cluster.
+    /// The number of blocks in a cluster.
     pub cluster: u32,
     /// The architecture of the launch: 80 for `sm_80`.
     pub sm: u32,
-    /// Whether that is the variant for one chip alone, such as `sm_90a`.
+    /// Whether the target is architecture-specific, as `sm_90a` is.
     pub specific: bool,
 }
 
-/// Where the running thread stands.
+/// Returns the running thread's position.
 #[inline]
 pub fn position() -> Position {
     with_current(|scheduler, index, thread| {
@@ -43,7 +43,8 @@ pub fn position() -> Position {
     })
 }
 
-/// The device clock: the time for which every thread of the machine has been waiting.
+/// Reads the device clock, which counts only the time in which every thread of the machine was
+/// waiting.
 pub fn clock() -> Duration {
     with_current(|scheduler, _, _| scheduler.clock)
 }

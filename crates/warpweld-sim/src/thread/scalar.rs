@@ -1,4 +1,4 @@
-//! The indivisible parts of an access: where they land, and the traffic that they cause.
+//! Splits an access into indivisible scalars, and locates, checks and counts each of them.
 
 use std::sync::atomic::Ordering::{Acquire, Relaxed, Release};
 use std::sync::atomic::{AtomicU8, AtomicU16, AtomicU32, AtomicU64};
@@ -13,13 +13,13 @@ use crate::traffic::{RoundTrips, Traffic};
 #[derive(Clone, Copy)]
 pub(super) struct Scalar<'a> {
     pub(super) access: &'a Access,
-    /// Its distance from the access's first byte.
+    /// The scalar's offset from the access's first byte.
     pub(super) offset: usize,
     pub(super) bytes: usize,
 }
 
-/// Visits an access's scalars of `bytes` each in any order, as a GPU may. A weak access is one
-/// scalar, because only a race could show its parts.
+/// Visits an access's scalars of `bytes` each in a random order, as a GPU may. A weak access is one
+/// scalar, because only a race could reveal its parts.
 #[inline]
 pub(super) fn for_each(mut access: Access, bytes: usize, mut visit: impl FnMut(Scalar<'_>)) {
     let (size, mut order) = (access.bytes, [0, 1, 2, 3]);
@@ -50,13 +50,14 @@ pub(super) fn fault_at(access: &Access, why: &str) -> ! {
     fault(format_args!("{bytes}-byte {kind} at {address:#x} is {why}"))
 }
 
-/// `copy` picks one of the allocations behind a multicast address.
+/// In these methods, `copy` selects one of the allocations behind a multicast address.
 impl Scalar<'_> {
-    /// Returns its bits where they lie in the access's value.
+    /// Loads the scalar, and returns its bits shifted to their position in the whole access.
     #[inline]
     pub(super) fn load(self, copy: Option<usize>) -> u128 {
         let pointer = self.resolve(copy);
-        // SAFETY: the pointer is in bounds and aligned, and its region is alive.
+        // SAFETY: `for_each` checked the alignment, and `resolve` returns a pointer that is in
+        // bounds of a live region.
         let value: u128 = unsafe {
             let half = |index| AtomicU64::from_ptr(pointer.cast::<u64>().add(index)).load(Acquire);
             match self.bytes {
@@ -73,7 +74,8 @@ impl Scalar<'_> {
     #[inline]
     pub(super) fn store(self, copy: Option<usize>) {
         let (pointer, value) = (self.resolve(copy), self.access.value >> (8 * self.offset));
-        // SAFETY: as in `load`.
+        // SAFETY: `for_each` checked the alignment, and `resolve` returns a pointer that is in
+        // bounds of a live region.
         unsafe {
             let half = |index: usize| {
                 let to = AtomicU64::from_ptr(pointer.cast::<u64>().add(index));
@@ -88,9 +90,10 @@ impl Scalar<'_> {
         }
     }
 
-    /// Finds the scalar and accounts for it. The pointer is good until the thread next yields.
+    /// Locates the scalar, checks it and counts its traffic. The pointer is valid until the thread
+    /// next yields.
     pub(super) fn resolve(self, copy: Option<usize>) -> *mut u8 {
-        // Only a race could show what happens between weak accesses.
+        // Only a race could observe a switch between weak accesses, so those yield less often.
         maybe_yield(if self.access.order == Order::Weak { 64 } else { 8 });
         let found = with_current(|scheduler, index, thread| {
             let (region, start, address) = locate(&scheduler.memory, self.access.address, copy)?;
@@ -110,7 +113,8 @@ impl Scalar<'_> {
                 } else {
                     let (address, bytes) = (address + self.offset as u64, self.bytes);
                     let access = Access { address, bytes, ..*self.access };
-                    // SAFETY: the pointer is in bounds, and its region is alive.
+                    // SAFETY: `span` checked that the scalar's bytes lie in the region, which is
+                    // alive.
                     races.access(thread_clock, &access, || unsafe { self.is_at(pointer) });
                     if !self.access.kind.writes() && region.written_by_copy_engine.load(Relaxed) {
                         races.untraced_access(thread_clock, self.access);
@@ -122,13 +126,14 @@ impl Scalar<'_> {
         found.unwrap_or_else(|why| fault_at(self.access, &why))
     }
 
-    /// Whether the bytes that it would store are there already.
+    /// Whether memory already holds the bytes that this scalar would store.
     ///
     /// # Safety
-    /// That many bytes are readable.
+    /// `self.bytes` bytes are readable at `pointer`.
     unsafe fn is_at(self, pointer: *mut u8) -> bool {
         let stored = self.access.value.to_le_bytes();
-        // SAFETY: the caller's duty.
+        // SAFETY: `byte` is below `self.bytes`, and the caller guarantees that so many bytes are
+        // readable.
         let found = |byte| unsafe { AtomicU8::from_ptr(pointer.add(byte)) }.load(Relaxed);
         (0..self.bytes).all(|byte| found(byte) == stored[self.offset + byte])
     }
@@ -144,13 +149,14 @@ impl Scalar<'_> {
     ) {
         let Access { kind, order, .. } = *self.access;
         let foreign = region.location != Location::Gpu(gpu) && region.location != Location::Host;
-        // Even its own copy is reached through the switch, but the bytes count only once.
+        // A multicast access reaches even the GPU's own copy through the switch. `begin_multicast`
+        // has counted its bytes.
         let remote = foreign || kind.is_multicast();
         let remote_bytes = if foreign && !kind.is_multicast() { self.bytes as u64 } else { 0 };
         let written_after = region.trips(at, self.bytes);
         if kind.reads() {
             let behind = written_after.iter().map(|trips| trips.load(Relaxed)).max().unwrap_or(0);
-            // A remote acquire is a wait, so what follows it cannot be in flight beside it.
+            // A remote acquire is a wait, so later loads cannot be in flight together with it.
             if remote && order != Order::Acquire {
                 trips.load_remote(behind);
             } else {
@@ -167,7 +173,7 @@ impl Scalar<'_> {
     }
 }
 
-/// The region, the offset and the unicast address that an address stands for.
+/// Translates an address into its region, its offset there, and its unicast address.
 #[inline]
 fn locate(
     memory: &AddressSpace,

@@ -4,9 +4,10 @@ use super::report::{fault, race};
 use crate::exec::current::{maybe_yield, with_current};
 use crate::memory::shared::{Proxy, SharedLines, Write};
 
-/// Lets `access` read and change `N` aligned bytes of shared memory as one step.
+/// Lets `access` read and change `N` aligned bytes of shared memory, with no other thread in
+/// between.
 ///
-/// `block` is a position in the cluster, or `None` for the thread's own block.
+/// `block` is a block's rank in the cluster, or `None` for the thread's own block.
 pub fn shared<const N: usize, R>(
     block: Option<u32>,
     offset: u32,
@@ -15,7 +16,7 @@ pub fn shared<const N: usize, R>(
     bytes(block, offset, true, access)
 }
 
-/// As [`shared`], for the state of an mbarrier, which any warp may use at any time.
+/// Like [`shared`], but with no hazard check, because any warp may use an mbarrier at any time.
 pub fn mbarrier<R>(block: Option<u32>, offset: u32, access: impl FnOnce(&mut [u8; 8]) -> R) -> R {
     bytes(block, offset, false, access)
 }
@@ -63,8 +64,9 @@ fn bytes<const N: usize, R>(
     result
 }
 
-/// Lets `access` use the block's shared memory by whole cells, as one step. It fails with the offset
-/// of a cell and what is wrong with that.
+/// Lets `access` use the block's shared memory in lines of 16 bytes, with no other thread in
+/// between. An error from `access` is a fault, and consists of a line's offset and what is wrong
+/// with it.
 #[inline]
 pub fn shared_lines<R>(
     access: impl FnOnce(&mut SharedLines<'_>) -> Result<R, (u32, &'static str)>,

@@ -1,11 +1,12 @@
-//! Waiting for other threads: warps, blocks, clusters and the kernel before.
+//! Waits for other threads: those of the warp, the block, the cluster or the previous kernel.
 
 use crate::exec::cluster::{Cluster, LaneWords, Rendezvous, Status};
 use crate::exec::current::{park, suspend, with_current};
 use crate::exec::scheduler::Scheduler;
 use crate::launch::WARP_SIZE;
 
-/// Waits for the whole warp, and lets `read` see every lane's words: up to six, and then zeros.
+/// Waits for the whole warp, and lets `read` see every lane's words. Each lane passes up to six
+/// words, which are padded with zeros.
 #[inline]
 pub fn warp_exchange<const N: usize, R>(
     words: [u32; N],
@@ -24,7 +25,8 @@ pub fn warp_exchange<const N: usize, R>(
 
 /// Waits for the whole block, and lets `read` see every thread's word.
 ///
-/// Unlike a GPU, this does not excuse threads that have exited.
+/// Unlike a GPU's barrier, this one also waits for threads that have exited, so an early exit is
+/// reported as a deadlock.
 pub fn block_barrier<R>(word: u32, read: impl FnOnce(&[u32]) -> R) -> R {
     let size = |cluster: &Cluster| cluster.launch.threads;
     rendezvous_with(
@@ -83,7 +85,8 @@ pub fn cluster_arrive() {
 
 /// Waits until every thread of the cluster has arrived as often as this one.
 pub fn cluster_wait() {
-    // `ptxas` puts a warp barrier before it, so a lane that still polls holds up its whole warp.
+    // `ptxas` puts a warp barrier before the wait, so a lane that still polls holds up its whole
+    // warp.
     warp_exchange([], |_| ());
     let must_wait = with_current(|scheduler, index, thread| {
         let cluster = &mut scheduler.clusters[index];
@@ -103,19 +106,19 @@ pub fn cluster_wait() {
     });
 }
 
-/// Gives this thread's whole block's consent for the stream's next kernel to start early.
+/// Models `griddepcontrol.launch_dependents`. One thread's call counts for its whole block.
 pub fn release_dependents() {
     with_current(|scheduler, index, thread| scheduler.release_dependents(index, thread));
 }
 
-/// Waits until the stream's earlier kernels have finished.
+/// Models `griddepcontrol.wait`: waits until the stream's earlier kernels have finished.
 pub fn wait_for_predecessor() {
     while !with_current(Scheduler::follow_predecessor) {
         park(Status::AwaitsPredecessor);
     }
 }
 
-/// Ends one fruitless turn of a spin loop. Returns once memory or the clock may have changed.
+/// Ends a failed iteration of a spin loop. Returns once memory or the clock may have changed.
 pub fn poll() {
     park(Status::Polls);
 }

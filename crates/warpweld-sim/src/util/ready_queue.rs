@@ -1,10 +1,11 @@
 //! The threads of a cluster that can run, and the order in which they do.
 
-/// On average, this many neighbours run in turn before the choice jumps.
+/// On average, this many neighbouring threads run in turn before the choice jumps elsewhere.
 const RUN_LENGTH: u8 = 16;
 
-/// Neighbours mostly run one after another, as a warp's lanes do. They touch neighbouring bytes,
-/// so a wholly random order would spend its time on cache misses.
+/// A random queue in which neighbouring threads mostly run one after another, as a warp's lanes do.
+/// Neighbours touch neighbouring bytes, so a wholly random order would spend its time on cache
+/// misses.
 pub(crate) struct ReadyQueue {
     pub(crate) threads: Vec<usize>,
     last_position: usize,

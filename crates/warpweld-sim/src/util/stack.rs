@@ -10,7 +10,8 @@ use rustix::mm::{Advice, MapFlags, MprotectFlags, ProtFlags, madvise, mmap_anony
 
 use super::lock::lock;
 
-/// Mostly untouched: it leaves room for unoptimised kernels and for a panic's backtrace.
+/// Most of a stack is never touched. The size allows for unoptimised kernels and for a panic's
+/// backtrace.
 const STACK_BYTES: usize = 512 << 10;
 const STACKS_PER_SLAB: usize = 256;
 /// A guard page costs two of Linux's 65,530 mappings, so only this many stacks get one. The rest
@@ -59,10 +60,11 @@ impl Pool {
         let bytes = STACK_BYTES * STACKS_PER_SLAB;
         let access = ProtFlags::READ | ProtFlags::WRITE;
         let flags = MapFlags::PRIVATE | MapFlags::NORESERVE;
-        // SAFETY: a fresh mapping, and advice that does not change its contents.
+        // SAFETY: the mapping is new, and the advice does not change its contents.
         let slab = unsafe {
             let slab = mmap_anonymous(std::ptr::null_mut(), bytes, access, flags)?;
-            // Huge pages would make every stack fully resident. Kernels without them refuse.
+            // Huge pages would make every stack fully resident. A Linux without them refuses the
+            // advice, which is harmless.
             let _ = madvise(slab, bytes, Advice::LinuxNoHugepage);
             slab
         };
