@@ -1,15 +1,15 @@
-//! The narrow element types, by their tables of values.
+//! Conversions to and from the quantized element types, defined by their tables of values.
 
 use std::sync::LazyLock;
 
-/// The type of a quantized element. Each code is one byte here, also in FP4.
+/// The type of a quantized element. In this crate each code takes one byte, even in FP4.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Code {
-    /// `i8`.
+    /// A signed 8-bit integer.
     Int8,
-    /// FP8.
+    /// FP8 with 4 exponent bits and 3 mantissa bits.
     E4m3,
-    /// FP4.
+    /// FP4 with 2 exponent bits and 1 mantissa bit.
     E2m1,
 }
 
@@ -24,7 +24,7 @@ static E4M3_VALUES: LazyLock<Vec<f32>> = LazyLock::new(|| {
 });
 
 impl Code {
-    /// The magnitude that a scale aims for.
+    /// The magnitude to which a scale maps a block's amax.
     pub fn largest(self) -> f32 {
         match self {
             Self::Int8 => 127.0,
@@ -33,7 +33,8 @@ impl Code {
         }
     }
 
-    /// The nearest code, the even one on a tie. It saturates, and a float keeps the sign of a zero.
+    /// Rounds to the nearest code, ties to even, and saturates. The float types keep the sign of a
+    /// zero.
     pub fn encode(self, value: f32) -> u8 {
         let (values, sign, nan) = match self {
             Self::Int8 if value.is_nan() => return 0,
@@ -61,7 +62,8 @@ impl Code {
         if code & sign == 0 { magnitude } else { -magnitude }
     }
 
-    /// Codes as they are stored: in FP4, two to a byte, the first in the low half.
+    /// Packs codes as they are stored. FP4 has two codes in a byte, with the first in the low four
+    /// bits.
     pub fn pack(self, codes: &[u8]) -> Vec<u8> {
         match self {
             Self::E2m1 => codes.chunks(2).map(|pair| pair[0] | pair[1] << 4).collect(),
@@ -83,19 +85,20 @@ pub fn from_e8m0(byte: u8) -> f32 {
     if byte == u8::MAX { f32::NAN } else { 2f64.powi(i32::from(byte) - 127) as f32 }
 }
 
-/// The UE8M0 of the least power of two that is not below `|value|`, saturating.
+/// Rounds `|value|` up to a power of two in UE8M0, saturating.
 pub fn e8m0_up(value: f32) -> u8 {
     e8m0(value, |fraction| fraction > 1.0, 0)
 }
 
-/// For `|value| = f * 2^e` with `f` from 1 to below 2, the UE8M0 of `2^(e - less)`, or of twice that
-/// if `f` `is_raised`. It saturates.
+/// Rounds to UE8M0 by any rule, saturating. For `|value| = f * 2^e` with `1 <= f < 2`, the result
+/// stands for `2^(e - less)`, or for twice that if `is_raised(f)`.
 pub fn e8m0(value: f32, is_raised: impl Fn(f64) -> bool, less: i32) -> u8 {
     let magnitude = f64::from(value.abs());
     if !magnitude.is_finite() {
         return if value.is_nan() { 255 } else { 254 };
     }
-    // Every `f32` is a normal `f64`, and zero comes out far below the range.
+    // Every nonzero `f32` is a normal `f64`. Zero gets an exponent far below the range, and so
+    // saturates.
     let exponent = (magnitude.to_bits() >> 52) as i32 - 1023;
     let fraction = f64::from_bits(magnitude.to_bits() & ((1 << 52) - 1) | 1f64.to_bits());
     ((exponent - less + i32::from(is_raised(fraction))).clamp(-127, 127) + 127) as u8

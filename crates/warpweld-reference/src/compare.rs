@@ -2,17 +2,17 @@
 
 use crate::Storage;
 
-/// Bit for bit, except that any NaN equals any NaN.
+/// Compares bit for bit, except that any NaN equals any other NaN.
 pub fn same_floats<T: Storage>(name: &str, got: &[T], expected: &[T]) -> Result<(), String> {
     all(name, got, expected, |a, b| a.bits() == b.bits() || (a.is_nan() && b.is_nan()))
 }
 
-/// Byte for byte.
+/// Compares byte for byte.
 pub fn same_bytes(name: &str, got: &[u8], expected: &[u8]) -> Result<(), String> {
     all(name, got, expected, |a, b| a == b)
 }
 
-/// By any rule.
+/// Checks that the lengths are equal and that `agree` accepts every pair of elements.
 pub fn all<A: std::fmt::Debug, B: std::fmt::Debug>(
     name: &str,
     got: &[A],
@@ -28,7 +28,7 @@ pub fn all<A: std::fmt::Debug, B: std::fmt::Debug>(
     Err(format!("`{name}`[{first}] is {got:?}, not {expected:?}; {count} of {len} differ"))
 }
 
-/// Within a relative L2 error. NaN is near nothing.
+/// Checks that the relative L2 error is within `tolerance`. Any NaN fails.
 pub fn near(name: &str, got: &[f32], expected: &[f64], tolerance: f64) -> Result<(), String> {
     all(name, got, expected, |_, _| true)?;
     let errors =

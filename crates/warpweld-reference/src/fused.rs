@@ -1,4 +1,4 @@
-//! All-reduce, residual and RMSNorm.
+//! The steps of the fused all-reduce: the sum over ranks, the residual and RMSNorm.
 
 use crate::Storage;
 
@@ -21,7 +21,8 @@ pub fn add_residual<T: Storage>(sum: &[T], residual: &[T]) -> Vec<T> {
     sum.iter().zip(residual).map(|(s, r)| T::round_from(s.widen() + r.widen())).collect()
 }
 
-/// Normalises each row of `gamma.len()` elements, with the bits that warpweld documents.
+/// Applies RMSNorm to each row of `gamma.len()` elements, in the order of operations that warpweld
+/// documents.
 pub fn rms_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32) -> Vec<T> {
     let mut y = Vec::with_capacity(z.len());
     for row in z.chunks(gamma.len()) {
@@ -35,7 +36,7 @@ pub fn rms_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32) 
     y
 }
 
-/// The same norm in `f64` and in no particular order: what [`rms_norm`] approximates.
+/// Computes in `f64` the norm that [`rms_norm`] approximates.
 pub fn rms_norm_f64<T: Storage>(z: &[T], gamma: &[T], eps: f32) -> Vec<f64> {
     let wide = |value: &T| f64::from(value.widen());
     let normalise = |row: &[T]| {
@@ -50,8 +51,9 @@ fn sum_of_squares<T: Storage>(row: &[T]) -> f32 {
     ordered_sum(row, |sum, value| value.mul_add(value, sum))
 }
 
-/// The documented order: two chains in each 8 elements, a pairwise tree over each 256, then 32
-/// running sums that take those in turn, and a pairwise tree over them.
+/// Reduces a row in the documented order. Each 8 elements are reduced in two interleaved chains,
+/// and each 256 by a pairwise tree. Those results go in turn to 32 running sums, which a last
+/// pairwise tree adds up.
 pub fn ordered_sum<T: Storage>(row: &[T], add: fn(f32, f32) -> f32) -> f32 {
     let of_eight = |eight: &[T]| {
         let mut chains = [0.0f32; 2];

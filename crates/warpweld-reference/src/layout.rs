@@ -1,6 +1,6 @@
-//! The orders in which a matrix of scales is stored.
+//! The layouts in which a matrix of scales is stored.
 
-/// One of them. `docs/quantization.md` has the formulas.
+/// A scale layout. `docs/quantization.md` has the formulas.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[allow(missing_docs)]
 pub enum Layout {
@@ -13,7 +13,8 @@ pub enum Layout {
 }
 
 impl Layout {
-    /// Where scale `[m, c]` lies, and how many elements the matrix takes.
+    /// Returns the offset of scale `[m, c]`, and the number of elements that the padded matrix
+    /// takes.
     pub fn locate(self, [m, c]: [usize; 2], [rows, columns]: [usize; 2]) -> (usize, usize) {
         let (tiles, p) = (columns.div_ceil(4), rows.next_multiple_of(4));
         match self {
@@ -55,7 +56,7 @@ mod tests {
     use super::Layout::*;
 
     #[test]
-    fn a_worked_example_lands_where_it_should() {
+    fn a_worked_example_has_the_documented_offsets() {
         let offsets =
             [Linear, Tiles128x4, Tiles8x4].map(|layout| layout.locate([161, 5], [200, 6]).0);
         assert_eq!(offsets, [971, 1557, 1317]);

@@ -1,5 +1,5 @@
-//! What warpweld's operations compute, as plain loops. It shares no code with the kernels: it is
-//! what they are tested against, and has no stable interface.
+//! Reference implementations of warpweld's operations, as plain loops. The kernels are tested
+//! against this crate, so it shares no code with them. It has no stable interface.
 //!
 //! # Panics
 //! Functions here panic on slices whose lengths do not fit together.
@@ -18,7 +18,7 @@ use half::{bf16, f16};
 
 /// A type in which activations are stored.
 pub trait Storage: num_traits::Float + std::fmt::Debug + Send + Sync + 'static {
-    /// Widens exactly.
+    /// Converts to `f32`, which is exact.
     fn widen(self) -> f32;
     /// Rounds to nearest, ties to even.
     fn round_from(value: f32) -> Self;

@@ -1,16 +1,16 @@
-//! The collectives of execution plans. Each function takes every rank's input.
+//! The collectives that MSCCL++ plans compute. Each function takes every rank's input.
 
 use half::{bf16, f16};
 
 use crate::Storage;
 
-/// What plans reduce.
+/// An element type that plans can reduce.
 pub trait Value: Copy {
-    /// Rounded to the type. Integers wrap.
+    /// The sum, rounded to the type. Integers wrap.
     fn sum(self, other: Self) -> Self;
-    /// It skips a NaN, and puts -0 below +0.
+    /// The minimum. It skips a NaN, and orders -0 below +0.
     fn least(self, other: Self) -> Self;
-    /// Likewise.
+    /// The maximum. It skips a NaN, and orders -0 below +0.
     fn greatest(self, other: Self) -> Self;
 }
 
@@ -49,7 +49,7 @@ macro_rules! values {
 
 values!(integers i32, u32; floats f16, bf16, f32);
 
-/// Combines the inputs in rank order.
+/// Reduces the inputs in rank order.
 pub fn all_reduce<T: Copy>(inputs: &[Vec<T>], combine: fn(T, T) -> T) -> Vec<T> {
     let at = |index: usize| {
         inputs[1..].iter().fold(inputs[0][index], |total, input| combine(total, input[index]))
@@ -57,22 +57,22 @@ pub fn all_reduce<T: Copy>(inputs: &[Vec<T>], combine: fn(T, T) -> T) -> Vec<T> 
     (0..inputs[0].len()).map(at).collect()
 }
 
-/// A rank's part of that.
+/// Returns one rank's shard of the all-reduce.
 pub fn reduce_scatter<T: Copy>(inputs: &[Vec<T>], combine: fn(T, T) -> T, rank: usize) -> Vec<T> {
     part(&all_reduce(inputs, combine), rank, inputs.len()).to_vec()
 }
 
-/// The inputs, joined.
+/// Concatenates the inputs.
 pub fn all_gather<T: Copy>(inputs: &[Vec<T>]) -> Vec<T> {
     inputs.concat()
 }
 
-/// A rank's part of each input, joined.
+/// Concatenates one rank's shard of each input.
 pub fn all_to_all<T: Copy>(inputs: &[Vec<T>], rank: usize) -> Vec<T> {
     inputs.iter().flat_map(|input| part(input, rank, inputs.len())).copied().collect()
 }
 
-/// The input of the rank before, in a ring.
+/// Returns the input of the previous rank in a ring.
 pub fn send_receive<T: Copy>(inputs: &[Vec<T>], rank: usize) -> Vec<T> {
     inputs[(rank + inputs.len() - 1) % inputs.len()].clone()
 }

@@ -13,7 +13,8 @@ pub enum Rule {
     Ceil,
 }
 
-/// A format, with all that decides its bytes. `docs/quantization.md` has the arithmetic.
+/// A quantization format, with every option that affects its bytes. `docs/quantization.md` has the
+/// arithmetic.
 #[derive(Clone, Copy, Debug)]
 #[allow(missing_docs)]
 pub enum Recipe {
@@ -24,7 +25,7 @@ pub enum Recipe {
     Mx { code: Code, rule: Rule },
 }
 
-/// The least magnitude that a per-token scale is made from.
+/// The least amax from which a per-token scale is computed.
 pub fn amax_floor<T: Storage>() -> f32 {
     T::round_from(1e-6).widen()
 }
@@ -40,8 +41,8 @@ pub fn global_scale(values: impl IntoIterator<Item = f32>) -> f32 {
     if global.is_finite() && global > 0.0 { global } else { 1.0 }
 }
 
-/// Limits a value to bounds that are first rounded to its type. NaN passes, and bounds that hold no
-/// value give NaN.
+/// Clamps a value to bounds that are first rounded to its type. NaN passes through. Bounds that are
+/// NaN or in the wrong order give NaN.
 pub fn clamp<T: Storage>(value: T, bounds: [f32; 2]) -> T {
     let [low, high] = bounds.map(T::round_from);
     if low.is_nan() || high.is_nan() || low > high {
@@ -52,7 +53,7 @@ pub fn clamp<T: Storage>(value: T, bounds: [f32; 2]) -> T {
 }
 
 impl Recipe {
-    /// The type of its elements.
+    /// The type of the quantized elements.
     pub fn code(self) -> Code {
         match self {
             Self::Static { code, .. } | Self::PerToken { code, .. } | Self::Mx { code, .. } => code,
@@ -71,7 +72,7 @@ impl Recipe {
         }
     }
 
-    /// A code for each element, and the bits of each scale, both row-major.
+    /// Returns a code for each element and the bits of each scale, both in row-major order.
     pub fn quantize(self, x: &[f32], shape @ [rows, columns]: [usize; 2]) -> (Vec<u8>, Vec<u32>) {
         assert_eq!(x.len(), rows * columns);
         if let Self::Static { code, multiplier } = self {
@@ -100,7 +101,7 @@ impl Recipe {
         (codes, scales)
     }
 
-    /// The values of what [`Self::quantize`] gives. Static formats and NVFP4 use `tensor_scale`,
+    /// Decodes what [`Self::quantize`] returns. Static formats and NVFP4 also use `tensor_scale`,
     /// which is a decode scale.
     pub fn dequantize(
         self,
@@ -131,7 +132,7 @@ impl Recipe {
         }
     }
 
-    /// Whether a code can stand for this value, under a scale that is a number.
+    /// Whether this value can be encoded without making its block's scale NaN.
     fn can_encode(self, value: f32) -> bool {
         match self {
             Self::Nvfp4 { global } if global == f32::INFINITY => value == 0.0,
@@ -149,7 +150,7 @@ impl Recipe {
         }
     }
 
-    /// The bits of a block's scale, and its multiplier.
+    /// Returns the bits of a block's scale, and the multiplier for its elements.
     fn scale(self, amax: f32) -> (u32, f32) {
         let largest = self.code().largest();
         match self {

@@ -3,7 +3,7 @@
 use crate::Storage;
 use crate::ssd::{Chunk, Layer, Tokens};
 
-/// Values of both signs over several binades, with the odd outlier, as activations have.
+/// Values like real activations: of both signs, over several binades, and with rare outliers.
 pub fn activations<T: Storage>(seed: u64, len: usize) -> Vec<T> {
     let mut rng = fastrand::Rng::with_seed(seed);
     let mut next = || {
@@ -18,8 +18,8 @@ pub fn uniform<T: Storage>(rng: &mut fastrand::Rng, len: usize, [low, high]: [f3
     (0..len).map(|_| T::round_from(low + rng.f32() * (high - low)).widen()).collect()
 }
 
-/// A Mamba-2 layer of `[H, P, G, N]` with `D` and softplus, whose heads forget within ten tokens to a
-/// thousand.
+/// A Mamba-2 layer of sizes `[H, P, G, N]`, with `D` and softplus. Its heads' states decay over ten
+/// to a thousand tokens.
 pub fn layer(seed: u64, [heads, channels, groups, state_size]: [usize; 4]) -> Layer {
     let mut per_head = {
         let mut rng = fastrand::Rng::with_seed(seed);
@@ -30,7 +30,8 @@ pub fn layer(seed: u64, [heads, channels, groups, state_size]: [usize; 4]) -> La
     Layer { heads, channels, groups, state_size, a, dt_bias, d, softplus: true, limits: None }
 }
 
-/// Its activations, with `z`. `C` leans towards `B`, so that a lone token's output does not cancel.
+/// Activations for `layer`, including `z`. `C` is correlated with `B`, so that a single token's
+/// output does not cancel to nearly zero.
 pub fn tokens<T: Storage>(seed: u64, layer: &Layer, count: usize) -> Tokens {
     let mut rng = fastrand::Rng::with_seed(!seed);
     let mut of = |each: usize, range| uniform::<T>(&mut rng, count * each, range);
@@ -41,7 +42,8 @@ pub fn tokens<T: Storage>(seed: u64, layer: &Layer, count: usize) -> Tokens {
     Tokens { x: of(by_head, [-2.0, 2.0]), dt: of(layer.heads, [-1.5, 1.5]), b, c, z }
 }
 
-/// Numbers of the sizes that the first four stages give for a chunk of `rows`.
+/// Inputs for the chunk scan of `rows` tokens, with the magnitudes that SSD's first four stages
+/// produce.
 pub fn chunk<T: Storage>(seed: u64, layer: &Layer, rows: usize) -> Chunk {
     let rng = &mut fastrand::Rng::with_seed(seed);
     let dc = uniform::<f32>(rng, rows, [0.01, 0.2]);

@@ -5,51 +5,51 @@ use std::ops::Range;
 /// A layer's sizes and weights.
 #[derive(Clone, Debug, Default)]
 pub struct Layer {
-    /// H.
+    /// The number of heads, `H`.
     pub heads: usize,
-    /// P.
+    /// The number of channels in a head, `P`.
     pub channels: usize,
-    /// G.
+    /// The number of groups that share `B` and `C`, `G`.
     pub groups: usize,
-    /// N.
+    /// The state size, `N`.
     pub state_size: usize,
-    /// For each head.
+    /// The decay rate `A` of each head.
     pub a: Vec<f32>,
-    /// For each head.
+    /// The bias that each head adds to `dt`.
     pub dt_bias: Option<Vec<f32>>,
-    /// For each head, or for each of its channels.
+    /// The skip weight `D`, for each head or for each channel of each head.
     pub d: Option<Vec<f32>>,
     /// Whether `dt` goes through softplus.
     pub softplus: bool,
-    /// What `dt` is then clamped to, if not to 0 and infinity.
+    /// The range to which `dt` is then clamped. The default is from 0 to infinity.
     pub limits: Option<[f32; 2]>,
 }
 
-/// A batch's activations, widened.
+/// A batch's activations, widened to `f32`.
 #[derive(Clone, Debug, Default)]
 pub struct Tokens {
-    /// `[T, H, P]`.
+    /// The input, `[T, H, P]`.
     pub x: Vec<f32>,
-    /// `[T, H]`.
+    /// The time steps before bias and softplus, `[T, H]`.
     pub dt: Vec<f32>,
-    /// `[T, G, N]`.
+    /// The input projection `B`, `[T, G, N]`.
     pub b: Vec<f32>,
-    /// `[T, G, N]`.
+    /// The output projection `C`, `[T, G, N]`.
     pub c: Vec<f32>,
-    /// `[T, H, P]`.
+    /// The gate, `[T, H, P]`.
     pub z: Option<Vec<f32>>,
 }
 
-/// What the first four stages make of one chunk, for one head.
+/// The results of SSD's first four stages for one head and one chunk of `Q` tokens.
 #[derive(Clone, Debug)]
 pub struct Chunk {
-    /// `[N, P]`.
+    /// The state at the start of the chunk, `[N, P]`.
     pub os: Vec<f32>,
-    /// `[Q]`.
+    /// The time steps after bias, softplus and clamping, `[Q]`.
     pub dc: Vec<f32>,
-    /// `[Q]`.
+    /// The cumulative sums of `A * dt`, `[Q]`.
     pub da: Vec<f32>,
-    /// `[Q, Q]`.
+    /// The product of `C` and the transpose of `B`, `[Q, Q]`.
     pub cb: Vec<f32>,
 }
 
@@ -74,7 +74,7 @@ impl Layer {
         if self.softplus { softened } else { biased }.clamp(min, max)
     }
 
-    fn skipped_and_gated(
+    fn add_skip_and_gate(
         &self,
         tokens: &Tokens,
         [token, head, channel]: [usize; 3],
@@ -88,7 +88,8 @@ impl Layer {
         (sum + f64::from(d) * f64::from(tokens.x[index])) * gate
     }
 
-    /// Takes one head's `state`, `[P, N]`, through some tokens. Returns their `y`, `[tokens, P]`.
+    /// Advances one head's `state`, `[P, N]`, through a range of tokens. Returns their `y`,
+    /// `[tokens, P]`.
     pub fn recur(
         &self,
         tokens: &Tokens,
@@ -99,7 +100,8 @@ impl Layer {
         let mut y = Vec::new();
         for token in range {
             let step = self.step(head, tokens.dt[token * self.heads + head]);
-            // Such a head forgets even at a step of 0.
+            // A head with an `A` of minus infinity drops its state even at a step of 0, where the
+            // product would be NaN.
             let forgets = self.a[head] == f32::NEG_INFINITY;
             let decay = if forgets { 0.0 } else { (f64::from(self.a[head]) * step).exp() };
             let x = widened(&tokens.x, token * self.heads + head, self.channels);
@@ -111,13 +113,14 @@ impl Layer {
                     *value = decay * *value + step * x[channel] * b;
                     sum += *value * c;
                 }
-                y.push(self.skipped_and_gated(tokens, [token, head, channel], sum));
+                y.push(self.add_skip_and_gate(tokens, [token, head, channel], sum));
             }
         }
         y
     }
 
-    /// One head's `y`, `[tokens, P]`, for the tokens of a chunk. It reads neither `dt` nor `B`.
+    /// Computes one head's `y`, `[tokens, P]`, for the tokens of a chunk. It reads neither `dt` nor
+    /// `B`.
     pub fn scan_chunk(
         &self,
         tokens: &Tokens,
@@ -148,14 +151,15 @@ impl Layer {
                 add(f64::from(chunk.cb[i * da.len() + j]) * decay * dc[j], x);
             }
             let finished =
-                |(channel, sum)| self.skipped_and_gated(tokens, [token, head, channel], sum);
+                |(channel, sum)| self.add_skip_and_gate(tokens, [token, head, channel], sum);
             y.extend(sums.into_iter().enumerate().map(finished));
         }
         y
     }
 }
 
-/// One channel's outputs. `inputs` start with the state, which is one shorter than the weights.
+/// Computes one channel of the causal convolution. `inputs` starts with the state, which has one
+/// element fewer than `weights`.
 pub fn convolve(inputs: &[f32], weights: &[f32], bias: f32, with_silu: bool) -> Vec<f64> {
     let output = |window: &[f32]| {
         let products = window.iter().zip(weights).map(|(&x, &w)| f64::from(x) * f64::from(w));

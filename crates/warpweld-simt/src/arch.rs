@@ -1,6 +1,7 @@
-//! What the target can do. On a GPU these are constants, and the branch not taken is not emitted.
+//! Tests for the target's features. On a GPU these are constants, so the branch that is not taken
+//! is not emitted.
 
-/// Whether the target is `sm_90` or later: clusters, dependent launch, FP8 conversions.
+/// Whether the target is `sm_90` or later, which adds clusters, PDL and FP8 conversions.
 #[inline(always)]
 pub fn has_sm90() -> bool {
     on! {
@@ -9,7 +10,7 @@ pub fn has_sm90() -> bool {
     }
 }
 
-/// Whether the target is `sm_90a`: `wgmma`.
+/// Whether the target is `sm_90a`, which adds `wgmma`.
 #[inline(always)]
 pub fn has_sm90a() -> bool {
     on! {
@@ -21,7 +22,7 @@ pub fn has_sm90a() -> bool {
     }
 }
 
-/// Whether the target is `sm_100a`: FP4 conversions.
+/// Whether the target is `sm_100a`, which adds FP4 conversions.
 #[inline(always)]
 pub fn has_sm100a() -> bool {
     on! {

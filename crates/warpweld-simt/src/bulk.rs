@@ -1,23 +1,24 @@
-//! Copies of whole tiles by the tensor memory accelerator (`sm_90` and later).
+//! TMA: copies of whole tiles by the tensor memory accelerator (`sm_90` and later).
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::mbarrier::MBarrier;
 use crate::shared::SharedPtr;
 
-/// Rows in a tile, and 16-bit elements in a row.
+/// The number of rows in a tile, and of 16-bit elements in each row.
 pub const TILE: u32 = 64;
-/// What a tile's copy counts on its barrier, however much of it lies outside the tensor.
+/// The bytes that a tile's copy signals on its mbarrier, even if part of the tile lies outside the
+/// tensor.
 pub const TILE_BYTES: u32 = TILE * TILE * 2;
 
-/// The driver's description of a tensor of 16-bit elements with three axes, to be read in tiles of
-/// [`TILE`] on the first and the last of them, with the 128-byte swizzle.
+/// A `CUtensorMap` for a tensor of 16-bit elements with three axes. It is read in tiles of [`TILE`]
+/// elements along the first and the last axis, with the 128-byte swizzle.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct TensorMap(pub [u64; 16]);
 
 impl TensorMap {
-    /// What the simulator takes for a map. `strides` are bytes; the last axis is dense.
+    /// Makes a map for the simulator. `strides` are in bytes, and the last axis is contiguous.
     pub fn simulated(address: u64, shape: [u64; 3], strides: [u64; 2]) -> Self {
         let mut words = [0; 16];
         words[0] = address;
@@ -27,14 +28,15 @@ impl TensorMap {
     }
 }
 
-/// Starts to copy the tile whose first element is at `index`. What lies outside the tensor becomes
+/// Starts to copy the tile whose first element is at `index`. Elements outside the tensor become
 /// zero. PTX: `cp.async.bulk.tensor.3d`.
 ///
-/// The hardware reads `map` where it lies among the kernel's parameters, at byte `OFFSET`.
+/// The hardware reads `map` in place, at byte `OFFSET` of the kernel's parameters.
 ///
 /// # Safety
-/// The target is `sm_90` or later, and `OFFSET` is as described and a multiple of 64. `to` is aligned
-/// to 1024, and nobody touches the tile until `barrier` has seen its bytes.
+/// The target is `sm_90` or later. `map` lies at `OFFSET`, which is a multiple of 64, and describes
+/// live memory. `to` is aligned to 1024, and no thread accesses the tile until `barrier` has
+/// counted its bytes.
 #[inline(always)]
 pub unsafe fn copy_tile<const OFFSET: usize>(
     to: SharedPtr,
@@ -43,7 +45,8 @@ pub unsafe fn copy_tile<const OFFSET: usize>(
     barrier: MBarrier,
 ) {
     on! {
-        // SAFETY: the caller's duty. The builder puts the parameter's name in.
+        // SAFETY: the caller guarantees a valid map at `OFFSET`, and an aligned, unused tile. The
+        // builder replaces `warpweld_params` with the name of the kernel's parameter.
         gpu => unsafe {
             let _ = map;
             core::arch::asm!("{{ .reg .b64 map; mov.b64 map, warpweld_params;",
@@ -53,13 +56,15 @@ pub unsafe fn copy_tile<const OFFSET: usize>(
                 const OFFSET, in(reg32) to.0, in(reg32) index[2], in(reg32) index[1],
                 in(reg32) index[0], in(reg32) barrier.0.0, options(nostack))
         },
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees that the map describes live memory.
         cpu => unsafe { model(to, map, index, barrier) },
     }
 }
 
+/// Copies the tile at once, and marks it as in flight until `barrier` is waited for.
+///
 /// # Safety
-/// As for [`copy_tile`].
+/// `map` describes live memory.
 #[cfg(not(target_arch = "nvptx64"))]
 unsafe fn model(to: SharedPtr, map: &TensorMap, index: [u32; 3], barrier: MBarrier) {
     use crate::global::{DevPtr, Line};
@@ -73,7 +78,7 @@ unsafe fn model(to: SharedPtr, map: &TensorMap, index: [u32; 3], barrier: MBarri
             [index[0] + line / 8, index[1], index[2] + line % 8 * 8].map(u64::from);
         let from =
             DevPtr::<Line>::new(address + row * row_bytes + plane * plane_bytes + 2 * column);
-        // SAFETY: the map describes live memory.
+        // SAFETY: only elements inside the tensor are loaded, and the map describes live memory.
         let data = unsafe { from.load_if(row < rows && plane < planes && column < columns) };
         let how = warpweld_sim::Write::Bulk(barrier.0.0);
         SharedPtr(crate::shared::swizzled(to.0 + 16 * line)).write_line(data, how);

@@ -8,28 +8,30 @@ unsafe extern "C" {
     fn barrier_wait();
 }
 
-/// Arrives without waiting and without ordering any access.
-/// PTX: `barrier.cluster.arrive.relaxed`.
+/// Arrives at the barrier without waiting, and without ordering any access. PTX:
+/// `barrier.cluster.arrive.relaxed`.
 ///
 /// # Safety
 /// The target is `sm_90` or later. Every thread of the cluster must call this and then [`wait`].
 #[inline(always)]
 pub unsafe fn arrive_relaxed() {
     on! {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees `sm_90`, and that the whole cluster arrives and then waits.
         gpu => unsafe { barrier_arrive_relaxed() },
         cpu => crate::sim::cluster_arrive(),
     }
 }
 
-/// Waits for the warp, and until the whole cluster has arrived. PTX: `barrier.cluster.wait`.
+/// Waits for the rest of the warp, and until the whole cluster has arrived. PTX:
+/// `barrier.cluster.wait`.
 ///
 /// # Safety
-/// As for [`arrive_relaxed`], which must come first.
+/// The target is `sm_90` or later. Every thread of the cluster must call [`arrive_relaxed`] and
+/// then this.
 #[inline(always)]
 pub unsafe fn wait() {
     on! {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees `sm_90`, and that the whole cluster arrives and then waits.
         gpu => unsafe { barrier_wait() },
         cpu => crate::sim::cluster_wait(),
     }

@@ -1,7 +1,7 @@
-//! Arithmetic on the floats in a 32-bit word, each by itself.
+//! Packed arithmetic: each function works on the floats in a 32-bit word separately.
 //!
-//! Sums round to nearest, ties to even, and keep subnormals. The least and the greatest skip a NaN,
-//! and put -0 below +0.
+//! Sums round to nearest, ties to even, and keep subnormals. The minimum and the maximum skip a
+//! NaN, and order -0 below +0.
 
 macro_rules! lanewise {
     ($($(#[$doc:meta])* $name:ident: $ptx:literal, $lanes:ident, $model:ident;)*) => {$(
@@ -32,14 +32,15 @@ lanewise! {
     max_bf16x2: "max.bf16x2 {}, {}, {};", bf16x2, max;
 }
 
-/// PTX: `fma.rn.bf16x2` by one, because `sm_80` has no sum of this type.
+/// PTX: `fma.rn.bf16x2` with a factor of one, because `sm_80` has no `add` for this type.
 #[inline(always)]
 pub fn add_bf16x2(a: u32, b: u32) -> u32 {
     arithmetic!("fma.rn.bf16x2 {}, {}, {}, {};", reg32, [reg32 a, reg32 0x3F80_3F80u32, reg32 b],
         cpu => model::bf16x2(a, b, model::add))
 }
 
-/// An `f32` has more than twice the digits of the narrow types, so rounding twice changes no sum.
+/// The models compute in `f32`. That has more than twice the precision of the 16-bit types, so
+/// rounding twice changes no sum.
 #[cfg(not(target_arch = "nvptx64"))]
 mod model {
     use crate::convert;

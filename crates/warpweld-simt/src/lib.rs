@@ -1,8 +1,10 @@
-//! A kernel's vocabulary. Each function is one PTX instruction on `nvptx64`, and that
-//! instruction's model on [`warpweld-sim`](https://docs.rs/warpweld-sim) everywhere else.
+//! GPU intrinsics for kernels written in Rust. On `nvptx64` each function is one PTX instruction,
+//! or a short fixed sequence. On every other target it runs that instruction's model on
+//! [`warpweld-sim`](https://docs.rs/warpweld-sim).
 //!
-//! Modules and functions that rust-cuda's `cuda_std` also has carry its names. Off the GPU, all
-//! but [`math`], [`lanes`] and the submodules of [`convert`] must be called from a simulated kernel.
+//! Modules and functions that rust-cuda's `cuda_std` also has carry the same names. On a CPU,
+//! functions must be called from a simulated kernel, except those of [`math`], [`lanes`] and the
+//! submodules of [`convert`].
 //!
 //! Declare kernels with [`entry_points!`], compile them with `warpweld-builder`, and run them with
 //! `warpweld`'s `Device::load_kernel`.
@@ -28,13 +30,13 @@ macro_rules! on {
     }};
 }
 
-/// An instruction that computes one register from others, and its model.
+/// Expands to an instruction that computes one register from others, or to its model.
 macro_rules! arithmetic {
     ($ptx:literal, $out:ident, [$($class:ident $operand:expr),*], cpu => $cpu:expr) => {
         on! {
             gpu => {
                 let result;
-                // SAFETY: touches registers only.
+                // SAFETY: the instruction accesses only the registers that it is given.
                 unsafe {
                     core::arch::asm!($ptx, out($out) result, $(in($class) $operand,)*
                         options(pure, nomem, nostack));
@@ -71,6 +73,6 @@ use warpweld_sim::thread as sim;
 #[cfg(target_arch = "nvptx64")]
 #[panic_handler]
 fn panic(_: &core::panic::PanicInfo) -> ! {
-    // SAFETY: ends the kernel with an error.
+    // SAFETY: `trap` has no precondition. It ends the kernel with an error.
     unsafe { core::arch::nvptx::trap() }
 }

@@ -1,4 +1,5 @@
-//! Operations that `core` lacks. Rust's own `+`, `*` and `/` are IEEE too, and never fused.
+//! Floating-point operations that `core` lacks. Rust's own `+`, `*` and `/` follow IEEE 754 on a
+//! GPU too, and are never fused.
 
 /// `a * b + c`, rounded once. PTX: `fma.rn.f32`.
 #[inline(always)]
@@ -7,7 +8,7 @@ pub fn fma(a: f32, b: f32, c: f32) -> f32 {
         cpu => a.mul_add(b, c))
 }
 
-/// [`fma`], brought into `0..=1`, and 0 for NaN. PTX: `fma.rn.sat.f32`.
+/// [`fma`] clamped to `0..=1`, with 0 for NaN. PTX: `fma.rn.sat.f32`.
 #[inline(always)]
 pub fn saturating_fma(a: f32, b: f32, c: f32) -> f32 {
     arithmetic!("fma.rn.sat.f32 {}, {}, {}, {};", reg32, [reg32 a, reg32 b, reg32 c],
@@ -33,8 +34,8 @@ pub fn approximate_exp2(x: f32) -> f32 {
     arithmetic!("ex2.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(x.exp2()))
 }
 
-/// The logarithm to base 2, within `2^-22` or that share of it, whichever is more.
-/// PTX: `lg2.approx.ftz.f32`.
+/// The logarithm to base 2, with an absolute or a relative error of at most `2^-22`, whichever is
+/// larger. PTX: `lg2.approx.ftz.f32`.
 #[inline(always)]
 pub fn approximate_log2(x: f32) -> f32 {
     arithmetic!("lg2.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(x).log2())
@@ -51,8 +52,8 @@ fn flushed(x: f32) -> f32 {
     if x.is_subnormal() { 0.0f32.copysign(x) } else { x }
 }
 
-/// The smaller of `|x|` and `cap`, skipping NaN. Unlike Rust's `abs`, this one costs nothing.
-/// PTX: `abs.f32` and `min.f32`.
+/// The smaller of `|x|` and `cap`, skipping NaN. Unlike Rust's `abs`, this `abs` costs no
+/// instruction of its own. PTX: `abs.f32` and `min.f32`.
 #[inline(always)]
 pub fn min_magnitude(x: f32, cap: f32) -> f32 {
     arithmetic!("{{ .reg .f32 a; abs.f32 a, {1}; min.f32 {0}, a, {2}; }}", reg32,
@@ -107,21 +108,26 @@ macro_rules! max_magnitudes {
 }
 
 max_magnitudes! {
-    /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
+    /// For each half of the words, the larger magnitude, skipping NaN. Its sign is unspecified. Two
+    /// NaNs give NaN.
     max_magnitude_bf16x2: "max.xorsign.abs.bf16x2 {}, {}, {};", "max.bf16x2 {}, {}, {};", 0x7F80;
-    /// In each half, the larger magnitude with any sign, skipping NaN. Two NaNs give NaN.
+    /// For each half of the words, the larger magnitude, skipping NaN. Its sign is unspecified. Two
+    /// NaNs give NaN.
     max_magnitude_f16x2: "max.xorsign.abs.f16x2 {}, {}, {};", "max.f16x2 {}, {}, {};", 0x7C00;
-    /// In each half, the larger magnitude with any sign, or any NaN if either is NaN.
+    /// For each half of the words, the larger magnitude, or some NaN if either is NaN. Its sign is
+    /// unspecified.
     max_magnitude_or_nan_bf16x2:
         "max.NaN.xorsign.abs.bf16x2 {}, {}, {};", "max.NaN.bf16x2 {}, {}, {};", 0x7FFF;
-    /// In each half, the larger magnitude with any sign, or any NaN if either is NaN.
+    /// For each half of the words, the larger magnitude, or some NaN if either is NaN. Its sign is
+    /// unspecified.
     max_magnitude_or_nan_f16x2:
         "max.NaN.xorsign.abs.f16x2 {}, {}, {};", "max.NaN.f16x2 {}, {}, {};", 0x7FFF;
 }
 
 macro_rules! finite_or_nan {
     ($($name:ident: $ptx:literal, $infinity:literal;)*) => {$(
-        /// Keeps each finite half, and makes any other `0x7FFF`. PTX: `fma.rn`, as `x * 0 + x`.
+        /// Keeps each half that is finite, and turns any other into `0x7FFF`. PTX: `fma.rn`, as
+        /// `x * 0 + x`.
         #[inline(always)]
         pub fn $name(pair: u32) -> u32 {
             arithmetic!($ptx, reg32, [reg32 pair, reg32 0u32], cpu => {

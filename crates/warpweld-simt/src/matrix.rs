@@ -1,30 +1,32 @@
-//! A warp's matrix instructions on 16-bit elements.
+//! Warp-level tensor core instructions: `ldmatrix`, `stmatrix` and `mma`.
 //!
-//! They deal in 8 x 8 matrices, of which lane `l` holds row `l / 4`, columns `2 * (l % 4)` and the
-//! next, in one register.
+//! Their 16-bit fragments consist of 8 x 8 matrices. Lane `l` holds two elements of each matrix in
+//! one register: row `l / 4`, columns `2 * (l % 4)` and `2 * (l % 4) + 1`.
 //!
 //! # Safety
-//! Every lane of the warp must make each call, in flow that is the same for all of them.
+//! Every lane of the warp must make each call, in uniform control flow.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
 use crate::shared::SharedPtr;
 
-/// A type that tensor cores multiply.
+/// The element type of a matrix product's operands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum Operand {
     /// IEEE half precision.
     F16,
-    /// The upper half of an `f32`.
+    /// bfloat16, the upper half of an `f32`.
     Bf16,
 }
 
-/// Loads four matrices. Lane `l` names row `l % 8` of matrix `l / 8`. PTX: `ldmatrix.x4`.
+/// Loads four matrices. Lane `l` passes the address of row `l % 8` of matrix `l / 8`. PTX:
+/// `ldmatrix.x4`.
 ///
 /// # Safety
-/// See the [module](self). The rows are aligned cells, and no write races with this.
+/// The whole warp makes this call in uniform control flow. Each row is 16 aligned bytes in bounds,
+/// and no write races with the load.
 #[inline(always)]
 pub unsafe fn load<const TRANSPOSED: bool>(row: SharedPtr) -> [u32; 4] {
     on! {
@@ -36,7 +38,8 @@ pub unsafe fn load<const TRANSPOSED: bool>(row: SharedPtr) -> [u32; 4] {
                         out(reg32) c, out(reg32) d, in(reg32) row.0, options(nostack))
                 };
             }
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees that the whole warp is here, with aligned rows in
+            // bounds.
             unsafe {
                 match TRANSPOSED {
                     true => load!("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16"),
@@ -49,11 +52,11 @@ pub unsafe fn load<const TRANSPOSED: bool>(row: SharedPtr) -> [u32; 4] {
     }
 }
 
-/// Stores four matrices, as [`load`] loads them. PTX: `stmatrix.x4`, from `sm_90`.
+/// Stores four matrices, in the layout of [`load`]. PTX: `stmatrix.x4`.
 ///
 /// # Safety
-/// See the [module](self). The target is `sm_90` or later. The rows are aligned cells, and no access
-/// races with this.
+/// The target is `sm_90` or later, and the whole warp makes this call in uniform control flow. Each
+/// row is 16 aligned bytes in bounds, and no access races with the store.
 #[inline(always)]
 pub unsafe fn store<const TRANSPOSED: bool>(row: SharedPtr, matrices: [u32; 4]) {
     on! {
@@ -65,7 +68,8 @@ pub unsafe fn store<const TRANSPOSED: bool>(row: SharedPtr, matrices: [u32; 4]) 
                         in(reg32) b, in(reg32) c, in(reg32) d, options(nostack))
                 };
             }
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees `sm_90`, and that the whole warp is here, with aligned
+            // rows in bounds.
             unsafe {
                 match TRANSPOSED {
                     true => store!("stmatrix.sync.aligned.m8n8.x4.trans.shared.b16"),
@@ -77,13 +81,14 @@ pub unsafe fn store<const TRANSPOSED: bool>(row: SharedPtr, matrices: [u32; 4]) 
     }
 }
 
-/// `sums + a * b`, for `a` of 16 x 16 and `b` of 16 x 8. PTX: `mma.m16n8k16`.
+/// Returns `sums + a * b`, where `a` is 16 x 16 and `b` is 16 x 8. PTX: `mma.m16n8k16`.
 ///
-/// `a` is its upper left, lower left, upper right and lower right matrix. `b` is the left and right
-/// matrix of its transpose. `sums` are a lane's two of the upper matrix, and then of the lower.
+/// The registers of `a` are its upper left, lower left, upper right and lower right 8 x 8 matrices.
+/// Those of `b` are the left and right matrices of its transpose. `sums` holds the lane's two
+/// accumulators of the upper matrix, and then its two of the lower.
 ///
 /// # Safety
-/// See the [module](self).
+/// The whole warp makes this call in uniform control flow.
 #[inline(always)]
 pub unsafe fn multiply(operand: Operand, sums: [f32; 4], a: [u32; 4], b: [u32; 2]) -> [f32; 4] {
     on! {
@@ -98,7 +103,8 @@ pub unsafe fn multiply(operand: Operand, sums: [f32; 4], a: [u32; 4], b: [u32; 2
                         in(reg32) sums[2], in(reg32) sums[3], options(nomem, nostack))
                 };
             }
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees that the whole warp is here. The instruction uses only
+            // registers.
             unsafe {
                 match operand {
                     Operand::F16 => multiply!("mma.sync.aligned.m16n8k16.row.col.f32.f16.f16.f32"),
@@ -111,20 +117,22 @@ pub unsafe fn multiply(operand: Operand, sums: [f32; 4], a: [u32; 4], b: [u32; 2
     }
 }
 
-/// `sums + a * b`, for `a` of 16 x 8 and `b` of 8 x 8 in TF32: the lowest 13 bits of each operand are
-/// ignored. PTX: `mma.m16n8k8`.
+/// Returns `sums + a * b` in TF32, where `a` is 16 x 8 and `b` is 8 x 8. The lowest 13 bits of each
+/// operand are ignored. PTX: `mma.m16n8k8`.
 ///
-/// Lane `l` gives the terms `l % 4` and `l % 4 + 4`. `a` is the first of the upper and the lower row, and
-/// then the second of both. `b` is both terms of column `l / 4`. `sums` are as in [`multiply`].
+/// Lane `l` holds the elements at `k = l % 4` and `k = l % 4 + 4`. `a` has the first of these for
+/// rows `l / 4` and `l / 4 + 8`, and then the second for both rows. `b` has both for column
+/// `l / 4`. `sums` is as in [`multiply`].
 ///
 /// # Safety
-/// See the [module](self).
+/// The whole warp makes this call in uniform control flow.
 #[inline(always)]
 pub unsafe fn multiply_tf32(sums: [f32; 4], a: [f32; 4], b: [f32; 2]) -> [f32; 4] {
     on! {
         gpu => {
             let (w, x, y, z);
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees that the whole warp is here. The instruction uses only
+            // registers.
             unsafe {
                 asm!("mma.sync.aligned.m16n8k8.row.col.f32.tf32.tf32.f32 \
                     {{{},{},{},{}}},{{{},{},{},{}}},{{{},{}}},{{{},{},{},{}}};",
@@ -139,8 +147,8 @@ pub unsafe fn multiply_tf32(sums: [f32; 4], a: [f32; 4], b: [f32; 2]) -> [f32; 4
     }
 }
 
-/// The chip adds a row's products in an order of its own, and truncates. So the model has its bits
-/// only where the sums are exact.
+/// Tensor cores add a row's products in an order of their own, and truncate. So these models match
+/// the GPU bit for bit only where the sums are exact.
 #[cfg(not(target_arch = "nvptx64"))]
 pub(crate) mod model {
     use core::array::from_fn;
@@ -187,7 +195,8 @@ pub(crate) mod model {
         })
     }
 
-    /// A row of two matrices side by side, which lanes hold in these two of their registers.
+    /// Gathers one row of two matrices that lie side by side. The lanes hold those matrices in
+    /// these two `registers`.
     #[inline]
     pub(crate) fn row(lanes: &[[u32; 6]], row: usize, registers: [usize; 2]) -> [u32; 8] {
         from_fn(|pair| lanes[4 * row + pair % 4][registers[pair / 4]])

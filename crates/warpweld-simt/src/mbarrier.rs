@@ -1,28 +1,30 @@
-//! Barriers in shared memory that count arrivals and bytes (`sm_90` and later).
+//! `mbarrier`: barriers in shared memory that count arrivals and bytes (`sm_90` and later).
 //!
 //! # Safety
-//! Every call needs `sm_90`, and a barrier that is 8 aligned bytes of shared memory. All but
-//! [`MBarrier::init`] need its initialisation to be visible.
+//! Every call needs `sm_90`, and a barrier that is 8 aligned bytes of shared memory. Every call but
+//! [`MBarrier::init`] also needs the barrier's initialisation to be visible to the thread.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
 
 use crate::shared::SharedPtr;
 
-/// A phase ends when all expected threads have arrived and all expected bytes have landed.
+/// The address of an mbarrier. A phase ends when all expected threads have arrived and all expected
+/// bytes have been written.
 #[derive(Clone, Copy)]
 pub struct MBarrier(pub SharedPtr);
 
 impl MBarrier {
-    /// Starts phase 0 of a barrier that expects one arrival a phase. The next barrier of the
-    /// cluster, or of those who use it, makes it visible. PTX: `mbarrier.init` and `fence.mbarrier_init`.
+    /// Starts phase 0 of a barrier that expects one arrival in each phase. The next barrier of the
+    /// cluster, or of the threads that use the mbarrier, makes this visible. PTX: `mbarrier.init`
+    /// and `fence.mbarrier_init`.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The target and the barrier meet the conditions of the [module](self).
     #[inline(always)]
     pub unsafe fn init(self) {
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees `sm_90`, and 8 aligned bytes of shared memory.
             gpu => unsafe {
                 asm!("mbarrier.init.shared::cta.b64 [{}], 1;", "fence.mbarrier_init.release.cluster;",
                     in(reg32) self.0.0, options(nostack))
@@ -34,11 +36,13 @@ impl MBarrier {
     /// Arrives, and makes the phase wait for `bytes` too. PTX: `mbarrier.arrive.expect_tx`.
     ///
     /// # Safety
-    /// See the [module](self). One thread calls this, once a phase.
+    /// The conditions of the [module](self) hold, and one thread makes this call once in each
+    /// phase.
     #[inline(always)]
     pub unsafe fn arrive_expecting(self, bytes: u32) {
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees an initialised barrier, and that this is the phase's
+            // only arrival.
             gpu => unsafe {
                 asm!("mbarrier.arrive.expect_tx.shared::cta.b64 _, [{}], {};",
                     in(reg32) self.0.0, in(reg32) bytes, options(nostack))
@@ -47,15 +51,17 @@ impl MBarrier {
         }
     }
 
-    /// Stores `value` at `to` in block `block` of the cluster, then counts 4 bytes on that block's
-    /// copy of this barrier. PTX: `mapa` and `st.async`.
+    /// Stores `value` at `to` in block `block` of the cluster, and then signals 4 bytes on that
+    /// block's instance of this barrier. PTX: `mapa` and `st.async`.
     ///
     /// # Safety
-    /// See the [module](self). That block must wait for the bytes before it reads them or exits.
+    /// The conditions of the [module](self) hold in that block too, and `to` is aligned and in
+    /// bounds. That block must wait for the bytes before it reads them or exits.
     #[inline(always)]
     pub unsafe fn send_f32(self, block: u32, to: SharedPtr, value: f32) {
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees that the other block has initialised its barrier, and
+            // stays until the bytes have arrived.
             gpu => unsafe {
                 asm!("mapa.shared::cluster.u32 {to}, {to}, {block};",
                     "mapa.shared::cluster.u32 {barrier}, {barrier}, {block};",
@@ -70,17 +76,17 @@ impl MBarrier {
         }
     }
 
-    /// Whether the latest phase of this parity has ended. If so, its bytes can be read.
-    /// PTX: `mbarrier.try_wait.parity.acquire.cluster`.
+    /// Whether the latest phase of this parity has ended. If it has, the bytes of that phase can be
+    /// read. PTX: `mbarrier.try_wait.parity.acquire.cluster`.
     ///
     /// # Safety
-    /// See the [module](self).
+    /// The target and the barrier meet the conditions of the [module](self).
     #[inline(always)]
     pub unsafe fn try_wait(self, parity: u32) -> bool {
         on! {
             gpu => {
                 let ended: u32;
-                // SAFETY: the caller's duty.
+                // SAFETY: the caller guarantees `sm_90`, and an initialised barrier.
                 unsafe {
                     asm!("{{ .reg .pred p;",
                         "mbarrier.try_wait.parity.acquire.cluster.shared::cta.b64 p, [{1}], {2};",
@@ -93,16 +99,17 @@ impl MBarrier {
         }
     }
 
-    /// Waits until the latest phase of this parity has ended, and with it this block's
-    /// [bulk copies](crate::bulk). PTX: a loop on `mbarrier.try_wait.parity`.
+    /// Waits until the latest phase of this parity has ended, which completes the [TMA
+    /// copies](crate::bulk) that signal this barrier. PTX: a loop on `mbarrier.try_wait.parity`.
     ///
     /// # Safety
-    /// See the [module](self). The copies have been started, or will be whatever this thread does.
+    /// The conditions of the [module](self) hold. The copies have been started, or will be started
+    /// whatever this thread does.
     #[inline(always)]
     #[allow(named_asm_labels, reason = "braces make a PTX label local")]
     pub unsafe fn wait(self, parity: u32) {
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees an initialised barrier, and that the phase will end.
             gpu => unsafe {
                 asm!("{{ .reg .pred p; again:",
                     "mbarrier.try_wait.parity.shared::cta.b64 p, [{}], {};", "@!p bra again; }}",
@@ -130,7 +137,8 @@ impl MBarrier {
 mod model {
     use crate::sim;
 
-    /// Applies an arrival and a change of the awaited bytes. Returns the current phase's parity.
+    /// Applies an arrival, and adds `bytes` to the pending count. Returns the current phase's
+    /// parity.
     pub(super) fn advance(
         block: Option<u32>,
         at: super::MBarrier,

@@ -1,10 +1,11 @@
-//! Accesses at a multicast address, which stands for a copy of the same bytes on several GPUs.
-//! Each 32-bit word moves by itself. Before `sm_90` no instruction is emitted.
+//! `multimem`: NVLS accesses at a multicast address, which stands for a copy of the same bytes on
+//! each of several GPUs. Each 32-bit word moves separately. Before `sm_90` no instruction is
+//! emitted.
 //!
 //! # Safety
-//! Every call needs `sm_90`, and an address that is aligned to the value's size and lies, with the
-//! whole value, in a multicast mapping. An access at a copy's own address is ordered against these
-//! only by way of an [alias fence](crate::thread::alias_fence).
+//! Every call needs `sm_90`, and an address that is aligned to the value's size. The whole value
+//! must lie in a multicast mapping. An access at a copy's unicast address is ordered against these
+//! accesses only through an [alias fence](crate::thread::alias_fence).
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
@@ -12,26 +13,26 @@ use core::arch::asm;
 #[cfg(target_arch = "nvptx64")]
 use crate::arch::has_sm90;
 #[cfg(not(target_arch = "nvptx64"))]
-use crate::global::model::Spelling;
+use crate::global::model::Qualifiers;
 use crate::global::{DevPtr, Line};
 
 /// Defines a store from its instruction, its operands and the words that fill them.
 macro_rules! store {
     ($name:ident($type:ty), $ptx:literal, $operands:literal, [$($word:ident),*], $whole:pat) => {
         /// Stores the same bits into every copy.
-        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nSee the [module](self).")]
+        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nThe address is aligned and multicast, as the [module](self) describes.")]
         #[inline(always)]
         pub unsafe fn $name(to: DevPtr<$type>, value: $type) {
             on! {
                 gpu => if has_sm90() {
                     let $whole = value;
-                    // SAFETY: the caller vouches for the address.
+                    // SAFETY: the caller guarantees an aligned address in a multicast mapping.
                     unsafe {
                         asm!(concat!($ptx, " [{}], ", $operands, ";"), in(reg64) to.address(),
                             $(in(reg32) $word,)* options(nostack));
                     }
                 },
-                cpu => model::store(to, value, const { Spelling::of($ptx) }),
+                cpu => model::store(to, value, const { Qualifiers::of($ptx) }),
             }
         }
     };
@@ -53,13 +54,14 @@ store!(
     [a, b, c, d]
 );
 
-/// One load-reduce, from the end of its name and its model's sum of one word.
+/// Expands to one `multimem.ld_reduce`, given the suffix of its name and its model's sum of one
+/// word.
 macro_rules! sum {
     ($from:ident, $type:literal, $sum:expr) => {
         on! {
             gpu => if has_sm90() {
                 let (a, b, c, d);
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees an aligned address in a multicast mapping.
                 unsafe {
                     asm!(concat!("multimem.ld_reduce.relaxed.sys.global.add", $type,
                             " {{{}, {}, {}, {}}}, [{}];"),
@@ -75,22 +77,22 @@ macro_rules! sum {
     };
 }
 
-/// The sums of four `f32` over all copies, in no set order.
-/// PTX: `multimem.ld_reduce.relaxed.sys.global.add.v4.f32`.
+/// Sums four `f32` over all copies, in an unspecified order. PTX:
+/// `multimem.ld_reduce.relaxed.sys.global.add.v4.f32`.
 ///
 /// # Safety
-/// See the [module](self).
+/// The address is aligned and multicast, as the [module](self) describes.
 #[inline(always)]
 pub unsafe fn sum_f32(from: DevPtr<Line>) -> Line {
     sum!(from, ".v4.f32", model::sum_f32)
 }
 
-/// The sums of eight `bf16` over all copies, in no set order. They are rounded once if `in_f32`,
-/// and else after each addition.
-/// PTX: `multimem.ld_reduce.relaxed.sys.global.add[.acc::f32].v4.bf16x2`.
+/// Sums eight `bf16` over all copies, in an unspecified order. The sums are rounded once if
+/// `in_f32`, and otherwise after each addition. PTX:
+/// `multimem.ld_reduce.relaxed.sys.global.add[.acc::f32].v4.bf16x2`.
 ///
 /// # Safety
-/// See the [module](self).
+/// The address is aligned and multicast, as the [module](self) describes.
 #[inline(always)]
 pub unsafe fn sum_bf16(from: DevPtr<Line>, in_f32: bool) -> Line {
     if in_f32 {
@@ -100,10 +102,11 @@ pub unsafe fn sum_bf16(from: DevPtr<Line>, in_f32: bool) -> Line {
     }
 }
 
-/// [`sum_bf16`] for `f16`. PTX: `multimem.ld_reduce.relaxed.sys.global.add[.acc::f32].v4.f16x2`.
+/// Like [`sum_bf16`], for `f16`. PTX:
+/// `multimem.ld_reduce.relaxed.sys.global.add[.acc::f32].v4.f16x2`.
 ///
 /// # Safety
-/// See the [module](self).
+/// The address is aligned and multicast, as the [module](self) describes.
 #[inline(always)]
 pub unsafe fn sum_f16(from: DevPtr<Line>, in_f32: bool) -> Line {
     if in_f32 {
@@ -118,13 +121,13 @@ mod model {
     use half::{bf16, f16};
     use warpweld_sim::{Order, Scope};
 
-    use crate::global::model::{Spelling, from_bits, to_bits};
+    use crate::global::model::{Qualifiers, from_bits, to_bits};
     use crate::global::{DevPtr, Line};
     use crate::sim;
 
-    pub(super) fn store<T: bytemuck::Pod>(to: DevPtr<T>, value: T, spelling: Spelling) {
+    pub(super) fn store<T: bytemuck::Pod>(to: DevPtr<T>, value: T, qualifiers: Qualifiers) {
         require_sm90();
-        sim::multicast_store(to.address(), size_of::<T>(), to_bits(value), spelling.semantics);
+        sim::multicast_store(to.address(), size_of::<T>(), to_bits(value), qualifiers.semantics);
     }
 
     pub(super) fn reduce(from: DevPtr<Line>, sum: fn(&[u32]) -> u32) -> Line {

@@ -18,7 +18,7 @@ core::arch::global_asm!(".extern .shared .align 128 .b8 warpweld_shared[];");
 pub struct SharedPtr(pub(crate) u32);
 
 impl SharedPtr {
-    /// The first byte, which is aligned to 128.
+    /// The address of the first byte, which is aligned to 128.
     #[inline(always)]
     pub fn base() -> Self {
         Self(arithmetic!("mov.u32 {}, warpweld_shared;", reg32, [], cpu => 0))
@@ -30,33 +30,34 @@ impl SharedPtr {
         Self(self.0 + bytes)
     }
 
-    /// The first address from this one on that is a multiple of `bytes`, a power of two.
+    /// Rounds the address up to a multiple of `bytes`, which is a power of two.
     #[inline(always)]
     pub fn aligned(self, bytes: u32) -> Self {
         Self((self.0 + bytes - 1) & !(bytes - 1))
     }
 
-    /// The same address, which the assembler keeps in a register. It would work [`Self::base`] out
-    /// again in each turn of a loop, from a special register that is slow to read.
+    /// Returns the same address, in a form that `ptxas` keeps in a register. Otherwise it
+    /// recomputes [`Self::base`] in each iteration of a loop, from a special register that is slow
+    /// to read.
     ///
     /// # Safety
-    /// The whole warp calls this, with one address.
+    /// The whole warp makes this call, with the same address.
     #[inline(always)]
     pub unsafe fn kept(self) -> Self {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees that the whole warp is here.
         Self(unsafe { crate::warp::warp_shuffle_idx(self.0, 0) })
     }
 
     /// PTX: `ld.shared.f32`.
     ///
     /// # Safety
-    /// The address is aligned and in bounds, and no write races with this.
+    /// The address is aligned to 4 and in bounds, and no write races with this load.
     #[inline(always)]
     pub unsafe fn load_f32(self) -> f32 {
         on! {
             gpu => {
                 let value;
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees an aligned address in bounds, with no racing write.
                 unsafe {
                     asm!("ld.shared.f32 {}, [{}];", out(reg32) value, in(reg32) self.0,
                         options(nostack));
@@ -70,11 +71,11 @@ impl SharedPtr {
     /// PTX: `st.shared.f32`.
     ///
     /// # Safety
-    /// The address is aligned and in bounds, and no access races with this.
+    /// The address is aligned to 4 and in bounds, and no access races with this store.
     #[inline(always)]
     pub unsafe fn store_f32(self, value: f32) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees an aligned address in bounds, with no racing access.
             gpu => unsafe {
                 asm!("st.shared.f32 [{}], {};", in(reg32) self.0, in(reg32) value, options(nostack))
             },
@@ -85,13 +86,13 @@ impl SharedPtr {
     /// PTX: `ld.shared.b64`.
     ///
     /// # Safety
-    /// As for [`Self::load_f32`].
+    /// The address is aligned to 8 and in bounds, and no write races with this load.
     #[inline(always)]
     pub unsafe fn load_u64(self) -> u64 {
         on! {
             gpu => {
                 let value;
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees an aligned address in bounds, with no racing write.
                 unsafe {
                     asm!("ld.shared.b64 {}, [{}];", out(reg64) value, in(reg32) self.0,
                         options(nostack));
@@ -105,11 +106,11 @@ impl SharedPtr {
     /// PTX: `st.shared.b64`.
     ///
     /// # Safety
-    /// As for [`Self::store_f32`].
+    /// The address is aligned to 8 and in bounds, and no access races with this store.
     #[inline(always)]
     pub unsafe fn store_u64(self, value: u64) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees an aligned address in bounds, with no racing access.
             gpu => unsafe {
                 asm!("st.shared.b64 [{}], {};", in(reg32) self.0, in(reg64) value, options(nostack))
             },
@@ -120,13 +121,13 @@ impl SharedPtr {
     /// PTX: `ld.shared.v2.f32`.
     ///
     /// # Safety
-    /// As for [`Self::load_f32`].
+    /// The address is aligned to 8 and in bounds, and no write races with this load.
     #[inline(always)]
     pub unsafe fn load_f32x2(self) -> [f32; 2] {
         on! {
             gpu => {
                 let (a, b);
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees an aligned address in bounds, with no racing write.
                 unsafe {
                     asm!("ld.shared.v2.f32 {{{}, {}}}, [{}];", out(reg32) a, out(reg32) b,
                         in(reg32) self.0, options(nostack));
@@ -140,11 +141,11 @@ impl SharedPtr {
     /// PTX: `st.shared.b16`.
     ///
     /// # Safety
-    /// As for [`Self::store_f32`].
+    /// The address is aligned to 2 and in bounds, and no access races with this store.
     #[inline(always)]
     pub unsafe fn store_u16(self, value: u16) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees an aligned address in bounds, with no racing access.
             gpu => unsafe {
                 asm!("st.shared.b16 [{}], {};", in(reg32) self.0, in(reg16) value, options(nostack))
             },
@@ -155,13 +156,13 @@ impl SharedPtr {
     /// PTX: `ld.shared.v4.b32`.
     ///
     /// # Safety
-    /// As for [`Self::load_f32`].
+    /// The address is aligned to 16 and in bounds, and no write races with this load.
     #[inline(always)]
     pub unsafe fn load_line(self) -> Line {
         on! {
             gpu => {
                 let (a, b, c, d);
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees an aligned address in bounds, with no racing write.
                 unsafe {
                     asm!("ld.shared.v4.b32 {{{}, {}, {}, {}}}, [{}];", out(reg32) a, out(reg32) b,
                         out(reg32) c, out(reg32) d, in(reg32) self.0, options(nostack));
@@ -175,11 +176,11 @@ impl SharedPtr {
     /// PTX: `st.shared.v4.b32`.
     ///
     /// # Safety
-    /// As for [`Self::store_f32`].
+    /// The address is aligned to 16 and in bounds, and no access races with this store.
     #[inline(always)]
     pub unsafe fn store_line(self, line: Line) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees an aligned address in bounds, with no racing access.
             gpu => unsafe {
                 asm!("st.shared.v4.b32 [{}], {{{}, {}, {}, {}}};", in(reg32) self.0, in(reg32) line[0],
                     in(reg32) line[1], in(reg32) line[2], in(reg32) line[3], options(nostack))
@@ -204,21 +205,21 @@ impl SharedPtr {
     }
 }
 
-/// Where the 128-byte swizzle puts the byte at `offset`: each cell of 16 bytes moves within its row
-/// of 128, so that a column of eight cells covers all banks.
+/// Where the 128-byte swizzle puts the byte at `offset`. Each 16 bytes move within their row of 128
+/// bytes, so that one column of eight rows covers all banks.
 #[inline(always)]
 pub const fn swizzled(offset: u32) -> u32 {
     offset ^ (offset >> 3 & 0x70)
 }
 
-/// Orders this thread's accesses to shared memory before those of the tensor cores and the copy
-/// engine that follow a barrier. Only `sm_90a` code uses either, so elsewhere this does nothing.
-/// PTX: `fence.proxy.async.shared::cta`.
+/// Orders this thread's accesses to shared memory before those of `wgmma` and TMA that follow a
+/// barrier. Only `sm_90a` code uses either, so on other targets this does nothing. PTX:
+/// `fence.proxy.async.shared::cta`.
 #[inline(always)]
 pub fn proxy_fence() {
     if crate::arch::has_sm90a() {
         on! {
-            // SAFETY: a fence changes no state.
+            // SAFETY: a fence only orders accesses, and has no precondition.
             gpu => unsafe { asm!("fence.proxy.async.shared::cta;", options(nostack)) },
             cpu => sim::shared_lines(|lines| {
                 lines.proxy_fence();

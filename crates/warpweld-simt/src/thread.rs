@@ -1,4 +1,4 @@
-//! A thread's place in its one-dimensional grid, block barriers, fences and time.
+//! A thread's indices in its one-dimensional grid, block barriers, fences and the clock.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::{asm, nvptx};
@@ -10,7 +10,8 @@ use crate::arch::has_sm90;
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::sim;
 
-// LLVM knows that these are convergent. It does not know that of `asm!`.
+// Barriers are LLVM intrinsics because LLVM knows that those are convergent. It might duplicate an
+// `asm!` into branches.
 #[cfg(target_arch = "nvptx64")]
 unsafe extern "C" {
     #[link_name = "llvm.nvvm.barrier.cta.sync.all"]
@@ -25,7 +26,7 @@ macro_rules! positions {
         #[inline(always)]
         pub fn $name() -> u32 {
             on! {
-                // SAFETY: reads a special register that every target has.
+                // SAFETY: this reads a special register that every target has.
                 gpu => unsafe { nvptx::$register() },
                 cpu => sim::position().$field,
             }
@@ -36,11 +37,11 @@ macro_rules! positions {
 positions! {
     /// This thread's index in its block. PTX: `%tid.x`.
     thread_idx_x = _thread_idx_x, thread;
-    /// Threads in a block. PTX: `%ntid.x`.
+    /// The number of threads in a block. PTX: `%ntid.x`.
     block_dim_x = _block_dim_x, threads;
     /// This block's index in the grid. PTX: `%ctaid.x`.
     block_idx_x = _block_idx_x, block;
-    /// Blocks in the grid. PTX: `%nctaid.x`.
+    /// The number of blocks in the grid. PTX: `%nctaid.x`.
     grid_dim_x = _grid_dim_x, blocks;
 }
 
@@ -50,33 +51,34 @@ pub fn index_1d() -> u32 {
     block_idx_x() * block_dim_x() + thread_idx_x()
 }
 
-/// Threads in the grid.
+/// The number of threads in the grid.
 #[inline(always)]
 pub fn num_threads() -> u32 {
     grid_dim_x() * block_dim_x()
 }
 
-/// Waits for the block, and orders its memory accesses. PTX: `barrier.sync`.
+/// Waits for the whole block and orders its memory accesses, as `__syncthreads` does. PTX:
+/// `barrier.sync`.
 ///
 /// # Safety
 /// Every thread of the block must make this call.
 #[inline(always)]
 pub unsafe fn sync_threads() {
     on! {
-        // SAFETY: the caller brings the whole block.
+        // SAFETY: the caller guarantees that every thread of the block makes this call.
         gpu => unsafe { barrier_sync(0) },
         cpu => sim::block_barrier(0, |_| ()),
     }
 }
 
-/// [`sync_threads`] that also tells whether any thread passed `true`. PTX: `barrier.red.or`.
+/// Like [`sync_threads`], and returns whether any thread passed `true`. PTX: `barrier.red.or`.
 ///
 /// # Safety
 /// Every thread of the block must make this call.
 #[inline(always)]
 pub unsafe fn sync_threads_or(predicate: bool) -> bool {
     on! {
-        // SAFETY: the caller brings the whole block.
+        // SAFETY: the caller guarantees that every thread of the block makes this call.
         gpu => unsafe { barrier_or(0, predicate) },
         cpu => sim::block_barrier(predicate.into(), |votes| votes.contains(&1)),
     }
@@ -86,33 +88,34 @@ pub unsafe fn sync_threads_or(predicate: bool) -> bool {
 #[inline(always)]
 pub fn system_fence() {
     on! {
-        // SAFETY: a fence changes no state.
+        // SAFETY: a fence only orders accesses, and has no precondition.
         gpu => unsafe { asm!("fence.acq_rel.sys;", options(nostack)) },
         cpu => sim::fence(Fence::AcqRel(Scope::System)),
     }
 }
 
 /// Orders accesses through a multicast address against those through a unicast address of the same
-/// bytes, if it lies on the path between them. Before `sm_90` there is no multicast, and this does
-/// nothing. PTX: `fence.proxy.alias`.
+/// bytes. The fence must lie on the synchronization path between the two. Before `sm_90` there is
+/// no multicast, and this does nothing. PTX: `fence.proxy.alias`.
 #[inline(always)]
 pub fn alias_fence() {
     if has_sm90() {
         on! {
-            // SAFETY: a fence changes no state.
+            // SAFETY: a fence only orders accesses, and has no precondition.
             gpu => unsafe { asm!("fence.proxy.alias;", options(nostack)) },
             cpu => sim::fence(Fence::Alias),
         }
     }
 }
 
-/// Nanoseconds on a clock that all multiprocessors share. PTX: `%globaltimer`.
+/// Reads a nanosecond clock that all SMs share. PTX: `%globaltimer`.
 #[inline(always)]
 pub fn global_timer() -> u64 {
     on! {
         gpu => {
             let now;
-            // SAFETY: reads a special register. Not `pure`, because it changes by itself.
+            // SAFETY: this only reads a special register. The `asm!` is not `pure`, because the
+            // register changes by itself.
             unsafe { asm!("mov.u64 {}, %globaltimer;", out(reg64) now, options(nostack)) };
             now
         },
@@ -120,7 +123,8 @@ pub fn global_timer() -> u64 {
     }
 }
 
-/// Ends a fruitless turn of a spin loop. It is no instruction, but the simulator switches here.
+/// Ends a failed iteration of a spin loop. It emits no instruction, but the simulator switches
+/// threads here, so every spin loop needs it.
 #[inline(always)]
 pub fn spin_loop() {
     #[cfg(not(target_arch = "nvptx64"))]

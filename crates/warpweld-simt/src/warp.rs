@@ -1,6 +1,7 @@
-//! Exchanges between the 32 lanes of a warp. Blocks are whole warps, so all lanes take part.
+//! Shuffles, reductions and barriers among the 32 lanes of a warp. Blocks consist of whole warps,
+//! so all lanes take part.
 
-/// Lanes in a warp.
+/// The number of lanes in a warp.
 pub const WARP_SIZE: u32 = 32;
 
 #[cfg(target_arch = "nvptx64")]
@@ -30,7 +31,7 @@ pub fn lane_id() -> u32 {
 #[inline(always)]
 pub unsafe fn warp_shuffle_xor(value: f32, lane_mask: u32) -> f32 {
     on! {
-        // SAFETY: the caller brings the whole warp.
+        // SAFETY: the caller guarantees that every lane makes this call, as the full mask requires.
         gpu => unsafe { shuffle_butterfly(u32::MAX, value, lane_mask, WARP_SIZE - 1) },
         cpu => {
             let partner = (lane_id() ^ lane_mask) as usize;
@@ -46,7 +47,7 @@ pub unsafe fn warp_shuffle_xor(value: f32, lane_mask: u32) -> f32 {
 #[inline(always)]
 pub unsafe fn warp_shuffle_idx(value: u32, lane: u32) -> u32 {
     on! {
-        // SAFETY: the caller brings the whole warp.
+        // SAFETY: the caller guarantees that every lane makes this call, as the full mask requires.
         gpu => unsafe { shuffle_index(u32::MAX, value, lane, WARP_SIZE - 1) },
         cpu => crate::sim::warp_exchange([value], |lanes| lanes[(lane % WARP_SIZE) as usize][0]),
     }
@@ -59,7 +60,7 @@ pub unsafe fn warp_shuffle_idx(value: u32, lane: u32) -> u32 {
 #[inline(always)]
 pub unsafe fn sync_warp() {
     on! {
-        // SAFETY: the caller brings the whole warp.
+        // SAFETY: the caller guarantees that every lane makes this call, as the full mask requires.
         gpu => unsafe { barrier(u32::MAX) },
         cpu => crate::sim::warp_exchange([], |_| ()),
     }
@@ -72,7 +73,7 @@ pub unsafe fn sync_warp() {
 #[inline(always)]
 pub unsafe fn warp_reduce_max(value: u32) -> u32 {
     on! {
-        // SAFETY: the caller brings the whole warp.
+        // SAFETY: the caller guarantees that every lane makes this call, as the full mask requires.
         gpu => unsafe { reduce_max(value, u32::MAX) },
         cpu => crate::sim::warp_exchange([value], |lanes| lanes.iter().fold(0, |max, l| l[0].max(max))),
     }
@@ -85,7 +86,7 @@ pub unsafe fn warp_reduce_max(value: u32) -> u32 {
 #[inline(always)]
 pub unsafe fn warp_reduce_sum(value: u32) -> u32 {
     on! {
-        // SAFETY: the caller brings the whole warp.
+        // SAFETY: the caller guarantees that every lane makes this call, as the full mask requires.
         gpu => unsafe { reduce_sum(value, u32::MAX) },
         cpu => crate::sim::warp_exchange([value], |lanes| {
             lanes.iter().fold(0, |sum, lane| lane[0].wrapping_add(sum))

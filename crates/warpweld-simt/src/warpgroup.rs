@@ -1,5 +1,5 @@
-//! Four consecutive warps, from a multiple of four: their registers, and their asynchronous matrix
-//! product (`sm_90a`).
+//! Warpgroups (`sm_90a`): `wgmma` and register reallocation. A warpgroup is four consecutive warps,
+//! starting at a multiple of four.
 
 #[cfg(target_arch = "nvptx64")]
 use core::arch::asm;
@@ -9,21 +9,23 @@ use crate::shared::SharedPtr;
 #[cfg(not(target_arch = "nvptx64"))]
 use crate::sim;
 
-/// Threads in a warpgroup.
+/// The number of threads in a warpgroup.
 pub const WARPGROUP_SIZE: u32 = 128;
 
 macro_rules! register_counts {
     ($($(#[$doc:meta])* $name:ident = $ptx:literal;)*) => {$(
         $(#[$doc])*
-        #[doc = concat!("It does nothing but on `sm_90a`. PTX: `", $ptx, "`.")]
+        #[doc = concat!("On other targets than `sm_90a` this does nothing. PTX: `", $ptx, "`.")]
         ///
         /// # Safety
-        /// The whole warpgroup makes this call. What the block claims, it also releases.
+        /// The whole warpgroup makes this call. The block releases at least as many registers as it
+        /// claims.
         #[inline(always)]
         pub unsafe fn $name<const COUNT: u32>() {
             #[cfg(target_arch = "nvptx64")]
             if crate::arch::has_sm90a() {
-                // SAFETY: the caller's duty.
+                // SAFETY: the caller guarantees that the whole warpgroup is here, and that the
+                // block's claims can be met.
                 unsafe { asm!(concat!($ptx, ".sync.aligned.u32 {};"), const COUNT, options(nostack)) }
             }
         }
@@ -31,13 +33,14 @@ macro_rules! register_counts {
 }
 
 register_counts! {
-    /// Keeps `COUNT` registers for each thread, and gives the rest to the block.
+    /// Lowers each thread's registers to `COUNT`, and returns the rest to the block's pool.
     release_registers = "setmaxnreg.dec";
-    /// Waits until the block can give each thread `COUNT` registers.
+    /// Raises each thread's registers to `COUNT`, waiting until the block's pool has enough.
     claim_registers = "setmaxnreg.inc";
 }
 
-/// Four `wgmma` as a group. The sums are operands 0 to 31, and each step names its others.
+/// Issues four `wgmma` as one group. The accumulators are operands 0 to 31, and each step's text
+/// names its other operands.
 #[cfg(target_arch = "nvptx64")]
 macro_rules! product {
     (@ $($all:tt)*) => {
@@ -61,8 +64,9 @@ macro_rules! product {
     };
 }
 
-/// A thread's share of 64 x 64 sums that the tensor cores may be adding to. Warp `w` has the rows
-/// from `16 * w`, as the sums of eight [`multiply`](crate::matrix::multiply) calls side by side.
+/// A thread's share of a 64 x 64 accumulator that `wgmma` may still be adding to. Warp `w` has the
+/// 16 rows from `16 * w` on, laid out as the accumulators of eight
+/// [`multiply`](crate::matrix::multiply) calls side by side.
 pub struct InFlight {
     sums: [f32; 32],
     #[cfg(not(target_arch = "nvptx64"))]
@@ -70,7 +74,7 @@ pub struct InFlight {
 }
 
 impl InFlight {
-    /// Sums that nothing is being added to yet.
+    /// Wraps accumulators that no product is being added to yet.
     #[inline(always)]
     pub fn new(sums: [f32; 32]) -> Self {
         Self {
@@ -80,16 +84,16 @@ impl InFlight {
         }
     }
 
-    /// Starts to add `a * b`, or `a` times the transpose of `b`, as a group of its own.
-    /// PTX: `wgmma.fence`, four `wgmma.mma_async.m64n64k16` and `wgmma.commit_group`.
+    /// Starts to add `a * b`, or `a` times the transpose of `b` if `TRANSPOSED`, as a group of its
+    /// own. PTX: `wgmma.fence`, four `wgmma.mma_async.m64n64k16` and `wgmma.commit_group`.
     ///
-    /// `a` is the warp's 16 rows, as the operands of four `multiply` calls. `b` is 64 rows of 64
-    /// elements, [swizzled](crate::shared::swizzled).
+    /// `a` is the warp's 16 rows, as the fragments of four `multiply` calls. `b` is a
+    /// [swizzled](crate::shared::swizzled) tile of 64 rows of 64 elements.
     ///
     /// # Safety
-    /// The target is `sm_90a`, and the whole warpgroup makes this call with the same `b`. That is
-    /// aligned to 1024, its writers have made a [proxy fence](crate::shared::proxy_fence), and
-    /// nobody writes it until the group has been waited for.
+    /// The target is `sm_90a`, and the whole warpgroup makes this call with the same `b`. That tile
+    /// is aligned to 1024, its writers have made a [proxy fence](crate::shared::proxy_fence), and
+    /// no thread writes it until the group has been waited for.
     #[inline(always)]
     pub unsafe fn add_product<const TRANSPOSED: bool>(
         &mut self,
@@ -99,7 +103,8 @@ impl InFlight {
     ) {
         let b = descriptors(b, !TRANSPOSED);
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees `sm_90a`, the whole warpgroup, and shared-memory
+            // operands that are aligned, fenced and left unchanged until the wait.
             gpu => unsafe {
                 product!(operand, self.sums, [
                     "{{{32},{33},{34},{35}}}, {48}, 1, 1, 1, {52}",
@@ -117,16 +122,19 @@ impl InFlight {
         }
     }
 
-    /// Starts to add `a` times the transpose of `b`, which both lie in shared memory.
-    /// PTX: as for [`Self::add_product`].
+    /// Starts to add `a` times the transpose of `b`, where both are tiles in shared memory. The
+    /// instructions are those of [`Self::add_product`].
     ///
     /// # Safety
-    /// As for [`Self::add_product`], where what holds of `b` holds of `a` too.
+    /// The target is `sm_90a`, and the whole warpgroup makes this call with the same tiles. Both
+    /// are aligned to 1024, their writers have made a [proxy fence](crate::shared::proxy_fence),
+    /// and no thread writes them until the group has been waited for.
     #[inline(always)]
     pub unsafe fn add_product_of_tiles(&mut self, operand: Operand, a: SharedPtr, b: SharedPtr) {
         let (a, b) = (descriptors(a, false), descriptors(b, false));
         on! {
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees `sm_90a`, the whole warpgroup, and shared-memory
+            // operands that are aligned, fenced and left unchanged until the wait.
             gpu => unsafe {
                 product!(operand, self.sums, [
                     "{32}, {36}, 1, 1, 1, 0, 0", "{33}, {37}, 1, 1, 1, 0, 0",
@@ -139,14 +147,14 @@ impl InFlight {
     }
 
     #[cfg(not(target_arch = "nvptx64"))]
-    fn model(&mut self, operand: Operand, a: [[u32; 4]; 4], b: [u64; 4], rows_are_terms: bool) {
+    fn model(&mut self, operand: Operand, a: [[u32; 4]; 4], b: [u64; 4], is_mn_major: bool) {
         for (a, b) in a.into_iter().zip(b) {
-            model::add_product(&mut self.sums, operand, a, b, rows_are_terms);
+            model::add_product(&mut self.sums, operand, a, b, is_mn_major);
         }
         self.group = Some(sim::shared_lines(|lines| Ok(lines.products().commit())));
     }
 
-    /// The sums. On the simulator, it is a fault if a product has not been waited for.
+    /// Returns the accumulators. The simulator reports a race if a product has not been waited for.
     ///
     /// # Safety
     /// [`wait`] has covered every product that was added.
@@ -165,14 +173,14 @@ impl InFlight {
     }
 }
 
-/// Waits for all but the latest `PENDING` products. PTX: `wgmma.wait_group`.
+/// Waits for all but the latest `PENDING` groups of products. PTX: `wgmma.wait_group`.
 ///
 /// # Safety
 /// The target is `sm_90a`, and the whole warpgroup makes this call.
 #[inline(always)]
 pub unsafe fn wait<const PENDING: u32>() {
     on! {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees `sm_90a`, and that the whole warpgroup is here.
         gpu => unsafe { asm!("wgmma.wait_group.sync.aligned {};", const PENDING, options(nostack)) },
         cpu => sim::shared_lines(|lines| {
             lines.products().wait(PENDING);
@@ -181,15 +189,15 @@ pub unsafe fn wait<const PENDING: u32>() {
     }
 }
 
-/// Bytes from each run of eight rows to the next.
+/// The bytes from one group of eight rows to the next.
 const STRIDE: u64 = 1024;
 
-/// Describes each 16 terms of a tile with rows of 128 swizzled bytes. A tile is too narrow for the
-/// other stride to be used.
+/// The matrix descriptors of a tile's four slices of 16 along K. The tile's rows are 128 swizzled
+/// bytes, so it is too narrow for the descriptor's other stride to be used.
 #[inline(always)]
-fn descriptors(tile: SharedPtr, rows_are_terms: bool) -> [u64; 4] {
+fn descriptors(tile: SharedPtr, is_mn_major: bool) -> [u64; 4] {
     const SWIZZLE_128: u64 = 1 << 62;
-    let (first, step) = (tile.0 >> 4 & 0x3FFF, if rows_are_terms { 2048 >> 4 } else { 32 >> 4 });
+    let (first, step) = (tile.0 >> 4 & 0x3FFF, if is_mn_major { 2048 >> 4 } else { 32 >> 4 });
     [0, 1, 2, 3].map(|k| {
         (SWIZZLE_128 | (STRIDE >> 4) << 32)
             | u64::from(((STRIDE as u32 >> 4) << 16) + first + k * step)
@@ -213,7 +221,7 @@ mod model {
         swizzled(field(0) + row / 8 * field(32) + row % 8 * 128 + 2 * within)
     }
 
-    /// What this lane would hold of a left operand that lies in shared memory.
+    /// Loads this lane's fragment of an A operand that lies in shared memory.
     pub(super) fn left_operand(descriptor: u64) -> [u32; 4] {
         let lane = warp::lane_id();
         let row = thread::thread_idx_x() % super::WARPGROUP_SIZE / 32 * 16 + lane / 4;
@@ -226,26 +234,26 @@ mod model {
         })
     }
 
-    /// One `wgmma.mma_async`. It takes effect at once.
+    /// Models one `wgmma.mma_async`, which here takes effect at once.
     pub(super) fn add_product(
         sums: &mut [f32; 32],
         operand: Operand,
         a: [u32; 4],
         descriptor: u64,
-        rows_are_terms: bool,
+        is_mn_major: bool,
     ) {
         let lane = warp::lane_id();
         let address = |term: u32, column: u32| {
-            let (row, within) = if rows_are_terms { (term, column) } else { (column, term) };
+            let (row, within) = if is_mn_major { (term, column) } else { (column, term) };
             address(descriptor, row, within)
         };
         let rows = sim::warp_exchange(a, |lanes| {
             [[0, 2], [1, 3]].map(|pair| widen(operand, row(lanes, lane as usize / 4, pair)))
         });
         sim::shared_lines(|lines| {
-            // The lanes share the checking of the operand's 128 cells.
+            // Each lane checks 4 of the operand's 128 lines for hazards.
             for line in 4 * lane..4 * lane + 4 {
-                let offset = match rows_are_terms {
+                let offset = match is_mn_major {
                     true => address(line / 8, line % 8 * 8),
                     false => address(line % 2 * 8, line / 2),
                 };
@@ -257,7 +265,7 @@ mod model {
             };
             for (matrix, sums) in (0..).zip(sums.as_chunks_mut::<4>().0) {
                 let first = 8 * matrix + 2 * (lane % 4);
-                let columns: [[u32; 8]; 2] = if rows_are_terms {
+                let columns: [[u32; 8]; 2] = if is_mn_major {
                     let both: [u32; 16] = from_fn(|term| word(term as u32, first));
                     let half = |term: usize, shift: u32| both[term] >> shift & 0xFFFF;
                     [0, 16].map(|by| from_fn(|k| half(2 * k, by) | half(2 * k + 1, by) << 16))

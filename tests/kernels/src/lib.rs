@@ -1,5 +1,5 @@
-//! Kernels that only the test suite runs: neighbours for the library's kernels, and probes that
-//! show what single instructions do.
+//! Kernels that only the test suite runs: stand-ins for the kernels before and after the library's,
+//! and probes that show what single instructions do.
 
 #![no_std]
 #![cfg_attr(target_arch = "nvptx64", feature(abi_ptx))]
@@ -23,25 +23,26 @@ warpweld_simt::entry_points! {
     probe_tiles_f16(tiles::TileParams), max_threads 128 = tiles::probe::<false>;
 }
 
-/// Of [`slow_copy`], which stands in for a matrix product before or after a collective.
+/// The parameters of [`slow_copy`], which stands in for a matrix product before or after a
+/// collective.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CopyParams {
-    /// Read after the delay.
+    /// The source, which is read after the delay.
     pub from: DevPtr<u32>,
-    /// Written after the delay.
+    /// The destination, which is written after the delay.
     pub to: DevPtr<u32>,
-    /// How much to copy. With 0, the kernel only makes its stream late.
+    /// The number of words to copy. With 0, the kernel only delays its stream.
     pub words: u32,
-    /// How long to wait first.
+    /// The delay before the copy, in nanoseconds.
     pub delay_ns: u32,
 }
 
 /// # Safety
-/// Both ranges are live.
+/// `from` is readable and `to` is writable, for `words` words each.
 #[inline(always)]
 unsafe fn copy_after_delay(params: &CopyParams) {
-    // Released before anything is written: the worst that a predecessor may do.
+    // Dependents are released before anything is written, which is the worst that PDL allows.
     grid::launch_dependents();
     grid::wait_for_predecessor();
     let start = thread::global_timer();
@@ -50,13 +51,14 @@ unsafe fn copy_after_delay(params: &CopyParams) {
     }
     let mut word = thread::index_1d();
     while word < params.words {
-        // SAFETY: the caller's duty.
+        // SAFETY: `word` is below `words`, and the caller guarantees that both ranges are that
+        // long.
         unsafe { params.to.at(word).store(params.from.at(word).load()) };
         word += thread::num_threads();
     }
 }
 
-/// Of the probes. Each thread reads three words and writes its results.
+/// The parameters of the probes. Each thread reads three words and writes its results.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ProbeParams {
@@ -66,17 +68,17 @@ pub struct ProbeParams {
     pub results: DevPtr<u32>,
 }
 
-/// Words that a thread of a probe writes.
+/// The number of words that each thread of a probe writes.
 pub const RESULTS: usize = 9;
-/// The same for [`arithmetic`].
+/// The number of words that [`arithmetic`] returns.
 pub const ARITHMETIC_RESULTS: usize = 15;
 
 /// # Safety
-/// The ranges fit the grid.
+/// There are three operands and `N` results for each thread of the grid.
 #[inline(always)]
 unsafe fn probe<const N: usize>(params: &ProbeParams, compute: impl FnOnce([u32; 3]) -> [u32; N]) {
     let index = thread::index_1d();
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller guarantees that this thread's operands and results are in bounds.
     unsafe {
         let results = compute([0, 1, 2].map(|word| params.operands.at(3 * index + word).load()));
         for (word, result) in (N as u32 * index..).zip(results) {
@@ -86,15 +88,15 @@ unsafe fn probe<const N: usize>(params: &ProbeParams, compute: impl FnOnce([u32;
 }
 
 /// # Safety
-/// As for [`probe`].
+/// There are three operands and [`ARITHMETIC_RESULTS`] results for each thread of the grid.
 #[inline(always)]
 unsafe fn arithmetic_probe(params: &ProbeParams) {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller guarantees enough operands and results for the grid.
     unsafe { probe(params, arithmetic) }
 }
 
-/// Every arithmetic instruction but those of [`sweep`], on the same operands.
-/// Off the GPU, these are the models.
+/// Runs every arithmetic instruction on the same operands, except the conversions that [`sweep`]
+/// covers. On a CPU this runs the models.
 #[inline(always)]
 pub fn arithmetic(operands: [u32; 3]) -> [u32; ARITHMETIC_RESULTS] {
     let [a, b, c] = operands.map(f32::from_bits);
@@ -123,14 +125,14 @@ pub fn arithmetic(operands: [u32; 3]) -> [u32; ARITHMETIC_RESULTS] {
 }
 
 /// # Safety
-/// As for [`probe`].
+/// There are three operands and [`RESULTS`] results for each thread of the grid.
 #[inline(always)]
 unsafe fn lanes_probe(params: &ProbeParams) {
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller guarantees enough operands and results for the grid.
     unsafe { probe(params, lanewise) }
 }
 
-/// The same for the instructions of [`lanes`].
+/// Runs every instruction of [`lanes`] on the same operands. On a CPU this runs the models.
 #[inline(always)]
 pub fn lanewise([a, b, _]: [u32; 3]) -> [u32; RESULTS] {
     [
@@ -146,22 +148,24 @@ pub fn lanewise([a, b, _]: [u32; 3]) -> [u32; RESULTS] {
     ]
 }
 
-/// Shared memory that [`probe_exchanges`] needs.
+/// The bytes of shared memory that [`probe_exchanges`] needs.
 pub const EXCHANGE_SHARED_BYTES: u32 = 8 + 2 * 4 * 128;
 
-/// Every instruction by which threads talk. Its blocks have 128 threads, in clusters of 2 on sm_90.
+/// Runs every instruction by which threads exchange data.
 ///
 /// # Safety
-/// As for [`probe`], and the launch is as described.
+/// There are three operands and [`RESULTS`] results for each thread of the grid. Blocks have 128
+/// threads and [`EXCHANGE_SHARED_BYTES`], and from `sm_90` on they are in clusters of 2.
 #[inline(always)]
 unsafe fn exchange_probe(params: &ProbeParams) {
     let (me, block) = (thread::thread_idx_x(), thread::block_idx_x());
     let barrier = MBarrier(SharedPtr::base());
-    let cell = |array: u32, index: u32| SharedPtr::base().offset(8 + 4 * (128 * array + index));
-    // SAFETY: the caller's duty. Every thread takes the same path.
+    let word = |array: u32, index: u32| SharedPtr::base().offset(8 + 4 * (128 * array + index));
+    // SAFETY: the caller guarantees the ranges and the launch's shape. Every thread takes the same
+    // path, so all reach each barrier and shuffle.
     unsafe {
         probe(params, |[a, b, c]| {
-            cell(0, me).store_f32(f32::from_bits(a));
+            word(0, me).store_f32(f32::from_bits(a));
             thread::sync_threads();
             let mut from_other_block = 0.0;
             if arch::has_sm90() {
@@ -171,18 +175,18 @@ unsafe fn exchange_probe(params: &ProbeParams) {
                 }
                 cluster::arrive_relaxed();
                 cluster::wait();
-                barrier.send_f32(1 - block % 2, cell(1, me), f32::from_bits(b));
+                barrier.send_f32(1 - block % 2, word(1, me), f32::from_bits(b));
                 while !barrier.try_wait(0) {
                     thread::spin_loop();
                 }
-                from_other_block = cell(1, 127 - me).load_f32();
+                from_other_block = word(1, 127 - me).load_f32();
             }
             [
                 warp::warp_shuffle_xor(f32::from_bits(a), 1).to_bits(),
                 warp::warp_shuffle_xor(f32::from_bits(b), c % 32).to_bits(),
                 warp::warp_reduce_max(c),
                 thread::sync_threads_or(a % 128 == 0).into(),
-                cell(0, 127 - me).load_f32().to_bits(),
+                word(0, 127 - me).load_f32().to_bits(),
                 from_other_block.to_bits(),
                 warp::lane_id(),
                 thread::block_dim_x(),

@@ -1,4 +1,4 @@
-//! Runs the conversions over a range of bit patterns, and keeps a checksum of each.
+//! Runs the conversions over a range of bit patterns, and keeps a checksum for each conversion.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::convert::{self, software};
@@ -8,17 +8,18 @@ use warpweld_simt::{hint, thread};
 /// The conversions, in the order of their checksums.
 pub const NAMES: [&str; 7] = ["bf16", "f16", "e4m3", "e2m1", "i8", "e8m0", "from e4m3"];
 
-/// Of [`crate::sweep_conversions`]. Thread `t` takes `8 * groups` patterns from `t * stride` on.
+/// The parameters of [`crate::sweep_conversions`]. Thread `t` converts `8 * groups` patterns, from
+/// `start + t * stride` on.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SweepParams {
     /// Receives each thread's checksums.
     pub checksums: DevPtr<u32>,
-    /// See above.
+    /// The distance between the first patterns of neighbouring threads.
     pub stride: u32,
-    /// See above.
+    /// The number of groups of 8 patterns that each thread converts.
     pub groups: u32,
-    /// 1, which the compiler must not know.
+    /// The multiplier 1. It is a parameter so that the compiler cannot fold it.
     pub one: f32,
     /// The first pattern of thread 0.
     pub start: u32,
@@ -30,8 +31,10 @@ pub fn mix(checksum: u32, word: u32) -> u32 {
     (checksum.rotate_left(13) ^ word).wrapping_mul(0x9E37_79B1)
 }
 
+/// Computes the running thread's checksums.
+///
 /// # Safety
-/// `checksums` fits the grid.
+/// `checksums` has one word for each of [`NAMES`], for each thread of the grid.
 #[inline(always)]
 pub unsafe fn sweep(params: &SweepParams) {
     let mut sums = [0; NAMES.len()];
@@ -55,7 +58,7 @@ pub unsafe fn sweep(params: &SweepParams) {
         sums[6] = mix(mix(sums[6], low), high);
     }
     for (index, sum) in (NAMES.len() as u32 * thread::index_1d()..).zip(sums) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees that this thread's checksums are in bounds.
         unsafe { params.checksums.at(index).store(sum) };
     }
 }

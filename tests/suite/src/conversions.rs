@@ -1,4 +1,5 @@
-//! Holds the conversions together: the chip, the software, the models, the reference and NVIDIA's.
+//! Checks that all forms of the conversions agree: the GPU's instructions, the software fallbacks,
+//! the CPU models, the reference crate and NVIDIA's stored results.
 
 use std::sync::OnceLock;
 
@@ -14,7 +15,8 @@ use warpweld_test_kernels::sweep_conversions;
 use crate::command::tensors::Tensors;
 use crate::harness::{Machine, Missing, Test, load, shared};
 
-/// Each takes a range of patterns that starts at a multiple of this.
+/// The number of threads. Each converts a range of patterns that starts near a multiple of this
+/// number.
 const THREADS: u32 = 1 << 16;
 const BLOCK: u32 = 128;
 
@@ -31,7 +33,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// On a GPU, all 2^32 patterns. On the simulator, those beside each `bf16`, where the ties are.
+/// On a GPU this checks all 2^32 patterns. On the simulator it checks those next to each `bf16`
+/// value, where the ties are.
 fn conversions(machine: Machine) -> Result<()> {
     static EXPECTED: [OnceLock<Vec<Checksums>>; 2] = [const { OnceLock::new() }; 2];
     let (start, groups) = machine.scale((0u32.wrapping_sub(8), 2), (0, THREADS / 8));

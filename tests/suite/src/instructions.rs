@@ -1,4 +1,4 @@
-//! Holds each instruction's CPU model to the chip. The conversions have their own tests.
+//! Checks each instruction's CPU model against the GPU. The conversions have their own tests.
 
 use anyhow::{Error, Result, ensure};
 use bytemuck::Pod;
@@ -48,7 +48,8 @@ fn probe<Results: Pod>(
     Ok(results.read(&stream)?)
 }
 
-/// Every upper half, with lower halves at and beside the ties of each narrow type.
+/// Tries every upper 16 bits of an `f32`, with lower bits at and next to the ties of each narrow
+/// type.
 fn arithmetic(machine: Machine) -> Result<()> {
     let mut rng = fastrand::Rng::with_seed(machine.seed);
     let mut operands = Vec::new();
@@ -67,10 +68,11 @@ fn arithmetic(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// Every half beside itself, its negative, a neighbour and anything.
+/// Pairs every 16-bit value with itself, its negative, a value of similar size and a random value.
 fn lanes(machine: Machine) -> Result<()> {
-    /// Each lane, or `None` for any NaN. The results are three of `f32`, `f16` and `bf16` each.
-    fn alike(results: [u32; RESULTS]) -> [[Option<u32>; 2]; RESULTS] {
+    /// Unpacks each lane, with `None` for any NaN. There are three results each for `f32`, `f16`
+    /// and `bf16`.
+    fn canonical_lanes(results: [u32; RESULTS]) -> [[Option<u32>; 2]; RESULTS] {
         fn lane<T: Storage>(bits: u32) -> Option<u32> {
             Some(T::with_bits(bits)).filter(|value| !value.is_nan()).map(T::bits)
         }
@@ -92,7 +94,7 @@ fn lanes(machine: Machine) -> Result<()> {
     let found = probe(&machine.device(0)?, &kernels::probe_lanes, &operands)?;
     for (operands, found) in operands.into_iter().zip(found) {
         let model = kernels::lanewise(operands);
-        let agree = alike(found) == alike(model);
+        let agree = canonical_lanes(found) == canonical_lanes(model);
         ensure!(agree, "{operands:x?} give {found:x?}, but the models {model:x?}");
     }
     Ok(())
@@ -109,7 +111,7 @@ fn exchanges(machine: Machine) -> Result<()> {
 }
 
 fn tiles<T: Half + Storage>(machine: Machine, kernel: &'static Kernel<TileParams>) -> Result<()> {
-    // The bulk copy reaches past this tensor's last row and column.
+    // The TMA copy reaches past this tensor's last row and column.
     const SHAPE: [u64; 3] = [70, 3, 88];
     let mut rng = fastrand::Rng::with_seed(machine.seed);
     let numbers = (0..SHAPE.iter().product()).map(|_| T::round_from(rng.i8(-9..10).into()));

@@ -12,14 +12,14 @@ use core::array::from_fn;
 use crate::arch::{has_sm90, has_sm100a};
 use crate::math::mul;
 
-/// PTX: `cvt.rn.bf16x2.f32`. Every NaN becomes `0x7FFF`.
+/// Rounds two values to `bf16`. Every NaN becomes `0x7FFF`. PTX: `cvt.rn.bf16x2.f32`.
 #[inline(always)]
 pub fn bf16x2(lo: f32, hi: f32) -> u32 {
     arithmetic!("cvt.rn.bf16x2.f32 {}, {}, {};", reg32, [reg32 hi, reg32 lo],
         cpu => u32::from(model::bf16(lo)) | u32::from(model::bf16(hi)) << 16)
 }
 
-/// PTX: `cvt.rn.f16x2.f32`. Every NaN becomes `0x7FFF`.
+/// Rounds two values to `f16`. Every NaN becomes `0x7FFF`. PTX: `cvt.rn.f16x2.f32`.
 #[inline(always)]
 pub fn f16x2(lo: f32, hi: f32) -> u32 {
     arithmetic!("cvt.rn.f16x2.f32 {}, {}, {};", reg32, [reg32 hi, reg32 lo],
@@ -66,10 +66,11 @@ pub fn from_e4m3x2(pair: u16) -> [f32; 2] {
     }))
 }
 
-/// Rounds each of `values` times `multiplier` to E2M1, saturating at ±6. Every NaN becomes +6.
-/// PTX: `cvt.rn.satfinite.e2m1x2.f32`, on `sm_100a`.
+/// Rounds each of `values` times `multiplier` to E2M1, saturating at ±6. Every NaN becomes +6. PTX:
+/// `cvt.rn.satfinite.e2m1x2.f32`, on `sm_100a`.
 ///
-/// The product is part of this because it clears a NaN's sign, which saves the software a step.
+/// The multiplication is included because it clears a NaN's sign, which saves the software
+/// conversion a step.
 #[inline(always)]
 pub fn scaled_e2m1x8(values: [f32; 8], multiplier: f32) -> u32 {
     let x: [f32; 8] = from_fn(|i| mul(values[i], multiplier));

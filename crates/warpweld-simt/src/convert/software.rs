@@ -9,7 +9,7 @@ pub fn e4m3(x: f32) -> u32 {
     const LEAST_NORMAL: u32 = 121;
     let magnitude = min_magnitude(x, 448.0);
     let exponent = (magnitude.to_bits() >> 23).max(LEAST_NORMAL);
-    // This number's last place is E4M3's step here, so the adder does the rounding.
+    // One ulp of `anchor` is E4M3's step at this magnitude, so the addition does the rounding.
     let anchor = f32::from_bits((exponent + 20) << 23);
     let steps = (magnitude + anchor).to_bits() - anchor.to_bits();
     let code = ((exponent - LEAST_NORMAL) << 3) + steps;
@@ -27,12 +27,13 @@ pub fn from_e4m3(code: u8) -> f32 {
 /// Rounds to E2M1, as [`super::scaled_e2m1x8`] does. No NaN may have its sign bit set.
 #[inline(always)]
 pub fn e2m1x8(values: [f32; 8]) -> u32 {
-    /// Its last place is 1, so a sum with it is rounded to an integer, ties to even.
+    /// One ulp of this number is 1, so adding it rounds to an integer, ties to even.
     const ANCHOR: f32 = (1 << 23) as f32;
     let (mut codes, mut anchors) = (0u32, 0u32);
     for i in 0..8 {
         let x = values[7 - i];
-        // Up to its cap, the way from value to code is three straight lines that get flatter.
+        // Up to 6, the code is a concave function of the value with three linear pieces, so it is
+        // the least of three lines.
         let capped = min_magnitude(x, 6.0);
         let below_2 = fma(capped, 2.0, ANCHOR);
         let below_4 = capped + (ANCHOR + 2.0);
@@ -50,7 +51,7 @@ pub fn from_e2m1(code: u32) -> f32 {
     f32::from_bits((code & 8) << 28 | (code & 7) << 22) * from_e8m0(127 + 126)
 }
 
-/// The UE8M0 of the least power of two that is not below `|x|`, saturating. NaN becomes 255.
+/// Rounds `|x|` up to a power of two in UE8M0, saturating. NaN becomes 255.
 #[inline(always)]
 pub fn e8m0_up(x: f32) -> u8 {
     if x.is_nan() {
@@ -62,7 +63,7 @@ pub fn e8m0_up(x: f32) -> u8 {
     }
 }
 
-/// `2^(byte - 127)`, which for byte 0 is subnormal. Byte 255 is NaN.
+/// Widens a UE8M0 to `2^(byte - 127)`, which for byte 0 is subnormal. Byte 255 is NaN.
 #[inline(always)]
 pub fn from_e8m0(byte: u8) -> f32 {
     if byte == u8::MAX { f32::NAN } else { f32::from_bits((u32::from(byte) << 23).max(1 << 22)) }

@@ -26,26 +26,27 @@ macro_rules! load {
     };
     (@ $name:ident, $type:ty, $ptx:literal, $before:literal, $after:literal,
         $class:ident $register:ty, [$($part:ident),*], $whole:expr) => {
-        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nSee the [module](super).")]
+        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nThe address is aligned and valid, as the [module](super) describes.")]
         #[inline(always)]
         pub unsafe fn $name(self) -> $type {
             on! {
                 gpu => {
                     $(let $part: $register;)*
-                    // SAFETY: the caller vouches for the address.
+                    // SAFETY: the caller guarantees that the address is aligned and valid for this
+                    // access.
                     unsafe {
                         asm!(concat!($before, $ptx, $after), $(out($class) $part,)*
                             in(reg64) self.0, options(nostack));
                     }
                     $whole
                 },
-                cpu => model::load(self, const { model::Spelling::of($ptx) }),
+                cpu => model::load(self, const { model::Qualifiers::of($ptx) }),
             }
         }
     };
 }
 
-/// Defines a store in the same way.
+/// Defines a store from its instruction, the text around that, and the registers that it reads.
 macro_rules! store {
     ($name:ident(pair), $ptx:literal) => {
         store!(@ $name, [u32; 2], $ptx, "", " [{}], {{{}, {}}};", reg32 u32, [a, b], [a, b]);
@@ -64,35 +65,37 @@ macro_rules! store {
     };
     (@ $name:ident, $type:ty, $ptx:literal, $before:literal, $after:literal,
         $class:ident $register:ty, [$($part:ident),*], $whole:pat) => {
-        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nSee the [module](super).")]
+        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nThe address is aligned and valid, as the [module](super) describes.")]
         #[inline(always)]
         pub unsafe fn $name(self, value: $type) {
             on! {
                 gpu => {
                     let $whole = value;
-                    // SAFETY: the caller vouches for the address.
+                    // SAFETY: the caller guarantees that the address is aligned and valid for this
+                    // access.
                     unsafe {
                         asm!(concat!($before, $ptx, $after), in(reg64) self.0,
                             $(in($class) <$register>::from($part),)* options(nostack));
                     }
                 },
-                cpu => model::store(self, value, const { model::Spelling::of($ptx) }),
+                cpu => model::store(self, value, const { model::Qualifiers::of($ptx) }),
             }
         }
     };
 }
 
-/// Defines a wrapping count from its instruction.
+/// Defines a wrapping atomic increment from its instruction.
 macro_rules! increment {
     ($name:ident, $ptx:literal) => {
-        /// Counts up, wrapping to 0 after `last`, and returns the old count.
-        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nSee the [module](super).")]
+        /// Adds 1 atomically, wrapping to 0 after `last`, and returns the old value.
+        #[doc = concat!("PTX: `", $ptx, "`.\n\n# Safety\nThe address is aligned and valid, as the [module](super) describes.")]
         #[inline(always)]
         pub unsafe fn $name(self, last: u32) -> u32 {
             on! {
                 gpu => {
                     let old;
-                    // SAFETY: the caller vouches for the address.
+                    // SAFETY: the caller guarantees that the address is aligned and valid for this
+                    // access.
                     unsafe {
                         asm!(concat!($ptx, " {}, [{}], {};"),
                             out(reg32) old, in(reg64) self.0, in(reg32) last, options(nostack));
@@ -101,7 +104,7 @@ macro_rules! increment {
                 },
                 cpu => {
                     let next = |count| if count >= last { 0 } else { count + 1 };
-                    model::update(self, const { model::Spelling::of($ptx) }, next)
+                    model::update(self, const { model::Qualifiers::of($ptx) }, next)
                 },
             }
         }
@@ -120,13 +123,14 @@ impl DevPtr<u16> {
     /// Starts to bring the element into the L2 cache. PTX: `prefetch.global.L2`.
     ///
     /// # Safety
-    /// See the [module](super).
+    /// The address is aligned and valid, as the [module](super) describes.
     #[inline(always)]
     pub unsafe fn prefetch(self) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees that the address is aligned and valid for this access.
             gpu => unsafe { asm!("prefetch.global.L2 [{}];", in(reg64) self.0, options(nostack)) },
-            // SAFETY: the caller's duty.
+            // SAFETY: the caller guarantees that the address is aligned and valid for an access of
+            // this size.
             cpu => _ = unsafe { self.load() },
         }
     }
@@ -154,17 +158,18 @@ impl DevPtr<Line> {
     load!(load_words_relaxed_sys -> words, "ld.relaxed.sys.global.v4.b32");
     store!(store_words_relaxed_sys(words), "st.relaxed.sys.global.v4.b32");
 
-    /// [`Self::load`] if `wanted`, else zeros. With no branch, the assembler keeps it together with
-    /// the loads around it. PTX: `@p ld.global.v4.b32`.
+    /// Like [`Self::load`] if `wanted`, and otherwise returns zeros. The load is predicated, so
+    /// `ptxas` can keep it together with the loads around it. PTX: `@p ld.global.v4.b32`.
     ///
     /// # Safety
-    /// See the [module](super), if `wanted`.
+    /// If `wanted`, the conditions of the [module](super) hold.
     #[inline(always)]
     pub unsafe fn load_if(self, wanted: bool) -> Line {
         on! {
             gpu => {
                 let [mut a, mut b, mut c, mut d] = [0; 4];
-                // SAFETY: the caller vouches for the address.
+                // SAFETY: the caller guarantees that the address is aligned and valid if `wanted`,
+                // and otherwise the instruction is predicated off.
                 unsafe {
                     asm!("{{ .reg .pred p; setp.ne.u32 p, {5}, 0;",
                         "@p ld.global.v4.b32 {{{0}, {1}, {2}, {3}}}, [{4}]; }}",
@@ -173,25 +178,27 @@ impl DevPtr<Line> {
                 }
                 [a, b, c, d]
             },
-            cpu => if wanted { model::load(self, model::Spelling::WEAK) } else { [0; 4] },
+            cpu => if wanted { model::load(self, model::Qualifiers::WEAK) } else { [0; 4] },
         }
     }
 
-    /// [`Self::store`] if `wanted`, with no branch. PTX: `@p st.global.v4.b32`.
+    /// Like [`Self::store`] if `wanted`, and otherwise does nothing. The store is predicated, with
+    /// no branch. PTX: `@p st.global.v4.b32`.
     ///
     /// # Safety
-    /// See the [module](super), if `wanted`.
+    /// If `wanted`, the conditions of the [module](super) hold.
     #[inline(always)]
     pub unsafe fn store_if(self, wanted: bool, line: Line) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees that the address is aligned and valid if `wanted`, and
+            // otherwise the instruction is predicated off.
             gpu => unsafe {
                 asm!("{{ .reg .pred p; setp.ne.u32 p, {}, 0;",
                     "@p st.global.v4.b32 [{}], {{{}, {}, {}, {}}}; }}",
                     in(reg32) u32::from(wanted), in(reg64) self.0, in(reg32) line[0],
                     in(reg32) line[1], in(reg32) line[2], in(reg32) line[3], options(nostack))
             },
-            cpu => if wanted { model::store(self, line, model::Spelling::WEAK) },
+            cpu => if wanted { model::store(self, line, model::Qualifiers::WEAK) },
         }
     }
 }
@@ -200,20 +207,22 @@ impl DevPtr<f32> {
     /// PTX: `ld.global.b32`.
     ///
     /// # Safety
-    /// See the [module](super).
+    /// The address is aligned and valid, as the [module](super) describes.
     #[inline(always)]
     pub unsafe fn load(self) -> f32 {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees that the address is aligned and valid for an access of this
+        // size.
         f32::from_bits(unsafe { self.cast::<u32>().load() })
     }
 
     /// PTX: `st.global.b32`.
     ///
     /// # Safety
-    /// See the [module](super).
+    /// The address is aligned and valid, as the [module](super) describes.
     #[inline(always)]
     pub unsafe fn store(self, value: f32) {
-        // SAFETY: the caller's duty.
+        // SAFETY: the caller guarantees that the address is aligned and valid for an access of this
+        // size.
         unsafe { self.cast::<u32>().store(value.to_bits()) }
     }
 }
@@ -230,19 +239,19 @@ impl DevPtr<u32> {
     increment!(increment_relaxed_gpu, "atom.relaxed.gpu.global.inc.u32");
     increment!(increment_acq_rel_gpu, "atom.acq_rel.gpu.global.inc.u32");
 
-    /// Raises the word to at least `value`. PTX: `red.relaxed.gpu.global.max.u32`.
+    /// Raises the word atomically to at least `value`. PTX: `red.relaxed.gpu.global.max.u32`.
     ///
     /// # Safety
-    /// See the [module](super).
+    /// The address is aligned and valid, as the [module](super) describes.
     #[inline(always)]
     pub unsafe fn max_relaxed_gpu(self, value: u32) {
         on! {
-            // SAFETY: the caller vouches for the address.
+            // SAFETY: the caller guarantees that the address is aligned and valid for this access.
             gpu => unsafe {
                 asm!("red.relaxed.gpu.global.max.u32 [{}], {};", in(reg64) self.0, in(reg32) value,
                     options(nostack))
             },
-            cpu => _ = model::update(self, model::Spelling::RELAXED_GPU, |old| old.max(value)),
+            cpu => _ = model::update(self, model::Qualifiers::RELAXED_GPU, |old| old.max(value)),
         }
     }
 }

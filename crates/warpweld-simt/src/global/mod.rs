@@ -1,8 +1,9 @@
-//! Device memory. Every access names its space and width, and its ordering and scope if it has any.
+//! Global memory. Every access names its state space and width, and its order and scope if it has
+//! any.
 //!
 //! # Safety
-//! Every access needs an address that is aligned to the value's size and lies, with the whole
-//! value, in memory that this GPU can reach. A plain access must not race with a write.
+//! Every access needs an address that is aligned to the value's size. The whole value must lie in
+//! memory that this GPU can access. A plain access must not race with a write.
 
 mod access;
 #[cfg(not(target_arch = "nvptx64"))]
@@ -12,8 +13,8 @@ use core::marker::PhantomData;
 
 use bytemuck::{Pod, Zeroable};
 
-/// Sixteen bytes, the widest access. Words 0 and 1 move as one indivisible scalar, as do 2 and 3,
-/// unless an access says that it moves words.
+/// Sixteen bytes, the widest access. Words 0 and 1 move as one indivisible scalar, as do words 2
+/// and 3. An access with `words` in its name moves four separate scalars.
 pub type Line = [u32; 4];
 
 /// A device address. The host can compute with it but not dereference it.
@@ -28,13 +29,13 @@ impl<T> Clone for DevPtr<T> {
 
 impl<T> Copy for DevPtr<T> {}
 
-// SAFETY: a transparent `u64`.
+// SAFETY: `DevPtr` is a transparent `u64`, for which every bit pattern is valid.
 unsafe impl<T> Zeroable for DevPtr<T> {}
-// SAFETY: a transparent `u64`.
+// SAFETY: `DevPtr` is a transparent `u64`, for which every bit pattern is valid.
 unsafe impl<T: 'static> Pod for DevPtr<T> {}
 
 impl<T> DevPtr<T> {
-    /// Stands for an argument that was not given.
+    /// The null address, which stands for an argument that was not given.
     pub const NULL: Self = Self::new(0);
 
     /// Wraps an address.
@@ -61,13 +62,13 @@ impl<T> DevPtr<T> {
         self.offset(index as u64 * size_of::<T>() as u64)
     }
 
-    /// The address `bytes` further on, as that of a `U`.
+    /// The address `bytes` further on, as a pointer to `U`.
     #[inline(always)]
     pub const fn offset<U>(self, bytes: u64) -> DevPtr<U> {
         DevPtr::new(self.0.wrapping_add(bytes))
     }
 
-    /// The same address as that of a `U`.
+    /// The same address, as a pointer to `U`.
     #[inline(always)]
     pub const fn cast<U>(self) -> DevPtr<U> {
         DevPtr::new(self.0)

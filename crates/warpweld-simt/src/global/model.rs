@@ -1,4 +1,4 @@
-//! Hands accesses to the simulator, with the order and scope that their instructions spell out.
+//! Passes accesses to the simulator, with the order and scope that their instructions name.
 
 use bytemuck::Pod;
 use warpweld_sim::{Order, Scope, Semantics};
@@ -6,14 +6,15 @@ use warpweld_sim::{Order, Scope, Semantics};
 use super::DevPtr;
 use crate::sim;
 
-/// What an instruction's name says about it. Taking it from there keeps model and PTX in step.
+/// The qualifiers of an instruction. They are parsed from its PTX text, so that the model cannot
+/// differ from it.
 #[derive(Clone, Copy)]
-pub(crate) struct Spelling {
+pub(crate) struct Qualifiers {
     pub(crate) semantics: Semantics,
     moves_words: bool,
 }
 
-impl Spelling {
+impl Qualifiers {
     pub(super) const WEAK: Self = Self::of("");
     pub(super) const RELAXED_GPU: Self = Self::of(".relaxed.gpu");
 
@@ -54,17 +55,17 @@ pub(crate) fn to_bits<T: Pod>(value: T) -> u128 {
 }
 
 #[inline]
-pub(super) fn load<T: Pod>(from: DevPtr<T>, spelling: Spelling) -> T {
-    let load = if spelling.moves_words { sim::load_words } else { sim::load };
-    from_bits(load(from.0, size_of::<T>(), spelling.semantics))
+pub(super) fn load<T: Pod>(from: DevPtr<T>, qualifiers: Qualifiers) -> T {
+    let load = if qualifiers.moves_words { sim::load_words } else { sim::load };
+    from_bits(load(from.0, size_of::<T>(), qualifiers.semantics))
 }
 
 #[inline]
-pub(super) fn store<T: Pod>(to: DevPtr<T>, value: T, spelling: Spelling) {
-    let store = if spelling.moves_words { sim::store_words } else { sim::store };
-    store(to.0, size_of::<T>(), to_bits(value), spelling.semantics);
+pub(super) fn store<T: Pod>(to: DevPtr<T>, value: T, qualifiers: Qualifiers) {
+    let store = if qualifiers.moves_words { sim::store_words } else { sim::store };
+    store(to.0, size_of::<T>(), to_bits(value), qualifiers.semantics);
 }
 
-pub(super) fn update(at: DevPtr<u32>, spelling: Spelling, change: impl Fn(u32) -> u32) -> u32 {
-    sim::update(at.0, spelling.semantics, change)
+pub(super) fn update(at: DevPtr<u32>, qualifiers: Qualifiers, change: impl Fn(u32) -> u32) -> u32 {
+    sim::update(at.0, qualifiers.semantics, change)
 }

@@ -1,4 +1,4 @@
-//! Ordering by the ends of kernels and by the host, and the edge of a process.
+//! The order that kernel boundaries and the host give, within one process and across two.
 
 use warpweld_sim::{Allocation, thread as sim};
 use warpweld_simt::grid;
@@ -10,8 +10,8 @@ fn a_stream_orders_its_kernels_and_two_streams_do_not() {
     let pair = |second_rank: usize| {
         move |rig: &Rig| {
             let data = rig.pages[0];
-            rig.solo(0, "first", move || write(data));
-            rig.solo(second_rank, "second", move || read(data));
+            rig.single_thread(0, "first", move || write(data));
+            rig.single_thread(second_rank, "second", move || read(data));
         }
     };
     passes(pair(0));
@@ -19,26 +19,26 @@ fn a_stream_orders_its_kernels_and_two_streams_do_not() {
 }
 
 #[test]
-fn boundaries_on_both_sides_make_relaxed_accesses_a_hand_over() {
+fn boundaries_on_both_sides_make_relaxed_accesses_pass_a_message() {
     let program = |sender_ends: bool, receiver_ends: bool| {
         move |rig: &Rig| {
             let (data, flag) = (rig.pages[1], rig.pages[1] + 64);
-            rig.solo(0, "writer", move || {
+            rig.single_thread(0, "writer", move || {
                 write(data);
                 if !sender_ends {
-                    raise(flag, RELAXED);
+                    set_flag(flag, RELAXED);
                 }
             });
             if sender_ends {
-                rig.solo(0, "signal", move || raise(flag, RELAXED));
+                rig.single_thread(0, "signal", move || set_flag(flag, RELAXED));
             }
-            rig.solo(1, "poll", move || {
+            rig.single_thread(1, "poll", move || {
                 await_count(flag, 1, RELAXED);
                 if !receiver_ends {
                     read(data);
                 }
             });
-            rig.solo(1, "reader", move || read(data));
+            rig.single_thread(1, "reader", move || read(data));
         }
     };
     passes(program(true, true));
@@ -51,13 +51,13 @@ fn a_dependent_kernel_follows_others_only_once_it_has_waited() {
     let chain = |middle_is_dependent: Option<bool>, waits: bool| {
         move |rig: &Rig| {
             let data = rig.pages[0];
-            rig.solo(0, "writer", move || write(data));
+            rig.single_thread(0, "writer", move || write(data));
             if let Some(dependent) = middle_is_dependent {
-                let mut middle = leaders("middle", 1, |_| grid::follow_predecessor());
+                let mut middle = one_thread_per_block("middle", 1, |_| grid::follow_predecessor());
                 middle.dependent = dependent;
                 rig.launch(0, middle);
             }
-            let mut reader = leaders("reader", 2, move |block| {
+            let mut reader = one_thread_per_block("reader", 2, move |block| {
                 if waits || block == 0 {
                     grid::wait_for_predecessor();
                 }
@@ -79,15 +79,15 @@ fn work_follows_what_the_host_waited_for_before_it_queued_it() {
     let program = |wait: fn(&Rig)| {
         move |rig: &Rig| {
             let data = rig.pages[0];
-            rig.solo(0, "first", move || write(data));
+            rig.single_thread(0, "first", move || write(data));
             wait(rig);
-            rig.solo(1, "second", move || write(data));
+            rig.single_thread(1, "second", move || write(data));
         }
     };
     passes(program(|rig| rig.streams[0].synchronize().unwrap()));
     passes(program(|rig| rig.gpus[0].synchronize().unwrap()));
     let waits_for_another = |rig: &Rig| {
-        rig.solo(2, "bystander", || ());
+        rig.single_thread(2, "bystander", || ());
         rig.gpus[2].synchronize().unwrap();
     };
     faults(&["`first`", "`second`"], program(waits_for_another));
@@ -98,10 +98,10 @@ fn a_host_copy_must_not_meet_a_queued_kernel() {
     let program = |kernel: fn(u64), offset: u64| {
         move |rig: &Rig| {
             let data = rig.pages[0];
-            rig.solo(0, "queued", move || kernel(data + 4));
+            rig.single_thread(0, "queued", move || kernel(data + 4));
             rig.words::<1>(data + offset);
             rig.gpus[0].write(data + 9, &[1; 3]).unwrap();
-            rig.solo(1, "later", move || read(data + 8));
+            rig.single_thread(1, "later", move || read(data + 8));
         }
     };
     passes(program(read, 4));
@@ -115,14 +115,14 @@ fn a_host_copy_must_wait_for_a_kernel_that_has_run() {
     let program = |tells: bool| {
         move |rig: &Rig| {
             let (data, flag) = (rig.pages[0], rig.pages[1]);
-            rig.solo(0, "writer", move || {
+            rig.single_thread(0, "writer", move || {
                 write(data);
-                raise(flag, if tells { RELEASE } else { RELAXED });
+                set_flag(flag, if tells { RELEASE } else { RELAXED });
             });
-            rig.solo(1, "poll", move || await_count(flag, 1, RELAXED));
+            rig.single_thread(1, "poll", move || await_count(flag, 1, RELAXED));
             rig.streams[1].synchronize().unwrap();
             assert_eq!(rig.words(data), [7]);
-            rig.solo(1, "next", || ());
+            rig.single_thread(1, "next", || ());
         }
     };
     passes(program(true));
@@ -138,18 +138,18 @@ fn an_order_that_runs_through_another_process_is_no_race() {
             there.gpus[0].import(here.allocations[0].share().unwrap()).unwrap();
         let (shared, seen_there, private) = (here.pages[0], imported.address(), here.pages[1]);
         let data = move || [shared + 64, private];
-        here.solo(0, "out", move || {
+        here.single_thread(0, "out", move || {
             data().into_iter().for_each(write);
-            raise(shared, RELEASE);
+            set_flag(shared, RELEASE);
         });
-        here.solo(1, "back", move || {
+        here.single_thread(1, "back", move || {
             await_count(shared + 4, 1, ACQUIRE);
             data().into_iter().for_each(write);
         });
-        there.solo(0, "echo", move || {
+        there.single_thread(0, "echo", move || {
             await_count(seen_there, 1, ACQUIRE);
             assert_eq!(sim::load(seen_there + 64, 4, WEAK), 7);
-            raise(seen_there + 4, RELEASE);
+            set_flag(seen_there + 4, RELEASE);
         });
         assert_eq!((here.finish(), there.finish()), (Ok(()), Ok(())));
     }

@@ -1,5 +1,5 @@
-//! Small kernels that hold the simulator to PTX's memory model. Each rule has a form that must
-//! pass and one that must fault, under every one of several schedules.
+//! Litmus tests: small kernels that check the simulator against PTX's memory model. Each rule has a
+//! form that must pass and a form that must be reported, under each of several schedules.
 
 mod boundaries;
 mod multicast;

@@ -20,7 +20,7 @@ fn a_store_reaches_every_copy_bit_for_bit() {
     let rig = Rig::new(0, |_| ());
     let view = DevPtr::<Line>::new(rig.view);
     // SAFETY: the lines lie in the view.
-    rig.solo(1, "store", move || unsafe {
+    rig.single_thread(1, "store", move || unsafe {
         multimem::store_line(view, LINE);
         multimem::store_line_relaxed_sys(view.at(1), LINE);
         broadcast(view.address() + 36);
@@ -36,7 +36,7 @@ fn each_kind_of_address_admits_only_its_own_instructions() {
     let kernel = |body: fn(u64), at: fn(&Rig) -> u64| {
         move |rig: &Rig| {
             let address = at(rig);
-            rig.solo(0, "stray", move || body(address));
+            rig.single_thread(0, "stray", move || body(address));
         }
     };
     faults(&["multimem store", "is a unicast address"], kernel(broadcast, |rig| rig.pages[0]));
@@ -53,14 +53,14 @@ fn each_kind_of_address_admits_only_its_own_instructions() {
 fn multimem_needs_sm_90_and_every_copy() {
     faults(&["sm_80 has no `multimem`"], |rig| {
         let view = rig.view;
-        let mut launch = leaders("old", 1, move |_| broadcast(view));
+        let mut launch = one_thread_per_block("old", 1, move |_| broadcast(view));
         launch.sm = 80;
         rig.launch(0, launch);
     });
     let mut rig = Rig::new(0, |_| ());
     rig.allocations.remove(2);
     let view = rig.view;
-    rig.solo(0, "late", move || broadcast(view));
+    rig.single_thread(0, "late", move || broadcast(view));
     assert!(rig.finish().unwrap_err().to_string().contains("a copy has been freed"));
 }
 
@@ -87,7 +87,7 @@ fn a_copy_may_belong_to_another_process() {
     let imported = here.gpus[0].import(there.allocations[0].share().unwrap()).unwrap();
     let view = here.gpus[0].map_multicast(&[here.pages[0], imported.address()]).unwrap();
     let address = view.address();
-    here.solo(0, "store", move || broadcast(address));
+    here.single_thread(0, "store", move || broadcast(address));
     here.finish().unwrap();
     assert_eq!([here.words(here.pages[0]), there.words(there.pages[0])], [[7]; 2]);
 }
@@ -98,20 +98,20 @@ fn an_alias_fence_counts_anywhere_on_the_path_and_nowhere_else() {
         move |rig: &Rig| {
             let (view, [_, first, second]) = (rig.view, rig.pages);
             let fence = move |here| (here == place).then(thread::alias_fence);
-            rig.solo(0, "writer", move || {
+            rig.single_thread(0, "writer", move || {
                 fence(0);
                 broadcast(view + 64);
                 fence(1);
-                raise(first, RELEASE);
+                set_flag(first, RELEASE);
                 fence(2);
             });
-            rig.solo(1, "relay", move || {
+            rig.single_thread(1, "relay", move || {
                 fence(3);
                 await_count(first, 1, ACQUIRE);
                 fence(4);
-                raise(second, RELEASE);
+                set_flag(second, RELEASE);
             });
-            rig.solo(2, "reader", move || {
+            rig.single_thread(2, "reader", move || {
                 await_count(second, 1, ACQUIRE);
                 fence(5);
                 read(second + 64);
@@ -129,33 +129,34 @@ fn a_flag_that_is_polled_through_an_alias_orders_only_the_next_kernel() {
     let program = |reads_at_once: bool| {
         move |rig: &Rig| {
             let (view, page) = (rig.view, rig.pages[1]);
-            rig.solo(0, "writer", move || {
+            rig.single_thread(0, "writer", move || {
                 write(page + 64);
                 sim::multicast_store(view, 4, 1, RELEASE);
             });
-            rig.solo(1, "poll", move || {
+            rig.single_thread(1, "poll", move || {
                 await_count(page, 1, ACQUIRE);
                 if reads_at_once {
                     read(page + 64);
                 }
             });
-            rig.solo(1, "reader", move || read(page + 64));
+            rig.single_thread(1, "reader", move || read(page + 64));
         }
     };
     passes(program(false));
     faults(&["`writer`", "`poll`"], program(true));
 }
 
-/// The first word of 64 sums of copies whose first words are `addends`.
+/// Reduces 64 times over copies whose first words are `addends`, and returns each result's first
+/// word.
 fn sums(seed: u64, addends: [u32; RANKS], sum: unsafe fn(DevPtr<Line>) -> Line) -> [u32; 64] {
     let rig = Rig::new(seed, |_| ());
     for (page, addend) in rig.pages.into_iter().zip(addends) {
         rig.gpus[0].write(page, &addend.to_le_bytes()).unwrap();
     }
     let (view, results) = (DevPtr::new(rig.view), DevPtr::<u32>::new(rig.pages[0] + 64));
-    // SAFETY: the line lies in the view, and the results in the page.
+    // SAFETY: the line lies in the view, and the results lie in the page.
     let store_sum = move |turn| unsafe { results.at(turn).store(sum(view)[0]) };
-    rig.solo(0, "sum", move || (0..64).for_each(store_sum));
+    rig.single_thread(0, "sum", move || (0..64).for_each(store_sum));
     rig.finish().unwrap();
     rig.words(results.address())
 }

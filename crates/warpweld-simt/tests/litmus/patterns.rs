@@ -7,20 +7,20 @@ use warpweld_simt::thread;
 
 use crate::rig::*;
 
-/// One side of a hand-over: a fence or none, and the access to the flag.
+/// One side of message passing: an optional fence, and the semantics of the access to the flag.
 type Side = (Option<Scope>, Semantics);
 
-/// A thread of GPU 0 hands a word to a thread of GPU `to`.
-fn hand_over(to: usize, sender: Side, receiver: Side) -> impl Fn(&Rig) {
+/// A thread of GPU 0 passes a word to a thread of GPU `to`.
+fn message_passing(to: usize, sender: Side, receiver: Side) -> impl Fn(&Rig) {
     let fence = |scope: Option<Scope>| scope.map(Fence::AcqRel).into_iter().for_each(sim::fence);
     move |rig| {
         let (data, flag) = (rig.pages[to], rig.pages[to] + 64);
-        rig.solo(0, "sender", move || {
+        rig.single_thread(0, "sender", move || {
             write(data);
             fence(sender.0);
-            raise(flag, sender.1);
+            set_flag(flag, sender.1);
         });
-        let receive = leaders("receiver", 1, move |_| {
+        let receive = one_thread_per_block("receiver", 1, move |_| {
             await_count(flag, 1, receiver.1);
             fence(receiver.0);
             read(data);
@@ -30,33 +30,33 @@ fn hand_over(to: usize, sender: Side, receiver: Side) -> impl Fn(&Rig) {
 }
 
 #[test]
-fn a_hand_over_needs_a_release_and_an_acquire() {
+fn message_passing_needs_a_release_and_an_acquire() {
     let fenced = (Some(System), RELAXED);
     for sender in [(None, RELEASE), fenced] {
         for receiver in [(None, ACQUIRE), fenced] {
-            passes(hand_over(1, sender, receiver));
+            passes(message_passing(1, sender, receiver));
         }
-        faults(&["has not acquired"], hand_over(1, sender, (None, RELAXED)));
+        faults(&["has not acquired"], message_passing(1, sender, (None, RELAXED)));
     }
     let report = [
         "`receiver` on GPU 1, block 0, thread 0: its 4-byte weak load at 0x",
         "races with the 4-byte weak store at 0x",
         "of `sender` on GPU 0, block 0, thread 0: no release and acquire at system scope",
     ];
-    faults(&report, hand_over(1, (None, RELAXED), (None, ACQUIRE)));
-    faults(&["weak store", "acquire.sys load"], hand_over(1, (None, WEAK), (None, ACQUIRE)));
+    faults(&report, message_passing(1, (None, RELAXED), (None, ACQUIRE)));
+    faults(&["weak store", "acquire.sys load"], message_passing(1, (None, WEAK), (None, ACQUIRE)));
 }
 
 #[test]
 fn gpu_scope_stops_at_the_gpu() {
     let (release, acquire) = ((None, (Release, Gpu)), (None, (Acquire, Gpu)));
     let fenced = (Some(Gpu), RELAXED);
-    passes(hand_over(0, release, acquire));
-    passes(hand_over(0, fenced, fenced));
-    faults(&["need system scope"], hand_over(1, release, (None, ACQUIRE)));
-    faults(&["need system scope"], hand_over(1, (None, RELEASE), acquire));
-    faults(&["at system scope"], hand_over(1, fenced, (None, ACQUIRE)));
-    faults(&["has not acquired"], hand_over(1, (None, RELEASE), fenced));
+    passes(message_passing(0, release, acquire));
+    passes(message_passing(0, fenced, fenced));
+    faults(&["need system scope"], message_passing(1, release, (None, ACQUIRE)));
+    faults(&["need system scope"], message_passing(1, (None, RELEASE), acquire));
+    faults(&["at system scope"], message_passing(1, fenced, (None, ACQUIRE)));
+    faults(&["has not acquired"], message_passing(1, (None, RELEASE), fenced));
 }
 
 #[test]
@@ -64,18 +64,18 @@ fn a_release_passes_on_what_was_acquired_and_nothing_later() {
     let relay = |middle: Semantics, writes_late: bool| {
         move |rig: &Rig| {
             let [data, first, second] = rig.pages;
-            rig.solo(0, "origin", move || {
-                raise(data + 4, WEAK);
-                raise(first, RELEASE);
+            rig.single_thread(0, "origin", move || {
+                set_flag(data + 4, WEAK);
+                set_flag(first, RELEASE);
                 if writes_late {
-                    raise(data + 4, WEAK);
+                    set_flag(data + 4, WEAK);
                 }
             });
-            rig.solo(1, "relay", move || {
+            rig.single_thread(1, "relay", move || {
                 await_count(first, 1, middle);
-                raise(second, RELEASE);
+                set_flag(second, RELEASE);
             });
-            rig.solo(2, "end", move || {
+            rig.single_thread(2, "end", move || {
                 await_count(second, 1, ACQUIRE);
                 read(data + 4);
             });
@@ -94,7 +94,7 @@ fn a_release_sequence_runs_through_updates_but_not_through_a_store() {
             let body = move |block| match block {
                 0 => {
                     write(data);
-                    raise(count, RELEASE);
+                    set_flag(count, RELEASE);
                 }
                 1 => {
                     await_count(count, 1, RELAXED);
@@ -110,7 +110,7 @@ fn a_release_sequence_runs_through_updates_but_not_through_a_store() {
                     read(data);
                 }
             };
-            rig.launch(0, leaders("sequence", 3, body));
+            rig.launch(0, one_thread_per_block("sequence", 3, body));
         }
     };
     passes(sequence(true));
@@ -131,7 +131,7 @@ fn a_store_must_follow_every_reader() {
                 let order: Order = if careless == Some(block) { Relaxed } else { AcqRel };
                 sim::update(count, (order, Gpu), |old| old + 1);
             };
-            rig.launch(0, leaders("readers", 5, body));
+            rig.launch(0, one_thread_per_block("readers", 5, body));
         }
     };
     passes(last_one_writes(None));
@@ -145,8 +145,9 @@ fn two_strong_stores_need_an_order_or_a_read_between_them() {
     let overwrite = |reads_first: bool| {
         move |rig: &Rig| {
             let word = rig.pages[1];
-            rig.solo(0, "filler", move || raise(word, RELAXED));
-            // More threads see the value than are remembered, and any of them may then store.
+            rig.single_thread(0, "filler", move || set_flag(word, RELAXED));
+            // More threads read the value than the shadow memory remembers, and any of them may
+            // then store.
             let body = move || {
                 if reads_first {
                     await_count(word, 1, RELAXED);

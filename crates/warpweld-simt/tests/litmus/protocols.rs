@@ -1,4 +1,5 @@
-//! Whole protocols, written as kernels are, and then spoilt from outside.
+//! Whole all-reduce protocols, written as the real kernels are, and then broken by the fault
+//! injector.
 
 use warpweld_sim::{Access, FaultInjector, Fence, Kind, Launch, Order, Scope, Step};
 use warpweld_simt::global::{DevPtr, Line};
@@ -17,7 +18,7 @@ const OUTPUT: u64 = 2048;
 const SLOTS: u64 = 4096;
 const SLOT_BYTES: u64 = 2048;
 
-/// Its `unsafe` methods need the whole grid to call them.
+/// One rank's addresses. The whole block must call its `unsafe` methods together.
 #[derive(Clone, Copy)]
 struct Rank {
     index: usize,
@@ -30,8 +31,9 @@ impl Rank {
         DevPtr::new(self.pages[self.index] + offset)
     }
 
-    /// Thread `k` tells rank `k` of barrier `number` if the block `signals`, and waits for it.
-    unsafe fn swap_flags(self, number: u64, signals: bool) {
+    /// Thread `k` signals barrier `number` to rank `k` if the block `signals`, and then waits for
+    /// that rank's signal.
+    unsafe fn exchange_flags(self, number: u64, signals: bool) {
         let (peer, flags) = (thread::thread_idx_x(), FLAGS + number % 2 * 64);
         // SAFETY: the flags lie in the pages, and the whole block is here.
         unsafe {
@@ -50,7 +52,7 @@ impl Rank {
         }
     }
 
-    /// Returns whether this block was the last, which alone waits.
+    /// Returns whether this block finished last. Only that block waits for the other ranks.
     unsafe fn exit_barrier(self, number: u64) -> bool {
         // SAFETY: the counter lies in the page, and the whole block gets one answer.
         unsafe {
@@ -59,14 +61,14 @@ impl Rank {
             let last =
                 thread::sync_threads_or(thread::thread_idx_x() == 0 && count() == BLOCKS - 1);
             if last {
-                self.swap_flags(number, true);
+                self.exchange_flags(number, true);
             }
             last
         }
     }
 }
 
-/// Queues `CALLS` dependent kernels on each rank, each after one that writes the rank's input.
+/// Queues `CALLS` PDL kernels on each rank, each after a kernel that writes the rank's input.
 fn calls(rig: &Rig, body: impl Fn(Rank, u32) + Copy + Send + Sync + 'static) {
     for index in 0..RANKS {
         let rank = Rank { index, pages: rig.pages, view: rig.view };
@@ -86,7 +88,7 @@ fn calls(rig: &Rig, body: impl Fn(Rank, u32) + Copy + Send + Sync + 'static) {
     }
 }
 
-/// Each rank sums every third line through the view, and stores it for all.
+/// Each rank sums every third line through the multicast view, and stores the sum on all ranks.
 fn two_shot(has_exit_barrier: bool) -> impl Fn(&Rig) {
     let body = move |rank: Rank, call: u32| {
         let barriers_per_call = 1 + u64::from(has_exit_barrier);
@@ -94,7 +96,7 @@ fn two_shot(has_exit_barrier: bool) -> impl Fn(&Rig) {
         let shared = |offset| DevPtr::<Line>::new(rank.view + offset).at(line);
         // SAFETY: the whole grid is here, and the lines lie in the pages.
         unsafe {
-            rank.swap_flags(first, thread::block_idx_x() == 0);
+            rank.exchange_flags(first, thread::block_idx_x() == 0);
             if line as usize % RANKS == rank.index {
                 multimem::store_line(shared(OUTPUT), multimem::sum_f32(shared(INPUT)));
             }
@@ -107,39 +109,40 @@ fn two_shot(has_exit_barrier: bool) -> impl Fn(&Rig) {
     move |rig| calls(rig, body)
 }
 
-/// The first block's threads send a line to all, and poll and empty their cells. Empty is 0.
+/// Each thread of the first block sends a pack to all ranks, polls for the packs that it receives,
+/// and resets them to the sentinel, 0.
 fn lamport(multicast: bool) -> impl Fn(&Rig) {
     let body = move |rank: Rank, call: u32| {
-        let cell = |base: u64, sender: usize| {
+        let pack = |base: u64, sender: usize| {
             let slot = DevPtr::<Line>::new(base + SLOTS + u64::from(call % 2) * SLOT_BYTES);
             slot.at(sender as u32 * THREADS + thread::thread_idx_x())
         };
         if thread::block_idx_x() > 0 {
             return;
         }
-        // SAFETY: the cells lie in the pages.
+        // SAFETY: the packs lie in the pages.
         unsafe {
             let line = rank.local::<Line>(INPUT).at(thread::index_1d()).load();
             if multicast {
-                multimem::store_line_relaxed_sys(cell(rank.view, rank.index), line);
+                multimem::store_line_relaxed_sys(pack(rank.view, rank.index), line);
             } else {
                 for page in rank.pages {
-                    cell(page, rank.index).store_words_relaxed_sys(line);
+                    pack(page, rank.index).store_words_relaxed_sys(line);
                 }
             }
             for sender in 0..RANKS {
-                let cell = cell(rank.pages[rank.index], sender);
-                while cell.load_words_relaxed_sys() != line {
+                let pack = pack(rank.pages[rank.index], sender);
+                while pack.load_words_relaxed_sys() != line {
                     thread::spin_loop();
                 }
-                cell.store_words_relaxed_sys([0; 4]);
+                pack.store_words_relaxed_sys([0; 4]);
             }
         }
     };
     move |rig| calls(rig, body)
 }
 
-fn spoil(change: fn(&mut Access)) -> Option<FaultInjector> {
+fn inject(change: fn(&mut Access)) -> Option<FaultInjector> {
     Some(FaultInjector::new(move |origin, step| {
         if let (Step::Access(access), "collective") = (step, origin.kernel) {
             change(access);
@@ -156,14 +159,14 @@ fn the_protocols_pass_as_written() {
 
 #[test]
 fn a_release_made_relaxed_is_caught() {
-    let flag = spoil(|access| {
+    let flag = inject(|access| {
         if access.order == Order::Release {
             access.order = Order::Relaxed;
         }
     });
     // Without the release, the alias fence before it is on no path either.
     faults_under(flag, &["multimem load", "`producer`", "no alias fence"], two_shot(true));
-    let counter = spoil(|access| {
+    let counter = inject(|access| {
         if access.order == Order::AcqRel {
             access.order = Order::Relaxed;
         }
@@ -173,7 +176,7 @@ fn a_release_made_relaxed_is_caught() {
 
 #[test]
 fn system_scope_made_gpu_scope_is_caught() {
-    let narrow = || spoil(|access| access.scope = Scope::Gpu);
+    let narrow = || inject(|access| access.scope = Scope::Gpu);
     faults_under(narrow(), &["release.gpu store", "need system scope"], two_shot(true));
     faults_under(narrow(), &["relaxed.gpu", "need system scope"], lamport(true));
 }
@@ -190,7 +193,7 @@ fn a_dropped_alias_fence_is_caught() {
 
 #[test]
 fn emptying_the_other_slot_is_caught() {
-    let other_slot = spoil(|access| {
+    let other_slot = inject(|access| {
         if (access.kind, access.value) == (Kind::Store, 0) {
             access.address ^= SLOT_BYTES;
         }

@@ -11,7 +11,7 @@ use crate::rig::*;
 
 /// A kernel whose four blocks all write one word.
 fn racy(name: &'static str, word: u64) -> Launch {
-    leaders(name, 4, move |_| write(word))
+    one_thread_per_block(name, 4, move |_| write(word))
 }
 
 #[track_caller]
@@ -31,7 +31,7 @@ fn a_race_is_reported_once_and_later_work_is_still_checked() {
         assert_race(stream.synchronize(), &["`first`", "races with"]);
         assert_eq!(rig.finish(), Ok(()));
 
-        rig.solo(1, "correct", move || raise(word, WEAK));
+        rig.single_thread(1, "correct", move || set_flag(word, WEAK));
         assert_eq!(rig.finish(), Ok(()));
         assert_eq!(rig.words(word), [1]);
 
@@ -48,7 +48,7 @@ fn a_race_goes_to_a_wait_for_its_own_kernel() {
         let [first, second, third] = rig.pages;
         rig.launch(0, racy("first", first));
         rig.launch(1, racy("second", second));
-        rig.solo(2, "correct", move || write(third));
+        rig.single_thread(2, "correct", move || write(third));
         // Both races have been found by now, and no wait has returned them.
         rig.gpus.iter().for_each(|gpu| gpu.wait_idle().unwrap());
         assert_eq!(rig.streams[2].synchronize(), Ok(()));
@@ -107,10 +107,10 @@ fn freeing_memory_does_not_lose_a_race() {
 fn a_race_with_a_host_copy_is_reported_once() {
     let rig = Rig::new(0, |_| ());
     let word = rig.pages[0];
-    rig.solo(0, "queued", move || write(word));
+    rig.single_thread(0, "queued", move || write(word));
     rig.words::<1>(word);
     assert_race(rig.finish(), &["`queued`", "the host's copy"]);
-    rig.solo(0, "later", move || write(word));
+    rig.single_thread(0, "later", move || write(word));
     assert_eq!(rig.finish(), Ok(()));
 }
 
@@ -136,13 +136,13 @@ fn a_fault_or_a_hang_after_a_race_is_sticky_and_names_the_race() {
         let rig = Rig::new(0, |config| config.patience = Duration::MAX);
         let page = rig.pages[0];
         rig.launch(0, racy("cause", page));
-        rig.solo(0, "effect", move || then(page));
+        rig.single_thread(0, "effect", move || then(page));
         let fault = rig.finish().unwrap_err();
         assert_mentions(
             &fault.to_string(),
             &[what, "`effect`", "`cause`", "stopped the simulator"],
         );
-        assert_eq!(rig.streams[1].launch(leaders("next", 1, |_| ())), Err(fault));
+        assert_eq!(rig.streams[1].launch(one_thread_per_block("next", 1, |_| ())), Err(fault));
     }
 }
 
@@ -151,11 +151,11 @@ fn ranks_that_are_out_of_step_withdraw_only_races_between_their_stores() {
     let program = |second_access: fn(u64)| {
         move |rig: &Rig| {
             let [word, flag, _] = rig.pages;
-            rig.solo(0, "sender", move || {
+            rig.single_thread(0, "sender", move || {
                 write(word);
-                raise(flag, RELAXED);
+                set_flag(flag, RELAXED);
             });
-            rig.solo(1, "other", move || {
+            rig.single_thread(1, "other", move || {
                 await_count(flag, 1, RELAXED);
                 second_access(word);
                 warpweld_simt::hint::stop_race_check();

@@ -1,4 +1,5 @@
-//! A few GPUs with a stream and a page of memory each, and ways to judge a program on them.
+//! The test fixture: a few GPUs with a stream and a page of memory each, and assertions on programs
+//! that run there.
 
 use std::time::Duration;
 
@@ -44,14 +45,19 @@ impl Rig {
         Self { gpus, streams, pages, view, allocations }
     }
 
-    /// A fault is left for [`Self::finish`] to return.
+    /// Queues a kernel. Any fault is left for [`Self::finish`] to return.
     pub fn launch(&self, rank: usize, launch: Launch) {
         let _ = self.streams[rank].launch(launch);
     }
 
-    /// Queues a kernel in which one thread does anything.
-    pub fn solo(&self, rank: usize, name: &'static str, body: impl Fn() + Send + Sync + 'static) {
-        self.launch(rank, leaders(name, 1, move |_| body()));
+    /// Queues a kernel in which only one thread runs `body`.
+    pub fn single_thread(
+        &self,
+        rank: usize,
+        name: &'static str,
+        body: impl Fn() + Send + Sync + 'static,
+    ) {
+        self.launch(rank, one_thread_per_block(name, 1, move |_| body()));
     }
 
     pub fn finish(&self) -> Result<(), Fault> {
@@ -66,7 +72,7 @@ impl Rig {
 }
 
 /// A kernel in which the first thread of each block runs `body` with its block's index.
-pub fn leaders(
+pub fn one_thread_per_block(
     name: &'static str,
     blocks: u32,
     body: impl Fn(u32) + Send + Sync + 'static,
@@ -86,7 +92,7 @@ pub fn write(address: u64) {
     sim::store(address, 4, 7, WEAK);
 }
 
-pub fn raise(flag: u64, semantics: Semantics) {
+pub fn set_flag(flag: u64, semantics: Semantics) {
     sim::store(flag, 4, 1, semantics);
 }
 
@@ -105,7 +111,7 @@ pub fn passes(program: impl Fn(&Rig)) {
     }
 }
 
-/// The program must fault under every seed, with a report that has all these `parts`.
+/// Asserts that the program is reported under every seed, with a report that contains all `parts`.
 #[track_caller]
 pub fn faults(parts: &[&str], program: impl Fn(&Rig)) {
     faults_under(None, parts, program);

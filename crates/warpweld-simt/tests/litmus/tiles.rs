@@ -1,4 +1,4 @@
-//! Asynchronous copies and products, whose results must be waited for.
+//! Hazards in shared memory: `cp.async`, TMA and `wgmma`, whose results must be waited for.
 
 use warpweld_sim::Launch;
 use warpweld_simt::bulk::{TILE_BYTES, TensorMap, copy_tile};
@@ -20,7 +20,8 @@ enum Step {
     WaitForProduct,
 }
 
-/// Copies a tile in each way and multiplies them, leaving out one step.
+/// Copies one tile by `cp.async` and one by TMA, and multiplies them. The `omitted` step is left
+/// out.
 fn multiply(rig: &Rig, omitted: Option<Step>) {
     let (page, takes) = (rig.pages[0], move |step| omitted != Some(step));
     let body = move || {
@@ -29,10 +30,10 @@ fn multiply(rig: &Rig, omitted: Option<Step>) {
         let barrier = MBarrier(tile(2));
         // SAFETY: the simulator checks every access.
         unsafe {
-            for cell in (me..TILE_BYTES / 16).step_by(WARPGROUP_SIZE as usize) {
+            for line in (me..TILE_BYTES / 16).step_by(WARPGROUP_SIZE as usize) {
                 async_copy::copy_or_zero(
-                    tile(0).offset(16 * cell),
-                    DevPtr::new(page).at(cell),
+                    tile(0).offset(16 * line),
+                    DevPtr::new(page).at(line),
                     true,
                 );
                 async_copy::commit();
@@ -92,40 +93,40 @@ fn tensor_cores_need_a_proxy_fence_and_their_sums_a_wait() {
     });
 }
 
-/// The first warp writes a cell, the last reads it, and the first writes it again. A barrier may lie
-/// in each gap.
-fn hand_over(rig: &Rig, barriers: [bool; 2]) {
+/// The first warp writes a line, the last warp reads it, and the first writes it again. `barriers`
+/// says which of the two gaps have a block barrier.
+fn message_passing(rig: &Rig, barriers: [bool; 2]) {
     let body = move || {
-        let (me, cell) = (thread::thread_idx_x(), SharedPtr::base());
+        let (me, line) = (thread::thread_idx_x(), SharedPtr::base());
         // SAFETY: the simulator checks every access.
         unsafe {
-            let meet = |wanted| {
+            let barrier_if = |wanted| {
                 if wanted {
                     thread::sync_threads();
                 }
             };
             if me == 0 {
-                cell.store_line([1; 4]);
+                line.store_line([1; 4]);
             }
-            meet(barriers[0]);
+            barrier_if(barriers[0]);
             if me == WARPGROUP_SIZE - 1 {
-                cell.load_line();
+                line.load_line();
             }
-            meet(barriers[1]);
+            barrier_if(barriers[1]);
             if me == 0 {
-                cell.store_line([2; 4]);
+                line.store_line([2; 4]);
             }
         }
     };
-    let mut launch = Launch::new("hand_over", 1, WARPGROUP_SIZE, body);
+    let mut launch = Launch::new("message_passing", 1, WARPGROUP_SIZE, body);
     launch.shared_bytes = 16;
     rig.launch(0, launch);
 }
 
 #[test]
-fn warps_share_a_cell_only_across_a_barrier() {
-    passes(|rig| hand_over(rig, [true, true]));
+fn warps_share_a_line_only_across_a_barrier() {
+    passes(|rig| message_passing(rig, [true, true]));
     for barriers in [[false, true], [true, false]] {
-        faults(&["by another warp, with no barrier since"], |rig| hand_over(rig, barriers));
+        faults(&["by another warp, with no barrier since"], |rig| message_passing(rig, barriers));
     }
 }

@@ -1,4 +1,4 @@
-//! What accesses cost on the links, and how they can tear.
+//! The link traffic of accesses, and how wide accesses can tear.
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -19,12 +19,12 @@ fn costs(program: impl Fn(&Rig)) -> [(u64, u64, u32); RANKS] {
 }
 
 #[test]
-fn independent_pulls_are_one_exchange_and_follow_a_poll() {
+fn independent_remote_loads_are_one_exchange_and_follow_a_poll() {
     let program = |polls: bool| {
         move |rig: &Rig| {
             let [own, peers @ ..] = rig.pages;
-            rig.solo(1, "signal", move || raise(own, RELEASE));
-            rig.solo(0, "pull", move || {
+            rig.single_thread(1, "signal", move || set_flag(own, RELEASE));
+            rig.single_thread(0, "pull", move || {
                 await_count(if polls { own } else { own + 4 }, polls.into(), ACQUIRE);
                 for line in 1..=8 {
                     let value = sim::load(peers[line as usize % 2] + 16 * line, 16, WEAK);
@@ -42,18 +42,18 @@ fn a_multicast_access_counts_once_and_is_one_exchange() {
     let found = costs(|rig| {
         let (view, pages) = (DevPtr::<Line>::new(rig.view), rig.pages);
         // SAFETY: the lines lie in the view.
-        rig.solo(0, "reduce", move || unsafe {
+        rig.single_thread(0, "reduce", move || unsafe {
             let sums = [1, 2].map(|line| multimem::sum_f32(view.at(line)));
             multimem::store_line_relaxed_sys(view, sums[0].map(|word| word + 1));
         });
-        rig.solo(1, "poll", move || await_count(pages[1], 1, RELAXED));
+        rig.single_thread(1, "poll", move || await_count(pages[1], 1, RELAXED));
     });
     assert_eq!(found, [(16, 32, 1), (0, 0, 2), (0, 0, 0)]);
 }
 
 #[test]
 fn a_line_tears_into_its_scalars_in_any_order() {
-    // Which words a watcher has found to be ahead of the line's oldest.
+    // Counts the patterns in which an observer finds some words of the line newer than the others.
     let tears = |store: unsafe fn(DevPtr<Line>, Line)| {
         let (rig, tears) = (Rig::new(0, |_| ()), Arc::new(Mutex::new(BTreeSet::new())));
         let (line, seen) = (DevPtr::<Line>::new(rig.pages[0]), Arc::clone(&tears));
