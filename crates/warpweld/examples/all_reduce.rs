@@ -1,4 +1,5 @@
-//! Four ranks do one fused all-reduce by each algorithm, and the result is held to the reference.
+//! Four ranks do one fused all-reduce by each of two algorithms, and the result is compared with the CPU
+//! reference.
 
 mod common;
 
@@ -14,6 +15,7 @@ const RANKS: usize = 4;
 const SHAPE: [usize; 2] = [8, 4096];
 const EPS: f32 = 1e-6;
 
+/// The inputs, on the host. Every rank has its own addend, and the same residual and weights.
 struct Operands {
     inputs: Vec<Vec<bf16>>,
     residual: Vec<bf16>,
@@ -47,6 +49,7 @@ fn main() -> Result<(), Box<dyn Error>> {
     Ok(())
 }
 
+/// Runs one rank, and returns its new residual, its FP8 codes and their scales.
 fn one_rank(
     device: &Device,
     bootstrap: &dyn Bootstrap,

@@ -1,8 +1,8 @@
-//! Where the examples run.
+//! Chooses the devices on which the examples run.
 
 use warpweld::{Device, Error, Result, Simulator};
 
-/// A device for each rank: the GPUs in turn, or the simulator if there is none.
+/// Opens a device for each rank. The ranks take the GPUs round-robin, or the simulator if there is no GPU.
 pub fn devices(ranks: usize) -> Result<Vec<Device>> {
     match Device::cuda_count() {
         Ok(count) => {

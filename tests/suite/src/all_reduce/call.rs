@@ -1,4 +1,4 @@
-//! A description of one call, from which come both its operands and its expected results.
+//! The description of one collective call, from which both its operands and its expected results are made.
 
 use std::ops::Range;
 
@@ -12,7 +12,7 @@ use crate::quantize::{Expected, Tensorwide};
 
 pub const EPS: f32 = 1e-5;
 pub const TYPES: [Type; 3] = [Type::Bf16, Type::F16, Type::F32];
-/// A NaN to a matrix product, were it left in a layout's padding.
+/// What scales hold before a call. A GEMM would read it as NaN if it stayed in a layout's padding.
 const STALE_SCALE: u8 = 0x7F;
 
 #[derive(Clone, Copy, Debug)]
@@ -22,13 +22,15 @@ pub struct Call {
     pub way: Way,
     pub steps: Steps,
     pub data: Data,
-    /// Whether the input, and whether all else, lies in a symmetric buffer.
+    /// Whether the input lies in a symmetric buffer, and whether the other operands do.
     pub symmetric: [bool; 2],
-    /// Of every operand, or of the one with this number.
+    /// The misalignment and row padding of every operand, or only of the operand with this number.
     pub skew: (Skew, Option<usize>),
+    /// Whether the call uses PDL.
     pub dependent: bool,
 }
 
+/// The collective that is called, and for an all-reduce its algorithm.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Way {
     By(Algorithm),
@@ -39,7 +41,7 @@ pub enum Way {
 }
 
 impl Way {
-    /// Every way to get an all-reduce.
+    /// Every method that does an all-reduce.
     pub const SUMS: [Self; 6] = [
         Self::By(Algorithm::LamportOneShot),
         Self::By(Algorithm::TwoShot),
@@ -54,6 +56,7 @@ impl Way {
         [&Self::SUMS[..], &Self::OTHERS].concat()
     }
 
+    /// Whether this method supports these steps.
     pub fn takes(self, steps: Steps) -> bool {
         match self {
             Self::By(Algorithm::TwoShot | Algorithm::Auto) => true,
@@ -81,8 +84,9 @@ pub enum Type {
 
 #[derive(Clone, Copy, Debug)]
 pub enum Data {
+    /// Random activations from this seed.
     Seeded(u64),
-    /// The same rounded to small integers, whose sums are exact in any order.
+    /// Such activations rounded to small integers, whose sums are exact in any order.
     Integers(u64),
     /// The bits of each element, by its index.
     Bits(fn(Type, Operand, usize) -> u32),
@@ -96,7 +100,7 @@ pub enum Operand {
     Beta,
 }
 
-/// Where a call's tensors lie. A shard is placed as the whole that it is part of.
+/// Where a call's tensors lie. A shard is placed as the full matrix that it is part of.
 pub struct Places {
     pub input: Place,
     pub residual: Option<Place>,
@@ -104,18 +108,18 @@ pub struct Places {
     pub gamma: Option<Place>,
     pub beta: Option<Place>,
     pub output: Option<Place>,
-    /// The codes, the scales that are written, and the one that is read.
+    /// The codes, the scales that the call writes, and the scale that it reads.
     pub quantized: Option<[Place; 3]>,
 }
 
-/// A rank's rows, as the specification deals them.
+/// A rank's rows, as the documentation defines them.
 pub fn shard(tokens: usize, rank: usize, world: usize) -> Range<usize> {
     let start = rank * (tokens / world) + rank.min(tokens % world);
     start..start + tokens / world + usize::from(rank < tokens % world)
 }
 
 impl Call {
-    /// Steps that the way or the shape cannot take give place to the nearest that they can.
+    /// Steps that the method or the shape does not support are replaced by the nearest that it does.
     pub fn new(element: Type, shape: [usize; 2], way: impl Into<Way>, mut steps: Steps) -> Self {
         let way = way.into();
         if !way.takes(steps) && steps.residual.is_sharded() {
@@ -144,7 +148,7 @@ impl Call {
         }
     }
 
-    /// Any call on this shape.
+    /// Draws a random call on this shape.
     pub fn draw(rng: &mut Rng, shape: [usize; 2], all_steps: &[Steps]) -> Self {
         let mut steps = all_steps[rng.usize(..all_steps.len())];
         steps.quant = steps.quant.and_then(|_| rng.choice(Quant::ALL));
@@ -186,7 +190,7 @@ impl Call {
             Operand::Input { rank } => (tokens * hidden, 3 + rank as u64),
         };
         let seeded = |seed: u64| sample::activations::<T>(seed.wrapping_mul(128) + number, len);
-        // A switch may sum zeros to -0, and so none is.
+        // A switch may sum -0 and -0 to -0, where the reference gives +0. So no input is -0.
         let integer = |x: T| T::round_from(x.widen().clamp(-3.0, 3.0).round() + 0.0);
         match self.data {
             Data::Seeded(seed) => seeded(seed),
@@ -197,7 +201,7 @@ impl Call {
         }
     }
 
-    /// Adds one rank's tensors to an image, with what the reference makes of them.
+    /// Adds one rank's tensors to a memory image, with the reference's results as their expected contents.
     pub fn place<T: Element + Storage>(
         &self,
         image: &mut Image,
@@ -219,7 +223,7 @@ impl Call {
             _ => z.clone(),
         };
         let quantized = quant.map(|quant| (quant, Expected::new(&quant.case(self.shape), &y)));
-        // A NaN with every bit set would be taken for filler.
+        // A NaN with every bit set would be mistaken for the filler of untouched memory.
         let [z, y] = [z, y].map(|all| {
             all.into_iter().map(|x| if x.is_nan() { T::nan() } else { x }).collect::<Vec<_>>()
         });
@@ -249,7 +253,7 @@ impl Call {
             } else {
                 self.skew.0
             };
-            // Only symmetric operands must lie alike on all ranks.
+            // Only symmetric operands need the same layout on all ranks, so rank 1 differs in the others.
             let symmetric = self.symmetric[usize::from(number > 0)];
             (if symmetric || rank != 1 { skew } else { Skew::default() }, symmetric)
         };

@@ -1,4 +1,4 @@
-//! A million calls of all kinds.
+//! A million calls of all kinds give right results, and leak no memory.
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
@@ -10,7 +10,7 @@ use super::steps::Steps;
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
 
-/// What the allocator may keep of the images that each round compares.
+/// The bytes that the allocator may keep of the memory images that each round compares.
 const HOST_SLACK: usize = 16 << 20;
 
 pub fn tests() -> Vec<Test> {
@@ -52,7 +52,7 @@ fn endurance(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The device's free bytes, and this process's resident ones.
+/// Returns the device's free bytes, and this process's resident bytes.
 fn usage(rank: &Rank) -> Result<(Option<usize>, usize)> {
     rank.meet()?;
     let pages = std::fs::read_to_string("/proc/self/statm")?;

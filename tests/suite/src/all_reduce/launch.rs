@@ -1,4 +1,4 @@
-//! Makes a described call.
+//! Launches a described call through the typed builders.
 
 use anyhow::{Result, bail, ensure};
 use warpweld::{
@@ -11,7 +11,8 @@ use crate::harness::image::{Place, Uploaded};
 use crate::quantize::Tensorwide;
 
 /// # Safety
-/// The places hold this call's tensors, of type `T`, until it has run.
+/// The placement must describe this call's tensors, of type `T`, in `memory`, which must stay allocated
+/// until the call has run.
 pub unsafe fn launch<T: Element>(
     (call, places): &(Call, Places),
     memory: &Uploaded,
@@ -21,7 +22,7 @@ pub unsafe fn launch<T: Element>(
     let (shape @ [tokens, hidden], dependent) = (call.shape, call.dependent);
     let own = shard(tokens, group.rank(), group.size());
     ensure!(group.shard(tokens) == own, "the shard is {:?}, not {own:?}", group.shard(tokens));
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller has promised that every place holds a live tensor of this shape and type.
     unsafe {
         macro_rules! matrix {
             ($view:ident, $place:expr) => {
@@ -74,6 +75,7 @@ pub unsafe fn launch<T: Element>(
         }
         match call.way {
             Way::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
+            // Dropping a `Deferred` must finish it too.
             _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
             _ => built.launch_deferred(stream)?.finish()?,
         }
@@ -89,7 +91,8 @@ pub unsafe fn launch<T: Element>(
 }
 
 /// # Safety
-/// As for [`launch`].
+/// The three places must hold the codes, the written scales and the given scale of this format and shape,
+/// and stay allocated until the call has run.
 unsafe fn destination<'a>(
     Quant { format, layout, scale, restricted }: Quant,
     shape: [usize; 2],
@@ -98,7 +101,7 @@ unsafe fn destination<'a>(
 ) -> Result<QuantizedMut<'a, 2>> {
     let (len, given) = (format.scales_len(layout, shape)?, memory.address(given)?);
     let decodes = matches!(scale, Tensorwide::Decode(_));
-    // SAFETY: the caller's duty.
+    // SAFETY: the caller has promised that the places hold live tensors of this format's sizes.
     unsafe {
         macro_rules! with {
             ($constructor:ident, $scales:expr) => {{

@@ -1,4 +1,4 @@
-//! Tests of the all-reduce, what is fused with it, and the other collectives.
+//! Tests of the all-reduce, of the steps that are fused with it, and of the other collectives.
 
 mod call;
 pub mod costs;
@@ -13,6 +13,7 @@ mod sequences;
 mod shapes;
 pub mod stalls;
 mod steps;
+mod untyped;
 mod values;
 
 pub use script::works;
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         multicast::tests,
         planted::tests,
         refusals::tests,
+        untyped::tests,
         stalls::tests,
         costs::tests,
     ]

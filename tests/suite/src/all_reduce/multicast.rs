@@ -1,4 +1,4 @@
-//! Sums that the switch does.
+//! Sums that the NVSwitch does (NVLS).
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
@@ -49,7 +49,8 @@ fn load_reduce(rank: &Rank) -> Result<()> {
     )
 }
 
-/// In bf16, 256 + 1 is 256. One rank, in turn, holds 256, and seven hold 1.
+/// In bf16, 256 + 1 is 256. For each element one rank holds 256 and seven hold 1, so the sum shows the type
+/// in which the switch accumulates.
 fn accumulation(rank: &Rank) -> Result<()> {
     const LEN: usize = 512;
     let addend = |index: usize| bf16::from_f32(if index % 8 == rank.index { 256.0 } else { 1.0 });

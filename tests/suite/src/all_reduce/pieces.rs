@@ -1,4 +1,4 @@
-//! Messages beyond the workspace, the table of `Auto`, and memory that came from elsewhere.
+//! Messages that are larger than the workspace, the table of `Auto`, and memory from other allocators.
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
@@ -39,7 +39,7 @@ fn rows_in_pieces(rank: &Rank) -> Result<()> {
     run(rank, GroupOptions::new::<f32>(rank.world + 1, widest), &calls)
 }
 
-/// What needs no whole row is cut anywhere.
+/// A call with no norm and no quantizer may be cut in the middle of a row.
 fn long_rows_in_pieces(rank: &Rank) -> Result<()> {
     let steps =
         [Steps::SUM, Steps::IN_PLACE, Steps { residual: Steps::FUSED.residual, ..Steps::SUM }];
@@ -52,7 +52,7 @@ fn long_rows_in_pieces(rank: &Rank) -> Result<()> {
     run(rank, GroupOptions::new::<bf16>(1, 500), &calls)
 }
 
-/// A row is far beyond the workspace, so none of these could be staged.
+/// One row is far larger than the workspace, so these calls work only if nothing is staged.
 fn no_workspace(rank: &Rank) -> Result<()> {
     let normalised = Steps { quant: None, plain: Steps::IN_PLACE.plain, ..Steps::SHARDED };
     let calls = [
@@ -105,7 +105,8 @@ fn auto_follows_its_table(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Elements have 12 bytes. Moved back by its own stride, rank 1's shard would start at the output.
+/// Elements have 12 bytes. Extended upwards by its own stride, rank 1's shard would start at the output,
+/// and must still not be taken for a shard in place.
 fn gather_of_any_bytes(rank: &Rank) -> Result<()> {
     const ROW: usize = 5;
     let own = [rank.index as u32 + 1; 3];
@@ -127,7 +128,7 @@ fn gather_of_any_bytes(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The input is VMM memory or pool memory, and starts at its allocation's start or 2 bytes in.
+/// The input comes from `cuMemCreate` or `cuMemAllocAsync`, and starts 0 or 2 bytes into its allocation.
 fn foreign_memory(rank: &Rank) -> Result<()> {
     let (shape, len) = ([5, 1024], 5 * 1024);
     let input = |rank: usize| sample::activations::<bf16>(rank as u64, len);
@@ -141,10 +142,10 @@ fn foreign_memory(rank: &Rank) -> Result<()> {
             values[skipped..][..len].copy_from_slice(&input(rank.index));
             memory.write(&rank.stream, bytemuck::cast_slice(&values))?;
             rank.meet()?;
-            let whole: View<'_, u8, 1> = memory.view([memory.len()])?;
+            let bytes: View<'_, u8, 1> = memory.view([memory.len()])?;
             // SAFETY: the elements lie in `memory`, which is read only after the wait.
             let data = unsafe {
-                ViewMut::<bf16, 2>::from_raw(whole.address() + 2 * skipped as u64, shape)
+                ViewMut::<bf16, 2>::from_raw(bytes.address() + 2 * skipped as u64, shape)
             };
             group.all_reduce_in_place(data).algorithm(algorithm).launch(&rank.stream)?;
             group.synchronize(&rank.stream)?;

@@ -1,4 +1,4 @@
-//! Calls that cannot work: each names its cause, touches nothing, and leaves the group usable.
+//! Calls that cannot work. A refused call names its cause, touches nothing, and leaves the group usable.
 
 use anyhow::{Result, ensure};
 use warpweld::internals::read_unchecked;
@@ -30,7 +30,7 @@ fn refusals(rank: &Rank) -> Result<()> {
     let (foreign_x, foreign_stream) = (foreign.zeros::<bf16>(256)?, foreign.stream()?);
 
     let (from, to) = (x.view([4096])?.address(), y.view_mut([4096])?.address());
-    // SAFETY: every call that is given one of these is refused, or else the test has failed.
+    // SAFETY: no kernel touches these views, because every call that is given one is refused.
     let (strided, strided_mut, vector) = unsafe {
         (
             |address, shape, strides| View::<bf16, 2>::from_raw_strided(address, shape, strides),
@@ -108,6 +108,7 @@ fn refusals(rank: &Rank) -> Result<()> {
     works(rank, &mut group)
 }
 
+/// A `Deferred` that is never finished poisons its group.
 fn forgotten_deferred(rank: &Rank) -> Result<()> {
     let (mut group, mut data) = (rank.group(256)?, rank.device.zeros::<f32>(64)?);
     rank.meet()?;
@@ -119,7 +120,7 @@ fn forgotten_deferred(rank: &Rank) -> Result<()> {
     rank.meet()
 }
 
-/// One rank differs in its length, its place in the buffer, or its operation.
+/// One rank differs in its length, its offset in a symmetric buffer, or its operation.
 fn out_of_step(rank: &Rank) -> Result<()> {
     for odd in [Some(0..32), Some(64..128), None] {
         let mut group = rank.group(1024)?;
@@ -147,6 +148,7 @@ fn out_of_step(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
+/// Ranks whose codes lie at different offsets of a symmetric buffer find out before any codes are sent.
 fn codes_out_of_place(rank: &Rank) -> Result<()> {
     let (x, scale) =
         (rank.device.upload(&[1.0f32; 128])?, rank.device.upload(&[DecodeScale(1.0)])?);

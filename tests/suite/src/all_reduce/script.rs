@@ -1,4 +1,4 @@
-//! Runs calls on a device, and holds all their memory to the reference.
+//! Runs calls on a device, and compares all their memory with the reference.
 
 use anyhow::{Context, Result};
 use warpweld::{Group, Stream, bf16, f16};
@@ -9,7 +9,8 @@ use super::steps::Steps;
 use crate::harness::Rank;
 use crate::harness::image::{Image, Packing, Uploaded};
 
-/// A thread that has filled the driver's queue can hold up the launches that it waits for.
+/// The most calls by which a rank may run ahead. A thread that has filled the driver's queue can hold up
+/// the launches that its kernels wait for.
 const MAX_LEAD: usize = 100;
 
 /// Calls whose operands are on the device. They share no tensor, so all can be checked at the end.
@@ -55,7 +56,7 @@ fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, 
 }
 
 impl<'a> Script<'a> {
-    /// All ranks call this together.
+    /// Uploads the calls' operands. All ranks call this together.
     pub fn new(
         rank: &'a Rank,
         group: &mut Group,
@@ -85,7 +86,7 @@ impl<'a> Script<'a> {
         self.run_after(group, |_| Ok(()))
     }
 
-    /// Does `before` ahead of each call. Nothing waits for the device until the end.
+    /// Runs `before` ahead of each call, and checks all results. Nothing waits for the device until the end.
     pub fn run_after(&self, group: &mut Group, before: impl Fn(usize) -> Result<()>) -> Result<()> {
         for number in 0..self.calls.len() {
             if number % MAX_LEAD == MAX_LEAD - 1 {
@@ -97,6 +98,7 @@ impl<'a> Script<'a> {
         self.check(group)
     }
 
+    /// Waits for the stream, and compares every byte of the memory with what it should hold.
     pub fn check(&self, group: &mut Group) -> Result<()> {
         let finished = group.synchronize(&self.rank.stream);
         // After a timeout, the first wrong byte shows which call stalled.

@@ -20,7 +20,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::ranks("long_run", &[4, 2, 8], long_run).on_every_route(),
         Test::ranks("graphs", &[2, 4], graphs).on_every_route(),
-        Test::ranks("dependent_chain", &[2, 4], dependent_chain).on_every_route(),
+        Test::ranks("pdl_pipeline", &[2, 4], pdl_pipeline).on_every_route(),
         Test::alone("many_schedules", many_schedules)
             .on_every_route()
             .only(|machine| machine.simulated && !machine.forced_sm80),
@@ -31,7 +31,8 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Nothing waits for the device until the end. The periods of what changes share no factor.
+/// Many calls, with no wait for the device until the end. Shape, type, method and memory change with
+/// periods that share no factor, so that many combinations follow each other.
 fn long_run(rank: &Rank) -> Result<()> {
     let ways = [&Way::all()[..], &Way::SUMS[..2]].concat();
     let call = |number: usize| {
@@ -46,6 +47,7 @@ fn long_run(rank: &Rank) -> Result<()> {
     script.run_after(&mut group, |number| rank.delay_in_turn(number, LATE))
 }
 
+/// Graphs of one to three calls replay on new data, with eager calls between the replays.
 fn graphs(rank: &Rank) -> Result<()> {
     let [lamport, two, lamport_two, one, pull, deferred] = Way::SUMS;
     let captures: [&[Way]; 9] = [
@@ -61,7 +63,7 @@ fn graphs(rank: &Rank) -> Result<()> {
     ];
     let mut group = rank.group(1 << 16)?;
     for captured in captures {
-        // Two plain calls follow the captured ones. Some replays leave them out.
+        // Two eager calls follow the captured ones. Some replays leave them out.
         let calls = |replay: usize| -> Vec<Call> {
             let call = |(number, &way): (usize, &Way)| {
                 let data = Data::Seeded((8 * replay + number) as u64);
@@ -72,7 +74,7 @@ fn graphs(rank: &Rank) -> Result<()> {
         };
         let count = captured.len();
         let mut script = Script::new(rank, &mut group, &calls(0)[..count], Packing::Guarded)?;
-        let mut plain = [
+        let mut eager = [
             Script::new(rank, &mut group, &calls(0)[count..][..1], Packing::Guarded)?,
             Script::new(rank, &mut group, &calls(0)[count + 1..], Packing::Guarded)?,
         ];
@@ -86,16 +88,16 @@ fn graphs(rank: &Rank) -> Result<()> {
             // SAFETY: the script and the group outlive the wait in `check`.
             unsafe { graph.launch(&rank.stream) }?;
             script.check(&mut group)?;
-            if let Some(plain) = plain.get_mut(replay % 3) {
-                plain.refill(&calls[count + replay % 3..][..1])?;
-                plain.run(&mut group)?;
+            if let Some(eager) = eager.get_mut(replay % 3) {
+                eager.refill(&calls[count + replay % 3..][..1])?;
+                eager.run(&mut group)?;
             }
         }
     }
     Ok(())
 }
 
-/// Every way back to back, with a late rank, under many seeds of the simulator.
+/// Every method runs back to back, with a late rank, under many seeds of the simulator.
 fn many_schedules(machine: Machine) -> Result<()> {
     const SEEDS: u64 = 40;
     (0..SEEDS).try_for_each(|number| {
@@ -121,8 +123,8 @@ fn many_schedules(machine: Machine) -> Result<()> {
     })
 }
 
-/// A slow producer, two fused calls and a consumer, each of which may start early.
-struct Chain {
+/// A slow producer, two fused calls and a consumer, each of which may start early under PDL.
+struct Pipeline {
     shape: [usize; 2],
     staged: Buffer<bf16>,
     x: Buffer<bf16>,
@@ -134,7 +136,7 @@ struct Chain {
     consumed: Buffer<u8>,
 }
 
-impl Chain {
+impl Pipeline {
     const MULTIPLIER: f32 = 20.0;
 
     fn new(rank: &Rank, group: &mut Group, shape @ [tokens, hidden]: [usize; 2]) -> Result<Self> {
@@ -152,7 +154,7 @@ impl Chain {
         })
     }
 
-    /// Gives it new operands and NaN elsewhere. Returns what the consumer should get.
+    /// Writes new inputs, and NaN to everything else. Returns what the consumer should get.
     fn fill(&mut self, rank: &Rank, round: u64) -> Result<Vec<u8>> {
         let (len, stream) = (self.x.len(), &rank.stream);
         let values = |number: usize, len| sample::activations(100 * round + number as u64, len);
@@ -175,7 +177,7 @@ impl Chain {
     fn enqueue(&mut self, rank: &Rank, group: &mut Group, by: [Algorithm; 2]) -> Result<()> {
         let (shape, len, gamma) = (self.shape, self.x.len(), self.gamma.view([self.shape[1]])?);
         let (from, to) = (self.staged.view([len])?.address(), self.x.view([len])?.address());
-        // SAFETY: both have that size, and dropping them waits for the device.
+        // SAFETY: both buffers have `2 * len` bytes, and dropping either waits for the device.
         unsafe { rank.copy_late(from, to, 2 * len, LATE * (1 + rank.index as u32)) }?;
         group
             .all_reduce(self.x.view(shape)?)
@@ -192,39 +194,38 @@ impl Chain {
             .algorithm(by[1])
             .launch(&rank.stream)?;
         let (from, to) = (self.codes.view([len])?.address(), self.consumed.view([len])?.address());
-        // SAFETY: as above.
+        // SAFETY: both buffers have `len` bytes, and dropping either waits for the device.
         unsafe { rank.copy_late(from, to, len, Duration::ZERO) }
     }
 }
 
-fn dependent_chain(rank: &Rank) -> Result<()> {
+fn pdl_pipeline(rank: &Rank) -> Result<()> {
     let (shape, rounds) = rank.machine.scale(([3, 1024], 4), ([8, 8192], 20));
     let mut group = rank.group(2 * shape[0] * shape[1])?;
-    let mut chain = Chain::new(rank, &mut group, shape)?;
+    let mut pipeline = Pipeline::new(rank, &mut group, shape)?;
     let ring =
         [LamportOneShot, LamportOneShot, TwoShot, TwoShot, LamportTwoShot, OneShot, LamportOneShot];
     for &by in ring.array_windows() {
         rank.meet()?;
-        let graph = rank.stream.capture(|| chain.enqueue(rank, &mut group, by))?;
+        let graph = rank.stream.capture(|| pipeline.enqueue(rank, &mut group, by))?;
         for round in 0..rounds {
-            let expected = chain.fill(rank, round)?;
+            let expected = pipeline.fill(rank, round)?;
             rank.meet()?;
             if round % 2 == 0 {
-                chain.enqueue(rank, &mut group, by)?;
+                pipeline.enqueue(rank, &mut group, by)?;
             } else {
-                // SAFETY: the chain and the group outlive the wait below.
+                // SAFETY: the pipeline and the group outlive the wait below.
                 unsafe { graph.launch(&rank.stream) }?;
             }
             group.synchronize(&rank.stream)?;
-            let consumed = chain.consumed.read(&rank.stream)?;
+            let consumed = pipeline.consumed.read(&rank.stream)?;
             compare::same_bytes("consumed", &consumed, &expected).map_err(Error::msg)?;
         }
     }
     Ok(())
 }
 
-/// Rank 0 waits with blocks on every multiprocessor, while rank 1 first runs every kernel in another
-/// group.
+/// Rank 0 spins with CTAs on every SM, while rank 1 first runs every kernel in another group.
 fn crowded_gpu(rank: &Rank) -> Result<()> {
     let bootstrap = ThreadBootstrap::create(1)?.remove(0);
     let alone = Rank::new(rank.machine, rank.device.clone(), &bootstrap)?;
@@ -250,8 +251,8 @@ fn crowded_gpu(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// All ranks but one already wait, in many blocks of one warp, when that one starts each call with a
-/// copy in wide blocks. Grids that leave it no room are seen to stall only under memcheck.
+/// All ranks share a GPU. All but one are already spinning, in many CTAs of one warp, when the last starts
+/// its call with a copy in wide CTAs. Grids that would keep that copy out stall only under memcheck.
 fn late_sharer(rank: &Rank) -> Result<()> {
     let narrow = |element| {
         let call = move |way| Call::new(element, [300, 32], way, Steps::FUSED);
@@ -267,6 +268,7 @@ fn late_sharer(rank: &Rank) -> Result<()> {
     })
 }
 
+/// A group orders its calls even when they are on different streams.
 fn second_stream(rank: &Rank) -> Result<()> {
     let calls = [Call::new(Type::F16, [2, 64], Algorithm::Auto, Steps::FUSED); 3];
     let (mut group, other) = (rank.group(256)?, rank.device.stream()?);
@@ -274,7 +276,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
     rank.delay_in_turn(0, Duration::from_millis(20))?;
     script.launch(0, &mut group, &rank.stream)?;
     script.launch(1, &mut group, &other)?;
-    // This must not lose the order.
+    // After a call on a `Stream`, this must not lose the order between the calls.
     group.release_stream();
     script.launch(2, &mut group, &rank.stream)?;
     script.check(&mut group)

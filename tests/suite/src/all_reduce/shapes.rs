@@ -1,4 +1,4 @@
-//! Shapes, strides, world sizes and options.
+//! The collectives match the reference over shapes, strides, world sizes and options.
 
 use anyhow::{Result, anyhow};
 use fastrand::Rng;
@@ -30,7 +30,7 @@ pub fn tests() -> Vec<Test> {
     ]
 }
 
-/// Each shape in each way, plain and fused. The types and the kinds of memory take turns.
+/// Calls on each shape by each method, both plain and fused. Types and kinds of memory alternate.
 fn calls_of(shapes: impl IntoIterator<Item = [usize; 2]>) -> Vec<Call> {
     let mut calls = Vec::new();
     for (number, shape) in shapes.into_iter().enumerate() {
@@ -52,7 +52,7 @@ fn awkward_shapes(rank: &Rank) -> Result<()> {
     for tokens in [1, rank.world - 1, rank.world + 1] {
         shapes.extend([1, 7, 63, 65, 4097, 2880].map(|hidden| [tokens, hidden]));
     }
-    // The simulator does a sample, which is another for each size of group.
+    // The simulator runs only a sample, which differs for each size of group.
     let (calls, step) = (calls_of(shapes), rank.machine.scale(7, 1));
     let calls: Vec<_> = calls.into_iter().skip(rank.world % step).step_by(step).collect();
     script::run(rank, &calls, Packing::Guarded)
@@ -74,7 +74,7 @@ fn every_option(rank: &Rank) -> Result<()> {
     script::run(rank, &calls, Packing::Guarded)
 }
 
-/// Alone and beside the plain output, in every way.
+/// Every quantized format, with and without the plain output, by every method.
 fn every_format(rank: &Rank) -> Result<()> {
     let (mut calls, shape) = (Vec::new(), rank.machine.scale([4, 160], [131, 544]));
     for (number, quant) in Quant::ALL.into_iter().enumerate() {
@@ -130,13 +130,13 @@ fn many_ranks(rank: &Rank) -> Result<()> {
 }
 
 fn most_ranks(rank: &Rank) -> Result<()> {
-    // Every rank owns a run of this one.
+    // This row is long enough for every rank to own a run of its packs.
     let wide = Call::new(TYPES[0], [1, 256 * rank.world], Algorithm::LamportTwoShot, Steps::SUM);
     let calls = [calls_of([[3, 48]]), vec![wide]].concat();
     script::run(rank, &calls, Packing::Guarded)
 }
 
-/// The ranks' grids differ, and some are too small to hold a row.
+/// The ranks have different limits on their CTAs, and some grids are too small to keep a row in registers.
 fn block_caps(rank: &Rank) -> Result<()> {
     let calls = calls_of([[5, 8192], [7, 100]]);
     for caps in [[1, 512], [3, 2]] {

@@ -1,4 +1,6 @@
-//! A rank that fails the others. Each rank is a plain child process, because mpirun would end the
+//! One rank never calls, dies or is late, and the others must time out.
+//!
+//! Each rank is a plain child process, because mpirun would end the
 //! job, and MPS would pass the fault on.
 
 use std::path::Path;
@@ -20,11 +22,12 @@ pub const ROLE: &str = "stall";
 const WORLD: usize = 3;
 const CULPRIT: usize = WORLD - 1;
 const DEADLINE: Duration = Duration::from_millis(200);
-/// The Lamport two-shot names the right rank if its process is not held up for an eighth of the deadline.
+/// The Lamport two-shot blames the right rank only if no survivor's process is held up for an eighth of the
+/// deadline, so the test of that has a longer one.
 const PATIENT_DEADLINE: Duration = Duration::from_secs(2);
-/// What counts as bounded on a machine that may be busy.
+/// The longest that an error or a teardown may take, on a machine that may be busy.
 const PROMPT: Duration = Duration::from_secs(5);
-/// Each with whether its operands are symmetric.
+/// The algorithms to test, each with whether its operands are symmetric.
 const ALGORITHMS: [(Algorithm, bool); 5] = [
     (Algorithm::LamportOneShot, false),
     (Algorithm::LamportTwoShot, false),
@@ -44,15 +47,17 @@ enum Fault {
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::alone("stall/a_rank_never_calls", |machine| stage(machine, Fault::NeverCalls))
+        Test::alone("stall/a_rank_never_calls", |machine| run_ranks(machine, Fault::NeverCalls))
             .on_every_route(),
-        Test::alone("stall/a_rank_exits", |machine| stage(machine, Fault::Exits)).on_every_route(),
-        Test::alone("stall/a_rank_is_killed", |machine| stage(machine, Fault::IsKilled)),
-        Test::alone("stall/a_rank_is_late", |machine| stage(machine, Fault::IsLate)),
+        Test::alone("stall/a_rank_exits", |machine| run_ranks(machine, Fault::Exits))
+            .on_every_route(),
+        Test::alone("stall/a_rank_is_killed", |machine| run_ranks(machine, Fault::IsKilled)),
+        Test::alone("stall/a_rank_is_late", |machine| run_ranks(machine, Fault::IsLate)),
     ]
 }
 
-fn stage(machine: Machine, fault: Fault) -> Result<()> {
+/// Starts a process for each rank, under each algorithm. The last rank has the fault.
+fn run_ranks(machine: Machine, fault: Fault) -> Result<()> {
     for (number, algorithm) in ALGORITHMS.iter().enumerate() {
         let folder = tempfile::tempdir()?;
         let start = |rank: usize| {
@@ -76,7 +81,7 @@ fn stage(machine: Machine, fault: Fault) -> Result<()> {
     Ok(())
 }
 
-/// Is one of the processes that [`stage`] started.
+/// Acts as one of the ranks that [`run_ranks`] has started.
 pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
     let [folder, fault, algorithm, index] = arguments else { bail!("four arguments are needed") };
     let (fault, algorithm) =
@@ -106,7 +111,7 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
     if matches!(fault, Fault::NeverCalls | Fault::IsLate) { rank.meet() } else { Ok(()) }
 }
 
-/// It leaves its operands alone, so it can be launched again and again.
+/// A call that changes none of its inputs, so that it can be launched again and again.
 fn repeatable((algorithm, symmetric): (Algorithm, bool)) -> Call {
     let residual = if symmetric { Residual::OnlyRead } else { Residual::Apart };
     Call::new(Type::Bf16, [4, 256], algorithm, Steps { residual, ..Steps::FUSED })
@@ -135,7 +140,8 @@ fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Re
     rank.meet()
 }
 
-/// Gives the rank that the error names.
+/// Makes calls until one times out, and checks that the group then fails and drops promptly. Returns the
+/// rank that the error blames.
 fn survive(
     script: &Script,
     rank: &Rank,

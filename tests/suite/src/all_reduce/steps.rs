@@ -1,4 +1,4 @@
-//! What a call does after the sum.
+//! The steps that a test call takes after the sum.
 
 use warpweld::{Format, ScaleLayout};
 
@@ -15,13 +15,17 @@ pub struct Steps {
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Residual {
     Off,
+    /// `add_residual`.
     InPlace,
+    /// `add_residual_from` and `residual_out`.
     Apart,
+    /// `add_residual_from` alone.
     OnlyRead,
+    /// `residual_out` alone.
     OnlyWritten,
-    /// The other ranks' rows hold NaN.
+    /// `add_sharded_residual`. The other ranks' rows hold NaN.
     Sharded,
-    /// The same, until a gather after the call.
+    /// A sharded residual that is gathered after the call.
     Gathered,
 }
 
@@ -32,6 +36,7 @@ pub enum Norm {
     GammaBeta,
 }
 
+/// Where the unquantized output goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plain {
     Off,
@@ -44,7 +49,7 @@ pub struct Quant {
     pub format: Format,
     pub layout: ScaleLayout,
     pub scale: Tensorwide,
-    /// Scales of groups in bytes, or per-token ones with a minimum.
+    /// Whether group scales are UE8M0 bytes, or per-token scales have a minimum.
     pub restricted: bool,
 }
 
@@ -108,7 +113,7 @@ impl Steps {
         plain: Plain::Apart,
         quant: Some(Quant::PER_TOKEN),
     };
-    /// What a prefill would do.
+    /// The steps of a typical prefill.
     pub const SHARDED: Self = Self {
         residual: Residual::Sharded,
         plain: Plain::Off,
@@ -120,7 +125,7 @@ impl Steps {
         (self.residual, self.norm, self.quant) == (Residual::Off, Norm::Off, None)
     }
 
-    /// Every combination that has an output. The formats take turns.
+    /// Every combination of steps that has an output. The quantized formats are used in rotation.
     pub fn all() -> Vec<Self> {
         use Residual::{Apart, Gathered, InPlace, OnlyRead, OnlyWritten, Sharded};
         let mut formats = Quant::ALL.into_iter().cycle();

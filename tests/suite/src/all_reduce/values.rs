@@ -1,5 +1,5 @@
-//! Values that a protocol could mistake for its own marks, that show the order of a sum, or that
-//! leave the range of the norm or the quantizer.
+//! Special values: those that a Lamport kernel could mistake for its sentinel, those that show the order of
+//! a sum, and those that leave the range of the norm or the quantizer.
 
 use anyhow::{Result, ensure};
 use warpweld::{Format, bf16, f16};
@@ -23,14 +23,15 @@ pub fn tests() -> Vec<Test> {
 }
 
 const PAIRS: usize = 13;
-/// A pack for each lane, in which the other lanes are +0, and one pack with all lanes set.
+/// The length of a row. It has a pack for each lane, in which the other lanes are +0, and then one pack with
+/// all lanes set.
 const LANE_PATTERNS: usize = 9 * 8;
 
 fn sign(element: Type) -> u32 {
     if element == Type::F32 { 1 << 31 } else { 1 << 15 }
 }
 
-/// Two ranks' addends.
+/// Pairs of two ranks' addends: signed zeros, subnormals, NaNs, infinities and a sum that overflows.
 fn pairs(element: Type) -> [[u32; 2]; PAIRS] {
     let (sign, infinity) = match element {
         Type::Bf16 => (0x8000, 0x7F80),
@@ -56,7 +57,7 @@ fn pairs(element: Type) -> [[u32; 2]; PAIRS] {
     ]
 }
 
-/// Each row has one pair, in one of its two orders.
+/// The bits of an element. Each row has one of the [`pairs`], in one of its two orders.
 fn look_alike(element: Type, operand: Operand, index: usize) -> u32 {
     let (row, pack, lane) = (index / LANE_PATTERNS, index % LANE_PATTERNS / 8, index % 8);
     match operand {
@@ -73,7 +74,7 @@ fn sentinel_look_alikes(rank: &Rank) -> Result<()> {
     let subnormal = fused::sum([0x80C0, 0x0080].map(|bits| [bf16::from_bits(bits)]))[0];
     ensure!(subnormal.to_bits() == 0x8040, "the reference flushes subnormals");
     let shape = [2 * PAIRS, LANE_PATTERNS];
-    run_every_way(rank, shape, Data::Bits(look_alike), &[Steps::SUM, Steps::FUSED])
+    run_every_method(rank, shape, Data::Bits(look_alike), &[Steps::SUM, Steps::FUSED])
 }
 
 /// Zeros times weights with every pattern of signs give every pattern of signed zeros.
@@ -93,11 +94,11 @@ fn outputs_that_look_like_sentinels(rank: &Rank) -> Result<()> {
     };
     let wide = Steps { plain: Plain::Apart, ..codes(Quant::PER_TOKEN) };
     let steps = [codes(fixed), codes(Quant::swizzled_nvfp4()), wide];
-    run_every_way(rank, [2, 8 * 256], data, &steps)
+    run_every_method(rank, [2, 8 * 256], data, &steps)
 }
 
-/// Ones, with NaN throughout, one NaN, one infinity, one sum that overflows, one square that does, and
-/// nothing amiss.
+/// Six rows of ones, which have in turn: NaN throughout, one NaN, one infinity, one sum that overflows, one
+/// square that overflows, and no special value.
 fn rows_out_of_range(rank: &Rank) -> Result<()> {
     const HIDDEN: usize = 2048;
     let data = Data::Bits(|element, operand, index| {
@@ -126,7 +127,7 @@ fn rows_out_of_range(rank: &Rank) -> Result<()> {
     script::run(rank, &calls, Packing::Guarded)
 }
 
-fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) -> Result<()> {
+fn run_every_method(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) -> Result<()> {
     let mut calls = Vec::new();
     for element in TYPES {
         for way in Way::SUMS.into_iter().chain([Way::ReduceScatter, Way::AllGather]) {
@@ -139,6 +140,7 @@ fn run_every_way(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) ->
     script::run(rank, &calls, Packing::Guarded)
 }
 
+/// In `f32`, these addends sum to 0 from left to right, but not in every order.
 fn sums_are_in_rank_order(rank: &Rank) -> Result<()> {
     const ADDENDS: [f32; 4] = [16_777_216.0, 1.0, 1.0, -16_777_216.0];
     ensure!(fused::sum(ADDENDS.map(|x| [bf16::from_f32(x)])) == [bf16::ZERO]);

@@ -1,4 +1,4 @@
-//! `warpweld run all-reduce` on files that are made here.
+//! Tests of `warpweld run all-reduce`, on input files that the tests write.
 
 use anyhow::{Result, ensure};
 use safetensors::Dtype::{BF16, F8_E4M3, F16, F32, I16};
@@ -71,7 +71,8 @@ fn outputs(machine: Machine, processes: Option<usize>) -> Result<()> {
     Ok(())
 }
 
-/// Small integers, so that a switch too gives the reference's sums.
+/// Tests the flags for algorithm, transport and symmetric memory. The inputs are small integers, so that
+/// even a switch gives the reference's sums.
 fn routes(machine: Machine) -> Result<()> {
     let shape @ [ranks, tokens, hidden] = [2, 3, 160];
     let x: Vec<bf16> = (0..2 * tokens * hidden)

@@ -14,33 +14,34 @@ use crate::harness::runner::on_devices;
 use crate::harness::{Machine, Rank, Test, refused};
 use rig::{COLUMNS, KINDS, Kind, Rig, is_out_of_step, is_timeout};
 
-/// Short, for the tests in which a rank never calls. The others keep the suite's long timeout, so that an
-/// `OutOfStep` shows that no rank waited for it.
+/// The timeout of the tests in which a rank never calls. Other tests keep the suite's long timeout, so that
+/// an `OutOfStep` shows that no rank waited until the deadline.
 const DEADLINE: Duration = Duration::from_millis(60);
 
 pub fn tests() -> Vec<Test> {
-    let own_code = |machine: Machine| !machine.forced_sm80;
+    let native_target = |machine: Machine| !machine.forced_sm80;
     let simulated = |machine: Machine| machine.simulated && !machine.forced_sm80;
     vec![
         Test::ranks("failures/other_calls", &[3, 2], other_calls).on_every_route(),
-        Test::threads("failures/other_operations", &[2], other_operations).only(own_code),
+        Test::threads("failures/other_operations", &[2], other_operations).only(native_target),
         Test::threads("failures/staggered_empty_calls", &[2], staggered_empty_calls),
         Test::threads("failures/wide_group", &[34], wide_group).only(simulated),
-        Test::threads("failures/replays", &[4], replays).only(own_code),
-        Test::threads("failures/retries", &[2], retries).only(own_code),
+        Test::threads("failures/replays", &[4], replays).only(native_target),
+        Test::threads("failures/retries", &[2], retries).only(native_target),
         Test::threads("failures/absent_rank", &[2, 3], absent_rank),
         Test::threads("failures/fused_outputs", &[2], fused_outputs),
-        Test::threads("failures/dropped_residual", &[2], dropped_residual).only(own_code),
+        Test::threads("failures/dropped_residual", &[2], dropped_residual).only(native_target),
         Test::threads("failures/other_shapes", &[2, 3], programs::other_shapes),
-        Test::threads("failures/no_tokens", &[2, 4], programs::no_tokens).only(own_code),
-        Test::threads("failures/integers", &[2], programs::integers_against_floats).only(own_code),
+        Test::threads("failures/no_tokens", &[2, 4], programs::no_tokens).only(native_target),
+        Test::threads("failures/integers", &[2], programs::integers_against_floats)
+            .only(native_target),
         Test::ranks("failures/mixture", &[3], programs::mixture).on_every_route(),
         Test::alone("failures/large_grid", programs::mixture_with_a_large_grid).only(simulated),
         Test::alone("failures/shared_context", shared_context).only(simulated),
     ]
 }
 
-/// As on a GPU whose ranks are threads: every wait of one rank reports the failures of all.
+/// The ranks share one context, as threads on one GPU do, so each rank's waits report the failures of all.
 fn shared_context(machine: Machine) -> Result<()> {
     let run = |world, body: fn(&Rank) -> Result<()>| {
         on_devices(machine, &vec![machine.device(0)?; world], body)
@@ -86,7 +87,8 @@ fn other_calls(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Every pair of kinds meets, and so do two executors of one plan.
+/// Two ranks make different kinds of call, for every pair of kinds. They also call two different executors
+/// of one plan.
 fn other_operations(rank: &Rank) -> Result<()> {
     use Kind::*;
     let kinds = [
@@ -135,7 +137,8 @@ fn staggered_empty_calls(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// A block of one warp has more peers than threads. The last rank is one that no thread watches at first.
+/// A CTA of one warp has more peers than threads. The rank that differs is one whose tag no thread polls at
+/// first.
 fn wide_group(rank: &Rank) -> Result<()> {
     for kind in [Kind::Sum(LamportOneShot), Kind::Sum(LamportTwoShot), Kind::Sum(TwoShot)] {
         let mut rig = Rig::new(rank, &[kind], None)?;
@@ -146,7 +149,8 @@ fn wide_group(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Graphs that were captured in step are replayed out of step: another graph, or one after a refusal.
+/// Graphs that were captured in step are replayed out of step. One rank replays another graph, or replays
+/// after a refused call.
 fn replays(rank: &Rank) -> Result<()> {
     for kind in [Kind::Sum(Auto), Kind::SymmetricSum(TwoShot), Kind::PacketPlan] {
         for is_refused in [false, true] {
@@ -157,7 +161,8 @@ fn replays(rank: &Rank) -> Result<()> {
             };
             let graphs = [capture(COLUMNS)?, capture(COLUMNS / 2)?];
             rank.meet()?;
-            // Two ranks can fail before a third has launched, and in their context it would be refused.
+            // Two ranks can fail before a third has launched, and a checked launch in their context
+            // would then be refused.
             // SAFETY: the rig outlives the waits.
             let replay = |graph: usize| unsafe { replay_unchecked(&graphs[graph], &rank.stream) };
             [0, 1, 1, 0].into_iter().try_for_each(replay)?;
@@ -197,7 +202,8 @@ fn retries(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The last rank does not call until the others have given up. They replay a graph, and never check.
+/// The last rank does not call until the others have timed out. All ranks replay a graph of two calls, with
+/// no check between the calls.
 fn absent_rank(rank: &Rank) -> Result<()> {
     for kind in KINDS {
         let mut rig = Rig::new(rank, &[kind], Some(DEADLINE))?;
@@ -226,14 +232,14 @@ fn fused_outputs(rank: &Rank) -> Result<()> {
     const SHAPE: [usize; 2] = [4, 64];
     const LEN: usize = SHAPE[0] * SHAPE[1];
     let (device, stream) = (&rank.device, &rank.stream);
-    let ways = [
+    let cases = [
         (LamportOneShot, false),
         (LamportTwoShot, false),
         (OneShot, false),
         (TwoShot, false),
         (TwoShot, true),
     ];
-    for (algorithm, is_sharded) in ways {
+    for (algorithm, is_sharded) in cases {
         for format in [Format::Fp8, Format::Fp8PerToken, Format::Nvfp4] {
             let ones = |len| device.upload(&vec![bf16::ONE; len]);
             let (x, gamma, mut residual, mut y) =
@@ -255,13 +261,14 @@ fn fused_outputs(rank: &Rank) -> Result<()> {
                     ),
                     _ => QuantizedMut::fp8_per_token(fp8.view_mut(SHAPE)?, scales.view_mut([4])?),
                 };
-                let mut whole = Some(residual.view_mut(SHAPE)?);
-                let mut sharded =
-                    whole.take_if(|_| is_sharded).map(|whole| group.shard_residual(whole));
+                let mut replicated = Some(residual.view_mut(SHAPE)?);
+                let mut sharded = replicated
+                    .take_if(|_| is_sharded)
+                    .map(|replicated| group.shard_residual(replicated));
                 let call = group.all_reduce(x.view(SHAPE)?).algorithm(algorithm);
-                let call = match (&mut sharded, whole) {
+                let call = match (&mut sharded, replicated) {
                     (Some(sharded), _) => call.add_sharded_residual(sharded),
-                    (_, Some(whole)) => call.add_residual(whole),
+                    (_, Some(replicated)) => call.add_residual(replicated),
                     _ => bail!("there is no residual"),
                 };
                 let call = call.rms_norm(gamma.view([SHAPE[1]])?, 1e-6).output(y.view_mut(SHAPE)?);
@@ -297,7 +304,7 @@ fn fused_outputs(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// Only a gather, a discard or sharding it again keeps a dropped residual from being an error.
+/// Dropping an updated sharded residual is an error, unless it is gathered, discarded or sharded again.
 fn dropped_residual(rank: &Rank) -> Result<()> {
     const SHAPE: [usize; 2] = [2, 1];
     let (x, mut residual) = (rank.device.upload(&[1f32; 2])?, rank.device.upload(&[5f32; 2])?);

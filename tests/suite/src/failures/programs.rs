@@ -1,6 +1,6 @@
 //! Programs that go wrong as an engine's would: with eager launches, and the default workspace.
 //!
-//! Ranks meet before they free anything, because on one GPU a free would wait for a peer's kernel.
+//! Ranks wait for each other before they free anything, because on one GPU a free would wait for a peer's kernel.
 
 use std::time::Duration;
 
@@ -33,11 +33,11 @@ fn starts_with_nan(buffer: &Buffer<f32>, len: usize, stream: &Stream) -> Result<
     Ok(())
 }
 
-/// One rank has another shape, so that some of a warp's cells are filled and others never are. The longest
+/// One rank has another shape, so that some of the packs that a warp polls never arrive. The longest
 /// row is normalised by a cluster, and the largest messages go in several pieces. After each failure, a
 /// new group works on the same device and stream.
 pub fn other_shapes(rank: &Rank) -> Result<()> {
-    const ROOM: [usize; 2] = [1, 2048];
+    const WORKSPACE: [usize; 2] = [1, 2048];
     let shapes = [
         [[1, 5], [1, 8]],
         [[1, 2048], [1, 16]],
@@ -47,14 +47,14 @@ pub fn other_shapes(rank: &Rank) -> Result<()> {
         [[9, 512], [8, 512]],
         [[8, 512], [12, 512]],
     ];
-    let (stream, gamma) = (&rank.stream, rank.device.upload(&[1f32; ROOM[1]])?);
+    let (stream, gamma) = (&rank.stream, rank.device.upload(&[1f32; WORKSPACE[1]])?);
     let mut x = rank.device.zeros::<f32>(12 * 512)?;
     let cases = shapes.into_iter().flat_map(|pair| ALGORITHMS.map(|algorithm| (pair, algorithm)));
     for (turn, (pair, algorithm)) in cases.enumerate() {
-        let mut group = group(rank, ROOM)?;
+        let mut group = group(rank, WORKSPACE)?;
         let mut sum = |x: &mut Buffer<f32>, shape @ [rows, columns]: [usize; 2], norm: bool| {
             let x = x.view_mut([x.len()])?.narrow(0, 0..rows * columns)?.reshape(shape)?;
-            let gamma = gamma.view([ROOM[1]])?.narrow(0, 0..columns)?;
+            let gamma = gamma.view([WORKSPACE[1]])?.narrow(0, 0..columns)?;
             let call = group.all_reduce_in_place(x).algorithm(algorithm);
             if norm { call.rms_norm(gamma, 1e-6) } else { call }.launch(stream)
         };
@@ -91,7 +91,7 @@ pub fn no_tokens(rank: &Rank) -> Result<()> {
     Ok(())
 }
 
-/// The bits of an integer would pass for a float's.
+/// One rank sums integers and the other floats. The sizes match, so only the signature tells them apart.
 pub fn integers_against_floats(rank: &Rank) -> Result<()> {
     for builder in [Builder::all_reduce_packets, Builder::all_reduce] {
         let (mut x, mut n) = (rank.device.upload(&[1f32; 8])?, rank.device.upload(&[1i32; 8])?);
@@ -108,14 +108,15 @@ pub fn integers_against_floats(rank: &Rank) -> Result<()> {
 }
 
 /// Plans, collectives, empty calls and refusals share one count of handshakes, whose parity picks the
-/// slot and the area. So each kind has to work after every other.
+/// Lamport slot and the staging area. So each kind has to work after every other.
 pub fn mixture(rank: &Rank) -> Result<()> {
     let plans = [Builder::all_reduce_packets(rank.world, 3), Builder::all_reduce(rank.world, 2)];
-    // All are queued at once, and many more would fill the driver's queue and block the launch.
+    // All calls are queued at once, and many more would fill the driver's queue and block the launch.
     mix(rank, plans, 120)
 }
 
-/// Blocks of such a grid share their copies of the count. Only a GPU to each rank has room for it.
+/// The plan has so many CTAs that they share copies of the count. Such a grid is resident only if each rank
+/// has a GPU to itself.
 pub fn mixture_with_a_large_grid(machine: Machine) -> Result<()> {
     let mut config = SimulatorConfig::default();
     (config.seed, config.multiprocessors) = (machine.seed, 132);

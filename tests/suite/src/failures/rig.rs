@@ -14,6 +14,7 @@ use crate::harness::Rank;
 pub const COLUMNS: usize = 256;
 const ROWS_OF_EACH_RANK: usize = 2;
 
+/// A kind of call that takes part in the handshakes of a group.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Kind {
     Sum(Algorithm),
@@ -45,10 +46,10 @@ pub const KINDS: [Kind; 13] = [
 pub trait Number: Element + Reducible + Float {}
 impl<T: Element + Reducible + Float> Number for T {}
 
-/// A group with all that any kind of call needs.
+/// A group with the buffers and executors that some kinds of call need.
 pub struct Rig<'a> {
     rank: &'a Rank<'a>,
-    /// Declared before the group, which they must not outlive.
+    /// The executors are declared before the group, which they must not outlive.
     pub executors: Vec<(Kind, Executor)>,
     x: Buffer<u32>,
     pub y: Buffer<u32>,
@@ -94,7 +95,8 @@ impl<'a> Rig<'a> {
         self.rank.world * ROWS_OF_EACH_RANK
     }
 
-    /// Gives the elements of the output. With a `surplus`, that has the wrong shape.
+    /// Launches a call, and returns the number of elements in its output. A `surplus` of columns gives the
+    /// output the wrong shape.
     pub fn launch<T: Number>(
         &mut self,
         kind: Kind,
@@ -110,7 +112,7 @@ impl<'a> Rig<'a> {
         };
         let (x, y) =
             (self.x.view([self.x.len()])?.address(), self.y.view([self.y.len()])?.address());
-        // SAFETY: both buffers hold a whole matrix, and dropping them waits for the device.
+        // SAFETY: both buffers hold the full matrix, and dropping them waits for the device.
         let (x, y) = unsafe {
             (View::<T, 2>::from_raw(x, from), ViewMut::from_raw(y, [to[0], to[1] + surplus]))
         };
@@ -129,6 +131,7 @@ impl<'a> Rig<'a> {
         .map(|()| to[0] * to[1])
     }
 
+    /// Launches a valid call on the full matrix.
     pub fn usual<T: Number>(&mut self, kind: Kind) -> Result<usize, Error> {
         self.launch::<T>(kind, [self.rows(), COLUMNS], 0)
     }
@@ -149,7 +152,7 @@ impl<'a> Rig<'a> {
         self.is_nan::<T>(len)
     }
 
-    /// Every way of waiting, reading or going on gives the error.
+    /// Checks that every wait, every read and a later call give the `wanted` error.
     pub fn reports(&mut self, wanted: fn(&Error) -> bool) -> Result<()> {
         let stream = &self.rank.stream;
         for (way, outcome) in [
@@ -166,6 +169,7 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
+    /// Checks that the first `len` elements of the output are NaN.
     pub fn is_nan<T: Number>(&self, len: usize) -> Result<()> {
         let words = read_unchecked(&self.y, &self.rank.stream)?;
         let values: &[T] = &bytemuck::cast_slice(&words)[..len];
@@ -174,7 +178,7 @@ impl<'a> Rig<'a> {
         Ok(())
     }
 
-    /// Waits until no rank's kernel can need what is freed, and until all have freed theirs.
+    /// Drops the rig once no rank's kernel can need its memory, and waits until all ranks have done so.
     pub fn end(self, outcome: Result<()>) -> Result<()> {
         let rank = self.rank;
         rank.meet()?;

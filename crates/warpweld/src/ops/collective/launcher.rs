@@ -206,14 +206,6 @@ impl<'a> Launcher<'a> {
         area.on_this_rank(self.workspace, &self.collectives.layout, row_bytes)
     }
 
-    /// Whether to end with an exit barrier whose only job is to let the caller overwrite what peers were
-    /// reading. It is `needed`, unless a test has planted the fault of dropping it.
-    pub fn last_barrier(&self, needed: bool) -> bool {
-        #[cfg(feature = "internals")]
-        let needed = needed && !self.collectives.drops_last_barriers;
-        needed
-    }
-
     /// Places one barrier between two kernels. Returns the first kernel's exit barrier and the second
     /// kernel's entry barrier, which is `entry` if it has one.
     ///

@@ -22,9 +22,6 @@ pub(crate) struct Collectives {
     pub layout: WorkspaceLayout,
     /// How much of the GPU a kernel may fill.
     pub(super) occupancy: OccupancyLimit,
-    /// A fault that tests plant: calls lose the barrier after which their input may be overwritten.
-    #[cfg(feature = "internals")]
-    pub drops_last_barriers: bool,
     /// The table of [`Algorithm::Auto`]: first for a group in which the switch does not sum, and then for
     /// one in which it does. Which of the two a group is, it learns only during its set-up.
     rules: [Vec<AlgorithmRule>; 2],
@@ -49,8 +46,6 @@ impl Collectives {
                 topology.ranks_per_device(),
                 options.max_blocks,
             ),
-            #[cfg(feature = "internals")]
-            drops_last_barriers: false,
             rules: [false, true].map(rules),
         })
     }

@@ -15,7 +15,8 @@ pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
         &launcher.signed([Algorithm::OneShot as u64]).signed_with_addresses([input, None]);
     call.in_pieces(area_capacity(launcher, call.row_bytes(), input.is_none()), |piece| {
         let (addends, entry) = stage_input(launcher, piece, input, Sums::AllPacks)?;
-        let barriers = BarrierConfig { entry, exit: launcher.last_barrier(input.is_some()) };
+        // Peers read a symmetric input directly, so the call must last until they have finished.
+        let barriers = BarrierConfig { entry, exit: input.is_some() };
         if piece.rows.is_plain() {
             let output = local(piece.rows.plain).stored_to(1);
             launcher.sum(barriers, piece, 0..piece.packs(), addends, output)

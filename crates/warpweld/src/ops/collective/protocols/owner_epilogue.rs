@@ -126,7 +126,8 @@ fn gather_codes(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<()
 /// Adds the sums to this rank's rows of the residual.
 fn update_residual(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<()> {
     let OwnRows { call: own, addends, entry, .. } = OwnRows::stage(launcher, call, rows)?;
-    let exit = launcher.last_barrier(launcher.symmetric(call, call.input).is_some());
+    // Peers read a symmetric input directly, so the call must last until they have finished.
+    let exit = launcher.symmetric(call, call.input).is_some();
     launcher.sum_rows(BarrierConfig { entry, exit }, &own, addends, None)
 }
 

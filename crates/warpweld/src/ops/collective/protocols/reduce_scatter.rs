@@ -24,7 +24,8 @@ pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, call: &Call) -
             // No alias fence would lie between the switch's load and the store over it.
             addends.copies = addends.copies.unicast();
         }
-        let barriers = BarrierConfig { entry, exit: launcher.last_barrier(input.is_some()) };
+        // Peers read a symmetric input directly, so the call must last until they have finished.
+        let barriers = BarrierConfig { entry, exit: input.is_some() };
         launcher.sum(
             barriers,
             call,

@@ -119,7 +119,8 @@ fn push_to_areas(launcher: &Launcher<'_>, call: &Call) -> Result<EntryBarrier> {
 /// Sums this rank's shard into its own output, and copies the other shards from the peers' outputs.
 fn pull_from_outputs(launcher: &Launcher<'_>, call: &Call, output: SymmetricMatrix) -> Result<()> {
     let entry = sum_shard_locally(launcher, call, local(call.rows.plain))?;
-    let barriers = BarrierConfig { entry, exit: launcher.last_barrier(true) };
+    // Peers read this rank's output, so the call must last until they have finished.
+    let barriers = BarrierConfig { entry, exit: true };
     let sums = tensor_side(output.copies, call.exact_row_bytes());
     copy_to_output(launcher, call, barriers, ShardsOf::Peers, sums)
 }
