@@ -2,11 +2,11 @@
 
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
-use warpweld::internals;
 
 use super::call::Call;
 use super::script::{Script, largest_message};
 use super::steps::Steps;
+use crate::groups::foreign::free_bytes;
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
 
@@ -57,6 +57,6 @@ fn usage(rank: &Rank) -> Result<(Option<usize>, usize)> {
     rank.meet()?;
     let pages = std::fs::read_to_string("/proc/self/statm")?;
     let pages: usize = pages.split_whitespace().nth(1).context("no resident size")?.parse()?;
-    let usage = (internals::free_bytes(&rank.device)?, pages * rustix::param::page_size());
+    let usage = (free_bytes(&rank.device, &rank.stream)?, pages * rustix::param::page_size());
     rank.meet().map(|()| usage)
 }

@@ -2,12 +2,13 @@
 
 use anyhow::{Result, anyhow, ensure};
 use fastrand::Rng;
-use warpweld::{Algorithm, AlgorithmRule, GroupOptions, View, ViewMut, bf16, internals};
+use warpweld::{Algorithm, AlgorithmRule, GroupOptions, View, ViewMut, bf16};
 use warpweld_reference::{compare, fused, sample};
 
 use super::call::{Call, TYPES, Type, Way};
 use super::script::{self, Script};
 use super::steps::Steps;
+use crate::groups::foreign::{Allocator, ForeignMemory};
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
 
@@ -134,26 +135,25 @@ fn foreign_memory(rank: &Rank) -> Result<()> {
     let input = |rank: usize| sample::activations::<bf16>(rank as u64, len);
     let expected = fused::sum((0..rank.world).map(input));
     let mut group = rank.group(2 * len)?;
-    for allocate in [internals::vmm_zeros, internals::pool_zeros] {
-        let mut memory = allocate(&rank.device, 2 * len + 2)?;
+    for allocator in [Allocator::Vmm, Allocator::Pool] {
+        let mut memory = ForeignMemory::new(&rank.device, &rank.stream, allocator, 2 * len + 2)?;
         for (way, skipped) in Way::SUMS.into_iter().flat_map(|way| [(way, 0), (way, 1)]) {
             let Way::By(algorithm) = way else { continue };
             let mut values = vec![bf16::NAN; len + 1];
             values[skipped..][..len].copy_from_slice(&input(rank.index));
-            memory.write(&rank.stream, bytemuck::cast_slice(&values))?;
+            memory.write(bytemuck::cast_slice(&values))?;
             rank.meet()?;
-            let bytes: View<'_, u8, 1> = memory.view([memory.len()])?;
             // SAFETY: the elements lie in `memory`, which is read only after the wait.
-            let data = unsafe {
-                ViewMut::<bf16, 2>::from_raw(bytes.address() + 2 * skipped as u64, shape)
-            };
+            let data =
+                unsafe { ViewMut::<bf16, 2>::from_raw(memory.address + 2 * skipped as u64, shape) };
             group.all_reduce_in_place(data).algorithm(algorithm).launch(&rank.stream)?;
             group.synchronize(&rank.stream)?;
-            let found: Vec<bf16> = bytemuck::pod_collect_to_vec(&memory.read(&rank.stream)?);
+            let found: Vec<bf16> = bytemuck::pod_collect_to_vec(&memory.read()?);
             compare::same_floats("y", &found[skipped..][..len], &expected)
                 .map_err(|why| anyhow!(why))?;
         }
         rank.meet()?;
+        memory.free()?;
     }
     Ok(())
 }

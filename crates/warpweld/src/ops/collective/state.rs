@@ -9,11 +9,12 @@ use super::kernels;
 use super::settings::{Settings, WorkspaceLayout};
 use crate::backend::DEFAULT_STREAM;
 use crate::comm::options::CommOptions;
-use crate::comm::roster::Topology;
+use crate::comm::topology::Topology;
 use crate::comm::workspace::Workspace;
+use crate::device::Device;
 use crate::dtype::ElementType;
+use crate::error::Result;
 use crate::ops::refusals::prepare_count;
-use crate::{Device, Result};
 
 /// The workspace's layout, and the tables that choose an algorithm and a grid.
 pub(crate) struct Collectives {
