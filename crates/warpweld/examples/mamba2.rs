@@ -1,4 +1,4 @@
-//! Scans a prompt, and decodes one more token from the state that it left.
+//! Runs the Mamba-2 scan on a prompt, and then decodes one more token from the state that the scan left.
 
 mod common;
 
