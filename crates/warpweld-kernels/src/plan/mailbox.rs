@@ -1,7 +1,7 @@
 //! Exchanges the addresses of the ranks' inputs and outputs, which may change with every call.
 //!
 //! The owner of a buffer writes two packets into the reader's mailbox: the buffer's address as the
-//! reader maps it, and its [location](Slot::PLACE).
+//! reader maps it, and its [location](Var::LOCATION).
 //!
 //! # Safety
 //! The unsafe functions here must be called from [`interpret`](super::interpret), under its launch

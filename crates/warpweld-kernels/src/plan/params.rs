@@ -30,7 +30,7 @@ pub struct PlanParams {
     pub header: Header,
     /// For each block, the number of calls that it has begun.
     pub calls: DevPtr<u32>,
-    /// The error flag, in host memory. It holds 0, the [id](Cell::words) of a wait that timed out,
+    /// The error flag, in host memory. It holds 0, the [id](CodeWord::args) of a wait that timed out,
     /// or a marked rank with which the handshake failed.
     pub status: DevPtr<u32>,
     /// The proxy's [`queue`](super::queue), or null.

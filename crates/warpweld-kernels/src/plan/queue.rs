@@ -15,8 +15,8 @@ pub const RING: u64 = 128;
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Request {
-    /// The destination: an address, or an offset in the workspace of a peer that shares no memory
-    /// with this rank.
+    /// The destination: an address, or an offset in the workspace of a peer whose memory this rank
+    /// has not mapped.
     pub to: u64,
     /// The source address, or 0 for a signal, which adds one to the counter at `to`.
     pub from: u64,

@@ -40,8 +40,8 @@ pub struct Builder {
 }
 
 impl Builder {
-    /// Starts an empty plan for `ranks` ranks that share memory. The input is cut into
-    /// `input_chunks` chunks.
+    /// Starts an empty plan for `ranks` ranks that can access each other's memory. The input is cut
+    /// into `input_chunks` chunks.
     ///
     /// The collective determines the output's length. The output of [`Collective::Custom`] is as
     /// long as the input, or longer if the ops refer to more chunks.

@@ -86,7 +86,8 @@ fn added_step(name: &'static str, action: Action) -> Option<Step> {
     (!action.ids().is_empty()).then_some(Step { action, name, op: None })
 }
 
-/// Returns a label for each rank. Ranks that the plan requires to share memory get the same label.
+/// Returns a label for each rank. Ranks between which the plan needs peer access get the same
+/// label.
 fn hosts(program: &Program) -> Vec<u32> {
     let mut hosts: Vec<u32> = (0..program.ranks.len() as u32).collect();
     let mut unite = |a: u32, b: u32| {

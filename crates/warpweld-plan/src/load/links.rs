@@ -50,7 +50,7 @@ impl Links {
     /// been read.
     pub fn join(self, program: &mut Program, gpus: &[Node]) -> Result<()> {
         for (members, bound) in program.groups.iter().zip(&self.bound) {
-            if let Some(odd) = bound.iter().position(|areas| *areas != bound[0]) {
+            if let Some(odd) = bound.iter().position(|buffers| *buffers != bound[0]) {
                 return Err(gpus[members[odd] as usize].get("channels").invalid(format_args!(
                     "the switch channels over ranks {members:?} differ from rank {}'s",
                     members[0]

@@ -30,8 +30,11 @@ const TESTS: [(&str, Test); 6] = [
 
 fn main() -> ExitCode {
     let shared = env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into());
-    let folder = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(shared).join("plans");
-    let is_skipped = !folder.is_dir() && env::var_os("WARPWELD_SKIP_ONLY_GPU").is_none();
+    let shared = Path::new(env!("CARGO_MANIFEST_DIR")).join("../..").join(shared);
+    let folder = shared.join("plans");
+    // A fresh clone has no shared folder, and must pass without it.
+    let is_required = shared.is_dir() && env::var_os("WARPWELD_SKIP_ONLY_GPU").is_some();
+    let is_skipped = !folder.is_dir() && !is_required;
     if is_skipped {
         eprintln!("skipping the sample plans: set WARPWELD_SHARED to the folder that has `plans`");
     }

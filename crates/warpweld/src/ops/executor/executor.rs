@@ -18,8 +18,8 @@ use super::workspace::WorkspaceLayout;
 use crate::comm::Communicator;
 use crate::comm::agree::on_all_ranks;
 use crate::comm::bootstrap::{Bootstrap, Messenger};
-use crate::comm::islands::P2pDomains;
 use crate::comm::options::Accumulation;
+use crate::comm::p2p_domains::P2pDomains;
 use crate::device::failures::Watched;
 use crate::device::{Buffer, Device};
 use crate::error::{Error, Result};
@@ -45,7 +45,7 @@ pub struct Executor {
     pub(super) number: u64,
     /// The group's state for the handshake.
     pub(super) header: Header,
-    /// The memory of that header, in a group without shared memory. The proxy may write there even
+    /// The memory of that header, in a group without peer access. The proxy may write there even
     /// after the group is dropped.
     pub(super) own_header: Option<Arc<Buffer<u8>>>,
     /// The precision of NVLS sums, or `None` if NVLS may not be used.
@@ -89,7 +89,7 @@ impl Executor {
         }
         comm.executor_flags
             .retain(|error_flag| Arc::strong_count(error_flag) > 1 || error_flag.is_set());
-        let domains = comm.islands(bootstrap, layout.bytes as usize / size_of::<u32>())?;
+        let domains = comm.p2p_domains(bootstrap, layout.bytes as usize / size_of::<u32>())?;
         let access_maps: Vec<_> = plans.iter().map(|plan| AccessMap::new(plan.program())).collect();
         let is_split =
             |&&(rank, peer): &&(u32, u32)| !domains.together(rank as usize, peer as usize);
@@ -101,7 +101,7 @@ impl Executor {
                 return Err(Error::Unreachable { rank: rank as usize, peer: peer as usize, cause });
             }
         }
-        // Without shared memory even the handshake needs messages, whatever channels the plans have.
+        // Without peer access even the handshake needs messages, whatever channels the plans have.
         let open = || bootstrap.messenger().map_err(Error::bootstrap);
         let messenger = comm.sharing().is_none().then(open).transpose();
         let made = messenger.and_then(|messenger| {
@@ -180,7 +180,7 @@ impl Executor {
                 &error_flag,
             )?);
         }
-        let (options, group) = (options.clone(), comm.roster.name());
+        let (options, group) = (options.clone(), comm.topology.name());
         Ok(Self {
             proxy,
             domains: Arc::new(domains),

@@ -57,7 +57,7 @@ impl GridHeuristic {
         max_plan_blocks: u32,
         has_proxy: bool,
     ) -> Result<Self> {
-        let (device, ranks_per_device) = (comm.device.info(), comm.roster.ranks_per_device());
+        let (device, ranks_per_device) = (comm.device.info(), comm.topology.ranks_per_device());
         let steps = &plan.program().ranks[comm.rank()].blocks;
         let (blocks, page_offset) =
             (steps.len() as u32, Var::PEERS.plus(2 * plan.ranks() as u32).0 * Var::BYTES);

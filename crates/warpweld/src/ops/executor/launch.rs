@@ -33,7 +33,7 @@ pub(crate) fn launch(
 fn enqueue(args: &ExecuteArgs<'_>, comm: &mut Communicator, stream: StreamRef<'_>) -> Result<()> {
     let (executor, uses) = (&*args.executor, &Uses::new(&comm.device));
     let stream = comm.last_stream.next(uses, stream);
-    if executor.group != comm.roster.name() || executor.error_flag.rank != comm.rank() {
+    if executor.group != comm.topology.name() || executor.error_flag.rank != comm.rank() {
         return Err(Error::argument("executor", "was made by another group"));
     }
     let stream = stream?;

@@ -1,4 +1,4 @@
-//! Carries port channels between ranks that share no memory, over the bootstrap's [`Messenger`].
+//! Carries port channels between ranks without peer access, over the bootstrap's [`Messenger`].
 //!
 //! A message is a payload, followed by the offset in the receiver's workspace where it belongs. The
 //! receiver acknowledges it with an empty message once the payload is there.

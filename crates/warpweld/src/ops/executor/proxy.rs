@@ -17,7 +17,7 @@ use super::error_flag::PlanErrorFlag;
 use super::net_proxy::NetProxy;
 use crate::backend::HostWords;
 use crate::comm::bootstrap::Messenger;
-use crate::comm::islands::P2pDomains;
+use crate::comm::p2p_domains::P2pDomains;
 use crate::device::failures::Watched;
 use crate::device::{Device, Stream};
 use crate::error::{Error, Result};

@@ -49,7 +49,7 @@ impl Binder<'_> {
         // Between hosts no addresses are exchanged, so this rank would not learn that a peer has
         // refused to stage this much. Every rank therefore applies the limit.
         if self.compiled.has_peer_accesses && self.comm.sharing().is_none() {
-            self.may_stage(plan.message_side(), "a group that shares memory")?;
+            self.may_stage(plan.message_side(), "a group with peer access")?;
         }
         let overlap = input.start < output.end && output.start < input.end;
         let [(source, from), (target, to)] =

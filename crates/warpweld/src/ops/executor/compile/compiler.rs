@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use warpweld_kernels::plan::CodeWord;
 use warpweld_plan::program::{Program, Rank};
 
-use crate::comm::islands::P2pDomains;
+use crate::comm::p2p_domains::P2pDomains;
 use crate::ops::executor::access_map::AccessMap;
 use crate::ops::executor::bytecode::Assembler;
 use crate::ops::executor::error_flag::{OpLocation, Wait};
