@@ -10,7 +10,6 @@ use super::destination::Destination;
 use super::dtype::file_dtype;
 use super::input::{self, Input};
 use super::output::Output;
-use super::tensor::Tensor;
 use super::unread;
 
 #[derive(clap::Args)]
@@ -48,21 +47,10 @@ impl Files {
         outputs: &[Output],
         metadata: HashMap<String, String>,
     ) -> Result<()> {
-        let tensors = outputs.iter().map(|Output { name, dtype, shape, bytes }| Tensor {
-            name,
-            dtype: file_dtype(*dtype),
-            shape,
-            bytes,
-        });
-        self.write(&tensors.collect::<Vec<_>>(), metadata)
-    }
-
-    /// Lists what the operation passed over, and writes its results.
-    pub fn write(&self, tensors: &[Tensor<'_>], metadata: HashMap<String, String>) -> Result<()> {
         unread::list(&self.input);
         let mut views = Vec::new();
-        for Tensor { name, dtype, shape, bytes } in tensors {
-            views.push((name, TensorView::new(*dtype, shape.to_vec(), bytes)?));
+        for Output { name, dtype, shape, bytes } in outputs {
+            views.push((name, TensorView::new(file_dtype(*dtype), shape.clone(), bytes)?));
         }
         let mut file = safetensors::serialize(views, Some(metadata))?;
         sort_header(&mut file)?;

@@ -61,12 +61,7 @@ fn encoder(dtype: Dtype) -> Option<fn(f64) -> u32> {
 }
 
 impl<'a> Tensor<'a> {
-    /// The type to compute in. No kernel takes F64, which is what numpy writes unless told otherwise.
-    pub fn working_type(self) -> Dtype {
-        if self.dtype == Dtype::F64 { Dtype::F32 } else { self.dtype }
-    }
-
-    /// The one of the `allowed` types in which to compute on this tensor. No kernel takes F64, which
+    /// The library's type for this tensor, which must be one of the `allowed`. No kernel takes F64, which
     /// numpy writes by default, so F64 counts as F32.
     pub fn compute_dtype(self, allowed: &[DType]) -> Result<DType> {
         let Self { name, dtype, .. } = self;
