@@ -172,8 +172,8 @@ impl AsyncAccumulator {
     /// [`wait_for_mma`] has covered every MMA that was added to this accumulator.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn finished(self) -> Accumulator {
-        // SAFETY: the caller has waited for all of this accumulator's MMAs.
         if has_sm90a() {
+            // SAFETY: the caller has waited for all of this accumulator's MMAs.
             Accumulator(unsafe { self.asynchronous.landed() })
         } else {
             self.immediate

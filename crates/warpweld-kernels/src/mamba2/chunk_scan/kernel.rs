@@ -35,22 +35,23 @@ pub unsafe fn chunk_scan<T: Half, const TAIL_FRAGS: usize>(params: &ChunkScanPar
             return work_tile.store_nan();
         }
         let mut acc = [Accumulator::ZERO; 2];
-        for next in 0..work_tile.last_step + STAGES {
+        for load_step in 0..work_tile.last_step + STAGES {
             no_unroll();
-            let work_tile = work_tile.afresh(next);
+            let work_tile = work_tile.afresh(load_step);
             // These loads are skipped until a step needs them, so that the first `cp.async` loads
             // do not wait for them.
-            let later = if next >= STAGES - 1 { work_tile.row_cumsums() } else { [[0.0; 2]; 2] };
+            let row_cumsum =
+                if load_step >= STAGES - 1 { work_tile.row_cumsums() } else { [[0.0; 2]; 2] };
             async_copy::wait::<{ STAGES - 2 }>();
             sync_threads();
-            work_tile.load_stage(next);
+            work_tile.load_stage(load_step);
             async_copy::commit();
-            match next.checked_sub(STAGES - 1) {
+            match load_step.checked_sub(STAGES - 1) {
                 Some(step) if step < work_tile.state_steps => {
-                    work_tile.add_states(step, later, &mut acc)
+                    work_tile.add_states(step, row_cumsum, &mut acc)
                 }
                 Some(step) if step < work_tile.last_step => {
-                    work_tile.add_tokens(step, later, &mut acc)
+                    work_tile.add_tokens(step, row_cumsum, &mut acc)
                 }
                 _ => (),
             }

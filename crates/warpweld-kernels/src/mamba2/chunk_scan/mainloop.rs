@@ -15,7 +15,7 @@ use crate::tile::{
 
 /// `dA` and `dc` for the columns of one fragment.
 struct Columns {
-    earlier: PerColumn<2>,
+    column_cumsum: PerColumn<2>,
     deltas: PerColumn<2>,
 }
 
@@ -23,11 +23,12 @@ impl Columns {
     /// Computes a fragment of `M`, before its mask, from that fragment of `CB` and the `dA` of this
     /// lane's two rows.
     #[cfg_attr(gpu, inline(always))]
-    fn m_values<T: Half>(&self, cb: [u32; 4], later: [f32; 2]) -> [[f32; 2]; 4] {
+    fn m_values<T: Half>(&self, cb: [u32; 4], row_cumsum: [f32; 2]) -> [[f32; 2]; 4] {
         let mut m_values = cb.map(T::widen_pair);
         for pair in (0..4).map(Pair) {
             for at in 0..2 {
-                let decay = decay_between(self.earlier.of(pair)[at], later[pair.row_half()]);
+                let decay =
+                    decay_between(self.column_cumsum.of(pair)[at], row_cumsum[pair.row_half()]);
                 m_values[pair.0][at] = m_values[pair.0][at] * decay * self.deltas.of(pair)[at];
             }
         }
@@ -149,7 +150,12 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
     /// # Safety
     /// The whole warp calls this, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_states(&self, step: u32, later: [[f32; 2]; 2], acc: &mut [Accumulator; 2]) {
+    pub unsafe fn add_states(
+        &self,
+        step: u32,
+        row_cumsum: [[f32; 2]; 2],
+        acc: &mut [Accumulator; 2],
+    ) {
         for fragment in 0..opaque(FRAGS as u32) {
             no_unroll();
             // SAFETY: the whole warp holds the step's stage, and takes the same branches to each
@@ -168,7 +174,7 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
             for part in 0..2 {
                 // `decay_between` cannot subtract two infinite sums, and would cap the decays of a
                 // growing state. NaN sends such rows to the slow path.
-                let state_decays = later[part]
+                let state_decays = row_cumsum[part]
                     .map(|sum| if (f32::MIN..=0.0).contains(&sum) { exp(sum) } else { f32::NAN });
                 self.update(acc, part, |pair, _, sum| sum * state_decays[pair.row_half()]);
             }
@@ -181,7 +187,12 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
     /// # Safety
     /// The whole warp calls this, while it holds the step's stage.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_tokens(&self, step: u32, later: [[f32; 2]; 2], acc: &mut [Accumulator; 2]) {
+    pub unsafe fn add_tokens(
+        &self,
+        step: u32,
+        row_cumsum: [[f32; 2]; 2],
+        acc: &mut [Accumulator; 2],
+    ) {
         let first = TILE * (step - self.state_steps);
         let fragments =
             ((self.row(1) + FRAG_SIZE).saturating_sub(first) / FRAG_SIZE).min(FRAGS as u32);
@@ -192,10 +203,10 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
                 no_unroll();
                 let column = first + FRAG_SIZE * fragment;
                 let vectors = self.vectors(step).offset(4 * FRAG_SIZE * fragment);
-                let earlier = PerColumn::<2>::load(vectors);
+                let column_cumsum = PerColumn::<2>::load(vectors);
                 let deltas = PerColumn::<2>::load(vectors.offset(VECTOR_BYTES));
                 let has_both = self.row(0) >= column;
-                let columns = Columns { earlier, deltas };
+                let columns = Columns { column_cumsum, deltas };
                 if has_narrow_range::<T>() {
                     self.mma_both_tf32(
                         [step, fragment],
@@ -203,7 +214,7 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
                         #[cfg_attr(gpu, inline(always))]
                         |part| {
                             let cb = self.left(step, part, fragment);
-                            let mut m_values = columns.m_values::<T>(cb, later[part]);
+                            let mut m_values = columns.m_values::<T>(cb, row_cumsum[part]);
                             if self.row(part) == column {
                                 for pair in (0..4).map(Pair) {
                                     let masked = |at| {
@@ -229,7 +240,7 @@ impl<T: Half, const TAIL_FRAGS: usize> WorkTile<'_, T, TAIL_FRAGS> {
                     |part| {
                         let cb = self.left(step, part, fragment);
                         let mut m_values =
-                            columns.m_values::<T>(cb, later[part]).map(T::round_pair);
+                            columns.m_values::<T>(cb, row_cumsum[part]).map(T::round_pair);
                         if self.row(part) == column {
                             for pair in (0..4).map(Pair) {
                                 m_values[pair.0] &= pair.lower_mask(0);

@@ -106,10 +106,10 @@ impl IntraChunkConsumer {
                 tiles.x.load_columns(self.warp_tile).may_be_non_finite(),
             );
             // These loads go first, because the MMAs will keep shared memory busy.
-            let later = [0, 1].map(|row_half| {
+            let row_cumsum = [0, 1].map(|row_half| {
                 decays.cumsum().offset(4 * (first + Pair(row_half).row())).load_f32()
             });
-            let earlier = PerColumn::<8>::load(decays.cumsum());
+            let column_cumsum = PerColumn::<8>::load(decays.cumsum());
             let deltas = PerColumn::<8>::load(decays.deltas());
             let mut products = AsyncAccumulator::new(Accumulator::ZERO);
             for n_tile in 0..N_TILES as u32 {
@@ -120,7 +120,8 @@ impl IntraChunkConsumer {
                 );
             }
             let factors = Accumulator::ZERO.map(|pair, at, _| {
-                decay_between(earlier.of(pair)[at], later[pair.row_half()]) * deltas.of(pair)[at]
+                decay_between(column_cumsum.of(pair)[at], row_cumsum[pair.row_half()])
+                    * deltas.of(pair)[at]
             });
             let factors = factors.settled();
             wait_for_mma::<0>();

@@ -83,35 +83,38 @@ impl Producer<'_> {
         // reloads them.
         unsafe {
             let (mut dt, mut deltas) = (self.load_dt(self.warp_tile), [0.0; 2]);
-            for next in 0..chunks + smem.pipeline.stages {
+            for load_chunk in 0..chunks + smem.pipeline.stages {
                 no_unroll();
                 let (tiles, chunk) = (
                     smem.stage::<T>(write_stage),
-                    next.wrapping_sub(smem.pipeline.prefetch_distance()),
+                    load_chunk.wrapping_sub(smem.pipeline.prefetch_distance()),
                 );
-                let (uses_tma, is_on_duty) =
-                    (span.uses_tma(next), self.is_on_duty(chunk.wrapping_add(3)));
-                if smem.has_outputs & (next >= smem.pipeline.stages) & (is_on_duty | !uses_tma) {
-                    let y = self.channels(&self.params.layer.y, next - smem.pipeline.stages);
+                let (uses_tma, is_elected) =
+                    (span.uses_tma(load_chunk), self.is_elected(chunk.wrapping_add(3)));
+                if smem.has_outputs
+                    & (load_chunk >= smem.pipeline.stages)
+                    & (is_elected | !uses_tma)
+                {
+                    let y = self.channels(&self.params.layer.y, load_chunk - smem.pipeline.stages);
                     if uses_tma & y.is_aligned() {
                         GlobalTile { rows: TILE, ..y }
                             .store_aligned::<T, { WARP_TILES * COPY_ITERS }>(tiles.x, 0);
                     } else {
-                        for later in 0..opaque(if uses_tma { WARP_TILES as u32 } else { 1 }) {
+                        for other_warp in 0..opaque(if uses_tma { WARP_TILES as u32 } else { 1 }) {
                             no_unroll();
-                            y.store(tiles.x, self.warp_tile ^ later);
+                            y.store(tiles.x, self.warp_tile ^ other_warp);
                         }
                     }
                 }
-                if uses_tma & is_on_duty {
-                    self.tma_load_x::<T>(next, write_stage);
-                } else if uses_tma & self.is_on_duty(chunk) {
-                    self.tma_load_b_and_c::<T, N_TILES>(next, write_stage);
+                if uses_tma & is_elected {
+                    self.tma_load_x::<T>(load_chunk, write_stage);
+                } else if uses_tma & self.is_elected(chunk) {
+                    self.tma_load_b_and_c::<T, N_TILES>(load_chunk, write_stage);
                 }
-                let copies = smem.gated | !uses_tma;
-                if copies {
-                    if next < chunks {
-                        self.copy(next, tiles);
+                let uses_cp_async = smem.gated | !uses_tma;
+                if uses_cp_async {
+                    if load_chunk < chunks {
+                        self.load_without_tma(load_chunk, tiles);
                     }
                     async_copy::commit();
                 }
@@ -127,14 +130,14 @@ impl Producer<'_> {
                         sync_threads();
                     }
                     self.write_decays(chunk + 1, deltas);
-                    if self.is_on_duty(chunk + 2) & (chunk + 2 >= WARP_TILES as u32) {
+                    if self.is_elected(chunk + 2) & (chunk + 2 >= WARP_TILES as u32) {
                         deltas = self.deltas::<T>(chunk + 2, &mut dt);
                     }
                     if !has_intra_chunk_warpgroup() {
                         intra_chunk.compute_m::<T, N_TILES>(&span, chunk, read_stage);
                         read_stage = smem.pipeline.next_stage(read_stage);
                     }
-                    if copies {
+                    if uses_cp_async {
                         self.wait_for_copies(
                             chunk + 1,
                             smem.pipeline.prefetch_distance().saturating_sub(1),
@@ -166,9 +169,9 @@ impl Producer<'_> {
         }
     }
 
-    /// Whether the rotation gives this warp the task whose number is `chunk`.
+    /// Whether the rotation elects this warp for the task whose number is `chunk`.
     #[cfg_attr(gpu, inline(always))]
-    fn is_on_duty(&self, chunk: u32) -> bool {
+    fn is_elected(&self, chunk: u32) -> bool {
         chunk % WARP_TILES as u32 == self.warp_tile
     }
 
@@ -195,7 +198,7 @@ impl Producer<'_> {
     /// The whole warp calls this. The span has the chunk, and no thread is using this warp's rows
     /// of `tiles`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn copy<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
+    unsafe fn load_without_tma<T: Half>(&self, chunk: u32, tiles: Stage<T>) {
         let (layer, smem) = (&self.params.layer, self.smem);
         // SAFETY: the loads stay within the span's tokens, and go to rows of the stage that are
         // free.
@@ -311,13 +314,13 @@ impl Producer<'_> {
         deltas
     }
 
-    /// Writes a chunk's decays, if this warp is on duty for it. The span need not have the chunk.
+    /// Writes a chunk's decays, if the rotation elects this warp. The span need not have the chunk.
     ///
     /// # Safety
     /// The whole warp calls this, while the state consumer is at most two chunks behind `chunk`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2]) {
-        if self.is_on_duty(chunk) {
+        if self.is_elected(chunk) {
             let tokens = self.span.length.saturating_sub(TILE * chunk);
             // SAFETY: the state consumer is at most two chunks behind, and there are three sets of
             // decays, so this set is free.

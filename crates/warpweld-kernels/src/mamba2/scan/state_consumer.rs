@@ -218,15 +218,15 @@ impl<T: Half> Chunk<T> {
                 x()
             };
             let weighted = operand(weighted(&x, self.vector(Decays::weights)), scales.update);
-            let mut next = state.map(
+            let mut next_state = state.map(
                 #[cfg_attr(gpu, inline(always))]
                 |n_tile| AsyncAccumulator::new(decayed(n_tile, scales)),
             );
             for n_tile in 0..N_TILES {
-                next[n_tile].mma(&weighted, self.tiles.b.after(n_tile as u32));
+                next_state[n_tile].mma(&weighted, self.tiles.b.after(n_tile as u32));
             }
             wait_for_mma::<0>();
-            (next.map(|n_tile| n_tile.finished()), scales.update)
+            (next_state.map(|n_tile| n_tile.finished()), scales.update)
         }
     }
 
@@ -276,8 +276,8 @@ impl<T: Half> Chunk<T> {
             let (x, weights) = if let Some(early) = early { early } else { tokens() };
             let state_decays = if N_TILES <= 2 { Some(self.state_decays()) } else { None };
             let weighted = operand(weighted(&x, weights), scales.update);
-            let mut next = state.map(AsyncAccumulator::new);
-            next[0].mma(&weighted, tiles.b);
+            let mut next_state = state.map(AsyncAccumulator::new);
+            next_state[0].mma(&weighted, tiles.b);
 
             wait_for_mma::<1>();
             let (x, state_decays) = match state_decays {
@@ -287,7 +287,7 @@ impl<T: Half> Chunk<T> {
             let y = y.finished().scale_rows(scales.unscale);
             let y = self.add_tokens(y, (x, may_be_non_finite), state_decays, skip);
             for n_tile in 1..N_TILES {
-                next[n_tile].mma(&weighted, tiles.b.after(n_tile as u32));
+                next_state[n_tile].mma(&weighted, tiles.b.after(n_tile as u32));
             }
             if N_TILES > 1 {
                 wait_for_mma::<1>()
@@ -296,7 +296,7 @@ impl<T: Half> Chunk<T> {
             }
             self.store(y.finished(), skip);
             wait_for_mma::<0>();
-            (next.map(|n_tile| n_tile.finished()), scales.update)
+            (next_state.map(|n_tile| n_tile.finished()), scales.update)
         }
     }
 
