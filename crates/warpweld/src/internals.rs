@@ -8,12 +8,12 @@ use warpweld_plan::program::Program;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
 
-#[cfg(feature = "cuda")]
-use crate::backend::cuda::foreign;
+use crate::arch::DeviceInfo;
 pub use crate::comm::symmetric::buffer::read_copies;
-use crate::device::{LaunchConfig, SharedMemory, Uses};
+use crate::device::{Buffer, Device, Graph, LaunchConfig, SharedMemory, Simulator, Stream, Uses};
+use crate::error::Result;
+use crate::group::GroupOptions;
 use crate::ops::executor::{self as plan, ExecutorOptions, Plan};
-use crate::{Buffer, Device, Graph, GroupOptions, Half, Result, Scan, Simulator, Stream};
 pub use warpweld_sim::Config as SimulatorConfig;
 
 /// Starts a simulator with any configuration. Its timeout for deadlocks is ignored, because each of the
@@ -85,16 +85,7 @@ pub unsafe fn replay_unchecked(graph: &Graph, stream: &Stream) -> Result<()> {
 /// large ones. It also claims the least shared memory of any GPU that the library runs on.
 pub fn tiny(device: &Device) -> Device {
     let shared_bytes = device.info().shared_bytes.min(99 << 10);
-    device.with_info(crate::DeviceInfo {
-        multiprocessors: 1,
-        shared_bytes,
-        ..device.info().clone()
-    })
-}
-
-/// Keeps a scan from using TMA.
-pub fn never_in_bulk<T: Half>(scan: Scan<'_, T>) -> Scan<'_, T> {
-    scan.never_in_bulk()
+    device.with_info(DeviceInfo { multiprocessors: 1, shared_bytes, ..device.info().clone() })
 }
 
 /// Lets a group use multicast without the self-test.
@@ -103,35 +94,11 @@ pub fn trusting_multicast(mut options: GroupOptions) -> GroupOptions {
     options
 }
 
-/// Zeroed bytes from `cuMemCreate` and `cuMemMap`. The simulator gives its usual memory.
-pub fn vmm_zeros(device: &Device, len: usize) -> Result<Buffer<u8>> {
-    cfg_select! {
-        feature = "cuda" => foreign::vmm_zeros(device, len),
-        _ => device.zeros(len),
-    }
-}
-
-/// Zeroed bytes from `cuMemAllocAsync`. The simulator gives its usual memory.
-pub fn pool_zeros(device: &Device, len: usize) -> Result<Buffer<u8>> {
-    cfg_select! {
-        feature = "cuda" => foreign::pool_zeros(device, len),
-        _ => device.zeros(len),
-    }
-}
-
-/// The bytes of a GPU that no process has allocated. The simulator does not count them.
-pub fn free_bytes(_device: &Device) -> Result<Option<usize>> {
-    cfg_select! {
-        feature = "cuda" => foreign::free_bytes(_device),
-        _ => Ok(None),
-    }
-}
-
 /// C source that compiles only if `cuda.h` agrees with all the library's declarations of the driver.
 /// A build without `cuda` declares nothing.
 pub fn driver_assertions() -> Option<String> {
     cfg_select! {
-        feature = "cuda" => Some(foreign::header_assertions()),
+        feature = "cuda" => Some(crate::backend::cuda::header_assertions()),
         _ => None,
     }
 }

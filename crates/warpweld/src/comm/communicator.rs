@@ -39,8 +39,6 @@ pub(crate) struct Communicator {
     pub stale: Arc<Watched<StaleResiduals>>,
     pub device: Device,
     pub topology: Topology,
-    #[allow(dead_code)]
-    pub roster: Topology,
     pub options: CommOptions,
 }
 
@@ -87,7 +85,6 @@ impl Communicator {
             refusals: Refusals::default(),
             stale: device.watch(StaleResiduals::default()),
             device: device.clone(),
-            roster: topology.clone(),
             topology,
             options: options.clone(),
         }
@@ -166,7 +163,6 @@ impl Communicator {
             stale: Arc::clone(&self.stale),
             device: self.device.clone(),
             topology: self.topology.clone(),
-            roster: self.topology.clone(),
             options: self.options.clone(),
         }
     }

@@ -17,5 +17,3 @@ pub(crate) mod topology;
 pub(crate) mod workspace;
 
 pub(crate) use communicator::Communicator;
-#[allow(unused_imports)]
-pub(crate) use {p2p_domains as islands, topology as roster};

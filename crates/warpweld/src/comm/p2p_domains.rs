@@ -44,11 +44,6 @@ impl P2pDomains {
 }
 
 impl Communicator {
-    #[allow(dead_code)]
-    pub(crate) fn islands(&self, bootstrap: &dyn Bootstrap, words: usize) -> Result<P2pDomains> {
-        self.p2p_domains(bootstrap, words)
-    }
-
     /// Allocates `words` words on every rank. All ranks call this together, with the same number.
     pub(crate) fn p2p_domains(
         &self,

@@ -2,8 +2,6 @@
 
 mod context;
 mod driver;
-#[cfg(feature = "internals")]
-pub(crate) mod foreign;
 mod gpu;
 mod ipc;
 mod memory;
@@ -12,4 +10,6 @@ mod open;
 mod share;
 mod vmm;
 
+#[cfg(feature = "internals")]
+pub(crate) use driver::header::assertions as header_assertions;
 pub(crate) use open::{borrow, count, open};

@@ -67,12 +67,6 @@ functions! {
     cuMemcpyDtoHAsync_v2(to: *mut c_void, from: CUdeviceptr, bytes: usize, stream: CUstream);
     cuMemcpyAsync(to: CUdeviceptr, from: CUdeviceptr, bytes: usize, stream: CUstream);
     cuMemsetD32Async(to: CUdeviceptr, word: c_uint, words: usize, stream: CUstream);
-    #[cfg(feature = "internals")]
-    cuMemGetInfo_v2(free: &mut usize, total: &mut usize);
-    #[cfg(feature = "internals")]
-    cuMemAllocAsync(address: &mut CUdeviceptr, bytes: usize, stream: CUstream);
-    #[cfg(feature = "internals")]
-    cuMemFreeAsync(address: CUdeviceptr, stream: CUstream);
 
     cuIpcGetMemHandle(handle: &mut CUipcMemHandle, address: CUdeviceptr);
     cuIpcOpenMemHandle_v2(address: &mut CUdeviceptr, handle: CUipcMemHandle, flags: c_uint);
