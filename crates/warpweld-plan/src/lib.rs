@@ -1,7 +1,7 @@
 //! Loads, builds and checks MSCCL++ execution plans. This crate needs no device.
 //!
-//! [`load`] reads a JSON file, and a [`Builder`] writes a plan in Rust. Both produce a
-//! [`Program`](program::Program), which may run only after it has passed [`check`].
+//! [`load()`] reads a JSON file, and a [`Builder`] writes a plan in Rust. Both produce a
+//! [`Program`](program::Program), which may run only after it has passed [`check()`].
 //!
 //! Only the items that `warpweld::plan` re-exports are a stable interface.
 

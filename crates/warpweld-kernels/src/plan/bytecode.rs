@@ -149,9 +149,9 @@ impl Var {
 
 /// One word of bytecode, as it lies in device memory.
 ///
-/// Loading a page resolves each word for the current call. The value becomes `value + var + chunks
-/// * chunk_bytes`, and every second call adds `stride`, which selects the other half of a double
-/// buffer.
+/// Loading a page resolves each word for the current call. The value gains the variable `var` and
+/// the size of `chunks` chunks. Every second call also adds `stride`, which selects the other half
+/// of a double buffer.
 ///
 /// A span resolves to a start and an end offset instead. From a range of `chunks` chunks it takes
 /// the current round's `stride` bytes. From those it takes the share between two fractions of 2^63,

@@ -5,7 +5,7 @@ use std::fmt::{self, Display};
 use crate::error::Error;
 use crate::program::Program;
 
-/// A plan that [`check`] has passed.
+/// A plan that [`check`](crate::check()) has passed.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Checked {
     pub(super) program: Program,

@@ -19,7 +19,7 @@ use crate::limits::{MAX_BLOCKS, MAX_RANKS};
 use crate::program::{BufferType, Program};
 
 /// Reads a plan in the classic or the current format. The result has not been
-/// [checked](crate::check) yet.
+/// [checked](crate::check()) yet.
 ///
 /// # Errors
 /// Returns the first mistake in the file, with its JSON path.

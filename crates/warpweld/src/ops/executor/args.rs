@@ -1,7 +1,7 @@
 //! The arguments of an executor's call, with no type parameters.
 
-use super::executor::Executor;
 use super::options::Packet;
+use super::setup::Executor;
 use crate::tensor::{TensorMut, TensorRef};
 
 /// A call of an [`Executor`]: the untyped form of [`Group::execute`](crate::Group::execute) and

@@ -5,8 +5,8 @@ use std::ops::Range;
 use warpweld_kernels::plan::Operator;
 
 use super::args::ExecuteArgs;
-use super::executor::Executor;
 use super::operators::operators;
+use super::setup::Executor;
 use crate::device::Uses;
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;

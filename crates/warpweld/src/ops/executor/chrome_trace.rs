@@ -1,6 +1,6 @@
 //! Gathers all ranks' timelines into one trace in Chrome's JSON format.
 
-use super::executor::Executor;
+use super::setup::Executor;
 use super::timeline::Event;
 use crate::comm::agree::on_all_ranks;
 use crate::comm::bootstrap::Bootstrap;

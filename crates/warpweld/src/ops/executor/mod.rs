@@ -12,7 +12,6 @@ mod chrome_trace;
 mod compile;
 mod copy_stream;
 mod error_flag;
-mod executor;
 mod fences;
 mod heuristics;
 mod launch;
@@ -21,14 +20,15 @@ mod operators;
 mod options;
 mod plan;
 mod proxy;
+mod setup;
 mod staging;
 mod steps;
 mod timeline;
 mod workspace;
 
-pub use executor::Executor;
 #[cfg(feature = "internals")]
 pub(crate) use heuristics::of_copy;
 pub(crate) use launch::launch;
 pub use options::{ExecutorOptions, Packet};
 pub use plan::Plan;
+pub use setup::Executor;

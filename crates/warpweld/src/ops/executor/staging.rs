@@ -7,7 +7,7 @@ use warpweld_kernels::plan::{PlanCopyParams, Var};
 use warpweld_plan::program::{BufferType, CHUNK_ALIGNMENT, Collective};
 use warpweld_simt::global::DevPtr;
 
-use super::executor::{CompiledPlan, Executor};
+use super::setup::{CompiledPlan, Executor};
 use crate::comm::Communicator;
 use crate::error::{Error, Result};
 
