@@ -1,4 +1,4 @@
-//! Matrices stacked into one, of which only the first rows of each may count.
+//! Batches: matrices, or *entries*, that are stacked into one. Each may have a row count on the device.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
@@ -6,7 +6,7 @@ use warpweld_simt::thread;
 
 use crate::element::{Element, PACK};
 
-/// Divides numbers below 2^31 by a multiplication.
+/// A divisor that divides numbers below 2^31 with one multiplication.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Divisor {
@@ -16,13 +16,13 @@ pub struct Divisor {
 }
 
 impl Divisor {
-    /// `value` is from 1 to 2^31.
+    /// Prepares the division by `value`, which is from 1 to 2^31.
     pub fn new(value: u32) -> Self {
         let shift = 31 + value.next_power_of_two().ilog2();
         Self { value, factor: (1u64 << shift).div_ceil(value.into()) as u32, shift }
     }
 
-    /// What it divides by.
+    /// The number that it divides by.
     #[cfg_attr(gpu, inline(always))]
     pub fn value(self) -> u32 {
         self.value
@@ -40,52 +40,54 @@ impl Divisor {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Batch {
-    /// For each entry, how many rows count, as an `i32`. Null if all do.
+    /// The number of valid rows in each entry, as an `i32`, or null if all rows are valid.
     pub counts: DevPtr<u32>,
-    /// With `counts`, host memory for one that is out of range. The low word receives one more than the
-    /// entry's index, and the high word the count.
+    /// Host memory that reports a count which is out of range. The low word receives one more than the
+    /// entry's index, and the high word receives the count. It is needed only with `counts`.
     pub bad_count: DevPtr<u64>,
-    /// Rows in an entry.
+    /// The number of rows in an entry.
     pub rows: Divisor,
-    /// Unused.
+    /// Unused. It keeps the struct free of padding bytes.
     pub padding: u32,
 }
 
-/// How many rows of an entry count.
+/// The row count of an entry.
 #[derive(Clone, Copy)]
 pub struct Count {
-    /// At most the entry's.
+    /// The number of valid rows, which is at most the number that the entry has.
     pub rows: u32,
-    /// Whether the device holds a number that is out of range. All rows count then, and their values
-    /// are those of [`Batch::reject`].
+    /// Whether the count on the device is out of range. All rows are then written, with the NaNs of
+    /// [`Batch::reject`].
     pub is_bad: bool,
 }
 
 impl Batch {
+    /// Loads the row count of an entry.
+    ///
     /// # Safety
-    /// The entry exists, and the kernel before has finished.
+    /// The entry exists, and the previous kernel has finished.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn count(&self, entry: u32) -> Count {
         let all = self.rows.value;
-        // SAFETY: the caller's duty.
+        // SAFETY: `counts` is null, or has a word for this entry.
         let count =
             unsafe { if self.counts.is_null() { all } else { self.counts.at(entry).load() } };
-        // Read without its sign, a negative count is beyond any entry.
+        // As an unsigned number, a negative count is larger than any entry.
         Count { rows: count.min(all), is_bad: count > all }
     }
 
     /// Tells the host that an entry's count is bad, and gives the NaNs that stand for its values.
     ///
-    /// With the report in it, the caller's test stays a branch. Alone, the NaNs would become a predicated
-    /// move for every word, which each thread of a good call would issue.
+    /// The report also keeps the caller's test a branch. Without it, the NaNs would become a predicated
+    /// move for every word, which every thread of a good call would issue.
     ///
     /// # Safety
-    /// [`Self::count`] has found it bad.
+    /// [`Self::count`] has found this entry's count to be bad.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn reject<T: Element>(&self, entry: u32) -> T::Pack {
         core::hint::cold_path();
         if thread::thread_idx_x() == 0 {
-            // SAFETY: there are counts, and so there is a record. One store keeps its two numbers together.
+            // SAFETY: there are counts, so `bad_count` is live. One store keeps its two numbers together.
             unsafe {
                 let count = self.counts.at(entry).load();
                 self.bad_count.store_relaxed_sys(u64::from(count) << 32 | u64::from(entry + 1));

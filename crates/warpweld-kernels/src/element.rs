@@ -52,25 +52,25 @@ inputs! {
     e4m3: E4m3, f32;
 }
 
-/// Elements in a pack, whatever their type.
+/// The number of elements in a pack, whatever their type.
 pub const PACK: usize = 8;
 
-/// A pack, widened.
+/// A pack that has been widened to `f32`.
 pub type Floats = [f32; PACK];
 
 /// A type in which activations are stored.
 pub trait Element: Pod {
     /// A pack as it lies in memory.
     type Pack: Pod + IndexMut<usize, Output = Line>;
-    /// Lines in a pack.
+    /// The number of 16-byte lines in a pack.
     const LINES: usize = size_of::<Self::Pack>() / size_of::<Line>();
-    /// 1e-6 rounded to this type: the least magnitude that a per-token scale is made from.
+    /// 1e-6 rounded to this type: the smallest magnitude that a per-token scale is computed from.
     const AMAX_FLOOR: f32;
 
-    /// Widens exactly.
+    /// Widens a pack exactly.
     fn widen(pack: Self::Pack) -> Floats;
 
-    /// Rounds to nearest, ties to even.
+    /// Rounds a pack to nearest, ties to even.
     fn round(values: Floats) -> Self::Pack;
 
     /// The largest magnitude in some packs, skipping NaN. It is 0 if nothing is left.
@@ -82,11 +82,11 @@ pub trait Element: Pod {
     /// Turns infinities into NaN. Finite elements keep their bits.
     fn finite_or_nan(pack: Self::Pack) -> Self::Pack;
 
-    /// Has the switch sum a line of all ranks' copies, in no promised order.
+    /// Has the NVSwitch sum one line over all ranks (NVLS), in no promised order.
     ///
     /// # Safety
-    /// That line of a multicast view is readable.
-    unsafe fn sum_copies(from: DevPtr<Line>, in_f32: bool) -> Line;
+    /// `from` is a readable line of a multicast mapping.
+    unsafe fn multimem_sum(from: DevPtr<Line>, in_f32: bool) -> Line;
 
     /// Loads the first `count` elements one by one. The rest are +0.
     ///
@@ -103,16 +103,16 @@ pub trait Element: Pod {
 
 /// A type of 16 bits, which tensor cores multiply.
 pub trait Half: Element<Pack = [Line; 1]> {
-    /// What the instructions call it.
+    /// The type as the tensor cores' instructions name it.
     const OPERAND: Operand;
 
-    /// Widens two exactly.
+    /// Widens two elements exactly.
     fn widen_pair(pair: u32) -> [f32; 2];
 
-    /// Rounds two to nearest, ties to even.
+    /// Rounds two elements to nearest, ties to even.
     fn round_pair(pair: [f32; 2]) -> u32;
 
-    /// Widens one exactly.
+    /// Widens one element exactly.
     #[cfg_attr(gpu, inline(always))]
     fn widen_one(bits: u16) -> f32 {
         Self::widen_pair(bits.into())[0]
@@ -126,7 +126,7 @@ macro_rules! elementwise_access {
             let mut elements: [$bits; PACK] = [0; PACK];
             for i in 0..PACK {
                 if (i as u32) < count {
-                    // SAFETY: the caller's duty.
+                    // SAFETY: this is one of the first `count` elements, which are readable.
                     elements[i] = unsafe { from.cast::<$bits>().at(i as u32).load() };
                 }
             }
@@ -138,7 +138,7 @@ macro_rules! elementwise_access {
             let elements: [$bits; PACK] = cast(pack);
             for i in 0..PACK {
                 if (i as u32) < count {
-                    // SAFETY: the caller's duty.
+                    // SAFETY: this is one of the first `count` elements, which are writable.
                     unsafe { to.cast::<$bits>().at(i as u32).store(elements[i]) };
                 }
             }
@@ -146,7 +146,7 @@ macro_rules! elementwise_access {
     };
 }
 
-/// Joins all pairs of halves in some packs, by a tree that keeps the chain of dependencies short.
+/// Folds all pairs of 16-bit elements in some packs. A tree keeps the chain of dependencies short.
 #[cfg_attr(gpu, inline(always))]
 fn fold_pairs<const N: usize>(packs: [[Line; 1]; N], join: impl Fn(u32, u32) -> u32) -> u32 {
     let of = |[[a, b, c, d]]: [Line; 1]| join(join(a, b), join(c, d));
@@ -208,8 +208,8 @@ macro_rules! half_element {
             }
 
             #[cfg_attr(gpu, inline(always))]
-            unsafe fn sum_copies(from: DevPtr<Line>, in_f32: bool) -> Line {
-                // SAFETY: the caller's duty.
+            unsafe fn multimem_sum(from: DevPtr<Line>, in_f32: bool) -> Line {
+                // SAFETY: `from` is a readable line of a multicast mapping.
                 unsafe { $sum(from, in_f32) }
             }
 
@@ -284,15 +284,15 @@ impl Element for f32 {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn sum_copies(from: DevPtr<Line>, _: bool) -> Line {
-        // SAFETY: the caller's duty.
+    unsafe fn multimem_sum(from: DevPtr<Line>, _: bool) -> Line {
+        // SAFETY: `from` is a readable line of a multicast mapping.
         unsafe { multimem::sum_f32(from) }
     }
 
     elementwise_access!(u32);
 }
 
-/// Adds two packs lane by lane.
+/// Adds two packs element by element.
 #[cfg_attr(gpu, inline(always))]
 pub fn add(a: Floats, b: Floats) -> Floats {
     from_fn(|i| a[i] + b[i])

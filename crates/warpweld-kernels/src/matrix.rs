@@ -8,26 +8,26 @@ use crate::element::{Element, PACK};
 /// Where a pack lies in a matrix.
 #[derive(Clone, Copy)]
 pub struct PackCoord {
-    /// Its row.
+    /// The index of the row.
     pub row: u32,
-    /// Its position among the row's packs.
+    /// The index among the row's packs.
     pub pack: u32,
-    /// Its position among the packs of all rows. Only collectives keep this from wrapping.
+    /// The index among the packs of all rows. Only collectives keep this from wrapping.
     pub pack_index: u32,
-    /// Whether it exists. A slot past the end of its row loads as zeros, and must not be stored.
+    /// Whether the pack exists. A pack past the end of its row loads as zeros, and must not be stored.
     pub exists: bool,
-    /// How many elements it has, if they must be moved one by one: at the ragged end of a row, or
-    /// when some matrix is not aligned.
+    /// The number of elements, if they must be moved one by one. That is so at the ragged end of a row,
+    /// and when some matrix is not aligned.
     pub elementwise: Option<u32>,
 }
 
-/// Rows at a fixed distance. A vector that serves every row has distance 0.
+/// A matrix with a row stride. A vector that serves every row has a stride of 0.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Matrix {
     /// The first element, or null for an argument that was not given.
     pub base: DevPtr<u8>,
-    /// Bytes from one row to the next.
+    /// The distance from one row to the next.
     pub row_bytes: u64,
 }
 
@@ -52,14 +52,15 @@ impl Matrix {
         row.at(at.pack).cast()
     }
 
-    /// Loads a pack, or gives zeros if the slot does not exist.
+    /// Loads a pack, or gives zeros if the pack does not exist.
     ///
     /// # Safety
-    /// The matrix holds `T`s and has this slot, aligned to 16 bytes unless it is elementwise.
+    /// The matrix holds `T`s. If the pack exists, the matrix has it, and it is aligned to 16 bytes unless it is
+    /// elementwise.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load<T: Element>(&self, at: PackCoord) -> T::Pack {
         let from = self.address::<T>(at);
-        // SAFETY: the caller's duty.
+        // SAFETY: only a pack that exists is read, and it is read in vectors only if it is aligned.
         unsafe {
             match at.elementwise {
                 Some(count) if at.exists => T::load_some(from, count),
@@ -71,21 +72,21 @@ impl Matrix {
     /// Loads a pack, or gives zeros if the matrix was not given.
     ///
     /// # Safety
-    /// As for [`Self::load`], if it was given.
+    /// If the matrix was given, the conditions of [`Self::load`] hold.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn load_if_given<T: Element>(&self, at: PackCoord) -> T::Pack {
-        // SAFETY: the caller's duty.
+        // SAFETY: the matrix is read only if it was given, and then it has the pack.
         unsafe { self.load::<T>(PackCoord { exists: at.exists & self.is_given(), ..at }) }
     }
 
     /// Stores a pack, if the matrix was given.
     ///
     /// # Safety
-    /// As for [`Self::load`], if it was given, and no other thread touches the slot.
+    /// If the matrix was given, the conditions of [`Self::store`] hold.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_if_given<T: Element>(&self, at: PackCoord, pack: T::Pack) {
         if self.is_given() {
-            // SAFETY: the caller's duty.
+            // SAFETY: the matrix was given, so it has the pack, which is this thread's.
             unsafe { self.store::<T>(at, pack) }
         }
     }
@@ -93,11 +94,11 @@ impl Matrix {
     /// Stores a pack.
     ///
     /// # Safety
-    /// As for [`Self::load`], and no other thread touches the slot.
+    /// The pack exists, the conditions of [`Self::load`] hold, and no other thread touches the pack.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store<T: Element>(&self, at: PackCoord, pack: T::Pack) {
         let to = self.address::<T>(at);
-        // SAFETY: the caller's duty.
+        // SAFETY: the pack is this thread's, and it is stored in vectors only if it is aligned.
         unsafe {
             match at.elementwise {
                 Some(count) => T::store_some(to, count, pack),
@@ -107,7 +108,7 @@ impl Matrix {
     }
 }
 
-/// Builds a pack from its lines.
+/// Builds a pack from its 16-byte lines.
 #[cfg_attr(gpu, inline(always))]
 pub fn pack_from<T: Element>(mut line: impl FnMut(u32) -> Line) -> T::Pack {
     let mut pack = T::Pack::zeroed();
@@ -117,7 +118,7 @@ pub fn pack_from<T: Element>(mut line: impl FnMut(u32) -> Line) -> T::Pack {
     pack
 }
 
-/// Visits a pack's lines.
+/// Visits a pack's 16-byte lines.
 #[cfg_attr(gpu, inline(always))]
 pub fn for_lines<T: Element>(pack: T::Pack, mut visit: impl FnMut(u32, Line)) {
     for index in 0..T::LINES {

@@ -1,4 +1,4 @@
-//! The table of a device crate's kernels. See [`entry_points!`](crate::entry_points).
+//! Declares the kernels of a device crate. Start with [`entry_points!`](crate::entry_points).
 
 use core::marker::PhantomData;
 
@@ -6,13 +6,13 @@ use core::marker::PhantomData;
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct Entry {
-    /// Its PTX symbol.
+    /// The kernel's PTX symbol.
     pub name: &'static str,
-    /// Its position in its crate's `ENTRIES`.
+    /// The kernel's index in its crate's `ENTRIES`.
     pub index: usize,
-    /// Registers are capped so that a multiprocessor holds this many threads.
+    /// The launch bound: the kernel's registers are capped so that an SM holds this many threads.
     pub max_threads: u32,
-    /// The same on `sm_90a`, where a kernel may have more warpgroups, which trade registers.
+    /// The launch bound on `sm_90a`, where a kernel may have more warpgroups, which trade registers.
     pub max_threads_on_sm90a: u32,
     /// Runs one simulated thread, given the bytes of the parameter struct.
     #[doc(hidden)]
@@ -20,12 +20,12 @@ pub struct Entry {
 }
 
 impl Entry {
-    /// The most threads in a block: `max_threads`, or half of that if it is beyond 1024.
+    /// The most threads in a CTA: `max_threads`, or half of that if it is more than 1024.
     pub fn largest_block(&self) -> u32 {
         in_one_block(self.max_threads)
     }
 
-    /// The same on `sm_90a`.
+    /// The most threads in a CTA on `sm_90a`.
     pub fn largest_block_on_sm90a(&self) -> u32 {
         in_one_block(self.max_threads_on_sm90a)
     }
@@ -38,7 +38,7 @@ fn in_one_block(threads: u32) -> u32 {
 /// An [`Entry`] that remembers its parameter type.
 #[derive(Debug)]
 pub struct Kernel<P> {
-    /// The untyped description.
+    /// The kernel's description, with no type parameter.
     pub entry: Entry,
     params: PhantomData<fn(P)>,
 }
@@ -63,9 +63,10 @@ pub fn read_params<P: bytemuck::Pod>(bytes: &[u8]) -> P {
 }
 
 /// Declares a crate's kernels as `name(Params), max_threads N = function;`, where the function is
-/// an `unsafe fn(&Params)`. `max_threads N, on sm_90a M` gives that target another bound.
+/// an `unsafe fn(&Params)`, and `N` is its [launch bound](Entry::max_threads). `max_threads N, on sm_90a M`
+/// gives that target another bound.
 ///
-/// On `nvptx64` each becomes a PTX entry, for which the crate needs `#![feature(abi_ptx)]`.
+/// On `nvptx64` each kernel becomes a PTX entry point, for which the crate needs `#![feature(abi_ptx)]`.
 /// Elsewhere each becomes a static [`Kernel`] of that name, and `ENTRIES` lists them all.
 #[macro_export]
 macro_rules! entry_points {
@@ -74,7 +75,7 @@ macro_rules! entry_points {
             #[cfg(target_arch = "nvptx64")]
             #[unsafe(no_mangle)]
             unsafe extern "ptx-kernel" fn $name(params: $params) {
-                // SAFETY: whoever launches a kernel meets its function's contract.
+                // SAFETY: launching is unsafe, and the launcher promises this function's conditions.
                 unsafe { $body(&params) }
             }
 
@@ -85,7 +86,7 @@ macro_rules! entry_points {
                 stringify!($name),
                 EntryIndex::$name as usize,
                 [$threads, [$($more,)? $threads][0]],
-                // SAFETY: whoever launches a kernel meets its function's contract.
+                // SAFETY: launching is unsafe, and the launcher promises this function's conditions.
                 |bytes| unsafe { $body(&$crate::entry::read_params(bytes)) },
             );
         )*

@@ -1,11 +1,11 @@
-//! Summing what a barrier has made safe to read.
+//! Loads and sums the ranks' addends, once a barrier has made them safe to read.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::Line;
 use warpweld_simt::hint;
 
-use super::copies::Located;
-use super::{DeviceComm, PeerPtrs};
+use super::device_comm::DeviceComm;
+use super::peer_ptrs::{CachedPeerPtrs, PeerPtrs};
 use crate::batch::Divisor;
 use crate::choices;
 use crate::element::{Element, PACK, add};
@@ -14,11 +14,11 @@ use crate::matrix::{Matrix, PackCoord, pack_from};
 choices! {
     /// How addends become one value.
     Reduction {
-        /// In `f32` and in rank order, or by the switch in `f32` if they have a multicast view.
+        /// They are summed in `f32`: in rank order, or by the NVSwitch (NVLS) if they have a multicast mapping.
         IN_F32 = 0,
-        /// The same, but the switch rounds after every addition.
+        /// As `IN_F32`, except that the NVSwitch rounds to the element type after every addition.
         IN_ELEMENT_TYPE = 1,
-        /// Each row has one, which keeps its bits.
+        /// Each row has only one addend, which keeps its bits.
         NONE = 2,
     }
 }
@@ -27,77 +27,88 @@ choices! {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Addends {
-    /// Where they are.
+    /// Where the addends lie.
     pub copies: PeerPtrs,
-    /// This rank's, if it is not among them.
+    /// This rank's addend, if it does not lie with the others.
     pub own: Matrix,
-    /// What is done with them.
+    /// How the addends become one value.
     pub reduction: Reduction,
-    /// Without a reduction: how many ranks, from the first, hold the rows in turn.
+    /// With [`Reduction::NONE`], row `r` is loaded from the rank that is `r` modulo this number.
     pub holders: Divisor,
 }
 
-/// [`Addends`] during one kernel.
+/// Reads [`Addends`] during one kernel. Packs that do not exist come out as zeros.
 #[derive(Clone, Copy)]
-pub(super) struct Summer<'a> {
+pub(super) struct AddendReader<'a> {
     addends: &'a Addends,
     link: &'a DeviceComm,
-    pub copies: Located<'a>,
+    pub peers: CachedPeerPtrs<'a>,
 }
 
 impl Addends {
+    /// Caches the addends' addresses at this offset in shared memory.
+    ///
     /// # Safety
-    /// As for [`PeerPtrs::list`].
+    /// The conditions of [`PeerPtrs::cache`] hold.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn list<'a>(
+    pub(super) unsafe fn reader<'a>(
         &'a self,
         link: &'a DeviceComm,
         shared_offset: u32,
-    ) -> Summer<'a> {
-        // SAFETY: the caller's duty.
-        Summer { addends: self, link, copies: unsafe { self.copies.list(link, shared_offset) } }
+    ) -> AddendReader<'a> {
+        // SAFETY: the whole CTA is here, and has the shared memory.
+        AddendReader {
+            addends: self,
+            link,
+            peers: unsafe { self.copies.cache(link, shared_offset) },
+        }
     }
 }
 
-// # Safety
-// Each method needs every addend to have the slots that exist. It gives zeros for the others.
-impl Summer<'_> {
-    /// Whether [`Self::at_once`] can do this slot.
+impl AddendReader<'_> {
+    /// Whether [`Self::load_once`] can get this pack.
     #[cfg_attr(gpu, inline(always))]
     pub fn takes_one_load(&self, at: PackCoord) -> bool {
         self.addends.reduction == Reduction::NONE
-            || self.copies.multicast().is_some() && at.elementwise.is_none()
+            || self.peers.multicast().is_some() && at.elementwise.is_none()
     }
 
-    /// Without a reduction, the slots are of one row.
+    /// Gets each pack with one load: from its only owner, or summed by the NVSwitch.
+    ///
+    /// # Safety
+    /// The addresses are open, [`Self::takes_one_load`] is true, and every addend has the packs that exist.
+    /// Without a reduction, the packs lie in one row.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn at_once<T: Element, const N: usize>(&self, at: [PackCoord; N]) -> [T::Pack; N] {
+    pub unsafe fn load_once<T: Element, const N: usize>(&self, at: [PackCoord; N]) -> [T::Pack; N] {
         let (in_f32, mut packs) =
             (self.addends.reduction == Reduction::IN_F32, [T::Pack::zeroed(); N]);
-        // SAFETY: the caller's duty.
+        // SAFETY: only packs that exist are loaded, and peers are touched only while the call is healthy.
         unsafe {
-            let Some(view) = self.copies.multicast() else {
-                let holder = self.addends.holders.split(at[0].row).1;
-                let only =
-                    self.copies.of(if self.copies.healthy { holder } else { self.link.rank });
+            let Some(multicast) = self.peers.multicast() else {
+                let owner = self.addends.holders.split(at[0].row).1;
+                let from = self.peers.of(if self.peers.healthy { owner } else { self.link.rank });
                 for i in 0..N {
-                    packs[i] = only.load::<T>(at[i]);
+                    packs[i] = from.load::<T>(at[i]);
                 }
                 return packs;
             };
             for i in 0..N {
-                if at[i].exists & self.copies.healthy {
-                    let from = view.address::<T>(at[i]).cast::<Line>();
-                    packs[i] = pack_from::<T>(|line| T::sum_copies(from.at(line), in_f32));
+                if at[i].exists & self.peers.healthy {
+                    let from = multicast.address::<T>(at[i]).cast::<Line>();
+                    packs[i] = pack_from::<T>(|line| T::multimem_sum(from.at(line), in_f32));
                 }
             }
         }
         packs
     }
 
-    /// Loads from `RANKS` ranks at a time. If `ONCE`, the group has no more than that.
+    /// Sums in rank order, and loads from `RANKS` ranks at a time. `ONCE` says that the group has no more
+    /// ranks than that.
+    ///
+    /// # Safety
+    /// The addresses are open, and every addend has the packs that exist.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn in_order<T: Element, const N: usize, const RANKS: usize, const ONCE: bool>(
+    pub unsafe fn sum<T: Element, const N: usize, const RANKS: usize, const ONCE: bool>(
         &self,
         at: [PackCoord; N],
     ) -> [T::Pack; N] {
@@ -105,15 +116,15 @@ impl Summer<'_> {
         let (mut totals, mut first) = ([[0.0; PACK]; N], 0);
         loop {
             hint::no_unroll();
-            // Ranks past the last stay +0, which changes no sum.
+            // The addends of ranks past the last stay +0, which changes no sum.
             let mut packs = [[T::Pack::zeroed(); N]; RANKS];
-            // SAFETY: the caller's duty. Only ranks of the group are loaded from.
+            // SAFETY: only packs that exist are loaded, from ranks of the group, while the call is healthy.
             unsafe {
                 for k in 0..RANKS {
                     let sender = first + k as u32;
-                    let copy = self.copies.of(sender.min(world - 1));
-                    let from = if (sender == rank) & own.is_given() { own } else { copy };
-                    let wanted = (sender < world) & self.copies.healthy;
+                    let theirs = self.peers.of(sender.min(world - 1));
+                    let from = if (sender == rank) & own.is_given() { own } else { theirs };
+                    let wanted = (sender < world) & self.peers.healthy;
                     for i in 0..N {
                         let at = PackCoord { exists: at[i].exists & wanted, ..at[i] };
                         packs[k][i] = from.load::<T>(at);

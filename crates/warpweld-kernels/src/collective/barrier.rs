@@ -1,25 +1,27 @@
 //! Barriers across ranks, at the start and the end of a kernel.
 //!
-//! Each is a [handshake](super::header). None is in the middle, so no block ever waits for another of its own grid. A link carries one
-//! word for each barrier and no atomic (which PCIe may lack), and the ranks' grids need not match.
+//! Each barrier is a [handshake](super::header). No barrier lies in the middle of a kernel, so a CTA never
+//! waits for another CTA of its own grid, and the ranks' grids need not match. A barrier sends one word to
+//! each peer, and no atomic, which PCIe may lack.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::{grid, hint, thread};
 
-use super::header::Tag;
+use super::device_comm::DeviceComm;
+use super::header::{OUT_OF_STEP, Tag};
+use super::outputs::Outputs;
 use super::workspace::ARRIVALS;
-use super::{DeviceComm, OUT_OF_STEP, Outputs};
 use crate::choices;
 
 choices! {
     /// Whether a kernel first waits until all ranks have finished their earlier work, and where that
-    /// work may have stored. Every block waits, so the grid must leave room for other ranks on this GPU.
+    /// work may have stored. Every CTA waits, so the grid must leave SMs for other ranks on this GPU.
     EntryBarrier {
-        /// It does not wait.
+        /// The kernel does not wait.
         NONE = 0,
-        /// In the rank's own memory, where a finished kernel's stores have landed.
+        /// The earlier work stored only to its rank's own memory, where a finished kernel's stores have landed.
         AFTER_OWN_STORES = 1,
-        /// On peers too, so the signal has to wait for those.
+        /// The earlier work stored to peers too, so the signal must be a release.
         AFTER_PUSHES = 2,
     }
 }
@@ -28,49 +30,51 @@ choices! {
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Barriers {
-    /// The one at its start.
+    /// The barrier at the kernel's start.
     pub entry: EntryBarrier,
-    /// 1 if it lasts until all ranks have done their share of it. Only one block waits.
+    /// 1 if the kernel lasts until all ranks have done their share of the work. Only one CTA waits.
     pub exit: u32,
-    /// Stands for the call, and must be the same on all ranks.
+    /// A hash of the call, which must be the same on all ranks.
     pub signature: u32,
-    /// Whether memory is also reached through a multicast view.
+    /// 1 if memory is also reached through a multicast mapping, which calls for alias fences.
     pub aliased: u32,
 }
 
-/// A kernel between its barriers.
+/// A thread's state between the kernel's barriers.
 pub(super) struct BarrierGuard<'a> {
     link: &'a DeviceComm,
     barriers: &'a Barriers,
-    /// How many handshakes this rank has made, these barriers among them.
+    /// How many handshakes this rank has made, including the barriers that this kernel has passed.
     pub passed: u32,
-    /// If not, peers' memory must be left alone. Blocks may differ on this.
+    /// False once the call has failed. Peers' memory must then be left alone. CTAs may differ on this.
     pub healthy: bool,
 }
 
 impl Barriers {
-    /// Waits for the kernel before. This rank's own memory may be read from here on.
+    /// Waits for the previous kernel. This rank's own memory may be read from here on.
     ///
     /// # Safety
-    /// As for [`DeviceComm`]. The whole grid calls this, then [`BarrierGuard::enter`] and [`BarrierGuard::leave`].
+    /// The group's addresses are live. The whole grid calls this, then [`BarrierGuard::enter`], and then
+    /// [`BarrierGuard::exit`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn approach<'a>(&'a self, link: &'a DeviceComm) -> BarrierGuard<'a> {
+    pub(super) unsafe fn begin<'a>(&'a self, link: &'a DeviceComm) -> BarrierGuard<'a> {
         grid::wait_for_predecessor();
-        // SAFETY: the kernel before has finished. No count changes before its block has read it.
+        // SAFETY: the previous kernel has finished, and no CTA's count changes before that CTA has read it.
         let state = unsafe { link.header().block_state(thread::block_idx_x()) };
         BarrierGuard { link, barriers: self, passed: state.count, healthy: !state.poisoned }
     }
 }
 
 impl BarrierGuard<'_> {
-    /// Passes the entry barrier, or else just the block's own.
+    /// Passes the entry barrier, or just a CTA barrier if the kernel has none.
     ///
     /// # Safety
-    /// See [`Barriers::approach`].
+    /// The whole grid calls this once.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn enter(&mut self) {
         let Barriers { entry, exit, aliased, .. } = *self.barriers;
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole CTA takes one branch, only CTA 0 signals, and a CTA stores the new count only
+        // after the CTA barrier in `signal_and_wait`.
         unsafe {
             if entry == EntryBarrier::NONE {
                 // The last handshake may have been no barrier, and so have had no alias fence.
@@ -79,7 +83,10 @@ impl BarrierGuard<'_> {
                 }
                 thread::sync_threads();
             } else {
-                self.meet(thread::block_idx_x() == 0, entry == EntryBarrier::AFTER_PUSHES);
+                self.signal_and_wait(
+                    thread::block_idx_x() == 0,
+                    entry == EntryBarrier::AFTER_PUSHES,
+                );
                 if exit == 0 {
                     self.link.header().advance_with_whole_grid(self.passed);
                 }
@@ -90,33 +97,34 @@ impl BarrierGuard<'_> {
         }
     }
 
-    /// Passes the exit barrier, on the block that finishes last. If the call has failed, this fills its
+    /// Passes the exit barrier, in the CTA that finishes last. If the call has failed, this fills its
     /// outputs with NaN, after whatever the kernel has stored there.
     ///
     /// # Safety
-    /// See [`Barriers::approach`]. The outputs are writable.
+    /// The whole grid calls this once, after [`Self::enter`]. The outputs are writable.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn leave(mut self, outputs: &Outputs) {
+    pub unsafe fn exit(mut self, outputs: &Outputs) {
         let Self { link, barriers, .. } = self;
-        let (me, others) = (thread::thread_idx_x(), thread::grid_dim_x() - 1);
+        let (tid, others) = (thread::thread_idx_x(), thread::grid_dim_x() - 1);
         let (arrivals, entered) =
             (link.local.offset::<u32>(ARRIVALS), barriers.entry != EntryBarrier::NONE);
-        // SAFETY: the whole block is here, and `sync_threads_or` gives it one answer.
+        // SAFETY: the whole CTA is here, and `sync_threads_or` gives it one answer.
         unsafe {
-            // Without an entry barrier all blocks agree on their health, so one can fill for all.
+            // Without an entry barrier all CTAs agree on whether the call has failed, so the last one can
+            // fill the outputs for all.
             if barriers.exit != 0 || !(entered || self.healthy) {
                 thread::sync_threads();
                 let last =
-                    me == 0 && (others == 0 || arrivals.increment_acq_rel_gpu(others) == others);
+                    tid == 0 && (others == 0 || arrivals.increment_acq_rel_gpu(others) == others);
                 if !thread::sync_threads_or(last) {
                     return;
                 }
-                // Another block may have given up at the entry, and left its share undone.
+                // Another CTA may have given up at the entry, and left its share undone.
                 if entered {
                     self.healthy &= !link.header().is_poisoned();
                 }
-                self.meet(true, true);
-                link.header().store_counts(self.passed, me, thread::block_dim_x());
+                self.signal_and_wait(true, true);
+                link.header().store_counts(self.passed, tid, thread::block_dim_x());
             }
             if !self.healthy {
                 hint::stop_race_check();
@@ -128,17 +136,19 @@ impl BarrierGuard<'_> {
         }
     }
 
+    /// Makes one handshake. If this CTA `signals`, it sends the tag to every peer. Then it waits for theirs.
+    ///
     /// # Safety
-    /// The whole block calls this, and one block of the grid `signals`.
+    /// The whole CTA calls this, and exactly one CTA of the grid `signals`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn meet(&mut self, signals: bool, releases: bool) {
+    unsafe fn signal_and_wait(&mut self, signals: bool, releases: bool) {
         let Self { link, barriers, healthy, .. } = *self;
         self.passed = self.passed.wrapping_add(1);
         let tag = Tag::new(self.passed, barriers.signature);
-        // A rank that signals itself also puts its alias fence before its own other blocks.
+        // With multicast, a rank signals itself too, which puts its alias fence before its own other CTAs.
         let peers = if healthy { link.world - u32::from(barriers.aliased == 0) } else { 0 };
         let (mut failed, mut status) = (!healthy, None);
-        // SAFETY: the whole block is here. A step below `peers` names a rank.
+        // SAFETY: the whole CTA is here, and a step below `peers` names a rank.
         unsafe {
             for_steps(if signals { peers } else { 0 }, |step| {
                 let to = link.peer(step).flag(tag, link.rank);
@@ -170,11 +180,13 @@ impl BarrierGuard<'_> {
             if self.healthy {
                 return;
             }
-            // Any sooner, and the tags that tell the peers the same might never be sent.
+            // The rank is poisoned only now. A poisoned rank sends no tags, and the peers need this tag to
+            // notice the mismatch too.
             if let Some(status) = status.filter(|status| signals | (status & OUT_OF_STEP == 0)) {
                 link.header().poison(link.status, status);
             }
-            // A late peer must not pass this barrier, because what it has read here is about to be spoilt.
+            // A late peer must not pass this barrier, because the operands that it would read here are about
+            // to be overwritten with NaN. So this rank withdraws its tag.
             if !thread::sync_threads_or(status.is_some()) && signals {
                 for_steps(peers, |step| {
                     link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.withdrawn());
@@ -185,7 +197,7 @@ impl BarrierGuard<'_> {
     }
 }
 
-/// Deals the steps to the other ranks out among the block's threads.
+/// Visits `0..steps` with the CTA's threads. Step `k` stands for the rank `k + 1` places after this one.
 #[cfg_attr(gpu, inline(always))]
 fn for_steps(steps: u32, mut visit: impl FnMut(u32)) {
     let mut step = thread::thread_idx_x();

@@ -1,5 +1,5 @@
-//! The kernel that moves ranks' parts bit for bit: it scatters, broadcasts, fetches and unpacks.
-//! With nothing to move it is a barrier.
+//! The kernel that moves the ranks' shards bit for bit: it scatters, broadcasts, gathers and unpacks them.
+//! With nothing to move, it is a barrier.
 
 use core::cmp::Ordering;
 
@@ -8,134 +8,142 @@ use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, multimem, thread};
 
-use super::copies::Located;
-use super::{Barriers, DeviceComm, LIST_BYTES, Order, Outputs, PeerPtrs, Shards};
+use super::barrier::Barriers;
+use super::device_comm::DeviceComm;
+use super::outputs::Outputs;
+use super::peer_ptrs::{CachedPeerPtrs, LIST_BYTES, PeerPtrs};
+use super::shards::{Order, Shards};
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::{Padding, ScaleGrid};
 
 const LINE_BYTES: u32 = size_of::<Line>() as u32;
-/// Loads that a thread has in flight.
+/// The number of 16-byte loads that a thread has in flight.
 const LINES: usize = 4;
-/// Lines of one part that a warp moves at once.
+/// The number of lines of one shard that a warp moves at once.
 pub const CHUNK: u32 = LINES as u32 * WARP_SIZE;
 
-/// The only argument of [`copy`].
+/// The parameters of [`copy`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CopyParams {
     /// The group.
     pub link: DeviceComm,
-    /// Around the work.
+    /// The barriers before and after the work.
     pub barriers: Barriers,
-    /// How many ranks' parts are moved.
+    /// How many ranks' shards are moved.
     pub ranks: Divisor,
-    /// They start this many places after the next rank.
+    /// The first of those ranks is this many places after the next rank.
     pub first_step: u32,
-    /// The rows of a matrix.
+    /// The move of a matrix.
     pub lines: LineMove,
-    /// Their scales.
+    /// The move of that matrix's scales.
     pub scales: ScaleMove,
     /// The scales to zero.
     pub padding: Padding,
-    /// All of the call's, in case it fails.
+    /// All outputs of the call, which become NaN if it fails.
     pub outputs: Outputs,
 }
 
-/// One end of a [`LineMove`].
+/// The source or the target of a [`LineMove`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Side {
-    /// A part is in the copy of its rank, unless these have a fan-out.
+    /// The matrices. A shard lies in the matrix of its own rank, or goes to all matrices of the fan-out.
     pub copies: PeerPtrs,
-    /// Where in the copy.
+    /// Where a shard starts in its matrix.
     pub order: Order,
     /// How many lines of a row, from the first, are whole and aligned.
     pub whole_lines: u32,
 }
 
-/// Moves rows of bytes in lines.
+/// A move of rows of bytes, in lines of 16 bytes.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LineMove {
-    /// In lines.
+    /// The shards, counted in lines.
     pub parts: Shards,
-    /// Read.
+    /// The side that is read.
     pub from: Side,
-    /// Written.
+    /// The side that is written.
     pub to: Side,
-    /// Lines in a row.
+    /// The number of lines in a row.
     pub row_lines: Divisor,
-    /// How many of them the row fills.
+    /// How many of those lines the row fills completely.
     pub full_lines: u32,
-    /// Bytes in the line after those. Any further line has none.
+    /// The number of bytes in the line after the full ones. Any further line has none.
     pub tail: u32,
-    /// Unused.
+    /// Unused. It keeps the struct free of padding bytes.
     pub padding: u32,
 }
 
-/// Moves scales between their layout and the workspace, where they are packed into words.
+/// A move of scales between their layout and the workspace, where they are packed into words.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ScaleMove {
-    /// In words.
+    /// The shards, counted in words.
     pub parts: Shards,
-    /// The caller's.
+    /// The scales in the caller's layout.
     pub grid: ScaleGrid,
-    /// Written if they have a fan-out, and else read.
+    /// The packed scales. They are written if they have a fan-out, and read otherwise.
     pub packed: PeerPtrs,
-    /// Words in a row.
+    /// The number of words in a row.
     pub row_words: Divisor,
-    /// Scales in a row.
+    /// The number of scales in a row.
     pub columns: u32,
 }
 
+/// Moves the shards of a matrix and of its scales, between optional barriers.
+///
 /// # Safety
-/// The parameters describe live memory of their shape, and a block has three times [`LIST_BYTES`].
+/// The parameters describe live memory of their shape, and each CTA has three times [`LIST_BYTES`] of shared
+/// memory.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn copy(params: &CopyParams) {
-    // SAFETY: the caller's duty.
+    // SAFETY: the whole grid passes the barriers, and touches peers only between them and while healthy.
     unsafe {
         let CopyParams { link, lines, scales, .. } = params;
         let (mut sources, mut targets) =
-            (lines.from.copies.list(link, 0), lines.to.copies.list(link, LIST_BYTES));
-        let mut words = scales.packed.list(link, 2 * LIST_BYTES);
-        let mut passage = params.barriers.approach(link);
-        passage.enter();
-        if passage.healthy {
-            sources.open(&passage);
-            targets.open(&passage);
+            (lines.from.copies.cache(link, 0), lines.to.copies.cache(link, LIST_BYTES));
+        let mut words = scales.packed.cache(link, 2 * LIST_BYTES);
+        let mut guard = params.barriers.begin(link);
+        guard.enter();
+        if guard.healthy {
+            sources.open(&guard);
+            targets.open(&guard);
             params.move_lines(sources, targets);
-            words.open(&passage);
+            words.open(&guard);
             params.move_scales(words);
             params.padding.clear_with_whole_grid(&params.scales.grid);
         }
-        passage.leave(&params.outputs);
+        guard.exit(&params.outputs);
     }
 }
 
 impl CopyParams {
-    /// Gives this thread a rank, and the first unit of a `chunk` of its part, until all are done.
-    /// Warps take the ranks in turn, which keeps every link busy.
+    /// Deals chunks of all shards to the grid's warps. `visit` gets the shard's rank, and this lane's first
+    /// unit in the shard. Neighbouring warps take different ranks, which keeps every NVLink busy.
     #[cfg_attr(gpu, inline(always))]
     fn for_chunks(&self, parts: &Shards, chunk: u32, mut visit: impl FnMut(u32, u32)) {
         let chunks = parts.longest().div_ceil(chunk) * self.ranks.value();
         let mut next = thread::index_1d() / WARP_SIZE;
         while next < chunks {
             hint::no_unroll();
-            let (turn, step) = self.ranks.split(next);
-            visit(self.link.rank_after(self.first_step + step), turn * chunk + lane_id());
+            let (round, step) = self.ranks.split(next);
+            visit(self.link.rank_after(self.first_step + step), round * chunk + lane_id());
             next += thread::num_threads() / WARP_SIZE;
         }
     }
 
+    /// # Safety
+    /// The whole grid calls this, and both sets of addresses are open and healthy.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn move_lines(&self, sources: Located<'_>, targets: Located<'_>) {
+    unsafe fn move_lines(&self, sources: CachedPeerPtrs<'_>, targets: CachedPeerPtrs<'_>) {
         let lines @ LineMove { parts, from, to, row_lines, .. } = &self.lines;
-        let place =
+        let locate =
             |side: &Side, rank, index| row_lines.split(parts.start(rank, side.order) + index);
         let all_whole = from.whole_lines.min(to.whole_lines) == row_lines.value();
-        // SAFETY: the caller's duty. Only lines inside a part are touched.
+        // SAFETY: only lines inside a shard are touched, each by one thread, and in vectors only if aligned.
         self.for_chunks(parts, CHUNK, |rank, first| unsafe {
             let index = |i: usize| first + i as u32 * WARP_SIZE;
             let (source, len) = (sources.of(rank), parts.len(rank));
@@ -144,20 +152,21 @@ impl CopyParams {
                 0 => visit(targets.of(rank)),
                 _ => targets.for_each(visit),
             };
+            // A message of one ragged row still moves in vectors up to its last chunk.
             let ends_whole = || {
-                let last = place(from, rank, index(LINES - 1));
+                let last = locate(from, rank, index(LINES - 1));
                 let whole = from.whole_lines.min(to.whole_lines);
-                last.0 == 0 && last.1 < whole && place(to, rank, index(LINES - 1)) < (0, whole)
+                last.0 == 0 && last.1 < whole && locate(to, rank, index(LINES - 1)) < (0, whole)
             };
             if all_whole || ends_whole() {
                 let (mut bits, mut at) = ([[0; 4]; LINES], [(0, 0); LINES]);
                 for i in 0..LINES {
-                    bits[i] = address(source, place(from, rank, index(i))).load_if(index(i) < len);
-                    at[i] = place(to, rank, index(i));
+                    bits[i] = address(source, locate(from, rank, index(i))).load_if(index(i) < len);
+                    at[i] = locate(to, rank, index(i));
                 }
                 match multicast {
-                    Some(view) => (0..LINES).filter(|&i| index(i) < len).for_each(|i| {
-                        multimem::store_line(address(view, at[i]), bits[i]);
+                    Some(multicast) => (0..LINES).filter(|&i| index(i) < len).for_each(|i| {
+                        multimem::store_line(address(multicast, at[i]), bits[i]);
                     }),
                     None => for_targets(&mut |target| {
                         for i in 0..LINES {
@@ -172,10 +181,10 @@ impl CopyParams {
             let mut index = first;
             while index < len.min(first + CHUNK) {
                 hint::no_unroll();
-                let bits = lines.load(source, place(from, rank, index));
-                let at = place(to, rank, index);
+                let bits = lines.load(source, locate(from, rank, index));
+                let at = locate(to, rank, index);
                 match multicast.filter(|_| at.1 < to.whole_lines) {
-                    Some(view) => multimem::store_line(address(view, at), bits),
+                    Some(multicast) => multimem::store_line(address(multicast, at), bits),
                     None => for_targets(&mut |target| lines.store(target, at, bits)),
                 }
                 index += WARP_SIZE;
@@ -183,18 +192,21 @@ impl CopyParams {
         });
     }
 
+    /// # Safety
+    /// The whole grid calls this, and the addresses of the packed scales are open and healthy.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn move_scales(&self, words: Located<'_>) {
+    unsafe fn move_scales(&self, words: CachedPeerPtrs<'_>) {
         let ScaleMove { parts, grid, packed, row_words, columns } = &self.scales;
         let per_word = if grid.scale_bytes == 1 { 4 } else { 1 };
-        // SAFETY: the caller's duty. Only words inside a part, and columns of the grid, are touched.
+        // SAFETY: only words inside a shard and columns of the grid are touched, each by one thread.
         self.for_chunks(parts, WARP_SIZE, |rank, index| unsafe {
             if index >= parts.len(rank) {
                 return;
             }
             let (row, word) = row_words.split(parts.start(rank, Order::WHOLE) + index);
-            let at =
-                |copy: Matrix| copy.base.cast::<u32>().at(parts.start(rank, Order::PACKED) + index);
+            let at = |matrix: Matrix| {
+                matrix.base.cast::<u32>().at(parts.start(rank, Order::PACKED) + index)
+            };
             let scale = |i: u32| {
                 let column = word * per_word + i;
                 (i < per_word && column < *columns).then(|| grid.column(grid.row(row), column))
@@ -213,8 +225,8 @@ impl CopyParams {
                 bits |= scale(i).map_or(0, |from| grid.load(from)) << (8 * i);
             }
             match words.multicast() {
-                Some(view) => multimem::store_word(at(view), bits),
-                None => words.for_each(|copy| at(copy).store(bits)),
+                Some(multicast) => multimem::store_word(at(multicast), bits),
+                None => words.for_each(|matrix| at(matrix).store(bits)),
             }
         });
     }
@@ -226,6 +238,7 @@ fn address(matrix: Matrix, (row, line): (u32, u32)) -> DevPtr<Line> {
 }
 
 impl LineMove {
+    /// How many bytes of a row lie in this line.
     #[cfg_attr(gpu, inline(always))]
     fn bytes(&self, line: u32) -> u32 {
         match line.cmp(&self.full_lines) {
@@ -235,12 +248,14 @@ impl LineMove {
         }
     }
 
+    /// Loads a line, with zeros for bytes past the row's end.
+    ///
     /// # Safety
-    /// The matrix has this line. Bytes past the row's end are given as 0.
+    /// The matrix has this line.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, source: Matrix, at: (u32, u32)) -> Line {
         let (from, mut bytes) = (address(source, at), [0u8; LINE_BYTES as usize]);
-        // SAFETY: the caller's duty.
+        // SAFETY: a whole line is aligned, and of any other line only the bytes inside the row are read.
         unsafe {
             if at.1 < self.from.whole_lines {
                 return from.load();
@@ -254,12 +269,14 @@ impl LineMove {
         cast(bytes)
     }
 
+    /// Stores the bytes of a line that lie inside the row.
+    ///
     /// # Safety
-    /// The matrix has this line.
+    /// The matrix has this line, and no other thread touches it.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, target: Matrix, at: (u32, u32), bits: Line) {
         let (to, bytes): (_, [u8; LINE_BYTES as usize]) = (address(target, at), cast(bits));
-        // SAFETY: the caller's duty.
+        // SAFETY: a whole line is aligned, and of any other line only the bytes inside the row are written.
         unsafe {
             if at.1 < self.to.whole_lines {
                 return to.store(bits);

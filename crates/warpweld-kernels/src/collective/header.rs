@@ -2,7 +2,7 @@
 //!
 //! Every barrier, Lamport kernel and plan is one *handshake*: each rank stores a [`Tag`] on every peer,
 //! and compares theirs with its own. All kinds of call share the count and the flags, so a rank notices
-//! any other call than its own.
+//! whenever a peer makes a different call.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
@@ -11,9 +11,9 @@ use warpweld_simt::thread;
 
 use super::workspace::{BLOCK_STATES, FAILURES, MAX_BLOCKS, MAX_RANKS, TAGS, WORKSPACES};
 
-/// Marks a status word whose peer made another call. The low bits are that peer.
+/// Marks a status word that reports a peer which made another call. The low bits are that peer's rank.
 pub const OUT_OF_STEP: u32 = 1 << 31;
-/// Marks a status word whose peer had given up on the call. The low bits are that peer.
+/// Marks a status word that reports a peer which gave up on the call. The low bits are that peer's rank.
 pub const WITHDRAWN: u32 = 1 << 30;
 /// What a refused call adds to its rank's count. It changes every later tag, but not the two low bits
 /// that say whether a tag has arrived.
@@ -29,13 +29,13 @@ impl Tag {
         Self(count.wrapping_add(signature << 2) | 1 << 31)
     }
 
-    /// Whether a flag holds a tag of this handshake. Until then it holds that of two handshakes ago.
+    /// Whether a flag holds a tag of this handshake. Until then, it holds the tag of two handshakes ago.
     #[cfg_attr(gpu, inline(always))]
     pub fn has_arrived(self, seen: u32) -> bool {
         (seen ^ self.0).is_multiple_of(4)
     }
 
-    /// What a rank stores over its tag when it gives up, before it spoils operands that a peer may read.
+    /// What a rank stores over its tag when it gives up, before it overwrites operands that a peer may read.
     #[cfg_attr(gpu, inline(always))]
     pub fn withdrawn(self) -> u32 {
         self.0 ^ 0x2AAA_AAA8
@@ -56,19 +56,21 @@ pub fn flag_offset(tag: u32, sender: u32) -> u64 {
     TAGS + u64::from((tag % 2 * MAX_RANKS + sender) * 4)
 }
 
-/// What earlier calls left for a block.
+/// One CTA's copy of the rank's state, as earlier calls left it.
 #[derive(Clone, Copy)]
 pub(crate) struct BlockState {
     /// How many handshakes this rank has made.
     pub count: u32,
     /// Whether a call has failed. Such a rank sends nothing more, so that a late peer cannot take
-    /// one call's data for another's. It may change during a call: never let a barrier depend on it.
+    /// one call's data for another's. This may change during a call, so no CTA barrier may depend on it.
     pub poisoned: bool,
 }
 
 /// The start of a rank's workspace.
 ///
-/// Its `unsafe` methods need that memory to be live, and the kernel before to have finished.
+/// # Safety
+/// Every `unsafe` method needs that memory to be live. Those that touch a CTA's state also need the previous
+/// kernel to have finished.
 #[repr(transparent)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Header(pub DevPtr<u8>);
@@ -79,35 +81,37 @@ impl Header {
         self.0.offset::<[u32; 2]>(BLOCK_STATES).at(block)
     }
 
+    /// Loads one CTA's state.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn block_state(self, block: u32) -> BlockState {
         let words = self.state_words(block % MAX_BLOCKS);
-        // SAFETY: see the type. The header has that many states.
+        // SAFETY: the header is live, and has `MAX_BLOCKS` states.
         let [count, poisoned] = unsafe { words.load_relaxed_gpu() };
         BlockState { count, poisoned: poisoned != 0 }
     }
 
-    /// Stores the count for every `stride`th block from `block` on. Nobody may still have to read those.
+    /// Stores the count for every `stride`th CTA from `block` on. Those CTAs must have read their old counts.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn store_counts(self, count: u32, mut block: u32, stride: u32) {
         while block < MAX_BLOCKS {
             no_unroll();
-            // SAFETY: see the type. The header has that many states.
+            // SAFETY: the header is live, and has `MAX_BLOCKS` states.
             unsafe { self.state_words(block).cast::<u32>().store_relaxed_gpu(count) };
             block += stride;
         }
     }
 
-    /// Stores the count for the next kernel's blocks, however many there are. A grid of at most
-    /// [`MAX_BLOCKS`] calls this, each block once it has read its own state.
+    /// Stores the count for the next kernel's CTAs, however many there are. A whole grid of at most
+    /// [`MAX_BLOCKS`] calls this, each CTA once it has read its own state.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn advance_with_whole_grid(self, count: u32) {
         let first = thread::block_idx_x() + thread::thread_idx_x() * thread::grid_dim_x();
-        // SAFETY: see the type. Thread 0 writes its own block's word, and the others write those of
-        // blocks that this grid does not have.
+        // SAFETY: thread 0 writes its own CTA's word, which has been read. The other threads write those of
+        // CTAs that this grid does not have.
         unsafe { self.store_counts(count, first, thread::num_threads()) }
     }
 
+    /// The flag that receives this tag from `sender`.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn flag(self, tag: Tag, sender: u32) -> DevPtr<u32> {
         self.0.offset(flag_offset(tag.0, sender))
@@ -116,22 +120,23 @@ impl Header {
     /// The header of a rank of the group.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn of(self, rank: u32) -> Self {
-        // SAFETY: see the type. The table has an entry for each rank.
+        // SAFETY: the header is live, and its table has an entry for each rank.
         Self(DevPtr::new(unsafe { self.0.offset::<u64>(WORKSPACES).at(rank).load() }))
     }
 
-    /// Whether a call has failed by now. This may be asked while the kernel before still runs.
+    /// Whether a call has failed by now. This may be asked while the previous kernel still runs.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn is_poisoned(self) -> bool {
-        // SAFETY: see the type.
+        // SAFETY: the header is live, and the load is strong, so it may race with `poison`.
         unsafe { self.0.offset::<u32>(FAILURES).load_relaxed_gpu() != 0 }
     }
 
-    /// The first thread to get here tells every block, and stores `status` for the host.
+    /// Marks the rank as failed. The first thread to get here tells every CTA, and stores `status` to the
+    /// `host` word, which must be live.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn poison(self, host: DevPtr<u32>, status: u32) {
         hint::stop_race_check();
-        // SAFETY: see the type. The caller's status word is live too.
+        // SAFETY: the header and the host's word are live, and all these accesses are strong.
         unsafe {
             if self.0.offset::<u32>(FAILURES).increment_relaxed_gpu(u32::MAX) == 0 {
                 host.store_relaxed_sys(status);
@@ -144,20 +149,20 @@ impl Header {
     }
 }
 
-/// The only argument of [`add_to_count`].
+/// The parameters of [`add_to_count`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CountParams {
-    /// This rank's.
+    /// This rank's header.
     pub header: Header,
-    /// Its low 32 bits are added, wrapping.
+    /// The number whose low 32 bits are added to the count, with wrap-around.
     pub addend: u64,
 }
 
 /// Changes the rank's count of handshakes without making one.
 ///
 /// # Safety
-/// The header is live, the grid is one block, and the launch is not a dependent one.
+/// The header is live, the grid is one CTA, and the launch does not use PDL.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn add_to_count(&CountParams { header, addend }: &CountParams) {
     // SAFETY: the header is live, and past the barrier every thread has read the old count.

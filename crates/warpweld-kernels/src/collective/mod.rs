@@ -1,38 +1,28 @@
-//! Operations across the ranks of a group. `docs/protocols.md` argues why each is right.
+//! Operations across the ranks of a group. `docs/protocols.md` says why each is correct.
 //!
-//! The [`lamport`] kernels each do a whole call. The other algorithms are chains of three kernels,
-//! [`copy`], [`sum`] and [`sum_rows`], any of which may have a barrier at either end.
+//! Each [`lamport`] kernel does a whole call. The other algorithms are sequences of three kernels, [`copy`],
+//! [`sum`] and [`sum_rows`], any of which may have a cross-rank barrier at either end.
 
 mod addends;
 mod barrier;
-mod copies;
 mod copy;
+mod device_comm;
 pub(crate) mod header;
 pub mod lamport;
-mod link;
 mod outputs;
-mod parts;
+mod peer_ptrs;
+mod shards;
 mod sum;
+mod sum_rows;
 pub mod workspace;
 
 pub use addends::{Addends, Reduction};
 pub use barrier::{Barriers, EntryBarrier};
-pub use copies::{LIST_BYTES, PeerPtrs};
 pub use copy::{CHUNK, CopyParams, LineMove, ScaleMove, Side, copy};
+pub use device_comm::{DeviceComm, NEAR_PEERS};
 pub use header::{CountParams, Header, OUT_OF_STEP, REFUSAL, WITHDRAWN, add_to_count, flag_offset};
-pub use link::{DeviceComm, NEAR_PEERS};
 pub use outputs::{Output, Outputs};
-pub use parts::{Order, Shards};
-pub use sum::{SumParams, SumRowsParams, sum, sum_rows};
-
-use warpweld_simt::global::DevPtr;
-
-use crate::quant::Quantized;
-use crate::row::RowParams;
-
-/// The rows, with the options that no collective has compiled out.
-#[cfg_attr(gpu, inline(always))]
-fn without_limits(rows: &RowParams) -> RowParams {
-    let quantized = Quantized { clamp: DevPtr::NULL, sums: DevPtr::NULL, ..rows.quantized };
-    RowParams { quantized, ..*rows }
-}
+pub use peer_ptrs::{LIST_BYTES, PeerPtrs};
+pub use shards::{Order, Shards};
+pub use sum::{SumParams, sum};
+pub use sum_rows::{SumRowsParams, sum_rows};

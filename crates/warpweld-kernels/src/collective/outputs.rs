@@ -1,4 +1,4 @@
-//! What a failed call leaves in its outputs.
+//! Fills the outputs of a failed call with NaN.
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::Line;
@@ -6,7 +6,7 @@ use warpweld_simt::{hint, thread};
 
 use crate::matrix::Matrix;
 
-/// A word of all ones is NaN in every float type, those of scales included.
+/// A word of all ones is NaN in every float type, including the types of scales.
 pub(crate) const NAN_LINE: Line = [u32::MAX; 4];
 const LINE_BYTES: u64 = size_of::<Line>() as u64;
 
@@ -14,28 +14,28 @@ const LINE_BYTES: u64 = size_of::<Line>() as u64;
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Output {
-    /// Where its rows start.
+    /// Where the output's rows start.
     pub matrix: Matrix,
-    /// How many there are. An output that was not given has none.
+    /// The number of rows. An output that was not given has none.
     pub rows: u64,
-    /// The bytes that each has.
+    /// The size of each row.
     pub bytes: u64,
 }
 
 impl Output {
-    /// Sets every bit. One block does all of it, because the others may have ended without failing.
+    /// Sets every bit. One CTA does all of it, because the other CTAs may have ended without failing.
     ///
     /// # Safety
-    /// The output is writable, and the whole block calls this after its last other store to it.
+    /// The output is writable, and the whole CTA calls this after its last other store to it.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn fill_with_nan(&self) {
-        let (me, threads) = (u64::from(thread::thread_idx_x()), u64::from(thread::block_dim_x()));
+        let (tid, threads) = (u64::from(thread::thread_idx_x()), u64::from(thread::block_dim_x()));
         for row in 0..self.rows {
             hint::no_unroll();
             let start = self.matrix.base.offset::<u8>(row * self.matrix.row_bytes);
             let aligned = start.address().is_multiple_of(LINE_BYTES);
             let whole = if aligned { self.bytes / LINE_BYTES * LINE_BYTES } else { 0 };
-            let (mut line, mut byte) = (me * LINE_BYTES, whole + me);
+            let (mut line, mut byte) = (tid * LINE_BYTES, whole + tid);
             while line < whole {
                 hint::no_unroll();
                 // SAFETY: the line is aligned, and inside the row.
@@ -52,5 +52,5 @@ impl Output {
     }
 }
 
-/// The most outputs that a call has: `y`, the residual, codes and scales.
+/// All outputs that a call can have: `y`, `z`, the codes and the scales.
 pub type Outputs = [Output; 4];

@@ -1,6 +1,6 @@
-//! From a block's largest magnitude to its stored scale and its multiplier.
+//! Computes the stored scale and the multiplier of a block of elements from its largest magnitude.
 //!
-//! Where that magnitude is not finite, both are NaN.
+//! If that magnitude is not finite, both are NaN.
 
 use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
@@ -9,19 +9,21 @@ use warpweld_simt::hint;
 use warpweld_simt::math::{max_magnitude_or_nan, min_or_nan};
 use warpweld_simt::warp::warp_shuffle_xor;
 
-use super::{Blocking, Code, Factors, Quantized, is_finite};
+use super::factors::Factors;
+use super::format::{Blocking, Code, Quantized, is_finite};
 use crate::matrix::PackCoord;
 
-/// The UE8M0 of 2^127, which is also that of any power of two plus that of its reciprocal.
+/// The UE8M0 byte of 2^127. The bytes of any power of two and of its reciprocal add up to it.
 const LARGEST_E8M0: u32 = 254;
 const E8M0_NAN: u8 = 255;
 
 impl Quantized {
     /// The multiplier of the block that holds this thread's `N` packs, whose largest magnitude is
-    /// `amax`. The block's first thread records the scale.
+    /// `amax`. The block's first thread stores the scale.
     ///
     /// # Safety
-    /// The whole warp calls this, and a block's threads are neighbours from a multiple of their number.
+    /// The whole warp calls this. The `k` threads that hold a block are neighbouring lanes, from a multiple
+    /// of `k` on. The scales of the packs' row start at `scales`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn block_multiplier<const N: usize>(
         &self,
@@ -33,7 +35,7 @@ impl Quantized {
         let shift = self.blocking.pack_shift();
         let to = self.grid.column(scales, at.pack >> shift);
         let leader = at.exists && (N == 1 << shift || at.pack & ((1 << shift) - 1) == 0);
-        // SAFETY: the caller's duty.
+        // SAFETY: the whole warp makes the same shuffles, and only the leader of a block that exists stores.
         unsafe {
             for step in 0..Blocking::GROUP.pack_shift() {
                 if N.ilog2() + step < shift {
@@ -62,8 +64,10 @@ impl Quantized {
         if is_finite(amax) { (byte as u8, multiplier) } else { (E8M0_NAN, f32::NAN) }
     }
 
+    /// The multiplier of an FP8 group or 128 x 128 block. The leader stores the scale at `to`.
+    ///
     /// # Safety
-    /// A leader may write a scale to `to`.
+    /// If this thread is the leader, `to` is a scale of the grid that no other thread touches.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn group_multiplier(&self, amax: f32, to: DevPtr<u8>, leader: bool) -> f32 {
         let scale = amax.max(self.eps) / Code::E4M3.largest();
@@ -75,7 +79,7 @@ impl Quantized {
             bits = if self.grid.holds_bytes() { byte.into() } else { scale.to_bits() };
         }
         if leader {
-            // SAFETY: the caller's duty.
+            // SAFETY: this thread is the leader, so the scale is its own.
             unsafe { self.grid.store(to, bits) };
         }
         1.0 / scale

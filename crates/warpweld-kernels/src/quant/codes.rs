@@ -1,4 +1,4 @@
-//! Packs of codes: to and from floats, and to and from memory.
+//! Converts packs of codes to and from floats, and loads and stores them.
 
 use core::array::from_fn;
 
@@ -6,15 +6,15 @@ use bytemuck::cast;
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2, i8x4, scaled_e2m1x8, software};
 use warpweld_simt::global::{DevPtr, Line};
 
-use super::{Code, Quantized};
+use super::format::{Code, Quantized};
 use crate::element::{Floats, PACK};
 use crate::matrix::PackCoord;
 
 /// A pack's codes. FP4 fills only the first word.
-pub(super) type Words = [u32; 2];
+pub(crate) type Words = [u32; 2];
 
 impl Code {
-    /// Bytes that hold this many codes.
+    /// The number of bytes that hold this many codes.
     #[cfg_attr(gpu, inline(always))]
     fn bytes(self, codes: u32) -> u32 {
         if self == Self::E2M1 { codes / 2 } else { codes }
@@ -38,7 +38,7 @@ impl Code {
     }
 
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn decode(self, words: Words) -> Floats {
+    pub(crate) fn decode(self, words: Words) -> Floats {
         match self {
             Self::E2M1 => from_fn(|i| software::from_e2m1(words[0] >> (4 * i))),
             Self::INT8 => from_fn(|i| f32::from((words[i / 4] >> (i % 4 * 8)) as i8)),
@@ -54,9 +54,11 @@ impl Quantized {
         self.codes.base.offset(row + u64::from(at.pack) * u64::from(self.code.bytes(PACK as u32)))
     }
 
+    /// Scales and encodes `N` neighbouring packs, and stores their codes.
+    ///
     /// # Safety
-    /// The `N` slots exist and are this thread's. Unless elementwise, their codes are aligned to
-    /// their size. `N` is 1 or 2.
+    /// `N` is 1 or 2, and the packs exist and are this thread's. Unless they are elementwise, their codes
+    /// are aligned to their total size.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn store_codes<const N: usize>(
         &self,
@@ -64,13 +66,13 @@ impl Quantized {
         y: [Floats; N],
         multiplier: f32,
     ) {
-        let (to, narrow) = (self.address(at), self.code == Code::E2M1);
+        let (to, is_fp4) = (self.address(at), self.code == Code::E2M1);
         let first = self.code.encode(y[0], multiplier);
-        // SAFETY: the caller's duty.
+        // SAFETY: each store covers only the codes of these packs, and is bytewise unless they are aligned.
         unsafe {
             if N == 2 {
                 let second = self.code.encode(y[N - 1], multiplier);
-                match narrow {
+                match is_fp4 {
                     true => to.cast::<Words>().store([first[0], second[0]]),
                     false => to.cast::<Line>().store(cast([first, second])),
                 }
@@ -81,7 +83,7 @@ impl Quantized {
                         to.at(i as u32).store(bytes[i]);
                     }
                 }
-            } else if narrow {
+            } else if is_fp4 {
                 to.cast::<u32>().store(first[0]);
             } else {
                 to.cast::<Words>().store(first);
@@ -89,12 +91,14 @@ impl Quantized {
         }
     }
 
+    /// Loads the codes of a pack.
+    ///
     /// # Safety
-    /// The slot exists. Unless elementwise, its codes are aligned to their size.
+    /// The pack exists. Unless it is elementwise, its codes are aligned to their size.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn load_codes(&self, at: PackCoord) -> Words {
+    pub(crate) unsafe fn load_codes(&self, at: PackCoord) -> Words {
         let from = self.address(at);
-        // SAFETY: the caller's duty.
+        // SAFETY: each load covers only the codes of this pack, and is bytewise unless they are aligned.
         unsafe {
             if let Some(count) = at.elementwise {
                 let mut bytes = [0u8; PACK];

@@ -26,7 +26,7 @@ kernels! {
     /// The Lamport all-reduces, each of which is one kernel.
     mod lamport {
         use crate::collective::lamport::{self, ANY_WORLD, LamportParams};
-        use crate::row::{MultiPass, RegisterResident};
+        use crate::fused::{MultiPass, RegisterResident};
 
         /// The one-shot for 2 ranks. It quantizes only to FP8 with a scale for the tensor or each token.
         one_shot_tp2(LamportParams), packs 1, max_threads [bf16: 1024, f16: 1024]
@@ -55,7 +55,7 @@ kernels! {
     mod reduce {
         use crate::collective::{SumParams, SumRowsParams, sum, sum_rows};
         use crate::element::Element;
-        use crate::row::{MultiPass, RegisterResident};
+        use crate::fused::{MultiPass, RegisterResident};
 
         /// The sum with no epilogue.
         plain(SumParams), max_threads [bf16: 768, f16: 768, f32: 768] = sum::<T>;
@@ -98,8 +98,9 @@ kernels! {
     /// `f32` has only the kernels for any format: it has twice the bytes to move, which hides their
     /// extra instructions.
     mod quantize {
-        use crate::quant::kernels::*;
-        use crate::row::{MultiPass, RegisterResident};
+        use crate::quantizers::formats::*;
+        use crate::quantizers::{QuantizeParams, WIDE_PACKS, cluster_rows, rows, tiles};
+        use crate::fused::{MultiPass, RegisterResident};
 
         /// INT8 with a scale for the tensor.
         int8(QuantizeParams), max_threads [bf16: 1536, f16: 1536] = tiles::<T, Int8, WIDE_PACKS>;
@@ -107,10 +108,10 @@ kernels! {
         fp8(QuantizeParams), max_threads [bf16: 1536, f16: 1536] = tiles::<T, Fp8, WIDE_PACKS>;
         /// FP8 with a scale for each 1 x 128 group.
         fp8_per_group(QuantizeParams), max_threads [bf16: 1280, f16: 1280]
-            = tiles::<T, Fp8Group, WIDE_PACKS>;
+            = tiles::<T, Fp8PerGroup, WIDE_PACKS>;
         /// FP8 with a scale for each 128 x 128 block.
         fp8_per_block(QuantizeParams), max_threads [bf16: 1536, f16: 1536]
-            = tiles::<T, Fp8Square, WIDE_PACKS>;
+            = tiles::<T, Fp8PerBlock, WIDE_PACKS>;
         /// NVFP4.
         nvfp4(QuantizeParams), max_threads [bf16: 1280, f16: 1280, e4m3: 1024]
             = tiles::<T, Nvfp4, WIDE_PACKS>;
@@ -120,16 +121,16 @@ kernels! {
         /// MXFP8.
         mxfp8(QuantizeParams), max_threads [bf16: 1280, f16: 1280] = tiles::<T, Mxfp8, WIDE_PACKS>;
         /// Finds the tensor's largest magnitude, for NVFP4's global scale.
-        amax(QuantizeParams), max_threads [bf16: 1536, f16: 1536] = tiles::<T, Measure, WIDE_PACKS>;
+        amax(QuantizeParams), max_threads [bf16: 1536, f16: 1536] = tiles::<T, Amax, WIDE_PACKS>;
         /// Any format that needs no whole row, on rows of any length and alignment.
         unaligned(QuantizeParams), max_threads [bf16: 1024, f16: 1024, f32: 1024, e4m3: 1024]
             = tiles::<T, Any, 1>;
         /// INT8 with a scale for each token.
         int8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
-            = rows::<T, Int8Token, RegisterResident<PACKS>, false>;
+            = rows::<T, Int8PerToken, RegisterResident<PACKS>, false>;
         /// FP8 with a scale for each token.
         fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
-            = rows::<T, Fp8Token, RegisterResident<PACKS>, false>;
+            = rows::<T, Fp8PerToken, RegisterResident<PACKS>, false>;
         /// The epilogue and any format, with a CTA for each aligned row.
         fused(QuantizeParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 512]
             = rows::<T, Any, RegisterResident<PACKS>, true>;
@@ -143,7 +144,7 @@ kernels! {
 
     /// The dequantizer. Its type is that of the output.
     mod dequantize {
-        use crate::quant::kernels::{DequantizeParams, dequantize};
+        use crate::quantizers::{DequantizeParams, dequantize};
 
         /// Decodes any format.
         any(DequantizeParams), max_threads [bf16: 1280, f16: 1280, f32: 1280] = dequantize::<T>;
@@ -151,7 +152,7 @@ kernels! {
 
     /// The kernels that touch only scales.
     mod scales {
-        use crate::quant::kernels::{GlobalScaleParams, MoveScalesParams, global_scale, move_scales};
+        use crate::quantizers::{GlobalScaleParams, MoveScalesParams, global_scale, move_scales};
 
         /// Runs before and after [`quantize::amax`](super::quantize::amax), to make NVFP4's global scale.
         nvfp4_global(GlobalScaleParams), max_threads [32] = global_scale;

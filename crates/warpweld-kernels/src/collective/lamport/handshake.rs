@@ -7,60 +7,63 @@ use warpweld_simt::global::DevPtr;
 use warpweld_simt::warp::WARP_SIZE;
 use warpweld_simt::{hint, thread};
 
-use super::super::header::{Header, Tag};
-use super::super::link::DeviceComm;
-use super::super::outputs::NAN_LINE;
+use crate::collective::device_comm::DeviceComm;
+use crate::collective::header::{Header, Tag};
+use crate::collective::outputs::NAN_LINE;
 use crate::element::Element;
 use crate::matrix::pack_from;
 
-/// One thread's part in it. In every block, thread `r` watches the flag of rank `r`.
+/// One thread's part in the handshake. In every CTA, thread `r` watches the flag of rank `r`.
 ///
-/// Its `unsafe` methods need what those of [`DeviceComm`] do.
+/// # Safety
+/// Every `unsafe` method needs the group's addresses to be live. All but [`Self::new`] need the previous
+/// kernel to have finished, and those after [`Self::begin`] need it to have been called.
 pub(super) struct Handshake {
-    /// Where this thread sends the tag, or null.
+    /// The header that this thread sends the tag to, or null.
     peer: Header,
+    /// The number of this handshake.
     count: u32,
     tag: Tag,
-    /// What the watched flag last held. For a thread that watches none, it is the tag.
+    /// What the watched flag last held. In a thread that watches no flag, this is the tag itself.
     seen: Cell<u32>,
     failed: Cell<bool>,
 }
 
 impl Handshake {
-    /// Works out what it can while the kernel before still runs.
+    /// Finds this thread's peer. That can be done while the previous kernel still runs.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn new(link: &DeviceComm, world: u32) -> Self {
-        let (me, mut peer) = (thread::thread_idx_x(), Header(DevPtr::NULL));
-        if (thread::block_idx_x() == 0) & (me < world - 1) {
+        let (tid, mut peer) = (thread::thread_idx_x(), Header(DevPtr::NULL));
+        if (thread::block_idx_x() == 0) & (tid < world - 1) {
             // SAFETY: the step names a peer, and no kernel writes the table of peers.
-            peer = unsafe { link.peer(me) };
+            peer = unsafe { link.peer(tid) };
         }
         Self { peer, count: 0, tag: Tag(0), seen: Cell::new(0), failed: Cell::new(false) }
     }
 
-    /// Block 0 sends the tag, unless an earlier kernel of the same call has.
+    /// Computes the tag. CTA 0 also sends it, if `sends_tag` says that no earlier kernel of the call has.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn begin(&mut self, link: &DeviceComm, world: u32, signature: u32, sends: bool) {
-        let (me, peer) = (thread::thread_idx_x(), self.peer);
-        // SAFETY: see the type. A step below `world - 1` names a peer.
+    pub unsafe fn begin(&mut self, link: &DeviceComm, world: u32, signature: u32, sends_tag: bool) {
+        let (tid, peer) = (thread::thread_idx_x(), self.peer);
+        // SAFETY: the previous kernel has finished, and a step below `world - 1` names a peer.
         unsafe {
             let state = link.header().block_state(thread::block_idx_x());
             let count = state.count.wrapping_add(1);
-            let (tag, step) = (Tag::new(count, signature), me + thread::block_dim_x());
-            if sends & !peer.0.is_null() & !state.poisoned {
+            let (tag, step) = (Tag::new(count, signature), tid + thread::block_dim_x());
+            if sends_tag & !peer.0.is_null() & !state.poisoned {
                 peer.flag(tag, link.rank).store_relaxed_sys(tag.0);
-                // A block has a warp or more, and so a thread for every two ranks.
+                // A CTA has at least 32 threads and a group at most 64 ranks, so two rounds are enough.
                 if world > WARP_SIZE && step < world - 1 {
                     link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.0);
                 }
             }
-            let watches = (me < world) & (me != link.rank);
+            let watches = (tid < world) & (tid != link.rank);
             let seen = Cell::new(if watches { !tag.0 } else { tag.0 });
             *self = Self { peer, count, tag, seen, failed: Cell::new(state.poisoned) };
         }
     }
 
-    /// Calls use the two slots in turn.
+    /// The offset of this call's slot. Calls use the two slots in turn.
     #[cfg_attr(gpu, inline(always))]
     pub fn slot(&self, [even, odd]: [u64; 2]) -> u64 {
         if self.tag.0.is_multiple_of(2) { even } else { odd }
@@ -72,92 +75,95 @@ impl Handshake {
         self.failed.get()
     }
 
-    /// The whole grid calls this once, after a block barrier.
+    /// Stores the new count of handshakes. The whole grid calls this once, after a CTA barrier that
+    /// follows [`Self::begin`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn count_it(&self, link: &DeviceComm) {
-        // SAFETY: see the type. Past the barrier, this block has read its state.
+    pub unsafe fn advance_count(&self, link: &DeviceComm) {
+        // SAFETY: the whole grid is here, and past the barrier this CTA has read the old count.
         unsafe { link.header().advance_with_whole_grid(self.count) }
     }
 
-    /// Waits for the tags of ranks that a narrow block has no thread for.
+    /// Waits for the tags of ranks that a small CTA has no thread to watch.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn await_unwatched(&self, link: &DeviceComm) {
         let sender = thread::thread_idx_x() + thread::block_dim_x();
         if (sender < link.world) & (sender != link.rank) {
             let other = Self { seen: Cell::new(!self.tag.0), failed: self.failed.clone(), ..*self };
-            // SAFETY: see the type. A block has a warp or more, and so a thread for every two ranks.
+            // SAFETY: `sender` is a rank of the group. A CTA has at least 32 threads, so no rank is left over.
             unsafe { other.await_tag(link, sender) };
             self.failed.set(other.has_failed());
         }
     }
 
-    /// Starts a load of the watched flag, unless its tag has come.
+    /// Issues a load of the watched flag, unless its tag has arrived.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn look(&self, link: &DeviceComm) {
-        // SAFETY: see the type.
-        unsafe { self.look_at(link, thread::thread_idx_x()) }
+    pub unsafe fn poll(&self, link: &DeviceComm) {
+        // SAFETY: a thread that watches no rank has seen its tag from the start, and so loads nothing.
+        unsafe { self.poll_flag_of(link, thread::thread_idx_x()) }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn look_at(&self, link: &DeviceComm, sender: u32) {
+    unsafe fn poll_flag_of(&self, link: &DeviceComm, sender: u32) {
         if !self.tag.has_arrived(self.seen.get()) {
             // The flag's address would otherwise take two registers from the polls for data.
             let sender = hint::afresh(sender, self.seen.get() & 1);
-            // SAFETY: see the type. Only a thread that watches a rank gets here.
+            // SAFETY: only a thread that watches a rank gets here, and the header has a flag for each rank.
             self.seen.set(unsafe { link.header().flag(self.tag, sender).load_relaxed_sys() });
         }
     }
 
+    /// The status to report, if the watched rank has sent another tag than this rank's.
     #[cfg_attr(gpu, inline(always))]
-    fn objection(&self, sender: u32) -> Option<u32> {
+    fn mismatch(&self, sender: u32) -> Option<u32> {
         let (tag, seen) = (self.tag, self.seen.get());
         (tag.has_arrived(seen) & (seen != tag.0)).then(|| tag.status(seen, sender))
     }
 
-    /// [`DeviceComm::wait`] for data, which also ends if the watched rank has made another call.
+    /// Waits for data as [`DeviceComm::wait`] does, but also gives up if the watched rank has made another call.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn wait<Seen>(
         &self,
         link: &DeviceComm,
         seen: &mut Seen,
         awaited: impl Fn(&Seen) -> Option<u32>,
-        poll: impl Fn(&mut Seen),
+        poll_data: impl Fn(&mut Seen),
     ) {
-        // SAFETY: see the type.
+        // SAFETY: the handshake has begun, and the group's addresses are live.
         unsafe {
             let poll = |seen: &mut Seen| {
-                poll(seen);
-                self.look(link);
+                poll_data(seen);
+                self.poll(link);
             };
-            if !link.wait(seen, awaited, poll, || self.objection(thread::thread_idx_x())) {
+            if !link.wait(seen, awaited, poll, || self.mismatch(thread::thread_idx_x())) {
                 self.failed.set(true);
             }
         }
     }
 
+    /// Waits for the tag of `sender`, which is the rank that this thread watches, if it watches any.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn await_tag(&self, link: &DeviceComm, sender: u32) {
         let awaited = |(): &()| (self.seen.get() != self.tag.0).then_some(sender);
-        // SAFETY: see the type.
-        let poll = |(): &mut ()| unsafe { self.look_at(link, sender) };
-        // SAFETY: see the type.
-        if !unsafe { link.wait(&mut (), awaited, poll, || self.objection(sender)) } {
+        // SAFETY: `sender` is polled only while its tag is missing, and then it is a rank of the group.
+        let poll = |(): &mut ()| unsafe { self.poll_flag_of(link, sender) };
+        // SAFETY: the previous kernel has finished, and the group's addresses are live.
+        if !unsafe { link.wait(&mut (), awaited, poll, || self.mismatch(sender)) } {
             self.failed.set(true);
         }
     }
 
-    /// Waits for the watched tag, and tells all threads whether any has failed. The whole block calls
-    /// this, and it is a block barrier.
+    /// Waits for the watched tag, and tells all threads of the CTA whether any has failed. The whole CTA
+    /// calls this, because it is a CTA barrier.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn confirm(&self, link: &DeviceComm) {
-        // SAFETY: see the type. The caller brings the whole block.
+        // SAFETY: the handshake has begun, and the whole CTA reaches the barrier.
         unsafe {
             self.await_tag(link, thread::thread_idx_x());
             self.failed.set(thread::sync_threads_or(self.has_failed()));
         }
     }
 
-    /// The sum, or NaN if the call has failed. The epilogue takes that to every output.
+    /// The sum, or NaN if the call has failed. The epilogue carries that NaN to every output.
     #[cfg_attr(gpu, inline(always))]
     pub fn or_nan<T: Element>(&self, sum: T::Pack) -> T::Pack {
         pack_from::<T>(|line| if self.has_failed() { NAN_LINE } else { sum[line as usize] })

@@ -1,183 +1,121 @@
-//! The two-shot: runs of 32 cells belong to the ranks in turn. Each rank pushes its addends to their
-//! owners, who push the sums to all. Every rank then runs the epilogue on all rows, because only
-//! sums are certain never to look empty.
+//! The two-shot: a reduce-scatter and an all-gather in one kernel.
+//!
+//! The ranks take turns to own runs of 32 packs. Each rank pushes its addends to their owners, and the owners
+//! push the sums to all ranks. Every rank then runs the epilogue on all rows, because only a sum can have
+//! the sentinel taken out of it without a change in the result.
 
 use bytemuck::Zeroable;
 use warpweld_simt::warp::{WARP_SIZE, lane_id};
-use warpweld_simt::{grid, hint, thread};
+use warpweld_simt::{hint, thread};
 
-use super::super::{DeviceComm, without_limits};
-use super::LamportParams;
-use super::handshake::Handshake;
-use super::slot::{ANY_WORLD, Area, NOBODY};
-use crate::choices;
+use super::area::{ANY_WORLD, Area, NO_RANK};
+use super::params::{LamportParams, Phases};
+use super::transport::{Algorithm, Lamport};
+use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
+use crate::fused::{IfGiven, RowSchedule};
 use crate::matrix::PackCoord;
-use crate::row::{Reducer, RowSchedule, Source};
 
-choices! {
-    /// What a launch does of the two-shot.
-    Phases {
-        /// All of it.
-        BOTH = 0,
-        /// It ends when this rank has sent its sums. The rows need no reduction.
-        EXCHANGE = 1,
-        /// It takes the sums of the exchange before it through the epilogue. There is no input.
-        FINISH = 2,
-    }
-}
-
+/// All-reduces a matrix in two exchanges, or does the part of that which the parameters name.
+///
 /// # Safety
-/// The parameters describe live memory of their shape, the launch suits walk `W`, and the grid is
-/// resident all at once.
+/// The parameters describe live memory of their shape, and a slot holds the message. The launch meets the
+/// conditions of the schedule `S`, and all CTAs are resident at once.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn two_shot<T: Element, W: RowSchedule>(params: &LamportParams) {
-    let rows = without_limits(&params.rows);
-    // SAFETY: the caller's duty. A thread publishes the slots that it later stores, so an output
-    // may be the input.
-    unsafe {
-        let reducer = Reducer::new(&rows);
-        let handshake = Handshake::new(&params.link, params.link.world);
-        grid::wait_for_predecessor();
-        W::run::<T, _>(&rows, Exchange { params, handshake }, reducer);
-        params.padding.clear_with_whole_grid(&rows.quantized.grid);
-    }
+pub unsafe fn two_shot<T: Element, S: RowSchedule>(params: &LamportParams) {
+    let rows = params.rows.without_clamp_or_sums();
+    // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
+    unsafe { Lamport::<TwoShot>::run::<T, S>(params, &rows, IfGiven(params.input)) }
 }
 
-struct Exchange<'a> {
-    params: &'a LamportParams,
-    handshake: Handshake,
-}
+struct TwoShot;
 
-impl Exchange<'_> {
-    #[cfg_attr(gpu, inline(always))]
-    fn addends(&self) -> Area {
-        Area { start: self.handshake.slot(self.params.slots), senders: self.params.link.world }
-    }
-
+impl Lamport<'_, TwoShot> {
+    /// The area of this call's slot that receives the owners' sums.
     #[cfg_attr(gpu, inline(always))]
     fn sums(&self) -> Area {
         Area { start: self.addends().start + self.params.sums, senders: 1 }
     }
 
-    /// A cell's number among its owner's, and that owner.
+    /// A pack's index among the packs of its owner, and the rank of that owner.
     #[cfg_attr(gpu, inline(always))]
-    fn owned(&self, cell: u32) -> (u32, u32) {
-        let (run, owner) = self.params.world.split(cell / WARP_SIZE);
-        (run * WARP_SIZE + cell % WARP_SIZE, owner)
+    fn owner_of(&self, pack_index: u32) -> (u32, u32) {
+        let (run, owner) = self.params.world.split(pack_index / WARP_SIZE);
+        (run * WARP_SIZE + pack_index % WARP_SIZE, owner)
+    }
+}
+
+impl Algorithm for TwoShot {
+    const WORLD: u32 = ANY_WORLD;
+
+    #[cfg_attr(gpu, inline(always))]
+    fn phases(params: &LamportParams) -> Phases {
+        params.phases
     }
 
-    /// # Safety
-    /// The whole grid calls this, having published.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn sum_own_cells<T: Element>(&self) {
-        let (link, cells) = (&self.params.link, self.params.rows.shape.total_packs());
-        // Blocks take the runs in turn, so that few of them still use many multiprocessors.
+    unsafe fn send<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord, x: T::Pack) {
+        let (link, (index, owner)) = (&lamport.params.link, lamport.owner_of(at.pack_index));
+        // SAFETY: the owner is a rank of the group, and its slot has an entry for each pack that it owns.
+        unsafe {
+            lamport.addends().entry::<T>(link.workspace(owner), index).store::<T>(link.rank, x)
+        }
+    }
+
+    /// Sums the packs that this rank owns, and sends the sums to all ranks.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn reduce<T: Element>(lamport: &Lamport<'_, Self>) {
+        let Lamport { params: LamportParams { link, rows, .. }, handshake, .. } = lamport;
+        let packs = rows.shape.total_packs();
+        // The CTAs take the runs in turn, so that even a few runs use many SMs.
         let mut run =
             thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
-        // SAFETY: the areas have every cell of the message.
+        // SAFETY: both areas have an entry for each pack of the message, and one thread takes each pack.
         unsafe {
             loop {
                 hint::no_unroll();
-                let cell = (run * link.world + link.rank) * WARP_SIZE + lane_id();
-                if cell >= cells {
+                let pack_index = (run * link.world + link.rank) * WARP_SIZE + lane_id();
+                if pack_index >= packs {
                     return;
                 }
-                let addends = self.addends().cell::<T>(link.local, run * WARP_SIZE + lane_id());
+                let addends = lamport.addends().entry::<T>(link.local, run * WARP_SIZE + lane_id());
                 let sum =
-                    addends.sum::<T, ANY_WORLD>((link, &self.handshake), NOBODY, T::Pack::zeroed());
-                if !self.handshake.has_failed() {
-                    self.sums().send_to_peers::<T>((link, link.world), (cell, 0), sum);
+                    addends.sum::<T, ANY_WORLD>((link, handshake), NO_RANK, T::Pack::zeroed());
+                if !handshake.has_failed() {
+                    lamport.sums().send_to_peers::<T>((link, link.world), (pack_index, 0), sum);
                     if !link.has_multicast() {
-                        self.sums().cell::<T>(link.local, cell).fill::<T>(0, sum);
+                        lamport.sums().entry::<T>(link.local, pack_index).store::<T>(0, sum);
                     }
                 }
-                addends.empty::<T, ANY_WORLD>(NOBODY);
+                addends.reset::<T, ANY_WORLD>(NO_RANK);
                 run += thread::num_threads() / WARP_SIZE;
             }
         }
     }
-}
-
-impl<T: Element> Source<T> for Exchange<'_> {
-    const PUBLISHES: bool = true;
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn fetch(&self, at: PackCoord) -> T::Pack {
-        // SAFETY: the caller vouches for the slot.
-        unsafe { self.params.input.load_if_given::<T>(at) }
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn open(&mut self) {
-        let LamportParams { link, signature, phases, .. } = self.params;
-        let (signature, sends) = (*signature as u32, *phases != Phases::FINISH);
-        // SAFETY: the kernel before has finished.
-        unsafe { self.handshake.begin(link, link.world, signature, sends) }
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn publish(&self, at: PackCoord, addend: T::Pack) {
-        let (link, (cell, owner)) = (&self.params.link, self.owned(at.pack_index));
-        if !self.handshake.has_failed() & (self.params.phases != Phases::FINISH) {
-            // SAFETY: the caller vouches for the cell, which its owner's slot has.
-            unsafe {
-                self.addends().cell::<T>(link.workspace(owner), cell).fill::<T>(link.rank, addend)
-            }
-        }
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn published(&self) -> bool {
-        let LamportParams { link, phases, .. } = self.params;
-        // SAFETY: the whole grid is here, and past the barrier this block has read its state.
-        unsafe {
-            thread::sync_threads();
-            if *phases != Phases::EXCHANGE {
-                self.handshake.count_it(link);
-            }
-            self.handshake.await_unwatched(link);
-            if *phases != Phases::FINISH {
-                self.sum_own_cells::<T>();
-            }
-            if *phases == Phases::EXCHANGE {
-                self.handshake.confirm(link);
-            }
-        }
-        *phases != Phases::EXCHANGE
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn complete(&self, at: PackCoord, _: T::Pack) -> T::Pack {
-        // An owner may be late for want of another rank's addend. That wait should expire first,
-        // and name the right rank.
-        let DeviceComm { timeout_ns, local, .. } = self.params.link;
-        let patient = DeviceComm {
+    unsafe fn receive<T: Element>(
+        lamport: &Lamport<'_, Self>,
+        at: PackCoord,
+        _: T::Pack,
+    ) -> T::Pack {
+        // An owner may be late only because it waits for a third rank's addend. The owner's wait should
+        // expire first, so that the error names that third rank. This wait therefore lasts a little longer.
+        let DeviceComm { timeout_ns, local, .. } = lamport.params.link;
+        let longer = DeviceComm {
             timeout_ns: timeout_ns.saturating_add(timeout_ns / 8),
-            ..self.params.link
+            ..lamport.params.link
         };
-        let (cell, (_, owner)) =
-            (self.sums().cell::<T>(local, at.pack_index), self.owned(at.pack_index));
-        // SAFETY: the caller vouches for the cell.
-        unsafe { cell.receive::<T>((&patient, &self.handshake), owner) }
+        let entry = lamport.sums().entry::<T>(local, at.pack_index);
+        let (_, owner) = lamport.owner_of(at.pack_index);
+        // SAFETY: the pack exists, so this rank's slot has an entry for its sum.
+        unsafe { entry.receive::<T>((&longer, &lamport.handshake), owner) }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn confirm(&self) {
-        // SAFETY: the caller brings the whole block.
-        unsafe { self.handshake.confirm(&self.params.link) }
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn or_nan(&self, sum: T::Pack) -> T::Pack {
-        self.handshake.or_nan::<T>(sum)
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn release(&self, at: PackCoord) {
-        // SAFETY: the caller vouches for the cell.
-        unsafe {
-            self.sums().cell::<T>(self.params.link.local, at.pack_index).empty::<T, 1>(NOBODY)
-        }
+    unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord) {
+        let entry = lamport.sums().entry::<T>(lamport.params.link.local, at.pack_index);
+        // SAFETY: the pack exists, and this thread has seen the only store to its entry.
+        unsafe { entry.reset::<T, 1>(NO_RANK) }
     }
 }

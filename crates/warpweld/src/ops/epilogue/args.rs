@@ -3,8 +3,8 @@
 //! This is the host's only list of the epilogue's steps. Other host code asks the kernel's
 //! [`Epilogue`] what it does.
 
+use warpweld_kernels::fused::Epilogue;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::norm::Epilogue;
 
 use crate::dtype::DType;
 use crate::error::{Error, Result};

@@ -7,31 +7,33 @@ use warpweld_simt::{arch, thread};
 
 use super::header::{Header, OUT_OF_STEP};
 
-/// Peers whose addresses travel in the parameters, which saves the first store a load.
+/// The number of peers whose addresses are kernel parameters, so that a store to them needs no load first.
 pub const NEAR_PEERS: usize = 7;
-/// A healthy wait ends before it first looks at the clock.
+/// A wait reads the clock only this often, so a healthy wait ends before its first read.
 const POLLS_PER_CLOCK_READ: u32 = 32;
 
 /// One rank's view of its group.
 ///
-/// Its `unsafe` methods need these addresses to be live, and the kernel before to have finished.
+/// # Safety
+/// Every `unsafe` method needs these addresses to be live. Those that wait or poison also need the previous
+/// kernel to have finished.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct DeviceComm {
     /// This rank's workspace.
     pub local: DevPtr<u8>,
-    /// The multicast view of all workspaces, or null.
+    /// The multicast mapping of all workspaces, or null.
     pub multicast: DevPtr<u8>,
-    /// The workspaces of the next ranks. After the last comes this one.
+    /// The workspaces of the ranks after this one, in ring order. This rank's own follows the last peer's.
     pub near: [DevPtr<u8>; NEAR_PEERS],
-    /// A word of host memory: 0, one more than the rank that a wait expired on, or a rank that is marked
-    /// [`OUT_OF_STEP`] or [`WITHDRAWN`](super::WITHDRAWN).
+    /// A word of host memory that reports a failure. It holds 0, one more than the rank that a wait
+    /// expired on, or a rank that is marked [`OUT_OF_STEP`] or [`WITHDRAWN`](super::WITHDRAWN).
     pub status: DevPtr<u32>,
     /// How long one wait may last.
     pub timeout_ns: u64,
     /// This rank.
     pub rank: u32,
-    /// Ranks in the group.
+    /// The number of ranks in the group.
     pub world: u32,
 }
 
@@ -41,7 +43,7 @@ impl DeviceComm {
         arch::has_sm90() && !self.multicast.is_null()
     }
 
-    /// The rank `step + 1` places after this one, where `step` is less than twice the group.
+    /// The rank `step + 1` places after this one, in ring order. `step` is less than twice the group's size.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn rank_after(&self, step: u32) -> u32 {
         let wrap = |rank: u32| rank.min(rank.wrapping_sub(self.world));
@@ -57,7 +59,7 @@ impl DeviceComm {
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn workspace(&self, rank: u32) -> DevPtr<u8> {
         let after = rank.wrapping_sub(self.rank + 1);
-        // SAFETY: see the type.
+        // SAFETY: the step that leads to a rank of the group lies within the group.
         unsafe { self.peer(after.min(after.wrapping_add(self.world))).0 }
     }
 
@@ -68,18 +70,19 @@ impl DeviceComm {
         for near in 1..NEAR_PEERS {
             peer = if step == near as u32 { opaque_address(self.near[near]) } else { peer };
         }
-        // SAFETY: see the type.
+        // SAFETY: the step lies within the group.
         if step < NEAR_PEERS as u32 { Header(peer) } else { unsafe { self.far_peer(step) } }
     }
 
+    /// Loads the header of a peer that is not among the near ones, for a step within the group.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn far_peer(&self, step: u32) -> Header {
-        // SAFETY: see the type.
+        // SAFETY: this rank's header is live, and `rank_after` gives a rank of the group.
         unsafe { self.header().of(self.rank_after(step)) }
     }
 
     /// Visits the workspaces of the other `world - 1` ranks. Each rank starts with its successor,
-    /// so that they do not all store to one link at once.
+    /// so that the ranks do not all store to one GPU at once.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn for_each_peer(&self, world: u32, mut visit: impl FnMut(DevPtr<u8>)) {
         for step in 0..NEAR_PEERS {
@@ -89,21 +92,23 @@ impl DeviceComm {
         }
         for step in NEAR_PEERS as u32..world - 1 {
             no_unroll();
-            // SAFETY: see the type.
+            // SAFETY: a step below `world - 1` names a peer.
             visit(unsafe { self.far_peer(step) }.0);
         }
     }
 
-    /// Polls until nothing that was `seen` names an `awaited` rank. Returns false if the deadline
-    /// passed, the group was already poisoned, or `objection` gave the status of a differing tag. The
-    /// caller then carries on with what it has, so that its block is not left at a barrier.
+    /// Calls `poll` to refresh `seen`, for as long as `awaited` names a rank whose data is missing from it.
+    ///
+    /// Returns false if the deadline passes, if the rank is poisoned, or if `mismatch` gives the status of a
+    /// peer that has made another call. The caller must then carry on with what it has, so that the rest of
+    /// its CTA is not left at a barrier.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn wait<Seen>(
         &self,
         seen: &mut Seen,
         awaited: impl Fn(&Seen) -> Option<u32>,
         poll: impl Fn(&mut Seen),
-        objection: impl Fn() -> Option<u32>,
+        mismatch: impl Fn() -> Option<u32>,
     ) -> bool {
         let (mut polls_left, mut first_read) = (opaque(POLLS_PER_CLOCK_READ), u64::MAX);
         while let Some(awaited) = awaited(seen) {
@@ -112,13 +117,13 @@ impl DeviceComm {
                 polls_left = opaque(POLLS_PER_CLOCK_READ);
                 let now = thread::global_timer();
                 first_read = first_read.min(now);
-                // SAFETY: see the type.
+                // SAFETY: the header and the status word are live, and the previous kernel has finished.
                 unsafe {
                     if self.header().is_poisoned() {
                         return false;
                     }
                     let expired = now - first_read > self.timeout_ns;
-                    if let Some(status) = objection().or(expired.then_some(awaited + 1)) {
+                    if let Some(status) = mismatch().or(expired.then_some(awaited + 1)) {
                         self.poison(status);
                         return false;
                     }
@@ -132,12 +137,12 @@ impl DeviceComm {
 
     /// Fails the call, and every later one.
     ///
-    /// Every block sees a rank that is out of step, but only block 0 reports it. Another block could do so
-    /// before block 0 has sent the tag from which the peers learn the same.
+    /// Every CTA sees a rank that is out of step, but only CTA 0 reports it. Another CTA could poison this
+    /// rank before CTA 0 has sent its tag, and the peers need that tag to notice the mismatch too.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn poison(&self, status: u32) {
         if (status & OUT_OF_STEP == 0) | (thread::block_idx_x() == 0) {
-            // SAFETY: see the type.
+            // SAFETY: the header and the status word are live.
             unsafe { self.header().poison(self.status, status) }
         }
     }

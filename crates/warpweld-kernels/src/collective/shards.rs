@@ -1,22 +1,23 @@
-//! A run of consecutive units for each rank. The unit may be a row, a cell, a line or a word.
+//! Splits a tensor into a shard of consecutive units for each rank. A unit may be a row, a pack, a 16-byte
+//! line or a word.
 
 use bytemuck::{Pod, Zeroable};
 
 use crate::choices;
 
 choices! {
-    /// Where a rank's part starts.
+    /// Where a rank's slice starts in a matrix.
     Order {
         /// At its place in the whole tensor.
         WHOLE = 0,
-        /// Straight after the part of the rank before.
+        /// Straight after the slice of the previous rank.
         PACKED = 1,
-        /// At 0: it has a matrix to itself.
+        /// At 0, because the slice has a matrix to itself.
         ALONE = 2,
     }
 }
 
-/// The ranks' shards, or the same slice of each.
+/// One slice of each rank's shard. At first the slice is the whole shard.
 #[repr(C)]
 #[derive(Clone, Copy, Debug, Pod, Zeroable)]
 pub struct Shards {
@@ -24,25 +25,25 @@ pub struct Shards {
     longer: u32,
     /// The lengths of the longer and the shorter shards.
     shards: [u32; 2],
-    /// Units of each shard that come before its part.
+    /// The number of units of each shard that come before its slice.
     skipped: u32,
-    /// The lengths of their parts.
+    /// The lengths of the slices of the longer and the shorter shards.
     lengths: [u32; 2],
 }
 
 impl Shards {
-    /// Deals units to the ranks, the first few of which get one more.
+    /// Splits units evenly among the ranks. The first ranks get one more, if some are left over.
     pub fn deal(units: u32, world: u32) -> Self {
         let shards = [units.div_ceil(world), units / world];
         Self { longer: units % world, shards, skipped: 0, lengths: shards }
     }
 
-    /// Every rank's part is all the units.
+    /// Gives every rank all the units.
     pub fn all(units: u32) -> Self {
         Self { lengths: [units; 2], ..Self::zeroed() }
     }
 
-    /// The same in units of which `factor` make one.
+    /// The same shards, counted in units that are `factor` times smaller.
     pub fn times(self, factor: u32) -> Self {
         Self {
             longer: self.longer,
@@ -52,7 +53,7 @@ impl Shards {
         }
     }
 
-    /// Cuts shards into parts of at most `most` units.
+    /// Cuts the shards into successive slices of at most `most` units.
     pub fn slices(self, most: u32) -> impl Iterator<Item = Self> {
         (0..self.longest()).step_by(most.max(1) as usize).map(move |skipped| {
             let lengths = self.shards.map(|shard| shard.saturating_sub(skipped).min(most));
@@ -60,20 +61,20 @@ impl Shards {
         })
     }
 
-    /// Units in the longest part.
+    /// The number of units in the longest slice.
     #[cfg_attr(gpu, inline(always))]
     pub fn longest(&self) -> u32 {
         self.lengths[0]
     }
 
-    /// Units in a rank's part.
+    /// The number of units in a rank's slice.
     #[cfg_attr(gpu, inline(always))]
     pub fn len(&self, rank: u32) -> u32 {
         let [long, short] = self.lengths;
         if rank < self.longer { long } else { short }
     }
 
-    /// The first unit of a rank's part.
+    /// The first unit of a rank's slice.
     #[cfg_attr(gpu, inline(always))]
     pub fn start(&self, rank: u32, order: Order) -> u32 {
         let longer = rank.min(self.longer);

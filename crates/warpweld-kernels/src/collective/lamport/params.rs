@@ -1,0 +1,47 @@
+//! The parameters of the Lamport kernels.
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::batch::Divisor;
+use crate::choices;
+use crate::collective::device_comm::DeviceComm;
+use crate::fused::RowParams;
+use crate::matrix::Matrix;
+use crate::quant::Padding;
+
+/// The parameters of every Lamport kernel. The fields that the fastest kernels do not use come last, where
+/// they cost those kernels no miss in the constant cache.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct LamportParams {
+    /// The group.
+    pub link: DeviceComm,
+    /// The matrix that the producer reads. The transport does not use it.
+    pub input: Matrix,
+    /// The offsets of the two slots in a workspace.
+    pub slots: [u64; 2],
+    /// A hash of the call, which must be the same on all ranks. Only its low 32 bits count.
+    pub signature: u64,
+    /// The shape, the epilogue and the outputs.
+    pub rows: RowParams,
+    /// The scales to zero.
+    pub padding: Padding,
+    /// The offset in a slot of the area for the two-shot's sums.
+    pub sums: u64,
+    /// The number of ranks.
+    pub world: Divisor,
+    /// The part of the two-shot that this launch does.
+    pub phases: Phases,
+}
+
+choices! {
+    /// The part of an all-reduce that a launch does. Only the two-shot can be split.
+    Phases {
+        /// The whole all-reduce.
+        BOTH = 0,
+        /// Everything until this rank has sent its sums. The row parameters must need no reduction.
+        EXCHANGE = 1,
+        /// The rest: it waits for the sums of the exchange before it, and runs the epilogue. It has no input.
+        FINISH = 2,
+    }
+}

@@ -1,0 +1,174 @@
+//! What the one-shot and the two-shot share: the kernel's outline, and the handshake around their data.
+
+use core::marker::PhantomData;
+
+use warpweld_simt::{grid, thread};
+
+use super::area::{ANY_WORLD, Area};
+use super::handshake::Handshake;
+use super::params::{LamportParams, Phases};
+use crate::element::Element;
+use crate::fused::{Producer, RowParams, RowSchedule, Transport};
+use crate::matrix::PackCoord;
+
+/// Where a Lamport algorithm sends each pack, and how it gets the sum.
+pub(super) trait Algorithm: Sized {
+    /// The number of ranks that the kernel is compiled for, or [`ANY_WORLD`].
+    const WORLD: u32;
+
+    /// The part of the all-reduce that this launch does.
+    fn phases(params: &LamportParams) -> Phases;
+
+    /// Sends a pack of this rank's addend.
+    ///
+    /// # Safety
+    /// The conditions of [`Transport::send`] hold, and the call has not failed.
+    unsafe fn send<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord, x: T::Pack);
+
+    /// Does the work that lies between sending the addends and receiving the sums.
+    ///
+    /// # Safety
+    /// The whole grid calls this once, and each thread has sent all its packs.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn reduce<T: Element>(_: &Lamport<'_, Self>) {}
+
+    /// Waits for the sum of a pack, whose addend on this rank is `x`.
+    ///
+    /// # Safety
+    /// The conditions of [`Transport::receive`] hold, and the pack exists.
+    unsafe fn receive<T: Element>(
+        lamport: &Lamport<'_, Self>,
+        at: PackCoord,
+        x: T::Pack,
+    ) -> T::Pack;
+
+    /// Puts the sentinel back where [`Self::receive`] has read.
+    ///
+    /// # Safety
+    /// The conditions of [`Transport::release`] hold.
+    unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord);
+}
+
+/// The Lamport transport with the algorithm `A`, as one thread sees it.
+pub(super) struct Lamport<'a, A> {
+    pub params: &'a LamportParams,
+    pub handshake: Handshake,
+    algorithm: PhantomData<A>,
+}
+
+impl<'a, A: Algorithm> Lamport<'a, A> {
+    /// Runs a whole kernel, which all-reduces the producer's values into the outputs of `rows`.
+    ///
+    /// # Safety
+    /// The parameters and the producer describe live memory of their shape, and a slot holds the message.
+    /// The launch meets the conditions of the schedule `S`, and all CTAs are resident at once. `A::WORLD` is
+    /// the group's size or [`ANY_WORLD`].
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn run<T: Element, S: RowSchedule>(
+        params: &'a LamportParams,
+        rows: &RowParams,
+        producer: impl Producer<T>,
+    ) {
+        // SAFETY: the whole grid is here, and reads nothing that a kernel writes before the previous kernel
+        // has finished. A thread stores only the packs that it has sent, so an output may be the input.
+        unsafe {
+            let reducer = rows.reducer();
+            let handshake = Handshake::new(&params.link, Self::world(params));
+            grid::wait_for_predecessor();
+            let transport = Self { params, handshake, algorithm: PhantomData };
+            S::run::<T, _>(rows, producer, transport, reducer);
+            // A kernel for a fixed number of ranks has no format with padded scales.
+            if A::WORLD == ANY_WORLD {
+                params.padding.clear_with_whole_grid(&rows.quantized.grid);
+            }
+        }
+    }
+
+    /// The number of ranks, as a constant if the kernel is compiled for one.
+    #[cfg_attr(gpu, inline(always))]
+    fn world(params: &LamportParams) -> u32 {
+        if A::WORLD == ANY_WORLD { params.link.world } else { A::WORLD }
+    }
+
+    /// The area of this call's slot that receives the ranks' addends.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn addends(&self) -> Area {
+        Area { start: self.handshake.slot(self.params.slots), senders: Self::world(self.params) }
+    }
+}
+
+impl<T: Element, A: Algorithm> Transport<T> for Lamport<'_, A> {
+    const SENDS: bool = true;
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn open(&mut self) {
+        let params @ LamportParams { link, signature, .. } = self.params;
+        let sends_tag = A::phases(params) != Phases::FINISH;
+        // SAFETY: the previous kernel has finished.
+        unsafe { self.handshake.begin(link, Self::world(params), *signature as u32, sends_tag) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn send(&self, at: PackCoord, x: T::Pack) {
+        if !self.handshake.has_failed() & (A::phases(self.params) != Phases::FINISH) {
+            // SAFETY: the pack exists and is this thread's, and the call has not failed.
+            unsafe { A::send::<T>(self, at, x) }
+        }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn finish_sending(&self) -> bool {
+        let (link, phases) = (&self.params.link, A::phases(self.params));
+        // SAFETY: the whole grid is here and has sent its packs. Past the barrier, all threads of this CTA
+        // have read the count of handshakes.
+        unsafe {
+            thread::sync_threads();
+            // The two launches of a split call are one handshake, which the second one counts.
+            if phases != Phases::EXCHANGE {
+                self.handshake.advance_count(link);
+            }
+            if A::WORLD == ANY_WORLD {
+                self.handshake.await_unwatched(link);
+            }
+            if phases != Phases::FINISH {
+                A::reduce::<T>(self);
+            }
+            if phases == Phases::EXCHANGE {
+                self.handshake.confirm(link);
+            }
+        }
+        phases != Phases::EXCHANGE
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn receive<const N: usize>(
+        &self,
+        at: [PackCoord; N],
+        mut packs: [T::Pack; N],
+    ) -> [T::Pack; N] {
+        for i in 0..N {
+            if at[i].exists {
+                // SAFETY: the sending has finished, and the pack exists and is this thread's.
+                packs[i] = unsafe { A::receive::<T>(self, at[i], packs[i]) };
+            }
+        }
+        packs
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn confirm(&self) {
+        // SAFETY: the whole CTA is here, and the handshake has begun.
+        unsafe { self.handshake.confirm(&self.params.link) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn or_nan(&self, s: T::Pack) -> T::Pack {
+        self.handshake.or_nan::<T>(s)
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn release(&self, at: PackCoord) {
+        // SAFETY: this thread has received the pack, and will not ask for it again.
+        unsafe { A::release::<T>(self, at) }
+    }
+}

@@ -1,0 +1,108 @@
+//! Zeroes the scales that belong to no data: a layout's padding, and rows beyond an entry's row count.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::{hint, thread};
+
+use super::grid::ScaleGrid;
+use crate::batch::{Batch, Divisor};
+
+/// The scales to zero. The last CTAs of a quantizer's grid do that, so it needs no launch of its own.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Padding {
+    /// The first of those CTAs.
+    pub first_block: u32,
+    /// The number of quads to look at, in all entries.
+    pub quads: u32,
+    /// The first row of scales that may have to be zeroed.
+    pub first_row: u32,
+    /// The number of rows from there to the entry's end.
+    pub rows: Divisor,
+    /// The number of quads in a row.
+    pub row_quads: Divisor,
+    /// The number of columns that belong to data.
+    pub columns: u32,
+    /// The number of columns that the layout stores.
+    pub stored_columns: u32,
+    /// 1 if each quad is a whole, aligned word.
+    pub in_words: u32,
+}
+
+impl Padding {
+    /// Whether this CTA is one of those that only zero scales.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn has_this_cta(&self) -> bool {
+        thread::block_idx_x() >= self.first_block
+    }
+
+    /// Waits for the previous kernel, and zeroes this thread's share. Rows beyond their entry's row count
+    /// also get 0 in `sums`, unless that is null.
+    ///
+    /// # Safety
+    /// [`Self::has_this_cta`] is true, and all arguments describe one live tensor.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) unsafe fn clear(&self, grid: &ScaleGrid, batch: &Batch, sums: DevPtr<u32>) {
+        let threads = (thread::grid_dim_x() - self.first_block) * thread::block_dim_x();
+        let block = thread::block_idx_x() - self.first_block;
+        let index = block * thread::block_dim_x() + thread::thread_idx_x();
+        follow_predecessor();
+        // SAFETY: the previous kernel has finished, the threads have distinct indices, and no quantizing
+        // thread stores the sum of a row that is unused.
+        unsafe {
+            self.clear_share(grid, [index, threads], |entry, row| {
+                let unused = row << grid.height_shift >= batch.count(entry).rows;
+                if unused && !sums.is_null() {
+                    sums.at(entry * batch.rows.value() + row).store(0);
+                }
+                unused
+            });
+        }
+    }
+
+    /// Zeroes the padding of one matrix with no row count, in a kernel that has no CTAs to spare.
+    ///
+    /// # Safety
+    /// The whole grid calls this after the previous kernel has finished, and `grid` is the padded tensor.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) unsafe fn clear_with_whole_grid(&self, grid: &ScaleGrid) {
+        let share = [thread::index_1d(), thread::num_threads()];
+        // SAFETY: the previous kernel has finished, and the grid's threads have distinct indices.
+        unsafe { self.clear_share(grid, share, |_, row| row >= grid.data_rows.value()) }
+    }
+
+    /// Zeroes every `threads`th quad from `index` on, as far as it belongs to no data.
+    ///
+    /// # Safety
+    /// The previous kernel has finished, `grid` is the padded tensor, and no other thread has this `index`.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn clear_share(
+        &self,
+        grid: &ScaleGrid,
+        [mut index, threads]: [u32; 2],
+        is_unused: impl Fn(u32, u32) -> bool,
+    ) {
+        // SAFETY: the layout stores these scales, and no quantizing thread writes them.
+        unsafe {
+            while index < self.quads {
+                hint::no_unroll();
+                let (quad_in_batch, row) = self.rows.split(index);
+                let ((entry, quad), row) =
+                    (self.row_quads.split(quad_in_batch), self.first_row + row);
+                let (unused, scales) = (is_unused(entry, row), grid.scale_row(entry, row));
+                if unused && self.in_words != 0 {
+                    grid.column(scales, 4 * quad).cast::<u32>().store(0);
+                } else {
+                    let mut column = if unused { 4 * quad } else { self.columns.max(4 * quad) };
+                    while column < self.stored_columns.min(4 * quad + 4) {
+                        hint::no_unroll();
+                        grid.store(grid.column(scales, column), 0);
+                        column += 1;
+                    }
+                }
+                index += threads;
+            }
+        }
+    }
+}

@@ -1,0 +1,10 @@
+//! The kernels that quantize, dequantize and move scales on one GPU.
+
+mod dequantize;
+pub mod formats;
+mod quantize;
+mod scales;
+
+pub use dequantize::{DequantizeParams, dequantize};
+pub use quantize::{InputScale, QuantizeParams, TILE_STEPS, WIDE_PACKS, cluster_rows, rows, tiles};
+pub use scales::{GlobalScaleParams, MoveScalesParams, global_scale, move_scales};

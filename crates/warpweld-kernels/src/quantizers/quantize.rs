@@ -1,0 +1,155 @@
+//! The quantizers. Each grid ends with a few CTAs that zero the padding of the scales.
+
+use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::thread;
+
+use super::formats::Format;
+use crate::batch::Batch;
+use crate::element::{DType, Element, Input};
+use crate::fused::{
+    Dequantize, Elementwise, Producer, RowParams, RowSchedule, Shape, Tiles, WithRowCount,
+};
+use crate::matrix::Matrix;
+use crate::quant::{Padding, Quantized, Scaling};
+
+/// The number of packs that a thread of an aligned [`tiles`] kernel takes in one step.
+pub const WIDE_PACKS: usize = 2;
+/// The number of steps whose loads a thread of a [`tiles`] kernel has in flight at once.
+pub const TILE_STEPS: usize = 2;
+
+/// The parameters of every quantizer.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct QuantizeParams {
+    /// The values.
+    pub input: Matrix,
+    /// The entries that the input's rows belong to.
+    pub batch: Batch,
+    /// The tiles of a [`tiles`] kernel. The other kernels have a row group for each row.
+    pub tiles: Tiles,
+    /// The work of the CTAs that follow those of the tiles or rows.
+    pub padding: Padding,
+    /// The shape, the epilogue and the outputs.
+    pub rows: RowParams,
+    /// The scale of the input, if that is FP8.
+    pub input_scale: InputScale,
+}
+
+/// The decode scale of an FP8 input: `numerator`, divided by the multiplier that `scale` stands for.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct InputScale {
+    /// One `f32`.
+    pub scale: DevPtr<u32>,
+    /// Whether that is an encode scale or a decode scale. It is never per token.
+    pub scaling: Scaling,
+    /// 6 if `scale` is the output's global scale, and otherwise 1.
+    pub numerator: f32,
+}
+
+/// Quantizes a tile in each CTA. `PACKS` is [`WIDE_PACKS`] or 1.
+///
+/// # Safety
+/// The parameters describe live memory of their shape, and the grid has a CTA for each tile and then those
+/// of the padding. With [`WIDE_PACKS`], all rows are made of whole, aligned runs of that many packs.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn tiles<T: Input, F: Format, const PACKS: usize>(params: &QuantizeParams) {
+    // SAFETY: both producers read only the input that the parameters describe.
+    unsafe {
+        if const { matches!(T::DTYPE, DType::E4m3) } {
+            let InputScale { scale, scaling, numerator } = params.input_scale;
+            let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
+            let input = Quantized { codes: params.input, scale, scaling, ..Zeroable::zeroed() };
+            params.run_tile::<T::Value, F, PACKS>(Dequantize::new(input, numerator))
+        } else {
+            params.run_tile::<T::Value, F, PACKS>(params.input)
+        }
+    }
+}
+
+/// Quantizes a row in each CTA. Unless the kernel is `FUSED`, it has no epilogue, no output but the
+/// quantized one, no clamp and no row sums.
+///
+/// # Safety
+/// The parameters describe live memory of their shape, the grid has a CTA for each row and then those of
+/// the padding, and the launch meets the conditions of the schedule `S`.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn rows<T: Element, F: Format, S: RowSchedule, const FUSED: bool>(
+    params: &QuantizeParams,
+) {
+    // SAFETY: the grid has a CTA for each row, and `specialised` makes a row group one CTA.
+    unsafe { params.run_row::<T, S>(&params.specialised::<F, FUSED>(), params.input) }
+}
+
+/// Runs the epilogue and quantizes a row in each cluster, for calls with too few rows to fill the GPU.
+///
+/// # Safety
+/// The conditions of [`rows`] hold, with a cluster in place of each row's CTA.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn cluster_rows<T: Element, S: RowSchedule>(params: &QuantizeParams) {
+    // SAFETY: the grid has a cluster for each row, and that cluster is the row group.
+    unsafe { params.run_row::<T, S>(&params.rows, params.input) }
+}
+
+impl QuantizeParams {
+    /// The row parameters, with constants for the format and for a row group of one CTA. Unless `FUSED` is
+    /// set, everything but the quantizer is turned off.
+    #[cfg_attr(gpu, inline(always))]
+    fn specialised<F: Format, const FUSED: bool>(&self) -> RowParams {
+        let rest = if FUSED { self.rows } else { RowParams::zeroed() };
+        let (clamp, sums) = (rest.quantized.clamp, rest.quantized.sums);
+        let quantized = Quantized { clamp, sums, ..F::specialise(self.rows.quantized) };
+        RowParams { shape: Shape { log2_group_ctas: 0, ..self.rows.shape }, quantized, ..rest }
+    }
+
+    /// Does this CTA's tile, or its share of the padding.
+    ///
+    /// # Safety
+    /// The conditions of [`tiles`] hold, and the producer's inputs have the parameters' shape.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn run_tile<T: Element, F: Format, const PACKS: usize>(
+        &self,
+        producer: impl Producer<T>,
+    ) {
+        let (rows, Self { batch, tiles, padding, .. }) = (self.specialised::<F, false>(), self);
+        // SAFETY: the whole CTA takes one branch, and every CTA before the padding's has a tile.
+        unsafe {
+            if padding.has_this_cta() {
+                padding.clear(&self.rows.quantized.grid, batch, DevPtr::NULL);
+            } else if PACKS == WIDE_PACKS {
+                Elementwise::<WIDE_PACKS, TILE_STEPS, true>::run(&rows, batch, tiles, producer);
+            } else {
+                Elementwise::<1, TILE_STEPS, false>::run(&rows, batch, tiles, producer);
+            }
+        }
+    }
+
+    /// Does this row group's row, or this CTA's share of the padding.
+    ///
+    /// # Safety
+    /// The conditions of [`rows`] hold for the row groups of `rows`, and the producer's inputs have that shape.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn run_row<T: Element, S: RowSchedule>(
+        &self,
+        rows: &RowParams,
+        producer: impl Producer<T>,
+    ) {
+        let (entry, row) =
+            self.batch.rows.split(thread::block_idx_x() >> rows.shape.log2_group_ctas);
+        // SAFETY: a whole row group takes one branch, and the row is read only once the previous kernel
+        // has finished.
+        unsafe {
+            if self.padding.has_this_cta() {
+                return self.padding.clear(&rows.quantized.grid, &self.batch, rows.quantized.sums);
+            }
+            follow_predecessor();
+            let count = self.batch.count(entry);
+            if row < count.rows {
+                let producer = WithRowCount { producer, batch: &self.batch, entry, count };
+                S::run_one::<T>(rows, producer, rows.reducer());
+            }
+        }
+    }
+}
