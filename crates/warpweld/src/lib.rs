@@ -5,7 +5,7 @@
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
 //! the engine's own. The quantizers, from [`Device::quantize`], and Mamba-2, from [`Device::scan`],
 //! need no group. [`plan`] runs MSCCL++'s execution plans, and [`Device::load_kernel`] a kernel of
-//! your own.
+//! your own. The module [`untyped`] has every operation as a plain struct, for bindings.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -44,10 +44,16 @@ mod ordering;
 mod sync;
 mod tensor;
 
-pub use api::collective::*;
+pub use api::collective::{
+    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
+};
 pub use api::custom::{CustomCall, CustomKernel};
-pub use api::mamba2::*;
-pub use api::quantize::*;
+pub use api::mamba2::{
+    ChunkInputs, ChunkScan, Conv1d, GatedNorm, NByP, PByN, SCAN_CHUNK_TOKENS, Scan, Sequences,
+};
+pub use api::quantize::{
+    Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
+};
 pub use api::{plan, untyped};
 pub use arch::{DeviceInfo, Target, Traffic};
 pub use device::{Buffer, Device, Event, Graph, Simulator, Stream, StreamRef};
@@ -65,8 +71,6 @@ pub use half::{bf16, f16};
 #[cfg(feature = "mpi")]
 pub use mpi;
 pub use tensor::{TensorMut, TensorRef, View, ViewMut};
-
-use sync::lock;
 
 /// Property tests draw the same cases on every run.
 #[cfg(test)]

@@ -3,8 +3,6 @@
 //!
 //! The typed builders only fill these structs, so both make the same checks and give the same bits.
 
-#![allow(unused_imports)]
-
 pub use crate::ops::collective::args::*;
 pub use crate::ops::epilogue::args::*;
 pub use crate::ops::executor::args::*;

@@ -8,7 +8,7 @@ use warpweld_reference::{Storage, fused, sample};
 
 use super::steps::{Norm, Plain, Quant, Residual, Steps};
 use crate::harness::image::{Contents, Image, Place, Skew};
-use crate::quantize::{Expected, Tensorwide};
+use crate::quantize::{Expected, PerTensorScale};
 
 pub const EPS: f32 = 1e-5;
 pub const TYPES: [Type; 3] = [Type::Bf16, Type::F16, Type::F32];
@@ -19,7 +19,7 @@ const STALE_SCALE: u8 = 0x7F;
 pub struct Call {
     pub element: Type,
     pub shape: [usize; 2],
-    pub way: Way,
+    pub method: Method,
     pub steps: Steps,
     pub data: Data,
     /// Whether the input lies in a symmetric buffer, and whether the other operands do.
@@ -32,7 +32,7 @@ pub struct Call {
 
 /// The collective that is called, and for an all-reduce its algorithm.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Way {
+pub enum Method {
     By(Algorithm),
     Deferred,
     ReduceScatter,
@@ -40,7 +40,7 @@ pub enum Way {
     Barrier,
 }
 
-impl Way {
+impl Method {
     /// Every method that does an all-reduce.
     pub const SUMS: [Self; 6] = [
         Self::By(Algorithm::LamportOneShot),
@@ -69,7 +69,7 @@ impl Way {
     }
 }
 
-impl From<Algorithm> for Way {
+impl From<Algorithm> for Method {
     fn from(algorithm: Algorithm) -> Self {
         Self::By(algorithm)
     }
@@ -101,7 +101,7 @@ pub enum Operand {
 }
 
 /// Where a call's tensors lie. A shard is placed as the full matrix that it is part of.
-pub struct Places {
+pub struct Placement {
     pub input: Place,
     pub residual: Option<Place>,
     pub residual_out: Option<Place>,
@@ -120,12 +120,17 @@ pub fn shard(tokens: usize, rank: usize, world: usize) -> Range<usize> {
 
 impl Call {
     /// Steps that the method or the shape does not support are replaced by the nearest that it does.
-    pub fn new(element: Type, shape: [usize; 2], way: impl Into<Way>, mut steps: Steps) -> Self {
-        let way = way.into();
-        if !way.takes(steps) && steps.residual.is_sharded() {
+    pub fn new(
+        element: Type,
+        shape: [usize; 2],
+        method: impl Into<Method>,
+        mut steps: Steps,
+    ) -> Self {
+        let method = method.into();
+        if !method.takes(steps) && steps.residual.is_sharded() {
             steps.residual = Residual::InPlace;
         }
-        if !way.takes(steps) {
+        if !method.takes(steps) {
             steps = if steps.plain == Plain::OverInput { Steps::IN_PLACE } else { Steps::SUM };
         }
         if steps.quant.is_some_and(|quant| quant.format.codes_shape(shape).is_err()) {
@@ -139,7 +144,7 @@ impl Call {
         Self {
             element,
             shape,
-            way,
+            method,
             steps,
             data,
             symmetric,
@@ -152,8 +157,8 @@ impl Call {
     pub fn draw(rng: &mut Rng, shape: [usize; 2], all_steps: &[Steps]) -> Self {
         let mut steps = all_steps[rng.usize(..all_steps.len())];
         steps.quant = steps.quant.and_then(|_| rng.choice(Quant::ALL));
-        let way = match rng.choice(Way::all()) {
-            Some(way) if !steps.residual.is_sharded() => way,
+        let method = match rng.choice(Method::all()) {
+            Some(method) if !steps.residual.is_sharded() => method,
             _ => Algorithm::TwoShot.into(),
         };
         let steps = if rng.u8(..6) == 0 { Steps::IN_PLACE } else { steps };
@@ -164,7 +169,7 @@ impl Call {
             symmetric: [rng.bool(), rng.bool()],
             skew: (skew, rng.bool().then(|| rng.usize(..7))),
             dependent: rng.bool(),
-            ..Self::new(TYPES[rng.usize(..3)], shape, way, steps)
+            ..Self::new(TYPES[rng.usize(..3)], shape, method, steps)
         }
     }
 
@@ -207,7 +212,7 @@ impl Call {
         image: &mut Image,
         label: &str,
         (rank, world): (usize, usize),
-    ) -> Places {
+    ) -> Placement {
         let (Steps { residual, norm, plain, quant }, [tokens, hidden]) = (self.steps, self.shape);
         let reads = !matches!(residual, Residual::Off | Residual::OnlyWritten);
         let old = reads.then(|| self.values::<T>(Operand::Residual));
@@ -238,12 +243,12 @@ impl Call {
             all
         };
         let before = if plain == Plain::OverInput { &inputs[rank] } else { &filler };
-        let y = match self.way {
-            Way::ReduceScatter => own_rows(&y, before),
-            Way::AllGather => {
+        let y = match self.method {
+            Method::ReduceScatter => own_rows(&y, before),
+            Method::AllGather => {
                 (0..world).flat_map(|rank| &inputs[rank][elements(rank)]).copied().collect()
             }
-            Way::Barrier => before.clone(),
+            Method::Barrier => before.clone(),
             _ => y,
         };
 
@@ -271,7 +276,7 @@ impl Call {
             Residual::Gathered => (own_rows(&old, &filler), Some(z.clone())),
             _ => (old, None),
         });
-        let mut places = Places {
+        let mut places = Placement {
             input,
             residual: old_and_new
                 .map(|(old, new)| floats(1, "residual", tokens, Some(&old), new.as_deref())),
@@ -289,7 +294,9 @@ impl Call {
         if let Some((quant, Expected { code, codes, scales, .. })) = quantized {
             let (codes, stale) = (code.pack(&codes), vec![STALE_SCALE; scales.len()]);
             let given = match quant.scale {
-                Tensorwide::Encode(scale) | Tensorwide::Decode(scale) => scale.to_ne_bytes(),
+                PerTensorScale::Encode(scale) | PerTensorScale::Decode(scale) => {
+                    scale.to_ne_bytes()
+                }
                 _ => [0; 4],
             };
             let mut bytes = |tensor, shape, spot, before: Option<&[u8]>, after| {

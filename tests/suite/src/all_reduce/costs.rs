@@ -7,7 +7,7 @@ use warpweld::{
     bf16,
 };
 
-use super::call::{Call, Data, Type, Way};
+use super::call::{Call, Data, Method, Type};
 use super::script::Script;
 use super::steps::{Plain, Steps};
 use crate::harness::image::Packing;
@@ -36,7 +36,7 @@ fn least_traffic(
     world: u64,
     multicast: bool,
     load_reduce: bool,
-) -> Vec<(Way, Steps, bool, [u64; 3])> {
+) -> Vec<(Method, Steps, bool, [u64; 3])> {
     let (peers, shard) = (world - 1, 2 * HIDDEN as u64);
     let (message, barrier) = (world * shard, peers * FLAG_BYTES);
     // NVFP4 has half a byte for each element, and a byte for each 16.
@@ -54,7 +54,7 @@ fn least_traffic(
     let mut table = vec![
         (LamportOneShot.into(), fused, false, [sent * message + barrier, 0, 1]),
         (LamportTwoShot.into(), fused, false, [(peers + sent) * shard + barrier, 0, 2]),
-        (Way::Deferred, fused, false, [(peers + sent) * shard + barrier, 0, 2]),
+        (Method::Deferred, fused, false, [(peers + sent) * shard + barrier, 0, 2]),
         (OneShot.into(), fused, false, staged([barrier, 0, 1], sent * message, message)),
         (OneShot.into(), fused, true, [2 * barrier, loaded * message, 3]),
         (TwoShot.into(), fused, false, scattered([sent * shard + 2 * barrier, 0, 2])),
@@ -62,11 +62,11 @@ fn least_traffic(
         (TwoShot.into(), Steps::SHARDED, false, scattered([sent * codes + 2 * barrier, 0, 2])),
         (TwoShot.into(), sum, true, [sent * shard + 2 * barrier, loaded * shard, 3]),
         (TwoShot.into(), in_place, true, [loaded * shard + 2 * barrier, loaded * shard, 3]),
-        (Way::ReduceScatter, sum, false, scattered([barrier, 0, 1])),
-        (Way::ReduceScatter, sum, true, [2 * barrier, loaded * shard, 3]),
-        (Way::AllGather, sum, false, [sent * shard + barrier, 0, 1]),
-        (Way::AllGather, sum, true, [sent * shard + 2 * barrier, 0, 2]),
-        (Way::Barrier, sum, false, [barrier, 0, 1]),
+        (Method::ReduceScatter, sum, false, scattered([barrier, 0, 1])),
+        (Method::ReduceScatter, sum, true, [2 * barrier, loaded * shard, 3]),
+        (Method::AllGather, sum, false, [sent * shard + barrier, 0, 1]),
+        (Method::AllGather, sum, true, [sent * shard + 2 * barrier, 0, 2]),
+        (Method::Barrier, sum, false, [barrier, 0, 1]),
         (TwoShotPull.into(), in_place, true, [3 * barrier, 2 * peers * shard, 5]),
     ];
     table.push(match multicast {
@@ -97,10 +97,11 @@ fn traffic(rank: &Rank) -> Result<()> {
     let groups = [(options.clone(), false), (options.load_reduce(Accumulation::F32), multicast)];
     for (options, load_reduce) in groups {
         let mut group = rank.group_with(&options)?;
-        for (way, steps, symmetric, least) in
+        for (method, steps, symmetric, least) in
             least_traffic(rank.world as u64, multicast, load_reduce)
         {
-            let call = Call::new(Type::Bf16, [rank.world, HIDDEN], way, steps).symmetric(symmetric);
+            let call =
+                Call::new(Type::Bf16, [rank.world, HIDDEN], method, steps).symmetric(symmetric);
             let script =
                 Script::new(rank, &mut group, &[call.with(Data::Integers(1))], Packing::Guarded)?;
             let before = counters()?;

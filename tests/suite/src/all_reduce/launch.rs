@@ -5,16 +5,16 @@ use warpweld::{
     DecodeScale, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, Stream, View, ViewMut,
 };
 
-use super::call::{Call, EPS, Places, Way, shard};
+use super::call::{Call, EPS, Method, Placement, shard};
 use super::steps::{Quant, Residual};
 use crate::harness::image::{Place, Uploaded};
-use crate::quantize::Tensorwide;
+use crate::quantize::PerTensorScale;
 
 /// # Safety
 /// The placement must describe this call's tensors, of type `T`, in `memory`, which must stay allocated
 /// until the call has run.
 pub unsafe fn launch<T: Element>(
-    (call, places): &(Call, Places),
+    (call, places): &(Call, Placement),
     memory: &Uploaded,
     group: &mut Group,
     stream: &Stream,
@@ -30,14 +30,14 @@ pub unsafe fn launch<T: Element>(
             };
         }
         let input = matrix!(View, places.input);
-        let other = match (call.way, places.output) {
-            (Way::ReduceScatter, Some(to)) => {
+        let other = match (call.method, places.output) {
+            (Method::ReduceScatter, Some(to)) => {
                 Some(group.reduce_scatter(input, matrix!(ViewMut, to).narrow(0, own)?))
             }
-            (Way::AllGather, Some(to)) => {
+            (Method::AllGather, Some(to)) => {
                 Some(group.all_gather(input.narrow(0, own)?, matrix!(ViewMut, to)))
             }
-            (Way::Barrier, _) => Some(group.barrier()),
+            (Method::Barrier, _) => Some(group.barrier()),
             _ => None,
         };
         if let Some(other) = other {
@@ -73,8 +73,8 @@ pub unsafe fn launch<T: Element>(
         if let Some((quant, places)) = call.steps.quant.zip(places.quantized) {
             built = built.quantize(destination(quant, shape, places, memory)?);
         }
-        match call.way {
-            Way::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
+        match call.method {
+            Method::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
             // Dropping a `Deferred` must finish it too.
             _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
             _ => built.launch_deferred(stream)?.finish()?,
@@ -100,7 +100,7 @@ unsafe fn destination<'a>(
     memory: &Uploaded,
 ) -> Result<QuantizedMut<'a, 2>> {
     let (len, given) = (format.scales_len(layout, shape)?, memory.address(given)?);
-    let decodes = matches!(scale, Tensorwide::Decode(_));
+    let decodes = matches!(scale, PerTensorScale::Decode(_));
     // SAFETY: the caller has promised that the places hold live tensors of this format's sizes.
     unsafe {
         macro_rules! with {
@@ -126,7 +126,7 @@ unsafe fn destination<'a>(
             Format::Fp8PerToken => with!(fp8_per_token, scales!(_)),
             Format::Fp8PerGroup if restricted => with!(fp8_per_group, scales!(E8m0)),
             Format::Fp8PerGroup => with!(fp8_per_group, scales!(DecodeScale)),
-            Format::Nvfp4 if scale == Tensorwide::Absent => with!(nvfp4, scales!(_)),
+            Format::Nvfp4 if scale == PerTensorScale::Absent => with!(nvfp4, scales!(_)),
             Format::Nvfp4 if decodes => with!(nvfp4, scales!(_)).global_scale(decode),
             Format::Nvfp4 => with!(nvfp4, scales!(_)).global_scale(encode),
             Format::Mxfp4 => with!(mxfp4, scales!(_)),

@@ -4,7 +4,7 @@ use anyhow::{Result, ensure};
 use fastrand::Rng;
 use warpweld::{Accumulation, Algorithm, Group, bf16};
 
-use super::call::{Call, Data, Type, Way};
+use super::call::{Call, Data, Method, Type};
 use super::script::{self, largest_message};
 use super::steps::Steps;
 use crate::harness::image::Packing;
@@ -36,11 +36,12 @@ fn load_reduce(rank: &Rank) -> Result<()> {
         let mut group = group(rank, largest_message(&calls), accumulation)?;
         script::run_in(rank, &mut group, &calls, Packing::Guarded)?;
     }
-    let in_pieces = |way| {
-        Call::new(Type::F16, [5 * rank.world + 1, 96], way, Steps::SHARDED).with(Data::Integers(1))
+    let in_pieces = |method| {
+        Call::new(Type::F16, [5 * rank.world + 1, 96], method, Steps::SHARDED)
+            .with(Data::Integers(1))
     };
-    let calls =
-        [Algorithm::TwoShot.into(), Algorithm::OneShot.into(), Way::ReduceScatter].map(in_pieces);
+    let calls = [Algorithm::TwoShot.into(), Algorithm::OneShot.into(), Method::ReduceScatter]
+        .map(in_pieces);
     script::run_in(
         rank,
         &mut group(rank, 192 * rank.world, Accumulation::F32)?,

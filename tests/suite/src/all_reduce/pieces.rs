@@ -5,7 +5,7 @@ use fastrand::Rng;
 use warpweld::{Algorithm, AlgorithmRule, GroupOptions, View, ViewMut, bf16};
 use warpweld_reference::{compare, fused, sample};
 
-use super::call::{Call, TYPES, Type, Way};
+use super::call::{Call, Method, TYPES, Type};
 use super::script::{self, Script};
 use super::steps::Steps;
 use crate::groups::foreign::{Allocator, ForeignMemory};
@@ -36,7 +36,7 @@ fn rows_in_pieces(rank: &Rank) -> Result<()> {
         Call::draw(&mut rng, shape, &all_steps)
     };
     let mut calls: Vec<_> = (0..rank.machine.scale(50, 200)).map(|_| draw()).collect();
-    calls.retain(|call| call.way != Way::Deferred);
+    calls.retain(|call| call.method != Method::Deferred);
     run(rank, GroupOptions::new::<f32>(rank.world + 1, widest), &calls)
 }
 
@@ -45,9 +45,9 @@ fn long_rows_in_pieces(rank: &Rank) -> Result<()> {
     let steps =
         [Steps::SUM, Steps::IN_PLACE, Steps { residual: Steps::FUSED.residual, ..Steps::SUM }];
     let mut calls = Vec::new();
-    for way in Way::all().into_iter().filter(|&way| way != Way::Deferred) {
+    for method in Method::all().into_iter().filter(|&method| method != Method::Deferred) {
         for (shape, steps) in [[1, 4097], [4, 1000], [2, 777]].into_iter().zip(steps) {
-            calls.push(Call::new(TYPES[calls.len() / 2 % 3], shape, way, steps));
+            calls.push(Call::new(TYPES[calls.len() / 2 % 3], shape, method, steps));
         }
     }
     run(rank, GroupOptions::new::<bf16>(1, 500), &calls)
@@ -137,8 +137,10 @@ fn foreign_memory(rank: &Rank) -> Result<()> {
     let mut group = rank.group(2 * len)?;
     for allocator in [Allocator::Vmm, Allocator::Pool] {
         let mut memory = ForeignMemory::new(&rank.device, &rank.stream, allocator, 2 * len + 2)?;
-        for (way, skipped) in Way::SUMS.into_iter().flat_map(|way| [(way, 0), (way, 1)]) {
-            let Way::By(algorithm) = way else { continue };
+        for (method, skipped) in
+            Method::SUMS.into_iter().flat_map(|method| [(method, 0), (method, 1)])
+        {
+            let Method::By(algorithm) = method else { continue };
             let mut values = vec![bf16::NAN; len + 1];
             values[skipped..][..len].copy_from_slice(&input(rank.index));
             memory.write(bytemuck::cast_slice(&values))?;

@@ -3,7 +3,7 @@
 use anyhow::{Context, Result};
 use warpweld::{Group, Stream, bf16, f16};
 
-use super::call::{Call, Places, Type, Way};
+use super::call::{Call, Method, Placement, Type};
 use super::launch::launch;
 use super::steps::Steps;
 use crate::harness::Rank;
@@ -16,7 +16,7 @@ const MAX_LEAD: usize = 100;
 /// Calls whose operands are on the device. They share no tensor, so all can be checked at the end.
 pub struct Script<'a> {
     rank: &'a Rank<'a>,
-    calls: Vec<(Call, Places)>,
+    calls: Vec<(Call, Placement)>,
     packing: Packing,
     memory: Uploaded,
 }
@@ -36,11 +36,11 @@ pub fn largest_message(calls: &[Call]) -> usize {
 
 /// Checks that a group can do a call of 1,024 bytes by each algorithm.
 pub fn works(rank: &Rank, group: &mut Group) -> Result<()> {
-    let calls = Way::SUMS.map(|way| Call::new(Type::F32, [4, 64], way, Steps::FUSED));
+    let calls = Method::SUMS.map(|method| Call::new(Type::F32, [4, 64], method, Steps::FUSED));
     run_in(rank, group, &calls, Packing::Guarded)
 }
 
-fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, Places)>) {
+fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, Placement)>) {
     let (mut image, ranks) = (Image::new(packing), (rank.index, rank.world));
     let place = |(number, call): (usize, &Call)| {
         let label = format!("call {number}, {call:?}");

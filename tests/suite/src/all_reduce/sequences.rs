@@ -8,7 +8,7 @@ use warpweld::Algorithm::{LamportOneShot, LamportTwoShot, OneShot, TwoShot};
 use warpweld::{Algorithm, Buffer, E4m3, EncodeScale, Group, QuantizedMut, ThreadBootstrap, bf16};
 use warpweld_reference::{compare, fp8, fused, sample};
 
-use super::call::{Call, Data, EPS, TYPES, Type, Way};
+use super::call::{Call, Data, EPS, Method, TYPES, Type};
 use super::script::{Script, largest_message};
 use super::steps::Steps;
 use crate::harness::image::Packing;
@@ -34,11 +34,11 @@ pub fn tests() -> Vec<Test> {
 /// Many calls, with no wait for the device until the end. Shape, type, method and memory change with
 /// periods that share no factor, so that many combinations follow each other.
 fn long_run(rank: &Rank) -> Result<()> {
-    let ways = [&Way::all()[..], &Way::SUMS[..2]].concat();
+    let methods = [&Method::all()[..], &Method::SUMS[..2]].concat();
     let call = |number: usize| {
         let shape = [[64, 1, 33, 2, 0][number % 5], [64, 264, 7, 512, 40, 1024, 129][number % 7]];
         let steps = [Steps::FUSED, Steps::SUM, Steps::SHARDED, Steps::IN_PLACE][number % 13 % 4];
-        let call = Call::new(TYPES[number % 3], shape, ways[number * 4 % 11], steps);
+        let call = Call::new(TYPES[number % 3], shape, methods[number * 4 % 11], steps);
         call.with(Data::Seeded(number as u64)).symmetric(number % 17 % 2 == 1)
     };
     let calls: Vec<_> = (0..rank.machine.scale(400 / rank.world, 10_000)).map(call).collect();
@@ -49,26 +49,26 @@ fn long_run(rank: &Rank) -> Result<()> {
 
 /// Graphs of one to three calls replay on new data, with eager calls between the replays.
 fn graphs(rank: &Rank) -> Result<()> {
-    let [lamport, two, lamport_two, one, pull, deferred] = Way::SUMS;
-    let captures: [&[Way]; 9] = [
+    let [lamport, two, lamport_two, one, pull, deferred] = Method::SUMS;
+    let captures: [&[Method]; 9] = [
         &[lamport],
         &[one],
         &[deferred],
         &[lamport, lamport_two],
         &[two, one],
-        &[Way::AllGather, Way::ReduceScatter],
+        &[Method::AllGather, Method::ReduceScatter],
         &[lamport, deferred, lamport_two],
-        &[pull, Way::Barrier, two],
+        &[pull, Method::Barrier, two],
         &[lamport, one, lamport],
     ];
     let mut group = rank.group(1 << 16)?;
     for captured in captures {
         // Two eager calls follow the captured ones. Some replays leave them out.
         let calls = |replay: usize| -> Vec<Call> {
-            let call = |(number, &way): (usize, &Way)| {
+            let call = |(number, &method): (usize, &Method)| {
                 let data = Data::Seeded((8 * replay + number) as u64);
-                let call = Call::new(Type::Bf16, [1 + number % 3, 256], way, Steps::FUSED);
-                call.with(data).symmetric(way == two || way == pull)
+                let call = Call::new(Type::Bf16, [1 + number % 3, 256], method, Steps::FUSED);
+                call.with(data).symmetric(method == two || method == pull)
             };
             captured.iter().chain(&[lamport, one]).enumerate().map(call).collect()
         };
@@ -105,12 +105,12 @@ fn many_schedules(machine: Machine) -> Result<()> {
         let body = |rank: &Rank| {
             let (mut rng, all_steps) = (Rng::with_seed(rank.machine.seed), Steps::all());
             let mut calls = Vec::new();
-            for way in Way::all() {
+            for method in Method::all() {
                 let shape = [rng.usize(1..6), [32, 288, 45][rng.usize(..3)]];
                 let drawn = Call::draw(&mut rng, shape, &all_steps);
                 calls.push(Call {
                     symmetric: drawn.symmetric,
-                    ..Call::new(drawn.element, shape, way, drawn.steps)
+                    ..Call::new(drawn.element, shape, method, drawn.steps)
                 });
             }
             rng.shuffle(&mut calls);
@@ -230,8 +230,8 @@ fn crowded_gpu(rank: &Rank) -> Result<()> {
     let bootstrap = ThreadBootstrap::create(1)?.remove(0);
     let alone = Rank::new(rank.machine, rank.device.clone(), &bootstrap)?;
     let shapes = [[1, 8], [3, 45], [64, 8192]];
-    let fused = |way| shapes.map(|shape| Call::new(Type::Bf16, shape, way, Steps::FUSED));
-    let others: Vec<_> = Way::all().into_iter().flat_map(fused).collect();
+    let fused = |method| shapes.map(|shape| Call::new(Type::Bf16, shape, method, Steps::FUSED));
+    let others: Vec<_> = Method::all().into_iter().flat_map(fused).collect();
     let mut other_group = alone.group(largest_message(&others))?;
     let mut others = Script::new(&alone, &mut other_group, &others, Packing::Guarded)?;
     let mut group = rank.group_with(&Rank::options(1 << 22).timeout(Duration::from_secs(5)))?;
@@ -255,8 +255,8 @@ fn crowded_gpu(rank: &Rank) -> Result<()> {
 /// its call with a copy in wide CTAs. Grids that would keep that copy out stall only under memcheck.
 fn late_sharer(rank: &Rank) -> Result<()> {
     let narrow = |element| {
-        let call = move |way| Call::new(element, [300, 32], way, Steps::FUSED);
-        Way::all().into_iter().map(call)
+        let call = move |method| Call::new(element, [300, 32], method, Steps::FUSED);
+        Method::all().into_iter().map(call)
     };
     let calls: Vec<_> = TYPES.into_iter().flat_map(narrow).collect();
     let mut group = rank.group(largest_message(&calls))?;
@@ -287,7 +287,7 @@ fn two_groups_at_once(rank: &Rank) -> Result<()> {
     let shape = rank.machine.scale([8, 2048], [160, 8192]);
     let calls = |first: usize| -> Vec<Call> {
         let call = |number: usize| {
-            let call = Call::new(Type::Bf16, shape, Way::SUMS[number % 6], Steps::FUSED);
+            let call = Call::new(Type::Bf16, shape, Method::SUMS[number % 6], Steps::FUSED);
             call.with(Data::Seeded(number as u64)).symmetric(number % 6 != 1 || first == 0)
         };
         (first..first + 6).map(call).collect()

@@ -5,7 +5,7 @@ use fastrand::Rng;
 use warpweld::{Algorithm, View, ViewMut, bf16};
 use warpweld_reference::{compare, fused, sample};
 
-use super::call::{Call, TYPES, Way};
+use super::call::{Call, Method, TYPES};
 use super::script;
 use super::steps::{Plain, Quant, Residual, Steps};
 use crate::harness::image::Packing;
@@ -35,11 +35,12 @@ fn calls_of(shapes: impl IntoIterator<Item = [usize; 2]>) -> Vec<Call> {
     let mut calls = Vec::new();
     for (number, shape) in shapes.into_iter().enumerate() {
         let plain = [Steps::SUM, Steps::IN_PLACE][number / 2 % 2];
-        for way in Way::all() {
-            for steps in
-                [plain, Steps::FUSED, Steps::SHARDED].into_iter().filter(|&steps| way.takes(steps))
+        for method in Method::all() {
+            for steps in [plain, Steps::FUSED, Steps::SHARDED]
+                .into_iter()
+                .filter(|&steps| method.takes(steps))
             {
-                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, way, steps);
+                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, method, steps);
                 calls.push(call.symmetric(calls.len() % 2 == 1));
             }
         }
@@ -61,13 +62,14 @@ fn awkward_shapes(rank: &Rank) -> Result<()> {
 fn every_option(rank: &Rank) -> Result<()> {
     let mut calls = Vec::new();
     for (number, steps) in Steps::all().into_iter().enumerate() {
-        for way in Way::SUMS.into_iter().filter(|way| way.takes(steps)) {
+        for method in Method::SUMS.into_iter().filter(|method| method.takes(steps)) {
             // The two-shot has a path for each kind of input and output.
             let kinds =
-                if way == Algorithm::TwoShot.into() { 0..4 } else { number % 4..number % 4 + 1 };
+                if method == Algorithm::TwoShot.into() { 0..4 } else { number % 4..number % 4 + 1 };
             for symmetric in kinds.map(|kind| [kind % 2 == 1, kind / 2 == 1]) {
                 let shape = [[3, 288], [2, 45]][calls.len() % 3 / 2];
-                calls.push(Call { symmetric, ..Call::new(TYPES[number % 3], shape, way, steps) });
+                calls
+                    .push(Call { symmetric, ..Call::new(TYPES[number % 3], shape, method, steps) });
             }
         }
     }
@@ -81,9 +83,12 @@ fn every_format(rank: &Rank) -> Result<()> {
         for plain in [Plain::Off, Plain::Apart] {
             let steps = Steps { plain, quant: Some(quant), ..Steps::FUSED };
             let sharded = Steps { residual: Residual::Sharded, ..steps };
-            let ways = Way::SUMS.into_iter().filter(|way| way.takes(steps)).map(|way| (way, steps));
-            for (way, steps) in ways.chain([(Algorithm::TwoShot.into(), sharded); 2]) {
-                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, way, steps);
+            let methods = Method::SUMS
+                .into_iter()
+                .filter(|method| method.takes(steps))
+                .map(|method| (method, steps));
+            for (method, steps) in methods.chain([(Algorithm::TwoShot.into(), sharded); 2]) {
+                let call = Call::new(TYPES[(number + calls.len()) % 3], shape, method, steps);
                 calls.push(call.symmetric(calls.len() % 2 == 1));
             }
         }
@@ -156,8 +161,8 @@ fn far_rows(rank: &Rank) -> Result<()> {
     let address = far.view_mut([strides[0] + hidden])?.address();
     let once = fused::sum((0..rank.world).map(input));
     let twice = fused::sum((0..rank.world).map(|_| &once));
-    for way in Way::SUMS {
-        let Way::By(algorithm) = way else { continue };
+    for method in Method::SUMS {
+        let Method::By(algorithm) = method else { continue };
         rank.meet()?;
         // SAFETY: both rows are in `far`, and the stream orders the two calls.
         let (written, read) = unsafe {

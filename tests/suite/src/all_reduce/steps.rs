@@ -2,7 +2,7 @@
 
 use warpweld::{Format, ScaleLayout};
 
-use crate::quantize::{Case, Tensorwide};
+use crate::quantize::{Case, PerTensorScale};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Steps {
@@ -48,7 +48,7 @@ pub enum Plain {
 pub struct Quant {
     pub format: Format,
     pub layout: ScaleLayout,
-    pub scale: Tensorwide,
+    pub scale: PerTensorScale,
     /// Whether group scales are UE8M0 bytes, or per-token scales have a minimum.
     pub restricted: bool,
 }
@@ -56,31 +56,38 @@ pub struct Quant {
 impl Quant {
     pub const PER_TOKEN: Self = Self::new(Format::Fp8PerToken);
     pub const ALL: [Self; 14] = [
-        Self::new(Format::Fp8).scaled(Tensorwide::Encode(37.0)),
-        Self::new(Format::Fp8).scaled(Tensorwide::Decode(0.07)),
+        Self::new(Format::Fp8).scaled(PerTensorScale::Encode(37.0)),
+        Self::new(Format::Fp8).scaled(PerTensorScale::Decode(0.07)),
         Self::PER_TOKEN,
         Self::new(Format::Fp8PerGroup),
-        Self::new(Format::Nvfp4).scaled(Tensorwide::Encode(150.0)),
+        Self::new(Format::Nvfp4).scaled(PerTensorScale::Encode(150.0)),
         Self::swizzled_nvfp4(),
         Self::new(Format::Nvfp4).laid_out(ScaleLayout::Tiles8x4),
         Self::new(Format::Fp8PerGroup).laid_out(ScaleLayout::ColumnMajor),
         Self { restricted: true, ..Self::new(Format::Fp8PerGroup).laid_out(ScaleLayout::Packed) },
         Self { restricted: true, ..Self::PER_TOKEN },
-        Self::new(Format::Int8).scaled(Tensorwide::Encode(9.0)),
+        Self::new(Format::Int8).scaled(PerTensorScale::Encode(9.0)),
         Self::new(Format::Int8PerToken),
         Self::new(Format::Mxfp4),
         Self::new(Format::Mxfp8).laid_out(ScaleLayout::Tiles128x4),
     ];
 
     pub const fn new(format: Format) -> Self {
-        Self { format, layout: ScaleLayout::Linear, scale: Tensorwide::Absent, restricted: false }
+        Self {
+            format,
+            layout: ScaleLayout::Linear,
+            scale: PerTensorScale::Absent,
+            restricted: false,
+        }
     }
 
     pub const fn swizzled_nvfp4() -> Self {
-        Self::new(Format::Nvfp4).scaled(Tensorwide::Decode(0.01)).laid_out(ScaleLayout::Tiles128x4)
+        Self::new(Format::Nvfp4)
+            .scaled(PerTensorScale::Decode(0.01))
+            .laid_out(ScaleLayout::Tiles128x4)
     }
 
-    pub const fn scaled(self, scale: Tensorwide) -> Self {
+    pub const fn scaled(self, scale: PerTensorScale) -> Self {
         Self { scale, ..self }
     }
 

@@ -5,12 +5,12 @@ use anyhow::{Result, ensure};
 use warpweld::{Format, bf16, f16};
 use warpweld_reference::fused;
 
-use super::call::{Call, Data, Operand, TYPES, Type, Way};
+use super::call::{Call, Data, Method, Operand, TYPES, Type};
 use super::script;
 use super::steps::{Norm, Plain, Quant, Residual, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Rank, Test};
-use crate::quantize::Tensorwide;
+use crate::quantize::PerTensorScale;
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -85,7 +85,7 @@ fn outputs_that_look_like_sentinels(rank: &Rank) -> Result<()> {
         }
         _ => 0,
     });
-    let fixed = Quant::new(Format::Fp8).scaled(Tensorwide::Encode(1.0));
+    let fixed = Quant::new(Format::Fp8).scaled(PerTensorScale::Encode(1.0));
     let codes = |quant| Steps {
         residual: Residual::Off,
         plain: Plain::Off,
@@ -118,10 +118,12 @@ fn rows_out_of_range(rank: &Rank) -> Result<()> {
     let mut calls = Vec::new();
     let mut types = TYPES.into_iter().cycle();
     for quant in Quant::ALL {
-        for way in Way::SUMS.into_iter().filter(|way| way.takes(Steps::FUSED)) {
+        for method in Method::SUMS.into_iter().filter(|method| method.takes(Steps::FUSED)) {
             let norm = if calls.len() % 4 == 3 { Norm::Off } else { Norm::Gamma };
             let steps = Steps { norm, quant: Some(quant), ..Steps::FUSED };
-            calls.extend(types.next().map(|it| Call::new(it, [6, HIDDEN], way, steps).with(data)));
+            calls.extend(
+                types.next().map(|it| Call::new(it, [6, HIDDEN], method, steps).with(data)),
+            );
         }
     }
     script::run(rank, &calls, Packing::Guarded)
@@ -130,9 +132,9 @@ fn rows_out_of_range(rank: &Rank) -> Result<()> {
 fn run_every_method(rank: &Rank, shape: [usize; 2], data: Data, steps: &[Steps]) -> Result<()> {
     let mut calls = Vec::new();
     for element in TYPES {
-        for way in Way::SUMS.into_iter().chain([Way::ReduceScatter, Way::AllGather]) {
-            for &steps in steps.iter().filter(|&&steps| way.takes(steps)) {
-                let call = Call::new(element, shape, way, steps).with(data);
+        for method in Method::SUMS.into_iter().chain([Method::ReduceScatter, Method::AllGather]) {
+            for &steps in steps.iter().filter(|&&steps| method.takes(steps)) {
+                let call = Call::new(element, shape, method, steps).with(data);
                 calls.push(call.symmetric(calls.len() % 2 == 1));
             }
         }
@@ -150,8 +152,8 @@ fn sums_are_in_rank_order(rank: &Rank) -> Result<()> {
     });
     let mut calls = Vec::new();
     for shape in [[1, 1], [1, 512], [2, 512], [3, 65], [4, 512], [5, 512], [33, 256]] {
-        for way in Way::SUMS.into_iter().chain([Way::ReduceScatter]) {
-            let call = Call::new(Type::Bf16, shape, way, Steps::SUM).with(data);
+        for method in Method::SUMS.into_iter().chain([Method::ReduceScatter]) {
+            let call = Call::new(Type::Bf16, shape, method, Steps::SUM).with(data);
             calls.extend([call, call.symmetric(true)]);
         }
     }

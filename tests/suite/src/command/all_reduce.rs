@@ -8,7 +8,7 @@ use warpweld_reference::{fp8, fused, sample};
 use super::tensors::Tensors;
 use super::{Files, fails};
 use crate::harness::{Machine, Test, mpi, process};
-use crate::quantize::{Case, Expected, Tensorwide};
+use crate::quantize::{Case, Expected, PerTensorScale};
 
 const SHAPE: [usize; 3] = [3, 5, 100];
 const LEN: usize = SHAPE[1] * SHAPE[2];
@@ -98,8 +98,11 @@ fn routes(machine: Machine) -> Result<()> {
             &[2, 1536],
         ),
     ] {
-        let scale =
-            if format == Format::Nvfp4 { Tensorwide::Encode(100.0) } else { Tensorwide::Absent };
+        let scale = if format == Format::Nvfp4 {
+            PerTensorScale::Encode(100.0)
+        } else {
+            PerTensorScale::Absent
+        };
         let expected =
             Expected::new(&Case { layout, scale, ..Case::new(format, [1, tokens, hidden]) }, &y);
         let found = Files::new(machine, &input)?

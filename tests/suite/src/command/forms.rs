@@ -11,7 +11,7 @@ use super::operands::{addends, convolution, scan_of_ones, values};
 use super::tensors::Tensors;
 use super::{Files, once};
 use crate::harness::{Machine, Test};
-use crate::quantize::{Case, Expected, Tensorwide};
+use crate::quantize::{Case, Expected, PerTensorScale};
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -182,11 +182,11 @@ fn quantized_sums_decode(machine: Machine) -> Result<()> {
     let input = addends().with("global_scale", F32, &[], &[100.0f32]);
     let files = Files::new(machine, &input.with("multiplier", F32, &[], &[8.0f32]))?;
     for (flags, format, scale) in [
-        ("nvfp4", Format::Nvfp4, Tensorwide::Encode(100.0)),
-        ("nvfp4 --layout 128x4", Format::Nvfp4, Tensorwide::Encode(100.0)),
-        ("fp8", Format::Fp8, Tensorwide::Encode(8.0)),
-        ("fp8-token", Format::Fp8PerToken, Tensorwide::Absent),
-        ("fp8-group --layout column-major", Format::Fp8PerGroup, Tensorwide::Absent),
+        ("nvfp4", Format::Nvfp4, PerTensorScale::Encode(100.0)),
+        ("nvfp4 --layout 128x4", Format::Nvfp4, PerTensorScale::Encode(100.0)),
+        ("fp8", Format::Fp8, PerTensorScale::Encode(8.0)),
+        ("fp8-token", Format::Fp8PerToken, PerTensorScale::Absent),
+        ("fp8-group --layout column-major", Format::Fp8PerGroup, PerTensorScale::Absent),
     ] {
         let stored = files.run(&format!("all-reduce --quant {flags}"), None)?;
         let back =

@@ -9,7 +9,7 @@ use warpweld::{Format, ScaleLayout, ScaleRule, bf16};
 use super::tensors::Tensors;
 use super::{Files, once};
 use crate::harness::{Machine, Test};
-use crate::quantize::{Case, Expected, Tensorwide};
+use crate::quantize::{Case, Expected, PerTensorScale};
 
 const SHAPE: [usize; 3] = [2, 5, 160];
 
@@ -106,8 +106,8 @@ fn quantize(machine: Machine) -> Result<()> {
 
 fn fp8_input(machine: Machine) -> Result<()> {
     let case = Case {
-        scale: Tensorwide::Encode(3.0),
-        fp8_input: Some(Tensorwide::Decode(0.7)),
+        scale: PerTensorScale::Encode(3.0),
+        fp8_input: Some(PerTensorScale::Decode(0.7)),
         counts: Some(vec![5, 2]),
         ..Case::new(Format::Nvfp4, SHAPE)
     };

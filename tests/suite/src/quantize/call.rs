@@ -11,7 +11,7 @@ use warpweld::{
 };
 use warpweld_reference::Storage;
 
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
 use crate::harness::image::{Contents, Image, Place, Skew, Uploaded};
 
@@ -35,7 +35,7 @@ pub struct Call<'a, T> {
     pub element: PhantomData<T>,
 }
 
-impl Tensorwide {
+impl PerTensorScale {
     fn given(self) -> Option<[f32; 1]> {
         match self {
             Self::Encode(scale) | Self::Decode(scale) => Some([scale]),
@@ -84,10 +84,10 @@ pub fn image<T: Element + Storage>(
     place!("scales", 1, dense, Some(&stale), Some(&expected.scales), never);
     match case.scale.given() {
         Some(scale) => place!("scale", 1, dense, Some(&scale), None, never),
-        None if case.scale == Tensorwide::Absent => {}
+        None if case.scale == PerTensorScale::Absent => {}
         None => place!("scale", 1, dense, None, Some(&[expected.global_scale]), never),
     }
-    if let Some(scale) = case.fp8_input.and_then(Tensorwide::given) {
+    if let Some(scale) = case.fp8_input.and_then(PerTensorScale::given) {
         place!("input_scale", 1, dense, Some(&scale), None, never);
     }
     if let Some(bounds) = case.clamp {
@@ -150,7 +150,7 @@ macro_rules! quantized {
     ($call:expr, $tensor:ident, $view:ident) => {{
         let (call, &Case { format, shape, layout, scale, in_bytes, .. }) = ($call, $call.case);
         let (codes, len) = (format.codes_shape(shape)?, format.scales_len(layout, shape)?);
-        let decodes = matches!(scale, Tensorwide::Decode(_));
+        let decodes = matches!(scale, PerTensorScale::Decode(_));
         macro_rules! with {
             ($constructor:ident, $scales:expr) => {
                 $tensor::$constructor(call.matrix("codes", codes, $view::from_raw_strided), $scales)
@@ -174,7 +174,7 @@ macro_rules! quantized {
             Format::Fp8PerGroup => with!(fp8_per_group, scales!(DecodeScale)),
             Format::Fp8PerBlock if in_bytes => with!(fp8_per_block, scales!(E8m0)),
             Format::Fp8PerBlock => with!(fp8_per_block, scales!(DecodeScale)),
-            Format::Nvfp4 if scale == Tensorwide::Absent => with!(nvfp4, scales!(_)),
+            Format::Nvfp4 if scale == PerTensorScale::Absent => with!(nvfp4, scales!(_)),
             Format::Nvfp4 if decodes => with!(nvfp4, scales!(_)).global_scale(decode()),
             Format::Nvfp4 => with!(nvfp4, scales!(_)).global_scale(encode()),
             Format::Mxfp4 => with!(mxfp4, scales!(_)),
@@ -192,10 +192,10 @@ impl<T: Element> Call<'_, T> {
             let x = self.matrix("x", shape, View::<E4m3, 3>::from_raw_strided);
             let (call, name) = (self.device.quantize(x, to), "input_scale");
             let call = match scale {
-                Tensorwide::Encode(_) => {
+                PerTensorScale::Encode(_) => {
                     call.input_scale(self.vector(name, 1, View::<EncodeScale, 1>::from_raw))
                 }
-                Tensorwide::Decode(_) => {
+                PerTensorScale::Decode(_) => {
                     call.input_scale(self.vector(name, 1, View::<DecodeScale, 1>::from_raw))
                 }
                 _ => call,
@@ -228,7 +228,7 @@ impl<T: Element> Call<'_, T> {
 
     fn destination(&self) -> Result<QuantizedMut<'_, 3>> {
         let (case, mut to) = (self.case, quantized!(self, QuantizedMut, ViewMut));
-        if case.scale == Tensorwide::Computed {
+        if case.scale == PerTensorScale::Computed {
             to = to.compute_global_scale(self.vector("scale", 1, ViewMut::from_raw));
         }
         if let Some(rule) = case.rule {

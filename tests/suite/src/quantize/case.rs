@@ -11,7 +11,7 @@ use crate::harness::image::{Packing, Skew};
 
 /// The scale of a static format, or NVFP4's global scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub enum Tensorwide {
+pub enum PerTensorScale {
     Absent,
     Encode(f32),
     Decode(f32),
@@ -25,7 +25,7 @@ pub struct Case {
     /// The numbers of entries, rows and columns.
     pub shape: [usize; 3],
     pub layout: ScaleLayout,
-    pub scale: Tensorwide,
+    pub scale: PerTensorScale,
     pub rule: Option<ScaleRule>,
     pub eps: Option<f32>,
     pub power_of_two: bool,
@@ -38,7 +38,7 @@ pub struct Case {
     /// The row counts.
     pub counts: Option<Vec<i32>>,
     /// If set, the input is first cast to FP8, and the call gives it this scale.
-    pub fp8_input: Option<Tensorwide>,
+    pub fp8_input: Option<PerTensorScale>,
     pub residual: bool,
     pub norm: bool,
     pub norm_eps: f32,
@@ -58,9 +58,9 @@ impl Case {
             shape,
             layout: ScaleLayout::Linear,
             scale: match format {
-                Format::Int8 | Format::Fp8 => Tensorwide::Encode(23.5),
-                Format::Nvfp4 => Tensorwide::Computed,
-                _ => Tensorwide::Absent,
+                Format::Int8 | Format::Fp8 => PerTensorScale::Encode(23.5),
+                Format::Nvfp4 => PerTensorScale::Computed,
+                _ => PerTensorScale::Absent,
             },
             rule: None,
             eps: None,

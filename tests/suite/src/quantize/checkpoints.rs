@@ -4,7 +4,7 @@ use anyhow::{Context, Result, ensure};
 use safetensors::Dtype;
 use warpweld::{Format, bf16};
 
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
 use crate::command::tensors::Tensors;
 use crate::harness::{Machine, Test, shared};
@@ -38,7 +38,7 @@ fn codes(machine: Machine) -> Result<()> {
             let (case, theirs, scales) = layer(&model, weight, original.batched_shape())?;
             let columns = case.shape[2];
             let of_row = |scale| Case {
-                scale: Tensorwide::Decode(scale),
+                scale: PerTensorScale::Decode(scale),
                 ..Case::new(Format::Fp8, [1, 1, columns])
             };
             let parts = match case.format {
@@ -97,16 +97,16 @@ fn layer(model: &Tensors, weight: &str, shape: [usize; 3]) -> Result<(Case, Vec<
     let scales = model.get(&name("_scale"))?;
     let (format, scale, scales) = match scales.dtype {
         Dtype::F8_E4M3 => {
-            let encode = scalar("_global_scale").map(Tensorwide::Encode);
-            let global = encode.or_else(|_| scalar("_scale_2").map(Tensorwide::Decode))?;
+            let encode = scalar("_global_scale").map(PerTensorScale::Encode);
+            let global = encode.or_else(|_| scalar("_scale_2").map(PerTensorScale::Decode))?;
             (Format::Nvfp4, global, scales.bytes.clone())
         }
         Dtype::BF16 => {
             let rows = model.values::<bf16>(&name("_scale"))?.into_iter();
             let widened = rows.flat_map(|scale| scale.to_f32().to_le_bytes()).collect();
-            (Format::Fp8PerToken, Tensorwide::Absent, widened)
+            (Format::Fp8PerToken, PerTensorScale::Absent, widened)
         }
-        _ => (Format::Fp8, Tensorwide::Decode(scalar("_scale")?), Vec::new()),
+        _ => (Format::Fp8, PerTensorScale::Decode(scalar("_scale")?), Vec::new()),
     };
     Ok((Case { scale, ..Case::new(format, shape) }, codes, scales))
 }

@@ -6,7 +6,7 @@ use warpweld_reference::layout::Layout;
 use warpweld_reference::quant::{self, Recipe, Rule};
 use warpweld_reference::{Storage, fused, sample};
 
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 
 /// Every tensor of a case. In rows past a row count, outputs hold what they held before.
 pub struct Expected<T> {
@@ -29,7 +29,7 @@ pub struct Expected<T> {
     pub decoded: Vec<T>,
 }
 
-impl Tensorwide {
+impl PerTensorScale {
     fn multiplier(self) -> f32 {
         match self {
             Self::Encode(scale) => scale,
@@ -103,7 +103,7 @@ impl<T: Storage> Expected<T> {
         let (mut values, mut fp8_input): (Vec<f32>, _) =
             (y.iter().map(limit).collect(), Vec::new());
         if let Some(scale) = case.fp8_input {
-            let absent = scale == Tensorwide::Absent;
+            let absent = scale == PerTensorScale::Absent;
             let scale = if absent { 6.0 / case.scale.multiplier() } else { scale.decode_scale() };
             let cast = Recipe::Static { code: Code::E4m3, multiplier: 1.0 };
             fp8_input = cast.quantize(&values, [1, values.len()]).0;
@@ -111,7 +111,7 @@ impl<T: Storage> Expected<T> {
         }
         let counted = (0..entries).flat_map(|entry| &values[valid(entry)]).copied();
         let scale = match case.scale {
-            Tensorwide::Computed => Tensorwide::Encode(quant::global_scale(counted)),
+            PerTensorScale::Computed => PerTensorScale::Encode(quant::global_scale(counted)),
             given => given,
         };
         let recipe = recipe::<T>(case, scale.multiplier());

@@ -10,7 +10,7 @@ use warpweld_reference::layout::Layout;
 
 use super::FORMATS;
 use super::call::{Addresses, Call, address};
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
 use crate::harness::{Rank, Test};
 
@@ -33,10 +33,10 @@ fn huge(rank: &Rank) -> Result<()> {
     }
     let fused = Case { norm: true, ..Case::new(Format::Mxfp8, [1, TAIL_ROWS, columns]) };
     memory.check(&fused, [1, rows, columns]).context("fused")?;
-    let fp8_input = Some(Tensorwide::Absent);
+    let fp8_input = Some(PerTensorScale::Absent);
     let from_fp8 = Case {
         fp8_input,
-        scale: Tensorwide::Encode(3.0),
+        scale: PerTensorScale::Encode(3.0),
         ..Case::new(Format::Nvfp4, [1, TAIL_ROWS, columns])
     };
     memory.check(&from_fp8, [1, rows, columns]).context("from FP8")?;
@@ -71,7 +71,7 @@ impl<'a> Memory<'a> {
         let expected = Expected::<bf16>::new(tail, &tail.sample());
         let gamma = device.upload(&expected.gamma)?;
         let scale =
-            if tail.scale == Tensorwide::Computed { f32::NAN } else { expected.global_scale };
+            if tail.scale == PerTensorScale::Computed { f32::NAN } else { expected.global_scale };
         let (scale, codes_shape) = (device.upload(&[scale])?, format.codes_shape(shape)?);
         let addresses = Addresses::from([
             ("x", (address(&self.x)?, shape[2])),

@@ -17,7 +17,7 @@ mod untyped;
 mod values;
 mod vectors;
 
-pub use case::{Case, Tensorwide};
+pub use case::{Case, PerTensorScale};
 pub use expected::Expected;
 
 use warpweld::{Format, ScaleLayout};

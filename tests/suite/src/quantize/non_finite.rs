@@ -9,7 +9,7 @@ use warpweld_reference::Storage;
 use warpweld_reference::casts::Code;
 
 use super::FORMATS;
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use crate::harness::image::Skew;
 use crate::harness::{Machine, Test};
 
@@ -43,7 +43,7 @@ fn cases(shape: [usize; 3]) -> Vec<Case> {
         };
         cases.push(case.clone());
         match format {
-            Format::Fp8 => cases.push(with(&|case| case.scale = Tensorwide::Decode(0.3))),
+            Format::Fp8 => cases.push(with(&|case| case.scale = PerTensorScale::Decode(0.3))),
             Format::Int8PerToken | Format::Fp8PerToken => {
                 cases.extend([with(&|case| case.min_scale = true), with(&|case| case.sums = true)]);
             }
@@ -52,7 +52,7 @@ fn cases(shape: [usize; 3]) -> Vec<Case> {
                 cases.push(with(&|case| case.in_bytes = true));
             }
             Format::Nvfp4 => {
-                let scales = [Tensorwide::Absent, Tensorwide::Decode(0.01)];
+                let scales = [PerTensorScale::Absent, PerTensorScale::Decode(0.01)];
                 cases.extend(scales.map(|scale| with(&|case| case.scale = scale)));
             }
             _ => {
@@ -102,7 +102,7 @@ fn one_value(machine: Machine) -> Result<()> {
             check::<bf16>(&devices, &Case { plain: true, ..case.clone() })?;
         }
         if matches!(case.format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8) {
-            check::<f32>(&devices, &Case { fp8_input: Some(Tensorwide::Decode(0.5)), ..case })?;
+            check::<f32>(&devices, &Case { fp8_input: Some(PerTensorScale::Decode(0.5)), ..case })?;
         }
     }
     Ok(())
@@ -172,8 +172,10 @@ fn overflow_on_the_way(machine: Machine) -> Result<()> {
         ensure!(overflowed().count() > 0, "no sum overflows");
         ensure!(overflowed().all(|(_, back)| back.is_nan()), "{case:?}");
     }
-    let from_fp8 =
-        Case { fp8_input: Some(Tensorwide::Decode(1e37)), ..Case::new(Format::Mxfp4, [1, 1, 32]) };
+    let from_fp8 = Case {
+        fp8_input: Some(PerTensorScale::Decode(1e37)),
+        ..Case::new(Format::Mxfp4, [1, 1, 32])
+    };
     ensure!(all_nan(&from_fp8.check(&devices, &[448f32; 32])?.decoded));
     for (format, codes) in [(Format::Fp8, [0x7E, 0xFE]), (Format::Int8, [0x7F, 0x80])] {
         let found = Case::new(format, [1, 1, 2]).check(&devices, &[bf16::MAX, bf16::MIN])?;
@@ -185,7 +187,7 @@ fn overflow_on_the_way(machine: Machine) -> Result<()> {
 /// A given scale under which no code can represent a value gives NaN.
 fn given_scales(machine: Machine) -> Result<()> {
     let devices = machine.variants()?;
-    let both_ways = |scale| [Tensorwide::Encode(scale), Tensorwide::Decode(scale)];
+    let both_ways = |scale| [PerTensorScale::Encode(scale), PerTensorScale::Decode(scale)];
     for format in [Format::Fp8, Format::Nvfp4] {
         let negative = (format == Format::Nvfp4).then_some(-3.0);
         for scale in NON_FINITE.into_iter().chain([0.0, -0.0]).chain(negative).flat_map(both_ways) {
@@ -199,7 +201,7 @@ fn given_scales(machine: Machine) -> Result<()> {
         }
     }
     // This is what 2688 / amax comes to for a tensor of zeros.
-    let scale = Tensorwide::Encode(f32::INFINITY);
+    let scale = PerTensorScale::Encode(f32::INFINITY);
     let found =
         Case { scale, ..Case::new(Format::Nvfp4, [1, 1, 32]) }.check(&devices, &[0f32; 32])?;
     ensure!(found.scales == [0; 2] && found.decoded == [0.0; 32], "zeros did not stay zeros");

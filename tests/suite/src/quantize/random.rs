@@ -8,7 +8,7 @@ use fastrand::Rng;
 use warpweld::{Device, Format, ScaleRule, bf16, f16, internals};
 use warpweld_reference::Storage;
 
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
 use crate::harness::image::{Packing, Skew};
 use crate::harness::{Machine, Test};
@@ -67,9 +67,9 @@ fn pick<T: Copy>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.usize(..choices.len())]
 }
 
-fn given_scale(rng: &mut Rng) -> Tensorwide {
+fn given_scale(rng: &mut Rng) -> PerTensorScale {
     let multiplier = 0.1 + 100.0 * rng.f32();
-    pick(rng, &[Tensorwide::Encode(multiplier), Tensorwide::Decode(1.0 / multiplier)])
+    pick(rng, &[PerTensorScale::Encode(multiplier), PerTensorScale::Decode(1.0 / multiplier)])
 }
 
 fn random_case(rng: &mut Rng, elements: usize) -> Case {
@@ -95,9 +95,10 @@ fn random_case(rng: &mut Rng, elements: usize) -> Case {
     let takes_fp8 = matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
     match rng.u8(..5) {
         0 if takes_fp8 => {
-            let may_default = matches!(case.scale, Tensorwide::Encode(_) | Tensorwide::Decode(_));
+            let may_default =
+                matches!(case.scale, PerTensorScale::Encode(_) | PerTensorScale::Decode(_));
             let scale =
-                if may_default && rng.bool() { Tensorwide::Absent } else { given_scale(rng) };
+                if may_default && rng.bool() { PerTensorScale::Absent } else { given_scale(rng) };
             case.fp8_input = Some(scale);
         }
         1 | 2 if format != Format::Fp8PerBlock => {
@@ -122,7 +123,8 @@ fn choose_options(rng: &mut Rng, case: &mut Case) {
         }
         Format::Nvfp4 => {
             let given = given_scale(rng);
-            case.scale = pick(rng, &[given, given, Tensorwide::Absent, Tensorwide::Computed]);
+            case.scale =
+                pick(rng, &[given, given, PerTensorScale::Absent, PerTensorScale::Computed]);
             case.layout = pick(rng, &BYTE_LAYOUTS);
         }
         _ => {

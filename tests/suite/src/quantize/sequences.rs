@@ -7,7 +7,7 @@ use warpweld::{Format, ScaleLayout, bf16};
 
 use super::FORMATS;
 use super::call::{UploadedCase, image};
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
 use crate::harness::{Machine, Rank, Test};
 
@@ -50,8 +50,8 @@ fn graphs(machine: Machine) -> Result<()> {
 /// Under PDL, a slow kernel lets the quantizer start, and only then writes one of its operands.
 fn late_operands(rank: &Rank) -> Result<()> {
     let counted = |format| Case { counts: Some(vec![3]), ..Case::new(format, [1, 4, 128]) };
-    let nvfp4 = Case { scale: Tensorwide::Encode(40.0), ..counted(Format::Nvfp4) };
-    let from_fp8 = Case { fp8_input: Some(Tensorwide::Decode(0.3)), ..nvfp4.clone() };
+    let nvfp4 = Case { scale: PerTensorScale::Encode(40.0), ..counted(Format::Nvfp4) };
+    let from_fp8 = Case { fp8_input: Some(PerTensorScale::Decode(0.3)), ..nvfp4.clone() };
     let clamped = Case { clamp: Some([-1.0, 1.0]), ..counted(Format::Int8PerToken) };
     for (case, operands) in [
         (nvfp4, &["x", "scale", "counts"][..]),

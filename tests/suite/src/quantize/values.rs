@@ -6,7 +6,7 @@ use warpweld_reference::Storage;
 use warpweld_reference::quant::global_scale;
 
 use super::FORMATS;
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -57,7 +57,7 @@ fn unfit_global_scales(machine: Machine) -> Result<()> {
     x[..16].fill(bf16::ZERO);
     let fitting = global_scale(x.iter().map(|x| x.widen()));
     for factor in [1e3, 1e30, 1e-5, 1e-30] {
-        let case = Case { scale: Tensorwide::Encode(fitting * factor), ..case.clone() };
+        let case = Case { scale: PerTensorScale::Encode(fitting * factor), ..case.clone() };
         let found = case.check(&devices, &x)?;
         ensure!(found.scales.iter().all(|&byte| byte <= 0x7E), "a scale is NaN or negative");
         let underflows =
@@ -78,7 +78,7 @@ fn every_half(machine: Machine) -> Result<()> {
         let mut cases = plain.to_vec();
         for case in plain {
             match case.format {
-                Format::Nvfp4 => cases.push(Case { scale: Tensorwide::Encode(1e-35), ..case }),
+                Format::Nvfp4 => cases.push(Case { scale: PerTensorScale::Encode(1e-35), ..case }),
                 Format::Fp8PerGroup => {
                     cases.push(Case { in_bytes: true, eps: Some(1e-35), ..case })
                 }

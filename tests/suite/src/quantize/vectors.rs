@@ -10,7 +10,7 @@ use warpweld::{Device, Element, Format, ScaleLayout, ScaleRule, bf16, f16};
 use warpweld_reference::casts::Code;
 use warpweld_reference::{Storage, compare};
 
-use super::case::{Case, Tensorwide};
+use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
 use crate::command::tensors::Tensors;
 use crate::harness::{Machine, Test, shared};
@@ -66,7 +66,7 @@ impl Vectors<'_> {
             _ => self.file.values("x")?,
         };
         let fp8 =
-            Case { scale: Tensorwide::Encode(1.0), ..Case::new(Format::Fp8, [1, 1, x.len()]) };
+            Case { scale: PerTensorScale::Encode(1.0), ..Case::new(Format::Fp8, [1, 1, x.len()]) };
         // NVIDIA's cast saturates an infinity, which the quantizer makes NaN.
         let known = x.iter().zip(self.file.values::<u8>("cuda.e4m3")?);
         let codes: Vec<u8> =
@@ -142,7 +142,7 @@ impl Vectors<'_> {
         let power_of_two = project == "ue8m0";
         Ok(match (self.op, project) {
             (_, "static") => Case {
-                scale: Tensorwide::Encode(scalar("static.multiplier")?),
+                scale: PerTensorScale::Encode(scalar("static.multiplier")?),
                 ..new(Format::Int8)
             },
             ("per-token, static", "int8") => token(Format::Int8PerToken),
@@ -152,8 +152,8 @@ impl Vectors<'_> {
             ("mxfp4", _) => Case { rule, ..new(Format::Mxfp4) },
             ("mxfp8", _) => Case { rule, ..new(Format::Mxfp8) },
             ("nvfp4" | "fp8 to nvfp4", _) => Case {
-                scale: Tensorwide::Encode(scalar("global_scale")?),
-                fp8_input: scalar("input_scale").ok().map(Tensorwide::Decode),
+                scale: PerTensorScale::Encode(scalar("global_scale")?),
+                fp8_input: scalar("input_scale").ok().map(PerTensorScale::Decode),
                 ..new(Format::Nvfp4)
             },
             (op, _) => bail!("no test knows `{op}`"),
@@ -185,7 +185,7 @@ impl Vectors<'_> {
         let part = |suffix| self.file.get(&format!("{project}.{suffix}"));
         let (codes, scales) = (&part("q")?.bytes, &part("scale")?.bytes);
         let global = self.file.values::<f32>(&format!("{project}.decode_scale"));
-        let scale = global.map_or(Tensorwide::Absent, |scale| Tensorwide::Decode(scale[0]));
+        let scale = global.map_or(PerTensorScale::Absent, |scale| PerTensorScale::Decode(scale[0]));
         let case = Case { scale, ..case.clone() };
         for device in self.devices {
             match self.file.get(name)?.dtype {

@@ -272,11 +272,3 @@ impl<'a, T: Half> Scan<'a, T> {
         self.args.launch(self.device, stream)
     }
 }
-
-#[cfg(feature = "internals")]
-impl<T> Scan<'_, T> {
-    pub(crate) fn never_in_bulk(mut self) -> Self {
-        self.args.allow_tma = false;
-        self
-    }
-}

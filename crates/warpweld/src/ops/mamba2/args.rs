@@ -62,7 +62,6 @@ pub struct ScanArgs<'a> {
     /// Whether a long sequence of few heads is [split](crate::Scan::split) over more CTAs. The default is
     /// `true`.
     pub split: bool,
-    pub(crate) allow_tma: bool,
     /// Whether to launch with programmatic dependent launch (PDL). The default is `true`.
     pub dependent_launch: bool,
 }
@@ -106,7 +105,6 @@ impl<'a> ScanArgs<'a> {
             z: None,
             scratch: None,
             split: true,
-            allow_tma: true,
             dependent_launch: true,
         }
     }

@@ -136,7 +136,7 @@ impl ScanArgs<'_> {
     ) -> Result<()> {
         let split = self.segments(sizes);
         let scratch = self.check_scratch(operands, split.scratch_bytes())?;
-        let maps = tensor_maps(device, sizes, layer)?.filter(|_| self.allow_tma);
+        let maps = tensor_maps(device, sizes, layer)?;
         let kernel = kernels::load_scan(device, self.x.dtype(), n_tiles)?;
         let threads = match device.info().target {
             Target::Sm90a => kernel.entry.max_threads_on_sm90a,
