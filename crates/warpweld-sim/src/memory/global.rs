@@ -10,9 +10,10 @@ use std::ptr::{self, NonNull};
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering};
 use std::sync::{Arc, OnceLock};
 
-use rustc_hash::FxHashMap;
 use rustix::fs::{MemfdFlags, memfd_create};
 use rustix::mm::{MapFlags, ProtFlags, mmap, munmap};
+
+use crate::util::map::IdMap;
 
 const OFFSET_BITS: u32 = 38;
 const NUMBERS: u32 = 1 << (u64::BITS - OFFSET_BITS);
@@ -152,7 +153,7 @@ impl Drop for Region {
 
 /// A machine's live allocations.
 #[derive(Clone, Default)]
-pub(crate) struct AddressSpace(FxHashMap<u64, Arc<Region>>);
+pub(crate) struct AddressSpace(IdMap<Arc<Region>>);
 
 impl AddressSpace {
     pub(crate) fn insert(&mut self, region: Arc<Region>) -> io::Result<u64> {

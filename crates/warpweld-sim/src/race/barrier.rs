@@ -2,15 +2,14 @@
 
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
-
 use super::clock::{Clock, join};
 use super::thread_clock::{Route, ThreadClock};
+use crate::util::map::IdMap;
 
 /// Caches for each stream the remote messages that its last block barrier merged, and their union.
 /// A grid's blocks mostly poll the same flags, so one block can compute the union for all.
 #[derive(Default)]
-pub(crate) struct BlockBarriers(FxHashMap<u64, (Vec<Rc<Clock>>, Rc<Clock>)>);
+pub(crate) struct BlockBarriers(IdMap<(Vec<Rc<Clock>>, Rc<Clock>)>);
 
 impl BlockBarriers {
     /// Orders every thread of a block after all that any of those threads has done or is ordered

@@ -6,14 +6,12 @@
 use std::ops::Index;
 use std::rc::Rc;
 
-use rustc_hash::FxHashMap;
-
 use super::barrier::ClusterBarrier;
 use super::clock::{Clock, join};
 use super::kernel::Kernel;
 use super::thread_clock::{Message, ThreadClock};
 use crate::launch::Launch;
-use crate::util::map::get_or_insert;
+use crate::util::map::{IdMap, get_or_insert};
 
 #[derive(Default)]
 struct Stream {
@@ -28,7 +26,7 @@ struct Stream {
 #[derive(Default)]
 pub(crate) struct Kernels {
     started: Vec<Kernel>,
-    streams: FxHashMap<u64, Stream>,
+    streams: IdMap<Stream>,
 }
 
 impl Index<u32> for Kernels {
@@ -49,7 +47,7 @@ pub(crate) struct Boundaries {
     waited: Option<Rc<Message>>,
     /// The clocks that the kernel's exited threads had acquired or read. The key is a clock's
     /// address, so that each appears once.
-    gathered: FxHashMap<u64, Rc<Clock>>,
+    gathered: IdMap<Rc<Clock>>,
 }
 
 impl Kernels {
@@ -75,7 +73,7 @@ impl Kernels {
         *start = Rc::new(clock);
         let start = Message::to_all(Rc::clone(start));
         let waited = (!launch.dependent).then(|| Rc::clone(&start));
-        Boundaries { kernel, start, waited, gathered: FxHashMap::default() }
+        Boundaries { kernel, start, waited, gathered: IdMap::default() }
     }
 
     /// Orders a thread that leaves `griddepcontrol.wait`. [`Self::end`] has been called for all

@@ -4,8 +4,6 @@ use std::fmt;
 use std::rc::Rc;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
 use super::barrier::BlockBarriers;
 use super::boundaries::Kernels;
 use super::clock::{self, Clock};
@@ -20,7 +18,7 @@ use super::shadow::Shadow;
 use super::thread_clock::{Message, Route, ThreadClock};
 use crate::access::{Access, Kind, Order, Scope};
 use crate::memory::global::{AddressSpace, split};
-use crate::util::map::get_or_insert;
+use crate::util::map::{IdMap, get_or_insert};
 
 #[derive(Default)]
 pub(crate) struct Checker {
@@ -28,7 +26,7 @@ pub(crate) struct Checker {
     pub(crate) block_barriers: BlockBarriers,
     pub(crate) found: FoundRaces,
     /// The shadow memory of each allocation, by the allocation's number.
-    shadows: FxHashMap<u64, Shadow>,
+    shadows: IdMap<Shadow>,
     /// The allocations whose shadows list copies by the host.
     copied: Vec<u64>,
     /// All that has been released into untraced memory. A strong load from any untraced memory may

@@ -89,7 +89,7 @@ impl RaceRules<'_> {
             return true;
         }
         let stream = self.kernels[old.grid].stream;
-        thread_clock.clocks().any(|clock| old.is_in(clock, stream, fenced))
+        thread_clock.any_clock(|clock| old.is_in(clock, stream, fenced))
     }
 
     /// Whether the thread is ordered after the end of the kernel that made `old`.
@@ -102,7 +102,7 @@ impl RaceRules<'_> {
         let may_follow_its_kernel = || {
             read.grid == self.thread_clock.grid
                 || self.follows_kernel(read)
-                || self.thread_clock.clocks().any(|clock| clock.progress(read.grid).is_some())
+                || self.thread_clock.any_clock(|clock| clock.progress(read.grid).is_some())
         };
         read.witness && self.follows(read, fenced)
             || read.displaced_witness && may_follow_its_kernel()

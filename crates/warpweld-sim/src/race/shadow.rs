@@ -5,12 +5,10 @@
 
 use std::ops::Range;
 
-use rustc_hash::FxHashMap;
-
 use super::host_copy::Copies;
 use super::record::{GRANULE_BYTES, Record};
 use super::rules::RaceRules;
-use crate::util::map::get_or_insert;
+use crate::util::map::{IdMap, get_or_insert};
 
 const PAGE_GRANULES: usize = 256;
 const PAGE_BYTES: usize = PAGE_GRANULES * GRANULE_BYTES;
@@ -23,7 +21,7 @@ const END: u32 = u32::MAX;
 #[derive(Default)]
 pub(super) struct Shadow {
     /// The pages that a kernel has touched, by number.
-    pages: FxHashMap<u64, Box<Page>>,
+    pages: IdMap<Box<Page>>,
     pub(super) copies: Copies,
 }
 

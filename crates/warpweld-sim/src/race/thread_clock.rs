@@ -131,15 +131,20 @@ impl ThreadClock {
     }
 
     /// The clocks whose union the thread is ordered after.
-    #[inline]
-    pub(super) fn clocks(&self) -> impl Iterator<Item = &Clock> + Clone {
+    fn clocks(&self) -> impl Iterator<Item = &Clock> + Clone {
         std::iter::once(&*self.clock).chain(self.acquired.iter().map(|(clock, _)| &**clock))
+    }
+
+    /// Whether any of the thread's clocks passes `test`. This is faster than `clocks().any(test)`.
+    #[inline]
+    pub(super) fn any_clock(&self, test: impl Fn(&Clock) -> bool) -> bool {
+        test(&self.clock) || self.acquired.iter().any(|(clock, _)| test(clock))
     }
 
     /// Whether the thread is ordered after the end of a kernel, or after a copy by the host.
     #[inline]
     pub(super) fn follows_end_of(&self, stream: u32, grid: u32) -> bool {
-        self.clocks().any(|clock| grid <= clock.finished(stream))
+        self.any_clock(|clock| grid <= clock.finished(stream))
     }
 
     fn merge_acquired(&mut self) {
