@@ -42,9 +42,8 @@ pub fn embed(device_crate: &str, sources: &[Source]) {
         Manifest::read_fresh(&folder, &sources).map(|manifest| generate(&folder, &manifest))
     });
     let output = from_cargo("OUT_DIR").join("ptx.rs");
-    match code.and_then(|code| fs::write(&output, code).map_err(Error::at(&output))) {
-        Ok(()) => {}
-        Err(error) => println!("cargo::error={error}. To mend this: {REMEDY}."),
+    if let Err(error) = code.and_then(|code| fs::write(&output, code).map_err(Error::at(&output))) {
+        println!("cargo::error={error}. To mend this: {REMEDY}.");
     }
 }
 

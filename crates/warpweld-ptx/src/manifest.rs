@@ -131,7 +131,8 @@ mod tests {
         write("sm_80.0.xz", "modules");
         let manifest = manifest_of(&source, b"modules");
         write(Manifest::FILE, &manifest.to_string().replace('\n', "\r\n"));
-        let read = |source: &Source| Manifest::read_fresh(folder.path(), &[source.clone()]);
+        let read =
+            |source: &Source| Manifest::read_fresh(folder.path(), std::slice::from_ref(source));
         assert_eq!(read(&source).unwrap(), manifest);
 
         let unlisted = Source { name: "other", ..source.clone() };

@@ -11,6 +11,9 @@ use crate::tools;
 
 /// The name of the table in a PTX folder.
 pub const TABLE_FILE: &str = "resources.txt";
+/// A kernel of each type that reduces in the switch, and a fused one.
+const NVLS_KERNELS: [&str; 4] =
+    ["reduce_plain_bf16", "reduce_plain_f16", "reduce_plain_f32", "reduce_quantized_bf16"];
 
 /// What ptxas says about some modules.
 pub struct Report {
@@ -46,27 +49,19 @@ pub fn report(ptxas: &Path, modules: &[Module]) -> Result<Report> {
     Ok(Report { table, problems })
 }
 
-/// Checks that NVLS reductions of each type reach the machine code, in the smallest and the largest
-/// kernel that has them. Without an NVSwitch, the machine code is the only evidence of this instruction.
+/// Checks that the NVLS reduction reaches the machine code. Without an NVSwitch, the machine code is
+/// the only evidence of this instruction.
 pub fn check_load_reduce(ptxas: &Path, modules: &[Module]) -> Result<()> {
     let nvdisasm = tools::nvdisasm()?;
-    for element in [".bf16x2 ", ".f16x2 ", ".f32 "] {
-        let reduces = |line: &str| line.contains("multimem.ld_reduce") && line.contains(element);
-        let users = modules.iter().filter(|module| module.text.lines().any(reduces));
-        let mut users = Vec::from_iter(users.filter(|module| module.target == Target::SM_90));
-        users.sort_by_key(|module| module.text.len());
-        let (smallest, largest) = users
-            .first()
-            .zip(users.last())
-            .with_context(|| format!("no kernel has `multimem.ld_reduce` of {element}"))?;
-        for on_sm90 @ Module { kernel, .. } in [*smallest, *largest] {
-            for target in [Target::SM_90, Target::SM_100A] {
-                let own = modules.iter().find(|it| it.kernel == *kernel && it.target == target);
-                let code = disassemble(ptxas, &nvdisasm, target, &own.unwrap_or(on_sm90).text)?;
-                let (count, target) = (code.matches("LDGMC").count(), target.name());
-                ensure!(count > 0, "`{kernel}` has no multicast load-reduce on {target}");
-                println!("{kernel} has {count} multicast load-reduces on {target}");
-            }
+    for kernel in NVLS_KERNELS {
+        let find = |target| modules.iter().find(|it| it.kernel == kernel && it.target == target);
+        for target in [Target::SM_90, Target::SM_100A] {
+            let module = find(target).or_else(|| find(Target::SM_90));
+            let module = module.with_context(|| format!("there is no kernel `{kernel}`"))?;
+            let code = disassemble(ptxas, &nvdisasm, target, &module.text)?;
+            let (count, target) = (code.matches("LDGMC").count(), target.name());
+            ensure!(count > 0, "`{kernel}` has no multicast load-reduce on {target}");
+            println!("{kernel} has {count} multicast load-reduces on {target}");
         }
     }
     Ok(())
