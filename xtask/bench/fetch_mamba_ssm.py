@@ -1,6 +1,6 @@
 """Unpacks the Triton kernels of one release of mamba_ssm into a folder.
 
-mamba_ssm is published as source only, which pip would compile. Its Triton kernels need no compiling.
+mamba_ssm is published only as source, which pip would compile. Its Triton kernels need no build.
 """
 
 import hashlib

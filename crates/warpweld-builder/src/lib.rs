@@ -3,8 +3,9 @@
 //! The builder needs the `rust-src` component, but no nightly toolchain or CUDA toolkit. The result
 //! is one small module for each kernel, so that a driver compiles only what gets used.
 //!
-//! The builder sets `cfg(gpu)`. A kernel must inline all that it calls, and `#[cfg_attr(gpu, inline(always))]` asks
-//! for that without making the simulator's copy several times larger and slower to build.
+//! The builder sets `cfg(gpu)`. A kernel must inline all that it calls, and `#[cfg_attr(gpu,
+//! inline(always))]` asks for that without making the simulator's copy several times larger and
+//! slower to build.
 //!
 //! ```no_run
 //! use warpweld_builder::{Builder, Target};

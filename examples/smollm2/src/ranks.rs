@@ -16,7 +16,8 @@ pub fn under_launcher() -> bool {
 
 pub enum Ranks {
     Threads(usize),
-    /// `MPI_Finalize` waits for every process, so a process that fails just exits, and the launcher ends the job.
+    /// `MPI_Finalize` waits for every process, so a process that fails just exits, and the launcher
+    /// ends the job.
     #[cfg(feature = "mpi")]
     Processes(std::mem::ManuallyDrop<warpweld::mpi::environment::Universe>),
 }

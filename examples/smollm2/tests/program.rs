@@ -20,11 +20,11 @@ struct Reference {
     text: &'static str,
 }
 
-// Both references are from Hugging Face `transformers` 5.27.1 on PyTorch 2.13.0, in f32 on a CPU, with the model at
-// commit 12fd25f7: `generate(max_new_tokens=16, do_sample=False)`.
+// Both references are from Hugging Face `transformers` 5.27.1 on PyTorch 2.13.0, in f32 on a CPU,
+// with the model at commit 12fd25f7: `generate(max_new_tokens=16, do_sample=False)`.
 
-/// The prompt is short, because the simulator's time grows with the tokens. At every step the best logit leads by
-/// 0.11 or more, far beyond what the order of an f32 sum can change.
+/// The prompt is short, because the simulator's time grows with the tokens. At every step the best
+/// logit leads by 0.11 or more, far beyond what the order of an f32 sum can change.
 const PLAIN: Reference = Reference {
     arguments: &["--raw", "Photosynthesis is"],
     prompt: &[33580, 14870, 314],

@@ -40,3 +40,9 @@ struct Protocols;
 
 #[doc = include_str!("../../../docs/quantization.md")]
 struct Quantization;
+
+#[doc = include_str!("../../../docs/simulator.md")]
+struct Simulator;
+
+#[doc = include_str!("../../../docs/kernels.md")]
+struct Kernels;

@@ -42,7 +42,8 @@ pub fn mpirun(processes: usize, command: &Command) -> Result<Command> {
     Ok(mpirun)
 }
 
-/// Runs the named tests, and returns the outcome and the time of each. After a failure, a new job runs the rest.
+/// Runs the named tests, and returns the outcome and the time of each. After a failure, a new job
+/// runs the rest.
 pub fn launch<'a>(
     machine: Machine,
     world: usize,

@@ -5,7 +5,8 @@ use std::fmt;
 use warpweld::bf16;
 
 const HIDDEN: usize = 8192;
-/// The ranks and the tokens of each case. Beyond these sizes, FlashInfer's grids no longer fit one GPU together.
+/// The ranks and the tokens of each case. Beyond these sizes, FlashInfer's grids no longer fit one
+/// GPU together.
 const DECODE: [(usize, usize); 8] =
     [(2, 1), (2, 8), (2, 32), (4, 1), (4, 8), (4, 16), (8, 1), (8, 8)];
 

@@ -59,6 +59,8 @@ fn row(world: usize, bytes: usize, work: Work, ours_us: f64, bandwidth: f64) -> 
         Some(Residual::Sharded) => (1, ", sharded"),
         Some(Residual::Replicated) => (world, ", whole"),
     };
+    // The names of cases stay as earlier runs have them: "ordinary" memory is unregistered, and a
+    // "whole" residual is replicated.
     let memory = if work.symmetric { "symmetric" } else { "ordinary" };
     let family = if work.residual.is_some() { "fused" } else { "all-reduce" };
     let case = format!("{world} processes, {} KiB, {memory}{residual}", bytes >> 10);
@@ -93,7 +95,8 @@ impl<'a> Peer<'a> {
         Ok(Self { version, times })
     }
 
-    /// Adds the peer's time to a row. A size counts only if both algorithms finished it: the other might have been the faster.
+    /// Adds the peer's time to a row. A size counts only if both algorithms finished it: the other
+    /// might have been the faster.
     fn add_to(&self, row: &mut Row, bytes: usize) {
         let time = |algorithm: &str| self.times.get(&(algorithm.into(), bytes)).copied();
         match (time("one-shot"), time("two-shot")) {
