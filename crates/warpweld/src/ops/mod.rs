@@ -1,6 +1,5 @@
 //! The operations: each checks its arguments, chooses a kernel and launches it.
 
-pub(crate) mod check;
 pub(crate) mod collective;
 pub(crate) mod epilogue;
 pub(crate) mod executor;
