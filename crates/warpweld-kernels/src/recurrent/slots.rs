@@ -1,11 +1,13 @@
 //! Checks a sequence's slots and checkpoints against the pools, and against the slots of the other
 //! sequences.
 
+use warpweld_simt::arch::has_sm90a;
+use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::{block_dim_x, thread_idx_x};
 
 use super::errors::BadEntry;
-use super::sequences::{Batch, NO_SLOT, Sequence, any_in_cta};
+use super::sequences::{Batch, NO_SLOT, Sequence, Sequences, any_in_cta};
 use super::states::Pools;
 
 /// One store of a sequence's state to a slot.
@@ -50,8 +52,12 @@ impl Batch<'_> {
             if tables.checkpoints > 0 {
                 sequence.failed |= any_in_cta(self.has_bad_checkpoint(&sequence, pools));
             }
-            let is_shared =
-                compares & can_collide && any_in_cta(self.shares_a_slot(&sequence, pools));
+            // Only the scan on `sm_90a` has the registers for the quick test.
+            let is_shared = compares & can_collide
+                && (!has_sm90a()
+                    || tables.checkpoints > 0
+                    || self.may_share_a_slot(&sequence, pools))
+                && any_in_cta(self.shares_a_slot(&sequence, pools));
             // The other sequence finds the same collision, so neither touches the slot.
             let failed = sequence.failed | is_shared;
             Sequence {
@@ -61,6 +67,35 @@ impl Batch<'_> {
                 write_slot: if is_shared { NO_SLOT } else { sequence.write_slot },
                 ..sequence
             }
+        }
+    }
+
+    /// A quick test for a batch without checkpoints. If it is false, the sequence shares no slot with
+    /// another.
+    ///
+    /// # Safety
+    /// The tables are valid, and the whole CTA calls this with the same arguments. `own` is from this batch.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn may_share_a_slot(&self, own: &Sequence, pools: Pools) -> bool {
+        let Sequences { read_slots, write_slots, count, .. } = *self.tables;
+        let addresses =
+            |read, write| (pools.initial.slot(read).address(), pools.last.slot(write).address());
+        let (own_read, own_write) = addresses(own.read_slot, own.write_slot);
+        let (mut index, mut found) = (thread_idx_x(), false);
+        // SAFETY: each table has an entry for every sequence, and the whole CTA reaches the barrier.
+        unsafe {
+            while index < count {
+                no_unroll();
+                let slot = |table: DevPtr<u32>| {
+                    if table.is_null() { index } else { table.at(index).load() }
+                };
+                let (read, write) = addresses(slot(read_slots), slot(write_slots));
+                let collides = (write != 0) & ((write == own_read) | (write == own_write))
+                    | (read != 0) & (read == own_write);
+                found |= collides & (index != own.index);
+                index += block_dim_x();
+            }
+            any_in_cta(found)
         }
     }
 

@@ -18,6 +18,7 @@ mod uniform;
 pub use fragment::{Accumulator, FragA, Pair, PerColumn};
 pub use global::{COPY_ITERS, GlobalTile};
 pub use mma::{AsyncAccumulator, OperandA, Tf32Fragment, wait_for_mma};
+pub use non_finite::NonFiniteTails;
 pub use scale::{Scale, has_narrow_range};
 pub use shape::{ALIGNMENT, FRAG_SIZE, FRAGS, TILE, TILE_BYTES, WARP_ROWS, WARP_TILES};
 pub use smem::SmemTile;

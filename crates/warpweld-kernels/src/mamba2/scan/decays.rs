@@ -8,21 +8,17 @@ use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx};
 
 use crate::mamba2::layer::Discretization;
-use crate::tile::{TILE, WARP_TILES};
+use crate::tile::TILE;
 
 /// The size of a vector with one `f32` for each token of a chunk.
 const VECTOR_BYTES: u32 = 4 * TILE;
-const FLAGS_AT: u32 = 6 * VECTOR_BYTES;
-/// The stride of the flags. Different warps write them, so each has 16 bytes to itself.
-const FLAG_BYTES: u32 = 16;
-pub(super) const BYTES: u32 = FLAGS_AT + FLAG_BYTES * WARP_TILES as u32;
+pub(super) const BYTES: u32 = 6 * VECTOR_BYTES;
 /// The floor of one token's log2 decay. A huge logarithm would swallow the small ones after it in
 /// the cumulative sum. Any decay across a token at the floor is still exactly 0, because `ex2`
 /// flushes results below 2^-126.
 const MIN_LOG2_DECAY: f32 = -128.0;
 
-/// One chunk's six vectors in shared memory, each with a number for every token. A flag for each
-/// warp tile of channels follows them.
+/// One chunk's six vectors in shared memory, each with a number for every token.
 #[derive(Clone, Copy)]
 pub(super) struct Decays(pub SharedPtr);
 
@@ -70,35 +66,6 @@ impl Decays {
     #[cfg_attr(gpu, inline(always))]
     pub fn inverse_scales(self) -> SharedPtr {
         self.0.offset(5 * VECTOR_BYTES)
-    }
-
-    /// Records whether a warp tile of channels may have an `x` that is not finite.
-    ///
-    /// # Safety
-    /// The whole warp calls this, and no thread is reading the flag.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn set_may_be_non_finite(self, warp_tile: u32, may_be_non_finite: bool) {
-        if lane_id() == 0 {
-            // SAFETY: one lane writes the flag, which lies in this set and which no thread is
-            // reading.
-            unsafe {
-                self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).store_f32(if may_be_non_finite {
-                    1.0
-                } else {
-                    0.0
-                })
-            }
-        }
-    }
-
-    /// Reads what [`Self::set_may_be_non_finite`] recorded.
-    ///
-    /// # Safety
-    /// The whole warp calls this, and a barrier lies between the flag's write and this call.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn may_be_non_finite(self, warp_tile: u32) -> bool {
-        // SAFETY: a barrier has ordered the flag's write before this load.
-        unsafe { self.0.offset(FLAGS_AT + FLAG_BYTES * warp_tile).load_f32() != 0.0 }
     }
 
     /// The decay over the whole chunk, which is the last of [`Self::state_decays`].

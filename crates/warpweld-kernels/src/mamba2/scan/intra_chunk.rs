@@ -1,7 +1,8 @@
 //! The intra-chunk consumer, which computes each chunk's `M` one chunk ahead of the state consumer.
 //! Each warp computes the rows of 16 tokens.
 
-use warpweld_simt::hint::{afresh, no_unroll};
+use warpweld_simt::arch::has_sm90;
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
@@ -99,12 +100,6 @@ impl IntraChunkConsumer {
                 self.segment_decay *= decays.chunk_decay();
                 return;
             }
-            // The state consumer has no time for this test, so it is made here, for the same warp
-            // tile of channels.
-            decays.set_may_be_non_finite(
-                self.warp_tile,
-                tiles.x.load_columns(self.warp_tile).may_be_non_finite(),
-            );
             // These loads go first, because the MMAs will keep shared memory busy.
             let row_cumsum = [0, 1].map(|row_half| {
                 decays.cumsum().offset(4 * (first + Pair(row_half).row())).load_f32()
@@ -112,7 +107,12 @@ impl IntraChunkConsumer {
             let column_cumsum = PerColumn::<8>::load(decays.cumsum());
             let deltas = PerColumn::<8>::load(decays.deltas());
             let mut products = AsyncAccumulator::new(Accumulator::ZERO);
-            for n_tile in 0..N_TILES as u32 {
+            // Unrolled, the `ldmatrix` addresses of four tiles would spill on `sm_80`.
+            let is_rolled = N_TILES > 2 && has_narrow_range::<T>() && !has_sm90();
+            for n_tile in 0..if is_rolled { opaque(N_TILES as u32) } else { N_TILES as u32 } {
+                if is_rolled {
+                    no_unroll();
+                }
                 products.mma_from_smem(
                     tiles.c.after(n_tile),
                     self.warp_tile,

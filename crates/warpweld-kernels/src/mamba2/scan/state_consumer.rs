@@ -18,7 +18,8 @@ use crate::element::Half;
 use crate::recurrent::math::silu;
 use crate::recurrent::states::StateType;
 use crate::tile::{
-    Accumulator, AsyncAccumulator, FragA, PerColumn, Scale, has_narrow_range, wait_for_mma,
+    Accumulator, AsyncAccumulator, FragA, NonFiniteTails, PerColumn, Scale, has_narrow_range,
+    wait_for_mma,
 };
 
 /// Runs the state consumer.
@@ -53,6 +54,9 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
                         sync_threads();
                     }
                     sync_threads();
+                    // The largest state with f16's scales leaves no registers for hoisted addresses.
+                    let is_tight = N_TILES > 2 && has_narrow_range::<T>();
+                    let warp_tile = if is_tight { afresh(warp_tile, chunk) } else { warp_tile };
                     let chunk =
                         Chunk { smem, index: chunk, tiles: smem.stage::<T>(stage), warp_tile };
                     (state, scales) = chunk.update_state(state, scales, skip);
@@ -135,6 +139,25 @@ fn decayed(n_tile: Accumulator, scales: Scales) -> Accumulator {
     n_tile.scale_rows(scales.decay).settled()
 }
 
+/// Replaces each channel's `x` by zeros from its first NaN or infinity on. Multiplied by the zeros of
+/// `M`, such a value would reach earlier tokens. The outputs in those tails are made NaN instead.
+///
+/// # Safety
+/// The whole warp calls this, with the same `may_be_non_finite`.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn cut_tails<T: Half>(
+    mut x: FragA<T>,
+    may_be_non_finite: bool,
+) -> (FragA<T>, Option<NonFiniteTails>) {
+    let mut tails = None;
+    if may_be_non_finite {
+        // SAFETY: the whole warp is here, and takes this branch together.
+        let found = unsafe { x.non_finite_tails() };
+        (x, tails) = (x.without(found), Some(found));
+    }
+    (x, tails)
+}
+
 /// A chunk that the intra-chunk consumer has handed over.
 ///
 /// # Safety
@@ -151,20 +174,14 @@ struct Chunk<T> {
 impl<T: Half> Chunk<T> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn vector(&self, which: fn(Decays) -> SharedPtr) -> PerColumn<8> {
-        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
+        // SAFETY: the barrier that handed the chunk over has published its decays.
         unsafe { PerColumn::load(which(self.smem.decays(self.index))) }
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn may_be_non_finite(&self) -> bool {
-        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
-        unsafe { self.smem.decays(self.index).may_be_non_finite(self.warp_tile) }
     }
 
     /// The factor of `S Cᵀ` in each token's accumulator.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn state_decays(&self) -> PerColumn<8> {
-        // SAFETY: the barrier that handed the chunk over has published its decays and flags.
+        // SAFETY: the barrier that handed the chunk over has published its decays.
         unsafe {
             if has_narrow_range::<T>() {
                 self.vector(Decays::scaled_state_decays)
@@ -199,20 +216,24 @@ impl<T: Half> Chunk<T> {
                 || (x(), self.vector(Decays::weights)),
             );
             let x = if self.smem.has_outputs {
+                // If the registers allow, the test comes first, so that no branch lies between the MMAs.
+                let early = if N_TILES <= 2 {
+                    let x = x();
+                    Some(cut_tails(x, x.may_be_non_finite()))
+                } else {
+                    None
+                };
                 let mut y = AsyncAccumulator::new(Accumulator::ZERO);
                 for n_tile in 0..N_TILES {
                     let rounded = operand(state[n_tile], scales.state);
                     y.mma_transposed(&rounded, self.tiles.c.after(n_tile as u32));
                 }
-                let (y, tokens) = (y.finished().scale_rows(scales.unscale), x());
-                let y = self.add_tokens(
-                    y,
-                    (tokens, self.may_be_non_finite()),
-                    self.state_decays(),
-                    skip,
-                );
+                let y = y.finished().scale_rows(scales.unscale);
+                let (tokens, tails) = if let Some(early) = early { early } else { (x(), None) };
+                let is_uncut = N_TILES > 2 && tokens.may_be_non_finite();
+                let y = self.add_tokens(y, (tokens, is_uncut), self.state_decays(), skip);
                 let (y, x) = (y.finished(), x());
-                self.store(y, skip);
+                self.store(y, skip, tails);
                 x
             } else {
                 x()
@@ -246,7 +267,6 @@ impl<T: Half> Chunk<T> {
             // MMAs keep shared memory busy, so these loads go before them if the registers allow.
             let tokens = || (tiles.x.load_columns(warp_tile), self.vector(Decays::weights));
             let decay = self.smem.decays(self.index).chunk_decay();
-            let may_be_non_finite = self.may_be_non_finite();
             let early = if N_TILES <= 2 { Some(tokens()) } else { None };
             let scales = Scales::new(
                 (&state, state_scales),
@@ -278,6 +298,9 @@ impl<T: Half> Chunk<T> {
             let weighted = operand(weighted(&x, weights), scales.update);
             let mut next_state = state.map(AsyncAccumulator::new);
             next_state[0].mma(&weighted, tiles.b);
+            // This test overlaps with the MMAs. In the other two roles it makes the scan a tenth slower.
+            let may_be_non_finite = x.may_be_non_finite();
+            let (x, tails) = cut_tails(x, N_TILES <= 2 && may_be_non_finite);
 
             wait_for_mma::<1>();
             let (x, state_decays) = match state_decays {
@@ -285,7 +308,7 @@ impl<T: Half> Chunk<T> {
                 None => (tiles.x.load_columns(warp_tile), self.state_decays()),
             };
             let y = y.finished().scale_rows(scales.unscale);
-            let y = self.add_tokens(y, (x, may_be_non_finite), state_decays, skip);
+            let y = self.add_tokens(y, (x, N_TILES > 2 && may_be_non_finite), state_decays, skip);
             for n_tile in 1..N_TILES {
                 next_state[n_tile].mma(&weighted, tiles.b.after(n_tile as u32));
             }
@@ -294,24 +317,25 @@ impl<T: Half> Chunk<T> {
             } else {
                 wait_for_mma::<0>()
             }
-            self.store(y.finished(), skip);
+            self.store(y.finished(), skip, tails);
             wait_for_mma::<0>();
             (next_state.map(|n_tile| n_tile.finished()), scales.update)
         }
     }
 
-    /// Takes `S Cᵀ`, and starts the MMA that turns it into `yᵀ`. `may_be_non_finite` is true if
-    /// this warp's `x` may hold NaN or infinity.
+    /// Takes `S Cᵀ`, and starts the MMA that turns it into `yᵀ`.
+    ///
+    /// `is_uncut` is true if `x` may still have [tails](cut_tails). The largest state leaves no registers to keep
+    /// those in until the store, so they are cut here.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn add_tokens(
         &self,
         from_state: Accumulator,
-        (mut x, may_be_non_finite): (FragA<T>, bool),
+        (mut x, is_uncut): (FragA<T>, bool),
         state_decays: PerColumn<8>,
         skip: [f32; 2],
     ) -> AsyncAccumulator {
-        // SAFETY: the whole warpgroup holds the chunk, whose `M` has been written and fenced. The
-        // flag is the same in all lanes of a warp.
+        // SAFETY: the whole warpgroup holds the chunk, whose `M` has been written and fenced.
         unsafe {
             let mut y = from_state.map(|pair, at, y| match has_narrow_range::<T>() {
                 // This accumulator has the scale of `M`, so `D x` is added only after that scale is
@@ -319,10 +343,7 @@ impl<T: Half> Chunk<T> {
                 true => y * state_decays.of(pair)[at],
                 false => fma(y, state_decays.of(pair)[at], skip[pair.row_half()] * x.get(pair)[at]),
             });
-            if may_be_non_finite {
-                // Multiplied by the zeros of `M`, a NaN or an infinity would reach earlier tokens.
-                // So it stays out of the MMA, and the channel's outputs are made NaN from that
-                // token on.
+            if is_uncut {
                 let tails = x.non_finite_tails();
                 y = y.map(|pair, at, y| if tails.contain(pair, at) { f32::NAN } else { y });
                 x = x.without(tails);
@@ -335,7 +356,7 @@ impl<T: Half> Chunk<T> {
 
     /// Finishes and gates `yᵀ`, and stores it over `x`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn store(&self, mut y: Accumulator, skip: [f32; 2]) {
+    unsafe fn store(&self, mut y: Accumulator, skip: [f32; 2], tails: Option<NonFiniteTails>) {
         // SAFETY: the chunk has been handed over, and only this warp reads or writes its 16 columns
         // of `x`.
         unsafe {
@@ -345,6 +366,12 @@ impl<T: Half> Chunk<T> {
                 y = y.map(|pair, at, y| {
                     fma(y, inverses.of(pair)[at], skip[pair.row_half()] * x.get(pair)[at])
                 });
+            }
+            if let Some(tails) = tails {
+                // Settling keeps this a branch. LLVM would otherwise select for every element.
+                y = y
+                    .map(|pair, at, y| if tails.contain(pair, at) { f32::NAN } else { y })
+                    .settled();
             }
             if self.smem.gated {
                 let z = self.tiles.z.load_columns(self.warp_tile);
