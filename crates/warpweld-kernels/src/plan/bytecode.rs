@@ -128,7 +128,7 @@ impl Var {
     pub const FROM_HOST: usize = 13;
     /// The flag of the call's packets.
     pub(super) const FLAG: Self = Self(13);
-    /// The tag of the call's handshake.
+    /// The tag of the call's handshake in the low half, and the handshake's number in the high half.
     pub(super) const TAG: Self = Self(14);
     /// A pair for each rank, with the address of that rank's buffer.
     pub const PEERS: Self = Self(15);

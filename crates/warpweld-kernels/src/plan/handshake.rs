@@ -1,20 +1,21 @@
 //! The interpreter's part in the group's [handshake](crate::collective::header), by which ranks
 //! check that they make the same call.
 //!
-//! The last warp of each block performs the handshake. For packet plans the host adds a warp that
+//! The last warp of each block performs the handshake, and releases the next kernel. For packet plans the host adds a warp that
 //! has no data to move, so that the tags travel at the same time as the packets.
 //!
 //! # Safety
 //! The unsafe functions here must be called from [`interpret`](super::interpret), under its launch
 //! contract, which keeps every rank's header live.
 
-use warpweld_simt::warp::{WARP_SIZE, sync_warp, warp_shuffle_idx};
-use warpweld_simt::{hint, thread};
+use bytemuck::cast;
+use warpweld_simt::warp::{WARP_SIZE, sync_warp};
+use warpweld_simt::{grid, hint, thread};
 
 use super::block::{BlockState, var_ptr};
 use super::bytecode::{Var, flags};
 use super::deadline::Deadline;
-use super::instruction::Instruction;
+use super::instruction::{Instruction, join};
 use super::params::PlanParams;
 use super::tag::{send, tag};
 use crate::collective::OUT_OF_STEP;
@@ -31,59 +32,72 @@ pub const MISSING_TAG: u32 = 1 << 29;
 pub(super) unsafe fn run(block: &BlockState<'_>, inst: &Instruction) -> bool {
     let (params, lane) =
         (block.params, inst.thread().wrapping_sub(thread::block_dim_x() - WARP_SIZE));
-    // These are recomputed here, so that nothing derived from them holds a register during other
+    // This is recomputed here, so that nothing derived from it holds a register during other
     // instructions.
-    let grid_position =
-        [thread::block_idx_x(), thread::grid_dim_x()].map(|value| inst.after(value, !0));
+    let block = inst.after(thread::block_idx_x(), !0);
     // SAFETY: the headers are live. Only the last warp passes the first test, and all its lanes do,
-    // as the shuffles in `begin` require.
+    // as the warp barrier in `begin` requires.
     unsafe {
         lane < WARP_SIZE
-            && (inst.has(flags::BEGINS_HANDSHAKE) && begin(params, grid_position, lane)
-                || inst.has(flags::AWAITS_HANDSHAKE) && await_tags(params, grid_position[0], lane))
+            && (inst.has(flags::BEGINS_HANDSHAKE) && begin(params, block, lane)
+                || inst.has(flags::AWAITS_HANDSHAKE) && finish(params, inst, block, lane))
     }
 }
 
-/// Computes this call's tag, which block 0 sends. Returns whether an earlier call has failed.
+/// Waits for the previous kernel, and computes this call's tag, which block 0 sends. Returns whether an
+/// earlier call has failed.
+///
+/// The block's next barrier waits for this, so all that can be put off is left to [`finish`].
 #[cfg_attr(gpu, inline(always))]
-unsafe fn begin(params: &PlanParams, [block, blocks]: [u32; 2], lane: u32) -> bool {
+unsafe fn begin(params: &PlanParams, block: u32, lane: u32) -> bool {
     let header = params.header;
-    // SAFETY: the header is live, and has a table of all ranks. Lane 0 has read the block's state
-    // before any lane passes the shuffles and overwrites it.
+    grid::wait_for_predecessor();
+    // One warp's call counts for the whole block.
+    if params.launches_dependents != 0 {
+        grid::launch_dependents();
+    }
+    // SAFETY: the header is live, and has a table of all ranks. Every lane has read the block's
+    // state before any passes the warp barrier and overwrites it.
     unsafe {
-        let sends = (block == 0) & (params.proxy_sends_tags == 0) & (lane < params.world);
+        let state = header.block_state(block);
+        let is_direct = (params.proxy_sends_tags == 0) & (params.world <= WARP_SIZE);
+        let sends = (block == 0) & is_direct & (lane < params.world) & (lane != params.rank);
         // This load is in flight together with the load of the block's state.
         let peer = if sends { header.of(lane) } else { header };
-        let (mut count, mut poisoned) = (0, 0);
-        if lane == 0 {
-            let state = header.block_state(block);
-            (count, poisoned) = (state.count.wrapping_add(1), state.poisoned.into());
-            var_ptr(Var::TAG).store_u64(Tag::new(count, params.signature).0.into());
-        }
-        count = warp_shuffle_idx(count, 0);
-        if warp_shuffle_idx(poisoned, 0) != 0 {
-            return true;
-        }
+        let count = state.count.wrapping_add(1);
         let tag = Tag::new(count, params.signature);
-        if sends & (lane != params.rank) {
+        if sends & !state.poisoned {
             peer.flag(tag, params.rank).store_relaxed_sys(tag.0);
         }
-        if block == 0 {
-            send(
-                params,
-                tag.0,
-                if params.proxy_sends_tags == 0 { lane + WARP_SIZE } else { lane },
-                WARP_SIZE,
-            );
+        if lane == 0 {
+            var_ptr(Var::TAG).store_u64(join(tag.0, count));
         }
+        if (block == 0) & !is_direct & !state.poisoned {
+            send(params, tag.0, lane, WARP_SIZE);
+        }
+        sync_warp();
+        state.poisoned
+    }
+}
+
+/// Counts the handshake and waits for the peers' tags. Returns whether one is missing or differs.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn finish(params: &PlanParams, inst: &Instruction, block: u32, lane: u32) -> bool {
+    let blocks = inst.after(thread::grid_dim_x(), !0);
+    // SAFETY: `begin` has stored the variable and read the block's state. The header has a flag for
+    // each rank.
+    unsafe {
+        let [tag, count]: [u32; 2] = cast(var_ptr(Var::TAG).load_u64());
+        let watches = (lane < params.world) & (lane != params.rank);
+        let seen =
+            if watches { params.header.flag(Tag(tag), lane).load_relaxed_sys() } else { tag };
         // The blocks of a larger grid share their states, so the host enqueues a kernel that counts
         // the handshake afterwards.
         if blocks <= MAX_BLOCKS {
-            header.store_counts(count, block + lane * blocks, WARP_SIZE * blocks);
+            params.header.store_counts(count, block + lane * blocks, WARP_SIZE * blocks);
         }
-        sync_warp();
+        (seen != tag) | (params.world > WARP_SIZE) && await_tags(params, block, lane)
     }
-    false
 }
 
 /// Waits for the peers' tags, and returns whether one is missing or differs.

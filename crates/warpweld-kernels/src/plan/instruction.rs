@@ -7,7 +7,7 @@
 use bytemuck::cast;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::shared::SharedPtr;
-use warpweld_simt::{hint, thread};
+use warpweld_simt::{grid, hint, thread};
 
 use super::bytecode::{CodeWord, Opcode, flags};
 
@@ -139,5 +139,14 @@ impl Instruction {
     #[cfg_attr(gpu, inline(always))]
     pub fn threads(&self) -> u32 {
         hint::afresh(thread::block_dim_x(), self.code)
+    }
+
+    /// Waits for the previous kernel, if this is the block's first instruction. Each instruction calls this
+    /// just before it touches device memory, so that its decoding overlaps with that kernel.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn wait_if_first(&self) {
+        if self.has(flags::BEGINS_HANDSHAKE) {
+            grid::wait_for_predecessor();
+        }
     }
 }

@@ -29,14 +29,9 @@ pub unsafe fn interpret(params: &PlanParams) {
             let mut inst = block.load_page(page);
             page = loop {
                 hint::no_unroll();
-                if inst.has(flags::BEGINS_HANDSHAKE) {
-                    grid::wait_for_predecessor();
-                    if params.launches_dependents != 0 {
-                        grid::launch_dependents();
-                    }
-                    if block.flag == 0 {
-                        break 'call;
-                    }
+                // An earlier call has failed.
+                if block.flag == 0 {
+                    break 'call;
                 }
                 // A warp whose handshake has failed still runs the instruction, so that control
                 // flow stays uniform.
@@ -64,6 +59,7 @@ pub unsafe fn interpret(params: &PlanParams) {
                 }
             };
         }
+        grid::wait_for_predecessor();
         hint::stop_race_check();
         params.output.fill_with_nan();
     }
@@ -73,6 +69,7 @@ pub unsafe fn interpret(params: &PlanParams) {
 /// failed.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn run(opcode: Opcode, block: &BlockState<'_>, inst: &Instruction) -> bool {
+    inst.wait_if_first();
     // SAFETY: `interpret` calls this with the whole block and under its launch contract, and each
     // handler gets an instruction of its own opcode.
     unsafe {

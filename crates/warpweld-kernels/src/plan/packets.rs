@@ -66,6 +66,7 @@ unsafe fn move_packets<const WORDS: usize, const POLLED: usize>(
     unsafe {
         let [start, mut end] = inst.span();
         let mut at = start + u64::from(inst.thread() * payload);
+        inst.wait_if_first();
         while at < end {
             hint::no_unroll();
             let (mut words, mut first) = ([0; WORDS], 0);

@@ -152,6 +152,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
 /// Rank 1 never calls. Rank 0 calls three times, and waits only once.
 fn deadlines(rank: &Rank) -> Result<()> {
     let op = "the added exchange of signatures";
+    let beside_the_tag = ["op 1 (reduce)", "the added exchange of addresses"];
     for (plan, hosts) in [
         (Plan::new(Builder::all_reduce_packets(2, 1))?, [0, 0]),
         (Plan::new(Builder::all_reduce(2, 1))?, [0, 0]),
@@ -174,11 +175,12 @@ fn deadlines(rank: &Rank) -> Result<()> {
             let start = Instant::now();
             // SAFETY: the buffers, the executor and the group outlive the wait below.
             unsafe { calls.launch(&rank.stream) }?;
-            // The tag and the packets are waited for side by side, so either deadline may pass first.
+            // The tag is awaited side by side with the packets or the addresses, so either deadline may
+            // pass first.
             let op = match group.synchronize(&rank.stream) {
                 Err(Error::PlanTimeout {
                     rank: 0, block: 0, op: found, awaited: Some(1), ..
-                }) if found == op || hosts == [0, 0] && found == "op 1 (reduce)" => found,
+                }) if found == op || hosts == [0, 0] && beside_the_tag.contains(&&*found) => found,
                 other => bail!("{executor:?} ended with {other:?}"),
             };
             ensure!(

@@ -54,8 +54,10 @@ impl Instruction {
     /// never do.
     fn may_wait(&self) -> bool {
         let is_polled = |source: &CodeWord| source.value & IS_PACKETS != 0;
-        matches!(self.opcode, Opcode::WAIT | Opcode::BARRIER | Opcode::FLUSH)
-            || self.opcode == Opcode::MOVE_PACKETS && self.sources.iter().any(is_polled)
+        matches!(
+            self.opcode,
+            Opcode::WAIT | Opcode::BARRIER | Opcode::FLUSH | Opcode::RECEIVE_ADDRESSES
+        ) || self.opcode == Opcode::MOVE_PACKETS && self.sources.iter().any(is_polled)
     }
 
     /// Encodes the instruction. Operand counts beyond 16 bits are truncated, but such a page does

@@ -69,17 +69,18 @@ impl<'a> Compiler<'a> {
             self.steps(signals, None);
             self.signal_flags = 0;
             self.location = OpLocation::added(block, "exchange of addresses");
+            self.receive_addresses(rest);
             // Plain data carries no flag, so a rank must not touch a peer's before it knows that
             // their calls agree.
-            let await_tags = |assembler: &mut Assembler| {
-                self.accesses.shares_plain_data.then(|| assembler.await_tags())
-            };
-            await_tags(&mut self.assembler);
-            self.receive_addresses(rest);
+            if self.accesses.shares_plain_data {
+                self.assembler.await_tags_once();
+            }
             self.steps(rest, None);
             // A peer that has given up meanwhile has overwritten what this block read there, so the
             // tags are checked again.
-            await_tags(&mut self.assembler);
+            if self.accesses.shares_plain_data {
+                self.assembler.await_tags();
+            }
             self.assembler.await_tags_once();
             self.location = OpLocation::added(block, "clearing of packets");
             self.clear_packets();
