@@ -74,7 +74,7 @@ impl BarrierGuard<'_> {
     pub unsafe fn enter(&mut self) {
         let Barriers { entry, exit, aliased, .. } = *self.barriers;
         // SAFETY: the whole CTA takes one branch, only CTA 0 signals, and a CTA stores the new count only
-        // after the CTA barrier in `signal_and_wait`.
+        // after the CTA barrier in `wait`.
         unsafe {
             if entry == EntryBarrier::NONE {
                 // The last handshake may have been no barrier, and so have had no alias fence.
@@ -83,10 +83,9 @@ impl BarrierGuard<'_> {
                 }
                 thread::sync_threads();
             } else {
-                self.signal_and_wait(
-                    thread::block_idx_x() == 0,
-                    entry == EntryBarrier::AFTER_PUSHES,
-                );
+                let signals = thread::block_idx_x() == 0;
+                self.signal(signals, entry == EntryBarrier::AFTER_PUSHES);
+                self.wait(signals);
                 if exit == 0 {
                     self.link.header().advance_with_whole_grid(self.passed);
                 }
@@ -123,8 +122,10 @@ impl BarrierGuard<'_> {
                 if entered {
                     self.healthy &= !link.header().is_poisoned();
                 }
-                self.signal_and_wait(true, true);
+                self.signal(true, true);
+                // These stores overlap with the wait, so that none is pending when the kernel ends.
                 link.header().store_counts(self.passed, tid, thread::block_dim_x());
+                self.wait(true);
             }
             if !self.healthy {
                 hint::stop_race_check();
@@ -136,19 +137,23 @@ impl BarrierGuard<'_> {
         }
     }
 
-    /// Makes one handshake. If this CTA `signals`, it sends the tag to every peer. Then it waits for theirs.
+    /// The number of ranks that this rank exchanges tags with. With multicast it signals itself too, which
+    /// puts its alias fence before its own other CTAs.
+    #[cfg_attr(gpu, inline(always))]
+    fn peers(&self) -> u32 {
+        if self.healthy { self.link.world - u32::from(self.barriers.aliased == 0) } else { 0 }
+    }
+
+    /// Begins a handshake. If this CTA `signals`, it sends the tag to every peer.
     ///
     /// # Safety
-    /// The whole CTA calls this, and exactly one CTA of the grid `signals`.
+    /// The whole CTA calls this and then [`Self::wait`], and exactly one CTA of the grid `signals`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn signal_and_wait(&mut self, signals: bool, releases: bool) {
-        let Self { link, barriers, healthy, .. } = *self;
+    unsafe fn signal(&mut self, signals: bool, releases: bool) {
+        let (link, barriers, peers) = (self.link, self.barriers, self.peers());
         self.passed = self.passed.wrapping_add(1);
         let tag = Tag::new(self.passed, barriers.signature);
-        // With multicast, a rank signals itself too, which puts its alias fence before its own other CTAs.
-        let peers = if healthy { link.world - u32::from(barriers.aliased == 0) } else { 0 };
-        let (mut failed, mut status) = (!healthy, None);
-        // SAFETY: the whole CTA is here, and a step below `peers` names a rank.
+        // SAFETY: a step below `peers` names a rank.
         unsafe {
             for_steps(if signals { peers } else { 0 }, |step| {
                 let to = link.peer(step).flag(tag, link.rank);
@@ -161,6 +166,20 @@ impl BarrierGuard<'_> {
                     to.store_relaxed_sys(tag.0);
                 }
             });
+        }
+    }
+
+    /// Waits for the peers' tags.
+    ///
+    /// # Safety
+    /// The whole CTA calls this after [`Self::signal`], with the same `signals`.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn wait(&mut self, signals: bool) {
+        let (link, peers) = (self.link, self.peers());
+        let tag = Tag::new(self.passed, self.barriers.signature);
+        let (mut gave_up, mut status) = (false, None);
+        // SAFETY: the whole CTA is here, and a step below `peers` names a rank.
+        unsafe {
             for_steps(peers, |step| {
                 let sender = link.rank_after(step);
                 let from = link.header().flag(tag, sender);
@@ -169,17 +188,13 @@ impl BarrierGuard<'_> {
                     |seen: u32| (seen == tag.0) | tag.has_arrived(seen) & (sender != link.rank);
                 let awaited = |seen: &u32| (!has_arrived(*seen)).then_some(sender);
                 let mut seen = from.load_acquire_sys();
-                if link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys(), || None)
-                    && seen != tag.0
-                {
+                if !link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys(), || None) {
+                    gave_up = true;
+                } else if seen != tag.0 {
                     status = Some(tag.status(seen, sender));
                 }
-                failed |= seen != tag.0;
             });
-            self.healthy = !thread::sync_threads_or(failed);
-            if self.healthy {
-                return;
-            }
+            self.healthy = !thread::sync_threads_or(!self.healthy | gave_up | status.is_some());
             // The rank is poisoned only now. A poisoned rank sends no tags, and the peers need this tag to
             // notice the mismatch too.
             if let Some(status) = status.filter(|status| signals | (status & OUT_OF_STEP == 0)) {
@@ -187,11 +202,12 @@ impl BarrierGuard<'_> {
             }
             // A late peer must not pass this barrier, because the operands that it would read here are about
             // to be overwritten with NaN. So this rank withdraws its tag.
-            if !thread::sync_threads_or(status.is_some()) && signals {
-                for_steps(peers, |step| {
-                    link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.withdrawn());
-                    thread::system_fence();
-                });
+            if gave_up & signals {
+                for step in 0..hint::opaque(peers) {
+                    hint::no_unroll();
+                    link.far_peer(step).flag(tag, link.rank).store_relaxed_sys(tag.withdrawn());
+                }
+                thread::system_fence();
             }
         }
     }

@@ -76,7 +76,7 @@ impl DeviceComm {
 
     /// Loads the header of a peer that is not among the near ones, for a step within the group.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn far_peer(&self, step: u32) -> Header {
+    pub(super) unsafe fn far_peer(&self, step: u32) -> Header {
         // SAFETY: this rank's header is live, and `rank_after` gives a rank of the group.
         unsafe { self.header().of(self.rank_after(step)) }
     }

@@ -50,6 +50,13 @@ impl RowParams {
         Sink::new::<T>(&self.plain, &self.quantized, scales)
     }
 
+    /// The same parameters with constants in place of the epilogue and the quantizer, so that the compiler
+    /// drops their code.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn as_plain(&self) -> Self {
+        Self { shape: self.shape, plain: self.plain, ..Zeroable::zeroed() }
+    }
+
     /// The same parameters with constants in place of the clamp and the row sums, so that the compiler
     /// drops their code.
     #[cfg_attr(gpu, inline(always))]

@@ -32,6 +32,17 @@ pub unsafe fn one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &La
     unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &rows, params.input) }
 }
 
+/// [`one_shot`] for the sum alone. At decode sizes a kernel's time follows the instructions that it runs, so
+/// leaving out the tests for an epilogue pays.
+///
+/// # Safety
+/// The conditions of [`one_shot`] hold.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn plain_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
+    // SAFETY: the producer reads only the parameters' input, and the output is the parameters' own.
+    unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
+}
+
 struct OneShot<const WORLD: u32>;
 
 impl<const WORLD: u32> Algorithm for OneShot<WORLD> {

@@ -25,12 +25,22 @@ use crate::matrix::PackCoord;
 pub unsafe fn two_shot<T: Element, S: RowSchedule>(params: &LamportParams) {
     let rows = params.rows.without_clamp_or_sums();
     // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
-    unsafe { Lamport::<TwoShot>::run::<T, S>(params, &rows, IfGiven(params.input)) }
+    unsafe { Lamport::<TwoShot<ANY_WORLD>>::run::<T, S>(params, &rows, IfGiven(params.input)) }
 }
 
-struct TwoShot;
+/// Both phases of [`two_shot`], for the sum alone and for `WORLD` ranks.
+///
+/// # Safety
+/// The conditions of [`two_shot`] hold, and the group has `WORLD` ranks.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn plain_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
+    // SAFETY: the producer reads only the parameters' input, and the output is the parameters' own.
+    unsafe { Lamport::<TwoShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
+}
 
-impl Lamport<'_, TwoShot> {
+struct TwoShot<const WORLD: u32>;
+
+impl<const WORLD: u32> Lamport<'_, TwoShot<WORLD>> {
     /// The area of this call's slot that receives the owners' sums.
     #[cfg_attr(gpu, inline(always))]
     fn sums(&self) -> Area {
@@ -40,17 +50,22 @@ impl Lamport<'_, TwoShot> {
     /// A pack's index among the packs of its owner, and the rank of that owner.
     #[cfg_attr(gpu, inline(always))]
     fn owner_of(&self, pack_index: u32) -> (u32, u32) {
-        let (run, owner) = self.params.world.split(pack_index / WARP_SIZE);
+        let run = pack_index / WARP_SIZE;
+        let (run, owner) = if WORLD == ANY_WORLD {
+            self.params.world.split(run)
+        } else {
+            (run / WORLD, run % WORLD)
+        };
         (run * WARP_SIZE + pack_index % WARP_SIZE, owner)
     }
 }
 
-impl Algorithm for TwoShot {
-    const WORLD: u32 = ANY_WORLD;
+impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
+    const WORLD: u32 = WORLD;
 
     #[cfg_attr(gpu, inline(always))]
     fn phases(params: &LamportParams) -> Phases {
-        params.phases
+        if WORLD == ANY_WORLD { params.phases } else { Phases::BOTH }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -66,7 +81,7 @@ impl Algorithm for TwoShot {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn reduce<T: Element>(lamport: &Lamport<'_, Self>) {
         let Lamport { params: LamportParams { link, rows, .. }, handshake, .. } = lamport;
-        let packs = rows.shape.total_packs();
+        let (packs, world) = (rows.shape.total_packs(), lamport.addends().senders);
         // The CTAs take the runs in turn, so that even a few runs use many SMs.
         let mut run =
             thread::thread_idx_x() / WARP_SIZE * thread::grid_dim_x() + thread::block_idx_x();
@@ -74,20 +89,19 @@ impl Algorithm for TwoShot {
         unsafe {
             loop {
                 hint::no_unroll();
-                let pack_index = (run * link.world + link.rank) * WARP_SIZE + lane_id();
+                let pack_index = (run * world + link.rank) * WARP_SIZE + lane_id();
                 if pack_index >= packs {
                     return;
                 }
                 let addends = lamport.addends().entry::<T>(link.local, run * WARP_SIZE + lane_id());
-                let sum =
-                    addends.sum::<T, ANY_WORLD>((link, handshake), NO_RANK, T::Pack::zeroed());
+                let sum = addends.sum::<T, WORLD>((link, handshake), NO_RANK, T::Pack::zeroed());
                 if !handshake.has_failed() {
-                    lamport.sums().send_to_peers::<T>((link, link.world), (pack_index, 0), sum);
+                    lamport.sums().send_to_peers::<T>((link, world), (pack_index, 0), sum);
                     if !link.has_multicast() {
                         lamport.sums().entry::<T>(link.local, pack_index).store::<T>(0, sum);
                     }
                 }
-                addends.reset::<T, ANY_WORLD>(NO_RANK);
+                addends.reset::<T, WORLD>(NO_RANK);
                 run += thread::num_threads() / WARP_SIZE;
             }
         }

@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use bytemuck::Zeroable;
-use warpweld_simt::{arch, grid};
+use warpweld_simt::{arch, grid, hint};
 
 use super::RowSchedule;
 use crate::element::Element;
@@ -181,7 +181,8 @@ impl<const PACKS: usize> RegisterResident<PACKS> {
                 transport.confirm();
                 // If PDL released the next kernel any sooner, its CTAs could take the SMs that a rank on
                 // the same GPU, or a second group, needs while this kernel still waits for that rank.
-                if is_last {
+                // The opaque test keeps LLVM from making a second copy of `confirm`.
+                if hint::opaque(is_last.into()) != 0 {
                     grid::launch_dependents();
                 }
             }

@@ -115,11 +115,14 @@ pub(super) fn one_shot_kernels(
     world: u32,
 ) -> RowKernels<LamportParams> {
     let Quantized { code, blocking, restricts_scales, .. } = rows.quantized;
-    if (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0) {
-        set.fastest_one_shot(world as usize)
+    let fixed = set.for_world(world as usize);
+    set.one_shot.preferring(if rows.is_plain() {
+        fixed.plain_one_shot
     } else {
-        RowKernels { ..set.one_shot }
-    }
+        fixed
+            .one_shot
+            .filter(|_| (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0))
+    })
 }
 
 /// The kernels that sum rows behind a barrier.
@@ -284,7 +287,7 @@ mod tests {
                 (&kernel.entry, config, packs_per_thread)
             }
             let (kernel, config, packs_per_thread) = match which {
-                0 => chosen(&set.fastest_one_shot(world as usize), &mut rows, &limit),
+                0 => chosen(&one_shot_kernels(set, &rows, world), &mut rows, &limit),
                 1 => chosen(&set.one_shot, &mut rows, &limit),
                 2 => chosen(&set.two_shot, &mut rows, &limit),
                 3 => chosen(&set.few_rows, &mut rows, &limit),

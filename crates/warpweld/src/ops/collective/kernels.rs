@@ -21,6 +21,11 @@ pub(super) struct RowKernels<P: 'static> {
 }
 
 impl<P> RowKernels<P> {
+    /// The same kernels, but with a more specialised one for aligned rows if there is one.
+    pub fn preferring(&self, resident: Option<&'static Kernel<P>>) -> Self {
+        Self { resident: resident.unwrap_or(self.resident), ..*self }
+    }
+
     const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
         Self {
             resident: resident.of(dtype),
@@ -30,12 +35,23 @@ impl<P> RowKernels<P> {
     }
 }
 
+/// The Lamport kernels that are compiled for one number of ranks, on aligned rows. `f32` has none.
+#[derive(Clone, Copy, Default)]
+pub(super) struct FixedWorld {
+    /// The one-shot with the epilogue. It lacks the formats with blocks.
+    pub one_shot: Option<&'static Kernel<LamportParams>>,
+    /// The one-shot for the sum alone.
+    pub plain_one_shot: Option<&'static Kernel<LamportParams>>,
+    /// The two-shot for the sum alone. Two ranks have none, because the one-shot is always better there.
+    pub plain_two_shot: Option<&'static Kernel<LamportParams>>,
+}
+
 /// The kernels for one element type.
 pub(super) struct KernelSet {
     /// The Lamport one-shot for any number of ranks and any format.
     pub one_shot: RowKernels<LamportParams>,
-    /// The Lamport one-shots that are compiled for 2, 4 and 8 ranks. `f32` has none.
-    one_shot_for_world: [Option<&'static Kernel<LamportParams>>; 3],
+    /// The Lamport kernels that are compiled for 2, 4 and 8 ranks.
+    for_world: [FixedWorld; 3],
     /// The Lamport two-shot.
     pub two_shot: RowKernels<LamportParams>,
     /// The sum between barriers, with no epilogue.
@@ -52,10 +68,22 @@ impl KernelSet {
     const fn new(dtype: DType) -> Self {
         Self {
             one_shot: RowKernels::new(&lamport::one_shot, &lamport::one_shot_multi_pass, dtype),
-            one_shot_for_world: [
-                lamport::one_shot_tp2.get(dtype),
-                lamport::one_shot_tp4.get(dtype),
-                lamport::one_shot_tp8.get(dtype),
+            for_world: [
+                FixedWorld {
+                    one_shot: lamport::one_shot_tp2.get(dtype),
+                    plain_one_shot: lamport::plain_one_shot_tp2.get(dtype),
+                    plain_two_shot: None,
+                },
+                FixedWorld {
+                    one_shot: lamport::one_shot_tp4.get(dtype),
+                    plain_one_shot: lamport::plain_one_shot_tp4.get(dtype),
+                    plain_two_shot: lamport::plain_two_shot_tp4.get(dtype),
+                },
+                FixedWorld {
+                    one_shot: lamport::one_shot_tp8.get(dtype),
+                    plain_one_shot: lamport::plain_one_shot_tp8.get(dtype),
+                    plain_two_shot: lamport::plain_two_shot_tp8.get(dtype),
+                },
             ],
             two_shot: RowKernels::new(&lamport::two_shot, &lamport::two_shot_multi_pass, dtype),
             sum: reduce::plain.of(dtype),
@@ -73,11 +101,10 @@ impl KernelSet {
         }
     }
 
-    /// The Lamport one-shot that is fastest for this many ranks. It may lack some formats.
-    pub fn fastest_one_shot(&self, world: usize) -> RowKernels<LamportParams> {
+    /// The kernels that are compiled for this many ranks, if there are any.
+    pub fn for_world(&self, world: usize) -> FixedWorld {
         let index = [2, 4, 8].iter().position(|&ranks| ranks == world);
-        let specialised = index.and_then(|index| self.one_shot_for_world[index]);
-        RowKernels { resident: specialised.unwrap_or(self.one_shot.resident), ..self.one_shot }
+        index.map_or_else(FixedWorld::default, |index| self.for_world[index])
     }
 }
 
@@ -90,9 +117,10 @@ pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function
 }
 
 /// Every kernel that a call on this type could choose.
-pub(super) fn all(element: ElementType, world: usize) -> [&'static Entry; 11] {
+pub(super) fn all(element: ElementType, world: usize) -> Vec<&'static Entry> {
     let set = KernelSet::of(element);
-    [
+    let FixedWorld { one_shot, plain_one_shot, plain_two_shot } = set.for_world(world);
+    let mut all = vec![
         &set.quantized_rows.resident.entry,
         &set.many_rows.resident.entry,
         &set.many_rows.multi_pass.entry,
@@ -103,8 +131,14 @@ pub(super) fn all(element: ElementType, world: usize) -> [&'static Entry; 11] {
         &set.two_shot.resident.entry,
         &set.sum.entry,
         &comm::copy_shards.entry,
-        &set.fastest_one_shot(world).resident.entry,
-    ]
+    ];
+    all.extend(
+        [one_shot, plain_one_shot, plain_two_shot]
+            .into_iter()
+            .flatten()
+            .map(|kernel| &kernel.entry),
+    );
+    all
 }
 
 /// Loads [`all`] kernels.

@@ -49,7 +49,10 @@ pub(in crate::ops::collective) fn two_shot_finish(
 }
 
 fn two_shot_phases(launcher: &Launcher<'_>, call: &Call, phases: Phases) -> Result<()> {
-    let kernels = &KernelSet::of(call.element).two_shot;
+    let set = KernelSet::of(call.element);
+    let is_plain = phases == Phases::BOTH && call.rows.is_plain();
+    let plain = set.for_world(launcher.world() as usize).plain_two_shot.filter(|_| is_plain);
+    let kernels = &set.two_shot.preferring(plain);
     launcher.signed([Algorithm::LamportTwoShot as u64]).lamport(kernels, call, phases)
 }
 
