@@ -26,6 +26,3 @@ pub mod tile;
 use choices::choices;
 #[cfg(not(target_arch = "nvptx64"))]
 pub use table::ENTRIES;
-
-// Until every caller has the new paths.
-pub use fused as row;

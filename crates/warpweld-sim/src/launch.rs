@@ -21,7 +21,7 @@ pub struct Config {
     /// exited.
     pub threads_per_multiprocessor: u32,
     /// How long every thread may poll in vain before that is reported as a deadlock.
-    pub patience: Duration,
+    pub deadlock_timeout: Duration,
     /// How long queued work is left before it starts, if the host does not wait for it. Work that
     /// is all queued within this time has the same schedule for the same seed.
     pub start_delay: Duration,
@@ -39,7 +39,7 @@ impl Default for Config {
             seed: 0,
             multiprocessors: 4,
             threads_per_multiprocessor: 1024,
-            patience: Duration::from_secs(600),
+            deadlock_timeout: Duration::from_secs(600),
             start_delay: Duration::from_millis(250),
             checks_races: true,
             injector: None,

@@ -122,7 +122,7 @@ impl Stall {
         if self.changes != Some(scheduler.changes) {
             (self.since, self.charged) = (Instant::now(), Duration::ZERO);
         }
-        let timeout = if has_race { TIMEOUT_AFTER_RACE } else { scheduler.config.patience };
+        let timeout = if has_race { TIMEOUT_AFTER_RACE } else { scheduler.config.deadlock_timeout };
         if !scheduler.anyone_polls() || self.charged > timeout {
             scheduler.fault.get_or_insert(scheduler.deadlock_report());
             return;

@@ -11,7 +11,7 @@ fn machine(seed: u64) -> Machine {
     config.seed = seed;
     // These kernels let whole warps store to one word, which is a race.
     config.checks_races = false;
-    config.patience = Duration::from_millis(50);
+    config.deadlock_timeout = Duration::from_millis(50);
     config.start_delay = Duration::from_secs(3600);
     Machine::new(config).unwrap()
 }

@@ -394,7 +394,7 @@ fn collectives(rank: &Rank) -> Result<()> {
         group.all_reduce_in_place(x.view_mut([1, LEN])?).launch(stream)
     };
     let graph = b.capture(|| sum(&mut y, b))?;
-    rank.meet()?;
+    rank.host_barrier()?;
 
     // These calls have only the group in common. Out of order, one rank's `y` would meet another's `x`.
     rank.delay_in_turn(0, DELAY)?;
@@ -418,7 +418,7 @@ fn collectives(rank: &Rank) -> Result<()> {
     group.all_gather(x.view([1, LEN])?, all.view_mut([2, LEN])?).launch(a)?;
     x.write(b, &[0.0; LEN])?;
     holds(&all, b, 8.0)?;
-    rank.meet()?;
+    rank.host_barrier()?;
     drop(group);
     // SAFETY: no other thread uses the buffer or the group.
     refused(unsafe { graph.launch(b) }, &["`graph`", "dropped"])

@@ -28,20 +28,20 @@ choices! {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Addends {
     /// Where the addends lie.
-    pub copies: PeerPtrs,
+    pub ptrs: PeerPtrs,
     /// This rank's addend, if it does not lie with the others.
     pub own: Matrix,
     /// How the addends become one value.
     pub reduction: Reduction,
     /// With [`Reduction::NONE`], row `r` is loaded from the rank that is `r` modulo this number.
-    pub holders: Divisor,
+    pub owners: Divisor,
 }
 
 /// Reads [`Addends`] during one kernel. Packs that do not exist come out as zeros.
 #[derive(Clone, Copy)]
 pub(super) struct AddendReader<'a> {
     addends: &'a Addends,
-    link: &'a DeviceComm,
+    comm: &'a DeviceComm,
     pub peers: CachedPeerPtrs<'a>,
 }
 
@@ -53,15 +53,11 @@ impl Addends {
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn reader<'a>(
         &'a self,
-        link: &'a DeviceComm,
+        comm: &'a DeviceComm,
         shared_offset: u32,
     ) -> AddendReader<'a> {
         // SAFETY: the whole CTA is here, and has the shared memory.
-        AddendReader {
-            addends: self,
-            link,
-            peers: unsafe { self.copies.cache(link, shared_offset) },
-        }
+        AddendReader { addends: self, comm, peers: unsafe { self.ptrs.cache(comm, shared_offset) } }
     }
 }
 
@@ -85,8 +81,8 @@ impl AddendReader<'_> {
         // SAFETY: only packs that exist are loaded, and peers are touched only while the call is healthy.
         unsafe {
             let Some(multicast) = self.peers.multicast() else {
-                let owner = self.addends.holders.split(at[0].row).1;
-                let from = self.peers.of(if self.peers.healthy { owner } else { self.link.rank });
+                let owner = self.addends.owners.split(at[0].row).1;
+                let from = self.peers.of(if self.peers.healthy { owner } else { self.comm.rank });
                 for i in 0..N {
                     packs[i] = from.load::<T>(at[i]);
                 }
@@ -112,7 +108,7 @@ impl AddendReader<'_> {
         &self,
         at: [PackCoord; N],
     ) -> [T::Pack; N] {
-        let (DeviceComm { rank, world, .. }, own) = (*self.link, self.addends.own);
+        let (DeviceComm { rank, world, .. }, own) = (*self.comm, self.addends.own);
         let (mut totals, mut first) = ([[0.0; PACK]; N], 0);
         loop {
             hint::no_unroll();

@@ -42,7 +42,7 @@ pub struct Barriers {
 
 /// A thread's state between the kernel's barriers.
 pub(super) struct BarrierGuard<'a> {
-    link: &'a DeviceComm,
+    comm: &'a DeviceComm,
     barriers: &'a Barriers,
     /// How many handshakes this rank has made, including the barriers that this kernel has passed.
     pub passed: u32,
@@ -57,11 +57,11 @@ impl Barriers {
     /// The group's addresses are live. The whole grid calls this, then [`BarrierGuard::enter`], and then
     /// [`BarrierGuard::exit`].
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn begin<'a>(&'a self, link: &'a DeviceComm) -> BarrierGuard<'a> {
+    pub(super) unsafe fn begin<'a>(&'a self, comm: &'a DeviceComm) -> BarrierGuard<'a> {
         grid::wait_for_predecessor();
         // SAFETY: the previous kernel has finished, and no CTA's count changes before that CTA has read it.
-        let state = unsafe { link.header().block_state(thread::block_idx_x()) };
-        BarrierGuard { link, barriers: self, passed: state.count, healthy: !state.poisoned }
+        let state = unsafe { comm.header().block_state(thread::block_idx_x()) };
+        BarrierGuard { comm, barriers: self, passed: state.count, healthy: !state.poisoned }
     }
 }
 
@@ -87,7 +87,7 @@ impl BarrierGuard<'_> {
                 self.signal(signals, entry == EntryBarrier::AFTER_PUSHES);
                 self.wait(signals);
                 if exit == 0 {
-                    self.link.header().advance_with_whole_grid(self.passed);
+                    self.comm.header().advance_with_whole_grid(self.passed);
                 }
             }
         }
@@ -103,10 +103,10 @@ impl BarrierGuard<'_> {
     /// The whole grid calls this once, after [`Self::enter`]. The outputs are writable.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn exit(mut self, outputs: &Outputs) {
-        let Self { link, barriers, .. } = self;
+        let Self { comm, barriers, .. } = self;
         let (tid, others) = (thread::thread_idx_x(), thread::grid_dim_x() - 1);
         let (arrivals, entered) =
-            (link.local.offset::<u32>(ARRIVALS), barriers.entry != EntryBarrier::NONE);
+            (comm.local.offset::<u32>(ARRIVALS), barriers.entry != EntryBarrier::NONE);
         // SAFETY: the whole CTA is here, and `sync_threads_or` gives it one answer.
         unsafe {
             // Without an entry barrier all CTAs agree on whether the call has failed, so the last one can
@@ -120,11 +120,11 @@ impl BarrierGuard<'_> {
                 }
                 // Another CTA may have given up at the entry, and left its share undone.
                 if entered {
-                    self.healthy &= !link.header().is_poisoned();
+                    self.healthy &= !comm.header().is_poisoned();
                 }
                 self.signal(true, true);
                 // These stores overlap with the wait, so that none is pending when the kernel ends.
-                link.header().store_counts(self.passed, tid, thread::block_dim_x());
+                comm.header().store_counts(self.passed, tid, thread::block_dim_x());
                 self.wait(true);
             }
             if !self.healthy {
@@ -141,7 +141,7 @@ impl BarrierGuard<'_> {
     /// puts its alias fence before its own other CTAs.
     #[cfg_attr(gpu, inline(always))]
     fn peers(&self) -> u32 {
-        if self.healthy { self.link.world - u32::from(self.barriers.aliased == 0) } else { 0 }
+        if self.healthy { self.comm.world - u32::from(self.barriers.aliased == 0) } else { 0 }
     }
 
     /// Begins a handshake. If this CTA `signals`, it sends the tag to every peer.
@@ -150,13 +150,13 @@ impl BarrierGuard<'_> {
     /// The whole CTA calls this and then [`Self::wait`], and exactly one CTA of the grid `signals`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn signal(&mut self, signals: bool, releases: bool) {
-        let (link, barriers, peers) = (self.link, self.barriers, self.peers());
+        let (comm, barriers, peers) = (self.comm, self.barriers, self.peers());
         self.passed = self.passed.wrapping_add(1);
         let tag = Tag::new(self.passed, barriers.signature);
         // SAFETY: a step below `peers` names a rank.
         unsafe {
             for_steps(if signals { peers } else { 0 }, |step| {
-                let to = link.peer(step).flag(tag, link.rank);
+                let to = comm.peer(step).flag(tag, comm.rank);
                 if barriers.aliased != 0 {
                     thread::alias_fence();
                 }
@@ -175,20 +175,20 @@ impl BarrierGuard<'_> {
     /// The whole CTA calls this after [`Self::signal`], with the same `signals`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn wait(&mut self, signals: bool) {
-        let (link, peers) = (self.link, self.peers());
+        let (comm, peers) = (self.comm, self.peers());
         let tag = Tag::new(self.passed, self.barriers.signature);
         let (mut gave_up, mut status) = (false, None);
         // SAFETY: the whole CTA is here, and a step below `peers` names a rank.
         unsafe {
             for_steps(peers, |step| {
-                let sender = link.rank_after(step);
-                let from = link.header().flag(tag, sender);
+                let sender = comm.rank_after(step);
+                let from = comm.header().flag(tag, sender);
                 // Only barriers store a rank's own flag, so that may hold a tag of any age.
                 let has_arrived =
-                    |seen: u32| (seen == tag.0) | tag.has_arrived(seen) & (sender != link.rank);
+                    |seen: u32| (seen == tag.0) | tag.has_arrived(seen) & (sender != comm.rank);
                 let awaited = |seen: &u32| (!has_arrived(*seen)).then_some(sender);
                 let mut seen = from.load_acquire_sys();
-                if !link.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys(), || None) {
+                if !comm.wait(&mut seen, awaited, |seen| *seen = from.load_acquire_sys(), || None) {
                     gave_up = true;
                 } else if seen != tag.0 {
                     status = Some(tag.status(seen, sender));
@@ -198,14 +198,14 @@ impl BarrierGuard<'_> {
             // The rank is poisoned only now. A poisoned rank sends no tags, and the peers need this tag to
             // notice the mismatch too.
             if let Some(status) = status.filter(|status| signals | (status & OUT_OF_STEP == 0)) {
-                link.header().poison(link.status, status);
+                comm.header().poison(comm.status, status);
             }
             // A late peer must not pass this barrier, because the operands that it would read here are about
             // to be overwritten with NaN. So this rank withdraws its tag.
             if gave_up & signals {
                 for step in 0..hint::opaque(peers) {
                     hint::no_unroll();
-                    link.far_peer(step).flag(tag, link.rank).store_relaxed_sys(tag.withdrawn());
+                    comm.far_peer(step).flag(tag, comm.rank).store_relaxed_sys(tag.withdrawn());
                 }
                 thread::system_fence();
             }

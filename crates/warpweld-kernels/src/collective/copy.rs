@@ -11,8 +11,8 @@ use warpweld_simt::{hint, multimem, thread};
 use super::barrier::Barriers;
 use super::device_comm::DeviceComm;
 use super::outputs::Outputs;
-use super::peer_ptrs::{CachedPeerPtrs, LIST_BYTES, PeerPtrs};
-use super::shards::{Order, Shards};
+use super::peer_ptrs::{CachedPeerPtrs, PEER_PTRS_BYTES, PeerPtrs};
+use super::shards::{Placement, Shards};
 use crate::batch::Divisor;
 use crate::matrix::Matrix;
 use crate::quant::{Padding, ScaleGrid};
@@ -28,7 +28,7 @@ pub const CHUNK: u32 = LINES as u32 * WARP_SIZE;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct CopyParams {
     /// The group.
-    pub link: DeviceComm,
+    pub comm: DeviceComm,
     /// The barriers before and after the work.
     pub barriers: Barriers,
     /// How many ranks' shards are moved.
@@ -50,9 +50,9 @@ pub struct CopyParams {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Side {
     /// The matrices. A shard lies in the matrix of its own rank, or goes to all matrices of the fan-out.
-    pub copies: PeerPtrs,
+    pub ptrs: PeerPtrs,
     /// Where a shard starts in its matrix.
-    pub order: Order,
+    pub placement: Placement,
     /// How many lines of a row, from the first, are whole and aligned.
     pub whole_lines: u32,
 }
@@ -62,7 +62,7 @@ pub struct Side {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LineMove {
     /// The shards, counted in lines.
-    pub parts: Shards,
+    pub shards: Shards,
     /// The side that is read.
     pub from: Side,
     /// The side that is written.
@@ -82,7 +82,7 @@ pub struct LineMove {
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct ScaleMove {
     /// The shards, counted in words.
-    pub parts: Shards,
+    pub shards: Shards,
     /// The scales in the caller's layout.
     pub grid: ScaleGrid,
     /// The packed scales. They are written if they have a fan-out, and read otherwise.
@@ -96,17 +96,17 @@ pub struct ScaleMove {
 /// Moves the shards of a matrix and of its scales, between optional barriers.
 ///
 /// # Safety
-/// The parameters describe live memory of their shape, and each CTA has three times [`LIST_BYTES`] of shared
+/// The parameters describe live memory of their shape, and each CTA has three times [`PEER_PTRS_BYTES`] of shared
 /// memory.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn copy(params: &CopyParams) {
     // SAFETY: the whole grid passes the barriers, and touches peers only between them and while healthy.
     unsafe {
-        let CopyParams { link, lines, scales, .. } = params;
+        let CopyParams { comm, lines, scales, .. } = params;
         let (mut sources, mut targets) =
-            (lines.from.copies.cache(link, 0), lines.to.copies.cache(link, LIST_BYTES));
-        let mut words = scales.packed.cache(link, 2 * LIST_BYTES);
-        let mut guard = params.barriers.begin(link);
+            (lines.from.ptrs.cache(comm, 0), lines.to.ptrs.cache(comm, PEER_PTRS_BYTES));
+        let mut words = scales.packed.cache(comm, 2 * PEER_PTRS_BYTES);
+        let mut guard = params.barriers.begin(comm);
         guard.enter();
         if guard.healthy {
             sources.open(&guard);
@@ -124,13 +124,13 @@ impl CopyParams {
     /// Deals chunks of all shards to the grid's warps. `visit` gets the shard's rank, and this lane's first
     /// unit in the shard. Neighbouring warps take different ranks, which keeps every NVLink busy.
     #[cfg_attr(gpu, inline(always))]
-    fn for_chunks(&self, parts: &Shards, chunk: u32, mut visit: impl FnMut(u32, u32)) {
-        let chunks = parts.longest().div_ceil(chunk) * self.ranks.value();
+    fn for_chunks(&self, shards: &Shards, chunk: u32, mut visit: impl FnMut(u32, u32)) {
+        let chunks = shards.longest().div_ceil(chunk) * self.ranks.value();
         let mut next = thread::index_1d() / WARP_SIZE;
         while next < chunks {
             hint::no_unroll();
             let (round, step) = self.ranks.split(next);
-            visit(self.link.rank_after(self.first_step + step), round * chunk + lane_id());
+            visit(self.comm.rank_after(self.first_step + step), round * chunk + lane_id());
             next += thread::num_threads() / WARP_SIZE;
         }
     }
@@ -139,16 +139,16 @@ impl CopyParams {
     /// The whole grid calls this, and both sets of addresses are open and healthy.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn move_lines(&self, sources: CachedPeerPtrs<'_>, targets: CachedPeerPtrs<'_>) {
-        let lines @ LineMove { parts, from, to, row_lines, .. } = &self.lines;
+        let lines @ LineMove { shards, from, to, row_lines, .. } = &self.lines;
         let locate =
-            |side: &Side, rank, index| row_lines.split(parts.start(rank, side.order) + index);
+            |side: &Side, rank, index| row_lines.split(shards.start(rank, side.placement) + index);
         let all_whole = from.whole_lines.min(to.whole_lines) == row_lines.value();
         // SAFETY: only lines inside a shard are touched, each by one thread, and in vectors only if aligned.
-        self.for_chunks(parts, CHUNK, |rank, first| unsafe {
+        self.for_chunks(shards, CHUNK, |rank, first| unsafe {
             let index = |i: usize| first + i as u32 * WARP_SIZE;
-            let (source, len) = (sources.of(rank), parts.len(rank));
+            let (source, len) = (sources.of(rank), shards.len(rank));
             let multicast = targets.multicast();
-            let for_targets = |visit: &mut dyn FnMut(Matrix)| match to.copies.fan_out {
+            let for_targets = |visit: &mut dyn FnMut(Matrix)| match to.ptrs.fan_out {
                 0 => visit(targets.of(rank)),
                 _ => targets.for_each(visit),
             };
@@ -196,16 +196,16 @@ impl CopyParams {
     /// The whole grid calls this, and the addresses of the packed scales are open and healthy.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn move_scales(&self, words: CachedPeerPtrs<'_>) {
-        let ScaleMove { parts, grid, packed, row_words, columns } = &self.scales;
+        let ScaleMove { shards, grid, packed, row_words, columns } = &self.scales;
         let per_word = if grid.scale_bytes == 1 { 4 } else { 1 };
         // SAFETY: only words inside a shard and columns of the grid are touched, each by one thread.
-        self.for_chunks(parts, WARP_SIZE, |rank, index| unsafe {
-            if index >= parts.len(rank) {
+        self.for_chunks(shards, WARP_SIZE, |rank, index| unsafe {
+            if index >= shards.len(rank) {
                 return;
             }
-            let (row, word) = row_words.split(parts.start(rank, Order::WHOLE) + index);
+            let (row, word) = row_words.split(shards.start(rank, Placement::WHOLE) + index);
             let at = |matrix: Matrix| {
-                matrix.base.cast::<u32>().at(parts.start(rank, Order::PACKED) + index)
+                matrix.base.cast::<u32>().at(shards.start(rank, Placement::PACKED) + index)
             };
             let scale = |i: u32| {
                 let column = word * per_word + i;

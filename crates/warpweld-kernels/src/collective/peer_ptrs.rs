@@ -34,13 +34,13 @@ pub struct PeerPtrs {
 }
 
 /// The shared memory that a kernel needs for each of its [`PeerPtrs`].
-pub const LIST_BYTES: u32 = 8 * MAX_RANKS;
+pub const PEER_PTRS_BYTES: u32 = 8 * MAX_RANKS;
 
 /// [`PeerPtrs`] during one kernel, with their start addresses in shared memory.
 #[derive(Clone, Copy)]
 pub(super) struct CachedPeerPtrs<'a> {
-    copies: &'a PeerPtrs,
-    link: &'a DeviceComm,
+    ptrs: &'a PeerPtrs,
+    comm: &'a DeviceComm,
     /// The start addresses, whose loads are in flight during the entry barrier.
     starts: SharedPtr,
     /// Whether the number of handshakes is odd.
@@ -54,15 +54,15 @@ impl PeerPtrs {
     /// the previous kernel.
     ///
     /// # Safety
-    /// The whole CTA calls this, and has [`LIST_BYTES`] of shared memory at that offset.
+    /// The whole CTA calls this, and has [`PEER_PTRS_BYTES`] of shared memory at that offset.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn cache<'a>(
         &'a self,
-        link: &'a DeviceComm,
+        comm: &'a DeviceComm,
         shared_offset: u32,
     ) -> CachedPeerPtrs<'a> {
         let (starts, mut rank) = (SharedPtr::base().offset(shared_offset), thread::thread_idx_x());
-        while rank < link.world {
+        while rank < comm.world {
             hint::no_unroll();
             let stepped = u64::from(rank) * self.step;
             // SAFETY: the table and the shared memory both have an entry for each rank.
@@ -72,7 +72,7 @@ impl PeerPtrs {
             }
             rank += thread::block_dim_x();
         }
-        CachedPeerPtrs { copies: self, link, starts, odd: false, healthy: false }
+        CachedPeerPtrs { ptrs: self, comm, starts, odd: false, healthy: false }
     }
 }
 
@@ -85,7 +85,7 @@ impl CachedPeerPtrs<'_> {
 
     #[cfg_attr(gpu, inline(always))]
     fn offset(&self) -> u64 {
-        let [even, odd] = self.copies.offsets;
+        let [even, odd] = self.ptrs.offsets;
         if self.odd { odd } else { even }
     }
 
@@ -97,13 +97,13 @@ impl CachedPeerPtrs<'_> {
     pub unsafe fn of(&self, rank: u32) -> Matrix {
         // SAFETY: the shared memory has an entry for each rank, stored before the CTA barrier in `enter`.
         let start = DevPtr::<u8>::new(unsafe { self.starts.offset(8 * rank).load_u64() });
-        Matrix { base: start.offset(self.offset()), row_bytes: self.copies.row_bytes }
+        Matrix { base: start.offset(self.offset()), row_bytes: self.ptrs.row_bytes }
     }
 
     /// The multicast mapping of all the matrices, which only `multimem` may touch.
     #[cfg_attr(gpu, inline(always))]
     pub fn multicast(&self) -> Option<Matrix> {
-        let PeerPtrs { multicast, row_bytes, .. } = *self.copies;
+        let PeerPtrs { multicast, row_bytes, .. } = *self.ptrs;
         let mapping = Matrix { base: multicast.offset(self.offset()), row_bytes };
         (arch::has_sm90() && !multicast.is_null()).then_some(mapping)
     }
@@ -114,10 +114,10 @@ impl CachedPeerPtrs<'_> {
     /// The addresses are open, and the fan-out is at most the number of ranks.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn for_each(&self, mut visit: impl FnMut(Matrix)) {
-        for step in 0..self.copies.fan_out {
+        for step in 0..self.ptrs.fan_out {
             hint::no_unroll();
             // SAFETY: a step below the number of ranks gives a rank of the group.
-            visit(unsafe { self.of(self.link.rank_after(step)) });
+            visit(unsafe { self.of(self.comm.rank_after(step)) });
         }
     }
 

@@ -7,7 +7,7 @@ use crate::choices;
 
 choices! {
     /// Where a rank's slice starts in a matrix.
-    Order {
+    Placement {
         /// At its place in the whole tensor.
         WHOLE = 0,
         /// Straight after the slice of the previous rank.
@@ -33,7 +33,7 @@ pub struct Shards {
 
 impl Shards {
     /// Splits units evenly among the ranks. The first ranks get one more, if some are left over.
-    pub fn deal(units: u32, world: u32) -> Self {
+    pub fn split(units: u32, world: u32) -> Self {
         let shards = [units.div_ceil(world), units / world];
         Self { longer: units % world, shards, skipped: 0, lengths: shards }
     }
@@ -76,12 +76,12 @@ impl Shards {
 
     /// The first unit of a rank's slice.
     #[cfg_attr(gpu, inline(always))]
-    pub fn start(&self, rank: u32, order: Order) -> u32 {
+    pub fn start(&self, rank: u32, placement: Placement) -> u32 {
         let longer = rank.min(self.longer);
         let before = |[long, short]: [u32; 2]| longer * long + (rank - longer) * short;
-        match order {
-            Order::WHOLE => before(self.shards) + self.skipped,
-            Order::PACKED => before(self.lengths),
+        match placement {
+            Placement::WHOLE => before(self.shards) + self.skipped,
+            Placement::PACKED => before(self.lengths),
             _ => 0,
         }
     }
@@ -95,11 +95,11 @@ mod tests {
     fn slices_cover_every_unit_once_and_pack_without_gaps() {
         for (units, world, most) in (0..4000u32).map(|n| (n % 97, 1 + n % 13, 1 + n % 11)) {
             let mut visits = [0; 3 * 97];
-            for slice in Shards::deal(units, world).times(3).slices(most) {
+            for slice in Shards::split(units, world).times(3).slices(most) {
                 for rank in 0..world {
-                    let (start, len) = (slice.start(rank, Order::WHOLE), slice.len(rank));
+                    let (start, len) = (slice.start(rank, Placement::WHOLE), slice.len(rank));
                     (start..start + len).for_each(|unit| visits[unit as usize] += 1);
-                    let packed = [rank, rank + 1].map(|rank| slice.start(rank, Order::PACKED));
+                    let packed = [rank, rank + 1].map(|rank| slice.start(rank, Placement::PACKED));
                     assert!(len <= most.min(slice.longest()) && packed[1] - packed[0] == len);
                 }
             }

@@ -7,7 +7,7 @@ use super::addends::Addends;
 use super::barrier::Barriers;
 use super::device_comm::DeviceComm;
 use super::outputs::Outputs;
-use super::peer_ptrs::{LIST_BYTES, PeerPtrs};
+use super::peer_ptrs::{PEER_PTRS_BYTES, PeerPtrs};
 use crate::batch::Divisor;
 use crate::element::Element;
 use crate::fused::Shape;
@@ -18,7 +18,7 @@ use crate::matrix::PackCoord;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SumParams {
     /// The group.
-    pub link: DeviceComm,
+    pub comm: DeviceComm,
     /// The barriers before and after the work.
     pub barriers: Barriers,
     /// The matrices that are summed.
@@ -30,7 +30,7 @@ pub struct SumParams {
     /// The number of packs in a row.
     pub packs: Divisor,
     /// Three pack indices: the first to sum, the first that must be moved element by element, and the end.
-    pub cells: [u32; 3],
+    pub pack_range: [u32; 3],
     /// All outputs of the call, which become NaN if it fails.
     pub outputs: Outputs,
 }
@@ -38,16 +38,16 @@ pub struct SumParams {
 /// Sums a range of packs over the ranks, and stores each sum to one rank or to several.
 ///
 /// # Safety
-/// The parameters describe live memory of their shape, and each CTA has twice [`LIST_BYTES`] of shared memory.
+/// The parameters describe live memory of their shape, and each CTA has twice [`PEER_PTRS_BYTES`] of shared memory.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn sum<T: Element>(params: &SumParams) {
-    let SumParams { link, cells: [first, ragged, end], .. } = params;
+    let SumParams { comm, pack_range: [first, ragged, end], .. } = params;
     // SAFETY: the whole grid passes the barriers, and touches peers only between them. A thread stores only
     // the packs that it has loaded, so an output may be an addend.
     unsafe {
-        let mut from = params.addends.reader(link, 0);
-        let mut to = params.to.cache(link, LIST_BYTES);
-        let mut guard = params.barriers.begin(link);
+        let mut from = params.addends.reader(comm, 0);
+        let mut to = params.to.cache(comm, PEER_PTRS_BYTES);
+        let mut guard = params.barriers.begin(comm);
         guard.enter();
         from.peers.open(&guard);
         to.open(&guard);
@@ -68,7 +68,7 @@ pub unsafe fn sum<T: Element>(params: &SumParams) {
             each!(4, whole, true, |at| from.load_once::<T, 4>(at));
         } else {
             // Each arm keeps eight 16-byte loads in flight.
-            match (T::LINES, link.world) {
+            match (T::LINES, comm.world) {
                 (1, ..=2) => each!(4, whole, true, |at| from.sum::<T, 4, 2, true>(at)),
                 (1, 3..=4) => each!(2, whole, true, |at| from.sum::<T, 2, 4, true>(at)),
                 (1, _) => each!(1, whole, true, |at| from.sum::<T, 1, 8, false>(at)),

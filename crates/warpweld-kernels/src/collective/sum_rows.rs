@@ -10,7 +10,7 @@ use super::addends::{AddendReader, Addends};
 use super::barrier::{BarrierGuard, Barriers};
 use super::device_comm::DeviceComm;
 use super::outputs::Outputs;
-use super::peer_ptrs::{CachedPeerPtrs, LIST_BYTES, PeerPtrs};
+use super::peer_ptrs::{CachedPeerPtrs, PEER_PTRS_BYTES, PeerPtrs};
 use crate::element::Element;
 use crate::fused::{Producer, RowParams, RowSchedule, Transport};
 use crate::matrix::PackCoord;
@@ -21,15 +21,15 @@ use crate::quant::Padding;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct SumRowsParams {
     /// The group.
-    pub link: DeviceComm,
+    pub comm: DeviceComm,
     /// The barriers before and after the work.
     pub barriers: Barriers,
     /// The matrices that are summed.
     pub addends: Addends,
     /// The matrices that receive `y`, beside the outputs in `rows`.
     pub to: PeerPtrs,
-    /// The offset in shared memory, after the reducer's part, of twice [`LIST_BYTES`].
-    pub lists: u64,
+    /// The offset in shared memory, after the reducer's part, of twice [`PEER_PTRS_BYTES`].
+    pub peer_ptrs_offset: u64,
     /// The shape, the epilogue and the outputs. There is at least one row.
     pub rows: RowParams,
     /// The scales to zero.
@@ -50,7 +50,7 @@ pub struct SumRowsParams {
 pub unsafe fn sum_rows<T: Element, S: RowSchedule, const RANKS: usize, const QUANTIZES: bool>(
     params: &SumRowsParams,
 ) {
-    let (link, offset) = (&params.link, params.lists as u32);
+    let (comm, offset) = (&params.comm, params.peer_ptrs_offset as u32);
     let mut rows = params.rows.without_clamp_or_sums();
     if !QUANTIZES {
         rows.quantized = Zeroable::zeroed();
@@ -59,9 +59,9 @@ pub unsafe fn sum_rows<T: Element, S: RowSchedule, const RANKS: usize, const QUA
     // passes the entry barrier, before anything that they guard is read.
     unsafe {
         let reducer = rows.reducer();
-        let from = params.addends.reader(link, offset);
-        let to = params.to.cache(link, offset + LIST_BYTES);
-        let mut guard = params.barriers.begin(link);
+        let from = params.addends.reader(comm, offset);
+        let to = params.to.cache(comm, offset + PEER_PTRS_BYTES);
+        let mut guard = params.barriers.begin(comm);
         let transport = BarrierTransport::<RANKS> { from, to, guard: &mut guard };
         S::run::<T, _>(&rows, Staged, transport, reducer);
         if QUANTIZES {

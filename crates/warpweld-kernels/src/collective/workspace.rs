@@ -15,9 +15,9 @@ pub const BLOCK_STATES: u64 = 0;
 /// The flags that receive the ranks' tags: one set for even handshakes, and one for odd ones.
 pub const TAGS: u64 = BLOCK_STATES + 8 * MAX_BLOCKS as u64;
 /// A word for each rank, which that rank's host sets once it will no longer touch this workspace.
-pub const DEPARTURES: u64 = TAGS + 2 * 4 * RANKS;
+pub const DETACH_FLAGS: u64 = TAGS + 2 * 4 * RANKS;
 /// The address of every rank's workspace, by rank.
-pub const WORKSPACES: u64 = DEPARTURES + 4 * RANKS;
+pub const WORKSPACES: u64 = DETACH_FLAGS + 4 * RANKS;
 /// How many of this rank's CTAs have reached the end of the current kernel.
 pub const ARRIVALS: u64 = WORKSPACES + 8 * RANKS;
 /// How many of this rank's waits have failed.

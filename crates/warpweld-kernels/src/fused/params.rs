@@ -20,7 +20,7 @@ pub struct RowParams {
     /// The steps that make `y`.
     pub epilogue: Epilogue,
     /// The matrix that receives `y`, if it is given.
-    pub plain: Matrix,
+    pub output: Matrix,
     /// The tensor that receives `y` quantized, if it is given.
     pub quantized: Quantized,
 }
@@ -47,14 +47,14 @@ impl RowParams {
     /// The sink, given the scales that [`Quantized::load_scales`] has loaded.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn sink<T: Element>(&self, scales: TensorScales) -> Sink<'_> {
-        Sink::new::<T>(&self.plain, &self.quantized, scales)
+        Sink::new::<T>(&self.output, &self.quantized, scales)
     }
 
     /// The same parameters with constants in place of the epilogue and the quantizer, so that the compiler
     /// drops their code.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn as_plain(&self) -> Self {
-        Self { shape: self.shape, plain: self.plain, ..Zeroable::zeroed() }
+        Self { shape: self.shape, output: self.output, ..Zeroable::zeroed() }
     }
 
     /// The same parameters with constants in place of the clamp and the row sums, so that the compiler
@@ -74,7 +74,7 @@ impl RowParams {
         self.quantized.codes.is_given()
     }
 
-    /// Whether the input is stored as it is, to `plain`, and nothing else happens.
+    /// Whether the input is stored as it is, to `output`, and nothing else happens.
     #[inline]
     pub fn is_plain(&self) -> bool {
         self.epilogue.is_identity() && !self.stores_codes()
@@ -95,7 +95,7 @@ impl RowParams {
     /// The outputs that have the input's type and shape. Each may be missing.
     #[inline]
     pub fn outputs(&self) -> [Matrix; 2] {
-        [self.plain, self.epilogue.residual_out]
+        [self.output, self.epilogue.residual_out]
     }
 
     /// The same work on `count` rows from `first` on.
@@ -104,7 +104,7 @@ impl RowParams {
         Self {
             shape: Shape { rows: count, ..self.shape },
             epilogue: self.epilogue.shifted(first, 0),
-            plain: self.plain.shifted(first, 0),
+            output: self.output.shifted(first, 0),
             quantized: self.quantized.starting_at_row(first),
         }
     }
@@ -113,15 +113,15 @@ impl RowParams {
     /// [`Self::can_split_rows`].
     #[inline]
     pub fn on_columns(&self, bytes: usize, shape: Shape) -> Self {
-        let (epilogue, plain) = (self.epilogue.shifted(0, bytes), self.plain.shifted(0, bytes));
-        Self { shape, epilogue, plain, quantized: self.quantized }
+        let (epilogue, output) = (self.epilogue.shifted(0, bytes), self.output.shifted(0, bytes));
+        Self { shape, epilogue, output, quantized: self.quantized }
     }
 
     /// The same work, but storing nothing except the largest finite magnitude of `y`, to which it raises
     /// the quantized tensor's scale.
     #[inline]
     pub fn measuring(&self) -> Self {
-        let (epilogue, plain) = (self.epilogue.without_outputs(), Matrix::zeroed());
-        Self { shape: self.shape, epilogue, plain, quantized: self.quantized.measuring() }
+        let (epilogue, output) = (self.epilogue.without_outputs(), Matrix::zeroed());
+        Self { shape: self.shape, epilogue, output, quantized: self.quantized.measuring() }
     }
 }

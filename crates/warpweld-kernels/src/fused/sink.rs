@@ -22,7 +22,7 @@ use crate::quant::{Factors, Quantized, TensorScales};
 /// The outputs of a fused kernel, with the factors that quantize the current row or tile.
 #[derive(Clone, Copy)]
 pub(super) struct Sink<'a> {
-    plain: &'a Matrix,
+    output: &'a Matrix,
     quantized: &'a Quantized,
     factors: Factors,
 }
@@ -31,11 +31,11 @@ impl<'a> Sink<'a> {
     /// This is the first use of `scales`, so the thread waits here for their loads.
     #[cfg_attr(gpu, inline(always))]
     pub fn new<T: Element>(
-        plain: &'a Matrix,
+        output: &'a Matrix,
         quantized: &'a Quantized,
         scales: TensorScales,
     ) -> Self {
-        Self { plain, quantized, factors: quantized.factors::<T>(scales) }
+        Self { output, quantized, factors: quantized.factors::<T>(scales) }
     }
 
     /// Stores a pack of `y` as it is, if the call asks for that.
@@ -45,7 +45,7 @@ impl<'a> Sink<'a> {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_output<T: Element>(&self, at: PackCoord, y: T::Pack) {
         // SAFETY: the output has every pack that exists, and no other thread touches this one.
-        unsafe { self.plain.store_if_given::<T>(at, y) }
+        unsafe { self.output.store_if_given::<T>(at, y) }
     }
 
     /// Whether packs must go through [`Self::clamp`] on their way to the quantizer.

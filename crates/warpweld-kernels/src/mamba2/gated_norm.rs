@@ -12,10 +12,10 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id};
 
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
+use crate::fused::butterfly_sum;
 use crate::matrix::{Matrix, PackCoord};
 use crate::recurrent::math::silu;
 use crate::recurrent::tensor::float_or_zero;
-use crate::row::butterfly_sum;
 
 /// The number of packs that a thread holds in registers.
 pub const PACKS: usize = 2;

@@ -20,6 +20,3 @@ pub(crate) use factors::{Factors, TensorScales};
 pub use format::{Blocking, Code, Quantized, Scaling};
 pub use grid::ScaleGrid;
 pub use padding::Padding;
-
-// Until every caller has the new path.
-pub use crate::quantizers as kernels;

@@ -56,7 +56,7 @@ impl DequantizeParams {
     /// are whole and aligned.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Element, F: Format, const STEPS: usize, const WHOLE: bool>(&self) {
-        let rows = RowParams { shape: self.shape, plain: self.output, ..Zeroable::zeroed() };
+        let rows = RowParams { shape: self.shape, output: self.output, ..Zeroable::zeroed() };
         let input = Quantized { clamp: DevPtr::NULL, ..F::specialise(self.input) };
         let producer = Dequantize::new(input, 1.0);
         // SAFETY: this CTA has a tile, and the sink needs no shared memory because it does not quantize.

@@ -133,7 +133,7 @@ fn a_fault_or_a_hang_after_a_race_is_sticky_and_names_the_race() {
     let out_of_bounds: fn(u64) = |page| read(page + PAGE_BYTES as u64);
     let hang: fn(u64) = |page| await_count(page + 4, 1, RELAXED);
     for (then, what) in [(out_of_bounds, "out of bounds"), (hang, "deadlock")] {
-        let rig = Rig::new(0, |config| config.patience = Duration::MAX);
+        let rig = Rig::new(0, |config| config.deadlock_timeout = Duration::MAX);
         let page = rig.pages[0];
         rig.launch(0, racy("cause", page));
         rig.single_thread(0, "effect", move || then(page));

@@ -32,7 +32,7 @@ impl Rig {
     pub fn new(seed: u64, configure: impl FnOnce(&mut Config)) -> Self {
         let mut config = Config::default();
         config.seed = seed;
-        config.patience = Duration::from_millis(200);
+        config.deadlock_timeout = Duration::from_millis(200);
         config.start_delay = Duration::from_secs(3600);
         configure(&mut config);
         let machine = Machine::new(config).unwrap();

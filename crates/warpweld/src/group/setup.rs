@@ -1,6 +1,6 @@
 //! Sets a group up. All ranks together try each sharing mechanism with multicast, and then without.
 
-use warpweld_kernels::collective::workspace::DEPARTURES;
+use warpweld_kernels::collective::workspace::DETACH_FLAGS;
 
 use super::options::GroupOptions;
 use super::self_test::{TestBuffers, test_multicast};
@@ -113,7 +113,7 @@ impl Search<'_> {
             if !fits || ![Sharing::Auto, sharing].contains(&wanted) {
                 continue;
             }
-            let request = Request { sharing, bytes, multicast, detach_flags: Some(DEPARTURES) };
+            let request = Request { sharing, bytes, multicast, detach_flags: Some(DETACH_FLAGS) };
             let error = match SymmetricMemory::connect(self.ranks, request) {
                 Err(error) if !agree::is_bootstrap_failure(&error) => error,
                 outcome => return outcome,

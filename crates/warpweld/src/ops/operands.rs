@@ -2,8 +2,8 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::element::PACK;
+use warpweld_kernels::fused::Shape;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::row::Shape;
 use warpweld_simt::global::{DevPtr, Line};
 
 use crate::device::Uses;

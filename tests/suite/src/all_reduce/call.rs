@@ -7,7 +7,7 @@ use warpweld::{Algorithm, Element};
 use warpweld_reference::{Storage, fused, sample};
 
 use super::steps::{Norm, Plain, Quant, Residual, Steps};
-use crate::harness::image::{Contents, Image, Place, Skew};
+use crate::harness::image::{Contents, Image, Misalignment, TensorLocation};
 use crate::quantize::{Expected, PerTensorScale};
 
 pub const EPS: f32 = 1e-5;
@@ -25,7 +25,7 @@ pub struct Call {
     /// Whether the input lies in a symmetric buffer, and whether the other operands do.
     pub symmetric: [bool; 2],
     /// The misalignment and row padding of every operand, or only of the operand with this number.
-    pub skew: (Skew, Option<usize>),
+    pub skew: (Misalignment, Option<usize>),
     /// Whether the call uses PDL.
     pub dependent: bool,
 }
@@ -102,14 +102,14 @@ pub enum Operand {
 
 /// Where a call's tensors lie. A shard is placed as the full matrix that it is part of.
 pub struct Placement {
-    pub input: Place,
-    pub residual: Option<Place>,
-    pub residual_out: Option<Place>,
-    pub gamma: Option<Place>,
-    pub beta: Option<Place>,
-    pub output: Option<Place>,
+    pub input: TensorLocation,
+    pub residual: Option<TensorLocation>,
+    pub residual_out: Option<TensorLocation>,
+    pub gamma: Option<TensorLocation>,
+    pub beta: Option<TensorLocation>,
+    pub output: Option<TensorLocation>,
     /// The codes, the scales that the call writes, and the scale that it reads.
-    pub quantized: Option<[Place; 3]>,
+    pub quantized: Option<[TensorLocation; 3]>,
 }
 
 /// A rank's rows, as the documentation defines them.
@@ -163,7 +163,7 @@ impl Call {
         };
         let steps = if rng.u8(..6) == 0 { Steps::IN_PLACE } else { steps };
         let mut offset = || [0, 0, 8, 16, 1, 5][rng.usize(..6)];
-        let skew = Skew { shift: offset(), padding: offset() };
+        let skew = Misalignment { shift: offset(), padding: offset() };
         Self {
             data: Data::Seeded(rng.u32(..).into()),
             symmetric: [rng.bool(), rng.bool()],
@@ -254,13 +254,13 @@ impl Call {
 
         let spot = |number| {
             let skew = if self.skew.1.is_some_and(|only| only != number) {
-                Skew::default()
+                Misalignment::default()
             } else {
                 self.skew.0
             };
             // Only symmetric operands need the same layout on all ranks, so rank 1 differs in the others.
             let symmetric = self.symmetric[usize::from(number > 0)];
-            (if symmetric || rank != 1 { skew } else { Skew::default() }, symmetric)
+            (if symmetric || rank != 1 { skew } else { Misalignment::default() }, symmetric)
         };
         let name = |name| format!("`{name}` of {label}");
         let mut floats = |number, tensor, rows, before: Option<&[T]>, after: Option<&[T]>| {
@@ -307,7 +307,8 @@ impl Call {
                     Contents { before, after, is_nan: |_| false },
                 )
             };
-            let (row_bytes, dense) = (codes.len().checked_div(tokens), (Skew::default(), false));
+            let (row_bytes, dense) =
+                (codes.len().checked_div(tokens), (Misalignment::default(), false));
             places.quantized = Some([
                 bytes("codes", [tokens, row_bytes.unwrap_or(hidden)], spot(6), None, Some(&codes)),
                 bytes("scales", [1, scales.len()], dense, Some(&stale), Some(&scales)),

@@ -54,9 +54,9 @@ fn endurance(rank: &Rank) -> Result<()> {
 
 /// Returns the device's free bytes, and this process's resident bytes.
 fn usage(rank: &Rank) -> Result<(Option<usize>, usize)> {
-    rank.meet()?;
+    rank.host_barrier()?;
     let pages = std::fs::read_to_string("/proc/self/statm")?;
     let pages: usize = pages.split_whitespace().nth(1).context("no resident size")?.parse()?;
     let usage = (free_bytes(&rank.device, &rank.stream)?, pages * rustix::param::page_size());
-    rank.meet().map(|()| usage)
+    rank.host_barrier().map(|()| usage)
 }

@@ -7,7 +7,7 @@ use warpweld::{
 
 use super::call::{Call, EPS, Method, Placement, shard};
 use super::steps::{Quant, Residual};
-use crate::harness::image::{Place, Uploaded};
+use crate::harness::image::{TensorLocation, Uploaded};
 use crate::quantize::PerTensorScale;
 
 /// # Safety
@@ -48,7 +48,8 @@ pub unsafe fn launch<T: Element>(
             Some(place) => Some(group.shard_residual(matrix!(ViewMut, place))),
             None => None,
         };
-        let weights = |place: Place| memory.address(place).map(|at| View::from_raw(at, [hidden]));
+        let weights =
+            |place: TensorLocation| memory.address(place).map(|at| View::from_raw(at, [hidden]));
         let mut built = group.all_reduce(input).dependent_launch(dependent);
         built = match (&mut sharded, places.residual) {
             (Some(sharded), _) => built.add_sharded_residual(sharded),
@@ -96,7 +97,7 @@ pub unsafe fn launch<T: Element>(
 unsafe fn destination<'a>(
     Quant { format, layout, scale, restricted }: Quant,
     shape: [usize; 2],
-    [codes, scales, given]: [Place; 3],
+    [codes, scales, given]: [TensorLocation; 3],
     memory: &Uploaded,
 ) -> Result<QuantizedMut<'a, 2>> {
     let (len, given) = (format.scales_len(layout, shape)?, memory.address(given)?);

@@ -70,7 +70,7 @@ fn accumulation(rank: &Rank) -> Result<()> {
             // A switch is free to be more exact than it was asked to be.
             _ => ensure!(!rounded_once || !rank.machine.simulated, "the sums are those of f32"),
         }
-        rank.meet()?;
+        rank.host_barrier()?;
     }
     Ok(())
 }

@@ -144,7 +144,7 @@ fn foreign_memory(rank: &Rank) -> Result<()> {
             let mut values = vec![bf16::NAN; len + 1];
             values[skipped..][..len].copy_from_slice(&input(rank.index));
             memory.write(bytemuck::cast_slice(&values))?;
-            rank.meet()?;
+            rank.host_barrier()?;
             // SAFETY: the elements lie in `memory`, which is read only after the wait.
             let data =
                 unsafe { ViewMut::<bf16, 2>::from_raw(memory.address + 2 * skipped as u64, shape) };
@@ -154,7 +154,7 @@ fn foreign_memory(rank: &Rank) -> Result<()> {
             compare::same_floats("y", &found[skipped..][..len], &expected)
                 .map_err(|why| anyhow!(why))?;
         }
-        rank.meet()?;
+        rank.host_barrier()?;
         memory.free()?;
     }
     Ok(())

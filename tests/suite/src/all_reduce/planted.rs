@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use warpweld::internals::{self, SimulatorConfig};
 use warpweld::{Accumulation, Algorithm, Bootstrap, ThreadBootstrap};
-use warpweld_kernels::collective::lamport::EMPTY_WORD;
+use warpweld_kernels::collective::lamport::SENTINEL;
 use warpweld_kernels::collective::workspace::HEADER_BYTES;
 use warpweld_sim::{Access, FaultInjector, Fence, Kind, Order, Scope, Step};
 
@@ -96,7 +96,7 @@ fn run(machine: Machine, algorithm: Algorithm, fault: Option<Fault>) -> Result<(
         let [from, to, own] =
             [&x, &y, &private].map(|buffer| buffer.view(SHAPE).map(|view| view.address()));
         let (from, to, own) = (from?, to?, own?);
-        rank.meet()?;
+        rank.host_barrier()?;
         exit_barriers.start_counting(bootstrap.rank());
         for _ in 0..3 {
             // SAFETY: all three buffers have that size, and dropping them waits for the device.
@@ -173,7 +173,7 @@ impl ExitBarriers {
 }
 
 fn plant(fault: Fault, slot_bytes: u64, step: Step<'_>) {
-    let empty: u128 = bytemuck::cast([EMPTY_WORD; 4]);
+    let empty: u128 = bytemuck::cast([SENTINEL; 4]);
     match (fault, step) {
         (Fault::RelaxedRelease, Step::Access(access)) if access.order == Order::Release => {
             access.order = Order::Relaxed;

@@ -111,13 +111,13 @@ fn refusals(rank: &Rank) -> Result<()> {
 /// A `Deferred` that is never finished poisons its group.
 fn forgotten_deferred(rank: &Rank) -> Result<()> {
     let (mut group, mut data) = (rank.group(256)?, rank.device.zeros::<f32>(64)?);
-    rank.meet()?;
+    rank.host_barrier()?;
     std::mem::forget(
         group.all_reduce_in_place(data.view_mut([1, 64])?).launch_deferred(&rank.stream)?,
     );
     refused(group.barrier().launch(&rank.stream), &["`Deferred`", "forgotten"])?;
     refused(group.synchronize(&rank.stream), &["`Deferred`", "forgotten"])?;
-    rank.meet()
+    rank.host_barrier()
 }
 
 /// One rank differs in its length, its offset in a symmetric buffer, or its operation.
@@ -126,7 +126,7 @@ fn out_of_step(rank: &Rank) -> Result<()> {
         let mut group = rank.group(1024)?;
         let mut data = group.symmetric_zeros::<f32>(rank.bootstrap, 128)?;
         data.write(&rank.stream, &[1.0; 128])?;
-        rank.meet()?;
+        rank.host_barrier()?;
         let own = if rank.index == 1 { odd } else { Some(0..64) };
         match own.clone() {
             Some(range) => {
@@ -137,7 +137,7 @@ fn out_of_step(rank: &Rank) -> Result<()> {
         }
         let outcome = group.synchronize(&rank.stream);
         ensure!(matches!(outcome, Err(Error::OutOfStep { .. })), "it gave {outcome:?}");
-        rank.meet()?;
+        rank.host_barrier()?;
         let found = read_unchecked(&data, &rank.stream)?;
         let is_right = |at: usize| match &own {
             Some(range) if range.contains(&at) => found[at].is_nan(),
@@ -159,7 +159,7 @@ fn codes_out_of_place(rank: &Rank) -> Result<()> {
         group.all_reduce(x.view([2, 64])?).quantize(QuantizedMut::fp8(own, scale.view([1])?));
     call.algorithm(Algorithm::TwoShot).launch(&rank.stream)?;
     refused(group.synchronize(&rank.stream), &["different calls"])?;
-    rank.meet()?;
+    rank.host_barrier()?;
     let beside = &read_unchecked(&codes, &rank.stream)?[128 * (1 - rank.index)..][..128];
     ensure!(beside == [E4m3(0); 128], "a peer wrote outside this rank's view");
     Ok(())

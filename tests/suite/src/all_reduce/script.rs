@@ -66,20 +66,20 @@ impl<'a> Script<'a> {
         let (image, calls) = lay_out(rank, calls, packing);
         let memory =
             image.upload_with(&rank.device, |len| group.symmetric_zeros(rank.bootstrap, len))?;
-        rank.meet().map(|()| Self { rank, calls, packing, memory })
+        rank.host_barrier().map(|()| Self { rank, calls, packing, memory })
     }
 
     /// Gives the same calls other data, at the same addresses. All ranks call this together.
     pub fn refill(&mut self, calls: &[Call]) -> Result<()> {
         let (image, _) = lay_out(self.rank, calls, self.packing);
         self.memory.replace(&self.rank.stream, image)?;
-        self.rank.meet()
+        self.rank.host_barrier()
     }
 
     /// Puts back what the memory held before the calls. All ranks call this together.
     pub fn rewind(&mut self) -> Result<()> {
         self.memory.rewind(&self.rank.stream)?;
-        self.rank.meet()
+        self.rank.host_barrier()
     }
 
     pub fn run(&self, group: &mut Group) -> Result<()> {
@@ -90,7 +90,7 @@ impl<'a> Script<'a> {
     pub fn run_after(&self, group: &mut Group, before: impl Fn(usize) -> Result<()>) -> Result<()> {
         for number in 0..self.calls.len() {
             if number % MAX_LEAD == MAX_LEAD - 1 {
-                self.rank.meet()?;
+                self.rank.host_barrier()?;
             }
             before(number)?;
             self.launch(number, group, &self.rank.stream)?;

@@ -206,11 +206,11 @@ fn pdl_pipeline(rank: &Rank) -> Result<()> {
     let ring =
         [LamportOneShot, LamportOneShot, TwoShot, TwoShot, LamportTwoShot, OneShot, LamportOneShot];
     for &by in ring.array_windows() {
-        rank.meet()?;
+        rank.host_barrier()?;
         let graph = rank.stream.capture(|| pipeline.enqueue(rank, &mut group, by))?;
         for round in 0..rounds {
             let expected = pipeline.fill(rank, round)?;
-            rank.meet()?;
+            rank.host_barrier()?;
             if round % 2 == 0 {
                 pipeline.enqueue(rank, &mut group, by)?;
             } else {
@@ -246,7 +246,7 @@ fn crowded_gpu(rank: &Rank) -> Result<()> {
             others.run(&mut other_group)?;
         }
         script.run(&mut group)?;
-        rank.meet()?;
+        rank.host_barrier()?;
     }
     Ok(())
 }

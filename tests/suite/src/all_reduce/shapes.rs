@@ -163,7 +163,7 @@ fn far_rows(rank: &Rank) -> Result<()> {
     let twice = fused::sum((0..rank.world).map(|_| &once));
     for method in Method::SUMS {
         let Method::By(algorithm) = method else { continue };
-        rank.meet()?;
+        rank.host_barrier()?;
         // SAFETY: both rows are in `far`, and the stream orders the two calls.
         let (written, read) = unsafe {
             let written = ViewMut::from_raw_strided(address, shape, strides);

@@ -103,12 +103,12 @@ pub fn play(machine: Machine, arguments: &[String]) -> Result<()> {
     let may_name_another = fault == Fault::IsKilled || has_two_waits && !is_patient;
     ensure!(awaited == CULPRIT || may_name_another, "rank {awaited} was blamed");
     if fault == Fault::IsLate {
-        rank.meet()?;
+        rank.host_barrier()?;
     }
     let survivors = FileBootstrap::new(folder, index, WORLD - 1);
     let again = Rank::new(machine, rank.device.clone(), &survivors)?;
     works(&again, &mut again.group(1024)?).context("a new group")?;
-    if matches!(fault, Fault::NeverCalls | Fault::IsLate) { rank.meet() } else { Ok(()) }
+    if matches!(fault, Fault::NeverCalls | Fault::IsLate) { rank.host_barrier() } else { Ok(()) }
 }
 
 /// A call that changes none of its inputs, so that it can be launched again and again.
@@ -130,14 +130,14 @@ fn misbehave(rank: &Rank, script: &Script, mut group: Group, fault: Fault) -> Re
         }
         Fault::IsLate => {
             // By then the others have given up, and dropped their groups.
-            rank.meet()?;
+            rank.host_barrier()?;
             // What the others sent before they gave up may complete one call, but never wrongly.
             let error = script.run(&mut group).and_then(|()| script.run(&mut group)).err();
             let error = error.context("the late rank did two calls alone")?;
             ensure!(matches!(error.downcast_ref(), Some(Error::Timeout { .. })), error);
         }
     }
-    rank.meet()
+    rank.host_barrier()
 }
 
 /// Makes calls until one times out, and checks that the group then fails and drops promptly. Returns the

@@ -50,7 +50,7 @@ fn fused_all_reduce(rank: &Rank) -> Result<()> {
         let (mut x, gamma) = (device.upload(&input(rank.index))?, device.upload(&weights)?);
         let mut residual = device.upload(&old_residual)?;
         let (mut codes, mut scales) = (device.zeros::<u8>(LEN)?, device.zeros::<f32>(tokens)?);
-        rank.meet()?;
+        rank.host_barrier()?;
 
         let mut tensor = residual.tensor_mut(DTYPE, &SHAPE)?;
         let mut shard =
@@ -82,7 +82,7 @@ fn fused_all_reduce(rank: &Rank) -> Result<()> {
         compare::same_bytes("codes", &codes.read(stream)?, &expected_codes).map_err(Error::msg)?;
         compare::same_floats("scales", &scales.read(stream)?, &expected_scales)
             .map_err(Error::msg)?;
-        rank.meet()?;
+        rank.host_barrier()?;
     }
     Ok(())
 }
@@ -108,7 +108,7 @@ fn scatter_and_gather(rank: &Rank) -> Result<()> {
     group.synchronize(stream)?;
     let sum = fused::sum((0..rank.world).map(input));
     compare::same_floats("sum", &all.read(stream)?, &sum).map_err(Error::msg)?;
-    rank.meet()
+    rank.host_barrier()
 }
 
 /// What the typed API rules out at compile time is an error here, and writes nothing.

@@ -127,7 +127,7 @@ fn staggered_empty_calls(rank: &Rank) -> Result<()> {
                 rig.launch::<f32>(kind, [rows, COLUMNS], 0).map(|written| len = len.max(written))
             })
         })?;
-        rank.meet()?;
+        rank.host_barrier()?;
         // SAFETY: the rig outlives the wait.
         let launched = unsafe { graph.launch(&rank.stream) };
         let outcome = launched.map_err(Into::into).and_then(|()| rig.reports(is_out_of_step));
@@ -160,14 +160,14 @@ fn replays(rank: &Rank) -> Result<()> {
                 rank.stream.capture(|| rig.launch::<bf16>(kind, [rows, columns], 0).map(drop))
             };
             let graphs = [capture(COLUMNS)?, capture(COLUMNS / 2)?];
-            rank.meet()?;
+            rank.host_barrier()?;
             // Two ranks can fail before a third has launched, and a checked launch in their context
             // would then be refused.
             // SAFETY: the rig outlives the waits.
             let replay = |graph: usize| unsafe { replay_unchecked(&graphs[graph], &rank.stream) };
             [0, 1, 1, 0].into_iter().try_for_each(replay)?;
             rig.group.synchronize(&rank.stream)?;
-            rank.meet()?;
+            rank.host_barrier()?;
             if rank.index == 2 && is_refused {
                 refused(rig.launch::<bf16>(kind, [rows, COLUMNS], 1), &["shape"])?;
             }
@@ -213,7 +213,7 @@ fn absent_rank(rank: &Rank) -> Result<()> {
         })?;
         let mut outcome = Ok(());
         for turn in [false, true] {
-            rank.meet()?;
+            rank.host_barrier()?;
             if turn == is_late {
                 // SAFETY: the rig outlives the wait.
                 outcome = unsafe { replay_unchecked(&twice, &rank.stream) }
@@ -275,7 +275,7 @@ fn fused_outputs(rank: &Rank) -> Result<()> {
                 call.quantize(to).launch(stream)?;
             }
             refused(group.synchronize(stream), &["different calls"])?;
-            rank.meet()?;
+            rank.host_barrier()?;
             let all_nan = |buffer| {
                 anyhow::Ok(
                     read_unchecked::<bf16>(buffer, stream)?.iter().all(|value| value.is_nan()),
@@ -298,7 +298,7 @@ fn fused_outputs(rank: &Rank) -> Result<()> {
                 read_unchecked(&given, stream)? == [DecodeScale(1.0)],
                 "the given scale was written"
             );
-            rank.meet()?;
+            rank.host_barrier()?;
         }
     }
     Ok(())
@@ -313,12 +313,12 @@ fn dropped_residual(rank: &Rank) -> Result<()> {
         |group: &mut Group,
          end: &dyn Fn(&mut Group, warpweld::ShardedResidual<'_, f32>) -> Result<()>| {
             let mut sharded = group.shard_residual(residual.view_mut(SHAPE)?);
-            rank.meet()?;
+            rank.host_barrier()?;
             group.all_reduce(x.view(SHAPE)?).add_sharded_residual(&mut sharded).launch(stream)?;
             group.synchronize(stream)?;
-            rank.meet()?;
+            rank.host_barrier()?;
             end(group, sharded)?;
-            rank.meet()
+            rank.host_barrier()
         };
     let words = ["sharded residual", "[2, 1]", "gather_residual", "discard"];
 
@@ -326,7 +326,7 @@ fn dropped_residual(rank: &Rank) -> Result<()> {
     refused(stream.synchronize(), &words)?;
     refused(x.read(stream), &words)?;
     refused(group.barrier().launch(stream), &words)?;
-    rank.meet()?;
+    rank.host_barrier()?;
     layer(&mut group, &|group, sharded| {
         Ok(group.gather_residual(sharded).launch(stream).map(drop)?)
     })?;
@@ -337,5 +337,5 @@ fn dropped_residual(rank: &Rank) -> Result<()> {
     })?;
     let found = residual.read(stream)?;
     ensure!(found[rank.index] == 11.0 && found[1 - rank.index] == 9.0, "the residual is {found:?}");
-    rank.meet()
+    rank.host_barrier()
 }

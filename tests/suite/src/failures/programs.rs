@@ -61,16 +61,16 @@ pub fn other_shapes(rank: &Rank) -> Result<()> {
         x.write(stream, &vec![1.0; x.len()]).context("the last group's error is still there")?;
         sum(&mut x, [1, 8], false)?;
         ensure!(x.read(stream)?[..8] == [rank.world as f32; 8], "a new group gave a wrong sum");
-        rank.meet()?;
+        rank.host_barrier()?;
 
         let shape = pair[usize::from(rank.index == turn % rank.world)];
         sum(&mut x, shape, turn % 2 == 1)?;
         let outcome = out_of_step(stream.synchronize())
             .and_then(|()| starts_with_nan(&x, shape[0] * shape[1], stream));
-        rank.meet()?;
+        rank.host_barrier()?;
         outcome.with_context(|| format!("{algorithm:?}, {pair:?}"))?;
     }
-    rank.meet()
+    rank.host_barrier()
 }
 
 /// The first rank has no tokens in the first of three calls, and the others have none in the third.
@@ -84,7 +84,7 @@ pub fn no_tokens(rank: &Rank) -> Result<()> {
             group.all_reduce_in_place(x).algorithm(algorithm).launch(&rank.stream)
         });
         let (read, waited) = (buffers[1].read(&rank.stream), rank.stream.synchronize());
-        rank.meet()?;
+        rank.host_barrier()?;
         launched.or_else(|refusal| out_of_step::<()>(Err(refusal)))?;
         out_of_step(read).and(out_of_step(waited)).with_context(|| format!("{algorithm:?}"))?;
     }
@@ -102,7 +102,7 @@ pub fn integers_against_floats(rank: &Rank) -> Result<()> {
             _ => group.execute_in_place(&mut executor, x.view_mut([8])?).launch(&rank.stream),
         }?;
         let outcome = out_of_step(group.synchronize(&rank.stream));
-        rank.meet().and(outcome)?;
+        rank.host_barrier().and(outcome)?;
     }
     Ok(())
 }
@@ -160,7 +160,7 @@ fn mix(rank: &Rank, builders: [Builder; 2], calls: usize) -> Result<()> {
         summed.push(rows * COLUMNS);
     }
     let found: Result<Vec<_>, _> = buffers.iter().map(|buffer| buffer.read(stream)).collect();
-    rank.meet()?;
+    rank.host_barrier()?;
     for (call, (found, len)) in found?.into_iter().zip(summed).enumerate() {
         let mut expected = initial(call);
         expected[..len].fill((0..rank.world).map(|peer| (call + peer) as f32).sum());

@@ -88,7 +88,7 @@ impl<'a> Rig<'a> {
         };
         let (mut x, y) = (allocate()?, allocate()?);
         x.write(&rank.stream, &vec![1f32.to_bits(); len])?;
-        rank.meet().map(|()| Self { rank, executors, x, y, group })
+        rank.host_barrier().map(|()| Self { rank, executors, x, y, group })
     }
 
     pub fn rows(&self) -> usize {
@@ -181,9 +181,9 @@ impl<'a> Rig<'a> {
     /// Drops the rig once no rank's kernel can need its memory, and waits until all ranks have done so.
     pub fn end(self, outcome: Result<()>) -> Result<()> {
         let rank = self.rank;
-        rank.meet()?;
+        rank.host_barrier()?;
         drop(self);
-        rank.meet().and(outcome)
+        rank.host_barrier().and(outcome)
     }
 }
 

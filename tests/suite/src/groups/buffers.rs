@@ -71,7 +71,7 @@ fn outlive_their_peers(rank: &Rank) -> Result<()> {
                 ensure!(firsts.eq(1..=rank.world as u32), "a copy went with its rank's buffer");
             }
             ensure!(start.elapsed() < Duration::from_secs(5), "the drop waited for a peer");
-            rank.meet()?;
+            rank.host_barrier()?;
         }
         // Making the next group frees the copies that had to be kept for their peers.
         rank.group(1024)?;

@@ -23,7 +23,7 @@ pub fn open_descriptors() -> Result<i64> {
 /// For each resource, its name, the amount in use, and by how much the driver, MPI and `malloc` may
 /// change that amount on their own.
 fn resource_usage(rank: &Rank) -> Result<[(&'static str, i64, i64); 4]> {
-    rank.meet()?;
+    rank.host_barrier()?;
     let free = free_bytes(&rank.device, &rank.stream)?;
     let maps = fs::read_to_string("/proc/self/maps")?;
     let usage = [
@@ -32,7 +32,7 @@ fn resource_usage(rank: &Rank) -> Result<[(&'static str, i64, i64); 4]> {
         ("mappings", maps.lines().count() as i64, rank.machine.scale(16, 64)),
         ("threads", fs::read_dir("/proc/self/task")?.count() as i64, 4),
     ];
-    rank.meet().map(|()| usage)
+    rank.host_barrier().map(|()| usage)
 }
 
 fn come_and_go(rank: &Rank, way: Sharing, groups: usize) -> Result<()> {

@@ -38,7 +38,7 @@ fn each_way_of_sharing(rank: &Rank) -> Result<()> {
         copies_are_shared(rank.bootstrap, &rank.stream, &mut buffer)?;
         works(rank, &mut group).with_context(|| format!("{way:?}"))?;
         drop(buffer);
-        rank.meet()?;
+        rank.host_barrier()?;
         available.push(way);
     }
     let group = rank.group_with(&Rank::options(4096))?;

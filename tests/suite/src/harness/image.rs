@@ -19,7 +19,7 @@ pub enum Packing {
 
 /// How far a tensor is from being aligned and contiguous.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Skew {
+pub struct Misalignment {
     /// The elements between a 16-byte boundary and the tensor's start.
     pub shift: usize,
     /// The unused elements after each row.
@@ -28,7 +28,7 @@ pub struct Skew {
 
 /// A tensor's location in an image, with its row stride in elements.
 #[derive(Clone, Copy)]
-pub struct Place {
+pub struct TensorLocation {
     arena: usize,
     offset: usize,
     pub stride: usize,
@@ -74,9 +74,9 @@ impl Image {
         &mut self,
         name: String,
         shape: [usize; 2],
-        skew: Skew,
+        skew: Misalignment,
         contents: Contents<'_, E>,
-    ) -> Place {
+    ) -> TensorLocation {
         self.place_at(name, shape, (skew, false), contents)
     }
 
@@ -86,9 +86,9 @@ impl Image {
         &mut self,
         name: String,
         [rows, columns]: [usize; 2],
-        (skew, symmetric): (Skew, bool),
+        (skew, symmetric): (Misalignment, bool),
         Contents { before, after, is_nan }: Contents<'_, E>,
-    ) -> Place {
+    ) -> TensorLocation {
         let guarded = symmetric || self.packing == Packing::Guarded;
         let shared = self.arenas.iter().position(|arena| guarded && arena.symmetric == symmetric);
         let index = shared.unwrap_or_else(|| {
@@ -108,7 +108,7 @@ impl Image {
             }
         }
         arena.labels.push(Label { name, offset, element_bytes, is_nan });
-        Place { arena: index, offset, stride }
+        TensorLocation { arena: index, offset, stride }
     }
 
     pub fn upload(self, device: &Device) -> Result<Uploaded> {
@@ -142,7 +142,7 @@ pub struct Uploaded {
 }
 
 impl Uploaded {
-    pub fn address(&self, place: Place) -> Result<u64> {
+    pub fn address(&self, place: TensorLocation) -> Result<u64> {
         let buffer = &self.buffers[place.arena];
         Ok(buffer.view([buffer.len()])?.address() + place.offset as u64)
     }

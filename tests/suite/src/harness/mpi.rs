@@ -99,7 +99,7 @@ pub fn run_rank(machine: Machine, tests: &[Test], names: &[String]) -> Result<()
             let mut rank = super::rank::Rank::new(machine, machine.device(index)?, &bootstrap)?;
             rank.is_a_process = true;
             run(&rank).with_context(|| format!("rank {index}"))?;
-            rank.meet()?;
+            rank.host_barrier()?;
             if index == 0 {
                 println!("{PASSED} {}", start.elapsed().as_secs_f64());
             }

@@ -42,7 +42,7 @@ impl<'a> Rank<'a> {
 
     /// A barrier of the ranks' hosts. Ranks that share a CUDA context need this between freeing
     /// memory, which waits for every kernel there, and launching kernels that wait for each other.
-    pub fn meet(&self) -> Result<()> {
+    pub fn host_barrier(&self) -> Result<()> {
         self.gather(&[0]).map(drop)
     }
 
@@ -76,7 +76,7 @@ impl<'a> Rank<'a> {
         group.prepare::<bf16>()?;
         group.prepare::<f16>()?;
         group.prepare::<f32>()?;
-        self.meet().map(|()| group)
+        self.host_barrier().map(|()| group)
     }
 
     /// Delays this rank's stream if `turn`, modulo the world size, is its index.

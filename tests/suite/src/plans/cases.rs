@@ -116,7 +116,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
         };
         windows.into_iter().enumerate().map(place)
     };
-    rank.meet()?;
+    rank.host_barrier()?;
     for call in 0..=calls {
         // SAFETY: all ranges lie in buffers that outlive the last wait.
         unsafe {
@@ -138,7 +138,7 @@ fn long_calls(rank: &Rank, plan: &Plan, bytes: usize, calls: usize, shift: usize
         }
     }
     group.synchronize(stream)?;
-    rank.meet()?;
+    rank.host_barrier()?;
     let (found, expected) = (kept.read(stream)?, Outcome::of(plan).expected(&inputs, rank.index));
     let wrong = found.iter().zip(expected).position(|(found, expected)| *found != expected);
     ensure!(wrong.is_none(), "word {wrong:?} is wrong, of {} in each call", 3 * WINDOW);

@@ -98,9 +98,9 @@ fn idle_proxies(rank: &Rank) -> Result<()> {
         after.len() == 2 && after.iter().sum::<u64>() < before + 20,
         "they have run for {after:?}, from {before}"
     );
-    rank.meet()?;
+    rank.host_barrier()?;
     drop(script);
-    rank.meet()?;
+    rank.host_barrier()?;
     // A thread stays listed for a moment after it has been joined.
     std::thread::sleep(Duration::from_millis(50));
     ensure!(proxy_times()?.is_empty(), "a proxy has outlived its executor");
@@ -113,7 +113,7 @@ fn failed_proxy(rank: &Rank) -> Result<()> {
     let (mut group, plan) = (rank.group_with(&options)?, port_ring(2, 1)?);
     let Script { group, mut executor, .. } = Script::of(rank, &mut group, &plan, 16)?;
     let (x, mut y) = (rank.device.zeros::<u32>(4)?, rank.device.zeros(4)?);
-    rank.meet()?;
+    rank.host_barrier()?;
     if rank.index == 0 {
         group.execute(&mut executor, x.view([4])?, y.view_mut([4])?).launch(&rank.stream)?;
         refused(group.synchronize(&rank.stream), &["for rank 1"])?;
@@ -123,7 +123,7 @@ fn failed_proxy(rank: &Rank) -> Result<()> {
             std::thread::sleep(Duration::from_millis(1));
         }
     }
-    rank.meet()
+    rank.host_barrier()
 }
 
 fn next_message(messenger: &mut dyn Messenger) -> Result<(usize, Vec<u8>)> {
@@ -145,16 +145,16 @@ fn silent_sender(rank: &Rank) -> Result<()> {
     let own_path = folder.path().to_string_lossy();
     let paths = String::from_utf8(rank.gather(own_path.as_bytes())?)?;
     let files = FileBootstrap::new(paths[..own_path.len()].as_ref(), rank.index, rank.world);
-    let meet = || files.all_gather(&[]).map_err(Error::from_boxed);
+    let host_barrier = || files.all_gather(&[]).map_err(Error::from_boxed);
     let long = bytemuck::cast_slice(&random(rank.machine.seed, 1 << 18)).to_vec();
 
     if rank.index == 0 {
         messenger.send(1, long.clone()).map_err(Error::from_boxed)?;
     }
-    meet()?;
+    host_barrier()?;
     let early =
         (0..1000).find_map(|_| (rank.index == 1).then(|| messenger.receive().transpose())?);
-    meet()?;
+    host_barrier()?;
     if rank.index == 1 {
         let message = match early {
             Some(message) => message.map_err(Error::from_boxed)?,
@@ -165,7 +165,7 @@ fn silent_sender(rank: &Rank) -> Result<()> {
     } else if rank.index == 0 {
         ensure!(next_message(&mut *messenger)? == (1, Vec::new()), "the answer has changed");
     }
-    rank.meet()
+    rank.host_barrier()
 }
 
 fn two_hosts(rank: &Rank) -> Result<()> {

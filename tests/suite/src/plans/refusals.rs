@@ -85,7 +85,7 @@ fn executors(rank: &Rank) -> Result<()> {
         apart.executor(&NoMessenger(rank.bootstrap), &[port_ring(2, 1)?], &options),
         &["Bootstrap::messenger"],
     )?;
-    rank.meet()
+    rank.host_barrier()
 }
 
 fn calls(rank: &Rank) -> Result<()> {
@@ -115,7 +115,7 @@ fn calls(rank: &Rank) -> Result<()> {
     refused(other.execute_in_place(executor, buffer).launch(stream), &["another group"])?;
     ensure!(y.read(stream)? == [7; 512], "a refused call has written");
 
-    rank.meet()?;
+    rank.host_barrier()?;
     let mut buffer = y.view_mut([512])?.narrow(0, 0..16)?;
     group.execute_in_place(executor, buffer.reborrow()).launch(&second)?;
     group.execute_in_place(executor, buffer).launch(stream)?;
@@ -134,7 +134,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
         true => group.execute(&mut executor, x.view([16])?, y.view_mut([16])?).launch(stream),
         false => group.all_reduce(x.view([1, 16])?).output(y.view_mut([1, 16])?).launch(stream),
     };
-    rank.meet()?;
+    rank.host_barrier()?;
     for (by_plan, first, other) in [(true, &rank.stream, &second), (false, &second, &rank.stream)] {
         rank.delay_in_turn(0, Duration::from_millis(20))?;
         sum(&mut group, by_plan, first.into())?;
@@ -144,7 +144,7 @@ fn second_stream(rank: &Rank) -> Result<()> {
         refused(sum(&mut group, by_plan, first.into()), &["another stream"])?;
         group.synchronize(borrowed)?;
     }
-    rank.meet()?;
+    rank.host_barrier()?;
     ensure!(y.read(&rank.stream)? == [2.0; 16], "the sum is wrong");
     Ok(())
 }
@@ -163,7 +163,7 @@ fn deadlines(rank: &Rank) -> Result<()> {
         let mut group = Group::new(&rank.device, rank.bootstrap, &options)?;
         let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(64))?;
         let (x, mut y) = (rank.device.zeros::<f32>(16)?, rank.device.zeros(16)?);
-        rank.meet()?;
+        rank.host_barrier()?;
         if rank.index == 0 {
             let calls = rank.stream.capture(|| {
                 (0..3).try_for_each(|_| {
@@ -205,7 +205,7 @@ fn deadlines(rank: &Rank) -> Result<()> {
                 )?;
             }
         }
-        rank.meet()?;
+        rank.host_barrier()?;
     }
     Ok(())
 }
@@ -216,11 +216,11 @@ fn out_of_step(rank: &Rank) -> Result<()> {
     let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(1024))?;
     let mut x = group.symmetric_zeros::<u32>(rank.bootstrap, 256)?;
     x.write(&rank.stream, &[1; 256])?;
-    rank.meet()?;
+    rank.host_barrier()?;
     let buffer = x.view_mut([256])?.narrow(0, 0..128 << rank.index)?;
     group.execute_in_place(&mut executor, buffer).launch(&rank.stream)?;
     refused(group.synchronize(&rank.stream), &["made different calls"])?;
-    rank.meet()?;
+    rank.host_barrier()?;
     let found = internals::read_unchecked(&x, &rank.stream)?;
     let (own, beside) = found.split_at(128 << rank.index);
     ensure!(own.iter().all(|&word| word == u32::MAX), "the output does not show the failure");
@@ -241,5 +241,5 @@ fn everywhere(rank: &Rank) -> Result<()> {
     refused(call.launch(&rank.stream), &["staging_limit"])?;
     let missing = Plan::from_file("");
     ensure!(matches!(missing, Err(Error::Plan { kind: Flaw::Unreadable, .. })), "{missing:?}");
-    rank.meet()
+    rank.host_barrier()
 }

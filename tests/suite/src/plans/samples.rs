@@ -133,11 +133,11 @@ fn out_of_step(machine: Machine) -> Result<()> {
                 group.executor(rank.bootstrap, std::slice::from_ref(&plan), &options)?;
             let call = group.execute(&mut executor, x.view([len])?, y.view_mut([output_len])?);
             let outcome = call.launch(&rank.stream).and_then(|()| rank.stream.synchronize());
-            rank.meet()?;
+            rank.host_barrier()?;
             refused(outcome, &["made different calls"])?;
             let found = internals::read_unchecked(&y, &rank.stream)?;
             ensure!(found.iter().all(|value| value.is_nan()), "the output has numbers");
-            rank.meet()
+            rank.host_barrier()
         });
         outcome.context(name)?;
     }

@@ -192,7 +192,7 @@ impl<'a> Script<'a> {
         let graph = (self.buffer_use == BufferUse::Replaying)
             .then(|| stream.capture(|| self.launch::<T>(&calls[0], &images[0], working)))
             .transpose()?;
-        rank.meet()?;
+        rank.host_barrier()?;
 
         std::thread::sleep(self.start_delay);
         for (index, (call, image)) in calls.iter().zip(&images).enumerate() {
@@ -218,7 +218,7 @@ impl<'a> Script<'a> {
             }
         }
         self.group.synchronize(stream)?;
-        rank.meet()?;
+        rank.host_barrier()?;
         let found = if self.buffer_use == BufferUse::Separate {
             work.read(stream)?
         } else {

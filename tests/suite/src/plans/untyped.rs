@@ -25,7 +25,7 @@ fn sums(rank: &Rank) -> Result<()> {
     let mut executor = group.executor(rank.bootstrap, &plans, &ExecutorOptions::new(4 * LEN))?;
     let inputs = Vec::from_iter((0..rank.world as u64).map(|seed| random(seed, LEN)));
     let (x, mut y) = (rank.device.upload(&inputs[rank.index])?, rank.device.zeros::<u32>(LEN)?);
-    rank.meet()?;
+    rank.host_barrier()?;
 
     ExecuteArgs::new(&mut executor, x.view([2, 3, 4])?.into(), y.view_mut([LEN])?.into())
         .launch(&mut group, stream)?;
@@ -37,7 +37,7 @@ fn sums(rank: &Rank) -> Result<()> {
 
     let reduce = |inputs: Vec<Vec<u32>>| vec![plans::all_reduce(&inputs, Value::sum); rank.world];
     ensure!(y.read(stream)? == reduce(reduce(reduce(inputs)))[0], "the sums are wrong");
-    rank.meet()
+    rank.host_barrier()
 }
 
 fn wrong_types(rank: &Rank) -> Result<()> {
@@ -57,5 +57,5 @@ fn wrong_types(rank: &Rank) -> Result<()> {
     let outcome = ExecuteArgs::new(&mut executor, input, output).launch(&mut group, stream);
     refused(outcome, &["`output`", "i32", "f32"])?;
     ensure!(integers.read(stream)? == [7i32; LEN], "a refused call has written");
-    rank.meet()
+    rank.host_barrier()
 }

@@ -152,14 +152,14 @@ fn custom(rank: &Rank) -> Result<()> {
     let mut executor = group.executor(rank.bootstrap, &[plan], &ExecutorOptions::new(16))?;
     let input = rank.device.upload(&[1, 2, 3, 4].map(|value| value + 10 * rank.index as i32))?;
     let mut output = rank.device.upload(&[-1; 6])?;
-    rank.meet()?;
+    rank.host_barrier()?;
     group
         .execute(&mut executor, input.view([2, 2])?, output.view_mut([3, 2])?)
         .launch(&rank.stream)?;
     group.synchronize(&rank.stream)?;
     let (found, tens) = (output.read(&rank.stream)?, 10 - 10 * rank.index as i32);
     ensure!(found == [-1, -1, -1, -1, tens + 3, tens + 4], "the output is {found:?}");
-    rank.meet()
+    rank.host_barrier()
 }
 
 /// Each long message finds the stale flags of the last long one, which was a whole flag cycle ago.

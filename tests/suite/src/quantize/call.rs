@@ -13,7 +13,7 @@ use warpweld_reference::Storage;
 
 use super::case::{Case, PerTensorScale};
 use super::expected::Expected;
-use crate::harness::image::{Contents, Image, Place, Skew, Uploaded};
+use crate::harness::image::{Contents, Image, Misalignment, TensorLocation, Uploaded};
 
 /// Scales hold this byte before a call. A GEMM would read it as NaN if it were left in a layout's padding.
 const STALE_SCALE: u8 = 0x7F;
@@ -53,7 +53,7 @@ fn is_nan<T: Storage + Pod>(bytes: &[u8]) -> bool {
 pub fn image<T: Element + Storage>(
     case: &Case,
     expected: &Expected<T>,
-) -> (Image, Vec<(&'static str, Place)>) {
+) -> (Image, Vec<(&'static str, TensorLocation)>) {
     let (mut image, mut places) = (Image::new(case.packing), Vec::new());
     let (rows, columns) = (case.shape[0] * case.shape[1], case.shape[2]);
     macro_rules! place {
@@ -65,7 +65,8 @@ pub fn image<T: Element + Storage>(
             places.push(($name, image.place($name.into(), shape, $skew, contents)));
         }};
     }
-    let ([values_skew, codes_skew], dense, never) = (case.skews, Skew::default(), |_: &[u8]| false);
+    let ([values_skew, codes_skew], dense, never) =
+        (case.skews, Misalignment::default(), |_: &[u8]| false);
     let Expected { residual: [residual, z], .. } = expected;
     match case.fp8_input {
         Some(_) => place!("x", rows, values_skew, Some(&expected.fp8_input), None, never),

@@ -7,7 +7,7 @@ use warpweld_reference::{Storage, sample};
 use super::call::UploadedCase;
 use super::expected::Expected;
 use crate::harness::Machine;
-use crate::harness::image::{Packing, Skew};
+use crate::harness::image::{Misalignment, Packing};
 
 /// The scale of a static format, or NVFP4's global scale.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -46,7 +46,7 @@ pub struct Case {
     /// Whether the call also stores the unquantized output `y`.
     pub plain: bool,
     /// The misalignment and row padding of the unquantized tensors, and those of the codes.
-    pub skews: [Skew; 2],
+    pub skews: [Misalignment; 2],
     pub packing: Packing,
     pub seed: u64,
 }

@@ -10,7 +10,7 @@ use warpweld_reference::casts::Code;
 
 use super::FORMATS;
 use super::case::{Case, PerTensorScale};
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 const NON_FINITE: [f32; 4] = [f32::NAN, -f32::NAN, f32::INFINITY, f32::NEG_INFINITY];
@@ -96,7 +96,7 @@ fn one_value(machine: Machine) -> Result<()> {
         check::<bf16>(&devices, &case)?;
         check::<f16>(&devices, &case)?;
         check::<f32>(&devices, &case)?;
-        let skews = [Skew { shift: 1, padding: 3 }; 2];
+        let skews = [Misalignment { shift: 1, padding: 3 }; 2];
         check::<bf16>(&devices, &Case { skews, ..case.clone() })?;
         if case.format != Format::Fp8PerBlock {
             check::<bf16>(&devices, &Case { plain: true, ..case.clone() })?;

@@ -10,7 +10,7 @@ use warpweld_reference::Storage;
 
 use super::case::{Case, PerTensorScale};
 use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
-use crate::harness::image::{Packing, Skew};
+use crate::harness::image::{Misalignment, Packing};
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -85,7 +85,7 @@ fn random_case(rng: &mut Rng, elements: usize) -> Case {
     let mut case = Case::new(format, [entries, rows, columns]);
     case.seed = rng.u64(..1 << 32);
     case.packing = pick(rng, &[Packing::Guarded, Packing::Exact]);
-    case.skews = [(); 2].map(|()| Skew {
+    case.skews = [(); 2].map(|()| Misalignment {
         shift: pick(rng, &[0, 0, 0, 0, 1, 4, 8]),
         padding: pick(rng, &[0, 0, 0, 16, 32, 8, 3]),
     });

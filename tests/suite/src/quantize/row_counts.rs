@@ -7,7 +7,7 @@ use super::FORMATS;
 use super::call::UploadedCase;
 use super::case::Case;
 use super::expected::Expected;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test, refused};
 
 pub fn tests() -> Vec<Test> {
@@ -28,7 +28,7 @@ fn quantize(machine: Machine) -> Result<()> {
         device.prepare_format::<bf16>(format)?;
         for (fused, shift) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
             let (fused, skews) =
-                (fused && format != Format::Fp8PerBlock, [Skew { shift, padding: 0 }; 2]);
+                (fused && format != Format::Fp8PerBlock, [Misalignment { shift, padding: 0 }; 2]);
             let plain = Case { skews, counts: Some(vec![2, 3, 0]), ..Case::new(format, SHAPE) };
             let good = Case { residual: fused, norm: fused, plain: fused, ..plain };
             let (x, entry_len) = (good.sample::<bf16>(), good.len() / 3);

@@ -5,7 +5,7 @@ use warpweld::{Format, ScaleLayout};
 
 use super::FORMATS;
 use super::case::Case;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -35,7 +35,7 @@ fn padding(machine: Machine) -> Result<()> {
 fn windows(machine: Machine) -> Result<()> {
     for format in FORMATS {
         for shift in [0, 1] {
-            let skews = [Skew { shift, padding: 64 }, Skew::default()];
+            let skews = [Misalignment { shift, padding: 64 }, Misalignment::default()];
             Case { skews, ..Case::new(format, [1, 33, 512]) }.check_sample(machine)?;
         }
     }

@@ -6,7 +6,7 @@ use warpweld::{Device, PByN, Scan, Sequences, Stream};
 use super::case::{Case, Results, Sequence};
 use super::support::{Half, State};
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 
 /// Sets further options of a call.
 pub type Options<T> = for<'s> fn(Scan<'s, T>) -> Scan<'s, T>;
@@ -89,7 +89,7 @@ impl<'a, T: Half, S: State> Call<'a, T, S> {
         let (by_head, by_group) = ([count, state[0], state[1]], [count, layer.groups, state[2]]);
         let vector = |values: &Vec<f32>| Tensor::plain(device, [values.len()], values);
         let scratch = device.scan_scratch_bytes(case.sequences.len(), count, state)?;
-        let pool_skew = Skew { shift: 8 * skew.shift, padding: 8 * skew.padding };
+        let pool_skew = Misalignment { shift: 8 * skew.shift, padding: 8 * skew.padding };
         Ok(Self {
             device,
             case,

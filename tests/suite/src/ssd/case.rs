@@ -7,7 +7,7 @@ use warpweld_reference::ssd::{Layer, Tokens};
 use warpweld_reference::{compare, sample};
 
 use super::support::{Half, State, tolerance};
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 
 /// The reference is slow, so it checks at most this many heads. The other heads only have to be
 /// finite.
@@ -87,7 +87,7 @@ pub struct Case {
     pub sequences: Vec<Sequence>,
     /// The states before the call, `[slots, H, P, N]`.
     pub pool: Vec<f32>,
-    pub skew: Skew,
+    pub skew: Misalignment,
     pub decodes: bool,
 }
 
@@ -110,7 +110,7 @@ impl Case {
     pub fn new<T: Half>(seed: u64, sizes: [usize; 4], lengths: &[usize]) -> Self {
         let layer = sample::layer(seed, sizes);
         let tokens = sample::tokens::<T>(seed, &layer, lengths.iter().sum());
-        let (sequences, skew) = (Sequence::packed(lengths), Skew::default());
+        let (sequences, skew) = (Sequence::packed(lengths), Misalignment::default());
         Self { layer, tokens, sequences, pool: Vec::new(), skew, decodes: false }
             .with_slots(lengths.len())
     }
@@ -132,7 +132,7 @@ impl Case {
             tokens: Tokens { x, dt: vec![dt; tokens], b, c, z: None },
             sequences: Sequence::packed(&[tokens]),
             pool: vec![0.0; 256],
-            skew: Skew::default(),
+            skew: Misalignment::default(),
             decodes: false,
         }
     }

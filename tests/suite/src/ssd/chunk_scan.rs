@@ -10,7 +10,7 @@ use super::non_finite::agree;
 use super::shapes::{random_sizes, random_skew, real_sizes};
 use super::support::{Half, device, reported, tolerance};
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -143,7 +143,7 @@ impl Batch {
         [os, dc, da, cb]: [&[f32]; 4],
     ) -> Result<Vec<f32>> {
         let (Case { layer, tokens, skew, .. }, chunk, dense) =
-            (&self.case, self.chunk, Skew::default());
+            (&self.case, self.chunk, Misalignment::default());
         let by_head = [self.case.token_count(), layer.heads, layer.channels];
         let x = Tensor::<T, 3>::new(device, by_head, *skew, &tokens.x)?;
         let c =

@@ -9,7 +9,7 @@ use super::conv::rounds_to;
 use super::shapes::random_skew;
 use super::support::Half;
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 const EPS: f32 = 1e-3;
@@ -78,7 +78,7 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
 /// A group whose squares overflow or underflow `f32` is rescaled, and comes out right. Sums from
 /// other ranks cannot be computed again, so with `take_sums` such a group is NaN.
 fn range(machine: Machine) -> Result<()> {
-    let (device, skew) = (machine.device(0)?, Skew::default());
+    let (device, skew) = (machine.device(0)?, Misalignment::default());
     let stream = device.stream()?;
     for (width, gate_last) in [(64, false), (64, true), (4096, false)] {
         let row = |lone: f32, rest: f32| {

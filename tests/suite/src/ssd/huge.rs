@@ -10,7 +10,7 @@ use warpweld_reference::ssd::Chunk;
 use super::case::Case;
 use super::support::tolerance;
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 const SIZES: [usize; 4] = [256, 64, 8, 128];
@@ -44,7 +44,8 @@ fn huge(machine: Machine) -> Result<()> {
     let (width, row) = (edge(parts.len()), heads * channels);
     let mut projection = device.zeros::<bf16>(TOKENS * width)?;
     for (part, values) in parts.iter().enumerate() {
-        let from = Tensor::new(&device, [LIVE, values.len() / LIVE], Skew::default(), values)?;
+        let from =
+            Tensor::new(&device, [LIVE, values.len() / LIVE], Misalignment::default(), values)?;
         let to = projection.view_mut([TOKENS, width])?.narrow(0, TOKENS - LIVE..TOKENS)?;
         copy(&device, &stream, from.view()?, to.narrow(1, edge(part)..edge(part + 1))?)?;
     }
@@ -68,7 +69,7 @@ fn huge(machine: Machine) -> Result<()> {
             ([range.len(), heads, channels], [range.len(), groups, state_size]);
         let (x, b, c) =
             (part(1)?.reshape(by_head)?, part(2)?.reshape(by_group)?, part(3)?.reshape(by_group)?);
-        let mut live = Tensor::blank(&device, [LIVE, row], Skew::default())?;
+        let mut live = Tensor::blank(&device, [LIVE, row], Misalignment::default())?;
         let stale = y.view_mut([TOKENS, row])?.narrow(0, TOKENS - RESUMED..TOKENS)?;
         copy(&device, &stream, live.view()?.narrow(0, 0..RESUMED)?, stale)?;
         let output = y.view_mut([TOKENS, heads, channels])?.narrow(0, range.clone())?;
@@ -139,7 +140,7 @@ fn chunk_scan(
         .gate(zxbc.narrow(1, 0..row)?.reshape(by_head)?)
         .launch(&stream)?;
 
-    let mut last = Tensor::blank(device, [1, row], Skew::default())?;
+    let mut last = Tensor::blank(device, [1, row], Misalignment::default())?;
     copy(device, &stream, y.view([TOKENS, row])?.narrow(0, TOKENS - 1..TOKENS)?, last.view_mut()?)?;
     let zeros =
         Chunk { os: vec![0.0; state_size * channels], dc: vec![0.0], da: vec![0.0], cb: vec![0.0] };

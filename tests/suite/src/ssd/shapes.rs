@@ -10,7 +10,7 @@ use super::call::{Call, checked, checked_with};
 use super::case::{Case, Results, Sequence};
 use super::support::{Half, State, device};
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 /// H, P, G and N of Mamba-2, Codestral Mamba, Nemotron, Granite 4.0, Bamba, Falcon-H1 and Zamba2.
@@ -59,9 +59,9 @@ pub fn real_sizes(machine: Machine) -> BTreeSet<[usize; 4]> {
     MODELS.into_iter().flat_map(split).collect()
 }
 
-pub fn random_skew(rng: &mut fastrand::Rng) -> Skew {
+pub fn random_skew(rng: &mut fastrand::Rng) -> Misalignment {
     let [shift, padding] = [[0, 0], [0, 0], [8, 24], [0, 4], [1, 3]][rng.usize(..5)];
-    Skew { shift, padding }
+    Misalignment { shift, padding }
 }
 
 pub fn random_sizes(rng: &mut fastrand::Rng) -> [usize; 4] {
@@ -128,7 +128,8 @@ fn without_tma(device: &Device, case: &Case, misalign_x: bool) -> Result<Results
     let (stream, mut call) = (device.stream()?, Call::<bf16, f32>::new(device, case)?);
     let (tensor, values) =
         if misalign_x { (&mut call.x, &case.tokens.x) } else { (&mut call.b, &case.tokens.b) };
-    *tensor = Tensor::new(device, tensor.view()?.shape(), Skew { shift: 0, padding: 4 }, values)?;
+    *tensor =
+        Tensor::new(device, tensor.view()?.shape(), Misalignment { shift: 0, padding: 4 }, values)?;
     call.launch(&stream)?;
     call.results(&stream)
 }

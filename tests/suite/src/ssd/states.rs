@@ -8,7 +8,7 @@ use super::call::{Call, Options, Tables, checked, checked_with};
 use super::case::{Case, Results, Sequence};
 use super::support::{Half, device};
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
 pub fn tests() -> Vec<Test> {
@@ -150,8 +150,11 @@ fn speculation(machine: Machine) -> Result<()> {
 
     let (stream, mut call) = (device.stream()?, Call::<bf16, f32>::new(&device, &case)?);
     let tables = Tables::new(&device, &case.sequences)?;
-    let mut cache =
-        Tensor::<f32, 4>::blank(&device, [8, heads, channels, state_size], Skew::default())?;
+    let mut cache = Tensor::<f32, 4>::blank(
+        &device,
+        [8, heads, channels, state_size],
+        Misalignment::default(),
+    )?;
     let (step, pool) = call.describe()?;
     step.sequences(Sequences::equal(2).checkpoints(tables.lengths.view()?, tables.slots.view()?))
         .initial_states(PByN(pool.view()?))

@@ -10,7 +10,7 @@ use super::call::{Call, Tables, checked};
 use super::case::{Case, Results, Sequence};
 use super::support::{device, reported};
 use super::tensor::Tensor;
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test, refused};
 
 const SLOTS: usize = 6;
@@ -97,7 +97,7 @@ fn run(device: &Device, kernel: Kernel, case: &Case, flaw: &Flaw) -> Result<Resu
         flaw.offsets.map_or(Ok(()), |offsets| tables.offsets.overwrite(&stream, &offsets))
     };
     if kernel == Kernel::Conv {
-        let (shape, skew) = ([case.token_count(), 8], Skew::default());
+        let (shape, skew) = ([case.token_count(), 8], Misalignment::default());
         let input = Tensor::<bf16, 2>::new(device, shape, skew, &case.tokens.x)?;
         let weight = Tensor::new(device, [8, 4], skew, &[1.0; 32])?;
         let mut output = Tensor::new(device, shape, skew, &case.tokens.x)?;

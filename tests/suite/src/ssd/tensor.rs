@@ -5,7 +5,7 @@ use bytemuck::Pod;
 use warpweld::{Buffer, Device, Stream, View, ViewMut};
 use warpweld_reference::Storage;
 
-use crate::harness::image::Skew;
+use crate::harness::image::Misalignment;
 
 /// The value that fills the gaps. It is NaN in every float type.
 fn filler<E: Storage>() -> E {
@@ -16,12 +16,12 @@ fn filler<E: Storage>() -> E {
 pub struct Tensor<E: Pod, const N: usize> {
     buffer: Buffer<E>,
     shape: [usize; N],
-    skew: Skew,
+    skew: Misalignment,
 }
 
 impl<E: Pod, const N: usize> Tensor<E, N> {
     pub fn plain(device: &Device, shape: [usize; N], values: &[E]) -> Result<Self> {
-        Ok(Self { buffer: device.upload(values)?, shape, skew: Skew::default() })
+        Ok(Self { buffer: device.upload(values)?, shape, skew: Misalignment::default() })
     }
 
     fn row(&self) -> usize {
@@ -53,7 +53,12 @@ impl<E: Pod, const N: usize> Tensor<E, N> {
 }
 
 impl<E: Pod + Storage, const N: usize> Tensor<E, N> {
-    pub fn new(device: &Device, shape: [usize; N], skew: Skew, values: &[f32]) -> Result<Self> {
+    pub fn new(
+        device: &Device,
+        shape: [usize; N],
+        skew: Misalignment,
+        values: &[f32],
+    ) -> Result<Self> {
         let mut stored = vec![filler(); skew.shift];
         for (index, row) in values.chunks(shape[1..].iter().product::<usize>().max(1)).enumerate() {
             stored.extend(std::iter::repeat_n(
@@ -66,7 +71,7 @@ impl<E: Pod + Storage, const N: usize> Tensor<E, N> {
     }
 
     /// A tensor whose elements are all NaN.
-    pub fn blank(device: &Device, shape: [usize; N], skew: Skew) -> Result<Self> {
+    pub fn blank(device: &Device, shape: [usize; N], skew: Misalignment) -> Result<Self> {
         Self::new(device, shape, skew, &vec![f32::NAN; shape.iter().product()])
     }
 

@@ -15,7 +15,7 @@ pub const ANY_WORLD: u32 = 0;
 
 /// The word that fills an empty slot. In every element type it holds only zeros, so a sender can replace it
 /// with 0 and change no sum.
-pub const EMPTY_WORD: u32 = 0x8000_0000;
+pub const SENTINEL: u32 = 0x8000_0000;
 
 /// Stands for no rank, where one sender could be skipped.
 pub(super) const NO_RANK: u32 = u32::MAX;
@@ -57,19 +57,19 @@ impl Area {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn send_to_peers<T: Element>(
         self,
-        (link, world): (&DeviceComm, u32),
+        (comm, world): (&DeviceComm, u32),
         (pack_index, sender): (u32, u32),
         pack: T::Pack,
     ) {
         // SAFETY: every rank has the entry, so the multicast mapping of their workspaces has it too.
         unsafe {
-            if link.has_multicast() {
-                let entry = self.entry::<T>(link.multicast, pack_index);
+            if comm.has_multicast() {
+                let entry = self.entry::<T>(comm.multicast, pack_index);
                 for_lines::<T>(clear_sentinel::<T>(pack), |line, bits| {
                     multimem::store_line_relaxed_sys(entry.line(sender, line), bits);
                 });
             } else {
-                link.for_each_peer(world, |peer| {
+                comm.for_each_peer(world, |peer| {
                     self.entry::<T>(peer, pack_index).store::<T>(sender, pack)
                 });
             }
@@ -116,15 +116,15 @@ impl Entry {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn receive<T: Element>(
         self,
-        (link, handshake): (&DeviceComm, &Handshake),
+        (comm, handshake): (&DeviceComm, &Handshake),
         rank: u32,
     ) -> T::Pack {
         // SAFETY: every entry has a sender 0, and the handshake has begun.
         unsafe {
             let mut pack = self.poll::<T>(0);
-            handshake.poll(link);
+            handshake.poll(comm);
             let awaited = |pack: &T::Pack| has_sentinel::<T>(*pack).then_some(rank);
-            handshake.wait(link, &mut pack, awaited, |pack| *pack = self.poll::<T>(0));
+            handshake.wait(comm, &mut pack, awaited, |pack| *pack = self.poll::<T>(0));
             pack
         }
     }
@@ -134,7 +134,7 @@ impl Entry {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<T: Element, const WORLD: u32>(
         self,
-        (link, handshake): (&DeviceComm, &Handshake),
+        (comm, handshake): (&DeviceComm, &Handshake),
         skipped: u32,
         own: T::Pack,
     ) -> T::Pack {
@@ -157,7 +157,7 @@ impl Entry {
                         }
                     }
                 }
-                handshake.poll(link);
+                handshake.poll(comm);
                 let awaited = |addends: &[T::Pack; BATCH_LINES]| {
                     let mut awaited = None;
                     for i in (0..batch).rev() {
@@ -167,7 +167,7 @@ impl Entry {
                     }
                     awaited
                 };
-                handshake.wait(link, &mut addends, awaited, |addends| {
+                handshake.wait(comm, &mut addends, awaited, |addends| {
                     for i in 0..batch {
                         if has_sentinel::<T>(addends[i]) {
                             addends[i] = entry.poll::<T>(first + i as u32);
@@ -194,7 +194,7 @@ impl Entry {
             if sender != skipped {
                 for line in 0..T::LINES as u32 {
                     // SAFETY: the entry is live, and has this sender and this line.
-                    unsafe { self.line(sender, line).store_words_relaxed_sys([EMPTY_WORD; 4]) };
+                    unsafe { self.line(sender, line).store_words_relaxed_sys([SENTINEL; 4]) };
                 }
             }
         }
@@ -204,7 +204,7 @@ impl Entry {
 /// Replaces each word that equals the sentinel with 0.
 #[cfg_attr(gpu, inline(always))]
 fn clear_sentinel<T: Element>(pack: T::Pack) -> T::Pack {
-    pack_from::<T>(|line| pack[line as usize].map(|word| if word == EMPTY_WORD { 0 } else { word }))
+    pack_from::<T>(|line| pack[line as usize].map(|word| if word == SENTINEL { 0 } else { word }))
 }
 
 /// Whether some word of a pack has not arrived. The words of a vector may arrive separately.
@@ -213,7 +213,7 @@ fn has_sentinel<T: Element>(pack: T::Pack) -> bool {
     let mut found = false;
     for_lines::<T>(pack, |_, words| {
         for i in 0..4 {
-            found |= words[i] == EMPTY_WORD;
+            found |= words[i] == SENTINEL;
         }
     });
     found

@@ -32,32 +32,32 @@ pub(super) struct Handshake {
 impl Handshake {
     /// Finds this thread's peer. That can be done while the previous kernel still runs.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn new(link: &DeviceComm, world: u32) -> Self {
+    pub unsafe fn new(comm: &DeviceComm, world: u32) -> Self {
         let (tid, mut peer) = (thread::thread_idx_x(), Header(DevPtr::NULL));
         if (thread::block_idx_x() == 0) & (tid < world - 1) {
             // SAFETY: the step names a peer, and no kernel writes the table of peers.
-            peer = unsafe { link.peer(tid) };
+            peer = unsafe { comm.peer(tid) };
         }
         Self { peer, count: 0, tag: Tag(0), seen: Cell::new(0), failed: Cell::new(false) }
     }
 
     /// Computes the tag. CTA 0 also sends it, if `sends_tag` says that no earlier kernel of the call has.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn begin(&mut self, link: &DeviceComm, world: u32, signature: u32, sends_tag: bool) {
+    pub unsafe fn begin(&mut self, comm: &DeviceComm, world: u32, signature: u32, sends_tag: bool) {
         let (tid, peer) = (thread::thread_idx_x(), self.peer);
         // SAFETY: the previous kernel has finished, and a step below `world - 1` names a peer.
         unsafe {
-            let state = link.header().block_state(thread::block_idx_x());
+            let state = comm.header().block_state(thread::block_idx_x());
             let count = state.count.wrapping_add(1);
             let (tag, step) = (Tag::new(count, signature), tid + thread::block_dim_x());
             if sends_tag & !peer.0.is_null() & !state.poisoned {
-                peer.flag(tag, link.rank).store_relaxed_sys(tag.0);
+                peer.flag(tag, comm.rank).store_relaxed_sys(tag.0);
                 // A CTA has at least 32 threads and a group at most 64 ranks, so two rounds are enough.
                 if world > WARP_SIZE && step < world - 1 {
-                    link.peer(step).flag(tag, link.rank).store_relaxed_sys(tag.0);
+                    comm.peer(step).flag(tag, comm.rank).store_relaxed_sys(tag.0);
                 }
             }
-            let watches = (tid < world) & (tid != link.rank);
+            let watches = (tid < world) & (tid != comm.rank);
             let seen = Cell::new(if watches { !tag.0 } else { tag.0 });
             *self = Self { peer, count, tag, seen, failed: Cell::new(state.poisoned) };
         }
@@ -78,37 +78,37 @@ impl Handshake {
     /// Stores the new count of handshakes. The whole grid calls this once, after a CTA barrier that
     /// follows [`Self::begin`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn advance_count(&self, link: &DeviceComm) {
+    pub unsafe fn advance_count(&self, comm: &DeviceComm) {
         // SAFETY: the whole grid is here, and past the barrier this CTA has read the old count.
-        unsafe { link.header().advance_with_whole_grid(self.count) }
+        unsafe { comm.header().advance_with_whole_grid(self.count) }
     }
 
     /// Waits for the tags of ranks that a small CTA has no thread to watch.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn await_unwatched(&self, link: &DeviceComm) {
+    pub unsafe fn await_unwatched(&self, comm: &DeviceComm) {
         let sender = thread::thread_idx_x() + thread::block_dim_x();
-        if (sender < link.world) & (sender != link.rank) {
+        if (sender < comm.world) & (sender != comm.rank) {
             let other = Self { seen: Cell::new(!self.tag.0), failed: self.failed.clone(), ..*self };
             // SAFETY: `sender` is a rank of the group. A CTA has at least 32 threads, so no rank is left over.
-            unsafe { other.await_tag(link, sender) };
+            unsafe { other.await_tag(comm, sender) };
             self.failed.set(other.has_failed());
         }
     }
 
     /// Issues a load of the watched flag, unless its tag has arrived.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn poll(&self, link: &DeviceComm) {
+    pub unsafe fn poll(&self, comm: &DeviceComm) {
         // SAFETY: a thread that watches no rank has seen its tag from the start, and so loads nothing.
-        unsafe { self.poll_flag_of(link, thread::thread_idx_x()) }
+        unsafe { self.poll_flag_of(comm, thread::thread_idx_x()) }
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn poll_flag_of(&self, link: &DeviceComm, sender: u32) {
+    unsafe fn poll_flag_of(&self, comm: &DeviceComm, sender: u32) {
         if !self.tag.has_arrived(self.seen.get()) {
             // The flag's address would otherwise take two registers from the polls for data.
             let sender = hint::afresh(sender, self.seen.get() & 1);
             // SAFETY: only a thread that watches a rank gets here, and the header has a flag for each rank.
-            self.seen.set(unsafe { link.header().flag(self.tag, sender).load_relaxed_sys() });
+            self.seen.set(unsafe { comm.header().flag(self.tag, sender).load_relaxed_sys() });
         }
     }
 
@@ -123,7 +123,7 @@ impl Handshake {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn wait<Seen>(
         &self,
-        link: &DeviceComm,
+        comm: &DeviceComm,
         seen: &mut Seen,
         awaited: impl Fn(&Seen) -> Option<u32>,
         poll_data: impl Fn(&mut Seen),
@@ -132,9 +132,9 @@ impl Handshake {
         unsafe {
             let poll = |seen: &mut Seen| {
                 poll_data(seen);
-                self.poll(link);
+                self.poll(comm);
             };
-            if !link.wait(seen, awaited, poll, || self.mismatch(thread::thread_idx_x())) {
+            if !comm.wait(seen, awaited, poll, || self.mismatch(thread::thread_idx_x())) {
                 self.failed.set(true);
             }
         }
@@ -142,12 +142,12 @@ impl Handshake {
 
     /// Waits for the tag of `sender`, which is the rank that this thread watches, if it watches any.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn await_tag(&self, link: &DeviceComm, sender: u32) {
+    unsafe fn await_tag(&self, comm: &DeviceComm, sender: u32) {
         let awaited = |(): &()| (self.seen.get() != self.tag.0).then_some(sender);
         // SAFETY: `sender` is polled only while its tag is missing, and then it is a rank of the group.
-        let poll = |(): &mut ()| unsafe { self.poll_flag_of(link, sender) };
+        let poll = |(): &mut ()| unsafe { self.poll_flag_of(comm, sender) };
         // SAFETY: the previous kernel has finished, and the group's addresses are live.
-        if !unsafe { link.wait(&mut (), awaited, poll, || self.mismatch(sender)) } {
+        if !unsafe { comm.wait(&mut (), awaited, poll, || self.mismatch(sender)) } {
             self.failed.set(true);
         }
     }
@@ -155,10 +155,10 @@ impl Handshake {
     /// Waits for the watched tag, and tells all threads of the CTA whether any has failed. The whole CTA
     /// calls this, because it is a CTA barrier.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn confirm(&self, link: &DeviceComm) {
+    pub unsafe fn confirm(&self, comm: &DeviceComm) {
         // SAFETY: the handshake has begun, and the whole CTA reaches the barrier.
         unsafe {
-            self.await_tag(link, thread::thread_idx_x());
+            self.await_tag(comm, thread::thread_idx_x());
             self.failed.set(thread::sync_threads_or(self.has_failed()));
         }
     }

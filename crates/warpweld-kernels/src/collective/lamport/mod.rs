@@ -11,7 +11,7 @@ mod params;
 mod transport;
 mod two_shot;
 
-pub use area::{ANY_WORLD, EMPTY_WORD, area_bytes};
+pub use area::{ANY_WORLD, SENTINEL, area_bytes};
 pub use one_shot::{one_shot, plain_one_shot};
 pub use params::{LamportParams, Phases};
 pub use two_shot::{plain_two_shot, two_shot};

@@ -55,9 +55,9 @@ impl<const WORLD: u32> Algorithm for OneShot<WORLD> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn send<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord, x: T::Pack) {
-        let (link, area) = (&lamport.params.link, lamport.addends());
+        let (comm, area) = (&lamport.params.comm, lamport.addends());
         // SAFETY: the pack exists, so every rank's slot has an entry for it.
-        unsafe { area.send_to_peers::<T>((link, area.senders), (at.pack_index, link.rank), x) }
+        unsafe { area.send_to_peers::<T>((comm, area.senders), (at.pack_index, comm.rank), x) }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -66,24 +66,24 @@ impl<const WORLD: u32> Algorithm for OneShot<WORLD> {
         at: PackCoord,
         x: T::Pack,
     ) -> T::Pack {
-        let link = &lamport.params.link;
-        let entry = lamport.addends().entry::<T>(link.local, at.pack_index);
+        let comm = &lamport.params.comm;
+        let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, so this rank's slot has an entry for it.
-        unsafe { entry.sum::<T, WORLD>((link, &lamport.handshake), skipped_sender(link), x) }
+        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), skipped_sender(comm), x) }
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord) {
-        let link = &lamport.params.link;
-        let entry = lamport.addends().entry::<T>(link.local, at.pack_index);
+        let comm = &lamport.params.comm;
+        let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen every store to its entry.
-        unsafe { entry.reset::<T, WORLD>(skipped_sender(link)) }
+        unsafe { entry.reset::<T, WORLD>(skipped_sender(comm)) }
     }
 }
 
 /// The sender whose pack never arrives in this rank's slot. That is this rank itself, unless it sends by
 /// multicast. A multicast store comes back to its sender, which must see it land before resetting the pack.
 #[cfg_attr(gpu, inline(always))]
-fn skipped_sender(link: &DeviceComm) -> u32 {
-    if link.has_multicast() { NO_RANK } else { link.rank }
+fn skipped_sender(comm: &DeviceComm) -> u32 {
+    if comm.has_multicast() { NO_RANK } else { comm.rank }
 }

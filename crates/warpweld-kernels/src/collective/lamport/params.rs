@@ -15,7 +15,7 @@ use crate::quant::Padding;
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct LamportParams {
     /// The group.
-    pub link: DeviceComm,
+    pub comm: DeviceComm,
     /// The matrix that the producer reads. The transport does not use it.
     pub input: Matrix,
     /// The offsets of the two slots in a workspace.

@@ -73,7 +73,7 @@ impl<'a, A: Algorithm> Lamport<'a, A> {
         // has finished. A thread stores only the packs that it has sent, so an output may be the input.
         unsafe {
             let reducer = rows.reducer();
-            let handshake = Handshake::new(&params.link, Self::world(params));
+            let handshake = Handshake::new(&params.comm, Self::world(params));
             grid::wait_for_predecessor();
             let transport = Self { params, handshake, algorithm: PhantomData };
             S::run::<T, _>(rows, producer, transport, reducer);
@@ -87,7 +87,7 @@ impl<'a, A: Algorithm> Lamport<'a, A> {
     /// The number of ranks, as a constant if the kernel is compiled for one.
     #[cfg_attr(gpu, inline(always))]
     fn world(params: &LamportParams) -> u32 {
-        if A::WORLD == ANY_WORLD { params.link.world } else { A::WORLD }
+        if A::WORLD == ANY_WORLD { params.comm.world } else { A::WORLD }
     }
 
     /// The area of this call's slot that receives the ranks' addends.
@@ -102,10 +102,10 @@ impl<T: Element, A: Algorithm> Transport<T> for Lamport<'_, A> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
-        let params @ LamportParams { link, signature, .. } = self.params;
+        let params @ LamportParams { comm, signature, .. } = self.params;
         let sends_tag = A::phases(params) != Phases::FINISH;
         // SAFETY: the previous kernel has finished.
-        unsafe { self.handshake.begin(link, Self::world(params), *signature as u32, sends_tag) }
+        unsafe { self.handshake.begin(comm, Self::world(params), *signature as u32, sends_tag) }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -118,23 +118,23 @@ impl<T: Element, A: Algorithm> Transport<T> for Lamport<'_, A> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn finish_sending(&self) -> bool {
-        let (link, phases) = (&self.params.link, A::phases(self.params));
+        let (comm, phases) = (&self.params.comm, A::phases(self.params));
         // SAFETY: the whole grid is here and has sent its packs. Past the barrier, all threads of this CTA
         // have read the count of handshakes.
         unsafe {
             thread::sync_threads();
             // The two launches of a split call are one handshake, which the second one counts.
             if phases != Phases::EXCHANGE {
-                self.handshake.advance_count(link);
+                self.handshake.advance_count(comm);
             }
             if A::WORLD == ANY_WORLD {
-                self.handshake.await_unwatched(link);
+                self.handshake.await_unwatched(comm);
             }
             if phases != Phases::FINISH {
                 A::reduce::<T>(self);
             }
             if phases == Phases::EXCHANGE {
-                self.handshake.confirm(link);
+                self.handshake.confirm(comm);
             }
         }
         phases != Phases::EXCHANGE
@@ -158,7 +158,7 @@ impl<T: Element, A: Algorithm> Transport<T> for Lamport<'_, A> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn confirm(&self) {
         // SAFETY: the whole CTA is here, and the handshake has begun.
-        unsafe { self.handshake.confirm(&self.params.link) }
+        unsafe { self.handshake.confirm(&self.params.comm) }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -70,17 +70,17 @@ impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn send<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord, x: T::Pack) {
-        let (link, (index, owner)) = (&lamport.params.link, lamport.owner_of(at.pack_index));
+        let (comm, (index, owner)) = (&lamport.params.comm, lamport.owner_of(at.pack_index));
         // SAFETY: the owner is a rank of the group, and its slot has an entry for each pack that it owns.
         unsafe {
-            lamport.addends().entry::<T>(link.workspace(owner), index).store::<T>(link.rank, x)
+            lamport.addends().entry::<T>(comm.workspace(owner), index).store::<T>(comm.rank, x)
         }
     }
 
     /// Sums the packs that this rank owns, and sends the sums to all ranks.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn reduce<T: Element>(lamport: &Lamport<'_, Self>) {
-        let Lamport { params: LamportParams { link, rows, .. }, handshake, .. } = lamport;
+        let Lamport { params: LamportParams { comm, rows, .. }, handshake, .. } = lamport;
         let (packs, world) = (rows.shape.total_packs(), lamport.addends().senders);
         // The CTAs take the runs in turn, so that even a few runs use many SMs.
         let mut run =
@@ -89,16 +89,16 @@ impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
         unsafe {
             loop {
                 hint::no_unroll();
-                let pack_index = (run * world + link.rank) * WARP_SIZE + lane_id();
+                let pack_index = (run * world + comm.rank) * WARP_SIZE + lane_id();
                 if pack_index >= packs {
                     return;
                 }
-                let addends = lamport.addends().entry::<T>(link.local, run * WARP_SIZE + lane_id());
-                let sum = addends.sum::<T, WORLD>((link, handshake), NO_RANK, T::Pack::zeroed());
+                let addends = lamport.addends().entry::<T>(comm.local, run * WARP_SIZE + lane_id());
+                let sum = addends.sum::<T, WORLD>((comm, handshake), NO_RANK, T::Pack::zeroed());
                 if !handshake.has_failed() {
-                    lamport.sums().send_to_peers::<T>((link, world), (pack_index, 0), sum);
-                    if !link.has_multicast() {
-                        lamport.sums().entry::<T>(link.local, pack_index).store::<T>(0, sum);
+                    lamport.sums().send_to_peers::<T>((comm, world), (pack_index, 0), sum);
+                    if !comm.has_multicast() {
+                        lamport.sums().entry::<T>(comm.local, pack_index).store::<T>(0, sum);
                     }
                 }
                 addends.reset::<T, WORLD>(NO_RANK);
@@ -115,10 +115,10 @@ impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
     ) -> T::Pack {
         // An owner may be late only because it waits for a third rank's addend. The owner's wait should
         // expire first, so that the error names that third rank. This wait therefore lasts a little longer.
-        let DeviceComm { timeout_ns, local, .. } = lamport.params.link;
+        let DeviceComm { timeout_ns, local, .. } = lamport.params.comm;
         let longer = DeviceComm {
             timeout_ns: timeout_ns.saturating_add(timeout_ns / 8),
-            ..lamport.params.link
+            ..lamport.params.comm
         };
         let entry = lamport.sums().entry::<T>(local, at.pack_index);
         let (_, owner) = lamport.owner_of(at.pack_index);
@@ -128,7 +128,7 @@ impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord) {
-        let entry = lamport.sums().entry::<T>(lamport.params.link.local, at.pack_index);
+        let entry = lamport.sums().entry::<T>(lamport.params.comm.local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen the only store to its entry.
         unsafe { entry.reset::<T, 1>(NO_RANK) }
     }

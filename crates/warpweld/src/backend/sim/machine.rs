@@ -26,7 +26,7 @@ pub(crate) struct SimulatedMachine {
 impl SimulatedMachine {
     pub fn new(mut config: sim::Config, multicast: bool) -> Result<Self> {
         // The simulator need not give up on a wait, because all the library's waits have deadlines.
-        config.patience = Duration::MAX;
+        config.deadlock_timeout = Duration::MAX;
         let machine = sim::Machine::new(config).map_err(failure)?;
         Ok(Self { machine, address_space: random_id(), multicast })
     }

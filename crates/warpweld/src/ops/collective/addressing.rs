@@ -3,7 +3,7 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::workspace::WORKSPACES;
-use warpweld_kernels::collective::{Order, PeerPtrs, Side};
+use warpweld_kernels::collective::{PeerPtrs, Placement, Side};
 use warpweld_kernels::matrix::Matrix;
 use warpweld_simt::global::{DevPtr, Line};
 
@@ -18,7 +18,7 @@ pub(super) const LINE_BYTES: usize = size_of::<Line>();
 pub(super) struct SymmetricMatrix {
     /// The buffer's number, which is the same on all ranks.
     buffer: u64,
-    pub copies: PeerPtrs,
+    pub ptrs: PeerPtrs,
 }
 
 impl SymmetricMatrix {
@@ -33,20 +33,19 @@ impl SymmetricMatrix {
         let end = start + u64::from(rows.saturating_sub(1)) * matrix.row_bytes + row_bytes as u64;
         let (buffer, region) = workspace.regions.find(start..end)?;
         let multicast = region.multicast.filter(|_| workspace.has_multicast());
-        let copies = PeerPtrs {
+        let ptrs = PeerPtrs {
             table: DevPtr::new(region.table),
             offsets: [start - region.bytes.start; 2],
             row_bytes: matrix.row_bytes,
             multicast: DevPtr::new(multicast.unwrap_or(0)),
             ..Zeroable::zeroed()
         };
-        Some(Self { buffer: *buffer, copies })
+        Some(Self { buffer: *buffer, ptrs })
     }
 
     /// What all ranks must agree on: whether a matrix is symmetric, and if so, where it lies.
     pub fn signature(matrix: Option<Self>) -> [u64; 3] {
-        matrix
-            .map_or([0; 3], |Self { buffer, copies }| [buffer, copies.offsets[0], copies.row_bytes])
+        matrix.map_or([0; 3], |Self { buffer, ptrs }| [buffer, ptrs.offsets[0], ptrs.row_bytes])
     }
 }
 
@@ -107,14 +106,14 @@ pub(super) fn local(matrix: Matrix) -> PeerPtrs {
 }
 
 /// A tensor of the caller's, with rows of `row_bytes`, as the source or the destination of a copy.
-pub(super) fn tensor_side(copies: PeerPtrs, row_bytes: usize) -> Side {
-    let whole_lines = if copies.is_aligned() { (row_bytes / LINE_BYTES) as u32 } else { 0 };
-    Side { copies, order: Order::WHOLE, whole_lines }
+pub(super) fn tensor_side(ptrs: PeerPtrs, row_bytes: usize) -> Side {
+    let whole_lines = if ptrs.is_aligned() { (row_bytes / LINE_BYTES) as u32 } else { 0 };
+    Side { ptrs, placement: Placement::WHOLE, whole_lines }
 }
 
 /// A staging area as the source or the destination of a copy. Its rows are padded to whole lines.
-pub(super) fn area_side(copies: PeerPtrs, order: Order) -> Side {
-    Side { copies, order, whole_lines: (copies.row_bytes / LINE_BYTES as u64) as u32 }
+pub(super) fn area_side(ptrs: PeerPtrs, placement: Placement) -> Side {
+    Side { ptrs, placement, whole_lines: (ptrs.row_bytes / LINE_BYTES as u64) as u32 }
 }
 
 /// Whether two matrices start at the same address, as an input and an output do in place.

@@ -3,9 +3,9 @@
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::Outputs;
 use warpweld_kernels::element::PACK;
+use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Code, Padding};
-use warpweld_kernels::row::{RowParams, Shape};
 
 use super::settings::padded_row_bytes;
 use crate::comm::signature::{Operation, digest};
@@ -76,7 +76,7 @@ impl Call {
         input: Matrix,
         output: Matrix,
     ) -> Self {
-        let rows = RowParams { shape, plain: output, ..Zeroable::zeroed() };
+        let rows = RowParams { shape, output, ..Zeroable::zeroed() };
         let padding = Padding::zeroed();
         Self { element, columns, input, rows, padding, scale_columns: 0, sharded: false }
     }

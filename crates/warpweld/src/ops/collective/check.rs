@@ -5,8 +5,8 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::{Output, Outputs};
+use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::row::RowParams;
 
 use super::addressing::LINE_BYTES;
 use super::algorithm::Algorithm;
@@ -36,7 +36,7 @@ pub(super) fn all_reduce(
         sharded_residual(comm, shard, steps)?;
     }
     let Addend { element, shape, matrix: input, mut operands } = addend(uses, input_of(args)?)?;
-    let (epilogue, plain) = steps.check(&mut operands, element.dtype())?;
+    let (epilogue, y) = steps.check(&mut operands, element.dtype())?;
     let stores_y = steps.output.is_some() || args.quantized.is_some();
     if !stores_y && (steps.changes_z() || !steps.stores_z()) {
         return Err(Error::argument("output", "is missing; call `output`, `quantize` or both"));
@@ -45,7 +45,7 @@ pub(super) fn all_reduce(
         Some(to) => to.check_for_all_reduce(&mut operands)?,
         None => Zeroable::zeroed(),
     };
-    let rows = RowParams { shape: operands.kernel_shape(), epilogue, plain, quantized };
+    let rows = RowParams { shape: operands.kernel_shape(), epilogue, output: y, quantized };
     let ([tokens, columns], sharded) = (shape, args.residual_shard.is_some());
     let call = Call { element, columns, input, rows, padding, scale_columns, sharded };
     algorithm(args.algorithm, &call)?;

@@ -2,9 +2,9 @@
 
 use warpweld_kernels::collective::lamport::LamportParams;
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
-use warpweld_kernels::collective::{LIST_BYTES, SumRowsParams};
+use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams};
+use warpweld_kernels::fused::{RowParams, shared_bytes};
 use warpweld_kernels::quant::{Blocking, Code, Quantized};
-use warpweld_kernels::row::{RowParams, shared_bytes};
 use warpweld_simt::entry::{Entry, Kernel};
 use warpweld_simt::warp::WARP_SIZE;
 
@@ -104,7 +104,13 @@ pub(super) fn grid_stride(kernel: &Entry, wanted: u32, limit: &OccupancyLimit) -
         threads -= WARP_SIZE;
     }
     let blocks = wanted.div_ceil(threads).min(limit.ctas(kernel, threads)).max(1);
-    LaunchConfig { blocks, threads, cluster: 1, shared_bytes: 3 * LIST_BYTES, dependent: false }
+    LaunchConfig {
+        blocks,
+        threads,
+        cluster: 1,
+        shared_bytes: 3 * PEER_PTRS_BYTES,
+        dependent: false,
+    }
 }
 
 /// The kernels of a Lamport one-shot. Those that are compiled for one world size are the fastest, but they

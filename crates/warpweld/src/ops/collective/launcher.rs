@@ -11,8 +11,8 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::collective::lamport::{LamportParams, Phases};
 use warpweld_kernels::collective::{
-    Addends, Barriers, CHUNK, CopyParams, EntryBarrier, LIST_BYTES, LineMove, Outputs, PeerPtrs,
-    Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
+    Addends, Barriers, CHUNK, CopyParams, EntryBarrier, LineMove, Outputs, PEER_PTRS_BYTES,
+    PeerPtrs, Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
 };
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::Padding;
@@ -81,7 +81,7 @@ impl CopyJob {
     pub fn of_lines(lines: Shards, row_bytes: usize, row_lines: u32, from: Side, to: Side) -> Self {
         let (full_lines, tail) = ((row_bytes / LINE_BYTES) as u32, (row_bytes % LINE_BYTES) as u32);
         let row_lines = Divisor::new(row_lines);
-        let lines = LineMove { parts: lines, from, to, row_lines, full_lines, tail, padding: 0 };
+        let lines = LineMove { shards: lines, from, to, row_lines, full_lines, tail, padding: 0 };
         Self { lines, ..Self::zeroed() }
     }
 
@@ -234,7 +234,7 @@ impl<'a> Launcher<'a> {
     ) -> Result<()> {
         let layout = &self.collectives.layout;
         let mut params = LamportParams {
-            link: self.workspace.device_comm,
+            comm: self.workspace.device_comm,
             input: call.input,
             slots: layout.slots,
             signature: self.signature.into(),
@@ -258,16 +258,16 @@ impl<'a> Launcher<'a> {
             ShardsOf::AllRanks => (0, peers + 1),
         };
         if ranks == 0 {
-            (lines.parts, scales.parts) = (Shards::zeroed(), Shards::zeroed());
+            (lines.shards, scales.shards) = (Shards::zeroed(), Shards::zeroed());
         }
         let warps =
-            lines.parts.longest().div_ceil(CHUNK).max(scales.parts.longest().div_ceil(WARP_SIZE));
+            lines.shards.longest().div_ceil(CHUNK).max(scales.shards.longest().div_ceil(WARP_SIZE));
         let threads = (warps * ranks * WARP_SIZE).max(padding.quads.div_ceil(4));
         if threads == 0 && !barriers.all_ctas_spin() && !barriers.exit {
             return Ok(());
         }
         let params = CopyParams {
-            link: self.workspace.device_comm,
+            comm: self.workspace.device_comm,
             barriers: self.kernel_barriers(barriers),
             ranks: Divisor::new(ranks.max(1)),
             first_step,
@@ -298,13 +298,13 @@ impl<'a> Launcher<'a> {
             _ => 0,
         };
         let params = SumParams {
-            link: self.workspace.device_comm,
+            comm: self.workspace.device_comm,
             barriers: self.kernel_barriers(barriers),
             addends,
             to,
             shape,
             packs: Divisor::new(shape.packs),
-            cells: [packs.start, first_ragged.clamp(packs.start, packs.end), packs.end],
+            pack_range: [packs.start, first_ragged.clamp(packs.start, packs.end), packs.end],
             outputs: *self.outputs,
         };
         let config =
@@ -337,16 +337,16 @@ impl<'a> Launcher<'a> {
         let (kernel, mut config) =
             heuristics::row_kernel(kernels, &mut rows, &self.occupancy(barriers));
         let params = SumRowsParams {
-            link: self.workspace.device_comm,
+            comm: self.workspace.device_comm,
             barriers: self.kernel_barriers(barriers),
             addends,
             to: also_to.unwrap_or(PeerPtrs::zeroed()),
-            lists: config.shared_bytes.into(),
+            peer_ptrs_offset: config.shared_bytes.into(),
             rows,
             padding: call.padding,
             outputs: *self.outputs,
         };
-        config.shared_bytes += 2 * LIST_BYTES;
+        config.shared_bytes += 2 * PEER_PTRS_BYTES;
         self.launch(kernel, config, &params)
     }
 

@@ -1,6 +1,6 @@
 //! What a rank keeps for its collectives, beside its communicator.
 
-use warpweld_kernels::collective::lamport::EMPTY_WORD;
+use warpweld_kernels::collective::lamport::SENTINEL;
 use warpweld_kernels::collective::workspace::{HEADER_BYTES, WORKSPACES};
 
 use super::algorithm::{Algorithm, AlgorithmRule};
@@ -98,6 +98,6 @@ fn initialise_workspace(
     // have agreed that they are ready.
     unsafe {
         device.backend().write(DEFAULT_STREAM, workspace, &header)?;
-        device.backend().fill(DEFAULT_STREAM, workspace + slots, EMPTY_WORD, slot_words)
+        device.backend().fill(DEFAULT_STREAM, workspace + slots, SENTINEL, slot_words)
     }
 }

@@ -6,9 +6,9 @@
 
 use warpweld_kernels::batch::{Batch, Divisor};
 use warpweld_kernels::element::{DType, PACK};
-use warpweld_kernels::quant::kernels::{QuantizeParams, TILE_STEPS, WIDE_PACKS};
+use warpweld_kernels::fused::{RowParams, Shape, Tiles, shared_bytes};
 use warpweld_kernels::quant::{Blocking, Code, Padding, Quantized, Scaling};
-use warpweld_kernels::row::{RowParams, Shape, Tiles, shared_bytes};
+use warpweld_kernels::quantizers::{QuantizeParams, TILE_STEPS, WIDE_PACKS};
 use warpweld_kernels::table::{Variant, quantize};
 use warpweld_simt::entry::Kernel;
 use warpweld_simt::warp::WARP_SIZE;

@@ -95,7 +95,7 @@ pub fn run(me: &MockRank) -> Result<String> {
             let blames_victim = [format!("ranks {victim} and"), format!("and {victim} cannot")];
             let fair = blames_victim.iter().any(|words| outcome.contains(words));
             ensure!(!unreachable || fair || me.shares_a_gpu, "{call}: {outcome}");
-            me.meet()?;
+            me.host_barrier()?;
             (controls.check_for_leaks)();
             // Other ranks of this process would be counted while they count.
             for turn in 0..=last {
@@ -103,7 +103,7 @@ pub fn run(me: &MockRank) -> Result<String> {
                     let open = open_descriptors()?;
                     ensure!(open == *descriptors.get_or_insert(open), "{call} leaks a descriptor");
                 }
-                me.meet()?;
+                me.host_barrier()?;
             }
             if call.is_empty() {
                 break;

@@ -103,7 +103,7 @@ pub fn run(me: &MockRank, options: &GroupOptions) -> Result<String> {
     // The ranks drop in turn, so that the mock notices if one frees what another still has open.
     for turn in 0..bootstrap.size() {
         buffer.take_if(|_| turn == bootstrap.rank());
-        me.meet()?;
+        me.host_barrier()?;
     }
     Ok(report)
 }

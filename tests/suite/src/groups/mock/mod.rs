@@ -56,7 +56,7 @@ impl MockRank {
         trusting_multicast(self.options_with_self_test())
     }
 
-    fn meet(&self) -> Result<()> {
+    fn host_barrier(&self) -> Result<()> {
         self.bootstrap.all_gather(&[0]).map(drop).map_err(|error| anyhow!(error))
     }
 }

@@ -2,7 +2,7 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::collective::{EntryBarrier, Order, PeerPtrs, ScaleMove, Shards};
+use warpweld_kernels::collective::{EntryBarrier, PeerPtrs, Placement, ScaleMove, Shards};
 use warpweld_kernels::quant::Padding;
 
 use super::stage::{area_capacity, slices};
@@ -19,7 +19,7 @@ pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, gather: Gather
     let output = symmetric_output(launcher, &gather);
     let launcher = &launcher.signed_with_addresses([output]);
     let capacity = area_capacity(launcher, LINE_BYTES, output.is_none());
-    let shards = Shards::deal(gather.rows, launcher.world()).times(row_lines(&gather));
+    let shards = Shards::split(gather.rows, launcher.world()).times(row_lines(&gather));
     // Peers store straight into a symmetric output, so they must first know that it may be written.
     let entry = if output.is_some() { EntryBarrier::AFTER_OWN_STORES } else { EntryBarrier::NONE };
     for lines in slices(launcher, shards, capacity).into_iter().flatten() {
@@ -32,7 +32,7 @@ pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, gather: Gather
 pub(super) fn gather_quantized(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<()> {
     let (codes, row_words) = (codes_of(call), scale_words(call));
     let scales = ScaleMove {
-        parts: rows.times(row_words),
+        shards: rows.times(row_words),
         grid: call.rows.quantized.grid,
         packed: PeerPtrs::zeroed(),
         row_words: Divisor::new(row_words.max(1)),
@@ -77,7 +77,7 @@ fn gather_slice(
     let Gather { row_bytes, from, to, .. } = gather;
     let (world, output) = (launcher.world(), symmetric_output(launcher, &gather));
     let padded_row_bytes = row_lines(&gather) as usize * LINE_BYTES;
-    let scales_offset = (lines.start(world, Order::PACKED) as usize * LINE_BYTES) as i64;
+    let scales_offset = (lines.start(world, Placement::PACKED) as usize * LINE_BYTES) as i64;
     let copy_lines = |from, to| CopyJob::of_lines(lines, row_bytes, row_lines(&gather), from, to);
     let in_place = aliases(from, to) && from.row_bytes == to.row_bytes;
     let (receivers, senders) =
@@ -87,12 +87,12 @@ fn gather_slice(
         let destination = match output {
             // By multicast a rank would store over what it loads, with no alias fence between.
             Some(output) if in_place => {
-                tensor_side(output.copies.unicast().stored_to(receivers), row_bytes)
+                tensor_side(output.ptrs.unicast().stored_to(receivers), row_bytes)
             }
-            Some(output) => tensor_side(output.copies.stored_to(receivers), row_bytes),
+            Some(output) => tensor_side(output.ptrs.stored_to(receivers), row_bytes),
             None => area_side(
                 launcher.areas(Area::Next, padded_row_bytes).stored_to(receivers),
-                Order::PACKED,
+                Placement::PACKED,
             ),
         };
         let packed = launcher.areas(Area::Next, 0).offset_by(scales_offset).stored_to(receivers);
@@ -101,7 +101,7 @@ fn gather_slice(
         launcher.copy(BarrierConfig { entry, exit: true }, ShardsOf::ThisRank, send)?;
     }
 
-    let received = area_side(launcher.own_area(Area::Last, padded_row_bytes), Order::PACKED);
+    let received = area_side(launcher.own_area(Area::Last, padded_row_bytes), Placement::PACKED);
     let unpack = match output {
         Some(_) => CopyJob::zeroed(),
         None => copy_lines(received, tensor_side(local(to), row_bytes)),

@@ -18,7 +18,7 @@ pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
         // Peers read a symmetric input directly, so the call must last until they have finished.
         let barriers = BarrierConfig { entry, exit: input.is_some() };
         if piece.rows.is_plain() {
-            let output = local(piece.rows.plain).stored_to(1);
+            let output = local(piece.rows.output).stored_to(1);
             launcher.sum(barriers, piece, 0..piece.packs(), addends, output)
         } else {
             launcher.sum_rows(barriers, piece, addends, None)

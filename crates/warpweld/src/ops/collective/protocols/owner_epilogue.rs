@@ -10,8 +10,8 @@
 //! If `y` is wanted both plain and quantized, every rank quantizes all rows afterwards.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::collective::{Addends, EntryBarrier, Order, PeerPtrs, Shards};
-use warpweld_kernels::row::RowParams;
+use warpweld_kernels::collective::{Addends, EntryBarrier, PeerPtrs, Placement, Shards};
+use warpweld_kernels::fused::RowParams;
 
 use super::all_gather;
 use super::stage::{Sums, area_capacity, broadcast_to, run_epilogue, slices, stage_input};
@@ -37,7 +37,7 @@ pub(super) fn launch(
     input: Option<SymmetricMatrix>,
     output: Option<SymmetricMatrix>,
 ) -> Result<()> {
-    let stores_y = call.rows.plain.is_given();
+    let stores_y = call.rows.output.is_given();
     // Each rank receives rows that its peers have computed, so they must compute them as it would.
     let launcher = &launcher
         .signed([stores_y.into(), call.sharded.into()])
@@ -46,7 +46,7 @@ pub(super) fn launch(
         let capacity =
             area_capacity(launcher, call.row_bytes(), input.is_none() || output.is_none());
         in_slices(launcher, call, capacity, |call, rows| {
-            match launcher.symmetric(call, call.rows.plain) {
+            match launcher.symmetric(call, call.rows.output) {
                 Some(output) => push_to_outputs(launcher, call, rows, output),
                 None => push_through_areas(launcher, call, rows),
             }
@@ -73,7 +73,7 @@ fn in_slices(
     capacity: Capacity,
     mut run: impl FnMut(&Call, Shards) -> Result<()>,
 ) -> Result<()> {
-    let shards = |call: &Call| Shards::deal(call.tokens(), launcher.world());
+    let shards = |call: &Call| Shards::split(call.tokens(), launcher.world());
     if !call.sharded {
         return call.in_pieces(capacity, |piece| run(piece, shards(piece)));
     }
@@ -91,7 +91,7 @@ fn push_to_outputs(
     output: SymmetricMatrix,
 ) -> Result<()> {
     let OwnRows { call: mut own, addends, entry, first } = OwnRows::stage(launcher, call, rows)?;
-    (own.rows.plain, own.rows.quantized) = Zeroable::zeroed();
+    (own.rows.output, own.rows.quantized) = Zeroable::zeroed();
     let to = from_row(broadcast_to(launcher, call, output, &addends), first);
     launcher.sum_rows(BarrierConfig { entry, exit: true }, &own, addends, Some(to))
 }
@@ -102,7 +102,7 @@ fn push_through_areas(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Res
     let OwnRows { call: mut own, addends, entry, .. } = OwnRows::stage(launcher, call, rows)?;
     own.rows.quantized = Zeroable::zeroed();
     let row_bytes = call.row_bytes();
-    let offset = rows.start(launcher.rank(), Order::PACKED) as usize * row_bytes;
+    let offset = rows.start(launcher.rank(), Placement::PACKED) as usize * row_bytes;
     let to = launcher
         .areas(Area::Next, row_bytes)
         .offset_by(offset as i64)
@@ -110,8 +110,8 @@ fn push_through_areas(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Res
     let (exit, next) = launcher.barrier_between(call, EntryBarrier::AFTER_PUSHES);
     launcher.sum_rows(BarrierConfig { entry, exit }, &own, addends, Some(to))?;
 
-    let received = area_side(launcher.own_area(Area::Last, row_bytes), Order::PACKED);
-    let output = tensor_side(local(call.rows.plain), call.exact_row_bytes());
+    let received = area_side(launcher.own_area(Area::Last, row_bytes), Placement::PACKED);
+    let output = tensor_side(local(call.rows.output), call.exact_row_bytes());
     let job = CopyJob::of_packs(call, rows.times(call.rows.shape.packs), received, output);
     launcher.copy(BarrierConfig::entry(next), ShardsOf::Peers, job)
 }
@@ -136,9 +136,9 @@ fn quantize_output(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     if !call.rows.stores_codes() {
         return Ok(());
     }
-    let RowParams { shape, quantized, plain, .. } = call.rows;
+    let RowParams { shape, quantized, output, .. } = call.rows;
     let rows = RowParams { shape, quantized, ..Zeroable::zeroed() };
-    run_epilogue(launcher, &Call { rows, ..*call }, EntryBarrier::NONE, local(plain), 1)
+    run_epilogue(launcher, &Call { rows, ..*call }, EntryBarrier::NONE, local(output), 1)
 }
 
 /// This rank's rows of a call, once their addends have been staged.
@@ -157,14 +157,15 @@ impl OwnRows {
         let (input, packs) =
             (launcher.symmetric(call, call.input), rows.times(call.rows.shape.packs));
         let (all, entry) = stage_input(launcher, call, input, Sums::OwnShard(packs))?;
-        let (first, count) = (rows.start(launcher.rank(), Order::WHOLE), rows.len(launcher.rank()));
+        let (first, count) =
+            (rows.start(launcher.rank(), Placement::WHOLE), rows.len(launcher.rank()));
         let addends =
-            Addends { copies: from_row(all.copies, first), own: all.own.shifted(first, 0), ..all };
+            Addends { ptrs: from_row(all.ptrs, first), own: all.own.shifted(first, 0), ..all };
         let call = Call { padding: Zeroable::zeroed(), ..call.on_rows(first, count) };
         Ok(Self { call, addends, entry, first })
     }
 }
 
-fn from_row(copies: PeerPtrs, row: u32) -> PeerPtrs {
-    copies.offset_by((u64::from(row) * copies.row_bytes) as i64)
+fn from_row(ptrs: PeerPtrs, row: u32) -> PeerPtrs {
+    ptrs.offset_by((u64::from(row) * ptrs.row_bytes) as i64)
 }

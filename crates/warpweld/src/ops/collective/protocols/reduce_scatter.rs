@@ -1,6 +1,6 @@
 //! Reduce-scatter: the first half of a two-shot, with shards of whole rows.
 
-use warpweld_kernels::collective::{Order, Shards};
+use warpweld_kernels::collective::{Placement, Shards};
 
 use super::stage::{Sums, area_capacity, own_range, slices, stage_input};
 use crate::error::Result;
@@ -10,10 +10,10 @@ use crate::ops::collective::launcher::{BarrierConfig, Launcher};
 
 /// Only this rank's rows of the call's output exist.
 pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
-    let (input, output) = (launcher.symmetric(call, call.input), call.rows.plain);
+    let (input, output) = (launcher.symmetric(call, call.input), call.rows.output);
     let launcher = &launcher.signed_with_addresses([input, None]);
-    let rows = Shards::deal(call.tokens(), launcher.world());
-    let first_row = rows.start(launcher.rank(), Order::WHOLE);
+    let rows = Shards::split(call.tokens(), launcher.world());
+    let first_row = rows.start(launcher.rank(), Placement::WHOLE);
     let in_place = aliases(output.shifted(first_row, 0), call.input.shifted(first_row, 0));
     // A staging area always holds a pack for each rank, so there are always slices.
     let capacity = area_capacity(launcher, call.pack_bytes(), input.is_none());
@@ -22,7 +22,7 @@ pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, call: &Call) -
         let (mut addends, entry) = stage_input(launcher, call, input, Sums::OwnShard(packs))?;
         if in_place && input.is_some() {
             // No alias fence would lie between the switch's load and the store over it.
-            addends.copies = addends.copies.unicast();
+            addends.ptrs = addends.ptrs.unicast();
         }
         // Peers read a symmetric input directly, so the call must last until they have finished.
         let barriers = BarrierConfig { entry, exit: input.is_some() };

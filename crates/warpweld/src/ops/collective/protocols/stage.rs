@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::collective::{Addends, EntryBarrier, Order, PeerPtrs, Reduction, Shards};
+use warpweld_kernels::collective::{Addends, EntryBarrier, PeerPtrs, Placement, Reduction, Shards};
 use warpweld_kernels::matrix::Matrix;
 
 use crate::comm::options::Accumulation;
@@ -38,7 +38,7 @@ pub(super) fn stage_input(
 ) -> Result<(Addends, EntryBarrier)> {
     if let Some(input) = input {
         return Ok((
-            addends(launcher, input.copies, Matrix::zeroed()),
+            addends(launcher, input.ptrs, Matrix::zeroed()),
             EntryBarrier::AFTER_OWN_STORES,
         ));
     }
@@ -71,13 +71,13 @@ fn push_to_reducers(
         Sums::OwnShard(_) => (inboxes.unicast(), ShardsOf::Peers),
     };
     let from = tensor_side(local(call.input), call.exact_row_bytes());
-    let job = CopyJob::of_packs(call, packs, from, area_side(to, Order::ALONE));
+    let job = CopyJob::of_packs(call, packs, from, area_side(to, Placement::ALONE));
     let (exit, entry) = launcher.barrier_between(call, EntryBarrier::AFTER_PUSHES);
     launcher.copy(BarrierConfig::exit(exit), shards, job)?;
 
     let received =
         PeerPtrs { step: inbox_bytes as u64, ..launcher.own_area(Area::Last, row_bytes) };
-    let start = bytes_of(call, packs.start(rank, Order::WHOLE));
+    let start = bytes_of(call, packs.start(rank, Placement::WHOLE));
     Ok((addends(launcher, received.offset_by(-start), call.input), entry))
 }
 
@@ -88,29 +88,30 @@ fn copy_to_own_area(
     sums: Sums,
     packs: Shards,
 ) -> Result<(Addends, EntryBarrier)> {
-    let (shards, order) = match sums {
-        Sums::AllPacks => (ShardsOf::ThisRank, Order::ALONE),
-        Sums::OwnShard(_) => (ShardsOf::AllRanks, Order::PACKED),
+    let (shards, placement) = match sums {
+        Sums::AllPacks => (ShardsOf::ThisRank, Placement::ALONE),
+        Sums::OwnShard(_) => (ShardsOf::AllRanks, Placement::PACKED),
     };
     let from = tensor_side(local(call.input), call.exact_row_bytes());
-    let to = area_side(launcher.own_area(Area::Next, call.row_bytes()), order);
+    let to = area_side(launcher.own_area(Area::Next, call.row_bytes()), placement);
     let (exit, entry) = launcher.barrier_between(call, EntryBarrier::AFTER_OWN_STORES);
     launcher.copy(BarrierConfig::exit(exit), shards, CopyJob::of_packs(call, packs, from, to))?;
 
-    let start = |order| bytes_of(call, packs.start(launcher.rank(), order));
-    let copies =
-        launcher.areas(Area::Last, call.row_bytes()).offset_by(start(order) - start(Order::WHOLE));
-    Ok((addends(launcher, copies, Matrix::zeroed()), entry))
+    let start = |placement| bytes_of(call, packs.start(launcher.rank(), placement));
+    let ptrs = launcher
+        .areas(Area::Last, call.row_bytes())
+        .offset_by(start(placement) - start(Placement::WHOLE));
+    Ok((addends(launcher, ptrs, Matrix::zeroed()), entry))
 }
 
-/// `own` is this rank's addend, if that is not among the `copies`.
-fn addends(launcher: &Launcher<'_>, copies: PeerPtrs, own: Matrix) -> Addends {
-    let (copies, reduction) = match launcher.workspace.load_reduce {
-        Some(Accumulation::Element) => (copies, Reduction::IN_ELEMENT_TYPE),
-        Some(Accumulation::F32) => (copies, Reduction::IN_F32),
-        None => (copies.unicast(), Reduction::IN_F32),
+/// `own` is this rank's addend, if that is not among the `ptrs`.
+fn addends(launcher: &Launcher<'_>, ptrs: PeerPtrs, own: Matrix) -> Addends {
+    let (ptrs, reduction) = match launcher.workspace.load_reduce {
+        Some(Accumulation::Element) => (ptrs, Reduction::IN_ELEMENT_TYPE),
+        Some(Accumulation::F32) => (ptrs, Reduction::IN_F32),
+        None => (ptrs.unicast(), Reduction::IN_F32),
     };
-    Addends { copies, own, reduction, holders: Divisor::new(1) }
+    Addends { ptrs, own, reduction, owners: Divisor::new(1) }
 }
 
 fn bytes_of(call: &Call, packs: u32) -> i64 {
@@ -118,16 +119,16 @@ fn bytes_of(call: &Call, packs: u32) -> i64 {
 }
 
 /// Runs the call's epilogue on all rows, which have been summed already. Row `i` is read from the copy
-/// of rank `i % holders`.
+/// of rank `i % owners`.
 pub(super) fn run_epilogue(
     launcher: &Launcher<'_>,
     call: &Call,
     entry: EntryBarrier,
     sums: PeerPtrs,
-    holders: u32,
+    owners: u32,
 ) -> Result<()> {
-    let (own, holders) = (Matrix::zeroed(), Divisor::new(holders));
-    let addends = Addends { copies: sums, own, reduction: Reduction::NONE, holders };
+    let (own, owners) = (Matrix::zeroed(), Divisor::new(owners));
+    let addends = Addends { ptrs: sums, own, reduction: Reduction::NONE, owners };
     launcher.sum_rows(BarrierConfig::entry(entry), call, addends, None)
 }
 
@@ -141,11 +142,11 @@ pub(super) fn broadcast_to(
     output: SymmetricMatrix,
     addends: &Addends,
 ) -> PeerPtrs {
-    let is_output = |matrix| aliases(call.rows.plain, matrix);
-    let is_loaded_by_unicast = is_output(call.input) && addends.copies.multicast.is_null()
+    let is_output = |matrix| aliases(call.rows.output, matrix);
+    let is_loaded_by_unicast = is_output(call.input) && addends.ptrs.multicast.is_null()
         || call.rows.epilogue.inputs().into_iter().any(is_output);
-    let copies = output.copies.stored_to(launcher.world());
-    if is_loaded_by_unicast { copies.unicast() } else { copies }
+    let ptrs = output.ptrs.stored_to(launcher.world());
+    if is_loaded_by_unicast { ptrs.unicast() } else { ptrs }
 }
 
 /// How much of a message with rows of `row_bytes` fits at once. If nothing `is_staged`, all of it does.
@@ -166,7 +167,7 @@ pub(super) fn slices(
     capacity: Capacity,
 ) -> Option<impl Iterator<Item = Shards>> {
     let (world, units_that_fit) = (launcher.world(), capacity.bytes / capacity.row_bytes);
-    let units = shards.start(world, Order::WHOLE);
+    let units = shards.start(world, Placement::WHOLE);
     let longest =
         if units as usize <= units_that_fit { units } else { units_that_fit as u32 / world };
     (longest > 0).then(|| shards.slices(longest))
@@ -174,6 +175,6 @@ pub(super) fn slices(
 
 /// This rank's shard, as a range of units in the full matrix.
 pub(super) fn own_range(launcher: &Launcher<'_>, shards: Shards) -> Range<u32> {
-    let start = shards.start(launcher.rank(), Order::WHOLE);
+    let start = shards.start(launcher.rank(), Placement::WHOLE);
     start..start + shards.len(launcher.rank())
 }

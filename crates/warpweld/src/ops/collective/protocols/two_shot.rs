@@ -11,7 +11,7 @@
 //! | Epilogue on every rank | Any | [`push_to_areas`], then the epilogue; or [`pull_into_epilogue`] |
 //! | Epilogue on a row's owner | Any | See [`owner_epilogue`] |
 
-use warpweld_kernels::collective::{Addends, EntryBarrier, Order, PeerPtrs, Shards, Side};
+use warpweld_kernels::collective::{Addends, EntryBarrier, PeerPtrs, Placement, Shards, Side};
 use warpweld_kernels::element::PACK;
 
 use super::owner_epilogue;
@@ -36,7 +36,7 @@ enum SecondHalf {
 /// Launches [`Algorithm::TwoShot`].
 pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     let input = launcher.symmetric(call, call.input);
-    let output = launcher.symmetric(call, call.rows.plain);
+    let output = launcher.symmetric(call, call.rows.output);
     if call.rows.is_plain() {
         let launcher = &signed(launcher, SecondHalf::PushSums, input, output);
         plain_sum(launcher, call, input, output)
@@ -51,10 +51,10 @@ pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
 /// Launches [`Algorithm::TwoShotPull`], for a plain sum.
 pub(super) fn launch_pull(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     let input = launcher.symmetric(call, call.input);
-    let output = launcher.symmetric(call, call.rows.plain);
+    let output = launcher.symmetric(call, call.rows.output);
     let launcher = &signed(launcher, SecondHalf::PullSums, input, output);
     call.in_pieces(plain_capacity(launcher, call, input, output), |piece| {
-        match output.and_then(|_| launcher.symmetric(piece, piece.rows.plain)) {
+        match output.and_then(|_| launcher.symmetric(piece, piece.rows.output)) {
             Some(output) => pull_from_outputs(launcher, piece, output),
             None => pull_from_areas(launcher, piece),
         }
@@ -68,11 +68,11 @@ fn plain_sum(
     output: Option<SymmetricMatrix>,
 ) -> Result<()> {
     call.in_pieces(plain_capacity(launcher, call, input, output), |piece| {
-        if let Some(output) = output.and_then(|_| launcher.symmetric(piece, piece.rows.plain)) {
+        if let Some(output) = output.and_then(|_| launcher.symmetric(piece, piece.rows.output)) {
             return push_to_outputs(launcher, piece, output);
         }
         let entry = push_to_areas(launcher, piece)?;
-        let sums = area_side(launcher.own_area(Area::Last, piece.row_bytes()), Order::WHOLE);
+        let sums = area_side(launcher.own_area(Area::Last, piece.row_bytes()), Placement::WHOLE);
         copy_to_output(launcher, piece, BarrierConfig::entry(entry), ShardsOf::AllRanks, sums)
     })
 }
@@ -86,7 +86,7 @@ fn replicated_epilogue(
     // Pulled sums go straight into the epilogue. But a switch pushes them with fewer bytes, and the kernel
     // for ragged rows reads each row twice, so it would pull each twice.
     let pulls = !launcher.workspace.has_multicast()
-        && input.is_some_and(|input| input.copies.is_aligned())
+        && input.is_some_and(|input| input.ptrs.is_aligned())
         && call.columns.is_multiple_of(PACK);
     let second_half = if pulls { SecondHalf::PullIntoEpilogue } else { SecondHalf::PushSums };
     let launcher = &signed(launcher, second_half, input, None);
@@ -118,17 +118,17 @@ fn push_to_areas(launcher: &Launcher<'_>, call: &Call) -> Result<EntryBarrier> {
 
 /// Sums this rank's shard into its own output, and copies the other shards from the peers' outputs.
 fn pull_from_outputs(launcher: &Launcher<'_>, call: &Call, output: SymmetricMatrix) -> Result<()> {
-    let entry = sum_shard_locally(launcher, call, local(call.rows.plain))?;
+    let entry = sum_shard_locally(launcher, call, local(call.rows.output))?;
     // Peers read this rank's output, so the call must last until they have finished.
     let barriers = BarrierConfig { entry, exit: true };
-    let sums = tensor_side(output.copies, call.exact_row_bytes());
+    let sums = tensor_side(output.ptrs, call.exact_row_bytes());
     copy_to_output(launcher, call, barriers, ShardsOf::Peers, sums)
 }
 
 /// Sums this rank's shard into its own staging area, and copies all shards from their owners' areas.
 fn pull_from_areas(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     let entry = sum_shard_locally(launcher, call, launcher.own_area(Area::Next, call.row_bytes()))?;
-    let sums = area_side(launcher.areas(Area::Last, call.row_bytes()), Order::WHOLE);
+    let sums = area_side(launcher.areas(Area::Last, call.row_bytes()), Placement::WHOLE);
     copy_to_output(launcher, call, BarrierConfig::entry(entry), ShardsOf::AllRanks, sums)
 }
 
@@ -136,13 +136,13 @@ fn pull_from_areas(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
 /// from its owner. Ranks own the rows round-robin, so that a pass over the rows keeps every link busy.
 fn pull_into_epilogue(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     let (rank, world, row_bytes) = (launcher.rank(), launcher.world(), call.row_bytes());
-    let own_rows = |copies: PeerPtrs| PeerPtrs {
-        row_bytes: copies.row_bytes * u64::from(world),
-        ..copies.offset_by((copies.row_bytes * u64::from(rank)) as i64)
+    let own_rows = |ptrs: PeerPtrs| PeerPtrs {
+        row_bytes: ptrs.row_bytes * u64::from(world),
+        ..ptrs.offset_by((ptrs.row_bytes * u64::from(rank)) as i64)
     };
     let input = launcher.symmetric(call, call.input);
     let (all_rows, entry) = stage_input(launcher, call, input, Sums::AllPacks)?;
-    let addends = Addends { copies: own_rows(all_rows.copies), ..all_rows };
+    let addends = Addends { ptrs: own_rows(all_rows.ptrs), ..all_rows };
     let to = own_rows(launcher.own_area(Area::Next, row_bytes)).stored_to(1);
     let own = call.on_rows(0, (call.tokens() - rank).div_ceil(world));
     let (exit, next) = launcher.barrier_between(call, EntryBarrier::AFTER_OWN_STORES);
@@ -154,7 +154,7 @@ fn pull_into_epilogue(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
 /// kernel which pulls the sums needs.
 fn sum_shard_locally(launcher: &Launcher<'_>, call: &Call, to: PeerPtrs) -> Result<EntryBarrier> {
     let (mut addends, entry) = stage_shard(launcher, call)?;
-    addends.copies = addends.copies.unicast();
+    addends.ptrs = addends.ptrs.unicast();
     let (exit, next) = launcher.barrier_between(call, EntryBarrier::AFTER_OWN_STORES);
     sum_shard(launcher, call, BarrierConfig { entry, exit }, addends, to.stored_to(1))?;
     Ok(next)
@@ -162,7 +162,7 @@ fn sum_shard_locally(launcher: &Launcher<'_>, call: &Call, to: PeerPtrs) -> Resu
 
 /// With no epilogue to run on them, shards need not be whole rows, so the packs are split evenly.
 fn pack_shards(launcher: &Launcher<'_>, call: &Call) -> Shards {
-    Shards::deal(call.packs(), launcher.world())
+    Shards::split(call.packs(), launcher.world())
 }
 
 fn stage_shard(launcher: &Launcher<'_>, call: &Call) -> Result<(Addends, EntryBarrier)> {
@@ -187,7 +187,7 @@ fn copy_to_output(
     shards: ShardsOf,
     sums: Side,
 ) -> Result<()> {
-    let output = tensor_side(local(call.rows.plain), call.exact_row_bytes());
+    let output = tensor_side(local(call.rows.output), call.exact_row_bytes());
     launcher.copy(
         barriers,
         shards,

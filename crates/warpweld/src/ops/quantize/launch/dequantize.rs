@@ -1,6 +1,6 @@
 //! The launch that turns codes and scales back into values.
 
-use warpweld_kernels::quant::kernels::DequantizeParams;
+use warpweld_kernels::quantizers::DequantizeParams;
 use warpweld_kernels::table::dequantize;
 
 use crate::device::{Device, StreamRef, Uses};

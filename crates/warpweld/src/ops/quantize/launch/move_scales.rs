@@ -1,6 +1,6 @@
 //! The launch that copies scales between the linear layout and another.
 
-use warpweld_kernels::quant::kernels::MoveScalesParams;
+use warpweld_kernels::quantizers::MoveScalesParams;
 use warpweld_kernels::table::scales;
 
 use crate::device::{Device, StreamRef, Uses};

@@ -2,10 +2,10 @@
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
+use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::matrix::Matrix;
-use warpweld_kernels::quant::kernels::{GlobalScaleParams, InputScale, QuantizeParams};
 use warpweld_kernels::quant::{Code, Quantized};
-use warpweld_kernels::row::RowParams;
+use warpweld_kernels::quantizers::{GlobalScaleParams, InputScale, QuantizeParams};
 use warpweld_kernels::table::scales;
 use warpweld_simt::warp::WARP_SIZE;
 
@@ -85,14 +85,14 @@ impl QuantizeArgs<'_> {
             let problem = "is FP8, which takes no residual, norm or output; dequantize it first";
             return Err(Error::argument("input", problem));
         }
-        let (epilogue, plain) = self.epilogue.check(&mut operands, dtype)?;
+        let (epilogue, output) = self.epilogue.check(&mut operands, dtype)?;
         if fused && format == Format::Fp8PerBlock {
             let problem =
                 "is Fp8PerBlock, which spans rows, and so takes no residual, norm or output";
             return Err(Error::argument("to", problem));
         }
         let input_scale = self.check_input_scale(&operands, &quantized)?;
-        let rows = RowParams { shape: operands.kernel_shape(), epilogue, plain, quantized };
+        let rows = RowParams { shape: operands.kernel_shape(), epilogue, output, quantized };
         let mut params =
             QuantizeParams { input, batch, tiles: Zeroable::zeroed(), padding, rows, input_scale };
         if format.is_static() && !fused && !has_row_counts {
