@@ -184,7 +184,7 @@ impl Epilogue {
     }
 
     /// Computes a pack of `y` from the normalised pack, or from `z` if there is no norm. An elementwise
-    /// step after the norm, such as an activation, belongs here.
+    /// step after the norm, such as an activation, belongs here. It must keep NaN, which marks a failed call.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn compute_y<T: Element>(&self, _: PackCoord, normalised: T::Pack) -> T::Pack {
         normalised
@@ -193,7 +193,8 @@ impl Epilogue {
 
 /// The methods for the host, which thereby needs no list of the operands.
 impl Epilogue {
-    /// Whether the epilogue passes its input on unchanged, and stores nothing.
+    /// Whether the epilogue passes its input on unchanged, and stores nothing. The host may then choose a
+    /// kernel that has no epilogue, so this must cover every step.
     #[inline]
     pub(super) fn is_identity(&self) -> bool {
         !(self.residual.is_given() || self.residual_out.is_given() || self.normalises())

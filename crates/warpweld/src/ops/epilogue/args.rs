@@ -64,7 +64,8 @@ pub enum Norm<'a> {
 }
 
 impl EpilogueArgs<'_> {
-    /// Whether no step and no output was asked for.
+    /// Whether no step and no output was asked for. A quantizer then takes a kernel that has no epilogue,
+    /// so this must cover every step.
     pub(crate) fn is_empty(&self) -> bool {
         self.residual.is_none() && !self.stores_z() && !self.changes_z() && self.output.is_none()
     }
@@ -74,7 +75,8 @@ impl EpilogueArgs<'_> {
         self.updates_residual() || self.residual_out.is_some()
     }
 
-    /// Whether `y` differs from `z`, so that a call which stored only `z` would lose work.
+    /// Whether `y` differs from `z`, so that a call which stored only `z` would lose work. Every step
+    /// after `z` must count here, because [`Self::is_empty`] relies on it.
     pub(crate) fn changes_z(&self) -> bool {
         self.norm.is_some()
     }
