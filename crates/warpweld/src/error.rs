@@ -80,7 +80,7 @@ pub enum Error {
     /// Another rank made a different call. The group is poisoned.
     #[error(
         "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms \
-         or places in symmetric buffers differ, or one went on after a refused call; outputs from that \
+         or offsets in symmetric buffers differ, or one went on after a refused call; outputs from that \
          call on are not valid, and every rank must drop the group and make a new one"
     )]
     #[non_exhaustive]

@@ -2,7 +2,7 @@
 //!
 //! serde_json does the parsing, but its `Value` is not used. `Value` cannot stop at a limit, and a
 //! file within the limits can make it take about 1 GB, seven times as much as this tree. Derived
-//! structs would refuse files that load today: those with a repeated key, or with a value of
+//! structs would refuse files that must load: those with a repeated key, or with a value of
 //! another type in a field that the op does not use.
 
 use std::borrow::Cow;

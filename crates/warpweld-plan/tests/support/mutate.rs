@@ -78,9 +78,9 @@ pub fn mutate(file: &[u8], mutation: Mutation, seed: u64) -> Option<Vec<u8>> {
             let turn = rng.usize(..);
             visit("", &mut plan, &mut |key, ops| {
                 for names in [SIGNALS, WAITS].into_iter().filter(|_| key == "ops") {
-                    let places = named(ops, names);
-                    if let (Some(ops), false) = (ops.as_array_mut(), places.is_empty()) {
-                        ops.remove(places[turn % places.len()]);
+                    let positions = named(ops, names);
+                    if let (Some(ops), false) = (ops.as_array_mut(), positions.is_empty()) {
+                        ops.remove(positions[turn % positions.len()]);
                     }
                 }
             });

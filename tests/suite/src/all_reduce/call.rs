@@ -276,7 +276,7 @@ impl Call {
             Residual::Gathered => (own_rows(&old, &filler), Some(z.clone())),
             _ => (old, None),
         });
-        let mut places = Placement {
+        let mut placement = Placement {
             input,
             residual: old_and_new
                 .map(|(old, new)| floats(1, "residual", tokens, Some(&old), new.as_deref())),
@@ -309,12 +309,12 @@ impl Call {
             };
             let (row_bytes, dense) =
                 (codes.len().checked_div(tokens), (Misalignment::default(), false));
-            places.quantized = Some([
+            placement.quantized = Some([
                 bytes("codes", [tokens, row_bytes.unwrap_or(hidden)], spot(6), None, Some(&codes)),
                 bytes("scales", [1, scales.len()], dense, Some(&stale), Some(&scales)),
                 bytes("scale", [1, 4], dense, Some(&given), None),
             ]);
         }
-        places
+        placement
     }
 }

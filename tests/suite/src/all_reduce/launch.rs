@@ -14,7 +14,7 @@ use crate::quantize::PerTensorScale;
 /// The placement must describe this call's tensors, of type `T`, in `memory`, which must stay allocated
 /// until the call has run.
 pub unsafe fn launch<T: Element>(
-    (call, places): &(Call, Placement),
+    (call, placement): &(Call, Placement),
     memory: &Uploaded,
     group: &mut Group,
     stream: &Stream,
@@ -22,15 +22,19 @@ pub unsafe fn launch<T: Element>(
     let (shape @ [tokens, hidden], dependent) = (call.shape, call.dependent);
     let own = shard(tokens, group.rank(), group.size());
     ensure!(group.shard(tokens) == own, "the shard is {:?}, not {own:?}", group.shard(tokens));
-    // SAFETY: the caller has promised that every place holds a live tensor of this shape and type.
+    // SAFETY: the caller has promised that every location holds a live tensor of this shape and type.
     unsafe {
         macro_rules! matrix {
-            ($view:ident, $place:expr) => {
-                $view::<T, 2>::from_raw_strided(memory.address($place)?, shape, [$place.stride, 1])
+            ($view:ident, $location:expr) => {
+                $view::<T, 2>::from_raw_strided(
+                    memory.address($location)?,
+                    shape,
+                    [$location.stride, 1],
+                )
             };
         }
-        let input = matrix!(View, places.input);
-        let other = match (call.method, places.output) {
+        let input = matrix!(View, placement.input);
+        let other = match (call.method, placement.output) {
             (Method::ReduceScatter, Some(to)) => {
                 Some(group.reduce_scatter(input, matrix!(ViewMut, to).narrow(0, own)?))
             }
@@ -44,35 +48,36 @@ pub unsafe fn launch<T: Element>(
             return Ok(other.dependent_launch(dependent).launch(stream)?);
         }
 
-        let mut sharded = match places.residual.filter(|_| call.steps.residual.is_sharded()) {
-            Some(place) => Some(group.shard_residual(matrix!(ViewMut, place))),
+        let mut sharded = match placement.residual.filter(|_| call.steps.residual.is_sharded()) {
+            Some(location) => Some(group.shard_residual(matrix!(ViewMut, location))),
             None => None,
         };
-        let weights =
-            |place: TensorLocation| memory.address(place).map(|at| View::from_raw(at, [hidden]));
+        let weights = |location: TensorLocation| {
+            memory.address(location).map(|at| View::from_raw(at, [hidden]))
+        };
         let mut built = group.all_reduce(input).dependent_launch(dependent);
-        built = match (&mut sharded, places.residual) {
+        built = match (&mut sharded, placement.residual) {
             (Some(sharded), _) => built.add_sharded_residual(sharded),
-            (_, Some(place)) if call.steps.residual == Residual::InPlace => {
-                built.add_residual(matrix!(ViewMut, place))
+            (_, Some(location)) if call.steps.residual == Residual::InPlace => {
+                built.add_residual(matrix!(ViewMut, location))
             }
-            (_, Some(place)) => built.add_residual_from(matrix!(View, place)),
+            (_, Some(location)) => built.add_residual_from(matrix!(View, location)),
             (_, None) => built,
         };
-        if let Some(place) = places.residual_out {
-            built = built.residual_out(matrix!(ViewMut, place));
+        if let Some(location) = placement.residual_out {
+            built = built.residual_out(matrix!(ViewMut, location));
         }
-        if let Some(place) = places.gamma {
-            built = built.rms_norm(weights(place)?, EPS);
+        if let Some(location) = placement.gamma {
+            built = built.rms_norm(weights(location)?, EPS);
         }
-        if let Some(place) = places.beta {
-            built = built.beta(weights(place)?);
+        if let Some(location) = placement.beta {
+            built = built.beta(weights(location)?);
         }
-        if let Some(place) = places.output {
-            built = built.output(matrix!(ViewMut, place));
+        if let Some(location) = placement.output {
+            built = built.output(matrix!(ViewMut, location));
         }
-        if let Some((quant, places)) = call.steps.quant.zip(places.quantized) {
-            built = built.quantize(destination(quant, shape, places, memory)?);
+        if let Some((quant, locations)) = call.steps.quant.zip(placement.quantized) {
+            built = built.quantize(destination(quant, shape, locations, memory)?);
         }
         match call.method {
             Method::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
@@ -92,7 +97,7 @@ pub unsafe fn launch<T: Element>(
 }
 
 /// # Safety
-/// The three places must hold the codes, the written scales and the given scale of this format and shape,
+/// The three locations must hold the codes, the written scales and the given scale of this format and shape,
 /// and stay allocated until the call has run.
 unsafe fn destination<'a>(
     Quant { format, layout, scale, restricted }: Quant,
@@ -102,7 +107,7 @@ unsafe fn destination<'a>(
 ) -> Result<QuantizedMut<'a, 2>> {
     let (len, given) = (format.scales_len(layout, shape)?, memory.address(given)?);
     let decodes = matches!(scale, PerTensorScale::Decode(_));
-    // SAFETY: the caller has promised that the places hold live tensors of this format's sizes.
+    // SAFETY: the caller has promised that the locations hold live tensors of this format's sizes.
     unsafe {
         macro_rules! with {
             ($constructor:ident, $scales:expr) => {{

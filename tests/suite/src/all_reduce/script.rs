@@ -44,12 +44,12 @@ fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, 
     let (mut image, ranks) = (Image::new(packing), (rank.index, rank.world));
     let place = |(number, call): (usize, &Call)| {
         let label = format!("call {number}, {call:?}");
-        let places = match call.element {
+        let placement = match call.element {
             Type::Bf16 => call.place::<bf16>(&mut image, &label, ranks),
             Type::F16 => call.place::<f16>(&mut image, &label, ranks),
             Type::F32 => call.place::<f32>(&mut image, &label, ranks),
         };
-        (*call, places)
+        (*call, placement)
     };
     let calls = calls.iter().enumerate().map(place).collect();
     (image, calls)
@@ -116,7 +116,7 @@ impl<'a> Script<'a> {
             Type::F16 => launch::<f16>,
             Type::F32 => launch::<f32>,
         };
-        // SAFETY: the places were made for this call, and dropping the memory waits for the device.
+        // SAFETY: the placement was made for this call, and dropping the memory waits for the device.
         let launched = unsafe { launch(placed, &self.memory, group, stream) };
         launched.with_context(|| format!("call {number}, {call:?}"))
     }

@@ -54,7 +54,7 @@ pub fn image<T: Element + Storage>(
     case: &Case,
     expected: &Expected<T>,
 ) -> (Image, Vec<(&'static str, TensorLocation)>) {
-    let (mut image, mut places) = (Image::new(case.packing), Vec::new());
+    let (mut image, mut locations) = (Image::new(case.packing), Vec::new());
     let (rows, columns) = (case.shape[0] * case.shape[1], case.shape[2]);
     macro_rules! place {
         ($name:literal, $rows:expr, $skew:expr, $before:expr, $after:expr, $is_nan:expr) => {{
@@ -62,7 +62,7 @@ pub fn image<T: Element + Storage>(
             let len = before.or(after).map_or(0, <[_]>::len);
             let (shape, is_nan) = ([$rows, len.checked_div($rows).unwrap_or(columns)], $is_nan);
             let contents = Contents { before, after, is_nan };
-            places.push(($name, image.place($name.into(), shape, $skew, contents)));
+            locations.push(($name, image.place($name.into(), shape, $skew, contents)));
         }};
     }
     let ([values_skew, codes_skew], dense, never) =
@@ -101,14 +101,14 @@ pub fn image<T: Element + Storage>(
         place!("sums", 1, dense, None, Some(&expected.sums), is_nan::<f32>);
     }
     place!("decoded", rows, values_skew, None, Some(&expected.decoded), is_nan::<T>);
-    (image, places)
+    (image, locations)
 }
 
 impl<'a, T: Element + Storage> UploadedCase<'a, T> {
     pub fn new(device: &'a Device, case: &'a Case, expected: &Expected<T>) -> Result<Self> {
-        let (image, places) = image(case, expected);
+        let (image, locations) = image(case, expected);
         let (memory, mut addresses) = (image.upload(device)?, Addresses::new());
-        for (name, place) in places {
+        for (name, place) in locations {
             addresses.insert(name, (memory.address(place)?, place.stride));
         }
         Ok(Self { memory, call: Call { device, case, addresses, element: PhantomData } })

@@ -176,12 +176,11 @@ impl Case {
         let Tokens { x, dt, b, c, z } = &self.tokens;
         let tokens =
             Tokens { x: pick(x), dt: pick(dt), b: pick(b), c: pick(c), z: z.as_ref().map(pick) };
-        let places = Sequence::packed(&Vec::from_iter(sequences.iter().map(|it| it.tokens.len())));
-        let moved =
-            |(it, place): (&Sequence, Sequence)| Sequence { tokens: place.tokens, ..it.clone() };
+        let packed = Sequence::packed(&Vec::from_iter(sequences.iter().map(|it| it.tokens.len())));
+        let moved = |(it, to): (&Sequence, Sequence)| Sequence { tokens: to.tokens, ..it.clone() };
         Self {
             tokens,
-            sequences: sequences.iter().zip(places).map(moved).collect(),
+            sequences: sequences.iter().zip(packed).map(moved).collect(),
             ..self.clone()
         }
     }

@@ -1,6 +1,6 @@
 //! Launches the kernels of one call.
 //!
-//! There are four, each with a method here: [`lamport`](Launcher::lamport), which does a whole
+//! Four kinds of kernel each have a method here: [`lamport`](Launcher::lamport), which does a whole
 //! all-reduce, and [`copy`](Launcher::copy), [`sum`](Launcher::sum) and
 //! [`sum_rows`](Launcher::sum_rows), from which the algorithms with barriers are put together.
 

@@ -149,7 +149,7 @@ pub(super) fn broadcast_to(
     if is_loaded_by_unicast { ptrs.unicast() } else { ptrs }
 }
 
-/// How much of a message with rows of `row_bytes` fits at once. If nothing `is_staged`, all of it does.
+/// How much of a message with rows of `row_bytes` fits at once. If nothing is staged, all of it does.
 pub(super) fn area_capacity(
     launcher: &Launcher<'_>,
     row_bytes: usize,

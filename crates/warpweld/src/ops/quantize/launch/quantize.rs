@@ -47,8 +47,8 @@ impl QuantizeArgs<'_> {
         let run = |choice: Option<(Quantizer, LaunchConfig)>, params: &QuantizeParams| {
             let Some((kernel, config)) = choice else { return Ok(()) };
             let config = LaunchConfig { dependent: self.dependent_launch, ..config };
-            // SAFETY: `check` has held every operand to the shape in `params`, and `heuristics` chose
-            // this kernel and its grid for that shape and those alignments.
+            // SAFETY: `check` has found every operand to have the shape in `params`, and `heuristics`
+            // chose this kernel and its grid for that shape and those alignments.
             unsafe { device.launch(stream, kernel, config, params) }
         };
         // All kernels are chosen before the first is launched, so that a refused call writes nothing.
