@@ -160,6 +160,12 @@ fn refusals(rank: &Rank) -> Result<()> {
     refused(args.launch_deferred(group, stream), &["`residual`", "sharded", "deferred"])?;
     let mut gather = GatherResidualArgs::new(other.tensor_mut(DTYPE, &SHAPE)?, &mut shard);
     refused(gather.launch(group, stream), &["`residual`", "was made for"])?;
+    let mut gather = GatherResidualArgs::new(y.tensor_mut(DType::F16, &SHAPE)?, &mut shard);
+    refused(gather.launch(group, stream), &["`residual`", "f16", "was made for bf16"])?;
+    let mut left = ResidualShard::new(group, &y.tensor_mut(DTYPE, &SHAPE)?.narrow(1, 0..8)?)?;
+    let mut gather =
+        GatherResidualArgs::new(y.tensor_prefix_mut(DTYPE, &[SHAPE[0], 8])?, &mut left);
+    refused(gather.launch(group, stream), &["`residual`", "strides [8, 1]", "was made for"])?;
     // No call has updated the residual, so dropping its shard is no error.
     drop(shard);
 

@@ -62,7 +62,7 @@ impl ResidualShard {
     pub fn new(group: &Group, residual: &TensorMut<'_>) -> Result<Self> {
         let element = ElementType::of("residual", residual.0.dtype())?;
         let layout = residual.0.layout::<2>("residual", element.dtype())?;
-        Ok(Self::of(&group.comm, layout.address, layout.shape))
+        Ok(Self::of(&group.comm, &layout, element.dtype()))
     }
 }
 
@@ -96,7 +96,7 @@ impl Group {
         &self,
         residual: ViewMut<'r, T, 2>,
     ) -> ShardedResidual<'r, T> {
-        let shard = ResidualShard::of(&self.comm, residual.address(), residual.shape());
+        let shard = ResidualShard::of(&self.comm, &residual.layout, T::DTYPE);
         ShardedResidual { view: residual, shard, _loan: Loan(PhantomData) }
     }
 }

@@ -1,5 +1,7 @@
 //! An all-reduce whose epilogue is a launch of its own.
 
+use std::sync::Mutex;
+
 use super::call::{Call, CallInfo};
 use super::launcher::{LaunchSite, Launcher};
 use super::protocols::lamport;
@@ -7,6 +9,7 @@ use super::state::Collectives;
 use crate::comm::Communicator;
 use crate::device::{StreamRef, Uses};
 use crate::error::Result;
+use crate::sync::lock;
 
 /// Sums that are on their way into the workspace, from
 /// [`AllReduce::launch_deferred`](crate::AllReduce::launch_deferred).
@@ -34,7 +37,8 @@ use crate::error::Result;
 pub struct Deferred<'a> {
     pub(super) comm: &'a mut Communicator,
     pub(super) collectives: &'a Collectives,
-    pub(super) uses: Uses,
+    /// The mutex is never contended. It keeps this type `Sync`.
+    pub(super) uses: Mutex<Uses>,
     pub(super) stream: StreamRef<'a>,
     pub(super) dependent: bool,
     /// The call, unless it has no elements or has been finished.
@@ -52,7 +56,8 @@ impl Deferred<'_> {
     fn launch(&mut self) -> Result<()> {
         let Some(call) = self.call.take() else { return Ok(()) };
         self.comm.workspace_mut()?.defers = false;
-        let site = LaunchSite { uses: &self.uses, stream: self.stream, dependent: self.dependent };
+        let uses = &*lock(&self.uses);
+        let site = LaunchSite { uses, stream: self.stream, dependent: self.dependent };
         let outcome = Launcher::run(self.comm, self.collectives, site, &self.info, |launcher| {
             lamport::two_shot_finish(launcher, &call)
         });
@@ -77,3 +82,8 @@ impl std::fmt::Debug for Deferred<'_> {
         formatter.debug_struct("Deferred").finish_non_exhaustive()
     }
 }
+
+const _: () = {
+    const fn is_sync<T: Sync>() {}
+    is_sync::<Deferred<'_>>();
+};

@@ -70,7 +70,7 @@ pub(crate) fn all_reduce_deferred<'a>(
         Ok((call, info))
     })?;
     comm.workspace_mut()?.defers = call.is_some();
-    Ok(Deferred { comm, collectives, uses, stream, dependent, call, info })
+    Ok(Deferred { comm, collectives, uses: uses.into(), stream, dependent, call, info })
 }
 
 pub(crate) fn reduce_scatter(

@@ -6,8 +6,9 @@ use std::sync::Arc;
 use crate::comm::Communicator;
 use crate::comm::stale::StaleResiduals;
 use crate::device::failures::Watched;
+use crate::dtype::DType;
 use crate::error::{Error, Result};
-use crate::tensor::TensorMut;
+use crate::tensor::{Layout, TensorMut};
 
 /// The rows of `rank`, out of `tokens`. The first `tokens % ranks` ranks have one row more.
 pub(crate) fn shard_rows(tokens: usize, rank: usize, ranks: usize) -> Range<usize> {
@@ -26,6 +27,8 @@ pub(crate) fn shard_rows(tokens: usize, rank: usize, ranks: usize) -> Range<usiz
 pub struct ResidualShard {
     address: u64,
     shape: [usize; 2],
+    strides: [usize; 2],
+    dtype: DType,
     /// The rank that the residual was sharded for, and the size of that rank's group.
     rank: usize,
     ranks: usize,
@@ -37,12 +40,22 @@ pub struct ResidualShard {
 
 impl ResidualShard {
     /// If the group lists this tensor as dropped with stale rows, the new shard takes over from there.
-    pub(crate) fn of(comm: &Communicator, address: u64, shape: [usize; 2]) -> Self {
+    pub(crate) fn of(comm: &Communicator, layout: &Layout<2>, dtype: DType) -> Self {
+        let Layout { address, shape, strides, .. } = *layout;
         let is_stale = comm.stale.edit(|dropped| {
             dropped.extract_if(.., |tensor| *tensor == (address, shape)).count() > 0
         });
         let (rank, ranks) = (comm.rank(), comm.size());
-        Self { address, shape, rank, ranks, is_stale, dropped: Arc::clone(&comm.stale) }
+        Self {
+            address,
+            shape,
+            strides,
+            dtype,
+            rank,
+            ranks,
+            is_stale,
+            dropped: Arc::clone(&comm.stale),
+        }
     }
 
     /// This rank's rows, for the caller to read or change. The other ranks' rows then count as stale.
@@ -79,6 +92,14 @@ impl ResidualShard {
             format!(
                 "is {shape:?} at {address:#x}, but `residual_shard` was made for {:?} at {:#x}; pass that tensor",
                 self.shape, self.address
+            )
+        } else if residual.0.dtype() != self.dtype || residual.0.strides() != self.strides {
+            format!(
+                "is {} with strides {:?}, but `residual_shard` was made for {} with strides {:?}; pass that tensor",
+                residual.0.dtype(),
+                residual.0.strides(),
+                self.dtype,
+                self.strides
             )
         } else {
             return Ok(());
