@@ -197,7 +197,9 @@ impl Epilogue {
     /// kernel that has no epilogue, so this must cover every step.
     #[inline]
     pub(super) fn is_identity(&self) -> bool {
-        !(self.residual.is_given() || self.residual_out.is_given() || self.normalises())
+        // Every field is named, so that a new step does not compile until it has been considered here.
+        let Self { residual, residual_out, gamma: _, beta: _, eps: _, hidden: _ } = self;
+        !(residual.is_given() || residual_out.is_given() || self.normalises())
     }
 
     /// The matrices that the epilogue reads. Each has the shape of the input, or was not given.

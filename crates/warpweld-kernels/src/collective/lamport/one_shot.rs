@@ -4,7 +4,7 @@ use bytemuck::Zeroable;
 
 use super::area::{ANY_WORLD, NO_RANK};
 use super::params::{LamportParams, Phases};
-use super::transport::{Algorithm, Lamport};
+use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
 use crate::fused::RowSchedule;
@@ -45,7 +45,7 @@ pub unsafe fn plain_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(param
 
 struct OneShot<const WORLD: u32>;
 
-impl<const WORLD: u32> Algorithm for OneShot<WORLD> {
+impl<const WORLD: u32> Protocol for OneShot<WORLD> {
     const WORLD: u32 = WORLD;
 
     #[cfg_attr(gpu, inline(always))]

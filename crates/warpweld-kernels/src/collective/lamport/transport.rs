@@ -11,8 +11,8 @@ use crate::element::Element;
 use crate::fused::{Producer, RowParams, RowSchedule, Transport};
 use crate::matrix::PackCoord;
 
-/// Where a Lamport algorithm sends each pack, and how it gets the sum.
-pub(super) trait Algorithm: Sized {
+/// Where a Lamport protocol sends each pack, and how it gets the sum.
+pub(super) trait Protocol: Sized {
     /// The number of ranks that the kernel is compiled for, or [`ANY_WORLD`].
     const WORLD: u32;
 
@@ -49,14 +49,14 @@ pub(super) trait Algorithm: Sized {
     unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord);
 }
 
-/// The Lamport transport with the algorithm `A`, as one thread sees it.
+/// The Lamport transport with the protocol `A`, as one thread sees it.
 pub(super) struct Lamport<'a, A> {
     pub params: &'a LamportParams,
     pub handshake: Handshake,
-    algorithm: PhantomData<A>,
+    protocol: PhantomData<A>,
 }
 
-impl<'a, A: Algorithm> Lamport<'a, A> {
+impl<'a, A: Protocol> Lamport<'a, A> {
     /// Runs a whole kernel, which all-reduces the producer's values into the outputs of `rows`.
     ///
     /// # Safety
@@ -75,7 +75,7 @@ impl<'a, A: Algorithm> Lamport<'a, A> {
             let reducer = rows.reducer();
             let handshake = Handshake::new(&params.comm, Self::world(params));
             grid::wait_for_predecessor();
-            let transport = Self { params, handshake, algorithm: PhantomData };
+            let transport = Self { params, handshake, protocol: PhantomData };
             S::run::<T, _>(rows, producer, transport, reducer);
             // A kernel for a fixed number of ranks has no format with padded scales.
             if A::WORLD == ANY_WORLD {
@@ -97,7 +97,7 @@ impl<'a, A: Algorithm> Lamport<'a, A> {
     }
 }
 
-impl<T: Element, A: Algorithm> Transport<T> for Lamport<'_, A> {
+impl<T: Element, A: Protocol> Transport<T> for Lamport<'_, A> {
     const SENDS: bool = true;
 
     #[cfg_attr(gpu, inline(always))]

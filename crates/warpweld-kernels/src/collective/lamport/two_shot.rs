@@ -10,7 +10,7 @@ use warpweld_simt::{hint, thread};
 
 use super::area::{ANY_WORLD, Area, NO_RANK};
 use super::params::{LamportParams, Phases};
-use super::transport::{Algorithm, Lamport};
+use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
 use crate::fused::{IfGiven, RowSchedule};
@@ -60,7 +60,7 @@ impl<const WORLD: u32> Lamport<'_, TwoShot<WORLD>> {
     }
 }
 
-impl<const WORLD: u32> Algorithm for TwoShot<WORLD> {
+impl<const WORLD: u32> Protocol for TwoShot<WORLD> {
     const WORLD: u32 = WORLD;
 
     #[cfg_attr(gpu, inline(always))]

@@ -78,7 +78,9 @@ impl EpilogueArgs<'_> {
     /// Whether `y` differs from `z`, so that a call which stored only `z` would lose work. Every step
     /// after `z` must count here, because [`Self::is_empty`] relies on it.
     pub(crate) fn changes_z(&self) -> bool {
-        self.norm.is_some()
+        // Every field is named, so that a new step does not compile until it has been considered here.
+        let Self { norm, beta: _, residual: _, residual_out: _, output: _ } = self;
+        norm.is_some()
     }
 
     fn updates_residual(&self) -> bool {
