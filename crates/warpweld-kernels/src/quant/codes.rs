@@ -5,6 +5,7 @@ use core::array::from_fn;
 use bytemuck::cast;
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2, i8x4, scaled_e2m1x8, software};
 use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::hint::settle;
 
 use super::format::{Code, Quantized};
 use crate::element::{Floats, PACK};
@@ -39,9 +40,17 @@ impl Code {
 
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn decode(self, words: Words) -> Floats {
+        // Settling keeps each arm behind its branch. LLVM would otherwise run them all, and select.
+        let settled = |word: u32| settle(f32::from_bits(word)).to_bits();
         match self {
-            Self::E2M1 => from_fn(|i| software::from_e2m1(words[0] >> (4 * i))),
-            Self::INT8 => from_fn(|i| f32::from((words[i / 4] >> (i % 4 * 8)) as i8)),
+            Self::E2M1 => {
+                let word = settled(words[0]);
+                from_fn(|i| software::from_e2m1(word >> (4 * i)))
+            }
+            Self::INT8 => {
+                let words = [settled(words[0]), settled(words[1])];
+                from_fn(|i| f32::from((words[i / 4] >> (i % 4 * 8)) as i8))
+            }
             _ => cast(cast::<_, [u16; 4]>(words).map(from_e4m3x2)),
         }
     }
