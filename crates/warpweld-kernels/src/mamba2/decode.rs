@@ -12,12 +12,12 @@ use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::hint::{afresh, no_unroll, settle};
 use warpweld_simt::math::fma;
 use warpweld_simt::thread::{block_idx_x, thread_idx_x};
-use warpweld_simt::warp::warp_shuffle_xor;
+use warpweld_simt::warp::{warp_reduce_max, warp_shuffle_xor};
 
 use super::layer::Layer;
 use crate::batch::Divisor;
 use crate::element::{Floats, Half, PACK};
-use crate::recurrent::dither::Digest;
+use crate::recurrent::dither::{Digest, Dither};
 use crate::recurrent::math::{exp, silu};
 use crate::recurrent::states::StateType;
 
@@ -153,7 +153,13 @@ impl LaneState {
     /// The whole warp calls this with the same slot, which is null or holds a writable state of
     /// this layer.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn store(&self, slot: DevPtr<u8>, state: &[Floats; ROWS], digest: Digest) {
+    unsafe fn store(
+        &self,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        digest: Digest,
+        may_be_nan: bool,
+    ) {
         if slot.is_null() {
             return;
         }
@@ -169,8 +175,10 @@ impl LaneState {
                     }
                 }
                 StateType::F32 => (),
-                StateType::BF16 => self.store_rounded(StateType::BF16, slot, state, digest),
-                _ => self.store_rounded(StateType::F16, slot, state, digest),
+                StateType::BF16 => {
+                    self.store_rounded(StateType::BF16, slot, state, digest, may_be_nan)
+                }
+                _ => self.store_rounded(StateType::F16, slot, state, digest, true),
             }
         }
     }
@@ -186,18 +194,48 @@ impl LaneState {
         slot: DevPtr<u8>,
         state: &[Floats; ROWS],
         digest: Digest,
+        may_be_nan: bool,
     ) {
         // SAFETY: no lane has left yet, so the whole warp takes part in the reduction.
         let dither = unsafe { digest.dither() };
         if !self.exists {
             return;
         }
+        // SAFETY: the slot is writable, and the state has this lane's columns.
+        unsafe {
+            // The test for NaN is a third of the rounding's instructions.
+            if may_be_nan {
+                self.store_pairs(
+                    slot,
+                    state,
+                    dither,
+                    #[cfg_attr(gpu, inline(always))]
+                    |dither, pair| dither.round_pair(element, pair),
+                );
+            } else {
+                self.store_pairs(slot, state, dither, Dither::round_numbers_to_bf16);
+            }
+        }
+    }
+
+    /// Stores the state in 16 bits, as `round` makes them of each pair and its dither.
+    ///
+    /// # Safety
+    /// The slot is writable, and the state has this lane's columns.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_pairs(
+        &self,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        dither: Dither,
+        round: impl Fn(Dither, [f32; 2]) -> u32,
+    ) {
         for row in 0..ROWS {
             let first = (self.first_row + row as u32) * (self.row_bytes / 2) + self.columns[0];
             let (dither, pairs): (_, [[f32; 2]; 4]) = (dither.after(first), cast(state[row]));
             let mut line = [0; 4];
             for pair in 0..4 {
-                line[pair] = dither.after(2 * pair as u32).round_pair(element, pairs[pair]);
+                line[pair] = round(dither.after(2 * pair as u32), pairs[pair]);
             }
             // SAFETY: the slot is writable, and the state has this lane's columns.
             unsafe { self.quad(slot, row, 0).store(line) }
@@ -288,13 +326,19 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
         } else {
             lane_state.widen(lines)
         };
+        let mut may_be_nan = true;
         for done in 0.. {
             no_unroll();
             for entry in 0..sequences.checkpoints {
                 no_unroll();
                 let (length, slot) = sequences.checkpoint(&sequence, entry);
                 if length == done {
-                    lane_state.afresh(entry).store(states.checkpoint.slot(slot), &state, digest);
+                    lane_state.afresh(entry).store(
+                        states.checkpoint.slot(slot),
+                        &state,
+                        digest,
+                        true,
+                    );
                 }
             }
             if done == sequence.length {
@@ -313,7 +357,9 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
                 }
                 y[row] = if exists { y[row] } else { 0.0 };
             }
-            let y = sum_over_group(y, lane, params.log2_group_lanes);
+            let y = sum_over_group(y, afresh(lane, done), params.log2_group_lanes);
+            // Any NaN in the warp's part of the state has reached one of these sums.
+            may_be_nan = warp_reduce_max(y.is_nan().into()) != 0;
             let token = sequence.start + done;
             if writes {
                 let gate = if layer.z.is_given() { silu(T::widen_one(inputs.z)) } else { 1.0 };
@@ -336,6 +382,7 @@ pub unsafe fn decode<T: Half>(params: &DecodeParams) {
             states.last.slot(sequence.write_slot),
             &state,
             digest,
+            may_be_nan,
         );
     }
 }

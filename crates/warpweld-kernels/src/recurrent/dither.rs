@@ -75,6 +75,14 @@ impl Dither {
         if value.is_nan() { bits } else { sum }
     }
 
+    /// [`Self::round_pair`] to bf16, for two values that are known not to be NaN.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn round_numbers_to_bf16(self, pair: [f32; 2]) -> u32 {
+        let [low, high] = pair.map(|value| settle(value).to_bits());
+        low.wrapping_add(self.0 >> 16) >> 16
+            | high.wrapping_add(self.after(1).0 >> 16) & 0xFFFF_0000
+    }
+
     /// Rounds this element and the next to either 16-bit type.
     #[cfg_attr(gpu, inline(always))]
     pub fn round_pair(self, element: StateType, pair: [f32; 2]) -> u32 {
@@ -114,6 +122,20 @@ mod tests {
             }
         }
         assert_eq!(rounded(StateType::F16, Dither(0), -7e4), [f32::NEG_INFINITY; 2]);
+    }
+
+    #[test]
+    fn the_short_way_to_bf16_gives_the_same_bits() {
+        for index in 0..1u32 << 16 {
+            let dither = Dither(index.wrapping_mul(0x85EB_CA6B));
+            let pair = [index.wrapping_mul(GOLDEN), index << 16 | 0xFFFF].map(f32::from_bits);
+            if !pair.into_iter().any(f32::is_nan) {
+                assert_eq!(
+                    dither.round_numbers_to_bf16(pair),
+                    dither.round_pair(StateType::BF16, pair)
+                );
+            }
+        }
     }
 
     #[test]
