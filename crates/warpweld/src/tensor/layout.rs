@@ -60,7 +60,10 @@ impl<const N: usize> Layout<N> {
     pub(super) fn span(&self) -> Option<usize> {
         let mut elements = 1usize;
         for (length, stride) in self.shape.into_iter().zip(self.strides) {
-            elements = elements.checked_add(length.saturating_sub(1).checked_mul(stride)?)?;
+            // Most of an untyped tensor's axes are padding, and every launch comes here for each operand.
+            if length > 1 {
+                elements = elements.checked_add((length - 1).checked_mul(stride)?)?;
+            }
         }
         Some(elements)
     }
