@@ -1,39 +1,45 @@
 //! Expands the table: to PTX entry points for the GPU, and to statics for the host and the simulator.
 
-/// See [the table](super) for the syntax.
+/// Expands the rows of one operation. See [the table](super) for the syntax.
 macro_rules! kernels {
-    ($(
-        $(#[$about:meta])*
-        mod $operation:ident {
-            $(use $import:ident $(:: $segment:tt)+;)*
-            $(
-                $(#[$doc:meta])+
-                $variant:ident($params:ty) $(, packs $packs:literal)?,
-                max_threads [$($($type:ident:)? $threads:literal),+] $(, on sm_90a $more:literal)?
-                = $body:expr;
-            )+
-        }
-    )+) => {
+    (
+        $operation:ident:
         $(
-            $(#[$about])*
-            pub mod $operation {
-                $(use $import $(:: $segment)+;)*
-                $(
-                    variant! {
-                        $(#[$doc])+ $operation $variant($params) [$($($type:)? $threads),+]
-                        [$($packs)?] [$($more)?] $body
-                    }
-                )+
+            $(#[$doc:meta])+
+            $variant:ident($params:ty) $(, packs $packs:literal)?,
+            max_threads [$($($type:ident:)? $threads:literal),+] $(, on sm_90a $more:literal)?
+            = $body:expr;
+        )*
+    ) => {
+        $(
+            variant! {
+                $(#[$doc])+ $operation $variant($params) [$($($type:)? $threads),+]
+                [$($packs)?] [$($more)?] $body
             }
-        )+
+        )*
 
         #[cfg(not(target_arch = "nvptx64"))]
-        const SYMBOLS: &[&str] = &[$($($(symbol!($operation $variant $($type)?)),+),+),+];
+        pub(super) const SYMBOLS: &[&str] = &[$($(symbol!($operation $variant $($type)?)),+),*];
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        pub(super) const ENTRIES: &[&warpweld_simt::entry::Entry] =
+            &[$($(&$variant$(.of(dtype!($type)))?.entry),+),*];
+    };
+}
+
+/// Joins the operations' lists, which gives each kernel its index.
+macro_rules! operations {
+    ($($operation:ident,)+) => {
+        #[cfg(not(target_arch = "nvptx64"))]
+        const COUNT: usize = 0 $(+ $operation::SYMBOLS.len())+;
+
+        #[cfg(not(target_arch = "nvptx64"))]
+        const SYMBOLS: &[&str] = &variant::concat::<_, COUNT>(&[$($operation::SYMBOLS),+]);
 
         /// Every kernel of this crate, in the order of the table.
         #[cfg(not(target_arch = "nvptx64"))]
         pub static ENTRIES: &[&warpweld_simt::entry::Entry] =
-            &[$($($(&$operation::$variant$(.of(dtype!($type)))?.entry),+),+),+];
+            &variant::concat::<_, COUNT>(&[$($operation::ENTRIES),+]);
     };
 }
 

@@ -47,3 +47,13 @@ pub(super) const fn index_of(symbol: &str, symbols: &[&str]) -> usize {
     }
     index
 }
+
+/// Joins lists that have `N` items in all, and of which the first is not empty.
+pub(super) const fn concat<T: Copy, const N: usize>(mut lists: &[&[T]]) -> [T; N] {
+    let (mut all, mut len) = ([lists[0][0]; N], 0);
+    while let [list, rest @ ..] = lists {
+        all.split_at_mut(len).1.split_at_mut(list.len()).0.copy_from_slice(list);
+        (len, lists) = (len + list.len(), rest);
+    }
+    all
+}

@@ -1,0 +1,34 @@
+//! The Mamba-2 mixer.
+
+use crate::mamba2::chunk_scan::{self, ChunkScanParams};
+use crate::mamba2::conv::{self, ConvParams};
+use crate::mamba2::decode::{self, DecodeParams};
+use crate::mamba2::gated_norm::{self, GatedNormParams};
+use crate::mamba2::scan::{ScanParams, scan};
+
+kernels! {
+    mamba2:
+
+    /// The prefill scan, for a state size of up to 64.
+    scan_64(ScanParams), max_threads [bf16: 256, f16: 256], on sm_90a 384 = scan::<T, 1>;
+    /// The prefill scan, for a state size of up to 128.
+    scan_128(ScanParams), max_threads [bf16: 256, f16: 256], on sm_90a 384 = scan::<T, 2>;
+    /// The prefill scan, for a state size of up to 256.
+    scan_256(ScanParams), max_threads [bf16: 256, f16: 256], on sm_90a 384 = scan::<T, 4>;
+    /// The chunk scan, for any head dimension.
+    chunk_scan(ChunkScanParams), max_threads [bf16: 512, f16: 512]
+        = chunk_scan::chunk_scan::<T, 0>;
+    /// The chunk scan, for a head dimension of 72 or 80.
+    chunk_scan_dim80(ChunkScanParams), max_threads [bf16: 512, f16: 512]
+        = chunk_scan::chunk_scan::<T, 1>;
+    /// The chunk scan, for a head that has an even number of 64-channel tiles.
+    chunk_scan_dim128(ChunkScanParams), max_threads [bf16: 512, f16: 512]
+        = chunk_scan::chunk_scan::<T, 4>;
+    /// The state update for decoding.
+    decode(DecodeParams), max_threads [bf16: 512, f16: 512] = decode::decode::<T>;
+    /// The causal convolution.
+    conv(ConvParams), max_threads [bf16: 512, f16: 512] = conv::conv::<T>;
+    /// The gated RMSNorm.
+    gated_norm(GatedNormParams), max_threads [bf16: 1024, f16: 1024]
+        = gated_norm::gated_norm::<T>;
+}

@@ -1,0 +1,24 @@
+//! The reductions between cross-rank barriers.
+
+use crate::collective::{SumParams, SumRowsParams, sum, sum_rows};
+use crate::element::Element;
+use crate::fused::{MultiPass, RegisterResident};
+
+kernels! {
+    reduce:
+
+    /// The sum with no epilogue.
+    plain(SumParams), max_threads [bf16: 768, f16: 768, f32: 768] = sum::<T>;
+    /// The sum and the epilogue on aligned rows, if the GPU has a thread for every pack.
+    few_rows(SumRowsParams), packs 1, max_threads [bf16: 1024, f16: 1024, f32: 768]
+        = sum_rows::<T, RegisterResident<PACKS>, { 4 / T::LINES }, false>;
+    /// The sum and the epilogue on any number of aligned rows.
+    many_rows(SumRowsParams), packs 2, max_threads [bf16: 1024, f16: 1024, f32: 768]
+        = sum_rows::<T, RegisterResident<PACKS>, { 2 / T::LINES }, false>;
+    /// The sum, the epilogue and the quantizer on aligned rows.
+    quantized(SumRowsParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 384]
+        = sum_rows::<T, RegisterResident<PACKS>, { 2 / T::LINES }, true>;
+    /// The sum, the epilogue and the quantizer on rows of any length and alignment.
+    multi_pass(SumRowsParams), max_threads [bf16: 512, f16: 512, f32: 384]
+        = sum_rows::<T, MultiPass, 4, true>;
+}
