@@ -12,7 +12,9 @@ use std::process::ExitCode;
 
 use clap::{CommandFactory, FromArgMatches, Parser, Subcommand};
 
-use crate::commands::{all_reduce, bench, dequantize, info, plan, quantize, ssd};
+use crate::commands::{
+    activation, all_reduce, bench, dequantize, info, moe, norm, plan, quantize, ssd,
+};
 use crate::devices::options::{DeviceOptions, use_all_hardware_queues};
 use crate::devices::ranks::under_launcher;
 
@@ -49,6 +51,12 @@ enum Operation {
     /// Sums `x` over its first axis, which is the ranks. Then adds `residual` and applies RMSNorm with
     /// `gamma` and `beta`, if the input has them.
     AllReduce(all_reduce::Arguments),
+    /// Runs the all-reduce's epilogue on one GPU: adds `residual` to `x`, and applies a norm.
+    Norm(norm::Arguments),
+    /// Applies an activation such as SwiGLU to `x`, and writes the result as it is or quantized.
+    Activation(activation::Arguments),
+    /// Sums the weighted outputs of each token's experts.
+    MoeFinalize(moe::Arguments),
     /// Quantizes `x` to INT8, FP8 or FP4, and writes `q` and `scale`.
     Quantize(quantize::Arguments),
     /// Dequantizes a file that `quantize` or `all-reduce --quant` wrote, and writes `x`.
@@ -78,6 +86,9 @@ fn main() -> ExitCode {
     let outcome = match command {
         Command::Info { json } => info::run(&devices, json),
         Command::Run(Operation::AllReduce(arguments)) => all_reduce::run(&devices, &arguments),
+        Command::Run(Operation::Norm(arguments)) => norm::run(&devices, &arguments),
+        Command::Run(Operation::Activation(arguments)) => activation::run(&devices, &arguments),
+        Command::Run(Operation::MoeFinalize(arguments)) => moe::run(&devices, &arguments),
         Command::Run(Operation::Quantize(arguments)) => quantize::run(&devices, &arguments),
         Command::Run(Operation::Dequantize(arguments)) => dequantize::run(&devices, &arguments),
         Command::Run(Operation::Ssd(arguments)) => ssd::run(&devices, &arguments),

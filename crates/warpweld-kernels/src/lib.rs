@@ -9,6 +9,7 @@
 // Loops over register arrays count to a constant, which is what lets them unroll.
 #![allow(clippy::needless_range_loop)]
 
+pub mod activation;
 pub mod batch;
 mod choices;
 pub mod collective;
@@ -16,6 +17,9 @@ pub mod element;
 pub mod fused;
 pub mod mamba2;
 pub mod matrix;
+pub mod mixer;
+pub mod moe;
+pub mod norm;
 pub mod plan;
 pub mod quant;
 pub mod quantizers;

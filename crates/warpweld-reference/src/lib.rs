@@ -4,11 +4,14 @@
 //! # Panics
 //! Functions here panic on slices whose lengths do not fit together.
 
+pub mod activation;
 pub mod casts;
 pub mod compare;
 pub mod fp8;
 pub mod fused;
 pub mod layout;
+pub mod mixer;
+pub mod moe;
 pub mod plans;
 pub mod quant;
 pub mod sample;

@@ -44,16 +44,14 @@ mod ordering;
 mod sync;
 mod tensor;
 
-pub use api::collective::{
-    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
-};
+pub use api::activation::*;
+pub use api::collective::*;
 pub use api::custom::{CustomCall, CustomKernel};
-pub use api::mamba2::{
-    ChunkInputs, ChunkScan, Conv1d, GatedNorm, NByP, PByN, SCAN_CHUNK_TOKENS, Scan, Sequences,
-};
-pub use api::quantize::{
-    Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
-};
+pub use api::mamba2::*;
+pub use api::mixer::*;
+pub use api::moe::*;
+pub use api::norm::*;
+pub use api::quantize::*;
 pub use api::{plan, untyped};
 pub use arch::{DeviceInfo, Target, Traffic};
 pub use device::{Buffer, Device, Event, Graph, Simulator, Stream, StreamRef};

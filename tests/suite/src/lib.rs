@@ -46,3 +46,15 @@ struct Simulator;
 
 #[doc = include_str!("../../../docs/kernels.md")]
 struct Kernels;
+
+#[doc = include_str!("../../../docs/norms.md")]
+struct Norms;
+
+#[doc = include_str!("../../../docs/activations.md")]
+struct Activations;
+
+#[doc = include_str!("../../../docs/moe.md")]
+struct Moe;
+
+#[doc = include_str!("../../../docs/models.md")]
+struct Models;

@@ -1,13 +1,19 @@
 //! The tests that need a device. Each is written once, and runs on the simulator and on the GPU.
 
+mod activation;
 mod all_reduce;
 mod command;
 mod conversions;
 mod engine;
+mod epilogue;
 mod failures;
 mod groups;
 mod harness;
 mod instructions;
+mod mixer;
+mod models;
+mod moe;
+mod norm;
 mod plans;
 mod quantize;
 mod ssd;
@@ -41,6 +47,12 @@ fn tests() -> Vec<Test> {
     let of_one_gpu = [instructions::tests(), conversions::tests(), quantize::tests(), ssd::tests()];
     [
         of_one_gpu.concat(),
+        norm::tests(),
+        activation::tests(),
+        moe::tests(),
+        epilogue::tests(),
+        models::tests(),
+        mixer::tests(),
         groups::tests(),
         all_reduce::tests(),
         plans::tests(),

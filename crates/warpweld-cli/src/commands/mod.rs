@@ -1,9 +1,12 @@
 //! The subcommands. Each reads its files, opens its devices and calls the library.
 
+pub mod activation;
 pub mod all_reduce;
 pub mod bench;
 pub mod dequantize;
 pub mod info;
+pub mod moe;
+pub mod norm;
 pub mod plan;
 pub mod quantize;
 pub mod ssd;

@@ -1,9 +1,7 @@
 //! The Mamba-2 mixer.
 
 use crate::mamba2::chunk_scan::{self, ChunkScanParams};
-use crate::mamba2::conv::{self, ConvParams};
 use crate::mamba2::decode::{self, DecodeParams};
-use crate::mamba2::gated_norm::{self, GatedNormParams};
 use crate::mamba2::scan::{ScanParams, scan};
 
 kernels! {
@@ -26,9 +24,4 @@ kernels! {
         = chunk_scan::chunk_scan::<T, 4>;
     /// The state update for decoding.
     decode(DecodeParams), max_threads [bf16: 512, f16: 512] = decode::decode::<T>;
-    /// The causal convolution.
-    conv(ConvParams), max_threads [bf16: 512, f16: 512] = conv::conv::<T>;
-    /// The gated RMSNorm.
-    gated_norm(GatedNormParams), max_threads [bf16: 1024, f16: 1024]
-        = gated_norm::gated_norm::<T>;
 }

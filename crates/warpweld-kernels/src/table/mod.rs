@@ -19,10 +19,14 @@ mod macros;
 #[cfg(not(target_arch = "nvptx64"))]
 mod variant;
 
+pub mod activation;
 pub mod comm;
 pub mod dequantize;
 pub mod lamport;
 pub mod mamba2;
+pub mod mixer;
+pub mod moe;
+pub mod norm;
 pub mod plan;
 pub mod quantize;
 pub mod reduce;
@@ -39,7 +43,11 @@ operations! {
     quantize,
     dequantize,
     scales,
+    norm,
+    activation,
+    moe,
     mamba2,
+    mixer,
 }
 
 #[cfg(test)]

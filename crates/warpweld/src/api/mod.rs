@@ -1,9 +1,13 @@
 //! The typed builders. Each fills the argument struct of an operation, and launches that.
 
+pub mod activation;
 pub mod collective;
 pub mod custom;
 mod epilogue;
 pub mod mamba2;
+pub mod mixer;
+pub mod moe;
+pub mod norm;
 pub mod plan;
 pub mod quantize;
 pub mod untyped;

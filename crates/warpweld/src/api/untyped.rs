@@ -3,9 +3,13 @@
 //!
 //! The typed builders only fill these structs, so both make the same checks and give the same bits.
 
+pub use crate::ops::activation::args::*;
 pub use crate::ops::collective::args::*;
 pub use crate::ops::epilogue::args::*;
 pub use crate::ops::executor::args::*;
 pub use crate::ops::mamba2::args::*;
+pub use crate::ops::mixer::args::*;
+pub use crate::ops::moe::args::*;
+pub use crate::ops::norm::args::*;
 pub use crate::ops::quantize::args::*;
 pub use crate::ops::recurrent::args::*;

@@ -1,8 +1,11 @@
 //! Tests of the `warpweld` command, as a script would use it.
 
+mod activation;
 mod all_reduce;
 mod forms;
 mod general;
+mod moe;
+mod norm;
 mod operands;
 mod outputs;
 mod plan;
@@ -26,6 +29,9 @@ pub fn tests() -> Vec<Test> {
         general::tests(),
         all_reduce::tests(),
         forms::tests(),
+        moe::tests(),
+        activation::tests(),
+        norm::tests(),
         operands::tests(),
         outputs::tests(),
         plan::tests(),

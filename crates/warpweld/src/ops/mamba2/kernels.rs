@@ -6,7 +6,7 @@ use warpweld_kernels::mamba2::conv::ConvParams;
 use warpweld_kernels::mamba2::decode::DecodeParams;
 use warpweld_kernels::mamba2::gated_norm::GatedNormParams;
 use warpweld_kernels::mamba2::scan::ScanParams;
-use warpweld_kernels::table::{Variant, mamba2 as table};
+use warpweld_kernels::table::{Variant, mamba2 as table, mixer};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::entry::Kernel;
 
@@ -56,9 +56,9 @@ pub(super) fn decode(dtype: DType) -> &'static Kernel<DecodeParams> {
 }
 
 pub(super) fn conv(dtype: DType) -> &'static Kernel<ConvParams> {
-    of(&table::conv, dtype)
+    of(&mixer::conv, dtype)
 }
 
 pub(super) fn gated_norm(dtype: DType) -> &'static Kernel<GatedNormParams> {
-    of(&table::gated_norm, dtype)
+    of(&mixer::gated_norm, dtype)
 }

@@ -1,0 +1,1 @@
+//! The kernels of the convolution and the gated norm.

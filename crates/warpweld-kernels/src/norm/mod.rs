@@ -1,0 +1,1 @@
+//! The kernels of the norms on one GPU.

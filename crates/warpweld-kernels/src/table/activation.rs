@@ -1,0 +1,5 @@
+//! The activations.
+
+kernels! {
+    activation:
+}

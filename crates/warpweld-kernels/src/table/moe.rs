@@ -1,0 +1,5 @@
+//! The MoE finalize.
+
+kernels! {
+    moe:
+}

@@ -1,0 +1,5 @@
+//! The norms on one GPU.
+
+kernels! {
+    norm:
+}

@@ -1,0 +1,1 @@
+//! The builders of the convolution and the gated norm.

@@ -1,0 +1,3 @@
+//! The activations.
+
+pub(crate) mod args;

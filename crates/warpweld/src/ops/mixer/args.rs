@@ -1,0 +1,1 @@
+//! The arguments of the convolution and the gated norm.

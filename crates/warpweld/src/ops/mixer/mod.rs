@@ -1,0 +1,3 @@
+//! The convolution and the gated norm.
+
+pub(crate) mod args;

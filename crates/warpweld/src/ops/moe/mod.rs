@@ -1,0 +1,3 @@
+//! The MoE finalize.
+
+pub(crate) mod args;

@@ -1,0 +1,1 @@
+//! The arguments of the norms on one GPU.

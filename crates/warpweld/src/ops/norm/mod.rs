@@ -1,0 +1,3 @@
+//! The norms on one GPU.
+
+pub(crate) mod args;

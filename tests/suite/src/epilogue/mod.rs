@@ -1,0 +1,7 @@
+//! Tests of the epilogue.
+
+use crate::harness::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}

@@ -1,0 +1,7 @@
+//! Tests of the norms on one GPU.
+
+use crate::harness::Test;
+
+pub fn tests() -> Vec<Test> {
+    Vec::new()
+}
