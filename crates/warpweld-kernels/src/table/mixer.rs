@@ -1,7 +1,7 @@
 //! The kernels on either side of a recurrent layer's scan.
 
-use crate::mamba2::conv::{self, ConvParams};
-use crate::mamba2::gated_norm::{self, GatedNormParams};
+use crate::mixer::conv::{self, ConvParams};
+use crate::mixer::gated_norm::{self, GatedNormParams};
 
 kernels! {
     mixer:

@@ -10,29 +10,33 @@ pub fn tests() -> Vec<Test> {
 }
 
 /// Makes views of any shape at one address, for calls that never run.
-struct Phantom(Buffer<u8>);
+pub struct Phantom(Buffer<u8>);
 
 impl Phantom {
-    fn address(&self) -> u64 {
+    pub fn address(&self) -> u64 {
         self.0.view([self.0.len()]).map_or(0, |view| view.address())
     }
 
-    fn input<T, const N: usize>(&self, shape: [usize; N]) -> View<'_, T, N> {
+    pub fn input<T, const N: usize>(&self, shape: [usize; N]) -> View<'_, T, N> {
         // SAFETY: every call that gets this view is refused, so no kernel accesses it.
         unsafe { View::from_raw(self.address(), shape) }
     }
 
-    fn output<T, const N: usize>(&self, shape: [usize; N]) -> ViewMut<'_, T, N> {
+    pub fn output<T, const N: usize>(&self, shape: [usize; N]) -> ViewMut<'_, T, N> {
         // SAFETY: every call that gets this view is refused, so no kernel accesses it.
         unsafe { ViewMut::from_raw(self.address(), shape) }
     }
 }
 
 fn refusals(machine: Machine) -> Result<()> {
+    with_phantoms(machine, |device, any| scans(device, any).and_then(|()| chunk_scans(device, any)))
+}
+
+/// Runs `calls`, and checks that none of them wrote through a phantom's view.
+pub fn with_phantoms(machine: Machine, calls: fn(&Device, &Phantom) -> Result<()>) -> Result<()> {
     let device = machine.device(0)?;
     let memory = Phantom(device.upload(&[0x3C; 4096])?);
-    scans(&device, &memory)?;
-    other_calls(&device, &memory)?;
+    calls(&device, &memory)?;
     ensure!(memory.0.read(&device.stream()?)? == [0x3C; 4096], "a refused call wrote something");
     Ok(())
 }
@@ -98,7 +102,7 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
     refused(device.prepare_mamba2::<bf16>(512), &["state size of 512"])
 }
 
-fn other_calls(device: &Device, any: &Phantom) -> Result<()> {
+fn chunk_scans(device: &Device, any: &Phantom) -> Result<()> {
     let stream = device.stream()?;
     let chunk_scan = |tokens, sequences, slots, chunk| {
         let (x, steps) = ([tokens, 1, 8], any.input([slots, 1, chunk]));
@@ -118,26 +122,5 @@ fn other_calls(device: &Device, any: &Phantom) -> Result<()> {
     };
     refused(chunk_scan(4, 1, 1, 64).launch(&stream), &["chunks of 64"])?;
     refused(chunk_scan(5, 2, 2, 128).launch(&stream), &["5 rows", "2 padded"])?;
-    refused(chunk_scan(130, 2, 2, 128).packed(true).launch(&stream), &["2 slots", "need 3"])?;
-
-    let conv =
-        |width| device.conv1d::<bf16>(any.input([2, 8]), any.input([8, width]), any.output([2, 8]));
-    refused(conv(5).launch(&stream), &["width of 5"])?;
-    refused(
-        conv(4).state_pool(any.output([1, 8, 4])).launch(&stream),
-        &["`state_pool`", "[1, 8, 3]"],
-    )?;
-
-    let norm =
-        |channels| device.gated_norm::<bf16>(any.input([1, channels]), any.input([1, channels]));
-    let whole = |channels, eps| {
-        norm(channels).rms_norm(any.input([channels]), eps).output(any.output([1, channels]))
-    };
-    refused(norm(16).launch(&stream), &["`output`", "missing"])?;
-    refused(norm(16).output(any.output([1, 16])).launch(&stream), &["`rms_norm`"])?;
-    refused(whole(16, -1.0).launch(&stream), &["`eps`"])?;
-    refused(whole(24, 0.0).groups(2).launch(&stream), &["`groups` is 2", "24 channels"])?;
-    refused(whole(16, 0.0).groups(0).launch(&stream), &["`groups` is 0"])?;
-    refused(whole(16_392, 0.0).launch(&stream), &["16384"])?;
-    refused(whole(16, 0.0).take_sums(any.input([1, 1]), 8).launch(&stream), &["`take_sums`"])
+    refused(chunk_scan(130, 2, 2, 128).packed(true).launch(&stream), &["2 slots", "need 3"])
 }

@@ -4,14 +4,14 @@ use std::cell::{Cell, RefCell};
 
 use anyhow::{Context, Result, ensure};
 use warpweld::untyped::{
-    Checkpoints, ChunkScanArgs, ChunkTensors, Conv1dArgs, GatedNormArgs, ScanArgs, ScanMode,
-    SequenceArgs, SequenceBounds, StateArgs, prepare_mamba2,
+    Checkpoints, ChunkScanArgs, ChunkTensors, ScanArgs, ScanMode, SequenceArgs, SequenceBounds,
+    StateArgs, prepare_mamba2,
 };
 use warpweld::{Buffer, DType, Device, Stream, TensorMut, TensorRef};
 
 use crate::harness::{Machine, Test, refused};
 
-const HALF: DType = DType::Bf16;
+pub const HALF: DType = DType::Bf16;
 
 pub fn tests() -> Vec<Test> {
     vec![
@@ -28,7 +28,7 @@ enum Mistake {
 }
 
 /// Hands out separate tensors of zeros by name, and makes a mistake in one of them.
-struct Arena {
+pub struct Arena {
     memory: Buffer<u8>,
     used: Cell<usize>,
     mistake: Option<(&'static str, Mistake)>,
@@ -63,20 +63,30 @@ impl Arena {
         Ok((part.address(), dtype, shape, strides))
     }
 
-    fn input(&self, name: &'static str, dtype: DType, shape: &[usize]) -> Result<TensorRef<'_>> {
+    pub fn input(
+        &self,
+        name: &'static str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorRef<'_>> {
         let (address, dtype, shape, strides) = self.allocate(name, dtype, shape)?;
         // SAFETY: no other tensor has these bytes, and dropping the arena waits for the device.
         Ok(unsafe { TensorRef::from_raw(address, dtype, &shape, &strides) }?)
     }
 
-    fn output(&self, name: &'static str, dtype: DType, shape: &[usize]) -> Result<TensorMut<'_>> {
+    pub fn output(
+        &self,
+        name: &'static str,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<TensorMut<'_>> {
         let (address, dtype, shape, strides) = self.allocate(name, dtype, shape)?;
         // SAFETY: no other tensor has these bytes, and dropping the arena waits for the device.
         Ok(unsafe { TensorMut::from_raw(address, dtype, &shape, &strides) }?)
     }
 
     /// One empty sequence, with every table.
-    fn sequences(&self) -> Result<SequenceArgs<'_>> {
+    pub fn sequences(&self) -> Result<SequenceArgs<'_>> {
         let offsets = self.input("offsets", DType::I32, &[2])?;
         let mut sequences = SequenceArgs::new(SequenceBounds::Offsets(offsets));
         sequences.slots = Some(self.input("slots", DType::I32, &[1])?);
@@ -90,7 +100,7 @@ impl Arena {
     }
 
     /// A separate tensor for each role.
-    fn states(&self, dtype: DType, shape: &[usize]) -> Result<StateArgs<'_>> {
+    pub fn states(&self, dtype: DType, shape: &[usize]) -> Result<StateArgs<'_>> {
         let mut states = StateArgs::default();
         states.initial_states = Some(self.input("initial_states", dtype, shape)?);
         states.last_states = Some(self.output("last_states", dtype, shape)?);
@@ -141,45 +151,34 @@ fn chunk_scan(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
     Ok(args.launch(device, stream)?)
 }
 
-fn conv(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
-    let (input, weight) =
-        (arena.input("input", HALF, &[2, 8])?, arena.input("weight", HALF, &[8, 4])?);
-    let mut args = Conv1dArgs::new(input, weight, arena.output("output", HALF, &[2, 8])?);
-    args.bias = Some(arena.input("bias", HALF, &[8])?);
-    args.sequences = arena.sequences()?;
-    args.states = arena.states(HALF, &[1, 8, 3])?;
-    Ok(args.launch(device, stream)?)
-}
-
-fn gated_norm(arena: &Arena, device: &Device, stream: &Stream) -> Result<()> {
-    let [input, z] = ["input", "z"].map(|name| arena.input(name, HALF, &[2, 8]));
-    let mut args = GatedNormArgs::new(input?, z?);
-    args.gamma = Some(arena.input("gamma", HALF, &[8])?);
-    args.output = Some(arena.output("output", HALF, &[2, 8])?);
-    args.give_sums = Some(arena.output("give_sums", DType::F32, &[2, 1])?);
-    args.take_sums = Some((arena.input("take_sums", DType::F32, &[2, 1])?, 8));
-    Ok(args.launch(device, stream)?)
-}
+/// A call that takes its tensors from an arena.
+pub type ArenaCall = fn(&Arena, &Device, &Stream) -> Result<()>;
 
 /// Each call runs as it is written. With any one mistake in any one tensor, it is refused by name.
-fn types_and_axes(machine: Machine) -> Result<()> {
-    let device = machine.device(0)?;
+pub fn refuses_each_mistake(device: &Device, calls: &[ArenaCall]) -> Result<()> {
     let stream = device.stream()?;
     // No operand may have either type, though each has the size of some operand's.
     let mistakes =
         [Mistake::Type(DType::I8), Mistake::Type(DType::U32), Mistake::ExtraAxis, Mistake::NoAxis];
-    for (index, call) in [scan, decode_step, chunk_scan, conv, gated_norm].into_iter().enumerate() {
-        let correct = Arena::new(&device, None)?;
-        call(&correct, &device, &stream).with_context(|| format!("call {index}"))?;
+    for (index, call) in calls.iter().enumerate() {
+        let correct = Arena::new(device, None)?;
+        call(&correct, device, &stream).with_context(|| format!("call {index}"))?;
         stream.synchronize()?;
         for name in correct.names.take() {
             for mistake in mistakes {
-                let outcome = call(&Arena::new(&device, Some((name, mistake)))?, &device, &stream);
+                let outcome = call(&Arena::new(device, Some((name, mistake)))?, device, &stream);
                 refused(outcome, &[&format!("`{name}`")])
                     .with_context(|| format!("call {index}, {mistake:?} in `{name}`"))?;
             }
         }
     }
+    Ok(())
+}
+
+fn types_and_axes(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let stream = device.stream()?;
+    refuses_each_mistake(&device, &[scan, decode_step, chunk_scan])?;
     // The other 16-bit float passes a check of the element's size, but not of its type.
     let mixed = Arena::new(&device, Some(("b", Mistake::Type(DType::F16))))?;
     refused(scan(&mixed, &device, &stream), &["`b`", "has type f16", "bf16"])?;

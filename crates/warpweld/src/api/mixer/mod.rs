@@ -1,1 +1,7 @@
 //! The builders of the convolution and the gated norm.
+
+mod conv;
+mod gated_norm;
+
+pub use conv::Conv1d;
+pub use gated_norm::GatedNorm;

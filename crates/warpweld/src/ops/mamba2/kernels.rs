@@ -2,11 +2,9 @@
 
 use warpweld_kernels::element;
 use warpweld_kernels::mamba2::chunk_scan::ChunkScanParams;
-use warpweld_kernels::mamba2::conv::ConvParams;
 use warpweld_kernels::mamba2::decode::DecodeParams;
-use warpweld_kernels::mamba2::gated_norm::GatedNormParams;
 use warpweld_kernels::mamba2::scan::ScanParams;
-use warpweld_kernels::table::{Variant, mamba2 as table, mixer};
+use warpweld_kernels::table::{Variant, mamba2 as table};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::entry::Kernel;
 
@@ -53,12 +51,4 @@ pub(super) fn load_chunk_scan(
 
 pub(super) fn decode(dtype: DType) -> &'static Kernel<DecodeParams> {
     of(&table::decode, dtype)
-}
-
-pub(super) fn conv(dtype: DType) -> &'static Kernel<ConvParams> {
-    of(&mixer::conv, dtype)
-}
-
-pub(super) fn gated_norm(dtype: DType) -> &'static Kernel<GatedNormParams> {
-    of(&mixer::gated_norm, dtype)
 }

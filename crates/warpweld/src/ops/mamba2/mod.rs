@@ -1,12 +1,9 @@
-//! The host side of Mamba-2: the scan and the decode step, the chunk scan alone, the convolution and the
-//! gated norm.
+//! The host side of Mamba-2: the scan and the decode step, and the chunk scan alone.
 //!
 //! `args` has a struct for each operation, and the operation's own file checks and launches that struct.
 
 pub(crate) mod args;
 mod chunk_scan;
-mod conv;
-mod gated_norm;
 pub(crate) mod heuristics;
 mod kernels;
 mod prepare;

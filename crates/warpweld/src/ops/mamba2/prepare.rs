@@ -4,6 +4,7 @@ use super::{heuristics, kernels};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::Result;
+use crate::ops::mixer::kernels::load_conv_and_norm;
 use crate::ops::recurrent::errors::error_records;
 use crate::ops::recurrent::tensors::require_half;
 
@@ -17,10 +18,6 @@ pub fn prepare_mamba2(device: &Device, dtype: DType, state_size: usize) -> Resul
     for channels in [64, 80, 128] {
         kernels::load_chunk_scan(device, dtype, channels)?;
     }
-    let others = [
-        &kernels::decode(dtype).entry,
-        &kernels::conv(dtype).entry,
-        &kernels::gated_norm(dtype).entry,
-    ];
-    others.into_iter().try_for_each(|entry| device.prepare(entry).map(drop))
+    device.prepare(&kernels::decode(dtype).entry)?;
+    load_conv_and_norm(device, dtype)
 }

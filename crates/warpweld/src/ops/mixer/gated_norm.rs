@@ -2,7 +2,7 @@
 
 use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::element::PACK;
-use warpweld_kernels::mamba2::gated_norm::{GatedNormParams, PACKS, SHARED_BYTES};
+use warpweld_kernels::mixer::gated_norm::{GatedNormParams, PACKS, SHARED_BYTES};
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::args::GatedNormArgs;

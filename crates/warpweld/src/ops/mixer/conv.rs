@@ -1,7 +1,7 @@
 //! Checks a causal convolution, and enqueues its kernel.
 
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::mamba2::conv::{ConvParams, ConvStates, MAX_WIDTH, THREADS, TOKEN_TILE};
+use warpweld_kernels::mixer::conv::{ConvParams, ConvStates, MAX_WIDTH, THREADS, TOKEN_TILE};
 
 use super::args::Conv1dArgs;
 use super::kernels;

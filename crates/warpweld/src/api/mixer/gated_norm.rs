@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Half;
 use crate::error::Result;
-use crate::ops::mamba2::args::GatedNormArgs;
+use crate::ops::mixer::args::GatedNormArgs;
 use crate::tensor::{View, ViewMut};
 
 /// A gated RMSNorm that is being described. Nothing happens before [`launch`](Self::launch).

@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Error, Result, ensure};
 use warpweld::{Device, bf16, f16};
-use warpweld_reference::ssd::gated_norm;
+use warpweld_reference::mixer::gated_norm;
 use warpweld_reference::{compare, sample};
 
 use super::conv::rounds_to;
-use super::shapes::random_skew;
-use super::support::Half;
-use super::tensor::Tensor;
 use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
+use crate::ssd::shapes::random_skew;
+use crate::ssd::support::Half;
+use crate::ssd::tensor::Tensor;
 
 const EPS: f32 = 1e-3;
 

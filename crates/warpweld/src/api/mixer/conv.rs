@@ -2,11 +2,11 @@
 
 use std::marker::PhantomData;
 
-use super::sequences::Sequences;
+use crate::api::mamba2::Sequences;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Half;
 use crate::error::Result;
-use crate::ops::mamba2::args::Conv1dArgs;
+use crate::ops::mixer::args::Conv1dArgs;
 use crate::tensor::{View, ViewMut};
 
 /// A convolution that is being described. Nothing happens before [`launch`](Self::launch).

@@ -2,15 +2,15 @@
 
 use anyhow::{Context, Error, Result};
 use warpweld::{Device, ViewMut, bf16, f16};
-use warpweld_reference::ssd::convolve;
+use warpweld_reference::mixer::convolve;
 use warpweld_reference::{compare, sample};
 
-use super::call::Tables;
-use super::case::Sequence;
-use super::shapes::random_skew;
-use super::support::Half;
-use super::tensor::Tensor;
 use crate::harness::{Machine, Test};
+use crate::ssd::call::Tables;
+use crate::ssd::case::Sequence;
+use crate::ssd::shapes::random_skew;
+use crate::ssd::support::Half;
+use crate::ssd::tensor::Tensor;
 
 pub fn tests() -> Vec<Test> {
     vec![
