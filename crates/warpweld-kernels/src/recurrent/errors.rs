@@ -28,11 +28,15 @@ pub enum BadEntry {
     /// A checkpoint's slot is used by another sequence, or would receive two different states of
     /// one sequence.
     SharedCheckpointSlot,
+    /// An accepted count is negative, or more than the last call can have had tokens.
+    Accepted,
+    /// A speculating sequence has more tokens than its table of slots has columns.
+    Drafts,
 }
 
 impl BadEntry {
     /// Every kind, in the order of their records.
-    pub const ALL: [Self; 10] = [
+    pub const ALL: [Self; 12] = [
         Self::Offset,
         Self::End,
         Self::Length,
@@ -43,6 +47,8 @@ impl BadEntry {
         Self::SharedSlot,
         Self::SharedWriteSlot,
         Self::SharedCheckpointSlot,
+        Self::Accepted,
+        Self::Drafts,
     ];
 }
 

@@ -7,5 +7,6 @@ pub(crate) mod math;
 pub mod pipeline;
 pub mod sequences;
 mod slots;
+mod speculation;
 pub mod states;
 pub mod tensor;

@@ -4,6 +4,8 @@
 //! the kernel makes the sequence's outputs and states NaN. Bad offsets fail the whole batch,
 //! because they leave no way to tell which sequence a token belongs to.
 
+use core::ops::Range;
+
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
@@ -14,6 +16,19 @@ use crate::tile::uniform;
 
 /// The slot number that names no slot. As an `i32` it is negative.
 pub const NO_SLOT: u32 = u32::MAX;
+
+/// A table of slots, `[sequences, columns]` of `i32`. Only a [speculating](Batch::speculating) batch
+/// reads past the first column.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct SlotTable {
+    /// The first entry, or null if each sequence's slot is its index.
+    pub base: DevPtr<u32>,
+    /// The number of entries from one sequence to the next.
+    pub sequence_stride: u32,
+    /// The number of entries from one column to the next.
+    pub column_stride: u32,
+}
 
 /// The tables that describe a batch. Each is null if it was not given, and all but `resumed` hold
 /// `i32`.
@@ -27,10 +42,10 @@ pub struct Sequences {
     /// Each sequence's first token, and then the end of the last. Without offsets, every sequence
     /// has `length` tokens.
     pub offsets: DevPtr<u32>,
-    /// The slot that each sequence starts from. By default that is the sequence's index.
-    pub read_slots: DevPtr<u32>,
-    /// The slot that each sequence ends in. By default that is the sequence's index.
-    pub write_slots: DevPtr<u32>,
+    /// The slot that each sequence starts from.
+    pub read_slots: SlotTable,
+    /// The slot that each sequence ends in.
+    pub write_slots: SlotTable,
     /// A flag for each sequence, which is zero if the sequence starts from zeros.
     pub resumed: DevPtr<u8>,
     /// The numbers of tokens after which a state is saved, `[count, checkpoints]`.
@@ -47,6 +62,16 @@ pub struct Sequences {
     pub tokens: u32,
     /// The number of checkpoint entries for each sequence.
     pub checkpoints: u32,
+    /// The entry that names no slot, as the negative ones do. It is [`NO_SLOT`] if there is no other.
+    pub null_slot: u32,
+    /// Nonzero if the outputs of [padding](Batch::zeroed_tokens) are set to zero.
+    pub zeroes_padding: u32,
+    /// The number of columns in `read_slots`.
+    pub read_columns: u32,
+    /// The number of columns in `write_slots`.
+    pub write_columns: u32,
+    /// How many of each sequence's tokens were accepted after the last speculative call.
+    pub accepted: DevPtr<u32>,
 }
 
 /// One sequence, as its tables describe it.
@@ -127,9 +152,53 @@ pub(crate) struct Batch<'a> {
     /// Whether the offsets are bad. The first sequence then gets every token, so that its NaN
     /// reaches every output.
     failed: bool,
+    /// Whether the batch is [speculating](Self::speculating).
+    pub(super) speculates: bool,
 }
 
 impl Sequences {
+    /// Whether the tables are contiguous, and have no null slot and no accepted counts.
+    pub fn is_plain(&self) -> bool {
+        let is_dense = |table: SlotTable| table.sequence_stride == 1;
+        is_dense(self.read_slots)
+            && is_dense(self.write_slots)
+            && self.zeroes_padding == 0
+            && self.accepted.is_null()
+    }
+
+    /// Tables that [are plain](Self::is_plain), with constants in place of the options that they lack.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn plain(&self) -> Self {
+        Self {
+            read_slots: SlotTable { sequence_stride: 1, ..self.read_slots },
+            write_slots: SlotTable { sequence_stride: 1, ..self.write_slots },
+            null_slot: NO_SLOT,
+            zeroes_padding: 0,
+            accepted: DevPtr::NULL,
+            ..*self
+        }
+    }
+
+    /// Turns the null slot into [`NO_SLOT`].
+    #[cfg_attr(gpu, inline(always))]
+    fn unless_null(&self, slot: u32) -> u32 {
+        if slot == self.null_slot { NO_SLOT } else { slot }
+    }
+
+    /// An entry of `read_slots` or `write_slots`.
+    ///
+    /// # Safety
+    /// The tables are valid, `sequence` is below `count`, and `table` has the column.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) unsafe fn slot(&self, table: SlotTable, sequence: u32, column: u32) -> u32 {
+        if table.base.is_null() {
+            return sequence;
+        }
+        let index = sequence * table.sequence_stride + column * table.column_stride;
+        // SAFETY: the table was given, and has this sequence and this column.
+        self.unless_null(unsafe { table.base.at(index).load() })
+    }
+
     /// Checks the offsets.
     ///
     /// # Safety
@@ -145,7 +214,7 @@ impl Sequences {
             !self.offsets.is_null()
                 && !are_ordered(self.offsets, self.count + 1, self.tokens, report)
         };
-        Batch { tables: self, failed }
+        Batch { tables: self, failed, speculates: false }
     }
 
     /// The length and the slot of one of a sequence's checkpoints, as the tables hold them.
@@ -156,9 +225,10 @@ impl Sequences {
     pub(crate) unsafe fn entry(&self, sequence: u32, entry: u32) -> (u32, u32) {
         let index = sequence * self.checkpoints + entry;
         // SAFETY: both tables have `count * checkpoints` entries, and `index` is below that.
-        unsafe {
+        let (length, slot) = unsafe {
             (self.checkpoint_lengths.at(index).load(), self.checkpoint_slots.at(index).load())
-        }
+        };
+        (length, self.unless_null(slot))
     }
 
     /// Returns after how many tokens to save a checkpoint, and in which slot. Negative numbers come
@@ -170,9 +240,16 @@ impl Sequences {
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn checkpoint(&self, sequence: &Sequence, entry: u32) -> (u32, u32) {
         // SAFETY: the tables are valid, and the batch has this sequence and this entry.
-        let (length, slot) = unsafe { self.entry(sequence.index, entry) };
-        let length = (length as i32).min(sequence.length as i32) as u32;
-        (length, if sequence.saves_nothing { NO_SLOT } else { slot })
+        sequence.saves(unsafe { self.entry(sequence.index, entry) })
+    }
+}
+
+impl Sequence {
+    /// Turns an entry's length and slot into those of its [checkpoint](Sequences::checkpoint).
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn saves(&self, (length, slot): (u32, u32)) -> (u32, u32) {
+        let length = (length as i32).min(self.length as i32) as u32;
+        (length, if self.saves_nothing { NO_SLOT } else { slot })
     }
 }
 
@@ -196,7 +273,7 @@ impl Batch<'_> {
     }
 
     /// Reads a sequence, whose slots must still be [checked](Self::checked). Returns `None` for
-    /// padding, which is a sequence whose two slots are both negative.
+    /// padding, which is a sequence whose two slots are both negative or null.
     ///
     /// # Safety
     /// The tables are valid, and `index` is below `count`.
@@ -205,13 +282,16 @@ impl Batch<'_> {
         let tables = self.tables;
         // SAFETY: a table is read only if it was given, and then it has an entry for `index`.
         unsafe {
-            let slot =
-                |table: DevPtr<u32>| if table.is_null() { index } else { table.at(index).load() };
+            let slot = |table| tables.slot(table, index, 0);
             let (read, write_slot) = (slot(tables.read_slots), slot(tables.write_slots));
             let resumed = tables.resumed.is_null() || tables.resumed.at(index).load() != 0;
             let start = self.offset(index);
             let length = self.offset(index + 1) - start;
             let is_padding = ((read & write_slot) as i32) < 0;
+            let (read, write_slot) = match self.speculates {
+                true => (self.accepted_slot(index), NO_SLOT),
+                false => (read, write_slot),
+            };
             // In a failed batch, the first sequence has every token even if it is padding.
             (!is_padding | self.failed).then_some(Sequence {
                 index,
@@ -222,6 +302,26 @@ impl Batch<'_> {
                 failed: self.failed,
                 saves_nothing: is_padding,
             })
+        }
+    }
+
+    /// The tokens whose outputs the CTAs of sequence `index` set to zero: its own if it is padding,
+    /// and for the last sequence also those after the last offset. There are none unless the call
+    /// has a null slot.
+    ///
+    /// # Safety
+    /// The tables are valid, and `index` is below `count`.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn zeroed_tokens(&self, index: u32, is_padding: bool) -> Range<u32> {
+        let tables = self.tables;
+        let is_last = index + 1 == tables.count;
+        if (tables.zeroes_padding == 0) | !(is_padding | is_last) {
+            return 0..0;
+        }
+        // SAFETY: the tables are valid, and neither index is above `count`.
+        unsafe {
+            let end = if is_last { tables.tokens } else { self.offset(index + 1) };
+            self.offset(index + u32::from(!is_padding))..end
         }
     }
 }

@@ -2,7 +2,6 @@
 //! sequences.
 
 use warpweld_simt::arch::has_sm90a;
-use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::{block_dim_x, thread_idx_x};
 
@@ -33,11 +32,14 @@ impl Batch<'_> {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn checked(&self, mut sequence: Sequence, pools: Pools, compares: bool) -> Sequence {
         let tables = self.tables;
-        let has_tables = !tables.read_slots.is_null() | !tables.write_slots.is_null();
-        let can_collide = has_tables & (tables.count > 1) | (tables.checkpoints > 0);
+        let has_tables = !tables.read_slots.base.is_null() | !tables.write_slots.base.is_null();
+        let can_collide = has_tables & (tables.count > 1) | (self.entries() > 0);
         // SAFETY: the tables are valid, and every barrier's condition is the same in all threads of
         // the CTA.
         unsafe {
+            if self.speculates {
+                self.check_columns(&mut sequence);
+            }
             let bad_read = pools.initial.is_out_of_range(sequence.read_slot);
             let is_bad = bad_read | pools.last.is_out_of_range(sequence.write_slot);
             sequence.failed |= is_bad;
@@ -49,14 +51,12 @@ impl Batch<'_> {
                 let kind = if is_second { BadEntry::WriteSlot } else { BadEntry::Slot };
                 tables.errors.report(kind, sequence.index, slot);
             }
-            if tables.checkpoints > 0 {
+            if self.entries() > 0 {
                 sequence.failed |= any_in_cta(self.has_bad_checkpoint(&sequence, pools));
             }
             // Only the scan on `sm_90a` has the registers for the quick test.
             let is_shared = compares & can_collide
-                && (!has_sm90a()
-                    || tables.checkpoints > 0
-                    || self.may_share_a_slot(&sequence, pools))
+                && (!has_sm90a() || self.entries() > 0 || self.may_share_a_slot(&sequence, pools))
                 && any_in_cta(self.shares_a_slot(&sequence, pools));
             // The other sequence finds the same collision, so neither touches the slot.
             let failed = sequence.failed | is_shared;
@@ -86,9 +86,7 @@ impl Batch<'_> {
         unsafe {
             while index < count {
                 no_unroll();
-                let slot = |table: DevPtr<u32>| {
-                    if table.is_null() { index } else { table.at(index).load() }
-                };
+                let slot = |table| self.tables.slot(table, index, 0);
                 let (read, write) = addresses(slot(read_slots), slot(write_slots));
                 let collides = (write != 0) & ((write == own_read) | (write == own_write))
                     | (read != 0) & (read == own_write);
@@ -101,7 +99,7 @@ impl Batch<'_> {
 
     #[cfg_attr(gpu, inline(always))]
     fn has_write_slots(&self) -> bool {
-        self.tables.write_slots.address() != self.tables.read_slots.address()
+        self.tables.write_slots.base.address() != self.tables.read_slots.base.address()
     }
 
     /// Checks this thread's share of the sequence's checkpoints, and reports those that are bad.
@@ -111,18 +109,20 @@ impl Batch<'_> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn has_bad_checkpoint(&self, sequence: &Sequence, pools: Pools) -> bool {
         let (tables, mut entry, mut found) = (self.tables, thread_idx_x(), false);
-        while entry < tables.checkpoints {
+        while entry < self.entries() {
             no_unroll();
             // SAFETY: the tables are valid, the batch has the sequence, and `entry` is below
             // `checkpoints`.
             unsafe {
-                let (length, slot) = tables.entry(sequence.index, entry);
+                let (length, slot) = self.entry(sequence, entry);
                 let (is_used, is_late) = ((length | slot) as i32 >= 0, length > sequence.length);
                 if is_used & (is_late | pools.checkpoint.is_out_of_range(slot)) {
                     found = true;
                     let (kind, value) = match is_late {
                         true => (BadEntry::CheckpointLength, length),
-                        false => (BadEntry::CheckpointSlot, slot),
+                        false if !self.speculates => (BadEntry::CheckpointSlot, slot),
+                        false if self.has_write_slots() => (BadEntry::WriteSlot, slot),
+                        false => (BadEntry::Slot, slot),
                     };
                     tables.errors.report(kind, sequence.index, value);
                 }
@@ -139,13 +139,13 @@ impl Batch<'_> {
     /// The tables are valid, `sequence` is from this batch, and `entry` is at most `checkpoints`.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn store(&self, sequence: &Sequence, entry: u32, pools: Pools) -> StateWrite {
-        if entry == self.tables.checkpoints {
+        if entry == self.entries() {
             let (length, slot) = (sequence.length, sequence.write_slot);
             return StateWrite { length, slot, address: pools.last.slot(slot).address() };
         }
         // SAFETY: the tables are valid, the batch has the sequence, and `entry` is below
         // `checkpoints`.
-        let (length, slot) = unsafe { self.tables.checkpoint(sequence, entry) };
+        let (length, slot) = unsafe { self.checkpoint(sequence, entry) };
         let slot = if length <= sequence.length { slot } else { NO_SLOT };
         StateWrite { length, slot, address: pools.checkpoint.slot(slot).address() }
     }
@@ -157,7 +157,7 @@ impl Batch<'_> {
     /// The tables are valid, and `own` is from this batch.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn shares_a_slot(&self, own: &Sequence, pools: Pools) -> bool {
-        let (tables, each) = (self.tables, self.tables.checkpoints + 1);
+        let (tables, each) = (self.tables, self.entries() + 1);
         let source = |sequence: &Sequence| pools.initial.slot(sequence.read_slot).address();
         let (mut position, mut found) = (thread_idx_x(), None);
         // SAFETY: the tables are valid, `index` is below `count`, and each `entry` is at most
@@ -181,7 +181,7 @@ impl Batch<'_> {
                     let collides =
                         (ours.address == read) | (ours.address == theirs.address) & differs;
                     if collides & (ours.address != 0) {
-                        let kind = match entry < tables.checkpoints {
+                        let kind = match !self.speculates & (entry < tables.checkpoints) {
                             true => BadEntry::SharedCheckpointSlot,
                             false if self.has_write_slots() => BadEntry::SharedWriteSlot,
                             false => BadEntry::SharedSlot,

@@ -36,6 +36,7 @@ impl<'a> Sequences<'a> {
     ///
     /// A negative slot marks padding: that sequence is skipped, and its outputs are left as they were. A slot
     /// beyond the pool is an error. So is a slot that one sequence writes while another reads or writes it.
+    /// The view may have any stride, so it can be a column of a larger table.
     #[doc(alias = "state_batch_indices")]
     #[inline]
     pub fn slots(mut self, slots: View<'a, i32, 1>) -> Self {
@@ -51,6 +52,47 @@ impl<'a> Sequences<'a> {
     #[inline]
     pub fn write_slots(mut self, slots: View<'a, i32, 1>) -> Self {
         self.args.write_slots = Some(slots.into());
+        self
+    }
+
+    /// Makes this slot number mark padding, as the negative ones do. vLLM pads with 0, and SGLang with -1.
+    ///
+    /// The null slot is never read or written, whichever table names it. The outputs of padding are then
+    /// zeros, and so are those of the tokens after the last offset.
+    #[doc(alias("null_block_id", "pad_slot_id"))]
+    #[inline]
+    pub fn null_slot(mut self, slot: i32) -> Self {
+        self.args.null_slot = Some(slot);
+        self
+    }
+
+    /// [`slots`](Self::slots) as a table of `[sequences, columns]` with any strides, for speculative decoding.
+    ///
+    /// Only a decode step with [`num_accepted_tokens`](Self::num_accepted_tokens) reads past the first column.
+    /// That column also decides whether a sequence is padding.
+    #[inline]
+    pub fn slot_table(mut self, table: View<'a, i32, 2>) -> Self {
+        self.args.slots = Some(table.into());
+        self
+    }
+
+    /// [`write_slots`](Self::write_slots) as a table like [`slot_table`](Self::slot_table).
+    #[inline]
+    pub fn write_slot_table(mut self, table: View<'a, i32, 2>) -> Self {
+        self.args.write_slots = Some(table.into());
+        self
+    }
+
+    /// Decodes speculatively. Sequence `i` continues after the first `counts[i]` tokens of its last call. A
+    /// count of 0 means the same as 1.
+    ///
+    /// The decode step starts from the slot `table[i, counts[i] - 1]` of the [`slot_table`](Self::slot_table),
+    /// and stores the state after token `t` in the slot `table[i, t]`. The convolution keeps all the tokens in
+    /// one wider state. A count that is negative, or more than the states have room for, is an error.
+    #[doc(alias("speculative_decoding", "mtp"))]
+    #[inline]
+    pub fn num_accepted_tokens(mut self, counts: View<'a, i32, 1>) -> Self {
+        self.args.num_accepted_tokens = Some(counts.into());
         self
     }
 

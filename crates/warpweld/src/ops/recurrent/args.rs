@@ -5,21 +5,29 @@ use crate::tensor::{TensorMut, TensorRef};
 /// How a batch's tokens divide into sequences, and which slots hold their states. This is the untyped
 /// form of [`Sequences`](crate::Sequences), whose methods describe each table in full.
 ///
-/// The tables are contiguous. Kernels read and check their entries on the device.
+/// `slots` and `write_slots` may have any strides, and the other tables are contiguous. Kernels read and
+/// check their entries on the device.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct SequenceArgs<'a> {
     /// Where each sequence starts and ends.
     pub bounds: SequenceBounds<'a>,
-    /// The slot that each sequence starts from and ends in: `[sequences]` of `i32`. By default a
-    /// sequence's slot is its index. A negative slot marks padding.
+    /// The slot that each sequence starts from and ends in: `[sequences]` of `i32`, or a
+    /// [table](crate::Sequences::slot_table) of `[sequences, columns]`. By default a sequence's slot is its
+    /// index. A negative slot marks padding.
     pub slots: Option<TensorRef<'a>>,
-    /// The slot that each sequence ends in, if that is another: `[sequences]` of `i32`.
+    /// The slot that each sequence ends in, if that is another. It takes the same forms as `slots`.
     pub write_slots: Option<TensorRef<'a>>,
     /// Whether each sequence starts from its slot, and not from zeros: `[sequences]` of `u8`.
     pub resumed: Option<TensorRef<'a>>,
     /// The states to save part of the way through each sequence.
     pub checkpoints: Option<Checkpoints<'a>>,
+    /// The [slot number that marks padding](crate::Sequences::null_slot), as the negative ones do. If it is
+    /// given, the outputs of padding are zeros.
+    pub null_slot: Option<i32>,
+    /// How many of each sequence's tokens were [accepted](crate::Sequences::num_accepted_tokens) after the
+    /// last call: `[sequences]` of `i32`.
+    pub num_accepted_tokens: Option<TensorRef<'a>>,
 }
 
 /// Where the sequences of a [`SequenceArgs`] start and end.
@@ -46,7 +54,15 @@ impl<'a> SequenceArgs<'a> {
     /// Describes sequences that each use the slot of their own index.
     #[inline]
     pub fn new(bounds: SequenceBounds<'a>) -> Self {
-        Self { bounds, slots: None, write_slots: None, resumed: None, checkpoints: None }
+        Self {
+            bounds,
+            slots: None,
+            write_slots: None,
+            resumed: None,
+            checkpoints: None,
+            null_slot: None,
+            num_accepted_tokens: None,
+        }
     }
 }
 

@@ -24,7 +24,8 @@ fn describe(kind: BadEntry) -> (&'static str, &'static str) {
     const DISORDERED: &str =
         "is negative, beyond the batch's tokens, or less than the entry before";
     const NO_SLOT: &str = "is beyond the last slot of the states";
-    const SHARED: &str = "is a slot that one sequence writes and another uses";
+    const SHARED: &str =
+        "is a slot that one sequence writes and another uses, or that is written twice";
     match kind {
         BadEntry::Offset => ("offsets", DISORDERED),
         BadEntry::End => ("last_token_ids", DISORDERED),
@@ -39,6 +40,12 @@ fn describe(kind: BadEntry) -> (&'static str, &'static str) {
         BadEntry::SharedWriteSlot => ("write_slots", SHARED),
         BadEntry::SharedCheckpointSlot => {
             ("checkpoint slots", "is a slot that the call also uses for another state")
+        }
+        BadEntry::Accepted => {
+            ("num_accepted_tokens", "is negative, or more than the states have room for")
+        }
+        BadEntry::Drafts => {
+            ("offsets", "is its number of tokens, which is more than the slot table has columns")
         }
     }
 }

@@ -1,15 +1,16 @@
 //! Checks the shapes of a batch's tables. Only the kernels can check their entries.
 
-use warpweld_kernels::recurrent::sequences::Sequences;
+use warpweld_kernels::recurrent::sequences::{NO_SLOT, Sequences, SlotTable};
 use warpweld_simt::global::DevPtr;
 
 use super::args::{Checkpoints, SequenceArgs, SequenceBounds};
 use super::errors::error_records;
-use super::tensors::{contiguous, kernel_count};
+use super::tensors::{contiguous, kernel_count, strided};
 use crate::device::Device;
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;
+use crate::tensor::{Layout, TensorRef};
 
 impl SequenceArgs<'_> {
     /// The number of sequences.
@@ -53,18 +54,17 @@ impl SequenceArgs<'_> {
             Some(checkpoints) => checkpoints.check(operands, count)?,
             None => (0, [DevPtr::NULL; 2]),
         };
-        let (slots, write_slots) = (self.slots.as_ref(), self.write_slots.as_ref());
+        let read = slot_table(operands, "slots", self.slots.as_ref(), count)?;
+        let write = match &self.write_slots {
+            Some(table) => slot_table(operands, "write_slots", Some(table), count)?,
+            None => read,
+        };
+        let accepted = self.num_accepted_tokens.as_ref();
         Ok(Sequences {
             count: narrow_count,
             offsets,
-            read_slots: contiguous(operands, "slots", slots, DType::I32, [count])?,
-            write_slots: contiguous(
-                operands,
-                "write_slots",
-                write_slots.or(slots),
-                DType::I32,
-                [count],
-            )?,
+            read_slots: read.0,
+            write_slots: write.0,
             resumed: contiguous(operands, "resumed", self.resumed.as_ref(), DType::U8, [count])?,
             checkpoint_lengths,
             checkpoint_slots,
@@ -72,8 +72,43 @@ impl SequenceArgs<'_> {
             length: self.common_length(tokens).unwrap_or(0),
             tokens,
             checkpoints: entries,
+            null_slot: self.null_slot.map_or(NO_SLOT, |slot| slot as u32),
+            zeroes_padding: self.null_slot.is_some().into(),
+            read_columns: read.1,
+            write_columns: write.1,
+            accepted: contiguous(operands, "num_accepted_tokens", accepted, DType::I32, [count])?,
         })
     }
+}
+
+/// Checks a table of `[sequences]` or `[sequences, columns]`, and returns it with its number of columns.
+fn slot_table(
+    operands: &Operands<'_>,
+    name: &'static str,
+    table: Option<&TensorRef<'_>>,
+    sequences: usize,
+) -> Result<(SlotTable, u32)> {
+    let Some(table) = table else {
+        return Ok((SlotTable { base: DevPtr::NULL, sequence_stride: 1, column_stride: 0 }, 1));
+    };
+    let (columns, [down, across]) = if table.shape().len() == 2 {
+        let layout: Layout<2> = table.layout(name, DType::I32)?;
+        let columns = layout.shape[1].max(1);
+        strided(operands, name, &layout, DType::I32, [sequences, columns])?;
+        (columns, layout.strides)
+    } else {
+        let layout: Layout<1> = table.layout(name, DType::I32)?;
+        strided(operands, name, &layout, DType::I32, [sequences])?;
+        (1, [layout.strides[0], 0])
+    };
+    // An axis with no second entry may have any stride.
+    let (down, across) =
+        (if sequences > 1 { down } else { 1 }, if columns > 1 { across } else { 0 });
+    let reach = sequences.saturating_mul(down).saturating_add(columns.saturating_mul(across));
+    kernel_count(name, "entries", reach.max(sequences.max(1).saturating_mul(columns)))?;
+    let (sequence_stride, column_stride) = (down as u32, across as u32);
+    let base = DevPtr::new(table.address());
+    Ok((SlotTable { base, sequence_stride, column_stride }, columns as u32))
 }
 
 impl Checkpoints<'_> {

@@ -11,12 +11,12 @@ use crate::ops::operands::{Access, Operands};
 use crate::tensor::TensorRef;
 
 /// The tensor that serves one role, with the name of its argument.
-type Role<'s, 'a> = Option<(&'static str, &'s TensorRef<'a>)>;
+pub(crate) type Role<'s, 'a> = Option<(&'static str, &'s TensorRef<'a>)>;
 
 impl<'a> StateArgs<'a> {
     /// The tensors for the initial states, the last states and the checkpoints, in that order.
     #[inline]
-    fn roles(&self) -> [Role<'_, 'a>; 3] {
+    pub(crate) fn roles(&self) -> [Role<'_, 'a>; 3] {
         let pool = self.state_pool.as_ref().map(|pool| ("state_pool", &pool.0));
         [
             self.initial_states.as_ref().map(|states| ("initial_states", states)),
