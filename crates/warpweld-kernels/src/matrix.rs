@@ -1,9 +1,11 @@
 //! The caller's strided matrices, read and written a pack at a time.
 
+use core::array::from_fn;
+
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::{DevPtr, Line};
 
-use crate::element::{Element, PACK};
+use crate::element::{Element, Floats, PACK};
 
 /// Where a pack lies in a matrix.
 #[derive(Clone, Copy)]
@@ -21,6 +23,17 @@ pub struct PackCoord {
     pub elementwise: Option<u32>,
 }
 
+impl PackCoord {
+    /// Sets the elements past the end of a ragged pack to +0.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn zero_past_end(self, values: Floats) -> Floats {
+        match self.elementwise {
+            Some(count) => from_fn(|i| if (i as u32) < count { values[i] } else { 0.0 }),
+            None => values,
+        }
+    }
+}
+
 /// A matrix with a row stride. A vector that serves every row has a stride of 0.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -32,6 +45,12 @@ pub struct Matrix {
 }
 
 impl Matrix {
+    /// The matrix whose every row is the vector at `base`.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn vector(base: DevPtr<u8>) -> Self {
+        Self { base, row_bytes: 0 }
+    }
+
     /// Whether the argument was given.
     #[cfg_attr(gpu, inline(always))]
     pub fn is_given(&self) -> bool {

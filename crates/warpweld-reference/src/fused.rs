@@ -1,4 +1,4 @@
-//! The steps of the fused all-reduce: the sum over ranks, the residual and RMSNorm.
+//! The steps of the fused all-reduce: the sum over ranks, and the epilogue.
 
 use crate::Storage;
 
@@ -26,14 +26,109 @@ pub fn add_residual<T: Storage>(sum: &[T], residual: &[T]) -> Vec<T> {
 pub fn rms_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32) -> Vec<T> {
     let mut y = Vec::with_capacity(z.len());
     for row in z.chunks(gamma.len()) {
-        let mean = sum_of_squares(row) / gamma.len() as f32 + eps;
-        let inverse = if mean.is_normal() { 1.0 / mean.sqrt() } else { f32::NAN };
+        let inverse = inverse_root(sum_of_squares(row) / gamma.len() as f32 + eps);
         for (column, value) in row.iter().enumerate() {
             let scaled = value.widen() * inverse * gamma[column].widen();
             y.push(T::round_from(beta.map_or(scaled, |beta| scaled + beta[column].widen())));
         }
     }
     y
+}
+
+/// The steps of an epilogue. Operands are widened to `f32`, whatever type they are stored in.
+#[derive(Clone, Debug, Default)]
+pub struct Epilogue {
+    /// The vector that is added first.
+    pub bias: Option<Vec<f32>>,
+    /// The weights and the `eps` of an RMSNorm before the residual.
+    pub sandwich_norm: Option<(Vec<f32>, f32)>,
+    /// A second branch, the factor of the sum, and the factor of that branch.
+    pub branch: Option<(Vec<f32>, f32, f32)>,
+    /// The last factor before the residual.
+    pub scale: Option<f32>,
+    /// The matrix that is added to give `z`.
+    pub residual: Option<Vec<f32>>,
+    /// Whether `z` stays `f32`.
+    pub f32_z: bool,
+    /// The weights and the `eps` of the norm of `z`.
+    pub norm: Option<(Vec<f32>, f32)>,
+    /// Whether that is LayerNorm, and not RMSNorm.
+    pub layer_norm: bool,
+    /// The number that is added to the weights of both norms.
+    pub weight_bias: f32,
+    /// The vector that is added after the norm of `z`.
+    pub beta: Option<Vec<f32>>,
+}
+
+impl Epilogue {
+    /// Computes `z` and `y` from the sum. Unless `f32_z` is set, `z` holds only values of `T`.
+    pub fn apply<T: Storage>(&self, sum: &[T]) -> (Vec<f32>, Vec<T>) {
+        let rn = |value: f32| T::round_from(value).widen();
+        let mut z: Vec<f32> = sum.iter().map(|value| value.widen()).collect();
+        if let Some(bias) = &self.bias {
+            z = z.iter().zip(bias.iter().cycle()).map(|(s, bias)| rn(s + bias)).collect();
+        }
+        if let Some((gamma, eps)) = &self.sandwich_norm {
+            z = rms_norm(&z, &self.weights(gamma), None, *eps).into_iter().map(rn).collect();
+        }
+        if let Some((branch, own_factor, branch_factor)) = &self.branch {
+            assert_eq!(z.len(), branch.len());
+            let both = |(s, branch)| rn(rn(s * own_factor) + rn(branch * branch_factor));
+            z = z.iter().zip(branch).map(both).collect();
+        }
+        if let Some(scale) = self.scale {
+            z = z.iter().map(|s| rn(s * scale)).collect();
+        }
+        if let Some(residual) = &self.residual {
+            z = add_residual(&z, residual);
+        }
+        if !self.f32_z {
+            z = z.into_iter().map(rn).collect();
+        }
+        let norm = if self.layer_norm { layer_norm::<f32> } else { rms_norm::<f32> };
+        let y = match &self.norm {
+            Some((gamma, eps)) => norm(&z, &self.weights(gamma), self.beta.as_deref(), *eps),
+            None => z.clone(),
+        };
+        (z, y.into_iter().map(T::round_from).collect())
+    }
+
+    fn weights(&self, gamma: &[f32]) -> Vec<f32> {
+        // Adding 0 would change a weight of -0.
+        let biased = |w: &f32| if self.weight_bias == 0.0 { *w } else { self.weight_bias + w };
+        gamma.iter().map(biased).collect()
+    }
+}
+
+/// Applies LayerNorm to each row of `gamma.len()` elements, in the order of operations that warpweld
+/// documents.
+pub fn layer_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32) -> Vec<T> {
+    let (mut y, share) = (Vec::with_capacity(z.len()), 1.0 / gamma.len() as f32);
+    for row in z.chunks(gamma.len()) {
+        let around = |centre: f32| row.iter().map(|z| z.widen() - centre).collect::<Vec<_>>();
+        let mean_around = |centre| ordered_sum(&around(centre), |sum, d| sum + d) * share;
+        let (mut mean, mut remainder) = (0.0 + mean_around(0.0), 0.0);
+        let mut variance = sum_of_squares(&around(mean)) * share + eps;
+        let mean_is_small = mean * mean < 16.0 * variance;
+        if !mean_is_small {
+            let (coarse, correction) = (mean, mean_around(mean));
+            mean = coarse + correction;
+            let squares = sum_of_squares(&around(mean));
+            remainder = if squares == 0.0 { 0.0 } else { correction - (mean - coarse) };
+            variance = squares * share - remainder * remainder + eps;
+        }
+        let inverse = inverse_root(variance);
+        for (column, deviation) in around(mean).into_iter().enumerate() {
+            let standard = deviation.mul_add(inverse, -remainder * inverse);
+            let beta = beta.map_or(0.0, |beta| beta[column].widen());
+            y.push(T::round_from(standard.mul_add(gamma[column].widen(), beta)));
+        }
+    }
+    y
+}
+
+fn inverse_root(mean_square: f32) -> f32 {
+    if mean_square.is_normal() && mean_square > 0.0 { 1.0 / mean_square.sqrt() } else { f32::NAN }
 }
 
 /// Computes in `f64` the norm that [`rms_norm`] approximates.

@@ -58,7 +58,7 @@ pub unsafe fn sum_rows<T: Element, S: RowSchedule, const RANKS: usize, const QUA
     // SAFETY: the whole grid is here. `begin` waits for the previous kernel, and the transport's `open`
     // passes the entry barrier, before anything that they guard is read.
     unsafe {
-        let reducer = rows.reducer();
+        let reducer = rows.reducer_for::<S::Steps>();
         let from = params.addends.reader(comm, offset);
         let to = params.to.cache(comm, offset + PEER_PTRS_BYTES);
         let mut guard = params.barriers.begin(comm);

@@ -25,7 +25,7 @@ mod shape;
 mod sink;
 mod transport;
 
-pub use epilogue::Epilogue;
+pub use epilogue::{Epilogue, F32Operands, steps};
 pub use params::RowParams;
 pub use producer::Producer;
 pub(crate) use producer::{Dequantize, IfGiven, WithRowCount};

@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
 use super::epilogue::Epilogue;
+use super::epilogue::steps::{Basic, StepSet, Steps};
 use super::reduce::Reducer;
 use super::shape::Shape;
 use super::sink::Sink;
@@ -27,7 +28,7 @@ pub struct RowParams {
 
 impl RowParams {
     /// Whether a row needs a value that depends on all of its elements.
-    #[cfg_attr(gpu, inline(always))]
+    #[inline]
     pub fn reduces(&self) -> bool {
         self.epilogue.normalises() || self.quantized.needs_amax()
     }
@@ -39,9 +40,21 @@ impl RowParams {
     /// Every thread of a row group calls this once, and passes the result to a schedule. If the rows
     /// need reductions, a row group is one cluster, and each CTA has [`shared_bytes`](super::shared_bytes).
     #[cfg_attr(gpu, inline(always))]
-    pub(crate) unsafe fn reducer(&self) -> Reducer {
+    pub(crate) unsafe fn reducer_for<E: StepSet>(&self) -> Reducer {
+        let epilogue = &self.epilogue;
+        let normalises = epilogue.has::<E>(Steps::NORM) | epilogue.has::<E>(Steps::SANDWICH);
         // SAFETY: the whole group is here, and is a cluster with shared memory whenever it reduces.
-        unsafe { Reducer::new(&self.shape, self.reduces()) }
+        unsafe { Reducer::new(&self.shape, normalises || self.quantized.needs_amax()) }
+    }
+
+    /// [`Self::reducer_for`] in a kernel that has no steps beyond the basic ones.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::reducer_for`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) unsafe fn reducer(&self) -> Reducer {
+        // SAFETY: the caller's conditions are the same.
+        unsafe { self.reducer_for::<Basic>() }
     }
 
     /// The sink, given the scales that [`Quantized::load_scales`] has loaded.
@@ -77,7 +90,7 @@ impl RowParams {
     /// Whether the input is stored as it is, to `output`, and nothing else happens.
     #[inline]
     pub fn is_plain(&self) -> bool {
-        self.epilogue.is_identity() && !self.stores_codes()
+        self.epilogue.steps() == Steps::NONE && !self.stores_codes()
     }
 
     /// Whether a row needs a sum, which takes shared memory in proportion to the row's length.
@@ -92,7 +105,8 @@ impl RowParams {
         !(self.epilogue.normalises() || self.stores_codes())
     }
 
-    /// The outputs that have the input's type and shape. Each may be missing.
+    /// `y` and `z`, which have the input's shape. Each may be missing, and `z` may be
+    /// [wider](Epilogue::z_bytes).
     #[inline]
     pub fn outputs(&self) -> [Matrix; 2] {
         [self.output, self.epilogue.residual_out]

@@ -148,7 +148,7 @@ impl QuantizeParams {
             let count = self.batch.count(entry);
             if row < count.rows {
                 let producer = WithRowCount { producer, batch: &self.batch, entry, count };
-                S::run_one::<T>(rows, producer, rows.reducer());
+                S::run_one::<T>(rows, producer, rows.reducer_for::<S::Steps>());
             }
         }
     }

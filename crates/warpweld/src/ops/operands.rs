@@ -95,7 +95,7 @@ impl<'a> Operands<'a> {
             "`{name}` is written, but its buffer would be ordered as if it were only read"
         );
         let mut shape = self.shape;
-        shape[self.axes - 1] /= per_element;
+        shape[self.axes - 1] = self.columns().div_ceil(per_element);
         self.tensor(name, tensor, dtype, &shape[..self.axes])?;
         let (stride, bytes) = (row_stride(name, tensor, access)?, self.element_bytes(dtype));
         Ok(self.strided(tensor.address(), stride * bytes, PACK * bytes / per_element))

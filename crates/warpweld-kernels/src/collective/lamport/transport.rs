@@ -72,7 +72,7 @@ impl<'a, A: Protocol> Lamport<'a, A> {
         // SAFETY: the whole grid is here, and reads nothing that a kernel writes before the previous kernel
         // has finished. A thread stores only the packs that it has sent, so an output may be the input.
         unsafe {
-            let reducer = rows.reducer();
+            let reducer = rows.reducer_for::<S::Steps>();
             let handshake = Handshake::new(&params.comm, Self::world(params));
             grid::wait_for_predecessor();
             let transport = Self { params, handshake, protocol: PhantomData };

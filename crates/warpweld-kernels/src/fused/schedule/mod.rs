@@ -4,6 +4,7 @@ pub(super) mod elementwise;
 pub(super) mod multi_pass;
 pub(super) mod register_resident;
 
+use super::epilogue::steps::StepSet;
 use super::params::RowParams;
 use super::producer::Producer;
 use super::reduce::Reducer;
@@ -12,6 +13,9 @@ use crate::element::Element;
 
 /// A schedule that goes row by row, and so can run the epilogue and every format.
 pub trait RowSchedule {
+    /// The steps of the epilogue that the kernel has.
+    type Steps: StepSet;
+
     /// Computes and stores every output. The grid's row groups take the rows in turn.
     ///
     /// # Safety

@@ -1,13 +1,15 @@
 //! The fast row schedule: a row is read once, and stays in the registers of its row group.
 
 use core::array::from_fn;
+use core::marker::PhantomData;
 
 use bytemuck::Zeroable;
 use warpweld_simt::{arch, grid, hint};
 
 use super::RowSchedule;
 use crate::element::Element;
-use crate::fused::epilogue::{Inputs, RowStats, Weights};
+use crate::fused::epilogue::steps::{Basic, StepSet};
+use crate::fused::epilogue::{EpiloguePhases, Inputs, RowStats, Weights, Z};
 use crate::fused::params::RowParams;
 use crate::fused::producer::Producer;
 use crate::fused::reduce::Reducer;
@@ -17,8 +19,8 @@ use crate::fused::transport::{Local, Transport};
 use crate::matrix::PackCoord;
 
 /// Each thread keeps up to `PACKS` packs of a row. All packs must be whole and aligned, and the row group
-/// must have enough threads to cover the row.
-pub struct RegisterResident<const PACKS: usize>;
+/// must have enough threads to cover the row. The kernel has the epilogue's steps `E`.
+pub struct RegisterResident<const PACKS: usize, E = Basic>(PhantomData<E>);
 
 /// Runs `$body` for each of this thread's packs that exists. It is a macro so that the body is certain to
 /// be inlined and `$i` to be a constant, which keeps the arrays in registers.
@@ -39,7 +41,9 @@ struct Loaded<T: Element, P: Producer<T>, const PACKS: usize> {
     epilogue: [Inputs<T>; PACKS],
 }
 
-impl<const PACKS: usize> RowSchedule for RegisterResident<PACKS> {
+impl<const PACKS: usize, E: StepSet> RowSchedule for RegisterResident<PACKS, E> {
+    type Steps = E;
+
     #[cfg_attr(gpu, inline(always))]
     unsafe fn run<T: Element, X: Transport<T>>(
         rows: &RowParams,
@@ -48,7 +52,7 @@ impl<const PACKS: usize> RowSchedule for RegisterResident<PACKS> {
         mut reducer: Reducer,
     ) {
         let (shape, group) = (&rows.shape, rows.shape.group());
-        let mut row = group.first_row;
+        let (epilogue, mut row) = (rows.epilogue.phases::<T, E>(), group.first_row);
         // SAFETY: the whole grid is here, and there is a row for each group. All threads of a group go
         // through the same rows, and each thread touches only its own packs.
         unsafe {
@@ -80,11 +84,11 @@ impl<const PACKS: usize> RowSchedule for RegisterResident<PACKS> {
                 let next = row + group.groups;
                 if PACKS > 1
                     && arch::has_sm90()
-                    && rows.epilogue.has_inputs()
+                    && epilogue.has_inputs()
                     && next < shape.rows
                     && shape.prefetches != 0
                 {
-                    for_own_packs!(shape, group, next, |_i, at| rows.epilogue.prefetch::<T>(at));
+                    for_own_packs!(shape, group, next, |_i, at| epilogue.prefetch(at));
                 }
                 Self::finish(
                     rows,
@@ -121,7 +125,7 @@ impl<const PACKS: usize> RowSchedule for RegisterResident<PACKS> {
     }
 }
 
-impl<const PACKS: usize> RegisterResident<PACKS> {
+impl<const PACKS: usize, E: StepSet> RegisterResident<PACKS, E> {
     /// The coordinates of this thread's `i`th pack of a row.
     #[cfg_attr(gpu, inline(always))]
     fn coord(shape: &Shape, group: RowGroup, row: u32, i: usize) -> PackCoord {
@@ -148,10 +152,29 @@ impl<const PACKS: usize> RegisterResident<PACKS> {
             for i in 0..PACKS {
                 let at = Self::coord(&rows.shape, group, row, i);
                 loaded.producer[i] = producer.load(at);
-                loaded.epilogue[i] = rows.epilogue.load_inputs(at);
+                if !E::LATE_INPUTS {
+                    loaded.epilogue[i] = rows.epilogue.phases::<T, E>().load_inputs(at);
+                }
             }
         }
         loaded
+    }
+
+    /// Contributes this thread's terms to the next sum that the norm needs.
+    ///
+    /// # Safety
+    /// The whole row group calls this, and then [`Reducer::sum`].
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn add_terms<T: Element>(
+        epilogue: &EpiloguePhases<'_, T, E>,
+        (reducer, group): (&Reducer, RowGroup),
+        stats: &RowStats,
+        (at, z): ([PackCoord; PACKS], [Z<T>; PACKS]),
+    ) {
+        for i in 0..PACKS {
+            // SAFETY: the whole group is here, and goes through the steps from 0 on.
+            unsafe { reducer.add(group, i as u32, epilogue.stats_term(stats, at[i], z[i])) };
+        }
     }
 
     /// Takes a loaded row through the transport, the epilogue and the sink.
@@ -167,15 +190,21 @@ impl<const PACKS: usize> RegisterResident<PACKS> {
         (group, row): (RowGroup, u32),
         loaded: Loaded<T, P, PACKS>,
     ) {
-        let (RowParams { shape, epilogue, quantized, .. }, steps) = (rows, PACKS as u32);
-        let Loaded { producer: x, epilogue: inputs } = loaded;
+        let (RowParams { shape, quantized, .. }, steps) = (rows, PACKS as u32);
+        let epilogue = rows.epilogue.phases::<T, E>();
+        let Loaded { producer: x, epilogue: mut inputs } = loaded;
         let at = from_fn(|i| Self::coord(shape, group, row, i));
         let mut weights = [Weights::zeroed(); PACKS];
         // SAFETY: each thread touches only its own packs, and stores only those that exist. Every branch
         // around a reduction or a barrier is the same for the whole group.
         unsafe {
-            // These packs hold `s`, then `z`, and then `y`.
+            // These packs hold `s`, and then `y`.
             let mut values = transport.receive(at, producer.produce(x));
+            if E::LATE_INPUTS {
+                for i in 0..PACKS {
+                    inputs[i] = epilogue.load_inputs(at[i]);
+                }
+            }
             let is_last = row + group.groups >= shape.rows;
             if X::SENDS && (is_last || row == group.first_row) {
                 transport.confirm();
@@ -187,38 +216,51 @@ impl<const PACKS: usize> RegisterResident<PACKS> {
                 }
             }
 
-            let mut stats = RowStats::new();
             for i in 0..PACKS {
-                values[i] = epilogue.compute_z(transport.or_nan(values[i]), inputs[i]);
-                if epilogue.normalises() {
-                    reducer.add(
-                        group,
-                        i as u32,
-                        epilogue.stats_term::<T>(&stats, at[i], values[i]),
-                    );
+                values[i] = epilogue.add_bias(at[i], transport.or_nan(values[i]), inputs[i]);
+            }
+            if epilogue.has_sandwich() {
+                for i in 0..PACKS {
+                    weights[i] = epilogue.load_sandwich(at[i]);
+                    reducer.add(group, i as u32, epilogue.sandwich_term(values[i]));
+                }
+                let stats = epilogue.sandwich_stats(reducer.sum(group, steps));
+                for_own_packs!(shape, group, row, |i, at| {
+                    values[i] = epilogue.sandwich(at, values[i], &stats, weights[i]);
+                });
+                weights = [Weights::zeroed(); PACKS];
+            }
+
+            let (mut z, mut stats) = ([Z::zeroed(); PACKS], RowStats::new());
+            for i in 0..PACKS {
+                z[i] = epilogue.compute_z(at[i], values[i], inputs[i]);
+                values[i] = epilogue.round_z(z[i]);
+                if epilogue.has_norm() {
+                    reducer.add(group, i as u32, epilogue.stats_term(&stats, at[i], z[i]));
                 }
             }
             // These accesses overlap with the exchange of the partial sums.
             for_own_packs!(shape, group, row, |i, at| {
-                epilogue.store_z::<T>(at, values[i]);
+                epilogue.store_z(at, z[i]);
                 transport.release(at);
-                weights[i] = epilogue.load_weights::<T>(at);
+                weights[i] = epilogue.load_weights(at);
             });
-            if epilogue.normalises() {
-                while epilogue.update_stats(&mut stats, reducer.sum(group, steps)) {
-                    for i in 0..PACKS {
-                        let term = epilogue.stats_term::<T>(&stats, at[i], values[i]);
-                        reducer.add(group, i as u32, term);
+            if epilogue.has_norm() {
+                // The second sum stands outside the loop, so that ordinary rows run straight-line code.
+                if epilogue.update_stats(&mut stats, reducer.sum(group, steps)) {
+                    Self::add_terms(&epilogue, (reducer, group), &stats, (at, z));
+                    let mut again = epilogue.update_stats(&mut stats, reducer.sum(group, steps));
+                    while again {
+                        hint::no_unroll();
+                        Self::add_terms(&epilogue, (reducer, group), &stats, (at, z));
+                        again = epilogue.update_stats(&mut stats, reducer.sum(group, steps));
                     }
                 }
                 for_own_packs!(shape, group, row, |i, at| {
-                    values[i] = epilogue.normalise(at, values[i], &stats, weights[i]);
+                    values[i] = epilogue.normalise(at, z[i], &stats, weights[i]);
                 });
             }
-            for_own_packs!(shape, group, row, |i, at| {
-                values[i] = epilogue.compute_y::<T>(at, values[i]);
-                sink.store_output::<T>(at, values[i]);
-            });
+            for_own_packs!(shape, group, row, |i, at| sink.store_output::<T>(at, values[i]));
             transport.broadcast(at, values);
 
             if sink.clamps() {

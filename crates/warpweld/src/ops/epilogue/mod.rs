@@ -1,3 +1,4 @@
-//! The residual, the norm and the unquantized output that every fused operation has.
+//! The residual, the norms, the steps around them and the unquantized output that every fused operation has.
 
 pub(crate) mod args;
+mod check;

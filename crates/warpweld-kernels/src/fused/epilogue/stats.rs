@@ -1,0 +1,108 @@
+//! The statistics of the norms: a pack's term of each sum over the row, and what follows from the totals.
+//!
+//! The order of the additions in a term is part of the result. [`Reducer`](crate::fused::Reducer) fixes the
+//! order from there on.
+//!
+//! RMSNorm takes one sum. LayerNorm takes two, for the mean and then for the squared deviations. If the mean
+//! turns out to be large beside the deviations, its rounding error would show, so both sums are taken once
+//! more, around that mean. That makes a constant row exact, and costs an ordinary row nothing.
+
+use core::array::from_fn;
+
+use warpweld_simt::math::{fma, sqrt};
+
+use crate::element::Floats;
+use crate::matrix::PackCoord;
+
+/// LayerNorm refines a mean whose square is at least this many variances.
+const LARGE_MEAN: f32 = 16.0;
+/// The most sums that LayerNorm takes.
+const MAX_SUMS: u32 = 4;
+
+/// What a norm knows of a row so far.
+#[derive(Clone, Copy)]
+pub(crate) struct RowStats {
+    /// The reciprocal of the root mean square, or of the standard deviation.
+    pub(super) inverse: f32,
+    mean: f32,
+    /// The part of the mean that `mean` is too coarse to hold.
+    remainder: f32,
+    /// The number of sums that LayerNorm has taken, or [`MAX_SUMS`] if it needs no more.
+    sums: u32,
+}
+
+impl RowStats {
+    /// The statistics of a row of which nothing has been summed yet.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn new() -> Self {
+        Self { inverse: 1.0, mean: 0.0, remainder: 0.0, sums: 0 }
+    }
+
+    /// A pack's term of LayerNorm's next sum.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn layer_term(&self, at: PackCoord, z: Floats) -> f32 {
+        let d = at.zero_past_end(from_fn(|i| z[i] - self.mean));
+        let term = if self.sums.is_multiple_of(2) {
+            (d[0] + d[2] + d[4] + d[6]) + (d[1] + d[3] + d[5] + d[7])
+        } else {
+            sum_of_squares(d)
+        };
+        if at.exists { term } else { 0.0 }
+    }
+
+    /// Takes in the total of [`Self::layer_term`], and returns whether another sum is needed. Once it has
+    /// returned false, it changes nothing.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn update_layer(&mut self, total: f32, inverse_hidden: f32, eps: f32) -> bool {
+        if self.sums == MAX_SUMS {
+            return false;
+        }
+        let average = total * inverse_hidden;
+        if self.sums.is_multiple_of(2) {
+            let mean = self.mean + average;
+            if self.sums != 0 {
+                self.remainder = average - (mean - self.mean);
+            }
+            (self.mean, self.sums) = (mean, self.sums + 1);
+            return true;
+        }
+        if total == 0.0 {
+            // Every element equals the mean, so a remainder is only a rounding error.
+            self.remainder = 0.0;
+        }
+        // No element is nearer to the true mean than `mean` is, so this cancels one bit at most.
+        let variance = average - self.remainder * self.remainder + eps;
+        self.inverse = inverse_root(variance);
+        let is_small = self.mean * self.mean < LARGE_MEAN * variance;
+        self.sums = if is_small { MAX_SUMS } else { self.sums + 1 };
+        self.sums != MAX_SUMS
+    }
+
+    /// Computes `(z - mean) / sqrt(variance + eps)`.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn standardise(&self, z: Floats) -> Floats {
+        let shift = -self.remainder * self.inverse;
+        from_fn(|i| fma(z[i] - self.mean, self.inverse, shift))
+    }
+}
+
+/// A pack's term of a sum of squares.
+#[cfg_attr(gpu, inline(always))]
+pub(super) fn sum_of_squares(z: Floats) -> f32 {
+    let chain = |i: usize| {
+        fma(z[i + 6], z[i + 6], fma(z[i + 4], z[i + 4], fma(z[i + 2], z[i + 2], z[i] * z[i])))
+    };
+    chain(0) + chain(1)
+}
+
+/// `1 / sqrt(mean_square)`, or NaN unless `mean_square` is a normal `f32`.
+///
+/// After an overflow the factor would be 0, and squares that underflow have lost their precision. Summing
+/// such a row again under a scale would take registers that the fused kernels cannot spare.
+#[cfg_attr(gpu, inline(always))]
+pub(super) fn inverse_root(mean_square: f32) -> f32 {
+    let is_normal =
+        (f32::MIN_POSITIVE.to_bits()..=f32::MAX.to_bits()).contains(&mean_square.to_bits());
+    let inverse = 1.0 / sqrt(mean_square);
+    if is_normal { inverse } else { f32::NAN }
+}

@@ -1,0 +1,114 @@
+//! Which steps of the epilogue a call uses, and which a kernel is compiled for.
+
+use bytemuck::{Pod, Zeroable};
+
+/// A set of the epilogue's steps.
+#[repr(transparent)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Pod, Zeroable)]
+pub struct Steps(u32);
+
+impl Steps {
+    /// No step.
+    pub const NONE: Self = Self(0);
+    /// A residual is added.
+    pub const RESIDUAL: Self = Self(1);
+    /// `z` is stored.
+    pub const STORE_Z: Self = Self(1 << 1);
+    /// `z` is normalised, by RMSNorm unless [`Self::LAYER_NORM`] is there too.
+    pub const NORM: Self = Self(1 << 2);
+    /// A bias is added after the norm.
+    pub const BETA: Self = Self(1 << 3);
+    /// A number is added to the weights of both norms.
+    pub const WEIGHT_BIAS: Self = Self(1 << 4);
+    /// The norm is LayerNorm.
+    pub const LAYER_NORM: Self = Self(1 << 5);
+    /// A bias is added to the sum.
+    pub const BIAS: Self = Self(1 << 6);
+    /// The sum is normalised before the residual is added.
+    pub const SANDWICH: Self = Self(1 << 7);
+    /// A second branch is added, with a factor for each.
+    pub const BRANCH: Self = Self(1 << 8);
+    /// The sum is scaled.
+    pub const SCALE: Self = Self(1 << 9);
+    /// Some weights or biases are `f32`, beside 16-bit activations.
+    pub const F32_WEIGHTS: Self = Self(1 << 10);
+    /// `z` is `f32`, beside 16-bit activations.
+    pub const F32_Z: Self = Self(1 << 11);
+    /// Every step.
+    pub const ALL: Self = Self((1 << 12) - 1);
+
+    /// The steps of either set.
+    #[inline(always)]
+    pub const fn with(self, other: Self) -> Self {
+        Self(self.0 | other.0)
+    }
+
+    /// The steps that `other` lacks.
+    #[inline(always)]
+    pub const fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// These steps if `condition` holds, and otherwise none.
+    #[inline(always)]
+    pub const fn only_if(self, condition: bool) -> Self {
+        if condition { self } else { Self::NONE }
+    }
+
+    /// Whether this set has every step of `other`.
+    #[inline(always)]
+    pub const fn contains(self, other: Self) -> bool {
+        self.0 & other.0 == other.0
+    }
+
+    pub(super) const fn bits(self) -> u32 {
+        self.0
+    }
+}
+
+/// The steps that a kernel is compiled for. It has no code for the others, so the host must ask
+/// [`Self::serves`] before it chooses the kernel.
+pub trait StepSet {
+    /// The steps that the kernel has.
+    const POSSIBLE: Steps;
+    /// The steps that it runs without a test.
+    const CERTAIN: Steps = Steps::NONE;
+    /// The steps whose vectors are loaded ahead of their use, out of `BIAS`, `SANDWICH`, `NORM` and `BETA`.
+    /// Each hides a trip to the cache, and holds registers meanwhile.
+    const EARLY: Steps = Steps::NORM;
+    /// Whether the residual, the branch and the bias are loaded only once the transport has delivered. That
+    /// costs a trip to the cache, and leaves their registers to the transport's polls.
+    const LATE_INPUTS: bool = false;
+
+    /// Whether the kernel computes a call that uses these steps.
+    #[inline]
+    fn serves(steps: Steps) -> bool {
+        Self::POSSIBLE.contains(steps) && steps.contains(Self::CERTAIN)
+    }
+}
+
+/// The residual and RMSNorm, with operands of the activations' type.
+pub struct Basic;
+
+impl StepSet for Basic {
+    const POSSIBLE: Steps =
+        Steps::RESIDUAL.with(Steps::STORE_Z).with(Steps::NORM).with(Steps::BETA);
+}
+
+/// Every step, in the fewest registers.
+pub struct All;
+
+impl StepSet for All {
+    const POSSIBLE: Steps = Steps::ALL;
+    const EARLY: Steps = Steps::NONE;
+}
+
+/// The steps of `E`, with the least latency: every vector is loaded early.
+pub struct Early<E>(E);
+
+impl<E: StepSet> StepSet for Early<E> {
+    const POSSIBLE: Steps = E::POSSIBLE;
+    const CERTAIN: Steps = E::CERTAIN;
+    const EARLY: Steps = Steps::ALL;
+    const LATE_INPUTS: bool = E::LATE_INPUTS;
+}
