@@ -2,7 +2,8 @@
 //!
 //! A kernel has no cross-rank barrier in its middle, so this transport cannot send: every rank's `x` must
 //! be in memory that its peers can read before the entry barrier. The producer therefore runs in an earlier
-//! kernel, which is the caller's own for a symmetric input, and [`copy`](super::copy) otherwise.
+//! kernel, which is the caller's own for a symmetric input, and otherwise [`copy`](super::copy) or the
+//! [MoE finalize](crate::moe).
 
 use bytemuck::{Pod, Zeroable};
 
@@ -11,8 +12,9 @@ use super::barrier::{BarrierGuard, Barriers};
 use super::device_comm::DeviceComm;
 use super::outputs::Outputs;
 use super::peer_ptrs::{CachedPeerPtrs, PEER_PTRS_BYTES, PeerPtrs};
+use super::produced::Produced;
 use crate::element::Element;
-use crate::fused::{Producer, RowParams, RowSchedule, Transport};
+use crate::fused::{RowParams, RowSchedule, Transport};
 use crate::matrix::PackCoord;
 use crate::quant::Padding;
 
@@ -63,26 +65,11 @@ pub unsafe fn sum_rows<T: Element, S: RowSchedule, const RANKS: usize, const QUA
         let to = params.to.cache(comm, offset + PEER_PTRS_BYTES);
         let mut guard = params.barriers.begin(comm);
         let transport = BarrierTransport::<RANKS> { from, to, guard: &mut guard };
-        S::run::<T, _>(&rows, Staged, transport, reducer);
+        S::run::<T, _>(&rows, Produced, transport, reducer);
         if QUANTIZES {
             params.padding.clear_with_whole_grid(&rows.quantized.grid);
         }
         guard.exit(&params.outputs);
-    }
-}
-
-/// Stands for the producer that has already run. The transport loads this rank's `x` with all the others.
-struct Staged;
-
-impl<T: Element> Producer<T> for Staged {
-    type Loaded = ();
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn load(&self, _: PackCoord) {}
-
-    #[cfg_attr(gpu, inline(always))]
-    unsafe fn produce<const N: usize>(&self, _: [(); N]) -> [T::Pack; N] {
-        [T::Pack::zeroed(); N]
     }
 }
 

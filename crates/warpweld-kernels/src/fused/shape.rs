@@ -47,7 +47,7 @@ impl Shape {
 
     /// The calling thread's row group.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn group(&self) -> RowGroup {
+    pub(crate) fn group(&self) -> RowGroup {
         let cta = thread::block_idx_x() & ((1 << self.log2_group_ctas) - 1);
         RowGroup {
             first_row: thread::block_idx_x() >> self.log2_group_ctas,
@@ -63,7 +63,7 @@ impl Shape {
 /// At decode sizes, one SM cannot move a row fast enough, so several CTAs take part of it each. If the
 /// row needs a sum or a maximum, those CTAs are one cluster. The grid's groups take the rows in turn.
 #[derive(Clone, Copy)]
-pub(super) struct RowGroup {
+pub(crate) struct RowGroup {
     /// The group's first row, which is also its index in the grid.
     pub first_row: u32,
     /// The number of groups in the grid.

@@ -9,6 +9,7 @@ pub(crate) enum Operation {
     ReduceScatter,
     AllGather,
     Plan,
+    AllReduceMoe,
 }
 
 /// Hashes a list of words. Different lists almost never give the same number.

@@ -3,11 +3,11 @@
 use bytemuck::Zeroable;
 
 use super::area::{ANY_WORLD, NO_RANK};
-use super::params::{LamportParams, Phases};
+use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
-use crate::fused::RowSchedule;
+use crate::fused::{RowParams, RowSchedule};
 use crate::matrix::PackCoord;
 use crate::quant::{Code, Quantized};
 
@@ -22,12 +22,7 @@ use crate::quant::{Code, Quantized};
 /// [`ANY_WORLD`].
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
-    let mut rows = params.rows.without_clamp_or_sums();
-    if WORLD != ANY_WORLD {
-        let Quantized { codes, scale, scaling, .. } = rows.quantized;
-        rows.quantized =
-            Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
-    }
+    let rows = with_formats_for::<WORLD>(params.rows.without_clamp_or_sums());
     // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
     unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &rows, params.input) }
 }
@@ -43,10 +38,41 @@ pub unsafe fn plain_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(param
     unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
 }
 
-struct OneShot<const WORLD: u32>;
+/// [`one_shot`] with every option, which include the MoE finalize as the producer.
+///
+/// # Safety
+/// The conditions of [`one_shot`] hold. `RESIDENT` says that `S` keeps one whole, aligned pack in each thread.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn general_one_shot<
+    T: Element,
+    S: RowSchedule,
+    const WORLD: u32,
+    const RESIDENT: bool,
+>(
+    params: &GeneralParams,
+) {
+    let rows = with_formats_for::<WORLD>(params.lamport.rows.without_clamp_or_sums());
+    // SAFETY: the producer reads only the parameters' inputs, and `rows` has only the parameters' outputs.
+    unsafe { Lamport::<OneShot<WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
+}
 
-impl<const WORLD: u32> Protocol for OneShot<WORLD> {
+/// Puts constants in place of the formats that a kernel for a fixed number of ranks lacks.
+#[cfg_attr(gpu, inline(always))]
+fn with_formats_for<const WORLD: u32>(mut rows: RowParams) -> RowParams {
+    if WORLD != ANY_WORLD {
+        let Quantized { codes, scale, scaling, .. } = rows.quantized;
+        rows.quantized =
+            Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
+    }
+    rows
+}
+
+/// If it sends `AHEAD`, a rank's own addend waits in its slot with those of its peers, and not in registers.
+struct OneShot<const WORLD: u32, const AHEAD: bool = false>;
+
+impl<const WORLD: u32, const AHEAD: bool> Protocol for OneShot<WORLD, AHEAD> {
     const WORLD: u32 = WORLD;
+    const SENDS_AHEAD: bool = AHEAD;
 
     #[cfg_attr(gpu, inline(always))]
     fn phases(_: &LamportParams) -> Phases {
@@ -57,7 +83,12 @@ impl<const WORLD: u32> Protocol for OneShot<WORLD> {
     unsafe fn send<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord, x: T::Pack) {
         let (comm, area) = (&lamport.params.comm, lamport.addends());
         // SAFETY: the pack exists, so every rank's slot has an entry for it.
-        unsafe { area.send_to_peers::<T>((comm, area.senders), (at.pack_index, comm.rank), x) }
+        unsafe {
+            area.send_to_peers::<T>((comm, area.senders), (at.pack_index, comm.rank), x);
+            if AHEAD && !comm.has_multicast() {
+                area.entry::<T>(comm.local, at.pack_index).store::<T>(comm.rank, x);
+            }
+        }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -69,7 +100,7 @@ impl<const WORLD: u32> Protocol for OneShot<WORLD> {
         let comm = &lamport.params.comm;
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, so this rank's slot has an entry for it.
-        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), skipped_sender(comm), x) }
+        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), Self::skipped_sender(comm), x) }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -77,13 +108,15 @@ impl<const WORLD: u32> Protocol for OneShot<WORLD> {
         let comm = &lamport.params.comm;
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen every store to its entry.
-        unsafe { entry.reset::<T, WORLD>(skipped_sender(comm)) }
+        unsafe { entry.reset::<T, WORLD>(Self::skipped_sender(comm)) }
     }
 }
 
-/// The sender whose pack never arrives in this rank's slot. That is this rank itself, unless it sends by
-/// multicast. A multicast store comes back to its sender, which must see it land before resetting the pack.
-#[cfg_attr(gpu, inline(always))]
-fn skipped_sender(comm: &DeviceComm) -> u32 {
-    if comm.has_multicast() { NO_RANK } else { comm.rank }
+impl<const WORLD: u32, const AHEAD: bool> OneShot<WORLD, AHEAD> {
+    /// The sender whose pack never arrives in this rank's slot. That is this rank itself, unless it sends ahead
+    /// or by multicast. A multicast store comes back to its sender, which must see it land before resetting it.
+    #[cfg_attr(gpu, inline(always))]
+    fn skipped_sender(comm: &DeviceComm) -> u32 {
+        if AHEAD || comm.has_multicast() { NO_RANK } else { comm.rank }
+    }
 }

@@ -7,6 +7,7 @@ use crate::choices;
 use crate::collective::device_comm::DeviceComm;
 use crate::fused::RowParams;
 use crate::matrix::Matrix;
+use crate::moe::{Experts, Finalize};
 use crate::quant::Padding;
 
 /// The parameters of every Lamport kernel. The fields that the fastest kernels do not use come last, where
@@ -32,6 +33,24 @@ pub struct LamportParams {
     pub world: Divisor,
     /// The part of the two-shot that this launch does.
     pub phases: Phases,
+}
+
+/// The parameters of the Lamport kernels that have every option.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct GeneralParams {
+    /// What every Lamport kernel has. Its input is the shared expert's output, if there are experts.
+    pub lamport: LamportParams,
+    /// The experts whose sum is this rank's addend. If this is all zeros, the addend is the input.
+    pub experts: Experts,
+}
+
+impl GeneralParams {
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn producer<const BY_WARPS: bool>(&self) -> Finalize<'_, BY_WARPS> {
+        let LamportParams { input, rows, .. } = &self.lamport;
+        Finalize { experts: &self.experts, shared: *input, shape: &rows.shape }
+    }
 }
 
 choices! {

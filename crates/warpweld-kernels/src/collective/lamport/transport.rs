@@ -2,19 +2,23 @@
 
 use core::marker::PhantomData;
 
-use warpweld_simt::{grid, thread};
+use warpweld_simt::warp::lane_id;
+use warpweld_simt::{grid, hint, thread};
 
 use super::area::{ANY_WORLD, Area};
 use super::handshake::Handshake;
-use super::params::{LamportParams, Phases};
+use super::params::{GeneralParams, LamportParams, Phases};
+use crate::collective::produced::Produced;
 use crate::element::Element;
-use crate::fused::{Producer, RowParams, RowSchedule, Transport};
+use crate::fused::{Producer, Reducer, RowParams, RowSchedule, Transport};
 use crate::matrix::PackCoord;
 
 /// Where a Lamport protocol sends each pack, and how it gets the sum.
 pub(super) trait Protocol: Sized {
     /// The number of ranks that the kernel is compiled for, or [`ANY_WORLD`].
     const WORLD: u32;
+    /// Whether the kernel is [`Lamport::run_ahead`], so that the schedule has nothing to send.
+    const SENDS_AHEAD: bool;
 
     /// The part of the all-reduce that this launch does.
     fn phases(params: &LamportParams) -> Phases;
@@ -75,12 +79,96 @@ impl<'a, A: Protocol> Lamport<'a, A> {
             let reducer = rows.reducer_for::<S::Steps>();
             let handshake = Handshake::new(&params.comm, Self::world(params));
             grid::wait_for_predecessor();
-            let transport = Self { params, handshake, protocol: PhantomData };
-            S::run::<T, _>(rows, producer, transport, reducer);
+            Self { params, handshake, protocol: PhantomData }
+                .schedule::<T, S>(rows, producer, reducer);
+        }
+    }
+
+    /// Runs a whole kernel that produces and sends all its packs before the schedule begins.
+    ///
+    /// A schedule would produce each pack again when it receives the sum, which suits only a producer that is
+    /// a single load. Here the producer also has the registers to itself.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::run`] hold, and `A` sends ahead. `RESIDENT` says that `S` keeps one whole,
+    /// aligned pack in each thread.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn run_ahead<T: Element, S: RowSchedule, const RESIDENT: bool>(
+        general: &'a GeneralParams,
+        rows: &RowParams,
+    ) {
+        let (params, producer) = (&general.lamport, general.producer::<RESIDENT>());
+        let (shape, group) = (&rows.shape, rows.shape.group());
+        let mut at = shape.coord(group.first_row, group.thread, RESIDENT);
+        // SAFETY: as in `run`. Threads take the packs that the schedule gives them, and the lanes of a warp go
+        // through the same steps.
+        unsafe {
+            let reducer = rows.reducer();
+            let handshake = Handshake::new(&params.comm, Self::world(params));
+            let mut transport = Self { params, handshake, protocol: PhantomData };
+            grid::wait_for_predecessor();
+            // These loads are in flight beside the handshake's.
+            let mut loaded = Producer::<T>::load(&producer, at);
+            transport.begin_handshake();
+            loop {
+                hint::no_unroll();
+                let [x] = Producer::<T>::produce(&producer, [loaded]);
+                if at.exists {
+                    transport.send_unless_failed::<T>(at, x);
+                }
+                let (row, pack) = match at.pack + group.threads {
+                    next if !RESIDENT && next - lane_id() < shape.packs => (at.row, next),
+                    _ => (at.row + group.groups, group.thread),
+                };
+                if row >= shape.rows {
+                    break;
+                }
+                at = shape.coord(row, pack, RESIDENT);
+                loaded = Producer::<T>::load(&producer, at);
+            }
+            transport.schedule::<T, S>(rows, Produced, reducer);
+        }
+    }
+
+    /// Hands over to the schedule, and afterwards zeroes the padding of the scales.
+    ///
+    /// # Safety
+    /// The conditions of [`RowSchedule::run`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn schedule<T: Element, S: RowSchedule>(
+        self,
+        rows: &RowParams,
+        producer: impl Producer<T>,
+        reducer: Reducer,
+    ) {
+        let padding = &self.params.padding;
+        // SAFETY: the whole grid is here, and the previous kernel has finished.
+        unsafe {
+            S::run::<T, _>(rows, producer, self, reducer);
             // A kernel for a fixed number of ranks has no format with padded scales.
             if A::WORLD == ANY_WORLD {
-                params.padding.clear_with_whole_grid(&rows.quantized.grid);
+                padding.clear_with_whole_grid(&rows.quantized.grid);
             }
+        }
+    }
+
+    /// # Safety
+    /// The whole grid calls this once, after the previous kernel has finished.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn begin_handshake(&mut self) {
+        let params @ LamportParams { comm, signature, .. } = self.params;
+        let sends_tag = A::phases(params) != Phases::FINISH;
+        // SAFETY: the previous kernel has finished.
+        unsafe { self.handshake.begin(comm, Self::world(params), *signature as u32, sends_tag) }
+    }
+
+    /// # Safety
+    /// The handshake has begun, and the pack exists and is this thread's.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn send_unless_failed<T: Element>(&self, at: PackCoord, x: T::Pack) {
+        if !self.handshake.has_failed() & (A::phases(self.params) != Phases::FINISH) {
+            // SAFETY: the pack exists and is this thread's, and the call has not failed.
+            unsafe { A::send::<T>(self, at, x) }
         }
     }
 
@@ -102,17 +190,17 @@ impl<T: Element, A: Protocol> Transport<T> for Lamport<'_, A> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn open(&mut self) {
-        let params @ LamportParams { comm, signature, .. } = self.params;
-        let sends_tag = A::phases(params) != Phases::FINISH;
-        // SAFETY: the previous kernel has finished.
-        unsafe { self.handshake.begin(comm, Self::world(params), *signature as u32, sends_tag) }
+        if !A::SENDS_AHEAD {
+            // SAFETY: the whole grid is here, once, and the previous kernel has finished.
+            unsafe { self.begin_handshake() }
+        }
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn send(&self, at: PackCoord, x: T::Pack) {
-        if !self.handshake.has_failed() & (A::phases(self.params) != Phases::FINISH) {
-            // SAFETY: the pack exists and is this thread's, and the call has not failed.
-            unsafe { A::send::<T>(self, at, x) }
+        if !A::SENDS_AHEAD {
+            // SAFETY: the transport is open, and the pack exists and is this thread's.
+            unsafe { self.send_unless_failed::<T>(at, x) }
         }
     }
 

@@ -9,7 +9,7 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, thread};
 
 use super::area::{ANY_WORLD, Area, NO_RANK};
-use super::params::{LamportParams, Phases};
+use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
@@ -38,9 +38,22 @@ pub unsafe fn plain_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(param
     unsafe { Lamport::<TwoShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
 }
 
-struct TwoShot<const WORLD: u32>;
+/// [`two_shot`] with every option, which include the MoE finalize as the producer.
+///
+/// # Safety
+/// The conditions of [`two_shot`] hold. `RESIDENT` says that `S` keeps one whole, aligned pack in each thread.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn general_two_shot<T: Element, S: RowSchedule, const RESIDENT: bool>(
+    params: &GeneralParams,
+) {
+    let rows = params.lamport.rows.without_clamp_or_sums();
+    // SAFETY: the producer reads only the parameters' inputs, and `rows` has only the parameters' outputs.
+    unsafe { Lamport::<TwoShot<ANY_WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
+}
 
-impl<const WORLD: u32> Lamport<'_, TwoShot<WORLD>> {
+struct TwoShot<const WORLD: u32, const AHEAD: bool = false>;
+
+impl<const WORLD: u32, const AHEAD: bool> Lamport<'_, TwoShot<WORLD, AHEAD>> {
     /// The area of this call's slot that receives the owners' sums.
     #[cfg_attr(gpu, inline(always))]
     fn sums(&self) -> Area {
@@ -60,8 +73,9 @@ impl<const WORLD: u32> Lamport<'_, TwoShot<WORLD>> {
     }
 }
 
-impl<const WORLD: u32> Protocol for TwoShot<WORLD> {
+impl<const WORLD: u32, const AHEAD: bool> Protocol for TwoShot<WORLD, AHEAD> {
     const WORLD: u32 = WORLD;
+    const SENDS_AHEAD: bool = AHEAD;
 
     #[cfg_attr(gpu, inline(always))]
     fn phases(params: &LamportParams) -> Phases {

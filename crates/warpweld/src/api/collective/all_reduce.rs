@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 
 use super::residual::ShardedResidual;
 use crate::api::epilogue::epilogue_methods;
+use crate::api::moe::Experts;
 use crate::api::quantize::QuantizedMut;
 use crate::device::StreamRef;
 use crate::dtype::Element;
@@ -32,11 +33,13 @@ use crate::tensor::{TensorMut, View, ViewMut};
 /// ranks directly, so it must have the same offset and stride on all ranks.
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
-pub struct AllReduce<'a, T> {
+pub struct AllReduce<'a, T, I = ()> {
     group: &'a mut Group,
     args: AllReduceArgs<'a>,
     /// A sharded residual replaces any other, whichever is added first, so it joins `args` at the launch.
     sharded_residual: Option<TensorMut<'a>>,
+    /// The [`Experts`], if they are the input. They are large, so a call that has none does not carry them.
+    experts: I,
     element: PhantomData<T>,
 }
 
@@ -73,7 +76,7 @@ impl Group {
     /// ```
     #[inline]
     pub fn all_reduce<'a, T: Element>(&'a mut self, input: View<'a, T, 2>) -> AllReduce<'a, T> {
-        AllReduce::new(self, AllReduceArgs::new(input.into()))
+        AllReduce::new(self, AllReduceArgs::new(input.into()), ())
     }
 
     /// Starts describing a sum in which `data` is both the input and the output.
@@ -101,7 +104,39 @@ impl Group {
     ) -> AllReduce<'a, T> {
         // The input is named, so that it stays `data` even if the caller replaces the output.
         let data = TensorMut::from(data);
-        AllReduce::new(self, AllReduceArgs::with_defaults(Some(data.0), Some(data)))
+        AllReduce::new(self, AllReduceArgs::with_defaults(Some(data.0), Some(data)), ())
+    }
+
+    /// Starts describing a sum of every rank's MoE finalize. It gives the same bits as
+    /// [`Device::moe_finalize`](crate::Device::moe_finalize) followed by [`Self::all_reduce`], and at decode
+    /// sizes it is one kernel. All ranks must make this call, but their experts may differ in all but the
+    /// numbers of tokens and columns.
+    ///
+    /// ```
+    /// # use warpweld::*;
+    /// # let simulator = Simulator::new(0)?;
+    /// # ThreadBootstrap::run(2, |bootstrap| {
+    /// # let device = simulator.device();
+    /// # let mut group = Group::new(&device, &bootstrap, &GroupOptions::new::<f32>(1, 2))?;
+    /// # let stream = device.stream()?;
+    /// // Each of two ranks has one of the token's two experts.
+    /// let indices = device.upload(if group.rank() == 0 { &[0, -1] } else { &[-1, 0] })?;
+    /// let (outputs, weights) = (device.upload(&[1.0f32, 2.0])?, device.upload(&[0.5f32, 3.0])?);
+    /// let mut y = device.zeros::<f32>(2)?;
+    ///
+    /// let experts = Experts::new(outputs.view([1, 2])?, indices.view([1, 2])?).weights(weights.view([1, 2])?);
+    /// group.all_reduce_moe(experts).output(y.view_mut([1, 2])?).launch(&stream)?;
+    /// group.synchronize(&stream)?;
+    /// assert_eq!(y.read(&stream)?, [3.5, 7.0]);
+    /// # Ok(()) })?.into_iter().collect::<Result<()>>()?;
+    /// # Ok::<(), Error>(())
+    /// ```
+    #[inline]
+    pub fn all_reduce_moe<'a, T: Element>(
+        &'a mut self,
+        experts: Experts<'a, T>,
+    ) -> AllReduce<'a, T, Experts<'a, T>> {
+        AllReduce::new(self, AllReduceArgs::with_defaults(None, None), experts)
     }
 
     /// The algorithm that [`Algorithm::Auto`] stands for with this input, if the residual is not sharded.
@@ -110,10 +145,10 @@ impl Group {
     }
 }
 
-impl<'a, T: Element> AllReduce<'a, T> {
+impl<'a, T: Element, I> AllReduce<'a, T, I> {
     #[inline]
-    fn new(group: &'a mut Group, args: AllReduceArgs<'a>) -> Self {
-        Self { group, args, sharded_residual: None, element: PhantomData }
+    fn new(group: &'a mut Group, args: AllReduceArgs<'a>, experts: I) -> Self {
+        Self { group, args, sharded_residual: None, experts, element: PhantomData }
     }
 
     epilogue_methods!(2);
@@ -157,6 +192,15 @@ impl<'a, T: Element> AllReduce<'a, T> {
         self
     }
 
+    #[inline]
+    fn apply_sharded_residual(&mut self) {
+        if let Some(residual) = self.sharded_residual.take() {
+            self.args.epilogue.residual = Some(Residual::InPlace(residual));
+        }
+    }
+}
+
+impl<'a, T: Element> AllReduce<'a, T> {
     /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be
     /// captured in a graph. When the kernels have finished, the input may be overwritten.
     #[inline]
@@ -192,12 +236,28 @@ impl<'a, T: Element> AllReduce<'a, T> {
         self.apply_sharded_residual();
         self.args.launch_deferred(self.group, stream)
     }
+}
 
+impl<'a, T: Element> AllReduce<'a, T, Experts<'a, T>> {
+    /// Checks the call and enqueues its kernels. It neither allocates nor waits, so it can be captured in a graph.
     #[inline]
-    fn apply_sharded_residual(&mut self) {
-        if let Some(residual) = self.sharded_residual.take() {
-            self.args.epilogue.residual = Some(Residual::InPlace(residual));
-        }
+    pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
+        self.apply_sharded_residual();
+        AllReduceArgs { experts: Some(&self.experts.args), ..self.args }.launch(self.group, stream)
+    }
+
+    /// Enqueues the finalize and the exchange of [`Algorithm::LamportTwoShot`], and leaves the epilogue to
+    /// [`Deferred::finish`], as for any other input.
+    #[inline]
+    pub fn launch_deferred(mut self, stream: impl Into<StreamRef<'a>>) -> Result<Deferred<'a>> {
+        self.apply_sharded_residual();
+        let args = AllReduceArgs { experts: Some(&self.experts.args), ..self.args };
+        launch::all_reduce_deferred(
+            &mut self.group.comm,
+            &self.group.collectives,
+            &args,
+            stream.into(),
+        )
     }
 }
 
@@ -219,7 +279,7 @@ impl<'a> AllReduceArgs<'a> {
         group: &'a mut Group,
         stream: impl Into<StreamRef<'a>>,
     ) -> Result<Deferred<'a>> {
-        launch::all_reduce_deferred(&mut group.comm, &group.collectives, self, stream.into())
+        launch::all_reduce_deferred(&mut group.comm, &group.collectives, &self, stream.into())
     }
 
     /// The algorithm that [`Algorithm::Auto`] stands for with these arguments. Of the tensors, it checks

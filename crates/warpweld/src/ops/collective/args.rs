@@ -7,6 +7,7 @@ pub use super::shards::ResidualShard;
 use crate::comm::signature::digest;
 use crate::dtype::{DType, E2m1x2, E4m3, E8m0};
 use crate::ops::epilogue::args::EpilogueArgs;
+use crate::ops::moe::args::ExpertsArgs;
 use crate::ops::quantize::args::QuantizedTensorMut;
 use crate::tensor::{TensorMut, TensorRef};
 
@@ -35,9 +36,11 @@ use crate::tensor::{TensorMut, TensorRef};
 #[derive(Debug)]
 #[non_exhaustive]
 pub struct AllReduceArgs<'a> {
-    /// This rank's addend: a `[tokens, hidden]` matrix of f16, bf16 or f32. If it is `None`, the call is in
-    /// place: the epilogue's `output` is also the input.
+    /// This rank's addend: a `[tokens, hidden]` matrix of f16, bf16 or f32. If it is `None` and there are
+    /// no `experts`, the call is in place: the epilogue's `output` is also the input.
     pub input: Option<TensorRef<'a>>,
+    /// The experts whose sum is this rank's addend, in place of `input`.
+    pub experts: Option<&'a ExpertsArgs<'a>>,
     /// The residual, the norm and the unquantized outputs.
     pub epilogue: EpilogueArgs<'a>,
     /// The tensor that receives `y`, quantized.
@@ -66,6 +69,13 @@ impl<'a> AllReduceArgs<'a> {
         Self::with_defaults(None, Some(data))
     }
 
+    /// Describes a sum of every rank's MoE finalize, as [`Group::all_reduce_moe`](crate::Group::all_reduce_moe)
+    /// does. Give it at least one output before the launch.
+    #[inline]
+    pub fn of_experts(experts: &'a ExpertsArgs<'a>) -> Self {
+        Self { experts: Some(experts), ..Self::with_defaults(None, None) }
+    }
+
     #[inline]
     pub(crate) fn with_defaults(
         input: Option<TensorRef<'a>>,
@@ -73,6 +83,7 @@ impl<'a> AllReduceArgs<'a> {
     ) -> Self {
         Self {
             input,
+            experts: None,
             epilogue: EpilogueArgs { output, ..EpilogueArgs::default() },
             quantized: None,
             residual_shard: None,

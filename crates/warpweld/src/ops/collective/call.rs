@@ -5,6 +5,7 @@ use warpweld_kernels::collective::Outputs;
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::moe::Experts;
 use warpweld_kernels::quant::{Code, Padding};
 
 use super::settings::padded_row_bytes;
@@ -45,7 +46,10 @@ pub(super) struct Gather {
 pub(super) struct Call {
     pub element: ElementType,
     pub columns: usize,
+    /// This rank's addend, or the shared expert's output if there are `experts`.
     pub input: Matrix,
+    /// The routed experts, if the addend is a MoE finalize.
+    pub experts: Option<Experts>,
     /// The shape, the epilogue and the outputs.
     pub rows: RowParams,
     /// The padding of the quantizer's scales, which the call must zero.
@@ -78,11 +82,30 @@ impl Call {
     ) -> Self {
         let rows = RowParams { shape, output, ..Zeroable::zeroed() };
         let padding = Padding::zeroed();
-        Self { element, columns, input, rows, padding, scale_columns: 0, sharded: false }
+        Self {
+            element,
+            columns,
+            input,
+            experts: None,
+            rows,
+            padding,
+            scale_columns: 0,
+            sharded: false,
+        }
     }
 
     pub fn tokens(&self) -> u32 {
         self.rows.shape.rows
+    }
+
+    /// This rank's addend, if it lies in memory.
+    pub fn addend(&self) -> Matrix {
+        if self.experts.is_some() { Matrix::zeroed() } else { self.input }
+    }
+
+    /// Whether the call needs the kernels that have every option.
+    pub fn is_general(&self) -> bool {
+        self.experts.is_some()
     }
 
     /// The number of packs in all rows together.
@@ -118,6 +141,7 @@ impl Call {
     pub fn on_rows(&self, first: u32, count: u32) -> Self {
         Self {
             input: self.input.shifted(first, 0),
+            experts: self.experts.map(|experts| experts.shifted(first, 0)),
             rows: self.rows.on_rows(first, count),
             padding: if first == 0 { self.padding } else { Padding::zeroed() },
             ..*self
@@ -129,7 +153,8 @@ impl Call {
         let shape = operands::shape(1, count, self.rows.shape.whole_packs > 0);
         let bytes = first * self.element.bytes();
         let (input, rows) = (self.input.shifted(0, bytes), self.rows.on_columns(bytes, shape));
-        Self { columns: count, input, rows, ..*self }
+        let experts = self.experts.map(|experts| experts.shifted(0, bytes));
+        Self { columns: count, input, experts, rows, ..*self }
     }
 
     /// Runs the call in as few pieces as the capacity allows, or refuses it before the first piece.

@@ -7,6 +7,7 @@ use bytemuck::Zeroable;
 use warpweld_kernels::collective::{Output, Outputs};
 use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::moe::Experts;
 
 use super::addressing::LINE_BYTES;
 use super::algorithm::Algorithm;
@@ -23,8 +24,10 @@ use crate::device::Uses;
 use crate::dtype::ElementType;
 use crate::error::{Error, Result};
 use crate::ops::epilogue::args::{EpilogueArgs, Residual};
+use crate::ops::moe::args::ExpertsArgs;
+use crate::ops::moe::check::CheckedExperts;
 use crate::ops::operands::{Access, Operands};
-use crate::tensor::TensorRef;
+use crate::tensor::{TensorMut, TensorRef};
 
 pub(super) fn all_reduce(
     comm: &Communicator,
@@ -35,7 +38,8 @@ pub(super) fn all_reduce(
     if let Some(shard) = &args.residual_shard {
         sharded_residual(comm, shard, steps)?;
     }
-    let Addend { element, shape, matrix: input, mut operands } = addend(uses, input_of(args)?)?;
+    let Addend { element, shape, matrix: input, experts, mut operands, whole_packs } =
+        addend_of(comm, uses, args)?;
     let (epilogue, y) = steps.check(&mut operands, element.dtype())?;
     let stores_y = steps.output.is_some() || args.quantized.is_some();
     if !stores_y && (steps.changes_z() || !steps.stores_z()) {
@@ -45,23 +49,46 @@ pub(super) fn all_reduce(
         Some(to) => to.check_for_all_reduce(&mut operands)?,
         None => Zeroable::zeroed(),
     };
-    let rows = RowParams { shape: operands.kernel_shape(), epilogue, output: y, quantized };
+    let mut rows = RowParams { shape: operands.kernel_shape(), epilogue, output: y, quantized };
+    rows.shape.whole_packs = rows.shape.whole_packs.min(whole_packs);
     let ([tokens, columns], sharded) = (shape, args.residual_shard.is_some());
-    let call = Call { element, columns, input, rows, padding, scale_columns, sharded };
+    let call = Call { element, columns, input, experts, rows, padding, scale_columns, sharded };
     algorithm(args.algorithm, &call)?;
 
     let [y, z] = rows.outputs().map(|matrix| output(matrix, tokens, call.exact_row_bytes()));
     let codes = output(quantized.codes, tokens, call.code_row_bytes());
     let scales = args.quantized.as_ref().map_or(Output::zeroed(), |to| to.written_scales());
-    let info = CallInfo::new(Operation::AllReduce, element as u64, shape, [y, z, codes, scales]);
+    let operation = if experts.is_some() { Operation::AllReduceMoe } else { Operation::AllReduce };
+    let info = CallInfo::new(operation, element as u64, shape, [y, z, codes, scales]);
     Ok(((!shape.contains(&0)).then_some(call), info))
 }
 
-fn input_of<'a>(args: &'a AllReduceArgs<'_>) -> Result<&'a TensorRef<'a>> {
-    let in_place = || args.epilogue.output.as_ref().map(|output| &output.0);
-    let missing =
-        || Error::argument("input", "is missing, and there is no `output` to sum in place");
-    args.input.as_ref().or_else(in_place).ok_or_else(missing)
+#[inline]
+fn addend_of<'a>(
+    comm: &Communicator,
+    uses: &'a Uses,
+    args: &AllReduceArgs<'_>,
+) -> Result<Addend<'a>> {
+    let problem = match (&args.input, args.experts, &args.epilogue.output) {
+        (Some(input), None, _) | (None, None, Some(TensorMut(input))) => {
+            return addend(uses, input);
+        }
+        (None, Some(experts), _) => return finalized(comm, uses, experts),
+        (Some(_), Some(_), _) => "is given beside `experts`; to add both, make it their `shared`",
+        (None, None, None) => "is missing, and there is no `output` to sum in place",
+    };
+    Err(Error::argument("input", problem))
+}
+
+fn finalized<'a>(
+    comm: &Communicator,
+    uses: &'a Uses,
+    args: &ExpertsArgs<'_>,
+) -> Result<Addend<'a>> {
+    let CheckedExperts { element, shape, experts, shared, operands, whole_packs } =
+        args.check(&comm.device, uses)?;
+    message_size("outputs", shape[0], padded_row_bytes(element, shape[1]))?;
+    Ok(Addend { element, shape, matrix: shared, experts: Some(experts), operands, whole_packs })
 }
 
 fn sharded_residual(
@@ -104,10 +131,14 @@ pub(super) fn deferrable(args: &AllReduceArgs<'_>) -> Result<()> {
 }
 
 /// Checks an all-reduce's input alone, as that of a plain sum with no output.
-pub(super) fn input(uses: &Uses, args: &AllReduceArgs<'_>) -> Result<Option<Call>> {
-    let Addend { element, shape, matrix, operands } = addend(uses, input_of(args)?)?;
+pub(super) fn input(
+    comm: &Communicator,
+    uses: &Uses,
+    args: &AllReduceArgs<'_>,
+) -> Result<Option<Call>> {
+    let Addend { element, shape, matrix, experts, operands, .. } = addend_of(comm, uses, args)?;
     let call = Call::plain(element, shape[1], operands.kernel_shape(), matrix, Matrix::zeroed());
-    Ok((!shape.contains(&0)).then_some(call))
+    Ok((!shape.contains(&0)).then_some(Call { experts, ..call }))
 }
 
 /// The call's output is a matrix of the input's shape, in which only this rank's rows exist.
@@ -116,7 +147,7 @@ pub(super) fn reduce_scatter(
     uses: &Uses,
     args: &ReduceScatterArgs<'_>,
 ) -> Result<(Option<Call>, CallInfo)> {
-    let Addend { element, shape, matrix: input, operands } = addend(uses, &args.input)?;
+    let Addend { element, shape, matrix: input, operands, .. } = addend(uses, &args.input)?;
     let [tokens, hidden] = shape;
     let own_rows = shard_rows(tokens, comm.rank(), comm.size());
     let mut own = Operands::new(uses, "shard", &[own_rows.len(), hidden])?;
@@ -183,9 +214,13 @@ fn gather_in_place(
 struct Addend<'a> {
     element: ElementType,
     shape: [usize; 2],
+    /// The input, or the shared expert's output.
     matrix: Matrix,
+    experts: Option<Experts>,
     /// Checks the call's other matrices against the input's shape.
     operands: Operands<'a>,
+    /// The most packs of a row that the experts let a kernel move with vector accesses.
+    whole_packs: u32,
 }
 
 #[inline]
@@ -195,7 +230,7 @@ fn addend<'a>(uses: &'a Uses, input: &TensorRef<'_>) -> Result<Addend<'a>> {
     let mut operands = Operands::new(uses, "input", &shape)?;
     let matrix = operands.matrix("input", Some(input), input.dtype(), Access::Read)?;
     message_size("input", tokens, padded_row_bytes(element, hidden))?;
-    Ok(Addend { element, shape, matrix, operands })
+    Ok(Addend { element, shape, matrix, experts: None, operands, whole_packs: u32::MAX })
 }
 
 /// Refuses a tensor that does not have two axes.

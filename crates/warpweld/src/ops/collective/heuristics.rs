@@ -1,6 +1,6 @@
 //! Chooses a kernel and its grid. No choice here changes a bit of the result, or must agree across ranks.
 
-use warpweld_kernels::collective::lamport::LamportParams;
+use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams};
 use warpweld_kernels::fused::{RowParams, shared_bytes};
@@ -8,6 +8,7 @@ use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_simt::entry::{Entry, Kernel};
 use warpweld_simt::warp::WARP_SIZE;
 
+use super::call::Call;
 use super::kernels::{KernelSet, RowKernels};
 use crate::arch::DeviceInfo;
 use crate::device::LaunchConfig;
@@ -26,7 +27,7 @@ const LATENCY_BOUND_BYTES: usize = 64 << 10;
 
 /// How much of its GPU a rank's kernel may fill.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct OccupancyLimit {
+pub(crate) struct OccupancyLimit {
     sms: u32,
     /// The number of the group's ranks on this GPU.
     ranks_per_device: u32,
@@ -59,7 +60,8 @@ impl OccupancyLimit {
 
     /// Estimates the passes that the register-resident kernel makes over this many packs, if its CTAs spin.
     pub fn passes<P>(&self, kernels: &RowKernels<P>, packs: u32) -> u32 {
-        let threads = self.sms * kernels.resident.entry.max_threads / (2 * self.ranks_per_device);
+        let kernel = kernels.resident.unwrap_or(kernels.multi_pass);
+        let threads = self.sms * kernel.entry.max_threads / (2 * self.ranks_per_device);
         packs.div_ceil(threads.max(1) * kernels.packs_per_thread)
     }
 
@@ -113,22 +115,33 @@ pub(super) fn grid_stride(kernel: &Entry, wanted: u32, limit: &OccupancyLimit) -
     }
 }
 
-/// The kernels of a Lamport one-shot. Those that are compiled for one world size are the fastest, but they
-/// write only the FP8 formats that have no blocks.
+/// The kernels of a Lamport one-shot. Those that are compiled for one world size are the fastest.
 pub(super) fn one_shot_kernels(
     set: &KernelSet,
     rows: &RowParams,
     world: u32,
 ) -> RowKernels<LamportParams> {
-    let Quantized { code, blocking, restricts_scales, .. } = rows.quantized;
     let fixed = set.for_world(world as usize);
     set.one_shot.preferring(if rows.is_plain() {
         fixed.plain_one_shot
     } else {
-        fixed
-            .one_shot
-            .filter(|_| (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0))
+        fixed.one_shot.filter(|_| suits_fixed_world(&rows.quantized))
     })
+}
+
+/// The kernels of a Lamport one-shot that needs options which [`one_shot_kernels`] lack.
+pub(super) fn general_one_shot_kernels(
+    set: &KernelSet,
+    call: &Call,
+    world: u32,
+) -> RowKernels<GeneralParams> {
+    let fixed = set.for_world(world as usize).moe_one_shot;
+    set.general_one_shot.preferring(fixed.filter(|_| suits_fixed_world(&call.rows.quantized)))
+}
+
+/// The kernels for one world size write only the FP8 formats that have no blocks.
+fn suits_fixed_world(&Quantized { code, blocking, restricts_scales, .. }: &Quantized) -> bool {
+    (code, blocking, restricts_scales) == (Code::E4M3, Blocking::NONE, 0)
 }
 
 /// The kernels that sum rows behind a barrier.
@@ -148,14 +161,14 @@ pub(super) fn sum_rows_kernels(
 
 /// Chooses between a register-resident and a multi-pass kernel, and gives its grid. It also writes into
 /// `rows` how many CTAs share each row.
-pub(super) fn row_kernel<P>(
+pub(crate) fn row_kernel<P>(
     kernels: &RowKernels<P>,
     rows: &mut RowParams,
     limit: &OccupancyLimit,
 ) -> (&'static Kernel<P>, LaunchConfig) {
     let search = RowGroupSearch { rows, limit };
     let (kernel, group, packs_per_thread) = match search.register_resident(kernels) {
-        Some(group) => (kernels.resident, group, kernels.packs_per_thread),
+        Some((kernel, group)) => (kernel, group, kernels.packs_per_thread),
         None => {
             let group = search.multi_pass(&kernels.multi_pass.entry);
             let passes =
@@ -188,8 +201,12 @@ struct RowGroupSearch<'a> {
 
 impl RowGroupSearch<'_> {
     /// A row group that can keep its row in registers, if the rows are aligned and one fits.
-    fn register_resident<P>(&self, kernels: &RowKernels<P>) -> Option<RowGroup> {
-        let (kernel, packs) = (&kernels.resident.entry, self.rows.shape.packs);
+    fn register_resident<P>(
+        &self,
+        kernels: &RowKernels<P>,
+    ) -> Option<(&'static Kernel<P>, RowGroup)> {
+        let resident = kernels.resident?;
+        let (kernel, packs) = (&resident.entry, self.rows.shape.packs);
         if self.rows.shape.whole_packs != packs {
             return None;
         }
@@ -204,7 +221,7 @@ impl RowGroupSearch<'_> {
         let is_cluster = self.rows.reduces() && group.ctas > 1;
         let may_starve =
             self.limit.spins && is_cluster && group.cta_threads > half_sm_threads(kernel);
-        (!may_starve).then_some(group)
+        (!may_starve).then_some((resident, group))
     }
 
     fn multi_pass(&self, kernel: &Entry) -> RowGroup {
@@ -274,7 +291,7 @@ mod tests {
         #[test]
         fn every_grid_can_be_launched_and_is_resident(
             element in select(&[ElementType::Bf16, ElementType::F32]),
-            which in 0..5usize,
+            which in 0..7usize,
             (world, ranks_per_device) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
             (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
             (aligned, normalises) in any::<(bool, bool)>(),
@@ -289,7 +306,7 @@ mod tests {
             let set = KernelSet::of(element);
             fn chosen<P>(kernels: &RowKernels<P>, rows: &mut RowParams, limit: &OccupancyLimit) -> (&'static Entry, LaunchConfig, u32) {
                 let (kernel, config) = row_kernel(kernels, rows, limit);
-                let packs_per_thread = if std::ptr::eq(kernel, kernels.resident) { kernels.packs_per_thread } else { 0 };
+                let packs_per_thread = if std::ptr::eq(kernel, kernels.multi_pass) { 0 } else { kernels.packs_per_thread };
                 (&kernel.entry, config, packs_per_thread)
             }
             let (kernel, config, packs_per_thread) = match which {
@@ -297,6 +314,8 @@ mod tests {
                 1 => chosen(&set.one_shot, &mut rows, &limit),
                 2 => chosen(&set.two_shot, &mut rows, &limit),
                 3 => chosen(&set.few_rows, &mut rows, &limit),
+                4 => chosen(&set.general_one_shot, &mut rows, &limit),
+                5 => chosen(&set.general_two_shot, &mut rows, &limit),
                 _ => chosen(&set.many_rows, &mut rows, &limit),
             };
             let group_ctas = 1 << rows.shape.log2_group_ctas;

@@ -1,6 +1,6 @@
 //! The kernels of the collectives for each element type, from [`warpweld_kernels::table`].
 
-use warpweld_kernels::collective::lamport::LamportParams;
+use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
 use warpweld_kernels::collective::{SumParams, SumRowsParams};
 use warpweld_kernels::element::DType;
 use warpweld_kernels::table::{Variant, comm, lamport, reduce};
@@ -11,9 +11,9 @@ use crate::dtype::ElementType;
 use crate::error::Result;
 
 /// One kernel that works row by row, in both of its row schedules.
-pub(super) struct RowKernels<P: 'static> {
-    /// The kernel for aligned rows that fit in the registers of a row group.
-    pub resident: &'static Kernel<P>,
+pub(crate) struct RowKernels<P: 'static> {
+    /// The kernel for aligned rows that fit in the registers of a row group, if the type has one.
+    pub resident: Option<&'static Kernel<P>>,
     /// The number of packs that each thread of `resident` keeps.
     pub packs_per_thread: u32,
     /// The kernel for all other rows.
@@ -23,16 +23,24 @@ pub(super) struct RowKernels<P: 'static> {
 impl<P> RowKernels<P> {
     /// The same kernels, but with a more specialised one for aligned rows if there is one.
     pub fn preferring(&self, resident: Option<&'static Kernel<P>>) -> Self {
-        Self { resident: resident.unwrap_or(self.resident), ..*self }
+        Self { resident: resident.or(self.resident), ..*self }
     }
 
-    const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
+    pub const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
         Self {
-            resident: resident.of(dtype),
+            resident: resident.get(dtype),
             packs_per_thread: resident.packs,
             multi_pass: multi_pass.of(dtype),
         }
     }
+
+    fn entries(&self) -> [Option<&'static Entry>; 2] {
+        [self.resident, Some(self.multi_pass)].map(entry)
+    }
+}
+
+fn entry<P>(kernel: Option<&'static Kernel<P>>) -> Option<&'static Entry> {
+    kernel.map(|kernel| &kernel.entry)
 }
 
 /// The Lamport kernels that are compiled for one number of ranks, on aligned rows. `f32` has none.
@@ -40,6 +48,8 @@ impl<P> RowKernels<P> {
 pub(super) struct FixedWorld {
     /// The one-shot with the epilogue. It lacks the formats with blocks.
     pub one_shot: Option<&'static Kernel<LamportParams>>,
+    /// The same with the MoE finalize.
+    pub moe_one_shot: Option<&'static Kernel<GeneralParams>>,
     /// The one-shot for the sum alone.
     pub plain_one_shot: Option<&'static Kernel<LamportParams>>,
     /// The two-shot for the sum alone. Two ranks have none, because the one-shot is always better there.
@@ -54,6 +64,10 @@ pub(super) struct KernelSet {
     for_world: [FixedWorld; 3],
     /// The Lamport two-shot.
     pub two_shot: RowKernels<LamportParams>,
+    /// The Lamport one-shot with every option.
+    pub general_one_shot: RowKernels<GeneralParams>,
+    /// The Lamport two-shot with every option.
+    pub general_two_shot: RowKernels<GeneralParams>,
     /// The sum between barriers, with no epilogue.
     pub sum: &'static Kernel<SumParams>,
     /// The sum and the epilogue between barriers, if the GPU has a thread for every pack.
@@ -71,21 +85,34 @@ impl KernelSet {
             for_world: [
                 FixedWorld {
                     one_shot: lamport::one_shot_tp2.get(dtype),
+                    moe_one_shot: lamport::moe_one_shot_tp2.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp2.get(dtype),
                     plain_two_shot: None,
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp4.get(dtype),
+                    moe_one_shot: lamport::moe_one_shot_tp4.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp4.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp4.get(dtype),
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp8.get(dtype),
+                    moe_one_shot: lamport::moe_one_shot_tp8.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp8.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp8.get(dtype),
                 },
             ],
             two_shot: RowKernels::new(&lamport::two_shot, &lamport::two_shot_multi_pass, dtype),
+            general_one_shot: RowKernels::new(
+                &lamport::general_one_shot,
+                &lamport::general_one_shot_multi_pass,
+                dtype,
+            ),
+            general_two_shot: RowKernels::new(
+                &lamport::general_two_shot,
+                &lamport::general_two_shot_multi_pass,
+                dtype,
+            ),
             sum: reduce::plain.of(dtype),
             few_rows: RowKernels::new(&reduce::few_rows, &reduce::multi_pass, dtype),
             many_rows: RowKernels::new(&reduce::many_rows, &reduce::multi_pass, dtype),
@@ -119,26 +146,20 @@ pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function
 /// Every kernel that a call on this type could choose.
 pub(super) fn all(element: ElementType, world: usize) -> Vec<&'static Entry> {
     let set = KernelSet::of(element);
-    let FixedWorld { one_shot, plain_one_shot, plain_two_shot } = set.for_world(world);
-    let mut all = vec![
-        &set.quantized_rows.resident.entry,
-        &set.many_rows.resident.entry,
-        &set.many_rows.multi_pass.entry,
-        &set.few_rows.resident.entry,
-        &set.one_shot.multi_pass.entry,
-        &set.one_shot.resident.entry,
-        &set.two_shot.multi_pass.entry,
-        &set.two_shot.resident.entry,
-        &set.sum.entry,
-        &comm::copy_shards.entry,
+    let FixedWorld { one_shot, moe_one_shot, plain_one_shot, plain_two_shot } =
+        set.for_world(world);
+    let lists: [&[Option<&'static Entry>]; _] = [
+        &set.general_one_shot.entries(),
+        &set.general_two_shot.entries(),
+        &set.quantized_rows.entries(),
+        &[set.many_rows.resident, set.few_rows.resident].map(entry),
+        &set.one_shot.entries(),
+        &set.two_shot.entries(),
+        &[Some(&set.sum.entry), Some(&comm::copy_shards.entry)],
+        &[one_shot, plain_one_shot, plain_two_shot].map(entry),
+        &[moe_one_shot].map(entry),
     ];
-    all.extend(
-        [one_shot, plain_one_shot, plain_two_shot]
-            .into_iter()
-            .flatten()
-            .map(|kernel| &kernel.entry),
-    );
-    all
+    lists.into_iter().flatten().flatten().copied().collect()
 }
 
 /// Loads [`all`] kernels.

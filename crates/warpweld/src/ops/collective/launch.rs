@@ -25,8 +25,8 @@ use crate::comm::workspace::Workspace;
 use crate::device::{Buffer, Stream, StreamRef, Uses};
 use crate::dtype::{DType, ElementType};
 use crate::error::Result;
-use crate::ops::operands;
 use crate::ops::refusals::counted_call;
+use crate::ops::{moe, operands};
 
 pub(crate) fn all_reduce(
     comm: &mut Communicator,
@@ -51,17 +51,18 @@ pub(crate) fn all_reduce(
     Ok(())
 }
 
-/// Launches the exchange of a Lamport two-shot, and leaves its epilogue to the [`Deferred`].
+/// Launches the exchange of a Lamport two-shot, and leaves its epilogue to the [`Deferred`]. The caller
+/// must keep the operands borrowed for `'a`.
 pub(crate) fn all_reduce_deferred<'a>(
     comm: &'a mut Communicator,
     collectives: &'a Collectives,
-    args: AllReduceArgs<'a>,
+    args: &AllReduceArgs<'_>,
     stream: StreamRef<'a>,
 ) -> Result<Deferred<'a>> {
     let (uses, dependent) = (Uses::new(&comm.device), args.dependent_launch);
     let (call, info) = counted_call(comm, stream, |comm| {
-        let (call, info) = check::all_reduce(comm, &uses, &args)?;
-        check::deferrable(&args)?;
+        let (call, info) = check::all_reduce(comm, &uses, args)?;
+        check::deferrable(args)?;
         let site = LaunchSite { uses: &uses, stream, dependent };
         Launcher::run(comm, collectives, site, &info, |launcher| match &call {
             Some(call) => lamport::two_shot_exchange(launcher, call),
@@ -154,7 +155,7 @@ pub(crate) fn auto_algorithm(
     args: &AllReduceArgs<'_>,
 ) -> Result<Algorithm> {
     let workspace = comm.workspace()?;
-    let call = check::input(&Uses::new(&comm.device), args)?;
+    let call = check::input(comm, &Uses::new(&comm.device), args)?;
     Ok(match call {
         _ if args.residual_shard.is_some() => Algorithm::TwoShot,
         Some(call) => all_reduce::auto_rule(workspace, collectives, &call).algorithm,
@@ -165,7 +166,9 @@ pub(crate) fn auto_algorithm(
 /// Loads every kernel that a collective on this type could launch.
 pub(crate) fn prepare(comm: &Communicator, dtype: DType) -> Result<()> {
     let device = &comm.workspace()?.device;
-    kernels::prepare(device, ElementType::of("dtype", dtype)?, comm.size())
+    let element = ElementType::of("dtype", dtype)?;
+    kernels::prepare(device, element, comm.size())?;
+    moe::kernels::prepare_plain(device, element)
 }
 
 impl Collectives {

@@ -1,7 +1,7 @@
 //! Launches the kernels of one call.
 //!
-//! Four kinds of kernel each have a method here: [`lamport`](Launcher::lamport), which does a whole
-//! all-reduce, and [`copy`](Launcher::copy), [`sum`](Launcher::sum) and
+//! Each kind of kernel has a method here: [`lamport`](Launcher::lamport), which does a whole all-reduce, and
+//! [`finalize`](Launcher::finalize), [`copy`](Launcher::copy), [`sum`](Launcher::sum) and
 //! [`sum_rows`](Launcher::sum_rows), from which the algorithms with barriers are put together.
 
 use std::cell::Cell;
@@ -9,15 +9,18 @@ use std::ops::Range;
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::collective::lamport::{LamportParams, Phases};
+use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams, Phases};
 use warpweld_kernels::collective::{
-    Addends, Barriers, CHUNK, CopyParams, EntryBarrier, LineMove, Outputs, PEER_PTRS_BYTES,
-    PeerPtrs, Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
+    Addends, Barriers, CHUNK, CopyParams, EntryBarrier, Header, LineMove, Outputs, OwnArea,
+    PEER_PTRS_BYTES, PeerPtrs, Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
 };
+use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::matrix::Matrix;
+use warpweld_kernels::moe::FinalizeParams;
 use warpweld_kernels::quant::Padding;
 use warpweld_kernels::table::comm::copy_shards;
 use warpweld_simt::entry::Kernel;
+use warpweld_simt::global::DevPtr;
 use warpweld_simt::warp::WARP_SIZE;
 
 use super::addressing::{Area, LINE_BYTES, SymmetricMatrix};
@@ -28,8 +31,9 @@ use super::state::Collectives;
 use crate::comm::Communicator;
 use crate::comm::signature::digest;
 use crate::comm::workspace::Workspace;
-use crate::device::{LaunchConfig, StreamRef, Submission, Uses};
+use crate::device::{Function, LaunchConfig, StreamRef, Submission, Uses};
 use crate::error::Result;
+use crate::ops::moe;
 
 /// CTAs that spin at an entry barrier may fill only half of the GPU. Beyond this many passes over
 /// the rows, it is quicker to give that barrier a kernel of its own.
@@ -232,8 +236,29 @@ impl<'a> Launcher<'a> {
         call: &Call,
         phases: Phases,
     ) -> Result<()> {
+        let mut params = self.lamport_params(call, phases);
+        let (kernel, config) = heuristics::row_kernel(kernels, &mut params.rows, &self.occupancy);
+        self.launch(kernel, config, &params)
+    }
+
+    /// Does what [`Self::lamport`] does, with one of the `kernels` that have every option.
+    pub fn general_lamport(
+        &self,
+        kernels: &RowKernels<GeneralParams>,
+        call: &Call,
+        phases: Phases,
+    ) -> Result<()> {
+        let experts = call.experts.unwrap_or(Zeroable::zeroed());
+        let mut params = GeneralParams { lamport: self.lamport_params(call, phases), experts };
+        let (kernel, config) =
+            heuristics::row_kernel(kernels, &mut params.lamport.rows, &self.occupancy);
+        self.launch(kernel, config, &params)
+    }
+
+    #[inline]
+    fn lamport_params(&self, call: &Call, phases: Phases) -> LamportParams {
         let layout = &self.collectives.layout;
-        let mut params = LamportParams {
+        LamportParams {
             comm: self.workspace.device_comm,
             input: call.input,
             slots: layout.slots,
@@ -243,9 +268,27 @@ impl<'a> Launcher<'a> {
             sums: layout.sums,
             world: Divisor::new(self.world()),
             phases,
+        }
+    }
+
+    /// Launches the kernel that stores the call's MoE finalize in a staging area of this rank. It has no barrier.
+    pub fn finalize(&self, call: &Call, area: PeerPtrs) -> Result<()> {
+        let (shape, output) =
+            (call.rows.shape, Matrix { base: DevPtr::NULL, row_bytes: area.row_bytes });
+        let mut params = FinalizeParams {
+            experts: call.experts.unwrap_or(Zeroable::zeroed()),
+            shared: call.input,
+            area: OwnArea {
+                header: Header(self.workspace.device_comm.local),
+                starts: area.offsets.map(DevPtr::new),
+                aliased: self.workspace.has_multicast().into(),
+            },
+            rows: RowParams { shape, output, ..Zeroable::zeroed() },
+            padding: Zeroable::zeroed(),
         };
-        let (kernel, config) = heuristics::row_kernel(kernels, &mut params.rows, &self.occupancy);
-        self.launch(kernel, config, &params)
+        let (kernel, config) = moe::kernels::choose(call.element, &mut params, self.occupancy);
+        // This kernel waits for nobody, so it can keep the whole cache for its loads.
+        self.enqueue(kernel, self.workspace.device.prepare(&kernel.entry)?, config, &params)
     }
 
     /// Launches the kernel that copies shards bit for bit, unless it has neither work nor a barrier.
@@ -356,9 +399,19 @@ impl<'a> Launcher<'a> {
         config: LaunchConfig,
         params: &P,
     ) -> Result<()> {
+        self.enqueue(kernel, load(&self.workspace.device, &kernel.entry)?, config, params)
+    }
+
+    #[inline]
+    fn enqueue<P: Pod>(
+        &self,
+        kernel: &'static Kernel<P>,
+        function: &Function,
+        config: LaunchConfig,
+        params: &P,
+    ) -> Result<()> {
         let config = LaunchConfig { dependent: self.dependent, ..config };
         let device = &self.workspace.device;
-        let function = load(device, &kernel.entry)?;
         // SAFETY: the caller's tensors in `params` have passed `check`, the protocol has cut the call to
         // fit the workspace, and `heuristics` has chosen a grid that this kernel supports.
         unsafe { device.launch_function(self.stream, kernel, function, config, params) }?;

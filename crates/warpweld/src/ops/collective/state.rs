@@ -14,6 +14,7 @@ use crate::comm::workspace::Workspace;
 use crate::device::Device;
 use crate::dtype::ElementType;
 use crate::error::Result;
+use crate::ops::moe;
 use crate::ops::refusals::prepare_count;
 
 /// The workspace's layout, and the tables that choose an algorithm and a grid.
@@ -54,8 +55,11 @@ impl Collectives {
     /// Loads the kernels and initialises this rank's workspace. No rank may make a call before all
     /// have done this.
     pub fn initialise(&self, device: &Device, addresses: &[u64], rank: usize) -> Result<()> {
-        device.compile_ahead(&kernels::all(self.element, addresses.len()));
+        let mut entries = kernels::all(self.element, addresses.len());
+        entries.extend(moe::kernels::plain(self.element));
+        device.compile_ahead(&entries);
         kernels::prepare(device, self.element, addresses.len())?;
+        moe::kernels::prepare_plain(device, self.element)?;
         initialise_workspace(device, &self.layout, addresses, rank)?;
         prepare_count(device)
     }

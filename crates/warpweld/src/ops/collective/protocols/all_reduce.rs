@@ -37,6 +37,7 @@ pub(in crate::ops::collective) fn auto_rule(
     collectives: &Collectives,
     call: &Call,
 ) -> AlgorithmRule {
-    let input = SymmetricMatrix::find(workspace, call.input, call.tokens(), call.exact_row_bytes());
+    let input =
+        SymmetricMatrix::find(workspace, call.addend(), call.tokens(), call.exact_row_bytes());
     collectives.rule(workspace, call.bytes(), input.is_some())
 }

@@ -13,10 +13,15 @@ use crate::ops::collective::launcher::Launcher;
 
 /// Each rank pushes its input to every peer, and then sums all rows and runs the epilogue on them.
 pub(super) fn one_shot(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
-    let kernels =
-        heuristics::one_shot_kernels(KernelSet::of(call.element), &call.rows, launcher.world());
+    let (set, world) = (KernelSet::of(call.element), launcher.world());
     let capacity = slot_capacity(call, launcher.collectives.layout.one_shot);
     let launcher = launcher.signed([Algorithm::LamportOneShot as u64]);
+    if call.is_general() {
+        let kernels = heuristics::general_one_shot_kernels(set, call, world);
+        return call
+            .in_pieces(capacity, |piece| launcher.general_lamport(&kernels, piece, Phases::BOTH));
+    }
+    let kernels = heuristics::one_shot_kernels(set, &call.rows, world);
     call.in_pieces(capacity, |piece| launcher.lamport(&kernels, piece, Phases::BOTH))
 }
 
@@ -37,7 +42,7 @@ pub(in crate::ops::collective) fn two_shot_exchange(
     }
     let input_only =
         Call::plain(call.element, call.columns, call.rows.shape, call.input, Matrix::zeroed());
-    two_shot_phases(launcher, &input_only, Phases::EXCHANGE)
+    two_shot_phases(launcher, &Call { experts: call.experts, ..input_only }, Phases::EXCHANGE)
 }
 
 /// The second half of a deferred two-shot, which waits for the sums and runs the epilogue.
@@ -45,15 +50,22 @@ pub(in crate::ops::collective) fn two_shot_finish(
     launcher: &Launcher<'_>,
     call: &Call,
 ) -> Result<()> {
-    two_shot_phases(launcher, &Call { input: Matrix::zeroed(), ..*call }, Phases::FINISH)
+    two_shot_phases(
+        launcher,
+        &Call { input: Matrix::zeroed(), experts: None, ..*call },
+        Phases::FINISH,
+    )
 }
 
 fn two_shot_phases(launcher: &Launcher<'_>, call: &Call, phases: Phases) -> Result<()> {
-    let set = KernelSet::of(call.element);
+    let (set, launcher) =
+        (KernelSet::of(call.element), launcher.signed([Algorithm::LamportTwoShot as u64]));
+    if call.is_general() {
+        return launcher.general_lamport(&set.general_two_shot, call, phases);
+    }
     let is_plain = phases == Phases::BOTH && call.rows.is_plain();
     let plain = set.for_world(launcher.world() as usize).plain_two_shot.filter(|_| is_plain);
-    let kernels = &set.two_shot.preferring(plain);
-    launcher.signed([Algorithm::LamportTwoShot as u64]).lamport(kernels, call, phases)
+    launcher.lamport(&set.two_shot.preferring(plain), call, phases)
 }
 
 fn slot_capacity(call: &Call, bytes: usize) -> Capacity {

@@ -10,7 +10,7 @@ use crate::ops::collective::launcher::{BarrierConfig, Launcher};
 pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
     // An input that the call overwrites must be staged, because peers would still be reading it.
     let in_place = call.rows.outputs().into_iter().any(|output| aliases(output, call.input));
-    let input = launcher.symmetric(call, call.input).filter(|_| !in_place);
+    let input = launcher.symmetric(call, call.addend()).filter(|_| !in_place);
     let launcher =
         &launcher.signed([Algorithm::OneShot as u64]).signed_with_addresses([input, None]);
     call.in_pieces(area_capacity(launcher, call.row_bytes(), input.is_none()), |piece| {

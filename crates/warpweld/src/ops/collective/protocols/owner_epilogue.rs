@@ -127,7 +127,7 @@ fn gather_codes(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<()
 fn update_residual(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<()> {
     let OwnRows { call: own, addends, entry, .. } = OwnRows::stage(launcher, call, rows)?;
     // Peers read a symmetric input directly, so the call must last until they have finished.
-    let exit = launcher.symmetric(call, call.input).is_some();
+    let exit = launcher.symmetric(call, call.addend()).is_some();
     launcher.sum_rows(BarrierConfig { entry, exit }, &own, addends, None)
 }
 
@@ -155,7 +155,7 @@ struct OwnRows {
 impl OwnRows {
     fn stage(launcher: &Launcher<'_>, call: &Call, rows: Shards) -> Result<Self> {
         let (input, packs) =
-            (launcher.symmetric(call, call.input), rows.times(call.rows.shape.packs));
+            (launcher.symmetric(call, call.addend()), rows.times(call.rows.shape.packs));
         let (all, entry) = stage_input(launcher, call, input, Sums::OwnShard(packs))?;
         let (first, count) =
             (rows.start(launcher.rank(), Placement::WHOLE), rows.len(launcher.rank()));

@@ -10,7 +10,7 @@ use crate::ops::collective::launcher::{BarrierConfig, Launcher};
 
 /// Only this rank's rows of the call's output exist.
 pub(in crate::ops::collective) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
-    let (input, output) = (launcher.symmetric(call, call.input), call.rows.output);
+    let (input, output) = (launcher.symmetric(call, call.addend()), call.rows.output);
     let launcher = &launcher.signed_with_addresses([input, None]);
     let rows = Shards::split(call.tokens(), launcher.world());
     let first_row = rows.start(launcher.rank(), Placement::WHOLE);

@@ -26,7 +26,7 @@ pub(super) enum Sums {
 }
 
 /// Makes every rank's input readable by the ranks that sum it. A symmetric `input` already is, and any
-/// other is copied by one kernel.
+/// other is copied or finalized by one kernel.
 ///
 /// Returns the addends, which are indexed as the full matrix is, and the entry barrier that the reduce
 /// kernel needs.
@@ -46,6 +46,9 @@ pub(super) fn stage_input(
         Sums::AllPacks => Shards::all(call.packs()),
         Sums::OwnShard(packs) => packs,
     };
+    if call.experts.is_some() {
+        return finalize_into_own_area(launcher, call, packs);
+    }
     let inboxes_bytes = bytes_of(call, packs.longest()) * i64::from(launcher.world());
     let inboxes_fit = inboxes_bytes <= launcher.collectives.layout.area as i64;
     // The switch can only sum addends that lie at the same offset on every rank.
@@ -97,11 +100,47 @@ fn copy_to_own_area(
     let (exit, entry) = launcher.barrier_between(call, EntryBarrier::AFTER_OWN_STORES);
     launcher.copy(BarrierConfig::exit(exit), shards, CopyJob::of_packs(call, packs, from, to))?;
 
+    Ok((in_own_areas(launcher, call, packs, placement), entry))
+}
+
+/// Stores the MoE finalize in this rank's own area, from where the reducers or the switch load it.
+fn finalize_into_own_area(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    packs: Shards,
+) -> Result<(Addends, EntryBarrier)> {
+    let area = launcher.own_area(Area::Next, call.row_bytes());
+    if packs.start(launcher.world(), Placement::PACKED) >= call.packs() {
+        launcher.finalize(call, area)?;
+        return Ok((
+            in_own_areas(launcher, call, packs, Placement::WHOLE),
+            EntryBarrier::AFTER_OWN_STORES,
+        ));
+    }
+    // Only a large call with a sharded residual is cut into slices, and those are whole rows.
+    for rank in (0..launcher.world()).filter(|&rank| packs.len(rank) > 0) {
+        let [first, count] = [packs.start(rank, Placement::WHOLE), packs.len(rank)]
+            .map(|packs| packs / call.rows.shape.packs);
+        launcher.finalize(
+            &call.on_rows(first, count),
+            area.offset_by(bytes_of(call, packs.start(rank, Placement::PACKED))),
+        )?;
+    }
+    Ok((in_own_areas(launcher, call, packs, Placement::PACKED), EntryBarrier::AFTER_OWN_STORES))
+}
+
+/// The addends that each rank has stored in its own area, with this placement of the shards.
+fn in_own_areas(
+    launcher: &Launcher<'_>,
+    call: &Call,
+    packs: Shards,
+    placement: Placement,
+) -> Addends {
     let start = |placement| bytes_of(call, packs.start(launcher.rank(), placement));
     let ptrs = launcher
         .areas(Area::Last, call.row_bytes())
         .offset_by(start(placement) - start(Placement::WHOLE));
-    Ok((addends(launcher, ptrs, Matrix::zeroed()), entry))
+    addends(launcher, ptrs, Matrix::zeroed())
 }
 
 /// `own` is this rank's addend, if that is not among the `ptrs`.
@@ -143,7 +182,7 @@ pub(super) fn broadcast_to(
     addends: &Addends,
 ) -> PeerPtrs {
     let is_output = |matrix| aliases(call.rows.output, matrix);
-    let is_loaded_by_unicast = is_output(call.input) && addends.ptrs.multicast.is_null()
+    let is_loaded_by_unicast = is_output(call.addend()) && addends.ptrs.multicast.is_null()
         || call.rows.epilogue.inputs().into_iter().any(is_output);
     let ptrs = output.ptrs.stored_to(launcher.world());
     if is_loaded_by_unicast { ptrs.unicast() } else { ptrs }

@@ -35,7 +35,7 @@ enum SecondHalf {
 
 /// Launches [`Algorithm::TwoShot`].
 pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
-    let input = launcher.symmetric(call, call.input);
+    let input = launcher.symmetric(call, call.addend());
     let output = launcher.symmetric(call, call.rows.output);
     if call.rows.is_plain() {
         let launcher = &signed(launcher, SecondHalf::PushSums, input, output);
@@ -50,7 +50,7 @@ pub(super) fn launch(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
 
 /// Launches [`Algorithm::TwoShotPull`], for a plain sum.
 pub(super) fn launch_pull(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
-    let input = launcher.symmetric(call, call.input);
+    let input = launcher.symmetric(call, call.addend());
     let output = launcher.symmetric(call, call.rows.output);
     let launcher = &signed(launcher, SecondHalf::PullSums, input, output);
     call.in_pieces(plain_capacity(launcher, call, input, output), |piece| {
@@ -140,7 +140,7 @@ fn pull_into_epilogue(launcher: &Launcher<'_>, call: &Call) -> Result<()> {
         row_bytes: ptrs.row_bytes * u64::from(world),
         ..ptrs.offset_by((ptrs.row_bytes * u64::from(rank)) as i64)
     };
-    let input = launcher.symmetric(call, call.input);
+    let input = launcher.symmetric(call, call.addend());
     let (all_rows, entry) = stage_input(launcher, call, input, Sums::AllPacks)?;
     let addends = Addends { ptrs: own_rows(all_rows.ptrs), ..all_rows };
     let to = own_rows(launcher.own_area(Area::Next, row_bytes)).stored_to(1);
@@ -166,7 +166,7 @@ fn pack_shards(launcher: &Launcher<'_>, call: &Call) -> Shards {
 }
 
 fn stage_shard(launcher: &Launcher<'_>, call: &Call) -> Result<(Addends, EntryBarrier)> {
-    let input = launcher.symmetric(call, call.input);
+    let input = launcher.symmetric(call, call.addend());
     stage_input(launcher, call, input, Sums::OwnShard(pack_shards(launcher, call)))
 }
 
