@@ -93,6 +93,12 @@ impl RowParams {
         self.epilogue.steps() == Steps::NONE && !self.stores_codes()
     }
 
+    /// Whether nothing happens but quantizing, with no clamp and no row sums.
+    #[inline]
+    pub fn only_quantizes(&self) -> bool {
+        self.epilogue.steps() == Steps::NONE && !self.output.is_given() && !self.quantized.limits()
+    }
+
     /// Whether a row needs a sum, which takes shared memory in proportion to the row's length.
     #[inline]
     pub fn sums_rows(&self) -> bool {

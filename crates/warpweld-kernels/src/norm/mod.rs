@@ -1,1 +1,5 @@
-//! The kernels of the norms on one GPU.
+//! The norms on one GPU: a matrix goes through the epilogue to the sink. Its batch may have gaps.
+
+mod general;
+
+pub use general::{cluster_rows, rows};

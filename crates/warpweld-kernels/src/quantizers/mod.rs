@@ -6,5 +6,7 @@ mod quantize;
 mod scales;
 
 pub use dequantize::{DequantizeParams, dequantize};
-pub use quantize::{InputScale, QuantizeParams, TILE_STEPS, WIDE_PACKS, cluster_rows, rows, tiles};
+pub use quantize::{
+    Gaps, InputScale, QuantizeParams, TILE_STEPS, WIDE_PACKS, cluster_rows, rows, tiles,
+};
 pub use scales::{GlobalScaleParams, MoveScalesParams, global_scale, move_scales};

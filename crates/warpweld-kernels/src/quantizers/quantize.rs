@@ -19,7 +19,7 @@ pub const WIDE_PACKS: usize = 2;
 /// The number of steps whose loads a thread of a [`tiles`] kernel has in flight at once.
 pub const TILE_STEPS: usize = 2;
 
-/// The parameters of every quantizer.
+/// The parameters of every quantizer and norm on one GPU. Kernels with other producers extend them.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct QuantizeParams {
@@ -35,6 +35,41 @@ pub struct QuantizeParams {
     pub rows: RowParams,
     /// The scale of the input, if that is FP8.
     pub input_scale: InputScale,
+    /// The gaps between the entries. Only the kernels of [`norm`](crate::norm) take any.
+    pub gaps: Gaps,
+}
+
+impl AsMut<Self> for QuantizeParams {
+    #[inline]
+    fn as_mut(&mut self) -> &mut Self {
+        self
+    }
+}
+
+/// The bytes, modulo 2^64, that each entry of a batch adds to the addresses which the row stride gives. The
+/// heads of a token are such an entry, and the rest of its qkv row is the gap.
+#[repr(C)]
+#[derive(Clone, Copy, Pod, Zeroable)]
+pub struct Gaps {
+    /// The gap in the input.
+    pub input: u64,
+    /// The gap in the matrix that receives `y`. It is 0 if there is none.
+    pub output: u64,
+}
+
+impl Gaps {
+    /// Whether all rows of each matrix are equally far apart.
+    #[inline]
+    pub fn are_zero(&self) -> bool {
+        self.input | self.output == 0
+    }
+
+    /// Moves both matrices, so that their row strides reach the rows of `entry`. Returns the input.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn apply(&self, entry: u32, input: Matrix, output: &mut Matrix) -> Matrix {
+        output.base = output.base.offset(self.output.wrapping_mul(entry.into()));
+        Matrix { base: input.base.offset(self.input.wrapping_mul(entry.into())), ..input }
+    }
 }
 
 /// The decode scale of an FP8 input: `numerator`, divided by the multiplier that `scale` stands for.
@@ -56,15 +91,16 @@ pub struct InputScale {
 /// of the padding. With [`WIDE_PACKS`], all rows are made of whole, aligned runs of that many packs.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn tiles<T: Input, F: Format, const PACKS: usize>(params: &QuantizeParams) {
+    let rows = &params.specialised::<F, false>();
     // SAFETY: both producers read only the input that the parameters describe.
     unsafe {
         if const { matches!(T::DTYPE, DType::E4m3) } {
             let InputScale { scale, scaling, numerator } = params.input_scale;
             let scaling = if scaling == Scaling::PER_TOKEN { Scaling::ONE } else { scaling };
             let input = Quantized { codes: params.input, scale, scaling, ..Zeroable::zeroed() };
-            params.run_tile::<T::Value, F, PACKS>(Dequantize::new(input, numerator))
+            params.run_tile::<T::Value, PACKS>(rows, Dequantize::new(input, numerator))
         } else {
-            params.run_tile::<T::Value, F, PACKS>(params.input)
+            params.run_tile::<T::Value, PACKS>(rows, params.input)
         }
     }
 }
@@ -97,31 +133,32 @@ impl QuantizeParams {
     /// The row parameters, with constants for the format and for a row group of one CTA. Unless `FUSED` is
     /// set, everything but the quantizer is turned off.
     #[cfg_attr(gpu, inline(always))]
-    fn specialised<F: Format, const FUSED: bool>(&self) -> RowParams {
+    pub(crate) fn specialised<F: Format, const FUSED: bool>(&self) -> RowParams {
         let rest = if FUSED { self.rows } else { RowParams::zeroed() };
         let (clamp, sums) = (rest.quantized.clamp, rest.quantized.sums);
         let quantized = Quantized { clamp, sums, ..F::specialise(self.rows.quantized) };
         RowParams { shape: Shape { log2_group_ctas: 0, ..self.rows.shape }, quantized, ..rest }
     }
 
-    /// Does this CTA's tile, or its share of the padding.
+    /// Does this CTA's tile, or its share of the padding. `rows` stands for `self.rows`, and may have constants.
     ///
     /// # Safety
     /// The conditions of [`tiles`] hold, and the producer's inputs have the parameters' shape.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run_tile<T: Element, F: Format, const PACKS: usize>(
+    pub(crate) unsafe fn run_tile<T: Element, const PACKS: usize>(
         &self,
+        rows: &RowParams,
         producer: impl Producer<T>,
     ) {
-        let (rows, Self { batch, tiles, padding, .. }) = (self.specialised::<F, false>(), self);
+        let Self { batch, tiles, padding, .. } = self;
         // SAFETY: the whole CTA takes one branch, and every CTA before the padding's has a tile.
         unsafe {
             if padding.has_this_cta() {
                 padding.clear(&self.rows.quantized.grid, batch, DevPtr::NULL);
             } else if PACKS == WIDE_PACKS {
-                Elementwise::<WIDE_PACKS, TILE_STEPS, true>::run(&rows, batch, tiles, producer);
+                Elementwise::<WIDE_PACKS, TILE_STEPS, true>::run(rows, batch, tiles, producer);
             } else {
-                Elementwise::<1, TILE_STEPS, false>::run(&rows, batch, tiles, producer);
+                Elementwise::<1, TILE_STEPS, false>::run(rows, batch, tiles, producer);
             }
         }
     }
@@ -131,7 +168,7 @@ impl QuantizeParams {
     /// # Safety
     /// The conditions of [`rows`] hold for the row groups of `rows`, and the producer's inputs have that shape.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn run_row<T: Element, S: RowSchedule>(
+    pub(crate) unsafe fn run_row<T: Element, S: RowSchedule>(
         &self,
         rows: &RowParams,
         producer: impl Producer<T>,

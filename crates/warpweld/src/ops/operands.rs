@@ -160,7 +160,8 @@ impl<'a> Operands<'a> {
         Err(Error::layout(name, problem))
     }
 
-    fn strided(&mut self, address: u64, row_bytes: usize, pack_bytes: usize) -> Matrix {
+    /// Describes a checked tensor to a kernel, and takes note if its packs are not aligned.
+    pub fn strided(&mut self, address: u64, row_bytes: usize, pack_bytes: usize) -> Matrix {
         let (row_bytes, widest) = (row_bytes as u64, pack_bytes.min(size_of::<Line>()) as u64);
         self.aligned &= (address | row_bytes).is_multiple_of(widest);
         Matrix { base: DevPtr::new(address), row_bytes }

@@ -1,1 +1,5 @@
-//! The builders of the norms on one GPU.
+//! The builder of the norms on one GPU.
+
+mod normalize;
+
+pub use normalize::Normalize;

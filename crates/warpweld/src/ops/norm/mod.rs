@@ -1,3 +1,6 @@
-//! The norms on one GPU.
+//! The epilogue on one GPU. It shares its kernels, their heuristics and their launch with the quantizers.
 
 pub(crate) mod args;
+mod heads;
+mod launch;
+pub(crate) mod prepare;

@@ -72,7 +72,7 @@ impl QuantizedTensorRef<'_> {
 impl QuantizedTensorMut<'_> {
     /// Checks the tensor against the call's shape. Returns it as a kernel sees it, and the scales that
     /// the kernel must zero. Those include the scales of unused rows if the call `has_row_counts`.
-    pub(super) fn check(
+    pub(crate) fn check(
         &self,
         operands: &mut Operands,
         has_row_counts: bool,

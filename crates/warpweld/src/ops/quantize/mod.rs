@@ -6,10 +6,10 @@
 pub(crate) mod args;
 mod check;
 pub(crate) mod format;
-mod heuristics;
+pub(crate) mod heuristics;
 pub(crate) mod launch;
 pub(crate) mod layout;
 pub(crate) mod prepare;
 pub(crate) mod quantized;
-mod row_counts;
+pub(crate) mod row_counts;
 mod shape;

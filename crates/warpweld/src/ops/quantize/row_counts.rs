@@ -15,7 +15,7 @@ use crate::ops::operands::Operands;
 use crate::tensor::TensorRef;
 
 /// Checks that a kernel can number all of the call's rows, and tells it which of them are valid.
-pub(super) fn check_batch(
+pub(crate) fn check_batch(
     device: &Device,
     operands: &Operands,
     row_counts: Option<&TensorRef>,
@@ -33,7 +33,7 @@ pub(super) fn check_batch(
 }
 
 /// The address at which this device's kernels report a bad count. The first use in a context allocates it.
-pub(super) fn bad_count_record(device: &Device) -> Result<DevPtr<u64>> {
+pub(crate) fn bad_count_record(device: &Device) -> Result<DevPtr<u64>> {
     device.error_record(2, BadCount).map(DevPtr::new)
 }
 

@@ -3,3 +3,4 @@
 mod dequantize;
 pub(crate) mod move_scales;
 mod quantize;
+pub(crate) mod sequence;

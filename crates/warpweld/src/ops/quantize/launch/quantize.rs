@@ -5,18 +5,17 @@ use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Code, Quantized};
-use warpweld_kernels::quantizers::{GlobalScaleParams, InputScale, QuantizeParams};
-use warpweld_kernels::table::scales;
-use warpweld_simt::warp::WARP_SIZE;
+use warpweld_kernels::quantizers::{InputScale, QuantizeParams};
 
-use crate::device::{Device, LaunchConfig, StreamRef, Uses};
+use super::sequence::Sequence;
+use crate::device::{Device, StreamRef, Uses};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::{self, Access, Operands};
 use crate::ops::quantize::args::QuantizeArgs;
 use crate::ops::quantize::check::input_type;
 use crate::ops::quantize::format::Format;
-use crate::ops::quantize::heuristics::{self, Quantizer};
+use crate::ops::quantize::heuristics;
 use crate::ops::quantize::quantized::Scales;
 use crate::ops::quantize::row_counts::check_batch;
 use crate::ops::quantize::shape::MAX_COLUMNS;
@@ -35,42 +34,15 @@ impl QuantizeArgs<'_> {
         let stream = uses.on(stream)?;
         let format = self.to.format;
         let dtype = input_type("input", self.input.dtype())?;
-        let mut params = self.check(device, uses)?;
-        let (shape, fused) = (params.rows.shape, !self.epilogue.is_empty());
-        // An empty row still has a per-token scale.
-        let has_work = shape.rows > 0 && (shape.packs > 0 || format.is_per_token());
-        let choose = |params: &mut QuantizeParams| {
-            has_work
-                .then(|| heuristics::quantize(format, dtype, params, fused, device.info()))
-                .transpose()
-        };
-        let run = |choice: Option<(Quantizer, LaunchConfig)>, params: &QuantizeParams| {
-            let Some((kernel, config)) = choice else { return Ok(()) };
-            let config = LaunchConfig { dependent: self.dependent_launch, ..config };
-            // SAFETY: `check` has found every operand to have the shape in `params`, and `heuristics`
-            // chose this kernel and its grid for that shape and those alignments.
-            unsafe { device.launch(stream, kernel, config, params) }
-        };
-        // All kernels are chosen before the first is launched, so that a refused call writes nothing.
-        let quantizer = choose(&mut params)?;
-        if self.to.computes_global_scale() {
-            // The global scale's word is zeroed, raised to the amax, and then turned into the scale.
-            let rows = params.rows.measuring();
-            let mut amax_params = QuantizeParams { rows, padding: Zeroable::zeroed(), ..params };
-            let amax_kernel = choose(&mut amax_params)?;
-            let update_scale = |measured: bool| {
-                let config = heuristics::grid(1, WARP_SIZE);
-                let config = LaunchConfig { dependent: self.dependent_launch, ..config };
-                let scale = params.rows.quantized.scale;
-                let params = GlobalScaleParams { scale, measured: measured.into() };
-                // SAFETY: `check` has found `scale` to be one `f32`, and it is borrowed for writing.
-                unsafe { device.launch(stream, &scales::nvfp4_global, config, &params) }
-            };
-            update_scale(false)?;
-            run(amax_kernel, &amax_params)?;
-            update_scale(true)?;
-        }
-        run(quantizer, &params)
+        let params = self.check(device, uses)?;
+        let fused = !self.epilogue.is_empty();
+        let choose =
+            |params: &mut _| heuristics::quantize(format, dtype, params, fused, device.info());
+        let sequence =
+            Sequence { device, stream, to: Some(&self.to), dependent: self.dependent_launch };
+        // SAFETY: `check` has found every operand to have the shape in `params`, and `heuristics` chooses a
+        // kernel and its grid for that shape and those alignments.
+        unsafe { sequence.launch(params, choose) }
     }
 
     /// Checks every argument, and returns the kernel's parameters without their tiles.
@@ -85,7 +57,7 @@ impl QuantizeArgs<'_> {
             let problem = "is FP8, which takes no residual, norm or output; dequantize it first";
             return Err(Error::argument("input", problem));
         }
-        let (epilogue, output) = self.epilogue.check(&mut operands, dtype)?;
+        let (epilogue, output) = self.epilogue.check_steps(&mut operands, dtype)?;
         if fused && format == Format::Fp8PerBlock {
             let problem =
                 "is Fp8PerBlock, which spans rows, and so takes no residual, norm or output";
@@ -94,7 +66,7 @@ impl QuantizeArgs<'_> {
         let input_scale = self.check_input_scale(&operands, &quantized)?;
         let rows = RowParams { shape: operands.kernel_shape(), epilogue, output, quantized };
         let mut params =
-            QuantizeParams { input, batch, tiles: Zeroable::zeroed(), padding, rows, input_scale };
+            QuantizeParams { input, batch, padding, rows, input_scale, ..Zeroable::zeroed() };
         if format.is_static() && !fused && !has_row_counts {
             flatten(&mut params, dtype, &operands);
         }
