@@ -1,4 +1,4 @@
-//! `warpweld run all-reduce`: sums the ranks' slices of a file's `x`, with an optional residual, norm and
+//! `warpweld run all-reduce`: sums the ranks' slices of a file's `x`, with an optional epilogue and
 //! quantizer.
 
 use std::borrow::Cow;
@@ -6,18 +6,18 @@ use std::collections::HashMap;
 
 use anyhow::{Context, Result, anyhow, bail, ensure};
 use clap::ValueEnum;
-use warpweld::untyped::{AllReduceArgs, GatherResidualArgs, Norm, Residual, ResidualShard};
+use warpweld::untyped::{AllReduceArgs, GatherResidualArgs, Residual, ResidualShard};
 use warpweld::{Algorithm, Bootstrap, DType, Device, Group, Stream};
 
+use crate::devices::epilogue::{Epilogue, EpilogueBuffers, EpilogueFlags};
 use crate::devices::options::DeviceOptions;
 use crate::devices::quantized::QuantizedBuffers;
 use crate::devices::ranks::{Parts, Ranks};
 use crate::devices::route::Route;
 use crate::devices::tensor::DeviceTensor;
 use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec};
-use crate::files::{Files, Input, Output, Paths, Tensor, file_dtype, pass_over, say};
+use crate::files::{Files, Input, Output, Paths, Tensor, file_dtype, say};
 
-const DEFAULT_EPS: f32 = 1e-6;
 /// Operands that related operations have, and this one lacks. A file that has one is refused.
 const UNSUPPORTED: &[&str] =
     &["reduce_op", "clamp", "row_counts", "input_scale", "zero_point", "smooth_scale"];
@@ -28,7 +28,9 @@ pub struct Arguments {
     paths: Paths,
     #[command(flatten)]
     route: Route,
-    /// Added to the mean square. Defaults to the input's `eps`, or else 1e-6.
+    #[command(flatten)]
+    epilogue: EpilogueFlags,
+    /// Added to the mean square or the variance. Defaults to the input's `eps`, or else 1e-6.
     #[arg(long, allow_negative_numbers = true)]
     eps: Option<f32>,
     /// Writes `q` and `scale` in place of `y`.
@@ -91,10 +93,7 @@ struct Job<'a> {
     shape: [usize; 2],
     /// The bytes of `x`, which are those of every rank's input in turn.
     addends: Cow<'a, [u8]>,
-    gamma: Option<Cow<'a, [u8]>>,
-    beta: Option<Cow<'a, [u8]>>,
-    residual: Option<Cow<'a, [u8]>>,
-    eps: f32,
+    epilogue: Epilogue<'a>,
     /// How one rank's `y` is quantized, if it is.
     quantized: Option<QuantizedSpec>,
     /// The encode scale of static FP8, or NVFP4's global scale.
@@ -104,10 +103,7 @@ struct Job<'a> {
 /// One rank's operands, on its device.
 struct Operands {
     x: DeviceTensor,
-    gamma: Option<DeviceTensor>,
-    beta: Option<DeviceTensor>,
-    /// Receives `z`. If the file has a residual, this holds it at first.
-    z: Option<DeviceTensor>,
+    epilogue: EpilogueBuffers,
     y: Option<DeviceTensor>,
     quantized: Option<QuantizedBuffers>,
 }
@@ -122,31 +118,14 @@ impl<'a> Job<'a> {
             "`x` has shape {:?}, and an empty row has no scale",
             x.shape
         );
-        let bytes = |tensor: Tensor<'a>, shape: &[usize]| {
-            tensor.require_shape(shape)?;
-            tensor.bytes_as(file_dtype(dtype))
-        };
-        let weights = |name| input.tensor(name).map(|tensor| bytes(tensor, &[hidden])).transpose();
-        let (gamma, beta) = (weights("gamma")?, weights("beta")?);
-        ensure!(gamma.is_some() || beta.is_none(), "`beta` is the norm's, so it needs `gamma`");
-        let residual = input.tensor("residual").map(|residual| match residual.shape {
-            [_, _] => bytes(residual, &shape),
-            _ => bytes(residual, &x.shape[1..]),
-        });
-        let eps = match arguments.eps {
-            None if gamma.is_some() => input.number("eps")?,
-            Some(_) if gamma.is_none() => {
-                pass_over("`--eps`, because without `gamma` there is no norm");
-                None
-            }
-            given => given,
-        };
+        let flags = (&arguments.epilogue, arguments.eps);
+        let epilogue = Epilogue::read(input, flags, dtype, [&x.shape[1..], &shape])?.keeping_z();
         let multiplier = match arguments.quant {
             Quant::Fp8 => input.required_scale("multiplier").context("`--quant fp8`")?,
             Quant::Nvfp4 => input.scale("global_scale")?.unwrap_or(1.0),
             _ => 1.0,
         };
-        input.refuse_unread(UNSUPPORTED)?;
+        input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT].concat())?;
         Ok(Self {
             arguments,
             x,
@@ -154,20 +133,13 @@ impl<'a> Job<'a> {
             shape,
             quantized: quantized_spec(arguments, shape)?,
             addends: x.bytes_as(file_dtype(dtype))?,
-            gamma,
-            beta,
-            residual: residual.transpose()?,
-            eps: eps.unwrap_or(DEFAULT_EPS),
+            epilogue,
             multiplier,
         })
     }
 
     fn stores_y(&self) -> bool {
         self.arguments.quant == Quant::None || self.arguments.keep_plain
-    }
-
-    fn stores_z(&self) -> bool {
-        self.gamma.is_some() || self.residual.is_some()
     }
 
     /// Returns the bytes of `y`, `residual_out`, `q` and `scale`. Those that were not asked for are empty.
@@ -181,12 +153,12 @@ impl<'a> Job<'a> {
         self.launch(&mut group, &mut operands, &stream)?;
         group.synchronize(&stream)?;
 
-        let Operands { y, z, quantized, .. } = &operands;
+        let Operands { y, epilogue, quantized, .. } = &operands;
         let read =
             |tensor: Option<&DeviceTensor>| tensor.map_or(Ok(Vec::new()), |it| it.read(&stream));
         Ok(vec![
             read(y.as_ref())?,
-            read(z.as_ref())?,
+            epilogue.download_z(&stream)?.map_or(Vec::new(), |z| z.bytes),
             read(quantized.as_ref().map(|buffers| &buffers.codes))?,
             quantized.as_ref().map_or(Ok(Vec::new()), |buffers| buffers.read_scales(&stream))?,
         ])
@@ -200,11 +172,6 @@ impl<'a> Job<'a> {
         stream: &Stream,
     ) -> Result<Operands> {
         let Self { dtype, shape, .. } = *self;
-        let weights = |bytes: &[u8]| DeviceTensor::from_bytes(device, dtype, &shape[1..], bytes);
-        let z = || match &self.residual {
-            Some(bytes) => DeviceTensor::from_bytes(device, dtype, &shape, bytes),
-            None => DeviceTensor::zeros(device, dtype, &shape),
-        };
         let mut allocator = self.arguments.route.allocator(device, group, bootstrap);
         let quantized = self.quantized.as_ref().map(|spec| {
             let mut buffers = QuantizedBuffers::new(device, spec, &shape, Some(self.multiplier))?;
@@ -217,38 +184,31 @@ impl<'a> Job<'a> {
             quantized: quantized.transpose()?,
             x: allocator.upload(stream, dtype, &shape, x)?,
             y: self.stores_y().then(|| allocator.zeros(dtype, &shape)).transpose()?,
-            z: self.stores_z().then(z).transpose()?,
-            gamma: self.gamma.as_deref().map(weights).transpose()?,
-            beta: self.beta.as_deref().map(weights).transpose()?,
+            epilogue: self.epilogue.upload(device)?,
         })
     }
 
     /// Under `--algorithm two-shot` a residual is sharded, and gathered again for the output.
     fn launch(&self, group: &mut Group, operands: &mut Operands, stream: &Stream) -> Result<()> {
-        let Operands { x, gamma, beta, z, y, quantized } = operands;
+        let Operands { x, epilogue, y, quantized } = operands;
         let algorithm = self.arguments.route.algorithm();
-        let mut z = z.as_mut().map(DeviceTensor::tensor_mut).transpose()?;
-        let sharded =
-            z.as_ref().filter(|_| self.residual.is_some() && algorithm == Algorithm::TwoShot);
-        let mut shard = sharded.map(|residual| ResidualShard::new(group, residual)).transpose()?;
+        let steps = epilogue.args()?;
+        let mut shard = match &steps.residual {
+            Some(Residual::InPlace(residual)) if algorithm == Algorithm::TwoShot => {
+                Some(ResidualShard::new(group, residual)?)
+            }
+            _ => None,
+        };
 
         let mut args = AllReduceArgs::new(x.tensor()?);
-        args.algorithm = algorithm;
-        args.residual_shard = shard.as_mut();
-        match z.as_mut().map(|z| z.reborrow()) {
-            Some(z) if self.residual.is_some() => {
-                args.epilogue.residual = Some(Residual::InPlace(z))
-            }
-            z => args.epilogue.residual_out = z,
-        }
-        let gamma = gamma.as_ref().map(DeviceTensor::tensor).transpose()?;
-        args.epilogue.norm = gamma.map(|gamma| Norm::Rms { gamma, eps: self.eps });
-        args.epilogue.beta = beta.as_ref().map(DeviceTensor::tensor).transpose()?;
+        (args.algorithm, args.epilogue, args.residual_shard) = (algorithm, steps, shard.as_mut());
         args.epilogue.output = y.as_mut().map(DeviceTensor::tensor_mut).transpose()?;
         args.quantized = quantized.as_mut().map(QuantizedBuffers::tensor_mut).transpose()?;
         args.launch(group, stream)?;
 
-        if let Some((residual, shard)) = z.zip(shard.as_mut()) {
+        if let (Some(Residual::InPlace(residual)), Some(shard)) =
+            (epilogue.args()?.residual, &mut shard)
+        {
             GatherResidualArgs::new(residual, shard).launch(group, stream)?;
         }
         Ok(())
@@ -263,7 +223,7 @@ impl<'a> Job<'a> {
         let (mut outputs, mut metadata) = (Vec::new(), HashMap::new());
         outputs.extend(self.stores_y().then(|| stacked(0, "y", self.dtype, self.x.shape)));
         outputs
-            .extend(self.stores_z().then(|| stacked(1, "residual_out", self.dtype, self.x.shape)));
+            .extend(self.epilogue.z_dtype().map(|z| stacked(1, "residual_out", z, self.x.shape)));
         if let Some(own) = &self.quantized {
             // Other layouts than the linear one pad each rank's tokens as one matrix.
             let is_linear = own.layout == LayoutName::Linear;

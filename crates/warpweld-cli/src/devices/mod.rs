@@ -1,5 +1,6 @@
 //! Where a subcommand runs: its devices, its ranks, and its tensors in device memory.
 
+pub mod epilogue;
 pub mod options;
 pub mod quantized;
 pub mod ranks;

@@ -170,7 +170,12 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
     /// # Safety
     /// The conditions of [`Self::routed_sum`] hold, and [`Self::load_choice`] gave `choice` for `first`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn add_batch<T: Element, const N: usize>(&self, at: PackCoord, (first, choice): (u32, Choice), mut sum: Floats) -> Floats {
+    unsafe fn add_batch<T: Element, const N: usize>(
+        &self,
+        at: PackCoord,
+        (first, choice): (u32, Choice),
+        mut sum: Floats,
+    ) -> Floats {
         let experts = self.experts;
         // With the pack's offset in the base, a row's address is one multiply-add.
         let base = hint::opaque_address(experts.outputs.cast::<T::Pack>().at(at.pack).cast());
@@ -187,7 +192,8 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
                 if i > 0 && i % BATCH == 0 && experts.top_k - first <= i as u32 {
                     break;
                 }
-                let (weight, row) = (f32::from_bits(Self::of_choice(i, weight)), T::widen(packs[i]));
+                let (weight, row) =
+                    (f32::from_bits(Self::of_choice(i, weight)), T::widen(packs[i]));
                 sum = from_fn(|i| fma(weight, row[i], sum[i]));
             }
         }
