@@ -16,6 +16,9 @@ pub struct Divisor {
 }
 
 impl Divisor {
+    /// Makes every quotient 0, as an infinite divisor would. It is all zeros.
+    pub const NONE: Self = Self { value: 0, factor: 0, shift: 0 };
+
     /// Prepares the division by `value`, which is from 1 to 2^31.
     pub fn new(value: u32) -> Self {
         let shift = 31 + value.next_power_of_two().ilog2();

@@ -100,15 +100,15 @@ impl<'a> Sink<'a> {
         self.quantized.amax::<T, N>(y)
     }
 
-    /// Stores the scale of a row whose largest magnitude is `amax`, and takes up the row's multiplier.
+    /// Stores the scale of a row whose largest magnitude is `amax`, and takes up the row's factors.
     ///
     /// # Safety
     /// [`Self::needs_amax`] is true, and the row exists and is this group's.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn set_row_scale<T: Element>(&mut self, group: RowGroup, row: u32, amax: f32) {
         // SAFETY: the format needs `amax`, the row exists, and its group has one leader.
-        self.factors.multiplier =
-            unsafe { self.quantized.row_multiplier::<T>(row, amax, group.is_leader()) };
+        self.factors =
+            unsafe { self.quantized.row_factors::<T>(self.factors, row, amax, group.is_leader()) };
     }
 
     /// Stores the scale of a tile whose largest magnitude is `amax`, and takes up the tile's multiplier.
@@ -135,6 +135,28 @@ impl<'a> Sink<'a> {
     pub fn takes_pack(&self, shape: &Shape, at: PackCoord) -> bool {
         let by_warps = self.quantized.blocking.spans_lanes();
         if by_warps { at.pack / WARP_SIZE * WARP_SIZE < shape.packs } else { at.exists }
+    }
+
+    /// Quantizes all `N` packs that this thread holds of a row, and stores their codes and their blocks'
+    /// scales. The scales of the row start at `scales`.
+    ///
+    /// # Safety
+    /// The whole warp calls this, with zeros for packs that do not exist. The packs are this thread's, and
+    /// for each `i`, the lanes that share a scale hold neighbouring packs, from the start of a block on.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn store_row_codes<T: Element, const N: usize>(
+        &self,
+        shape: &Shape,
+        at: [PackCoord; N],
+        y: [T::Pack; N],
+        scales: DevPtr<u8>,
+    ) {
+        for i in 0..N {
+            if self.takes_pack(shape, at[i]) {
+                // SAFETY: the pack is this thread's, and the whole warp takes it if its lanes share a scale.
+                unsafe { self.store_codes::<T, 1>(at[i], [y[i]], scales) };
+            }
+        }
     }
 
     /// Quantizes `N` neighbouring packs from `at` on, and stores their codes and their block's scale. The

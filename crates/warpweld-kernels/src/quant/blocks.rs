@@ -86,6 +86,13 @@ impl Quantized {
     }
 }
 
+/// NVFP4's global scale for values whose largest finite magnitude is `amax`.
+#[cfg_attr(gpu, inline(always))]
+pub(crate) fn nvfp4_global_scale(amax: f32) -> f32 {
+    let global = Code::E4M3.largest() * Code::E2M1.largest() / amax;
+    if is_finite(global) { global } else { 1.0 }
+}
+
 #[cfg_attr(gpu, inline(always))]
 fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
     // Testing against `largest_amax` finds a bad block and a bad global scale in one instruction.

@@ -18,7 +18,7 @@ impl Code {
     /// The number of bytes that hold this many codes.
     #[cfg_attr(gpu, inline(always))]
     fn bytes(self, codes: u32) -> u32 {
-        if self == Self::E2M1 { codes / 2 } else { codes }
+        if self == Self::E2M1 { (codes + 1) >> 1 } else { codes }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -2,6 +2,7 @@
 
 use warpweld_simt::global::DevPtr;
 
+use super::blocks::nvfp4_global_scale;
 use super::factors::Factors;
 use super::format::{Blocking, Code, Quantized, is_finite};
 use crate::element::Element;
@@ -11,9 +12,12 @@ use crate::matrix::PackCoord;
 const MAX_FP8_MULTIPLIER: f32 = 448.0 * 512.0;
 
 impl Quantized {
-    /// The largest magnitude in some packs of a row or a tile. [`Blocking::MEASURE`] takes only finite values.
+    /// The largest magnitude in some packs of a row or a tile. A global scale takes only finite values.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn amax<T: Element, const N: usize>(&self, y: [T::Pack; N]) -> f32 {
+        if self.computes_global_scales != 0 {
+            return T::amax(y.map(T::finite_or_nan));
+        }
         let measures = self.blocking == Blocking::MEASURE;
         self.scale_amax::<T, N>(if measures { y.map(T::finite_or_nan) } else { y })
     }
@@ -24,17 +28,39 @@ impl Quantized {
         if self.code == Code::E4M3 { T::amax(y) } else { T::amax_or_nan(y) }
     }
 
-    /// The multiplier of a row whose largest magnitude is `amax`. The leader stores the row's scale.
+    /// The factors of a row whose largest magnitude is `amax`. The leader stores the row's scale.
     ///
     /// # Safety
     /// [`Self::needs_amax`] is true, and the row exists and has one leader.
     #[cfg_attr(gpu, inline(always))]
-    pub(crate) unsafe fn row_multiplier<T: Element>(
+    pub(crate) unsafe fn row_factors<T: Element>(
         &self,
+        mut factors: Factors,
         row: u32,
         amax: f32,
         leader: bool,
-    ) -> f32 {
+    ) -> Factors {
+        // SAFETY: the row has a scale, and only its leader stores it.
+        unsafe {
+            if self.computes_global_scales == 0 {
+                factors.multiplier = self.row_multiplier::<T>(row, amax, leader);
+                return factors;
+            }
+            let global = nvfp4_global_scale(amax);
+            if leader {
+                self.scale.at(row).store(global.to_bits());
+            }
+            (factors.multiplier, factors.reciprocal) = (global, 1.0 / global);
+            factors
+        }
+    }
+
+    /// The multiplier of a row of a format that has no blocks. The leader stores the row's scale.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::row_factors`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn row_multiplier<T: Element>(&self, row: u32, amax: f32, leader: bool) -> f32 {
         if self.blocking == Blocking::MEASURE {
             // SAFETY: the blocking is `MEASURE`.
             return unsafe { self.measure(amax, leader) };
@@ -74,7 +100,7 @@ impl Quantized {
         }
     }
 
-    /// Raises the tensor's scale to `amax`, and returns a multiplier that changes nothing.
+    /// Raises the global scale to `amax`, and returns a multiplier that changes nothing.
     ///
     /// # Safety
     /// The blocking is [`Blocking::MEASURE`], so `scale` is one word that nothing else changes.

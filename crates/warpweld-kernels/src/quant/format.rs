@@ -4,6 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
 use super::grid::ScaleGrid;
+use crate::batch::Divisor;
 use crate::choices;
 use crate::element::PACK;
 use crate::matrix::Matrix;
@@ -14,8 +15,13 @@ use crate::matrix::Matrix;
 pub struct Quantized {
     /// The quantized elements. If they are not given, nothing is encoded.
     pub codes: Matrix,
-    /// The scale of the tensor, or those of its rows, as `scaling` says.
+    /// The scale of the tensor, or those of its entries or rows, as `scaling` and `scale_rows` say.
     pub scale: DevPtr<u32>,
+    /// The number of rows that share a global scale which is given or measured. It is [`Divisor::NONE`] if
+    /// one scale serves the tensor.
+    pub scale_rows: Divisor,
+    /// 1 if the scales that [`Scaling::PER_TOKEN`] writes are NVFP4's global scales.
+    pub computes_global_scales: u32,
     /// What `scale` points to.
     pub scaling: Scaling,
     /// The type of the quantized elements.
@@ -61,6 +67,22 @@ impl Quantized {
         self.scaling == Scaling::PER_TOKEN || self.blocking == Blocking::MEASURE
     }
 
+    /// The tensor as a thread sees it that stays in this row, which must exist. Its global scale is that of
+    /// the row, or of the row's entry.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn for_row(&self, row: u32) -> Self {
+        let scale = self.scale.at(self.scale_rows.split(row).0);
+        Self { scale, scale_rows: Divisor::NONE, ..*self }
+    }
+
+    /// The same tensor with constants in place of the options that an all-reduce lacks, so that the compiler
+    /// drops their code.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn for_all_reduce(&self) -> Self {
+        let (clamp, sums, scale_rows) = (DevPtr::NULL, DevPtr::NULL, Divisor::NONE);
+        Self { clamp, sums, scale_rows, computes_global_scales: 0, ..*self }
+    }
+
     /// The part of the tensor from this row on.
     #[inline]
     pub(crate) fn starting_at_row(mut self, row: u32) -> Self {
@@ -72,12 +94,12 @@ impl Quantized {
         self
     }
 
-    /// A sink that only raises this tensor's scale to the largest finite magnitude.
+    /// A sink that only raises each global scale to the largest finite magnitude of its rows.
     #[inline]
     pub(crate) fn measuring(&self) -> Self {
         // Under this code, the largest magnitude skips NaN.
         let (code, blocking) = (Code::E4M3, Blocking::MEASURE);
-        Self { scale: self.scale, code, blocking, ..Self::zeroed() }
+        Self { scale: self.scale, scale_rows: self.scale_rows, code, blocking, ..Self::zeroed() }
     }
 }
 
@@ -102,7 +124,7 @@ choices! {
         ENCODE = 1,
         /// The decode scale, which codes are multiplied by.
         DECODE = 2,
-        /// One decode scale for each row, which a quantizer writes.
+        /// One scale for each row, which a quantizer writes. It is a decode scale, except in NVFP4.
         PER_TOKEN = 3,
     }
 }

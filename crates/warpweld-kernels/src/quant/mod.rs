@@ -15,8 +15,11 @@ mod factors;
 mod format;
 mod grid;
 mod padding;
+mod row_padding;
 
+pub(crate) use blocks::nvfp4_global_scale;
 pub(crate) use factors::{Factors, TensorScales};
 pub use format::{Blocking, Code, Quantized, Scaling};
 pub use grid::ScaleGrid;
 pub use padding::Padding;
+pub use row_padding::RowPadding;

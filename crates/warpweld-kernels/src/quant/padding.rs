@@ -6,6 +6,7 @@ use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::{hint, thread};
 
 use super::grid::ScaleGrid;
+use super::row_padding::RowPadding;
 use crate::batch::{Batch, Divisor};
 
 /// The scales to zero. The last CTAs of a quantizer's grid do that, so it needs no launch of its own.
@@ -28,6 +29,8 @@ pub struct Padding {
     pub stored_columns: u32,
     /// 1 if each quad is a whole, aligned word.
     pub in_words: u32,
+    /// What those CTAs do for each row of data.
+    pub of_rows: RowPadding,
 }
 
 impl Padding {
@@ -58,10 +61,11 @@ impl Padding {
                 }
                 unused
             });
+            self.of_rows.fill_share(batch, [index, threads]);
         }
     }
 
-    /// Zeroes the padding of one matrix with no row count, in a kernel that has no CTAs to spare.
+    /// Zeroes the scales' padding of one matrix with no row count, in a kernel that has no CTAs to spare.
     ///
     /// # Safety
     /// The whole grid calls this after the previous kernel has finished, and `grid` is the padded tensor.

@@ -58,7 +58,8 @@ impl DequantizeParams {
     unsafe fn run<T: Element, F: Format, const STEPS: usize, const WHOLE: bool>(&self) {
         let rows = RowParams { shape: self.shape, output: self.output, ..Zeroable::zeroed() };
         let input = Quantized { clamp: DevPtr::NULL, ..F::specialise(self.input) };
-        let producer = Dequantize::new(input, 1.0);
+        let producer =
+            Dequantize::new(input.for_row(self.tiles.row(&self.shape, &self.batch)), 1.0);
         // SAFETY: this CTA has a tile, and the sink needs no shared memory because it does not quantize.
         unsafe {
             Elementwise::<1, STEPS, WHOLE>::run::<T>(&rows, &self.batch, &self.tiles, producer)

@@ -173,8 +173,8 @@ impl QuantizeParams {
         rows: &RowParams,
         producer: impl Producer<T>,
     ) {
-        let (entry, row) =
-            self.batch.rows.split(thread::block_idx_x() >> rows.shape.log2_group_ctas);
+        let batch_row = thread::block_idx_x() >> rows.shape.log2_group_ctas;
+        let (entry, row) = self.batch.rows.split(batch_row);
         // SAFETY: a whole row group takes one branch, and the row is read only once the previous kernel
         // has finished.
         unsafe {
@@ -185,6 +185,7 @@ impl QuantizeParams {
             let count = self.batch.count(entry);
             if row < count.rows {
                 let producer = WithRowCount { producer, batch: &self.batch, entry, count };
+                let rows = &RowParams { quantized: rows.quantized.for_row(batch_row), ..*rows };
                 S::run_one::<T>(rows, producer, rows.reducer_for::<S::Steps>());
             }
         }

@@ -6,34 +6,34 @@ use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::thread;
 
 use crate::batch::Batch;
-use crate::quant::{Code, Padding, ScaleGrid};
+use crate::quant::{Padding, ScaleGrid, nvfp4_global_scale};
 
 /// The parameters of [`global_scale`].
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct GlobalScaleParams {
-    /// One `f32`.
-    pub scale: DevPtr<u32>,
+    /// An `f32` for the tensor, or for each of its entries.
+    pub scales: DevPtr<u32>,
+    /// The number of scales. Each has a thread.
+    pub count: u32,
     /// 0 before the tensor is measured, and 1 afterwards.
-    pub measured: u64,
+    pub measured: u32,
 }
 
-/// Zeroes a word for [`Blocking::MEASURE`](crate::quant::Blocking::MEASURE), or turns the measured magnitude
-/// into NVFP4's global scale. The output thus serves as its own scratch memory.
+/// Zeroes words for [`Blocking::MEASURE`](crate::quant::Blocking::MEASURE), or turns the measured magnitudes
+/// into NVFP4's global scales. The output thus serves as its own scratch memory.
 ///
 /// # Safety
-/// `scale` is readable and writable.
+/// `count` scales are readable and writable.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn global_scale(&GlobalScaleParams { scale, measured }: &GlobalScaleParams) {
+pub unsafe fn global_scale(&GlobalScaleParams { scales, count, measured }: &GlobalScaleParams) {
     follow_predecessor();
-    if thread::index_1d() == 0 {
+    if thread::index_1d() < count {
+        let scale = scales.at(thread::index_1d());
         // SAFETY: the previous kernel has finished, and only this thread touches the word.
         unsafe {
-            let mut global = 0.0;
-            if measured != 0 {
-                global = Code::E4M3.largest() * Code::E2M1.largest() / f32::from_bits(scale.load());
-                global = if global > 0.0 && global.is_finite() { global } else { 1.0 };
-            }
+            let global =
+                if measured == 0 { 0.0 } else { nvfp4_global_scale(f32::from_bits(scale.load())) };
             scale.store(global.to_bits());
         }
     }

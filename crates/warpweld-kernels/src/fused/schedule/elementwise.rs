@@ -11,6 +11,7 @@ use crate::batch::{Batch, Divisor};
 use crate::element::Element;
 use crate::fused::params::RowParams;
 use crate::fused::producer::Producer;
+use crate::fused::shape::Shape;
 use crate::matrix::PackCoord;
 use crate::quant::Blocking;
 
@@ -27,6 +28,24 @@ pub struct Tiles {
     /// How many steps those threads take along the row. In a 128 x 128 block with one scale, all steps
     /// must be in flight at once.
     pub steps: u32,
+}
+
+impl Tiles {
+    /// Where this CTA's tile lies: its entry, its top row in that entry, and its index along the row.
+    #[cfg_attr(gpu, inline(always))]
+    fn place(&self) -> [u32; 3] {
+        let (tile_row, across) = self.across.split(thread::block_idx_x());
+        let (entry, down) = self.down.split(tile_row);
+        [entry, down * (thread::block_dim_x() >> self.lane_shift), across]
+    }
+
+    /// This thread's row, counted through the batch. A thread that has no row gets some other one.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn row(&self, shape: &Shape, batch: &Batch) -> u32 {
+        let [entry, top, _] = self.place();
+        let row_in_entry = top + (thread::thread_idx_x() >> self.lane_shift);
+        (entry * batch.rows.value() + row_in_entry).min(shape.rows - 1)
+    }
 }
 
 /// In one step a thread takes `PACKS` neighbouring packs, and it has the loads of `STEPS` steps in flight
@@ -46,11 +65,10 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Elementwise<PACK
         tiles: &Tiles,
         mut producer: impl Producer<T>,
     ) {
-        let RowParams { shape, quantized, .. } = rows;
-        let (tile_row, across) = tiles.across.split(thread::block_idx_x());
-        let (entry, down) = tiles.down.split(tile_row);
+        let quantized = rows.quantized.for_row(tiles.row(&rows.shape, batch));
+        let rows @ RowParams { shape, quantized, .. } = &RowParams { quantized, ..*rows };
+        let [entry, top, across] = tiles.place();
         let (tid, lanes) = (thread::thread_idx_x(), 1 << tiles.lane_shift);
-        let top = down * (thread::block_dim_x() >> tiles.lane_shift);
         let row_in_entry = top + (tid >> tiles.lane_shift);
         let row = entry * batch.rows.value() + row_in_entry;
         let mut first_pack = (across * tiles.steps * lanes + (tid & (lanes - 1))) * PACKS as u32;

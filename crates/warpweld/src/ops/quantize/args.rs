@@ -1,6 +1,6 @@
 //! The arguments of each quantizing operation, with no type parameters.
 
-pub use super::format::{codes_shape, scales_len};
+pub use super::format::{codes_shape, padded_shape, scales_len};
 use super::layout::ScaleLayout;
 pub use super::layout::stored_len;
 pub use super::prepare::prepare_format;
@@ -41,7 +41,7 @@ pub struct QuantizeArgs<'a> {
     pub to: QuantizedTensorMut<'a>,
     /// The residual and the norm that come before quantizing. An E4M3 input can have neither.
     pub epilogue: EpilogueArgs<'a>,
-    /// The scale of an E4M3 input. With NVFP4 and a static global scale `G`, the default is a decode
+    /// The scale of an E4M3 input. With NVFP4 and one static global scale `G`, the default is a decode
     /// scale of `6 / G`.
     pub input_scale: Option<TensorScaleRef<'a>>,
     /// The number of valid rows in each entry of the batch, as an `i32` vector. See

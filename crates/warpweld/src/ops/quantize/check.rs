@@ -7,11 +7,11 @@ use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::quant::{Padding, Quantized, Scaling};
 use warpweld_simt::global::DevPtr;
 
+use super::codes::Codes;
 use super::format::{Format, ScaleRule};
+use super::global_scale::{self, RowAccess};
 use super::layout::{ScaleLayout, ScaleStorage};
-use super::quantized::{
-    QuantizedTensorMut, QuantizedTensorRef, ScaleDirection, Scales, TensorScaleRef,
-};
+use super::quantized::{QuantizedTensorMut, QuantizedTensorRef, Scales, TensorScaleRef};
 use super::shape::batched;
 use crate::dtype::{DType, ElementType};
 use crate::error::{Error, Result};
@@ -38,11 +38,7 @@ pub(super) fn input_type(argument: &'static str, dtype: DType) -> Result<element
 
 impl TensorScaleRef<'_> {
     pub(super) fn check(&self, name: &'static str, operands: &Operands) -> Result<CheckedScale> {
-        let scaling = match self.direction {
-            ScaleDirection::Encode => Scaling::ENCODE,
-            ScaleDirection::Decode => Scaling::DECODE,
-        };
-        Ok((operands.words(name, Some(&self.tensor), DType::F32, 1)?, scaling))
+        Ok((operands.words(name, Some(&self.tensor), DType::F32, 1)?, self.direction.scaling()))
     }
 }
 
@@ -50,38 +46,48 @@ impl QuantizedTensorRef<'_> {
     /// Checks the tensor against the call's shape, and returns it as a kernel sees it.
     pub(super) fn check(&self, operands: &mut Operands) -> Result<Quantized> {
         let Self { format, layout, .. } = *self;
-        format.check_columns("output", operands.columns())?;
         format.check_layout(layout)?;
         if self.global_scale.is_some() && format != Format::Nvfp4 {
             return Err(wrong_format("global_scale", "Nvfp4", format));
         }
-        let mut quantized = check_codes(format, &self.codes, Access::Read, operands)?;
+        let codes = Codes::check(format, &self.codes, Access::Read, operands)?;
+        let mut quantized = with_defaults(format, &codes);
         match &self.scales {
             Scales::Static(scale) => check_static_scale(format, scale, operands, &mut quantized)?,
             Scales::Dynamic(scales) => {
-                check_dynamic_scales(format, layout, scales, operands, &mut quantized)?;
+                check_dynamic_scales(format, layout, (&codes, scales), operands, &mut quantized)?;
             }
         }
-        if let Some(scale) = &self.global_scale {
-            (quantized.scale, quantized.scaling) = scale.check("global_scale", operands)?;
+        if let Some(scales) = &self.global_scale {
+            global_scale::check_given(scales, operands, &mut quantized)?;
         }
         Ok(quantized)
     }
 }
 
 impl QuantizedTensorMut<'_> {
-    /// Checks the tensor against the call's shape. Returns it as a kernel sees it, and the scales that
-    /// the kernel must zero. Those include the scales of unused rows if the call `has_row_counts`.
+    /// [`Self::check_with`], for a call that has kernels for whole rows.
     pub(crate) fn check(
         &self,
         operands: &mut Operands,
         has_row_counts: bool,
     ) -> Result<(Quantized, Padding)> {
+        self.check_with(operands, has_row_counts, RowAccess::WholeRows)
+    }
+
+    /// Checks the tensor against the call's shape. Returns it as a kernel sees it, and its padding. That
+    /// includes the scales of unused rows if the call `has_row_counts`.
+    pub(super) fn check_with(
+        &self,
+        operands: &mut Operands,
+        has_row_counts: bool,
+        access: RowAccess,
+    ) -> Result<(Quantized, Padding)> {
         let Self { format, layout, .. } = *self;
-        format.check_columns("input", operands.columns())?;
         format.check_layout(layout)?;
         self.check_options(operands.columns())?;
-        let mut quantized = check_codes(format, &self.codes.0, Access::Write, operands)?;
+        let codes = Codes::check(format, &self.codes.0, Access::Write, operands)?;
+        let mut quantized = with_defaults(format, &codes);
         quantized.restricts_scales |= u32::from(self.min_scale || self.power_of_two_scales);
         if let Some(rule) = self.rule {
             quantized.exponent_carry = rule.exponent_carry(quantized.code);
@@ -90,26 +96,29 @@ impl QuantizedTensorMut<'_> {
         quantized.clamp = operands.words("clamp", self.clamp.as_ref(), DType::F32, 2)?;
         let row_sums = self.row_sums.as_ref().map(|sums| &sums.0);
         quantized.sums = operands.words("row_sums", row_sums, DType::F32, operands.rows())?;
-        let padding = match &self.scales {
+        let mut padding = match &self.scales {
             Scales::Static(scale) => {
                 check_static_scale(format, scale, operands, &mut quantized)?;
                 Padding::zeroed()
             }
             Scales::Dynamic(TensorMut(scales)) => {
-                check_dynamic_scales(format, layout, scales, operands, &mut quantized)?
-                    .padding(has_row_counts)
+                let [.., used] = format.scales_extent(batched(operands.shape()));
+                check_dynamic_scales(format, layout, (&codes, scales), operands, &mut quantized)?
+                    .padding(used, has_row_counts)
             }
         };
         match &self.global_scale {
-            Some(Scales::Static(scale)) => {
-                (quantized.scale, quantized.scaling) = scale.check("global_scale", operands)?;
+            Some(Scales::Static(scales)) => {
+                global_scale::check_given(scales, operands, &mut quantized)?;
             }
-            Some(Scales::Dynamic(TensorMut(scale))) => {
-                quantized.scale = operands.words("global_scale", Some(scale), DType::F32, 1)?;
-                quantized.scaling = Scaling::ENCODE;
+            Some(Scales::Dynamic(TensorMut(scales))) => {
+                global_scale::check_computed(scales, operands, access, &mut quantized)?;
             }
             None => {}
         }
+        let has_unused_scales = has_row_counts && quantized.computes_global_scales != 0;
+        let global_scales = if has_unused_scales { quantized.scale } else { DevPtr::NULL };
+        padding.of_rows = codes.row_padding(operands.rows(), global_scales)?;
         Ok((quantized, padding))
     }
 
@@ -122,8 +131,12 @@ impl QuantizedTensorMut<'_> {
         let (quantized, padding) = self.check(operands, false)?;
         let unsupported = if self.format == Format::Fp8PerBlock {
             "is Fp8PerBlock"
-        } else if self.computes_global_scale() {
+        } else if matches!(self.global_scale, Some(Scales::Dynamic(_))) {
             "has `compute_global_scale`"
+        } else if quantized.scale_rows.value() != 0 {
+            "has a `global_scale` for each entry or row"
+        } else if padding.of_rows.codes.is_given() {
+            "has padded codes"
         } else if quantized.limits() {
             "has `clamp` or `row_sums`"
         } else if self.format.is_static() {
@@ -147,8 +160,12 @@ impl QuantizedTensorMut<'_> {
         Output { matrix, rows, bytes: (scales.shape()[0] * scales.dtype().bytes()) as u64 }
     }
 
-    pub(super) fn computes_global_scale(&self) -> bool {
-        matches!(self.global_scale, Some(Scales::Dynamic(_)))
+    /// The number of global scales that the call computes. Call this only after the tensor has passed its check.
+    pub(super) fn computed_global_scales(&self) -> u32 {
+        match &self.global_scale {
+            Some(Scales::Dynamic(scales)) => scales.shape()[0] as u32,
+            _ => 0,
+        }
     }
 
     fn check_options(&self, columns: usize) -> Result<()> {
@@ -188,23 +205,17 @@ fn wrong_format(option: &'static str, formats: &str, format: Format) -> Error {
     Error::argument(option, format!("is for {formats}, not for {format:?}"))
 }
 
-/// Checks the codes, and returns a kernel's operand that has default options and no scales yet.
-fn check_codes(
-    format: Format,
-    codes: &TensorRef,
-    access: Access,
-    operands: &mut Operands,
-) -> Result<Quantized> {
+/// A kernel's operand that has these codes, default options and no scales yet.
+fn with_defaults(format: Format, codes: &Codes) -> Quantized {
     let (code, blocking) = format.encoding();
-    let (dtype, per_byte) = (format.codes_dtype(), format.codes_per_byte());
-    Ok(Quantized {
-        codes: operands.packed("codes", codes, dtype, per_byte, access)?,
+    Quantized {
+        codes: codes.matrix,
         code,
         blocking,
         exponent_carry: ScaleRule::default().exponent_carry(code),
         eps: DEFAULT_EPS,
         ..Zeroable::zeroed()
-    })
+    }
 }
 
 fn check_static_scale(
@@ -225,7 +236,7 @@ fn check_static_scale(
 fn check_dynamic_scales(
     format: Format,
     layout: ScaleLayout,
-    scales: &TensorRef,
+    (codes, scales): (&Codes, &TensorRef),
     operands: &Operands,
     quantized: &mut Quantized,
 ) -> Result<ScaleStorage> {
@@ -239,10 +250,10 @@ fn check_dynamic_scales(
         dtype @ (DType::F32 | DType::E8m0) if format.is_grouped() => dtype,
         _ => format.scales_dtype(layout),
     };
-    let extent @ [_, data_rows, _] = batched(operands.shape());
+    let [entries, data_rows, _] = batched(operands.shape());
     let storage = ScaleStorage {
         layout,
-        extent: format.scales_extent(extent),
+        extent: format.scales_extent([entries, data_rows, codes.columns]),
         scale_bytes: dtype.bytes(),
         data_rows,
         block_rows: format.block().map_or(1, |[rows, _]| rows),

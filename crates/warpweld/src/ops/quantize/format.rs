@@ -3,7 +3,7 @@
 use warpweld_kernels::quant::{Blocking, Code};
 
 use super::layout::ScaleLayout;
-use super::shape::batched;
+use super::shape::{MAX_COLUMNS, batched};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 
@@ -56,9 +56,26 @@ impl Format {
             .then_some([if blocking.spans_tile() { width } else { 1 }, width])
     }
 
-    /// The shape of the codes for values of this shape. FP4 halves the last axis.
+    /// The shape of the codes for values of this shape. FP4 halves the last axis, rounding up.
     pub fn codes_shape<const N: usize>(self, mut shape: [usize; N]) -> Result<[usize; N]> {
-        self.pack_columns(&mut shape).map(|()| shape)
+        self.pack_columns(&mut shape);
+        Ok(shape)
+    }
+
+    /// The shape of these values with each row padded to whole blocks.
+    ///
+    /// Codes may have the [`codes_shape`](Self::codes_shape) of this shape, or of one with more whole blocks
+    /// in a row. The scales then have that shape's [`scales_len`](Self::scales_len). A quantizer writes 0
+    /// to the padding of both.
+    ///
+    /// ```
+    /// # use warpweld::Format;
+    /// assert_eq!(Format::Nvfp4.codes_shape([3, 232])?, [3, 116]);
+    /// assert_eq!(Format::Nvfp4.codes_shape(Format::Nvfp4.padded_shape([3, 232])?)?, [3, 120]);
+    /// # Ok::<(), warpweld::Error>(())
+    /// ```
+    pub fn padded_shape<const N: usize>(self, mut shape: [usize; N]) -> Result<[usize; N]> {
+        self.pad_columns(&mut shape).map(|()| shape)
     }
 
     /// The type of the codes.
@@ -101,10 +118,17 @@ impl Format {
     }
 
     /// Turns the shape of the values into the shape of the codes.
-    fn pack_columns(self, shape: &mut [usize]) -> Result<()> {
-        self.check_columns("shape", batched(shape)[2])?;
+    fn pack_columns(self, shape: &mut [usize]) {
         if let Some(columns) = shape.last_mut() {
-            *columns /= self.codes_per_byte();
+            *columns = columns.div_ceil(self.codes_per_byte());
+        }
+    }
+
+    /// Pads the rows of a shape to whole blocks.
+    fn pad_columns(self, shape: &mut [usize]) -> Result<()> {
+        if let (Some(columns), Some([_, width])) = (shape.last_mut(), self.block()) {
+            let too_long = || Error::long_rows(*columns, MAX_COLUMNS);
+            *columns = columns.checked_next_multiple_of(width).ok_or_else(too_long)?;
         }
         Ok(())
     }
@@ -167,35 +191,25 @@ impl Format {
         };
         Err(Error::argument("layout", problem))
     }
-
-    /// Refuses rows that end inside a block. Only FP8 groups and blocks may be partial.
-    pub(super) fn check_columns(self, argument: &'static str, columns: usize) -> Result<()> {
-        match self.block() {
-            Some([_, width]) if !self.is_grouped() && !columns.is_multiple_of(width) => {
-                let padded = columns.div_ceil(width).saturating_mul(width);
-                let problem = format!(
-                    "has rows of {columns} elements, but {self:?} needs a multiple of {width}; pad \
-                     them to {padded}"
-                );
-                Err(Error::argument(argument, problem))
-            }
-            _ => Ok(()),
-        }
-    }
 }
 
 /// [`Format::codes_shape`], for a shape whose number of axes is known only at run time.
 pub fn codes_shape(format: Format, shape: &[usize]) -> Result<Vec<usize>> {
     let mut shape = shape.to_vec();
-    format.pack_columns(&mut shape).map(|()| shape)
+    format.pack_columns(&mut shape);
+    Ok(shape)
+}
+
+/// [`Format::padded_shape`], for a shape whose number of axes is known only at run time.
+pub fn padded_shape(format: Format, shape: &[usize]) -> Result<Vec<usize>> {
+    let mut shape = shape.to_vec();
+    format.pad_columns(&mut shape).map(|()| shape)
 }
 
 /// [`Format::scales_len`], for a shape whose number of axes is known only at run time.
 pub fn scales_len(format: Format, layout: ScaleLayout, shape: &[usize]) -> Result<usize> {
-    let extent @ [.., columns] = batched(shape);
-    format.check_columns("shape", columns)?;
     format.check_layout(layout)?;
-    if format.is_static() { Ok(1) } else { layout.stored_len(format.scales_extent(extent)) }
+    if format.is_static() { Ok(1) } else { layout.stored_len(format.scales_extent(batched(shape))) }
 }
 
 impl ScaleRule {

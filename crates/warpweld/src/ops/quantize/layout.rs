@@ -152,12 +152,12 @@ impl ScaleStorage {
         })
     }
 
-    /// The scales that a kernel must zero, once [`Self::grid`] has succeeded. If the call
-    /// `has_row_counts`, any row may be unused.
-    pub fn padding(&self, has_row_counts: bool) -> Padding {
+    /// The scales that a kernel must zero, once [`Self::grid`] has succeeded. The first `used` columns
+    /// belong to values. If the call `has_row_counts`, any row may be unused.
+    pub fn padding(&self, used: usize, has_row_counts: bool) -> Padding {
         let [entries, rows, columns] = self.extent;
         let [stored_rows, stored_columns] = self.layout.padded(rows, columns).unwrap_or_default();
-        let first_row = if has_row_counts || stored_columns > columns { 0 } else { rows };
+        let first_row = if has_row_counts || stored_columns > used { 0 } else { rows };
         let (rows, row_quads) = (stored_rows.saturating_sub(first_row), columns.div_ceil(QUAD));
         if self.extent.contains(&0) {
             return Padding::zeroed();
@@ -168,9 +168,10 @@ impl ScaleStorage {
             first_row: first_row as u32,
             rows: Divisor::new(rows.max(1) as u32),
             row_quads: Divisor::new(row_quads as u32),
-            columns: columns as u32,
+            columns: used as u32,
             stored_columns: stored_columns as u32,
             in_words: self.layout.packs_words().into(),
+            of_rows: Zeroable::zeroed(),
         }
     }
 }

@@ -5,7 +5,9 @@
 
 pub(crate) mod args;
 mod check;
+mod codes;
 pub(crate) mod format;
+mod global_scale;
 pub(crate) mod heuristics;
 pub(crate) mod launch;
 pub(crate) mod layout;

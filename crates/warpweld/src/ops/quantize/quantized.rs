@@ -1,5 +1,7 @@
 //! Quantized tensors with no type parameters: codes, scales and options, borrowed together.
 
+use warpweld_kernels::quant::Scaling;
+
 use super::format::{Format, ScaleRule};
 use super::layout::ScaleLayout;
 use crate::tensor::{TensorMut, TensorRef};
@@ -13,11 +15,21 @@ pub enum ScaleDirection {
     Decode,
 }
 
-/// One scale for a whole tensor, which a call only reads.
+impl ScaleDirection {
+    /// The direction as a kernel sees it.
+    pub(super) fn scaling(self) -> Scaling {
+        match self {
+            Self::Encode => Scaling::ENCODE,
+            Self::Decode => Scaling::DECODE,
+        }
+    }
+}
+
+/// One scale for a whole tensor, or NVFP4's global scales, which a call only reads.
 #[derive(Clone, Copy, Debug)]
 #[non_exhaustive]
 pub struct TensorScaleRef<'a> {
-    /// The scale: an `f32` tensor of shape `[1]`.
+    /// The scale: an `f32` tensor of shape `[1]`. NVFP4 also takes one for each entry, or for each row.
     pub tensor: TensorRef<'a>,
     /// Whether the scale multiplies values or codes.
     pub direction: ScaleDirection,
@@ -48,13 +60,13 @@ pub struct QuantizedTensorRef<'a> {
     /// What the codes are, and which of them share a scale.
     pub format: Format,
     /// The codes, of [`Format::codes_dtype`] and [`codes_shape`](crate::untyped::codes_shape). Rows
-    /// may have any one stride.
+    /// may have any one stride, and may be [padded](Format::padded_shape) to whole blocks.
     pub codes: TensorRef<'a>,
     /// The scales, of [`Format::scales_dtype`].
     pub scales: Scales<'a, TensorRef<'a>>,
     /// The order of the scales, for a format that has a [`Format::block`].
     pub layout: ScaleLayout,
-    /// NVFP4's global scale. The default is 1.
+    /// NVFP4's global scale, for the tensor, for each entry, or for each row. The default is 1.
     pub global_scale: Option<TensorScaleRef<'a>>,
 }
 
@@ -76,14 +88,14 @@ pub struct QuantizedTensorMut<'a> {
     /// What the codes are, and which of them share a scale.
     pub format: Format,
     /// The codes, of [`Format::codes_dtype`] and [`codes_shape`](crate::untyped::codes_shape). Rows
-    /// may have any one stride.
+    /// may have any one stride, and may be [padded](Format::padded_shape) to whole blocks.
     pub codes: TensorMut<'a>,
     /// The scales, of [`Format::scales_dtype`].
     pub scales: Scales<'a, TensorMut<'a>>,
     /// The order of the scales, for a format that has a [`Format::block`].
     pub layout: ScaleLayout,
-    /// NVFP4's global scale. The default is 1. A dynamic one is an `f32` tensor of shape `[1]`, in
-    /// which the call stores an encode scale.
+    /// NVFP4's global scale: an `f32` vector with one element for the tensor, for each entry, or for each
+    /// row. The default is 1. In a dynamic one, the call stores encode scales.
     pub global_scale: Option<Scales<'a, TensorMut<'a>>>,
     /// How an MX format rounds its scales. The default is [`ScaleRule::Up`].
     pub rule: Option<ScaleRule>,

@@ -6,8 +6,8 @@ use crate::device::LaunchConfig;
 
 /// The threads of a small CTA: one warp for each of an SM's four schedulers.
 pub(super) const SMALL_CTA: u32 = 128;
-/// The groups of four scales that each thread of a padding CTA zeroes.
-const QUADS_PER_PADDING_THREAD: u32 = 4;
+/// The groups of four scales, or pieces of rows, that each thread of a padding CTA looks at.
+const PADDING_STEPS: u32 = 4;
 const MOVE_SCALES_THREADS: u32 = 256;
 
 /// Chooses the grid that copies `quads` groups of four scales, and zeroes the padding.
@@ -24,7 +24,7 @@ pub(crate) fn grid(blocks: u32, threads: u32) -> LaunchConfig {
 
 /// Appends to the grid the CTAs that zero unused scales.
 pub(super) fn append_padding(config: &mut LaunchConfig, padding: &mut Padding) {
-    let blocks = padding.quads.div_ceil(config.threads * QUADS_PER_PADDING_THREAD);
+    let blocks = padding.quads.max(padding.of_rows.pieces).div_ceil(config.threads * PADDING_STEPS);
     padding.first_block = config.blocks;
     config.blocks += blocks.next_multiple_of(config.cluster);
 }

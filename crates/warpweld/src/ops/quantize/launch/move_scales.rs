@@ -31,7 +31,7 @@ impl MoveScalesArgs<'_> {
         check_scale_bytes(scale_bytes)?;
         let operands = Operands::new(uses, "linear", linear.shape())?;
         let batch = check_batch(device, &operands, None)?;
-        let extent @ [_, data_rows, _] = batched(linear.shape());
+        let extent @ [_, data_rows, columns] = batched(linear.shape());
         let check = |name, tensor: &TensorRef, layout| -> Result<_> {
             let storage = ScaleStorage { layout, extent, scale_bytes, data_rows, block_rows: 1 };
             operands.tensor(name, tensor, dtype, &[storage.len()?])?;
@@ -46,7 +46,7 @@ impl MoveScalesArgs<'_> {
             ScaleMove::Interleave(_) => (linear, interleaved),
             ScaleMove::Deinterleave(_) => (interleaved, linear),
         };
-        let mut padding = written.padding(false);
+        let mut padding = written.padding(columns, false);
         let quads = operands.rows() as u32 * padding.row_quads.value();
         let mut config = heuristics::move_scales(quads, &mut padding);
         config.dependent = self.dependent_launch;

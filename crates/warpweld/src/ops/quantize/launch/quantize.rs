@@ -15,6 +15,7 @@ use crate::ops::operands::{self, Access, Operands};
 use crate::ops::quantize::args::QuantizeArgs;
 use crate::ops::quantize::check::input_type;
 use crate::ops::quantize::format::Format;
+use crate::ops::quantize::global_scale::RowAccess;
 use crate::ops::quantize::heuristics;
 use crate::ops::quantize::quantized::Scales;
 use crate::ops::quantize::row_counts::check_batch;
@@ -22,7 +23,8 @@ use crate::ops::quantize::shape::MAX_COLUMNS;
 use crate::tensor::product;
 
 impl QuantizeArgs<'_> {
-    /// Checks the call and enqueues one kernel, or four if it computes a global scale. After
+    /// Checks the call and enqueues one kernel, or four if it computes a global scale of several rows.
+    /// After
     /// [`prepare_format`](crate::untyped::prepare_format) it neither allocates nor waits, so a CUDA graph
     /// can capture it.
     pub fn launch<'s>(&mut self, device: &Device, stream: impl Into<StreamRef<'s>>) -> Result<()> {
@@ -52,7 +54,8 @@ impl QuantizeArgs<'_> {
         let mut operands = Operands::new(uses, "input", self.input.shape())?;
         let input = operands.matrix("input", Some(&self.input), dtype, Access::Read)?;
         let batch = check_batch(device, &operands, self.row_counts.as_ref())?;
-        let (quantized, padding) = self.to.check(&mut operands, has_row_counts)?;
+        let access = if dtype == DType::E4m3 { RowAccess::OnlyTiles } else { RowAccess::WholeRows };
+        let (quantized, padding) = self.to.check_with(&mut operands, has_row_counts, access)?;
         if fused && dtype == DType::E4m3 {
             let problem = "is FP8, which takes no residual, norm or output; dequantize it first";
             return Err(Error::argument("input", problem));
@@ -88,13 +91,13 @@ impl QuantizeArgs<'_> {
                 let (scale, scaling) = scale.check("input_scale", operands)?;
                 return Ok(InputScale { scale, scaling, numerator: 1.0 });
             }
-            (None, Some(Scales::Static(_))) => {
+            (None, Some(Scales::Static(global))) if global.tensor.shape() == [1] => {
                 let numerator = Code::E2M1.largest();
                 return Ok(InputScale { scale: to.scale, scaling: to.scaling, numerator });
             }
             (None, _) => (
                 "input_scale",
-                "is missing; only Nvfp4 with a given global scale has a default".into(),
+                "is missing; only Nvfp4 with one given global scale has a default".into(),
             ),
         };
         Err(Error::argument(argument, problem))

@@ -8,8 +8,28 @@ use warpweld_simt::warp::WARP_SIZE;
 
 use crate::device::{Device, LaunchConfig, Submission};
 use crate::error::Result;
+use crate::ops::operands::Operands;
 use crate::ops::quantize::heuristics;
 use crate::ops::quantize::quantized::QuantizedTensorMut;
+use crate::ops::quantize::row_counts::{bad_count_record, check_batch};
+use crate::tensor::TensorRef;
+
+/// Checks `to` and `row_counts` against the shape of `operands`, which is that of the quantized values.
+/// Returns parameters that have the batch, the quantized tensor and its padding, and nothing else.
+#[inline]
+pub(crate) fn check_destination(
+    device: &Device,
+    operands: &mut Operands,
+    to: Option<&QuantizedTensorMut<'_>>,
+    row_counts: Option<&TensorRef<'_>>,
+) -> Result<QuantizeParams> {
+    let mut params = QuantizeParams::zeroed();
+    params.batch = check_batch(device, operands, row_counts)?;
+    if let Some(to) = to {
+        (params.rows.quantized, params.padding) = to.check(operands, row_counts.is_some())?;
+    }
+    Ok(params)
+}
 
 /// What a call's launches have in common.
 pub(crate) struct Sequence<'a> {
@@ -22,7 +42,13 @@ pub(crate) struct Sequence<'a> {
 }
 
 impl Sequence<'_> {
-    /// Enqueues the kernel that `choose` gives, after those that compute a global scale. Empty input gets
+    /// Loads what a call may need beside the kernels that it chooses.
+    pub fn prepare(device: &Device) -> Result<()> {
+        bad_count_record(device)?;
+        device.prepare(&scales::nvfp4_global.entry).map(drop)
+    }
+
+    /// Enqueues the kernel that `choose` gives, after those that measure global scales. Empty input gets
     /// no kernel.
     ///
     /// # Safety
@@ -34,10 +60,10 @@ impl Sequence<'_> {
         choose: impl Fn(&mut P) -> Result<(&'static Kernel<P>, LaunchConfig)>,
     ) -> Result<()> {
         let Self { device, stream, to, dependent } = *self;
-        let shape = params.as_mut().rows.shape;
+        let rows = &params.as_mut().rows;
+        let (shape, by_rows) = (rows.shape, rows.quantized.needs_amax());
         // An empty row still has a per-token scale.
-        let is_per_token = to.is_some_and(|to| to.format.is_per_token());
-        let has_work = shape.rows > 0 && (shape.packs > 0 || is_per_token);
+        let has_work = shape.rows > 0 && (shape.packs > 0 || by_rows);
         let choose = |params: &mut P| has_work.then(|| choose(params)).transpose();
         let run = |choice: Option<(&'static Kernel<P>, LaunchConfig)>, params: &P| {
             let Some((kernel, config)) = choice else { return Ok(()) };
@@ -46,17 +72,19 @@ impl Sequence<'_> {
         };
         // All kernels are chosen before the first is launched, so that a refused call writes nothing.
         let quantizer = choose(&mut params)?;
-        if to.is_some_and(QuantizedTensorMut::computes_global_scale) {
-            // The global scale's word is zeroed, raised to the amax, and then turned into the scale.
+        let count = to.map_or(0, QuantizedTensorMut::computed_global_scales);
+        if count > 0 && !by_rows {
+            // Each global scale's word is zeroed, raised to the amax, and then turned into the scale.
             let mut amax_params = params;
             let measuring = amax_params.as_mut();
-            let scale = measuring.rows.quantized.scale;
+            let scales = measuring.rows.quantized.scale;
             (measuring.rows, measuring.padding) = (measuring.rows.measuring(), Zeroable::zeroed());
             let amax_kernel = choose(&mut amax_params)?;
             let update_scale = |measured: bool| {
-                let config = LaunchConfig { dependent, ..heuristics::grid(1, WARP_SIZE) };
-                let params = GlobalScaleParams { scale, measured: measured.into() };
-                // SAFETY: the check has found `scale` to be one `f32`, and it is borrowed for writing.
+                let config = heuristics::grid(count.div_ceil(WARP_SIZE), WARP_SIZE);
+                let config = LaunchConfig { dependent, ..config };
+                let params = GlobalScaleParams { scales, count, measured: measured.into() };
+                // SAFETY: the check has found `count` scales, and they are borrowed for writing.
                 unsafe { device.launch(stream, &scales::nvfp4_global, config, &params) }
             };
             update_scale(false)?;
