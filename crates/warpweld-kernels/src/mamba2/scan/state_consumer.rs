@@ -208,10 +208,12 @@ impl<T: Half> Chunk<T> {
             }
             // Loading `x` again costs less than keeping it in registers.
             let x = || self.tiles.x.load_columns(self.warp_tile);
-            let decay = self.smem.decays(self.index).chunk_decay();
-            let scales = Scales::new(
+            // Only f16 loads the decay this early. LLVM would hoist that load above the choice of
+            // the pass, and each chunk would then wait for it before it issues any other.
+            let decay = || self.smem.decays(self.index).chunk_decay();
+            let mut scales = Scales::new(
                 (&state, state_scales),
-                decay,
+                if has_narrow_range::<T>() { decay() } else { 1.0 },
                 #[cfg_attr(gpu, inline(always))]
                 || (x(), self.vector(Decays::weights)),
             );
@@ -239,6 +241,9 @@ impl<T: Half> Chunk<T> {
                 x()
             };
             let weighted = operand(weighted(&x, self.vector(Decays::weights)), scales.update);
+            if !has_narrow_range::<T>() {
+                scales.decay = [decay(); 2];
+            }
             let mut next_state = state.map(
                 #[cfg_attr(gpu, inline(always))]
                 |n_tile| AsyncAccumulator::new(decayed(n_tile, scales)),
