@@ -123,15 +123,15 @@ impl Producer<'_> {
                 if chunk < chunks {
                     if span.needs_extra_barrier(chunk, &smem) {
                         if chunk == 0 {
-                            deltas = self.deltas::<T>(self.warp_tile, &mut dt);
-                            self.write_decays(0, deltas);
+                            deltas = self.deltas::<T>(self.warp_tile, dt);
+                            self.write_decays(0, deltas, &mut dt);
                         }
                         self.wait_for_copies(chunk, smem.pipeline.prefetch_distance());
                         sync_threads();
                     }
-                    self.write_decays(chunk + 1, deltas);
+                    self.write_decays(chunk + 1, deltas, &mut dt);
                     if self.is_elected(chunk + 2) & (chunk + 2 >= WARP_TILES as u32) {
-                        deltas = self.deltas::<T>(chunk + 2, &mut dt);
+                        deltas = self.deltas::<T>(chunk + 2, dt);
                     }
                     if !has_intra_chunk_warpgroup() {
                         intra_chunk.compute_m::<T, N_TILES>(&span, chunk, read_stage);
@@ -297,34 +297,33 @@ impl Producer<'_> {
         (load(0), load(1))
     }
 
-    /// Returns this lane's two step sizes of a chunk, which are 0 past the span's end. It also
-    /// prefetches the `dt` of the warp's next chunk.
-    ///
-    /// # Safety
-    /// The conditions of [`Self::load_dt`] hold.
+    /// Returns this lane's two step sizes of a chunk, which are 0 past the span's end.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn deltas<T: Half>(&self, chunk: u32, dt: &mut (u16, u16)) -> [f32; 2] {
+    fn deltas<T: Half>(&self, chunk: u32, dt: (u16, u16)) -> [f32; 2] {
         let delta_of = |dt: u16, at: u32| {
             let delta = self.params.layer.delta::<T>(self.discretization, dt);
             if TILE * chunk + 2 * lane_id() + at < self.span.length { delta } else { 0.0 }
         };
-        let deltas = [delta_of(dt.0, 0), delta_of(dt.1, 1)];
-        // SAFETY: the span is not empty, and `load_dt` accepts any chunk.
-        *dt = unsafe { self.load_dt(chunk + WARP_TILES as u32) };
-        deltas
+        [delta_of(dt.0, 0), delta_of(dt.1, 1)]
     }
 
     /// Writes a chunk's decays, if the rotation elects this warp. The span need not have the chunk.
     ///
+    /// The warp then prefetches the `dt` of its next chunk. If it did so any sooner, ptxas could make
+    /// the decays wait for that load, because a warp has only six scoreboards.
+    ///
     /// # Safety
     /// The whole warp calls this, while the state consumer is at most two chunks behind `chunk`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2]) {
+    unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2], dt: &mut (u16, u16)) {
         if self.is_elected(chunk) {
             let tokens = self.span.length.saturating_sub(TILE * chunk);
             // SAFETY: the state consumer is at most two chunks behind, and there are three sets of
-            // decays, so this set is free.
-            unsafe { self.smem.decays(chunk).write(self.discretization, deltas, tokens) }
+            // decays, so this set is free. The span is not empty, and `load_dt` accepts any chunk.
+            unsafe {
+                self.smem.decays(chunk).write(self.discretization, deltas, tokens);
+                *dt = self.load_dt(chunk + WARP_TILES as u32);
+            }
         }
     }
 }
