@@ -174,7 +174,8 @@ impl<'a> Job<'a> {
         let Self { dtype, shape, .. } = *self;
         let mut allocator = self.arguments.route.allocator(device, group, bootstrap);
         let quantized = self.quantized.as_ref().map(|spec| {
-            let mut buffers = QuantizedBuffers::new(device, spec, &shape, Some(self.multiplier))?;
+            let mut buffers =
+                QuantizedBuffers::new(device, spec, &shape, Some(&[self.multiplier]))?;
             buffers.codes = allocator.zeros(buffers.codes.dtype(), buffers.codes.shape())?;
             anyhow::Ok(buffers)
         });
@@ -266,7 +267,7 @@ fn quantized_spec(arguments: &Arguments, shape: [usize; 2]) -> Result<Option<Qua
         "`--layout` is for `--quant fp8-group` and `--quant nvfp4`"
     );
     let Some(format) = quant.format() else { return Ok(None) };
-    let spec = QuantizedSpec { format, layout, shape: shape.into() };
+    let spec = QuantizedSpec::new(format, layout, &shape);
     spec.codes_shape()?;
     spec.scales_shape()?;
     Ok(Some(spec))

@@ -2,7 +2,7 @@
 
 use std::collections::HashMap;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use clap::ValueEnum;
 use safetensors::Dtype;
 use warpweld::untyped::{
@@ -51,11 +51,15 @@ impl From<TypeName> for DType {
 
 pub fn run(devices: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let files = arguments.paths.open(None)?;
-    let (input, spec) = (&files.input, QuantizedSpec::read(&files.input)?);
+    let (input, mut spec) = (&files.input, QuantizedSpec::read(&files.input)?);
     let (format, shape) = (spec.format(), spec.batched()?);
     let (codes, mut scales) = (read_codes(input, &spec)?, read_scales(input, &spec)?);
-    let global_scale = (format == Format::Nvfp4).then(|| input.required_scale("global_scale"));
-    let global_scale = global_scale.transpose()?;
+    let global_scale = match format {
+        Format::Nvfp4 => {
+            Some(spec.read_global_scales(input)?.context("the input has no `global_scale`")?)
+        }
+        _ => None,
+    };
     if format.is_static() {
         scales = single_scale(&scales)?.into();
     }
@@ -63,15 +67,15 @@ pub fn run(devices: &DeviceOptions, arguments: &Arguments) -> Result<()> {
 
     let (device, scales_dtype) = (devices.open_one()?, spec.scales_dtype());
     let (codes_shape, scales_len) =
-        (format.codes_shape(shape)?, scales.len() / scales_dtype.bytes());
+        (format.codes_shape(spec.padded()?)?, scales.len() / scales_dtype.bytes());
     let codes = DeviceTensor::from_bytes(&device, spec.codes_dtype(), &codes_shape, codes)?;
     let scales = DeviceTensor::from_bytes(&device, scales_dtype, &[scales_len], &scales)?;
     let global_scale =
-        global_scale.map(|scale| DeviceTensor::from_slice(&device, &[scale])).transpose()?;
+        global_scale.map(|scales| DeviceTensor::from_slice(&device, &scales)).transpose()?;
     let mut x = DeviceTensor::zeros(&device, arguments.dtype.into(), &shape)?;
     let stream = device.stream()?;
 
-    // A file's `scale` holds decode scales, and its `global_scale` an encode scale.
+    // A file's `scale` holds decode scales, and its `global_scale` encode scales.
     let scales = if format.is_static() {
         Scales::Static(TensorScaleRef::new(scales.tensor()?, ScaleDirection::Decode))
     } else {
@@ -93,7 +97,10 @@ fn read_codes<'a>(input: &'a Input, spec: &QuantizedSpec) -> Result<&'a [u8]> {
     let (q, shape, dtype) = (input.required("q")?, spec.codes_shape()?, spec.codes_dtype());
     match (q.dtype, dtype) {
         // The shape of an F4 tensor counts its numbers, and not its bytes.
-        (Dtype::F4, DType::E2m1x2) => q.require_shape(&spec.shape)?,
+        (Dtype::F4, DType::E2m1x2) => {
+            let (rows, bytes) = shape.split_at(shape.len() - 1);
+            q.require_shape(&[rows, &[bytes[0].saturating_mul(2)]].concat())?;
+        }
         // numpy has no FP8, so it stores such codes as bytes.
         (Dtype::U8, DType::E4m3) => q.require_shape(&shape)?,
         (found, _) if found == file_dtype(dtype) => q.require_shape(&shape)?,

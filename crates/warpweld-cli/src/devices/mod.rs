@@ -3,6 +3,7 @@
 pub mod epilogue;
 pub mod options;
 pub mod quantized;
+pub mod quantizer;
 pub mod ranks;
 pub mod route;
 pub mod tensor;

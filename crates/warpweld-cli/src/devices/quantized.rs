@@ -4,7 +4,7 @@ use anyhow::Result;
 use warpweld::untyped::{
     QuantizedTensorMut, ScaleDirection, Scales, TensorScaleRef, codes_shape, scales_len,
 };
-use warpweld::{Device, Format, ScaleLayout, Stream};
+use warpweld::{DType, Device, Format, ScaleLayout, Stream};
 
 use super::tensor::DeviceTensor;
 use crate::files::quantized::QuantizedSpec;
@@ -15,33 +15,40 @@ pub struct QuantizedBuffers {
     layout: ScaleLayout,
     pub codes: DeviceTensor,
     scales: DeviceTensor,
-    /// The encode scale of the whole tensor, if the user gave one.
-    multiplier: Option<f32>,
-    /// Holds `multiplier`, or receives the global scale that the quantizer computes.
-    tensor_scale: DeviceTensor,
+    /// The encode scale of a static format, or NVFP4's global scales.
+    pub multipliers: DeviceTensor,
+    /// Whether the user gave those, so that the quantizer does not compute them.
+    are_given: bool,
 }
 
 impl QuantizedBuffers {
     /// Allocates for a call whose input has `shape`.
     ///
-    /// `multiplier` is the encode scale of a static format, or NVFP4's global scale. Without one, a
-    /// static format has the scale 1, and NVFP4's global scale is computed.
+    /// `multipliers` has the encode scale of a static format, or NVFP4's global scales. Without them, a
+    /// static format has the scale 1, and NVFP4's global scales are computed.
     pub fn new(
         device: &Device,
         spec: &QuantizedSpec,
         shape: &[usize],
-        multiplier: Option<f32>,
+        multipliers: Option<&[f32]>,
     ) -> Result<Self> {
-        let (format, layout) = (spec.format(), spec.layout());
+        let (format, layout, mut shape) = (spec.format(), spec.layout(), shape.to_vec());
+        if let Some((columns, padded)) = shape.last_mut().zip(spec.padded_columns) {
+            *columns = padded;
+        }
         let (codes_shape, scales_len) =
-            (codes_shape(format, shape)?, scales_len(format, layout, shape)?);
+            (codes_shape(format, &shape)?, scales_len(format, layout, &shape)?);
         Ok(Self {
             format,
             layout,
             codes: DeviceTensor::zeros(device, format.codes_dtype(), &codes_shape)?,
             scales: DeviceTensor::zeros(device, format.scales_dtype(layout), &[scales_len])?,
-            multiplier,
-            tensor_scale: DeviceTensor::from_slice(device, &[multiplier.unwrap_or(1.0)])?,
+            multipliers: match multipliers {
+                Some(given) => DeviceTensor::from_slice(device, given)?,
+                None if format.is_static() => DeviceTensor::from_slice(device, &[1f32])?,
+                None => DeviceTensor::zeros(device, DType::F32, &[spec.global_scales_len()])?,
+            },
+            are_given: multipliers.is_some(),
         })
     }
 
@@ -49,12 +56,12 @@ impl QuantizedBuffers {
     pub fn tensor_mut(&mut self) -> Result<QuantizedTensorMut<'_>> {
         let given = |scale| Scales::Static(TensorScaleRef::new(scale, ScaleDirection::Encode));
         let dynamic = Scales::Dynamic(self.scales.tensor_mut()?);
-        let (scales, global_scale) = match (self.format, self.multiplier) {
-            (Format::Nvfp4, Some(_)) => (dynamic, Some(given(self.tensor_scale.tensor()?))),
-            (Format::Nvfp4, None) => {
-                (dynamic, Some(Scales::Dynamic(self.tensor_scale.tensor_mut()?)))
+        let (scales, global_scale) = match (self.format, self.are_given) {
+            (Format::Nvfp4, true) => (dynamic, Some(given(self.multipliers.tensor()?))),
+            (Format::Nvfp4, false) => {
+                (dynamic, Some(Scales::Dynamic(self.multipliers.tensor_mut()?)))
             }
-            (format, _) if format.is_static() => (given(self.tensor_scale.tensor()?), None),
+            (format, _) if format.is_static() => (given(self.multipliers.tensor()?), None),
             _ => (dynamic, None),
         };
         let mut tensor = QuantizedTensorMut::new(self.format, self.codes.tensor_mut()?, scales);
@@ -65,13 +72,9 @@ impl QuantizedBuffers {
     /// The bytes of a file's `scale`. For a static format, a file holds the decode scale.
     pub fn read_scales(&self, stream: &Stream) -> Result<Vec<u8>> {
         if self.format.is_static() {
-            return Ok((1.0 / self.multiplier.unwrap_or(1.0)).to_le_bytes().into());
+            let multiplier: f32 = bytemuck::pod_read_unaligned(&self.multipliers.read(stream)?);
+            return Ok(multiplier.recip().to_le_bytes().into());
         }
         self.scales.read(stream)
-    }
-
-    /// NVFP4's global scale, whether it was given or computed.
-    pub fn read_global_scale(&self, stream: &Stream) -> Result<f32> {
-        Ok(bytemuck::pod_read_unaligned(&self.tensor_scale.read(stream)?))
     }
 }

@@ -215,11 +215,17 @@ impl Input {
 
     /// A parameter that can serve as a scale in either direction.
     pub fn scale(&self, name: &str) -> Result<Option<f32>> {
-        self.parameter(name, "one positive number that is finite, as its reciprocal is", |value| {
-            value
-                .float()
-                .filter(|&scale| scale > 0.0 && scale.is_finite() && scale.recip().is_finite())
-        })
+        self.parameter(
+            name,
+            "one positive number that is finite, as its reciprocal is",
+            Value::scale,
+        )
+    }
+
+    /// A parameter that holds any number of scales, each as in [`Self::scale`].
+    pub fn scales(&self, name: &str) -> Result<Option<Vec<f32>>> {
+        let what = "made of positive numbers that are finite, as their reciprocals are";
+        self.parameter(name, what, |value| value.items(Value::scale))
     }
 
     pub fn required_scale(&self, name: &str) -> Result<f32> {

@@ -17,7 +17,17 @@ const OTHER_NAMES: &[(&str, &str)] = &[
         "weight norm_weight rms_weight rms_gamma rmsnorm_weight rms_norm_weight ln_weight \
          layernorm_weight input_layernorm.weight post_attention_layernorm.weight",
     ),
-    ("beta", "bias norm_bias ln_bias layernorm_bias weight_bias"),
+    ("beta", "bias norm_bias ln_bias layernorm_bias"),
+    ("input_bias", "x_bias pre_bias linear_bias"),
+    (
+        "sandwich_gamma",
+        "sandwich_weight sandwich_norm post_norm_weight post_feedforward_layernorm.weight",
+    ),
+    ("sum_scale", "residual_multiplier"),
+    ("own_factor", "attention_out_multiplier attn_out_multiplier"),
+    ("branch_factor", "ssm_out_multiplier"),
+    ("f32_residual", "residual_in_fp32"),
+    ("layer_norm", "norm_type is_rms_norm"),
     ("residual", "residual_in resid res"),
     (
         "eps",
@@ -28,13 +38,15 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     (
         "global_scale",
         "weight_global_scale input_global_scale weight_scale_2 scale_2 global_sf sf_scale \
-         tensor_scale per_tensor_scale encode_scale decode_scale scale_factor amax global_amax",
+         tensor_scale per_tensor_scale encode_scale decode_scale scale_factor amax global_amax \
+         per_token_scale a_global_sf",
     ),
     ("input_scale", "x_scale weight_scale scale_inv weight_scale_inv"),
     ("zero_point", "weight_zero_point azp qzeros"),
     ("smooth_scale", "smooth pre_quant_scale"),
     ("clamp", "clamp_min clamp_max clamp_val clip clip_val scale_ub"),
     ("row_counts", "masked_m mask counts tokens_per_expert expert_offsets"),
+    ("padded_columns", "padded_n padded_k pad_to alignment"),
     ("rule", "scale_rule scaling_mode"),
     ("ue8m0", "use_ue8m0 scale_ue8m0 power_of_two_scales"),
     (

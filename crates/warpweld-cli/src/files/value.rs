@@ -63,6 +63,11 @@ impl Value {
         self.number().map(|number| number as f32)
     }
 
+    /// The value as a scale, which must be usable in either direction.
+    pub fn scale(&self) -> Option<f32> {
+        self.float().filter(|&scale| scale > 0.0 && scale.is_finite() && scale.recip().is_finite())
+    }
+
     /// The value as a whole number that fits in a `u32`.
     pub fn count(&self) -> Option<usize> {
         self.number().filter(|&number| number as u32 as f64 == number).map(|number| number as usize)
