@@ -142,6 +142,14 @@ pub fn rms_norm_f64<T: Storage>(z: &[T], gamma: &[T], eps: f32) -> Vec<f64> {
     z.chunks(gamma.len()).flat_map(normalise).collect()
 }
 
+/// Computes in `f64` the row that [`layer_norm`] approximates if its weights are 1.
+pub fn standardise_f64<T: Storage>(row: &[T], eps: f32) -> Vec<f64> {
+    let wide = || row.iter().map(|value| f64::from(value.widen()));
+    let mean = wide().sum::<f64>() / row.len() as f64;
+    let variance = wide().map(|value| (value - mean).powi(2)).sum::<f64>() / row.len() as f64;
+    wide().map(|value| (value - mean) / (variance + f64::from(eps)).sqrt()).collect()
+}
+
 fn sum_of_squares<T: Storage>(row: &[T]) -> f32 {
     ordered_sum(row, |sum, value| value.mul_add(value, sum))
 }
