@@ -112,3 +112,13 @@ impl<E: StepSet> StepSet for Early<E> {
     const EARLY: Steps = Steps::ALL;
     const LATE_INPUTS: bool = E::LATE_INPUTS;
 }
+
+/// The steps of `E`, in a kernel whose producer or transport leaves no registers for the epilogue's inputs.
+pub struct LateInputs<E>(E);
+
+impl<E: StepSet> StepSet for LateInputs<E> {
+    const POSSIBLE: Steps = E::POSSIBLE;
+    const CERTAIN: Steps = E::CERTAIN;
+    const EARLY: Steps = E::EARLY;
+    const LATE_INPUTS: bool = true;
+}

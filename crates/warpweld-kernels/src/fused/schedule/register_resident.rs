@@ -80,7 +80,8 @@ impl<const PACKS: usize, E: StepSet> RowSchedule for RegisterResident<PACKS, E> 
                 reducer.wait_for_cluster();
             }
             loop {
-                let group = if PACKS > 1 { group.not_hoisted(row) } else { group };
+                let has_many_operands = PACKS > 1 || !Basic::serves(E::POSSIBLE);
+                let group = if has_many_operands { group.not_hoisted(row) } else { group };
                 let next = row + group.groups;
                 if PACKS > 1
                     && arch::has_sm90()
