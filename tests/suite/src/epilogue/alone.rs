@@ -78,7 +78,8 @@ fn in_a_graph(machine: Machine) -> Result<()> {
         let mut image = Image::new(Packing::Guarded);
         place(Case { seed, ..case }, &mut image, (0, None))?;
         memory.replace(&stream, image)?;
-        graph.launch(&stream)?;
+        // SAFETY: the memory that the captured call uses is still allocated.
+        unsafe { graph.launch(&stream) }?;
         memory.check(&stream)?;
     }
     Ok(())
