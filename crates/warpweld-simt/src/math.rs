@@ -75,6 +75,20 @@ pub fn min_or_nan(a: f32, b: f32) -> f32 {
         cpu => if a.is_nan() || b.is_nan() { CANONICAL_NAN } else { core::cmp::min_by(a, b, f32::total_cmp) })
 }
 
+/// The larger of `a` and `b`, or `0x7FFF_FFFF` if either is NaN. PTX: `max.NaN.f32`.
+#[inline(always)]
+pub fn max_or_nan(a: f32, b: f32) -> f32 {
+    arithmetic!("max.NaN.f32 {}, {}, {};", reg32, [reg32 a, reg32 b],
+        cpu => if a.is_nan() || b.is_nan() { CANONICAL_NAN } else { core::cmp::max_by(a, b, f32::total_cmp) })
+}
+
+/// `|x|`, with no promise about a NaN's bits. Unlike Rust's `abs`, it costs no instruction where
+/// arithmetic uses the result. PTX: `abs.f32`.
+#[inline(always)]
+pub fn magnitude(x: f32) -> f32 {
+    arithmetic!("abs.f32 {}, {};", reg32, [reg32 x], cpu => x.abs())
+}
+
 #[cfg(not(target_arch = "nvptx64"))]
 const CANONICAL_NAN: f32 = f32::from_bits(0x7FFF_FFFF);
 
@@ -141,4 +155,34 @@ macro_rules! finite_or_nan {
 finite_or_nan! {
     finite_or_nan_bf16x2: "fma.rn.bf16x2 {0}, {1}, {2}, {1};", 0x7F80;
     finite_or_nan_f16x2: "fma.rn.f16x2 {0}, {1}, {2}, {1};", 0x7C00;
+}
+
+macro_rules! on_pairs {
+    ($($mul:ident, $relu:ident: $fma:literal, $max:literal, $widen:ident, $round:ident;)*) => {$(
+        /// For each half of the words, `a * b`, rounded once. Every NaN is `0x7FFF`. PTX: `fma.rn`,
+        /// with an addend of -0.
+        #[inline(always)]
+        pub fn $mul(a: u32, b: u32) -> u32 {
+            arithmetic!($fma, reg32, [reg32 a, reg32 b, reg32 0x8000_8000u32], cpu => {
+                let [a, b] = [a, b].map(crate::convert::$widen);
+                crate::convert::$round(a[0] * b[0], a[1] * b[1])
+            })
+        }
+
+        /// For each half of the word, the larger of it and +0, or `0x7FFF` for NaN. PTX: `max.NaN`.
+        #[inline(always)]
+        pub fn $relu(pair: u32) -> u32 {
+            arithmetic!($max, reg32, [reg32 pair, reg32 0u32], cpu => {
+                let [low, high] = crate::convert::$widen(pair).map(|x| max_or_nan(x, 0.0));
+                crate::convert::$round(low, high)
+            })
+        }
+    )*};
+}
+
+on_pairs! {
+    mul_bf16x2, relu_bf16x2:
+        "fma.rn.bf16x2 {}, {}, {}, {};", "max.NaN.bf16x2 {}, {}, {};", from_bf16x2, bf16x2;
+    mul_f16x2, relu_f16x2:
+        "fma.rn.f16x2 {}, {}, {}, {};", "max.NaN.f16x2 {}, {}, {};", from_f16x2, f16x2;
 }

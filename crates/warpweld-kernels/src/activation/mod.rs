@@ -1,1 +1,20 @@
-//! The kernels of the activations.
+//! The activations, as a [`Producer`](crate::fused::Producer) in front of the quantizers' sink.
+//!
+//! Their results have the same bits on every device. There are two sets of formulas that promise this:
+//!
+//! | Module | Serves | Method |
+//! |---|---|---|
+//! | `portable` | f16, `f32`, and the clamped SwiGLU | Only operations that IEEE 754 defines to the bit |
+//! | `approximate` | bf16 | The GPU's approximate instructions, whose errors a test shows to vanish in the rounding |
+
+mod approximate;
+mod arithmetic;
+mod kernels;
+mod params;
+mod portable;
+mod producer;
+
+pub use arithmetic::Arithmetic;
+pub use kernels::{Only, Outputs, Plain, rows, tiles};
+pub use params::{ActivationParams, Formula, Function, Inputs, Second, Source};
+pub use portable::sigmoid;

@@ -1,5 +1,56 @@
-//! The activations.
+//! The activations. A kernel branches to its function at run time, once for several packs.
+//!
+//! A kernel that is not `ungated` computes every activation. The `ungated` ones have twice the loads of
+//! their one input in flight. They lack f16, whose formulas take longer than its loads.
+
+use crate::activation::{ActivationParams, Only, Plain, rows, tiles};
+use crate::fused::{MultiPass, RegisterResident};
+use crate::quantizers::TILE_STEPS;
+use crate::quantizers::formats::{Any, Fp8PerGroup, Fp8PerToken, Nvfp4};
 
 kernels! {
     activation:
+
+    /// To a plain output.
+    plain(ActivationParams), packs 1, max_threads [bf16: 1280, f16: 1024]
+        = tiles::<T, Plain, true, PACKS, 2, true>;
+    /// GELU or ReLU² to a plain output.
+    plain_ungated(ActivationParams), packs 1, max_threads [bf16: 1280]
+        = tiles::<T, Plain, false, PACKS, 4, true>;
+    /// To FP8 with a scale for each 1 x 128 group.
+    fp8_per_group(ActivationParams), packs 2, max_threads [bf16: 1024]
+        = tiles::<T, Only<Fp8PerGroup>, true, PACKS, 1, true>;
+    /// The same for GELU or ReLU².
+    fp8_per_group_ungated(ActivationParams), packs 2, max_threads [bf16: 1024]
+        = tiles::<T, Only<Fp8PerGroup>, false, PACKS, 2, true>;
+    /// The same for any activation of a few rows.
+    fp8_per_group_few(ActivationParams), packs 1, max_threads [bf16: 1024]
+        = tiles::<T, Only<Fp8PerGroup>, true, PACKS, 1, true>;
+    /// To NVFP4.
+    nvfp4(ActivationParams), packs 2, max_threads [bf16: 1024]
+        = tiles::<T, Only<Nvfp4>, true, PACKS, 1, true>;
+    /// The same for GELU or ReLU².
+    nvfp4_ungated(ActivationParams), packs 2, max_threads [bf16: 1024]
+        = tiles::<T, Only<Nvfp4>, false, PACKS, 2, true>;
+    /// The same for any activation of a few rows.
+    nvfp4_few(ActivationParams), packs 1, max_threads [bf16: 1024]
+        = tiles::<T, Only<Nvfp4>, true, PACKS, 1, true>;
+    /// To any outputs that need no whole row and no 128 x 128 block.
+    aligned(ActivationParams), packs 2, max_threads [bf16: 768, f16: 768]
+        = tiles::<T, Any, true, PACKS, 1, true>;
+    /// To any outputs that need no whole row, on rows of any length and alignment.
+    unaligned(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024, f32: 1024]
+        = tiles::<T, Any, true, PACKS, TILE_STEPS, false>;
+    /// To FP8 with a scale for each token, with a CTA for each aligned row.
+    fp8_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = rows::<T, Only<Fp8PerToken>, RegisterResident<PACKS>, false>;
+    /// The same with a cluster for each of a few rows.
+    fp8_per_token_cluster(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = rows::<T, Only<Fp8PerToken>, RegisterResident<PACKS>, true>;
+    /// To any outputs, with a CTA for each aligned row.
+    resident(ActivationParams), packs 4, max_threads [bf16: 1024, f16: 1024]
+        = rows::<T, Any, RegisterResident<PACKS>, false>;
+    /// To any outputs, on rows of any length and alignment.
+    multi_pass(ActivationParams), max_threads [bf16: 512, f16: 512, f32: 512]
+        = rows::<T, Any, MultiPass, false>;
 }

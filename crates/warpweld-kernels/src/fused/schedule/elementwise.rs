@@ -50,9 +50,19 @@ impl Tiles {
 
 /// In one step a thread takes `PACKS` neighbouring packs, and it has the loads of `STEPS` steps in flight
 /// at once. Unless `WHOLE` is set, packs may be ragged or unaligned, and `PACKS` must be 1.
-pub struct Elementwise<const PACKS: usize, const STEPS: usize, const WHOLE: bool>;
+///
+/// `COSTLY` is for a producer that computes for about as long as its loads take. It is then not asked for
+/// steps past the tile's end, and its next loads are in flight while the sink works.
+pub struct Elementwise<
+    const PACKS: usize,
+    const STEPS: usize,
+    const WHOLE: bool,
+    const COSTLY: bool = false,
+>;
 
-impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Elementwise<PACKS, STEPS, WHOLE> {
+impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool, const COSTLY: bool>
+    Elementwise<PACKS, STEPS, WHOLE, COSTLY>
+{
     /// Waits for the previous kernel, and then computes and stores the tile that has this CTA's index.
     ///
     /// # Safety
@@ -99,7 +109,13 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Elementwise<PACK
                 let at = coords(first_pack, steps_left);
                 let mut values = [[T::Pack::zeroed(); PACKS]; STEPS];
                 for step in 0..STEPS {
-                    values[step] = producer.produce(loaded[step]);
+                    if !COSTLY || step == 0 || (step as u32) < steps_left {
+                        values[step] = producer.produce(loaded[step]);
+                    }
+                }
+                if COSTLY && steps_left > STEPS as u32 {
+                    let next = first_pack + STEPS as u32 * step_packs;
+                    loaded = Self::load(&producer, coords(next, steps_left - STEPS as u32));
                 }
                 if count.is_bad {
                     let entry = hint::afresh(entry, steps_left);
@@ -127,7 +143,9 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool> Elementwise<PACK
                 }
                 steps_left -= STEPS as u32;
                 first_pack += STEPS as u32 * step_packs;
-                loaded = Self::load(&producer, coords(first_pack, steps_left));
+                if !COSTLY {
+                    loaded = Self::load(&producer, coords(first_pack, steps_left));
+                }
             }
         }
     }
