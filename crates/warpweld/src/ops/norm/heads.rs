@@ -12,7 +12,7 @@ use crate::tensor::TensorRef;
 ///
 /// Returns the matrix with its *gap*: what each entry adds, modulo 2^64, to the addresses that the row
 /// stride alone would give.
-pub(super) fn check_heads(
+pub(crate) fn check_heads(
     operands: &mut Operands,
     name: &'static str,
     tensor: &TensorRef,

@@ -1,6 +1,6 @@
 //! The epilogue on one GPU. It shares its kernels, their heuristics and their launch with the quantizers.
 
 pub(crate) mod args;
-mod heads;
+pub(crate) mod heads;
 mod launch;
 pub(crate) mod prepare;
