@@ -1,6 +1,6 @@
 //! Exact conversions made of ordinary arithmetic, for targets that have no instruction.
 
-use crate::math::{fma, min_magnitude};
+use crate::math::{fma, magnitude, min_magnitude};
 
 /// Rounds to E4M3, as [`super::e4m3x2`] does.
 #[inline(always)]
@@ -27,22 +27,32 @@ pub fn from_e4m3(code: u8) -> f32 {
 /// Rounds to E2M1, as [`super::scaled_e2m1x8`] does. No NaN may have its sign bit set.
 #[inline(always)]
 pub fn e2m1x8(values: [f32; 8]) -> u32 {
-    /// One ulp of this number is 1, so adding it rounds to an integer, ties to even.
-    const ANCHOR: f32 = (1 << 23) as f32;
-    let (mut codes, mut anchors) = (0u32, 0u32);
-    for i in 0..8 {
-        let x = values[7 - i];
-        // Up to 6, the code is a concave function of the value with three linear pieces, so it is
-        // the least of three lines.
-        let capped = min_magnitude(x, 6.0);
-        let below_2 = fma(capped, 2.0, ANCHOR);
-        let below_4 = capped + (ANCHOR + 2.0);
-        let below_6 = fma(capped, 0.5, ANCHOR + 4.0);
-        let code = below_2.min(below_4).min(below_6);
-        codes = ((codes << 1 | x.to_bits() >> 31) << 3).wrapping_add(code.to_bits());
-        anchors = (anchors << 4).wrapping_add(ANCHOR.to_bits());
+    /// A product with the least subnormal number is rounded to a whole multiple of it, ties to even, and
+    /// the product's bits are that integer.
+    const UNIT: f32 = f32::from_bits(1);
+    let line = |x: f32, slope: f32, offset: f32| fma(x, slope * UNIT, offset * UNIT).to_bits() as i32;
+    // The code is a concave function of the magnitude with three linear pieces, so it is the least of
+    // three lines. Packing saturates it at 7, which is the code of 6.
+    let code = |x: f32| {
+        let x = magnitude(x);
+        line(x, 2.0, 0.0).min(line(x, 1.0, 2.0)).min(line(0.5 * x, 1.0, 4.0))
+    };
+    let (mut codes, mut signs) = (0, 0);
+    for pair in 0..4 {
+        let (low, high) = (values[6 - 2 * pair], values[7 - 2 * pair]);
+        codes = push_i4x2(codes, code(low), code(high));
+        // A float's bits saturate to an integer that has the float's sign.
+        signs = push_i4x2(signs, low.to_bits() as i32, high.to_bits() as i32);
     }
-    codes.wrapping_sub(anchors)
+    codes | signs & 0x8888_8888
+}
+
+/// Shifts `word` up by a byte, and fills that with two integers that are saturated to 4 bits.
+/// PTX: `cvt.pack.sat.s4.s32.b32`.
+#[inline(always)]
+fn push_i4x2(word: u32, low: i32, high: i32) -> u32 {
+    arithmetic!("cvt.pack.sat.s4.s32.b32 {}, {}, {}, {};", reg32, [reg32 high, reg32 low, reg32 word],
+        cpu => word << 8 | (high.clamp(-8, 7) as u32 & 15) << 4 | low.clamp(-8, 7) as u32 & 15)
 }
 
 /// Widens the E2M1 in the low four bits exactly.
