@@ -82,6 +82,16 @@ pub fn max_or_nan(a: f32, b: f32) -> f32 {
         cpu => if a.is_nan() || b.is_nan() { CANONICAL_NAN } else { core::cmp::max_by(a, b, f32::total_cmp) })
 }
 
+/// `x` clamped to `-bound..=bound`, or `0x7FFF_FFFF` for NaN. `bound` must be positive. PTX:
+/// `min.NaN.xorsign.abs.f32`, or a minimum and a maximum before `sm_90`.
+#[inline(always)]
+pub fn clamp_or_nan(x: f32, bound: f32) -> f32 {
+    #[cfg(all(target_arch = "nvptx64", target_feature = "sm_90"))]
+    return arithmetic!("min.NaN.xorsign.abs.f32 {}, {}, {};", reg32, [reg32 x, reg32 bound], cpu => ());
+    #[cfg(not(all(target_arch = "nvptx64", target_feature = "sm_90")))]
+    return max_or_nan(min_or_nan(x, bound), -bound);
+}
+
 /// `|x|`, with no promise about a NaN's bits. Unlike Rust's `abs`, it costs no instruction where
 /// arithmetic uses the result. PTX: `abs.f32`.
 #[inline(always)]

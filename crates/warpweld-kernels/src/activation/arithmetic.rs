@@ -18,7 +18,7 @@ macro_rules! map {
             let $x = values[i];
             values[i] = $formula;
         }
-        <$type>::round(values)
+        <$type as Element>::round(values)
     }};
 }
 
@@ -113,7 +113,7 @@ impl Arithmetic for f32 {
     #[cfg_attr(gpu, inline(always))]
     fn mul(a: Self::Pack, b: Self::Pack) -> Self::Pack {
         let (a, b) = (Self::widen(a), Self::widen(b));
-        Self::round(from_fn(|i| mul(a[i], b[i])))
+        <Self as Element>::round(from_fn(|i| mul(a[i], b[i])))
     }
 
     #[cfg_attr(gpu, inline(always))]

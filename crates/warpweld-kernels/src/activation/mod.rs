@@ -4,7 +4,7 @@
 //!
 //! | Module | Serves | Method |
 //! |---|---|---|
-//! | `portable` | f16, `f32`, and the clamped SwiGLU | Only operations that IEEE 754 defines to the bit |
+//! | `portable` | f16, `f32`, and the clamped SwiGLU | Only steps that are correctly rounded |
 //! | `approximate` | bf16 | The GPU's approximate instructions, whose errors a test shows to vanish in the rounding |
 
 mod approximate;

@@ -1,11 +1,14 @@
-//! Formulas that use only additions, multiplications and integers, and so give the same bits anywhere.
+//! Formulas whose every step is rounded as IEEE 754 says, and which therefore give the same bits anywhere.
 //!
 //! Each is within a few units in the last place of an `f32`. None subtracts nearly equal numbers, so the
 //! negative tails keep their relative accuracy. The last [`mul`] gives every NaN the same bits.
 
 use core::f32::consts::{LN_2, LOG2_E};
 
-use warpweld_simt::math::{fma, magnitude, max_or_nan, min_magnitude, min_or_nan, mul, saturating_fma};
+use warpweld_simt::math::{
+    approximate_reciprocal, clamp_or_nan, fma, magnitude, min_magnitude, min_or_nan, mul,
+    saturating_fma,
+};
 
 /// The largest magnitude that [`exp`] takes. Its results then run from 0 to nearly 2^127.
 const EXP_RANGE: f32 = 88.0;
@@ -38,22 +41,25 @@ fn exp(x: f32) -> [f32; 2] {
     [polynomial(rest, EXP), f32::from_bits(anchored.to_bits() << 23)]
 }
 
-/// `1 / x` for `x >= 1`. Above 2^125 it falls short, and from 2^127 on it is 0. A division would take
-/// more instructions, and a branch.
+/// Corrects a guess at `1 / x` by one step of Newton's method. Any guess within one unit in the last place
+/// gives the correctly rounded result, unless the significand of `x` is all ones.
+#[cfg_attr(gpu, inline(always))]
+fn corrected(x: f32, guess: f32) -> f32 {
+    fma(fma(-x, guess, 1.0), guess, guess)
+}
+
+/// `1 / x` for a finite `x >= 1`, without the last bit of `x`. Above 2^126 it is 0. A division would take
+/// twice the instructions, and a branch.
 #[cfg_attr(gpu, inline(always))]
 fn reciprocal(x: f32) -> f32 {
-    // A float's bits are nearly its logarithm, so this guess is off by at most 5.1%.
-    let guess = f32::from_bits(0x7EF3_11C7_i32.wrapping_sub(x.to_bits() as i32).max(0) as u32);
-    // The first step cubes the relative error, and the second squares it.
-    let error = fma(-x, guess, 1.0);
-    let better = fma(fma(error, error, error), guess, guess);
-    fma(fma(-x, better, 1.0), better, better)
+    let even = f32::from_bits(x.to_bits() & !1);
+    corrected(even, approximate_reciprocal(even))
 }
 
 /// `1 / (1 + e^x)`.
 #[cfg_attr(gpu, inline(always))]
 fn logistic(x: f32) -> f32 {
-    let [near_one, power] = exp(max_or_nan(min_or_nan(x, EXP_RANGE), -EXP_RANGE));
+    let [near_one, power] = exp(clamp_or_nan(x, EXP_RANGE));
     reciprocal(fma(near_one, power, 1.0))
 }
 
@@ -101,6 +107,33 @@ pub(super) fn gelu_erf(x: f32) -> f32 {
 /// The SwiGLU of gpt-oss.
 #[cfg_attr(gpu, inline(always))]
 pub(super) fn clamped_swiglu(gate: f32, up: f32, alpha: f32, limit: f32) -> f32 {
-    let (gate, up) = (min_or_nan(gate, limit), max_or_nan(min_or_nan(up, limit), -limit));
+    let (gate, up) = (min_or_nan(gate, limit), clamp_or_nan(up, limit));
     mul(up + 1.0, gate * logistic(gate * -alpha))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_reciprocal_does_not_depend_on_the_guess() {
+        for x in (1f32.to_bits()..2f32.to_bits()).step_by(2).map(f32::from_bits) {
+            let (nearest, exact) = (1.0 / x, 1.0 / f64::from(x));
+            for guess in [nearest.next_down(), nearest, nearest.next_up()] {
+                if (f64::from(guess) - exact).abs() <= f64::from(nearest.next_up() - nearest) {
+                    assert_eq!(corrected(x, guess), nearest, "of {x}");
+                }
+            }
+        }
+    }
+
+    /// A guess may be flushed to 0 on one device and not on another only if it is next to 2^-126.
+    #[test]
+    fn no_divisor_is_next_to_where_guesses_are_flushed() {
+        for x in (87f32.to_bits()..=EXP_RANGE.to_bits()).map(f32::from_bits) {
+            let [near_one, power] = exp(x);
+            let edge = (1.0 / f32::MIN_POSITIVE).to_bits();
+            assert!(fma(near_one, power, 1.0).to_bits().abs_diff(edge) > 4, "of {x}");
+        }
+    }
 }

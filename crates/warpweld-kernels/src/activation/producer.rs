@@ -1,9 +1,10 @@
 //! Loads the inputs of an activation, and computes it.
 
 use bytemuck::{Zeroable, cast};
+use warpweld_simt::global::DevPtr;
 
 use super::arithmetic::Arithmetic;
-use super::params::{ActivationParams, Formula, Function, Second, Source};
+use super::params::{ActivationParams, Formula, Function, Inputs, Second, Source};
 use super::portable::clamped_swiglu;
 use crate::element::{PACK, add};
 use crate::fused::Producer;
@@ -14,21 +15,25 @@ use crate::matrix::{Matrix, PackCoord};
 pub(super) struct Activate<'a, const GENERAL: bool>(pub &'a ActivationParams);
 
 impl<const GENERAL: bool> Activate<'_, GENERAL> {
-    /// Loads the pack of one input from which the result's pack `at` is computed.
-    ///
-    /// # Safety
-    /// The conditions of [`Producer::load`] hold.
+    /// Where one input has the elements from which the result's pack `at` is computed.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn load_from<T: Arithmetic>(&self, source: &Source, at: PackCoord) -> T::Pack {
+    fn address<T>(&self, source: &Source, at: PackCoord) -> DevPtr<u16> {
+        if !GENERAL {
+            return source.matrix.address::<T>(at).cast();
+        }
         let ActivationParams { common, inputs, .. } = self.0;
         let (entry, head) = (common.batch.rows.split(at.row).0, inputs.head_packs.split(at.pack).0);
-        let row = u64::from(at.row).wrapping_mul(source.matrix.row_bytes);
-        let row = row.wrapping_add(u64::from(entry).wrapping_mul(source.entry_gap));
-        let base = (source.matrix.base.offset::<u8>(row))
-            .offset::<u8>(u64::from(at.pack) * u64::from(inputs.pack_bytes))
-            .offset(u64::from(head).wrapping_mul(source.head_gap));
-        // SAFETY: if the pack exists, the input has its elements at `base`.
-        unsafe { Matrix { base, row_bytes: 0 }.load::<T>(PackCoord { pack: 0, ..at }) }
+        let further = |from: DevPtr<u16>, count: u32, bytes: u64| -> DevPtr<u16> {
+            from.offset(u64::from(count).wrapping_mul(bytes))
+        };
+        let row = further(source.matrix.base.cast(), at.row, source.matrix.row_bytes);
+        let row = further(row, entry, source.entry_gap);
+        further(further(row, at.pack, inputs.pack_bytes.into()), head, source.head_gap)
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn has_second(&self) -> bool {
+        GENERAL && self.0.formula.second != Second::NONE
     }
 
     /// The clamped SwiGLU of two packs whose elements are gate and up in turn.
@@ -48,23 +53,36 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
     type Loaded = [T::Pack; 2];
 
     #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch(&self, at: PackCoord) {
+        let Inputs { first, second, .. } = &self.0.inputs;
+        // SAFETY: each input that is given has the elements that this pack is computed from.
+        unsafe {
+            self.address::<T>(first, at).prefetch_if(at.exists);
+            if GENERAL {
+                self.address::<T>(second, at).prefetch_if(at.exists & self.has_second());
+            }
+        }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, at: PackCoord) -> [T::Pack; 2] {
         let ActivationParams { inputs, formula, .. } = self.0;
-        let (mut first, mut second) = (at, at);
-        second.exists &= formula.second != Second::NONE;
+        let mut counts = [at.elementwise; 2];
         if let Some(count) = at.elementwise
             && formula.second == Second::INTERLEAVED
         {
-            first.elementwise = Some((2 * count).min(PACK as u32));
-            second.elementwise = Some((2 * count).saturating_sub(PACK as u32));
+            let first = (2 * count).min(PACK as u32);
+            counts = [Some(first), Some(2 * count - first)];
         }
-        // SAFETY: each input that is given has the elements that this pack is computed from.
-        unsafe {
-            if !GENERAL {
-                return [inputs.first.matrix.load::<T>(at), Zeroable::zeroed()];
-            }
-            [self.load_from::<T>(&inputs.first, first), self.load_from::<T>(&inputs.second, second)]
+        let mut loaded = [T::Pack::zeroed(); 2];
+        for i in 0..1 + usize::from(GENERAL) {
+            let base = self.address::<T>([&inputs.first, &inputs.second][i], at);
+            let exists = at.exists & (i == 0 || self.has_second());
+            let there = PackCoord { pack: 0, exists, elementwise: counts[i], ..at };
+            // SAFETY: each input that is given has the elements that this pack is computed from.
+            loaded[i] = unsafe { Matrix { base: base.cast(), row_bytes: 0 }.load::<T>(there) };
         }
+        loaded
     }
 
     /// Every test here is the same for the whole grid, and is made once for all `N` packs. Zeros give

@@ -18,6 +18,14 @@ pub trait Producer<T: Element> {
     /// What one pack is computed from.
     type Loaded: Copy + Zeroable;
 
+    /// Starts to bring a pack's inputs into the L2 cache, if the pack exists. A schedule may call this before
+    /// it waits for the previous kernel. That also makes the compiler compute the addresses before the wait.
+    ///
+    /// # Safety
+    /// Every input has this pack if it exists.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch(&self, _at: PackCoord) {}
+
     /// Issues the loads for a pack. A schedule may ask for the same pack several times.
     ///
     /// # Safety

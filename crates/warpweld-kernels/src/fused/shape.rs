@@ -20,7 +20,8 @@ pub struct Shape {
     pub whole_packs: u32,
     /// A row group has `1 << log2_group_ctas` CTAs.
     pub log2_group_ctas: u32,
-    /// 1 if a thread that holds several packs prefetches the epilogue's inputs for its next row.
+    /// 1 if a thread that holds several packs prefetches the epilogue's inputs for its next row, or if a
+    /// tile's thread prefetches its first pack.
     pub prefetches: u32,
 }
 

@@ -17,6 +17,9 @@ kernels! {
     /// GELU or ReLU² to a plain output.
     plain_ungated(ActivationParams), packs 1, max_threads [bf16: 1280]
         = tiles::<T, Plain, false, PACKS, 4, true>;
+    /// Any activation of a few rows, to a plain output.
+    plain_few(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = tiles::<T, Plain, true, PACKS, 1, true>;
     /// To FP8 with a scale for each 1 x 128 group.
     fp8_per_group(ActivationParams), packs 2, max_threads [bf16: 1024]
         = tiles::<T, Only<Fp8PerGroup>, true, PACKS, 1, true>;

@@ -30,7 +30,8 @@ pub fn e2m1x8(values: [f32; 8]) -> u32 {
     /// A product with the least subnormal number is rounded to a whole multiple of it, ties to even, and
     /// the product's bits are that integer.
     const UNIT: f32 = f32::from_bits(1);
-    let line = |x: f32, slope: f32, offset: f32| fma(x, slope * UNIT, offset * UNIT).to_bits() as i32;
+    let line =
+        |x: f32, slope: f32, offset: f32| fma(x, slope * UNIT, offset * UNIT).to_bits() as i32;
     // The code is a concave function of the magnitude with three linear pieces, so it is the least of
     // three lines. Packing saturates it at 7, which is the code of 6.
     let code = |x: f32| {

@@ -134,6 +134,23 @@ impl DevPtr<u16> {
             cpu => _ = unsafe { self.load() },
         }
     }
+
+    /// Like [`Self::prefetch`] if `wanted`, with no branch. The L2 cache is coherent, so an earlier kernel
+    /// may still be writing the element. PTX: `@p prefetch.global.L2`.
+    ///
+    /// # Safety
+    /// If `wanted`, the address is valid.
+    #[inline(always)]
+    pub unsafe fn prefetch_if(self, wanted: bool) {
+        on! {
+            // SAFETY: the address is valid if `wanted`, and otherwise the instruction is predicated off.
+            gpu => unsafe {
+                asm!("{{ .reg .pred p; setp.ne.u32 p, {1}, 0; @p prefetch.global.L2 [{0}]; }}",
+                    in(reg64) self.0, in(reg32) u32::from(wanted), options(nostack))
+            },
+            cpu => _ = wanted,
+        }
+    }
 }
 
 impl DevPtr<u64> {

@@ -34,7 +34,8 @@ impl<T: Element + Storage> Strided<T> {
         let strides = [rows * row_stride + gaps.after_entry, row_stride, 1];
         let mut memory = vec![T::nan(); gaps.before];
         for (row, values) in values.chunks(columns.max(1)).enumerate() {
-            memory.resize(gaps.before + row / rows * strides[0] + row % rows * row_stride, T::nan());
+            memory
+                .resize(gaps.before + row / rows * strides[0] + row % rows * row_stride, T::nan());
             memory.extend(values);
         }
         Ok(Self { buffer: device.upload(&memory)?, shape, strides, offset: gaps.before })
@@ -146,7 +147,10 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
             bias: case.bias.then(|| device.upload(&bias)).transpose()?,
             counts: case.counts.as_ref().map(|counts| device.upload(counts)).transpose()?,
             plain: device.upload(&vec![FILLER; plain_len * size_of::<T>() + GUARD_BYTES])?,
-            quantized: case.format.map(|format| Quantized::new(device, case, format)).transpose()?,
+            quantized: case
+                .format
+                .map(|format| Quantized::new(device, case, format))
+                .transpose()?,
             y,
         })
     }
@@ -160,7 +164,8 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
         if let Some(gap) = case.plain {
             let (mut padded, last) = (shape.clone(), shape.len() - 1);
             padded[last] += gap;
-            args.output = Some(self.plain.tensor_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?);
+            args.output =
+                Some(self.plain.tensor_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?);
         }
         args.to = self.quantized.as_mut().map(Quantized::tensor_mut).transpose()?;
         Ok(args.launch(self.device, stream)?)
@@ -178,7 +183,8 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
         args.row_counts = vector(&self.counts)?;
         args.launch(self.device, stream)?;
         for (i, name) in ["codes", "scales", "global scales", "sums"].into_iter().enumerate() {
-            let (found, expected) = (found.buffers[i].read(stream)?, expected.buffers[i].read(stream)?);
+            let (found, expected) =
+                (found.buffers[i].read(stream)?, expected.buffers[i].read(stream)?);
             ensure!(found == expected, "{:?}", compare::same_bytes(name, &found, &expected));
         }
         Ok(())
@@ -186,11 +192,17 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
 
     fn expected_plain(&self) -> Vec<u8> {
         let mut bytes = vec![FILLER; self.plain.len()];
-        let (Some(gap), &[.., rows, columns]) = (self.case.plain, &self.case.result_shape()[..]) else {
+        let (Some(gap), &[.., rows, columns]) = (self.case.plain, &self.case.result_shape()[..])
+        else {
             return bytes;
         };
         for (row, y) in self.y.chunks(columns.max(1)).enumerate() {
-            if self.case.counts.as_ref().is_none_or(|counts| row % rows < counts[row / rows] as usize) {
+            if self
+                .case
+                .counts
+                .as_ref()
+                .is_none_or(|counts| row % rows < counts[row / rows] as usize)
+            {
                 let start = row * (columns + gap) * size_of::<T>();
                 bytes[start..][..size_of_val(y)].copy_from_slice(bytemuck::cast_slice(y));
             }

@@ -43,7 +43,9 @@ fn refusals(machine: Machine) -> Result<()> {
     let short_heads = x.view([2, 3, 16])?.narrow(2, 0..12)?;
     refuses!(device.activation(GeluErf, short_heads), [2, 36], "input", "heads of 12");
 
-    for (input, output, argument) in [(DType::I8, DType::I8, "input"), (DType::Bf16, DType::F16, "output")] {
+    for (input, output, argument) in
+        [(DType::I8, DType::I8, "input"), (DType::Bf16, DType::F16, "output")]
+    {
         let mut args = ActivationArgs::new(GeluErf, x.tensor(input, &[8])?);
         args.output = Some(y.tensor_mut(output, &[8])?);
         refused(args.launch(&device, &stream), &[argument, "bf16"])?;

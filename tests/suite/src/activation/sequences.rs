@@ -51,10 +51,14 @@ fn late_operands(rank: &Rank) -> Result<()> {
     let blank = rank.device.upload(&[0x7E7E_7E7Eu32])?;
     for case in [
         Case { bias: true, ..counted(Activation::GeluTanh, None) },
-        Case { up: Some(Gaps::default()), ..counted(Activation::SwiGlu, Some(Format::Fp8PerToken)) },
+        Case {
+            up: Some(Gaps::default()),
+            ..counted(Activation::SwiGlu, Some(Format::Fp8PerToken))
+        },
     ] {
         for operand in 0..4 {
-            let [uploaded, spare] = [(); 2].map(|()| UploadedCase::<bf16>::new(&rank.device, &case));
+            let [uploaded, spare] =
+                [(); 2].map(|()| UploadedCase::<bf16>::new(&rank.device, &case));
             let (mut uploaded, spare) = (uploaded?, spare?);
             let [Some(to), Some(from)] = [&uploaded, &spare].map(|it| {
                 let up = it.up.as_ref().map(|up| &up.buffer);

@@ -86,7 +86,8 @@ fn real_widths(machine: Machine) -> Result<()> {
             Case::new(activation, [1, 1, width], format).check::<bf16>(&device)?;
         }
         for (activation, width) in [(Activation::ReluSquared, 2880), (Activation::SwiGlu, 1536)] {
-            Case::new(activation, [1, many.div_ceil(width), width], format).check::<bf16>(&device)?;
+            Case::new(activation, [1, many.div_ceil(width), width], format)
+                .check::<bf16>(&device)?;
         }
     }
     Ok(())
@@ -99,7 +100,8 @@ fn heads(machine: Machine) -> Result<()> {
         for joined in [false, true] {
             let gaps = Gaps { before: 128, after_row: 128, after_entry: 512 };
             let contiguous = Case::new(Activation::SigmoidGate, [3, 16, 128], format);
-            Case { joined, gaps, up: Some(Gaps::default()), ..contiguous }.check::<bf16>(&device)?;
+            Case { joined, gaps, up: Some(Gaps::default()), ..contiguous }
+                .check::<bf16>(&device)?;
         }
     }
     Ok(())

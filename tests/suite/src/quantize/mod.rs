@@ -24,7 +24,7 @@ use warpweld::{Format, ScaleLayout};
 
 use crate::harness::Test;
 
-const FORMATS: [Format; 9] = [
+pub const FORMATS: [Format; 9] = [
     Format::Int8,
     Format::Int8PerToken,
     Format::Fp8,

@@ -52,7 +52,8 @@ impl Tiles {
 /// at once. Unless `WHOLE` is set, packs may be ragged or unaligned, and `PACKS` must be 1.
 ///
 /// `COSTLY` is for a producer that computes for about as long as its loads take. It is then not asked for
-/// steps past the tile's end, and its next loads are in flight while the sink works.
+/// steps past the tile's end, and its next loads are in flight while the sink works. If the shape asks for
+/// it, each thread also prefetches its first pack before it waits for the previous kernel.
 pub struct Elementwise<
     const PACKS: usize,
     const STEPS: usize,
@@ -84,6 +85,12 @@ impl<const PACKS: usize, const STEPS: usize, const WHOLE: bool, const COSTLY: bo
         let mut first_pack = (across * tiles.steps * lanes + (tid & (lanes - 1))) * PACKS as u32;
         let (step_packs, mut steps_left) = (lanes * PACKS as u32, tiles.steps);
         let scales = quantized.grid.entry_row(entry, row_in_entry);
+        if COSTLY {
+            let at = shape.coord(row, first_pack, WHOLE);
+            let exists = at.exists & (row_in_entry < batch.rows.value()) & (shape.prefetches != 0);
+            // SAFETY: every operand has the shape in `rows`, even beyond the row counts.
+            unsafe { producer.prefetch(PackCoord { exists, ..at }) };
+        }
         grid::follow_predecessor();
         // SAFETY: the previous kernel has finished, and each thread touches only its own packs. A CTA
         // returns early as a whole, and all its threads take the same number of steps.

@@ -85,7 +85,10 @@ impl<'a> ActivationArgs<'a> {
         let (second, factor, limit) = match *activation {
             Activation::ClampedSwiGlu { alpha, limit } => {
                 if limit.is_nan() || limit <= 0.0 {
-                    return Err(Error::argument("limit", format!("is {limit}, but must be positive")));
+                    return Err(Error::argument(
+                        "limit",
+                        format!("is {limit}, but must be positive"),
+                    ));
                 }
                 (Second::INTERLEAVED, positive("alpha", alpha)?, limit)
             }

@@ -20,6 +20,8 @@ type Choice = (&'static Kernel<ActivationParams>, LaunchConfig);
 
 /// Up to this many packs for each SM, a call's time is that of one thread, which should then take one pack.
 const FEW_PACKS_PER_SM: u64 = 256;
+/// The threads of a tile kernel that an SM can hold.
+const RESIDENT_THREADS: u64 = 1024;
 /// The packs that a thread loads in a large grid. More spread the cost of starting a thread, but leave more
 /// SMs idle at the grid's end. A plain output has the most bytes to hide that cost behind, and takes half.
 const LOADS_PER_THREAD: u64 = 8;
@@ -36,7 +38,7 @@ struct Specialized {
 }
 
 static PLAIN: Specialized = Specialized {
-    few: &activation::plain,
+    few: &activation::plain_few,
     ungated: &activation::plain_ungated,
     general: &activation::plain,
 };
@@ -85,7 +87,13 @@ pub(super) fn choose(
     let inputs = if params.formula.second == Second::NONE { 1 } else { 2 };
     let (step_packs, max_steps) = (variant.packs, loads / u64::from(inputs * variant.packs));
     let hints = TileHints { step_packs, max_steps, ..TileHints::quantizing(&rows.quantized, true) };
-    Ok((variant.of(dtype), tiles(&mut params.common, hints, device)?))
+    let config = tiles(&mut params.common, hints, device)?;
+    // Only a grid whose threads all start at once has time to spare before the previous kernel ends.
+    let threads = u64::from(config.blocks) * u64::from(config.threads);
+    let prefetches = threads <= RESIDENT_THREADS * u64::from(device.multiprocessors);
+    params.common.rows.shape.prefetches =
+        (prefetches && params.common.batch.counts.is_null()).into();
+    Ok((variant.of(dtype), config))
 }
 
 fn row_kernels(only_fp8: bool) -> RowKernels<ActivationParams> {
@@ -110,8 +118,11 @@ fn tile_variant(dtype: DType, params: &ActivationParams, device: &DeviceInfo) ->
     let packs = u64::from(shape.rows) * u64::from(shape.packs);
     let are_few = packs <= FEW_PACKS_PER_SM * u64::from(device.multiprocessors);
     let fits = |variant: &Variant| {
-        let aligned =
-            if variant.packs > 1 { is_wide(shape, quantized) } else { shape.whole_packs == shape.packs };
+        let aligned = if variant.packs > 1 {
+            is_wide(shape, quantized)
+        } else {
+            shape.whole_packs == shape.packs
+        };
         aligned && variant.get(dtype).is_some()
     };
     let candidates = specialized.map_or([None; 4], |it| {
@@ -121,6 +132,7 @@ fn tile_variant(dtype: DType, params: &ActivationParams, device: &DeviceInfo) ->
     });
     let aligned = (rows.stores_codes() || quantized.blocking == Blocking::MEASURE)
         && quantized.blocking != Blocking::SQUARE;
-    let mut candidates = candidates.into_iter().flatten().chain(aligned.then_some(&activation::aligned));
+    let mut candidates =
+        candidates.into_iter().flatten().chain(aligned.then_some(&activation::aligned));
     candidates.find(fits).unwrap_or(&activation::unaligned)
 }

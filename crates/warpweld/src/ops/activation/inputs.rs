@@ -35,7 +35,8 @@ impl Rows {
             return Source { matrix, entry_gap: gap, head_gap: 0 };
         };
         let row_bytes = matrix.row_bytes.wrapping_mul(heads as u64).wrapping_add(gap);
-        let head_gap = matrix.row_bytes.wrapping_sub(self.width.wrapping_mul(self.result_bytes) as u64);
+        let head_gap =
+            matrix.row_bytes.wrapping_sub(self.width.wrapping_mul(self.result_bytes) as u64);
         let head_gap = if heads > 1 { head_gap } else { 0 };
         Source { matrix: Matrix { row_bytes, ..matrix }, entry_gap: 0, head_gap }
     }
@@ -77,7 +78,10 @@ impl ActivationArgs<'_> {
                      multiple of {PACK}; give the outputs an axis for the heads",
                     rows.width
                 );
-                return Err(Error::layout(if first.head_gap != 0 { "input" } else { "up" }, problem));
+                return Err(Error::layout(
+                    if first.head_gap != 0 { "input" } else { "up" },
+                    problem,
+                ));
             }
             head_packs = (rows.width / PACK).min(WHOLE_ROW as usize) as u32;
         }
