@@ -27,6 +27,12 @@ pub struct EpilogueFlags {
     f32_residual: bool,
 }
 
+impl EpilogueFlags {
+    pub fn are_given(&self) -> bool {
+        self.layer_norm || self.weight_bias.is_some() || self.f32_residual
+    }
+}
+
 /// The steps that a file and the flags ask for, with their operands on the host.
 pub struct Epilogue<'a> {
     tensors: Tensors<HostTensor<'a>>,
