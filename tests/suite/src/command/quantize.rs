@@ -9,7 +9,7 @@ use warpweld::{Format, ScaleLayout, ScaleRule, bf16};
 use super::tensors::Tensors;
 use super::{Files, once};
 use crate::harness::{Machine, Test};
-use crate::quantize::{Case, Expected, PerTensorScale};
+use crate::quantize::{Case, Expected, PerTensorScale, Scope};
 
 const SHAPE: [usize; 3] = [2, 5, 160];
 
@@ -17,6 +17,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("command/quantize", quantize),
         Test::alone("command/quantize_fp8_input", fp8_input),
+        Test::alone("command/quantize_version_2", version_2),
         Test::alone("command/quantize_refusals", refusals).only(once),
         Test::alone("command/quantize_version_1", version_1).only(once),
     ]
@@ -96,9 +97,59 @@ fn quantize(machine: Machine) -> Result<()> {
         let found =
             Files::new(machine, &given)?.run(&format!("quantize --format {words}"), None)?;
         ensure!(found.by_name == expected.by_name, "`{words}` is not as expected");
+        ensure!(version(&found) == Some("1"), "an older release would refuse `{words}`");
         let back =
             Files::new(machine, &found)?.run("dequantize --dtype bf16", None).context(words)?;
         let expected = Tensors::default().with("x", BF16, &SHAPE, &reference.decoded);
+        ensure!(back.by_name == expected.by_name, "`{words}` does not decode as expected");
+    }
+    Ok(())
+}
+
+fn version(file: &Tensors) -> Option<&str> {
+    file.metadata.as_ref()?.get("version").map(String::as_str)
+}
+
+/// Each of these files uses something that a reader of version 1 lacks, and so has a version that it refuses.
+fn version_2(machine: Machine) -> Result<()> {
+    let new = |format, columns| Case::new(format, [2, 5, columns]);
+    let padded = |case, columns| Case { padded_columns: Some(columns), ..case };
+    let nvfp4 = |scope, scale| Case { scope, scale, ..new(Format::Nvfp4, 32) };
+    let (computed, given) = (PerTensorScale::Computed, PerTensorScale::Encode(40.0));
+    let rows: [(&str, Case, &[usize]); 8] = [
+        ("nvfp4", new(Format::Nvfp4, 232), &[1]),
+        ("mxfp4", new(Format::Mxfp4, 33), &[]),
+        ("mxfp8 --pad-to 128", padded(new(Format::Mxfp8, 320), 384), &[]),
+        ("fp8-group --pad-to 128", padded(new(Format::Fp8PerGroup, 360), 384), &[]),
+        ("nvfp4 --global-scale expert", nvfp4(Scope::Entry, computed), &[2]),
+        ("nvfp4 --global-scale row --pad-to 64", padded(nvfp4(Scope::Row, computed), 64), &[2, 5]),
+        ("nvfp4", nvfp4(Scope::Entry, given), &[2]),
+        ("nvfp4 --global-scale row", nvfp4(Scope::Row, given), &[2, 5]),
+    ];
+    for (words, case, global_shape) in rows {
+        let reference = Expected::<bf16>::new(&case, &case.sample());
+        let mut input = Tensors::default().with("x", BF16, &case.shape, &reference.x);
+        if let Some(scales) = case.given_scales() {
+            input = input.with("global_scale", F32, &[scales.len()], &scales);
+        }
+        let found =
+            Files::new(machine, &input)?.run(&format!("quantize --format {words}"), None)?;
+        let (q, scale) = (found.get("q")?, found.get("scale")?);
+        ensure!(version(&found) == Some("2"), "an older release would open `{words}`");
+        ensure!(
+            q.shape == case.format.codes_shape(case.padded_shape())?,
+            "`{words}`: {:?}",
+            q.shape
+        );
+        ensure!(q.bytes == reference.code.pack(&reference.codes), "`{words}` has other codes");
+        ensure!(scale.bytes == reference.scales, "`{words}` has other scales");
+        if case.format == Format::Nvfp4 {
+            ensure!(found.get("global_scale")?.shape == global_shape, "`{words}`");
+            ensure!(found.values::<f32>("global_scale")? == reference.global_scales, "`{words}`");
+        }
+        let back =
+            Files::new(machine, &found)?.run("dequantize --dtype bf16", None).context(words)?;
+        let expected = Tensors::default().with("x", BF16, &case.shape, &reference.decoded);
         ensure!(back.by_name == expected.by_name, "`{words}` does not decode as expected");
     }
     Ok(())
@@ -146,9 +197,16 @@ fn refusals(machine: Machine) -> Result<()> {
     let zeros = |dtype, shape: &[usize], bytes| {
         Tensors::default().with("x", dtype, shape, &vec![0u8; bytes])
     };
+    let globals = |scales: &[f32]| input().with("global_scale", F32, &[scales.len()], scales);
     let scalar = |name, value: f32| input().with(name, F32, &[1], &[value]);
-    let cases: [(Tensors, &str, &[&str]); 11] = [
-        (zeros(F32, &[2, 24], 192), "nvfp4", &["24", "multiple of 16"]),
+    let cases: [(Tensors, &str, &[&str]); 17] = [
+        (zeros(F32, &[2, 20], 160), "nvfp4 --pad-to 8", &["`--pad-to`", "24", "blocks of 16"]),
+        (input(), "fp8-token --pad-to 128", &["`--pad-to`", "no blocks"]),
+        (input().noted("padded_n", "256"), "nvfp4", &["`padded_n`"]),
+        (input(), "mxfp4 --global-scale row", &["`--global-scale`", "nvfp4"]),
+        (globals(&[1.0; 5]), "nvfp4", &["`global_scale`", "[5]", "[2] for each entry", "[2, 5]"]),
+        (globals(&[1.0, -1.0]), "nvfp4", &["`global_scale`", "positive"]),
+        (globals(&[1.0; 2]), "nvfp4 --global-scale row", &["10 scales", "--ignore global_scale"]),
         (zeros(F32, &[], 4), "mxfp8", &["`x`", "[M, K]"]),
         (zeros(I8, &[2, 32], 64), "mxfp8", &["`x`", "I8"]),
         (zeros(F32, &[2, 32], 256), "int8", &["`multiplier`"]),
@@ -166,9 +224,11 @@ fn refusals(machine: Machine) -> Result<()> {
             .context(words)?;
     }
     let noted = |key, value| stored().noted(key, value);
-    let cases: [(Tensors, &[&str]); 6] = [
+    let cases: [(Tensors, &[&str]); 8] = [
         (input(), &["`format`", "run quantize"]),
-        (noted("version", "2"), &["version 2"]),
+        (noted("version", "3"), &["version 3"]),
+        (noted("padded_columns", "24"), &["`padded_columns`", "blocks of 16"]),
+        (noted("padded_columns", "32"), &["`q`", "[1, 16]"]),
         (noted("format", "fp6"), &["`format`", "fp6"]),
         (noted("shape", "[1, 32]"), &["`q`", "[1, 16]"]),
         (noted("shape", "[-1]"), &["`shape`"]),

@@ -83,10 +83,10 @@ pub fn image<T: Element + Storage>(
     place!("codes", rows, codes_skew, None, Some(&expected.code.pack(&expected.codes)), never);
     let stale = vec![STALE_SCALE; expected.scales.len()];
     place!("scales", 1, dense, Some(&stale), Some(&expected.scales), never);
-    match case.scale.given() {
-        Some(scale) => place!("scale", 1, dense, Some(&scale), None, never),
+    match case.given_scales() {
+        Some(scales) => place!("scale", 1, dense, Some(&scales), None, never),
         None if case.scale == PerTensorScale::Absent => {}
-        None => place!("scale", 1, dense, None, Some(&[expected.global_scale]), never),
+        None => place!("scale", 1, dense, None, Some(&expected.global_scales), never),
     }
     if let Some(scale) = case.fp8_input.and_then(PerTensorScale::given) {
         place!("input_scale", 1, dense, Some(&scale), None, never);
@@ -121,6 +121,12 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
 }
 
 impl Case {
+    /// The static or global scales, if the caller gives them.
+    pub fn given_scales(&self) -> Option<Vec<f32>> {
+        let scales = (0..self.scales()).flat_map(|index| self.nth_scale(index).given());
+        self.scale.given().map(|_| scales.flatten().collect())
+    }
+
     /// Dequantizes codes and scales that were made elsewhere.
     pub fn decode<T: Element>(
         &self,
@@ -149,7 +155,8 @@ pub fn address<T: Pod>(buffer: &Buffer<T>) -> Result<u64> {
 /// The case's quantized tensor, as a `$tensor` of `$view`s.
 macro_rules! quantized {
     ($call:expr, $tensor:ident, $view:ident) => {{
-        let (call, &Case { format, shape, layout, scale, in_bytes, .. }) = ($call, $call.case);
+        let (call, &Case { format, layout, scale, in_bytes, .. }) = ($call, $call.case);
+        let (shape, scales) = (call.case.padded_shape(), call.case.scales());
         let (codes, len) = (format.codes_shape(shape)?, format.scales_len(layout, shape)?);
         let decodes = matches!(scale, PerTensorScale::Decode(_));
         macro_rules! with {
@@ -162,8 +169,8 @@ macro_rules! quantized {
                 call.vector("scales", len, $view::<$type, 1>::from_raw)
             };
         }
-        let encode = || call.vector("scale", 1, View::<EncodeScale, 1>::from_raw);
-        let decode = || call.vector("scale", 1, View::<DecodeScale, 1>::from_raw);
+        let encode = || call.vector("scale", scales, View::<EncodeScale, 1>::from_raw);
+        let decode = || call.vector("scale", scales, View::<DecodeScale, 1>::from_raw);
         match format {
             Format::Int8 if decodes => with!(int8, decode()),
             Format::Int8 => with!(int8, encode()),
@@ -230,7 +237,7 @@ impl<T: Element> Call<'_, T> {
     fn destination(&self) -> Result<QuantizedMut<'_, 3>> {
         let (case, mut to) = (self.case, quantized!(self, QuantizedMut, ViewMut));
         if case.scale == PerTensorScale::Computed {
-            to = to.compute_global_scale(self.vector("scale", 1, ViewMut::from_raw));
+            to = to.compute_global_scale(self.vector("scale", case.scales(), ViewMut::from_raw));
         }
         if let Some(rule) = case.rule {
             to = to.rule(rule);

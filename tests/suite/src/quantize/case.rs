@@ -18,6 +18,14 @@ pub enum PerTensorScale {
     Computed,
 }
 
+/// Which values share one of NVFP4's global scales.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Scope {
+    Tensor,
+    Entry,
+    Row,
+}
+
 /// The format, shape and options of a call.
 #[derive(Clone, Debug)]
 pub struct Case {
@@ -25,7 +33,12 @@ pub struct Case {
     /// The numbers of entries, rows and columns.
     pub shape: [usize; 3],
     pub layout: ScaleLayout,
+    /// The length of a row of codes in elements, if it is padded to whole blocks.
+    pub padded_columns: Option<usize>,
     pub scale: PerTensorScale,
+    pub scope: Scope,
+    /// Successive given scales are `scale` times each of these in turn.
+    pub scale_factors: &'static [f32],
     pub rule: Option<ScaleRule>,
     pub eps: Option<f32>,
     pub power_of_two: bool,
@@ -62,6 +75,9 @@ impl Case {
                 Format::Nvfp4 => PerTensorScale::Computed,
                 _ => PerTensorScale::Absent,
             },
+            scope: Scope::Tensor,
+            scale_factors: &[1.0, 0.37, 5.5, 0.011, 1.9],
+            padded_columns: None,
             rule: None,
             eps: None,
             power_of_two: false,
@@ -84,6 +100,31 @@ impl Case {
 
     pub fn len(&self) -> usize {
         self.shape.iter().product()
+    }
+
+    /// The shape that the codes and the scales are made for.
+    pub fn padded_shape(&self) -> [usize; 3] {
+        let [entries, rows, columns] = self.shape;
+        [entries, rows, self.padded_columns.unwrap_or(columns)]
+    }
+
+    /// The number of static or global scales.
+    pub fn scales(&self) -> usize {
+        match self.scope {
+            Scope::Tensor => 1,
+            Scope::Entry => self.shape[0],
+            Scope::Row => self.shape[0] * self.shape[1],
+        }
+    }
+
+    /// The static or global scale that has this index.
+    pub fn nth_scale(&self, index: usize) -> PerTensorScale {
+        let factor = self.scale_factors[index % self.scale_factors.len()];
+        match self.scale {
+            PerTensorScale::Encode(scale) => PerTensorScale::Encode(scale * factor),
+            PerTensorScale::Decode(scale) => PerTensorScale::Decode(scale * factor),
+            other => other,
+        }
     }
 
     pub fn scale_bytes(&self) -> usize {

@@ -6,7 +6,7 @@ use warpweld_reference::layout::Layout;
 use warpweld_reference::quant::{self, Recipe, Rule};
 use warpweld_reference::{Storage, fused, sample};
 
-use super::case::{Case, PerTensorScale};
+use super::case::{Case, PerTensorScale, Scope};
 
 /// Every tensor of a case. In rows past a row count, outputs hold what they held before.
 pub struct Expected<T> {
@@ -17,9 +17,12 @@ pub struct Expected<T> {
     pub gamma: Vec<T>,
     pub beta: Vec<T>,
     pub y: Vec<T>,
+    /// The first of `global_scales`.
     pub global_scale: f32,
+    /// The encode scale of the tensor, of each entry or of each row.
+    pub global_scales: Vec<f32>,
     pub code: Code,
-    /// One code for each element, even in FP4.
+    /// One code for each element, even in FP4, and for a row's padding.
     pub codes: Vec<u8>,
     /// The bits of each scale, in the linear layout.
     pub linear_scales: Vec<u32>,
@@ -77,6 +80,33 @@ fn recipe<T: Storage>(case: &Case, multiplier: f32) -> Recipe {
     }
 }
 
+/// The static or global scales of a case, whose values are about to be quantized.
+fn given_or_computed_scales(case: &Case, values: &[f32]) -> Vec<PerTensorScale> {
+    let [entries, rows, columns] = case.shape;
+    let scale_rows = (entries * rows).checked_div(case.scales()).unwrap_or(0);
+    let scale = |index: usize| match case.nth_scale(index) {
+        PerTensorScale::Computed => {
+            let shared = index * scale_rows..(index + 1) * scale_rows;
+            let valid = shared.filter(|row| row % rows < case.valid_rows(row / rows));
+            let counted = valid.flat_map(|row| &values[row * columns..][..columns]);
+            PerTensorScale::Encode(quant::global_scale(counted.copied()))
+        }
+        given => given,
+    };
+    (0..case.scales()).map(scale).collect()
+}
+
+/// Cuts each row of a matrix to a new length, or pads it with zeros.
+fn resize_rows<E: Copy + Default>(matrix: &[E], [columns, length]: [usize; 2]) -> Vec<E> {
+    let resized = |row: &'_ [E]| {
+        Vec::from_iter((0..length).map(|column| row.get(column).copied().unwrap_or_default()))
+    };
+    match columns == length {
+        true => matrix.to_vec(),
+        false => matrix.chunks(columns).flat_map(resized).collect(),
+    }
+}
+
 impl<T: Storage> Expected<T> {
     pub fn new(case: &Case, x: &[T]) -> Self {
         let [entries, rows, columns] = case.shape;
@@ -109,30 +139,37 @@ impl<T: Storage> Expected<T> {
             fp8_input = cast.quantize(&values, [1, values.len()]).0;
             values = fp8_input.iter().map(|&code| Code::E4m3.decode(code) * scale).collect();
         }
-        let counted = (0..entries).flat_map(|entry| &values[valid(entry)]).copied();
-        let scale = match case.scale {
-            PerTensorScale::Computed => PerTensorScale::Encode(quant::global_scale(counted)),
-            given => given,
-        };
-        let recipe = recipe::<T>(case, scale.multiplier());
-        let scales_shape @ [scale_rows, scale_columns] = recipe.scales_shape([rows, columns]);
-        let (mut codes, mut decoded) = (recipe.code().unpack(&vec![u8::MAX; x.len()]), filler());
-        codes.truncate(x.len());
+        let tensor_scales = given_or_computed_scales(case, &values);
+        let global_scales: Vec<_> = tensor_scales.iter().map(|it| it.multiplier()).collect();
+        let (any_scale, [.., padded]) = (recipe::<T>(case, 1.0), case.padded_shape());
+        // An FP4 row of odd length ends in a zero that is quantized with its block. All further codes are 0.
+        let code = any_scale.code();
+        let per_byte = code.unpack(&[0]).len();
+        let [coded, stored] = [columns, padded].map(|length| length.next_multiple_of(per_byte));
+        let scales_shape @ [scale_rows, scale_columns] = any_scale.scales_shape([rows, padded]);
+        let (mut codes, mut decoded) =
+            (code.unpack(&vec![u8::MAX; entries * rows * stored / per_byte]), filler());
         let (mut linear_scales, mut sums) = (Vec::new(), vec![0.0; entries * rows]);
         for entry in 0..entries {
-            let (values, shape) = (&values[valid(entry)], [case.valid_rows(entry), columns]);
-            let (entry_codes, scales) = recipe.quantize(values, shape);
-            let values_back =
-                recipe.dequantize((&entry_codes, &scales), shape, scale.decode_scale());
-            decoded.splice(
-                valid(entry),
-                values_back.into_iter().map(T::round_from).map(canonical_nan),
-            );
-            codes[valid(entry)].copy_from_slice(&entry_codes);
-            linear_scales.extend(scales);
+            let (first, count) = (entry * rows, case.valid_rows(entry));
+            let run = if case.scope == Scope::Row { 1 } else { count.max(1) };
+            for row in (first..first + count).step_by(run) {
+                let scale = tensor_scales[row * case.scales() / (entries * rows)];
+                let (recipe, shape) = (recipe::<T>(case, scale.multiplier()), [run, coded]);
+                let span = |length| row * length..(row + run) * length;
+                let values = resize_rows(&values[span(columns)], [columns, coded]);
+                let (run_codes, scales) = recipe.quantize(&values, shape);
+                let back = recipe.dequantize((&run_codes, &scales), shape, scale.decode_scale());
+                let back = resize_rows(&back, [coded, columns]).into_iter();
+                decoded.splice(span(columns), back.map(T::round_from).map(canonical_nan));
+                codes[span(stored)].copy_from_slice(&resize_rows(&run_codes, [coded, stored]));
+                let [_, used] = recipe.scales_shape(shape);
+                linear_scales.extend(resize_rows(&scales, [used, scale_columns]));
+            }
             linear_scales.resize((entry + 1) * scale_rows * scale_columns, 0);
-            for (row, values) in values.chunks(columns.max(1)).enumerate().filter(|_| case.sums) {
-                sums[entry * rows + row] = fused::ordered_sum(values, |sum, value| sum + value);
+            let valid_rows = values[valid(entry)].chunks(columns.max(1));
+            for (row, values) in valid_rows.enumerate().filter(|_| case.sums) {
+                sums[first + row] = fused::ordered_sum(values, |sum, value| sum + value);
             }
         }
         let stored = reference_layout(case.layout).arrange(&linear_scales, scales_shape);
@@ -147,8 +184,9 @@ impl<T: Storage> Expected<T> {
             gamma,
             beta,
             y: only_valid(&y, filler()),
-            global_scale: scale.multiplier(),
-            code: recipe.code(),
+            global_scale: global_scales.first().copied().unwrap_or(1.0),
+            global_scales,
+            code,
             codes,
             linear_scales,
             scales: stored.into_iter().flat_map(bytes).collect(),

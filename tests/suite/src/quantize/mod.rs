@@ -4,10 +4,12 @@ mod call;
 mod case;
 mod checkpoints;
 mod expected;
+mod global_scales;
 mod huge;
 mod interleave;
 mod non_finite;
 mod norm_range;
+mod ragged;
 mod random;
 mod refusals;
 mod row_counts;
@@ -17,7 +19,7 @@ mod untyped;
 mod values;
 mod vectors;
 
-pub use case::{Case, PerTensorScale};
+pub use case::{Case, PerTensorScale, Scope};
 pub use expected::Expected;
 
 use warpweld::{Format, ScaleLayout};
@@ -48,6 +50,8 @@ pub fn tests() -> Vec<Test> {
         non_finite::tests(),
         norm_range::tests(),
         shapes::tests(),
+        ragged::tests(),
+        global_scales::tests(),
         random::tests(),
         interleave::tests(),
         sequences::tests(),

@@ -8,7 +8,7 @@ use fastrand::Rng;
 use warpweld::{Device, Format, ScaleRule, bf16, f16, internals};
 use warpweld_reference::Storage;
 
-use super::case::{Case, PerTensorScale};
+use super::case::{Case, PerTensorScale, Scope};
 use super::{BYTE_LAYOUTS, FLOAT_LAYOUTS, FORMATS};
 use crate::harness::image::{Misalignment, Packing};
 use crate::harness::{Machine, Test};
@@ -75,14 +75,16 @@ fn given_scale(rng: &mut Rng) -> PerTensorScale {
 fn random_case(rng: &mut Rng, elements: usize) -> Case {
     let format = pick(rng, &FORMATS);
     let multiple = match format {
-        Format::Nvfp4 => 16,
-        Format::Mxfp4 | Format::Mxfp8 => 32,
+        Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8 => pick(rng, &[1, 8, 16, 32, 32, 32]),
         _ => pick(rng, &[1, 8, 16, 128]),
     };
     let (entries, max_rows) = (pick(rng, &[1, 1, 2, 3]), pick(rng, &[2, 9, 40, 270]));
     let rows = rng.usize(1..=max_rows);
     let columns = elements.div_ceil(entries * rows).next_multiple_of(multiple);
     let mut case = Case::new(format, [entries, rows, columns]);
+    if let Some([_, width]) = format.block().filter(|_| rng.u8(..3) == 0) {
+        case.padded_columns = Some(columns.next_multiple_of(width * rng.usize(1..=5)));
+    }
     case.seed = rng.u64(..1 << 32);
     case.packing = pick(rng, &[Packing::Guarded, Packing::Exact]);
     case.skews = [(); 2].map(|()| Misalignment {
@@ -94,9 +96,9 @@ fn random_case(rng: &mut Rng, elements: usize) -> Case {
     choose_options(rng, &mut case);
     let takes_fp8 = matches!(format, Format::Nvfp4 | Format::Mxfp4 | Format::Mxfp8);
     match rng.u8(..5) {
-        0 if takes_fp8 => {
-            let may_default =
-                matches!(case.scale, PerTensorScale::Encode(_) | PerTensorScale::Decode(_));
+        0 if takes_fp8 && (case.scope, case.scale) != (Scope::Row, PerTensorScale::Computed) => {
+            let may_default = case.scope == Scope::Tensor
+                && matches!(case.scale, PerTensorScale::Encode(_) | PerTensorScale::Decode(_));
             let scale =
                 if may_default && rng.bool() { PerTensorScale::Absent } else { given_scale(rng) };
             case.fp8_input = Some(scale);
@@ -125,6 +127,9 @@ fn choose_options(rng: &mut Rng, case: &mut Case) {
             let given = given_scale(rng);
             case.scale =
                 pick(rng, &[given, given, PerTensorScale::Absent, PerTensorScale::Computed]);
+            if case.scale != PerTensorScale::Absent {
+                case.scope = pick(rng, &[Scope::Tensor, Scope::Entry, Scope::Row]);
+            }
             case.layout = pick(rng, &BYTE_LAYOUTS);
         }
         _ => {

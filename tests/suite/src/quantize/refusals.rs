@@ -45,8 +45,22 @@ fn refusals(machine: Machine) -> Result<()> {
     let mxfp8 =
         |len, offset| QuantizedMut::mxfp8(codes(), view!(ViewMut<E8m0, 1>, [len], + offset));
 
-    refuses!(input([4, 40]), nvfp4([4, 20], 12) => "`input`", "40", "multiple of 16", "48");
-    refuses!(x, nvfp4(SHAPE, 16) => "`codes`", "[4, 64]", "[4, 32]");
+    refuses!(input([4, 40]), nvfp4([4, 22], 12) => "`codes`", "22 bytes", "need 20", "such as 24");
+    refuses!(input([4, 40]), nvfp4([4, 20], 10) => "`scales`", "[10]", "[12]");
+    refuses!(x, nvfp4([4, 24], 16) => "`codes`", "[4, 24]", "[4, 32]");
+    refuses!(x, nvfp4([3, 64], 32) => "`codes`", "[3, 64]", "[4, 64]");
+    refuses!(x, nvfp4(SHAPE, 16) => "`scales`", "[16]", "[32]");
+    refuses!(x, token([4, 128]) => "`codes`", "[4, 128]", "[4, 64]");
+    // SAFETY: the call that is given this view is refused, or else the test has failed.
+    let overlapping = unsafe { ViewMut::from_raw_strided(at, [4, 24], [20, 1]) };
+    let to = QuantizedMut::nvfp4(overlapping, view!(ViewMut<_, 1>, [12]));
+    refuses!(input([4, 40]), to => "`codes`", "stride of 20", "overlap");
+    let globals = |len| view!(View<EncodeScale, 1>, [len]);
+    let to = nvfp4([4, 32], 16).global_scale(globals(3));
+    refuses!(x, to => "`global_scale`", "[3]", "[1] for the tensor", "[4] for each row");
+    refuses!(fp8, nvfp4([4, 32], 16).global_scale(globals(4)) => "`input_scale`", "one given");
+    let to = nvfp4([4, 32], 16).compute_global_scale(view!(ViewMut<_, 1>, [4]));
+    refuses!(fp8, to, input_scale(one) => "`global_scale`", "each row", "dequantize it first");
     refuses!(x, nvfp4([4, 32], 16).layout(Tiles128x4) => "`scales`", "[16]", "[512]");
     refuses!(x, mxfp8(512, 2).layout(Tiles128x4) => "`scales`", "multiple of 4");
     refuses!(x, mxfp8(8, 0).layout(ColumnMajor) => "`layout`", "ColumnMajor", "4 bytes");
@@ -83,7 +97,7 @@ fn refusals(machine: Machine) -> Result<()> {
     refused(moving(linear.narrow(1, 0..4)?, 512).launch(&stream), &["`linear`", "contiguous"])?;
     let halves = device.interleave_scales(x, view!(ViewMut<bf16, 1>, [512]), Tiles128x4);
     refused(halves.launch(&stream), &["`linear`", "2 bytes"])?;
-    refused(Format::Mxfp4.codes_shape([3, 48]), &["multiple of 32", "64"])?;
+    refused(Format::Mxfp4.padded_shape([3, usize::MAX]), &["17179869184"])?;
     refused(Format::Nvfp4.scales_len(ColumnMajor, [3, 96]), &["`layout`", "4 bytes"])?;
     refused(Format::Mxfp8.scales_len(Linear, [usize::MAX, 64]), &["addressed"])?;
 

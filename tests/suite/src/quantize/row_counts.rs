@@ -5,7 +5,7 @@ use warpweld::{DecodeScale, Format, Quantized, bf16};
 
 use super::FORMATS;
 use super::call::UploadedCase;
-use super::case::Case;
+use super::case::{Case, Scope};
 use super::expected::Expected;
 use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test, refused};
@@ -24,12 +24,14 @@ fn quantize(machine: Machine) -> Result<()> {
     let device = machine.device(0)?;
     let stream = device.stream()?;
     let mut bad_counts = [4, -1, i32::MAX, i32::MIN].into_iter().cycle();
-    for format in FORMATS {
+    let scopes = [Scope::Entry, Scope::Row].map(|scope| (Format::Nvfp4, scope));
+    for (format, scope) in FORMATS.map(|format| (format, Scope::Tensor)).into_iter().chain(scopes) {
         device.prepare_format::<bf16>(format)?;
         for (fused, shift) in [(false, 0), (false, 1), (true, 0), (true, 1)] {
             let (fused, skews) =
                 (fused && format != Format::Fp8PerBlock, [Misalignment { shift, padding: 0 }; 2]);
-            let plain = Case { skews, counts: Some(vec![2, 3, 0]), ..Case::new(format, SHAPE) };
+            let plain =
+                Case { skews, scope, counts: Some(vec![2, 3, 0]), ..Case::new(format, SHAPE) };
             let good = Case { residual: fused, norm: fused, plain: fused, ..plain };
             let (x, entry_len) = (good.sample::<bf16>(), good.len() / 3);
             let mut nan = x.clone();

@@ -7,7 +7,7 @@ use warpweld::{Format, ScaleLayout, bf16};
 
 use super::FORMATS;
 use super::call::{UploadedCase, image};
-use super::case::{Case, PerTensorScale};
+use super::case::{Case, PerTensorScale, Scope};
 use super::expected::Expected;
 use crate::harness::{Machine, Rank, Test};
 
@@ -22,7 +22,8 @@ pub fn tests() -> Vec<Test> {
 fn graphs(machine: Machine) -> Result<()> {
     let device = machine.device(0)?;
     let stream = device.stream()?;
-    for format in FORMATS {
+    let scopes = [Scope::Entry, Scope::Row].map(|scope| (Format::Nvfp4, scope));
+    for (format, scope) in FORMATS.map(|format| (format, Scope::Tensor)).into_iter().chain(scopes) {
         device.prepare_format::<bf16>(format)?;
         let layout = match format {
             Format::Nvfp4 | Format::Mxfp8 => ScaleLayout::Tiles128x4,
@@ -30,7 +31,9 @@ fn graphs(machine: Machine) -> Result<()> {
             _ => ScaleLayout::Linear,
         };
         let replays = [vec![31, 31], vec![0, 7], vec![31, 1]].into_iter().zip(1..);
-        let plain = Case { layout, ..Case::new(format, [2, 31, 96]) };
+        let (columns, padded_columns) =
+            if scope == Scope::Tensor { (96, None) } else { (88, Some(128)) };
+        let plain = Case { layout, scope, padded_columns, ..Case::new(format, [2, 31, columns]) };
         let cases: Vec<_> = replays
             .map(|(counts, seed)| Case { counts: Some(counts), seed, ..plain.clone() })
             .collect();
@@ -54,7 +57,12 @@ fn late_operands(rank: &Rank) -> Result<()> {
     let from_fp8 = Case { fp8_input: Some(PerTensorScale::Decode(0.3)), ..nvfp4.clone() };
     let clamped = Case { clamp: Some([-1.0, 1.0]), ..counted(Format::Int8PerToken) };
     for (case, operands) in [
-        (nvfp4, &["x", "scale", "counts"][..]),
+        (Case { scope: Scope::Row, ..nvfp4.clone() }, &["scale"][..]),
+        (
+            Case { scope: Scope::Row, padded_columns: Some(160), ..counted(Format::Nvfp4) },
+            &["x", "counts"],
+        ),
+        (nvfp4, &["x", "scale", "counts"]),
         (from_fp8, &["x", "input_scale"]),
         (clamped, &["x", "clamp", "counts"]),
         (counted(Format::Nvfp4), &["x"]),
