@@ -1,6 +1,8 @@
-//! Mamba-2 in `f64`: the recurrence and the chunk scan.
+//! Mamba-2 in `f64`: the recurrence, the ways in which its states are stored, and the chunk scan.
 
 use std::ops::Range;
+
+use crate::casts::Code;
 
 /// A layer's sizes and weights.
 #[derive(Clone, Debug, Default)]
@@ -59,6 +61,42 @@ pub(crate) fn silu(value: f64) -> f64 {
 
 fn widened(values: &[f32], row: usize, len: usize) -> Vec<f64> {
     values[row * len..][..len].iter().map(|&value| value.into()).collect()
+}
+
+/// The slots of one speculating sequence of `tokens`: the one that it starts from, and for each
+/// number of tokens the one that receives the state after them. `row` is its row of the slot table.
+pub fn speculate(row: &[i32], accepted: usize, tokens: usize) -> (i32, Vec<(usize, i32)>) {
+    (row[accepted.max(1) - 1], (0..tokens).map(|token| (token + 1, row[token])).collect())
+}
+
+/// The scale of one row of an 8-bit state. It is NaN unless the whole row is finite.
+pub fn state_scale(code: Code, row: &[f32]) -> f32 {
+    if row.iter().any(|value| !value.is_finite()) {
+        return f32::NAN;
+    }
+    let amax = row.iter().fold(0.0f32, |amax, value| amax.max(value.abs()));
+    (amax / code.largest()).max(f32::MIN_POSITIVE)
+}
+
+/// The values of an 8-bit state, whose rows each have one of `scales`.
+pub fn state_values(code: Code, codes: &[u8], scales: &[f32]) -> Vec<f32> {
+    let row = codes.len() / scales.len().max(1);
+    codes.iter().enumerate().map(|(at, &bits)| code.decode(bits) * scales[at / row]).collect()
+}
+
+/// The values of the nearest codes below and above `value`. Stochastic rounding picks one of them,
+/// so that their mean is `value`.
+pub fn nearest_codes(code: Code, value: f32) -> [f32; 2] {
+    let (mut below, mut above) = (-code.largest(), code.largest());
+    for known in (0..=u8::MAX).map(|bits| code.decode(bits)) {
+        if known <= value {
+            below = below.max(known);
+        }
+        if known >= value {
+            above = above.min(known);
+        }
+    }
+    [below, above]
 }
 
 impl Layer {

@@ -1,18 +1,18 @@
 //! The operands of the recurrence, which the scan and the decode step share.
 
 use bytemuck::{Pod, Zeroable};
-use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::settle;
 
 use crate::batch::Divisor;
 use crate::element::Half;
+use crate::recurrent::floats::{FloatType, FloatVector};
 use crate::recurrent::math::softplus;
 use crate::recurrent::sequences::Sequences;
 use crate::recurrent::states::States;
-use crate::recurrent::tensor::{HeadTensor, float_or_zero};
+use crate::recurrent::tensor::HeadTensor;
 
-/// The operands, under the names that they have in the recurrence. `a`, `dt_bias` and `d` hold
-/// `f32`. An operand that was not given is null.
+/// The operands, under the names that they have in the recurrence. An operand that was not
+/// given is null.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 #[allow(missing_docs)]
@@ -23,9 +23,9 @@ pub struct Layer {
     pub c: HeadTensor,
     pub z: HeadTensor,
     pub y: HeadTensor,
-    pub a: DevPtr<u32>,
-    pub dt_bias: DevPtr<u32>,
-    pub d: DevPtr<u32>,
+    pub a: FloatVector,
+    pub dt_bias: FloatVector,
+    pub d: FloatVector,
     pub sequences: Sequences,
     pub states: States,
     pub heads: u32,
@@ -40,6 +40,9 @@ pub struct Layer {
     pub softplus: u32,
     pub dt_min: f32,
     pub dt_max: f32,
+    /// The type of `x`, `b`, `c`, `z` and `y`.
+    pub activations: FloatType,
+    pub dt_type: FloatType,
 }
 
 /// The two numbers of a head that turn `dt` into the step size `Δ` and the decay `exp(A Δ)`.
@@ -64,25 +67,77 @@ impl Discretization {
 }
 
 impl Layer {
-    /// Loads a head's `A` and bias.
+    /// Whether the [tables are plain](Sequences::is_plain), the vectors are `f32`, and `dt` has the
+    /// activations' type.
+    pub fn is_plain(&self) -> bool {
+        self.sequences.is_plain()
+            && self.dt_type == self.activations
+            && [self.a, self.dt_bias, self.d].iter().all(|it| it.element == FloatType::F32)
+    }
+
+    /// A layer that [is plain](Self::is_plain), with constants in place of the options that it lacks.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn plain(&self) -> Self {
+        let in_f32 = |vector| FloatVector { element: FloatType::F32, ..vector };
+        Self {
+            a: in_f32(self.a),
+            dt_bias: in_f32(self.dt_bias),
+            d: in_f32(self.d),
+            sequences: self.sequences.plain(),
+            dt_type: self.activations,
+            ..*self
+        }
+    }
+
+    /// Starts to load a head's `A` and bias.
+    ///
+    /// # Safety
+    /// The operands are valid, and `head` is below `heads`.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) unsafe fn load_discretization(&self, head: u32) -> [u32; 2] {
+        // SAFETY: each vector is null or has a number for every head.
+        unsafe { [self.a.load(head), self.dt_bias.load(head)] }
+    }
+
+    /// Widens what [`Self::load_discretization`] has loaded.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn widen_discretization(&self, [a, bias]: [u32; 2]) -> Discretization {
+        Discretization { a: self.a.element.widen(a), bias: self.dt_bias.element.widen(bias) }
+    }
+
+    /// Loads a head's `A` and bias. If both are `f32`, nothing waits for them yet.
     ///
     /// # Safety
     /// The operands are valid, and `head` is below `heads`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn discretization(&self, head: u32) -> Discretization {
-        // SAFETY: each vector is null or has a number for every head.
-        unsafe {
-            Discretization {
-                a: float_or_zero(self.a, head),
-                bias: float_or_zero(self.dt_bias, head),
-            }
+        let load = |layer: &Self| {
+            // SAFETY: the operands are valid, and have the head.
+            layer.widen_discretization(unsafe { layer.load_discretization(head) })
+        };
+        if (self.a.element == FloatType::F32) & (self.dt_bias.element == FloatType::F32) {
+            return load(&self.plain());
         }
+        // Settling keeps this a branch.
+        let Discretization { a, bias } = load(self);
+        Discretization { a: settle(a), bias: settle(bias) }
     }
 
     /// The step size `Δ` for these bits of `dt`. NaN stays NaN.
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn delta<T: Half>(&self, discretization: Discretization, dt: u16) -> f32 {
-        let biased = T::widen_one(dt) + discretization.bias;
+        self.delta_by(softplus, discretization, T::widen_one(dt))
+    }
+
+    /// [`Self::delta`] with a choice of how to compute the softplus.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn delta_by(
+        &self,
+        softplus: impl Fn(f32) -> f32,
+        discretization: Discretization,
+        dt: f32,
+    ) -> f32 {
+        let biased = dt + discretization.bias;
         // Softplus is always computed, because two calls can overlap only if neither has a branch.
         let softened = settle(softplus(biased));
         let delta = if self.softplus != 0 { softened } else { biased };
@@ -90,15 +145,15 @@ impl Layer {
         if delta > self.dt_max { self.dt_max } else { delta }
     }
 
-    /// Loads `D`, the factor of `x` in `y`, or returns 0 if there is none.
+    /// Starts to load the bits of `D`, the factor of `x` in `y`, which are 0 if there is none.
     ///
     /// # Safety
     /// The operands are valid, `head` is below `heads`, and `channel` is below `channels`.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn skip(&self, head: u32, channel: u32) -> f32 {
+    pub(super) unsafe fn load_skip(&self, head: u32, channel: u32) -> u32 {
         let index = if self.d_per_channel != 0 { head * self.channels + channel } else { head };
         // SAFETY: `d` is null, or has a number for every head or for every channel, as
         // `d_per_channel` says.
-        unsafe { float_or_zero(self.d, index) }
+        unsafe { self.d.load(index) }
     }
 }

@@ -1,4 +1,4 @@
-//! Stochastic rounding of the states that are stored in 16 bits.
+//! Stochastic rounding of the states that are stored in 16 or 8 bits.
 //!
 //! Rounding to nearest would undo every step that changes a value by less than half an ulp, so a
 //! slowly decaying state would never decay. Here a value is rounded away from zero with a
@@ -54,13 +54,19 @@ impl Digest {
 
 /// One element's random fraction of an ulp, in units of 2^-32.
 #[derive(Clone, Copy)]
-pub(crate) struct Dither(u32);
+pub(crate) struct Dither(pub(super) u32);
 
 impl Dither {
     /// The dither of the element that lies `elements` further on.
     #[cfg_attr(gpu, inline(always))]
     pub fn after(self, elements: u32) -> Self {
         Self(self.0.wrapping_add(elements.wrapping_mul(GOLDEN)))
+    }
+
+    /// The dither in units of `2^-BITS`.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn fraction<const BITS: u32>(self) -> u32 {
+        self.0 >> (32 - BITS)
     }
 
     /// Adds the dither to the bits of `value`, whose lowest `DROPPED` bits the caller then cuts
@@ -71,7 +77,7 @@ impl Dither {
         let bits = value.to_bits();
         // The sum is opaque, so that the choice becomes a predicate on one instruction that shifts
         // and adds.
-        let sum = opaque(bits.wrapping_add(self.0 >> (32 - DROPPED)));
+        let sum = opaque(bits.wrapping_add(self.fraction::<DROPPED>()));
         if value.is_nan() { bits } else { sum }
     }
 

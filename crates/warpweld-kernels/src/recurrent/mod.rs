@@ -2,7 +2,9 @@
 //! pools and the checks of their slots, stochastic rounding, and a ring of pipeline stages.
 
 pub(crate) mod dither;
+pub(crate) mod eight_bits;
 pub mod errors;
+pub mod floats;
 pub(crate) mod math;
 pub mod pipeline;
 pub mod sequences;

@@ -16,11 +16,21 @@ choices! {
         BF16 = 1,
         /// `f16`, rounded stochastically.
         F16 = 2,
+        /// `i8` with a scale for each row, rounded stochastically.
+        INT8 = 3,
+        /// E4M3 with a scale for each row, rounded stochastically.
+        E4M3 = 4,
     }
 }
 
 impl StateType {
-    /// The size of an element.
+    /// Whether each row has a scale.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn has_8_bits(self) -> bool {
+        (self == Self::INT8) | (self == Self::E4M3)
+    }
+
+    /// The size of an element, for the types that have no scales.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn bytes(self) -> u32 {
         if self == Self::F32 { 4 } else { 2 }
@@ -80,9 +90,48 @@ pub struct States {
     pub element: StateType,
     /// An unused word that fills the struct's padding.
     pub padding: u32,
+    /// For states of 8 bits, the `f32` scales of `[heads, rows]` that go with each of the three
+    /// pools, slot for slot.
+    pub scales: [Pool; 3],
+}
+
+/// Where one state lies. Both addresses are null if there is no such slot.
+#[derive(Clone, Copy)]
+pub(crate) struct Slot {
+    pub elements: DevPtr<u8>,
+    /// The scales of the rows, or null for a type that has none.
+    pub scales: DevPtr<f32>,
+}
+
+impl Slot {
+    /// A state whose type has no scales.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn unscaled(elements: DevPtr<u8>) -> Self {
+        Self { elements, scales: DevPtr::NULL }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub fn is_null(&self) -> bool {
+        self.elements.is_null()
+    }
 }
 
 impl States {
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn initial_slot(&self, slot: u32) -> Slot {
+        Slot { elements: self.initial.slot(slot), scales: self.scales[0].slot(slot).cast() }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn last_slot(&self, slot: u32) -> Slot {
+        Slot { elements: self.last.slot(slot), scales: self.scales[1].slot(slot).cast() }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn checkpoint_slot(&self, slot: u32) -> Slot {
+        Slot { elements: self.checkpoint.slot(slot), scales: self.scales[2].slot(slot).cast() }
+    }
+
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn pools(&self) -> Pools {
         Pools { initial: self.initial, last: self.last, checkpoint: self.checkpoint }

@@ -5,7 +5,7 @@ use warpweld_simt::global::DevPtr;
 
 use crate::tile::GlobalTile;
 
-/// A tensor of 16-bit elements whose axes are tokens, heads (or groups), and a dense last axis.
+/// A tensor whose axes are tokens, heads (or groups), and a dense last axis.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct HeadTensor {
@@ -24,7 +24,7 @@ impl HeadTensor {
         !self.base.is_null()
     }
 
-    /// The address of an element.
+    /// The address of an element. `index` counts in units of 16 bits, whatever the type.
     #[cfg_attr(gpu, inline(always))]
     pub fn at(&self, token: u32, head: u32, index: u32) -> DevPtr<u16> {
         let bytes = u64::from(token) * self.token_bytes + u64::from(head) * self.head_bytes;

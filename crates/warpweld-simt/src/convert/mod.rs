@@ -102,3 +102,13 @@ pub fn i8x4(x: [f32; 4]) -> u32 {
         cpu => u32::from_le_bytes(x.map(|x| model::i8(x) as u8))
     )
 }
+
+/// Picks four of the eight bytes of `[low, high]`. Each hex digit of `SELECTOR`, from 0 to 7, names
+/// one byte of the result. PTX: `prmt.b32`.
+#[inline(always)]
+pub fn permute_bytes<const SELECTOR: u32>(low: u32, high: u32) -> u32 {
+    arithmetic!("prmt.b32 {}, {}, {}, {};", reg32, [reg32 low, reg32 high, reg32 SELECTOR], cpu => {
+        let bytes = (u64::from(high) << 32 | u64::from(low)).to_le_bytes();
+        u32::from_le_bytes([0, 4, 8, 12].map(|shift| bytes[(SELECTOR >> shift & 7) as usize]))
+    })
+}

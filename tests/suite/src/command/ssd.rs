@@ -3,7 +3,9 @@
 use anyhow::{Context, Error, Result, ensure};
 use safetensors::Dtype;
 use warpweld::{bf16, f16};
+use warpweld_reference::casts::Code;
 use warpweld_reference::compare;
+use warpweld_reference::ssd::state_values;
 
 use super::Files;
 use super::tensors::Tensors;
@@ -13,6 +15,7 @@ use crate::ssd::tolerance;
 pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("command/ssd/vectors", vectors),
+        Test::alone("command/ssd/states", states),
         Test::alone("command/ssd/refusals", refusals),
     ]
 }
@@ -141,6 +144,51 @@ fn check(file: &str, given: &Tensors, found: &Tensors) -> Result<()> {
     Ok(())
 }
 
+/// Two rows of two tokens of ones in `f32`, with no decay, so that each token adds 1 to a state.
+fn states(machine: Machine) -> Result<()> {
+    let of = |tensors: Tensors, name| tensors.with(name, Dtype::F32, &[2, 2, 1, 16], &[1.0f32; 64]);
+    let layer = ["x", "B", "C"].into_iter().fold(Tensors::default(), of);
+    let layer = layer.with("dt", Dtype::F32, &[2, 2, 1], &[1.0f32; 4]).with(
+        "A",
+        Dtype::F32,
+        &[1],
+        &[0.0f32],
+    );
+    let run = |input: &Tensors, params| {
+        Files::new(machine, &input.noted("params", params))?.run("ssd", None)
+    };
+    let holds = |found: &Tensors, [codes, scales]: [&str; 2], each: &[f64]| {
+        let values = state_values(Code::Int8, &found.get(codes)?.bytes, &found.values(scales)?);
+        let expected = Vec::from_iter(each.iter().flat_map(|&value| [value; 256]));
+        compare::near(codes, &values, &expected, 1e-6).map_err(Error::msg)
+    };
+    holds(&run(&layer, r#"{"state_dtype": "i8"}"#)?, ["final_states", "final_scales"], &[2.0; 2])?;
+
+    let codes = [10i8, 20, 30].map(|code| [code; 256]).concat();
+    let pooled = layer.with("pool_before", Dtype::I8, &[3, 1, 16, 16], &codes).with(
+        "scales_before",
+        Dtype::F32,
+        &[3, 1, 16],
+        &[0.5f32; 48],
+    );
+    let after = ["pool_after", "scales_after"];
+    let steps = pooled.with("slots", Dtype::I32, &[2], &[0, 2]);
+    holds(&run(&steps, r#"{"kind": "decode", "null_slot": 0}"#)?, after, &[5.0, 10.0, 17.0])?;
+
+    let drafts = pooled.with("slots", Dtype::I32, &[2, 2], &[0, 0, 1, 2]).with(
+        "num_accepted_tokens",
+        Dtype::I32,
+        &[2],
+        &[1, 2],
+    );
+    let found = run(&drafts, r#"{"kind": "speculate", "null_slot": 0}"#)?;
+    holds(&found, after, &[5.0, 16.0, 17.0])?;
+    let y = [0.0, 0.0, 16.0 * 16.0, 16.0 * 17.0].map(|y| [y; 16]).concat();
+    compare::near("y", &found.values("y")?, &y, 1e-6).map_err(Error::msg)?;
+    Files::new(machine, &drafts.noted("params", r#"{"kind": "decode"}"#))?
+        .refuses("ssd", &["`speculate`"])
+}
+
 fn refusals(machine: Machine) -> Result<()> {
     let ones = [bf16::ONE; 48];
     let of = |tensors: Tensors, name| tensors.with(name, Dtype::BF16, &[3, 1, 8], &ones[..24]);
@@ -163,7 +211,10 @@ fn refusals(machine: Machine) -> Result<()> {
         (with_params(r#"{"kind": "decode"}"#), &["`pool_before`"]),
         (with_params(r#"{"kind": "stage"}"#), &["`xBC`"]),
         (with_params("[1"), &["JSON"]),
-        (scan.with("x", Dtype::F32, &[3, 1, 8], &ones), &["`x`", "F32"]),
+        (scan.with("x", Dtype::I32, &[3, 1, 8], &ones), &["`x`", "I32"]),
+        (with_params(r#"{"state_dtype": "i4"}"#), &["`state_dtype`", "`i4`"]),
+        (scan.with("initial_scales", Dtype::F32, &[1, 1, 8], &[1.0f32; 8]), &["`initial_states`"]),
+        (scan.with("num_accepted_tokens", Dtype::I32, &[1], &[1]), &["`num_accepted_tokens`"]),
         (scan.with("x", Dtype::BF16, &[3, 1, 12], &ones[..36]), &["head dimension of 12"]),
         (scan.with("A", Dtype::F32, &[1], &[1.0f32]), &["`A`", "A_log"]),
         (scan.with("cu_seqlens", Dtype::I32, &[2], &[0, 4]), &["`cu_seqlens`", "3"]),

@@ -97,6 +97,14 @@ pub struct Results {
     pub pool: Vec<f32>,
 }
 
+/// The relative errors that a call's results may have, and what the outputs of padding must hold.
+#[derive(Clone, Copy)]
+pub struct Expected {
+    pub y: f64,
+    pub state: f64,
+    pub padding: f32,
+}
+
 impl Results {
     pub fn same_as(&self, other: &Self) -> Result<()> {
         compare::same_floats("y", &self.y, &other.y).map_err(Error::msg)?;
@@ -219,6 +227,13 @@ impl Case {
     }
 
     pub fn check<T: Half, S: State>(&self, found: &Results) -> Result<()> {
+        // The decode step rounds no intermediate value to 16 bits.
+        let exact = self.decodes && size_of::<S>() == size_of::<f32>();
+        let state = if exact { 1e-4 } else { tolerance::<T>().max(tolerance::<S>()) };
+        self.check_against(found, Expected { y: tolerance::<T>(), state, padding: f32::NAN })
+    }
+
+    pub fn check_against(&self, found: &Results, expected: Expected) -> Result<()> {
         let (state_len, row) = (self.state_len(), self.layer.heads * self.layer.channels);
         let (mut idle_tokens, mut idle_slots) =
             (vec![true; self.token_count()], vec![true; self.slots()]);
@@ -226,7 +241,7 @@ impl Case {
             self.sequences.iter().enumerate().filter(|(_, it)| !it.is_padding())
         {
             for head in self.checked_heads() {
-                self.check_head::<T, S>(found, sequence, head)
+                self.check_head(found, expected, sequence, head)
                     .with_context(|| format!("sequence {index}, head {head}"))?;
             }
             idle_tokens[sequence.tokens.clone()].fill(false);
@@ -236,9 +251,11 @@ impl Case {
                 .filter_map(|stop| stop.1)
                 .for_each(|slot| idle_slots[slot] = false);
         }
+        let is_padding =
+            |y: &f32| *y == expected.padding || y.is_nan() && expected.padding.is_nan();
         for (token, (y, idle)) in found.y.chunks(row).zip(idle_tokens).enumerate() {
             ensure!(
-                y.iter().all(|y| if idle { y.is_nan() } else { y.is_finite() }),
+                y.iter().all(|y| if idle { is_padding(y) } else { y.is_finite() }),
                 "token {token} has {y:?}"
             );
         }
@@ -257,9 +274,10 @@ impl Case {
         Ok(())
     }
 
-    fn check_head<T: Half, S: State>(
+    fn check_head(
         &self,
         found: &Results,
+        expected: Expected,
         sequence: &Sequence,
         head: usize,
     ) -> Result<()> {
@@ -276,14 +294,16 @@ impl Case {
             y.extend(self.layer.recur(&self.tokens, done..end, head, &mut state));
             done = end;
             if let Some(slot) = slot {
-                // The decode step rounds no intermediate value to 16 bits.
-                let exact = self.decodes && size_of::<S>() == size_of::<f32>();
-                let bound = if exact { 1e-4 } else { tolerance::<T>().max(tolerance::<S>()) };
-                compare::near(&format!("slot {slot}"), &found.pool[place(slot)], &state, bound)
-                    .map_err(Error::msg)?;
+                compare::near(
+                    &format!("slot {slot}"),
+                    &found.pool[place(slot)],
+                    &state,
+                    expected.state,
+                )
+                .map_err(Error::msg)?;
             }
         }
         let found = self.of_head(&found.y, &sequence.tokens, head);
-        compare::near("y", &found, &y, tolerance::<T>()).map_err(Error::msg)
+        compare::near("y", &found, &y, expected.y).map_err(Error::msg)
     }
 }

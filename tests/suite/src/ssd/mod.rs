@@ -4,8 +4,11 @@
 pub mod call;
 pub mod case;
 mod chunk_scan;
+mod eight_bits;
+mod engines;
 mod graphs;
 mod huge;
+mod mixed;
 mod non_finite;
 mod range;
 pub mod refusals;
@@ -27,5 +30,6 @@ pub fn tests() -> Vec<Test> {
         [shapes::tests(), states::tests(), values::tests(), graphs::tests(), huge::tests()];
     let of_extremes = [range::tests(), non_finite::tests(), rounding::tests(), tables::tests()];
     let of_others = [chunk_scan::tests(), refusals::tests(), untyped::tests()];
-    [of_the_scan.concat(), of_extremes.concat(), of_others.concat()].concat()
+    let of_engines = [engines::tests(), eight_bits::tests()];
+    [of_engines.concat(), of_the_scan.concat(), of_extremes.concat(), of_others.concat()].concat()
 }

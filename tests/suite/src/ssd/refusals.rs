@@ -63,6 +63,20 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
         })
     };
     let checkpoints = Sequences::equal(1).checkpoints(any.input([1, 2]), any.input([1, 2]));
+    let speculating =
+        Sequences::equal(1).slot_table(any.input([1, 3])).num_accepted_tokens(any.input([1]));
+    let (x, b) = ([4, 2, 8], any.input([4, 1, 16]));
+    let step = || {
+        device.decode_step::<bf16>(
+            any.input(x),
+            any.input([4, 2]),
+            any.input([2]),
+            b,
+            b,
+            any.output(x),
+        )
+    };
+    let codes = |state_size| PByN(any.output::<i8, 4>([1, 2, 8, state_size]));
     for (call, words) in [
         (scan(4, [2, 12, 1, 16]), &["head dimension of 12"][..]),
         (scan(4, [2, 8, 1, 20]), &["state size of 20"]),
@@ -73,7 +87,7 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
         (scan(usize::MAX, [usize::MAX, 8, 1, 16]), &["elements in a state"]),
         (scan(4096, [2, 8, 1, 16]), &["`scratch` has 0 bytes", "scan_scratch_bytes"]),
         (usual().gate(any.input([4, 2, 16])), &["`z`", "[4, 2, 8]"]),
-        (usual().skip_per_channel(any.input([2, 9])), &["`d`", "[2, 8]"]),
+        (usual().skip_per_channel::<f32>(any.input([2, 9])), &["`d`", "[2, 8]"]),
         (usual().dt_limits(0.5, 0.1), &["`dt_limits`"]),
         (usual().dt_limits(f32::NAN, 1.0), &["`dt_limits`"]),
         (usual().sequences(Sequences::equal(3)), &["3 of equal length", "4 tokens"]),
@@ -81,6 +95,35 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
         (usual().sequences(Sequences::packed(any.input([0]))), &["`offsets`"]),
         (usual().sequences(Sequences::equal(2).slots(any.input([3]))), &["`slots`", "[2]"]),
         (usual().sequences(checkpoints), &["`checkpoints`", "nowhere"]),
+        (usual().sequences(speculating), &["`num_accepted_tokens`", "`decode_step`"]),
+        (step().sequences(speculating), &["`slots`", "3 columns", "4 tokens"]),
+        (step().sequences(speculating.write_slots(any.input([1]))), &["`write_slots`", "4 tokens"]),
+        (step().sequences(speculating.slot_table(any.input([1, 0]))), &["`slots`", "[1, 1]"]),
+        (
+            step().sequences(speculating.num_accepted_tokens(any.input([2]))),
+            &["`num_accepted_tokens`", "[1]"],
+        ),
+        (
+            step().sequences(Sequences::equal(1).num_accepted_tokens(any.input([1]))),
+            &["`slot_table`"],
+        ),
+        (
+            step()
+                .sequences(speculating.checkpoints(any.input([1, 2]), any.input([1, 2])))
+                .state_pool(pool([1, 2, 8, 16])),
+            &["`checkpoints`", "`num_accepted_tokens`"],
+        ),
+        (usual().state_pool(codes(16)), &["`state_pool`", "`state_scales`"]),
+        (scan(4, [2, 8, 1, 24]).state_pool(codes(24)), &["`state_pool`", "multiple of 16"]),
+        (
+            usual().state_pool(codes(16)).state_scales(any.output([2, 2, 8])),
+            &["`state_scales`", "[1, 2, 8]"],
+        ),
+        (
+            usual().state_pool(pool([1, 2, 8, 16])).state_scales(any.output([1, 2, 8])),
+            &["`state_scales`", "i8 or e4m3"],
+        ),
+        (usual().last_scales(any.output([1, 2, 8])), &["`last_scales`", "`last_states`"]),
         (usual().state_pool(pool([1, 2, 16, 8])), &["`state_pool`", "[1, 2, 8, 16]"]),
         (
             usual().sequences(Sequences::equal(2)).last_states(pool([1, 2, 8, 16])),

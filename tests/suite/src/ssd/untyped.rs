@@ -52,6 +52,10 @@ impl Arena {
         self.names.borrow_mut().push(name);
         let (dtype, shape) = match self.mistake.filter(|&(wrong, _)| wrong == name) {
             Some((_, Mistake::Type(wrong))) => (wrong, shape.to_vec()),
+            // A table of slots may have a second axis.
+            Some(("slots" | "write_slots", Mistake::ExtraAxis)) => {
+                (dtype, [shape, &[1, 1]].concat())
+            }
             Some((_, Mistake::ExtraAxis)) => (dtype, [shape, &[1]].concat()),
             Some((_, Mistake::NoAxis)) => (dtype, Vec::new()),
             None => (dtype, shape.to_vec()),
@@ -183,8 +187,8 @@ fn types_and_axes(machine: Machine) -> Result<()> {
     let mixed = Arena::new(&device, Some(("b", Mistake::Type(DType::F16))))?;
     refused(scan(&mixed, &device, &stream), &["`b`", "has type f16", "bf16"])?;
     let wide = Arena::new(&device, Some(("x", Mistake::Type(DType::F32))))?;
-    refused(scan(&wide, &device, &stream), &["`x`", "f32", "f16 or bf16"])?;
-    refused(prepare_mamba2(&device, DType::F32, 128), &["`dtype`", "f16 or bf16"])?;
+    refused(chunk_scan(&wide, &device, &stream), &["`x`", "f32", "f16 or bf16"])?;
+    refused(prepare_mamba2(&device, DType::I8, 128), &["`dtype`", "f16 or bf16 or f32"])?;
     Ok(prepare_mamba2(&device, HALF, 128)?)
 }
 

@@ -4,6 +4,7 @@ mod chunk_scan;
 mod conv_norm;
 mod operands;
 mod scan;
+mod states;
 
 use std::collections::HashMap;
 
@@ -21,9 +22,10 @@ fn kind(name: &str) -> Result<(&'static str, Run)> {
     Ok(match name {
         "scan" => ("x", scan::scan),
         "decode" => ("x", scan::decode),
+        "speculate" => ("x", scan::speculate),
         "stage" => ("xBC", chunk_scan::run),
         "conv_norm" => ("conv_in", conv_norm::run),
-        _ => bail!("`kind` is `{name}`, not `scan`, `stage`, `decode` or `conv_norm`"),
+        _ => bail!("`kind` is `{name}`, not `scan`, `stage`, `decode`, `speculate` or `conv_norm`"),
     })
 }
 
@@ -45,7 +47,9 @@ pub fn run(choice: &DeviceOptions, paths: &Paths) -> Result<()> {
     let name = input.parameter("kind", "a string", Value::text)?;
     let name = name.map_or_else(|| default_kind(input), Ok)?;
     let (activations, run) = kind(&name)?;
-    let dtype = input.required(activations)?.compute_dtype(&[DType::Bf16, DType::F16])?;
+    let floats = [DType::Bf16, DType::F16, DType::F32];
+    let allowed = if name == "stage" { &floats[..2] } else { &floats };
+    let dtype = input.required(activations)?.compute_dtype(allowed)?;
     let device = choice.open_one()?;
     let outputs = run(&Operands { stream: device.stream()?, device, input, dtype })?;
     let notes = [("operation".into(), "ssd".into()), ("kind".into(), name)];

@@ -63,6 +63,17 @@ impl Operands<'_> {
     /// Uploads a tensor that has a row for each token. The file has the tokens on one axis or on two, and
     /// the result has them on the first of its `axes` axes.
     pub fn per_token(&self, name: &str, axes: usize, batch: Batch) -> Result<DeviceTensor> {
+        self.per_token_as(self.dtype, name, axes, batch)
+    }
+
+    /// [`Self::per_token`] in another type than the activations.
+    pub fn per_token_as(
+        &self,
+        dtype: DType,
+        name: &str,
+        axes: usize,
+        batch: Batch,
+    ) -> Result<DeviceTensor> {
         let [entries, length] = batch;
         let (tensor, tokens) = (self.input.required(name)?, entries.saturating_mul(length));
         let given = tensor.shape;
@@ -76,13 +87,18 @@ impl Operands<'_> {
                 "`{name}` has shape {given:?}, but needs {axes} axes, the first for {tokens} tokens"
             )
         })?;
-        DeviceTensor::upload(&self.device, tensor, self.dtype, &shape)
+        DeviceTensor::upload(&self.device, tensor, dtype, &shape)
     }
 
     /// Uploads a tensor in the activations' type.
     pub fn required(&self, name: &str, axes: usize) -> Result<DeviceTensor> {
+        self.required_as(self.dtype, name, axes)
+    }
+
+    /// Uploads a tensor as `dtype`, which must hold each of its elements exactly.
+    pub fn required_as(&self, dtype: DType, name: &str, axes: usize) -> Result<DeviceTensor> {
         let shape = self.shape(name, axes)?;
-        DeviceTensor::upload(&self.device, self.input.required(name)?, self.dtype, &shape)
+        DeviceTensor::upload(&self.device, self.input.required(name)?, dtype, &shape)
     }
 
     pub fn optional(&self, name: &str, axes: usize) -> Result<Option<DeviceTensor>> {

@@ -1,14 +1,17 @@
 //! The tile scheduler: which tokens and channels a CTA takes, and where it stops to save the state.
 
+use core::ops::Range;
+
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::{no_unroll, opaque};
-use warpweld_simt::thread::{block_idx_x, sync_threads};
+use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
 use super::params::ScanParams;
 use super::smem::SmemLayout;
 use crate::recurrent::sequences::{Batch, Sequence};
+use crate::recurrent::states::Slot;
 use crate::tile::TILE;
 
 /// The fewest tokens in a segment. A shorter segment would not repay the first pass.
@@ -115,6 +118,23 @@ unsafe fn find_segment(params: &ScanParams, batch: Batch, segment: u32) -> Optio
     None
 }
 
+/// Sets one head tile's outputs to zero, for some tokens of padding.
+///
+/// # Safety
+/// The whole CTA calls this. `y` has those tokens and that head tile, and no other CTA writes them.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn zero_outputs(params: &ScanParams, head_tile: u32, tokens: Range<u32>) {
+    let (head, part) = params.tiles_per_head.split(head_tile);
+    let channel = part * TILE + thread_idx_x() % TILE;
+    let mut token = tokens.start + thread_idx_x() / TILE;
+    while (token < tokens.end) & (channel < params.layer.channels) {
+        no_unroll();
+        // SAFETY: `y` has the token and the channel, and each thread has its own elements.
+        unsafe { params.layer.y.at(token, head, channel).store(0) };
+        token += block_dim_x() / TILE;
+    }
+}
+
 impl WorkTile {
     #[cfg_attr(gpu, inline(always))]
     fn new(
@@ -130,10 +150,11 @@ impl WorkTile {
     }
 
     /// Finds this CTA's work tile. Returns `None` if the CTA has nothing to do: the grid is sized
-    /// for the most segments possible, and a sequence may be split or be padding.
+    /// for the most segments possible, and a sequence may be split or be padding. If padding is
+    /// to be zeros, this also stores them.
     ///
     /// # Safety
-    /// The whole warp calls this, in a launch that meets the conditions of [`scan`](super::scan).
+    /// The whole CTA calls this, in a launch that meets the conditions of [`scan`](super::scan).
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &ScanParams, batch: Batch, has_outputs: bool) -> Option<Self> {
         let (item, head_tile) = params.head_tiles.split(block_idx_x());
@@ -146,7 +167,11 @@ impl WorkTile {
             } else {
                 find_segment(params, batch, item)?
             };
-            (batch.get(index)?, position)
+            let sequence = batch.get(index);
+            if whole.is_some() & (params.layer.sequences.zeroes_padding != 0) {
+                zero_outputs(params, head_tile, batch.zeroed_tokens(index, sequence.is_none()));
+            }
+            (sequence?, position)
         };
         let count = segment_count(sequence.length, params.max_segments);
         if whole.is_some() && count > 0 {
@@ -208,19 +233,19 @@ impl WorkTile {
     /// # Safety
     /// The span came from this work tile's [`PackedWorkTile::for_each_span`].
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> DevPtr<u8> {
+    pub unsafe fn slot_after(&self, params: &ScanParams, span: &Span) -> Slot {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         match (span.checkpoint, self.segment) {
             (Some(entry), _) => {
                 // SAFETY: the span's entry came from this sequence's table of checkpoints, so it
                 // exists.
-                states.checkpoint.slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
+                states.checkpoint_slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
             }
             (_, Some((segment, _))) if params.has_outputs == 0 => {
-                params.partial_states.slot(segment)
+                Slot::unscaled(params.partial_states.slot(segment))
             }
-            _ if self.to == self.sequence.length => states.last.slot(self.sequence.write_slot),
-            _ => DevPtr::NULL,
+            _ if self.to == self.sequence.length => states.last_slot(self.sequence.write_slot),
+            _ => Slot::unscaled(DevPtr::NULL),
         }
     }
 }

@@ -16,7 +16,7 @@ use super::smem::{SharedStorage, Stage};
 use super::state_rows::{StateRows, channels, digest};
 use crate::element::Half;
 use crate::recurrent::math::silu;
-use crate::recurrent::states::StateType;
+use crate::recurrent::states::{Slot, StateType};
 use crate::tile::{
     Accumulator, AsyncAccumulator, FragA, NonFiniteTails, PerColumn, Scale, has_narrow_range,
     wait_for_mma,
@@ -42,7 +42,8 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
         let work_tile = &packed.unpack(params);
         let mut state = starting_state::<N_TILES>(params, work_tile, warp_tile, smem.has_outputs);
         let skip = channels(work_tile, warp_tile)
-            .map(|at| layer.skip(work_tile.head, at.min(layer.channels - 1)));
+            .map(|at| layer.load_skip(work_tile.head, at.min(layer.channels - 1)))
+            .map(|bits| layer.d.element.widen(bits));
         packed.for_each_span(
             params,
             #[cfg_attr(gpu, inline(always))]
@@ -103,7 +104,7 @@ unsafe fn starting_state<const N_TILES: usize>(
 ) -> [Accumulator; N_TILES] {
     let (layer, first) = (&params.layer, if work_tile.sequence.failed { f32::NAN } else { 0.0 });
     let mut state = [Accumulator::ZERO.map(|_, _, _| first); N_TILES];
-    let slot = layer.states.initial.slot(work_tile.sequence.read_slot);
+    let slot = layer.states.initial_slot(work_tile.sequence.read_slot);
     let (segment, position) = work_tile.segment.unwrap_or((0, 0));
     let partial = has_outputs && work_tile.segment.is_some();
     let has_slot = position == 0 && !slot.is_null();
@@ -117,7 +118,8 @@ unsafe fn starting_state<const N_TILES: usize>(
                 let decay = params
                     .partial_decays
                     .at(segment * params.head_tiles.value() + work_tile.head_tile);
-                (params.partial_states.slot(segment), StateType::F32, f32::from_bits(decay.load()))
+                let slot = Slot::unscaled(params.partial_states.slot(segment));
+                (slot, StateType::F32, f32::from_bits(decay.load()))
             } else {
                 (slot, layer.states.element, 0.0)
             };

@@ -2,14 +2,15 @@
 
 use bytemuck::cast;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{afresh, no_unroll, opaque};
-use warpweld_simt::math::fma;
-use warpweld_simt::warp::{WARP_SIZE, lane_id};
+use warpweld_simt::hint::{afresh, no_unroll, opaque, settle};
+use warpweld_simt::math::{fma, max_magnitude_or_nan};
+use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx, warp_shuffle_xor};
 
 use super::scheduler::{Span, WorkTile};
 use crate::mamba2::layer::Layer;
 use crate::recurrent::dither::{Digest, Dither};
-use crate::recurrent::states::StateType;
+use crate::recurrent::eight_bits::RowScale;
+use crate::recurrent::states::{Slot, StateType};
 use crate::tile::{Accumulator, Pair, TILE, WARP_ROWS};
 
 /// The channel of each of a lane's two rows. It may be past the head's last channel.
@@ -55,6 +56,8 @@ pub(super) unsafe fn digest<const N_TILES: usize>(
 pub(super) struct StateRows {
     /// The address of the lane's first pair in each row.
     addresses: [DevPtr<u8>; 2],
+    /// For a state of 8 bits, the address of the upper row's scale.
+    scale: DevPtr<f32>,
     /// The index among the state's elements of the first pair in the upper row.
     index: u32,
     /// Whether the head has each of the two rows.
@@ -69,16 +72,18 @@ impl StateRows {
         layer: &Layer,
         work_tile: &WorkTile,
         warp_tile: u32,
-        slot: DevPtr<u8>,
+        slot: Slot,
         element: StateType,
     ) -> Self {
         let channels = channels(work_tile, warp_tile);
         let index = |channel: u32| {
             (work_tile.head * layer.channels + channel) * layer.state_size + Pair(0).column()
         };
-        let address = |channel| slot.offset(u64::from(index(channel)) * u64::from(element.bytes()));
+        let bytes = if element.has_8_bits() { 1 } else { element.bytes() };
+        let address = |channel| slot.elements.offset(u64::from(index(channel)) * u64::from(bytes));
         Self {
             addresses: channels.map(address),
+            scale: slot.scales.at(work_tile.head * layer.channels + channels[0]),
             index: index(channels[0]),
             exist: channels.map(|channel| channel < layer.channels),
             columns: layer.state_size,
@@ -100,16 +105,29 @@ impl StateRows {
         }
     }
 
+    /// The address of a row's scale, in the one lane of the row's four that loads and stores it.
+    /// That lane is found from `index`, because a test of its number would be kept in a register.
+    #[cfg_attr(gpu, inline(always))]
+    fn own_scale(&self, row_half: usize) -> Option<DevPtr<f32>> {
+        (self.exist[row_half] & self.index.is_multiple_of(8))
+            .then_some(self.scale.at(8 * row_half as u32))
+    }
+
     /// Replaces `state` by `state * decay` plus the slot's state.
     ///
     /// # Safety
-    /// The slot is readable, and holds a state of this layer in the type `element`.
+    /// The whole warp calls this. The slot is readable, and holds a state of this layer in the type
+    /// `element`.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn add_to<const N_TILES: usize>(
         &self,
         state: &mut [Accumulator; N_TILES],
         decay: f32,
     ) {
+        if self.element.has_8_bits() {
+            // SAFETY: the whole warp is here, and the slot holds codes and their scales.
+            return unsafe { self.add_codes_to(state, decay) };
+        }
         for n_tile in 0..N_TILES {
             let mut loaded = [[0.0; 2]; 16];
             // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
@@ -128,7 +146,37 @@ impl StateRows {
         }
     }
 
-    /// Stores `state` in the slot. `digest` is called only for a state of 16 bits.
+    /// [`Self::add_to`] for a state of 8 bits.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::add_to`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn add_codes_to<const N_TILES: usize>(
+        &self,
+        state: &mut [Accumulator; N_TILES],
+        decay: f32,
+    ) {
+        // SAFETY: the slot is readable, only rows and elements that it has are loaded, and the whole
+        // warp reaches the shuffles.
+        unsafe {
+            let own = [0, 1].map(|row_half| self.own_scale(row_half).map_or(0.0, |it| it.load()));
+            for n_tile in 0..N_TILES {
+                let mut codes = [0; 16];
+                self.for_each_pair::<u16>(n_tile, |pair, from| codes[pair.0] = from.load().into());
+                let loaded = match self.element {
+                    StateType::INT8 => widen_codes(StateType::INT8, codes),
+                    _ => widen_codes(StateType::E4M3, codes),
+                };
+                let scales =
+                    own.map(|it| f32::from_bits(warp_shuffle_idx(it.to_bits(), lane_id() & !3)));
+                state[n_tile] = state[n_tile].map(|pair, at, old| {
+                    fma(loaded[pair.0][at], scales[pair.row_half()], old * decay)
+                });
+            }
+        }
+    }
+
+    /// Stores `state` in the slot. `digest` is not called for a state of `f32`.
     ///
     /// # Safety
     /// The whole warp calls this. The slot is writable, and holds a state of this layer in the type
@@ -151,6 +199,9 @@ impl StateRows {
             }
             let upper = digest().dither().after(self.index);
             let dithers = [upper, upper.after(8 * self.columns)];
+            if self.element.has_8_bits() {
+                return self.store_codes(state, dithers);
+            }
             for n_tile in 0..N_TILES {
                 let dithers = dithers.map(|dither| dither.after(TILE * n_tile as u32));
                 let halves = match self.element {
@@ -161,6 +212,83 @@ impl StateRows {
             }
         }
     }
+
+    /// [`Self::store`] for a state of 8 bits. `dithers` has the dither of the first pair in each row.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::store`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_codes<const N_TILES: usize>(
+        &self,
+        state: &[Accumulator; N_TILES],
+        dithers: [Dither; 2],
+    ) {
+        // The columns past the state's last hold zeros, unless the whole row is NaN.
+        let mut amax = [0.0; 2];
+        for n_tile in 0..N_TILES {
+            for pair in Pair::all() {
+                let ([low, high], row) = (state[n_tile].get(pair), &mut amax[pair.row_half()]);
+                *row = max_magnitude_or_nan(*row, max_magnitude_or_nan(low, high));
+            }
+        }
+        // SAFETY: the whole warp reaches the shuffles. The slot is writable, and only rows and
+        // elements that it has are stored.
+        unsafe {
+            for bit in 0..2 {
+                amax = amax.map(|own| max_magnitude_or_nan(own, warp_shuffle_xor(own, 1 << bit)));
+            }
+            let scales = amax.map(|amax| self.element.row_scale(amax));
+            for row_half in 0..2 {
+                if let Some(to) = self.own_scale(row_half) {
+                    to.store(scales[row_half].value);
+                }
+            }
+            for n_tile in 0..N_TILES {
+                let dithers = dithers.map(|dither| dither.after(TILE * n_tile as u32));
+                let codes = match self.element {
+                    StateType::INT8 => {
+                        round_codes(StateType::INT8, &state[n_tile], scales, dithers)
+                    }
+                    _ => round_codes(StateType::E4M3, &state[n_tile], scales, dithers),
+                };
+                self.for_each_pair::<u16>(n_tile, |pair, to| to.store(codes[pair.0] as u16));
+            }
+        }
+    }
+}
+
+/// Widens the pairs of codes of one N tile.
+#[cfg_attr(gpu, inline(always))]
+fn widen_codes(element: StateType, codes: [u32; 16]) -> [[f32; 2]; 16] {
+    let mut values = [[0.0; 2]; 16];
+    for pair in 0..16 {
+        let [low, high, ..] = element.widen_codes(codes[pair]);
+        values[pair] = [low, high];
+    }
+    values
+}
+
+/// [`round`] to 8 bits. Each pair of codes is the low half of its word.
+#[cfg_attr(gpu, inline(always))]
+fn round_codes(
+    element: StateType,
+    n_tile: &Accumulator,
+    scales: [RowScale; 2],
+    dithers: [Dither; 2],
+) -> [u32; 16] {
+    let mut codes = [0; 16];
+    for pair in Pair::all() {
+        let dither = dithers[pair.row_half()].after(pair.pack_column());
+        let [first, second] = [dither, dither.after(1)].map(|it| element.rounding_offset(it));
+        let [low, high] = n_tile.get(pair).map(settle);
+        let quad = element.round_codes(
+            [low, high, 0.0, 0.0],
+            scales[pair.row_half()],
+            [first, second, 0, 0],
+        );
+        codes[pair.0] = quad & 0xFFFF;
+    }
+    codes
 }
 
 /// Rounds the pairs of one N tile to 16 bits. `dithers` has the dither of the first pair in each

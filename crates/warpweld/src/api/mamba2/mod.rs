@@ -7,5 +7,5 @@ mod sequences;
 
 pub use chunk_scan::{ChunkInputs, ChunkScan};
 pub use layouts::{NByP, PByN};
-pub use scan::{SCAN_CHUNK_TOKENS, Scan};
+pub use scan::{SCAN_CHUNK_TOKENS, Scan, StateElement};
 pub use sequences::Sequences;

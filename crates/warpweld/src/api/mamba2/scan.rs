@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use super::layouts::PByN;
 use super::sequences::Sequences;
 use crate::device::{Device, StreamRef};
-use crate::dtype::{Element, Half};
+use crate::dtype::{DecodeScale, E4m3, Element, Scalar};
 use crate::error::Result;
 use crate::ops::mamba2::args::{ScanArgs, prepare_mamba2};
 use crate::ops::mamba2::heuristics::max_scratch_bytes;
@@ -17,6 +17,14 @@ use crate::tensor::{View, ViewMut};
 /// call. That needs `f32` states, and that no call [splits](Scan::split) the sequence. Chunks count from
 /// the sequence's first token, and start again at each [checkpoint](Sequences::checkpoints).
 pub const SCAN_CHUNK_TOKENS: usize = warpweld_kernels::tile::TILE as usize;
+
+/// A type in which states are stored: an [`Element`], or `i8` or [`E4m3`] with
+/// [a scale for each row](Scan::state_scales).
+pub trait StateElement: Scalar {}
+
+impl<T: Element> StateElement for T {}
+impl StateElement for i8 {}
+impl StateElement for E4m3 {}
 
 /// A scan or a decode step that is being described. Nothing happens before [`launch`](Self::launch).
 ///
@@ -45,6 +53,8 @@ impl Device {
     /// most 256. A model's `a` is `-exp(A_log)`. If it is minus infinity, the head forgets its state at
     /// every token.
     ///
+    /// Activations of `f32` keep the precision of `f32`. They run token by token, which is far slower.
+    ///
     /// ```
     /// # use warpweld::*;
     /// # let device = Simulator::new(0)?.device();
@@ -62,7 +72,7 @@ impl Device {
     /// ```
     #[doc(alias("mamba_chunk_scan_combined", "ssd", "prefill"))]
     #[inline]
-    pub fn scan<'a, T: Half>(
+    pub fn scan<'a, T: Element>(
         &'a self,
         x: View<'a, T, 3>,
         dt: View<'a, T, 2>,
@@ -98,7 +108,7 @@ impl Device {
     /// ```
     #[doc(alias = "selective_state_update")]
     #[inline]
-    pub fn decode_step<'a, T: Half>(
+    pub fn decode_step<'a, T: Element>(
         &'a self,
         x: View<'a, T, 3>,
         dt: View<'a, T, 2>,
@@ -140,12 +150,12 @@ impl Device {
     /// device.prepare_mamba2::<bf16>(128)?;
     /// # Ok::<(), Error>(())
     /// ```
-    pub fn prepare_mamba2<T: Half>(&self, state_size: usize) -> Result<()> {
+    pub fn prepare_mamba2<T: Element>(&self, state_size: usize) -> Result<()> {
         prepare_mamba2(self, T::DTYPE, state_size)
     }
 }
 
-impl<'a, T: Half> Scan<'a, T> {
+impl<'a, T: Element> Scan<'a, T> {
     /// Divides the tokens into sequences, and names their slots.
     #[inline]
     pub fn sequences(mut self, sequences: Sequences<'a>) -> Self {
@@ -155,7 +165,7 @@ impl<'a, T: Half> Scan<'a, T> {
 
     /// Adds one number for each head to `dt`.
     #[inline]
-    pub fn dt_bias(mut self, bias: View<'a, f32, 1>) -> Self {
+    pub fn dt_bias<W: Element>(mut self, bias: View<'a, W, 1>) -> Self {
         self.args.dt_bias = Some(bias.into());
         self
     }
@@ -177,14 +187,14 @@ impl<'a, T: Half> Scan<'a, T> {
 
     /// Adds the skip connection `D x`, with one `D` for each head.
     #[inline]
-    pub fn skip(mut self, d: View<'a, f32, 1>) -> Self {
+    pub fn skip<W: Element>(mut self, d: View<'a, W, 1>) -> Self {
         self.args.d = Some(d.into());
         self
     }
 
     /// Adds the skip connection `D x`, with a `D` of `[heads, P]`.
     #[inline]
-    pub fn skip_per_channel(mut self, d: View<'a, f32, 2>) -> Self {
+    pub fn skip_per_channel<W: Element>(mut self, d: View<'a, W, 2>) -> Self {
         self.args.d = Some(d.into());
         self
     }
@@ -199,21 +209,22 @@ impl<'a, T: Half> Scan<'a, T> {
     /// Updates states in place in a pool of `[slots, heads, P, N]`, which also receives the checkpoints.
     ///
     /// All states of a call have one type, which need not be `T`. Each state is contiguous and aligned to 16
-    /// bytes, but the slots may lie any distance apart. States of 16 bits are rounded stochastically, so that
-    /// they keep decaying. The same inputs still give the same bits.
+    /// bytes, but the slots may lie any distance apart. States of 16 or 8 bits are rounded stochastically, so
+    /// that they keep decaying. The same inputs still give the same bits. States of 8 bits also need
+    /// [`state_scales`](Self::state_scales).
     ///
     /// [`initial_states`](Self::initial_states), [`last_states`](Self::last_states) and
     /// [`checkpoint_states`](Self::checkpoint_states) each take over one of the pool's three roles.
     #[doc(alias = "ssm_state")]
     #[inline]
-    pub fn state_pool<S: Element>(mut self, pool: PByN<ViewMut<'a, S, 4>>) -> Self {
+    pub fn state_pool<S: StateElement>(mut self, pool: PByN<ViewMut<'a, S, 4>>) -> Self {
         self.args.states.state_pool = Some(pool.0.into());
         self
     }
 
     /// Reads the initial states from this tensor. A pool that is passed only here is left unchanged.
     #[inline]
-    pub fn initial_states<S: Element>(mut self, states: PByN<View<'a, S, 4>>) -> Self {
+    pub fn initial_states<S: StateElement>(mut self, states: PByN<View<'a, S, 4>>) -> Self {
         self.args.states.initial_states = Some(states.0.into());
         self
     }
@@ -221,15 +232,48 @@ impl<'a, T: Half> Scan<'a, T> {
     /// Writes the last states to this tensor. The last state of an empty sequence is its initial state.
     #[doc(alias = "final_states")]
     #[inline]
-    pub fn last_states<S: Element>(mut self, states: PByN<ViewMut<'a, S, 4>>) -> Self {
+    pub fn last_states<S: StateElement>(mut self, states: PByN<ViewMut<'a, S, 4>>) -> Self {
         self.args.states.last_states = Some(states.0.into());
         self
     }
 
     /// Writes the [checkpoints](Sequences::checkpoints) to this tensor.
     #[inline]
-    pub fn checkpoint_states<S: Element>(mut self, states: PByN<ViewMut<'a, S, 4>>) -> Self {
+    pub fn checkpoint_states<S: StateElement>(mut self, states: PByN<ViewMut<'a, S, 4>>) -> Self {
         self.args.states.checkpoint_states = Some(states.0.into());
+        self
+    }
+
+    /// Gives a [`state_pool`](Self::state_pool) of `i8` or [`E4m3`] its scales,
+    /// `[slots, heads, P]`. N must then be a multiple of 16.
+    ///
+    /// An element of a state is its code times the scale of its row. Each store chooses the row's scale anew,
+    /// and makes it NaN if the row is not finite. The scales of one slot are contiguous.
+    #[doc(alias = "state_scale")]
+    #[inline]
+    pub fn state_scales(mut self, scales: ViewMut<'a, DecodeScale, 3>) -> Self {
+        self.args.scales.state_scales = Some(scales.into());
+        self
+    }
+
+    /// The [scales](Self::state_scales) of [`initial_states`](Self::initial_states).
+    #[inline]
+    pub fn initial_scales(mut self, scales: View<'a, DecodeScale, 3>) -> Self {
+        self.args.scales.initial_scales = Some(scales.into());
+        self
+    }
+
+    /// The [scales](Self::state_scales) of [`last_states`](Self::last_states).
+    #[inline]
+    pub fn last_scales(mut self, scales: ViewMut<'a, DecodeScale, 3>) -> Self {
+        self.args.scales.last_scales = Some(scales.into());
+        self
+    }
+
+    /// The [scales](Self::state_scales) of [`checkpoint_states`](Self::checkpoint_states).
+    #[inline]
+    pub fn checkpoint_scales(mut self, scales: ViewMut<'a, DecodeScale, 3>) -> Self {
+        self.args.scales.checkpoint_scales = Some(scales.into());
         self
     }
 

@@ -1,13 +1,13 @@
 //! The arguments of Mamba-2's operations, with no type parameters.
 
 pub use super::prepare::prepare_mamba2;
-use crate::ops::recurrent::args::{SequenceArgs, SequenceBounds, StateArgs};
+use crate::ops::recurrent::args::{SequenceArgs, SequenceBounds, StateArgs, StateScaleArgs};
 use crate::tensor::{TensorMut, TensorRef};
 
 /// A scan or a decode step. This is the untyped form of [`Scan`](crate::Scan), which has the recurrence.
 ///
-/// `x` is `f16` or `bf16`, and `dt`, `b`, `c`, `y` and `z` have its type. P and N are multiples of 8, and N
-/// is at most 256.
+/// `x` is `f16`, `bf16` or `f32`, and `b`, `c`, `y` and `z` have its type. `dt`, `a`, `dt_bias` and `d` may
+/// each have any of those types. P and N are multiples of 8, and N is at most 256.
 ///
 /// ```
 /// # use warpweld::*;
@@ -33,7 +33,7 @@ pub struct ScanArgs<'a> {
     pub x: TensorRef<'a>,
     /// The step size before its bias and softplus, `[tokens, heads]`.
     pub dt: TensorRef<'a>,
-    /// The rate of decay, `[heads]` of `f32`. A model's is `-exp(A_log)`.
+    /// The rate of decay, `[heads]`. A model's is `-exp(A_log)`.
     pub a: TensorRef<'a>,
     /// The projection into the state, `[tokens, groups, N]`.
     pub b: TensorRef<'a>,
@@ -43,16 +43,18 @@ pub struct ScanArgs<'a> {
     pub y: TensorMut<'a>,
     /// The sequences and their slots.
     pub sequences: SequenceArgs<'a>,
-    /// The states, `[slots, heads, P, N]`, all of one type: `f32`, `f16` or `bf16`. Each state is
-    /// contiguous and aligned to 16 bytes.
+    /// The states, `[slots, heads, P, N]`, all of one type: `f32`, `f16`, `bf16`, `i8` or `e4m3`. Each
+    /// state is contiguous and aligned to 16 bytes.
     pub states: StateArgs<'a>,
-    /// The bias of `dt`, `[heads]` of `f32`.
+    /// The scales of states of 8 bits, `[slots, heads, P]`. Such states need an N that is a multiple of 16.
+    pub scales: StateScaleArgs<'a>,
+    /// The bias of `dt`, `[heads]`.
     pub dt_bias: Option<TensorRef<'a>>,
     /// Whether `dt` goes through softplus after its bias. The default is `false`.
     pub dt_softplus: bool,
     /// The range that `dt` is clamped to after its softplus. The default is 0 to infinity.
     pub dt_limits: [f32; 2],
-    /// The weight of the skip connection `D x`: `[heads]` or `[heads, P]` of `f32`.
+    /// The weight of the skip connection `D x`: `[heads]` or `[heads, P]`.
     pub d: Option<TensorRef<'a>>,
     /// The gate, with the shape of `x`. The output is multiplied by `silu(z)`.
     pub z: Option<TensorRef<'a>>,
@@ -70,7 +72,8 @@ pub struct ScanArgs<'a> {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum ScanMode {
-    /// Chunks of 64 tokens on tensor cores, as [`Device::scan`](crate::Device::scan) runs them.
+    /// Chunks of 64 tokens on tensor cores, as [`Device::scan`](crate::Device::scan) runs them. If `x`
+    /// is `f32`, or `dt` has another type than `x`, this runs token by token, which is far slower.
     Prefill,
     /// One token at a time in `f32`, as [`Device::decode_step`](crate::Device::decode_step) runs them.
     /// This mode never splits a sequence.
@@ -98,6 +101,7 @@ impl<'a> ScanArgs<'a> {
             y,
             sequences: SequenceArgs::new(SequenceBounds::Equal(1)),
             states: StateArgs::default(),
+            scales: StateScaleArgs::default(),
             dt_bias: None,
             dt_softplus: false,
             dt_limits: [0.0, f32::INFINITY],

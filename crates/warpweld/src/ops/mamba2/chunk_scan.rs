@@ -16,7 +16,7 @@ use crate::error::{Error, Result};
 use crate::ops::operands::Operands;
 use crate::ops::recurrent::errors::error_records;
 use crate::ops::recurrent::tensors::{
-    contiguous, head_input, head_output, kernel_count, require_aligned,
+    contiguous, head_input, head_output, kernel_count, require_aligned, require_half,
 };
 use crate::tensor::{TensorRef, product};
 
@@ -29,7 +29,7 @@ impl ChunkScanArgs<'_> {
     fn check_and_launch(&self, device: &Device, stream: StreamRef<'_>) -> Result<()> {
         let uses = &Uses::new(device);
         let stream = uses.on(stream)?;
-        let (sizes, dtype) = (Sizes::of(&self.x, &self.c)?, self.x.dtype());
+        let (dtype, sizes) = (require_half("x", self.x.dtype())?, Sizes::of(&self.x, &self.c)?);
         let (by_head @ [tokens, heads, channels], by_group @ [_, groups, state_size]) =
             (sizes.by_head(), sizes.by_group());
         let (ChunkTensors { os, dc, da, cb }, ends) = (&self.chunks, &self.last_token_ids);

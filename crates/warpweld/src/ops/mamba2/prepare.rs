@@ -2,22 +2,24 @@
 
 use super::{heuristics, kernels};
 use crate::device::Device;
-use crate::dtype::DType;
+use crate::dtype::{DType, ElementType};
 use crate::error::Result;
 use crate::ops::mixer::kernels::load_conv_and_norm;
 use crate::ops::recurrent::errors::error_records;
-use crate::ops::recurrent::tensors::require_half;
 
 /// Loads every Mamba-2 kernel for activations of `dtype` and a state size N of `state_size`. This is the
 /// untyped form of [`Device::prepare_mamba2`].
 pub fn prepare_mamba2(device: &Device, dtype: DType, state_size: usize) -> Result<()> {
-    require_half("dtype", dtype)?;
-    kernels::load_scan(device, dtype, heuristics::n_tiles(state_size)?)?;
+    ElementType::of("dtype", dtype)?;
+    let n_tiles = heuristics::n_tiles(state_size)?;
     error_records(device)?;
-    // These head dimensions select the three variants of the chunk scan.
-    for channels in [64, 80, 128] {
-        kernels::load_chunk_scan(device, dtype, channels)?;
+    if dtype != DType::F32 {
+        kernels::load_scan(device, dtype, n_tiles)?;
+        // These head dimensions select the three variants of the chunk scan.
+        for channels in [64, 80, 128] {
+            kernels::load_chunk_scan(device, dtype, channels)?;
+        }
     }
-    device.prepare(&kernels::decode(dtype).entry)?;
+    kernels::load_by_token(device, dtype)?;
     load_conv_and_norm(device, dtype)
 }

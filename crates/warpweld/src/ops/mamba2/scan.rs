@@ -4,10 +4,10 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::element::PACK;
-use warpweld_kernels::mamba2::decode::{self, DecodeParams, QUAD, ROWS};
+use warpweld_kernels::mamba2::decode::{self, DecodeParams, ROWS};
 use warpweld_kernels::mamba2::layer::Layer;
 use warpweld_kernels::mamba2::scan::ScanParams;
+use warpweld_kernels::recurrent::floats::QUAD;
 use warpweld_kernels::recurrent::states::Pool;
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::bulk::TensorMap;
@@ -23,8 +23,8 @@ use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;
 use crate::ops::recurrent::tensors::{
-    ALIGNMENT, contiguous, head_input, head_output, head_scalars, kernel_count, require_aligned,
-    rows_aligned,
+    ALIGNMENT, contiguous, float_type, float_vector, head_input, head_output, head_scalars,
+    kernel_count, require_aligned, rows_aligned,
 };
 use crate::tensor::product;
 
@@ -49,14 +49,27 @@ impl ScanArgs<'_> {
         let sizes = Sizes::of(&self.x, &self.c)?;
         let n_tiles = heuristics::n_tiles(sizes.state_size as usize)?;
         let operands = &Operands::new(uses, "x", self.x.shape())?;
-        let layer = self.check_layer(device, operands, &sizes)?;
-        match self.mode {
-            _ if layer.sequences.count == 0 => Ok(()),
-            ScanMode::Prefill => {
-                self.launch_prefill(device, stream, operands, &sizes, &layer, n_tiles)
+        let mut layer = self.check_layer(device, operands, &sizes)?;
+        if self.sequences.num_accepted_tokens.is_some() {
+            if self.mode == ScanMode::Prefill {
+                let problem = "serves only the decode step; leave it out, or call `decode_step`";
+                return Err(Error::argument("num_accepted_tokens", problem));
             }
-            ScanMode::Decode => self.launch_decode(device, stream, &layer),
+            self.sequences.speculate(&layer.sequences, &mut layer.states)?;
         }
+        if layer.sequences.count == 0 {
+            Ok(())
+        } else if self.uses_tensor_cores() {
+            self.launch_prefill(device, stream, operands, &sizes, &layer, n_tiles)
+        } else {
+            self.launch_by_token(device, stream, &layer)
+        }
+    }
+
+    /// Whether the call runs in chunks. Any other call runs token by token.
+    fn uses_tensor_cores(&self) -> bool {
+        let dtype = self.x.dtype();
+        self.mode == ScanMode::Prefill && dtype != DType::F32 && self.dt.dtype() == dtype
     }
 
     /// Checks the operands that both modes share.
@@ -77,22 +90,25 @@ impl ScanArgs<'_> {
         let d = self.d.as_ref();
         let d_per_channel = d.is_some_and(|d| d.shape().len() > 1);
         Ok(Layer {
+            activations: float_type("x", dtype)?,
+            dt_type: float_type("dt", self.dt.dtype())?,
             x: head_input(operands, "x", Some(&self.x), dtype, by_head)?,
-            dt: head_scalars(operands, "dt", &self.dt, dtype, [tokens, heads])?,
+            dt: head_scalars(operands, "dt", &self.dt, self.dt.dtype(), [tokens, heads])?,
             b: head_input(operands, "b", Some(&self.b), dtype, by_group)?,
             c: head_input(operands, "c", Some(&self.c), dtype, by_group)?,
             z: head_input(operands, "z", self.z.as_ref(), dtype, by_head)?,
             y: head_output(operands, "y", &self.y, dtype, by_head)?,
-            a: contiguous(operands, "a", Some(&self.a), DType::F32, [heads])?,
-            dt_bias: contiguous(operands, "dt_bias", self.dt_bias.as_ref(), DType::F32, [heads])?,
+            a: float_vector(operands, "a", Some(&self.a), [heads])?,
+            dt_bias: float_vector(operands, "dt_bias", self.dt_bias.as_ref(), [heads])?,
             d: match d_per_channel {
-                true => contiguous(operands, "d", d, DType::F32, [heads, channels])?,
-                false => contiguous(operands, "d", d, DType::F32, [heads])?,
+                true => float_vector(operands, "d", d, [heads, channels])?,
+                false => float_vector(operands, "d", d, [heads])?,
             },
             sequences: self.sequences.check(device, operands, sizes.tokens)?,
             states: self.states.check_dense(
                 operands,
                 &self.sequences,
+                &self.scales,
                 [heads, channels, by_group[2]],
             )?,
             heads: sizes.heads,
@@ -106,8 +122,15 @@ impl ScanArgs<'_> {
         })
     }
 
-    fn launch_decode(&self, device: &Device, stream: Submission<'_>, layer: &Layer) -> Result<()> {
-        let lanes = (layer.state_size / PACK as u32).max(ROWS as u32).next_power_of_two();
+    fn launch_by_token(
+        &self,
+        device: &Device,
+        stream: Submission<'_>,
+        layer: &Layer,
+    ) -> Result<()> {
+        let (kernel, columns) = kernels::by_token(self.mode, self.x.dtype(), layer);
+        let quad_bytes = (QUAD * self.x.dtype().bytes()) as u64;
+        let lanes = (layer.state_size / columns as u32).max(ROWS as u32).next_power_of_two();
         let lane_groups = layer.channels / ROWS as u32;
         let ctas_per_sequence = (layer.heads * lane_groups * lanes).div_ceil(decode::THREADS);
         let inputs = [layer.x, layer.b, layer.c];
@@ -116,11 +139,11 @@ impl ScanArgs<'_> {
             ctas_per_sequence: Divisor::new(ctas_per_sequence),
             lane_groups_per_head: Divisor::new(lane_groups),
             log2_group_lanes: lanes.ilog2(),
-            aligned: inputs.iter().all(|input| rows_aligned(input, 2 * QUAD as u64)).into(),
+            aligned: inputs.iter().all(|input| rows_aligned(input, quad_bytes)).into(),
         };
         let config = self.config([layer.sequences.count, ctas_per_sequence], decode::THREADS, 0)?;
         // SAFETY: every operand has been checked, and the grid has the CTAs of each sequence.
-        unsafe { device.launch(stream, kernels::decode(self.x.dtype()), config, &params) }
+        unsafe { device.launch(stream, kernel, config, &params) }
     }
 
     /// Launches the pass that makes the outputs. If a sequence may be split, a first pass without outputs
@@ -177,7 +200,7 @@ impl ScanArgs<'_> {
 
     fn segments(&self, sizes: &Sizes) -> Split {
         let longest = self.sequences.common_length(sizes.tokens).unwrap_or(sizes.tokens);
-        let allowed = self.split && self.mode == ScanMode::Prefill;
+        let allowed = self.split && self.uses_tensor_cores();
         Split::new(sizes, self.sequences.count(), longest, allowed)
     }
 

@@ -2,8 +2,9 @@
 
 use warpweld_kernels::element::PACK;
 
+use crate::dtype::ElementType;
 use crate::error::{Error, Result};
-use crate::ops::recurrent::tensors::{kernel_count, require_half};
+use crate::ops::recurrent::tensors::kernel_count;
 use crate::tensor::{TensorRef, product};
 
 /// The sizes of a layer and of its batch.
@@ -19,10 +20,10 @@ pub(super) struct Sizes {
 }
 
 impl Sizes {
-    /// Also checks that `x` and `c` have three axes, and the same 16-bit float type.
+    /// Also checks that `x` and `c` have three axes, and the same float type.
     #[inline]
     pub fn of(x: &TensorRef<'_>, c: &TensorRef<'_>) -> Result<Self> {
-        let dtype = require_half("x", x.dtype())?;
+        let dtype = ElementType::of("x", x.dtype())?.dtype();
         Self::new(x.layout("x", dtype)?.shape, c.layout("c", dtype)?.shape)
     }
 

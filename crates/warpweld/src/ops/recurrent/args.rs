@@ -83,3 +83,21 @@ pub struct StateArgs<'a> {
     /// The tensor that receives the [`Checkpoints`].
     pub checkpoint_states: Option<TensorMut<'a>>,
 }
+
+/// The scales of states of 8 bits: `[slots, heads, rows]` of `f32`. An element of a state is its code times
+/// the scale of its row.
+///
+/// Each tensor of a [`StateArgs`] needs the scales that go with it, and they have as many slots as it has.
+/// The scales of one slot are contiguous, but the slots may lie any distance apart.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct StateScaleArgs<'a> {
+    /// The scales of `state_pool`.
+    pub state_scales: Option<TensorMut<'a>>,
+    /// The scales of `initial_states`.
+    pub initial_scales: Option<TensorRef<'a>>,
+    /// The scales of `last_states`.
+    pub last_scales: Option<TensorMut<'a>>,
+    /// The scales of `checkpoint_states`.
+    pub checkpoint_scales: Option<TensorMut<'a>>,
+}

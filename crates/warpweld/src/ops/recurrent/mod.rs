@@ -3,6 +3,7 @@
 
 pub(crate) mod args;
 pub(crate) mod errors;
+mod scales;
 mod sequences;
 mod states;
 pub(crate) mod tensors;

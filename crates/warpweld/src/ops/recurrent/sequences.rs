@@ -1,6 +1,7 @@
 //! Checks the shapes of a batch's tables. Only the kernels can check their entries.
 
 use warpweld_kernels::recurrent::sequences::{NO_SLOT, Sequences, SlotTable};
+use warpweld_kernels::recurrent::states::States;
 use warpweld_simt::global::DevPtr;
 
 use super::args::{Checkpoints, SequenceArgs, SequenceBounds};
@@ -78,6 +79,26 @@ impl SequenceArgs<'_> {
             write_columns: write.1,
             accepted: contiguous(operands, "num_accepted_tokens", accepted, DType::I32, [count])?,
         })
+    }
+
+    /// For a call that has accepted counts, checks what saving a state for each token needs. Kernels store
+    /// those states as checkpoints, so the pool of the last states takes that role.
+    pub(crate) fn speculate(&self, tables: &Sequences, states: &mut States) -> Result<()> {
+        let (length, columns) = (tables.length, tables.write_columns);
+        if self.slots.is_none() {
+            let problem = "needs a `slot_table`, with a slot for each token of a sequence";
+            return Err(Error::argument("num_accepted_tokens", problem));
+        } else if self.checkpoints.is_some() {
+            let problem = "cannot go with `num_accepted_tokens`, which saves every token's state; leave them out";
+            return Err(Error::argument("checkpoints", problem));
+        } else if length > columns {
+            let name = if self.write_slots.is_some() { "write_slots" } else { "slots" };
+            let problem =
+                format!("has {columns} columns, but needs one for each of {length} tokens");
+            return Err(Error::argument(name, problem));
+        }
+        (states.checkpoint, states.scales[2]) = (states.last, states.scales[1]);
+        Ok(())
     }
 }
 

@@ -3,8 +3,10 @@
 use warpweld_kernels::recurrent::states::{Pool, StateType, States};
 use warpweld_simt::global::DevPtr;
 
-use super::args::{SequenceArgs, StateArgs};
-use super::tensors::{byte_strides, kernel_count, require_aligned, require_disjoint, strided};
+use super::args::{SequenceArgs, StateArgs, StateScaleArgs};
+use super::tensors::{
+    ALIGNMENT, byte_strides, kernel_count, require_aligned, require_disjoint, strided,
+};
 use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::{Access, Operands};
@@ -67,12 +69,13 @@ impl<'a> StateArgs<'a> {
         Ok(pools)
     }
 
-    /// Checks pools of `[slots, heads, rows, columns]`, all of one float type. Each state is contiguous
+    /// Checks pools of `[slots, heads, rows, columns]`, all of one type. Each state is contiguous
     /// and aligned, but the slots may lie any distance apart.
     pub(crate) fn check_dense(
         &self,
         operands: &Operands<'_>,
         sequences: &SequenceArgs<'_>,
+        scales: &StateScaleArgs<'_>,
         [heads, rows, columns]: [usize; 3],
     ) -> Result<States> {
         let (dtype, element) = self.common_type()?;
@@ -84,9 +87,17 @@ impl<'a> StateArgs<'a> {
             first_slot.flat(name)?;
             require_aligned(name, "an address", first_slot.address)?;
             require_aligned(name, "a slot stride", pool.slot_bytes)?;
+            if element.has_8_bits() && !columns.is_multiple_of(ALIGNMENT as usize) {
+                let problem = format!(
+                    "holds {dtype}, which needs a state size that is a multiple of {ALIGNMENT}, not \
+                     {columns}; use a wider type"
+                );
+                return Err(Error::argument(name, problem));
+            }
         }
         let [initial, last, checkpoint] = pools.map(|(pool, _)| pool);
-        Ok(States { initial, last, checkpoint, element, padding: 0 })
+        let scales = scales.check(operands, self, element)?;
+        Ok(States { initial, last, checkpoint, element, padding: 0, scales })
     }
 
     /// The type that all the tensors have, or `f32` if there are none.
@@ -103,7 +114,10 @@ impl<'a> StateArgs<'a> {
             DType::F32 => Ok((dtype, StateType::F32)),
             DType::Bf16 => Ok((dtype, StateType::BF16)),
             DType::F16 => Ok((dtype, StateType::F16)),
-            _ => Err(dtype.unexpected(first, &[DType::F16, DType::Bf16, DType::F32])),
+            DType::I8 => Ok((dtype, StateType::INT8)),
+            DType::E4m3 => Ok((dtype, StateType::E4M3)),
+            _ => Err(dtype
+                .unexpected(first, &[DType::F16, DType::Bf16, DType::F32, DType::I8, DType::E4m3])),
         }
     }
 }

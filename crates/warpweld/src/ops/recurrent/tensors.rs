@@ -1,10 +1,11 @@
 //! Checks the tensors of a recurrent layer, which have strides by token and by head.
 
 use bytemuck::Zeroable;
+use warpweld_kernels::recurrent::floats::{FloatType, FloatVector};
 use warpweld_kernels::recurrent::tensor::HeadTensor;
 use warpweld_simt::global::DevPtr;
 
-use crate::dtype::DType;
+use crate::dtype::{DType, ElementType};
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;
 use crate::tensor::{Layout, TensorMut, TensorRef};
@@ -31,6 +32,29 @@ pub(crate) fn require_half(argument: &'static str, dtype: DType) -> Result<DType
         DType::F16 | DType::Bf16 => Ok(dtype),
         _ => Err(dtype.unexpected(argument, &[DType::F16, DType::Bf16])),
     }
+}
+
+/// Names a float type to a kernel, and refuses any other type.
+#[inline]
+pub(crate) fn float_type(argument: &'static str, dtype: DType) -> Result<FloatType> {
+    Ok(match ElementType::of(argument, dtype)? {
+        ElementType::F32 => FloatType::F32,
+        ElementType::Bf16 => FloatType::BF16,
+        ElementType::F16 => FloatType::F16,
+    })
+}
+
+/// Checks a contiguous tensor of any float type. One that is not given becomes a null vector.
+#[inline]
+pub(crate) fn float_vector<const N: usize>(
+    operands: &Operands<'_>,
+    name: &'static str,
+    tensor: Option<&TensorRef<'_>>,
+    shape: [usize; N],
+) -> Result<FloatVector> {
+    let dtype = tensor.map_or(DType::F32, TensorRef::dtype);
+    let element = float_type(name, dtype)?;
+    Ok(FloatVector { base: contiguous(operands, name, tensor, dtype, shape)?, element, padding: 0 })
 }
 
 /// Checks a tensor that may have any strides, even on its last axis.

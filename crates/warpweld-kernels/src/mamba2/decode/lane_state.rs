@@ -1,0 +1,248 @@
+//! Loads a lane's part of a state into `f32`, and stores it.
+
+use core::array::from_fn;
+
+use bytemuck::cast;
+use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::hint::afresh;
+use warpweld_simt::warp::WARP_SIZE;
+
+use super::lane::Lane;
+use super::params::ROWS;
+use crate::element::{Floats, PACK};
+use crate::mamba2::layer::Layer;
+use crate::recurrent::dither::{Digest, Dither};
+use crate::recurrent::states::{Slot, StateType};
+
+/// Where a lane's part of a state lies, in any slot.
+pub(super) struct LaneState {
+    element: StateType,
+    /// The first column of each quad.
+    pub columns: [u32; 2],
+    first_row: u32,
+    row_bytes: u32,
+    exists: bool,
+}
+
+impl LaneState {
+    #[cfg_attr(gpu, inline(always))]
+    pub fn new(layer: &Layer, lane: &Lane) -> Self {
+        let (element, part) = (layer.states.element, lane.part);
+        Self {
+            element,
+            columns: if element == StateType::F32 {
+                [4 * part, 4 * part + layer.state_size / 2]
+            } else {
+                [8 * part, 8 * part + 4]
+            },
+            first_row: lane.first_row(layer),
+            row_bytes: layer.state_size * element.bytes(),
+            exists: lane.exists,
+        }
+    }
+
+    /// Makes the compiler recompute the rows' addresses, because there are no registers to keep
+    /// them in.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn afresh(&self, counter: u32) -> Self {
+        Self { row_bytes: afresh(self.row_bytes, counter), ..*self }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
+        let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
+        slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes)).at(within).cast()
+    }
+
+    /// Loads 16 bytes of each row, or 32 for `f32`, as they lie in the slot. A null slot gives
+    /// zeros.
+    ///
+    /// # Safety
+    /// `slot` is null, or holds a readable state of this layer.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn load(&self, slot: DevPtr<u8>) -> [[Line; ROWS]; 2] {
+        // SAFETY: the load is predicated on the slot not being null, and on the state having this
+        // lane's columns.
+        let line = |row, quad, wanted: bool| unsafe {
+            self.quad(slot, row, quad).load_if(wanted & self.exists & !slot.is_null())
+        };
+        [
+            from_fn(|row| line(row, 0, true)),
+            from_fn(|row| line(row, 1, self.element == StateType::F32)),
+        ]
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub fn widen(&self, [firsts, seconds]: [[Line; ROWS]; 2]) -> [Floats; ROWS] {
+        match self.element {
+            StateType::F32 => from_fn(|row| cast([firsts[row], seconds[row]])),
+            StateType::BF16 => {
+                firsts.map(|line| cast(line.map(|pair| StateType::BF16.widen_pair(pair))))
+            }
+            _ => firsts.map(|line| cast(line.map(|pair| StateType::F16.widen_pair(pair)))),
+        }
+    }
+
+    /// Stores the lane's part of the state, unless the slot is null.
+    ///
+    /// # Safety
+    /// The whole warp calls this with the same slot, which is null or holds a writable state of
+    /// this layer.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn store(
+        &self,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        digest: Digest,
+        may_be_nan: bool,
+    ) {
+        if slot.is_null() {
+            return;
+        }
+        // SAFETY: the slot is not null, so it is writable, and only lanes whose columns exist
+        // store. The whole warp has the same type, so it reaches `store_rounded` together.
+        unsafe {
+            match self.element {
+                StateType::F32 if self.exists => {
+                    for row in 0..ROWS {
+                        let lines: [Line; 2] = cast(state[row]);
+                        self.quad(slot, row, 0).store(lines[0]);
+                        self.quad(slot, row, 1).store(lines[1]);
+                    }
+                }
+                StateType::F32 => (),
+                StateType::BF16 => {
+                    self.store_rounded(StateType::BF16, slot, state, digest, may_be_nan)
+                }
+                _ => self.store_rounded(StateType::F16, slot, state, digest, true),
+            }
+        }
+    }
+
+    /// Stores the lane's part in 16 bits, rounded stochastically.
+    ///
+    /// # Safety
+    /// The whole warp calls this with the same slot, which holds a writable state of this layer.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_rounded(
+        &self,
+        element: StateType,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        digest: Digest,
+        may_be_nan: bool,
+    ) {
+        // SAFETY: no lane has left yet, so the whole warp takes part in the reduction.
+        let dither = unsafe { digest.dither() };
+        if !self.exists {
+            return;
+        }
+        // SAFETY: the slot is writable, and the state has this lane's columns.
+        unsafe {
+            // The test for NaN is a third of the rounding's instructions.
+            if may_be_nan {
+                self.store_pairs(
+                    slot,
+                    state,
+                    dither,
+                    #[cfg_attr(gpu, inline(always))]
+                    |dither, pair| dither.round_pair(element, pair),
+                );
+            } else {
+                self.store_pairs(slot, state, dither, Dither::round_numbers_to_bf16);
+            }
+        }
+    }
+
+    /// Stores the state in 16 bits, as `round` makes them of each pair and its dither.
+    ///
+    /// # Safety
+    /// The slot is writable, and the state has this lane's columns.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_pairs(
+        &self,
+        slot: DevPtr<u8>,
+        state: &[Floats; ROWS],
+        dither: Dither,
+        round: impl Fn(Dither, [f32; 2]) -> u32,
+    ) {
+        for row in 0..ROWS {
+            let first = (self.first_row + row as u32) * (self.row_bytes / 2) + self.columns[0];
+            let (dither, pairs): (_, [[f32; 2]; 4]) = (dither.after(first), cast(state[row]));
+            let mut line = [0; 4];
+            for pair in 0..4 {
+                line[pair] = round(dither.after(2 * pair as u32), pairs[pair]);
+            }
+            // SAFETY: the slot is writable, and the state has this lane's columns.
+            unsafe { self.quad(slot, row, 0).store(line) }
+        }
+    }
+}
+
+/// The index among a state's elements of the lane's first in one row.
+#[cfg_attr(gpu, inline(always))]
+fn first_code(layer: &Layer, lane: &Lane, row: usize) -> u32 {
+    (lane.first_row(layer) + row as u32) * layer.state_size + lane.part * PACK as u32
+}
+
+/// Loads and widens the lane's part of an 8-bit state. A null slot gives zeros.
+///
+/// # Safety
+/// The whole warp calls this with the same slot, which is null or holds a readable state of this
+/// layer.
+#[cfg_attr(gpu, inline(always))]
+pub(super) unsafe fn load_codes(layer: &Layer, lane: &Lane, slot: Slot) -> [Floats; ROWS] {
+    let mut state = [[0.0; PACK]; ROWS];
+    // SAFETY: only what the slot has is loaded, and the whole warp reaches the shuffles.
+    unsafe {
+        let own_scale = lane.own_scale(layer, slot).map_or(0.0, |from| from.load());
+        for row in 0..ROWS {
+            let from = slot.elements.at(first_code(layer, lane, row)).cast::<[u32; 2]>();
+            let [low, high] = if lane.exists & !slot.is_null() { from.load() } else { [0; 2] };
+            let (element, scale) = (layer.states.element, lane.of_row(row, own_scale));
+            let codes: Floats = cast([element.widen_codes(low), element.widen_codes(high)]);
+            state[row] = codes.map(|code| code * scale);
+        }
+    }
+    state
+}
+
+/// Stores the lane's part of an 8-bit state, unless the slot is null.
+///
+/// # Safety
+/// The whole warp calls this with the same slot, which is null or holds a writable state of this
+/// layer.
+#[cfg_attr(gpu, inline(always))]
+pub(super) unsafe fn store_codes(
+    layer: &Layer,
+    lane: &Lane,
+    slot: Slot,
+    state: &[Floats; ROWS],
+    digest: Digest,
+) {
+    if slot.is_null() {
+        return;
+    }
+    let element = layer.states.element;
+    // SAFETY: the whole warp reaches the reductions, and only what the slot has is stored.
+    unsafe {
+        let dither = digest.dither();
+        for row in 0..ROWS {
+            let part = if lane.exists { state[row] } else { [0.0; PACK] };
+            let scale = element.row_scale(lane.row_amax::<PACK, { WARP_SIZE.ilog2() }>(&part));
+            let first = first_code(layer, lane, row);
+            let (quads, mut codes): ([[f32; 4]; 2], _) = (cast(state[row]), [0; 2]);
+            for quad in 0..2 {
+                let dither = dither.after(first + 4 * quad as u32);
+                let offsets = [0, 1, 2, 3].map(|at| element.rounding_offset(dither.after(at)));
+                codes[quad] = element.round_codes(quads[quad], scale, offsets);
+            }
+            if lane.exists {
+                slot.elements.at(first).cast::<[u32; 2]>().store(codes);
+            }
+            if let Some(to) = lane.own_scale(layer, slot).filter(|_| lane.index == row as u32) {
+                to.store(scale.value);
+            }
+        }
+    }
+}

@@ -1,0 +1,21 @@
+//! The recurrence token by token. For a few tokens, as in decoding, it is bound by the memory
+//! traffic of the states.
+//!
+//! A *lane group* of adjacent lanes takes eight rows of a state, and each of its first eight lanes
+//! finishes the output of one row. There are two ways to hold the state:
+//!
+//! - `in_f32` widens it once, and rounds only what it stores. A lane has two *quads* of four columns
+//!   in each row, which are placed so that the group's accesses coalesce.
+//! - `in_8_bits` keeps the codes of an 8-bit state, and widens one row at a time. A lane has 16
+//!   columns in each row, so that it has as many bytes in flight as with a 16-bit state.
+
+mod in_8_bits;
+mod in_f32;
+mod lane;
+mod lane_state;
+mod params;
+mod token;
+
+pub use in_8_bits::{CODES, decode_8_bits};
+pub use in_f32::{decode, decode_plain, sequential};
+pub use params::{DecodeParams, ROWS, THREADS};
