@@ -190,6 +190,25 @@ macro_rules! on_pairs {
     )*};
 }
 
+macro_rules! add_pairs {
+    ($($name:ident: $fma:literal, $ones:literal, $widen:ident, $round:ident;)*) => {$(
+        /// For each half of the words, `a + b`, rounded once. Adding in `f32` and rounding again gives the
+        /// same bits. Every NaN is `0x7FFF`. PTX: `fma.rn`, with a factor of 1.
+        #[inline(always)]
+        pub fn $name(a: u32, b: u32) -> u32 {
+            arithmetic!($fma, reg32, [reg32 a, reg32 $ones, reg32 b], cpu => {
+                let [a, b] = [a, b].map(crate::convert::$widen);
+                crate::convert::$round(a[0] + b[0], a[1] + b[1])
+            })
+        }
+    )*};
+}
+
+add_pairs! {
+    add_bf16x2: "fma.rn.bf16x2 {}, {}, {}, {};", 0x3F80_3F80u32, from_bf16x2, bf16x2;
+    add_f16x2: "fma.rn.f16x2 {}, {}, {}, {};", 0x3C00_3C00u32, from_f16x2, f16x2;
+}
+
 on_pairs! {
     mul_bf16x2, relu_bf16x2:
         "fma.rn.bf16x2 {}, {}, {}, {};", "max.NaN.bf16x2 {}, {}, {};", from_bf16x2, bf16x2;

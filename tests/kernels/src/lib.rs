@@ -71,7 +71,7 @@ pub struct ProbeParams {
 /// The number of words that each thread of a probe writes.
 pub const RESULTS: usize = 9;
 /// The number of words that [`arithmetic`] returns.
-pub const ARITHMETIC_RESULTS: usize = 22;
+pub const ARITHMETIC_RESULTS: usize = 24;
 
 /// # Safety
 /// There are three operands and `N` results for each thread of the grid.
@@ -119,6 +119,8 @@ pub fn arithmetic(operands: [u32; 3]) -> [u32; ARITHMETIC_RESULTS] {
         math::clamp_or_nan(a, 7.0).to_bits(),
         math::mul_bf16x2(operands[0], operands[1]),
         math::mul_f16x2(operands[0], operands[1]),
+        math::add_bf16x2(operands[0], operands[1]),
+        math::add_f16x2(operands[0], operands[1]),
         math::relu_bf16x2(operands[0]),
         math::relu_f16x2(operands[0]),
         canonical(math::magnitude(a)),

@@ -71,6 +71,15 @@ fn name(value: impl ValueEnum) -> String {
     value.to_possible_value().map(|value| value.get_name().into()).unwrap_or_default()
 }
 
+/// A shape as entries, rows and columns. All axes before the last two count as entries.
+pub fn batched(shape: &[usize]) -> Result<[usize; 3]> {
+    match *shape {
+        [] => bail!("`x` has no axis, but [K], [M, K] or [..., M, K] is needed"),
+        [columns] => Ok([1, 1, columns]),
+        [ref batch @ .., rows, columns] => Ok([elements(batch), rows, columns]),
+    }
+}
+
 impl QuantizedSpec {
     /// Describes a tensor that has no padded rows, and at most one global scale.
     pub fn new(format: FormatName, layout: LayoutName, shape: &[usize]) -> Self {
@@ -205,13 +214,9 @@ impl QuantizedSpec {
         }
     }
 
-    /// The shape as entries, rows and columns. All axes before the last two count as entries.
+    /// The shape as entries, rows and columns.
     pub fn batched(&self) -> Result<[usize; 3]> {
-        match self.shape[..] {
-            [] => bail!("`x` has no axis, but [K], [M, K] or [..., M, K] is needed"),
-            [columns] => Ok([1, 1, columns]),
-            [ref batch @ .., rows, columns] => Ok([elements(batch), rows, columns]),
-        }
+        batched(&self.shape)
     }
 
     /// [`Self::batched`], with the padding of each row. The codes and the scales are those of this shape.

@@ -34,6 +34,10 @@ const OTHER_NAMES: &[(&str, &str)] = &[
         "epsilon rms_eps norm_eps rms_norm_eps rmsnorm_eps layer_norm_eps layer_norm_epsilon \
          variance_epsilon",
     ),
+    ("up", "up_proj up_states"),
+    ("gate_factor", "gate_multiplier mlp_multipliers"),
+    ("alpha", "swiglu_alpha gemm1_alpha"),
+    ("limit", "swiglu_limit gemm1_clamp_limit"),
     ("reduce_op", "reduction"),
     (
         "global_scale",

@@ -8,7 +8,7 @@ mod sequences;
 mod shapes;
 mod values;
 
-pub use values::{Values, is_near};
+pub use values::is_near;
 
 use warpweld::Activation;
 
