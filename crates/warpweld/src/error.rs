@@ -79,9 +79,9 @@ pub enum Error {
 
     /// Another rank made a different call. The group is poisoned.
     #[error(
-        "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms \
-         or offsets in symmetric buffers differ, or one went on after a refused call; outputs from that \
-         call on are not valid, and every rank must drop the group and make a new one"
+        "ranks {rank} and {other} made different calls: their operations, shapes, types, algorithms, \
+         epilogues or offsets in symmetric buffers differ, or one went on after a refused call; outputs \
+         from that call on are not valid, and every rank must drop the group and make a new one"
     )]
     #[non_exhaustive]
     OutOfStep { rank: usize, other: usize },

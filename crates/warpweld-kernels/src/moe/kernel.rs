@@ -60,7 +60,7 @@ impl FinalizeParams {
         // SAFETY: the whole grid is here, and reads nothing before the previous kernel has finished. A
         // register-resident schedule calls the producer with whole warps, each in one row.
         unsafe {
-            let reducer = rows.reducer();
+            let reducer = rows.reducer_for::<S::Steps>();
             follow_predecessor();
             if self.area.is_given() {
                 rows.output.base = self.area.open();

@@ -1,6 +1,7 @@
 //! The Lamport all-reduces, each of which is one kernel.
 
-use crate::collective::lamport::{self, ANY_WORLD, GeneralParams, LamportParams};
+use crate::collective::lamport::{self, ANY_WORLD, AfterPolls, GeneralParams, LamportParams};
+use crate::fused::steps::{All, Early};
 use crate::fused::{MultiPass, RegisterResident};
 
 kernels! {
@@ -42,25 +43,34 @@ kernels! {
     /// The two-shot on rows of any length and alignment.
     two_shot_multi_pass(LamportParams), max_threads [bf16: 512, f16: 512, f32: 512]
         = lamport::two_shot::<T, MultiPass>;
-    /// The one-shot for 2 ranks, with the MoE finalize. It has the formats of `one_shot_tp2`.
+    /// The one-shot for 2 ranks, with every step of the epilogue. It has the formats of `one_shot_tp2`.
+    all_steps_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<All>>, 2>;
+    /// The one-shot for 4 ranks, with every step of the epilogue. It has the formats of `one_shot_tp4`.
+    all_steps_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<All>>, 4>;
+    /// The one-shot for 8 ranks, with every step of the epilogue. It has the formats of `one_shot_tp8`.
+    all_steps_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, AfterPolls>, 8>;
+    /// The one-shot for 2 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp2`.
     moe_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS>, 2, true>;
-    /// The one-shot for 4 ranks, with the MoE finalize. It has the formats of `one_shot_tp4`.
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 2, true>;
+    /// The one-shot for 4 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp4`.
     moe_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS>, 4, true>;
-    /// The one-shot for 8 ranks, with the MoE finalize. It has the formats of `one_shot_tp8`.
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 4, true>;
+    /// The one-shot for 8 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp8`.
     moe_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS>, 8, true>;
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterPolls>, 8, true>;
     /// The one-shot with every option, on aligned rows.
     general_one_shot(GeneralParams), packs 1, max_threads [bf16: 512, f16: 512]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS>, ANY_WORLD, true>;
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, ANY_WORLD, true>;
     /// The one-shot with every option, on rows of any length and alignment.
     general_one_shot_multi_pass(GeneralParams), max_threads [bf16: 256, f16: 256, f32: 256]
-        = lamport::general_one_shot::<T, MultiPass, ANY_WORLD, false>;
+        = lamport::general_one_shot::<T, MultiPass<All>, ANY_WORLD, false>;
     /// The two-shot with every option, on aligned rows.
     general_two_shot(GeneralParams), packs 1, max_threads [bf16: 512, f16: 512]
-        = lamport::general_two_shot::<T, RegisterResident<PACKS>, true>;
+        = lamport::general_two_shot::<T, RegisterResident<PACKS, Early<All>>, true>;
     /// The two-shot with every option, on rows of any length and alignment.
     general_two_shot_multi_pass(GeneralParams), max_threads [bf16: 384, f16: 384, f32: 384]
-        = lamport::general_two_shot::<T, MultiPass, false>;
+        = lamport::general_two_shot::<T, MultiPass<All>, false>;
 }

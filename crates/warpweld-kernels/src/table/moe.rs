@@ -1,5 +1,6 @@
 //! The MoE finalize with no transport. Rows of `f32` have only the multi-pass kernel.
 
+use crate::fused::steps::{All, Early};
 use crate::fused::{MultiPass, RegisterResident};
 use crate::moe::{FinalizeParams, finalize, plain_finalize};
 
@@ -11,8 +12,8 @@ kernels! {
         = plain_finalize::<T, RegisterResident<PACKS>>;
     /// The finalize, the epilogue and any format, on aligned rows.
     fused(FinalizeParams), packs 1, max_threads [bf16: 512, f16: 512]
-        = finalize::<T, RegisterResident<PACKS>, true>;
+        = finalize::<T, RegisterResident<PACKS, Early<All>>, true>;
     /// The finalize, the epilogue and any format, on rows of any length and alignment.
     multi_pass(FinalizeParams), max_threads [bf16: 512, f16: 512, f32: 512]
-        = finalize::<T, MultiPass, false>;
+        = finalize::<T, MultiPass<All>, false>;
 }

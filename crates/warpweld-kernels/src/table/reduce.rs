@@ -2,6 +2,7 @@
 
 use crate::collective::{SumParams, SumRowsParams, sum, sum_rows};
 use crate::element::Element;
+use crate::fused::steps::All;
 use crate::fused::{MultiPass, RegisterResident};
 
 kernels! {
@@ -21,4 +22,10 @@ kernels! {
     /// The sum, the epilogue and the quantizer on rows of any length and alignment.
     multi_pass(SumRowsParams), max_threads [bf16: 512, f16: 512, f32: 384]
         = sum_rows::<T, MultiPass, 4, true>;
+    /// The sum, every step of the epilogue and the quantizer on aligned rows.
+    all_steps(SumRowsParams), packs 2, max_threads [bf16: 512, f16: 512]
+        = sum_rows::<T, RegisterResident<PACKS, All>, 2, true>;
+    /// The sum, every step of the epilogue and the quantizer on rows of any length and alignment.
+    all_steps_multi_pass(SumRowsParams), max_threads [bf16: 384, f16: 384, f32: 384]
+        = sum_rows::<T, MultiPass<All>, 4, true>;
 }

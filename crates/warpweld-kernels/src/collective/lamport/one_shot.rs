@@ -7,6 +7,7 @@ use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
+use crate::fused::steps::{StepSet, Steps};
 use crate::fused::{RowParams, RowSchedule};
 use crate::matrix::PackCoord;
 use crate::quant::{Code, Quantized};
@@ -36,6 +37,28 @@ pub unsafe fn one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &La
 pub unsafe fn plain_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
     // SAFETY: the producer reads only the parameters' input, and the output is the parameters' own.
     unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
+}
+
+/// [`one_shot`] for a schedule with further steps. It takes the parameters of [`general_one_shot`], which is
+/// what the host falls back to, but has no experts.
+///
+/// # Safety
+/// The conditions of [`one_shot`] hold.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn all_steps_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(
+    params: &GeneralParams,
+) {
+    // SAFETY: the conditions are the same.
+    unsafe { one_shot::<T, S, WORLD>(&params.lamport) }
+}
+
+/// Every step, for a kernel whose polls leave no registers for the epilogue's inputs.
+pub struct AfterPolls;
+
+impl StepSet for AfterPolls {
+    const POSSIBLE: Steps = Steps::ALL;
+    const EARLY: Steps = Steps::ALL;
+    const LATE_INPUTS: bool = true;
 }
 
 /// [`one_shot`] with every option, which include the MoE finalize as the producer.

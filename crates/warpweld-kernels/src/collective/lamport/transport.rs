@@ -103,7 +103,7 @@ impl<'a, A: Protocol> Lamport<'a, A> {
         // SAFETY: as in `run`. Threads take the packs that the schedule gives them, and the lanes of a warp go
         // through the same steps.
         unsafe {
-            let reducer = rows.reducer();
+            let reducer = rows.reducer_for::<S::Steps>();
             let handshake = Handshake::new(&params.comm, Self::world(params));
             let mut transport = Self { params, handshake, protocol: PhantomData };
             grid::wait_for_predecessor();

@@ -1,4 +1,4 @@
-//! The builder of the all-reduce, which is fused with a residual, RMSNorm and a quantizer.
+//! The builder of the all-reduce, which is fused with the epilogue and a quantizer.
 //!
 //! It only fills an [`AllReduceArgs`]. The call continues in [`launch::all_reduce`].
 
@@ -21,8 +21,8 @@ use crate::tensor::{TensorMut, View, ViewMut};
 ///
 /// ```text
 /// s = the sum of every rank's input      in f32, in rank order, rounded once
-/// z = s + residual                       or s
-/// y = z / rms(z) * gamma + beta          or z
+/// z = s + residual                       after a bias, a sandwich norm, a branch and a scale, if given
+/// y = norm(z) + beta                     or z
 /// codes, scales = quantize(y)
 /// ```
 ///
@@ -157,7 +157,18 @@ impl<'a, T: Element, I> AllReduce<'a, T, I> {
     /// Each rank then runs the epilogue on its rows alone. A sharded residual replaces any other, and needs
     /// [`Algorithm::TwoShot`], which `Auto` then takes.
     #[inline]
-    pub fn add_sharded_residual(mut self, residual: &'a mut ShardedResidual<'_, T>) -> Self {
+    pub fn add_sharded_residual(self, residual: &'a mut ShardedResidual<'_, T>) -> Self {
+        self.add_sharded(residual)
+    }
+
+    /// Does what [`Self::add_sharded_residual`] does, with a residual of `f32`. Then `z` is not rounded to `T`.
+    #[inline]
+    pub fn add_sharded_residual_f32(self, residual: &'a mut ShardedResidual<'_, f32>) -> Self {
+        self.add_sharded(residual)
+    }
+
+    #[inline]
+    fn add_sharded<Z: Element>(mut self, residual: &'a mut ShardedResidual<'_, Z>) -> Self {
         self.sharded_residual = Some(residual.view.reborrow().into());
         self.args.residual_shard = Some(&mut residual.shard);
         self

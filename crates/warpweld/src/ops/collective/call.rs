@@ -3,7 +3,8 @@
 use bytemuck::Zeroable;
 use warpweld_kernels::collective::Outputs;
 use warpweld_kernels::element::PACK;
-use warpweld_kernels::fused::{RowParams, Shape};
+use warpweld_kernels::fused::steps::Steps;
+use warpweld_kernels::fused::{Epilogue, RowParams, Shape};
 use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::moe::Experts;
 use warpweld_kernels::quant::{Code, Padding};
@@ -28,6 +29,16 @@ impl CallInfo {
     pub fn new(operation: Operation, element: u64, shape: [usize; 2], outputs: Outputs) -> Self {
         let signature = digest([operation as u64, element, shape[0] as u64, shape[1] as u64]);
         Self { signature, outputs }
+    }
+
+    /// Makes the ranks agree on the whole epilogue, if it has more than the residual and RMSNorm. Ranks may
+    /// differ in those two wherever each computes its own rows.
+    #[inline]
+    pub fn sign_further_steps(&mut self, epilogue: &Epilogue) {
+        if epilogue.further_steps != Steps::NONE {
+            self.signature =
+                digest([self.signature.into()].into_iter().chain(epilogue.signature()));
+        }
     }
 }
 
@@ -105,7 +116,7 @@ impl Call {
 
     /// Whether the call needs the kernels that have every option.
     pub fn is_general(&self) -> bool {
-        self.experts.is_some()
+        self.experts.is_some() || self.rows.epilogue.further_steps != Steps::NONE
     }
 
     /// The number of packs in all rows together.
@@ -134,7 +145,7 @@ impl Call {
 
     /// The bytes of a row of quantized codes.
     pub fn code_row_bytes(&self) -> usize {
-        if self.rows.quantized.code == Code::E2M1 { self.columns / 2 } else { self.columns }
+        if self.rows.quantized.code == Code::E2M1 { self.columns.div_ceil(2) } else { self.columns }
     }
 
     /// The same call on `count` rows from `first` on. Only the piece with row 0 zeroes the padding.

@@ -40,7 +40,7 @@ pub(super) fn all_reduce(
     }
     let Addend { element, shape, matrix: input, experts, mut operands, whole_packs } =
         addend_of(comm, uses, args)?;
-    let (epilogue, y) = steps.check(&mut operands, element.dtype())?;
+    let (epilogue, y) = steps.check_steps(&mut operands, element.dtype())?;
     let stores_y = steps.output.is_some() || args.quantized.is_some();
     if !stores_y && (steps.changes_z() || !steps.stores_z()) {
         return Err(Error::argument("output", "is missing; call `output`, `quantize` or both"));
@@ -55,11 +55,13 @@ pub(super) fn all_reduce(
     let call = Call { element, columns, input, experts, rows, padding, scale_columns, sharded };
     algorithm(args.algorithm, &call)?;
 
-    let [y, z] = rows.outputs().map(|matrix| output(matrix, tokens, call.exact_row_bytes()));
+    let y = output(y, tokens, call.exact_row_bytes());
+    let z = output(epilogue.residual_out, tokens, epilogue.z_bytes(call.exact_row_bytes()));
     let codes = output(quantized.codes, tokens, call.code_row_bytes());
     let scales = args.quantized.as_ref().map_or(Output::zeroed(), |to| to.written_scales());
     let operation = if experts.is_some() { Operation::AllReduceMoe } else { Operation::AllReduce };
-    let info = CallInfo::new(operation, element as u64, shape, [y, z, codes, scales]);
+    let mut info = CallInfo::new(operation, element as u64, shape, [y, z, codes, scales]);
+    info.sign_further_steps(&epilogue);
     Ok(((!shape.contains(&0)).then_some(call), info))
 }
 

@@ -3,6 +3,7 @@
 use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams};
+use warpweld_kernels::fused::steps::Steps;
 use warpweld_kernels::fused::{RowParams, shared_bytes};
 use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_simt::entry::{Entry, Kernel};
@@ -135,7 +136,8 @@ pub(super) fn general_one_shot_kernels(
     call: &Call,
     world: u32,
 ) -> RowKernels<GeneralParams> {
-    let fixed = set.for_world(world as usize).moe_one_shot;
+    let fixed = set.for_world(world as usize);
+    let fixed = if call.experts.is_some() { fixed.moe_one_shot } else { fixed.all_steps_one_shot };
     set.general_one_shot.preferring(fixed.filter(|_| suits_fixed_world(&call.rows.quantized)))
 }
 
@@ -150,7 +152,9 @@ pub(super) fn sum_rows_kernels(
     rows: &RowParams,
     limit: &OccupancyLimit,
 ) -> &'static RowKernels<SumRowsParams> {
-    if rows.stores_codes() {
+    if rows.epilogue.further_steps != Steps::NONE {
+        &set.all_steps_rows
+    } else if rows.stores_codes() {
         &set.quantized_rows
     } else if limit.passes(&set.few_rows, rows.shape.total_packs()) <= 1 {
         &set.few_rows
@@ -291,7 +295,7 @@ mod tests {
         #[test]
         fn every_grid_can_be_launched_and_is_resident(
             element in select(&[ElementType::Bf16, ElementType::F32]),
-            which in 0..7usize,
+            which in 0..8usize,
             (world, ranks_per_device) in (1..=16u32).prop_flat_map(|world| (Just(world), 1..=world)),
             (tokens, packs) in (1..300u32, prop_oneof![1..2100u32, 1..=1u32 << 17]),
             (aligned, normalises) in any::<(bool, bool)>(),
@@ -316,6 +320,7 @@ mod tests {
                 3 => chosen(&set.few_rows, &mut rows, &limit),
                 4 => chosen(&set.general_one_shot, &mut rows, &limit),
                 5 => chosen(&set.general_two_shot, &mut rows, &limit),
+                6 => chosen(&set.all_steps_rows, &mut rows, &limit),
                 _ => chosen(&set.many_rows, &mut rows, &limit),
             };
             let group_ctas = 1 << rows.shape.log2_group_ctas;

@@ -48,7 +48,9 @@ fn entry<P>(kernel: Option<&'static Kernel<P>>) -> Option<&'static Entry> {
 pub(super) struct FixedWorld {
     /// The one-shot with the epilogue. It lacks the formats with blocks.
     pub one_shot: Option<&'static Kernel<LamportParams>>,
-    /// The same with the MoE finalize.
+    /// The same with every step of the epilogue.
+    pub all_steps_one_shot: Option<&'static Kernel<GeneralParams>>,
+    /// The same with every step, and with the MoE finalize.
     pub moe_one_shot: Option<&'static Kernel<GeneralParams>>,
     /// The one-shot for the sum alone.
     pub plain_one_shot: Option<&'static Kernel<LamportParams>>,
@@ -76,6 +78,8 @@ pub(super) struct KernelSet {
     pub many_rows: RowKernels<SumRowsParams>,
     /// The sum, the epilogue and the quantizer between barriers.
     pub quantized_rows: RowKernels<SumRowsParams>,
+    /// The same with every step of the epilogue.
+    pub all_steps_rows: RowKernels<SumRowsParams>,
 }
 
 impl KernelSet {
@@ -85,18 +89,21 @@ impl KernelSet {
             for_world: [
                 FixedWorld {
                     one_shot: lamport::one_shot_tp2.get(dtype),
+                    all_steps_one_shot: lamport::all_steps_one_shot_tp2.get(dtype),
                     moe_one_shot: lamport::moe_one_shot_tp2.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp2.get(dtype),
                     plain_two_shot: None,
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp4.get(dtype),
+                    all_steps_one_shot: lamport::all_steps_one_shot_tp4.get(dtype),
                     moe_one_shot: lamport::moe_one_shot_tp4.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp4.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp4.get(dtype),
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp8.get(dtype),
+                    all_steps_one_shot: lamport::all_steps_one_shot_tp8.get(dtype),
                     moe_one_shot: lamport::moe_one_shot_tp8.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp8.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp8.get(dtype),
@@ -116,6 +123,11 @@ impl KernelSet {
             sum: reduce::plain.of(dtype),
             few_rows: RowKernels::new(&reduce::few_rows, &reduce::multi_pass, dtype),
             many_rows: RowKernels::new(&reduce::many_rows, &reduce::multi_pass, dtype),
+            all_steps_rows: RowKernels::new(
+                &reduce::all_steps,
+                &reduce::all_steps_multi_pass,
+                dtype,
+            ),
             quantized_rows: RowKernels::new(&reduce::quantized, &reduce::multi_pass, dtype),
         }
     }
@@ -146,18 +158,19 @@ pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function
 /// Every kernel that a call on this type could choose.
 pub(super) fn all(element: ElementType, world: usize) -> Vec<&'static Entry> {
     let set = KernelSet::of(element);
-    let FixedWorld { one_shot, moe_one_shot, plain_one_shot, plain_two_shot } =
+    let FixedWorld { one_shot, all_steps_one_shot, moe_one_shot, plain_one_shot, plain_two_shot } =
         set.for_world(world);
     let lists: [&[Option<&'static Entry>]; _] = [
         &set.general_one_shot.entries(),
         &set.general_two_shot.entries(),
+        &set.all_steps_rows.entries(),
         &set.quantized_rows.entries(),
         &[set.many_rows.resident, set.few_rows.resident].map(entry),
         &set.one_shot.entries(),
         &set.two_shot.entries(),
         &[Some(&set.sum.entry), Some(&comm::copy_shards.entry)],
         &[one_shot, plain_one_shot, plain_two_shot].map(entry),
-        &[moe_one_shot].map(entry),
+        &[all_steps_one_shot, moe_one_shot].map(entry),
     ];
     lists.into_iter().flatten().flatten().copied().collect()
 }

@@ -29,7 +29,7 @@ impl MoeFinalizeArgs<'_> {
         let stream = uses.on(stream)?;
         let CheckedExperts { element, shape, experts, shared, mut operands, whole_packs } =
             self.experts.check(device, uses)?;
-        let (epilogue, output) = self.epilogue.check(&mut operands, element.dtype())?;
+        let (epilogue, output) = self.epilogue.check_steps(&mut operands, element.dtype())?;
         let stores_y = self.epilogue.output.is_some() || self.quantized.is_some();
         if !stores_y && (self.epilogue.changes_z() || !self.epilogue.stores_z()) {
             return Err(Error::argument("output", "is missing; call `output`, `quantize` or both"));
