@@ -1,7 +1,7 @@
 //! The Lamport all-reduces, each of which is one kernel.
 
-use crate::collective::lamport::{self, ANY_WORLD, AfterPolls, GeneralParams, LamportParams};
-use crate::fused::steps::{All, Early};
+use crate::collective::lamport::{self, ANY_WORLD, GeneralParams, LamportParams};
+use crate::fused::steps::{All, Early, LateInputs};
 use crate::fused::{MultiPass, RegisterResident};
 
 kernels! {
@@ -51,7 +51,7 @@ kernels! {
         = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<All>>, 4>;
     /// The one-shot for 8 ranks, with every step of the epilogue. It has the formats of `one_shot_tp8`.
     all_steps_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, AfterPolls>, 8>;
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8>;
     /// The one-shot for 2 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp2`.
     moe_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
         = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 2, true>;
@@ -60,7 +60,7 @@ kernels! {
         = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 4, true>;
     /// The one-shot for 8 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp8`.
     moe_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterPolls>, 8, true>;
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8, true>;
     /// The one-shot with every option, on aligned rows.
     general_one_shot(GeneralParams), packs 1, max_threads [bf16: 512, f16: 512]
         = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, ANY_WORLD, true>;

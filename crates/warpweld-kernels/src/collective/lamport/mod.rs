@@ -12,6 +12,6 @@ mod transport;
 mod two_shot;
 
 pub use area::{ANY_WORLD, SENTINEL, area_bytes};
-pub use one_shot::{AfterPolls, all_steps_one_shot, general_one_shot, one_shot, plain_one_shot};
+pub use one_shot::{all_steps_one_shot, general_one_shot, one_shot, plain_one_shot};
 pub use params::{GeneralParams, LamportParams, Phases};
 pub use two_shot::{general_two_shot, plain_two_shot, two_shot};

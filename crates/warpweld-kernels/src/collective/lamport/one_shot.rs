@@ -7,7 +7,6 @@ use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::element::Element;
-use crate::fused::steps::{StepSet, Steps};
 use crate::fused::{RowParams, RowSchedule};
 use crate::matrix::PackCoord;
 use crate::quant::{Code, Quantized};
@@ -50,15 +49,6 @@ pub unsafe fn all_steps_one_shot<T: Element, S: RowSchedule, const WORLD: u32>(
 ) {
     // SAFETY: the conditions are the same.
     unsafe { one_shot::<T, S, WORLD>(&params.lamport) }
-}
-
-/// Every step, for a kernel whose polls leave no registers for the epilogue's inputs.
-pub struct AfterPolls;
-
-impl StepSet for AfterPolls {
-    const POSSIBLE: Steps = Steps::ALL;
-    const EARLY: Steps = Steps::ALL;
-    const LATE_INPUTS: bool = true;
 }
 
 /// [`one_shot`] with every option, which include the MoE finalize as the producer.

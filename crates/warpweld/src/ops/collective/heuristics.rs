@@ -28,7 +28,7 @@ const LATENCY_BOUND_BYTES: usize = 64 << 10;
 
 /// How much of its GPU a rank's kernel may fill.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct OccupancyLimit {
+pub(super) struct OccupancyLimit {
     sms: u32,
     /// The number of the group's ranks on this GPU.
     ranks_per_device: u32,
@@ -165,7 +165,7 @@ pub(super) fn sum_rows_kernels(
 
 /// Chooses between a register-resident and a multi-pass kernel, and gives its grid. It also writes into
 /// `rows` how many CTAs share each row.
-pub(crate) fn row_kernel<P>(
+pub(super) fn row_kernel<P>(
     kernels: &RowKernels<P>,
     rows: &mut RowParams,
     limit: &OccupancyLimit,

@@ -11,7 +11,7 @@ use crate::dtype::ElementType;
 use crate::error::Result;
 
 /// One kernel that works row by row, in both of its row schedules.
-pub(crate) struct RowKernels<P: 'static> {
+pub(super) struct RowKernels<P: 'static> {
     /// The kernel for aligned rows that fit in the registers of a row group, if the type has one.
     pub resident: Option<&'static Kernel<P>>,
     /// The number of packs that each thread of `resident` keeps.
@@ -26,7 +26,7 @@ impl<P> RowKernels<P> {
         Self { resident: resident.or(self.resident), ..*self }
     }
 
-    pub const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
+    const fn new(resident: &Variant<P>, multi_pass: &Variant<P>, dtype: DType) -> Self {
         Self {
             resident: resident.get(dtype),
             packs_per_thread: resident.packs,

@@ -14,10 +14,9 @@ use warpweld_kernels::collective::{
     Addends, Barriers, CHUNK, CopyParams, EntryBarrier, Header, LineMove, Outputs, OwnArea,
     PEER_PTRS_BYTES, PeerPtrs, Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
 };
-use warpweld_kernels::fused::RowParams;
-use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::moe::FinalizeParams;
 use warpweld_kernels::quant::Padding;
+use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::table::comm::copy_shards;
 use warpweld_simt::entry::Kernel;
 use warpweld_simt::global::DevPtr;
@@ -273,22 +272,20 @@ impl<'a> Launcher<'a> {
 
     /// Launches the kernel that stores the call's MoE finalize in a staging area of this rank. It has no barrier.
     pub fn finalize(&self, call: &Call, area: PeerPtrs) -> Result<()> {
-        let (shape, output) =
-            (call.rows.shape, Matrix { base: DevPtr::NULL, row_bytes: area.row_bytes });
-        let mut params = FinalizeParams {
-            experts: call.experts.unwrap_or(Zeroable::zeroed()),
-            shared: call.input,
-            area: OwnArea {
-                header: Header(self.workspace.device_comm.local),
-                starts: area.offsets.map(DevPtr::new),
-                aliased: self.workspace.has_multicast().into(),
-            },
-            rows: RowParams { shape, output, ..Zeroable::zeroed() },
-            padding: Zeroable::zeroed(),
+        let Workspace { device, device_comm, .. } = self.workspace;
+        let mut params = FinalizeParams::zeroed();
+        params.experts = call.experts.unwrap_or(Zeroable::zeroed());
+        params.area = OwnArea {
+            header: Header(device_comm.local),
+            starts: area.offsets.map(DevPtr::new),
+            aliased: self.workspace.has_multicast().into(),
         };
-        let (kernel, config) = moe::kernels::choose(call.element, &mut params, self.occupancy);
-        // This kernel waits for nobody, so it can keep the whole cache for its loads.
-        self.enqueue(kernel, self.workspace.device.prepare(&kernel.entry)?, config, &params)
+        let QuantizeParams { input, batch, rows, .. } = &mut params.common;
+        (*input, batch.rows) = (call.input, Divisor::new(call.tokens()));
+        (rows.shape, rows.output.row_bytes) = (call.rows.shape, area.row_bytes);
+        let (kernel, config) = moe::kernels::choose(call.element, &mut params, device.info());
+        // This kernel waits for nobody, so it may fill the GPU and keep the whole cache for its loads.
+        self.enqueue(kernel, device.prepare(&kernel.entry)?, config, &params)
     }
 
     /// Launches the kernel that copies shards bit for bit, unless it has neither work nor a barrier.

@@ -5,21 +5,31 @@ use warpweld_kernels::table::moe;
 use warpweld_simt::entry::{Entry, Kernel};
 
 use super::bad_index::bad_index_record;
+use crate::arch::DeviceInfo;
 use crate::device::{Device, LaunchConfig};
 use crate::dtype::ElementType;
 use crate::error::Result;
-use crate::ops::collective::heuristics::{OccupancyLimit, row_kernel};
-use crate::ops::collective::kernels::RowKernels;
+use crate::ops::quantize::heuristics::rows::RowKernels;
 
-/// Chooses a kernel and its grid, and completes the parameters with the size of a row group.
+/// Chooses a kernel and its grid, and completes the parameters with the size of a row group and the padding.
 pub(crate) fn choose(
     element: ElementType,
     params: &mut FinalizeParams,
-    limit: OccupancyLimit,
+    device: &DeviceInfo,
 ) -> (&'static Kernel<FinalizeParams>, LaunchConfig) {
-    let resident = if params.rows.is_plain() { &moe::plain } else { &moe::fused };
-    let kernels = RowKernels::new(resident, &moe::multi_pass, element.into());
-    row_kernel(&kernels, &mut params.rows, &limit.without_spinning())
+    let resident = Some(if params.common.rows.is_plain() { &moe::plain } else { &moe::fused });
+    let kernels = RowKernels {
+        specialized: None,
+        clustered: resident,
+        resident,
+        multi_pass: &moe::multi_pass,
+    };
+    let (kernel, mut config) = kernels.choose(element.into(), &mut params.common, device);
+    if !params.common.rows.reduces() {
+        // The CTAs of a row exchange nothing, so they need not wait for room in one GPC.
+        config.cluster = 1;
+    }
+    (kernel, config)
 }
 
 /// The kernels that [`choose`] can give for a sum with no epilogue.
