@@ -73,10 +73,11 @@ impl<T: Element, const BY_WARPS: bool> Producer<T> for Finalize<'_, BY_WARPS> {
     unsafe fn produce<const N: usize>(&self, loaded: [Routing<T>; N]) -> [T::Pack; N] {
         let (experts, mut packs) = (self.experts, [T::Pack::zeroed(); N]);
         for i in 0..N {
+            // Widening the gate first frees a register for the rows.
+            let gate = hint::settle(loaded[i].gate.widen(experts.gate_type));
             // SAFETY: `load` has been called for this pack, under the same conditions.
-            let routed = unsafe { self.routed_sum(&loaded[i]) };
-            let (gate, shared) =
-                (loaded[i].gate.widen(experts.gate_type), T::widen(loaded[i].shared));
+            let (routed, shared) =
+                (unsafe { self.routed_sum(&loaded[i]) }, T::widen(loaded[i].shared));
             packs[i] = T::round(from_fn(|i| fma(gate, shared[i], routed[i] * experts.factor)));
         }
         packs
@@ -89,7 +90,9 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
     /// The previous kernel has finished, and the token exists.
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load_choice(&self, token: u32, first: u32) -> Choice {
-        let (experts, choice) = (self.experts, first + if BY_WARPS { lane_id() } else { 0 });
+        // The lane's offsets in the tables would otherwise be hoisted, and take registers from the rows.
+        let lane = if BY_WARPS { hint::afresh(lane_id(), token) } else { 0 };
+        let (experts, choice) = (self.experts, first + lane);
         if choice >= experts.top_k {
             return Choice { index: Entry::of_word(SKIPPED), weight: Entry::zeroed() };
         }
@@ -110,8 +113,8 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
     /// # Safety
     /// The choice is one of this token's.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn weight(&self, token: u32, choice: Choice) -> f32 {
-        let (experts, index) = (self.experts, choice.index.index());
+    unsafe fn weight(&self, token: u32, index: u32, given: f32) -> f32 {
+        let experts = self.experts;
         if (index >= experts.rows) & (index != SKIPPED) {
             core::hint::cold_path();
             // SAFETY: only a table of indices can hold a bad one, and with it `bad_index` is live. One store
@@ -121,7 +124,7 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
             };
             return f32::NAN;
         }
-        if index == SKIPPED { -0.0 } else { choice.weight.widen(experts.weight_type) }
+        if index == SKIPPED { -0.0 } else { given }
     }
 
     /// The value of the thread that holds choice `i` of the batch.
@@ -176,7 +179,8 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
         (first, choice): (u32, Choice),
         mut sum: Floats,
     ) -> Floats {
-        let experts = self.experts;
+        let (experts, index) = (self.experts, choice.index.index());
+        let weight = hint::settle(choice.weight.widen(experts.weight_type));
         // With the pack's offset in the base, a row's address is one multiply-add.
         let base = hint::opaque_address(experts.outputs.cast::<T::Pack>().at(at.pack).cast());
         let outputs = Matrix { base, row_bytes: hint::opaque(experts.row_bytes).into() };
@@ -184,10 +188,10 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
         // SAFETY: only rows that the outputs have are loaded, and the lanes reach each shuffle together.
         unsafe {
             for i in 0..N {
-                let row = Self::of_choice(i, choice.index.index());
+                let row = Self::of_choice(i, index);
                 packs[i] = outputs.load::<T>(PackCoord { row, pack: 0, exists: row < rows, ..at });
             }
-            let weight = self.weight(experts.first_token + at.row, choice).to_bits();
+            let weight = self.weight(experts.first_token + at.row, index, weight).to_bits();
             for i in 0..N {
                 if i > 0 && i % BATCH == 0 && experts.top_k - first <= i as u32 {
                     break;

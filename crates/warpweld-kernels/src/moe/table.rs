@@ -20,7 +20,7 @@ choices! {
     }
 }
 
-/// A `[tokens, top_k]` tensor with any strides.
+/// A `[tokens, top_k]` tensor with any strides, which spans less than 4 GiB.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
 pub struct Table {
@@ -47,8 +47,7 @@ impl Table {
     /// The previous kernel has finished. If the table was given, it has this entry, of this type.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn load(&self, entries: Entries, at: [u32; 2], default: u32) -> Entry {
-        let offset = u64::from(at[0]) * u64::from(self.token_bytes)
-            + u64::from(at[1]) * u64::from(self.choice_bytes);
+        let offset = u64::from(at[0] * self.token_bytes + at[1] * self.choice_bytes);
         let mut entry = Entry::of_word(default);
         // SAFETY: the table is read only if it was given, and in the width of its type.
         unsafe {

@@ -118,7 +118,7 @@ impl<'a, A: Protocol> Lamport<'a, A> {
                 }
                 let (row, pack) = match at.pack + group.threads {
                     next if !RESIDENT && next - lane_id() < shape.packs => (at.row, next),
-                    _ => (at.row + group.groups, group.not_hoisted(at.row).thread),
+                    _ => (at.row + group.groups, group.thread),
                 };
                 if row >= shape.rows {
                     break;

@@ -13,7 +13,7 @@ use crate::error::{Error, Result};
 use crate::ops::operands::{Access, Operands};
 use crate::tensor::{TensorRef, product};
 
-/// Kernels number tokens, choices and rows in 31 bits, and keep the strides of their tensors in 32.
+/// Kernels number tokens, choices and rows in 31 bits.
 const MAX_COUNT: usize = i32::MAX as usize;
 
 /// Experts that have passed their checks.
@@ -46,9 +46,12 @@ impl ExpertsArgs<'_> {
         let (weights, weight_type) =
             floats(uses, "weights", self.weights.as_ref(), &[tokens, top_k])?;
         let (gate, gate_type) = floats(uses, "shared_gate", gate, &[tokens])?;
+        let too_far = |_| {
+            Error::layout("outputs", "has rows that are 4 GiB or more apart; make it contiguous")
+        };
         let experts = Experts {
             outputs: outputs.base,
-            row_bytes: stride("outputs", outputs.row_bytes as usize)?,
+            row_bytes: outputs.row_bytes.try_into().map_err(too_far)?,
             rows: rows as u32,
             top_k: top_k as u32,
             first_token: 0,
@@ -154,27 +157,22 @@ fn table(
         let problem = format!("starts at {address:#x}, which is null or not a multiple of {bytes}");
         return Err(Error::layout(name, problem));
     }
-    let stride_of = |axis: usize| match layout.shape[axis] {
-        0 | 1 => Ok(0),
-        _ => stride(name, layout.strides[axis].saturating_mul(bytes)),
-    };
+    if layout.end(bytes).is_none_or(|end| end - address > u32::MAX.into()) {
+        let problem = format!(
+            "has strides {:?}, which span 4 GiB or more; make it contiguous",
+            tensor.strides()
+        );
+        return Err(Error::layout(name, problem));
+    }
+    // Only the stride of an axis that is never stepped along can be cut short here.
+    let stride_of = |axis: usize| layout.strides[axis].wrapping_mul(bytes) as u32;
     let entries = match tensor.dtype() {
         DType::Bf16 => Entries::BF16,
         DType::F16 => Entries::F16,
         _ => Entries::WORDS,
     };
     Ok((
-        Table {
-            base: DevPtr::new(address),
-            token_bytes: stride_of(0)?,
-            choice_bytes: stride_of(1)?,
-        },
+        Table { base: DevPtr::new(address), token_bytes: stride_of(0), choice_bytes: stride_of(1) },
         entries,
     ))
-}
-
-fn stride(name: &'static str, bytes: usize) -> Result<u32> {
-    let too_far =
-        |_| Error::layout(name, format!("has a stride of {bytes} bytes; keep it below 4 GiB"));
-    bytes.try_into().map_err(too_far)
 }
