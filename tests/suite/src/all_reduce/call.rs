@@ -3,17 +3,15 @@
 use std::ops::Range;
 
 use fastrand::Rng;
-use warpweld::{Algorithm, Element};
-use warpweld_reference::{Storage, fused, sample};
+use warpweld::Algorithm;
+use warpweld_reference::{Storage, sample};
 
-use super::steps::{Norm, Plain, Quant, Residual, Steps};
-use crate::harness::image::{Contents, Image, Misalignment, TensorLocation};
-use crate::quantize::{Expected, PerTensorScale};
+use super::experts::Routing;
+use super::steps::{Further, Plain, Quant, Residual, Steps};
+use crate::harness::image::Misalignment;
 
 pub const EPS: f32 = 1e-5;
 pub const TYPES: [Type; 3] = [Type::Bf16, Type::F16, Type::F32];
-/// What scales hold before a call. A GEMM would read it as NaN if it stayed in a layout's padding.
-const STALE_SCALE: u8 = 0x7F;
 
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
@@ -21,6 +19,9 @@ pub struct Call {
     pub shape: [usize; 2],
     pub method: Method,
     pub steps: Steps,
+    pub further: Further,
+    /// If this is given, the addend is a MoE finalize, and the input is its shared expert.
+    pub experts: Option<Routing>,
     pub data: Data,
     /// Whether the input lies in a symmetric buffer, and whether the other operands do.
     pub symmetric: [bool; 2],
@@ -38,6 +39,8 @@ pub enum Method {
     ReduceScatter,
     AllGather,
     Barrier,
+    /// A MoE finalize on one device, which is no collective.
+    Alone,
 }
 
 impl Method {
@@ -98,18 +101,9 @@ pub enum Operand {
     Residual,
     Gamma,
     Beta,
-}
-
-/// Where a call's tensors lie. A shard is placed as the full matrix that it is part of.
-pub struct Placement {
-    pub input: TensorLocation,
-    pub residual: Option<TensorLocation>,
-    pub residual_out: Option<TensorLocation>,
-    pub gamma: Option<TensorLocation>,
-    pub beta: Option<TensorLocation>,
-    pub output: Option<TensorLocation>,
-    /// The codes, the scales that the call writes, and the scale that it reads.
-    pub quantized: Option<[TensorLocation; 3]>,
+    Bias,
+    Sandwich,
+    Branch,
 }
 
 /// A rank's rows, as the documentation defines them.
@@ -146,6 +140,8 @@ impl Call {
             shape,
             method,
             steps,
+            further: Further::Off,
+            experts: None,
             data,
             symmetric,
             skew: Default::default(),
@@ -177,6 +173,12 @@ impl Call {
         Self { data, ..self }
     }
 
+    /// The same call with these steps, if its method has an epilogue.
+    pub fn with_further(self, further: Further) -> Self {
+        let has_y = self.steps.plain != Plain::Off || self.steps.quant.is_some();
+        if self.method.takes(Steps::FUSED) && has_y { Self { further, ..self } } else { self }
+    }
+
     pub fn symmetric(self, symmetric: bool) -> Self {
         Self { symmetric: [symmetric; 2], ..self }
     }
@@ -186,11 +188,14 @@ impl Call {
         self.shape[0] * self.shape[1].next_multiple_of(8) * element_bytes
     }
 
-    fn values<T: Storage>(&self, operand: Operand) -> Vec<T> {
+    pub fn values<T: Storage>(&self, operand: Operand) -> Vec<T> {
         let [tokens, hidden] = self.shape;
         let (len, number) = match operand {
             Operand::Gamma => (hidden, 0),
             Operand::Beta => (hidden, 1),
+            Operand::Bias => (hidden, 125),
+            Operand::Sandwich => (hidden, 126),
+            Operand::Branch => (tokens * hidden, 127),
             Operand::Residual => (tokens * hidden, 2),
             Operand::Input { rank } => (tokens * hidden, 3 + rank as u64),
         };
@@ -204,117 +209,5 @@ impl Call {
                 (0..len).map(|index| T::with_bits(bits(self.element, operand, index))).collect()
             }
         }
-    }
-
-    /// Adds one rank's tensors to a memory image, with the reference's results as their expected contents.
-    pub fn place<T: Element + Storage>(
-        &self,
-        image: &mut Image,
-        label: &str,
-        (rank, world): (usize, usize),
-    ) -> Placement {
-        let (Steps { residual, norm, plain, quant }, [tokens, hidden]) = (self.steps, self.shape);
-        let reads = !matches!(residual, Residual::Off | Residual::OnlyWritten);
-        let old = reads.then(|| self.values::<T>(Operand::Residual));
-        let gamma = (norm != Norm::Off).then(|| self.values::<T>(Operand::Gamma));
-        let beta = (norm == Norm::GammaBeta).then(|| self.values::<T>(Operand::Beta));
-        let inputs: Vec<Vec<T>> =
-            (0..world).map(|rank| self.values(Operand::Input { rank })).collect();
-
-        let sum = fused::sum(&inputs);
-        let z = old.as_ref().map_or(sum.clone(), |old| fused::add_residual(&sum, old));
-        let y = match &gamma {
-            Some(gamma) if hidden > 0 => fused::rms_norm(&z, gamma, beta.as_deref(), EPS),
-            _ => z.clone(),
-        };
-        let quantized = quant.map(|quant| (quant, Expected::new(&quant.case(self.shape), &y)));
-        // A NaN with every bit set would be mistaken for the filler of untouched memory.
-        let [z, y] = [z, y].map(|all| {
-            all.into_iter().map(|x| if x.is_nan() { T::nan() } else { x }).collect::<Vec<_>>()
-        });
-        let filler = vec![T::with_bits(u32::MAX); z.len()];
-        let elements = |rank| {
-            let rows = shard(tokens, rank, world);
-            rows.start * hidden..rows.end * hidden
-        };
-        let own_rows = |own: &[T], others: &[T]| {
-            let mut all = others.to_vec();
-            all[elements(rank)].copy_from_slice(&own[elements(rank)]);
-            all
-        };
-        let before = if plain == Plain::OverInput { &inputs[rank] } else { &filler };
-        let y = match self.method {
-            Method::ReduceScatter => own_rows(&y, before),
-            Method::AllGather => {
-                (0..world).flat_map(|rank| &inputs[rank][elements(rank)]).copied().collect()
-            }
-            Method::Barrier => before.clone(),
-            _ => y,
-        };
-
-        let spot = |number| {
-            let skew = if self.skew.1.is_some_and(|only| only != number) {
-                Misalignment::default()
-            } else {
-                self.skew.0
-            };
-            // Only symmetric operands need the same layout on all ranks, so rank 1 differs in the others.
-            let symmetric = self.symmetric[usize::from(number > 0)];
-            (if symmetric || rank != 1 { skew } else { Misalignment::default() }, symmetric)
-        };
-        let name = |name| format!("`{name}` of {label}");
-        let mut floats = |number, tensor, rows, before: Option<&[T]>, after: Option<&[T]>| {
-            let is_nan = |bytes: &[u8]| bytemuck::pod_read_unaligned::<T>(bytes).is_nan();
-            let contents = Contents { before, after, is_nan };
-            image.place_at(name(tensor), [rows, hidden], spot(number), contents)
-        };
-        let over_input = (plain == Plain::OverInput).then_some(&y[..]);
-        let input = floats(0, "input", tokens, Some(&inputs[rank]), over_input);
-        let old_and_new = old.map(|old| match residual {
-            Residual::InPlace => (old, Some(z.clone())),
-            Residual::Sharded => (own_rows(&old, &filler), Some(own_rows(&z, &filler))),
-            Residual::Gathered => (own_rows(&old, &filler), Some(z.clone())),
-            _ => (old, None),
-        });
-        let mut placement = Placement {
-            input,
-            residual: old_and_new
-                .map(|(old, new)| floats(1, "residual", tokens, Some(&old), new.as_deref())),
-            residual_out: matches!(residual, Residual::Apart | Residual::OnlyWritten)
-                .then(|| floats(2, "residual_out", tokens, None, Some(&z))),
-            gamma: gamma.map(|gamma| floats(3, "gamma", 1, Some(&gamma), None)),
-            beta: beta.map(|beta| floats(4, "beta", 1, Some(&beta), None)),
-            output: match plain {
-                Plain::Off => None,
-                Plain::Apart => Some(floats(5, "output", tokens, None, Some(&y))),
-                Plain::OverInput => Some(input),
-            },
-            quantized: None,
-        };
-        if let Some((quant, Expected { code, codes, scales, .. })) = quantized {
-            let (codes, stale) = (code.pack(&codes), vec![STALE_SCALE; scales.len()]);
-            let given = match quant.scale {
-                PerTensorScale::Encode(scale) | PerTensorScale::Decode(scale) => {
-                    scale.to_ne_bytes()
-                }
-                _ => [0; 4],
-            };
-            let mut bytes = |tensor, shape, spot, before: Option<&[u8]>, after| {
-                image.place_at(
-                    name(tensor),
-                    shape,
-                    spot,
-                    Contents { before, after, is_nan: |_| false },
-                )
-            };
-            let (row_bytes, dense) =
-                (codes.len().checked_div(tokens), (Misalignment::default(), false));
-            placement.quantized = Some([
-                bytes("codes", [tokens, row_bytes.unwrap_or(hidden)], spot(6), None, Some(&codes)),
-                bytes("scales", [1, scales.len()], dense, Some(&stale), Some(&scales)),
-                bytes("scale", [1, 4], dense, Some(&given), None),
-            ]);
-        }
-        placement
     }
 }

@@ -2,11 +2,13 @@
 
 use anyhow::{Result, bail, ensure};
 use warpweld::{
-    DecodeScale, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, Stream, View, ViewMut,
+    DecodeScale, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, ShardedResidual, Stream,
+    View, ViewMut,
 };
 
-use super::call::{Call, EPS, Method, Placement, shard};
-use super::steps::{Quant, Residual};
+use super::call::{Call, EPS, Method, shard};
+use super::place::Placement;
+use super::steps::{Further, Quant, Residual};
 use crate::harness::image::{TensorLocation, Uploaded};
 use crate::quantize::PerTensorScale;
 
@@ -26,14 +28,14 @@ pub unsafe fn launch<T: Element>(
     unsafe {
         macro_rules! matrix {
             ($view:ident, $location:expr) => {
-                $view::<T, 2>::from_raw_strided(
+                $view::<_, 2>::from_raw_strided(
                     memory.address($location)?,
                     shape,
                     [$location.stride, 1],
                 )
             };
         }
-        let input = matrix!(View, placement.input);
+        let input: View<T, 2> = matrix!(View, placement.input);
         let other = match (call.method, placement.output) {
             (Method::ReduceScatter, Some(to)) => {
                 Some(group.reduce_scatter(input, matrix!(ViewMut, to).narrow(0, own)?))
@@ -48,50 +50,100 @@ pub unsafe fn launch<T: Element>(
             return Ok(other.dependent_launch(dependent).launch(stream)?);
         }
 
-        let mut sharded = match placement.residual.filter(|_| call.steps.residual.is_sharded()) {
-            Some(location) => Some(group.shard_residual(matrix!(ViewMut, location))),
-            None => None,
+        let vector = |location: TensorLocation| {
+            memory.address(location).map(|at| View::<T, 1>::from_raw(at, [hidden]))
         };
-        let weights = |location: TensorLocation| {
-            memory.address(location).map(|at| View::from_raw(at, [hidden]))
+        let (is_wide, residual) = (call.further == Further::Gpt2, call.steps.residual);
+        // The builders share their methods, but no trait.
+        macro_rules! with_steps {
+            ($builder:expr) => {{
+                let mut built = $builder.dependent_launch(dependent);
+                if let Some(location) = placement.bias {
+                    built = built.bias(vector(location)?);
+                }
+                if let Some(location) = placement.sandwich {
+                    built = built.sandwich_norm(vector(location)?, EPS).weight_bias(1.0);
+                }
+                if let Some(location) = placement.branch {
+                    let [own, other, both] = Further::FACTORS;
+                    built = built.add_branch(matrix!(View, location), own, other).scale(both);
+                }
+                built = match (placement.residual, residual == Residual::InPlace) {
+                    _ if residual.is_sharded() => built,
+                    (Some(at), true) if is_wide => built.add_residual_f32(matrix!(ViewMut, at)),
+                    (Some(at), true) => built.add_residual(matrix!(ViewMut, at)),
+                    (Some(at), false) if is_wide => built.add_residual_from_f32(matrix!(View, at)),
+                    (Some(at), false) => built.add_residual_from(matrix!(View, at)),
+                    (None, _) => built,
+                };
+                built = match placement.residual_out {
+                    Some(at) if is_wide => built.residual_out_f32(matrix!(ViewMut, at)),
+                    Some(at) => built.residual_out(matrix!(ViewMut, at)),
+                    None => built,
+                };
+                built = match placement.gamma {
+                    Some(at) if is_wide => built.layer_norm(vector(at)?, EPS),
+                    Some(at) => built.rms_norm(vector(at)?, EPS),
+                    None => built,
+                };
+                if let Some(location) = placement.beta {
+                    built = built.beta(vector(location)?);
+                }
+                if let Some(location) = placement.output {
+                    built = built.output(matrix!(ViewMut, location));
+                }
+                if let Some((quant, locations)) = call.steps.quant.zip(placement.quantized) {
+                    built = built.quantize(destination(quant, shape, locations, memory)?);
+                }
+                built
+            }};
+        }
+        let experts = placement.experts.as_ref().map(|it| it.experts(memory, input)).transpose()?;
+        if let (Method::Alone, Some(experts)) = (call.method, experts) {
+            return Ok(with_steps!(stream.device().moe_finalize(experts)).launch(stream)?);
+        }
+
+        let (mut narrow, mut wide) = match placement.residual.filter(|_| residual.is_sharded()) {
+            Some(at) if is_wide => (None, Some(group.shard_residual(matrix!(ViewMut, at)))),
+            Some(at) => (Some(group.shard_residual(matrix!(ViewMut, at))), None),
+            None => (None, None),
         };
-        let mut built = group.all_reduce(input).dependent_launch(dependent);
-        built = match (&mut sharded, placement.residual) {
-            (Some(sharded), _) => built.add_sharded_residual(sharded),
-            (_, Some(location)) if call.steps.residual == Residual::InPlace => {
-                built.add_residual(matrix!(ViewMut, location))
-            }
-            (_, Some(location)) => built.add_residual_from(matrix!(View, location)),
-            (_, None) => built,
-        };
-        if let Some(location) = placement.residual_out {
-            built = built.residual_out(matrix!(ViewMut, location));
+        macro_rules! all_reduce {
+            ($builder:expr) => {{
+                let built = match (with_steps!($builder), &mut narrow, &mut wide) {
+                    (built, Some(sharded), _) => built.add_sharded_residual(sharded),
+                    (built, _, Some(sharded)) => built.add_sharded_residual_f32(sharded),
+                    (built, None, None) => built,
+                };
+                match call.method {
+                    Method::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
+                    // Dropping a `Deferred` must finish it too.
+                    _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
+                    _ => built.launch_deferred(stream)?.finish()?,
+                }
+            }};
         }
-        if let Some(location) = placement.gamma {
-            built = built.rms_norm(weights(location)?, EPS);
+        match experts {
+            Some(experts) => all_reduce!(group.all_reduce_moe(experts)),
+            None => all_reduce!(group.all_reduce(input)),
         }
-        if let Some(location) = placement.beta {
-            built = built.beta(weights(location)?);
+        end_sharding(call, narrow, group, stream)?;
+        end_sharding(call, wide, group, stream)
+    }
+}
+
+fn end_sharding<Z: Element>(
+    call: &Call,
+    sharded: Option<ShardedResidual<'_, Z>>,
+    group: &mut Group,
+    stream: &Stream,
+) -> Result<()> {
+    match sharded {
+        Some(sharded) if call.steps.residual == Residual::Gathered => {
+            group.gather_residual(sharded).dependent_launch(call.dependent).launch(stream)?;
         }
-        if let Some(location) = placement.output {
-            built = built.output(matrix!(ViewMut, location));
-        }
-        if let Some((quant, locations)) = call.steps.quant.zip(placement.quantized) {
-            built = built.quantize(destination(quant, shape, locations, memory)?);
-        }
-        match call.method {
-            Method::By(algorithm) => built.algorithm(algorithm).launch(stream)?,
-            // Dropping a `Deferred` must finish it too.
-            _ if tokens % 2 == 0 => drop(built.launch_deferred(stream)?),
-            _ => built.launch_deferred(stream)?.finish()?,
-        }
-        match sharded {
-            Some(sharded) if call.steps.residual == Residual::Gathered => {
-                group.gather_residual(sharded).dependent_launch(dependent).launch(stream)?;
-            }
-            Some(sharded) => sharded.discard(),
-            None => {}
-        }
+        Some(sharded) => sharded.discard(),
+        None => {}
     }
     Ok(())
 }

@@ -1,18 +1,21 @@
 //! Tests of the all-reduce, of the steps that are fused with it, and of the other collectives.
 
-mod call;
+pub mod call;
 pub mod costs;
 mod endurance;
+pub mod experts;
+mod further;
 mod launch;
 mod multicast;
 mod pieces;
+mod place;
 mod planted;
 mod refusals;
-mod script;
+pub mod script;
 mod sequences;
 mod shapes;
 pub mod stalls;
-mod steps;
+pub mod steps;
 mod untyped;
 mod values;
 
@@ -25,6 +28,7 @@ pub fn tests() -> Vec<Test> {
         values::tests,
         shapes::tests,
         pieces::tests,
+        further::tests,
         sequences::tests,
         endurance::tests,
         multicast::tests,

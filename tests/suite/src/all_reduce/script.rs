@@ -1,10 +1,11 @@
 //! Runs calls on a device, and compares all their memory with the reference.
 
 use anyhow::{Context, Result};
-use warpweld::{Group, Stream, bf16, f16};
+use warpweld::{Group, GroupOptions, Stream, bf16, f16};
 
-use super::call::{Call, Method, Placement, Type};
+use super::call::{Call, Data, Method, Type};
 use super::launch::launch;
+use super::place::{Placement, Placer};
 use super::steps::Steps;
 use crate::harness::Rank;
 use crate::harness::image::{Image, Packing, Uploaded};
@@ -30,6 +31,25 @@ pub fn run_in(rank: &Rank, group: &mut Group, calls: &[Call], packing: Packing) 
     Script::new(rank, group, calls, packing)?.run(group)
 }
 
+/// Captures calls of bf16 in a new group, which has loaded only what it does by itself, and replays them on
+/// other data.
+pub fn replay(rank: &Rank, calls: &[Call]) -> Result<()> {
+    let options =
+        GroupOptions::new::<bf16>(1, largest_message(calls) / 2).one_shot_limit(usize::MAX);
+    let mut group = Group::new(&rank.device, rank.bootstrap, &rank.routed(options))?;
+    let mut script = Script::new(rank, &mut group, calls, Packing::Guarded)?;
+    let graph = rank.stream.capture(|| {
+        (0..calls.len()).try_for_each(|number| script.launch(number, &mut group, &rank.stream))
+    })?;
+    for seed in 0..3 {
+        script.refill(&Vec::from_iter(calls.iter().map(|call| call.with(Data::Seeded(seed)))))?;
+        // SAFETY: the script and the group outlive the wait in `check`.
+        unsafe { graph.launch(&rank.stream) }?;
+        script.check(&mut group)?;
+    }
+    Ok(())
+}
+
 pub fn largest_message(calls: &[Call]) -> usize {
     calls.iter().map(Call::message_bytes).max().unwrap_or(0)
 }
@@ -41,13 +61,15 @@ pub fn works(rank: &Rank, group: &mut Group) -> Result<()> {
 }
 
 fn lay_out(rank: &Rank, calls: &[Call], packing: Packing) -> (Image, Vec<(Call, Placement)>) {
-    let (mut image, ranks) = (Image::new(packing), (rank.index, rank.world));
+    let mut image = Image::new(packing);
     let place = |(number, call): (usize, &Call)| {
         let label = format!("call {number}, {call:?}");
+        let placer =
+            Placer { call, image: &mut image, label: &label, rank: rank.index, world: rank.world };
         let placement = match call.element {
-            Type::Bf16 => call.place::<bf16>(&mut image, &label, ranks),
-            Type::F16 => call.place::<f16>(&mut image, &label, ranks),
-            Type::F32 => call.place::<f32>(&mut image, &label, ranks),
+            Type::Bf16 => placer.place::<bf16>(),
+            Type::F16 => placer.place::<f16>(),
+            Type::F32 => placer.place::<f32>(),
         };
         (*call, placement)
     };

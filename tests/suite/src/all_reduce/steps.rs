@@ -36,6 +36,24 @@ pub enum Norm {
     GammaBeta,
 }
 
+/// The steps beyond the residual and RMSNorm, in the combinations that models have.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub enum Further {
+    Off,
+    /// The sandwich norm, and `1 + w` in both norms.
+    Gemma,
+    /// A second branch, and a scale.
+    FalconH1,
+    /// A bias, LayerNorm if there is a norm, and `z` in `f32`.
+    Gpt2,
+}
+
+impl Further {
+    pub const ALL: [Self; 4] = [Self::Off, Self::Gemma, Self::FalconH1, Self::Gpt2];
+    /// The factors of [`Self::FalconH1`]: of the sum, of the branch, and of both.
+    pub const FACTORS: [f32; 3] = [0.3, -1.7, 0.22];
+}
+
 /// Where the unquantized output goes.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Plain {

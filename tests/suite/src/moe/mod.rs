@@ -1,7 +1,12 @@
 //! Tests of the MoE finalize.
 
+mod bad_indices;
+mod calls;
+mod refusals;
+mod values;
+
 use crate::harness::Test;
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    [calls::tests(), values::tests(), bad_indices::tests(), refusals::tests()].concat()
 }
