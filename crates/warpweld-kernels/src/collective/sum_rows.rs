@@ -10,6 +10,7 @@ use bytemuck::{Pod, Zeroable};
 use super::addends::{AddendReader, Addends};
 use super::barrier::{BarrierGuard, Barriers};
 use super::device_comm::DeviceComm;
+use super::options::with_options_of;
 use super::outputs::Outputs;
 use super::peer_ptrs::{CachedPeerPtrs, PEER_PTRS_BYTES, PeerPtrs};
 use super::produced::Produced;
@@ -53,7 +54,7 @@ pub unsafe fn sum_rows<T: Element, S: RowSchedule, const RANKS: usize, const QUA
     params: &SumRowsParams,
 ) {
     let (comm, offset) = (&params.comm, params.peer_ptrs_offset as u32);
-    let mut rows = params.rows.without_clamp_or_sums();
+    let mut rows = with_options_of::<S::Steps>(&params.rows);
     if !QUANTIZES {
         rows.quantized = Zeroable::zeroed();
     }

@@ -130,7 +130,7 @@ impl<T: Element + Storage> Operands<T> {
     }
 
     pub fn place(&self, placer: &mut Placer<'_>) -> PlacedExperts {
-        let (Self { routing, top_k, rows, .. }, hidden) = (*self, placer.call.shape[1]);
+        let (&Self { routing, top_k, rows, .. }, hidden) = (self, placer.call.shape[1]);
         let mut floats = |name, dtype: Option<Type>, values: &Option<Vec<f32>>, columns| {
             Some(with_type!(dtype?, F => {
                 let values = Vec::from_iter(values.iter().flatten().map(|&value| F::round_from(value)));
@@ -183,7 +183,7 @@ impl PlacedExperts {
         memory: &Uploaded,
         shared: View<'a, T, 2>,
     ) -> Result<Experts<'a, T>> {
-        let (Self { routing, top_k, rows, .. }, [tokens, hidden]) = (*self, shared.shape());
+        let (&Self { routing, top_k, rows, .. }, [tokens, hidden]) = (self, shared.shape());
         let strides = |table: TensorLocation| {
             if routing.is_transposed { [1, table.stride] } else { [table.stride, 1] }
         };

@@ -2,8 +2,8 @@
 
 use anyhow::{Result, bail, ensure};
 use warpweld::{
-    DecodeScale, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, ShardedResidual, Stream,
-    View, ViewMut,
+    DecodeScale, Device, E8m0, Element, EncodeScale, Format, Group, QuantizedMut, ShardedResidual,
+    Stream, View, ViewMut,
 };
 
 use super::call::{Call, EPS, Method, shard};
@@ -18,7 +18,7 @@ use crate::quantize::PerTensorScale;
 pub unsafe fn launch<T: Element>(
     (call, placement): &(Call, Placement),
     memory: &Uploaded,
-    group: &mut Group,
+    (device, group): (&Device, &mut Group),
     stream: &Stream,
 ) -> Result<()> {
     let (shape @ [tokens, hidden], dependent) = (call.shape, call.dependent);
@@ -100,7 +100,7 @@ pub unsafe fn launch<T: Element>(
         }
         let experts = placement.experts.as_ref().map(|it| it.experts(memory, input)).transpose()?;
         if let (Method::Alone, Some(experts)) = (call.method, experts) {
-            return Ok(with_steps!(stream.device().moe_finalize(experts)).launch(stream)?);
+            return Ok(with_steps!(device.moe_finalize(experts)).launch(stream)?);
         }
 
         let (mut narrow, mut wide) = match placement.residual.filter(|_| residual.is_sharded()) {

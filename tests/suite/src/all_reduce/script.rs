@@ -139,7 +139,7 @@ impl<'a> Script<'a> {
             Type::F32 => launch::<f32>,
         };
         // SAFETY: the placement was made for this call, and dropping the memory waits for the device.
-        let launched = unsafe { launch(placed, &self.memory, group, stream) };
+        let launched = unsafe { launch(placed, &self.memory, (&self.rank.device, group), stream) };
         launched.with_context(|| format!("call {number}, {call:?}"))
     }
 }

@@ -66,7 +66,7 @@ fn look_alike(element: Type, operand: Operand, index: usize) -> u32 {
         }
         Operand::Input { .. } => 0,
         Operand::Residual => sign(element),
-        Operand::Gamma | Operand::Beta => sign(element) / 2,
+        _ => sign(element) / 2,
     }
 }
 

@@ -6,6 +6,7 @@ use super::area::{ANY_WORLD, NO_RANK};
 use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
+use crate::collective::options::with_options_of;
 use crate::element::Element;
 use crate::fused::{RowParams, RowSchedule};
 use crate::matrix::PackCoord;
@@ -22,7 +23,7 @@ use crate::quant::{Code, Quantized};
 /// [`ANY_WORLD`].
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
-    let rows = with_formats_for::<WORLD>(params.rows.without_clamp_or_sums());
+    let rows = with_formats_for::<WORLD>(with_options_of::<S::Steps>(&params.rows));
     // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
     unsafe { Lamport::<OneShot<WORLD>>::run::<T, S>(params, &rows, params.input) }
 }
@@ -64,7 +65,7 @@ pub unsafe fn general_one_shot<
 >(
     params: &GeneralParams,
 ) {
-    let rows = with_formats_for::<WORLD>(params.lamport.rows.without_clamp_or_sums());
+    let rows = with_formats_for::<WORLD>(with_options_of::<S::Steps>(&params.lamport.rows));
     // SAFETY: the producer reads only the parameters' inputs, and `rows` has only the parameters' outputs.
     unsafe { Lamport::<OneShot<WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
 }

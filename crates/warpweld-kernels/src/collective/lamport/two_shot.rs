@@ -12,6 +12,7 @@ use super::area::{ANY_WORLD, Area, NO_RANK};
 use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
+use crate::collective::options::with_options_of;
 use crate::element::Element;
 use crate::fused::{IfGiven, RowSchedule};
 use crate::matrix::PackCoord;
@@ -23,7 +24,7 @@ use crate::matrix::PackCoord;
 /// conditions of the schedule `S`, and all CTAs are resident at once.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn two_shot<T: Element, S: RowSchedule>(params: &LamportParams) {
-    let rows = params.rows.without_clamp_or_sums();
+    let rows = with_options_of::<S::Steps>(&params.rows);
     // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
     unsafe { Lamport::<TwoShot<ANY_WORLD>>::run::<T, S>(params, &rows, IfGiven(params.input)) }
 }
@@ -46,7 +47,7 @@ pub unsafe fn plain_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(param
 pub unsafe fn general_two_shot<T: Element, S: RowSchedule, const RESIDENT: bool>(
     params: &GeneralParams,
 ) {
-    let rows = params.lamport.rows.without_clamp_or_sums();
+    let rows = with_options_of::<S::Steps>(&params.lamport.rows);
     // SAFETY: the producer reads only the parameters' inputs, and `rows` has only the parameters' outputs.
     unsafe { Lamport::<TwoShot<ANY_WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
 }

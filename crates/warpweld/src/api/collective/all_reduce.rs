@@ -177,8 +177,8 @@ impl<'a, T: Element, I> AllReduce<'a, T, I> {
     /// Rounds `y` to `T`, quantizes it, and stores the same bytes as
     /// [`Device::quantize`](crate::Device::quantize) would. It can be combined with [`Self::output`].
     ///
-    /// The all-reduce lacks `Fp8PerBlock` and `compute_global_scale`, which need more than one row, and
-    /// also `clamp` and `row_sums`.
+    /// The all-reduce lacks `Fp8PerBlock`, `clamp`, `row_sums` and padded codes. NVFP4's global scale is
+    /// either given for the tensor, or computed for each token.
     #[inline]
     pub fn quantize(mut self, to: QuantizedMut<'a, 2>) -> Self {
         self.args.quantized = Some(to.into());

@@ -67,7 +67,7 @@ impl<'a, T: Element> MoeFinalize<'a, T> {
         self
     }
 
-    /// Checks the call and enqueues one kernel. After [`Device::prepare_moe_finalize`] it neither allocates
+    /// Checks the call and enqueues one kernel, or four if it computes a global scale. After [`Device::prepare_moe_finalize`] it neither allocates
     /// nor waits, so a CUDA graph can capture it.
     #[inline]
     pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {

@@ -1,7 +1,7 @@
 //! A collective whose operands have been checked, and how it is cut into pieces that fit the workspace.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::collective::Outputs;
+use warpweld_kernels::collective::{Outputs, needs_every_option};
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::fused::steps::Steps;
 use warpweld_kernels::fused::{Epilogue, RowParams, Shape};
@@ -116,7 +116,7 @@ impl Call {
 
     /// Whether the call needs the kernels that have every option.
     pub fn is_general(&self) -> bool {
-        self.experts.is_some() || self.rows.epilogue.further_steps != Steps::NONE
+        self.experts.is_some() || needs_every_option(&self.rows)
     }
 
     /// The number of packs in all rows together.

@@ -54,6 +54,11 @@ pub(super) fn all_reduce(
     let ([tokens, columns], sharded) = (shape, args.residual_shard.is_some());
     let call = Call { element, columns, input, experts, rows, padding, scale_columns, sharded };
     algorithm(args.algorithm, &call)?;
+    if sharded && quantized.computes_global_scales != 0 && steps.output.is_none() {
+        let problem =
+            "is missing, but with a sharded residual the global scales are computed from it";
+        return Err(Error::argument("output", problem));
+    }
 
     let y = output(y, tokens, call.exact_row_bytes());
     let z = output(epilogue.residual_out, tokens, epilogue.z_bytes(call.exact_row_bytes()));

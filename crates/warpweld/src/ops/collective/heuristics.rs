@@ -2,8 +2,7 @@
 
 use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
-use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams};
-use warpweld_kernels::fused::steps::Steps;
+use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams, needs_every_option};
 use warpweld_kernels::fused::{RowParams, shared_bytes};
 use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_simt::entry::{Entry, Kernel};
@@ -152,7 +151,7 @@ pub(super) fn sum_rows_kernels(
     rows: &RowParams,
     limit: &OccupancyLimit,
 ) -> &'static RowKernels<SumRowsParams> {
-    if rows.epilogue.further_steps != Steps::NONE {
+    if needs_every_option(rows) {
         &set.all_steps_rows
     } else if rows.stores_codes() {
         &set.quantized_rows

@@ -14,6 +14,7 @@ use warpweld_kernels::collective::{
     Addends, Barriers, CHUNK, CopyParams, EntryBarrier, Header, LineMove, Outputs, OwnArea,
     PEER_PTRS_BYTES, PeerPtrs, Reduction, ScaleMove, Shards, Side, SumParams, SumRowsParams,
 };
+use warpweld_kernels::matrix::Matrix;
 use warpweld_kernels::moe::FinalizeParams;
 use warpweld_kernels::quant::Padding;
 use warpweld_kernels::quantizers::QuantizeParams;

@@ -25,10 +25,12 @@ use crate::ops::collective::launcher::{BarrierConfig, CopyJob, Launcher, ShardsO
 /// Whether a call with an epilogue should run it on the rows' owners.
 ///
 /// A sharded residual leaves no choice. Nor does a replicated `z`, for which every rank needs the sums.
-/// Otherwise owners run the epilogue unless `y` would have to be staged on its way to the output.
+/// Otherwise owners run the epilogue unless `y` would have to be staged on its way to the output, or they
+/// would have to send global scales.
 pub(super) fn suits(call: &Call, output: Option<SymmetricMatrix>) -> bool {
     let [y, z] = call.rows.outputs();
-    call.sharded || !z.is_given() && (output.is_some() || !y.is_given())
+    let sends_codes = !y.is_given() && call.rows.quantized.computes_global_scales == 0;
+    call.sharded || !z.is_given() && (output.is_some() || sends_codes)
 }
 
 pub(super) fn launch(
