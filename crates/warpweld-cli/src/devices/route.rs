@@ -55,6 +55,13 @@ impl TransportName {
 }
 
 impl Route {
+    /// Whether any flag differs from its default.
+    pub fn is_given(&self) -> bool {
+        self.algorithm != AlgorithmName::Auto
+            || self.transport != TransportName::Auto
+            || self.symmetric
+    }
+
     pub fn algorithm(&self) -> Algorithm {
         match self.algorithm {
             AlgorithmName::Auto => Algorithm::Auto,

@@ -39,6 +39,10 @@ pub struct Experts {
     /// Host memory that reports an index which is out of range. The low word receives one more than the
     /// token, and the high word receives the index. It is needed only with `indices`.
     pub bad_index: DevPtr<u64>,
+    /// 1 if the shared expert's factor is the sigmoid of `gate`.
+    pub gate_has_logits: u32,
+    /// Unused. It keeps the struct free of padding bytes.
+    pub padding: u32,
 }
 
 impl Experts {

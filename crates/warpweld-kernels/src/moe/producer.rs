@@ -9,6 +9,7 @@ use warpweld_simt::warp::{lane_id, warp_shuffle_idx};
 
 use super::experts::Experts;
 use super::table::Entry;
+use crate::activation::sigmoid;
 use crate::element::{Element, Floats, PACK};
 use crate::fused::{Producer, Shape};
 use crate::matrix::{Matrix, PackCoord};
@@ -78,6 +79,7 @@ impl<T: Element, const BY_WARPS: bool> Producer<T> for Finalize<'_, BY_WARPS> {
             // SAFETY: `load` has been called for this pack, under the same conditions.
             let (routed, shared) =
                 (unsafe { self.routed_sum(&loaded[i]) }, T::widen(loaded[i].shared));
+            let gate = if experts.gate_has_logits != 0 { sigmoid(gate) } else { gate };
             packs[i] = T::round(from_fn(|i| fma(gate, shared[i], routed[i] * experts.factor)));
         }
         packs

@@ -5,6 +5,7 @@ pub mod costs;
 mod endurance;
 pub mod experts;
 mod further;
+mod global_scales;
 mod launch;
 mod multicast;
 mod pieces;
@@ -29,6 +30,7 @@ pub fn tests() -> Vec<Test> {
         shapes::tests,
         pieces::tests,
         further::tests,
+        global_scales::tests,
         sequences::tests,
         endurance::tests,
         multicast::tests,

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, anyhow, ensure};
 use warpweld::{E2m1x2, E4m3, EncodeScale, Experts, QuantizedMut, bf16};
+use warpweld_reference::activation::Function;
 use warpweld_reference::{compare, moe, sample};
 
 use crate::harness::{Machine, Test};
@@ -9,6 +10,7 @@ use crate::harness::{Machine, Test};
 pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("moe/edge_values", edge_values),
+        Test::on_each_target("moe/gate_logits", gate_logits),
         Test::alone("moe/computed_global_scale", computed_global_scale),
     ]
 }
@@ -46,6 +48,29 @@ fn edge_values(machine: Machine) -> Result<()> {
             .shared(shared.view(shape)?);
         device.moe_finalize(experts).output(y.view_mut(shape)?).launch(&stream)?;
         compare::same_floats("y", &y.read(&stream)?, &expected).map_err(|why| anyhow!(why))?;
+    }
+    Ok(())
+}
+
+/// With no choices and a shared part of ones, the result is the gate's factor itself.
+fn gate_logits(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let stream = device.stream()?;
+    let logits = [0.0, 1.5, -3.25, 40.0, -40.0, f32::INFINITY, f32::NEG_INFINITY, f32::NAN];
+    let shape @ [tokens, hidden] = [logits.len(), 8];
+    let (ones, gate) = (device.upload(&[1f32; 64])?, device.upload(&logits.map(bf16::from_f32))?);
+    let (no_outputs, mut y) = (device.zeros::<f32>(0)?, device.zeros::<f32>(ones.len())?);
+    let experts = Experts::by_token(no_outputs.view([tokens, 0, hidden])?)
+        .shared(ones.view(shape)?)
+        .shared_gate_logits(gate.view([tokens])?);
+    device.moe_finalize(experts).output(y.view_mut(shape)?).launch(&stream)?;
+    for (index, found) in y.read(&stream)?.into_iter().enumerate() {
+        let exact = Function::Sigmoid.at(logits[index / hidden].into());
+        let is_near = (f64::from(found) - exact).abs() <= 1e-6 * exact + 1e-37;
+        ensure!(
+            is_near || found.is_nan() && exact.is_nan(),
+            "element {index} is {found}, not {exact}"
+        );
     }
     Ok(())
 }

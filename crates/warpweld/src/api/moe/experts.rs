@@ -73,4 +73,12 @@ impl<'a, T: Element> Experts<'a, T> {
         self.args.shared_gate = Some(SharedGate::Factors(gate.into()));
         self
     }
+
+    /// Does what [`Self::shared_gate`] does, with the sigmoid of each entry of `logits`, as Qwen's models need.
+    #[doc(alias = "shared_expert_gate")]
+    #[inline]
+    pub fn shared_gate_logits<G: Element>(mut self, logits: View<'a, G, 1>) -> Self {
+        self.args.shared_gate = Some(SharedGate::Logits(logits.into()));
+        self
+    }
 }

@@ -30,6 +30,8 @@ pub struct ExpertsArgs<'a> {
 pub enum SharedGate<'a> {
     /// The tensor holds the factors.
     Factors(TensorRef<'a>),
+    /// The factors are the sigmoids of the tensor's entries, in `f32`.
+    Logits(TensorRef<'a>),
 }
 
 impl<'a> ExpertsArgs<'a> {

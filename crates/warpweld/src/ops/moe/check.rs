@@ -40,7 +40,10 @@ impl ExpertsArgs<'_> {
         let mut operands = Operands::new(uses, "outputs", &[tokens, hidden])?;
         let shared = operands.matrix("shared", self.shared.as_ref(), dtype, Access::Read)?;
 
-        let gate = self.shared_gate.as_ref().map(|SharedGate::Factors(gate)| gate);
+        let gate = self
+            .shared_gate
+            .as_ref()
+            .map(|(SharedGate::Factors(gate) | SharedGate::Logits(gate))| gate);
         let (indices, index_type) =
             table(uses, "indices", self.indices.as_ref(), &[tokens, top_k])?;
         let (weights, weight_type) =
@@ -62,6 +65,8 @@ impl ExpertsArgs<'_> {
             weight_type,
             gate_type,
             factor: self.factor,
+            gate_has_logits: matches!(self.shared_gate, Some(SharedGate::Logits(_))).into(),
+            padding: 0,
             bad_index: if self.indices.is_some() {
                 bad_index_record(device)?
             } else {
