@@ -13,6 +13,26 @@ pub fn convolve(inputs: &[f32], weights: &[f32], bias: f32, with_silu: bool) -> 
     inputs.windows(weights.len()).map(output).collect()
 }
 
+/// The inputs before a call's first token, out of one channel's `state`. Under speculative decoding, they end
+/// with the last of the previous call's tokens that was `accepted`.
+pub fn history(state: &[f32], width: usize, accepted: Option<usize>) -> &[f32] {
+    match width {
+        1 => &[],
+        _ => &state[accepted.unwrap_or(1).max(1) - 1..][..width - 1],
+    }
+}
+
+/// What a call writes to the first columns of one channel's state, given its [`history`] and then its tokens.
+/// A call that `speculates` keeps all but the oldest of them, or writes nothing if it has no token.
+pub fn next_state(inputs: &[f32], width: usize, speculates: bool) -> &[f32] {
+    let tokens = inputs.len() - (width - 1);
+    match speculates && width > 1 {
+        true if tokens == 0 => &[],
+        true => &inputs[1..],
+        false => &inputs[tokens..],
+    }
+}
+
 /// The gated RMSNorm of one group of one token.
 pub fn gated_norm(y: &[f32], z: &[f32], weight: &[f32], eps: f32, gate_last: bool) -> Vec<f64> {
     let gated = |at: usize| f64::from(y[at]) * silu(z[at].into());

@@ -1,4 +1,5 @@
-//! The kernels of the convolution and the gated norm.
+//! The kernels on either side of a recurrent layer's scan: the causal convolution and the gated norm.
 
 pub mod conv;
+pub mod floats;
 pub mod gated_norm;

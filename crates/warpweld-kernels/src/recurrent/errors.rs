@@ -30,7 +30,7 @@ pub enum BadEntry {
     SharedCheckpointSlot,
     /// An accepted count is negative, or more than the last call can have had tokens.
     Accepted,
-    /// A speculating sequence has more tokens than its table of slots has columns.
+    /// A speculating sequence has more tokens than its table of slots, or its convolution's state, has room for.
     Drafts,
 }
 

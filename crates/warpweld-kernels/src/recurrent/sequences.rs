@@ -217,6 +217,12 @@ impl Sequences {
         Batch { tables: self, failed, speculates: false }
     }
 
+    /// The batch, for a kernel that has found the offsets to be good in a way of its own.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) fn trusted(&self) -> Batch<'_> {
+        Batch { tables: self, failed: false, speculates: false }
+    }
+
     /// The length and the slot of one of a sequence's checkpoints, as the tables hold them.
     ///
     /// # Safety

@@ -1,14 +1,26 @@
 //! The kernels on either side of a recurrent layer's scan.
 
 use crate::mixer::conv::{self, ConvParams};
-use crate::mixer::gated_norm::{self, GatedNormParams};
+use crate::mixer::gated_norm::{self, GatedNormParams, RowNormParams};
 
 kernels! {
     mixer:
 
-    /// The causal convolution.
-    conv(ConvParams), max_threads [bf16: 512, f16: 512] = conv::conv::<T>;
-    /// The gated RMSNorm.
+    /// The causal convolution, with operands of one type, dense rows and plain tables.
+    conv(ConvParams), max_threads [bf16: 512, f16: 512] = conv::plain_conv::<T>;
+    /// The causal convolution, with any types, strides and tables.
+    conv_any(ConvParams), max_threads [bf16: 512, f16: 512, f32: 384] = conv::conv::<T>;
+    /// The convolution of one token in each sequence.
+    conv_step(ConvParams), max_threads [bf16: 1024, f16: 1024] = conv::step::<T>;
+    /// The convolution of a few tokens in each sequence, as in speculative decoding.
+    conv_update(ConvParams), max_threads [bf16: 512, f16: 512] = conv::update::<T>;
+    /// The gated RMSNorm, with a CTA for each group.
     gated_norm(GatedNormParams), max_threads [bf16: 1024, f16: 1024]
         = gated_norm::gated_norm::<T>;
+    /// The gated RMSNorm of narrow or strided groups, or with weights that are shared or of another type.
+    gated_norm_groups(GatedNormParams), max_threads [bf16: 1024, f16: 1024]
+        = gated_norm::gated_norm_groups::<T>;
+    /// The gated RMSNorm and any quantizer, with a CTA for each token. `f32` has no other kernel.
+    gated_norm_rows(RowNormParams), max_threads [bf16: 1024, f16: 1024, f32: 1024]
+        = gated_norm::gated_norm_rows::<T>;
 }

@@ -1,31 +1,123 @@
 //! Tests of the causal convolution.
 
 use anyhow::{Context, Error, Result};
-use warpweld::{Device, ViewMut, bf16, f16};
-use warpweld_reference::mixer::convolve;
+use fastrand::Rng;
+use warpweld::bf16;
 use warpweld_reference::{compare, sample};
 
+use super::conv_case::{CHANNELS_LAST, ConvCase};
+use super::strided::FLOATS;
+use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
-use crate::ssd::call::Tables;
 use crate::ssd::case::Sequence;
 use crate::ssd::shapes::random_skew;
-use crate::ssd::support::Half;
-use crate::ssd::tensor::Tensor;
 
 pub fn tests() -> Vec<Test> {
     vec![
-        Test::on_each_target("ssd/conv/random_calls", random_calls),
+        Test::on_each_target("ssd/conv/random_calls", |machine| {
+            random_calls(machine, 80, plain_case)
+        }),
         Test::on_each_target("ssd/conv/any_cut", any_cut),
+        Test::on_each_target("mixer/conv/any_form", |machine| random_calls(machine, 120, any_case)),
+        Test::on_each_target("mixer/conv/decoding", |machine| {
+            random_calls(machine, 60, decode_case)
+        }),
     ]
 }
 
-fn random_calls(machine: Machine) -> Result<()> {
+fn random_calls(machine: Machine, rounds: u64, case: fn(&mut Rng) -> ConvCase) -> Result<()> {
     let device = machine.device(0)?;
-    (0..machine.scale(80, 300)).try_for_each(|round| {
+    (0..machine.scale(rounds, 3 * rounds)).try_for_each(|round| {
         let seed = machine.seed * 1000 + round;
-        [random_call::<bf16>, random_call::<f16>][round as usize % 2](&device, seed)
-            .with_context(|| format!("seed {seed}"))
+        let rng = &mut Rng::with_seed(seed);
+        case(rng).check(&device, rng).with_context(|| format!("seed {seed}"))
     })
+}
+
+/// A call with operands of one 16-bit type, dense rows, and every way of naming slots.
+fn plain_case(rng: &mut Rng) -> ConvCase {
+    let (channels, width) =
+        ([1, 8, 13, 136, 1040][rng.usize(..5)], [4, 4, 4, 3, 2, 1][rng.usize(..6)]);
+    let lengths =
+        Vec::from_iter((0..rng.usize(1..6)).map(|_| rng.usize(..70) >> [0, 4][rng.usize(..2)]));
+    let (sequences, slots) = Sequence::random(rng, &lengths);
+    ConvCase {
+        shape: vec![lengths.iter().sum::<usize>() + rng.usize(..3), channels],
+        orders: vec![vec![0, 1]; 2],
+        skew: random_skew(rng),
+        width,
+        silu: rng.bool(),
+        has_bias: rng.bool(),
+        pool: [slots, width - 1],
+        pool_order: [CHANNELS_LAST, [0, 1, 2]][rng.usize(..2)],
+        sequences,
+        has_one_table: false,
+        has_null_slot: false,
+        ..ConvCase::decode(FLOATS[rng.usize(..2)], channels, &lengths)
+    }
+}
+
+/// A call with any types and any order of axes, which may be in place, a batch, or speculative.
+fn any_case(rng: &mut Rng) -> ConvCase {
+    let mut case = plain_case(rng);
+    case.types = [(); 4].map(|()| FLOATS[rng.usize(..3)]);
+    case.shape[1] = [1, 8, 13, 136][rng.usize(..4)];
+    case.pool[1] += rng.usize(..3);
+    case.has_null_slot = rng.bool();
+    if rng.bool() {
+        let (count, length) = (rng.usize(1..4), [0, 1, 5, 16, 40, 43][rng.usize(..6)]);
+        (case.sequences, case.pool[0]) = Sequence::random(rng, &vec![length; count]);
+        (case.shape, case.is_equal) = (vec![count, length, case.shape[1]], true);
+    } else if rng.bool() {
+        case.shape[0] = case.shape[0].next_multiple_of(8);
+    }
+    let orders = (0..rng.usize(1..4).min(2)).map(|_| {
+        let mut order = Vec::from_iter(0..case.shape.len());
+        rng.shuffle(&mut order);
+        order
+    });
+    case.orders = orders.collect();
+    if rng.u8(..4) == 0 {
+        speculate(rng, &mut case);
+    }
+    case
+}
+
+/// A call of decoding as an engine makes it, with a few tokens of each sequence and one table of slots.
+fn decode_case(rng: &mut Rng) -> ConvCase {
+    let (is_equal, count) = (rng.bool(), [1, 3, 9, 140][rng.usize(..16) / 5]);
+    let length = [1, 1, 1, 4, 9][rng.usize(..5)];
+    let lengths =
+        Vec::from_iter((0..count).map(|_| if is_equal { length } else { rng.usize(..11) }));
+    let channels = if count > 9 { 8 } else { [8, 136, 1040][rng.usize(..5) / 2] };
+    let mut case = ConvCase::decode(FLOATS[rng.usize(..2)], channels, &lengths);
+    let mut slots = Vec::from_iter(0..count as i32);
+    rng.shuffle(&mut slots);
+    let has_fresh = rng.bool();
+    for (sequence, slot) in case.sequences.iter_mut().zip(slots) {
+        *sequence =
+            Sequence::new(sequence.tokens.clone(), if rng.u8(..4) == 0 { -1 } else { slot });
+        sequence.resumed = !has_fresh || rng.bool();
+    }
+    case.shape[0] += if is_equal { 0 } else { rng.usize(..3) };
+    case.orders = vec![vec![0, 1]; rng.usize(1..3)];
+    case.skew = Misalignment { padding: 8 * rng.usize(..2), ..Misalignment::default() };
+    (case.is_equal, case.has_null_slot) = (is_equal, rng.bool());
+    (case.silu, case.has_bias) = (rng.bool(), rng.bool());
+    match rng.u8(..4) {
+        0 => case.pool_order = [0, 1, 2],
+        1 => speculate(rng, &mut case),
+        _ => case.pool[1] += rng.usize(..2),
+    }
+    case
+}
+
+/// Gives a case accepted counts, and states that have room for its longest sequence.
+fn speculate(rng: &mut Rng, case: &mut ConvCase) {
+    let longest = case.sequences.iter().map(|it| it.tokens.len()).max().unwrap_or(0);
+    let room = longest.max(1) + rng.usize(..2);
+    case.pool[1] = case.width + room - 2;
+    case.accepted = Some(case.sequences.iter().map(|_| rng.i32(0..=room as i32)).collect());
 }
 
 /// A sequence has the bits of one call, wherever it is cut. The pieces pass the state through a pool whose
@@ -56,92 +148,4 @@ fn any_cut(machine: Machine) -> Result<()> {
     };
     let (pieces, whole) = (run(&[0, 1, 3, 6, 43, 69, TOKENS])?, run(&[0, TOKENS])?);
     compare::same_floats("the output and the state", &pieces, &whole).map_err(Error::msg)
-}
-
-/// Whether `found` is within half an ulp of `T`, plus a margin for the sums in `f32`. NaN stands
-/// for an element that was not written.
-pub fn rounds_to<T: Half>(found: &f32, expected: &f64) -> bool {
-    let bound = 0.51 * f64::from(T::epsilon().widen()) * expected.abs() + 2e-6;
-    (f64::from(*found) - expected).abs() <= bound || found.is_nan() && expected.is_nan()
-}
-
-fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
-    let rng = &mut fastrand::Rng::with_seed(seed);
-    let (channels, width) =
-        ([1, 8, 13, 136, 1040][rng.usize(..5)], [4, 4, 4, 3, 2, 1][rng.usize(..6)]);
-    let lengths =
-        Vec::from_iter((0..rng.usize(1..6)).map(|_| rng.usize(..70) >> [0, 4][rng.usize(..2)]));
-    let (sequences, slots) = Sequence::random(rng, &lengths);
-    let (tokens, kept, skew) =
-        (lengths.iter().sum::<usize>() + rng.usize(..3), width - 1, random_skew(rng));
-    let (with_silu, with_bias, channels_last) = (rng.bool(), rng.bool(), rng.bool());
-    let [mut input, weight, bias, before] = [tokens, width, 1, slots * kept]
-        .map(|each| sample::uniform::<T>(rng, each * channels, [-2.0, 2.0]));
-    if let Some(lone) = input.get_mut(5 * channels) {
-        *lone = f32::NAN;
-    }
-    let strides = if channels_last { [1, channels] } else { [kept, 1] };
-    let place = |slot: usize, channel: usize, age: usize| {
-        slot * kept * channels + channel * strides[0] + age * strides[1]
-    };
-
-    let (mut expected, mut after) = (vec![f64::NAN; input.len()], before.clone());
-    for (sequence, channel) in sequences
-        .iter()
-        .filter(|it| !it.is_padding())
-        .flat_map(|it| (0..channels).map(move |channel| (it, channel)))
-    {
-        let state = (0..kept).map(|age| {
-            sequence.source(slots).map_or(0.0, |slot| before[place(slot, channel, age)])
-        });
-        let inputs = Vec::from_iter(
-            state.chain(sequence.tokens.clone().map(|token| input[token * channels + channel])),
-        );
-        let outputs = convolve(
-            &inputs,
-            &weight[channel * width..][..width],
-            if with_bias { bias[channel] } else { 0.0 },
-            with_silu,
-        );
-        sequence
-            .tokens
-            .clone()
-            .zip(outputs)
-            .for_each(|(token, output)| expected[token * channels + channel] = output);
-        for (length, slot) in
-            sequence.stops(slots).into_iter().filter_map(|(length, slot)| Some((length, slot?)))
-        {
-            (0..kept).for_each(|age| after[place(slot, channel, age)] = inputs[length + age]);
-        }
-    }
-
-    let (stream, tables) = (device.stream()?, Tables::new(device, &sequences)?);
-    let input = Tensor::<T, 2>::new(device, [tokens, channels], skew, &input)?;
-    let (weight, bias) = (
-        Tensor::new(device, [channels, width], skew, &weight)?,
-        Tensor::new(device, [1, channels], skew, &bias)?,
-    );
-    let (mut output, pool) = (
-        Tensor::blank(device, [tokens, channels], skew)?,
-        Tensor::<T, 2>::new(device, [slots, kept * channels], skew, &before)?,
-    );
-    let (address, [slot_stride, _]) = (pool.view()?.address(), pool.view()?.strides());
-    // SAFETY: the view has the pool's own elements in another order, and the pool outlives the
-    // call.
-    let states = unsafe {
-        ViewMut::from_raw_strided(
-            address,
-            [slots, channels, kept],
-            [slot_stride, strides[0], strides[1]],
-        )
-    };
-    let call = device
-        .conv1d(input.view()?, weight.view()?, output.view_mut()?)
-        .sequences(tables.sequences()?)
-        .state_pool(states)
-        .silu(with_silu);
-    if with_bias { call.bias(bias.view()?.reshape([channels])?) } else { call }.launch(&stream)?;
-    compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>)
-        .map_err(Error::msg)?;
-    compare::same_floats("pool", &pool.read(&stream)?, &after).map_err(Error::msg)
 }

@@ -1,11 +1,12 @@
 //! Tests of the gated RMSNorm.
 
 use anyhow::{Context, Error, Result, ensure};
-use warpweld::{Device, bf16, f16};
+use warpweld::untyped::GatedNormArgs;
+use warpweld::{DType, Device, bf16, f16};
 use warpweld_reference::mixer::gated_norm;
 use warpweld_reference::{compare, sample};
 
-use super::conv::rounds_to;
+use super::strided::{FLOATS, Strided, random, rounds_to};
 use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 use crate::ssd::shapes::random_skew;
@@ -18,6 +19,8 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("ssd/gated_norm/random_calls", random_calls),
         Test::on_each_target("ssd/gated_norm/range", range),
+        Test::on_each_target("mixer/gated_norm/heads", heads),
+        Test::on_each_target("mixer/gated_norm/same_bits", same_bits),
     ]
 }
 
@@ -72,7 +75,8 @@ fn random_call<T: Half>(device: &Device, seed: u64) -> Result<()> {
         if ranks > 1 { call.take_sums(sums.view([tokens, groups])?, width) } else { call }
             .launch(&stream)?;
     }
-    compare::all("output", &output.read(&stream)?, &expected, rounds_to::<T>).map_err(Error::msg)
+    compare::all("output", &output.read(&stream)?, &expected, rounds_to(T::DTYPE))
+        .map_err(Error::msg)
 }
 
 /// A group whose squares overflow or underflow `f32` is rescaled, and comes out right. Sums from
@@ -106,7 +110,7 @@ fn range(machine: Machine) -> Result<()> {
             .give_sums(sums.view_mut([rows.len(), 1])?)
             .output(output.view_mut()?)
             .launch(&stream)?;
-        compare::all("output", &output.read(&stream)?, &expected, rounds_to::<bf16>)
+        compare::all("output", &output.read(&stream)?, &expected, rounds_to(DType::Bf16))
             .map_err(Error::msg)?;
         start()?
             .take_sums(sums.view([rows.len(), 1])?, width)
@@ -115,6 +119,81 @@ fn range(machine: Machine) -> Result<()> {
         for (index, row) in output.read(&stream)?.chunks(width).enumerate() {
             ensure!(row.iter().all(|it| it.is_nan() == (index != 1)), "row {index} is {row:?}");
         }
+    }
+    Ok(())
+}
+
+/// Heads with any strides, in any types, with weights for the row or for one head.
+fn heads(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    (0..machine.scale(60, 200)).try_for_each(|round| {
+        let seed = machine.seed * 1000 + round;
+        random_heads(&device, &mut fastrand::Rng::with_seed(seed))
+            .with_context(|| format!("seed {seed}"))
+    })
+}
+
+fn random_heads(device: &Device, rng: &mut fastrand::Rng) -> Result<()> {
+    let width = [8, 24, 128, 128, 256, 264, 1032, 9000][rng.usize(..8)];
+    let shape @ [tokens, heads, _] = [rng.usize(..4), rng.usize(1..3 + 2400 / (width + 64)), width];
+    let ([dtype, weight_type], gate_last) = ([(); 2].map(|()| FLOATS[rng.usize(..3)]), rng.bool());
+    let [mut y, z] = [(); 2].map(|()| random(rng, dtype, tokens * heads * width, 3.0));
+    // One head must be rescaled, or in `f16` is NaN, and its neighbours in the CTA must not notice.
+    if let Some(lone) = y.get_mut(width) {
+        *lone = if dtype == DType::F16 { f32::NAN } else { 2f32.powi(70) };
+    }
+    let weights = if rng.bool() { width } else { heads * width };
+    let weight = random(rng, weight_type, weights, 3.0);
+    let runs = y.chunks(width).zip(z.chunks(width)).zip(weight.chunks(width).cycle());
+    let expected =
+        Vec::from_iter(runs.flat_map(|((y, z), weight)| gated_norm(y, z, weight, EPS, gate_last)));
+
+    let skew = random_skew(rng);
+    let mut upload = |values: &[f32]| {
+        let order = [[0, 1, 2], [1, 0, 2]][rng.usize(..2)];
+        let skew = Misalignment { padding: skew.padding + 8 * rng.usize(..2), ..skew };
+        Strided::new(device, (dtype, &shape), (&order, skew), values)
+    };
+    let (y, z, mut output) = (upload(&y)?, upload(&z)?, upload(&z)?);
+    let weight = Strided::row_major(device, (weight_type, &[weights]), skew, &weight)?;
+    let (stream, mut args) = (device.stream()?, GatedNormArgs::new(y.tensor()?, z.tensor()?));
+    (args.gamma, args.eps, args.gate_last) = (Some(weight.tensor()?), EPS, gate_last);
+    args.output = Some(output.tensor_mut()?);
+    args.launch(device, &stream)?;
+    compare::all("output", &output.read(&stream)?, &expected, rounds_to(dtype)).map_err(Error::msg)
+}
+
+/// A group's sum has the same bits in every kernel. Weights of `f32` select another kernel for a wide group,
+/// and so do zeros that pad a narrow group to a wide one.
+fn same_bits(machine: Machine) -> Result<()> {
+    let (device, rng) = (machine.device(0)?, &mut fastrand::Rng::with_seed(machine.seed));
+    device.prepare_mixer::<bf16>()?;
+    let (stream, skew, heads) = (device.stream()?, Misalignment::default(), 12);
+    for (width, padded) in [(24, 512), (128, 512), (256, 512), (1032, 1032)] {
+        let mut y = random(rng, DType::Bf16, heads * padded, 3.0);
+        y.chunks_mut(padded).for_each(|head| head[width..].fill(0.0));
+        let y = Tensor::<bf16, 3>::new(&device, [1, heads, padded], skew, &y)?;
+        let mut output = Tensor::blank(&device, [1, heads, width], skew)?;
+        let (weight, narrow) =
+            (device.upload(&vec![1.0f32; width])?, y.view()?.narrow(2, 0..width)?);
+        let (mut plain, mut other) = (device.zeros::<f32>(heads)?, device.zeros::<f32>(heads)?);
+        let whole = y.view()?;
+        let graph = stream.capture(|| {
+            device
+                .gated_norm_heads(whole, whole)
+                .give_sums(plain.view_mut([1, heads])?)
+                .launch(&stream)
+        })?;
+        // SAFETY: every buffer that the graph uses is still alive.
+        unsafe { graph.launch(&stream) }?;
+        device
+            .gated_norm_heads(narrow, narrow)
+            .rms_norm_f32(weight.view([width])?, EPS)
+            .output(output.view_mut()?)
+            .give_sums(other.view_mut([1, heads])?)
+            .launch(&stream)?;
+        compare::same_floats("sums", &other.read(&stream)?, &plain.read(&stream)?)
+            .map_err(Error::msg)?;
     }
     Ok(())
 }

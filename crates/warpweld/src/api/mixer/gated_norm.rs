@@ -2,8 +2,9 @@
 
 use std::marker::PhantomData;
 
+use crate::api::quantize::QuantizedMut;
 use crate::device::{Device, StreamRef};
-use crate::dtype::Half;
+use crate::dtype::Element;
 use crate::error::Result;
 use crate::ops::mixer::args::GatedNormArgs;
 use crate::tensor::{View, ViewMut};
@@ -11,7 +12,7 @@ use crate::tensor::{View, ViewMut};
 /// A gated RMSNorm that is being described. Nothing happens before [`launch`](Self::launch).
 #[must_use = "nothing happens before `launch`"]
 #[derive(Debug)]
-pub struct GatedNorm<'a, T> {
+pub struct GatedNorm<'a, T, const N: usize = 2> {
     device: &'a Device,
     args: GatedNormArgs<'a>,
     element: PhantomData<&'a mut [T]>,
@@ -37,7 +38,7 @@ impl Device {
     /// ```
     #[doc(alias = "RMSNormGated")]
     #[inline]
-    pub fn gated_norm<'a, T: Half>(
+    pub fn gated_norm<'a, T: Element>(
         &'a self,
         input: View<'a, T, 2>,
         z: View<'a, T, 2>,
@@ -45,10 +46,23 @@ impl Device {
         let args = GatedNormArgs::new(input.into(), z.into());
         GatedNorm { device: self, args, element: PhantomData }
     }
+
+    /// [`gated_norm`](Self::gated_norm) of each head of `[tokens, heads, d]`. The first two axes may have any
+    /// strides.
+    #[inline]
+    pub fn gated_norm_heads<'a, T: Element>(
+        &'a self,
+        input: View<'a, T, 3>,
+        z: View<'a, T, 3>,
+    ) -> GatedNorm<'a, T, 3> {
+        let args = GatedNormArgs::new(input.into(), z.into());
+        GatedNorm { device: self, args, element: PhantomData }
+    }
 }
 
-impl<'a, T: Half> GatedNorm<'a, T> {
-    /// Gives the norm its `eps`, and one weight for each channel.
+impl<'a, T: Element, const N: usize> GatedNorm<'a, T, N> {
+    /// Gives the norm its `eps` and its weights: one for each channel of a token, or those of one group for all
+    /// groups to share.
     #[inline]
     pub fn rms_norm(mut self, gamma: View<'a, T, 1>, eps: f32) -> Self {
         self.args.gamma = Some(gamma.into());
@@ -56,9 +70,24 @@ impl<'a, T: Half> GatedNorm<'a, T> {
         self
     }
 
+    /// [`rms_norm`](Self::rms_norm) with `gamma` in `f32`, whatever the type of the activations.
+    #[inline]
+    pub fn rms_norm_f32(mut self, gamma: View<'a, f32, 1>, eps: f32) -> Self {
+        (self.args.gamma, self.args.eps) = (Some(gamma.into()), eps);
+        self
+    }
+
+    /// Quantizes the result as `[tokens, channels]`, to the bytes that [`Device::quantize`] would make of the
+    /// output. This needs [`rms_norm`](Self::rms_norm), and takes every format but `Fp8PerBlock`.
+    #[inline]
+    pub fn quantize(mut self, to: QuantizedMut<'a, 2>) -> Self {
+        self.args.to = Some(to.into());
+        self
+    }
+
     /// Stores the result. This needs [`rms_norm`](Self::rms_norm).
     #[inline]
-    pub fn output(mut self, output: ViewMut<'a, T, 2>) -> Self {
+    pub fn output(mut self, output: ViewMut<'a, T, N>) -> Self {
         self.args.output = Some(output.into());
         self
     }
@@ -104,7 +133,8 @@ impl<'a, T: Half> GatedNorm<'a, T> {
         self
     }
 
-    /// Checks the call and enqueues one kernel, with the guarantees of [`Scan::launch`](crate::Scan::launch).
+    /// Checks the call and enqueues one kernel, or four if it computes a tensor's global scale. It has the
+    /// guarantees of [`Scan::launch`](crate::Scan::launch).
     #[inline]
     pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         self.args.launch(self.device, stream)

@@ -2,6 +2,7 @@
 
 mod conv;
 mod gated_norm;
+mod prepare;
 
 pub use conv::Conv1d;
 pub use gated_norm::GatedNorm;

@@ -4,7 +4,7 @@ use super::{heuristics, kernels};
 use crate::device::Device;
 use crate::dtype::{DType, ElementType};
 use crate::error::Result;
-use crate::ops::mixer::kernels::load_conv_and_norm;
+use crate::ops::mixer::kernels::prepare_mixer;
 use crate::ops::recurrent::errors::error_records;
 
 /// Loads every Mamba-2 kernel for activations of `dtype` and a state size N of `state_size`. This is the
@@ -21,5 +21,5 @@ pub fn prepare_mamba2(device: &Device, dtype: DType, state_size: usize) -> Resul
         }
     }
     kernels::load_by_token(device, dtype)?;
-    load_conv_and_norm(device, dtype)
+    prepare_mixer(device, dtype)
 }

@@ -1,30 +1,34 @@
-//! Looks up the kernels of the convolution and the gated norm, and loads them ahead of their first use.
+//! Loads the kernels of the convolution and the gated norm.
 
-use warpweld_kernels::element;
-use warpweld_kernels::mixer::conv::ConvParams;
-use warpweld_kernels::mixer::gated_norm::GatedNormParams;
-use warpweld_kernels::table::{Variant, mixer};
+use warpweld_kernels::mixer::gated_norm::RowNormParams;
+use warpweld_kernels::table::mixer as table;
 use warpweld_simt::entry::Kernel;
 
-use crate::device::Device;
-use crate::dtype::DType;
+use crate::device::{Device, SharedMemory};
+use crate::dtype::{DType, ElementType};
 use crate::error::Result;
+use crate::ops::quantize::launch::sequence::Sequence;
+use crate::ops::recurrent::errors::error_records;
 
-/// The caller has checked that `dtype` is `f16` or `bf16`.
-fn of<P>(variant: &Variant<P>, dtype: DType) -> &'static Kernel<P> {
-    variant.of(if dtype == DType::Bf16 { element::DType::Bf16 } else { element::DType::F16 })
+/// Loads the gated norm that may keep a whole row in shared memory.
+pub(super) fn load_row_norm(
+    device: &Device,
+    element: ElementType,
+) -> Result<&'static Kernel<RowNormParams>> {
+    let kernel = table::gated_norm_rows.of(element.into());
+    device.prepare_with(&kernel.entry, SharedMemory::Large).map(|_| kernel)
 }
 
-pub(super) fn conv(dtype: DType) -> &'static Kernel<ConvParams> {
-    of(&mixer::conv, dtype)
-}
-
-pub(super) fn gated_norm(dtype: DType) -> &'static Kernel<GatedNormParams> {
-    of(&mixer::gated_norm, dtype)
-}
-
-/// Loads the convolution and the gated norm for activations of `dtype`.
-pub(crate) fn load_conv_and_norm(device: &Device, dtype: DType) -> Result<()> {
-    let entries = [&conv(dtype).entry, &gated_norm(dtype).entry];
-    entries.into_iter().try_for_each(|entry| device.prepare(entry).map(drop))
+/// Loads every convolution and gated norm for activations of `dtype`. This is the untyped form of
+/// [`Device::prepare_mixer`].
+pub fn prepare_mixer(device: &Device, dtype: DType) -> Result<()> {
+    let element = ElementType::of("dtype", dtype)?;
+    error_records(device)?;
+    Sequence::prepare(device)?;
+    load_row_norm(device, element)?;
+    let convs = [&table::conv, &table::conv_any, &table::conv_step, &table::conv_update]
+        .map(|variant| Some(&variant.get(element.into())?.entry));
+    let norms = [&table::gated_norm, &table::gated_norm_groups]
+        .map(|variant| Some(&variant.get(element.into())?.entry));
+    convs.into_iter().chain(norms).flatten().try_for_each(|entry| device.prepare(entry).map(drop))
 }

@@ -44,9 +44,10 @@ fn describe(kind: BadEntry) -> (&'static str, &'static str) {
         BadEntry::Accepted => {
             ("num_accepted_tokens", "is negative, or more than the states have room for")
         }
-        BadEntry::Drafts => {
-            ("offsets", "is its number of tokens, which is more than the slot table has columns")
-        }
+        BadEntry::Drafts => (
+            "offsets",
+            "is its number of tokens, which is more than the slot table or the states have room for",
+        ),
     }
 }
 

@@ -23,7 +23,7 @@ pub(crate) fn grid(blocks: u32, threads: u32) -> LaunchConfig {
 }
 
 /// Appends to the grid the CTAs that zero unused scales.
-pub(super) fn append_padding(config: &mut LaunchConfig, padding: &mut Padding) {
+pub(crate) fn append_padding(config: &mut LaunchConfig, padding: &mut Padding) {
     let blocks = padding.quads.max(padding.of_rows.pieces).div_ceil(config.threads * PADDING_STEPS);
     padding.first_block = config.blocks;
     config.blocks += blocks.next_multiple_of(config.cluster);

@@ -1,0 +1,62 @@
+//! The entry functions of the convolution that takes any call.
+
+use warpweld_simt::grid::follow_predecessor;
+use warpweld_simt::thread::{block_idx_x, thread_idx_x};
+
+use super::params::{Activations, ConvParams, HISTORY, THREADS, TOKEN_TILE};
+use crate::element::{Element, Input};
+use crate::mixer::floats::FloatType;
+
+/// Runs the convolution on activations of `T`.
+///
+/// # Safety
+/// Every pointer in `params` that is not null is valid for the shape that its field describes. A
+/// CTA has [`THREADS`] threads. The grid has the boundary CTAs of each sequence, and then the
+/// interior CTAs of each token tile, unless the boundary threads compute every output.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn conv<T: Element + Input>(params: &ConvParams) {
+    follow_predecessor();
+    let boundary_total = params.sequences.count * params.sequence_ctas.value();
+    // SAFETY: the operands are valid, the whole CTA takes the same branch, and the grid names only
+    // sequences that exist.
+    unsafe {
+        let batch = params.sequences.batch();
+        if let Some(cta) = block_idx_x().checked_sub(boundary_total) {
+            let (token_tile, cta) = params.interior_ctas.split(cta);
+            let (first, index) = (token_tile * TOKEN_TILE, cta * THREADS + thread_idx_x());
+            let tile = params.token_tile(batch, first);
+            if params.by_channel != 0 {
+                params.convolve_channel::<T>(tile, index);
+            } else {
+                params.convolve_pack::<T>(tile, index);
+            }
+        } else {
+            let (sequence, cta) = params.sequence_ctas.split(block_idx_x());
+            params.convolve_boundary::<T>(batch, sequence, cta);
+        }
+    }
+}
+
+/// [`conv`] for a call that is not in place, whose operands all have the type `T`, whose rows are dense
+/// and equally far apart, and whose tables [are plain](crate::recurrent::sequences::Sequences::is_plain).
+///
+/// # Safety
+/// The conditions of [`conv`] hold, for such a call.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn plain_conv<T: Element + Input>(params: &ConvParams) {
+    let (float, channel_bytes) = (FloatType::of::<T>(), size_of::<T>() as u64);
+    let dense = |it: Activations| Activations { channel_bytes, entry_gap: 0, ..it };
+    let params = ConvParams {
+        input: dense(params.input),
+        output: dense(params.output),
+        sequences: params.sequences.plain(),
+        weight_type: float,
+        bias_type: float,
+        state_type: float,
+        boundary_tokens: HISTORY as u32,
+        by_channel: 0,
+        ..*params
+    };
+    // SAFETY: the constants have the values that they replace, or else change no output.
+    unsafe { conv::<T>(&params) }
+}
