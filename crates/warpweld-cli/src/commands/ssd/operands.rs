@@ -148,6 +148,13 @@ impl Operands<'_> {
         Ok(offsets.into_iter().map(i32::try_from).collect::<Result<_, _>>()?)
     }
 
+    /// The slot number that marks padding, as the negative ones do.
+    pub fn null_slot(&self) -> Result<Option<i32>> {
+        self.input.parameter("null_slot", "a whole number", |value| {
+            value.number().filter(|&slot| f64::from(slot as i32) == slot).map(|slot| slot as i32)
+        })
+    }
+
     fn lengths(&self) -> Result<Option<Vec<usize>>> {
         self.input.parameter("lens", "a list of lengths", |value| value.items(Value::count))
     }

@@ -74,12 +74,6 @@ fn time_steps(
     upload(operands.dtype).or_else(|_| upload(DType::F32))
 }
 
-fn null_slot(input: &Input) -> Result<Option<i32>> {
-    input.parameter("null_slot", "a whole number", |value| {
-        value.number().filter(|&slot| f64::from(slot as i32) == slot).map(|slot| slot as i32)
-    })
-}
-
 /// The activations of a batch whose sequences lie one after the other.
 struct Packed {
     x: DeviceTensor,
@@ -181,7 +175,7 @@ pub fn speculate(operands: &Operands) -> Result<Vec<Output>> {
     let mut pool = States::read(operands, state_dtype(operands, BEFORE)?, BEFORE)?;
     let (slots, counts) =
         (operands.required_as(DType::I32, "slots", 2)?, operands.integers("num_accepted_tokens")?);
-    let null_slot = null_slot(input)?;
+    let null_slot = operands.null_slot()?;
     input.refuse_unread(&[&MIXER_TENSORS[..], &SCAN_TENSORS].concat())?;
 
     let offsets = operands.table(&[batch.offsets.len()], &batch.offsets)?;
@@ -214,7 +208,7 @@ pub fn decode(operands: &Operands) -> Result<Vec<Output>> {
         !operands.input.has_tensor("num_accepted_tokens"),
         "the input has `num_accepted_tokens`, which `decode` does not read; set the parameter `kind` to `speculate`"
     );
-    let (slots, null_slot) = (operands.integers("slots")?, null_slot(operands.input)?);
+    let (slots, null_slot) = (operands.integers("slots")?, operands.null_slot()?);
     let real = slots.iter().filter(|&&slot| Some(slot) != null_slot);
     let mut named: Vec<_> = real.filter_map(|&slot| usize::try_from(slot).ok()).collect();
     let pool_slots = pool.elements.shape()[0];

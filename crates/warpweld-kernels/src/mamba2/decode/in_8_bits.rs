@@ -22,8 +22,6 @@ use crate::recurrent::states::{Slot, StateType};
 
 /// The number of codes that a lane has in each row, which is one 16-byte access.
 pub const CODES: usize = 16;
-/// The log2 of the lanes that the largest state size, 256, needs.
-const LOG2_MAX_LANES: u32 = 4;
 
 /// A lane's part of a state, as it lies in a slot.
 struct Codes {
@@ -120,7 +118,7 @@ impl Codes {
                 }
                 // Settling the results frees the registers of this row before the next one starts.
                 y[row] = settle(y[row]);
-                let scale = element.row_scale(lane.row_amax::<CODES, LOG2_MAX_LANES>(&values));
+                let scale = element.row_scale(lane.row_amax(&values));
                 let quads: [[f32; QUAD]; 4] = cast(values);
                 for quad in 0..4 {
                     // The rows share the offsets, each in another order.

@@ -127,23 +127,28 @@ impl Lane {
     }
 
     /// The largest magnitude in a row, or NaN if the row holds any. Each lane passes its own part,
-    /// or zeros if it has none. A group has at most `2^LOG2_LANES` lanes.
+    /// or zeros if it has none.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn row_amax<const N: usize, const LOG2_LANES: u32>(&self, part: &[f32; N]) -> f32 {
+    pub unsafe fn row_amax<const N: usize>(&self, part: &[f32; N]) -> f32 {
         let mut halves = [part[0], part[1]];
         for column in 2..N {
             halves[column % 2] = max_magnitude_or_nan(halves[column % 2], part[column]);
         }
         let mut amax = max_magnitude_or_nan(halves[0], halves[1]);
-        for bit in 0..LOG2_LANES {
-            // Past the size of its group, a lane compares with itself.
-            let is_inside = bit < ROWS.ilog2() || bit < self.log2_group_lanes;
-            // SAFETY: the whole warp calls this function, as the shuffle needs.
-            let other = unsafe { warp_shuffle_xor(amax, u32::from(is_inside) << bit) };
-            amax = max_magnitude_or_nan(amax, other);
+        // SAFETY: the whole warp calls this function, and all lanes make the same number of shuffles.
+        let mut join = |bit: u32| {
+            amax = max_magnitude_or_nan(amax, unsafe { warp_shuffle_xor(amax, 1 << bit) })
+        };
+        for bit in 0..ROWS.ilog2() {
+            join(bit);
+        }
+        // This loop also keeps ptxas from starting all the rows at once, which would spill.
+        for bit in ROWS.ilog2()..self.log2_group_lanes {
+            no_unroll();
+            join(bit);
         }
         amax
     }

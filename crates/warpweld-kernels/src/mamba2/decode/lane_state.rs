@@ -5,7 +5,6 @@ use core::array::from_fn;
 use bytemuck::cast;
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::afresh;
-use warpweld_simt::warp::WARP_SIZE;
 
 use super::lane::Lane;
 use super::params::ROWS;
@@ -229,7 +228,7 @@ pub(super) unsafe fn store_codes(
         let dither = digest.dither();
         for row in 0..ROWS {
             let part = if lane.exists { state[row] } else { [0.0; PACK] };
-            let scale = element.row_scale(lane.row_amax::<PACK, { WARP_SIZE.ilog2() }>(&part));
+            let scale = element.row_scale(lane.row_amax(&part));
             let first = first_code(layer, lane, row);
             let (quads, mut codes): ([[f32; 4]; 2], _) = (cast(state[row]), [0; 2]);
             for quad in 0..2 {
