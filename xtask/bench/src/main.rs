@@ -5,7 +5,10 @@
 //! and cases, so those names must not change.
 
 mod all_reduce;
+mod epilogue;
+mod formats;
 mod launch;
+mod layer;
 mod peer_library;
 mod plan;
 mod processes;
@@ -17,12 +20,13 @@ mod timing;
 
 use std::path::PathBuf;
 
-use anyhow::{Context, Result};
+use anyhow::{Result, ensure};
 use clap::Parser;
 use warpweld::Device;
 
 use all_reduce::FlashInfer;
 use quant::TensorRtLlm;
+use report::Table;
 
 #[derive(Parser)]
 struct Arguments {
@@ -32,6 +36,9 @@ struct Arguments {
     /// Leaves out the peers from PyTorch, which take minutes.
     #[arg(long)]
     without_torch: bool,
+    /// Gives torch.compile this long for the `layer` families. Rows that it has not reached by then say so.
+    #[arg(long, default_value_t = 600)]
+    torch_seconds: u32,
     /// Also writes the rows to this file.
     #[arg(long)]
     json: Option<PathBuf>,
@@ -45,8 +52,8 @@ struct Arguments {
     /// Runs as the child process of the `launch` family.
     #[arg(long, hide = true)]
     time_launches: bool,
-    /// Runs only the rows whose family and case contain this text.
-    filter: Option<String>,
+    /// Runs only the rows whose family and case contain one of these texts.
+    filters: Vec<String>,
 }
 
 fn main() -> Result<()> {
@@ -64,38 +71,44 @@ fn main() -> Result<()> {
     let device = Device::cuda(0)?;
     let (peer, tensorrt_llm) =
         (FlashInfer::load(&arguments.peers)?, TensorRtLlm::load(&arguments.peers)?);
-    let wanted = |name: &str| name.contains(arguments.filter.as_deref().unwrap_or_default());
+    let Arguments { peers: folder, without_torch, filters, .. } = &arguments;
+    let wanted = |name: &str| filters.is_empty() || filters.iter().any(|text| name.contains(text));
     let bandwidth = timing::copy_bandwidth(&device)?;
     report::print_heading(&device, bandwidth);
-    let mut rows = Vec::new();
-    for case in all_reduce::cases() {
-        let name = format!("{} {case}", case.family());
-        if wanted(&name) {
-            let row = all_reduce::measure(&device, case, peer.as_ref(), bandwidth);
-            let row = row.map_err(|error| error.context(name))?;
-            row.print();
-            rows.push(row);
-        }
+    let mut table = Table::default();
+    for case in all_reduce::cases().filter(|case| wanted(&format!("{} {case}", case.family()))) {
+        table.add(
+            case.family(),
+            case,
+            all_reduce::measure(&device, case, peer.as_ref(), bandwidth),
+        );
     }
-    for case in plan::cases() {
-        let name = format!("{} {case}", plan::FAMILY);
-        if wanted(&name) {
-            let row = plan::measure(&device, case, bandwidth).context(name)?;
-            row.print();
-            rows.push(row);
-        }
+    for case in plan::cases().into_iter().filter(|case| wanted(&format!("{} {case}", plan::FAMILY)))
+    {
+        table.add(plan::FAMILY, case, plan::measure(&device, case, bandwidth));
     }
-    rows.extend(processes::measure(&wanted, !arguments.without_torch, bandwidth)?);
+    let mut cases = epilogue::cases();
+    cases.retain(|case| wanted(&format!("{} {case}", case.family())));
+    epilogue::measure(&device, &cases, bandwidth, &mut table)?;
+    table.rows.extend(processes::measure(&wanted, !without_torch, bandwidth)?);
     let mut cases = quant::cases();
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
-    let peers = (tensorrt_llm.as_ref(), !arguments.without_torch);
-    rows.extend(quant::measure(&device, &cases, peers, bandwidth)?);
+    let tensorrt_llm = tensorrt_llm.as_ref();
+    table.rows.extend(quant::measure(&device, &cases, (tensorrt_llm, !without_torch), bandwidth)?);
+    let mut cases = layer::cases();
+    cases.retain(|case| wanted(&format!("{} {case}", case.family())));
+    let torch_seconds = (!without_torch).then_some(arguments.torch_seconds);
+    let peers = layer::Peers { folder, tensorrt_llm, torch_seconds };
+    layer::measure(&device, &cases, &peers, bandwidth, &mut table)?;
     let mut cases = ssd::cases();
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
-    let peers = (!arguments.without_torch).then_some(&*arguments.peers);
-    rows.extend(ssd::measure(&device, &cases, peers, bandwidth)?);
-    rows.extend(launch::measure(&wanted)?);
-    report::print_means(&rows);
-    let write = |path| report::write_json(path, &arguments.commit, &device, &rows);
-    arguments.json.as_deref().map_or(Ok(()), write)
+    let peers = (!without_torch).then_some(&**folder);
+    ssd::measure(&device, &cases, peers, bandwidth, &mut table)?;
+    table.rows.extend(launch::measure(&wanted)?);
+    report::print_means(&table.rows);
+    if let Some(path) = &arguments.json {
+        report::write_json(path, &arguments.commit, &device, &table.rows)?;
+    }
+    ensure!(table.failures == 0, "{} cases failed", table.failures);
+    Ok(())
 }

@@ -3,6 +3,8 @@
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use bytemuck::Pod;
+use warpweld::Buffer;
 
 /// Returns the function `name` of a peer's library, or `None` if the library was not built. The
 /// library stays loaded until the process ends.
@@ -21,4 +23,9 @@ pub unsafe fn function<F: Copy>(folder: &Path, peer: &str, name: &str) -> Result
             .with_context(|| format!("cannot load {}", path.display()))?;
         Ok(Some(*Box::leak(Box::new(library)).get(name)?))
     }
+}
+
+/// The device address of a buffer, as a C function takes it.
+pub fn address<T: Pod>(buffer: &Buffer<T>) -> u64 {
+    buffer.view([buffer.len()]).expect("the shape is the buffer's own").address()
 }

@@ -5,7 +5,11 @@ use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
 
-const TIMING: &str = include_str!("../torch_timing.py");
+/// The modules that the scripts share.
+const MODULES: [(&str, &str); 2] = [
+    ("torch_quantize.py", include_str!("../torch_quantize.py")),
+    ("torch_timing.py", include_str!("../torch_timing.py")),
+];
 
 /// Returns PyTorch's version, or prints that `peer` is left out and returns `None`.
 pub fn torch_version(peer: &str) -> Option<String> {
@@ -20,22 +24,23 @@ pub fn torch_version(peer: &str) -> Option<String> {
 }
 
 /// Runs a script that prints its peer's version, and then a line for each case. The script can
-/// import torch_timing.py, and the packages in `packages`.
+/// import the shared modules, and the packages in `packages`.
 pub fn time(
     script: &str,
     packages: Option<&Path>,
+    options: &[String],
     cases: &[String],
 ) -> Result<(String, Vec<String>)> {
     let folder = tempfile::tempdir()?;
     std::fs::write(folder.path().join("peer.py"), script)?;
-    std::fs::write(folder.path().join("torch_timing.py"), TIMING)?;
+    MODULES.iter().try_for_each(|(name, text)| std::fs::write(folder.path().join(name), text))?;
     let mut python = Command::new("python3");
     // If each of the script's workers asked for as many hardware queues as this process, none would be left.
     python
         .env_remove("CUDA_DEVICE_MAX_CONNECTIONS")
         .envs(packages.map(|path| ("PYTHONPATH", path)));
-    let done =
-        python.arg(folder.path().join("peer.py")).args(cases).stderr(Stdio::inherit()).output()?;
+    python.arg(folder.path().join("peer.py")).args(options).args(cases);
+    let done = python.stderr(Stdio::inherit()).output()?;
     ensure!(done.status.success(), "a peer in PyTorch failed; `--without-torch` leaves them out");
     let printed = String::from_utf8(done.stdout)?;
     let (version, lines) = printed.split_once('\n').context("a peer in PyTorch printed nothing")?;

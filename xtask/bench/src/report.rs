@@ -1,6 +1,7 @@
 //! Prints the benchmark's table, and writes its JSON file.
 
 use std::collections::BTreeMap;
+use std::fmt::Display;
 use std::path::Path;
 
 use anyhow::{Context, Result};
@@ -29,18 +30,42 @@ impl Row {
 
     pub fn print(&self) {
         let Self { family, case, ours_us, peer, floor_us, unfused_us, note } = self;
-        print!("{family:12}{case:46}{ours_us:9.2}{floor_us:9.2}");
+        print!("{family:16}{case:48}{ours_us:9.2}{floor_us:9.2}");
         match (peer, unfused_us) {
-            (Some((name, us)), _) => println!("{us:9.2}{:8.2}x  {name}", us / ours_us),
-            (_, Some(us)) => println!("  {:.2} of the sum and the copy, {us:.2}", ours_us / us),
-            _ => println!("  {}", note.as_deref().unwrap_or_default()),
+            (Some((name, us)), _) => print!("{us:9.2}{:8.2}x  {name}", us / ours_us),
+            (_, Some(us)) => print!("  {:.2} of the sum and the copy, {us:.2}", ours_us / us),
+            _ => {}
+        }
+        println!("{}", note.as_ref().map(|note| format!("  ({note})")).unwrap_or_default());
+    }
+}
+
+/// The rows so far. A case that fails has no row, and does not stop the others.
+#[derive(Default)]
+pub struct Table {
+    pub rows: Vec<Row>,
+    pub failures: usize,
+}
+
+impl Table {
+    /// Prints the row, or why there is none.
+    pub fn add(&mut self, family: &str, case: impl Display, outcome: Result<Row>) {
+        match outcome {
+            Ok(row) => {
+                row.print();
+                self.rows.push(row);
+            }
+            Err(why) => {
+                println!("{family} {case} FAILED: {why:#}");
+                self.failures += 1;
+            }
         }
     }
 }
 
 pub fn print_heading(device: &Device, bandwidth: f64) {
     println!("{}: all ranks share it. A copy moves {:.0} GB/s.", device.info(), bandwidth / 1e3);
-    println!("{:12}{:46}  ours us floor us  peer us  speed-up", "family", "case");
+    println!("{:16}{:48}  ours us floor us  peer us  speed-up", "family", "case");
 }
 
 pub fn print_means(rows: &[Row]) {

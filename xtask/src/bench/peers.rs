@@ -10,14 +10,17 @@ use crate::checkout::{target, workspace};
 use crate::process::{folders_in, run};
 use crate::tools;
 
-const FLASHINFER: &str = "0.6.8.post1";
 const MAMBA_SSM: &str = "2.3.2.post1";
 /// The flags that FlashInfer's own JIT compiler passes.
 const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fast_math -DNDEBUG \
                                 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
                                 -DENABLE_BF16 -DENABLE_FP8";
-/// The `.cu` files in xtask/bench. FlashInfer's wheel holds the kernels that both wrap.
-const PEERS: [&str; 2] = ["flashinfer", "tensorrt_llm"];
+/// The `.cu` files in xtask/bench, each with the version of FlashInfer whose wheel holds its kernels.
+const PEERS: [(&str, &str); 3] = [
+    ("flashinfer", "0.6.8.post1"),
+    ("tensorrt_llm", "0.6.8.post1"),
+    ("flashinfer_layer", "0.7.8.post1"),
+];
 const INCLUDES: [&str; 5] = [
     "include",
     "spdlog/include",
@@ -39,17 +42,13 @@ pub struct Options {
 impl Options {
     /// The folder that the libraries are built into.
     pub fn folder(&self) -> PathBuf {
-        wheel_folder().join(&self.peer_arch)
+        target().join("peers").join(&self.peer_arch)
     }
-}
-
-fn wheel_folder() -> PathBuf {
-    target().join(format!("peers/flashinfer-{FLASHINFER}"))
 }
 
 /// Returns the paths of the peers' libraries and packages. For each that cannot be built, it prints why.
 pub fn build(options: &Options) -> Vec<PathBuf> {
-    let built = PEERS.map(|peer| (peer, build_one(options, peer)));
+    let built = PEERS.map(|(peer, version)| (peer, build_one(options, peer, version)));
     let explained = |(peer, outcome): (&str, Result<PathBuf>)| {
         outcome.inspect_err(|why| eprintln!("{peer} is left out: {why:#}"))
     };
@@ -65,8 +64,13 @@ fn fetch_mamba_ssm(options: &Options) -> Result<PathBuf> {
     Ok(package)
 }
 
-fn build_one(options @ Options { peer_arch }: &Options, peer: &str) -> Result<PathBuf> {
-    let (folder, source) = (wheel_folder(), workspace().join(format!("xtask/bench/{peer}.cu")));
+fn build_one(
+    options @ Options { peer_arch }: &Options,
+    peer: &str,
+    version: &str,
+) -> Result<PathBuf> {
+    let folder = target().join(format!("peers/flashinfer-{version}"));
+    let source = workspace().join(format!("xtask/bench/{peer}.cu"));
     let library = options.folder().join(format!("lib{peer}.so"));
     let changed = fs::metadata(&source)?.modified()?;
     if fs::metadata(&library).and_then(|built| built.modified()).is_ok_and(|built| built > changed)
@@ -74,14 +78,12 @@ fn build_one(options @ Options { peer_arch }: &Options, peer: &str) -> Result<Pa
         return Ok(library);
     }
     let nvcc = tools::nvcc()?;
-    fs::create_dir_all(options.folder())?;
+    [&folder, &options.folder()].into_iter().try_for_each(fs::create_dir_all)?;
     let python = |arguments: String| {
         run(Command::new("python3").current_dir(&folder).arg("-m").args(arguments.split(' ')))
     };
-    python(format!(
-        "pip download -q --no-deps --only-binary=:all: flashinfer-python=={FLASHINFER}"
-    ))?;
-    python(format!("zipfile -e flashinfer_python-{FLASHINFER}-py3-none-any.whl ."))?;
+    python(format!("pip download -q --no-deps --only-binary=:all: flashinfer-python=={version}"))?;
+    python(format!("zipfile -e flashinfer_python-{version}-py3-none-any.whl ."))?;
 
     let path = nvcc.parent().map(PathBuf::from).into_iter().chain(folders_in("PATH"));
     run(Command::new(&nvcc)

@@ -17,13 +17,13 @@ pub struct Options {
     #[arg(long)]
     json: Option<PathBuf>,
     /// Times nothing, and draws the plots of the rows in this file.
-    #[arg(long, value_name = "JSON", conflicts_with_all = ["json", "filter"])]
+    #[arg(long, value_name = "JSON", conflicts_with_all = ["json", "filters"])]
     draw: Option<PathBuf>,
     /// Times nothing, and prints each family's change between the runs in these two files.
-    #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["json", "draw", "filter"])]
+    #[arg(long, num_args = 2, value_names = ["BEFORE", "AFTER"], conflicts_with_all = ["json", "draw", "filters"])]
     compare: Option<Vec<PathBuf>>,
-    /// Runs only the rows whose family and case contain this text.
-    filter: Option<String>,
+    /// Runs only the rows whose family and case contain one of these texts.
+    filters: Vec<String>,
     #[command(flatten)]
     peers: peers::Options,
 }
@@ -39,14 +39,14 @@ pub fn run(options: &Options) -> Result<()> {
     }
 }
 
-fn measure(Options { json, filter, peers, .. }: &Options) -> Result<()> {
+fn measure(Options { json, filters, peers, .. }: &Options) -> Result<()> {
     let driver = Driver::real();
     ensure!(driver.is_some(), "there is no CUDA driver; take `cargo xtask bundle` to a GPU host");
     let features = Features { driver, mpi: false }.ready_to_run()?;
     // The `launch` family preloads the mock driver.
     process::run(features.cargo("build", &["warpweld-mock-driver"])?.arg("--release"))?;
     let mut cargo = features.cargo("run", &["warpweld-bench"])?;
-    cargo.args(["--release", "--", "--commit", &commit()]).args(filter);
+    cargo.args(["--release", "--", "--commit", &commit()]).args(filters);
     if let Some(json) = json {
         cargo.arg("--json").arg(std::path::absolute(json)?);
     }

@@ -4,12 +4,11 @@ use std::ffi::c_void;
 use std::path::Path;
 
 use anyhow::{Result, ensure};
-use bytemuck::Pod;
 use warpweld::{Buffer, Device, Stream, bf16};
 
 use super::case::Case;
 use super::operands::{EPS, Operands};
-use crate::peer_library;
+use crate::peer_library::{self, address};
 
 pub const NAME: &str = "FlashInfer 0.6.8.post1 one-shot";
 const LAMPORT_SLOTS: usize = 3;
@@ -105,8 +104,4 @@ impl Workspace {
         let tables = counters.iter().map(table).collect::<Result<_, _>>()?;
         Ok(Self { tables, _lamport_buffers: lamport_buffers, _counters: counters })
     }
-}
-
-fn address<T: Pod>(buffer: &Buffer<T>) -> u64 {
-    buffer.view([buffer.len()]).expect("the shape is the buffer's own").address()
 }

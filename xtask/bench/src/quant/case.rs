@@ -4,6 +4,8 @@ use std::fmt;
 
 use warpweld::{Format, ScaleLayout};
 
+use crate::formats;
+
 const LARGE: [[usize; 2]; 2] = [[16_384, 8192], [16_384, 4096]];
 const SMALL: [[usize; 2]; 3] = [[1, 8192], [16, 8192], [128, 8192]];
 
@@ -72,23 +74,7 @@ impl Case {
 
     /// The names of the format and of the layout, which torch_compile.py also reads.
     pub fn names(self) -> [&'static str; 2] {
-        let format = match self.format {
-            Format::Int8 => "int8",
-            Format::Int8PerToken => "int8-token",
-            Format::Fp8 => "fp8",
-            Format::Fp8PerToken => "fp8-token",
-            Format::Fp8PerGroup => "fp8-group",
-            Format::Fp8PerBlock => "fp8-block",
-            Format::Nvfp4 => "nvfp4",
-            Format::Mxfp4 => "mxfp4",
-            _ => "mxfp8",
-        };
-        let layout = match self.layout {
-            ScaleLayout::Tiles128x4 => "128x4",
-            ScaleLayout::ColumnMajor => "column-major",
-            _ => "",
-        };
-        [format, layout]
+        [formats::name(self.format), formats::layout_name(self.layout)]
     }
 }
 

@@ -36,7 +36,7 @@ pub fn measure(
             // SAFETY: the operands were made for this case, and outlive the timing.
             let time = unsafe {
                 microseconds_per_call(streams, case.calls(), |_| {
-                    peer.launch(case, operands.next_addresses()?, &stream)
+                    peer.launch(case.format, case.shape, operands.next_addresses()?, &stream)
                 })
             };
             peers.push((tensorrt_llm::NAME.into(), time?));

@@ -1,22 +1,19 @@
 //! A quantizing case's buffers, and what they should hold.
 
 use anyhow::{Error, Result};
-use bytemuck::Pod;
 use warpweld::{
-    Buffer, DecodeScale, Device, EncodeScale, Format, Quantized, QuantizedMut, ScaleLayout, Stream,
-    View, ViewMut, bf16,
+    Buffer, DecodeScale, Device, EncodeScale, Format, Quantized, QuantizedMut, Stream, View,
+    ViewMut, bf16,
 };
-use warpweld_reference::casts::Code;
-use warpweld_reference::layout::Layout;
-use warpweld_reference::quant::{Recipe, Rule, amax_floor};
 use warpweld_reference::{Storage, compare, fused, sample};
 
 use super::case::{Case, Work};
+use crate::formats::{self, MULTIPLIER, recipe};
+use crate::peer_library::address;
 
 /// Large inputs repeat after this many rows, so the reference computes only those.
 const PERIOD: usize = 256;
 const EPS: f32 = 1e-6;
-const MULTIPLIER: f32 = 24.0;
 
 struct Set {
     x: Buffer<bf16>,
@@ -39,29 +36,6 @@ pub struct Operands<'a> {
     scales: Vec<u8>,
 }
 
-/// Returns the reference's recipe for a format, and the size of one scale in bytes.
-fn recipe(format: Format) -> (Recipe, usize) {
-    let token =
-        |code| (Recipe::PerToken { code, floor: amax_floor::<bf16>(), min_scale: false }, 4);
-    let group =
-        |height| (Recipe::Group { height, eps: 1e-4, power_of_two: false, in_bytes: false }, 4);
-    match format {
-        Format::Int8 => (Recipe::Static { code: Code::Int8, multiplier: MULTIPLIER }, 4),
-        Format::Fp8 => (Recipe::Static { code: Code::E4m3, multiplier: MULTIPLIER }, 4),
-        Format::Int8PerToken => token(Code::Int8),
-        Format::Fp8PerToken => token(Code::E4m3),
-        Format::Fp8PerGroup => group(1),
-        Format::Fp8PerBlock => group(128),
-        Format::Nvfp4 => (Recipe::Nvfp4 { global: MULTIPLIER }, 1),
-        Format::Mxfp4 => (Recipe::Mx { code: Code::E2m1, rule: Rule::Up }, 1),
-        _ => (Recipe::Mx { code: Code::E4m3, rule: Rule::Up }, 1),
-    }
-}
-
-fn address<T: Pod>(buffer: &Buffer<T>) -> Result<u64> {
-    Ok(buffer.view([buffer.len()])?.address())
-}
-
 impl<'a> Operands<'a> {
     pub fn new(device: &'a Device, case: Case) -> Result<Self> {
         let (shape @ [rows, columns], (recipe, scale_bytes)) = (case.shape, recipe(case.format));
@@ -77,12 +51,8 @@ impl<'a> Operands<'a> {
         let (codes, scales) =
             recipe.quantize(&y.iter().map(|y| y.widen()).collect::<Vec<_>>(), period);
         let decoded = recipe.dequantize((&codes, &scales), period, 1.0 / MULTIPLIER);
-        let layout = match case.layout {
-            ScaleLayout::Tiles128x4 => Layout::Tiles128x4,
-            ScaleLayout::ColumnMajor => Layout::ColumnMajor,
-            _ => Layout::Linear,
-        };
-        let scales = layout.arrange(&scales.repeat(repeats), recipe.scales_shape(shape));
+        let scales = formats::layout(case.layout)
+            .arrange(&scales.repeat(repeats), recipe.scales_shape(shape));
         let bytes = |bits: u32| bits.to_le_bytes().into_iter().take(scale_bytes);
         let (codes, scales): (_, Vec<u8>) =
             (recipe.code().pack(&codes), scales.into_iter().flat_map(bytes).collect());
@@ -133,7 +103,7 @@ impl<'a> Operands<'a> {
         self.calls += 1;
         let Set { x, codes, scales, .. } = &self.sets[self.calls % self.sets.len()];
         let scales = if scales.is_empty() { address(&self.multiplier) } else { address(scales) };
-        Ok([address(x)?, address(codes)?, scales?])
+        Ok([address(x), address(codes), scales])
     }
 
     pub fn launch(&mut self, stream: &Stream) -> Result<()> {

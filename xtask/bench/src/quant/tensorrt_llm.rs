@@ -43,19 +43,19 @@ impl TensorRtLlm {
     }
 
     /// # Safety
-    /// The addresses are those of the case's values, codes and scales, which outlive the kernel.
-    pub(super) unsafe fn launch(
+    /// The addresses are those of the values, codes and scales of this shape, which outlive the kernel.
+    pub unsafe fn launch(
         &self,
-        case: Case,
-        addresses: [u64; 3],
+        format: Format,
+        [rows, columns]: [usize; 2],
+        [input, codes, scales]: [u64; 3],
         stream: &Stream,
     ) -> Result<()> {
-        let ([input, codes, scales], [rows, columns]) = (addresses, case.shape);
         let (fp8, per_token) =
-            ((case.format == Format::Fp8PerToken).into(), (case.format != Format::Int8).into());
+            ((format == Format::Fp8PerToken).into(), (format != Format::Int8).into());
         let call =
             Call { input, codes, scales, stream: stream.as_raw(), rows, columns, fp8, per_token };
-        // SAFETY: the caller keeps the three buffers alive, and they have the case's sizes.
+        // SAFETY: the caller keeps the three buffers alive, and they have those sizes.
         let status = unsafe { (self.quantize)(&call) };
         ensure!(status == 0, "TensorRT-LLM's launch failed with CUDA error {status}");
         Ok(())

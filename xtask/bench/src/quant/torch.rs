@@ -20,6 +20,6 @@ pub fn measure(cases: impl Iterator<Item = Case>) -> Result<Vec<(String, f64)>> 
     if python::torch_version("torch.compile").is_none() {
         return Ok(Vec::new());
     }
-    let (version, times) = python::time(SCRIPT, None, &cases)?;
+    let (version, times) = python::time(SCRIPT, None, &[], &cases)?;
     times.iter().map(|time| Ok((format!("torch.compile {version}"), time.parse()?))).collect()
 }

@@ -26,6 +26,12 @@ pub enum Work {
     Decode {
         wide: bool,
     },
+    /// A decode step on INT8 states. It has no peer, nor have those below.
+    DecodeInt8,
+    Conv {
+        speculates: bool,
+    },
+    GatedNorm,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -76,6 +82,16 @@ pub fn cases() -> Vec<Case> {
         let batches = [(MAMBA2, 64), (MAMBA2, 256), (NEMOTRON, 64)];
         cases.extend(batches.map(|(model, rows)| case(Work::Decode { wide }, model, rows, 1)));
     }
+    let batches = [(MAMBA2, 256), (NEMOTRON, 64), (NEMOTRON, 256)];
+    cases.extend(batches.map(|(model, rows)| case(Work::DecodeInt8, model, rows, 1)));
+    let [conv, speculative] = [false, true].map(|speculates| Work::Conv { speculates });
+    for model in [MAMBA2, NEMOTRON] {
+        for work in [conv, Work::GatedNorm] {
+            let batches = [(1, 8192), (1, 1), (64, 1)];
+            cases.extend(batches.map(|(count, length)| case(work, model, count, length)));
+        }
+        cases.push(case(speculative, model, 64, 4));
+    }
     cases
 }
 
@@ -86,7 +102,13 @@ impl Case {
             Work::Probe(_) => "ssd-probe",
             Work::Stage => "ssd-stage",
             Work::Decode { .. } => "ssd-decode",
+            Work::DecodeInt8 => "ssd-decode-int8",
+            Work::Conv { .. } | Work::GatedNorm => "ssd-conv",
         }
+    }
+
+    pub fn decodes(&self) -> bool {
+        matches!(self.work, Work::Decode { .. } | Work::DecodeInt8)
     }
 
     pub fn tokens(&self) -> usize {
@@ -99,7 +121,7 @@ impl Case {
 
     /// The number of sets of states that calls rotate through. Together they far exceed L2.
     pub fn copies(&self) -> usize {
-        if matches!(self.work, Work::Decode { .. }) { (256 / self.lengths.len()).max(2) } else { 1 }
+        if self.decodes() { (256 / self.lengths.len()).max(2) } else { 1 }
     }
 
     pub fn calls(&self) -> usize {
@@ -121,6 +143,10 @@ impl fmt::Display for Case {
                     if wide { "f32" } else { "bf16" }
                 )
             }
+            Work::Conv { speculates: true } => {
+                write!(formatter, "{name}, {count} x {length}, speculative")
+            }
+            Work::GatedNorm => write!(formatter, "{name}, {count} x {length}, gated norm"),
             Work::Probe(probe) if probe != Probe::Default => {
                 write!(formatter, "{name}, {count} x {length}, {probe:?}")
             }

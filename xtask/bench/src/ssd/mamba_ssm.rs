@@ -44,7 +44,7 @@ pub fn measure(folder: &Path, cases: &[&Case]) -> Result<Vec<Timed>> {
         format!("{work}:{}:{}", list(&numbers, ":"), list(&case.lengths, ","))
     };
     let (version, lines) =
-        python::time(SCRIPT, Some(folder), &Vec::from_iter(cases.iter().map(describe)))?;
+        python::time(SCRIPT, Some(folder), &[], &Vec::from_iter(cases.iter().map(describe)))?;
     let timed = |line: &String| {
         let (time, bytes) =
             line.split_once(' ').with_context(|| format!("mamba2.py printed: {line}"))?;

@@ -2,12 +2,12 @@
 
 use std::path::Path;
 
-use anyhow::{Context, Result};
+use anyhow::Result;
 use warpweld::{Device, bf16};
 
 use super::case::{Case, Work};
-use super::{mamba_ssm, recurrence, stage};
-use crate::report::Row;
+use super::{conv, mamba_ssm, recurrence, stage};
+use crate::report::{Row, Table};
 
 /// Prints each row as it is done. `peers` is the folder that has mamba_ssm, if that is wanted.
 pub fn measure(
@@ -15,33 +15,33 @@ pub fn measure(
     cases: &[Case],
     peers: Option<&Path>,
     bandwidth: f64,
-) -> Result<Vec<Row>> {
-    let has_peer = |case: &&Case| !matches!(case.work, Work::Probe(_));
+    table: &mut Table,
+) -> Result<()> {
+    let has_peer =
+        |case: &&Case| matches!(case.work, Work::Scan | Work::Stage | Work::Decode { .. });
     let compared: Vec<_> = cases.iter().filter(has_peer).collect();
     let mut peer =
         peers.map_or(Ok(Vec::new()), |folder| mamba_ssm::measure(folder, &compared))?.into_iter();
-    let mut rows = Vec::new();
     for case in cases {
         let ours = match case.work {
             Work::Stage => stage::measure(device, case),
             Work::Decode { wide: false } => recurrence::measure::<bf16>(device, case),
+            Work::DecodeInt8 => recurrence::measure::<i8>(device, case),
+            Work::Conv { .. } | Work::GatedNorm => conv::measure(device, case),
             _ => recurrence::measure::<f32>(device, case),
         };
-        let ours = ours.with_context(|| format!("{} {case}", case.family()))?;
-        let mut row = Row::new(
-            case.family(),
-            case.to_string(),
-            ours.microseconds,
-            ours.least_bytes as f64 / bandwidth,
-        );
-        let mut note = format!("{} bytes of scratch", ours.scratch_bytes);
-        if let Some(timed) = has_peer(&case).then(|| peer.next()).flatten() {
-            note += &format!(" against {}", timed.intermediate_bytes);
-            row.peer = Some((timed.name, timed.microseconds));
-        }
-        row.note = matches!(case.work, Work::Scan | Work::Probe(_)).then_some(note);
-        row.print();
-        rows.push(row);
+        let timed = has_peer(&case).then(|| peer.next()).flatten();
+        let row = ours.map(|ours| {
+            let mut note = format!("{} bytes of scratch", ours.scratch_bytes);
+            note.extend(timed.as_ref().map(|it| format!(" against {}", it.intermediate_bytes)));
+            let floor_us = ours.least_bytes as f64 / bandwidth;
+            Row {
+                peer: timed.map(|timed| (timed.name, timed.microseconds)),
+                note: matches!(case.work, Work::Scan | Work::Probe(_)).then_some(note),
+                ..Row::new(case.family(), case.to_string(), ours.microseconds, floor_us)
+            }
+        });
+        table.add(case.family(), case, row);
     }
-    Ok(rows)
+    Ok(())
 }

@@ -1,6 +1,7 @@
 //! Times Mamba-2, all in bf16, beside mamba_ssm.
 
 mod case;
+mod conv;
 mod data;
 mod mamba_ssm;
 mod measure;

@@ -1,7 +1,7 @@
 //! Times the scan and the decode step, with `D`, a bias and softplus. Each writes its last states.
 
 use anyhow::{Error, Result};
-use warpweld::{Device, Element, PByN, Sequences, Stream, Target, bf16};
+use warpweld::{DecodeScale, Device, PByN, Sequences, StateElement, Stream, Target, bf16};
 use warpweld_reference::{compare, sample};
 
 use super::case::{Case, Measured, Probe, Work};
@@ -11,13 +11,13 @@ use crate::timing::microseconds_per_call;
 /// The inputs repeat after this many tokens.
 const PERIOD: usize = 251;
 
-pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
+pub fn measure<S: StateElement>(device: &Device, case: &Case) -> Result<Measured> {
     let probe = if let Work::Probe(probe) = case.work { probe } else { Probe::Default };
     let portable = probe == Probe::WithoutWgmma && device.info().target == Target::Sm90a;
     let device = &if portable { device.with_target(Target::Sm90)? } else { device.clone() };
     let (sizes @ [heads, channels, groups, state_size], tokens) = (case.model.sizes, case.tokens());
     let (by_head, by_group) = ([tokens, heads, channels], [tokens, groups, state_size]);
-    let (count, decodes) = (case.lengths.len(), matches!(case.work, Work::Decode { .. }));
+    let (count, decodes) = (case.lengths.len(), case.decodes());
     let layer = sample::layer(1, sizes);
     let mut pattern = sample::tokens::<bf16>(1, &layer, PERIOD);
     pattern.z = pattern.z.filter(|_| probe == Probe::Gated);
@@ -30,6 +30,10 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
     let (a, bias, d) = (device.upload(&layer.a)?, vector(&layer.dt_bias)?, vector(&layer.d)?);
     let pool_shape = [count * case.copies(), heads, channels, state_size];
     let mut pool = device.zeros::<S>(pool_shape.iter().product())?;
+    let scales_shape = [pool_shape[0], heads, channels];
+    let has_scales = case.work == Work::DecodeInt8;
+    let mut scales =
+        device.zeros::<DecodeScale>(if has_scales { scales_shape.iter().product() } else { 0 })?;
     let slots = device.upload(&Vec::from_iter(0..pool_shape[0] as i32))?;
     let offsets = (0..=count).map(|index| case.lengths[..index].iter().sum::<usize>() as i32);
     let offsets = device.upload(&Vec::from_iter(offsets))?;
@@ -63,6 +67,9 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
             .scratch(scratch.view_mut([scratch_bytes])?);
         let pool = PByN(pool.view_mut(pool_shape)?);
         call = if decodes { call.state_pool(pool) } else { call.last_states(pool) };
+        if has_scales {
+            call = call.state_scales(scales.view_mut(scales_shape)?);
+        }
         if let Some(z) = &z {
             call = call.gate(z.view(by_head)?);
         }
@@ -86,7 +93,8 @@ pub fn measure<S: Element>(device: &Device, case: &Case) -> Result<Measured> {
         })
     }?;
     let activations = 2 * x.len() + dt.len() + 2 * b.len() + z.map_or(0, |z| z.len());
-    let states = count * heads * channels * state_size * size_of::<S>();
+    let states = count * heads * channels * state_size * size_of::<S>()
+        + scales.len() / case.copies() * size_of::<f32>();
     // The floor of a decode step counts only the traffic of its states.
     let least_bytes = if decodes { 2 * states } else { 2 * activations + states };
     Ok(Measured { microseconds, least_bytes, scratch_bytes })
