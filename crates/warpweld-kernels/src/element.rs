@@ -73,6 +73,9 @@ pub trait Element: Pod {
     /// Rounds a pack to nearest, ties to even.
     fn round(values: Floats) -> Self::Pack;
 
+    /// Adds two packs. The bits are those of adding in `f32` and rounding, in fewer instructions.
+    fn add(a: Self::Pack, b: Self::Pack) -> Self::Pack;
+
     /// The largest magnitude in some packs, skipping NaN. It is 0 if nothing is left.
     fn amax<const N: usize>(packs: [Self::Pack; N]) -> f32;
 
@@ -159,7 +162,7 @@ fn fold_pairs<const N: usize>(packs: [[Line; 1]; N], join: impl Fn(u32, u32) -> 
 
 macro_rules! half_element {
     (
-        $type:ty, $operand:path, $widen:path, $round:path,
+        $type:ty, $operand:path, $widen:path, $round:path, $add:path,
         $larger:path, $larger_or_nan:path, $finite_or_nan:path, $sum:path
     ) => {
         impl Half for $type {
@@ -188,6 +191,11 @@ macro_rules! half_element {
             #[cfg_attr(gpu, inline(always))]
             fn round(values: Floats) -> Self::Pack {
                 [from_fn(|i| $round(values[2 * i], values[2 * i + 1]))]
+            }
+
+            #[cfg_attr(gpu, inline(always))]
+            fn add([a]: Self::Pack, [b]: Self::Pack) -> Self::Pack {
+                [from_fn(|i| $add(a[i], b[i]))]
             }
 
             #[cfg_attr(gpu, inline(always))]
@@ -223,6 +231,7 @@ half_element!(
     Operand::Bf16,
     convert::from_bf16x2,
     convert::bf16x2,
+    math::add_bf16x2,
     math::max_magnitude_bf16x2,
     math::max_magnitude_or_nan_bf16x2,
     math::finite_or_nan_bf16x2,
@@ -233,6 +242,7 @@ half_element!(
     Operand::F16,
     convert::from_f16x2,
     convert::f16x2,
+    math::add_f16x2,
     math::max_magnitude_f16x2,
     math::max_magnitude_or_nan_f16x2,
     math::finite_or_nan_f16x2,
@@ -251,6 +261,11 @@ impl Element for f32 {
     #[cfg_attr(gpu, inline(always))]
     fn round(values: Floats) -> Self::Pack {
         cast(values)
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn add(a: Self::Pack, b: Self::Pack) -> Self::Pack {
+        cast(add(cast(a), cast(b)))
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -45,6 +45,12 @@ impl<T: Element> Mixed<T> {
         }
     }
 
+    /// The pack, if it is not one of `f32`.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn narrow(self) -> T::Pack {
+        self.0[0]
+    }
+
     /// Widens the pack exactly.
     #[cfg_attr(gpu, inline(always))]
     pub fn widen(self, is_f32: bool) -> Floats {

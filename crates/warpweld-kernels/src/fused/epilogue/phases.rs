@@ -27,7 +27,7 @@ use warpweld_simt::math::fma;
 use super::mixed::Mixed;
 use super::params::{Epilogue, F32Operands};
 use super::stats::{RowStats, inverse_root, sum_of_squares};
-use super::steps::{StepSet, Steps};
+use super::steps::{Basic, StepSet, Steps};
 use crate::element::{Element, Floats, add};
 use crate::matrix::{Matrix, PackCoord};
 
@@ -145,7 +145,12 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
             return s;
         }
         // SAFETY: the bias is given, so it has this pack if that exists.
-        T::round(add(T::widen(s), unsafe { self.values(self.bias(), at, inputs.bias) }))
+        let bias = unsafe { self.load_late(self.bias(), at, inputs.bias) };
+        if self.bias().is_f32 {
+            T::round(add(T::widen(s), bias.widen(true)))
+        } else {
+            T::add(s, bias.narrow())
+        }
     }
 
     /// Whether `s` is normalised, which takes a sum over each row.
@@ -202,8 +207,8 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     pub fn compute_z(&self, at: PackCoord, mut s: T::Pack, inputs: Inputs<T>) -> Z<T> {
         let Epilogue { own_factor, branch_factor, scale, .. } = *self.params;
         if self.has(Steps::BRANCH) {
-            let own = T::widen(Self::scaled(at, s, own_factor));
-            s = T::round(add(own, T::widen(Self::scaled(at, inputs.branch, branch_factor))));
+            let own = Self::scaled(at, s, own_factor);
+            s = T::add(own, Self::scaled(at, inputs.branch, branch_factor));
         }
         if self.has(Steps::SCALE) {
             s = Self::scaled(at, s, scale);
@@ -211,8 +216,11 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         let mut z = Z { packed: s, floats: T::widen(s) };
         if self.has(Steps::RESIDUAL) {
             z.floats = add(z.floats, inputs.residual.widen(self.residual_is_f32()));
-            z.packed = T::round(z.floats);
             if !self.z_is_f32() {
+                // The bits are the same, but the shorter form costs the basic kernels registers.
+                let is_basic = Basic::serves(E::POSSIBLE);
+                z.packed =
+                    if is_basic { T::round(z.floats) } else { T::add(s, inputs.residual.narrow()) };
                 z.floats = T::widen(z.packed);
             }
         }
@@ -411,10 +419,19 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     /// # Safety
     /// The conditions of [`Self::load_inputs`] hold.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn values(&self, vector: Vector, at: PackCoord, early: Mixed<T>) -> Floats {
-        let is_early = E::EARLY.contains(vector.step);
+    unsafe fn load_late(&self, vector: Vector, at: PackCoord, early: Mixed<T>) -> Mixed<T> {
         // SAFETY: the caller's conditions are those of `load`.
-        (if is_early { early } else { unsafe { self.load(vector, at) } }).widen(vector.is_f32)
+        if E::EARLY.contains(vector.step) { early } else { unsafe { self.load(vector, at) } }
+    }
+
+    /// The same pack, widened.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::load_inputs`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn values(&self, vector: Vector, at: PackCoord, early: Mixed<T>) -> Floats {
+        // SAFETY: the caller's conditions are those of `load_late`.
+        unsafe { self.load_late(vector, at, early) }.widen(vector.is_f32)
     }
 
     /// A pack of a norm's weights, with the weight bias added.

@@ -81,7 +81,7 @@ pub trait StepSet {
     const LATE_INPUTS: bool = false;
 
     /// Whether the kernel computes a call that uses these steps.
-    #[inline]
+    #[inline(always)]
     fn serves(steps: Steps) -> bool {
         Self::POSSIBLE.contains(steps) && steps.contains(Self::CERTAIN)
     }

@@ -3,7 +3,7 @@
 //! Other host code has no list of the steps, and asks that `Epilogue` what it does.
 
 use bytemuck::Zeroable;
-use warpweld_kernels::fused::steps::{Basic, StepSet, Steps};
+use warpweld_kernels::fused::steps::Steps;
 use warpweld_kernels::fused::{Epilogue, F32Operands};
 use warpweld_kernels::matrix::Matrix;
 
@@ -14,21 +14,6 @@ use crate::ops::operands::{Access, Operands};
 use crate::tensor::TensorRef;
 
 impl EpilogueArgs<'_> {
-    /// [`Self::check_steps`] for an operation whose kernels have only the basic steps.
-    #[inline]
-    pub(crate) fn check(
-        &self,
-        operands: &mut Operands<'_>,
-        dtype: DType,
-    ) -> Result<(Epilogue, Matrix)> {
-        let (epilogue, output) = self.check_steps(operands, dtype)?;
-        if !Basic::serves(epilogue.steps()) {
-            let problem = "has a step that this operation lacks; call `norm` after it";
-            return Err(Error::argument("epilogue", problem));
-        }
-        Ok((epilogue, output))
-    }
-
     /// Checks every tensor against the call's shape and `dtype`. Returns the kernel's epilogue, and the
     /// matrix that receives `y`. The caller must choose a kernel that has the [steps](Epilogue::steps).
     #[inline]
