@@ -105,7 +105,7 @@ fn activation(machine: Machine) -> Result<()> {
 fn refused(machine: Machine) -> Result<()> {
     let cases = [
         ("all-reduce", addends(), "weight bias beta Gamma residuals norm.weight clamp"),
-        ("quantize --format nvfp4", addends(), "gamma residual clamp input_scale weight_scale_2"),
+        ("quantize --format nvfp4", addends(), "weight bias beta clamp input_scale weight_scale_2"),
         ("ssd", scan_of_ones(), "seq_idx query_start_loc initial_state d Z delta_bias slots"),
         ("ssd", convolution(), "bias conv_state seq_idx norm_weight norm_z"),
     ];
