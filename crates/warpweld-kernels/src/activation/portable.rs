@@ -99,7 +99,9 @@ pub(super) fn gelu_erf(x: f32) -> f32 {
         0.036421437,
     ];
     let a = min_magnitude(x, END);
-    let u = reciprocal(fma(a, 0.3, 1.0));
+    // The polynomial would triple the error from the divisor's last bit, so a second step restores it.
+    let divisor = fma(a, 0.3, 1.0);
+    let u = corrected(divisor, reciprocal(divisor));
     let [near_one, power] = exp(-0.5 * a * a);
     mul(x, magnitude(fma(-(polynomial(u, TAIL) * u * near_one), power, step(x))))
 }

@@ -67,7 +67,6 @@ fn every_input<T: Element + Storage>(machine: Machine) -> Result<()> {
             .filter(|&i| counts(gate[i].widen()) && !is_near(found[i], expected[i], 0))
             .count();
         let most = if T::epsilon().widen() > 1e-3 { 2 } else { 16 };
-        eprintln!("{activation:?} {inexact}");
         ensure!(inexact <= most, "{activation:?} has {inexact} inexact results");
     }
     Ok(())

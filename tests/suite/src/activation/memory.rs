@@ -74,23 +74,23 @@ impl<'a> Quantized<'a> {
         let (format, shape) = (*format, case.result_shape());
         let globals = match case.global_scales {
             GlobalScales::Given(len) => {
-                let given = globals.tensor(DType::F32, &[len])?;
+                let given = globals.tensor_prefix(DType::F32, &[len])?;
                 Scales::Static(TensorScaleRef::new(given, ScaleDirection::Encode))
             }
-            GlobalScales::Computed(len) => Scales::Dynamic(globals.tensor_mut(DType::F32, &[len])?),
+            GlobalScales::Computed(len) => Scales::Dynamic(globals.tensor_prefix_mut(DType::F32, &[len])?),
         };
         let len = scales_len(format, case.layout, &shape)?;
-        let scales = Scales::Dynamic(scales.tensor_mut(format.scales_dtype(case.layout), &[len])?);
+        let scales = Scales::Dynamic(scales.tensor_prefix_mut(format.scales_dtype(case.layout), &[len])?);
         let (scales, global_scale) = match format {
             Format::Int8 | Format::Fp8 => (globals, None),
             _ => (scales, (format == Format::Nvfp4).then_some(globals)),
         };
-        let codes = codes.tensor_mut(format.codes_dtype(), &codes_shape(format, &shape)?)?;
+        let codes = codes.tensor_prefix_mut(format.codes_dtype(), &codes_shape(format, &shape)?)?;
         let mut to = QuantizedTensorMut::new(format, codes, scales);
         (to.layout, to.global_scale) = (case.layout, global_scale);
         if case.sums {
             let rows = shape[..shape.len() - 1].iter().product();
-            to.row_sums = Some(sums.tensor_mut(DType::F32, &[rows])?);
+            to.row_sums = Some(sums.tensor_prefix_mut(DType::F32, &[rows])?);
         }
         Ok(to)
     }
@@ -165,7 +165,7 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
             let (mut padded, last) = (shape.clone(), shape.len() - 1);
             padded[last] += gap;
             args.output =
-                Some(self.plain.tensor_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?);
+                Some(self.plain.tensor_prefix_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?);
         }
         args.to = self.quantized.as_mut().map(Quantized::tensor_mut).transpose()?;
         Ok(args.launch(self.device, stream)?)

@@ -39,7 +39,7 @@ fn graphs(machine: Machine) -> Result<()> {
 }
 
 fn address<E: Pod>(buffer: Option<&Buffer<E>>) -> Option<u64> {
-    Some(buffer?.view([1]).ok()?.address())
+    Some(buffer?.view_prefix([1]).ok()?.address())
 }
 
 /// Under PDL, a slow kernel lets the activation start, and only then writes one of its operands.
