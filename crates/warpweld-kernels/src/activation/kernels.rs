@@ -10,7 +10,7 @@ use warpweld_simt::global::DevPtr;
 use super::arithmetic::Arithmetic;
 use super::params::ActivationParams;
 use super::producer::Activate;
-use crate::fused::{Elementwise, RowParams, RowSchedule};
+use crate::fused::{Elementwise, RowParams, RowSchedule, Tiles};
 use crate::quantizers::QuantizeParams;
 use crate::quantizers::formats::{Any, Format};
 
@@ -51,7 +51,8 @@ impl Outputs for Any {
 ///
 /// # Safety
 /// The parameters describe live memory of their shape, and the grid has a CTA for each tile and then those
-/// of the padding. If `WHOLE` is set, all rows are made of whole, aligned runs of `PACKS` packs.
+/// of the padding. If `WHOLE` is set, all rows are made of whole, aligned runs of `PACKS` packs. A thread of a
+/// kernel with one pack and one step takes only that step.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn tiles<
     T: Arithmetic,
@@ -65,6 +66,8 @@ pub unsafe fn tiles<
 ) {
     let common @ QuantizeParams { batch, tiles, padding, .. } = &params.common;
     let (rows, producer) = (O::specialise(common), Activate::<GENERAL>(params));
+    // A constant drops the loop from the kernels for a few rows, whose time follows their instructions.
+    let tiles = &Tiles { steps: if PACKS * STEPS == 1 { 1 } else { tiles.steps }, ..*tiles };
     // SAFETY: the whole CTA takes one branch, and every CTA before the padding's has a tile.
     unsafe {
         if rows.quantized.codes.is_given() && padding.has_this_cta() {

@@ -66,7 +66,7 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, at: PackCoord) -> [T::Pack; 2] {
-        let ActivationParams { inputs, formula, .. } = self.0;
+        let ActivationParams { common, inputs, formula } = self.0;
         let mut counts = [at.elementwise; 2];
         if let Some(count) = at.elementwise
             && formula.second == Second::INTERLEAVED
@@ -78,7 +78,8 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
         for i in 0..1 + usize::from(GENERAL) {
             let base = self.address::<T>([&inputs.first, &inputs.second][i], at);
             let exists = at.exists & (i == 0 || self.has_second());
-            let there = PackCoord { pack: 0, exists, elementwise: counts[i], ..at };
+            let there =
+                PackCoord { exists, elementwise: counts[i], ..common.rows.shape.coord(0, 0, true) };
             // SAFETY: each input that is given has the elements that this pack is computed from.
             loaded[i] = unsafe { Matrix { base: base.cast(), row_bytes: 0 }.load::<T>(there) };
         }

@@ -77,10 +77,13 @@ impl<'a> Quantized<'a> {
                 let given = globals.tensor_prefix(DType::F32, &[len])?;
                 Scales::Static(TensorScaleRef::new(given, ScaleDirection::Encode))
             }
-            GlobalScales::Computed(len) => Scales::Dynamic(globals.tensor_prefix_mut(DType::F32, &[len])?),
+            GlobalScales::Computed(len) => {
+                Scales::Dynamic(globals.tensor_prefix_mut(DType::F32, &[len])?)
+            }
         };
         let len = scales_len(format, case.layout, &shape)?;
-        let scales = Scales::Dynamic(scales.tensor_prefix_mut(format.scales_dtype(case.layout), &[len])?);
+        let scales =
+            Scales::Dynamic(scales.tensor_prefix_mut(format.scales_dtype(case.layout), &[len])?);
         let (scales, global_scale) = match format {
             Format::Int8 | Format::Fp8 => (globals, None),
             _ => (scales, (format == Format::Nvfp4).then_some(globals)),
@@ -164,8 +167,9 @@ impl<'a, T: Element + Storage> UploadedCase<'a, T> {
         if let Some(gap) = case.plain {
             let (mut padded, last) = (shape.clone(), shape.len() - 1);
             padded[last] += gap;
-            args.output =
-                Some(self.plain.tensor_prefix_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?);
+            args.output = Some(
+                self.plain.tensor_prefix_mut(T::DTYPE, &padded)?.narrow(last, 0..shape[last])?,
+            );
         }
         args.to = self.quantized.as_mut().map(Quantized::tensor_mut).transpose()?;
         Ok(args.launch(self.device, stream)?)

@@ -1,5 +1,7 @@
 //! Chooses an activation's kernel and grid. Nothing here affects the bits of the result.
 
+use std::ptr;
+
 use warpweld_kernels::activation::{ActivationParams, Second};
 use warpweld_kernels::element::DType;
 use warpweld_kernels::fused::RowParams;
@@ -86,6 +88,8 @@ pub(super) fn choose(
     let loads = if rows.stores_codes() { LOADS_PER_THREAD } else { LOADS_PER_THREAD / 2 };
     let inputs = if params.formula.second == Second::NONE { 1 } else { 2 };
     let (step_packs, max_steps) = (variant.packs, loads / u64::from(inputs * variant.packs));
+    let takes_one_step = [PLAIN, FP8_PER_GROUP, NVFP4].iter().any(|it| ptr::eq(it.few, variant));
+    let max_steps = if takes_one_step { 1 } else { max_steps };
     let hints = TileHints { step_packs, max_steps, ..TileHints::quantizing(&rows.quantized, true) };
     let config = tiles(&mut params.common, hints, device)?;
     // Only a grid whose threads all start at once has time to spare before the previous kernel ends.
