@@ -1,7 +1,6 @@
 //! Lays out a call's tensors in a memory image, with the reference's results as their expected contents.
 
 use warpweld::Element;
-use warpweld_reference::casts::Code;
 use warpweld_reference::{Storage, fused};
 
 use super::call::{Call, EPS, Method, Operand, shard};
@@ -145,10 +144,7 @@ impl Placer<'_> {
     fn quantized<T: Element + Storage>(&mut self, quant: Quant, y: &[T]) -> [TensorLocation; 3] {
         let shape @ [tokens, hidden] = self.call.shape;
         let Expected { code, codes, scales, .. } = Expected::new(&quant.case(shape), y);
-        // An odd row of FP4 ends with a code of 0.
-        let padding: &[u8] = if code == Code::E2m1 && hidden % 2 == 1 { &[0] } else { &[] };
-        let rows = codes.chunks(hidden.max(1)).map(|row| code.pack(&[row, padding].concat()));
-        let (codes, stale) = (Vec::from_iter(rows.flatten()), vec![STALE_SCALE; scales.len()]);
+        let (codes, stale) = (code.pack(&codes), vec![STALE_SCALE; scales.len()]);
         let given = match quant.scale {
             PerTensorScale::Encode(scale) | PerTensorScale::Decode(scale) => scale.to_ne_bytes(),
             _ => [0; 4],

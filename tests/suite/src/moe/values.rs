@@ -104,10 +104,7 @@ fn computed_global_scale(machine: Machine) -> Result<()> {
             anyhow::Ok((codes.read(&stream)?, scales.read(&stream)?, global.read(&stream)?))
         };
         let (fused, separate) = (quantize(true)?, quantize(false)?);
-        ensure!(
-            fused == separate,
-            "with {global_scales} global scales, {fused:?} is not {separate:?}"
-        );
+        ensure!(fused == separate, "the bytes differ with {global_scales} global scales");
     }
     Ok(())
 }

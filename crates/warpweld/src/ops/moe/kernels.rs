@@ -1,6 +1,7 @@
 //! Chooses and loads the kernels of a MoE finalize that has no transport.
 
 use warpweld_kernels::moe::FinalizeParams;
+use warpweld_kernels::quant::Blocking;
 use warpweld_kernels::table::moe;
 use warpweld_simt::entry::{Entry, Kernel};
 
@@ -17,7 +18,10 @@ pub(crate) fn choose(
     params: &mut FinalizeParams,
     device: &DeviceInfo,
 ) -> (&'static Kernel<FinalizeParams>, LaunchConfig) {
-    let resident = Some(if params.common.rows.is_plain() { &moe::plain } else { &moe::fused });
+    let rows = &params.common.rows;
+    // The pass that measures a global scale stores no codes either.
+    let is_plain = rows.is_plain() && rows.quantized.blocking != Blocking::MEASURE;
+    let resident = Some(if is_plain { &moe::plain } else { &moe::fused });
     let kernels = RowKernels {
         specialized: None,
         clustered: resident,
