@@ -174,10 +174,11 @@ impl Call {
         capacity: Capacity,
         mut run: impl FnMut(&Self) -> Result<()>,
     ) -> Result<()> {
-        let (tokens, rows_that_fit) = (self.tokens(), capacity.bytes / capacity.row_bytes);
-        if tokens as usize <= rows_that_fit {
+        let tokens = self.tokens();
+        if tokens as usize * capacity.row_bytes <= capacity.bytes {
             return run(self);
         }
+        let rows_that_fit = capacity.bytes / capacity.row_bytes;
         if rows_that_fit > 0 {
             let piece_rows = tokens.div_ceil(tokens.div_ceil(rows_that_fit as u32));
             return (0..tokens)

@@ -87,6 +87,8 @@ fn addend_of<'a>(
     Err(Error::argument("input", problem))
 }
 
+/// This stays out of line, so that a call with no experts carries none of its code.
+#[inline(never)]
 fn finalized<'a>(
     comm: &Communicator,
     uses: &'a Uses,

@@ -1,5 +1,6 @@
 //! Chooses a kernel and its grid. No choice here changes a bit of the result, or must agree across ranks.
 
+use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams, needs_every_option};
@@ -26,11 +27,13 @@ const GRID_STRIDE_THREADS: u32 = 384;
 const LATENCY_BOUND_BYTES: usize = 64 << 10;
 
 /// How much of its GPU a rank's kernel may fill.
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy)]
 pub(super) struct OccupancyLimit {
     sms: u32,
-    /// The number of the group's ranks on this GPU.
-    ranks_per_device: u32,
+    /// The number of the group's ranks on this GPU. A launch divides by it for each grid that it considers.
+    ranks_per_device: Divisor,
+    /// The most spinning CTAs that this rank may have, however small they are.
+    max_spinning_ctas: u32,
     max_ctas: u32,
     max_cluster: u32,
     /// Whether every CTA spins on other ranks. The grids of all ranks on this GPU must then be resident
@@ -40,8 +43,26 @@ pub(super) struct OccupancyLimit {
 
 impl OccupancyLimit {
     pub fn new(device: &DeviceInfo, ranks_per_device: u32, max_ctas: u32) -> Self {
-        let (sms, max_cluster) = (device.multiprocessors, device.target.largest_cluster());
-        Self { sms, ranks_per_device, max_ctas, max_cluster, spins: true }
+        Self::of(
+            [device.multiprocessors, device.target.largest_cluster()],
+            ranks_per_device,
+            max_ctas,
+        )
+    }
+
+    fn of([sms, max_cluster]: [u32; 2], ranks_per_device: u32, max_ctas: u32) -> Self {
+        // Ranks that share a GPU leave SMs empty, on which a late rank can run its earlier kernels.
+        let max_spinning_ctas = match ranks_per_device {
+            1 => MAX_BLOCKS,
+            _ => (sms / ranks_per_device).clamp(1, MAX_BLOCKS),
+        };
+        let ranks_per_device = Divisor::new(ranks_per_device);
+        Self { sms, ranks_per_device, max_spinning_ctas, max_ctas, max_cluster, spins: true }
+    }
+
+    /// One rank's part of what the GPU has.
+    fn share(&self, all_ranks: u32) -> u32 {
+        self.ranks_per_device.split(all_ranks).0
     }
 
     pub fn capped(self, max_ctas: u32) -> Self {
@@ -55,13 +76,13 @@ impl OccupancyLimit {
 
     /// Whether latency bounds a message of this size more than bandwidth does.
     pub fn is_latency_bound(&self, bytes: usize) -> bool {
-        bytes * self.ranks_per_device as usize <= self.sms as usize * LATENCY_BOUND_BYTES
+        bytes * self.ranks_per_device.value() as usize <= self.sms as usize * LATENCY_BOUND_BYTES
     }
 
     /// Estimates the passes that the register-resident kernel makes over this many packs, if its CTAs spin.
     pub fn passes<P>(&self, kernels: &RowKernels<P>, packs: u32) -> u32 {
         let kernel = kernels.resident.unwrap_or(kernels.multi_pass);
-        let threads = self.sms * kernel.entry.max_threads / (2 * self.ranks_per_device);
+        let threads = self.share(self.sms * kernel.entry.max_threads) / 2;
         packs.div_ceil(threads.max(1) * kernels.packs_per_thread)
     }
 
@@ -71,7 +92,7 @@ impl OccupancyLimit {
             self.spinning_ctas(kernel, threads)
         } else {
             let per_sm = (kernel.max_threads / threads).min(CTAS_PER_SM);
-            (self.sms * per_sm / self.ranks_per_device).max(per_sm.min(1))
+            self.share(self.sms * per_sm).max(per_sm.min(1))
         };
         ctas.min(self.max_ctas)
     }
@@ -85,18 +106,19 @@ impl OccupancyLimit {
                 0 => self.sms / 2,
                 per_sm => self.sms * per_sm,
             };
-        // Ranks that share a GPU leave SMs empty, on which a late rank can run its earlier kernels.
-        let most = match self.ranks_per_device {
-            1 => MAX_BLOCKS,
-            ranks_per_device => (self.sms / ranks_per_device).clamp(1, MAX_BLOCKS),
-        };
-        (all_ranks / self.ranks_per_device).min(most)
+        self.share(all_ranks).min(self.max_spinning_ctas)
     }
 }
 
 /// The threads of the widest CTA that uses at most half the registers of each SM sub-partition.
 fn half_sm_threads(kernel: &Entry) -> u32 {
     kernel.max_threads / (2 * WARP_PER_SUBPARTITION) * WARP_PER_SUBPARTITION
+}
+
+/// Divides by a power of two, and rounds up. A launch does this too often for a real division.
+fn div_ceil_pow2(number: u32, power: u32) -> u32 {
+    debug_assert!(power.is_power_of_two());
+    (number >> power.ilog2()) + u32::from(number & (power - 1) != 0)
 }
 
 /// The grid of a kernel that could use `wanted` threads, and loops if it gets fewer.
@@ -214,9 +236,9 @@ impl RowGroupSearch<'_> {
             return None;
         }
         let group = self.spread(kernel, |ctas| {
-            let cta_packs = packs.div_ceil(ctas);
-            let threads =
-                cta_packs.div_ceil(kernels.packs_per_thread).max(cta_packs.min(MIN_ROW_THREADS));
+            let cta_packs = div_ceil_pow2(packs, ctas);
+            let threads = div_ceil_pow2(cta_packs, kernels.packs_per_thread)
+                .max(cta_packs.min(MIN_ROW_THREADS));
             threads.next_multiple_of(WARP_SIZE)
         })?;
         // If each CTA of a cluster needs most of an SM, the cluster may fit in no GPC once the smaller CTAs
@@ -249,7 +271,7 @@ impl RowGroupSearch<'_> {
             }
             if let Some(best) = best {
                 let all_ctas =
-                    self.rows.shape.rows.saturating_mul(ctas * self.limit.ranks_per_device);
+                    self.rows.shape.rows.saturating_mul(ctas * self.limit.ranks_per_device.value());
                 let has_idle_sms = all_ctas <= self.limit.sms;
                 // CTAs that each fill an SM would have to leave every second SM empty.
                 let is_too_wide = best.cta_threads > half_sm_threads(kernel);
@@ -264,7 +286,7 @@ impl RowGroupSearch<'_> {
 
     /// The grid with as many row groups as fit, up to one for each row.
     fn config(&self, kernel: &Entry, group: RowGroup, packs_per_thread: u32) -> LaunchConfig {
-        let groups = (self.limit.ctas(kernel, group.cta_threads) / group.ctas)
+        let groups = (self.limit.ctas(kernel, group.cta_threads) >> group.ctas.ilog2())
             .clamp(1, self.rows.shape.rows);
         let reduces = self.rows.reduces();
         LaunchConfig {
@@ -305,7 +327,7 @@ mod tests {
             (rows.shape.rows, rows.shape.packs) = (tokens, packs);
             rows.shape.whole_packs = if aligned { packs } else { 0 };
             rows.epilogue.gamma.base = DevPtr::new(normalises.into());
-            let limit = OccupancyLimit { sms, ranks_per_device, max_ctas, max_cluster, spins: true };
+            let limit = OccupancyLimit::of([sms, max_cluster], ranks_per_device, max_ctas);
             let set = KernelSet::of(element);
             fn chosen<P>(kernels: &RowKernels<P>, rows: &mut RowParams, limit: &OccupancyLimit) -> (&'static Entry, LaunchConfig, u32) {
                 let (kernel, config) = row_kernel(kernels, rows, limit);

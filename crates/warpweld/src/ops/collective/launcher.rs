@@ -266,7 +266,7 @@ impl<'a> Launcher<'a> {
             rows: call.rows,
             padding: call.padding,
             sums: layout.sums,
-            world: Divisor::new(self.world()),
+            world: self.collectives.world,
             phases,
         }
     }

@@ -1,5 +1,6 @@
 //! What a rank keeps for its collectives, beside its communicator.
 
+use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::collective::lamport::SENTINEL;
 use warpweld_kernels::collective::workspace::{HEADER_BYTES, WORKSPACES};
 
@@ -22,6 +23,8 @@ pub(crate) struct Collectives {
     /// The element type of the group's options.
     pub element: ElementType,
     pub layout: WorkspaceLayout,
+    /// The number of ranks, as kernels divide by it.
+    pub(super) world: Divisor,
     /// How much of the GPU a kernel may fill.
     pub(super) occupancy: OccupancyLimit,
     /// The table of [`Algorithm::Auto`]: first for a group in which the switch does not sum, and then for
@@ -43,6 +46,7 @@ impl Collectives {
         Ok(Self {
             element: settings.element,
             layout: settings.layout(options, world)?,
+            world: Divisor::new(world as u32),
             occupancy: OccupancyLimit::new(
                 device.info(),
                 topology.ranks_per_device(),
