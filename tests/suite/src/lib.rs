@@ -58,3 +58,6 @@ struct Moe;
 
 #[doc = include_str!("../../../docs/models.md")]
 struct Models;
+
+#[doc = include_str!("../../../docs/mixer.md")]
+struct Mixer;

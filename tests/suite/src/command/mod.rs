@@ -2,6 +2,7 @@
 
 mod activation;
 mod all_reduce;
+mod conv_norm;
 mod forms;
 mod general;
 mod moe;
@@ -37,6 +38,7 @@ pub fn tests() -> Vec<Test> {
         plan::tests(),
         quantize::tests(),
         ssd::tests(),
+        conv_norm::tests(),
         vectors::tests(),
     ]
     .concat()

@@ -26,10 +26,10 @@ impl ConvParams {
         // SAFETY: the channels exist, and only a tap that the filter has, or a bias that was given, is read.
         let biases = unsafe {
             for tap in 0..MAX_WIDTH {
-                let index = (tap as u32 + self.width).checked_sub(MAX_WIDTH as u32);
+                let index = (tap as u32 + self.width).wrapping_sub(MAX_WIDTH as u32);
                 taps[tap] = self.weight_type.load(|at, bytes| {
-                    let offset = channel(at) * self.weights.row_bytes + u64::from(index?) * bytes;
-                    Some(self.weights.base.offset(offset))
+                    let offset = channel(at) * self.weights.row_bytes + u64::from(index) * bytes;
+                    (index < self.width).then_some(self.weights.base.offset(offset))
                 });
             }
             self.bias_type.load::<N>(|at, bytes| {
