@@ -47,6 +47,20 @@ pub fn approximate_reciprocal(x: f32) -> f32 {
     arithmetic!("rcp.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(1.0 / flushed(x)))
 }
 
+/// `1 / x`, rounded once, for a NaN or an `x` from 2^-126 up to but not including 2^126. Any other `x` gives
+/// some number or NaN. These are the instructions that the assembler makes of `rcp.rn.f32`, without its branch
+/// on the range. PTX: `rcp.approx.ftz.f32` and `fma.rn.f32`.
+#[inline(always)]
+pub fn reciprocal_of_normal(x: f32) -> f32 {
+    arithmetic!(
+        "{{ .reg .f32 r, e; rcp.approx.ftz.f32 r, {1}; fma.rn.f32 e, r, {1}, 0fBF800000; \
+            neg.f32 e, e; fma.rn.f32 {0}, r, e, r; }}",
+        reg32,
+        [reg32 x],
+        cpu => if x.is_normal() && x.abs() * f32::MIN_POSITIVE < 1.0 { 1.0 / x } else { f32::NAN }
+    )
+}
+
 #[cfg(not(target_arch = "nvptx64"))]
 fn flushed(x: f32) -> f32 {
     if x.is_subnormal() { 0.0f32.copysign(x) } else { x }

@@ -137,28 +137,6 @@ impl<'a> Sink<'a> {
         if by_warps { at.pack / WARP_SIZE * WARP_SIZE < shape.packs } else { at.exists }
     }
 
-    /// Quantizes all `N` packs that this thread holds of a row, and stores their codes and their blocks'
-    /// scales. The scales of the row start at `scales`.
-    ///
-    /// # Safety
-    /// The whole warp calls this, with zeros for packs that do not exist. The packs are this thread's, and
-    /// for each `i`, the lanes that share a scale hold neighbouring packs, from the start of a block on.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn store_row_codes<T: Element, const N: usize>(
-        &self,
-        shape: &Shape,
-        at: [PackCoord; N],
-        y: [T::Pack; N],
-        scales: DevPtr<u8>,
-    ) {
-        for i in 0..N {
-            if self.takes_pack(shape, at[i]) {
-                // SAFETY: the pack is this thread's, and the whole warp takes it if its lanes share a scale.
-                unsafe { self.store_codes::<T, 1>(at[i], [y[i]], scales) };
-            }
-        }
-    }
-
     /// Quantizes `N` neighbouring packs from `at` on, and stores their codes and their block's scale. The
     /// scales of their row start at `scales`.
     ///

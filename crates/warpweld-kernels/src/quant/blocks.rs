@@ -5,8 +5,7 @@
 use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint;
-use warpweld_simt::math::{max_magnitude_or_nan, min_or_nan};
+use warpweld_simt::math::{fma, max_magnitude_or_nan, min_or_nan, reciprocal_of_normal};
 use warpweld_simt::warp::warp_shuffle_xor;
 
 use super::factors::Factors;
@@ -16,6 +15,9 @@ use crate::matrix::PackCoord;
 /// The UE8M0 byte of 2^127. The bytes of any power of two and of its reciprocal add up to it.
 const LARGEST_E8M0: u32 = 254;
 const E8M0_NAN: u8 = 255;
+/// If the reciprocal of a global scale is within this factor of 1, its product with any E4M3 scale but 0 is
+/// in the range of [`reciprocal_of_normal`].
+const ORDINARY_RANGE: f32 = 1e35;
 
 impl Quantized {
     /// The multiplier of the block that holds this thread's `N` packs, whose largest magnitude is
@@ -70,7 +72,7 @@ impl Quantized {
     /// If this thread is the leader, `to` is a scale of the grid that no other thread touches.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn group_multiplier(&self, amax: f32, to: DevPtr<u8>, leader: bool) -> f32 {
-        let scale = amax.max(self.eps) / Code::E4M3.largest();
+        let scale = over_largest_e4m3(amax.max(self.eps));
         let mut scale = if is_finite(amax) { scale } else { f32::NAN };
         let mut bits = scale.to_bits();
         if self.restricts_scales != 0 {
@@ -82,8 +84,18 @@ impl Quantized {
             // SAFETY: this thread is the leader, so the scale is its own.
             unsafe { self.grid.store(to, bits) };
         }
-        1.0 / scale
+        // `eps` is at least 1e-35, so the scale is a normal number.
+        reciprocal_of_normal(scale)
     }
+}
+
+/// `x / 448`, rounded once, for a finite `x` of at least 1e-35. A seventh is never near a tie, so one
+/// correction is enough. A division would take three times the instructions, and a branch.
+#[cfg_attr(gpu, inline(always))]
+fn over_largest_e4m3(x: f32) -> f32 {
+    let (divisor, reciprocal) = (Code::E4M3.largest(), 1.0 / Code::E4M3.largest());
+    let guess = x * reciprocal;
+    fma(fma(guess, -divisor, x), reciprocal, guess)
 }
 
 /// NVFP4's global scale for values whose largest finite magnitude is `amax`.
@@ -99,8 +111,25 @@ fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
     let exact = global.multiplier.min(f32::MAX) * (amax * (1.0 / Code::E2M1.largest()));
     let byte = e4m3x2(if amax <= global.largest_amax { exact } else { f32::NAN }, 0.0);
     let [scale, _] = from_e4m3x2(byte);
-    // A divisor of 0 would send the warp down the division's slow path, and zero blocks are common.
-    let divisor = if scale == 0.0 { 1.0 } else { scale * global.reciprocal };
-    let multiplier = min_or_nan(1.0 / f32::from_bits(hint::opaque(divisor.to_bits())), f32::MAX);
+    let divisor = scale * global.reciprocal;
+    let mut multiplier = reciprocal_of_normal(divisor);
+    if !(1.0 / ORDINARY_RANGE..=ORDINARY_RANGE).contains(&global.reciprocal) {
+        core::hint::cold_path();
+        multiplier = min_or_nan(1.0 / divisor, f32::MAX);
+    }
     (byte as u8, if scale == 0.0 { 0.0 } else { multiplier })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_quotient_is_that_of_a_division() {
+        for least in [1e-35f32, 1.0, f32::MAX / 2.0] {
+            for x in (least.to_bits()..=(2.0 * least).to_bits()).map(f32::from_bits) {
+                assert_eq!(over_largest_e4m3(x), x / 448.0, "of {x}");
+            }
+        }
+    }
 }

@@ -1,6 +1,6 @@
 //! Exact conversions made of ordinary arithmetic, for targets that have no instruction.
 
-use crate::math::{fma, magnitude, min_magnitude};
+use crate::math::{magnitude, min_magnitude, saturating_fma};
 
 /// Rounds to E4M3, as [`super::e4m3x2`] does.
 #[inline(always)]
@@ -27,25 +27,28 @@ pub fn from_e4m3(code: u8) -> f32 {
 /// Rounds to E2M1, as [`super::scaled_e2m1x8`] does. No NaN may have its sign bit set.
 #[inline(always)]
 pub fn e2m1x8(values: [f32; 8]) -> u32 {
-    /// A product with the least subnormal number is rounded to a whole multiple of it, ties to even, and
-    /// the product's bits are that integer.
-    const UNIT: f32 = f32::from_bits(1);
-    let line =
-        |x: f32, slope: f32, offset: f32| fma(x, slope * UNIT, offset * UNIT).to_bits() as i32;
-    // The code is a concave function of the magnitude with three linear pieces, so it is the least of
-    // three lines. Packing saturates it at 7, which is the code of 6.
-    let code = |x: f32| {
-        let x = magnitude(x);
-        line(x, 2.0, 0.0).min(line(x, 1.0, 2.0)).min(line(0.5 * x, 1.0, 4.0))
+    /// From here on floats are 1 apart, and just below they are 1/2 apart, as E2M1's values are around 2.
+    const EDGE: f32 = (1 << 23) as f32;
+    /// The distance from 1 to the float below it.
+    const GAP: f32 = f32::EPSILON / 2.0;
+    /// Just under half a `GAP` for every 5, because 5 itself rounds down.
+    const SLOPE: f32 = 0.1f32.next_down() * GAP;
+    // Each candidate is the bits of 1.0, less the distance of its code from 7. The first is right up to 4.5,
+    // and the second from 3.5 on. For a NaN the second is 0, whose low half is that of 1.0.
+    let below_seven = |x: f32| {
+        let offset = 1f32.to_bits().wrapping_sub(EDGE.to_bits() + 3);
+        let small = (magnitude(x) + (EDGE - 2.0)).to_bits().wrapping_add(offset);
+        small.min(saturating_fma(magnitude(x), SLOPE, 1.0 - GAP).to_bits())
     };
-    let (mut codes, mut signs) = (0, 0);
-    for pair in 0..4 {
-        let (low, high) = (values[6 - 2 * pair], values[7 - 2 * pair]);
-        codes = push_i4x2(codes, code(low), code(high));
-        // A float's bits saturate to an integer that has the float's sign.
-        signs = push_i4x2(signs, low.to_bits() as i32, high.to_bits() as i32);
+    let (mut distances, mut signs) = ([0u32; 2], 0);
+    for i in (0..8).rev() {
+        distances[i / 4] = (distances[i / 4] << 4).wrapping_sub(below_seven(values[i]));
+        if i % 2 == 0 {
+            // A float's bits saturate to an integer that has the float's sign.
+            signs = push_i4x2(signs, values[i].to_bits() as i32, values[i + 1].to_bits() as i32);
+        }
     }
-    codes | signs & 0x8888_8888
+    !(distances[0] & 0xFFFF | distances[1] << 16) & 0x7777_7777 | signs & 0x8888_8888
 }
 
 /// Shifts `word` up by a byte, and fills that with two integers that are saturated to 4 bits.
