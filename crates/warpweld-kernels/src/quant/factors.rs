@@ -2,7 +2,9 @@
 
 use core::array::from_fn;
 
-use super::format::{Quantized, Scaling};
+use warpweld_simt::hint::settle;
+
+use super::format::{Blocking, Quantized, Scaling};
 use crate::element::{Element, PACK};
 use crate::matrix::PackCoord;
 
@@ -18,7 +20,7 @@ pub(crate) struct TensorScales {
 pub(crate) struct Factors {
     /// The number that values are multiplied by: that of the tensor, the current row or the current tile.
     pub multiplier: f32,
-    /// The reciprocal of the tensor's multiplier.
+    /// The reciprocal of NVFP4's global scale.
     pub(super) reciprocal: f32,
     /// The largest magnitude that an NVFP4 block may have without its scale becoming NaN.
     pub(super) largest_amax: f32,
@@ -66,7 +68,10 @@ impl Quantized {
             _ => f32::NAN,
         };
         let [low, high, ..] = T::widen(T::round(from_fn(|i| scales.clamp[i % 2])));
-        Factors { multiplier, reciprocal: 1.0 / given, largest_amax, clamp: [low, high] }
+        // Settling keeps the second division behind its branch, which a static format drops as a whole.
+        let is_decode = (self.scaling == Scaling::DECODE) & (self.blocking == Blocking::NVFP4);
+        let reciprocal = if is_decode { 1.0 / settle(given) } else { 1.0 / scales.scale };
+        Factors { multiplier, reciprocal, largest_amax, clamp: [low, high] }
     }
 }
 

@@ -2,10 +2,12 @@
 
 mod dequantize;
 pub mod formats;
+mod narrow;
 mod quantize;
 mod scales;
 
 pub use dequantize::{DequantizeParams, dequantize};
+pub use narrow::narrow_tiles;
 pub use quantize::{
     Gaps, InputScale, QuantizeParams, TILE_STEPS, WIDE_PACKS, cluster_rows, rows, tiles,
 };

@@ -5,7 +5,7 @@
 
 use crate::fused::{MultiPass, RegisterResident};
 use crate::quantizers::formats::*;
-use crate::quantizers::{QuantizeParams, WIDE_PACKS, cluster_rows, rows, tiles};
+use crate::quantizers::{QuantizeParams, WIDE_PACKS, cluster_rows, narrow_tiles, rows, tiles};
 
 kernels! {
     quantize:
@@ -30,6 +30,8 @@ kernels! {
     mxfp8(QuantizeParams), max_threads [bf16: 1280, f16: 1280] = tiles::<T, Mxfp8, WIDE_PACKS>;
     /// Finds the tensor's largest magnitude, for NVFP4's global scale.
     amax(QuantizeParams), max_threads [bf16: 1536, f16: 1536] = tiles::<T, Amax, WIDE_PACKS>;
+    /// NVFP4, MX or FP8 groups, on aligned rows that have an odd number of packs.
+    narrow(QuantizeParams), max_threads [bf16: 1024, f16: 1024] = narrow_tiles::<T>;
     /// Any format that needs no whole row, on rows of any length and alignment.
     unaligned(QuantizeParams), max_threads [bf16: 1024, f16: 1024, f32: 1024, e4m3: 1024]
         = tiles::<T, Any, 1>;
