@@ -48,7 +48,14 @@ pub fn e2m1x8(values: [f32; 8]) -> u32 {
             signs = push_i4x2(signs, values[i].to_bits() as i32, values[i + 1].to_bits() as i32);
         }
     }
-    !(distances[0] & 0xFFFF | distances[1] << 16) & 0x7777_7777 | signs & 0x8888_8888
+    // LLVM would spread these masks over the sums, and take twice the instructions.
+    let [low, high] = distances;
+    arithmetic!(
+        "{{ .reg .b32 d; prmt.b32 d, {1}, {2}, 0x5410; lop3.b32 {0}, d, {3}, 0x77777777, 0x4E; }}",
+        reg32,
+        [reg32 low, reg32 high, reg32 signs],
+        cpu => !(low & 0xFFFF | high << 16) & 0x7777_7777 | signs & 0x8888_8888
+    )
 }
 
 /// Shifts `word` up by a byte, and fills that with two integers that are saturated to 4 bits.

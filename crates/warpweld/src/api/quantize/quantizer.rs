@@ -82,7 +82,7 @@ impl<'a, T: Element, const N: usize> Quantize<'a, T, N> {
 }
 
 impl<'a, const N: usize> Quantize<'a, E4m3, N> {
-    /// Gives the scale of the FP8 input. With NVFP4 and a given global scale `G`, the default is a decode
+    /// Gives the scale of the FP8 input. With NVFP4 and one given global scale `G`, the default is a decode
     /// scale of `6 / G`.
     #[inline]
     pub fn input_scale<S: TensorScale>(mut self, scale: View<'a, S, 1>) -> Self {
@@ -112,7 +112,8 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
         self
     }
 
-    /// Checks the call and enqueues one kernel, or four if it computes a global scale. After
+    /// Checks the call and enqueues one kernel, or four if it computes a global scale of several rows.
+    /// After
     /// [`Device::prepare_format`] it neither allocates nor waits, so a CUDA graph can capture it.
     #[inline]
     pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {

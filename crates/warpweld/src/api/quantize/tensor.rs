@@ -11,7 +11,8 @@ use crate::tensor::{View, ViewMut};
 /// A quantized tensor that [`Device::dequantize`](crate::Device::dequantize) reads.
 ///
 /// The codes have [`Format::codes_shape`] and any row stride. The scales have one axis, of
-/// [`Format::scales_len`] elements.
+/// [`Format::scales_len`] elements. In a format with blocks, both may be those of a
+/// [padded shape](Format::padded_shape).
 #[derive(Clone, Copy, Debug)]
 pub struct Quantized<'a, const N: usize>(QuantizedTensorRef<'a>);
 
@@ -139,7 +140,7 @@ shared_methods!(QuantizedMut, ViewMut, QuantizedTensorMut);
 
 impl<'a, const N: usize> Quantized<'a, N> {
     /// Gives NVFP4's global scale. compressed-tensors stores an [`EncodeScale`], and ModelOpt a
-    /// [`DecodeScale`].
+    /// [`DecodeScale`]. The vector has one scale for the tensor, for each entry of the batch, or for each row.
     #[inline]
     pub fn global_scale<S: TensorScale>(mut self, scale: View<'a, S, 1>) -> Self {
         self.0.global_scale = Some(tensor_scale(scale));
@@ -148,16 +149,18 @@ impl<'a, const N: usize> Quantized<'a, N> {
 }
 
 impl<'a, const N: usize> QuantizedMut<'a, N> {
-    /// Gives NVFP4's global scale, in either direction. If it is not positive and finite, every block
-    /// scale becomes NaN.
+    /// Gives NVFP4's global scale, in either direction. The vector has one scale for the tensor, for each
+    /// entry of the batch, or for each row. If one is not positive and finite, its block scales become NaN.
     #[inline]
     pub fn global_scale<S: TensorScale>(mut self, scale: View<'a, S, 1>) -> Self {
         self.0.global_scale = Some(Scales::Static(tensor_scale(scale)));
         self
     }
 
-    /// Computes NVFP4's global scale and stores it, for which the call reads the input twice. The scale
-    /// is `2688 / amax` of the finite values, or 1 if that is not positive and finite.
+    /// Computes NVFP4's global scale and stores it. The vector has one scale for the tensor, for each entry
+    /// of the batch, or for each row. Each is `2688 / amax` of its finite values, or 1 if that is not finite.
+    ///
+    /// A row's scale comes from the kernel that quantizes. For the others, the call reads the input twice.
     #[inline]
     pub fn compute_global_scale(mut self, scale: ViewMut<'a, EncodeScale, 1>) -> Self {
         self.0.global_scale = Some(Scales::Dynamic(scale.into()));

@@ -52,7 +52,9 @@ fn specialized(format: Format) -> &'static Variant<QuantizeParams> {
 /// Every kernel that [`quantize()`] can choose for this format and input type.
 pub(crate) fn quantizers(format: Format, dtype: DType) -> impl Iterator<Item = Quantizer> {
     let amax = (format == Format::Nvfp4).then_some(&quantize::amax);
-    let variants = [specialized(format), &quantize::unaligned].into_iter().chain(amax);
+    let narrow = format.encoding().1.spans_lanes().then_some(&quantize::narrow);
+    let variants =
+        [specialized(format), &quantize::unaligned].into_iter().chain(amax).chain(narrow);
     variants.filter_map(move |variant| variant.get(dtype)).chain(row_kernels(Some(format), dtype))
 }
 
@@ -78,8 +80,9 @@ pub(crate) fn quantize(
         if quantized.blocking == Blocking::MEASURE { &quantize::amax } else { specialized(format) };
     let specialized = variant.get(dtype).filter(|_| is_wide(shape, quantized));
     let hints = TileHints::quantizing(quantized, specialized.is_some());
-    let config = tiles(params, hints, device)?;
-    Ok((specialized.unwrap_or(quantize::unaligned.of(dtype)), config))
+    let is_narrow = shape.whole_packs == shape.packs && quantized.blocking.spans_lanes();
+    let kernel = specialized.or_else(|| quantize::narrow.get(dtype).filter(|_| is_narrow));
+    Ok((kernel.unwrap_or(quantize::unaligned.of(dtype)), tiles(params, hints, device)?))
 }
 
 /// Chooses a kernel that works on whole rows, and completes its parameters for its grid. A call with no
