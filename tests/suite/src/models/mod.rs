@@ -1,7 +1,13 @@
-//! Tests of the models.
+//! Compares warpweld with PyTorch and transformers: each formula once, and a layer of each model.
+
+mod drafts;
+mod formulas;
+mod layers;
+mod matrix;
+mod vectors;
 
 use crate::harness::Test;
 
 pub fn tests() -> Vec<Test> {
-    Vec::new()
+    formulas::tests().into_iter().chain(layers::tests()).collect()
 }
