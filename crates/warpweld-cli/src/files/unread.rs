@@ -39,6 +39,14 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     ("alpha", "swiglu_alpha gemm1_alpha"),
     ("limit", "swiglu_limit gemm1_clamp_limit"),
     ("reduce_op", "reduction"),
+    ("indices", "index expanded_idx_to_permuted_idx src2dst inv_permuted_idx"),
+    (
+        "weights",
+        "topk_weights routing_weights expert_weights expert_scale_factor token_final_scales",
+    ),
+    ("routed_factor", "factor routed_scaling_factor"),
+    ("shared", "shared_output shared_expert_output"),
+    ("shared_gate_logits", "gate shared_expert_gate"),
     (
         "global_scale",
         "weight_global_scale input_global_scale weight_scale_2 scale_2 global_sf sf_scale \

@@ -66,13 +66,13 @@ impl QuantizedTensorRef<'_> {
 }
 
 impl QuantizedTensorMut<'_> {
-    /// [`Self::check_with`], for a call that has kernels for whole rows.
+    /// [`Self::check_with`], for a call that has every kind of kernel.
     pub(crate) fn check(
         &self,
         operands: &mut Operands,
         has_row_counts: bool,
     ) -> Result<(Quantized, Padding)> {
-        self.check_with(operands, has_row_counts, RowAccess::WholeRows)
+        self.check_with(operands, has_row_counts, RowAccess::RowsOrTiles)
     }
 
     /// Checks the tensor against the call's shape. Returns it as a kernel sees it, and its padding. That
@@ -128,13 +128,15 @@ impl QuantizedTensorMut<'_> {
         &self,
         operands: &mut Operands,
     ) -> Result<(Quantized, Padding, u32)> {
-        let (quantized, padding) = self.check(operands, false)?;
+        let (quantized, padding) = self.check_with(operands, false, RowAccess::OnlyRows)?;
         let unsupported = if self.format == Format::Fp8PerBlock {
             "is Fp8PerBlock"
-        } else if matches!(self.global_scale, Some(Scales::Dynamic(_))) {
-            "has `compute_global_scale`"
+        } else if matches!(self.global_scale, Some(Scales::Dynamic(_)))
+            && quantized.computes_global_scales == 0
+        {
+            "has `compute_global_scale` for more than one row at a time"
         } else if quantized.scale_rows.value() != 0 {
-            "has a `global_scale` for each entry or row"
+            "has a given `global_scale` for each entry or row"
         } else if padding.of_rows.codes.is_given() {
             "has padded codes"
         } else if quantized.limits() {

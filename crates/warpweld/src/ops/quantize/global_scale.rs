@@ -14,10 +14,12 @@ const NAME: &str = "global_scale";
 /// The longest row that stays in the registers of one CTA.
 const RESIDENT_COLUMNS: usize = 1 << 14;
 
-/// What a call's kernels can see at once.
+/// Which kinds of kernel a call has.
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum RowAccess {
-    WholeRows,
+    RowsOrTiles,
+    /// This is so for an all-reduce.
+    OnlyRows,
     /// This is so for an FP8 input.
     OnlyTiles,
 }
@@ -45,7 +47,12 @@ pub(super) fn check_computed(
     let by_rows = count == operands.rows() && columns > 0;
     // If each entry is one row, either way gives the same scales. A long row needs more than one CTA.
     let by_entries = count == 1 || count == entries;
-    if by_rows && access == RowAccess::WholeRows && !(by_entries && columns > RESIDENT_COLUMNS) {
+    let takes_rows = match access {
+        RowAccess::RowsOrTiles => !by_entries || columns <= RESIDENT_COLUMNS,
+        RowAccess::OnlyRows => true,
+        RowAccess::OnlyTiles => false,
+    };
+    if by_rows && takes_rows {
         (quantized.scaling, quantized.computes_global_scales) = (Scaling::PER_TOKEN, 1);
         quantized.scale_rows = Divisor::NONE;
         return Ok(());

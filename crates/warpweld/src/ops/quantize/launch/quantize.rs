@@ -54,7 +54,8 @@ impl QuantizeArgs<'_> {
         let mut operands = Operands::new(uses, "input", self.input.shape())?;
         let input = operands.matrix("input", Some(&self.input), dtype, Access::Read)?;
         let batch = check_batch(device, &operands, self.row_counts.as_ref())?;
-        let access = if dtype == DType::E4m3 { RowAccess::OnlyTiles } else { RowAccess::WholeRows };
+        let access =
+            if dtype == DType::E4m3 { RowAccess::OnlyTiles } else { RowAccess::RowsOrTiles };
         let (quantized, padding) = self.to.check_with(&mut operands, has_row_counts, access)?;
         if fused && dtype == DType::E4m3 {
             let problem = "is FP8, which takes no residual, norm or output; dequantize it first";
