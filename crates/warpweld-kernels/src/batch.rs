@@ -88,15 +88,25 @@ impl Batch {
     /// [`Self::count`] has found this entry's count to be bad.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn reject<T: Element>(&self, entry: u32) -> T::Pack {
+        // SAFETY: the count is bad.
+        unsafe { self.report(entry, thread::thread_idx_x() == 0) };
+        T::round([f32::NAN; PACK])
+    }
+
+    /// Tells the host that an entry's count is bad, if this thread is a `leader`.
+    ///
+    /// # Safety
+    /// [`Self::count`] has found this entry's count to be bad.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn report(&self, entry: u32, leader: bool) {
         core::hint::cold_path();
-        if thread::thread_idx_x() == 0 {
+        if leader {
             // SAFETY: there are counts, so `bad_count` is live. One store keeps its two numbers together.
             unsafe {
                 let count = self.counts.at(entry).load();
                 self.bad_count.store_relaxed_sys(u64::from(count) << 32 | u64::from(entry + 1));
             }
         }
-        T::round([f32::NAN; PACK])
     }
 }
 

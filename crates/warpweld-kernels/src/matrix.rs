@@ -4,6 +4,7 @@ use core::array::from_fn;
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::{DevPtr, Line};
+use warpweld_simt::hint;
 
 use crate::element::{Element, Floats, PACK};
 
@@ -14,6 +15,9 @@ pub struct PackCoord {
     pub row: u32,
     /// The index among the row's packs.
     pub pack: u32,
+    /// A part of `pack` that is a constant. It becomes the immediate offset of an access, so that packs which
+    /// differ only in it share their address. It is at most `pack`.
+    pub constant: u32,
     /// The index among the packs of all rows. Only collectives keep this from wrapping.
     pub pack_index: u32,
     /// Whether the pack exists. A pack past the end of its row loads as zeros, and must not be stored.
@@ -64,11 +68,21 @@ impl Matrix {
         if self.is_given() { Self { base: self.base.offset(offset), ..self } } else { self }
     }
 
+    /// The matrix whose row stride reaches the rows of `entry`, if each entry of a batch adds `gap` bytes.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn of_entry(self, entry: u32, gap: u64) -> Self {
+        Self { base: self.base.offset(gap.wrapping_mul(entry.into())), ..self }
+    }
+
     /// The address of a pack of `T`s.
     #[cfg_attr(gpu, inline(always))]
     pub fn address<T>(&self, at: PackCoord) -> DevPtr<T> {
         let row = self.base.offset::<[T; PACK]>(u64::from(at.row) * self.row_bytes);
-        row.at(at.pack).cast()
+        if at.constant == 0 {
+            return row.at(at.pack).cast();
+        }
+        // LLVM would otherwise add the constant first.
+        hint::opaque_address(row.at(at.pack - at.constant)).at(at.constant).cast()
     }
 
     /// Loads a pack, or gives zeros if the pack does not exist.

@@ -13,10 +13,11 @@
 //! | `Sink` | Stores `y`, as it is or quantized. |
 //!
 //! Each part is a set of *phases*. A *schedule* deals the matrix's packs to threads, and calls the phases
-//! in the order that hides the most latency: [`RegisterResident`] and [`MultiPass`] go row by row, and
-//! [`Elementwise`] serves work that needs no whole row.
+//! in the order that hides the most latency: [`RegisterResident`] and [`MultiPass`] go row by row,
+//! [`Packed`] does so faster on one GPU, and [`Elementwise`] serves work that needs no whole row.
 
 mod epilogue;
+mod packing;
 mod params;
 mod producer;
 mod reduce;
@@ -26,6 +27,7 @@ mod sink;
 mod transport;
 
 pub use epilogue::{Epilogue, F32Operands, steps};
+pub use packing::Packing;
 pub use params::RowParams;
 pub use producer::Producer;
 pub(crate) use producer::{Dequantize, IfGiven, WithRowCount};
@@ -34,6 +36,7 @@ pub use reduce::{Reducer, shared_bytes};
 pub use schedule::RowSchedule;
 pub use schedule::elementwise::{Elementwise, Tiles};
 pub use schedule::multi_pass::MultiPass;
+pub use schedule::packed::{Packed, PackedSchedule};
 pub use schedule::register_resident::RegisterResident;
 pub use shape::Shape;
 pub use transport::{Local, Transport};

@@ -40,6 +40,7 @@ impl Shape {
         PackCoord {
             row,
             pack,
+            constant: 0,
             pack_index: row.wrapping_mul(self.packs).wrapping_add(pack),
             exists: pack < self.packs,
             elementwise: (!all_whole && pack >= self.whole_packs).then_some(elements),

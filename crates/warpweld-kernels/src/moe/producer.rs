@@ -191,7 +191,13 @@ impl<const BY_WARPS: bool> Finalize<'_, BY_WARPS> {
         unsafe {
             for i in 0..N {
                 let row = Self::of_choice(i, index);
-                packs[i] = outputs.load::<T>(PackCoord { row, pack: 0, exists: row < rows, ..at });
+                packs[i] = outputs.load::<T>(PackCoord {
+                    row,
+                    pack: 0,
+                    constant: 0,
+                    exists: row < rows,
+                    ..at
+                });
             }
             let weight = self.weight(experts.first_token + at.row, index, weight).to_bits();
             for i in 0..N {

@@ -1,4 +1,4 @@
-//! The kernels that have every step of the epilogue and every format as run-time options.
+//! The kernels that give a row a CTA or a cluster, and have every format as a run-time option.
 
 use warpweld_simt::thread;
 

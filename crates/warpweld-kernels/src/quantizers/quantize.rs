@@ -9,7 +9,8 @@ use super::formats::Format;
 use crate::batch::Batch;
 use crate::element::{DType, Element, Input};
 use crate::fused::{
-    Dequantize, Elementwise, Producer, RowParams, RowSchedule, Shape, Tiles, WithRowCount,
+    Dequantize, Elementwise, PackedSchedule, Packing, Producer, RowParams, RowSchedule, Shape,
+    Tiles, WithRowCount,
 };
 use crate::matrix::Matrix;
 use crate::quant::{Padding, Quantized, Scaling};
@@ -35,8 +36,10 @@ pub struct QuantizeParams {
     pub rows: RowParams,
     /// The scale of the input, if that is FP8.
     pub input_scale: InputScale,
-    /// The gaps between the entries. Only the kernels of [`norm`](crate::norm) take any.
+    /// The gaps between the entries. The kernels of this module take none.
     pub gaps: Gaps,
+    /// How the rows of a packed kernel share its CTAs.
+    pub packing: Packing,
 }
 
 impl AsMut<Self> for QuantizeParams {
@@ -67,8 +70,8 @@ impl Gaps {
     /// Moves both matrices, so that their row strides reach the rows of `entry`. Returns the input.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn apply(&self, entry: u32, input: Matrix, output: &mut Matrix) -> Matrix {
-        output.base = output.base.offset(self.output.wrapping_mul(entry.into()));
-        Matrix { base: input.base.offset(self.input.wrapping_mul(entry.into())), ..input }
+        *output = output.of_entry(entry, self.output);
+        input.of_entry(entry, self.input)
     }
 }
 
@@ -159,6 +162,29 @@ impl QuantizeParams {
                 Elementwise::<WIDE_PACKS, TILE_STEPS, true>::run(rows, batch, tiles, producer);
             } else {
                 Elementwise::<1, TILE_STEPS, false>::run(rows, batch, tiles, producer);
+            }
+        }
+    }
+
+    /// Does this CTA's rows, or its share of the padding. It applies the output's gap, but not the input's.
+    ///
+    /// # Safety
+    /// The grid has the CTAs of the packing and then those of the padding. The launch meets the conditions of
+    /// the schedule `S`, and the producer's inputs have the shape in `rows`.
+    #[cfg_attr(gpu, inline(always))]
+    pub(crate) unsafe fn run_packed<T: Element, S: PackedSchedule>(
+        &self,
+        rows: &RowParams,
+        producer: impl Producer<T>,
+    ) {
+        let quantized = &rows.quantized;
+        // SAFETY: the whole CTA takes one branch, and only a quantizer has CTAs for the padding.
+        unsafe {
+            if (quantized.codes.is_given() | quantized.needs_amax()) && self.padding.has_this_cta()
+            {
+                self.padding.clear(&quantized.grid, &self.batch, quantized.sums);
+            } else {
+                S::run::<T>(rows, &self.batch, self.gaps.output, &self.packing, producer);
             }
         }
     }

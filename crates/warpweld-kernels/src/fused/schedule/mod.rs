@@ -2,6 +2,7 @@
 
 pub(super) mod elementwise;
 pub(super) mod multi_pass;
+pub(super) mod packed;
 pub(super) mod register_resident;
 
 use super::epilogue::steps::StepSet;

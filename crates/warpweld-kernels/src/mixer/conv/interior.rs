@@ -64,6 +64,7 @@ impl ConvParams {
         }
         let elementwise = (pack >= self.whole_packs).then_some(count);
         let coord = |row| PackCoord {
+            constant: 0,
             row,
             pack,
             pack_index: 0,

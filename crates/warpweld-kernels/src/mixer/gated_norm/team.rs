@@ -126,6 +126,7 @@ impl GatedNormParams {
     ) {
         let exists = team.is_whole_cta || (row < self.tokens) & (group < self.groups.value());
         let coords = [0, 1].map(|iter| PackCoord {
+            constant: 0,
             row,
             pack: group * self.packs + team.pack(iter),
             pack_index: 0,

@@ -8,6 +8,8 @@ use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::table::{Variant, norm, quantize};
 use warpweld_simt::entry::Kernel;
 
+use super::lean::{CTA_PACKS, LeanKernels};
+use super::packed::packed;
 use super::rows::RowKernels;
 use super::tiles::{TileHints, is_wide, tiles};
 use crate::arch::DeviceInfo;
@@ -25,11 +27,11 @@ const FUSED: RowKernels<QuantizeParams> = RowKernels {
     multi_pass: &quantize::fused_multi_pass,
 };
 
-/// The row kernels for any call.
+/// The row kernels for any call, beside the packed `norm::any`.
 const GENERAL: RowKernels<QuantizeParams> = RowKernels {
     specialized: None,
     clustered: Some(&norm::any_cluster),
-    resident: Some(&norm::any),
+    resident: None,
     multi_pass: &norm::any_multi_pass,
 };
 
@@ -59,8 +61,10 @@ pub(crate) fn quantizers(format: Format, dtype: DType) -> impl Iterator<Item = Q
 }
 
 /// Every kernel that [`row_kernel`] can choose for this format and input type, if the call has an epilogue.
-pub(crate) fn row_kernels(_: Option<Format>, dtype: DType) -> impl Iterator<Item = Quantizer> {
-    FUSED.variants().chain(GENERAL.variants()).filter_map(move |variant| variant.get(dtype))
+pub(crate) fn row_kernels(format: Option<Format>, dtype: DType) -> impl Iterator<Item = Quantizer> {
+    let lean = LeanKernels::of(format).kernels.iter().map(|lean| lean.variant);
+    let general = FUSED.variants().chain(GENERAL.variants()).chain([&norm::any]);
+    lean.chain(general).filter_map(move |variant| variant.get(dtype))
 }
 
 /// Chooses a quantizer, and completes its parameters for its grid. `fused` says that the call has an
@@ -93,12 +97,19 @@ pub(crate) fn row_kernel(
     params: &mut QuantizeParams,
     device: &DeviceInfo,
 ) -> (Quantizer, LaunchConfig) {
+    let lean = LeanKernels::of(format).choose(&params.rows, device);
+    if let Some(choice) = lean.and_then(|variant| packed(variant, dtype, params, device)) {
+        return choice;
+    }
     let rows = &params.rows;
-    let kernels = if params.gaps.are_zero() && Basic::serves(rows.epilogue.steps()) {
+    let is_short = rows.shape.packs < CTA_PACKS / 4;
+    if params.gaps.are_zero() && Basic::serves(rows.epilogue.steps()) && !is_short {
         let per_token = format.filter(|format| format.is_per_token() && rows.only_quantizes());
-        RowKernels { specialized: per_token.map(specialized), ..FUSED }
-    } else {
-        GENERAL
-    };
-    kernels.choose(dtype, params, device)
+        return RowKernels { specialized: per_token.map(specialized), ..FUSED }
+            .choose(dtype, params, device);
+    }
+    let (kernel, config) = GENERAL.choose(dtype, params, device);
+    let unclustered =
+        if config.cluster == 1 { packed(&norm::any, dtype, params, device) } else { None };
+    unclustered.unwrap_or((kernel, config))
 }

@@ -5,6 +5,8 @@
 
 pub(crate) mod grid;
 mod kernels;
+mod lean;
+pub(crate) mod packed;
 pub(crate) mod rows;
 pub(crate) mod tiles;
 

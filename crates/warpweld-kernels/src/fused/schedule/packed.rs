@@ -1,0 +1,325 @@
+//! The fast row schedule on one GPU: a CTA is packed with as many rows as fill its warps.
+//!
+//! A row has only the threads that it needs, from four on, so that narrow rows and odd widths leave few
+//! lanes idle. Each *quad* of four lanes holds a *span* of neighbouring packs. With runs of 2 in 2 steps, a
+//! span is 128 elements, and these lanes hold its packs:
+//!
+//! ```text
+//! 0 0 1 1 2 2 3 3   0 0 1 1 2 2 3 3
+//! ```
+//!
+//! A thread's packs are thus constant distances apart, and one address serves them all.
+
+use core::array::from_fn;
+use core::marker::PhantomData;
+
+use bytemuck::Zeroable;
+use warpweld_simt::global::DevPtr;
+use warpweld_simt::math::max_magnitude_or_nan;
+use warpweld_simt::{grid, hint, thread};
+
+use crate::batch::Batch;
+use crate::element::{Element, PACK};
+use crate::fused::epilogue::steps::{StepSet, Steps};
+use crate::fused::epilogue::{EpiloguePhases, Inputs, RowStats, Weights, Z};
+use crate::fused::packing::{PackedRow, Packing, QUAD, across, tree};
+use crate::fused::params::RowParams;
+use crate::fused::producer::Producer;
+use crate::fused::shape::{RowGroup, Shape};
+use crate::fused::sink::Sink;
+use crate::matrix::PackCoord;
+use crate::quant::{Blocking, Quantized};
+
+/// Each thread keeps `STEPS` runs of `RUN` neighbouring packs, and the kernel has the epilogue's steps `E`.
+///
+/// All packs are whole and aligned. `RUN` is 1 or 2. If it is 2, rows are made of whole runs, whose codes are
+/// aligned. A kernel that can have FP8 groups holds 4 packs in each thread. One that holds more stores `y`
+/// only quantized, in a format whose scales need no more than a run.
+pub struct Packed<const RUN: usize, const STEPS: usize, E>(PhantomData<E>);
+
+/// A schedule that packs rows into CTAs. It has no transport.
+pub trait PackedSchedule {
+    /// Waits for the previous kernel, and then computes and stores the rows of this CTA. Each entry of
+    /// the batch moves the output's rows by a further `output_gap` bytes.
+    ///
+    /// # Safety
+    /// The whole CTA calls this, with the threads and the shared memory of `packing`, which was made for the
+    /// schedule's packs. Every operand has the shape in `rows`, and meets the conditions of the schedule's type.
+    unsafe fn run<T: Element>(
+        rows: &RowParams,
+        batch: &Batch,
+        output_gap: u64,
+        packing: &Packing,
+        producer: impl Producer<T>,
+    );
+}
+
+/// Makes an array with `$value` for each of a thread's packs. It is a macro so that the indices are certain
+/// to be constants, which keeps the arrays in registers.
+macro_rules! for_packs {
+    ($start:expr, |$step:ident, $i:ident| $value:expr) => {{
+        let mut values = [[$start; RUN]; STEPS];
+        for $step in 0..STEPS {
+            for $i in 0..RUN {
+                values[$step][$i] = $value;
+            }
+        }
+        values
+    }};
+}
+
+/// Runs `$body` for each of a thread's packs that exists. Those come first, and leaving at the first that
+/// does not lets the compiler share their addresses.
+macro_rules! for_existing_packs {
+    ($at:expr, |$step:ident, $i:ident| $body:expr) => {
+        for $step in 0..STEPS {
+            if !$at[$step][0].exists {
+                break;
+            }
+            for $i in 0..RUN {
+                $body;
+            }
+        }
+    };
+}
+
+/// A value for each of a thread's packs.
+type Packs<V, const RUN: usize, const STEPS: usize> = [[V; RUN]; STEPS];
+
+impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed<RUN, STEPS, E> {
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn run<T: Element>(
+        rows: &RowParams,
+        batch: &Batch,
+        output_gap: u64,
+        packing: &Packing,
+        mut producer: impl Producer<T>,
+    ) {
+        let (shape, epilogue) = (&rows.shape, rows.epilogue.phases::<T, E>());
+        let reduces = epilogue.has_norm() | epilogue.has_sandwich() | rows.quantized.needs_amax();
+        // A thread with no valid row still takes part in its CTA's reductions, but none of its packs exist.
+        let (row, mut is_valid) = (packing.row(shape), packing.row_in_grid() < shape.rows);
+        let ((entry, row_in_entry), mut is_bad) = (batch.rows.split(row), false);
+        // SAFETY: all loads follow the wait for the previous kernel. Each thread touches only its own packs,
+        // and stores only those that exist, after it has loaded all. Every branch around a reduction or a
+        // barrier is the same for the whole CTA.
+        unsafe {
+            let mut threads = PackedRow::new(packing, Self::PACKS, reduces);
+            let first = (threads.thread / QUAD * Self::SPAN) + threads.thread % QUAD * RUN as u32;
+            // The halves of a span lie in different cache lines.
+            for half in 0..2 {
+                let at = Self::coord(shape, row, first, half * Self::SPAN as usize / 2);
+                let at = PackCoord { exists: at.exists & (shape.prefetches != 0), ..at };
+                producer.prefetch(at);
+                epilogue.prefetch_weights(at);
+            }
+            grid::follow_predecessor();
+            if !batch.counts.is_null() {
+                let count = batch.count(entry);
+                (is_valid, is_bad) = (is_valid & (row_in_entry < count.rows), count.is_bad);
+                if !threads.any(is_valid) {
+                    return;
+                }
+            }
+            let end = if is_valid { shape.packs } else { 0 };
+            let at: Packs<PackCoord, RUN, STEPS> = from_fn(|step| {
+                let run = step * RUN * QUAD as usize;
+                let exists = first + (run as u32) < end;
+                from_fn(|i| PackCoord { exists, ..Self::coord(shape, row, first, run + i) })
+            });
+            let loaded = for_packs!(Zeroable::zeroed(), |step, i| producer.load(at[step][i]));
+            let quantized = &Self::with_spans_as_tiles(rows.quantized.for_row(row));
+            let scales = quantized.load_scales();
+            producer.open();
+
+            let produce = || {
+                let mut x = [[T::Pack::zeroed(); RUN]; STEPS];
+                for step in 0..STEPS {
+                    x[step] = producer.produce(loaded[step]);
+                }
+                if is_bad {
+                    batch.report(entry, row_in_entry == 0 && first == 0);
+                    x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
+                }
+                x
+            };
+            let z = Self::compute_z(&epilogue, &mut threads, at, produce);
+            // With no residual, nothing has waited for a load yet. With one, these take over its registers.
+            let weights =
+                for_packs!(Weights::zeroed(), |step, i| epilogue.load_weights(at[step][i]));
+            if E::POSSIBLE.contains(Steps::STORE_Z) && rows.epilogue.residual_out.is_given() {
+                for_existing_packs!(at, |step, i| epilogue.store_z(at[step][i], z[step][i]));
+            }
+            let sink = Sink::new::<T>(&rows.output, quantized, scales);
+            let stats = match epilogue.has_norm() {
+                true => Self::stats(&epilogue, &mut threads, at, z),
+                false => RowStats::new(),
+            };
+            let scales = quantized.grid.entry_row(entry, row_in_entry);
+            let mut y = [[T::Pack::zeroed(); RUN]; STEPS];
+            for step in 0..STEPS {
+                for i in 0..RUN {
+                    let (at, z) = (at[step][i], z[step][i].afresh());
+                    y[step][i] = match epilogue.has_norm() {
+                        true => epilogue.normalise(at, z, &stats, weights[step][i]),
+                        false => epilogue.round_z(z),
+                    };
+                }
+                if Self::IS_LONG {
+                    sink.store_codes::<T, RUN>(at[step][0], y[step], scales);
+                }
+            }
+            if Self::IS_LONG {
+                return;
+            }
+            if rows.output.is_given() {
+                let output = rows.output.of_entry(entry, output_gap);
+                for_existing_packs!(at, |step, i| output.store::<T>(at[step][i], y[step][i]));
+            }
+            let group = threads.group(row, is_valid);
+            Self::quantize::<T>((sink, quantized), (&mut threads, group), at, y, scales);
+        }
+    }
+}
+
+impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
+    const PACKS: u32 = (RUN * STEPS) as u32;
+    const SPAN: u32 = QUAD * Self::PACKS;
+    /// Whether a thread has too many packs to keep them all as `y`, and so quantizes each run at once.
+    const IS_LONG: bool = Self::PACKS > 4;
+
+    /// The coordinates of the pack that is `ahead` of a thread's `first`.
+    #[cfg_attr(gpu, inline(always))]
+    fn coord(shape: &Shape, row: u32, first: u32, ahead: usize) -> PackCoord {
+        PackCoord { constant: ahead as u32, ..shape.coord(row, first + ahead as u32, true) }
+    }
+
+    /// The sink looks for an FP8 group in neighbouring lanes, but here a group is a span. To the sink, it
+    /// becomes a tile of one row, which also computes its scale once and not in each step.
+    #[cfg_attr(gpu, inline(always))]
+    fn with_spans_as_tiles(quantized: Quantized) -> Quantized {
+        let is_group = quantized.blocking == Blocking::GROUP;
+        debug_assert!(!is_group || Self::SPAN * PACK as u32 == quantized.blocking.width());
+        Quantized {
+            blocking: if is_group { Blocking::SQUARE } else { quantized.blocking },
+            ..quantized
+        }
+    }
+
+    /// Issues the loads of the epilogue's inputs, and only then asks `produce` for `x`. Returns `z`.
+    ///
+    /// # Safety
+    /// The whole CTA calls this after the previous kernel has finished, with its threads' own packs.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn compute_z<T: Element>(
+        epilogue: &EpiloguePhases<T, E>,
+        threads: &mut PackedRow,
+        at: Packs<PackCoord, RUN, STEPS>,
+        produce: impl Fn() -> Packs<T::Pack, RUN, STEPS>,
+    ) -> Packs<Z<T>, RUN, STEPS> {
+        let further = Steps::BIAS.with(Steps::SANDWICH).with(Steps::BRANCH);
+        // One branch costs less than a predicate on each load and each addition of a missing residual.
+        if E::POSSIBLE.without(further) == E::POSSIBLE && !epilogue.has_inputs() {
+            let x = produce();
+            return for_packs!(Z::zeroed(), |step, i| {
+                epilogue.compute_z(at[step][i], x[step][i], Inputs::zeroed())
+            });
+        }
+        // SAFETY: every operand has the packs that exist, and the whole CTA takes the same branch.
+        unsafe {
+            let inputs = for_packs!(Inputs::zeroed(), |step, i| epilogue.load_inputs(at[step][i]));
+            let mut s = produce();
+            s = for_packs!(T::Pack::zeroed(), |step, i| {
+                epilogue.add_bias(at[step][i], s[step][i], inputs[step][i])
+            });
+            if epilogue.has_sandwich() {
+                let terms = for_packs!(0.0, |step, i| epilogue.sandwich_term(s[step][i]));
+                let stats = epilogue.sandwich_stats(threads.sum(terms));
+                s = for_packs!(T::Pack::zeroed(), |step, i| {
+                    let at = at[step][i];
+                    epilogue.sandwich(at, s[step][i], &stats, epilogue.load_sandwich(at))
+                });
+            }
+            for_packs!(Z::zeroed(), |step, i| {
+                epilogue.compute_z(at[step][i], s[step][i], inputs[step][i])
+            })
+        }
+    }
+
+    /// Takes all sums that the norm needs.
+    ///
+    /// # Safety
+    /// The whole CTA calls this.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn stats<T: Element>(
+        epilogue: &EpiloguePhases<T, E>,
+        threads: &mut PackedRow,
+        at: Packs<PackCoord, RUN, STEPS>,
+        z: Packs<Z<T>, RUN, STEPS>,
+    ) -> RowStats {
+        let mut stats = RowStats::new();
+        macro_rules! needs_another_sum {
+            () => {{
+                let terms = for_packs!(0.0, |step, i| epilogue.stats_term(
+                    &stats,
+                    at[step][i],
+                    z[step][i].afresh()
+                ));
+                epilogue.update_stats(&mut stats, threads.sum(terms))
+            }};
+        }
+        // SAFETY: all rows agree on the need for a second sum, and they vote on each further one.
+        unsafe {
+            if needs_another_sum!() {
+                let mut needs_another = needs_another_sum!();
+                while threads.any(needs_another) {
+                    hint::no_unroll();
+                    needs_another = needs_another_sum!();
+                }
+            }
+        }
+        stats
+    }
+
+    /// Quantizes `y`, if the call asks for that. The scales of its row start at `scales`.
+    ///
+    /// # Safety
+    /// The whole CTA calls this, with its threads' own packs. `group` has a leader only if its row is valid.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn quantize<T: Element>(
+        (mut sink, quantized): (Sink<'_>, &Quantized),
+        (threads, group): (&mut PackedRow, RowGroup),
+        at: Packs<PackCoord, RUN, STEPS>,
+        mut y: Packs<T::Pack, RUN, STEPS>,
+        scales: DevPtr<u8>,
+    ) {
+        let (row, larger) = (group.first_row, max_magnitude_or_nan);
+        if sink.clamps() {
+            y = for_packs!(T::Pack::zeroed(), |step, i| match at[step][i].exists {
+                true => sink.clamp::<T>(at[step][i], y[step][i]),
+                false => T::Pack::zeroed(),
+            });
+        }
+        // SAFETY: the whole CTA takes the same branches, and only leaders and packs that exist are stored.
+        unsafe {
+            if sink.sums_rows() {
+                let terms = for_packs!(0.0, |step, i| Sink::sum_term::<T>(y[step][i]));
+                sink.store_sum(group, row, threads.sum(terms));
+            }
+            let mut amax = [0.0; STEPS];
+            for step in 0..STEPS {
+                amax[step] = sink.amax::<T, RUN>(y[step]);
+            }
+            if sink.needs_amax() {
+                sink.set_row_scale::<T>(group, row, threads.fold(tree(amax, larger), larger));
+            } else if quantized.blocking == Blocking::SQUARE {
+                let amax = across(0..QUAD.ilog2(), tree(amax, larger), larger);
+                let leader = at[0][0].exists && thread::thread_idx_x().is_multiple_of(QUAD);
+                sink.set_tile_scale(scales, threads.thread / QUAD, amax, leader);
+            }
+            for step in 0..STEPS {
+                sink.store_codes::<T, RUN>(at[step][0], y[step], scales);
+            }
+        }
+    }
+}

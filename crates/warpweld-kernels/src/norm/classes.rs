@@ -1,0 +1,39 @@
+//! The sets of the epilogue's steps that have kernels of their own.
+
+use crate::fused::steps::{StepSet, Steps};
+
+const RESIDUAL: Steps = Steps::RESIDUAL.with(Steps::STORE_Z);
+
+/// No step at all.
+pub struct NoSteps;
+
+impl StepSet for NoSteps {
+    const POSSIBLE: Steps = Steps::NONE;
+}
+
+/// RMSNorm, with or without a residual and a weight bias.
+pub struct Rms;
+
+impl StepSet for Rms {
+    const POSSIBLE: Steps = Steps::NORM.with(Steps::WEIGHT_BIAS).with(RESIDUAL);
+    const CERTAIN: Steps = Steps::NORM;
+}
+
+/// RMSNorm with no residual, and with a weight bias if `BIASED`. It is for kernels that run out of
+/// instructions before they run out of bandwidth.
+pub struct BareRms<const BIASED: bool>;
+
+impl<const BIASED: bool> StepSet for BareRms<BIASED> {
+    const POSSIBLE: Steps = Steps::NORM.with(Steps::WEIGHT_BIAS.only_if(BIASED));
+    const CERTAIN: Steps = Self::POSSIBLE;
+    const EARLY: Steps = Steps::NONE;
+}
+
+/// LayerNorm, with or without a residual and a bias after the norm.
+pub struct Layer;
+
+impl StepSet for Layer {
+    const POSSIBLE: Steps = Self::CERTAIN.with(Steps::BETA).with(RESIDUAL);
+    const CERTAIN: Steps = Steps::NORM.with(Steps::LAYER_NORM);
+    const EARLY: Steps = Steps::NONE;
+}
