@@ -155,7 +155,7 @@ fn lossy(machine: Machine) -> Result<()> {
         ("ssd", scan.with("cu_seqlens", I64, &[2], &[0, (1i64 << 32) + 4]), ["I64", "4294967300"]),
         ("ssd", scan.with("cu_seqlens", F32, &[2], &[0.0f32, 3.5]), ["`cu_seqlens`", "3.5"]),
         ("ssd", scan.with("A", F64, &[1], &[-1e300f64]), ["`A`", "-1e300"]),
-        ("ssd", scan.with("dt", F32, &[4, 1], &[0.1f32; 4]), ["`dt`", "BF16"]),
+        ("ssd", scan.with("B", F32, &[4, 1, 8], &[0.1f32; 32]), ["`B`", "BF16"]),
         ("all-reduce", scan.with("x", F64, &[1, 1, 1], &[0.1f64]), ["F64", "0.1"]),
     ] {
         Files::new(machine, &input)?.refuses(words, &cause)?;

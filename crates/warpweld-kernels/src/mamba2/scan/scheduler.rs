@@ -4,7 +4,7 @@ use core::ops::Range;
 
 use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{no_unroll, opaque};
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads, thread_idx_x};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx};
 
@@ -16,6 +16,13 @@ use crate::tile::TILE;
 
 /// The fewest tokens in a segment. A shorter segment would not repay the first pass.
 pub const MIN_SEGMENT_TOKENS: u32 = 1024;
+
+/// The lane's number, found again for each value of `counter` so that nothing that follows from it
+/// holds a register through the mainloop.
+#[cfg_attr(gpu, inline(always))]
+pub(super) fn lane_afresh(counter: u32) -> u32 {
+    afresh(thread_idx_x(), counter) % WARP_SIZE
+}
 
 /// How many segments a sequence is split into, or 0 if it stays whole.
 #[cfg_attr(gpu, inline(always))]
@@ -251,6 +258,16 @@ impl WorkTile {
 }
 
 impl PackedWorkTile {
+    /// The same words in a register of their own.
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn copied(self) -> Self {
+        // SAFETY: the whole warp calls this function, as the shuffle needs.
+        Self(unsafe { warp_shuffle_idx(self.0, opaque(lane_id())) })
+    }
+
     /// Gathers the words from the lanes.
     ///
     /// # Safety
@@ -307,7 +324,7 @@ impl PackedWorkTile {
             // SAFETY: only entries below `checkpoints` are read, and the whole warp reaches the
             // reductions after the loop.
             let (length, entry) = unsafe {
-                let (mut nearest, mut entry) = ((u32::MAX, u32::MAX), lane_id());
+                let (mut nearest, mut entry) = ((u32::MAX, u32::MAX), lane_afresh(done));
                 while entry < entries {
                     no_unroll();
                     let (length, slot) = sequences.checkpoint(&sequence, entry);

@@ -2,7 +2,7 @@
 //! has 16 channels.
 
 use warpweld_simt::arch::has_sm90a;
-use warpweld_simt::hint::{afresh, no_unroll};
+use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::math::fma;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::thread::sync_threads;
@@ -39,13 +39,19 @@ pub(super) unsafe fn run<T: Half, const N_TILES: usize>(
     // chunk is where the intra-chunk consumer hands it over. The slots have been checked against
     // their pools.
     unsafe {
+        // What the three roles share must lie in the low registers that all of them have, and the
+        // largest state leaves too few of those.
+        let (packed, use_tma) = match N_TILES > 2 && has_sm90a() {
+            true => (packed.copied(), opaque(params.use_tma)),
+            false => (packed, params.use_tma),
+        };
         let work_tile = &packed.unpack(params);
         let mut state = starting_state::<N_TILES>(params, work_tile, warp_tile, smem.has_outputs);
         let skip = channels(work_tile, warp_tile)
             .map(|at| layer.load_skip(work_tile.head, at.min(layer.channels - 1)))
             .map(|bits| layer.d.element.widen(bits));
         packed.for_each_span(
-            params,
+            &ScanParams { use_tma, ..*params },
             #[cfg_attr(gpu, inline(always))]
             |span| {
                 let (mut stage, mut scales) = (0, [Scale::ONE; 2]);

@@ -2,11 +2,11 @@
 
 use bytemuck::cast;
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{afresh, no_unroll, opaque, settle};
+use warpweld_simt::hint::{no_unroll, opaque, settle};
 use warpweld_simt::math::{fma, max_magnitude_or_nan};
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_shuffle_idx, warp_shuffle_xor};
 
-use super::scheduler::{Span, WorkTile};
+use super::scheduler::{Span, WorkTile, lane_afresh};
 use crate::mamba2::layer::Layer;
 use crate::recurrent::dither::{Digest, Dither};
 use crate::recurrent::eight_bits::RowScale;
@@ -37,7 +37,7 @@ pub(super) unsafe fn digest<const N_TILES: usize>(
             digest = digest.with(state[n_tile].get(pair).map(f32::to_bits));
         }
     }
-    let (group, mut column) = (work_tile.group, afresh(lane_id(), span.length));
+    let (group, mut column) = (work_tile.group, lane_afresh(span.length));
     let last =
         (span.start + span.length).checked_sub(1).filter(|&it| it >= work_tile.sequence.start);
     let Some(last) = last else { return digest };
