@@ -6,11 +6,14 @@ use core::marker::PhantomData;
 
 use bytemuck::Zeroable;
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::thread::{block_dim_x, block_idx_x, thread_idx_x};
 
 use super::arithmetic::Arithmetic;
 use super::params::ActivationParams;
 use super::producer::Activate;
-use crate::fused::{Elementwise, RowParams, RowSchedule, Tiles};
+use crate::fused::{Elementwise, MultiPass, Packed, Producer, RegisterResident, RowParams, Tiles};
+use crate::matrix::PackCoord;
+use crate::norm::classes::NoSteps;
 use crate::quantizers::QuantizeParams;
 use crate::quantizers::formats::{Any, Format};
 
@@ -79,20 +82,59 @@ pub unsafe fn tiles<
     }
 }
 
-/// Computes a row in each row group, for formats that need a row's largest magnitude. A row group is one
-/// CTA, unless the kernel is `CLUSTERED`.
+/// Computes the rows that are packed into each CTA, for formats that need a row's largest magnitude. A
+/// thread keeps `STEPS` runs of `RUN` packs.
 ///
 /// # Safety
-/// The parameters describe live memory of their shape, the grid has a row group for each row and then the
-/// CTAs of the padding, and the launch meets the conditions of the schedule `S`.
+/// The parameters describe live memory of their shape, the grid has the CTAs of the packing and then those
+/// of the padding, and the launch meets the conditions of [`Packed`].
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn rows<T: Arithmetic, O: Outputs, S: RowSchedule, const CLUSTERED: bool>(
+pub unsafe fn packed<
+    T: Arithmetic,
+    O: Outputs,
+    const GENERAL: bool,
+    const RUN: usize,
+    const STEPS: usize,
+>(
     params: &ActivationParams,
 ) {
-    let mut rows = O::specialise(&params.common);
-    if CLUSTERED {
-        rows.shape = params.common.rows.shape;
+    let (rows, producer) = (O::specialise(&params.common), Activate::<GENERAL>(params));
+    // SAFETY: the constants in `rows` leave the shape and the operands as they are.
+    unsafe { params.common.run_packed::<T, Packed<RUN, STEPS, NoSteps>>(&rows, producer) }
+}
+
+/// Computes a row in each cluster, whose threads take one pack each.
+///
+/// # Safety
+/// The conditions of [`multi_pass`] hold, with a cluster in place of each row's CTA, and so do those of
+/// [`RegisterResident`].
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn clusters<T: Arithmetic, O: Outputs>(params: &ActivationParams) {
+    let (shape, producer) = (params.common.rows.shape, Activate::<true>(params));
+    let rows = RowParams { shape, ..O::specialise(&params.common) };
+    let (row, cta) = (
+        block_idx_x() >> shape.log2_group_ctas,
+        block_idx_x() & ((1 << shape.log2_group_ctas) - 1),
+    );
+    let at = shape.coord(row, cta * block_dim_x() + thread_idx_x(), true);
+    // SAFETY: the inputs have every pack of the shape, and the grid has a cluster for each row.
+    unsafe {
+        Producer::<T>::prefetch(
+            &producer,
+            PackCoord { exists: at.exists & (row < shape.rows), ..at },
+        );
+        params.common.run_row::<T, RegisterResident<1>>(&rows, producer);
     }
-    // SAFETY: the grid has a row group for each row.
-    unsafe { params.common.run_row::<T, S>(&rows, Activate::<true>(params)) }
+}
+
+/// Computes a row of any length and alignment in each CTA.
+///
+/// # Safety
+/// The parameters describe live memory of their shape, and the grid has a CTA for each row and then those
+/// of the padding.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn multi_pass<T: Arithmetic>(params: &ActivationParams) {
+    let rows = <Any as Outputs>::specialise(&params.common);
+    // SAFETY: the grid has a CTA for each row, and `specialise` makes a row group one CTA.
+    unsafe { params.common.run_row::<T, MultiPass>(&rows, Activate::<true>(params)) }
 }

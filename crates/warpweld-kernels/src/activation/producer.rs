@@ -6,7 +6,7 @@ use warpweld_simt::global::DevPtr;
 use super::arithmetic::Arithmetic;
 use super::params::{ActivationParams, Formula, Function, Inputs, Second, Source};
 use super::portable::clamped_swiglu;
-use crate::element::{PACK, add};
+use crate::element::PACK;
 use crate::fused::Producer;
 use crate::matrix::{Matrix, PackCoord};
 
@@ -105,7 +105,7 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
         }
         for_packs!(|i| loaded[i][0]);
         if GENERAL && second == Second::BIAS {
-            for_packs!(|i| T::round(add(T::widen(x[i]), T::widen(loaded[i][1]))));
+            for_packs!(|i| T::add(x[i], loaded[i][1]));
         } else if GENERAL && factor != 1.0 {
             for_packs!(|i| T::scale(x[i], factor));
         }

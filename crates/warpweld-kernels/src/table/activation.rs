@@ -3,10 +3,9 @@
 //! A kernel that is not `ungated` computes every activation. The `ungated` ones have twice the loads of
 //! their one input in flight. They lack f16, whose formulas take longer than its loads.
 
-use crate::activation::{ActivationParams, Only, Plain, rows, tiles};
-use crate::fused::{MultiPass, RegisterResident};
+use crate::activation::{self, ActivationParams, Only, Plain, clusters, packed, tiles};
 use crate::quantizers::TILE_STEPS;
-use crate::quantizers::formats::{Any, Fp8PerGroup, Fp8PerToken, Nvfp4};
+use crate::quantizers::formats::{Any, Fp8PerGroup, Fp8PerToken, Nvfp4, Nvfp4PerToken};
 
 kernels! {
     activation:
@@ -44,16 +43,22 @@ kernels! {
     /// To any outputs that need no whole row, on rows of any length and alignment.
     unaligned(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024, f32: 1024]
         = tiles::<T, Any, true, PACKS, TILE_STEPS, false>;
-    /// To FP8 with a scale for each token, with a CTA for each aligned row.
+    /// To FP8 with a scale for each token.
     fp8_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
-        = rows::<T, Only<Fp8PerToken>, RegisterResident<PACKS>, false>;
-    /// The same with a cluster for each of a few rows.
-    fp8_per_token_cluster(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = rows::<T, Only<Fp8PerToken>, RegisterResident<PACKS>, true>;
-    /// To any outputs, with a CTA for each aligned row.
-    resident(ActivationParams), packs 4, max_threads [bf16: 1024, f16: 1024]
-        = rows::<T, Any, RegisterResident<PACKS>, false>;
+        = packed::<T, Only<Fp8PerToken>, true, 2, { PACKS / 2 }>;
+    /// The same for GELU or ReLU².
+    fp8_per_token_ungated(ActivationParams), packs 4, max_threads [bf16: 1536]
+        = packed::<T, Only<Fp8PerToken>, false, 2, { PACKS / 2 }>;
+    /// The same for any activation of a few rows.
+    fp8_per_token_few(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
+        = clusters::<T, Only<Fp8PerToken>>;
+    /// To NVFP4 with a global scale that it computes for each token.
+    nvfp4_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = packed::<T, Only<Nvfp4PerToken>, true, 2, { PACKS / 2 }>;
+    /// To any outputs, on aligned rows.
+    whole_rows(ActivationParams), packs 4, max_threads [bf16: 1024, f16: 1024]
+        = packed::<T, Any, true, 1, PACKS>;
     /// To any outputs, on rows of any length and alignment.
     multi_pass(ActivationParams), max_threads [bf16: 512, f16: 512, f32: 512]
-        = rows::<T, Any, MultiPass, false>;
+        = activation::multi_pass::<T>;
 }

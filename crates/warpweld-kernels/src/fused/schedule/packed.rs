@@ -132,16 +132,19 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let scales = quantized.load_scales();
             producer.open();
 
-            let produce = || {
-                let mut x = [[T::Pack::zeroed(); RUN]; STEPS];
-                for step in 0..STEPS {
-                    x[step] = producer.produce(loaded[step]);
+            let produce = {
+                #[cfg_attr(gpu, inline(always))]
+                || {
+                    let mut x = [[T::Pack::zeroed(); RUN]; STEPS];
+                    for step in 0..STEPS {
+                        x[step] = producer.produce(loaded[step]);
+                    }
+                    if is_bad {
+                        batch.report(entry, row_in_entry == 0 && first == 0);
+                        x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
+                    }
+                    x
                 }
-                if is_bad {
-                    batch.report(entry, row_in_entry == 0 && first == 0);
-                    x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
-                }
-                x
             };
             let z = Self::compute_z(&epilogue, &mut threads, at, produce);
             // With no residual, nothing has waited for a load yet. With one, these take over its registers.

@@ -14,6 +14,7 @@ use crate::arch::DeviceInfo;
 use crate::device::LaunchConfig;
 use crate::error::Result;
 use crate::ops::quantize::format::Format;
+use crate::ops::quantize::heuristics::packed::packed;
 use crate::ops::quantize::heuristics::rows::RowKernels;
 use crate::ops::quantize::heuristics::tiles::{TileHints, is_wide, tiles};
 
@@ -28,48 +29,78 @@ const RESIDENT_THREADS: u64 = 1024;
 /// SMs idle at the grid's end. A plain output has the most bytes to hide that cost behind, and takes half.
 const LOADS_PER_THREAD: u64 = 8;
 
-/// The tile kernels that are compiled for one kind of output.
-#[derive(Clone, Copy)]
+/// The kernels that are compiled for one kind of output.
 struct Specialized {
-    /// For a few rows of any activation.
-    few: Variant,
+    /// For a few rows of any activation. Each of its threads takes one pack.
+    few: Option<Variant>,
     /// For one input with no gaps.
-    ungated: Variant,
+    ungated: Option<Variant>,
     /// For any activation.
     general: Variant,
 }
 
 static PLAIN: Specialized = Specialized {
-    few: &activation::plain_few,
-    ungated: &activation::plain_ungated,
+    few: Some(&activation::plain_few),
+    ungated: Some(&activation::plain_ungated),
     general: &activation::plain,
 };
 static FP8_PER_GROUP: Specialized = Specialized {
-    few: &activation::fp8_per_group_few,
-    ungated: &activation::fp8_per_group_ungated,
+    few: Some(&activation::fp8_per_group_few),
+    ungated: Some(&activation::fp8_per_group_ungated),
     general: &activation::fp8_per_group,
 };
+static FP8_PER_TOKEN: Specialized = Specialized {
+    few: Some(&activation::fp8_per_token_few),
+    ungated: Some(&activation::fp8_per_token_ungated),
+    general: &activation::fp8_per_token,
+};
 static NVFP4: Specialized = Specialized {
-    few: &activation::nvfp4_few,
-    ungated: &activation::nvfp4_ungated,
+    few: Some(&activation::nvfp4_few),
+    ungated: Some(&activation::nvfp4_ungated),
     general: &activation::nvfp4,
 };
+static NVFP4_PER_TOKEN: Specialized =
+    Specialized { few: None, ungated: None, general: &activation::nvfp4_per_token };
+
+impl Specialized {
+    /// The kernels for a call's outputs, if there are any.
+    fn of(rows @ RowParams { quantized, output, .. }: &RowParams) -> Option<&'static Self> {
+        match output.is_given() {
+            true => (!rows.stores_codes()).then_some(&PLAIN),
+            false if formats::Nvfp4::covers(quantized) => Some(&NVFP4),
+            false if formats::Fp8PerGroup::covers(quantized) => Some(&FP8_PER_GROUP),
+            false if formats::Fp8PerToken::covers(quantized) => Some(&FP8_PER_TOKEN),
+            false => formats::Nvfp4PerToken::covers(quantized).then_some(&NVFP4_PER_TOKEN),
+        }
+    }
+
+    /// The variants for many rows of this call, from the leanest on.
+    fn for_many(&self, params: &ActivationParams) -> [Option<Variant>; 2] {
+        let gaps = params.inputs.first.entry_gap | params.inputs.first.head_gap;
+        let is_ungated = params.formula.second == Second::NONE && gaps == 0;
+        [self.ungated.filter(|_| is_ungated), Some(self.general)]
+    }
+}
 
 /// Every variant that [`choose`] can take for this format, or for a plain output alone.
 pub(super) fn variants(format: Option<Format>) -> impl Iterator<Item = Variant> {
     let specialized = match format {
-        None => Some(PLAIN),
-        Some(Format::Fp8PerGroup) => Some(FP8_PER_GROUP),
-        Some(Format::Nvfp4) => Some(NVFP4),
-        Some(_) => None,
+        None => [Some(&PLAIN), None],
+        Some(Format::Fp8PerGroup) => [Some(&FP8_PER_GROUP), None],
+        Some(Format::Fp8PerToken) => [Some(&FP8_PER_TOKEN), None],
+        Some(Format::Nvfp4) => [Some(&NVFP4), Some(&NVFP4_PER_TOKEN)],
+        Some(_) => [None; 2],
     };
-    let specialized = specialized.into_iter().flat_map(|it| [it.few, it.ungated, it.general]);
-    let by_rows = format.filter(|&format| format.is_per_token() || format == Format::Nvfp4);
-    let by_rows = by_rows.map(|format| row_kernels(format == Format::Fp8PerToken).variants());
-    specialized
-        .chain(by_rows.into_iter().flatten())
-        .chain(format.map(|_| &activation::aligned))
-        .chain([&activation::unaligned])
+    let is_per_token = format.is_some_and(Format::is_per_token);
+    let by_rows = is_per_token || format == Some(Format::Nvfp4);
+    let general = [
+        by_rows.then_some(&activation::whole_rows),
+        by_rows.then_some(&activation::multi_pass),
+        (format.is_some() && !is_per_token).then_some(&activation::aligned),
+        (!is_per_token).then_some(&activation::unaligned),
+    ];
+    let specialized = specialized.into_iter().flatten();
+    specialized.flat_map(|it| [it.few, it.ungated, Some(it.general)]).chain(general).flatten()
 }
 
 /// Chooses a kernel, and completes its parameters with what its grid needs.
@@ -78,65 +109,75 @@ pub(super) fn choose(
     params: &mut ActivationParams,
     device: &DeviceInfo,
 ) -> Result<Choice> {
-    let RowParams { quantized, output, .. } = &params.common.rows;
-    if quantized.needs_amax() && quantized.blocking != Blocking::MEASURE {
-        let only_fp8 = !output.is_given() && formats::Fp8PerToken::covers(quantized);
-        return Ok(row_kernels(only_fp8).choose(dtype, &mut params.common, device));
-    }
-    let variant = tile_variant(dtype, params, device);
-    let rows = &params.common.rows;
-    let loads = if rows.stores_codes() { LOADS_PER_THREAD } else { LOADS_PER_THREAD / 2 };
-    let inputs = if params.formula.second == Second::NONE { 1 } else { 2 };
-    let (step_packs, max_steps) = (variant.packs, loads / u64::from(inputs * variant.packs));
-    let takes_one_step = [PLAIN, FP8_PER_GROUP, NVFP4].iter().any(|it| ptr::eq(it.few, variant));
-    let max_steps = if takes_one_step { 1 } else { max_steps };
-    let hints = TileHints { step_packs, max_steps, ..TileHints::quantizing(&rows.quantized, true) };
-    let config = tiles(&mut params.common, hints, device)?;
-    // Only a grid whose threads all start at once has time to spare before the previous kernel ends.
-    let threads = u64::from(config.blocks) * u64::from(config.threads);
-    let prefetches = threads <= RESIDENT_THREADS * u64::from(device.multiprocessors);
-    params.common.rows.shape.prefetches =
-        (prefetches && params.common.batch.counts.is_null()).into();
-    Ok((variant.of(dtype), config))
-}
-
-fn row_kernels(only_fp8: bool) -> RowKernels<ActivationParams> {
-    RowKernels {
-        specialized: only_fp8.then_some(&activation::fp8_per_token),
-        clustered: only_fp8.then_some(&activation::fp8_per_token_cluster),
-        resident: Some(&activation::resident),
-        multi_pass: &activation::multi_pass,
-    }
-}
-
-/// The leanest tile kernel that can do the call.
-fn tile_variant(dtype: DType, params: &ActivationParams, device: &DeviceInfo) -> Variant {
-    let rows @ RowParams { shape, quantized, output, .. } = &params.common.rows;
-    let specialized = match output.is_given() {
-        true => (!rows.stores_codes()).then_some(&PLAIN),
-        false if formats::Nvfp4::covers(quantized) => Some(&NVFP4),
-        false => formats::Fp8PerGroup::covers(quantized).then_some(&FP8_PER_GROUP),
-    };
-    let first = params.inputs.first;
-    let is_ungated = params.formula.second == Second::NONE && first.entry_gap | first.head_gap == 0;
+    let rows @ RowParams { shape, quantized, .. } = &params.common.rows;
     let packs = u64::from(shape.rows) * u64::from(shape.packs);
     let are_few = packs <= FEW_PACKS_PER_SM * u64::from(device.multiprocessors);
+    let specialized = Specialized::of(rows);
+    if quantized.needs_amax() && quantized.blocking != Blocking::MEASURE {
+        Ok(by_rows(specialized, are_few, dtype, params, device))
+    } else {
+        by_tiles(specialized, are_few, dtype, params, device)
+    }
+}
+
+fn by_rows(
+    specialized: Option<&Specialized>,
+    are_few: bool,
+    dtype: DType,
+    params: &mut ActivationParams,
+    device: &DeviceInfo,
+) -> Choice {
+    let RowParams { shape, quantized, .. } = &params.common.rows;
+    let runs = specialized.filter(|_| is_wide(shape, quantized)).map(|it| it.for_many(params));
+    // While there are SMs for two CTAs of each row, a cluster can put them to work.
+    let leaves_sms_idle = are_few || shape.rows <= device.multiprocessors / 2;
+    let few = specialized.and_then(|it| it.few).filter(|_| leaves_sms_idle);
+    let multi_pass = &activation::multi_pass;
+    let row_groups = RowKernels { specialized: None, clustered: few, resident: few, multi_pass };
+    if few.is_some() {
+        let choice = row_groups.choose(dtype, &mut params.common, device);
+        if !ptr::eq(choice.0, multi_pass.of(dtype)) {
+            return choice;
+        }
+    }
+    let mut variants = runs.into_iter().flatten().flatten().chain([&activation::whole_rows]);
+    let choice = variants.find_map(|variant| packed(variant, dtype, &mut params.common, device));
+    choice.unwrap_or_else(|| row_groups.choose(dtype, &mut params.common, device))
+}
+
+fn by_tiles(
+    specialized: Option<&Specialized>,
+    are_few: bool,
+    dtype: DType,
+    params: &mut ActivationParams,
+    device: &DeviceInfo,
+) -> Result<Choice> {
+    let rows @ RowParams { shape, quantized, .. } = &params.common.rows;
     let fits = |variant: &Variant| {
-        let aligned = if variant.packs > 1 {
-            is_wide(shape, quantized)
-        } else {
-            shape.whole_packs == shape.packs
-        };
-        aligned && variant.get(dtype).is_some()
+        let is_whole = shape.whole_packs == shape.packs;
+        let is_aligned = if variant.packs > 1 { is_wide(shape, quantized) } else { is_whole };
+        is_aligned && variant.get(dtype).is_some()
     };
-    let candidates = specialized.map_or([None; 4], |it| {
-        let [few, ungated] = [are_few.then_some(it.few), is_ungated.then_some(it.ungated)];
-        // A kernel with one pack for each step also serves rows of an odd number of packs.
-        [few, ungated, Some(it.general), Some(it.few)]
-    });
-    let aligned = (rows.stores_codes() || quantized.blocking == Blocking::MEASURE)
-        && quantized.blocking != Blocking::SQUARE;
-    let mut candidates =
-        candidates.into_iter().flatten().chain(aligned.then_some(&activation::aligned));
-    candidates.find(fits).unwrap_or(&activation::unaligned)
+    let few = specialized.and_then(|it| it.few);
+    let [ungated, general] = specialized.map_or([None; 2], |it| it.for_many(params));
+    let quantizes = rows.stores_codes() || quantized.blocking == Blocking::MEASURE;
+    let aligned =
+        (quantizes && quantized.blocking != Blocking::SQUARE).then_some(&activation::aligned);
+    // The kernel for a few rows also serves any number of rows that have an odd number of packs.
+    let candidates = [few.filter(|_| are_few), ungated, general, few, aligned];
+    let variant = candidates.into_iter().flatten().find(fits).unwrap_or(&activation::unaligned);
+
+    let loads = if rows.stores_codes() { LOADS_PER_THREAD } else { LOADS_PER_THREAD / 2 };
+    let step_loads = variant.packs * if params.formula.second == Second::NONE { 1 } else { 2 };
+    let takes_one_step = few.is_some_and(|few| ptr::eq(few, variant));
+    let max_steps = if takes_one_step { 1 } else { loads / u64::from(step_loads) };
+    let hints = TileHints::quantizing(quantized, true);
+    let hints = TileHints { step_packs: variant.packs, max_steps, ..hints };
+    let common = &mut params.common;
+    let config = tiles(common, hints, device)?;
+    // Only a grid whose threads all start at once has time to spare before the previous kernel ends.
+    let threads = u64::from(config.blocks) * u64::from(config.threads);
+    let starts_at_once = threads <= RESIDENT_THREADS * u64::from(device.multiprocessors);
+    common.rows.shape.prefetches = (starts_at_once && common.batch.counts.is_null()).into();
+    Ok((variant.of(dtype), config))
 }
