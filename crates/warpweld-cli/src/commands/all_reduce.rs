@@ -15,7 +15,7 @@ use crate::devices::quantized::QuantizedBuffers;
 use crate::devices::ranks::{Parts, Ranks};
 use crate::devices::route::Route;
 use crate::devices::tensor::DeviceTensor;
-use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec};
+use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec, Scope};
 use crate::files::{Files, Input, Output, Paths, Tensor, file_dtype, say};
 
 /// Operands that related operations have, and this one lacks. A file that has one is refused.
@@ -39,6 +39,9 @@ pub struct Arguments {
     /// The order of the scales of `fp8-group` and `nvfp4`.
     #[arg(long, value_enum, default_value_t = LayoutName::Linear)]
     layout: LayoutName,
+    /// With `row`, computes NVFP4's global scale for each token, in place of the input's `global_scale`.
+    #[arg(long, value_enum, value_name = "SCOPE")]
+    global_scale: Option<Scope>,
     /// Writes `y` beside `q`.
     #[arg(long)]
     keep_plain: bool,
@@ -96,8 +99,8 @@ struct Job<'a> {
     epilogue: Epilogue<'a>,
     /// How one rank's `y` is quantized, if it is.
     quantized: Option<QuantizedSpec>,
-    /// The encode scale of static FP8, or NVFP4's global scale.
-    multiplier: f32,
+    /// The encode scale of static FP8, or NVFP4's global scale unless that is computed.
+    multiplier: Option<f32>,
 }
 
 /// One rank's operands, on its device.
@@ -121,11 +124,13 @@ impl<'a> Job<'a> {
         let flags = (&arguments.epilogue, arguments.eps);
         let epilogue = Epilogue::read(input, flags, dtype, [&x.shape[1..], &shape])?.keeping_z();
         let multiplier = match arguments.quant {
-            Quant::Fp8 => input.required_scale("multiplier").context("`--quant fp8`")?,
-            Quant::Nvfp4 => input.scale("global_scale")?.unwrap_or(1.0),
-            _ => 1.0,
+            Quant::Fp8 => Some(input.required_scale("multiplier").context("`--quant fp8`")?),
+            Quant::Nvfp4 if arguments.global_scale == Some(Scope::Row) => None,
+            Quant::Nvfp4 => input.scale("global_scale")?.or(Some(1.0)),
+            _ => None,
         };
-        input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT].concat())?;
+        let computed = if arguments.global_scale.is_some() { &["global_scale"][..] } else { &[] };
+        input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT, computed].concat())?;
         Ok(Self {
             arguments,
             x,
@@ -142,7 +147,8 @@ impl<'a> Job<'a> {
         self.arguments.quant == Quant::None || self.arguments.keep_plain
     }
 
-    /// Returns the bytes of `y`, `residual_out`, `q` and `scale`. Those that were not asked for are empty.
+    /// Returns the bytes of `y`, `residual_out`, `q`, `scale` and `global_scale`. Those that the call
+    /// lacks are empty.
     fn run_rank(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Parts> {
         let stream = device.stream()?;
         let options = self.arguments.route.options(self.dtype, self.shape)?;
@@ -161,6 +167,7 @@ impl<'a> Job<'a> {
             epilogue.download_z(&stream)?.map_or(Vec::new(), |z| z.bytes),
             read(quantized.as_ref().map(|buffers| &buffers.codes))?,
             quantized.as_ref().map_or(Ok(Vec::new()), |buffers| buffers.read_scales(&stream))?,
+            read(quantized.as_ref().map(|buffers| &buffers.multipliers))?,
         ])
     }
 
@@ -174,8 +181,12 @@ impl<'a> Job<'a> {
         let Self { dtype, shape, .. } = *self;
         let mut allocator = self.arguments.route.allocator(device, group, bootstrap);
         let quantized = self.quantized.as_ref().map(|spec| {
-            let mut buffers =
-                QuantizedBuffers::new(device, spec, &shape, Some(&[self.multiplier]))?;
+            let mut buffers = QuantizedBuffers::new(
+                device,
+                spec,
+                &shape,
+                self.multiplier.as_ref().map(std::slice::from_ref),
+            )?;
             buffers.codes = allocator.zeros(buffers.codes.dtype(), buffers.codes.shape())?;
             anyhow::Ok(buffers)
         });
@@ -237,10 +248,13 @@ impl<'a> Job<'a> {
             };
             outputs.push(stacked(2, "q", all.codes_dtype(), &all.codes_shape()?));
             outputs.push(stacked(3, "scale", all.scales_dtype(), &scales_shape));
+            outputs.extend((own.format == FormatName::Nvfp4).then(|| match self.multiplier {
+                Some(given) => Output::scalar("global_scale", given),
+                None => {
+                    stacked(4, "global_scale", DType::F32, &all.global_scales_shape(Scope::Row))
+                }
+            }));
             metadata = all.metadata();
-        }
-        if self.arguments.quant == Quant::Nvfp4 {
-            outputs.push(Output::scalar("global_scale", self.multiplier));
         }
         metadata.insert("operation".into(), "all-reduce".into());
         files.write_outputs(&outputs, metadata)
@@ -261,13 +275,18 @@ fn rank_shape(x: Tensor<'_>) -> Result<[usize; 2]> {
 /// How one rank's `y` is quantized. A shape or a layout that the format cannot have is refused here,
 /// before any device is opened.
 fn quantized_spec(arguments: &Arguments, shape: [usize; 2]) -> Result<Option<QuantizedSpec>> {
-    let Arguments { quant, layout, .. } = *arguments;
+    let Arguments { quant, layout, global_scale, .. } = *arguments;
     ensure!(
         layout == LayoutName::Linear || matches!(quant, Quant::Fp8Group | Quant::Nvfp4),
         "`--layout` is for `--quant fp8-group` and `--quant nvfp4`"
     );
+    ensure!(
+        global_scale.is_none_or(|scope| quant == Quant::Nvfp4 && scope != Scope::Entry),
+        "`--global-scale` is for `--quant nvfp4`, and is `tensor` or `row`"
+    );
     let Some(format) = quant.format() else { return Ok(None) };
-    let spec = QuantizedSpec::new(format, layout, &shape);
+    let scope = global_scale.unwrap_or(Scope::Tensor);
+    let spec = QuantizedSpec { scope, ..QuantizedSpec::new(format, layout, &shape) };
     spec.codes_shape()?;
     spec.scales_shape()?;
     Ok(Some(spec))

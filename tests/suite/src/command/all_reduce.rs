@@ -8,7 +8,7 @@ use warpweld_reference::{fp8, fused, sample};
 use super::tensors::Tensors;
 use super::{Files, fails};
 use crate::harness::{Machine, Test, mpi, process};
-use crate::quantize::{Case, Expected, PerTensorScale};
+use crate::quantize::{Case, Expected, PerTensorScale, Scope};
 
 const SHAPE: [usize; 3] = [3, 5, 100];
 const LEN: usize = SHAPE[1] * SHAPE[2];
@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("command/routes", routes)
             .on_every_route()
             .only(|machine| !machine.forced_sm80 && !machine.legacy_ipc),
+        Test::alone("command/all_reduce/global_scale_for_each_token", global_scale_for_each_token),
         Test::alone("command/bad_files", bad_files),
         Test::alone("command/mpi/wrong_process_count", wrong_process_count),
     ]
@@ -133,6 +134,19 @@ fn routes(machine: Machine) -> Result<()> {
     Files::new(machine, &input)?.refuses(&pull, &["TwoShotPull", "plain sum"])
 }
 
+/// The rows of 100 also end inside a block.
+fn global_scale_for_each_token(machine: Machine) -> Result<()> {
+    let ([ranks, tokens, hidden], files) = (SHAPE, Files::new(machine, &only_x())?);
+    let case = Case { scope: Scope::Row, ..Case::new(Format::Nvfp4, [1, tokens, hidden]) };
+    let expected = Expected::new(&case, &fused::sum(values(0, ranks * LEN).chunks(LEN)));
+    let found = files.run("all-reduce --quant nvfp4 --global-scale row", None)?;
+    ensure!(found.get("q")?.bytes == expected.code.pack(&expected.codes).repeat(ranks), "`q`");
+    ensure!(found.get("scale")?.bytes == expected.scales.repeat(ranks), "`scale`");
+    ensure!(found.get("global_scale")?.shape == [ranks, tokens], "the shape of `global_scale`");
+    ensure!(found.values::<f32>("global_scale")? == expected.global_scales.repeat(ranks));
+    Ok(())
+}
+
 fn bad_files(machine: Machine) -> Result<()> {
     let (good, hidden, none) = (only_x(), SHAPE[2], Tensors::default());
     let with_gamma = good.with("gamma", BF16, &[hidden], &values(1, hidden));
@@ -151,7 +165,7 @@ fn bad_files(machine: Machine) -> Result<()> {
         (with_gamma.with("residual", BF16, &[1], &values(0, 1)), "", &["`residual`", "[5, 100]"]),
         (with_gamma.clone(), "--eps -1", &["`eps`", "-1"]),
         (with_gamma, "--quant fp8", &["`multiplier`"]),
-        (good.clone(), "--quant nvfp4", &["100", "16"]),
+        (good.clone(), "--quant fp8-token --global-scale row", &["`--global-scale`"]),
         (good.clone(), "--quant fp8-token --layout 128x4", &["`--layout`"]),
     ];
     for (input, flags, cause) in cases {

@@ -74,9 +74,7 @@ impl Case {
         let in_place = residual.is_some() && rng.bool();
         let factors = [(); 3].map(|()| [0.22, -1.7, 0.0375, 1.0][rng.usize(..4)]);
         let formats = [Format::Fp8PerToken, Format::Fp8PerGroup, Format::Nvfp4];
-        let format = rng
-            .choice(formats)
-            .filter(|it| rng.bool() && (*it != Format::Nvfp4 || shape[1].is_multiple_of(16)));
+        let format = rng.choice(formats).filter(|_| rng.bool());
         let [shift, padding] = [(); 2].map(|()| [0, 0, 0, 0, 8, 16, 1, 4][rng.usize(..8)]);
         Self {
             bias,
