@@ -35,7 +35,10 @@ impl Quantized {
         scales: DevPtr<u8>,
     ) -> f32 {
         let shift = self.blocking.pack_shift();
-        let to = self.grid.column(scales, at.pack >> shift);
+        // Packs that are a constant number of quads apart share most of their scales' address.
+        let quads = at.constant >> shift >> 2;
+        let first = self.grid.column(scales, (at.pack - (quads << 2 << shift)) >> shift);
+        let to = self.grid.column(first, 4 * quads);
         let leader = at.exists && (N == 1 << shift || at.pack & ((1 << shift) - 1) == 0);
         // SAFETY: the whole warp makes the same shuffles, and only the leader of a block that exists stores.
         unsafe {

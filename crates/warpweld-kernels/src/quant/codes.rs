@@ -5,7 +5,7 @@ use core::array::from_fn;
 use bytemuck::cast;
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2, i8x4, scaled_e2m1x8, software};
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::hint::settle;
+use warpweld_simt::hint::{opaque_address, settle};
 
 use super::format::{Code, Quantized};
 use crate::element::{Floats, PACK};
@@ -60,7 +60,10 @@ impl Quantized {
     #[cfg_attr(gpu, inline(always))]
     fn address(&self, at: PackCoord) -> DevPtr<u8> {
         let row = u64::from(at.row) * self.codes.row_bytes;
-        self.codes.base.offset(row + u64::from(at.pack) * u64::from(self.code.bytes(PACK as u32)))
+        let bytes = |packs: u32| u64::from(packs) * u64::from(self.code.bytes(PACK as u32));
+        let first: DevPtr<u8> = self.codes.base.offset(row + bytes(at.pack - at.constant));
+        // LLVM would otherwise add the constant first.
+        if at.constant == 0 { first } else { opaque_address(first).offset(bytes(at.constant)) }
     }
 
     /// Scales and encodes `N` neighbouring packs, and stores their codes.

@@ -28,6 +28,16 @@ impl Format for Any {
     }
 }
 
+/// Any format, but with no global scale to compute for each row, which would take more registers.
+pub struct AnyButNvfp4PerToken;
+
+impl Format for AnyButNvfp4PerToken {
+    #[cfg_attr(gpu, inline(always))]
+    fn specialise(quantized: Quantized) -> Quantized {
+        Quantized { computes_global_scales: 0, ..quantized }
+    }
+}
+
 macro_rules! formats {
     ($($name:ident: $code:ident, $blocking:ident $(, $($field:ident).+ = $value:expr)*;)*) => {$(
         #[doc = concat!("`Code::", stringify!($code), "` with `Blocking::", stringify!($blocking), "`.")]

@@ -127,9 +127,10 @@ pub unsafe fn rows<T: Element, F: Format, S: RowSchedule, const FUSED: bool>(
 /// # Safety
 /// The conditions of [`rows`] hold, with a cluster in place of each row's CTA.
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn cluster_rows<T: Element, S: RowSchedule>(params: &QuantizeParams) {
+pub unsafe fn cluster_rows<T: Element, F: Format, S: RowSchedule>(params: &QuantizeParams) {
+    let rows = &RowParams { quantized: F::specialise(params.rows.quantized), ..params.rows };
     // SAFETY: the grid has a cluster for each row, and that cluster is the row group.
-    unsafe { params.run_row::<T, S>(&params.rows, params.input) }
+    unsafe { params.run_row::<T, S>(rows, params.input) }
 }
 
 impl QuantizeParams {

@@ -7,7 +7,9 @@ use crate::fused::{MultiPass, RegisterResident};
 use crate::norm::classes::{BareRms, Layer, NoSteps, Rms};
 use crate::norm::{Unquantized, any_packed, cluster_rows, packed, packed_codes, rows};
 use crate::quantizers::QuantizeParams;
-use crate::quantizers::formats::{Fp8, Fp8PerGroup, Fp8PerToken, Int8PerToken, Nvfp4};
+use crate::quantizers::formats::{
+    Fp8, Fp8PerGroup, Fp8PerToken, Int8PerToken, Nvfp4, Nvfp4PerToken,
+};
 
 kernels! {
     norm:
@@ -30,6 +32,9 @@ kernels! {
     /// RMSNorm, and NVFP4.
     rms_nvfp4(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
         = packed::<T, Rms, Nvfp4, 2, { PACKS / 2 }>;
+    /// The same with a global scale that is computed for each token.
+    rms_nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
+        = packed::<T, Rms, Nvfp4PerToken, 2, { PACKS / 2 }>;
     /// RMSNorm with no residual and no weight bias, to NVFP4 alone, in the fewest instructions for each element.
     bare_rms_nvfp4(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
         = packed_codes::<T, BareRms<false>, Nvfp4, 2, { PACKS / 2 }>;
@@ -54,6 +59,9 @@ kernels! {
     /// The same with FP8.
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 1536, f16: 1536]
         = packed_codes::<T, NoSteps, Fp8PerToken, 2, { PACKS / 2 }>;
+    /// No step, and NVFP4 with a global scale that is computed for each token.
+    nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 1280, f16: 1280]
+        = packed_codes::<T, NoSteps, Nvfp4PerToken, 2, { PACKS / 2 }>;
     /// Any steps and any format, on aligned rows.
     any(QuantizeParams), packs 4, max_threads [bf16: 384, f16: 384, f32: 384]
         = any_packed::<T, All, PACKS>;

@@ -41,13 +41,13 @@ kernels! {
     /// FP8 with a scale for each token.
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
         = rows::<T, Fp8PerToken, RegisterResident<PACKS>, false>;
-    /// The epilogue and any format, with a CTA for each aligned row.
+    /// A residual, RMSNorm and a quantizer, with a CTA for each aligned row.
     fused(QuantizeParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 512]
-        = rows::<T, Any, RegisterResident<PACKS>, true>;
-    /// The epilogue and any format, with a cluster for each of a few aligned rows.
+        = rows::<T, AnyButNvfp4PerToken, RegisterResident<PACKS>, true>;
+    /// A residual, RMSNorm and a quantizer, with a cluster for each of a few aligned rows.
     fused_cluster(QuantizeParams), packs 1, max_threads [bf16: 1024, f16: 1024, f32: 1024]
-        = cluster_rows::<T, RegisterResident<PACKS>>;
-    /// The epilogue and any format, on rows of any length and alignment.
+        = cluster_rows::<T, AnyButNvfp4PerToken, RegisterResident<PACKS>>;
+    /// A residual, RMSNorm and a quantizer, on rows of any length and alignment.
     fused_multi_pass(QuantizeParams), max_threads [bf16: 512, f16: 512, f32: 512]
-        = rows::<T, Any, MultiPass, true>;
+        = rows::<T, AnyButNvfp4PerToken, MultiPass, true>;
 }

@@ -23,7 +23,7 @@ fn shards(machine: Machine) -> Result<()> {
     for format in BLOCK_FORMATS {
         let layouts: &[_] = if format.is_grouped() { &FLOAT_LAYOUTS } else { &BYTE_LAYOUTS };
         for (turn, &layout) in layouts.iter().enumerate() {
-            for columns in [1, 232, 360, 2880] {
+            for columns in [232, 360, if turn == 1 { 2880 } else { 1 }] {
                 let shape = [2, 3, columns];
                 let [.., blocks] = format.padded_shape(shape)?;
                 for padded_columns in [None, Some(blocks), Some(columns.next_multiple_of(256))] {

@@ -19,7 +19,7 @@ use crate::ops::quantize::format::Format;
 
 pub(crate) type Quantizer = &'static Kernel<QuantizeParams>;
 
-/// The row kernels for any format, with a residual and RMSNorm.
+/// The row kernels with a residual and RMSNorm, for any format that computes no global scale of a row.
 const FUSED: RowKernels<QuantizeParams> = RowKernels {
     specialized: None,
     clustered: Some(&quantize::fused_cluster),
@@ -103,7 +103,9 @@ pub(crate) fn row_kernel(
     }
     let rows = &params.rows;
     let is_short = rows.shape.packs < CTA_PACKS / 4;
-    if params.gaps.are_zero() && Basic::serves(rows.epilogue.steps()) && !is_short {
+    let is_basic =
+        Basic::serves(rows.epilogue.steps()) && rows.quantized.computes_global_scales == 0;
+    if params.gaps.are_zero() && is_basic && !is_short {
         let per_token = format.filter(|format| format.is_per_token() && rows.only_quantizes());
         return RowKernels { specialized: per_token.map(specialized), ..FUSED }
             .choose(dtype, params, device);

@@ -6,7 +6,7 @@ use warpweld_kernels::norm::Unquantized;
 use warpweld_kernels::norm::classes::{BareRms, Layer, NoSteps, Rms};
 use warpweld_kernels::quant::Quantized;
 use warpweld_kernels::quantizers::QuantizeParams;
-use warpweld_kernels::quantizers::formats::{self, Format as _};
+use warpweld_kernels::quantizers::formats;
 use warpweld_kernels::table::{Variant, norm};
 
 use super::tiles::is_wide;
@@ -26,6 +26,8 @@ enum Calls {
     All,
     /// Rows of at most half a span.
     Narrow,
+    /// Calls with no unquantized output.
+    OnlyCodes,
     /// Rows that are too short for a CTA each, with no unquantized output.
     Short,
     /// Enough rows to keep the GPU busy, which fill longer spans, with no unquantized output.
@@ -35,63 +37,77 @@ enum Calls {
 /// A variant, and the calls that it is chosen for.
 pub(super) struct Lean {
     pub variant: &'static Variant<QuantizeParams>,
+    covers: fn(&Quantized) -> bool,
     serves: fn(Steps) -> bool,
     calls: Calls,
 }
 
 /// The variants for one format, from the most particular on.
 pub(super) struct LeanKernels {
-    covers: fn(&Quantized) -> bool,
     pub kernels: &'static [Lean],
 }
 
-const fn lean<E: StepSet>(variant: &'static Variant<QuantizeParams>, calls: Calls) -> Lean {
-    Lean { variant, serves: E::serves, calls }
+const fn lean<F: formats::Format, E: StepSet>(
+    variant: &'static Variant<QuantizeParams>,
+    calls: Calls,
+) -> Lean {
+    Lean { variant, covers: F::covers, serves: E::serves, calls }
 }
 
 impl LeanKernels {
     /// The variants for a format, or for calls with no quantizer.
     pub fn of(format: Option<Format>) -> Self {
         macro_rules! kernels {
-            ($format:ty; $($steps:ty: $variant:ident, $calls:expr;)*) => {{
-                static KERNELS: &[Lean] = &[$(lean::<$steps>(&norm::$variant, $calls)),*];
-                Self { covers: <$format>::covers, kernels: KERNELS }
+            ($($format:ty { $($steps:ty: $variant:ident, $calls:expr;)* })*) => {{
+                static KERNELS: &[Lean] =
+                    &[$($(lean::<$format, $steps>(&norm::$variant, $calls),)*)*];
+                Self { kernels: KERNELS }
             }};
         }
         match format {
             None => kernels! {
-                Unquantized;
-                Rms: rms_narrow, Calls::Narrow;
-                Rms: rms, Calls::All;
-                Layer: layer, Calls::All;
+                Unquantized {
+                    Rms: rms_narrow, Calls::Narrow;
+                    Rms: rms, Calls::All;
+                    Layer: layer, Calls::All;
+                }
             },
             Some(Format::Fp8) => kernels! {
-                formats::Fp8;
-                Rms: rms_fp8, Calls::All;
+                formats::Fp8 {
+                    Rms: rms_fp8, Calls::All;
+                }
             },
             Some(Format::Int8PerToken) => kernels! {
-                formats::Int8PerToken;
-                NoSteps: int8_per_token, Calls::Short;
+                formats::Int8PerToken {
+                    NoSteps: int8_per_token, Calls::Short;
+                }
             },
             Some(Format::Fp8PerToken) => kernels! {
-                formats::Fp8PerToken;
-                NoSteps: fp8_per_token, Calls::Short;
-                Rms: rms_fp8_per_token, Calls::All;
-                Layer: layer_fp8_per_token, Calls::All;
+                formats::Fp8PerToken {
+                    NoSteps: fp8_per_token, Calls::Short;
+                    Rms: rms_fp8_per_token, Calls::All;
+                    Layer: layer_fp8_per_token, Calls::All;
+                }
             },
             Some(Format::Fp8PerGroup) => kernels! {
-                formats::Fp8PerGroup;
-                Rms: rms_fp8_per_group, Calls::All;
-                Layer: layer_fp8_per_group, Calls::All;
+                formats::Fp8PerGroup {
+                    Rms: rms_fp8_per_group, Calls::All;
+                    Layer: layer_fp8_per_group, Calls::All;
+                }
             },
             Some(Format::Nvfp4) => kernels! {
-                formats::Nvfp4;
-                BareRms<false>: bare_rms_nvfp4, Calls::Large;
-                BareRms<true>: biased_rms_nvfp4, Calls::Large;
-                Rms: rms_nvfp4, Calls::All;
-                Layer: layer_nvfp4, Calls::All;
+                formats::Nvfp4 {
+                    BareRms<false>: bare_rms_nvfp4, Calls::Large;
+                    BareRms<true>: biased_rms_nvfp4, Calls::Large;
+                    Rms: rms_nvfp4, Calls::All;
+                    Layer: layer_nvfp4, Calls::All;
+                }
+                formats::Nvfp4PerToken {
+                    NoSteps: nvfp4_per_token, Calls::OnlyCodes;
+                    Rms: rms_nvfp4_per_token, Calls::All;
+                }
             },
-            Some(_) => Self { covers: |_| false, kernels: &[] },
+            Some(_) => Self { kernels: &[] },
         }
     }
 
@@ -102,14 +118,15 @@ impl LeanKernels {
         device: &DeviceInfo,
     ) -> Option<&'static Variant<QuantizeParams>> {
         // A variant with a quantizer takes runs of two packs.
-        if !(self.covers)(quantized) || quantized.codes.is_given() && !is_wide(shape, quantized) {
+        if quantized.codes.is_given() && !is_wide(shape, quantized) {
             return None;
         }
         let (steps, all_packs) = (epilogue.steps(), u64::from(shape.rows) * u64::from(shape.packs));
         let is_best = |lean: &&Lean| match lean.calls {
             Calls::All => true,
             Calls::Narrow => shape.packs <= HALF_SPAN,
-            Calls::Short | Calls::Large if output.is_given() => false,
+            Calls::OnlyCodes | Calls::Short | Calls::Large if output.is_given() => false,
+            Calls::OnlyCodes => true,
             Calls::Short => shape.packs < CTA_PACKS,
             Calls::Large => {
                 shape.packs >= CTA_PACKS / 2
@@ -119,7 +136,7 @@ impl LeanKernels {
         self.kernels
             .iter()
             .filter(is_best)
-            .find(|lean| (lean.serves)(steps))
+            .find(|lean| (lean.serves)(steps) && (lean.covers)(quantized))
             .map(|lean| lean.variant)
     }
 }
