@@ -1,6 +1,7 @@
 //! The parameters that all fused kernels share: the shape, the epilogue and the sink's outputs.
 
 use bytemuck::{Pod, Zeroable};
+use warpweld_simt::global::DevPtr;
 
 use super::epilogue::Epilogue;
 use super::epilogue::steps::{Basic, StepSet, Steps};
@@ -69,11 +70,12 @@ impl RowParams {
         Self { shape: self.shape, output: self.output, ..Zeroable::zeroed() }
     }
 
-    /// The same parameters with constants in place of the quantizer's options that no all-reduce has, such
-    /// as the clamp and the row sums, so that the compiler drops their code.
+    /// The same parameters with constants in place of the clamp and the row sums, so that the compiler
+    /// drops their code.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) fn without_clamp_or_sums(&self) -> Self {
-        Self { quantized: self.quantized.for_all_reduce(), ..*self }
+        let quantized = Quantized { clamp: DevPtr::NULL, sums: DevPtr::NULL, ..self.quantized };
+        Self { quantized, ..*self }
     }
 }
 
