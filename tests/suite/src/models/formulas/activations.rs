@@ -8,7 +8,7 @@ use crate::harness::Machine;
 use crate::models::matrix::{Matrix, Tensor};
 
 /// PyTorch's GELU adds 1 to a function that nears -1, so its negative tail has only an absolute accuracy.
-const GELU: Bound = Bound { ulps: 1.0, floor: 1.0 / 512.0, share: 0.2 };
+const GELU: Bound = Bound { ulps: 1.0, floor: 1.0 / 512.0, share: 0.03 };
 
 pub fn all(machine: Machine) -> Result<()> {
     let case = Case::new(machine, "activations")?;

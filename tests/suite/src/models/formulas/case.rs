@@ -11,9 +11,9 @@ use crate::models::vectors;
 #[derive(Clone, Copy)]
 pub struct Bound {
     pub ulps: f32,
-    /// The magnitude of the terms, for a formula whose result can cancel to nearly zero.
+    /// The magnitude below which the expected values have lost their relative accuracy.
     pub floor: f32,
-    /// The share of the elements that may differ at all.
+    /// The share of the elements that may be above the floor and differ at all.
     pub share: f32,
 }
 
@@ -56,7 +56,7 @@ impl Case {
             let ulp = f32::from_bits(magnitude.to_bits() & 0x7F80_0000) / 128.0;
             let is_near = (found - expected).abs() <= bound.ulps * ulp;
             ensure!(is_near, "`{name}`[{index}] is {found}, but transformers has {expected}");
-            different += usize::from(found != expected);
+            different += usize::from(found != expected && expected.abs() >= bound.floor);
         }
         let share = different as f32 / expected.len() as f32;
         ensure!(share <= bound.share, "{:.1}% of `{name}` differs", 100.0 * share);

@@ -39,6 +39,7 @@ pub fn of_heads(machine: Machine) -> Result<()> {
 
 /// The residual and the norm of GPT-2, Gemma 3, Granite 4 H and Falcon-H1, from their decoder layers.
 pub fn after_sums(machine: Machine) -> Result<()> {
+    // Each case names its one further operand. The scaled sum has none, and ignores its own.
     let cases = [
         ("gpt2_norm", "beta"),
         ("sandwich", "first_gamma"),
