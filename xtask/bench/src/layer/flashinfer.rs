@@ -75,7 +75,7 @@ impl<'a> FlashInfer<'a> {
     /// The kernels that run one after another. FlashInfer's FP4 quantizers are empty before Blackwell.
     fn kernels(&self, case: Case) -> &'static [Kernel] {
         match (case.operation, case.format) {
-            (Operation::AddRms, Some(Format::Fp8PerGroup)) if case.shape[2] % 256 == 0 => {
+            (Operation::AddRms, Some(Format::Fp8PerGroup)) if case.shape[2].is_multiple_of(256) => {
                 &[Kernel::AddRmsToGroups]
             }
             (_, Some(Format::Fp8PerGroup | Format::Nvfp4)) => &[],

@@ -49,7 +49,7 @@ pub fn qwen3(rank: &Rank) -> Result<()> {
 pub fn qwen3_moe(rank: &Rank) -> Result<()> {
     let (mut model, x) = through_attention(rank, "qwen3_moe", Kind::HeadNorms)?;
     let routed = experts::run(&model, &x, EXPERTS, SwiGlu, Split::Experts)?;
-    let y = model.all_reduce(Experts(routed), Step::None, "norm")?;
+    let y = model.all_reduce(Experts(routed.into()), Step::None, "norm")?;
     model.finish(&y, TOLERANCE)
 }
 
@@ -74,7 +74,7 @@ fn hybrid_qwen(rank: &Rank, family: &'static str) -> Result<()> {
             let logits = x.times(&linear(&module, "shared_expert_gate", [1, HIDDEN]));
             (routed.shared, routed.logits) =
                 (Some(model.upload(&shared)?), Some(model.upload(&logits)?));
-            Experts(routed)
+            Experts(routed.into())
         } else {
             Product(mlp::dense(&model, &x, &module, SwiGlu)?)
         };
@@ -98,7 +98,7 @@ pub fn deepseek_v3(rank: &Rank) -> Result<()> {
     let mut routed = experts::run(&model, &x, EXPERTS, SwiGlu, Split::Width)?;
     let shared = mlp::dense(&model, &x, "layers.0.mlp.shared_experts", SwiGlu)?;
     (routed.factor, routed.shared) = (2.5, Some(model.upload(&shared)?));
-    let y = model.all_reduce(Experts(routed), Step::None, "norm")?;
+    let y = model.all_reduce(Experts(routed.into()), Step::None, "norm")?;
     // FP8 has three bits of mantissa, and transformers' model does not quantize.
     model.finish(&y, 0.03)
 }
@@ -107,7 +107,7 @@ pub fn gpt_oss(rank: &Rank) -> Result<()> {
     let (mut model, x) = through_attention(rank, "gpt_oss", Kind::Sinks)?;
     let activation = ClampedSwiGlu { alpha: 1.702, limit: 1.0 };
     let routed = experts::run(&model, &x, EXPERTS, activation, Split::Width)?;
-    let y = model.all_reduce(Experts(routed), Step::None, "norm")?;
+    let y = model.all_reduce(Experts(routed.into()), Step::None, "norm")?;
     model.finish(&y, TOLERANCE)
 }
 
@@ -133,7 +133,7 @@ pub fn nemotron_h(rank: &Rank) -> Result<()> {
         experts::run(&model, &x, "layers.3.mixer.experts", ReluSquared, Split::Experts)?;
     let shared = mlp::dense(&model, &x, "layers.3.mixer.shared_experts", ReluSquared)?;
     (routed.factor, routed.shared) = (2.5, Some(model.upload(&shared)?));
-    let y = model.all_reduce(Experts(routed), Step::None, "norm_f")?;
+    let y = model.all_reduce(Experts(routed.into()), Step::None, "norm_f")?;
     model.finish(&y, TOLERANCE)
 }
 
@@ -144,7 +144,7 @@ pub fn granite_4_h(rank: &Rank) -> Result<()> {
     let mut routed =
         experts::run(&model, &x, "layers.0.block_sparse_moe.experts", SwiGlu, Split::Width)?;
     routed.shared = Some(model.upload(&mlp::of_granite(&model, &x, "layers.0.shared_mlp")?)?);
-    let y = model.all_reduce(Experts(routed), Step::Scale(0.22), "norm")?;
+    let y = model.all_reduce(Experts(routed.into()), Step::Scale(0.22), "norm")?;
     model.finish(&y, TOLERANCE)
 }
 

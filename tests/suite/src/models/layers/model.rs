@@ -27,7 +27,7 @@ pub enum Norm {
 /// What a rank adds to an all-reduce.
 pub enum Addend {
     Product(Matrix),
-    Experts(Routed),
+    Experts(Box<Routed>),
 }
 
 /// What a model does between the sum and the residual.
