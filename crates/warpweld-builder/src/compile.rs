@@ -78,8 +78,8 @@ impl Builder {
             .current_dir(&self.workspace)
             .args([subcommand, "--quiet", "--release", "--lib", "--package", &self.package])
             .args(["--target", "nvptx64-nvidia-cuda", "-Zbuild-std=core", "--target-dir"])
-            // Each subcommand has its own folder, so that a lint does not wait for a build's lock.
-            .arg(self.target_dir().join(subcommand))
+            // Each subcommand and target has its own folder, so that none waits for another's lock.
+            .arg(self.target_dir().join(subcommand).join(target.name))
             .env("RUSTC_BOOTSTRAP", "1")
             .env("CARGO_ENCODED_RUSTFLAGS", flags.join("\x1f"))
             .env("CARGO_PROFILE_RELEASE_LTO", "fat")

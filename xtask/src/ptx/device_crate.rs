@@ -5,6 +5,7 @@ use std::path::PathBuf;
 use std::process::Command;
 
 use anyhow::{Result, anyhow, ensure};
+use rayon::prelude::*;
 use warpweld_builder::{Builder, Error, Target};
 use warpweld_ptx::{Manifest, NO_PTX, PTX_VARIABLE, Source};
 use warpweld_simt::entry::Entry;
@@ -68,9 +69,11 @@ impl DeviceCrate {
 
     /// Compiles the crate. The modules are sorted by kernel, and then in the order of `targets`.
     pub fn compile(&self, targets: &[Target]) -> Result<Vec<Module>> {
+        // LLVM takes minutes on one core for each target, so the targets compile side by side.
+        let build = |&target| self.builder().build(target, self.entries).map_err(add_remedy);
+        let built: Vec<_> = targets.par_iter().map(build).collect::<Result<_>>()?;
         let mut modules = Vec::new();
-        for &target in targets {
-            let texts = self.builder().build(target, self.entries).map_err(add_remedy)?;
+        for (&target, texts) in targets.iter().zip(built) {
             let specific = SPECIFIC.iter().find(|(specific, _)| *specific == target);
             for (entry, text) in self.entries.iter().zip(texts) {
                 if specific.is_none_or(|(_, instruction)| text.contains(instruction)) {

@@ -4,6 +4,7 @@ use std::fmt::Write;
 use std::path::Path;
 
 use anyhow::{Context, Result, ensure};
+use rayon::prelude::*;
 use warpweld_builder::{Target, assemble, disassemble};
 
 use super::folder::Module;
@@ -33,9 +34,10 @@ pub fn report(ptxas: &Path, modules: &[Module]) -> Result<Report> {
     };
     add_line(["kernel", "target", "registers", "stack", "spills", "PTX bytes"])?;
     let mut problems = Vec::new();
-    for module @ Module { kernel, target, text } in modules {
+    let measure = |it: &Module| assemble(ptxas, it.target, &it.text).context(it.file_name());
+    let resources: Vec<_> = modules.par_iter().map(measure).collect::<Result<_>>()?;
+    for (module @ Module { kernel, target, text }, used) in modules.iter().zip(resources) {
         let file = module.file_name();
-        let used = assemble(ptxas, *target, text).context(file.clone())?;
         let [registers, stack, spills] =
             [used.registers, used.stack_bytes, used.spill_bytes].map(|count| count.to_string());
         add_line([kernel, target.name(), &registers, &stack, &spills, &text.len().to_string()])?;
