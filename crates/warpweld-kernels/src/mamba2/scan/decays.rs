@@ -18,6 +18,26 @@ pub(super) const BYTES: u32 = 6 * VECTOR_BYTES;
 /// flushes results below 2^-126.
 const MIN_LOG2_DECAY: f32 = -128.0;
 
+/// A lane's two adjacent tokens of a chunk.
+#[derive(Clone, Copy, Default)]
+pub(super) struct Steps {
+    deltas: [f32; 2],
+    log2_decays: [f32; 2],
+}
+
+impl Steps {
+    /// Takes the tokens' step sizes. A token that does not exist leaves the state as it is.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn new(discretization: Discretization, deltas: [f32; 2], exist: [bool; 2]) -> Self {
+        let log2_decay = |delta| {
+            let exact = discretization.log_decay(delta) * LOG2_E;
+            if exact < MIN_LOG2_DECAY { MIN_LOG2_DECAY } else { exact }
+        };
+        let or_zero = |values: [f32; 2]| [0, 1].map(|at| if exist[at] { values[at] } else { 0.0 });
+        Self { deltas: or_zero(deltas), log2_decays: or_zero(deltas.map(log2_decay)) }
+    }
+}
+
 /// One chunk's six vectors in shared memory, each with a number for every token.
 #[derive(Clone, Copy)]
 pub(super) struct Decays(pub SharedPtr);
@@ -78,18 +98,12 @@ impl Decays {
         unsafe { self.state_decays().offset(VECTOR_BYTES - 4).load_f32() }
     }
 
-    /// Writes the first four vectors, for a chunk whose span has `tokens` tokens left. Each lane
-    /// passes the step sizes of two adjacent tokens, which are 0 past the span's end.
+    /// Writes the first four vectors.
     ///
     /// # Safety
     /// The whole warp calls this, and no other warp is using the vectors.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn write(self, discretization: Discretization, deltas: [f32; 2], tokens: u32) {
-        let own = [0, 1].map(|at| {
-            let log_decay = discretization.log_decay(deltas[at]) * LOG2_E;
-            let log_decay = if log_decay < MIN_LOG2_DECAY { MIN_LOG2_DECAY } else { log_decay };
-            if 2 * lane_id() + (at as u32) < tokens { log_decay } else { 0.0 }
-        });
+    pub unsafe fn write(self, Steps { deltas, log2_decays: own }: Steps) {
         // SAFETY: the whole warp reaches the shuffles, and each lane stores its own two tokens in
         // vectors that no other warp is using.
         unsafe {

@@ -15,6 +15,7 @@ use warpweld_simt::shared::proxy_fence;
 use warpweld_simt::thread::sync_threads;
 use warpweld_simt::warp::{lane_id, sync_warp};
 
+use super::decays::Steps;
 use super::intra_chunk::IntraChunkConsumer;
 use super::params::{ScanParams, has_intra_chunk_warpgroup};
 use super::scheduler::{PackedWorkTile, Span, WorkTile};
@@ -82,7 +83,7 @@ impl Producer<'_> {
         // ends the state consumer's use of it, and the warp that stores some rows is the one that
         // reloads them.
         unsafe {
-            let (mut dt, mut deltas) = (self.load_dt(self.warp_tile), [0.0; 2]);
+            let (mut dt, mut steps) = (self.load_dt(self.warp_tile), Steps::default());
             for load_chunk in 0..chunks + smem.pipeline.stages {
                 no_unroll();
                 let (tiles, chunk) = (
@@ -123,15 +124,15 @@ impl Producer<'_> {
                 if chunk < chunks {
                     if span.needs_extra_barrier(chunk, &smem) {
                         if chunk == 0 {
-                            deltas = self.deltas::<T>(self.warp_tile, dt);
-                            self.write_decays(0, deltas, &mut dt);
+                            steps = self.steps::<T>(self.warp_tile, dt);
+                            self.write_decays(0, steps, &mut dt);
                         }
                         self.wait_for_copies(chunk, smem.pipeline.prefetch_distance());
                         sync_threads();
                     }
-                    self.write_decays(chunk + 1, deltas, &mut dt);
+                    self.write_decays(chunk + 1, steps, &mut dt);
                     if self.is_elected(chunk + 2) & (chunk + 2 >= WARP_TILES as u32) {
-                        deltas = self.deltas::<T>(chunk + 2, dt);
+                        steps = self.steps::<T>(chunk + 2, dt);
                     }
                     if !has_intra_chunk_warpgroup() {
                         intra_chunk.compute_m::<T, N_TILES>(&span, chunk, read_stage);
@@ -297,14 +298,12 @@ impl Producer<'_> {
         (load(0), load(1))
     }
 
-    /// Returns this lane's two step sizes of a chunk, which are 0 past the span's end.
+    /// Returns this lane's two steps of a chunk.
     #[cfg_attr(gpu, inline(always))]
-    fn deltas<T: Half>(&self, chunk: u32, dt: (u16, u16)) -> [f32; 2] {
-        let delta_of = |dt: u16, at: u32| {
-            let delta = self.params.layer.delta::<T>(self.discretization, dt);
-            if TILE * chunk + 2 * lane_id() + at < self.span.length { delta } else { 0.0 }
-        };
-        [delta_of(dt.0, 0), delta_of(dt.1, 1)]
+    fn steps<T: Half>(&self, chunk: u32, dt: (u16, u16)) -> Steps {
+        let delta = |dt| self.params.layer.delta::<T>(self.discretization, dt);
+        let exists = |at| TILE * chunk + 2 * lane_id() + at < self.span.length;
+        Steps::new(self.discretization, [delta(dt.0), delta(dt.1)], [exists(0), exists(1)])
     }
 
     /// Writes a chunk's decays, if the rotation elects this warp. The span need not have the chunk.
@@ -315,13 +314,12 @@ impl Producer<'_> {
     /// # Safety
     /// The whole warp calls this, while the state consumer is at most two chunks behind `chunk`.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn write_decays(&self, chunk: u32, deltas: [f32; 2], dt: &mut (u16, u16)) {
+    unsafe fn write_decays(&self, chunk: u32, steps: Steps, dt: &mut (u16, u16)) {
         if self.is_elected(chunk) {
-            let tokens = self.span.length.saturating_sub(TILE * chunk);
             // SAFETY: the state consumer is at most two chunks behind, and there are three sets of
             // decays, so this set is free. The span is not empty, and `load_dt` accepts any chunk.
             unsafe {
-                self.smem.decays(chunk).write(self.discretization, deltas, tokens);
+                self.smem.decays(chunk).write(steps);
                 *dt = self.load_dt(chunk + WARP_TILES as u32);
             }
         }
