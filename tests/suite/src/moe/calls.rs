@@ -48,8 +48,8 @@ fn alone(rank: &Rank) -> Result<()> {
         let shape = [rng.usize(..6), [256, 128, 320, rng.usize(..200)][rng.usize(..4)]];
         draw(&mut rng, shape, Method::Alone)
     }));
-    // These rows take a cluster, a whole CTA, and several passes.
-    for shape in [[1, 7168], [rank.machine.scale(5, 150), 2880], [1, 70_000]] {
+    // These rows take a cluster, a whole CTA, and several CTAs that are no cluster.
+    for shape in [[1, 7168], [rank.machine.scale(5, 150), 2880], [1, 16_392]] {
         let steps = if shape[1] < 10_000 { &[Steps::SUM, Steps::FUSED][..] } else { &[Steps::SUM] };
         calls.extend(steps.iter().map(|&steps| typical(shape, Method::Alone, steps)));
     }
