@@ -6,6 +6,7 @@
 //! [MoE finalize](crate::moe).
 
 use bytemuck::{Pod, Zeroable};
+use warpweld_simt::hint;
 
 use super::addends::{AddendReader, Addends};
 use super::barrier::{BarrierGuard, Barriers};
@@ -92,7 +93,15 @@ impl<T: Element, const RANKS: usize> Transport<T> for BarrierTransport<'_, '_, R
     }
 
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn receive<const N: usize>(&self, at: [PackCoord; N], _: [T::Pack; N]) -> [T::Pack; N] {
+    unsafe fn receive<const N: usize>(
+        &self,
+        mut at: [PackCoord; N],
+        _: [T::Pack; N],
+    ) -> [T::Pack; N] {
+        if N == 1 && RANKS > 1 && T::LINES == 1 {
+            // The pack's offsets would otherwise be hoisted out of the loop over rows, and then spill.
+            at[0].pack = hint::afresh(at[0].pack, at[0].row);
+        }
         // SAFETY: the entry barrier has been passed, and every addend has these packs of one row.
         unsafe {
             match at[0].elementwise {

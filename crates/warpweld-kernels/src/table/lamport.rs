@@ -1,7 +1,7 @@
 //! The Lamport all-reduces, each of which is one kernel.
 
-use crate::collective::lamport::{self, ANY_WORLD, GeneralParams, LamportParams};
-use crate::fused::steps::{All, Early, LateInputs};
+use crate::collective::lamport::{self, ANY_WORLD, AfterMoe, GeneralParams, LamportParams};
+use crate::fused::steps::{All, BiasedLayer, Early, Gemma, LateInputs};
 use crate::fused::{MultiPass, RegisterResident};
 
 kernels! {
@@ -52,15 +52,33 @@ kernels! {
     /// The one-shot for 8 ranks, with every step of the epilogue. It has the formats of `one_shot_tp8`.
     all_steps_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
         = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8>;
-    /// The one-shot for 2 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp2`.
-    moe_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 2, true>;
-    /// The one-shot for 4 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp4`.
-    moe_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, 4, true>;
-    /// The one-shot for 8 ranks, with the MoE finalize. It is otherwise `all_steps_one_shot_tp8`.
-    moe_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = lamport::general_one_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8, true>;
+    /// The two-shot for 4 ranks, with every step of the epilogue. It has the formats of `one_shot_tp4`.
+    all_steps_two_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 4>;
+    /// The two-shot for 8 ranks, with every step of the epilogue. It has the formats of `one_shot_tp8`.
+    all_steps_two_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8>;
+    /// The one-shot for 2 ranks, with Gemma's sandwich norm. It has the formats of `one_shot_tp2`.
+    gemma_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<Gemma>>, 2>;
+    /// The one-shot for 4 ranks, with Gemma's sandwich norm. It has the formats of `one_shot_tp4`.
+    gemma_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<Gemma>>, 4>;
+    /// The one-shot for 2 ranks, with LayerNorm. It has the formats of `one_shot_tp2`.
+    layer_norm_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<BiasedLayer>>, 2>;
+    /// The one-shot for 4 ranks, with LayerNorm. It has the formats of `one_shot_tp4`.
+    layer_norm_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<BiasedLayer>>, 4>;
+    /// The one-shot for 2 ranks, with the MoE finalize and its usual steps. It has the formats of `one_shot_tp2`.
+    moe_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterMoe>, 2, true>;
+    /// The one-shot for 4 ranks, with the MoE finalize and its usual steps. It has the formats of `one_shot_tp4`.
+    moe_one_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterMoe>, 4, true>;
+    /// The one-shot for 8 ranks, with the MoE finalize and its usual steps. It has the formats of `one_shot_tp8`.
+    moe_one_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024]
+        = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterMoe>, 8, true>;
     /// The one-shot with every option, on aligned rows.
     general_one_shot(GeneralParams), packs 1, max_threads [bf16: 512, f16: 512]
         = lamport::general_one_shot::<T, RegisterResident<PACKS, Early<All>>, ANY_WORLD, true>;

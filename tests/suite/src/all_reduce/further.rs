@@ -2,7 +2,7 @@
 
 use anyhow::Result;
 use fastrand::Rng;
-use warpweld::Algorithm::{Auto, TwoShot};
+use warpweld::Algorithm::{Auto, LamportOneShot, LamportTwoShot, TwoShot};
 use warpweld::GroupOptions;
 
 use super::call::{Call, Method, Type};
@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::threads("further_steps/any_memory", &[3, 4], any_memory).on_every_route(),
         Test::threads("further_steps/second_halves", &[2], second_halves).on_every_route(),
+        Test::threads("further_steps/decode", &[4, 8], decode),
         Test::threads("further_steps/graph", &[4], graph),
     ]
 }
@@ -48,6 +49,18 @@ fn second_halves(rank: &Rank) -> Result<()> {
     }
     let options = rank.routed(GroupOptions::new::<f32>(rank.world, 128));
     script::run_in(rank, &mut rank.group_with(&options)?, &calls, Packing::Guarded)
+}
+
+/// The kernels for a fixed number of ranks, with rows that take a cluster, and with more rows than row groups.
+fn decode(rank: &Rank) -> Result<()> {
+    let shapes = [[1, 2048], [rank.machine.scale(9, 70), 64], [2, 264]];
+    let calls = [LamportOneShot, LamportTwoShot].map(|algorithm| {
+        let call = move |(shape, &further)| {
+            Call::new(Type::Bf16, shape, algorithm, Steps::FUSED).with_further(further)
+        };
+        shapes.into_iter().zip(&Further::ALL[1..]).map(call)
+    });
+    script::run(rank, &Vec::from_iter(calls.into_iter().flatten()), Packing::Guarded)
 }
 
 fn graph(rank: &Rank) -> Result<()> {

@@ -73,10 +73,8 @@ fn decode(rank: &Rank) -> Result<()> {
     let mut calls = Vec::new();
     for method in [LamportOneShot, LamportTwoShot] {
         calls.push(typical([1, rank.machine.scale(2048, 7168)], method, Steps::FUSED));
-        calls.push(
-            typical([rank.machine.scale(9, 70), 64], method, Steps::FUSED)
-                .with_further(Further::Gpt2),
-        );
+        calls.push(typical([rank.machine.scale(9, 70), 64], method, Steps::FUSED));
+        calls.push(typical([3, 512], method, Steps::FUSED).with_further(Further::Gpt2));
         calls.push(Call { element: Type::F16, ..typical([2, 264], method, Steps::IN_PLACE) });
     }
     script::run(rank, &calls, Packing::Guarded)

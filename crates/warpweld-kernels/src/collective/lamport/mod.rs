@@ -5,6 +5,7 @@
 //! use in turn.
 
 mod area;
+mod formats;
 mod handshake;
 mod one_shot;
 mod params;
@@ -12,6 +13,6 @@ mod transport;
 mod two_shot;
 
 pub use area::{ANY_WORLD, SENTINEL, area_bytes};
-pub use one_shot::{all_steps_one_shot, general_one_shot, one_shot, plain_one_shot};
+pub use one_shot::{AfterMoe, all_steps_one_shot, general_one_shot, one_shot, plain_one_shot};
 pub use params::{GeneralParams, LamportParams, Phases};
-pub use two_shot::{general_two_shot, plain_two_shot, two_shot};
+pub use two_shot::{all_steps_two_shot, general_two_shot, plain_two_shot, two_shot};

@@ -1,16 +1,15 @@
 //! The one-shot: every rank pushes its addend to every other rank, and each rank sums all rows.
 
-use bytemuck::Zeroable;
-
 use super::area::{ANY_WORLD, NO_RANK};
+use super::formats::with_formats_for;
 use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::collective::options::with_options_of;
 use crate::element::Element;
-use crate::fused::{RowParams, RowSchedule};
+use crate::fused::RowSchedule;
+use crate::fused::steps::{Basic, StepSet, Steps};
 use crate::matrix::PackCoord;
-use crate::quant::{Code, Quantized};
 
 /// All-reduces a matrix in one exchange.
 ///
@@ -70,15 +69,12 @@ pub unsafe fn general_one_shot<
     unsafe { Lamport::<OneShot<WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
 }
 
-/// Puts constants in place of the formats that a kernel for a fixed number of ranks lacks.
-#[cfg_attr(gpu, inline(always))]
-fn with_formats_for<const WORLD: u32>(mut rows: RowParams) -> RowParams {
-    if WORLD != ANY_WORLD {
-        let Quantized { codes, scale, scaling, .. } = rows.quantized;
-        rows.quantized =
-            Quantized { codes, scale, scaling, code: Code::E4M3, ..Zeroable::zeroed() };
-    }
-    rows
+/// The steps that follow a MoE layer in most models. Tests for the other steps would cost a kernel with the
+/// finalize much of what it saves at decode sizes.
+pub struct AfterMoe;
+
+impl StepSet for AfterMoe {
+    const POSSIBLE: Steps = Basic::POSSIBLE.with(Steps::WEIGHT_BIAS).with(Steps::SCALE);
 }
 
 /// If it sends `AHEAD`, a rank's own addend waits in its slot with those of its peers, and not in registers.

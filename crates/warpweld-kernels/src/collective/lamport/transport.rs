@@ -2,7 +2,7 @@
 
 use core::marker::PhantomData;
 
-use warpweld_simt::warp::lane_id;
+use warpweld_simt::warp::{lane_id, sync_warp};
 use warpweld_simt::{grid, hint, thread};
 
 use super::area::{ANY_WORLD, Area};
@@ -19,6 +19,9 @@ pub(super) trait Protocol: Sized {
     const WORLD: u32;
     /// Whether the kernel is [`Lamport::run_ahead`], so that the schedule has nothing to send.
     const SENDS_AHEAD: bool;
+    /// Whether the CTA confirms the handshake straight after [`Self::reduce`]. No lane is then left
+    /// to poll a tag, so the warps may converge, which lets ptxas keep the loop over rows in uniform registers.
+    const CONVERGES: bool = false;
 
     /// The part of the all-reduce that this launch does.
     fn phases(params: &LamportParams) -> Phases;
@@ -221,8 +224,11 @@ impl<T: Element, A: Protocol> Transport<T> for Lamport<'_, A> {
             if phases != Phases::FINISH {
                 A::reduce::<T>(self);
             }
-            if phases == Phases::EXCHANGE {
+            if A::CONVERGES || phases == Phases::EXCHANGE {
                 self.handshake.confirm(comm);
+            }
+            if A::CONVERGES {
+                sync_warp();
             }
         }
         phases != Phases::EXCHANGE

@@ -9,6 +9,7 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id};
 use warpweld_simt::{hint, thread};
 
 use super::area::{ANY_WORLD, Area, NO_RANK};
+use super::formats::with_formats_for;
 use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
@@ -39,6 +40,20 @@ pub unsafe fn plain_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(param
     unsafe { Lamport::<TwoShot<WORLD>>::run::<T, S>(params, &params.rows.as_plain(), params.input) }
 }
 
+/// Both phases of [`two_shot`], for `WORLD` ranks and a schedule with further steps. It has the formats of the
+/// one-shot for those ranks, and no experts.
+///
+/// # Safety
+/// The conditions of [`plain_two_shot`] hold.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn all_steps_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(
+    GeneralParams { lamport: params, .. }: &GeneralParams,
+) {
+    let rows = with_formats_for::<WORLD>(params.rows);
+    // SAFETY: the producer reads only the parameters' input, and `rows` has only the parameters' outputs.
+    unsafe { Lamport::<TwoShot<WORLD, false, true>>::run::<T, S>(params, &rows, params.input) }
+}
+
 /// [`two_shot`] with every option, which include the MoE finalize as the producer.
 ///
 /// # Safety
@@ -52,9 +67,11 @@ pub unsafe fn general_two_shot<T: Element, S: RowSchedule, const RESIDENT: bool>
     unsafe { Lamport::<TwoShot<ANY_WORLD, true>>::run_ahead::<T, S, RESIDENT>(params, &rows) }
 }
 
-struct TwoShot<const WORLD: u32, const AHEAD: bool = false>;
+struct TwoShot<const WORLD: u32, const AHEAD: bool = false, const CONVERGES: bool = false>;
 
-impl<const WORLD: u32, const AHEAD: bool> Lamport<'_, TwoShot<WORLD, AHEAD>> {
+impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool>
+    Lamport<'_, TwoShot<WORLD, AHEAD, CONVERGES>>
+{
     /// The area of this call's slot that receives the owners' sums.
     #[cfg_attr(gpu, inline(always))]
     fn sums(&self) -> Area {
@@ -74,9 +91,12 @@ impl<const WORLD: u32, const AHEAD: bool> Lamport<'_, TwoShot<WORLD, AHEAD>> {
     }
 }
 
-impl<const WORLD: u32, const AHEAD: bool> Protocol for TwoShot<WORLD, AHEAD> {
+impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool> Protocol
+    for TwoShot<WORLD, AHEAD, CONVERGES>
+{
     const WORLD: u32 = WORLD;
     const SENDS_AHEAD: bool = AHEAD;
+    const CONVERGES: bool = CONVERGES;
 
     #[cfg_attr(gpu, inline(always))]
     fn phases(params: &LamportParams) -> Phases {

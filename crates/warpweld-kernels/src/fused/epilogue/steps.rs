@@ -103,6 +103,23 @@ impl StepSet for All {
     const EARLY: Steps = Steps::NONE;
 }
 
+/// Gemma's steps after a sum: both RMSNorms with a weight bias, and the residual between them.
+pub struct Gemma;
+
+impl StepSet for Gemma {
+    const POSSIBLE: Steps = Self::CERTAIN.with(Steps::STORE_Z);
+    const CERTAIN: Steps =
+        Steps::SANDWICH.with(Steps::RESIDUAL).with(Steps::NORM).with(Steps::WEIGHT_BIAS);
+}
+
+/// LayerNorm, with or without the residual and the biases before and after.
+pub struct BiasedLayer;
+
+impl StepSet for BiasedLayer {
+    const POSSIBLE: Steps = Basic::POSSIBLE.with(Steps::LAYER_NORM).with(Steps::BIAS);
+    const CERTAIN: Steps = Steps::NORM.with(Steps::LAYER_NORM);
+}
+
 /// The steps of `E`, with the least latency: every vector is loaded early.
 pub struct Early<E>(E);
 

@@ -1,9 +1,10 @@
 //! Chooses a kernel and its grid. No choice here changes a bit of the result, or must agree across ranks.
 
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::collective::lamport::{GeneralParams, LamportParams};
+use warpweld_kernels::collective::lamport::{AfterMoe, GeneralParams, LamportParams, Phases};
 use warpweld_kernels::collective::workspace::MAX_BLOCKS;
 use warpweld_kernels::collective::{PEER_PTRS_BYTES, SumRowsParams, needs_every_option};
+use warpweld_kernels::fused::steps::{BiasedLayer, Gemma, StepSet};
 use warpweld_kernels::fused::{RowParams, shared_bytes};
 use warpweld_kernels::quant::{Blocking, Code, Quantized};
 use warpweld_simt::entry::{Entry, Kernel};
@@ -158,8 +159,29 @@ pub(super) fn general_one_shot_kernels(
     world: u32,
 ) -> RowKernels<GeneralParams> {
     let fixed = set.for_world(world as usize);
-    let fixed = if call.experts.is_some() { fixed.moe_one_shot } else { fixed.all_steps_one_shot };
+    let steps = call.rows.epilogue.steps();
+    let fixed = match call.experts {
+        Some(_) => fixed.moe_one_shot.filter(|_| AfterMoe::serves(steps)),
+        None if Gemma::serves(steps) => fixed.gemma_one_shot.or(fixed.all_steps_one_shot),
+        None if BiasedLayer::serves(steps) => {
+            fixed.layer_norm_one_shot.or(fixed.all_steps_one_shot)
+        }
+        None => fixed.all_steps_one_shot,
+    };
     set.general_one_shot.preferring(fixed.filter(|_| suits_fixed_world(&call.rows.quantized)))
+}
+
+/// The kernels of these phases of a Lamport two-shot that has experts or further steps.
+pub(super) fn general_two_shot_kernels(
+    set: &KernelSet,
+    call: &Call,
+    world: u32,
+    phases: Phases,
+) -> RowKernels<GeneralParams> {
+    let suits =
+        phases == Phases::BOTH && call.experts.is_none() && suits_fixed_world(&call.rows.quantized);
+    set.general_two_shot
+        .preferring(set.for_world(world as usize).all_steps_two_shot.filter(|_| suits))
 }
 
 /// The kernels for one world size write only the FP8 formats that have no blocks.

@@ -50,8 +50,15 @@ pub(super) struct FixedWorld {
     pub one_shot: Option<&'static Kernel<LamportParams>>,
     /// The same with every step of the epilogue.
     pub all_steps_one_shot: Option<&'static Kernel<GeneralParams>>,
-    /// The same with every step, and with the MoE finalize.
+    /// The same with the MoE finalize and its usual steps, for bf16.
     pub moe_one_shot: Option<&'static Kernel<GeneralParams>>,
+    /// The two-shot with every step of the epilogue, for bf16. It has the one-shot's formats.
+    pub all_steps_two_shot: Option<&'static Kernel<GeneralParams>>,
+    /// The one-shot for Gemma's steps, for bf16. It waits for a second sum over the row,
+    /// which leaves no time for the tests of every other step. With 8 ranks, the exchange hides those.
+    pub gemma_one_shot: Option<&'static Kernel<GeneralParams>>,
+    /// The same for LayerNorm.
+    pub layer_norm_one_shot: Option<&'static Kernel<GeneralParams>>,
     /// The one-shot for the sum alone.
     pub plain_one_shot: Option<&'static Kernel<LamportParams>>,
     /// The two-shot for the sum alone. Two ranks have none, because the one-shot is always better there.
@@ -90,22 +97,31 @@ impl KernelSet {
                 FixedWorld {
                     one_shot: lamport::one_shot_tp2.get(dtype),
                     all_steps_one_shot: lamport::all_steps_one_shot_tp2.get(dtype),
+                    gemma_one_shot: lamport::gemma_one_shot_tp2.get(dtype),
+                    layer_norm_one_shot: lamport::layer_norm_one_shot_tp2.get(dtype),
                     moe_one_shot: lamport::moe_one_shot_tp2.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp2.get(dtype),
                     plain_two_shot: None,
+                    all_steps_two_shot: None,
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp4.get(dtype),
                     all_steps_one_shot: lamport::all_steps_one_shot_tp4.get(dtype),
+                    gemma_one_shot: lamport::gemma_one_shot_tp4.get(dtype),
+                    layer_norm_one_shot: lamport::layer_norm_one_shot_tp4.get(dtype),
                     moe_one_shot: lamport::moe_one_shot_tp4.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp4.get(dtype),
+                    all_steps_two_shot: lamport::all_steps_two_shot_tp4.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp4.get(dtype),
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp8.get(dtype),
                     all_steps_one_shot: lamport::all_steps_one_shot_tp8.get(dtype),
+                    gemma_one_shot: None,
+                    layer_norm_one_shot: None,
                     moe_one_shot: lamport::moe_one_shot_tp8.get(dtype),
                     plain_one_shot: lamport::plain_one_shot_tp8.get(dtype),
+                    all_steps_two_shot: lamport::all_steps_two_shot_tp8.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp8.get(dtype),
                 },
             ],
@@ -158,8 +174,7 @@ pub(super) fn load<'a>(device: &'a Device, entry: &Entry) -> Result<&'a Function
 /// Every kernel that a call on this type could choose.
 pub(super) fn all(element: ElementType, world: usize) -> Vec<&'static Entry> {
     let set = KernelSet::of(element);
-    let FixedWorld { one_shot, all_steps_one_shot, moe_one_shot, plain_one_shot, plain_two_shot } =
-        set.for_world(world);
+    let fixed = set.for_world(world);
     let lists: [&[Option<&'static Entry>]; _] = [
         &set.general_one_shot.entries(),
         &set.general_two_shot.entries(),
@@ -169,8 +184,9 @@ pub(super) fn all(element: ElementType, world: usize) -> Vec<&'static Entry> {
         &set.one_shot.entries(),
         &set.two_shot.entries(),
         &[Some(&set.sum.entry), Some(&comm::copy_shards.entry)],
-        &[one_shot, plain_one_shot, plain_two_shot].map(entry),
-        &[all_steps_one_shot, moe_one_shot].map(entry),
+        &[fixed.gemma_one_shot, fixed.layer_norm_one_shot].map(entry),
+        &[fixed.one_shot, fixed.plain_one_shot, fixed.plain_two_shot].map(entry),
+        &[fixed.all_steps_one_shot, fixed.all_steps_two_shot, fixed.moe_one_shot].map(entry),
     ];
     lists.into_iter().flatten().flatten().copied().collect()
 }

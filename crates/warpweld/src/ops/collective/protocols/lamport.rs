@@ -61,7 +61,8 @@ fn two_shot_phases(launcher: &Launcher<'_>, call: &Call, phases: Phases) -> Resu
     let (set, launcher) =
         (KernelSet::of(call.element), launcher.signed([Algorithm::LamportTwoShot as u64]));
     if call.is_general() {
-        return launcher.general_lamport(&set.general_two_shot, call, phases);
+        let kernels = heuristics::general_two_shot_kernels(set, call, launcher.world(), phases);
+        return launcher.general_lamport(&kernels, call, phases);
     }
     let is_plain = phases == Phases::BOTH && call.rows.is_plain();
     let plain = set.for_world(launcher.world() as usize).plain_two_shot.filter(|_| is_plain);
