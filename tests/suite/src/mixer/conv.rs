@@ -91,7 +91,7 @@ fn decode_case(rng: &mut Rng) -> ConvCase {
         Vec::from_iter((0..count).map(|_| if is_equal { length } else { rng.usize(..11) }));
     let channels = if count > 9 { 8 } else { [8, 136, 1040][rng.usize(..5) / 2] };
     let mut case = ConvCase::decode(FLOATS[rng.usize(..2)], channels, &lengths);
-    let mut slots = Vec::from_iter(0..count as i32);
+    let mut slots = Vec::from_iter(0..count);
     rng.shuffle(&mut slots);
     let has_fresh = rng.bool();
     for (sequence, slot) in case.sequences.iter_mut().zip(slots) {
