@@ -3,9 +3,10 @@
 //! Open a [`Device`], join a [`Group`] with the other ranks, and describe a call with
 //! [`Group::all_reduce`]. Everything runs unchanged on a GPU (feature `cuda`) and on the
 //! [`Simulator`]. Ranks find each other through a [`Bootstrap`]: threads, MPI (feature `mpi`), or
-//! the engine's own. The quantizers, from [`Device::quantize`], and Mamba-2, from [`Device::scan`],
-//! need no group. [`plan`] runs MSCCL++'s execution plans, and [`Device::load_kernel`] a kernel of
-//! your own. The module [`untyped`] has every operation as a plain struct, for bindings.
+//! the engine's own. [`Device::norm`], [`Device::activation`], [`Device::moe_finalize`],
+//! [`Device::quantize`] and Mamba-2, from [`Device::scan`], need no group. [`plan`] runs MSCCL++'s
+//! execution plans, and [`Device::load_kernel`] a kernel of your own. The module [`untyped`] has every
+//! operation as a plain struct, for bindings.
 //!
 //! ```
 //! use warpweld::{Group, GroupOptions, Simulator, ThreadBootstrap};
@@ -44,14 +45,20 @@ mod ordering;
 mod sync;
 mod tensor;
 
-pub use api::activation::*;
-pub use api::collective::*;
+pub use api::activation::{Activate, Activation};
+pub use api::collective::{
+    Accumulation, Algorithm, AlgorithmRule, AllReduce, CollectiveCall, Deferred, ShardedResidual,
+};
 pub use api::custom::{CustomCall, CustomKernel};
-pub use api::mamba2::*;
-pub use api::mixer::*;
-pub use api::moe::*;
-pub use api::norm::*;
-pub use api::quantize::*;
+pub use api::mamba2::{
+    ChunkInputs, ChunkScan, NByP, PByN, SCAN_CHUNK_TOKENS, Scan, Sequences, StateElement,
+};
+pub use api::mixer::{Conv1d, GatedNorm};
+pub use api::moe::{Experts, MoeFinalize};
+pub use api::norm::Normalize;
+pub use api::quantize::{
+    Dequantize, Format, MoveScales, Quantize, Quantized, QuantizedMut, ScaleLayout, ScaleRule,
+};
 pub use api::{plan, untyped};
 pub use arch::{DeviceInfo, Target, Traffic};
 pub use device::{Buffer, Device, Event, Graph, Simulator, Stream, StreamRef};
