@@ -213,7 +213,9 @@ impl ConvCase {
         args.sequences.num_accepted_tokens =
             accepted.as_ref().map(|counts| counts.tensor(DType::I32, &[count])).transpose()?;
         args.bias = self.has_bias.then_some(bias.tensor()?);
-        args.states.state_pool = Some(pool.tensor_mut()?);
+        let is_ambiguous = accepted.is_none() && self.width > 1 && self.pool[1] == self.width;
+        let columns = self.pool[1] - usize::from(is_ambiguous);
+        args.states.state_pool = Some(pool.tensor_mut()?.narrow(2, 0..columns)?);
         args.silu = self.silu;
         args.launch(device, stream)?;
         launched()?;

@@ -19,6 +19,10 @@ fn refusals(device: &Device, any: &Phantom) -> Result<()> {
         conv(4).state_pool(any.output([1, 8, 2])).launch(&stream),
         &["`state_pool`", "[1, 8, 3]"],
     )?;
+    refused(
+        conv(4).state_pool(any.output([1, 8, 4])).launch(&stream),
+        &["`state_pool`", "last 3", "transformers", "first 3"],
+    )?;
 
     let counting = Sequences::equal(1).num_accepted_tokens(any.input([1]));
     refused(

@@ -122,7 +122,8 @@ impl<'a, T: Element, W: Element, S: Element> Conv1d<'a, T, W, S> {
     ///
     /// Only speculative decoding uses more columns. With `n` [accepted tokens](Sequences::num_accepted_tokens),
     /// a sequence starts from the W - 1 columns from `n - 1` on. Its state becomes the last W - 2 of those, and
-    /// then all its new tokens, so `k` draft tokens need `W - 1 + k` columns.
+    /// then all its new tokens, so `k` draft tokens need `W - 1 + k` columns. Without accepted counts, exactly
+    /// W columns are refused, because mamba_ssm and transformers keep the inputs in the last W - 1 of those.
     ///
     /// [`initial_states`](Self::initial_states), [`last_states`](Self::last_states) and
     /// [`checkpoint_states`](Self::checkpoint_states) each take over one of the pool's three roles.

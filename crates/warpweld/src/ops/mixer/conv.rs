@@ -137,6 +137,13 @@ impl<'a> Conv1dArgs<'a> {
         if kept == 0 {
             // A filter of one tap has no state, so it does not matter which tokens were accepted.
             tables.accepted = DevPtr::NULL;
+        } else if tables.accepted.is_null() && columns == kept + 1 {
+            // The two conventions have this shape, and the wrong guess would shift every input.
+            let problem = format!(
+                "has {columns} columns, of which the filter uses {kept}; give the last {kept} of a state \
+                 from mamba_ssm or transformers, or the first {kept} of vLLM's window"
+            );
+            return Err(Error::argument(name, problem));
         } else if !tables.accepted.is_null() && first.is_none() {
             let problem = "has no states to continue from; give `state_pool`";
             return Err(Error::argument("num_accepted_tokens", problem));
