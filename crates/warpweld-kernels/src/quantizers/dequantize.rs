@@ -30,7 +30,7 @@ pub struct DequantizeParams {
     pub tiles: Tiles,
 }
 
-/// Decodes any format.
+/// Decodes any format that has at most one global scale.
 ///
 /// # Safety
 /// The parameters describe live memory of their shape, and the grid has a CTA for each tile.
@@ -50,6 +50,24 @@ pub unsafe fn dequantize<T: Element>(params: &DequantizeParams) {
     }
 }
 
+/// Decodes NVFP4 that has a global scale for each entry or row.
+///
+/// # Safety
+/// The conditions of [`dequantize`] hold, and the input is NVFP4.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn dequantize_scaled_rows<T: Element>(params: &DequantizeParams) {
+    let DequantizeParams { input, shape, batch, tiles, .. } = params;
+    let params = DequantizeParams { input: input.for_row(tiles.row(shape, batch)), ..*params };
+    // SAFETY: a thread stays in its row, and the first arm has only whole, aligned packs.
+    unsafe {
+        if T::LINES == 1 && shape.whole_packs == shape.packs {
+            params.run::<T, Nvfp4, ALIGNED_STEPS, true>();
+        } else {
+            params.run::<T, Nvfp4, TILE_STEPS, false>();
+        }
+    }
+}
+
 impl DequantizeParams {
     /// # Safety
     /// The conditions of [`dequantize`] hold, and the input has the format `F`. If `WHOLE` is set, all packs
@@ -58,8 +76,7 @@ impl DequantizeParams {
     unsafe fn run<T: Element, F: Format, const STEPS: usize, const WHOLE: bool>(&self) {
         let rows = RowParams { shape: self.shape, output: self.output, ..Zeroable::zeroed() };
         let input = Quantized { clamp: DevPtr::NULL, ..F::specialise(self.input) };
-        let producer =
-            Dequantize::new(input.for_row(self.tiles.row(&self.shape, &self.batch)), 1.0);
+        let producer = Dequantize::new(input, 1.0);
         // SAFETY: this CTA has a tile, and the sink needs no shared memory because it does not quantize.
         unsafe {
             Elementwise::<1, STEPS, WHOLE>::run::<T>(&rows, &self.batch, &self.tiles, producer)

@@ -6,7 +6,7 @@ mod narrow;
 mod quantize;
 mod scales;
 
-pub use dequantize::{DequantizeParams, dequantize};
+pub use dequantize::{DequantizeParams, dequantize, dequantize_scaled_rows};
 pub use narrow::narrow_tiles;
 pub use quantize::{
     Gaps, InputScale, QuantizeParams, TILE_STEPS, WIDE_PACKS, cluster_rows, rows, tiles,

@@ -4,6 +4,7 @@
 //! extra instructions.
 
 use crate::fused::{MultiPass, RegisterResident};
+use crate::norm::classes::NoSteps;
 use crate::quantizers::formats::*;
 use crate::quantizers::{QuantizeParams, WIDE_PACKS, cluster_rows, narrow_tiles, rows, tiles};
 
@@ -37,10 +38,10 @@ kernels! {
         = tiles::<T, Any, 1>;
     /// INT8 with a scale for each token.
     int8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
-        = rows::<T, Int8PerToken, RegisterResident<PACKS>, false>;
+        = rows::<T, Int8PerToken, RegisterResident<PACKS, NoSteps>, false>;
     /// FP8 with a scale for each token.
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
-        = rows::<T, Fp8PerToken, RegisterResident<PACKS>, false>;
+        = rows::<T, Fp8PerToken, RegisterResident<PACKS, NoSteps>, false>;
     /// A residual, RMSNorm and a quantizer, with a CTA for each aligned row.
     fused(QuantizeParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 512]
         = rows::<T, AnyButNvfp4PerToken, RegisterResident<PACKS>, true>;

@@ -216,6 +216,10 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     /// Computes a pack of `z` from a pack of `s` that has been through the phases above.
     #[cfg_attr(gpu, inline(always))]
     pub fn compute_z(&self, at: PackCoord, mut s: T::Pack, inputs: Inputs<T>) -> Z<T> {
+        if E::POSSIBLE == Steps::NONE {
+            // The sink would reuse the widened values below, which would then take registers until it runs.
+            return Z { packed: s, ..Z::zeroed() };
+        }
         let Epilogue { own_factor, branch_factor, scale, .. } = *self.params;
         if self.has(Steps::BRANCH) {
             let own = Self::scaled(at, s, own_factor);

@@ -15,10 +15,11 @@ pub fn prepare_format(device: &Device, dtype: DType, format: Format) -> Result<(
     let dtype = input_type("dtype", dtype)?;
     bad_count_record(device)?;
     let quantizers = heuristics::quantizers(format, dtype).map(|kernel| &kernel.entry);
-    let dequantizer = dequantize::any.get(dtype).map(|kernel| &kernel.entry);
+    let scaled_rows = dequantize::scaled_rows.get(dtype).filter(|_| format == Format::Nvfp4);
+    let dequantizers = dequantize::any.get(dtype).into_iter().chain(scaled_rows);
     let others = [&scales::nvfp4_global.entry, &scales::relayout.entry];
     quantizers
         .chain(others)
-        .chain(dequantizer)
+        .chain(dequantizers.map(|kernel| &kernel.entry))
         .try_for_each(|entry| device.prepare(entry).map(drop))
 }

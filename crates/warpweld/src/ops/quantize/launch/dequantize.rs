@@ -22,7 +22,7 @@ impl DequantizeArgs<'_> {
         let uses = &Uses::new(device);
         let stream = uses.on(stream)?;
         let values = &self.output.0;
-        let kernel = dequantize::any.of(ElementType::of("output", values.dtype())?.into());
+        let dtype = ElementType::of("output", values.dtype())?.into();
         let mut operands = Operands::new(uses, "output", values.shape())?;
         let output = operands.matrix("output", Some(values), values.dtype(), Access::Write)?;
         let batch = check_batch(device, &operands, self.row_counts.as_ref())?;
@@ -34,6 +34,9 @@ impl DequantizeArgs<'_> {
         let (tiles, mut config) = heuristics::dequantize(&shape, &batch, device.info())?;
         config.dependent = self.dependent_launch;
         let params = DequantizeParams { input, output, shape, batch, tiles };
+        let has_one_scale = input.scale_rows.value() == 0;
+        let kernel =
+            if has_one_scale { &dequantize::any } else { &dequantize::scaled_rows }.of(dtype);
         // SAFETY: every operand has been checked against `shape`, and the grid has one CTA for each of
         // the tiles that cover it.
         unsafe { device.launch(stream, kernel, config, &params) }
