@@ -158,7 +158,9 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 true => Self::stats(&epilogue, &mut threads, at, z),
                 false => RowStats::new(),
             };
-            let scales = quantized.grid.entry_row(entry, row_in_entry);
+            // Dividing again is cheaper than two registers that live through the whole kernel.
+            let place = || batch.rows.split(hint::opaque(row));
+            let scales = || quantized.grid.entry_row(place().0, place().1);
             let mut y = [[T::Pack::zeroed(); RUN]; STEPS];
             for step in 0..STEPS {
                 for i in 0..RUN {
@@ -169,18 +171,18 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                     };
                 }
                 if Self::IS_LONG {
-                    sink.store_codes::<T, RUN>(at[step][0], y[step], scales);
+                    sink.store_codes::<T, RUN>(at[step][0], y[step], scales());
                 }
             }
             if Self::IS_LONG {
                 return;
             }
             if rows.output.is_given() {
-                let output = rows.output.of_entry(entry, output_gap);
+                let output = rows.output.of_entry(place().0, output_gap);
                 for_existing_packs!(at, |step, i| output.store::<T>(at[step][i], y[step][i]));
             }
             let group = threads.group(row, is_valid);
-            Self::quantize::<T>((sink, quantized), (&mut threads, group), at, y, scales);
+            Self::quantize::<T>((sink, quantized), (&mut threads, group), at, y, scales());
         }
     }
 }

@@ -12,8 +12,7 @@ use crate::error::{Error, Result};
 use crate::ops::operands::{Access, Operands};
 use crate::ops::quantize::format::Format;
 use crate::ops::quantize::heuristics;
-use crate::ops::quantize::launch::sequence::Sequence;
-use crate::ops::quantize::row_counts::check_batch;
+use crate::ops::quantize::launch::sequence::{Sequence, check_destination};
 use crate::tensor::TensorRef;
 
 impl NormArgs<'_> {
@@ -61,7 +60,8 @@ impl NormArgs<'_> {
         let (steps, dtype) = (&self.epilogue, input.dtype());
         let operands = &mut Operands::new(uses, "input", input.shape())?;
         let (input, input_gap) = check_heads(operands, "input", input, dtype, Access::Read)?;
-        let batch = check_batch(device, operands, self.row_counts.as_ref())?;
+        let (to, row_counts) = (self.quantized.as_ref(), self.row_counts.as_ref());
+        let params = check_destination(device, operands, to, row_counts)?;
         let epilogue = steps.check_without_output(operands, dtype)?;
         let stores_y = steps.output.is_some() || self.quantized.is_some();
         if !stores_y && (steps.changes_z() || !steps.stores_z()) {
@@ -71,12 +71,8 @@ impl NormArgs<'_> {
             Some(output) => check_heads(operands, "output", output, dtype, Access::Write)?,
             None => Zeroable::zeroed(),
         };
-        let (quantized, padding) = match &self.quantized {
-            Some(to) => to.check(operands, self.row_counts.is_some())?,
-            None => Zeroable::zeroed(),
-        };
-        let rows = RowParams { shape: operands.kernel_shape(), epilogue, output, quantized };
+        let rows = RowParams { shape: operands.kernel_shape(), epilogue, output, ..params.rows };
         let gaps = Gaps { input: input_gap, output: output_gap };
-        Ok(QuantizeParams { input, batch, padding, rows, gaps, ..Zeroable::zeroed() })
+        Ok(QuantizeParams { input, rows, gaps, ..params })
     }
 }
