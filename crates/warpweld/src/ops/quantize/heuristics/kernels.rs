@@ -1,14 +1,14 @@
 //! Chooses among the kernels that quantize or normalise a matrix.
 
 use warpweld_kernels::element::DType;
-use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::fused::steps::{Basic, StepSet};
+use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::quant::{Blocking, Scaling};
 use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::table::{Variant, norm, quantize};
 use warpweld_simt::entry::Kernel;
 
-use super::lean::{CTA_PACKS, LeanKernels};
+use super::lean::{CTA_PACKS, LeanKernels, has_many_rows};
 use super::packed::packed;
 use super::rows::RowKernels;
 use super::tiles::{TileHints, is_wide, tiles};
@@ -102,10 +102,13 @@ pub(crate) fn row_kernel(
         return choice;
     }
     let rows = &params.rows;
-    let is_short = rows.shape.packs < CTA_PACKS / 4;
+    let Shape { packs, whole_packs, .. } = rows.shape;
+    // Even the general packed kernel beats a CTA for each of many tiny rows.
+    let is_tiny =
+        packs < CTA_PACKS / 4 && whole_packs == packs && has_many_rows(&rows.shape, device);
     let is_basic =
         Basic::serves(rows.epilogue.steps()) && rows.quantized.computes_global_scales == 0;
-    if params.gaps.are_zero() && is_basic && !is_short {
+    if params.gaps.are_zero() && is_basic && !is_tiny {
         let per_token = format.filter(|format| format.is_per_token() && rows.only_quantizes());
         return RowKernels { specialized: per_token.map(specialized), ..FUSED }
             .choose(dtype, params, device);

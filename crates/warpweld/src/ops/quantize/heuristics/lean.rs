@@ -1,7 +1,7 @@
 //! The packed kernels that have constants for the format and for the epilogue's steps.
 
-use warpweld_kernels::fused::RowParams;
 use warpweld_kernels::fused::steps::{StepSet, Steps};
+use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::norm::Unquantized;
 use warpweld_kernels::norm::classes::{BareRms, Layer, NoSteps, Rms};
 use warpweld_kernels::quant::Quantized;
@@ -20,6 +20,11 @@ pub(super) const CTA_PACKS: u32 = 256;
 /// With this many packs for each SM, a call's time is that of all its instructions, and not of one thread's.
 const BUSY_PACKS_PER_SM: u64 = 4096;
 
+/// Whether starting a CTA for each row would take a noticeable time.
+pub(super) fn has_many_rows(shape: &Shape, device: &DeviceInfo) -> bool {
+    shape.rows > 4 * device.multiprocessors
+}
+
 /// The calls for which a variant is the best, among those that have its steps and its format.
 #[derive(Clone, Copy)]
 enum Calls {
@@ -28,7 +33,7 @@ enum Calls {
     Narrow,
     /// Calls with no unquantized output.
     OnlyCodes,
-    /// Rows that are too short for a CTA each, with no unquantized output.
+    /// Many rows that are too short for a CTA each, with no unquantized output.
     Short,
     /// Enough rows to keep the GPU busy, which fill longer spans, with no unquantized output.
     Large,
@@ -127,7 +132,7 @@ impl LeanKernels {
             Calls::Narrow => shape.packs <= HALF_SPAN,
             Calls::OnlyCodes | Calls::Short | Calls::Large if output.is_given() => false,
             Calls::OnlyCodes => true,
-            Calls::Short => shape.packs < CTA_PACKS,
+            Calls::Short => shape.packs < CTA_PACKS && has_many_rows(shape, device),
             Calls::Large => {
                 shape.packs >= CTA_PACKS / 2
                     && all_packs >= BUSY_PACKS_PER_SM * u64::from(device.multiprocessors)
