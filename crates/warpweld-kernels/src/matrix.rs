@@ -151,6 +151,13 @@ pub fn pack_from<T: Element>(mut line: impl FnMut(u32) -> Line) -> T::Pack {
     pack
 }
 
+/// The same pack, hidden from the compiler, which therefore keeps nothing that it has computed from it.
+#[cfg_attr(gpu, inline(always))]
+pub fn settled<T: Element>(pack: T::Pack) -> T::Pack {
+    let settle = |word: u32| hint::settle(f32::from_bits(word)).to_bits();
+    pack_from::<T>(|line| pack[line as usize].map(settle))
+}
+
 /// Visits a pack's 16-byte lines.
 #[cfg_attr(gpu, inline(always))]
 pub fn for_lines<T: Element>(pack: T::Pack, mut visit: impl FnMut(u32, Line)) {

@@ -97,8 +97,10 @@ impl<'a> PackedRow<'a> {
     pub unsafe fn new(packing: &'a Packing, thread_packs: u32, reduces: bool) -> Self {
         let (row, thread) = packing.threads.split(thread::thread_idx_x());
         // The bound lets the compiler turn the distances between a thread's packs into immediate offsets.
-        let thread = thread % MAX_THREADS;
+        let thread = hint::opaque(thread) % MAX_THREADS;
         let buffers = SharedPtr::base().offset(2 * row * packing.slots * PARTIAL_BYTES);
+        // LLVM would otherwise keep the terms of this address, in a register each.
+        let buffers = hint::opaque_shared(buffers);
         let this = Self { packing, log2_packs: thread_packs.ilog2(), thread, buffers, turn: 0 };
         let mut slot = packing.partials + thread;
         while reduces && slot < packing.slots {
@@ -218,11 +220,13 @@ impl<'a> PackedRow<'a> {
     }
 }
 
-/// Joins neighbours, and then neighbouring pairs. `N` is 1, 2 or 4.
+/// Joins neighbours, then neighbouring pairs, and so on. `N` is 1, 2, 4 or 8.
 #[cfg_attr(gpu, inline(always))]
-pub(super) fn tree<const N: usize>(values: [f32; N], join: impl Fn(f32, f32) -> f32) -> f32 {
+fn tree<const N: usize>(values: [f32; N], join: impl Fn(f32, f32) -> f32) -> f32 {
+    let four = |a, b, c, d| join(join(a, b), join(c, d));
     match values[..] {
-        [a, b, c, d] => join(join(a, b), join(c, d)),
+        [a, b, c, d, e, f, g, h] => join(four(a, b, c, d), four(e, f, g, h)),
+        [a, b, c, d] => four(a, b, c, d),
         [a, b] => join(a, b),
         _ => values[0],
     }

@@ -29,6 +29,24 @@ impl<const BIASED: bool> StepSet for BareRms<BIASED> {
     const EARLY: Steps = Steps::NONE;
 }
 
+/// RMSNorm with no residual, and with or without a weight bias.
+pub struct PlainRms;
+
+impl StepSet for PlainRms {
+    const POSSIBLE: Steps = BareRms::<true>::POSSIBLE;
+    const CERTAIN: Steps = Steps::NORM;
+    const EARLY: Steps = Steps::NONE;
+}
+
+/// The sandwich norm, a residual and RMSNorm, with or without a weight bias.
+pub struct Sandwich;
+
+impl StepSet for Sandwich {
+    const POSSIBLE: Steps = Rms::POSSIBLE.with(Steps::SANDWICH);
+    const CERTAIN: Steps = Steps::SANDWICH.with(Steps::RESIDUAL).with(Steps::NORM);
+    const EARLY: Steps = Steps::SANDWICH.with(Steps::NORM);
+}
+
 /// LayerNorm, with or without a residual and a bias after the norm.
 pub struct Layer;
 

@@ -4,12 +4,10 @@
 
 use crate::fused::steps::{All, Early};
 use crate::fused::{MultiPass, RegisterResident};
-use crate::norm::classes::{BareRms, Layer, NoSteps, Rms};
+use crate::norm::classes::{BareRms, Layer, NoSteps, PlainRms, Rms, Sandwich};
 use crate::norm::{Unquantized, any_packed, cluster_rows, packed, packed_codes, rows};
 use crate::quantizers::QuantizeParams;
-use crate::quantizers::formats::{
-    Fp8, Fp8PerGroup, Fp8PerToken, Int8PerToken, Nvfp4, Nvfp4PerToken,
-};
+use crate::quantizers::formats::{Fp8, Fp8PerGroup, Fp8PerToken, Nvfp4, Nvfp4PerToken};
 
 kernels! {
     norm:
@@ -24,7 +22,7 @@ kernels! {
     rms_fp8(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
         = packed::<T, Rms, Fp8, 2, { PACKS / 2 }>;
     /// RMSNorm, and FP8 with a scale for each token.
-    rms_fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
+    rms_fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 896, f16: 896]
         = packed::<T, Rms, Fp8PerToken, 2, { PACKS / 2 }>;
     /// RMSNorm, and FP8 with a scale for each 1 x 128 group.
     rms_fp8_per_group(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
@@ -33,14 +31,35 @@ kernels! {
     rms_nvfp4(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
         = packed::<T, Rms, Nvfp4, 2, { PACKS / 2 }>;
     /// The same with a global scale that is computed for each token.
-    rms_nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
+    rms_nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 896, f16: 896]
         = packed::<T, Rms, Nvfp4PerToken, 2, { PACKS / 2 }>;
+    /// RMSNorm with no residual, on rows so long that an SM would hold only a few CTAs of `rms`.
+    long_rms(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed::<T, PlainRms, Unquantized, 1, PACKS>;
+    /// RMSNorm with no residual, to FP8 for each token alone, in fewer instructions for each element.
+    long_rms_fp8_per_token(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed_codes::<T, PlainRms, Fp8PerToken, 2, { PACKS / 2 }>;
+    /// The same with a scale for each 1 x 128 group.
+    long_rms_fp8_per_group(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed_codes::<T, PlainRms, Fp8PerGroup, 2, { PACKS / 2 }>;
     /// RMSNorm with no residual and no weight bias, to NVFP4 alone, in the fewest instructions for each element.
     bare_rms_nvfp4(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
         = packed_codes::<T, BareRms<false>, Nvfp4, 2, { PACKS / 2 }>;
     /// The same with a weight bias.
     biased_rms_nvfp4(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
         = packed_codes::<T, BareRms<true>, Nvfp4, 2, { PACKS / 2 }>;
+    /// Both norms of a sandwich.
+    sandwich(QuantizeParams), packs 4, max_threads [bf16: 640, f16: 640]
+        = packed::<T, Sandwich, Unquantized, 1, PACKS>;
+    /// Both norms of a sandwich, and FP8 with a scale for each token.
+    sandwich_fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 640, f16: 640]
+        = packed::<T, Sandwich, Fp8PerToken, 2, { PACKS / 2 }>;
+    /// Both norms of a sandwich, and FP8 with a scale for each 1 x 128 group.
+    sandwich_fp8_per_group(QuantizeParams), packs 4, max_threads [bf16: 640, f16: 640]
+        = packed::<T, Sandwich, Fp8PerGroup, 2, { PACKS / 2 }>;
+    /// Both norms of a sandwich, and NVFP4.
+    sandwich_nvfp4(QuantizeParams), packs 4, max_threads [bf16: 640, f16: 640]
+        = packed::<T, Sandwich, Nvfp4, 2, { PACKS / 2 }>;
     /// LayerNorm.
     layer(QuantizeParams), packs 4, max_threads [bf16: 896, f16: 896]
         = packed::<T, Layer, Unquantized, 1, PACKS>;
@@ -53,17 +72,14 @@ kernels! {
     /// LayerNorm, and NVFP4.
     layer_nvfp4(QuantizeParams), packs 4, max_threads [bf16: 896, f16: 896]
         = packed::<T, Layer, Nvfp4, 2, { PACKS / 2 }>;
-    /// No step, and INT8 with a scale for each token, on rows that are too short for a CTA each.
-    int8_per_token(QuantizeParams), packs 4, max_threads [bf16: 1536, f16: 1536]
-        = packed_codes::<T, NoSteps, Int8PerToken, 2, { PACKS / 2 }>;
-    /// The same with FP8.
+    /// No step, and FP8 with a scale for each token, on rows that are too short for a CTA each.
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 1536, f16: 1536]
         = packed_codes::<T, NoSteps, Fp8PerToken, 2, { PACKS / 2 }>;
     /// No step, and NVFP4 with a global scale that is computed for each token.
-    nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 1280, f16: 1280]
+    nvfp4_per_token(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024]
         = packed_codes::<T, NoSteps, Nvfp4PerToken, 2, { PACKS / 2 }>;
     /// Any steps and any format, on aligned rows.
-    any(QuantizeParams), packs 4, max_threads [bf16: 384, f16: 384, f32: 384]
+    any(QuantizeParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 384]
         = any_packed::<T, All, PACKS>;
     /// Any steps and any format, with a cluster for each of a few aligned rows.
     any_cluster(QuantizeParams), packs 1, max_threads [bf16: 512, f16: 512]

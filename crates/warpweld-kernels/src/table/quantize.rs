@@ -43,7 +43,7 @@ kernels! {
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 2048, f16: 2048]
         = rows::<T, Fp8PerToken, RegisterResident<PACKS, NoSteps>, false>;
     /// A residual, RMSNorm and a quantizer, with a CTA for each aligned row.
-    fused(QuantizeParams), packs 4, max_threads [bf16: 512, f16: 512, f32: 512]
+    fused(QuantizeParams), packs 4, max_threads [bf16: 1024, f16: 1024, f32: 512]
         = rows::<T, AnyButNvfp4PerToken, RegisterResident<PACKS>, true>;
     /// A residual, RMSNorm and a quantizer, with a cluster for each of a few aligned rows.
     fused_cluster(QuantizeParams), packs 1, max_threads [bf16: 1024, f16: 1024, f32: 1024]

@@ -13,7 +13,7 @@ pub enum Steps {
     Gemma,
     /// LayerNorm with `beta`.
     Layer,
-    /// RMSNorm after a sandwich norm, which only the kernels for any call have.
+    /// RMSNorm after a sandwich norm. With no residual, it takes the kernels for any call.
     Sandwich,
 }
 

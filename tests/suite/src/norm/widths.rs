@@ -9,6 +9,9 @@ use super::case::{Case, Output, Steps};
 use crate::harness::image::Packing;
 use crate::harness::{Machine, Test};
 
+const FORMATS: [Option<Format>; 4] =
+    [None, Some(Format::Fp8PerToken), Some(Format::Fp8PerGroup), Some(Format::Nvfp4)];
+
 /// The rows of these shapes take a quad, part of a warp, a warp, parts of warps, and whole warps. They fill
 /// more than one CTA of a GPU with one SM, and the last only in part.
 const SHAPES: [[usize; 2]; 10] = [
@@ -27,14 +30,13 @@ const SHAPES: [[usize; 2]; 10] = [
 pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("norm/widths/each_kernel", each_kernel),
-        Test::alone("norm/widths/many_rows_to_nvfp4", many_rows_to_nvfp4),
+        Test::alone("norm/widths/many_rows", many_rows),
         Test::alone("norm/widths/longest_rows", longest_rows),
     ]
 }
 
 fn each_kernel(machine: Machine) -> Result<()> {
     let (device, mut rng) = (tiny(&machine.device(0)?), Rng::with_seed(machine.seed));
-    let formats = [None, Some(Format::Fp8PerToken), Some(Format::Fp8PerGroup), Some(Format::Nvfp4)];
     let norms = [Steps::Rms, Steps::Gemma, Steps::Layer, Steps::Sandwich];
     let others = [
         (Steps::None, Some(Format::Fp8PerToken)),
@@ -42,7 +44,7 @@ fn each_kernel(machine: Machine) -> Result<()> {
         (Steps::Rms, Some(Format::Fp8)),
         (Steps::Rms, Some(Format::Mxfp8)),
     ];
-    let pairs = norms.into_iter().flat_map(|steps| formats.map(|format| (steps, format)));
+    let pairs = norms.into_iter().flat_map(|steps| FORMATS.map(|format| (steps, format)));
     for (steps, format) in pairs.chain(others) {
         for [rows, columns] in SHAPES {
             // The older target differs only in its conversions, which the shape does not affect.
@@ -68,20 +70,26 @@ fn each_kernel(machine: Machine) -> Result<()> {
 }
 
 /// With no residual, these calls take the kernels whose threads hold eight packs.
-fn many_rows_to_nvfp4(machine: Machine) -> Result<()> {
+fn many_rows(machine: Machine) -> Result<()> {
     let device = tiny(&machine.device(0)?);
-    for steps in [Steps::Rms, Steps::Gemma] {
-        for shape in [[1, 33, 1024], [2, 11, 1536], [1, 13, 2880], [1, 3, 14_336]] {
-            Case::new(steps, Some(Format::Nvfp4), shape).check::<bf16>(&device)?;
+    for format in FORMATS {
+        for (steps, shape) in [
+            (Steps::Rms, [1, 33, 1024]),
+            (Steps::Gemma, [2, 11, 1536]),
+            (Steps::Rms, [1, 13, 2880]),
+            (Steps::Gemma, [2, 2, 8336]),
+        ] {
+            Case::new(steps, format, shape).check::<bf16>(&device)?;
         }
+        Case::new(Steps::Rms, format, [1, 3, 14_336]).check::<f16>(&device)?;
     }
-    Case::new(Steps::Rms, Some(Format::Nvfp4), [1, 5, 7168]).check::<f16>(&device)
+    Ok(())
 }
 
-/// The longest row that fits into a CTA's registers makes four trees of partial sums. The next does not fit.
+/// The longest row that fits into a CTA's registers makes seven trees of partial sums. The next does not fit.
 fn longest_rows(machine: Machine) -> Result<()> {
     let device = tiny(&machine.device(0)?);
-    for columns in [32_768, 32_776] {
+    for columns in [57_344, 57_352] {
         Case::new(Steps::Gemma, None, [1, 1, columns]).check::<bf16>(&device)?;
     }
     Ok(())

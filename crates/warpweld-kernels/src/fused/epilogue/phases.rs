@@ -22,7 +22,6 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 
 use bytemuck::Zeroable;
-use warpweld_simt::hint;
 use warpweld_simt::math::fma;
 
 use super::mixed::Mixed;
@@ -30,7 +29,7 @@ use super::params::{Epilogue, F32Operands};
 use super::stats::{RowStats, inverse_root, sum_of_squares};
 use super::steps::{Basic, StepSet, Steps};
 use crate::element::{Element, Floats, add};
-use crate::matrix::{Matrix, PackCoord, pack_from};
+use crate::matrix::{Matrix, PackCoord, settled};
 
 /// An epilogue in a kernel that has activations of type `T` and the steps `E`.
 pub(crate) struct EpiloguePhases<'a, T, E> {
@@ -68,8 +67,7 @@ impl<T: Element> Z<T> {
     /// values in registers meanwhile.
     #[cfg_attr(gpu, inline(always))]
     pub fn afresh(self) -> Self {
-        let settled = |word: u32| hint::settle(f32::from_bits(word)).to_bits();
-        Self { packed: pack_from::<T>(|line| self.packed[line as usize].map(settled)), ..self }
+        Self { packed: settled::<T>(self.packed), ..self }
     }
 }
 
@@ -297,18 +295,6 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         }
         stats.inverse = inverse_root(total / hidden + eps);
         false
-    }
-
-    /// Asks the L2 cache for a pack of `gamma`, if it exists. The previous kernel may still be running.
-    ///
-    /// # Safety
-    /// If there is a norm, its weights have the pack if that exists.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn prefetch_weights(&self, at: PackCoord) {
-        if E::CERTAIN.contains(Steps::NORM) && !E::POSSIBLE.contains(Steps::F32_WEIGHTS) {
-            // SAFETY: there is a norm, whose weights are `T`s.
-            unsafe { self.params.gamma.address::<T>(at).cast::<u16>().prefetch_if(at.exists) }
-        }
     }
 
     /// Issues the loads for [`Self::normalise`].

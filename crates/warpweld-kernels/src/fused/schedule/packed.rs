@@ -22,19 +22,21 @@ use crate::batch::Batch;
 use crate::element::{Element, PACK};
 use crate::fused::epilogue::steps::{StepSet, Steps};
 use crate::fused::epilogue::{EpiloguePhases, Inputs, RowStats, Weights, Z};
-use crate::fused::packing::{PackedRow, Packing, QUAD, across, tree};
+use crate::fused::packing::{PackedRow, Packing, QUAD, across};
 use crate::fused::params::RowParams;
 use crate::fused::producer::Producer;
 use crate::fused::shape::{RowGroup, Shape};
 use crate::fused::sink::Sink;
-use crate::matrix::PackCoord;
+use crate::matrix::{PackCoord, settled};
 use crate::quant::{Blocking, Quantized};
+
+/// The packs of an FP8 group.
+const GROUP_PACKS: u32 = 16;
 
 /// Each thread keeps `STEPS` runs of `RUN` neighbouring packs, and the kernel has the epilogue's steps `E`.
 ///
 /// All packs are whole and aligned. `RUN` is 1 or 2. If it is 2, rows are made of whole runs, whose codes are
-/// aligned. A kernel that can have FP8 groups holds 4 packs in each thread. One that holds more stores `y`
-/// only quantized, in a format whose scales need no more than a run.
+/// aligned. A kernel that can have FP8 groups holds at least 4 packs in each thread.
 pub struct Packed<const RUN: usize, const STEPS: usize, E>(PhantomData<E>);
 
 /// A schedule that packs rows into CTAs. It has no transport.
@@ -100,6 +102,8 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
         // A thread with no valid row still takes part in its CTA's reductions, but none of its packs exist.
         let (row, mut is_valid) = (packing.row(shape), packing.row_in_grid() < shape.rows);
         let ((entry, row_in_entry), mut is_bad) = (batch.rows.split(row), false);
+        // Dividing again is cheaper than two registers that live through the whole kernel.
+        let place = || batch.rows.split(hint::opaque(row));
         // SAFETY: all loads follow the wait for the previous kernel. Each thread touches only its own packs,
         // and stores only those that exist, after it has loaded all. Every branch around a reduction or a
         // barrier is the same for the whole CTA.
@@ -109,9 +113,7 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             // The halves of a span lie in different cache lines.
             for half in 0..2 {
                 let at = Self::coord(shape, row, first, half * Self::SPAN as usize / 2);
-                let at = PackCoord { exists: at.exists & (shape.prefetches != 0), ..at };
-                producer.prefetch(at);
-                epilogue.prefetch_weights(at);
+                producer.prefetch(PackCoord { exists: at.exists & (shape.prefetches != 0), ..at });
             }
             grid::follow_predecessor();
             if !batch.counts.is_null() {
@@ -128,7 +130,15 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 from_fn(|i| PackCoord { exists, ..Self::coord(shape, row, first, run + i) })
             });
             let loaded = for_packs!(Zeroable::zeroed(), |step, i| producer.load(at[step][i]));
-            let quantized = &Self::with_spans_as_tiles(rows.quantized.for_row(row));
+            let load_weights = {
+                #[cfg_attr(gpu, inline(always))]
+                || for_packs!(Weights::zeroed(), |step, i| epilogue.load_weights(at[step][i]))
+            };
+            // A sandwich norm's weights need the registers first.
+            let is_late = E::POSSIBLE.contains(Steps::SANDWICH);
+            let mut weights =
+                if is_late { [[Weights::zeroed(); RUN]; STEPS] } else { load_weights() };
+            let quantized = &Self::with_groups_as_tiles(rows.quantized.for_row(row));
             let scales = quantized.load_scales();
             producer.open();
 
@@ -140,49 +150,59 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                         x[step] = producer.produce(loaded[step]);
                     }
                     if is_bad {
-                        batch.report(entry, row_in_entry == 0 && first == 0);
+                        batch.report(place().0, place().1 == 0 && first == 0);
                         x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
                     }
                     x
                 }
             };
             let z = Self::compute_z(&epilogue, &mut threads, at, produce);
-            // With no residual, nothing has waited for a load yet. With one, these take over its registers.
-            let weights =
-                for_packs!(Weights::zeroed(), |step, i| epilogue.load_weights(at[step][i]));
+            if is_late {
+                weights = load_weights();
+            }
             if E::POSSIBLE.contains(Steps::STORE_Z) && rows.epilogue.residual_out.is_given() {
                 for_existing_packs!(at, |step, i| epilogue.store_z(at[step][i], z[step][i]));
             }
-            let sink = Sink::new::<T>(&rows.output, quantized, scales);
+            let mut sink = Sink::new::<T>(&rows.output, quantized, scales);
             let stats = match epilogue.has_norm() {
                 true => Self::stats(&epilogue, &mut threads, at, z),
                 false => RowStats::new(),
             };
-            // Dividing again is cheaper than two registers that live through the whole kernel.
-            let place = || batch.rows.split(hint::opaque(row));
             let scales = || quantized.grid.entry_row(place().0, place().1);
-            let mut y = [[T::Pack::zeroed(); RUN]; STEPS];
+            let output = || rows.output.of_entry(place().0, output_gap);
+            // A long thread has no registers to spare, so it stores each part of `y` as soon as it can.
+            let streams = Self::IS_LONG && !sink.needs_amax();
+            let mut y = for_packs!(T::Pack::zeroed(), |step, i| epilogue.round_z(z[step][i]));
             for step in 0..STEPS {
-                for i in 0..RUN {
-                    let (at, z) = (at[step][i], z[step][i].afresh());
-                    y[step][i] = match epilogue.has_norm() {
-                        true => epilogue.normalise(at, z, &stats, weights[step][i]),
-                        false => epilogue.round_z(z),
-                    };
+                // Without this branch, ptxas starts all steps at once, and runs out of registers.
+                if at[step][0].exists {
+                    for i in 0..RUN {
+                        let (at, z) =
+                            (PackCoord { exists: true, ..at[step][i] }, z[step][i].afresh());
+                        if epilogue.has_norm() {
+                            y[step][i] = epilogue.normalise(at, z, &stats, weights[step][i]);
+                        }
+                        if streams && rows.output.is_given() {
+                            output().store::<T>(at, y[step][i]);
+                        }
+                    }
                 }
-                if Self::IS_LONG {
-                    sink.store_codes::<T, RUN>(at[step][0], y[step], scales());
+                if streams {
+                    Self::encode::<T>((&mut sink, quantized), at, y, step, scales());
                 }
             }
-            if Self::IS_LONG {
+            if streams {
                 return;
             }
             if rows.output.is_given() {
-                let output = rows.output.of_entry(place().0, output_gap);
+                let output = output();
                 for_existing_packs!(at, |step, i| output.store::<T>(at[step][i], y[step][i]));
             }
             let group = threads.group(row, is_valid);
-            Self::quantize::<T>((sink, quantized), (&mut threads, group), at, y, scales());
+            y = Self::reduce_y::<T>(&mut sink, (&mut threads, group), at, y);
+            for step in 0..STEPS {
+                Self::encode::<T>((&mut sink, quantized), at, y, step, scales());
+            }
         }
     }
 }
@@ -190,8 +210,8 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
 impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
     const PACKS: u32 = (RUN * STEPS) as u32;
     const SPAN: u32 = QUAD * Self::PACKS;
-    /// Whether a thread has too many packs to keep them all as `y`, and so quantizes each run at once.
-    const IS_LONG: bool = Self::PACKS > 4;
+    /// Whether a quad holds more than one FP8 group.
+    const IS_LONG: bool = Self::SPAN > GROUP_PACKS;
 
     /// The coordinates of the pack that is `ahead` of a thread's `first`.
     #[cfg_attr(gpu, inline(always))]
@@ -199,12 +219,12 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         PackCoord { constant: ahead as u32, ..shape.coord(row, first + ahead as u32, true) }
     }
 
-    /// The sink looks for an FP8 group in neighbouring lanes, but here a group is a span. To the sink, it
+    /// The sink looks for an FP8 group in neighbouring lanes, but here a quad holds it. To the sink, it
     /// becomes a tile of one row, which also computes its scale once and not in each step.
     #[cfg_attr(gpu, inline(always))]
-    fn with_spans_as_tiles(quantized: Quantized) -> Quantized {
+    fn with_groups_as_tiles(quantized: Quantized) -> Quantized {
         let is_group = quantized.blocking == Blocking::GROUP;
-        debug_assert!(!is_group || Self::SPAN * PACK as u32 == quantized.blocking.width());
+        debug_assert!(!is_group || Self::SPAN >= GROUP_PACKS);
         Quantized {
             blocking: if is_group { Blocking::SQUARE } else { quantized.blocking },
             ..quantized
@@ -233,6 +253,8 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         // SAFETY: every operand has the packs that exist, and the whole CTA takes the same branch.
         unsafe {
             let inputs = for_packs!(Inputs::zeroed(), |step, i| epilogue.load_inputs(at[step][i]));
+            let weights =
+                for_packs!(Weights::zeroed(), |step, i| epilogue.load_sandwich(at[step][i]));
             let mut s = produce();
             s = for_packs!(T::Pack::zeroed(), |step, i| {
                 epilogue.add_bias(at[step][i], s[step][i], inputs[step][i])
@@ -240,10 +262,14 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
             if epilogue.has_sandwich() {
                 let terms = for_packs!(0.0, |step, i| epilogue.sandwich_term(s[step][i]));
                 let stats = epilogue.sandwich_stats(threads.sum(terms));
-                s = for_packs!(T::Pack::zeroed(), |step, i| {
-                    let at = at[step][i];
-                    epilogue.sandwich(at, s[step][i], &stats, epilogue.load_sandwich(at))
-                });
+                for step in 0..STEPS {
+                    if at[step][0].exists {
+                        for i in 0..RUN {
+                            let (at, own) = (at[step][i], settled::<T>(s[step][i]));
+                            s[step][i] = epilogue.sandwich(at, own, &stats, weights[step][i]);
+                        }
+                    }
+                }
             }
             for_packs!(Z::zeroed(), |step, i| {
                 epilogue.compute_z(at[step][i], s[step][i], inputs[step][i])
@@ -286,18 +312,17 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         stats
     }
 
-    /// Quantizes `y`, if the call asks for that. The scales of its row start at `scales`.
+    /// Clamps `y`, and takes the row's sum and its largest magnitude, as far as the quantizer asks for those.
     ///
     /// # Safety
     /// The whole CTA calls this, with its threads' own packs. `group` has a leader only if its row is valid.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn quantize<T: Element>(
-        (mut sink, quantized): (Sink<'_>, &Quantized),
+    unsafe fn reduce_y<T: Element>(
+        sink: &mut Sink<'_>,
         (threads, group): (&mut PackedRow, RowGroup),
         at: Packs<PackCoord, RUN, STEPS>,
         mut y: Packs<T::Pack, RUN, STEPS>,
-        scales: DevPtr<u8>,
-    ) {
+    ) -> Packs<T::Pack, RUN, STEPS> {
         let (row, larger) = (group.first_row, max_magnitude_or_nan);
         if sink.clamps() {
             y = for_packs!(T::Pack::zeroed(), |step, i| match at[step][i].exists {
@@ -305,25 +330,68 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
                 false => T::Pack::zeroed(),
             });
         }
-        // SAFETY: the whole CTA takes the same branches, and only leaders and packs that exist are stored.
+        // SAFETY: the whole CTA takes the same branches, and only leaders store.
         unsafe {
             if sink.sums_rows() {
                 let terms = for_packs!(0.0, |step, i| Sink::sum_term::<T>(y[step][i]));
                 sink.store_sum(group, row, threads.sum(terms));
             }
-            let mut amax = [0.0; STEPS];
-            for step in 0..STEPS {
-                amax[step] = sink.amax::<T, RUN>(y[step]);
-            }
             if sink.needs_amax() {
-                sink.set_row_scale::<T>(group, row, threads.fold(tree(amax, larger), larger));
-            } else if quantized.blocking == Blocking::SQUARE {
-                let amax = across(0..QUAD.ilog2(), tree(amax, larger), larger);
-                let leader = at[0][0].exists && thread::thread_idx_x().is_multiple_of(QUAD);
-                sink.set_tile_scale(scales, threads.thread / QUAD, amax, leader);
+                let amax = Self::amax::<T>(sink, y, 0, STEPS);
+                sink.set_row_scale::<T>(group, row, threads.fold(amax, larger));
             }
-            for step in 0..STEPS {
-                sink.store_codes::<T, RUN>(at[step][0], y[step], scales);
+        }
+        y
+    }
+
+    /// The largest magnitude in `count` steps from `first` on.
+    #[cfg_attr(gpu, inline(always))]
+    fn amax<T: Element>(
+        sink: &Sink<'_>,
+        y: Packs<T::Pack, RUN, STEPS>,
+        first: usize,
+        count: usize,
+    ) -> f32 {
+        let mut amax = sink.amax::<T, RUN>(y[first]);
+        for step in 1..count {
+            amax = max_magnitude_or_nan(amax, sink.amax::<T, RUN>(y[first + step]));
+        }
+        amax
+    }
+
+    /// Quantizes and stores the steps that are complete once `y` has the step `last`. The steps of an FP8
+    /// group are complete only together. The scales of the row start at `scales`.
+    ///
+    /// # Safety
+    /// The whole warp calls this for each step in turn, with its threads' own packs.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn encode<T: Element>(
+        (sink, quantized): (&mut Sink<'_>, &Quantized),
+        at: Packs<PackCoord, RUN, STEPS>,
+        y: Packs<T::Pack, RUN, STEPS>,
+        last: usize,
+        scales: DevPtr<u8>,
+    ) {
+        let is_group = quantized.blocking == Blocking::SQUARE;
+        let group_steps = STEPS.min((GROUP_PACKS / QUAD) as usize / RUN);
+        // SAFETY: the whole warp takes the same branches, and only leaders and packs that exist are stored.
+        unsafe {
+            if Self::IS_LONG && !is_group {
+                return sink.store_codes::<T, RUN>(at[last][0], y[last], scales);
+            }
+            if !(last + 1).is_multiple_of(group_steps) {
+                return;
+            }
+            let first = last + 1 - group_steps;
+            if is_group {
+                let amax = Self::amax::<T>(sink, y, first, group_steps);
+                let amax = across(0..QUAD.ilog2(), amax, max_magnitude_or_nan);
+                let at = at[first][0];
+                let leader = at.exists && thread::thread_idx_x().is_multiple_of(QUAD);
+                sink.set_tile_scale(scales, at.pack / GROUP_PACKS, amax, leader);
+            }
+            for step in 0..group_steps {
+                sink.store_codes::<T, RUN>(at[first + step][0], y[first + step], scales);
             }
         }
     }

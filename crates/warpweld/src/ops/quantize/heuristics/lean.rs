@@ -3,7 +3,7 @@
 use warpweld_kernels::fused::steps::{StepSet, Steps};
 use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::norm::Unquantized;
-use warpweld_kernels::norm::classes::{BareRms, Layer, NoSteps, Rms};
+use warpweld_kernels::norm::classes::{BareRms, Layer, NoSteps, PlainRms, Rms, Sandwich};
 use warpweld_kernels::quant::Quantized;
 use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::quantizers::formats;
@@ -17,6 +17,8 @@ use crate::ops::quantize::format::Format;
 const HALF_SPAN: u32 = 8;
 /// From this many packs on, a row has enough work for a CTA of its own.
 pub(super) const CTA_PACKS: u32 = 256;
+/// With longer rows and 4 packs in each thread, an SM holds too few CTAs for their loads and stores to overlap.
+const LONG_PACKS: u32 = 1024;
 /// With this many packs for each SM, a call's time is that of all its instructions, and not of one thread's.
 const BUSY_PACKS_PER_SM: u64 = 4096;
 
@@ -37,6 +39,8 @@ enum Calls {
     Short,
     /// Enough rows to keep the GPU busy, which fill longer spans, with no unquantized output.
     Large,
+    /// Enough rows to keep the GPU busy, of more than [`LONG_PACKS`] each.
+    Long,
 }
 
 /// A variant, and the calls that it is chosen for.
@@ -73,7 +77,9 @@ impl LeanKernels {
             None => kernels! {
                 Unquantized {
                     Rms: rms_narrow, Calls::Narrow;
+                    PlainRms: long_rms, Calls::Long;
                     Rms: rms, Calls::All;
+                    Sandwich: sandwich, Calls::All;
                     Layer: layer, Calls::All;
                 }
             },
@@ -82,21 +88,20 @@ impl LeanKernels {
                     Rms: rms_fp8, Calls::All;
                 }
             },
-            Some(Format::Int8PerToken) => kernels! {
-                formats::Int8PerToken {
-                    NoSteps: int8_per_token, Calls::Short;
-                }
-            },
             Some(Format::Fp8PerToken) => kernels! {
                 formats::Fp8PerToken {
                     NoSteps: fp8_per_token, Calls::Short;
+                    PlainRms: long_rms_fp8_per_token, Calls::Large;
                     Rms: rms_fp8_per_token, Calls::All;
+                    Sandwich: sandwich_fp8_per_token, Calls::All;
                     Layer: layer_fp8_per_token, Calls::All;
                 }
             },
             Some(Format::Fp8PerGroup) => kernels! {
                 formats::Fp8PerGroup {
+                    PlainRms: long_rms_fp8_per_group, Calls::Large;
                     Rms: rms_fp8_per_group, Calls::All;
+                    Sandwich: sandwich_fp8_per_group, Calls::All;
                     Layer: layer_fp8_per_group, Calls::All;
                 }
             },
@@ -105,6 +110,7 @@ impl LeanKernels {
                     BareRms<false>: bare_rms_nvfp4, Calls::Large;
                     BareRms<true>: biased_rms_nvfp4, Calls::Large;
                     Rms: rms_nvfp4, Calls::All;
+                    Sandwich: sandwich_nvfp4, Calls::All;
                     Layer: layer_nvfp4, Calls::All;
                 }
                 formats::Nvfp4PerToken {
@@ -127,16 +133,15 @@ impl LeanKernels {
             return None;
         }
         let (steps, all_packs) = (epilogue.steps(), u64::from(shape.rows) * u64::from(shape.packs));
+        let is_busy = all_packs >= BUSY_PACKS_PER_SM * u64::from(device.multiprocessors);
         let is_best = |lean: &&Lean| match lean.calls {
             Calls::All => true,
             Calls::Narrow => shape.packs <= HALF_SPAN,
             Calls::OnlyCodes | Calls::Short | Calls::Large if output.is_given() => false,
             Calls::OnlyCodes => true,
             Calls::Short => shape.packs < CTA_PACKS && has_many_rows(shape, device),
-            Calls::Large => {
-                shape.packs >= CTA_PACKS / 2
-                    && all_packs >= BUSY_PACKS_PER_SM * u64::from(device.multiprocessors)
-            }
+            Calls::Large => is_busy && shape.packs >= CTA_PACKS / 2,
+            Calls::Long => is_busy && shape.packs > LONG_PACKS,
         };
         self.kernels
             .iter()
