@@ -1,6 +1,8 @@
 //! The Lamport all-reduces, each of which is one kernel.
 
-use crate::collective::lamport::{self, ANY_WORLD, AfterMoe, GeneralParams, LamportParams};
+use crate::collective::lamport::{
+    self, ANY_WORLD, AfterMoe, AfterTwoShot, GeneralParams, LamportParams,
+};
 use crate::fused::steps::{All, BiasedLayer, Early, Gemma, LateInputs};
 use crate::fused::{MultiPass, RegisterResident};
 
@@ -54,10 +56,10 @@ kernels! {
         = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8>;
     /// The two-shot for 4 ranks, with every step of the epilogue. It has the formats of `one_shot_tp4`.
     all_steps_two_shot_tp4(GeneralParams), packs 1, max_threads [bf16: 1024]
-        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 4>;
+        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, AfterTwoShot>, 4>;
     /// The two-shot for 8 ranks, with every step of the epilogue. It has the formats of `one_shot_tp8`.
     all_steps_two_shot_tp8(GeneralParams), packs 1, max_threads [bf16: 1024]
-        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, LateInputs<Early<All>>>, 8>;
+        = lamport::all_steps_two_shot::<T, RegisterResident<PACKS, AfterTwoShot>, 8>;
     /// The one-shot for 2 ranks, with Gemma's sandwich norm. It has the formats of `one_shot_tp2`.
     gemma_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024]
         = lamport::all_steps_one_shot::<T, RegisterResident<PACKS, Early<Gemma>>, 2>;

@@ -31,7 +31,7 @@ pub fn tests() -> Vec<Test> {
         Test::threads("failures/retries", &[2], retries).only(native_target),
         Test::threads("failures/absent_rank", &[2, 3], absent_rank),
         Test::threads("failures/fused_outputs", &[2], fused_outputs),
-        Test::threads("failures/other_epilogues", &[2, 3], epilogues::other_epilogues)
+        Test::threads("failures/other_epilogues", &[2, 4], epilogues::other_epilogues)
             .only(native_target),
         Test::threads("failures/dropped_residual", &[2], dropped_residual).only(native_target),
         Test::threads("failures/other_shapes", &[2, 3], programs::other_shapes),

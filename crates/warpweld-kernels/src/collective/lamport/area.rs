@@ -130,7 +130,7 @@ impl Entry {
     }
 
     /// Waits for all senders but `skipped`, whose addend is `own`, and sums in rank order. `WORLD` is the
-    /// number of senders, or [`ANY_WORLD`].
+    /// number of senders that are polled at once, or [`ANY_WORLD`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn sum<T: Element, const WORLD: u32>(
         self,

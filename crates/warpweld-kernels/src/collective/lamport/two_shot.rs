@@ -15,6 +15,7 @@ use super::transport::{Lamport, Protocol};
 use crate::collective::device_comm::DeviceComm;
 use crate::collective::options::with_options_of;
 use crate::element::Element;
+use crate::fused::steps::{StepSet, Steps};
 use crate::fused::{IfGiven, RowSchedule};
 use crate::matrix::PackCoord;
 
@@ -54,6 +55,15 @@ pub unsafe fn all_steps_two_shot<T: Element, S: RowSchedule, const WORLD: u32>(
     unsafe { Lamport::<TwoShot<WORLD, false, true>>::run::<T, S>(params, &rows, params.input) }
 }
 
+/// Every step, in the registers that [`all_steps_two_shot`] has. Only the last norm's weights are loaded early.
+pub struct AfterTwoShot;
+
+impl StepSet for AfterTwoShot {
+    const POSSIBLE: Steps = Steps::ALL;
+    const EARLY: Steps = Steps::NORM;
+    const LATE_INPUTS: bool = true;
+}
+
 /// [`two_shot`] with every option, which include the MoE finalize as the producer.
 ///
 /// # Safety
@@ -88,6 +98,20 @@ impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool>
             (run / WORLD, run % WORLD)
         };
         (run * WARP_SIZE + pack_index % WARP_SIZE, owner)
+    }
+}
+
+impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool> TwoShot<WORLD, AHEAD, CONVERGES> {
+    /// The group, for the work on one pack. A kernel that is short of registers must not hoist what it derives
+    /// from the workspace's address or the timeout out of the loop over rows.
+    #[cfg_attr(gpu, inline(always))]
+    fn comm_at(comm: &DeviceComm, at: PackCoord) -> DeviceComm {
+        if !CONVERGES {
+            return *comm;
+        }
+        let zero = hint::afresh(0, at.row).into();
+        let local = hint::opaque_address(comm.local.offset(zero));
+        DeviceComm { local, timeout_ns: comm.timeout_ns + zero, ..*comm }
     }
 }
 
@@ -129,7 +153,12 @@ impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool> Protocol
                     return;
                 }
                 let addends = lamport.addends().entry::<T>(comm.local, run * WARP_SIZE + lane_id());
-                let sum = addends.sum::<T, WORLD>((comm, handshake), NO_RANK, T::Pack::zeroed());
+                // A kernel with further steps has the registers to poll only four senders at once.
+                let sum = if CONVERGES {
+                    addends.sum::<T, 4>((comm, handshake), NO_RANK, T::Pack::zeroed())
+                } else {
+                    addends.sum::<T, WORLD>((comm, handshake), NO_RANK, T::Pack::zeroed())
+                };
                 if !handshake.has_failed() {
                     lamport.sums().send_to_peers::<T>((comm, world), (pack_index, 0), sum);
                     if !comm.has_multicast() {
@@ -150,11 +179,8 @@ impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool> Protocol
     ) -> T::Pack {
         // An owner may be late only because it waits for a third rank's addend. The owner's wait should
         // expire first, so that the error names that third rank. This wait therefore lasts a little longer.
-        let DeviceComm { timeout_ns, local, .. } = lamport.params.comm;
-        let longer = DeviceComm {
-            timeout_ns: timeout_ns.saturating_add(timeout_ns / 8),
-            ..lamport.params.comm
-        };
+        let comm @ DeviceComm { timeout_ns, local, .. } = Self::comm_at(&lamport.params.comm, at);
+        let longer = DeviceComm { timeout_ns: timeout_ns.saturating_add(timeout_ns / 8), ..comm };
         let entry = lamport.sums().entry::<T>(local, at.pack_index);
         let (_, owner) = lamport.owner_of(at.pack_index);
         // SAFETY: the pack exists, so this rank's slot has an entry for its sum.
@@ -163,7 +189,8 @@ impl<const WORLD: u32, const AHEAD: bool, const CONVERGES: bool> Protocol
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord) {
-        let entry = lamport.sums().entry::<T>(lamport.params.comm.local, at.pack_index);
+        let entry =
+            lamport.sums().entry::<T>(Self::comm_at(&lamport.params.comm, at).local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen the only store to its entry.
         unsafe { entry.reset::<T, 1>(NO_RANK) }
     }
