@@ -61,3 +61,6 @@ struct Models;
 
 #[doc = include_str!("../../../docs/mixer.md")]
 struct Mixer;
+
+#[doc = include_str!("../../../docs/sequences.md")]
+struct Sequences;

@@ -1,5 +1,5 @@
 //! What the kernels of any recurrent layer need around their own arithmetic: packed sequences, state
-//! pools and the checks of their slots, stochastic rounding, and a ring of pipeline stages.
+//! pools and the checks of their slots, speculation, stochastic rounding, and a ring of pipeline stages.
 
 pub(crate) mod dither;
 pub(crate) mod eight_bits;

@@ -34,8 +34,10 @@ impl<'a> Sequences<'a> {
 
     /// Names the slot that each sequence starts from and ends in. By default a sequence's slot is its index.
     ///
-    /// A negative slot marks padding: that sequence is skipped, and its outputs are left as they were. A slot
-    /// beyond the pool is an error. So is a slot that one sequence writes while another reads or writes it.
+    /// A negative slot marks padding: that sequence is skipped, and its outputs are left as they were unless
+    /// there is a [`null_slot`](Self::null_slot). A slot beyond the pool is an error. So is a slot that one
+    /// sequence writes while another reads or writes it.
+    ///
     /// The view may have any stride, so it can be a column of a larger table.
     #[doc(alias = "state_batch_indices")]
     #[inline]
