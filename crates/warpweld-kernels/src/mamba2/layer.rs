@@ -1,7 +1,8 @@
 //! The operands of the recurrence, which the scan and the decode step share.
 
 use bytemuck::{Pod, Zeroable};
-use warpweld_simt::hint::settle;
+use warpweld_simt::hint::{afresh, settle};
+use warpweld_simt::warp::lane_id;
 
 use crate::batch::Divisor;
 use crate::element::Half;
@@ -111,6 +112,8 @@ impl Layer {
     /// The operands are valid, and `head` is below `heads`.
     #[cfg_attr(gpu, inline(always))]
     pub(super) unsafe fn discretization(&self, head: u32) -> Discretization {
+        // ptxas would move numbers that it knows are uniform to a uniform register, which waits for them.
+        let head = afresh(head, lane_id());
         let load = |layer: &Self| {
             // SAFETY: the operands are valid, and have the head.
             layer.widen_discretization(unsafe { layer.load_discretization(head) })

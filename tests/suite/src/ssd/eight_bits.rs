@@ -20,6 +20,7 @@ pub fn tests() -> Vec<Test> {
             each_kernel(machine, small_steps)
         }),
         Test::on_each_target("ssd/eight_bits/speculation", speculation),
+        Test::alone("ssd/eight_bits/large_batch", large_batch),
         Test::alone("ssd/eight_bits/roles", roles),
     ]
 }
@@ -163,6 +164,19 @@ fn speculation(machine: Machine) -> Result<()> {
         found.same_as(&expected).with_context(|| format!("{states}, N = {state_size}"))?;
     }
     Ok(())
+}
+
+/// In a batch this large, a CTA takes several tiles of a state in turn. Most of the batch is padding, which
+/// costs the reference nothing.
+fn large_batch(machine: Machine) -> Result<()> {
+    let (device, small) = (device(machine)?, precise_case(machine.seed, [5, 64, 1, 16], &[1, 2]));
+    let padding = (0..1100).map(|index| Sequence::new(0..usize::from(index % 400 == 0), -1));
+    let large = small.select(&Vec::from_iter(small.sequences.iter().cloned().chain(padding)));
+    let [small, large] = [small, large].map(|case| {
+        let mixed = Mixed::new(Case { decodes: true, ..case }, DType::Bf16, DType::I8);
+        Mixed { null_slot: Some(-1), ..mixed }.rounded().checked(&device)
+    });
+    compare::same_floats("the pool", &large?.pool, &small?.pool).map_err(Error::msg)
 }
 
 /// Each tensor of states uses the scales that go with it.

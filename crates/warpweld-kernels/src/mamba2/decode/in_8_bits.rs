@@ -11,13 +11,14 @@ use warpweld_simt::hint::{afresh, no_unroll, settle};
 use warpweld_simt::math::fma;
 use warpweld_simt::thread::thread_idx_x;
 
-use super::lane::{Lane, sum_over_group};
+use super::lane::{Lane, find_cta, sum_over_group};
 use super::params::{DecodeParams, ROWS};
 use super::token::{Scalars, of_group, of_head};
 use crate::mamba2::layer::Layer;
 use crate::recurrent::dither::Digest;
 use crate::recurrent::floats::QUAD;
 use crate::recurrent::math::{exp, softplus};
+use crate::recurrent::sequences::{Batch, Sequence};
 use crate::recurrent::states::{Slot, StateType};
 
 /// The number of codes that a lane has in each row, which is one 16-byte access.
@@ -50,6 +51,25 @@ impl Codes {
             Self {
                 rows: from_fn(|row| address(layer, lane, slot, row).load_if(wanted)),
                 scale: lane.own_scale(layer, slot).map_or(absent, |from| from.load()),
+            }
+        }
+    }
+
+    /// Starts to bring what [`Self::load`] will read to the L2 cache.
+    ///
+    /// # Safety
+    /// The conditions of [`Self::load`] hold.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch(layer: &Layer, lane: &Lane, slot: Slot) {
+        // SAFETY: only what the slot has is touched.
+        unsafe {
+            if lane.exists & !slot.is_null() {
+                for row in 0..ROWS {
+                    address(layer, lane, slot, row).cast::<u16>().prefetch();
+                }
+            }
+            if let Some(from) = lane.own_scale(layer, slot) {
+                from.cast::<u16>().prefetch();
             }
         }
     }
@@ -169,20 +189,57 @@ impl Codes {
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn decode_8_bits<const INT8: bool>(params: &DecodeParams) {
     let element = if INT8 { StateType::INT8 } else { StateType::E4M3 };
-    let (layer, states, lane) = (&params.layer, &params.layer.states, Lane::new(params, CODES));
+    let (layer, (index, cta)) = (&params.layer, find_cta(params));
+    let first = cta * params.tiles_per_cta;
+    let end = (first + params.tiles_per_cta).min(params.tiles);
     follow_predecessor();
     // SAFETY: the operands are valid, and the whole CTA has the same sequence, whose slots are
-    // checked before use. A lane writes only the codes and the scale that it alone has read.
+    // checked before use. No other CTA has its tiles.
     unsafe {
         let batch = layer.sequences.batch().speculating();
-        let Some(sequence) = lane.sequence(layer, batch) else { return };
-        let source = states.initial_slot(sequence.read_slot);
+        let sequence = batch.get(index);
+        for tile in first..if layer.sequences.zeroes_padding != 0 { end } else { first } {
+            no_unroll();
+            Lane::new(params, tile, CODES).zero_padding(layer, batch, index, sequence.is_none());
+        }
+        let Some(sequence) = sequence else { return };
+        let sequence = batch.checked(sequence, layer.states.pools(), cta == 0);
+        for tile in first..end {
+            no_unroll();
+            run_tile(element, params, batch, &sequence, tile, tile + 1 < end);
+        }
+    }
+}
+
+/// Takes one tile of the state through the sequence's tokens. If the CTA `has_next`, that tile comes
+/// to the L2 cache in the meantime, because there are no registers for it.
+///
+/// # Safety
+/// The whole CTA calls this. The operands are valid, and the sequence has been checked.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn run_tile(
+    element: StateType,
+    params: &DecodeParams,
+    batch: Batch,
+    sequence: &Sequence,
+    tile: u32,
+    has_next: bool,
+) {
+    let (layer, states, lane) =
+        (&params.layer, &params.layer.states, Lane::new(params, tile, CODES));
+    // SAFETY: the slots have been checked, and a lane writes only the codes and the scale that it
+    // alone has read.
+    unsafe {
+        let source = states.initial_slot(afresh(sequence.read_slot, tile));
         let mut codes = Codes::load(layer, &lane, source, sequence.failed);
+        if has_next {
+            Codes::prefetch(layer, &Lane::new(params, tile + 1, CODES), source);
+        }
         for done in 0.. {
             no_unroll();
             for entry in batch.entries_after(done) {
                 no_unroll();
-                let (length, slot) = batch.checkpoint(&sequence, entry);
+                let (length, slot) = batch.checkpoint(sequence, entry);
                 if length == done {
                     codes.store(layer, &lane.afresh(entry), states.checkpoint_slot(slot));
                 }
@@ -194,6 +251,7 @@ pub unsafe fn decode_8_bits<const INT8: bool>(params: &DecodeParams) {
             lane.index = afresh(lane.index, done);
             codes.step(element, params, &lane, sequence.start + done);
         }
-        codes.store(layer, &lane.afresh(sequence.length), states.last_slot(sequence.write_slot));
+        let slot = states.last_slot(afresh(sequence.write_slot, tile));
+        codes.store(layer, &lane.afresh(sequence.length), slot);
     }
 }

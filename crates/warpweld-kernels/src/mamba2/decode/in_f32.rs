@@ -6,7 +6,7 @@ use warpweld_simt::hint::{afresh, no_unroll, settle};
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::warp_reduce_max;
 
-use super::lane::{Lane, reduce_rows, sum_over_group};
+use super::lane::{Lane, find_cta, reduce_rows, sum_over_group};
 use super::lane_state::{LaneState, load_codes, store_codes};
 use super::params::{DecodeParams, ROWS};
 use super::token::{HalfQuads, Quads, Scalars};
@@ -20,7 +20,7 @@ use crate::recurrent::math::{exp, precise_exp, precise_softplus, softplus};
 ///
 /// # Safety
 /// Every pointer in `params` that is not null is valid for the shape that its field describes. A
-/// CTA has [`THREADS`](super::THREADS) threads, and the grid has `ctas_per_sequence` CTAs for each
+/// CTA has [`THREADS`](super::THREADS) threads, and the grid has enough CTAs for the tiles of each
 /// sequence.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn decode<T: Half>(params: &DecodeParams) {
@@ -56,18 +56,22 @@ pub unsafe fn sequential(params: &DecodeParams) {
 /// The conditions of [`decode`] hold.
 #[cfg_attr(gpu, inline(always))]
 unsafe fn run<Q: Quads, const GENERAL: bool>(params: &DecodeParams) {
-    let (layer, lane) = (&params.layer, Lane::new(params, PACK));
+    let (index, cta) = find_cta(params);
+    let (layer, lane) = (&params.layer, Lane::new(params, cta, PACK));
     let (states, lane_state) = (&layer.states, LaneState::new(layer, &lane));
     let has_codes = GENERAL && states.element.has_8_bits();
     follow_predecessor();
     // SAFETY: the operands are valid, and the whole CTA has the same sequence, whose slots are
-    // checked before use. A lane writes only the elements of the state that it alone has read.
+    // checked before a store. A slot beyond the pool is null. A lane writes only the elements of the state that it alone has read.
     unsafe {
         let batch = layer.sequences.batch().speculating();
-        let Some(sequence) = lane.sequence(layer, batch) else { return };
+        let sequence = batch.get(index);
+        lane.zero_padding(layer, batch, index, sequence.is_none());
+        let Some(sequence) = sequence else { return };
         // The state has the longest latency, so it is loaded first and used last.
         let source = states.initial_slot(sequence.read_slot);
         let lines = if has_codes { [[[0; 4]; ROWS]; 2] } else { lane_state.load(source.elements) };
+        let sequence = batch.checked(sequence, states.pools(), cta == 0);
         let discretization = layer.load_discretization(lane.head);
         let (mut scalars, mut quads) = (Scalars::default(), Q::ZERO);
         if sequence.length > 0 {
@@ -137,9 +141,14 @@ unsafe fn run<Q: Quads, const GENERAL: bool>(params: &DecodeParams) {
                 },
             );
             if done + 1 < sequence.length {
-                let lane = lane.afresh(done);
+                let (mut lane, mut columns) = (lane.afresh(done), lane_state.columns);
+                // With types that are known only at run time, more offsets would be hoisted.
+                if GENERAL {
+                    lane.channel = afresh(lane.channel, done);
+                    columns = columns.map(|column| afresh(column, done));
+                }
                 scalars = Scalars::load(layer, &lane, token + 1);
-                quads = Q::load(params, &lane, token + 1, lane_state.columns);
+                quads = Q::load(params, &lane, token + 1, columns);
             }
         }
         let (slot, done) = (states.last_slot(sequence.write_slot), sequence.length);

@@ -10,15 +10,25 @@ use warpweld_simt::warp::{lane_id, warp_shuffle_idx, warp_shuffle_xor};
 
 use super::params::{DecodeParams, ROWS, THREADS};
 use crate::mamba2::layer::Layer;
-use crate::recurrent::sequences::{Batch, Sequence};
+use crate::recurrent::sequences::Batch;
 use crate::recurrent::states::Slot;
 
-/// One lane's place in the batch.
+/// This CTA's sequence, and its position among that sequence's CTAs.
+///
+/// A sequence's first CTA takes the longest, because it compares the slots. So the grid starts with
+/// those, and none of them delays the kernel's end.
+#[cfg_attr(gpu, inline(always))]
+pub(super) fn find_cta(params: &DecodeParams) -> (u32, u32) {
+    let Some(later) = block_idx_x().checked_sub(params.layer.sequences.count) else {
+        return (block_idx_x(), 0);
+    };
+    let (sequence, cta) = params.later_ctas.split(later);
+    (sequence, cta + 1)
+}
+
+/// One lane's place in a state.
 #[derive(Clone, Copy)]
 pub(super) struct Lane {
-    sequence: u32,
-    /// The CTA's position among those of the sequence.
-    cta: u32,
     log2_group_lanes: u32,
     /// The lane's position in its group.
     pub index: u32,
@@ -34,12 +44,11 @@ pub(super) struct Lane {
 }
 
 impl Lane {
-    /// Finds this lane's place, if each lane takes `columns` columns.
+    /// Finds this lane's place in a tile, if each lane takes `columns` columns.
     #[cfg_attr(gpu, inline(always))]
-    pub fn new(params: &DecodeParams, columns: usize) -> Self {
+    pub fn new(params: &DecodeParams, tile: u32, columns: usize) -> Self {
         let DecodeParams { layer, log2_group_lanes, .. } = *params;
-        let (sequence, cta) = params.ctas_per_sequence.split(block_idx_x());
-        let thread = cta * THREADS + thread_idx_x();
+        let thread = tile * THREADS + thread_idx_x();
         let (group, index) = (thread >> log2_group_lanes, thread & ((1 << log2_group_lanes) - 1));
         let (head, row_block) = params.lane_groups_per_head.split(group);
         let exists = (head < layer.heads) & (index * (columns as u32) < layer.state_size);
@@ -49,7 +58,7 @@ impl Lane {
         let (head, part) =
             (if head < layer.heads { head } else { 0 }, if exists { index } else { 0 });
         let channel = row_block * ROWS as u32;
-        Self { sequence, cta, log2_group_lanes, index, head, channel, part, exists, writes }
+        Self { log2_group_lanes, index, head, channel, part, exists, writes }
     }
 
     /// Makes the compiler recompute what follows from the head, because there are no registers to
@@ -71,22 +80,18 @@ impl Lane {
         self.head * layer.channels + self.channel
     }
 
-    /// Reads and checks the lane's sequence, or returns `None` for padding. If padding is to be
-    /// zeros, this also stores them.
+    /// If padding is to be zeros, stores those that fall to the lane's rows of sequence `index`.
     ///
     /// # Safety
-    /// The whole CTA calls this, the operands are valid, and the batch is theirs.
+    /// The operands are valid, the batch is theirs, and it has the sequence.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn sequence(&self, layer: &Layer, batch: Batch) -> Option<Sequence> {
-        // SAFETY: the grid names only sequences that exist, and the whole CTA has the same one. No
-        // other sequence has the tokens that are zeroed.
+    pub unsafe fn zero_padding(&self, layer: &Layer, batch: Batch, index: u32, is_padding: bool) {
+        // SAFETY: the batch has the sequence, and no other sequence has the tokens that are zeroed.
         unsafe {
-            let sequence = batch.get(self.sequence);
-            for token in batch.zeroed_tokens(self.sequence, sequence.is_none()) {
+            for token in batch.zeroed_tokens(index, is_padding) {
                 no_unroll();
                 self.store_output(layer, token, || 0.0);
             }
-            Some(batch.checked(sequence?, layer.states.pools(), self.cta == 0))
         }
     }
 

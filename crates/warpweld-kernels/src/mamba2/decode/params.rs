@@ -17,8 +17,8 @@ pub const ROWS: usize = 8;
 pub struct DecodeParams {
     /// The operands of the recurrence.
     pub layer: Layer,
-    /// The number of CTAs for each sequence.
-    pub ctas_per_sequence: Divisor,
+    /// The number of CTAs for each sequence besides its first, or 1 if there are none.
+    pub later_ctas: Divisor,
     /// The number of lane groups for each head.
     pub lane_groups_per_head: Divisor,
     /// The log2 of the lanes in a group. A group has enough lanes for the columns of a
@@ -26,4 +26,8 @@ pub struct DecodeParams {
     pub log2_group_lanes: u32,
     /// Nonzero if the quads of `x`, `B` and `C` are aligned to their own size.
     pub aligned: u32,
+    /// The number of *tiles* in a state. A tile is what a CTA's lanes hold at one time.
+    pub tiles: u32,
+    /// The number of tiles that a CTA takes in turn. It is 1 except in the step for 8 bits.
+    pub tiles_per_cta: u32,
 }

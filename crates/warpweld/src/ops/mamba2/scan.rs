@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use bytemuck::Zeroable;
 use warpweld_kernels::batch::Divisor;
-use warpweld_kernels::mamba2::decode::{self, DecodeParams, ROWS};
+use warpweld_kernels::mamba2::decode::{self, CODES, DecodeParams, ROWS};
 use warpweld_kernels::mamba2::layer::Layer;
 use warpweld_kernels::mamba2::scan::ScanParams;
 use warpweld_kernels::recurrent::floats::QUAD;
@@ -132,11 +132,18 @@ impl ScanArgs<'_> {
         let quad_bytes = (QUAD * self.x.dtype().bytes()) as u64;
         let lanes = (layer.state_size / columns as u32).max(ROWS as u32).next_power_of_two();
         let lane_groups = layer.channels / ROWS as u32;
-        let ctas_per_sequence = (layer.heads * lane_groups * lanes).div_ceil(decode::THREADS);
+        let tiles = (layer.heads * lane_groups * lanes).div_ceil(decode::THREADS);
+        let tiles_per_cta = match columns {
+            CODES => heuristics::tiles_per_cta(layer.sequences.count, tiles),
+            _ => 1,
+        };
+        let ctas_per_sequence = tiles.div_ceil(tiles_per_cta);
         let inputs = [layer.x, layer.b, layer.c];
         let params = DecodeParams {
             layer: *layer,
-            ctas_per_sequence: Divisor::new(ctas_per_sequence),
+            later_ctas: Divisor::new(ctas_per_sequence.max(2) - 1),
+            tiles,
+            tiles_per_cta,
             lane_groups_per_head: Divisor::new(lane_groups),
             log2_group_lanes: lanes.ilog2(),
             aligned: inputs.iter().all(|input| rows_aligned(input, quad_bytes)).into(),
