@@ -141,14 +141,9 @@ unsafe fn run<Q: Quads, const GENERAL: bool>(params: &DecodeParams) {
                 },
             );
             if done + 1 < sequence.length {
-                let (mut lane, mut columns) = (lane.afresh(done), lane_state.columns);
-                // With types that are known only at run time, more offsets would be hoisted.
-                if GENERAL {
-                    lane.channel = afresh(lane.channel, done);
-                    columns = columns.map(|column| afresh(column, done));
-                }
+                let lane = lane.afresh(done);
                 scalars = Scalars::load(layer, &lane, token + 1);
-                quads = Q::load(params, &lane, token + 1, columns);
+                quads = Q::load(params, &lane, token + 1, lane_state.columns);
             }
         }
         let (slot, done) = (states.last_slot(sequence.write_slot), sequence.length);

@@ -4,7 +4,7 @@ use core::array::from_fn;
 
 use bytemuck::cast;
 use warpweld_simt::global::{DevPtr, Line};
-use warpweld_simt::hint::afresh;
+use warpweld_simt::hint::{afresh, settle};
 
 use super::lane::Lane;
 use super::params::ROWS;
@@ -227,10 +227,11 @@ pub(super) unsafe fn store_codes(
     unsafe {
         let dither = digest.dither();
         for row in 0..ROWS {
-            let part = if lane.exists { state[row] } else { [0.0; PACK] };
+            // Without `settle`, every row would be started before it is known that one is stored.
+            let part = state[row].map(|value| if lane.exists { settle(value) } else { 0.0 });
             let scale = element.row_scale(lane.row_amax(&part));
             let first = first_code(layer, lane, row);
-            let (quads, mut codes): ([[f32; 4]; 2], _) = (cast(state[row]), [0; 2]);
+            let (quads, mut codes): ([[f32; 4]; 2], _) = (cast(part), [0; 2]);
             for quad in 0..2 {
                 let dither = dither.after(first + 4 * quad as u32);
                 let offsets = [0, 1, 2, 3].map(|at| element.rounding_offset(dither.after(at)));

@@ -113,6 +113,20 @@ impl StateRows {
             .then_some(self.scale.at(8 * row_half as u32))
     }
 
+    /// Starts to load one N tile of a state of `f32`.
+    ///
+    /// # Safety
+    /// The slot is readable, and holds a state of this layer in `f32`.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load_f32(&self, n_tile: usize) -> [[f32; 2]; 16] {
+        let mut loaded = [[0.0; 2]; 16];
+        // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
+        self.for_each_pair::<[u32; 2]>(n_tile, |pair, from| {
+            loaded[pair.0] = cast(unsafe { from.load() })
+        });
+        loaded
+    }
+
     /// Replaces `state` by `state * decay` plus the slot's state.
     ///
     /// # Safety
@@ -128,20 +142,31 @@ impl StateRows {
             // SAFETY: the whole warp is here, and the slot holds codes and their scales.
             return unsafe { self.add_codes_to(state, decay) };
         }
+        // A split sequence adds many partial states in a row. Two N tiles leave the registers to
+        // load each of those in one trip to memory.
+        if N_TILES == 2 && self.element == StateType::F32 {
+            let mut loaded = [[[0.0; 2]; 16]; N_TILES];
+            for n_tile in 0..N_TILES {
+                // SAFETY: the slot is readable, and holds `f32`.
+                loaded[n_tile] = unsafe { self.load_f32(n_tile) };
+            }
+            for n_tile in 0..N_TILES {
+                state[n_tile] =
+                    state[n_tile].map(|pair, at, old| fma(old, decay, loaded[n_tile][pair.0][at]));
+            }
+            return;
+        }
         for n_tile in 0..N_TILES {
-            let mut loaded = [[0.0; 2]; 16];
             // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
-            unsafe {
+            let loaded = unsafe {
                 if self.element == StateType::F32 {
-                    self.for_each_pair::<[u32; 2]>(n_tile, |pair, from| {
-                        loaded[pair.0] = cast(from.load())
-                    });
+                    self.load_f32(n_tile)
                 } else {
                     let mut halves = [0; 16];
                     self.for_each_pair::<u32>(n_tile, |pair, from| halves[pair.0] = from.load());
-                    loaded = halves.map(|pair| self.element.widen_pair(pair));
+                    halves.map(|pair| self.element.widen_pair(pair))
                 }
-            }
+            };
             state[n_tile] = state[n_tile].map(|pair, at, old| fma(old, decay, loaded[pair.0][at]));
         }
     }
