@@ -3,7 +3,7 @@
 use anyhow::{Context, Result, ensure};
 use fastrand::Rng;
 use warpweld::untyped::{AllReduceArgs, GatherResidualArgs, Residual, ResidualShard};
-use warpweld::{Algorithm, DType, Error, Group, GroupOptions};
+use warpweld::{Algorithm, DType, Error, Format, Group, GroupOptions};
 
 use super::case::{Case, draw_dtype};
 use super::placed::{Operands, Placed, place};
@@ -13,6 +13,7 @@ use crate::harness::{Rank, Test};
 pub fn tests() -> Vec<Test> {
     vec![
         Test::threads("epilogue/all_reduce", &[2, 3, 8], every_algorithm),
+        Test::threads("epilogue/models_steps", &[2, 4], models_steps),
         Test::threads("epilogue/rows_in_pieces", &[3], rows_in_pieces),
         Test::threads("epilogue/long_rows_in_pieces", &[2], long_rows_in_pieces),
         Test::threads("epilogue/other_steps_on_a_peer", &[2], other_steps_on_a_peer)
@@ -96,6 +97,27 @@ fn every_algorithm(rank: &Rank) -> Result<()> {
         (Case::draw(&mut rng, dtype, [rows, hidden]), method)
     });
     run(rank, &mut rank.group(32 << 10)?, calls)
+}
+
+/// Gemma's steps and GPT-2's have kernels of their own, which random steps would seldom reach.
+fn models_steps(rank: &Rank) -> Result<()> {
+    let narrow = Some(DType::Bf16);
+    let calls = [[1, 2880], [5, 136]].into_iter().flat_map(|shape| {
+        let usual = Case {
+            residual: narrow,
+            in_place: true,
+            gamma: narrow,
+            ..Case::new(DType::Bf16, shape)
+        };
+        let gemma = Case { sandwich: narrow, weight_bias: 1.0, ..usual };
+        [
+            gemma,
+            Case { in_place: false, format: Some(Format::Fp8PerToken), ..gemma },
+            Case { layer_norm: true, has_nan: true, ..usual },
+            Case { bias: narrow, layer_norm: true, beta: narrow, ..usual },
+        ]
+    });
+    run(rank, &mut rank.group(8 << 10)?, calls.map(|case| (case, METHODS[0])))
 }
 
 fn rows_in_pieces(rank: &Rank) -> Result<()> {
