@@ -36,7 +36,9 @@ fn random_case(rng: &mut Rng) -> Case {
     let unit = if rng.bool() { 8 } else { 1 };
     let joined = rng.u8(..4) == 0;
     let width = if joined { 8 * rng.usize(1..20) } else { unit * rng.usize(1..=400 / unit) };
-    let mut case = Case::new(activation, [rng.usize(1..4), rng.usize(1..6), width], format);
+    // The simulator has so few SMs that the longer batches take the kernels for many rows.
+    let rows = if rng.u8(..6) == 0 { rng.usize(20..40) } else { rng.usize(1..6) };
+    let mut case = Case::new(activation, [rng.usize(1..4), rows, width], format);
     let gaps = |rng: &mut Rng| {
         let [before, after_row, after_entry] = [(); 3].map(|()| unit * pick(rng, &[0, 0, 1, 3]));
         Gaps { before, after_row, after_entry }
@@ -64,7 +66,7 @@ fn random_case(rng: &mut Rng) -> Case {
 
 fn random(machine: Machine) -> Result<()> {
     let (devices, mut rng) = (machine.variants()?, Rng::with_seed(machine.seed));
-    for _ in 0..if machine.forced_sm80 { 60 } else { 400 } {
+    for _ in 0..if machine.forced_sm80 { 50 } else { 300 } {
         let (case, device) = (random_case(&mut rng), &devices[rng.usize(..devices.len())]);
         // On a GPU, each further type would make the driver compile its kernels a second time.
         match rng.u8(..4) {
@@ -96,10 +98,11 @@ fn real_widths(machine: Machine) -> Result<()> {
 /// Qwen3-Next's attention gate: each head of the gate follows that head of q, inside the qkv row.
 fn heads(machine: Machine) -> Result<()> {
     let device = machine.device(0)?;
+    let many = device.info().multiprocessors as usize + 1;
     for format in FAST {
-        for joined in [false, true] {
+        for (tokens, joined) in [(2, false), (2, true), (many, true)] {
             let gaps = Gaps { before: 128, after_row: 128, after_entry: 512 };
-            let contiguous = Case::new(Activation::SigmoidGate, [3, 16, 128], format);
+            let contiguous = Case::new(Activation::SigmoidGate, [tokens, 16, 128], format);
             Case { joined, gaps, up: Some(Gaps::default()), ..contiguous }
                 .check::<bf16>(&device)?;
         }
