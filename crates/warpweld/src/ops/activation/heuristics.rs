@@ -23,6 +23,8 @@ type Choice = (&'static Kernel<ActivationParams>, LaunchConfig);
 
 /// Up to this many packs for each SM, a call's time is that of one thread, which should then take one pack.
 const FEW_PACKS_PER_SM: u64 = 256;
+/// A row of up to this many packs would give the usual number of threads only one step each.
+const SHORT_ROW_PACKS: u32 = 16;
 /// The threads of a tile kernel that an SM can hold.
 const RESIDENT_THREADS: u64 = 1024;
 /// The packs that a thread loads in a large grid. More spread the cost of starting a thread, but leave more
@@ -172,7 +174,10 @@ fn by_tiles(
     let takes_one_step = few.is_some_and(|few| ptr::eq(few, variant));
     let max_steps = if takes_one_step { 1 } else { loads / u64::from(step_loads) };
     let hints = TileHints::quantizing(quantized, true);
-    let hints = TileHints { step_packs: variant.packs, max_steps, ..hints };
+    // Threads of two packs can halve their number in a short row, and still fill a cache line.
+    let min_lanes =
+        hints.min_lanes / if shape.packs <= SHORT_ROW_PACKS { variant.packs } else { 1 };
+    let hints = TileHints { step_packs: variant.packs, max_steps, min_lanes, ..hints };
     let common = &mut params.common;
     let config = tiles(common, hints, device)?;
     // Only a grid whose threads all start at once has time to spare before the previous kernel ends.

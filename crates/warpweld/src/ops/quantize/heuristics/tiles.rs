@@ -35,7 +35,13 @@ pub(crate) fn dequantize(
     batch: &Batch,
     device: &DeviceInfo,
 ) -> Result<(Tiles, LaunchConfig)> {
-    let hints = TileHints { blocking: Blocking::NONE, step_packs: 1, max_steps: 4, tall: false };
+    let hints = TileHints {
+        blocking: Blocking::NONE,
+        step_packs: 1,
+        max_steps: 4,
+        min_lanes: MIN_LANES,
+        tall: false,
+    };
     by_tiles(shape, batch, hints, device)
 }
 
@@ -57,6 +63,8 @@ pub(crate) struct TileHints {
     pub step_packs: u32,
     /// The steps that a thread takes in a large grid. More steps spread the cost of starting a thread.
     pub max_steps: u64,
+    /// The fewest threads that share a row which is long enough for them.
+    pub min_lanes: u32,
     /// Whether the scales of neighbouring rows share cache lines, so that a tall tile fills whole lines.
     pub tall: bool,
 }
@@ -70,7 +78,8 @@ impl TileHints {
             Blocking::NONE => 1,
             _ => 2,
         };
-        Self { blocking, step_packs: if wide { WIDE_PACKS as u32 } else { 1 }, max_steps, tall }
+        let step_packs = if wide { WIDE_PACKS as u32 } else { 1 };
+        Self { blocking, step_packs, max_steps, min_lanes: MIN_LANES, tall }
     }
 }
 
@@ -95,7 +104,7 @@ fn by_tiles(
         let threads = if waves == 0 { SMALL_CTA } else { 2 * SMALL_CTA };
         let steps = 1 << waves.clamp(1, hints.max_steps).ilog2();
         let lanes_per_scale = if blocking.spans_lanes() { block_steps } else { 1 };
-        let min_lanes = lanes_per_scale.max(row_steps.next_power_of_two().min(MIN_LANES));
+        let min_lanes = lanes_per_scale.max(row_steps.next_power_of_two().min(hints.min_lanes));
         let lanes = tile_lanes([rows, row_steps], threads, steps, min_lanes, hints.tall);
         (threads, lanes, steps.min(row_steps.div_ceil(lanes)))
     };
