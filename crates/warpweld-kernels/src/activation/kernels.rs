@@ -10,7 +10,7 @@ use warpweld_simt::thread::{block_dim_x, block_idx_x, thread_idx_x};
 
 use super::arithmetic::Arithmetic;
 use super::params::ActivationParams;
-use super::producer::Activate;
+use super::producer::{Activate, Eager};
 use crate::fused::{Elementwise, MultiPass, Packed, Producer, RegisterResident, RowParams, Tiles};
 use crate::matrix::PackCoord;
 use crate::norm::classes::NoSteps;
@@ -75,6 +75,9 @@ pub unsafe fn tiles<
     unsafe {
         if rows.quantized.codes.is_given() && padding.has_this_cta() {
             padding.clear(&rows.quantized.grid, batch, DevPtr::NULL);
+        } else if const { T::LINES > 1 } {
+            // The inputs of two steps would not fit into the registers in `f32`.
+            Elementwise::<PACKS, STEPS, WHOLE>::run::<T>(&rows, batch, tiles, Eager(producer));
         } else {
             // Ragged packs leave no registers for loading ahead.
             Elementwise::<PACKS, STEPS, WHOLE, WHOLE>::run::<T>(&rows, batch, tiles, producer);

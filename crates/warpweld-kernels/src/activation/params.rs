@@ -67,20 +67,29 @@ pub struct Formula {
 }
 
 choices! {
-    /// The function of an activation.
+    /// The function of an activation. Each has a bit of its own.
     Function {
         /// `x * sigmoid(x)`. It always has an up input.
-        SILU = 0,
+        SILU = 1,
         /// `1 / (1 + exp(-x))`. It always has an up input.
-        SIGMOID = 1,
+        SIGMOID = 2,
         /// GELU by tanh.
-        GELU_TANH = 2,
+        GELU_TANH = 4,
         /// GELU by erf.
-        GELU_ERF = 3,
+        GELU_ERF = 8,
         /// `max(x, 0)²`.
-        RELU_SQUARED = 4,
+        RELU_SQUARED = 16,
         /// The SwiGLU of gpt-oss, which is the only function of interleaved inputs.
-        CLAMPED_SWIGLU = 5,
+        CLAMPED_SWIGLU = 32,
+    }
+}
+
+impl Function {
+    /// Whether this is `other`. Tests for equality would become a jump table, whose load from constant
+    /// memory misses the cache in every short kernel.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn is(self, other: Self) -> bool {
+        self.0 & other.0 != 0
     }
 }
 

@@ -99,7 +99,7 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
                 }
             };
         }
-        if GENERAL && function == Function::CLAMPED_SWIGLU {
+        if GENERAL && function.is(Function::CLAMPED_SWIGLU) {
             for_packs!(|i| self.clamped::<T>(loaded[i]));
             return x;
         }
@@ -109,19 +109,39 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
         } else if GENERAL && factor != 1.0 {
             for_packs!(|i| T::scale(x[i], factor));
         }
-        match function {
-            Function::SILU if GENERAL => for_packs!(|i| T::silu(x[i])),
-            Function::SIGMOID if GENERAL => for_packs!(|i| T::sigmoid(x[i])),
-            Function::GELU_TANH => for_packs!(|i| T::gelu_tanh(x[i])),
-            Function::GELU_ERF => for_packs!(|i| T::gelu_erf(x[i])),
-            _ => {
-                for_packs!(|i| T::relu(x[i]));
-                for_packs!(|i| T::mul(x[i], x[i]));
-            }
+        if GENERAL && function.is(Function::SILU) {
+            for_packs!(|i| T::silu(x[i]));
+        } else if function.is(Function::GELU_TANH) {
+            for_packs!(|i| T::gelu_tanh(x[i]));
+        } else if function.is(Function::GELU_ERF) {
+            for_packs!(|i| T::gelu_erf(x[i]));
+        } else if GENERAL && function.is(Function::SIGMOID) {
+            for_packs!(|i| T::sigmoid(x[i]));
+        } else {
+            for_packs!(|i| T::relu(x[i]));
+            for_packs!(|i| T::mul(x[i], x[i]));
         }
         if GENERAL && second == Second::UP {
             for_packs!(|i| T::mul(x[i], loaded[i][1]));
         }
         x
+    }
+}
+
+/// Computes each pack of another producer as soon as it is loaded, which frees the registers of its inputs.
+pub(super) struct Eager<P>(pub P);
+
+impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Eager<Activate<'_, GENERAL>> {
+    type Loaded = T::Pack;
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load(&self, at: PackCoord) -> T::Pack {
+        // SAFETY: the inner producer has the same inputs, and needs no opening.
+        unsafe { Producer::<T>::produce(&self.0, [Producer::<T>::load(&self.0, at)])[0] }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn produce<const N: usize>(&self, loaded: [T::Pack; N]) -> [T::Pack; N] {
+        loaded
     }
 }

@@ -4,7 +4,7 @@ use std::ptr;
 
 use warpweld_kernels::activation::{ActivationParams, Second};
 use warpweld_kernels::element::DType;
-use warpweld_kernels::fused::RowParams;
+use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::quant::Blocking;
 use warpweld_kernels::quantizers::formats::{self, Format as _};
 use warpweld_kernels::table::{self, activation};
@@ -23,6 +23,8 @@ type Choice = (&'static Kernel<ActivationParams>, LaunchConfig);
 
 /// Up to this many packs for each SM, a call's time is that of one thread, which should then take one pack.
 const FEW_PACKS_PER_SM: u64 = 256;
+/// From this many packs for each SM on, threads of four steps still make three waves.
+const HUGE_PACKS_PER_SM: u64 = 3 * RESIDENT_THREADS * 4 * 2;
 /// A row of up to this many packs would give the usual number of threads only one step each.
 const SHORT_ROW_PACKS: u32 = 16;
 /// The threads of a tile kernel that an SM can hold.
@@ -112,14 +114,19 @@ pub(super) fn choose(
     device: &DeviceInfo,
 ) -> Result<Choice> {
     let rows @ RowParams { shape, quantized, .. } = &params.common.rows;
-    let packs = u64::from(shape.rows) * u64::from(shape.packs);
-    let are_few = packs <= FEW_PACKS_PER_SM * u64::from(device.multiprocessors);
+    // A plain output has no scale, whose cost a thread of two packs would halve.
+    let most = if rows.stores_codes() { FEW_PACKS_PER_SM } else { 2 * FEW_PACKS_PER_SM };
+    let are_few = packs_per_sm(shape, device) <= most;
     let specialized = Specialized::of(rows);
     if quantized.needs_amax() && quantized.blocking != Blocking::MEASURE {
         Ok(by_rows(specialized, are_few, dtype, params, device))
     } else {
         by_tiles(specialized, are_few, dtype, params, device)
     }
+}
+
+fn packs_per_sm(shape: &Shape, device: &DeviceInfo) -> u64 {
+    (u64::from(shape.rows) * u64::from(shape.packs)).div_ceil(device.multiprocessors.max(1).into())
 }
 
 fn by_rows(
@@ -171,13 +178,22 @@ fn by_tiles(
 
     let loads = if rows.stores_codes() { LOADS_PER_THREAD } else { LOADS_PER_THREAD / 2 };
     let step_loads = variant.packs * if params.formula.second == Second::NONE { 1 } else { 2 };
-    let takes_one_step = few.is_some_and(|few| ptr::eq(few, variant));
-    let max_steps = if takes_one_step { 1 } else { loads / u64::from(step_loads) };
+    let steps = loads / u64::from(step_loads);
+    let [min_steps, max_steps] = if few.is_some_and(|few| ptr::eq(few, variant)) {
+        [1, 1]
+    } else if !quantizes && !are_few {
+        // Two steps are in flight at once, and their one wave of threads beats two waves of one step.
+        [2, steps]
+    } else if variant.packs > 1 && packs_per_sm(shape, device) >= HUGE_PACKS_PER_SM {
+        [1, 4]
+    } else {
+        [1, steps]
+    };
     let hints = TileHints::quantizing(quantized, true);
     // Threads of two packs can halve their number in a short row, and still fill a cache line.
     let min_lanes =
         hints.min_lanes / if shape.packs <= SHORT_ROW_PACKS { variant.packs } else { 1 };
-    let hints = TileHints { step_packs: variant.packs, max_steps, min_lanes, ..hints };
+    let hints = TileHints { step_packs: variant.packs, min_steps, max_steps, min_lanes, ..hints };
     let common = &mut params.common;
     let config = tiles(common, hints, device)?;
     // Only a grid whose threads all start at once has time to spare before the previous kernel ends.

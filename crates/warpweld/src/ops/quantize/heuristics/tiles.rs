@@ -39,6 +39,7 @@ pub(crate) fn dequantize(
         blocking: Blocking::NONE,
         step_packs: 1,
         max_steps: 4,
+        min_steps: 1,
         min_lanes: MIN_LANES,
         tall: false,
     };
@@ -63,6 +64,8 @@ pub(crate) struct TileHints {
     pub step_packs: u32,
     /// The steps that a thread takes in a large grid. More steps spread the cost of starting a thread.
     pub max_steps: u64,
+    /// The steps that a thread takes in a small grid, which are at most `max_steps`.
+    pub min_steps: u64,
     /// The fewest threads that share a row which is long enough for them.
     pub min_lanes: u32,
     /// Whether the scales of neighbouring rows share cache lines, so that a tall tile fills whole lines.
@@ -79,7 +82,7 @@ impl TileHints {
             _ => 2,
         };
         let step_packs = if wide { WIDE_PACKS as u32 } else { 1 };
-        Self { blocking, step_packs, max_steps, min_lanes: MIN_LANES, tall }
+        Self { blocking, step_packs, max_steps, min_steps: 1, min_lanes: MIN_LANES, tall }
     }
 }
 
@@ -102,7 +105,7 @@ fn by_tiles(
         let busy_threads = BUSY_THREADS_PER_SM * u64::from(device.multiprocessors.max(1));
         let waves = u64::from(shape.rows) * u64::from(row_steps) / busy_threads;
         let threads = if waves == 0 { SMALL_CTA } else { 2 * SMALL_CTA };
-        let steps = 1 << waves.clamp(1, hints.max_steps).ilog2();
+        let steps = 1 << waves.clamp(hints.min_steps, hints.max_steps).ilog2();
         let lanes_per_scale = if blocking.spans_lanes() { block_steps } else { 1 };
         let min_lanes = lanes_per_scale.max(row_steps.next_power_of_two().min(hints.min_lanes));
         let lanes = tile_lanes([rows, row_steps], threads, steps, min_lanes, hints.tall);
