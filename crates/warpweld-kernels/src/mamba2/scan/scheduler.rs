@@ -207,8 +207,9 @@ impl WorkTile {
     /// The whole CTA calls this with the same work tile, which is from this batch.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn checked(self, params: &ScanParams, batch: Batch) -> PackedWorkTile {
-        // Comparing slots delays a CTA's first loads, so only one head tile does it.
-        let compares = self.head_tile == 0;
+        // Without checkpoints, comparing slots costs little beside a CTA's other work, so every CTA
+        // does it.
+        let compares = (self.head_tile == 0) | (params.layer.sequences.checkpoints == 0);
         // SAFETY: the whole CTA passes the same sequence, which is from this batch.
         let sequence =
             unsafe { batch.checked(self.sequence, params.layer.states.pools(), compares) };
