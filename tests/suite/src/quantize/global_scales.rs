@@ -4,10 +4,12 @@
 //! asserts of the reference's result also holds for the device.
 
 use anyhow::{Result, ensure};
-use warpweld::{Format, ScaleLayout, bf16, f16};
+use bytemuck::cast_slice;
+use warpweld::{E2m1x2, E4m3, EncodeScale, Format, QuantizedMut, ScaleLayout, bf16, f16};
 use warpweld_reference::Storage;
 
 use super::case::{Case, PerTensorScale, Scope};
+use super::expected::Expected;
 use crate::harness::image::Misalignment;
 use crate::harness::{Machine, Test};
 
@@ -20,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("quant/global_scales/bad_scales", bad_scales),
         Test::on_each_target("quant/global_scales/unfit_values", unfit_values),
         Test::on_each_target("quant/global_scales/extents", extents),
+        Test::on_each_target("quant/global_scales/heads", heads),
     ]
 }
 
@@ -99,6 +102,41 @@ fn unfit_values(machine: Machine) -> Result<()> {
         let wanted = [1344.0, 1.0, 1.0, 1.0, 1.0, 672.0].map(|it| vec![it; case.scales() / 6]);
         ensure!(found.global_scales == wanted.concat(), "{:?}", found.global_scales);
         ensure!(found.decoded[..128].iter().all(|it| it.is_nan()), "{scope:?} lost a NaN");
+    }
+    Ok(())
+}
+
+/// Heads inside a qkv row are normalised in place, and measured in a pass that must store nothing.
+fn heads(machine: Machine) -> Result<()> {
+    let device = machine.device(0)?;
+    let stream = device.stream()?;
+    for (columns, scope) in [(20, Scope::Tensor), (128, Scope::Entry), (2048, Scope::Entry)] {
+        let case = Case { norm: true, ..nvfp4([2, 2, columns], scope) };
+        let expected = Expected::<bf16>::new(&case, &case.sample());
+        let others = vec![bf16::ONE; 2 * columns];
+        let in_qkv = |heads: &[bf16]| {
+            Vec::from_iter(heads.chunks(2 * columns).flat_map(|q| [q, &others].concat()))
+        };
+        let (mut qkv, gamma) =
+            (device.upload(&in_qkv(&expected.x))?, device.upload(&expected.gamma)?);
+        let mut codes = device.zeros::<E2m1x2>(case.len() / 2)?;
+        let mut scales = device.zeros::<E4m3>(expected.scales.len())?;
+        let mut global = device.zeros::<EncodeScale>(case.scales())?;
+
+        let to = QuantizedMut::nvfp4(
+            codes.view_mut([2, 2, columns / 2])?,
+            scales.view_mut([expected.scales.len()])?,
+        );
+        device
+            .norm_in_place(qkv.view_mut([2, 4, columns])?.narrow(1, 0..2)?)
+            .rms_norm(gamma.view([columns])?, case.norm_eps)
+            .quantize(to.compute_global_scale(global.view_mut([case.scales()])?))
+            .launch(&stream)?;
+
+        let (codes, global) = (codes.read(&stream)?, global.read(&stream)?);
+        ensure!(qkv.read(&stream)? == in_qkv(&expected.y), "the heads of {columns} differ");
+        ensure!(cast_slice::<_, f32>(&global) == expected.global_scales, "{global:?}");
+        ensure!(cast_slice::<_, u8>(&codes) == expected.code.pack(&expected.codes), "{case:?}");
     }
     Ok(())
 }

@@ -79,6 +79,8 @@ impl Sequence<'_> {
             let measuring = amax_params.as_mut();
             let scales = measuring.rows.quantized.scale;
             (measuring.rows, measuring.padding) = (measuring.rows.measuring(), Zeroable::zeroed());
+            // This pass has no output, and a gap would give that an address.
+            measuring.gaps.output = 0;
             let amax_kernel = choose(&mut amax_params)?;
             let update_scale = |measured: bool| {
                 let config = heuristics::grid(count.div_ceil(WARP_SIZE), WARP_SIZE);
