@@ -310,7 +310,7 @@ impl PackedWorkTile {
     /// # Safety
     /// The whole CTA calls this with the same work tile, and the batch's tables are valid.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn for_each_span(self, params: &ScanParams, mut visit: impl FnMut(Span)) {
+    pub unsafe fn for_each_span(mut self, params: &ScanParams, mut visit: impl FnMut(Span)) {
         let (sequences, states) = (&params.layer.sequences, &params.layer.states);
         let entries = if params.has_outputs != 0 { sequences.checkpoints } else { 0 };
         // SAFETY: the whole warp reaches this point, as the shuffles in `unpack` need.
@@ -341,12 +341,20 @@ impl PackedWorkTile {
             let checkpoint = (!is_last).then_some(entry);
             let tokens = length.min(to) - done;
             let tma_chunks = if has_sm90a() && params.use_tma != 0 { tokens / TILE } else { 0 };
+            // Without `wgmma` the mainloop has no register for the entry, so a spare lane keeps it.
+            let is_kept = !has_sm90a();
+            if is_kept {
+                self.0 = if lane_afresh(done) == WORDS as u32 { entry } else { self.0 };
+            }
             visit(Span { start: sequence.start + done, length: tokens, checkpoint, tma_chunks });
             if is_last {
                 return;
             }
             // SAFETY: every warp finds the same spans, so the whole CTA reaches this barrier.
             unsafe { sync_threads() };
+            // SAFETY: the whole warp reaches this point, as the shuffle needs.
+            let entry =
+                if is_kept { unsafe { warp_shuffle_idx(self.0, WORDS as u32) } } else { entry };
             (done, first_entry) = (length, entry + 1);
         }
     }
