@@ -1,6 +1,6 @@
 //! The one-shot: every rank pushes its addend to every other rank, and each rank sums all rows.
 
-use super::area::{ANY_WORLD, NO_RANK};
+use super::area::NO_RANK;
 use super::formats::with_formats_for;
 use super::params::{GeneralParams, LamportParams, Phases};
 use super::transport::{Lamport, Protocol};
@@ -19,7 +19,7 @@ use crate::matrix::PackCoord;
 /// # Safety
 /// The parameters describe live memory of their shape, and a slot holds the message. The launch meets the
 /// conditions of the schedule `S`, and all CTAs are resident at once. `WORLD` is the group's size or
-/// [`ANY_WORLD`].
+/// [`ANY_WORLD`](super::ANY_WORLD).
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn one_shot<T: Element, S: RowSchedule, const WORLD: u32>(params: &LamportParams) {
     let rows = with_formats_for::<WORLD>(with_options_of::<S::Steps>(&params.rows));
