@@ -23,7 +23,8 @@ type Choice = (&'static Kernel<ActivationParams>, LaunchConfig);
 
 /// Up to this many packs for each SM, a call's time is that of one thread, which should then take one pack.
 const FEW_PACKS_PER_SM: u64 = 256;
-/// From this many packs for each SM on, threads of four steps still make three waves.
+/// From this many packs for each SM on, threads of four steps still make three waves. NVFP4 gains
+/// from them, because it is short of instructions, and FP8 loses.
 const HUGE_PACKS_PER_SM: u64 = 3 * RESIDENT_THREADS * 4 * 2;
 /// A row of up to this many packs would give the usual number of threads only one step each.
 const SHORT_ROW_PACKS: u32 = 16;
@@ -184,7 +185,10 @@ fn by_tiles(
     } else if !quantizes && !are_few {
         // Two steps are in flight at once, and their one wave of threads beats two waves of one step.
         [2, steps]
-    } else if variant.packs > 1 && packs_per_sm(shape, device) >= HUGE_PACKS_PER_SM {
+    } else if variant.packs > 1
+        && quantized.blocking == Blocking::NVFP4
+        && packs_per_sm(shape, device) >= HUGE_PACKS_PER_SM
+    {
         [1, 4]
     } else {
         [1, steps]
