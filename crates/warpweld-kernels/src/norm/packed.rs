@@ -4,7 +4,8 @@ use bytemuck::Zeroable;
 
 use crate::element::Element;
 use crate::fused::steps::{StepSet, Steps};
-use crate::fused::{Packed, RowParams};
+use crate::fused::{Packed, Producer, RowParams};
+use crate::matrix::{Matrix, PackCoord};
 use crate::quant::Quantized;
 use crate::quantizers::QuantizeParams;
 use crate::quantizers::formats::Format;
@@ -83,5 +84,29 @@ unsafe fn run<T: Element, E: StepSet, const RUN: usize, const STEPS: usize>(
     let (entry, _) = params.batch.rows.split(params.packing.row(&rows.shape));
     let input = params.input.of_entry(entry, params.gaps.input);
     // SAFETY: a thread touches only its own row, which lies in that entry.
-    unsafe { params.run_packed::<T, Packed<RUN, STEPS, E>>(&rows, input) }
+    unsafe { params.run_packed::<T, Packed<RUN, STEPS, E>>(&rows, Prefetched(input)) }
+}
+
+/// Produces a matrix, and prefetches it when a schedule asks for that.
+struct Prefetched(Matrix);
+
+impl<T: Element> Producer<T> for Prefetched {
+    type Loaded = T::Pack;
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch(&self, at: PackCoord) {
+        // SAFETY: the matrix has the pack if that exists.
+        unsafe { self.0.address::<T>(at).cast::<u16>().prefetch_if(at.exists) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load(&self, at: PackCoord) -> T::Pack {
+        // SAFETY: the matrix is the only input, so it has this pack.
+        unsafe { self.0.load::<T>(at) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn produce<const N: usize>(&self, loaded: [T::Pack; N]) -> [T::Pack; N] {
+        loaded
+    }
 }

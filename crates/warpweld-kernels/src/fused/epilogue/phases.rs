@@ -297,6 +297,18 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         false
     }
 
+    /// Asks the L2 cache for a pack of `gamma`, if it exists. The previous kernel may still be running.
+    ///
+    /// # Safety
+    /// If there is a norm, its weights have the pack if that exists.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn prefetch_weights(&self, at: PackCoord) {
+        if E::CERTAIN.contains(Steps::NORM) && !E::POSSIBLE.contains(Steps::F32_WEIGHTS) {
+            // SAFETY: there is a norm, whose weights are `T`s.
+            unsafe { self.params.gamma.address::<T>(at).cast::<u16>().prefetch_if(at.exists) }
+        }
+    }
+
     /// Issues the loads for [`Self::normalise`].
     ///
     /// # Safety

@@ -110,10 +110,13 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
         unsafe {
             let mut threads = PackedRow::new(packing, Self::PACKS, reduces);
             let first = (threads.thread / QUAD * Self::SPAN) + threads.thread % QUAD * RUN as u32;
-            // The halves of a span lie in different cache lines.
-            for half in 0..2 {
+            // The prefetches also keep the address arithmetic ahead of the wait. A long thread's kernel
+            // serves only large calls. The halves of a span lie in different cache lines.
+            for half in 0..if Self::IS_LONG { 0 } else { 2 } {
                 let at = Self::coord(shape, row, first, half * Self::SPAN as usize / 2);
-                producer.prefetch(PackCoord { exists: at.exists & (shape.prefetches != 0), ..at });
+                let at = PackCoord { exists: at.exists & (shape.prefetches != 0), ..at };
+                producer.prefetch(at);
+                epilogue.prefetch_weights(at);
             }
             grid::follow_predecessor();
             if !batch.counts.is_null() {
@@ -175,10 +178,11 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let mut y = for_packs!(T::Pack::zeroed(), |step, i| epilogue.round_z(z[step][i]));
             for step in 0..STEPS {
                 // Without this branch, ptxas starts all steps at once, and runs out of registers.
-                if at[step][0].exists {
-                    for i in 0..RUN {
-                        let (at, z) =
-                            (PackCoord { exists: true, ..at[step][i] }, z[step][i].afresh());
+                if step.is_multiple_of(Self::BRANCH_STEPS) && at[step][0].exists {
+                    for pack in 0..Self::BRANCH_STEPS * RUN {
+                        let (step, i) = (step + pack / RUN, pack % RUN);
+                        let exists = pack < RUN || at[step][i].exists;
+                        let (at, z) = (PackCoord { exists, ..at[step][i] }, z[step][i].afresh());
                         if epilogue.has_norm() {
                             y[step][i] = epilogue.normalise(at, z, &stats, weights[step][i]);
                         }
@@ -212,6 +216,10 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
     const SPAN: u32 = QUAD * Self::PACKS;
     /// Whether a quad holds more than one FP8 group.
     const IS_LONG: bool = Self::SPAN > GROUP_PACKS;
+    /// The steps that are normalised behind one branch. LayerNorm loads its weights there, and a trip to the
+    /// cache for each single pack would show at decode sizes.
+    const BRANCH_STEPS: usize =
+        if RUN == 1 && !Self::IS_LONG && E::CERTAIN.contains(Steps::LAYER_NORM) { 2 } else { 1 };
 
     /// The coordinates of the pack that is `ahead` of a thread's `first`.
     #[cfg_attr(gpu, inline(always))]

@@ -97,7 +97,14 @@ pub(crate) fn row_kernel(
     params: &mut QuantizeParams,
     device: &DeviceInfo,
 ) -> (Quantizer, LaunchConfig) {
-    let lean = LeanKernels::of(format).choose(&params.rows, device);
+    let RowParams { shape, epilogue, .. } = &params.rows;
+    // One SM is too slow for a long row with a residual, so a cluster wins if each row can have the largest.
+    let prefers_cluster = epilogue.residual.is_given()
+        && Basic::serves(epilogue.steps())
+        && shape.packs >= 4 * CTA_PACKS
+        && device.target.has_sm90()
+        && shape.rows <= device.multiprocessors / device.target.largest_cluster();
+    let lean = LeanKernels::of(format).choose(&params.rows, device).filter(|_| !prefers_cluster);
     if let Some(choice) = lean.and_then(|variant| packed(variant, dtype, params, device)) {
         return choice;
     }
