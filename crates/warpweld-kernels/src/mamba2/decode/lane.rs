@@ -143,8 +143,8 @@ impl Lane {
             halves[column % 2] = max_magnitude_or_nan(halves[column % 2], part[column]);
         }
         let mut amax = max_magnitude_or_nan(halves[0], halves[1]);
-        // SAFETY: the whole warp calls this function, and all lanes make the same number of shuffles.
         let mut join = |bit: u32| {
+            // SAFETY: the whole warp calls this function, and all lanes make the same number of shuffles.
             amax = max_magnitude_or_nan(amax, unsafe { warp_shuffle_xor(amax, 1 << bit) })
         };
         for bit in 0..ROWS.ilog2() {

@@ -352,8 +352,8 @@ impl PackedWorkTile {
             }
             // SAFETY: every warp finds the same spans, so the whole CTA reaches this barrier.
             unsafe { sync_threads() };
-            // SAFETY: the whole warp reaches this point, as the shuffle needs.
             let entry =
+                // SAFETY: the whole warp reaches this point, as the shuffle needs.
                 if is_kept { unsafe { warp_shuffle_idx(self.0, WORDS as u32) } } else { entry };
             (done, first_entry) = (length, entry + 1);
         }

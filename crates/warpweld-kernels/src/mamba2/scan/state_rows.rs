@@ -120,8 +120,8 @@ impl StateRows {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load_f32(&self, n_tile: usize) -> [[f32; 2]; 16] {
         let mut loaded = [[0.0; 2]; 16];
-        // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
         self.for_each_pair::<[u32; 2]>(n_tile, |pair, from| {
+            // SAFETY: the slot is readable, and `for_each_pair` visits only elements that it has.
             loaded[pair.0] = cast(unsafe { from.load() })
         });
         loaded
