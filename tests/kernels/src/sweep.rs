@@ -57,8 +57,9 @@ pub unsafe fn sweep(params: &SweepParams) {
         let [low, high] = convert::from_e4m3x2((bits[0] >> 3) as u16).map(canonical);
         sums[6] = mix(mix(sums[6], low), high);
     }
-    for (index, sum) in (NAMES.len() as u32 * thread::index_1d()..).zip(sums) {
+    for own in 0..NAMES.len() as u32 {
+        let index = NAMES.len() as u32 * thread::index_1d() + own;
         // SAFETY: the caller guarantees that this thread's checksums are in bounds.
-        unsafe { params.checksums.at(index).store(sum) };
+        unsafe { params.checksums.at(index).store(sums[own as usize]) };
     }
 }
