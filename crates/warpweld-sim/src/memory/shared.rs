@@ -107,7 +107,7 @@ impl SharedMemory {
         if !self.is_tracked() {
             self.last_writes = vec![None; self.bytes.len().div_ceil(LINE_BYTES)];
             self.threads = vec![AsyncState::default(); threads as usize];
-            self.hazards = Hazards::new(self.last_writes.len());
+            self.hazards = Hazards::new(self.bytes.len());
         }
         SharedLines { memory: self, thread }
     }
@@ -134,7 +134,7 @@ impl SharedLines<'_> {
             return Err("misaligned");
         }
         let bytes = *bytes.ok_or("out of bounds")?;
-        self.check(offset, proxy);
+        self.check(offset, LINE_BYTES, proxy);
         Ok(bytes)
     }
 
@@ -148,7 +148,7 @@ impl SharedLines<'_> {
     ) -> Result<(), &'static str> {
         self.read(offset, Proxy::Generic)?;
         self.memory.bytes[offset as usize..][..LINE_BYTES].copy_from_slice(&bytes);
-        self.record_write(offset, how);
+        self.record_write(offset, LINE_BYTES, how);
         Ok(())
     }
 
@@ -175,7 +175,7 @@ impl SharedLines<'_> {
     }
 
     #[inline]
-    pub(crate) fn check(&mut self, offset: u32, proxy: Proxy) {
+    pub(crate) fn check(&mut self, offset: u32, len: usize, proxy: Proxy) {
         let of = |thread: u32| &self.memory.threads[thread as usize];
         let (landed, fenced) = match self.memory.last_writes[offset as usize / LINE_BYTES] {
             None => (true, true),
@@ -190,23 +190,22 @@ impl SharedLines<'_> {
         } else if proxy == Proxy::Async && !fenced {
             Err("read by the tensor cores, but the writer has made no proxy fence")
         } else {
-            self.memory
-                .hazards
-                .read(offset as usize / LINE_BYTES, (self.thread / WARP_SIZE) as usize)
+            let bytes = offset as usize..offset as usize + len;
+            self.memory.hazards.read(&bytes, (self.thread / WARP_SIZE) as usize)
         };
         self.note_hazard(offset, outcome);
     }
 
     #[inline]
-    pub(crate) fn record_write(&mut self, offset: u32, how: Write) {
+    pub(crate) fn record_write(&mut self, offset: u32, len: usize, how: Write) {
         let (thread, async_state) = (self.thread, *self.async_state());
         self.memory.last_writes[offset as usize / LINE_BYTES] = Some(match how {
             Write::Store => LastWrite::Stored { thread, fences: async_state.fences },
             Write::AsyncCopy => LastWrite::Copied { thread, group: async_state.copies.committed },
             Write::Bulk(barrier) => LastWrite::Bulk { barrier, waits: self.bulk_waits(barrier) },
         });
-        let (line, warp) = (offset as usize / LINE_BYTES, (thread / WARP_SIZE) as usize);
-        let outcome = self.memory.hazards.write(line, warp, matches!(how, Write::Bulk(_)));
+        let (bytes, warp) = (offset as usize..offset as usize + len, (thread / WARP_SIZE) as usize);
+        let outcome = self.memory.hazards.write(&bytes, warp, matches!(how, Write::Bulk(_)));
         self.note_hazard(offset, outcome);
     }
 

@@ -48,9 +48,9 @@ fn bytes<const N: usize, R>(
         scheduler.changes += u64::from(changed);
         if is_data && block.shared.is_tracked() {
             let mut lines = block.shared.seen_by(thread as u32, cluster.launch.threads);
-            lines.check(offset, Proxy::Generic);
+            lines.check(offset, N, Proxy::Generic);
             if changed {
-                lines.record_write(offset, Write::Store);
+                lines.record_write(offset, N, Write::Store);
             }
         }
         Ok((result, block.shared.hazard.take()))
