@@ -112,7 +112,7 @@ pub unsafe fn packed<
 /// The conditions of [`multi_pass`] hold, with a cluster in place of each row's CTA, and so do those of
 /// [`RegisterResident`].
 #[cfg_attr(gpu, inline(always))]
-pub unsafe fn clusters<T: Arithmetic, O: Outputs>(params: &ActivationParams) {
+pub unsafe fn clusters<T: Arithmetic, O: Outputs, const PACKS: usize>(params: &ActivationParams) {
     let (shape, producer) = (params.common.rows.shape, Activate::<true>(params));
     let rows = RowParams { shape, ..O::specialise(&params.common) };
     let (row, cta) = (
@@ -126,7 +126,7 @@ pub unsafe fn clusters<T: Arithmetic, O: Outputs>(params: &ActivationParams) {
             &producer,
             PackCoord { exists: at.exists & (row < shape.rows), ..at },
         );
-        params.common.run_row::<T, RegisterResident<1>>(&rows, producer);
+        params.common.run_row::<T, RegisterResident<PACKS>>(&rows, producer);
     }
 }
 

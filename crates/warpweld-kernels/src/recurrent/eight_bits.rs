@@ -79,7 +79,21 @@ impl StateType {
 
 #[cfg(test)]
 mod tests {
+    use warpweld_sim::{Config, Launch, Machine};
+
     use super::*;
+
+    /// Runs a check in one thread of a kernel, because the conversions ask which target they are on.
+    fn in_a_kernel(check: fn()) {
+        let stream = Machine::new(Config::default()).unwrap().add_gpu().stream();
+        let body = move || {
+            if warpweld_simt::warp::lane_id() == 0 {
+                check()
+            }
+        };
+        stream.launch(Launch::new("check", 1, 32, body)).unwrap();
+        stream.synchronize().unwrap();
+    }
 
     fn stored(element: StateType, amax: f32, value: f32, dither: u32) -> f32 {
         let (scale, offset) = (element.row_scale(amax), element.rounding_offset(Dither(dither)));
@@ -88,27 +102,34 @@ mod tests {
 
     #[test]
     fn a_code_stays_as_it_is() {
-        for (element, largest) in [(StateType::INT8, 127.0), (StateType::E4M3, 448.0)] {
-            for scale in (1..400).map(|step| 1.37f32.powi(step - 200)) {
-                let codes = (0..256).map(|bits| element.widen_codes(bits)[0]);
-                for code in codes.filter(|code| code.abs() <= largest) {
-                    for dither in [0, u32::MAX] {
-                        assert_eq!(stored(element, largest * scale, code * scale, dither), code);
+        in_a_kernel(|| {
+            for (element, largest) in [(StateType::INT8, 127.0), (StateType::E4M3, 448.0)] {
+                for scale in (1..400).map(|step| 1.37f32.powi(step - 200)) {
+                    let codes = (0..256).map(|bits| element.widen_codes(bits)[0]);
+                    for code in codes.filter(|code| code.abs() <= largest) {
+                        for dither in [0, u32::MAX] {
+                            assert_eq!(
+                                stored(element, largest * scale, code * scale, dither),
+                                code
+                            );
+                        }
                     }
                 }
             }
-        }
+        });
     }
 
     #[test]
     fn the_mean_is_the_value() {
-        for element in [StateType::INT8, StateType::E4M3] {
-            for value in [2.9999f32, -1.0003, 0.123456, -3e-3, 2e-4] {
-                let each = |index: u32| f64::from(stored(element, 3.0, value, index << 16));
-                let mean = (0..1 << 16).map(each).sum::<f64>() / 65536.0;
-                let found = mean * f64::from(element.row_scale(3.0).value);
-                assert!((found - f64::from(value)).abs() < 6e-6, "{value} became {found}");
+        in_a_kernel(|| {
+            for element in [StateType::INT8, StateType::E4M3] {
+                for value in [2.9999f32, -1.0003, 0.123456, -3e-3, 2e-4] {
+                    let each = |index: u32| f64::from(stored(element, 3.0, value, index << 16));
+                    let mean = (0..1 << 16).map(each).sum::<f64>() / 65536.0;
+                    let found = mean * f64::from(element.row_scale(3.0).value);
+                    assert!((found - f64::from(value)).abs() < 6e-6, "{value} became {found}");
+                }
             }
-        }
+        });
     }
 }

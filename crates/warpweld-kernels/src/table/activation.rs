@@ -51,7 +51,7 @@ kernels! {
         = packed::<T, Only<Fp8PerToken>, false, 2, { PACKS / 2 }>;
     /// The same for any activation of a few rows.
     fp8_per_token_few(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
-        = clusters::<T, Only<Fp8PerToken>>;
+        = clusters::<T, Only<Fp8PerToken>, PACKS>;
     /// To NVFP4 with a global scale that it computes for each token.
     nvfp4_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
         = packed::<T, Only<Nvfp4PerToken>, true, 2, { PACKS / 2 }>;

@@ -108,9 +108,6 @@ pub unsafe fn gated_norm_rows<T: Element>(params: &RowNormParams) {
 }
 
 /// Produces the CTA's row from shared memory.
-///
-/// It moves half a line at a time. Once a CTA moves whole lines, the simulator lets no two warps write words
-/// of one line between two barriers, as the warps of a reduction do.
 #[derive(Clone, Copy)]
 struct SharedRow(SharedPtr);
 

@@ -10,7 +10,6 @@ use warpweld_kernels::table::{Variant, mamba2 as table};
 use warpweld_kernels::tile::TILE;
 use warpweld_simt::entry::Kernel;
 
-use super::args::ScanMode;
 use crate::device::{Device, SharedMemory};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -54,13 +53,13 @@ pub(super) fn load_chunk_scan(
 
 /// The kernel that runs a layer token by token, and the number of columns that each of its lanes takes.
 pub(super) fn by_token(
-    mode: ScanMode,
+    is_prefill: bool,
     dtype: DType,
     layer: &Layer,
 ) -> (&'static Kernel<DecodeParams>, usize) {
     match layer.states.element {
         // The steps for 8 bits round after every token, which a whole prompt must not.
-        _ if mode == ScanMode::Prefill => (&table::sequential, PACK),
+        _ if is_prefill => (&table::sequential, PACK),
         StateType::INT8 => (&table::decode_int8, CODES),
         StateType::E4M3 => (&table::decode_e4m3, CODES),
         _ if dtype == DType::F32 => (&table::sequential, PACK),

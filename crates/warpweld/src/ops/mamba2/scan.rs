@@ -128,7 +128,8 @@ impl ScanArgs<'_> {
         stream: Submission<'_>,
         layer: &Layer,
     ) -> Result<()> {
-        let (kernel, columns) = kernels::by_token(self.mode, self.x.dtype(), layer);
+        let (kernel, columns) =
+            kernels::by_token(self.mode == ScanMode::Prefill, self.x.dtype(), layer);
         let quad_bytes = (QUAD * self.x.dtype().bytes()) as u64;
         let lanes = (layer.state_size / columns as u32).max(ROWS as u32).next_power_of_two();
         let lane_groups = layer.channels / ROWS as u32;
