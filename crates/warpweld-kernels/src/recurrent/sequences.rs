@@ -17,7 +17,7 @@ use crate::tile::uniform;
 /// The slot number that names no slot. As an `i32` it is negative.
 pub const NO_SLOT: u32 = u32::MAX;
 
-/// A table of slots, `[sequences, columns]` of `i32`. Only a [speculating](Batch::speculating) batch
+/// A table of slots, `[sequences, columns]` of `i32`. Only a speculating batch
 /// reads past the first column.
 #[repr(C)]
 #[derive(Clone, Copy, Pod, Zeroable)]
@@ -64,7 +64,7 @@ pub struct Sequences {
     pub checkpoints: u32,
     /// The entry that names no slot, as the negative ones do. It is [`NO_SLOT`] if there is no other.
     pub null_slot: u32,
-    /// Nonzero if the outputs of [padding](Batch::zeroed_tokens) are set to zero.
+    /// Nonzero if the outputs of padding are set to zero.
     pub zeroes_padding: u32,
     /// The number of columns in `read_slots`.
     pub read_columns: u32,
