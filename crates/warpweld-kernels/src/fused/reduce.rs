@@ -14,7 +14,7 @@ use warpweld_simt::math::max_magnitude_or_nan;
 use warpweld_simt::mbarrier::MBarrier;
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_xor};
-use warpweld_simt::{arch, cluster, thread};
+use warpweld_simt::{arch, cluster, hint, thread};
 
 use super::shape::{RowGroup, Shape};
 
@@ -156,6 +156,7 @@ impl Reducer {
                 }
             }
             while index < partials {
+                hint::no_unroll();
                 result = fold(result, self.partial(index).load_f32());
                 index += WARP_SIZE;
             }

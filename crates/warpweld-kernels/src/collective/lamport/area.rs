@@ -1,5 +1,7 @@
 //! The layout of a Lamport receive buffer, and how its packs are stored, awaited and reset.
 
+use core::array::from_fn;
+
 use bytemuck::Zeroable;
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::warp::WARP_SIZE;
@@ -159,13 +161,7 @@ impl Entry {
                 }
                 handshake.poll(comm);
                 let awaited = |addends: &[T::Pack; BATCH_LINES]| {
-                    let mut awaited = None;
-                    for i in (0..batch).rev() {
-                        if has_sentinel::<T>(addends[i]) {
-                            awaited = Some(first + i as u32);
-                        }
-                    }
-                    awaited
+                    first_incomplete::<T>(addends, batch).map(|i| first + i)
                 };
                 handshake.wait(comm, &mut addends, awaited, |addends| {
                     for i in 0..batch {
@@ -187,6 +183,8 @@ impl Entry {
     /// the entry again before this kernel has finished.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn reset<T: Element, const WORLD: u32>(self, skipped: u32) {
+        // ptxas would write a constant to four fresh registers for each store.
+        let sentinel = hint::afresh(SENTINEL, self.first.address() as u32 & 1);
         for sender in 0..self.senders {
             if WORLD == ANY_WORLD {
                 hint::no_unroll();
@@ -194,7 +192,7 @@ impl Entry {
             if sender != skipped {
                 for line in 0..T::LINES as u32 {
                     // SAFETY: the entry is live, and has this sender and this line.
-                    unsafe { self.line(sender, line).store_words_relaxed_sys([SENTINEL; 4]) };
+                    unsafe { self.line(sender, line).store_words_relaxed_sys([sentinel; 4]) };
                 }
             }
         }
@@ -217,4 +215,19 @@ fn has_sentinel<T: Element>(pack: T::Pack) -> bool {
         }
     });
     found
+}
+
+/// The index of the first of `count` packs that has not wholly arrived.
+#[cfg_attr(gpu, inline(always))]
+fn first_incomplete<T: Element>(packs: &[T::Pack; BATCH_LINES], count: usize) -> Option<u32> {
+    // The sentinel is the least `i32`, so one minimum finds it. A test of each pack would need more
+    // predicates than a thread has, and only a wait that fails needs the index.
+    let (mut least, mut first) = ([i32::MAX; 4], 0);
+    for i in (0..count).rev() {
+        for_lines::<T>(packs[i], |_, words| least = from_fn(|j| least[j].min(words[j] as i32)));
+        if has_sentinel::<T>(packs[i]) {
+            first = i as u32;
+        }
+    }
+    (least[0].min(least[1]).min(least[2].min(least[3])) == SENTINEL as i32).then_some(first)
 }

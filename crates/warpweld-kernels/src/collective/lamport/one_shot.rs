@@ -1,5 +1,7 @@
 //! The one-shot: every rank pushes its addend to every other rank, and each rank sums all rows.
 
+use warpweld_simt::hint;
+
 use super::area::NO_RANK;
 use super::formats::with_formats_for;
 use super::params::{GeneralParams, LamportParams, Phases};
@@ -110,7 +112,7 @@ impl<const WORLD: u32, const AHEAD: bool> Protocol for OneShot<WORLD, AHEAD> {
         let comm = &lamport.params.comm;
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, so this rank's slot has an entry for it.
-        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), Self::skipped_sender(comm), x) }
+        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), Self::skipped_sender(comm, at), x) }
     }
 
     #[cfg_attr(gpu, inline(always))]
@@ -118,7 +120,7 @@ impl<const WORLD: u32, const AHEAD: bool> Protocol for OneShot<WORLD, AHEAD> {
         let comm = &lamport.params.comm;
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen every store to its entry.
-        unsafe { entry.reset::<T, WORLD>(Self::skipped_sender(comm)) }
+        unsafe { entry.reset::<T, WORLD>(Self::skipped_sender(comm, at)) }
     }
 }
 
@@ -126,7 +128,11 @@ impl<const WORLD: u32, const AHEAD: bool> OneShot<WORLD, AHEAD> {
     /// The sender whose pack never arrives in this rank's slot. That is this rank itself, unless it sends ahead
     /// or by multicast. A multicast store comes back to its sender, which must see it land before resetting it.
     #[cfg_attr(gpu, inline(always))]
-    fn skipped_sender(comm: &DeviceComm) -> u32 {
-        if AHEAD || comm.has_multicast() { NO_RANK } else { comm.rank }
+    fn skipped_sender(comm: &DeviceComm, at: PackCoord) -> u32 {
+        if AHEAD {
+            return NO_RANK;
+        }
+        // The tests of each sender would otherwise be hoisted, and kept as bits of a register.
+        hint::afresh(if comm.has_multicast() { NO_RANK } else { comm.rank }, at.row)
     }
 }
