@@ -112,7 +112,9 @@ impl<const WORLD: u32, const AHEAD: bool> Protocol for OneShot<WORLD, AHEAD> {
         let comm = &lamport.params.comm;
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, so this rank's slot has an entry for it.
-        unsafe { entry.sum::<T, WORLD>((comm, &lamport.handshake), Self::skipped_sender(comm, at), x) }
+        unsafe {
+            entry.sum::<T, WORLD>((comm, &lamport.handshake), Self::skipped_sender(comm, at), x)
+        }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -12,11 +12,11 @@
 //! which of them a kernel is compiled for, and the schedules call the [`EpiloguePhases`].
 
 mod mixed;
+mod norms;
 mod params;
 mod phases;
-mod stats;
 pub mod steps;
 
+pub(crate) use norms::RowStats;
 pub use params::{Epilogue, F32Operands};
 pub(crate) use phases::{EpiloguePhases, Inputs, Weights, Z};
-pub(crate) use stats::RowStats;

@@ -3,7 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
 
-use super::steps::Steps;
+use super::steps::{StepSet, Steps};
 use crate::matrix::Matrix;
 
 /// The operands and options of the epilogue. All zeros is the epilogue with no step.
@@ -29,7 +29,7 @@ pub struct Epilogue {
     pub further_steps: Steps,
     /// The operands that are `f32` beside 16-bit activations.
     pub f32_operands: F32Operands,
-    /// `1 / hidden`, for LayerNorm.
+    /// `1 / hidden`.
     pub inverse_hidden: f32,
     /// The number that is added to the weights of both norms.
     pub weight_bias: f32,
@@ -78,9 +78,24 @@ impl F32Operands {
     }
 }
 
+impl Epilogue {
+    /// Whether the call uses a step. This is a constant if `E` leaves no choice.
+    #[cfg_attr(gpu, inline(always))]
+    pub(in crate::fused) fn has<E: StepSet>(&self, step: Steps) -> bool {
+        let is_on = match step {
+            Steps::RESIDUAL => self.residual.is_given(),
+            Steps::STORE_Z => self.residual_out.is_given(),
+            Steps::NORM => self.gamma.is_given(),
+            Steps::BETA => self.beta.is_given(),
+            _ => self.further_steps.contains(step),
+        };
+        E::CERTAIN.contains(step) | (E::POSSIBLE.contains(step) & is_on)
+    }
+}
+
 /// The methods for the host, which thereby needs no list of the operands.
 impl Epilogue {
-    /// The steps that this call uses. Only a kernel that [serves](super::steps::StepSet::serves) them may
+    /// The steps that this call uses. Only a kernel that [serves](StepSet::serves) them may
     /// be chosen.
     #[inline]
     pub fn steps(&self) -> Steps {

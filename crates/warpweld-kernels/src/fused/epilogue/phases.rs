@@ -22,11 +22,10 @@ use core::array::from_fn;
 use core::marker::PhantomData;
 
 use bytemuck::Zeroable;
-use warpweld_simt::math::fma;
 
 use super::mixed::Mixed;
+use super::norms::{RowStats, inverse_root, sum_of_squares};
 use super::params::{Epilogue, F32Operands};
-use super::stats::{RowStats, inverse_root, sum_of_squares};
 use super::steps::{Basic, StepSet, Steps};
 use crate::element::{Element, Floats, add};
 use crate::matrix::{Matrix, PackCoord, settled};
@@ -86,19 +85,6 @@ impl Epilogue {
         #[cfg(not(gpu))]
         assert!(E::serves(self.steps()), "the host chose a kernel that has other steps");
         EpiloguePhases { params: self, kernel: PhantomData }
-    }
-
-    /// Whether the call uses a step. This is a constant if `E` leaves no choice.
-    #[cfg_attr(gpu, inline(always))]
-    pub(in crate::fused) fn has<E: StepSet>(&self, step: Steps) -> bool {
-        let is_on = match step {
-            Steps::RESIDUAL => self.residual.is_given(),
-            Steps::STORE_Z => self.residual_out.is_given(),
-            Steps::NORM => self.gamma.is_given(),
-            Steps::BETA => self.beta.is_given(),
-            _ => self.further_steps.contains(step),
-        };
-        E::CERTAIN.contains(step) | (E::POSSIBLE.contains(step) & is_on)
     }
 }
 
@@ -279,8 +265,7 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     /// A pack's term of the row's next sum. It is 0 for a pack that does not exist.
     #[cfg_attr(gpu, inline(always))]
     pub fn stats_term(&self, stats: &RowStats, at: PackCoord, z: Z<T>) -> f32 {
-        let z = Self::widen_z(z);
-        if self.has(Steps::LAYER_NORM) { stats.layer_term(at, z) } else { sum_of_squares(z) }
+        stats.term::<E>(self.params, at, Self::widen_z(z))
     }
 
     /// Takes in the total of a row's terms, and returns whether the norm needs another sum over the row.
@@ -289,12 +274,7 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     /// summing beside one that is not, because that leaves its statistics as they are.
     #[cfg_attr(gpu, inline(always))]
     pub fn update_stats(&self, stats: &mut RowStats, total: f32) -> bool {
-        let Epilogue { hidden, inverse_hidden, eps, .. } = *self.params;
-        if self.has(Steps::LAYER_NORM) {
-            return stats.update_layer(total, inverse_hidden, eps);
-        }
-        stats.inverse = inverse_root(total / hidden + eps);
-        false
+        stats.update::<E>(self.params, total)
     }
 
     /// Asks the L2 cache for a pack of `gamma`, if it exists. The previous kernel may still be running.
@@ -337,16 +317,13 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         // SAFETY: a vector is read only if it is given, and then it has this pack if that exists.
         unsafe {
             let (z, gamma) = (Self::widen_z(z), self.weights(self.gamma(), at, weights));
-            if self.has(Steps::LAYER_NORM) {
-                let (z, beta) = (stats.standardise(z), self.values(self.beta(), at, weights.beta));
-                let y = T::round(at.zero_past_end(from_fn(|i| fma(z[i], gamma[i], beta[i]))));
-                return if at.exists { y } else { Zeroable::zeroed() };
-            }
-            let mut y: Floats = from_fn(|i| z[i] * stats.inverse * gamma[i]);
-            if self.has(Steps::BETA) {
-                y = add(y, self.values(self.beta(), at, weights.beta));
-            }
-            T::round(y)
+            stats.normalise::<T, E>(
+                self.params,
+                at,
+                [z, gamma],
+                #[cfg_attr(gpu, inline(always))]
+                || self.values(self.beta(), at, weights.beta),
+            )
         }
     }
 

@@ -14,28 +14,31 @@ impl Steps {
     pub const RESIDUAL: Self = Self(1);
     /// `z` is stored.
     pub const STORE_Z: Self = Self(1 << 1);
-    /// `z` is normalised, by RMSNorm unless [`Self::LAYER_NORM`] is there too.
+    /// `z` is normalised, by RMSNorm unless a kind such as [`Self::LAYER_NORM`] is there too.
     pub const NORM: Self = Self(1 << 2);
     /// A bias is added after the norm.
     pub const BETA: Self = Self(1 << 3);
     /// A number is added to the weights of both norms.
     pub const WEIGHT_BIAS: Self = Self(1 << 4);
-    /// The norm is LayerNorm.
-    pub const LAYER_NORM: Self = Self(1 << 5);
     /// A bias is added to the sum.
-    pub const BIAS: Self = Self(1 << 6);
+    pub const BIAS: Self = Self(1 << 5);
     /// The sum is normalised before the residual is added.
-    pub const SANDWICH: Self = Self(1 << 7);
+    pub const SANDWICH: Self = Self(1 << 6);
     /// A second branch is added, with a factor for each.
-    pub const BRANCH: Self = Self(1 << 8);
+    pub const BRANCH: Self = Self(1 << 7);
     /// The sum is scaled.
-    pub const SCALE: Self = Self(1 << 9);
+    pub const SCALE: Self = Self(1 << 8);
     /// Some weights or biases are `f32`, beside 16-bit activations.
-    pub const F32_WEIGHTS: Self = Self(1 << 10);
+    pub const F32_WEIGHTS: Self = Self(1 << 9);
     /// `z` is `f32`, beside 16-bit activations.
-    pub const F32_Z: Self = Self(1 << 11);
+    pub const F32_Z: Self = Self(1 << 10);
     /// Every step.
-    pub const ALL: Self = Self((1 << 12) - 1);
+    pub const ALL: Self = Self(u32::MAX);
+
+    /// The step that stands for kind number `index` of norm.
+    pub(super) const fn norm_kind(index: u32) -> Self {
+        Self(1 << (16 + index))
+    }
 
     /// The steps of either set.
     #[inline(always)]

@@ -1,5 +1,6 @@
 //! The arguments of the epilogue that every fused operation has.
 
+pub use super::norm::Norm;
 use crate::tensor::{TensorMut, TensorRef};
 
 /// The longest row that a kernel can sum, because the partial sums must fit in shared memory.
@@ -71,30 +72,6 @@ pub enum Residual<'a> {
     InPlace(TensorMut<'a>),
     /// The residual is added, and left as it is.
     ReadOnly(TensorRef<'a>),
-}
-
-/// The norm of an [`EpilogueArgs`]. A normalised row has at most 1,048,576 elements.
-#[derive(Clone, Copy, Debug)]
-#[non_exhaustive]
-pub enum Norm<'a> {
-    /// RMSNorm: `z / sqrt(mean(z²) + eps) * gamma`.
-    ///
-    /// A row becomes NaN if it is not finite, or if its mean square overflows or underflows `f32`.
-    Rms {
-        /// The vector of weights.
-        gamma: TensorRef<'a>,
-        /// The number that is added to the mean square. It must be finite and not negative.
-        eps: f32,
-    },
-    /// LayerNorm: `(z - mean(z)) / sqrt(var(z) + eps) * gamma`.
-    ///
-    /// A row becomes NaN if it is not finite, or if its sum or its variance overflows or underflows `f32`.
-    Layer {
-        /// The vector of weights.
-        gamma: TensorRef<'a>,
-        /// The number that is added to the variance. It must be finite and not negative.
-        eps: f32,
-    },
 }
 
 impl EpilogueArgs<'_> {

@@ -116,14 +116,11 @@ impl Checker<'_, '_> {
 
     #[inline]
     fn norm(&mut self, args: &EpilogueArgs<'_>) -> Result<()> {
-        if let Some(norm @ (Norm::Rms { gamma, eps } | Norm::Layer { gamma, eps })) = &args.norm {
+        if let Some((kind, gamma, eps)) = args.norm.as_ref().map(Norm::parts) {
+            self.turn_on(kind);
             self.sum_rows()?;
-            self.epilogue.eps = epsilon("eps", *eps)?;
+            self.epilogue.eps = epsilon("eps", eps)?;
             self.epilogue.gamma = self.vector("gamma", gamma, F32Operands::GAMMA)?;
-            if matches!(norm, Norm::Layer { .. }) {
-                self.turn_on(Steps::LAYER_NORM);
-                self.epilogue.inverse_hidden = 1.0 / self.epilogue.hidden;
-            }
         }
         if let Some(beta) = &args.beta {
             if args.norm.is_none() {
@@ -155,6 +152,7 @@ impl Checker<'_, '_> {
             return Err(Error::long_rows(columns, MAX_SUMMED_COLUMNS));
         }
         self.epilogue.hidden = columns as f32;
+        self.epilogue.inverse_hidden = 1.0 / self.epilogue.hidden;
         Ok(())
     }
 

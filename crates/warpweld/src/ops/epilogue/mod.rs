@@ -2,3 +2,4 @@
 
 pub(crate) mod args;
 mod check;
+mod norm;

@@ -1,4 +1,5 @@
-//! The statistics of the norms: a pack's term of each sum over the row, and what follows from the totals.
+//! The norms. Each is a kind of [`Steps::NORM`], and has an arm in the three methods of [`RowStats`]: a pack's
+//! term of a sum over the row, what follows from the total, and a pack of `y`.
 //!
 //! The order of the additions in a term is part of the result. [`Reducer`](crate::fused::Reducer) fixes the
 //! order from there on.
@@ -9,10 +10,19 @@
 
 use core::array::from_fn;
 
+use bytemuck::Zeroable;
 use warpweld_simt::math::{fma, sqrt};
 
-use crate::element::Floats;
+use super::params::Epilogue;
+use super::steps::{StepSet, Steps};
+use crate::element::{Element, Floats, add};
 use crate::matrix::PackCoord;
+
+/// The kinds of norm. A norm with none of these is RMSNorm.
+impl Steps {
+    /// LayerNorm.
+    pub const LAYER_NORM: Self = Self::norm_kind(0);
+}
 
 /// LayerNorm refines a mean whose square is at least this many variances.
 const LARGE_MEAN: f32 = 16.0;
@@ -38,9 +48,54 @@ impl RowStats {
         Self { inverse: 1.0, mean: 0.0, remainder: 0.0, sums: 0 }
     }
 
-    /// A pack's term of LayerNorm's next sum.
+    /// A pack's term of the row's next sum. It is 0 for a pack that does not exist.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn layer_term(&self, at: PackCoord, z: Floats) -> f32 {
+    pub(super) fn term<E: StepSet>(&self, epilogue: &Epilogue, at: PackCoord, z: Floats) -> f32 {
+        if epilogue.has::<E>(Steps::LAYER_NORM) {
+            self.layer_term(at, z)
+        } else {
+            sum_of_squares(z)
+        }
+    }
+
+    /// Takes in the total of a row's terms, and returns whether the norm needs another sum.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn update<E: StepSet>(&mut self, epilogue: &Epilogue, total: f32) -> bool {
+        let Epilogue { hidden, inverse_hidden, eps, .. } = *epilogue;
+        if epilogue.has::<E>(Steps::LAYER_NORM) {
+            return self.update_layer(total, inverse_hidden, eps);
+        }
+        self.inverse = inverse_root(total / hidden + eps);
+        false
+    }
+
+    /// Computes a pack of `y`. `beta` loads the bias, or gives zeros if there is none.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn normalise<T: Element, E: StepSet>(
+        &self,
+        epilogue: &Epilogue,
+        at: PackCoord,
+        [z, gamma]: [Floats; 2],
+        beta: impl Fn() -> Floats,
+    ) -> T::Pack {
+        if epilogue.has::<E>(Steps::LAYER_NORM) {
+            let (z, beta) = (self.standardise(z), beta());
+            let y = T::round(at.zero_past_end(from_fn(|i| fma(z[i], gamma[i], beta[i]))));
+            return if at.exists { y } else { Zeroable::zeroed() };
+        }
+        let mut y: Floats = from_fn(|i| z[i] * self.inverse * gamma[i]);
+        if epilogue.has::<E>(Steps::BETA) {
+            y = add(y, beta());
+        }
+        T::round(y)
+    }
+}
+
+/// LayerNorm.
+impl RowStats {
+    /// A pack's term of the next sum.
+    #[cfg_attr(gpu, inline(always))]
+    fn layer_term(&self, at: PackCoord, z: Floats) -> f32 {
         let d = at.zero_past_end(from_fn(|i| z[i] - self.mean));
         let term = if self.sums.is_multiple_of(2) {
             (d[0] + d[2] + d[4] + d[6]) + (d[1] + d[3] + d[5] + d[7])
@@ -53,7 +108,7 @@ impl RowStats {
     /// Takes in the total of [`Self::layer_term`], and returns whether another sum is needed. Once it has
     /// returned false, it changes nothing.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn update_layer(&mut self, total: f32, inverse_hidden: f32, eps: f32) -> bool {
+    fn update_layer(&mut self, total: f32, inverse_hidden: f32, eps: f32) -> bool {
         if self.sums == MAX_SUMS {
             return false;
         }
@@ -80,7 +135,7 @@ impl RowStats {
 
     /// Computes `(z - mean) / sqrt(variance + eps)`.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) fn standardise(&self, z: Floats) -> Floats {
+    fn standardise(&self, z: Floats) -> Floats {
         let shift = -self.remainder * self.inverse;
         from_fn(|i| fma(z[i] - self.mean, self.inverse, shift))
     }
