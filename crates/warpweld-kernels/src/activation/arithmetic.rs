@@ -30,10 +30,10 @@ pub trait Arithmetic: Element {
     /// `max(x, 0)`, or NaN for NaN.
     fn relu(pack: Self::Pack) -> Self::Pack;
 
-    /// `x * factor`.
+    /// Any formula of each element.
     #[cfg_attr(gpu, inline(always))]
-    fn scale(pack: Self::Pack, factor: f32) -> Self::Pack {
-        map!(Self, pack, |x| x * factor)
+    fn map(pack: Self::Pack, formula: impl Fn(f32) -> f32) -> Self::Pack {
+        map!(Self, pack, |x| formula(x))
     }
 
     /// `1 / (1 + exp(-x))`.

@@ -9,12 +9,14 @@
 
 mod approximate;
 mod arithmetic;
+mod functions;
 mod kernels;
 mod params;
 mod portable;
 mod producer;
 
 pub use arithmetic::Arithmetic;
+pub use functions::Function;
 pub use kernels::{Only, Outputs, Plain, clusters, multi_pass, packed, tiles};
-pub use params::{ActivationParams, Formula, Function, Inputs, Second, Source};
+pub use params::{ActivationParams, Formula, Inputs, Second, Source};
 pub use portable::sigmoid;

@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 
+use super::functions::Function;
 use crate::batch::Divisor;
 use crate::choices;
 use crate::matrix::Matrix;
@@ -64,33 +65,6 @@ pub struct Formula {
     pub factor: f32,
     /// The bound of the clamped SwiGLU.
     pub limit: f32,
-}
-
-choices! {
-    /// The function of an activation. Each has a bit of its own.
-    Function {
-        /// `x * sigmoid(x)`. It always has an up input.
-        SILU = 1,
-        /// `1 / (1 + exp(-x))`. It always has an up input.
-        SIGMOID = 2,
-        /// GELU by tanh.
-        GELU_TANH = 4,
-        /// GELU by erf.
-        GELU_ERF = 8,
-        /// `max(x, 0)²`.
-        RELU_SQUARED = 16,
-        /// The SwiGLU of gpt-oss, which is the only function of interleaved inputs.
-        CLAMPED_SWIGLU = 32,
-    }
-}
-
-impl Function {
-    /// Whether this is `other`. Tests for equality would become a jump table, whose load from constant
-    /// memory misses the cache in every short kernel.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) fn is(self, other: Self) -> bool {
-        self.0 & other.0 != 0
-    }
 }
 
 choices! {

@@ -4,7 +4,8 @@ use bytemuck::{Zeroable, cast};
 use warpweld_simt::global::DevPtr;
 
 use super::arithmetic::Arithmetic;
-use super::params::{ActivationParams, Formula, Function, Inputs, Second, Source};
+use super::functions::{Function, for_packs};
+use super::params::{ActivationParams, Formula, Inputs, Second, Source};
 use super::portable::clamped_swiglu;
 use crate::element::PACK;
 use crate::fused::Producer;
@@ -92,37 +93,19 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
     unsafe fn produce<const N: usize>(&self, loaded: [[T::Pack; 2]; N]) -> [T::Pack; N] {
         let Formula { function, second, factor, .. } = self.0.formula;
         let mut x = [T::Pack::zeroed(); N];
-        macro_rules! for_packs {
-            (|$i:ident| $value:expr) => {
-                for $i in 0..N {
-                    x[$i] = $value;
-                }
-            };
-        }
         if GENERAL && function.is(Function::CLAMPED_SWIGLU) {
-            for_packs!(|i| self.clamped::<T>(loaded[i]));
+            for_packs!(x, |i| self.clamped::<T>(loaded[i]));
             return x;
         }
-        for_packs!(|i| loaded[i][0]);
+        for_packs!(x, |i| loaded[i][0]);
         if GENERAL && second == Second::BIAS {
-            for_packs!(|i| T::add(x[i], loaded[i][1]));
+            for_packs!(x, |i| T::add(x[i], loaded[i][1]));
         } else if GENERAL && factor != 1.0 {
-            for_packs!(|i| T::scale(x[i], factor));
+            for_packs!(x, |i| T::map(x[i], |x| x * factor));
         }
-        if GENERAL && function.is(Function::SILU) {
-            for_packs!(|i| T::silu(x[i]));
-        } else if function.is(Function::GELU_TANH) {
-            for_packs!(|i| T::gelu_tanh(x[i]));
-        } else if function.is(Function::GELU_ERF) {
-            for_packs!(|i| T::gelu_erf(x[i]));
-        } else if GENERAL && function.is(Function::SIGMOID) {
-            for_packs!(|i| T::sigmoid(x[i]));
-        } else {
-            for_packs!(|i| T::relu(x[i]));
-            for_packs!(|i| T::mul(x[i], x[i]));
-        }
+        x = function.apply::<T, GENERAL, N>(x);
         if GENERAL && second == Second::UP {
-            for_packs!(|i| T::mul(x[i], loaded[i][1]));
+            for_packs!(x, |i| T::mul(x[i], loaded[i][1]));
         }
         x
     }
