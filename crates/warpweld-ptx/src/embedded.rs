@@ -5,6 +5,8 @@ use std::sync::OnceLock;
 
 use lzma_rust2::XzReader;
 
+use crate::delta::delta_decode;
+
 /// A kernel has a module for one of these targets only if it uses an instruction of that target alone.
 const SPECIFIC_TARGETS: [&str; 2] = ["sm_90a", "sm_100a"];
 /// The target whose modules serve the other kernels there.
@@ -82,7 +84,7 @@ impl EmbeddedArchive {
 pub fn decompress(archive: &[u8]) -> io::Result<String> {
     let mut text = String::new();
     XzReader::new(archive, false).read_to_string(&mut text)?;
-    Ok(text)
+    Ok(delta_decode(&text))
 }
 
 /// Cuts the text of an archive into its modules. Each comes with the name of its kernel.

@@ -6,12 +6,14 @@
 //! silently. The program then looks each module up by name in an [`Embedded`].
 
 mod build_script;
+mod delta;
 mod embedded;
 mod error;
 mod hash;
 mod manifest;
 
 pub use build_script::{NO_PTX, PTX_VARIABLE, embed};
+pub use delta::delta_encode;
 pub use embedded::{Embedded, EmbeddedArchive, MissingModule, decompress, modules_in};
 pub use error::Error;
 pub use hash::{Source, hash_bytes};

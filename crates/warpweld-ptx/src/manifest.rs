@@ -19,7 +19,8 @@ pub struct Manifest {
     pub archives: Vec<Archive>,
 }
 
-/// An xz file that holds the PTX modules of some kernels for one target, one after another.
+/// An xz file that holds the PTX modules of some kernels for one target, one after another. Its text
+/// has been through [`delta_encode`](crate::delta_encode).
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Archive {
     /// The file's name.

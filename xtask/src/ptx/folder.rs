@@ -8,7 +8,7 @@ use std::path::Path;
 use anyhow::{Context, Result};
 use lzma_rust2::{XzOptions, XzWriter};
 use warpweld_builder::Target;
-use warpweld_ptx::{Archive, Manifest, decompress, hash_bytes, modules_in};
+use warpweld_ptx::{Archive, Manifest, decompress, delta_encode, hash_bytes, modules_in};
 
 /// The most text in one archive. Loading a kernel decompresses its whole archive, so larger archives
 /// would slow a program's start, and smaller ones would compress less well.
@@ -71,8 +71,10 @@ fn compress(text: &str) -> Result<Vec<u8>> {
     let mut options = XzOptions::with_preset(6);
     // The decoder allocates a whole dictionary.
     options.lzma_options.dict_size = ARCHIVE_TEXT_BYTES as u32;
+    // Text has no alignment, so the bits for a byte's position are better spent on the byte before it.
+    (options.lzma_options.pb, options.lzma_options.lc) = (0, 4);
     let mut writer = XzWriter::new(Vec::new(), options)?;
-    writer.write_all(text.as_bytes())?;
+    writer.write_all(delta_encode(text).as_bytes())?;
     Ok(writer.finish()?)
 }
 

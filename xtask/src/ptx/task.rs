@@ -15,7 +15,7 @@ use super::ptxas;
 use crate::tools;
 
 /// The limit on a crate's archives. Every program with the `cuda` feature embeds them.
-const MAX_COMPRESSED_BYTES: usize = 6_000_000;
+const MAX_COMPRESSED_BYTES: usize = 4_000_000;
 
 #[derive(clap::Args)]
 #[group(id = "ptx options")]
