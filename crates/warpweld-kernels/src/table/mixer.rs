@@ -9,7 +9,9 @@ kernels! {
     /// The causal convolution, with operands of one type, dense rows and plain tables.
     conv(ConvParams), max_threads [bf16: 512, f16: 512] = conv::plain_conv::<T>;
     /// The causal convolution, with any types, strides and tables.
-    conv_any(ConvParams), max_threads [bf16: 512, f16: 512, f32: 384] = conv::conv::<T>;
+    conv_any(ConvParams), max_threads [bf16: 512, f16: 512, f32: 384] = conv::any_conv::<T>;
+    /// The same with filters of more than four taps.
+    conv_wide(ConvParams), max_threads [bf16: 512, f16: 512, f32: 512] = conv::wide_conv::<T>;
     /// The convolution of one token in each sequence.
     conv_step(ConvParams), max_threads [bf16: 1024, f16: 1024] = conv::step::<T>;
     /// The convolution of a few tokens in each sequence, as in speculative decoding.

@@ -37,7 +37,7 @@ fn random_calls(machine: Machine, rounds: u64, case: fn(&mut Rng) -> ConvCase) -
 /// A call with operands of one 16-bit type, dense rows, and every way of naming slots.
 fn plain_case(rng: &mut Rng) -> ConvCase {
     let (channels, width) =
-        ([1, 8, 13, 136, 1040][rng.usize(..5)], [4, 4, 4, 3, 2, 1][rng.usize(..6)]);
+        ([1, 8, 13, 136, 1040][rng.usize(..5)], [4, 4, 4, 4, 3, 2, 1, 5, 7, 8][rng.usize(..10)]);
     let lengths =
         Vec::from_iter((0..rng.usize(1..6)).map(|_| rng.usize(..70) >> [0, 4][rng.usize(..2)]));
     let (sequences, slots) = Sequence::random(rng, &lengths);

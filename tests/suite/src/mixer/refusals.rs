@@ -14,7 +14,7 @@ fn refusals(device: &Device, any: &Phantom) -> Result<()> {
     let stream = device.stream()?;
     let conv =
         |width| device.conv1d::<bf16>(any.input([2, 8]), any.input([8, width]), any.output([2, 8]));
-    refused(conv(5).launch(&stream), &["width of 5"])?;
+    refused(conv(9).launch(&stream), &["width of 9"])?;
     refused(
         conv(4).state_pool(any.output([1, 8, 2])).launch(&stream),
         &["`state_pool`", "[1, 8, 3]"],

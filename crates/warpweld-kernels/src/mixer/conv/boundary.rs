@@ -1,16 +1,18 @@
 //! The start of a sequence, which needs its initial state, and all the states that the sequence stores.
 
+use core::array::from_fn;
+
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::no_unroll;
 use warpweld_simt::thread::thread_idx_x;
 
-use super::params::{ConvParams, ConvStates, HISTORY, LOADS_IN_FLIGHT, MAX_WIDTH, THREADS};
+use super::params::{ConvParams, ConvStates, LOADS_IN_FLIGHT, THREADS};
 use crate::element::Input;
 use crate::mixer::floats::FloatType;
 use crate::recurrent::sequences::{Batch, Sequence};
 
-/// One channel of one sequence.
-struct Channel<'a> {
+/// One channel of one sequence, in a kernel for `TAPS` taps. `KEPT` is one less.
+struct Channel<'a, const TAPS: usize, const KEPT: usize> {
     params: &'a ConvParams,
     sequence: Sequence,
     index: u32,
@@ -20,7 +22,7 @@ struct Channel<'a> {
     input: DevPtr<u8>,
     output: DevPtr<u8>,
     /// The inputs before the first token, oldest first, in the states' type.
-    history: [u32; HISTORY],
+    history: [u32; KEPT],
 }
 
 impl ConvParams {
@@ -29,7 +31,12 @@ impl ConvParams {
     /// # Safety
     /// The whole CTA calls this, the operands are valid, and the batch has that sequence.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn convolve_boundary<T: Input>(&self, batch: Batch, index: u32, cta: u32) {
+    pub(super) unsafe fn convolve_boundary<T: Input, const TAPS: usize, const KEPT: usize>(
+        &self,
+        batch: Batch,
+        index: u32,
+        cta: u32,
+    ) {
         let (channel, float) = (cta * THREADS + thread_idx_x(), FloatType::of::<T>());
         // SAFETY: the whole CTA checks the sequence before any thread leaves. After that, a thread
         // touches only its own channel, of the sequence's own tokens and of slots that the pools
@@ -51,10 +58,10 @@ impl ConvParams {
             }
             let state = self.initial.channel(sequence.read_slot, channel);
             let history = self.state_type.load(|age, _| {
-                let column = self.column_of(age).filter(|_| !state.is_null())?;
+                let column = self.column_of::<TAPS>(age).filter(|_| !state.is_null())?;
                 Some(self.initial.column(state, first_column + column))
             });
-            let channel = Channel {
+            let channel = Channel::<TAPS, KEPT> {
                 params: self,
                 sequence,
                 index: channel,
@@ -67,15 +74,15 @@ impl ConvParams {
         }
     }
 
-    /// The column of input `age`, where 0 is the oldest of [`HISTORY`] inputs, unless the filter is too
+    /// The column of input `age`, where 0 is the oldest of `TAPS - 1` inputs, unless the filter is too
     /// narrow to keep that input.
     #[cfg_attr(gpu, inline(always))]
-    fn column_of(&self, age: u32) -> Option<u32> {
-        (age + self.width).checked_sub(MAX_WIDTH as u32)
+    fn column_of<const TAPS: usize>(&self, age: u32) -> Option<u32> {
+        (age + self.width).checked_sub(TAPS as u32)
     }
 }
 
-impl Channel<'_> {
+impl<const TAPS: usize, const KEPT: usize> Channel<'_, TAPS, KEPT> {
     /// Loads the inputs of `N` tokens from `first` on. Those that are not below `end` are zero. `first`
     /// may have wrapped below zero.
     ///
@@ -113,14 +120,16 @@ impl Channel<'_> {
                 let inputs = float.widen(ahead);
                 ahead = self.load(done + LOADS_IN_FLIGHT as u32, end);
                 for at in 0..LOADS_IN_FLIGHT {
-                    let (token, [a, b, c]) = (done + at as u32, history);
-                    let output = float.round(params.apply(&filter, [a, b, c, inputs[at]]));
+                    let token = done + at as u32;
+                    let taps: [f32; TAPS] =
+                        from_fn(|tap| if tap < KEPT { history[tap] } else { inputs[at] });
+                    let output = float.round(params.apply(&filter, taps));
                     if token < end {
                         let to =
                             self.output.offset(u64::from(token) * params.output.rows.row_bytes);
                         float.store(to, if sequence.failed { float.nan() } else { output });
                     }
-                    history = [b, c, inputs[at]];
+                    history = from_fn(|age| taps[age + 1]);
                 }
                 done += LOADS_IN_FLIGHT as u32;
             }
@@ -153,15 +162,13 @@ impl Channel<'_> {
                 if length > sequence.length || state.is_null() {
                     continue;
                 }
-                let inputs = self.load::<HISTORY>(length.wrapping_sub(HISTORY as u32), length);
-                for age in 0..HISTORY {
-                    let bits = match length + age as u32 {
-                        0 => history[0],
-                        1 => history[1],
-                        2 => history[2],
-                        _ => float.convert(inputs[age], state_type),
-                    };
-                    if let Some(column) = params.column_of(age as u32) {
+                let inputs = self.load::<KEPT>(length.wrapping_sub(KEPT as u32), length);
+                for age in 0..KEPT {
+                    let mut bits = float.convert(inputs[age], state_type);
+                    for older in age..KEPT {
+                        bits = if length == (older - age) as u32 { history[older] } else { bits };
+                    }
+                    if let Some(column) = params.column_of::<TAPS>(age as u32) {
                         state_type
                             .store(state.offset(u64::from(column) * column_bytes), or_nan(bits));
                     }

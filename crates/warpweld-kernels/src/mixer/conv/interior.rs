@@ -6,7 +6,7 @@ use bytemuck::{Zeroable, cast};
 use warpweld_simt::global::Line;
 use warpweld_simt::hint::{no_unroll, opaque};
 
-use super::params::{Activations, ConvParams, HISTORY, LOADS_IN_FLIGHT, TOKEN_TILE};
+use super::params::{Activations, ConvParams, HISTORY, LOADS_IN_FLIGHT, TOKEN_TILE, USUAL_WIDTH};
 use crate::element::{Element, Floats, Input, PACK};
 use crate::matrix::{PackCoord, for_lines, pack_from};
 use crate::mixer::floats::FloatType;
@@ -23,12 +23,12 @@ pub(super) struct TokenTile {
 }
 
 impl ConvParams {
-    /// Finds the interior tokens of the tile that starts at `first`.
+    /// Finds the interior tokens of the tile that starts at `first`. They come after the first `kept` of their sequence.
     ///
     /// # Safety
     /// The whole CTA calls this with the same `first`, and the operands are valid.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn token_tile(&self, batch: Batch, first: u32) -> TokenTile {
+    pub(super) unsafe fn token_tile(&self, batch: Batch, first: u32, kept: u32) -> TokenTile {
         let count = self.sequences.count;
         let before = |token: u32| {
             u32::MAX.checked_shl(token.saturating_sub(first)).map_or(u32::MAX, |rest| !rest)
@@ -40,8 +40,8 @@ impl ConvParams {
             let (mut tokens, mut failed) = (0, 0);
             while index < count && batch.offset(index) < first + TOKEN_TILE {
                 no_unroll();
-                if let Some(it) = batch.get(index).filter(|it| it.length > HISTORY as u32) {
-                    let own = before(it.start + it.length) & !before(it.start + HISTORY as u32);
+                if let Some(it) = batch.get(index).filter(|it| it.length > kept) {
+                    let own = before(it.start + it.length) & !before(it.start + kept);
                     tokens |= own;
                     failed |= if batch.checked(it, self.pools(), false).failed { own } else { 0 };
                 }
@@ -81,7 +81,7 @@ impl ConvParams {
                 }
             }
             let interior = interior & !failed;
-            let filters = self.filters::<PACK>(pack * PACK as u32);
+            let filters = self.filters::<PACK, USUAL_WIDTH>(pack * PACK as u32);
             let mut inputs = [T::Pack::zeroed(); HISTORY + LOADS_IN_FLIGHT];
             // The first iteration only fills the history.
             for iter in 0..opaque(TOKEN_TILE / LOADS_IN_FLIGHT as u32 + 1) {
@@ -115,7 +115,7 @@ impl ConvParams {
     /// # Safety
     /// The operands are valid.
     #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn convolve_channel<T: Element + Input>(
+    pub(super) unsafe fn convolve_channel<T: Element + Input, const TAPS: usize>(
         &self,
         tile: TokenTile,
         channel: u32,
@@ -139,7 +139,7 @@ impl ConvParams {
                     (token < self.sequences.tokens).then(|| address(&self.input, token))
                 })))
             };
-            let [filter] = self.filters(channel);
+            let [filter] = self.filters::<1, TAPS>(channel);
             let [mut before, mut own] = [T::Pack::zeroed(); 2];
             // Each iteration loads the pack that the next computes, so the first two only load.
             for iter in 0..opaque(TOKEN_TILE / PACK as u32 + 2) {
@@ -156,7 +156,7 @@ impl ConvParams {
                     let inputs: [f32; 2 * PACK] = cast([T::widen(before), T::widen(own)]);
                     let mut outputs: Floats = [0.0; PACK];
                     for at in 0..PACK {
-                        let taps = from_fn(|tap| inputs[PACK - HISTORY + at + tap]);
+                        let taps = from_fn(|tap| inputs[PACK + 1 - TAPS + at + tap]);
                         outputs[at] = self.apply(&filter, taps);
                     }
                     if (interior & !failed == u8::MAX) & (first < self.token_lines.output) {

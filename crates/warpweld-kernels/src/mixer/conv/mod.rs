@@ -1,9 +1,9 @@
 //! The causal, depthwise convolution. Its state is the inputs that came just before a sequence.
 //!
-//! [`conv`] takes any call. Its grid has two kinds of CTA:
+//! [`any_conv`] takes any call of up to four taps, and [`wide_conv`] the others. Their grids have two kinds of CTA:
 //!
 //! - A *boundary* CTA has a thread for each channel of one sequence. That thread stores all the states,
-//!   and computes the first three outputs, which need the state. So it reads a slot before it writes it.
+//!   and computes the first outputs, which need the state. So it reads a slot before it writes it.
 //! - An *interior* CTA computes the other outputs of a tile of tokens, which need only the input. A call
 //!   in place has no such CTAs, because they would overwrite each other's inputs. Its boundary threads
 //!   go through their whole sequences.
@@ -19,8 +19,9 @@ mod params;
 mod update;
 mod usual;
 
-pub use kernel::{conv, plain_conv};
+pub use kernel::{any_conv, plain_conv, wide_conv};
 pub use params::{
     Activations, ConvParams, ConvStates, HISTORY, MAX_WIDTH, THREADS, TOKEN_TILE, TokenLines,
+    USUAL_WIDTH,
 };
 pub use update::{step, update};

@@ -12,12 +12,15 @@ use crate::recurrent::states::{Pool, Pools};
 
 /// The most threads in a CTA.
 pub const THREADS: u32 = 128;
-/// The most taps in a filter. A narrower filter lacks the oldest taps.
-pub const MAX_WIDTH: usize = 4;
+/// The taps of every model's filter, and the most that the fast kernels take. A narrower filter lacks the
+/// oldest taps.
+pub const USUAL_WIDTH: usize = 4;
+/// The most taps in a filter.
+pub const MAX_WIDTH: usize = 8;
 /// The number of tokens that an interior CTA takes.
 pub const TOKEN_TILE: u32 = 32;
-/// The number of inputs in the state of the widest filter.
-pub const HISTORY: usize = MAX_WIDTH - 1;
+/// The number of inputs in the state of a filter of the usual width.
+pub const HISTORY: usize = USUAL_WIDTH - 1;
 /// The number of tokens that a thread loads before it uses the first.
 pub(super) const LOADS_IN_FLIGHT: usize = 4;
 

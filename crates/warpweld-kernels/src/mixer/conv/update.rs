@@ -7,7 +7,7 @@ use bytemuck::cast;
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::{no_unroll, opaque};
 
-use super::params::{ConvParams, HISTORY, LOADS_IN_FLIGHT, MAX_WIDTH};
+use super::params::{ConvParams, HISTORY, LOADS_IN_FLIGHT, USUAL_WIDTH};
 use super::usual::SequencePack;
 use crate::element::{Half, PACK};
 use crate::recurrent::sequences::Sequences;
@@ -17,7 +17,7 @@ use crate::recurrent::sequences::Sequences;
 /// # Safety
 /// Every pointer in `params` that is not null is valid for the shape that its field describes, and holds
 /// `T`. The call has one pool and one table of slots for both reading and writing, no checkpoints, and
-/// contiguous filters of the greatest width. Every operand is made of whole, aligned packs of channels, and
+/// contiguous filters of the usual width. Every operand is made of whole, aligned packs of channels, and
 /// the rows are equally far apart. A CTA has whole warps, and each sequence's CTAs have a thread for each pack.
 #[cfg_attr(gpu, inline(always))]
 pub unsafe fn update<T: Half>(params: &ConvParams) {
@@ -99,7 +99,7 @@ pub unsafe fn step<T: Half>(params: &ConvParams) {
 #[cfg_attr(gpu, inline(always))]
 fn with_constants(params: &ConvParams, tables: Sequences) -> ConvParams {
     let sequences = Sequences { checkpoints: 0, write_slots: tables.read_slots, ..tables };
-    ConvParams { sequences, initial: params.last, width: MAX_WIDTH as u32, ..*params }
+    ConvParams { sequences, initial: params.last, width: USUAL_WIDTH as u32, ..*params }
 }
 
 /// Transposes a pack's state from `[channels, columns]` to a line for each column.

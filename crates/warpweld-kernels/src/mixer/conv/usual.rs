@@ -14,7 +14,7 @@ use warpweld_simt::thread::{block_dim_x, block_idx_x, sync_threads_or, thread_id
 
 use super::filter::Filter;
 use super::interior::nans;
-use super::params::{Activations, ConvParams, HISTORY, MAX_WIDTH};
+use super::params::{Activations, ConvParams, HISTORY, USUAL_WIDTH};
 use crate::element::{Floats, Half, PACK};
 use crate::recurrent::math::silu;
 
@@ -27,7 +27,7 @@ pub(super) struct SequencePack<'a> {
     compares: bool,
     pack: u32,
     exists: bool,
-    weights: [Line; MAX_WIDTH],
+    weights: [Line; USUAL_WIDTH],
     bias: Line,
     slot: u32,
     is_padding: bool,
@@ -60,7 +60,7 @@ impl<'a> SequencePack<'a> {
         let (index, cta) = params.sequence_ctas.split(block_idx_x());
         let pack = cta * block_dim_x() + thread_idx_x();
         let filters = pack.min(params.whole_packs - 1);
-        let weights = params.weights.base.cast::<[Line; MAX_WIDTH]>().at(filters).cast::<Line>();
+        let weights = params.weights.base.cast::<[Line; USUAL_WIDTH]>().at(filters).cast::<Line>();
         let in_slot =
             pool.pool.base.offset::<u8>(u64::from(pack * PACK as u32) * pool.channel_bytes);
         follow_predecessor();
@@ -227,8 +227,8 @@ impl<'a> SequencePack<'a> {
 
     /// Widens the filters.
     #[cfg_attr(gpu, inline(always))]
-    pub fn filters<T: Half>(&self) -> [Filter; PACK] {
-        let weights: [[f32; MAX_WIDTH]; PACK] = cast(self.weights.map(|line| T::widen([line])));
+    pub fn filters<T: Half>(&self) -> [Filter<USUAL_WIDTH>; PACK] {
+        let weights: [[f32; USUAL_WIDTH]; PACK] = cast(self.weights.map(|line| T::widen([line])));
         let bias = T::widen([self.bias]);
         from_fn(|lane| Filter { weights: weights[lane], bias: bias[lane] })
     }
@@ -241,8 +241,8 @@ impl<'a> SequencePack<'a> {
     pub unsafe fn store_output<T: Half>(
         &self,
         position: u32,
-        filters: &[Filter; PACK],
-        taps: [Floats; MAX_WIDTH],
+        filters: &[Filter<USUAL_WIDTH>; PACK],
+        taps: [Floats; USUAL_WIDTH],
     ) {
         let mut sums: Floats = [0.0; PACK];
         for lane in 0..PACK {

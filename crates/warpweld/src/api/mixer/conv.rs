@@ -26,7 +26,7 @@ impl Device {
     /// are one sequence, with zeros before it.
     ///
     /// `input` and `output` are `[tokens, channels]` with any strides, so a channel-first tensor is a
-    /// transposed view. `weight` is `[channels, W]`, with W from 1 to 4.
+    /// transposed view. `weight` is `[channels, W]`, with W from 1 to 8.
     ///
     /// ```
     /// # use warpweld::*;

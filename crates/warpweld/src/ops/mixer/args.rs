@@ -14,7 +14,7 @@ use crate::tensor::{Layout, TensorMut, TensorRef};
 pub struct Conv1dArgs<'a> {
     /// The input, `[tokens, channels]` or `[sequences, tokens, channels]`, with any strides.
     pub input: TensorRef<'a>,
-    /// The filters, `[channels, W]`, with W from 1 to 4. The first weight is that of the oldest input.
+    /// The filters, `[channels, W]`, with W from 1 to 8. The first weight is that of the oldest input.
     pub weight: TensorRef<'a>,
     /// The output, of the input's shape and with any strides. It may be exactly the input, and may overlap
     /// nothing else.

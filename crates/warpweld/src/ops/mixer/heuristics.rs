@@ -5,7 +5,7 @@ use warpweld_kernels::batch::Divisor;
 use warpweld_kernels::element::PACK;
 use warpweld_kernels::fused::shared_bytes;
 use warpweld_kernels::mixer::conv::{
-    Activations, ConvParams, HISTORY, MAX_WIDTH, THREADS, TOKEN_TILE, TokenLines,
+    Activations, ConvParams, HISTORY, MAX_WIDTH, THREADS, TOKEN_TILE, TokenLines, USUAL_WIDTH,
 };
 use warpweld_kernels::mixer::floats::FloatType;
 use warpweld_kernels::mixer::gated_norm::{GatedNormParams, RowNormParams, SHARED_BYTES};
@@ -74,18 +74,22 @@ pub(super) fn conv(element: ElementType, params: &mut ConvParams) -> Result<Choi
     }
 
     let boundary_ctas = params.channels.div_ceil(THREADS);
-    let interior_ctas = if has_dense_rows { packs.div_ceil(THREADS) } else { boundary_ctas };
-    let has_interior = !is_serial && length > HISTORY as u32;
+    let is_wide = params.width as usize > USUAL_WIDTH;
+    let kept = if is_wide { MAX_WIDTH - 1 } else { HISTORY } as u32;
+    let by_pack = has_dense_rows && !is_wide;
+    let interior_ctas = if by_pack { packs.div_ceil(THREADS) } else { boundary_ctas };
+    let has_interior = !is_serial && length > kept;
     let token_tiles = if has_interior { tables.tokens.div_ceil(TOKEN_TILE) } else { 0 };
     (params.sequence_ctas, params.interior_ctas) =
         (Divisor::new(boundary_ctas), Divisor::new(interior_ctas));
-    params.boundary_tokens = if is_serial { u32::MAX } else { HISTORY as u32 };
-    if !has_dense_rows {
+    params.boundary_tokens = if is_serial { u32::MAX } else { kept };
+    if !by_pack {
         let [input, output] = activations.map(|it| tokens_in_lines(&it, bytes, params));
         (params.by_channel, params.token_lines) = (1, TokenLines { input, output });
     }
-    let is_plain = is_one_half && has_dense_rows && !is_serial && tables.is_plain();
-    let variant = if is_plain { &table::conv } else { &table::conv_any };
+    let is_plain = is_one_half && by_pack && !is_serial && tables.is_plain();
+    let general = if is_wide { &table::conv_wide } else { &table::conv_any };
+    let variant = if is_plain { &table::conv } else { general };
     let ctas = tables.count as usize * boundary_ctas as usize
         + token_tiles as usize * interior_ctas as usize;
     Ok((variant.of(element.into()), grid(ctas, THREADS, 0)?))
@@ -96,8 +100,8 @@ pub(super) fn conv(element: ElementType, params: &mut ConvParams) -> Result<Choi
 fn update_variant(params: &mut ConvParams) -> Option<&'static Variant<ConvParams>> {
     const BYTES: u64 = 2;
     let (tables, weights) = (&params.sequences, params.weights);
-    let has_filters_in_lines = params.width as usize == MAX_WIDTH
-        && weights.row_bytes == MAX_WIDTH as u64 * BYTES
+    let has_filters_in_lines = params.width as usize == USUAL_WIDTH
+        && weights.row_bytes == USUAL_WIDTH as u64 * BYTES
         && is_aligned(weights.base.address() | params.bias.address());
     let states = params.last;
     let is_usual = tables.checkpoints == 0
