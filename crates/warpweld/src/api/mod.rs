@@ -8,6 +8,7 @@ pub mod mamba2;
 pub mod mixer;
 pub mod moe;
 pub mod norm;
+mod pdl;
 pub mod plan;
 pub mod quantize;
 pub mod untyped;

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use crate::api::pdl::dependent_launch_method;
 use crate::api::quantize::QuantizedMut;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
@@ -112,13 +113,7 @@ impl<'a, T: Element, const N: usize> Activate<'a, T, N> {
         self
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, or four if it measures the input for a global scale. After
     /// [`Device::prepare_activation`] it neither allocates nor waits, so a CUDA graph can capture it.

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::layouts::PByN;
 use super::sequences::Sequences;
+use crate::api::pdl::dependent_launch_method;
 use crate::device::{Device, StreamRef};
 use crate::dtype::{DecodeScale, E4m3, Element, Scalar};
 use crate::error::Result;
@@ -297,14 +298,7 @@ impl<'a, T: Element> Scan<'a, T> {
         self
     }
 
-    /// Whether to use programmatic dependent launch (PDL), as is the default. See
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    #[inline]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues it: one kernel, or two if a sequence may be split.
     ///

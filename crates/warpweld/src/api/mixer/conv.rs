@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::api::mamba2::Sequences;
+use crate::api::pdl::dependent_launch_method;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
 use crate::error::Result;
@@ -156,14 +157,7 @@ impl<'a, T: Element, W: Element, S: Element> Conv1d<'a, T, W, S> {
         self
     }
 
-    /// Whether to use programmatic dependent launch (PDL), as is the default. See
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    #[inline]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, with the guarantees of [`Scan::launch`](crate::Scan::launch).
     #[inline]

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use crate::api::pdl::dependent_launch_method;
 use crate::api::quantize::QuantizedMut;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
@@ -124,14 +125,7 @@ impl<'a, T: Element, const N: usize> GatedNorm<'a, T, N> {
         self
     }
 
-    /// Whether to use programmatic dependent launch (PDL), as is the default. See
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    #[inline]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, or four if it computes a tensor's global scale. It has the
     /// guarantees of [`Scan::launch`](crate::Scan::launch).

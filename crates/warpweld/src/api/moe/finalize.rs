@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::experts::Experts;
 use crate::api::epilogue::epilogue_methods;
+use crate::api::pdl::dependent_launch_method;
 use crate::api::quantize::QuantizedMut;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
@@ -58,14 +59,7 @@ impl<'a, T: Element> MoeFinalize<'a, T> {
         self
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    #[inline]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, or four if it computes a global scale. After [`Device::prepare_moe_finalize`] it neither allocates
     /// nor waits, so a CUDA graph can capture it.

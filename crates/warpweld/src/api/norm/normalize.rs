@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use crate::api::epilogue::epilogue_methods;
+use crate::api::pdl::dependent_launch_method;
 use crate::api::quantize::QuantizedMut;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
@@ -106,13 +107,7 @@ impl<'a, T: Element, const N: usize> Normalize<'a, T, N> {
         self
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, or four if it computes a global scale. After
     /// [`Device::prepare_norm`] or [`Device::prepare_format`] it neither allocates nor waits, so a CUDA

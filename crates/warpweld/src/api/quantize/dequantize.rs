@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 
 use super::tensor::Quantized;
+use crate::api::pdl::dependent_launch_method;
 use crate::device::{Device, StreamRef};
 use crate::dtype::Element;
 use crate::error::Result;
@@ -56,13 +57,7 @@ impl<'a, T: Element, const N: usize> Dequantize<'a, T, N> {
         self
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel. After [`Device::prepare_format`] it neither allocates nor
     /// waits, so a CUDA graph can capture it.

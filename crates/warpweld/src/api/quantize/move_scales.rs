@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use bytemuck::Pod;
 
+use crate::api::pdl::dependent_launch_method;
 use crate::device::{Device, StreamRef};
 use crate::dtype::DType;
 use crate::error::Result;
@@ -90,13 +91,7 @@ impl<'a, S: Pod, const N: usize> MoveScales<'a, S, N> {
         }
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel. After [`Device::prepare_format`] it neither allocates nor
     /// waits, so a CUDA graph can capture it.

@@ -4,6 +4,7 @@ use std::marker::PhantomData;
 
 use super::tensor::{QuantizedMut, tensor_scale};
 use crate::api::epilogue::epilogue_methods;
+use crate::api::pdl::dependent_launch_method;
 use crate::device::{Device, StreamRef};
 use crate::dtype::{E4m3, Element, Quantizable, TensorScale};
 use crate::error::Result;
@@ -104,17 +105,10 @@ impl<'a, T: Quantizable, const N: usize> Quantize<'a, T, N> {
         self
     }
 
-    /// Says whether to use programmatic dependent launch (PDL), as in
-    /// [`AllReduce::dependent_launch`](crate::AllReduce::dependent_launch).
-    #[doc(alias = "pdl")]
-    pub fn dependent_launch(mut self, dependent: bool) -> Self {
-        self.args.dependent_launch = dependent;
-        self
-    }
+    dependent_launch_method!();
 
     /// Checks the call and enqueues one kernel, or four if it computes a global scale of several rows.
-    /// After
-    /// [`Device::prepare_format`] it neither allocates nor waits, so a CUDA graph can capture it.
+    /// After [`Device::prepare_format`] it neither allocates nor waits, so a CUDA graph can capture it.
     #[inline]
     pub fn launch<'s>(mut self, stream: impl Into<StreamRef<'s>>) -> Result<()> {
         self.args.launch(self.device, stream)
