@@ -62,6 +62,12 @@ pub trait Transport<T: Element> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn release(&self, _at: PackCoord) {}
 
+    /// Whether a schedule should release each pack as soon as it has arrived, ahead of the epilogue.
+    #[cfg_attr(gpu, inline(always))]
+    fn releases_early(&self) -> bool {
+        false
+    }
+
     /// Stores the packs of `y` that exist on the ranks that do not compute them.
     ///
     /// # Safety

@@ -1,6 +1,6 @@
 //! The one-shot: every rank pushes its addend to every other rank, and each rank sums all rows.
 
-use warpweld_simt::hint;
+use warpweld_simt::{hint, thread};
 
 use super::area::NO_RANK;
 use super::formats::with_formats_for;
@@ -123,6 +123,15 @@ impl<const WORLD: u32, const AHEAD: bool> Protocol for OneShot<WORLD, AHEAD> {
         let entry = lamport.addends().entry::<T>(comm.local, at.pack_index);
         // SAFETY: the pack exists, and this thread has seen every store to its entry.
         unsafe { entry.reset::<T, WORLD>(Self::skipped_sender(comm, at)) }
+    }
+
+    /// The kernel cannot end before its resets have drained. A few drain while the epilogue runs, and would only
+    /// delay its barrier.
+    #[cfg_attr(gpu, inline(always))]
+    fn releases_early() -> bool {
+        /// An SM takes about as long to store this many packs as the epilogue takes.
+        const MANY_PACKS: u32 = 2048;
+        WORLD > 2 && thread::block_dim_x() * WORLD >= MANY_PACKS
     }
 }
 

@@ -54,6 +54,12 @@ pub(super) trait Protocol: Sized {
     /// # Safety
     /// The conditions of [`Transport::release`] hold.
     unsafe fn release<T: Element>(lamport: &Lamport<'_, Self>, at: PackCoord);
+
+    /// As [`Transport::releases_early`].
+    #[cfg_attr(gpu, inline(always))]
+    fn releases_early() -> bool {
+        false
+    }
 }
 
 /// The Lamport transport with the protocol `A`, as one thread sees it.
@@ -264,5 +270,10 @@ impl<T: Element, A: Protocol> Transport<T> for Lamport<'_, A> {
     unsafe fn release(&self, at: PackCoord) {
         // SAFETY: this thread has received the pack, and will not ask for it again.
         unsafe { A::release::<T>(self, at) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    fn releases_early(&self) -> bool {
+        A::releases_early()
     }
 }

@@ -206,6 +206,10 @@ impl<const PACKS: usize, E: StepSet> RegisterResident<PACKS, E> {
                     inputs[i] = epilogue.load_inputs(at[i]);
                 }
             }
+            let releases_early = transport.releases_early();
+            if releases_early {
+                for_own_packs!(shape, group, row, |_i, at| transport.release(at));
+            }
             let is_last = row + group.groups >= shape.rows;
             if X::SENDS && (is_last || row == group.first_row) {
                 transport.confirm();
@@ -240,11 +244,13 @@ impl<const PACKS: usize, E: StepSet> RegisterResident<PACKS, E> {
                     reducer.add(group, i as u32, epilogue.stats_term(&stats, at[i], z[i]));
                 }
             }
-            // These accesses overlap with the exchange of the partial sums.
+            // These accesses overlap with the exchange of the partial sums. A load would queue behind a store.
             for_own_packs!(shape, group, row, |i, at| {
-                epilogue.store_z(at, z[i]);
-                transport.release(at);
                 weights[i] = epilogue.load_weights(at);
+                epilogue.store_z(at, z[i]);
+                if !releases_early {
+                    transport.release(at);
+                }
             });
             if epilogue.has_norm() {
                 // The second sum stands outside the loop, so that ordinary rows run straight-line code.
