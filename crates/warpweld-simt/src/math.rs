@@ -47,9 +47,9 @@ pub fn approximate_reciprocal(x: f32) -> f32 {
     arithmetic!("rcp.approx.ftz.f32 {}, {};", reg32, [reg32 x], cpu => flushed(1.0 / flushed(x)))
 }
 
-/// `1 / x`, rounded once, for a NaN or an `x` from 2^-126 up to but not including 2^126. Any other `x` gives
-/// some number or NaN. These are the instructions that the assembler makes of `rcp.rn.f32`, without its branch
-/// on the range. PTX: `rcp.approx.ftz.f32` and `fma.rn.f32`.
+/// `1 / x`, rounded once, for a NaN or an `x` from 2^-126 up to but not including 2^126. Any other `x` with no
+/// sign gives NaN or a number below 2^-125. These are the instructions that the assembler makes of `rcp.rn.f32`,
+/// without its branch on the range. PTX: `rcp.approx.ftz.f32` and `fma.rn.f32`.
 #[inline(always)]
 pub fn reciprocal_of_normal(x: f32) -> f32 {
     arithmetic!(
@@ -111,6 +111,19 @@ pub fn clamp_or_nan(x: f32, bound: f32) -> f32 {
 #[inline(always)]
 pub fn magnitude(x: f32) -> f32 {
     arithmetic!("abs.f32 {}, {};", reg32, [reg32 x], cpu => x.abs())
+}
+
+/// `-x`, with no promise about a NaN's bits. Unlike Rust's `-`, it costs no instruction where [`fma`] uses
+/// the result. PTX: `neg.f32`.
+#[inline(always)]
+pub fn negated(x: f32) -> f32 {
+    arithmetic!("neg.f32 {}, {};", reg32, [reg32 x], cpu => -x)
+}
+
+/// The whole product. LLVM would multiply in 64 bits if a factor is a kernel's parameter. PTX: `mul.wide.u32`.
+#[inline(always)]
+pub fn wide_product(a: u32, b: u32) -> u64 {
+    arithmetic!("mul.wide.u32 {}, {}, {};", reg64, [reg32 a, reg32 b], cpu => u64::from(a) * u64::from(b))
 }
 
 #[cfg(not(target_arch = "nvptx64"))]

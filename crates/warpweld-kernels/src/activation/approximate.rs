@@ -9,7 +9,7 @@
 
 use core::f32::consts::LOG2_E;
 
-use warpweld_simt::math::{approximate_exp2, approximate_reciprocal, fma, magnitude};
+use warpweld_simt::math::{approximate_exp2, approximate_reciprocal, fma, magnitude, negated};
 
 use super::portable::{polynomial, step};
 
@@ -63,7 +63,7 @@ pub(super) fn gelu_erf(half: f32, by: impl Instructions) -> f32 {
     const TAIL: [f32; 7] =
         [-2.3019843, -1.8387827, -0.417292, 0.119511224, -0.021523846, 0.002120509, -8.609837e-5];
     let a = magnitude(half);
-    half * magnitude(fma(step(half), 2.0, -by.exp2(polynomial(a, TAIL) * a)))
+    half * magnitude(fma(step(half), 2.0, negated(by.exp2(polynomial(a, TAIL) * a))))
 }
 
 #[cfg(test)]

@@ -6,7 +6,7 @@
 use core::f32::consts::{LN_2, LOG2_E};
 
 use warpweld_simt::math::{
-    approximate_reciprocal, clamp_or_nan, fma, magnitude, min_magnitude, min_or_nan, mul,
+    approximate_reciprocal, clamp_or_nan, fma, magnitude, min_magnitude, min_or_nan, mul, negated,
     saturating_fma,
 };
 
@@ -45,7 +45,7 @@ fn exp(x: f32) -> [f32; 2] {
 /// gives the correctly rounded result, unless the significand of `x` is all ones.
 #[cfg_attr(gpu, inline(always))]
 fn corrected(x: f32, guess: f32) -> f32 {
-    fma(fma(-x, guess, 1.0), guess, guess)
+    fma(fma(negated(x), guess, 1.0), guess, guess)
 }
 
 /// `1 / x` for a finite `x >= 1`, without the last bit of `x`. Above 2^126 it is 0. A division would take
@@ -103,7 +103,7 @@ pub(super) fn gelu_erf(x: f32) -> f32 {
     let divisor = fma(a, 0.3, 1.0);
     let u = corrected(divisor, reciprocal(divisor));
     let [near_one, power] = exp(-0.5 * a * a);
-    mul(x, magnitude(fma(-(polynomial(u, TAIL) * u * near_one), power, step(x))))
+    mul(x, magnitude(fma(negated(polynomial(u, TAIL) * u * near_one), power, step(x))))
 }
 
 /// The SwiGLU of gpt-oss.

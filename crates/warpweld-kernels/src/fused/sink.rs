@@ -141,8 +141,7 @@ impl<'a> Sink<'a> {
     /// scales of their row start at `scales`.
     ///
     /// # Safety
-    /// The packs are this thread's, and `N` is 1 or 2. If lanes share a scale, the whole warp calls this,
-    /// with zeros for packs that do not exist.
+    /// The conditions of [`Quantized::encode`] hold.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn store_codes<T: Element, const N: usize>(
         &self,

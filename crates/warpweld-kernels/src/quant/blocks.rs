@@ -5,6 +5,7 @@
 use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::hint::{opaque_address, settle};
 use warpweld_simt::math::{fma, max_magnitude_or_nan, min_or_nan, reciprocal_of_normal};
 use warpweld_simt::warp::warp_shuffle_xor;
 
@@ -15,9 +16,8 @@ use crate::matrix::PackCoord;
 /// The UE8M0 byte of 2^127. The bytes of any power of two and of its reciprocal add up to it.
 const LARGEST_E8M0: u32 = 254;
 const E8M0_NAN: u8 = 255;
-/// If the reciprocal of a global scale is within this factor of 1, its product with any E4M3 scale but 0 is
-/// in the range of [`reciprocal_of_normal`].
-const ORDINARY_RANGE: f32 = 1e35;
+/// A result of [`reciprocal_of_normal`] that is at least this large is right.
+const LEAST_RECIPROCAL: f32 = 2.0 * f32::MIN_POSITIVE;
 
 impl Quantized {
     /// The multiplier of the block that holds this thread's `N` packs, whose largest magnitude is
@@ -38,7 +38,8 @@ impl Quantized {
         // Packs that are a constant number of quads apart share most of their scales' address.
         let quads = at.constant >> shift >> 2;
         let first = self.grid.column(scales, (at.pack - (quads << 2 << shift)) >> shift);
-        let to = self.grid.column(first, 4 * quads);
+        let to =
+            if quads == 0 { first } else { self.grid.column(opaque_address(first), 4 * quads) };
         let leader = at.exists && (N == 1 << shift || at.pack & ((1 << shift) - 1) == 0);
         // SAFETY: the whole warp makes the same shuffles, and only the leader of a block that exists stores.
         unsafe {
@@ -115,12 +116,13 @@ fn nvfp4_scale(amax: f32, global: &Factors) -> (u8, f32) {
     let byte = e4m3x2(if amax <= global.largest_amax { exact } else { f32::NAN }, 0.0);
     let [scale, _] = from_e4m3x2(byte);
     let divisor = scale * global.reciprocal;
-    let mut multiplier = reciprocal_of_normal(divisor);
-    if !(1.0 / ORDINARY_RANGE..=ORDINARY_RANGE).contains(&global.reciprocal) {
-        core::hint::cold_path();
-        multiplier = min_or_nan(1.0 / divisor, f32::MAX);
+    let multiplier = reciprocal_of_normal(divisor);
+    if multiplier >= LEAST_RECIPROCAL {
+        return (byte as u8, multiplier);
     }
-    (byte as u8, if scale == 0.0 { 0.0 } else { multiplier })
+    core::hint::cold_path();
+    // Settling keeps the division behind its branch, because blocks of zeros are common.
+    (byte as u8, if scale == 0.0 { 0.0 } else { min_or_nan(1.0 / settle(divisor), f32::MAX) })
 }
 
 #[cfg(test)]

@@ -3,7 +3,7 @@
 use core::array::from_fn;
 
 use bytemuck::cast;
-use warpweld_simt::convert::{e4m3x2, from_e4m3x2, i8x4, scaled_e2m1x8, software};
+use warpweld_simt::convert::{e4m3x4, from_e4m3x2, i8x4, scaled_e2m1x8, software};
 use warpweld_simt::global::{DevPtr, Line};
 use warpweld_simt::hint::{opaque_address, settle};
 
@@ -27,15 +27,8 @@ impl Code {
             return [scaled_e2m1x8(y, multiplier), 0];
         }
         let scaled: Floats = from_fn(|i| y[i] * multiplier);
-        if self == Self::INT8 {
-            let [low, high]: [[f32; 4]; 2] = cast(scaled);
-            return [i8x4(low), i8x4(high)];
-        }
-        let mut pairs = [0u16; 4];
-        for i in 0..4 {
-            pairs[i] = e4m3x2(scaled[2 * i], scaled[2 * i + 1]);
-        }
-        cast(pairs)
+        let [low, high]: [[f32; 4]; 2] = cast(scaled);
+        if self == Self::INT8 { [i8x4(low), i8x4(high)] } else { [e4m3x4(low), e4m3x4(high)] }
     }
 
     #[cfg_attr(gpu, inline(always))]

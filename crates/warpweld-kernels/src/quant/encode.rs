@@ -118,8 +118,8 @@ impl Quantized {
     /// start at `scales`.
     ///
     /// # Safety
-    /// The packs are this thread's, and `N` is 1 or 2. If lanes share a scale, the whole warp calls this,
-    /// with zeros for packs that do not exist.
+    /// The packs are this thread's, and `N` is 1 or 2. If it is 2, there are codes unless the sink only
+    /// measures. If lanes share a scale, the whole warp calls this, with zeros for packs that do not exist.
     #[cfg_attr(gpu, inline(always))]
     pub(crate) unsafe fn encode<T: Element, const N: usize>(
         &self,
@@ -139,7 +139,9 @@ impl Quantized {
                 }
                 factors.multiplier
             };
-            if at.exists && self.codes.is_given() {
+            let has_codes =
+                if N == 2 { self.blocking != Blocking::MEASURE } else { self.codes.is_given() };
+            if at.exists && has_codes {
                 self.store_codes::<N>(at, y.map(T::widen), multiplier);
             }
         }

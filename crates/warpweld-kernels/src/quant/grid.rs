@@ -2,6 +2,7 @@
 
 use bytemuck::{Pod, Zeroable};
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::math::wide_product;
 
 use crate::batch::Divisor;
 
@@ -61,7 +62,7 @@ impl ScaleGrid {
     /// A scale of the row that starts at `row`.
     #[cfg_attr(gpu, inline(always))]
     pub fn column(&self, row: DevPtr<u8>, column: u32) -> DevPtr<u8> {
-        let quad = u64::from(column / 4) * u64::from(self.quad_bytes);
+        let quad = wide_product(column / 4, self.quad_bytes);
         row.offset(quad + u64::from(column % 4) * u64::from(self.column_bytes))
     }
 

@@ -54,6 +54,22 @@ pub fn e4m3x2(lo: f32, hi: f32) -> u16 {
         cpu => u16::from_le_bytes([lo, hi].map(model::e4m3)))
 }
 
+/// Rounds four values as [`e4m3x2`] does. The assembler fills the word with no instruction of its own.
+#[inline(always)]
+pub fn e4m3x4(x: [f32; 4]) -> u32 {
+    let by_pairs = || u32::from(e4m3x2(x[0], x[1])) | u32::from(e4m3x2(x[2], x[3])) << 16;
+    if !has_sm90() {
+        return by_pairs();
+    }
+    arithmetic!(
+        "{{ .reg .b16 a, b; cvt.rn.satfinite.e4m3x2.f32 a, {2}, {1}; \
+            cvt.rn.satfinite.e4m3x2.f32 b, {4}, {3}; mov.b32 {0}, {{a, b}}; }}",
+        reg32,
+        [reg32 x[0], reg32 x[1], reg32 x[2], reg32 x[3]],
+        cpu => by_pairs()
+    )
+}
+
 /// Widens two E4M3 exactly. PTX: `cvt.rn.f16x2.e4m3x2`, from `sm_90`.
 #[inline(always)]
 pub fn from_e4m3x2(pair: u16) -> [f32; 2] {

@@ -1,6 +1,6 @@
 //! Exact conversions made of ordinary arithmetic, for targets that have no instruction.
 
-use crate::math::{magnitude, min_magnitude, saturating_fma};
+use crate::math::{magnitude, min_magnitude, mul};
 
 /// Rounds to E4M3, as [`super::e4m3x2`] does.
 #[inline(always)]
@@ -27,35 +27,24 @@ pub fn from_e4m3(code: u8) -> f32 {
 /// Rounds to E2M1, as [`super::scaled_e2m1x8`] does. No NaN may have its sign bit set.
 #[inline(always)]
 pub fn e2m1x8(values: [f32; 8]) -> u32 {
-    /// From here on floats are 1 apart, and just below they are 1/2 apart, as E2M1's values are around 2.
-    const EDGE: f32 = (1 << 23) as f32;
-    /// The distance from 1 to the float below it.
-    const GAP: f32 = f32::EPSILON / 2.0;
-    /// Just under half a `GAP` for every 5, because 5 itself rounds down.
-    const SLOPE: f32 = 0.1f32.next_down() * GAP;
-    // Each candidate is the bits of 1.0, less the distance of its code from 7. The first is right up to 4.5,
-    // and the second from 3.5 on. For a NaN the second is 0, whose low half is that of 1.0.
-    let below_seven = |x: f32| {
-        let offset = 1f32.to_bits().wrapping_sub(EDGE.to_bits() + 3);
-        let small = (magnitude(x) + (EDGE - 2.0)).to_bits().wrapping_add(offset);
-        small.min(saturating_fma(magnitude(x), SLOPE, 1.0 - GAP).to_bits())
+    /// Floats are 1 apart below this and 2 apart above it, as E2M1's values are around 4.
+    const EDGE: f32 = (1 << 24) as f32;
+    /// Multiplying by this gives a subnormal number whose bits count halves.
+    const TO_HALVES: f32 = f32::from_bits(2);
+    // The first candidate is right up to 2 and the second from there on, and neither is ever too small.
+    let code = |x: f32| {
+        let halves = mul(magnitude(x), TO_HALVES).to_bits();
+        let from_two = (magnitude(x) + (EDGE - 4.0)).to_bits().wrapping_sub(EDGE.to_bits() - 6);
+        halves.min(from_two) as i32
     };
-    let (mut distances, mut signs) = ([0u32; 2], 0);
-    for i in (0..8).rev() {
-        distances[i / 4] = (distances[i / 4] << 4).wrapping_sub(below_seven(values[i]));
-        if i % 2 == 0 {
-            // A float's bits saturate to an integer that has the float's sign.
-            signs = push_i4x2(signs, values[i].to_bits() as i32, values[i + 1].to_bits() as i32);
-        }
+    let (mut codes, mut signs) = (0, 0);
+    for pair in (0..4).rev() {
+        let (low, high) = (values[2 * pair], values[2 * pair + 1]);
+        codes = push_i4x2(codes, code(low), code(high));
+        // A float's bits saturate to an integer that has the float's sign.
+        signs = push_i4x2(signs, low.to_bits() as i32, high.to_bits() as i32);
     }
-    // LLVM would spread these masks over the sums, and take twice the instructions.
-    let [low, high] = distances;
-    arithmetic!(
-        "{{ .reg .b32 d; prmt.b32 d, {1}, {2}, 0x5410; lop3.b32 {0}, d, {3}, 0x77777777, 0x4E; }}",
-        reg32,
-        [reg32 low, reg32 high, reg32 signs],
-        cpu => !(low & 0xFFFF | high << 16) & 0x7777_7777 | signs & 0x8888_8888
-    )
+    codes | signs & 0x8888_8888
 }
 
 /// Shifts `word` up by a byte, and fills that with two integers that are saturated to 4 bits.
