@@ -10,7 +10,7 @@ use warpweld_simt::thread::{block_dim_x, block_idx_x, thread_idx_x};
 
 use super::arithmetic::Arithmetic;
 use super::params::ActivationParams;
-use super::producer::{Activate, Eager};
+use super::producer::{Activate, Clamped, Eager};
 use crate::fused::{Elementwise, MultiPass, Packed, Producer, RegisterResident, RowParams, Tiles};
 use crate::matrix::PackCoord;
 use crate::norm::classes::NoSteps;
@@ -85,8 +85,7 @@ pub unsafe fn tiles<
     }
 }
 
-/// Computes the rows that are packed into each CTA, for formats that need a row's largest magnitude. A
-/// thread keeps `STEPS` runs of `RUN` packs.
+/// Computes the rows that are packed into each CTA. A thread keeps `STEPS` runs of `RUN` packs.
 ///
 /// # Safety
 /// The parameters describe live memory of their shape, the grid has the CTAs of the packing and then those
@@ -104,6 +103,17 @@ pub unsafe fn packed<
     let (rows, producer) = (O::specialise(&params.common), Activate::<GENERAL>(params));
     // SAFETY: the constants in `rows` leave the shape and the operands as they are.
     unsafe { params.common.run_packed::<T, Packed<RUN, STEPS, NoSteps>>(&rows, producer) }
+}
+
+/// Like [`packed`], for the clamped SwiGLU to the format `F`, in runs of two packs.
+///
+/// # Safety
+/// The conditions of [`packed`] hold, and the input has no gaps.
+#[cfg_attr(gpu, inline(always))]
+pub unsafe fn clamped<T: Arithmetic, F: Format, const STEPS: usize>(params: &ActivationParams) {
+    let rows = Only::<F>::specialise(&params.common);
+    // SAFETY: the constants in `rows` leave the shape and the operands as they are.
+    unsafe { params.common.run_packed::<T, Packed<2, STEPS, NoSteps>>(&rows, Clamped(params)) }
 }
 
 /// Computes a row in each cluster, whose threads take one pack each.

@@ -15,6 +15,6 @@ mod portable;
 mod producer;
 
 pub use arithmetic::Arithmetic;
-pub use kernels::{Only, Outputs, Plain, clusters, multi_pass, packed, tiles};
+pub use kernels::{Only, Outputs, Plain, clamped, clusters, multi_pass, packed, tiles};
 pub use params::{ActivationParams, Formula, Function, Inputs, Second, Source};
 pub use portable::sigmoid;

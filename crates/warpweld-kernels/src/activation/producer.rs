@@ -2,6 +2,7 @@
 
 use bytemuck::{Zeroable, cast};
 use warpweld_simt::global::DevPtr;
+use warpweld_simt::math::wide_product;
 
 use super::arithmetic::Arithmetic;
 use super::params::{ActivationParams, Formula, Function, Inputs, Second, Source};
@@ -28,25 +29,24 @@ impl<const GENERAL: bool> Activate<'_, GENERAL> {
         };
         let row = further(source.matrix.base.cast(), at.row, source.matrix.row_bytes);
         let row = further(row, entry, source.entry_gap);
-        further(further(row, at.pack, inputs.pack_bytes.into()), head, source.head_gap)
+        further(row.offset(wide_product(at.pack, inputs.pack_bytes)), head, source.head_gap)
     }
 
     #[cfg_attr(gpu, inline(always))]
     fn has_second(&self) -> bool {
         GENERAL && self.0.formula.second != Second::NONE
     }
+}
 
-    /// The clamped SwiGLU of two packs whose elements are gate and up in turn.
-    #[cfg_attr(gpu, inline(always))]
-    fn clamped<T: Arithmetic>(&self, [first, second]: [T::Pack; 2]) -> T::Pack {
-        let Formula { factor, limit, .. } = self.0.formula;
-        let pairs: [[f32; 2]; PACK] = cast([T::widen(first), T::widen(second)]);
-        let mut values = [0.0; PACK];
-        for i in 0..PACK {
-            values[i] = clamped_swiglu(pairs[i][0], pairs[i][1], factor, limit);
-        }
-        T::round(values)
+/// The clamped SwiGLU of two packs whose elements are gate and up in turn.
+#[cfg_attr(gpu, inline(always))]
+fn clamped<T: Arithmetic>(formula: &Formula, [first, second]: [T::Pack; 2]) -> T::Pack {
+    let pairs: [[f32; 2]; PACK] = cast([T::widen(first), T::widen(second)]);
+    let mut values = [0.0; PACK];
+    for i in 0..PACK {
+        values[i] = clamped_swiglu(pairs[i][0], pairs[i][1], formula.factor, formula.limit);
     }
+    T::round(values)
 }
 
 impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
@@ -100,7 +100,7 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
             };
         }
         if GENERAL && function.is(Function::CLAMPED_SWIGLU) {
-            for_packs!(|i| self.clamped::<T>(loaded[i]));
+            for_packs!(|i| clamped::<T>(&self.0.formula, loaded[i]));
             return x;
         }
         for_packs!(|i| loaded[i][0]);
@@ -123,6 +123,44 @@ impl<T: Arithmetic, const GENERAL: bool> Producer<T> for Activate<'_, GENERAL> {
         }
         if GENERAL && second == Second::UP {
             for_packs!(|i| T::mul(x[i], loaded[i][1]));
+        }
+        x
+    }
+}
+
+/// Produces the clamped SwiGLU of whole packs with no gaps, so that one address serves all of a thread's loads.
+pub(super) struct Clamped<'a>(pub &'a ActivationParams);
+
+impl Clamped<'_> {
+    /// The two packs of the input from which the result's pack `at` is computed.
+    #[cfg_attr(gpu, inline(always))]
+    fn halves(at: PackCoord) -> [PackCoord; 2] {
+        [0, 1].map(|i| PackCoord { pack: 2 * at.pack + i, constant: 2 * at.constant + i, ..at })
+    }
+}
+
+impl<T: Arithmetic> Producer<T> for Clamped<'_> {
+    type Loaded = [T::Pack; 2];
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch(&self, at: PackCoord) {
+        let from = self.0.inputs.first.matrix.address::<T>(Self::halves(at)[0]);
+        // SAFETY: the input has two packs for each of the result's.
+        unsafe { from.cast::<u16>().prefetch_if(at.exists) }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn load(&self, at: PackCoord) -> [T::Pack; 2] {
+        let (input, [first, second]) = (&self.0.inputs.first.matrix, Self::halves(at));
+        // SAFETY: the input has two packs for each of the result's.
+        unsafe { [input.load::<T>(first), input.load::<T>(second)] }
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn produce<const N: usize>(&self, loaded: [[T::Pack; 2]; N]) -> [T::Pack; N] {
+        let mut x = [T::Pack::zeroed(); N];
+        for i in 0..N {
+            x[i] = clamped::<T>(&self.0.formula, loaded[i]);
         }
         x
     }

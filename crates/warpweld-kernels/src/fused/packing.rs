@@ -33,6 +33,10 @@ pub struct Packing {
     partials: u32,
     /// That number, rounded up to whole trees.
     slots: u32,
+    /// The threads of a row prefetch the row that is this far ahead.
+    pub(super) rows_ahead: u32,
+    /// The number of rows whose threads do that.
+    pub(super) prefetching_rows: u32,
 }
 
 /// The methods for the host.
@@ -52,7 +56,13 @@ impl Packing {
         let partials =
             if WARP_SIZE.is_multiple_of(threads) { 0 } else { threads * thread_packs / TREE };
         let slots = partials.next_multiple_of(TREE);
-        Self { threads: Divisor::new(threads), rows, partials, slots }
+        Self { threads: Divisor::new(threads), rows, partials, slots, ..Self::zeroed() }
+    }
+
+    /// Makes the threads of each row prefetch the row that is `ahead` of it, in a matrix of `rows`.
+    #[inline]
+    pub fn prefetch_ahead(&mut self, ahead: u32, rows: u32) {
+        (self.rows_ahead, self.prefetching_rows) = (ahead, rows.saturating_sub(ahead));
     }
 
     /// The shared memory that the CTA needs: two buffers for each row, which the reductions use in turn.
@@ -161,6 +171,7 @@ impl<'a> PackedRow<'a> {
     }
 
     /// Whether `condition` holds in any of the threads that must take part in this thread's reductions.
+    /// It is the same in all threads of a row.
     ///
     /// # Safety
     /// The whole CTA calls this.
@@ -169,7 +180,8 @@ impl<'a> PackedRow<'a> {
         // SAFETY: the whole CTA is here, and takes one branch. The reduction over the warp also tells
         // ptxas that the result of the barrier's vote is uniform.
         unsafe {
-            let in_cta = self.packing.partials != 0 && thread::sync_threads_or(condition);
+            let shares_barriers = (self.packing.partials != 0) & (self.packing.rows > 1);
+            let in_cta = shares_barriers && thread::sync_threads_or(condition);
             warp_reduce_max((in_cta | condition).into()) != 0
         }
     }

@@ -55,3 +55,12 @@ impl StepSet for Layer {
     const CERTAIN: Steps = Steps::NORM.with(Steps::LAYER_NORM);
     const EARLY: Steps = Steps::NONE;
 }
+
+/// LayerNorm with no residual, and with or without a bias after the norm.
+pub struct PlainLayer;
+
+impl StepSet for PlainLayer {
+    const POSSIBLE: Steps = Self::CERTAIN.with(Steps::BETA);
+    const CERTAIN: Steps = Layer::CERTAIN;
+    const EARLY: Steps = Steps::NONE;
+}

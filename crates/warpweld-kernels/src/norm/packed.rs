@@ -81,28 +81,35 @@ unsafe fn run<T: Element, E: StepSet, const RUN: usize, const STEPS: usize>(
     mut rows: RowParams,
 ) {
     (rows.epilogue.gamma.row_bytes, rows.epilogue.beta.row_bytes) = (0, 0);
-    let (entry, _) = params.batch.rows.split(params.packing.row(&rows.shape));
-    let input = params.input.of_entry(entry, params.gaps.input);
-    // SAFETY: a thread touches only its own row, which lies in that entry.
-    unsafe { params.run_packed::<T, Packed<RUN, STEPS, E>>(&rows, Prefetched(input)) }
+    // SAFETY: the constants in `rows` leave the shape and the operands as they are.
+    unsafe { params.run_packed::<T, Packed<RUN, STEPS, E>>(&rows, WithGaps(params)) }
 }
 
-/// Produces a matrix, and prefetches it when a schedule asks for that.
-struct Prefetched(Matrix);
+/// Produces the input, whose entries may have gaps between them, and prefetches it when a schedule asks.
+struct WithGaps<'a>(&'a QuantizeParams);
 
-impl<T: Element> Producer<T> for Prefetched {
+impl WithGaps<'_> {
+    /// The matrix whose row stride reaches the pack `at`.
+    #[cfg_attr(gpu, inline(always))]
+    fn matrix(&self, at: PackCoord) -> Matrix {
+        let QuantizeParams { input, batch, gaps, .. } = self.0;
+        input.of_entry(batch.rows.split(at.row).0, gaps.input)
+    }
+}
+
+impl<T: Element> Producer<T> for WithGaps<'_> {
     type Loaded = T::Pack;
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn prefetch(&self, at: PackCoord) {
         // SAFETY: the matrix has the pack if that exists.
-        unsafe { self.0.address::<T>(at).cast::<u16>().prefetch_if(at.exists) }
+        unsafe { self.matrix(at).address::<T>(at).cast::<u16>().prefetch_if(at.exists) }
     }
 
     #[cfg_attr(gpu, inline(always))]
     unsafe fn load(&self, at: PackCoord) -> T::Pack {
         // SAFETY: the matrix is the only input, so it has this pack.
-        unsafe { self.0.load::<T>(at) }
+        unsafe { self.matrix(at).load::<T>(at) }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -1,9 +1,9 @@
 //! The activations. A kernel branches to its function at run time, once for several packs.
 //!
-//! A kernel that is not `ungated` computes every activation. The `ungated` ones have twice the loads of
-//! their one input in flight. They lack f16, whose formulas take longer than its loads.
+//! A kernel that is not `ungated` or named after a function computes every activation. The `ungated` ones have
+//! twice the loads of their one input in flight. They lack f16, whose formulas take longer than its loads.
 
-use crate::activation::{self, ActivationParams, Only, Plain, clusters, packed, tiles};
+use crate::activation::{self, ActivationParams, Only, Plain, clamped, clusters, packed, tiles};
 use crate::quantizers::TILE_STEPS;
 use crate::quantizers::formats::{Any, Fp8PerGroup, Fp8PerToken, Nvfp4, Nvfp4PerToken};
 
@@ -19,6 +19,9 @@ kernels! {
     /// Any activation of a few rows, to a plain output.
     plain_few(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
         = tiles::<T, Plain, true, PACKS, 1, true>;
+    /// To a plain output, for a long row in each SM.
+    plain_rows(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = packed::<T, Plain, true, 1, PACKS>;
     /// To FP8 with a scale for each 1 x 128 group.
     fp8_per_group(ActivationParams), packs 2, max_threads [bf16: 1024]
         = tiles::<T, Only<Fp8PerGroup>, true, PACKS, 1, true>;
@@ -55,6 +58,21 @@ kernels! {
     /// To NVFP4 with a global scale that it computes for each token.
     nvfp4_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
         = packed::<T, Only<Nvfp4PerToken>, true, 2, { PACKS / 2 }>;
+    /// GELU of many rows, to FP8 in groups, in fewer instructions for each element.
+    gelu_fp8_per_group(ActivationParams), packs 8, max_threads [bf16: 1024]
+        = packed::<T, Only<Fp8PerGroup>, false, 2, { PACKS / 2 }>;
+    /// The same to NVFP4.
+    gelu_nvfp4(ActivationParams), packs 8, max_threads [bf16: 1024]
+        = packed::<T, Only<Nvfp4>, false, 2, { PACKS / 2 }>;
+    /// The clamped SwiGLU of many rows, to FP8 for each token, in fewer instructions for each element.
+    clamped_fp8_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = clamped::<T, Fp8PerToken, { PACKS / 2 }>;
+    /// The same with a scale for each 1 x 128 group.
+    clamped_fp8_per_group(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = clamped::<T, Fp8PerGroup, { PACKS / 2 }>;
+    /// The same to NVFP4.
+    clamped_nvfp4(ActivationParams), packs 4, max_threads [bf16: 1024]
+        = clamped::<T, Nvfp4, { PACKS / 2 }>;
     /// To any outputs, on aligned rows.
     whole_rows(ActivationParams), packs 4, max_threads [bf16: 1024, f16: 1024]
         = packed::<T, Any, true, 1, PACKS>;

@@ -4,7 +4,7 @@
 
 use crate::fused::steps::{All, Early};
 use crate::fused::{MultiPass, RegisterResident};
-use crate::norm::classes::{BareRms, Layer, NoSteps, PlainRms, Rms, Sandwich};
+use crate::norm::classes::{BareRms, Layer, NoSteps, PlainLayer, PlainRms, Rms, Sandwich};
 use crate::norm::{Unquantized, any_packed, cluster_rows, packed, packed_codes, rows};
 use crate::quantizers::QuantizeParams;
 use crate::quantizers::formats::{Fp8, Fp8PerGroup, Fp8PerToken, Nvfp4, Nvfp4PerToken};
@@ -72,6 +72,15 @@ kernels! {
     /// LayerNorm, and NVFP4.
     layer_nvfp4(QuantizeParams), packs 4, max_threads [bf16: 896, f16: 896]
         = packed::<T, Layer, Nvfp4, 2, { PACKS / 2 }>;
+    /// LayerNorm with no residual, to FP8 for each token alone, in fewer instructions for each element.
+    long_layer_fp8_per_token(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed_codes::<T, PlainLayer, Fp8PerToken, 2, { PACKS / 2 }>;
+    /// The same with a scale for each 1 x 128 group.
+    long_layer_fp8_per_group(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed_codes::<T, PlainLayer, Fp8PerGroup, 2, { PACKS / 2 }>;
+    /// The same to NVFP4.
+    long_layer_nvfp4(QuantizeParams), packs 8, max_threads [bf16: 896, f16: 896]
+        = packed_codes::<T, PlainLayer, Nvfp4, 2, { PACKS / 2 }>;
     /// No step, and FP8 with a scale for each token, on rows that are too short for a CTA each.
     fp8_per_token(QuantizeParams), packs 4, max_threads [bf16: 1536, f16: 1536]
         = packed_codes::<T, NoSteps, Fp8PerToken, 2, { PACKS / 2 }>;

@@ -2,6 +2,7 @@
 
 use anyhow::{Result, ensure};
 use fastrand::Rng;
+use warpweld::internals::tiny;
 use warpweld::{Activation, Format, ScaleLayout, View, ViewMut, bf16, f16};
 use warpweld_reference::sample;
 
@@ -19,6 +20,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::on_each_target("activation/random", random),
         Test::alone("activation/real_widths", real_widths),
+        Test::alone("activation/packed_rows", packed_rows),
         Test::alone("activation/heads", heads),
         Test::alone("activation/empty", empty),
         Test::alone("activation/in_place", in_place),
@@ -90,6 +92,22 @@ fn real_widths(machine: Machine) -> Result<()> {
         for (activation, width) in [(Activation::ReluSquared, 2880), (Activation::SwiGlu, 1536)] {
             Case::new(activation, [1, many.div_ceil(width), width], format)
                 .check::<bf16>(&device)?;
+        }
+    }
+    Ok(())
+}
+
+/// On a GPU with one SM, these calls take the kernels that pack rows into CTAs for one function or output.
+fn packed_rows(machine: Machine) -> Result<()> {
+    let device = tiny(&machine.device(0)?);
+    Case::new(Activation::SwiGlu, [1, 1, 14_344], None).check::<bf16>(&device)?;
+    for format in [Format::Fp8PerToken, Format::Fp8PerGroup, Format::Nvfp4] {
+        for (activation, shape) in [
+            (CLAMPED, [2, 7, 2880]),
+            (Activation::GeluTanh, [1, 13, 2880]),
+            (Activation::GeluErf, [3, 11, 1040]),
+        ] {
+            Case::new(activation, shape, Some(format)).check::<bf16>(&device)?;
         }
     }
     Ok(())

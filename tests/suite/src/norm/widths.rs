@@ -78,6 +78,7 @@ fn many_rows(machine: Machine) -> Result<()> {
             (Steps::Gemma, [2, 11, 1536]),
             (Steps::Rms, [1, 13, 2880]),
             (Steps::Gemma, [2, 2, 8336]),
+            (Steps::Layer, [2, 12, 2880]),
         ] {
             Case::new(steps, format, shape).check::<bf16>(&device)?;
         }

@@ -143,6 +143,9 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 if is_late { [[Weights::zeroed(); RUN]; STEPS] } else { load_weights() };
             let quantized = &Self::with_groups_as_tiles(rows.quantized.for_row(row));
             let scales = quantized.load_scales();
+            if row < packing.prefetching_rows {
+                Self::prefetch(shape, row + packing.rows_ahead, threads.thread, &producer);
+            }
             producer.open();
 
             let produce = {
@@ -176,7 +179,13 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             // A long thread has no registers to spare, so it stores each part of `y` as soon as it can.
             let streams = Self::IS_LONG && !sink.needs_amax();
             let mut y = for_packs!(T::Pack::zeroed(), |step, i| epilogue.round_z(z[step][i]));
+            // Leaving at the first pack that does not exist lets the compiler share the others' addresses.
+            let may_leave =
+                RUN == 2 && matches!(quantized.blocking, Blocking::NONE | Blocking::NVFP4);
             for step in 0..STEPS {
+                if streams && may_leave && !at[step][0].exists {
+                    return;
+                }
                 // Without this branch, ptxas starts all steps at once, and runs out of registers.
                 if step.is_multiple_of(Self::BRANCH_STEPS) && at[step][0].exists {
                     for pack in 0..Self::BRANCH_STEPS * RUN {
@@ -205,6 +214,9 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let group = threads.group(row, is_valid);
             y = Self::reduce_y::<T>(&mut sink, (&mut threads, group), at, y);
             for step in 0..STEPS {
+                if may_leave && !at[step][0].exists {
+                    return;
+                }
                 Self::encode::<T>((&mut sink, quantized), at, y, step, scales());
             }
         }
@@ -225,6 +237,27 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
     #[cfg_attr(gpu, inline(always))]
     fn coord(shape: &Shape, row: u32, first: u32, ahead: usize) -> PackCoord {
         PackCoord { constant: ahead as u32, ..shape.coord(row, first + ahead as u32, true) }
+    }
+
+    /// Brings a later CTA's row into the L2 cache, so that memory stays busy while this SM computes. Each
+    /// lane asks for whole sectors of two packs.
+    ///
+    /// # Safety
+    /// The row exists, and `thread` is this thread's index in its own row.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch<T: Element>(
+        shape: &Shape,
+        row: u32,
+        thread: u32,
+        producer: &impl Producer<T>,
+    ) {
+        let first = thread / QUAD * Self::SPAN + thread % QUAD * 2;
+        for sector in 0..RUN * STEPS / 2 {
+            // SAFETY: the inputs have every pack of the row that exists.
+            unsafe {
+                producer.prefetch(Self::coord(shape, row, first, sector * 2 * QUAD as usize))
+            };
+        }
     }
 
     /// The sink looks for an FP8 group in neighbouring lanes, but here a quad holds it. To the sink, it
@@ -384,7 +417,7 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         let group_steps = STEPS.min((GROUP_PACKS / QUAD) as usize / RUN);
         // SAFETY: the whole warp takes the same branches, and only leaders and packs that exist are stored.
         unsafe {
-            if Self::IS_LONG && !is_group {
+            if (Self::IS_LONG || RUN == 2) && !is_group {
                 return sink.store_codes::<T, RUN>(at[last][0], y[last], scales);
             }
             if !(last + 1).is_multiple_of(group_steps) {

@@ -2,7 +2,7 @@
 
 use std::ptr;
 
-use warpweld_kernels::activation::{ActivationParams, Second};
+use warpweld_kernels::activation::{ActivationParams, Function, Second};
 use warpweld_kernels::element::DType;
 use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::quant::Blocking;
@@ -14,7 +14,7 @@ use crate::arch::DeviceInfo;
 use crate::device::LaunchConfig;
 use crate::error::Result;
 use crate::ops::quantize::format::Format;
-use crate::ops::quantize::heuristics::packed::packed;
+use crate::ops::quantize::heuristics::packed::{is_busy, packed};
 use crate::ops::quantize::heuristics::rows::RowKernels;
 use crate::ops::quantize::heuristics::tiles::{TileHints, is_wide, tiles};
 
@@ -26,6 +26,8 @@ const FEW_PACKS_PER_SM: u64 = 256;
 /// From this many packs for each SM on, threads of four steps still make three waves. NVFP4 gains
 /// from them, because it is short of instructions, and FP8 loses.
 const HUGE_PACKS_PER_SM: u64 = 3 * RESIDENT_THREADS * 4 * 2;
+/// A shorter row would leave many lanes of a packed kernel idle.
+const MIN_PACKED_PACKS: u32 = 128;
 /// A row of up to this many packs would give the usual number of threads only one step each.
 const SHORT_ROW_PACKS: u32 = 16;
 /// The threads of a tile kernel that an SM can hold.
@@ -42,30 +44,47 @@ struct Specialized {
     ungated: Option<Variant>,
     /// For any activation.
     general: Variant,
+    /// A packed kernel for many rows of GELU, whose instructions take longer than its loads.
+    gelu: Option<Variant>,
+    /// The same for the clamped SwiGLU.
+    clamped: Option<Variant>,
 }
 
 static PLAIN: Specialized = Specialized {
     few: Some(&activation::plain_few),
     ungated: Some(&activation::plain_ungated),
     general: &activation::plain,
+    gelu: None,
+    clamped: None,
 };
 static FP8_PER_GROUP: Specialized = Specialized {
     few: Some(&activation::fp8_per_group_few),
     ungated: Some(&activation::fp8_per_group_ungated),
     general: &activation::fp8_per_group,
+    gelu: Some(&activation::gelu_fp8_per_group),
+    clamped: Some(&activation::clamped_fp8_per_group),
 };
 static FP8_PER_TOKEN: Specialized = Specialized {
     few: Some(&activation::fp8_per_token_few),
     ungated: Some(&activation::fp8_per_token_ungated),
     general: &activation::fp8_per_token,
+    gelu: None,
+    clamped: Some(&activation::clamped_fp8_per_token),
 };
 static NVFP4: Specialized = Specialized {
     few: Some(&activation::nvfp4_few),
     ungated: Some(&activation::nvfp4_ungated),
     general: &activation::nvfp4,
+    gelu: Some(&activation::gelu_nvfp4),
+    clamped: Some(&activation::clamped_nvfp4),
 };
-static NVFP4_PER_TOKEN: Specialized =
-    Specialized { few: None, ungated: None, general: &activation::nvfp4_per_token };
+static NVFP4_PER_TOKEN: Specialized = Specialized {
+    few: None,
+    ungated: None,
+    general: &activation::nvfp4_per_token,
+    gelu: None,
+    clamped: None,
+};
 
 impl Specialized {
     /// The kernels for a call's outputs, if there are any.
@@ -81,10 +100,37 @@ impl Specialized {
 
     /// The variants for many rows of this call, from the leanest on.
     fn for_many(&self, params: &ActivationParams) -> [Option<Variant>; 2] {
-        let gaps = params.inputs.first.entry_gap | params.inputs.first.head_gap;
-        let is_ungated = params.formula.second == Second::NONE && gaps == 0;
-        [self.ungated.filter(|_| is_ungated), Some(self.general)]
+        [self.ungated.filter(|_| is_ungated(params)), Some(self.general)]
     }
+
+    /// The packed variant that beats all others for this call, if there is one. Such a kernel starts a thread in
+    /// fewer instructions than a tile's, but scatters its scales, and has a CTA even for rows beyond a count.
+    fn packed(&self, params: &ActivationParams, device: &DeviceInfo) -> Option<Variant> {
+        let rows @ RowParams { shape, quantized, .. } = &params.common.rows;
+        if !params.common.batch.counts.is_null() || shape.packs < MIN_PACKED_PACKS {
+            return None;
+        }
+        if !rows.stores_codes() {
+            // One wave of tiles would spread unevenly over the SMs.
+            let sms = device.multiprocessors;
+            return (sms - sms / 8..=sms).contains(&shape.rows).then_some(&activation::plain_rows);
+        }
+        let variant = match params.formula.function {
+            Function::CLAMPED_SWIGLU if !has_gaps(params) => self.clamped,
+            Function::GELU_TANH | Function::GELU_ERF if is_ungated(params) => self.gelu,
+            _ => None,
+        };
+        variant.filter(|_| is_busy(shape, device) && is_wide(shape, quantized))
+    }
+}
+
+fn has_gaps(params: &ActivationParams) -> bool {
+    params.inputs.first.entry_gap | params.inputs.first.head_gap != 0
+}
+
+/// Whether a call has one input with no gaps.
+fn is_ungated(params: &ActivationParams) -> bool {
+    params.formula.second == Second::NONE && !has_gaps(params)
 }
 
 /// Every variant that [`choose`] can take for this format, or for a plain output alone.
@@ -99,13 +145,15 @@ pub(super) fn variants(format: Option<Format>) -> impl Iterator<Item = Variant> 
     let is_per_token = format.is_some_and(Format::is_per_token);
     let by_rows = is_per_token || format == Some(Format::Nvfp4);
     let general = [
+        format.is_none().then_some(&activation::plain_rows),
         by_rows.then_some(&activation::whole_rows),
         by_rows.then_some(&activation::multi_pass),
         (format.is_some() && !is_per_token).then_some(&activation::aligned),
         (!is_per_token).then_some(&activation::unaligned),
     ];
     let specialized = specialized.into_iter().flatten();
-    specialized.flat_map(|it| [it.few, it.ungated, Some(it.general)]).chain(general).flatten()
+    let of = |it: &Specialized| [it.few, it.ungated, Some(it.general), it.gelu, it.clamped];
+    specialized.flat_map(of).chain(general).flatten()
 }
 
 /// Chooses a kernel, and completes its parameters with what its grid needs.
@@ -119,7 +167,11 @@ pub(super) fn choose(
     let most = if rows.stores_codes() { FEW_PACKS_PER_SM } else { 2 * FEW_PACKS_PER_SM };
     let are_few = packs_per_sm(shape, device) <= most;
     let specialized = Specialized::of(rows);
-    if quantized.needs_amax() && quantized.blocking != Blocking::MEASURE {
+    let needs_rows = quantized.needs_amax() && quantized.blocking != Blocking::MEASURE;
+    let variant = specialized.filter(|_| !are_few).and_then(|it| it.packed(params, device));
+    if let Some(choice) = variant.and_then(|it| packed(it, dtype, &mut params.common, device)) {
+        Ok(choice)
+    } else if needs_rows {
         Ok(by_rows(specialized, are_few, dtype, params, device))
     } else {
         by_tiles(specialized, are_few, dtype, params, device)

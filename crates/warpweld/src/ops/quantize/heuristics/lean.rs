@@ -3,12 +3,15 @@
 use warpweld_kernels::fused::steps::{StepSet, Steps};
 use warpweld_kernels::fused::{RowParams, Shape};
 use warpweld_kernels::norm::Unquantized;
-use warpweld_kernels::norm::classes::{BareRms, Layer, NoSteps, PlainRms, Rms, Sandwich};
+use warpweld_kernels::norm::classes::{
+    BareRms, Layer, NoSteps, PlainLayer, PlainRms, Rms, Sandwich,
+};
 use warpweld_kernels::quant::Quantized;
 use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::quantizers::formats;
 use warpweld_kernels::table::{Variant, norm};
 
+use super::packed::is_busy;
 use super::tiles::is_wide;
 use crate::arch::DeviceInfo;
 use crate::ops::quantize::format::Format;
@@ -19,8 +22,6 @@ const HALF_SPAN: u32 = 8;
 pub(super) const CTA_PACKS: u32 = 256;
 /// With longer rows and 4 packs in each thread, an SM holds too few CTAs for their loads and stores to overlap.
 const LONG_PACKS: u32 = 1024;
-/// With this many packs for each SM, a call's time is that of all its instructions, and not of one thread's.
-const BUSY_PACKS_PER_SM: u64 = 4096;
 
 /// Whether starting a CTA for each row would take a noticeable time.
 pub(super) fn has_many_rows(shape: &Shape, device: &DeviceInfo) -> bool {
@@ -94,6 +95,7 @@ impl LeanKernels {
                     PlainRms: long_rms_fp8_per_token, Calls::Large;
                     Rms: rms_fp8_per_token, Calls::All;
                     Sandwich: sandwich_fp8_per_token, Calls::All;
+                    PlainLayer: long_layer_fp8_per_token, Calls::Large;
                     Layer: layer_fp8_per_token, Calls::All;
                 }
             },
@@ -102,6 +104,7 @@ impl LeanKernels {
                     PlainRms: long_rms_fp8_per_group, Calls::Large;
                     Rms: rms_fp8_per_group, Calls::All;
                     Sandwich: sandwich_fp8_per_group, Calls::All;
+                    PlainLayer: long_layer_fp8_per_group, Calls::Large;
                     Layer: layer_fp8_per_group, Calls::All;
                 }
             },
@@ -111,6 +114,7 @@ impl LeanKernels {
                     BareRms<true>: biased_rms_nvfp4, Calls::Large;
                     Rms: rms_nvfp4, Calls::All;
                     Sandwich: sandwich_nvfp4, Calls::All;
+                    PlainLayer: long_layer_nvfp4, Calls::Large;
                     Layer: layer_nvfp4, Calls::All;
                 }
                 formats::Nvfp4PerToken {
@@ -132,8 +136,7 @@ impl LeanKernels {
         if quantized.codes.is_given() && !is_wide(shape, quantized) {
             return None;
         }
-        let (steps, all_packs) = (epilogue.steps(), u64::from(shape.rows) * u64::from(shape.packs));
-        let is_busy = all_packs >= BUSY_PACKS_PER_SM * u64::from(device.multiprocessors);
+        let (steps, is_busy) = (epilogue.steps(), is_busy(shape, device));
         let is_best = |lean: &&Lean| match lean.calls {
             Calls::All => true,
             Calls::Narrow => shape.packs <= HALF_SPAN,

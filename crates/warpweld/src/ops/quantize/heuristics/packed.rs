@@ -1,7 +1,8 @@
 //! Packs rows into CTAs, for the kernels of the packed schedule.
 
 use warpweld_kernels::element::DType;
-use warpweld_kernels::fused::{Packing, Shape};
+use warpweld_kernels::fused::steps::Steps;
+use warpweld_kernels::fused::{Packing, RowParams, Shape};
 use warpweld_kernels::quantizers::QuantizeParams;
 use warpweld_kernels::table::Variant;
 use warpweld_simt::entry::Kernel;
@@ -14,6 +15,16 @@ use crate::device::LaunchConfig;
 /// The most threads in a CTA of several rows. All rows wait for the slowest, so beyond this it is better to
 /// leave some lanes idle.
 const MAX_SHARED_CTA: u32 = 2 * SMALL_CTA;
+/// With this many packs for each SM, a call's time is that of all its instructions, and not of one thread's.
+const BUSY_PACKS_PER_SM: u64 = 4096;
+/// Rows are prefetched this many packs for each SM ahead, which is about a microsecond of reading.
+const PREFETCHED_PACKS_PER_SM: u32 = 2048;
+
+/// Whether a call has enough work to keep the GPU busy.
+pub(crate) fn is_busy(shape: &Shape, device: &DeviceInfo) -> bool {
+    let all_packs = u64::from(shape.rows) * u64::from(shape.packs);
+    all_packs >= BUSY_PACKS_PER_SM * u64::from(device.multiprocessors)
+}
 
 /// Chooses the grid of a packed kernel, and completes its parameters with the packing and the padding.
 /// Returns `None` if the variant lacks the type, or if the rows are not aligned or are too long.
@@ -41,6 +52,14 @@ pub(crate) fn packed<P>(
         cta_rows *= 2;
     }
     params.packing = Packing::new(cta_rows, threads, variant.packs);
+    // The threads of a first wave load their rows at once anyway, and rows beyond a count are not read.
+    let ahead = (PREFETCHED_PACKS_PER_SM * device.multiprocessors).div_ceil(packs.max(1));
+    if rows / 4 >= ahead
+        && params.batch.counts.is_null()
+        && leaves_memory_idle(&params.rows, threads)
+    {
+        params.packing.prefetch_ahead(ahead, rows);
+    }
     let shared_bytes = params.packing.shared_bytes();
     let mut config =
         LaunchConfig { shared_bytes, ..grid(rows.div_ceil(cta_rows), cta_rows * threads) };
@@ -48,4 +67,15 @@ pub(crate) fn packed<P>(
     params.rows.shape.prefetches = u32::from(config.blocks <= 2 * device.multiprocessors);
     append_padding(&mut config, &mut params.padding);
     Some((kernel, config))
+}
+
+/// Whether an SM would have too few loads in flight without a prefetch. That is so if it holds only a few
+/// rows, each of these `threads`, or if they compute for long beside the bytes that they move.
+fn leaves_memory_idle(rows: &RowParams, threads: u32) -> bool {
+    let has = |step| rows.epilogue.steps().contains(step);
+    let quantizes_a_norm = has(Steps::NORM) && !has(Steps::RESIDUAL) && rows.stores_codes();
+    (threads > MAX_SHARED_CTA && rows.reduces())
+        || quantizes_a_norm
+        || has(Steps::SANDWICH)
+        || has(Steps::LAYER_NORM)
 }
