@@ -107,18 +107,18 @@ pub fn layer_norm<T: Storage>(z: &[T], gamma: &[T], beta: Option<&[T]>, eps: f32
     for row in z.chunks(gamma.len()) {
         let around = |centre: f32| row.iter().map(|z| z.widen() - centre).collect::<Vec<_>>();
         let mean_around = |centre| ordered_sum(&around(centre), |sum, d| sum + d) * share;
-        let (mut mean, mut remainder) = (0.0 + mean_around(0.0), 0.0);
-        let mut variance = sum_of_squares(&around(mean)) * share + eps;
-        let mean_is_small = mean * mean < 16.0 * variance;
+        let (mean, mean_square) = (mean_around(0.0), sum_of_squares(row) * share);
+        let (mut centre, mut remainder, mut around_centre) = (0.0, mean, mean_square);
+        let mean_is_small = mean * mean <= 0.25 * mean_square && mean_square.is_finite();
         if !mean_is_small {
-            let (coarse, correction) = (mean, mean_around(mean));
-            mean = coarse + correction;
-            let squares = sum_of_squares(&around(mean));
-            remainder = if squares == 0.0 { 0.0 } else { correction - (mean - coarse) };
-            variance = squares * share - remainder * remainder + eps;
+            let correction = mean_around(mean);
+            centre = mean + correction;
+            let squares = sum_of_squares(&around(centre));
+            remainder = if squares == 0.0 { 0.0 } else { correction - (centre - mean) };
+            around_centre = squares * share;
         }
-        let inverse = inverse_root(variance);
-        for (column, deviation) in around(mean).into_iter().enumerate() {
+        let inverse = inverse_root(around_centre - remainder * remainder + eps);
+        for (column, deviation) in around(centre).into_iter().enumerate() {
             let standard = deviation.mul_add(inverse, -remainder * inverse);
             let beta = beta.map_or(0.0, |beta| beta[column].widen());
             y.push(T::round_from(standard.mul_add(gamma[column].widen(), beta)));

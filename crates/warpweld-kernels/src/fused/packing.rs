@@ -148,15 +148,36 @@ impl<'a> PackedRow<'a> {
         &mut self,
         terms: [[f32; RUN]; STEPS],
     ) -> f32 {
-        let (add, mut steps) = (|a: f32, b: f32| a + b, [0.0; STEPS]);
         // SAFETY: the whole CTA is here.
-        unsafe {
-            for step in 0..STEPS {
-                steps[step] = across(0..QUAD.ilog2(), tree(terms[step], add), add);
-            }
-            // The `Reducer` starts from +0, and so never gives -0.
-            self.join_quads(tree(steps, add), add) + 0.0
+        unsafe { self.sum_quads(Self::quad_sum(terms)) }
+    }
+
+    /// The first part of [`Self::sum`], which adds up the terms of a quad.
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn quad_sum<const RUN: usize, const STEPS: usize>(
+        terms: [[f32; RUN]; STEPS],
+    ) -> f32 {
+        let (add, mut steps) = (|a: f32, b: f32| a + b, [0.0; STEPS]);
+        for step in 0..STEPS {
+            // SAFETY: the whole warp is here.
+            steps[step] = unsafe { across(0..QUAD.ilog2(), tree(terms[step], add), add) };
         }
+        tree(steps, add)
+    }
+
+    /// The rest of [`Self::sum`].
+    ///
+    /// # Safety
+    /// The whole CTA calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn sum_quads(&mut self, of_quad: f32) -> f32 {
+        // SAFETY: the whole CTA is here.
+        let sum = unsafe { self.join_quads(of_quad, |a, b| a + b) };
+        // The `Reducer` starts from +0, and so never gives -0.
+        sum + 0.0
     }
 
     /// Folds the values of a row's threads, for an operation whose order does not show and for which 0

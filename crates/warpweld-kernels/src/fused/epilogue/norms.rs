@@ -4,14 +4,14 @@
 //! The order of the additions in a term is part of the result. [`Reducer`](crate::fused::Reducer) fixes the
 //! order from there on.
 //!
-//! RMSNorm takes one sum. LayerNorm takes two, for the mean and then for the squared deviations. If the mean
-//! turns out to be large beside the deviations, its rounding error would show, so both sums are taken once
-//! more, around that mean. That makes a constant row exact, and costs an ordinary row nothing.
+//! RMSNorm takes one sum. LayerNorm takes two, of the elements and of their squares, and the variance is the
+//! mean square less the mean's square. If that difference would cancel, both sums are taken once more, of the
+//! deviations from that mean. That makes a constant row exact, and costs an ordinary row nothing.
 
 use core::array::from_fn;
 
 use bytemuck::Zeroable;
-use warpweld_simt::math::{fma, sqrt};
+use warpweld_simt::math::{fma, reciprocal_of_normal, sqrt};
 
 use super::params::Epilogue;
 use super::steps::{StepSet, Steps};
@@ -24,8 +24,8 @@ impl Steps {
     pub const LAYER_NORM: Self = Self::norm_kind(0);
 }
 
-/// LayerNorm refines a mean whose square is at least this many variances.
-const LARGE_MEAN: f32 = 16.0;
+/// LayerNorm refines a mean whose square is more than this part of the mean square.
+const LARGE_MEAN: f32 = 0.25;
 /// The most sums that LayerNorm takes.
 const MAX_SUMS: u32 = 4;
 
@@ -34,8 +34,9 @@ const MAX_SUMS: u32 = 4;
 pub(crate) struct RowStats {
     /// The reciprocal of the root mean square, or of the standard deviation.
     pub(super) inverse: f32,
-    mean: f32,
-    /// The part of the mean that `mean` is too coarse to hold.
+    /// What LayerNorm subtracts from each element first. It is 0 unless the mean is large.
+    centre: f32,
+    /// The mean, less `centre`.
     remainder: f32,
     /// The number of sums that LayerNorm has taken, or [`MAX_SUMS`] if it needs no more.
     sums: u32,
@@ -45,7 +46,7 @@ impl RowStats {
     /// The statistics of a row of which nothing has been summed yet.
     #[cfg_attr(gpu, inline(always))]
     pub fn new() -> Self {
-        Self { inverse: 1.0, mean: 0.0, remainder: 0.0, sums: 0 }
+        Self { inverse: 1.0, centre: 0.0, remainder: 0.0, sums: 0 }
     }
 
     /// A pack's term of the row's next sum. It is 0 for a pack that does not exist.
@@ -56,6 +57,12 @@ impl RowStats {
         } else {
             sum_of_squares(z)
         }
+    }
+
+    /// Whether the norm certainly takes a second sum, whose terms are [`sum_of_squares`] of `z`.
+    #[cfg_attr(gpu, inline(always))]
+    pub(super) fn sums_squares_second<E: StepSet>(epilogue: &Epilogue) -> bool {
+        epilogue.has::<E>(Steps::LAYER_NORM)
     }
 
     /// Takes in the total of a row's terms, and returns whether the norm needs another sum.
@@ -96,13 +103,14 @@ impl RowStats {
     /// A pack's term of the next sum.
     #[cfg_attr(gpu, inline(always))]
     fn layer_term(&self, at: PackCoord, z: Floats) -> f32 {
-        let d = at.zero_past_end(from_fn(|i| z[i] - self.mean));
+        let is_first = self.sums < 2;
+        let d = if is_first { z } else { at.zero_past_end(from_fn(|i| z[i] - self.centre)) };
         let term = if self.sums.is_multiple_of(2) {
             (d[0] + d[2] + d[4] + d[6]) + (d[1] + d[3] + d[5] + d[7])
         } else {
             sum_of_squares(d)
         };
-        if at.exists { term } else { 0.0 }
+        if is_first | at.exists { term } else { 0.0 }
     }
 
     /// Takes in the total of [`Self::layer_term`], and returns whether another sum is needed. Once it has
@@ -112,32 +120,36 @@ impl RowStats {
         if self.sums == MAX_SUMS {
             return false;
         }
-        let average = total * inverse_hidden;
-        if self.sums.is_multiple_of(2) {
-            let mean = self.mean + average;
-            if self.sums != 0 {
-                self.remainder = average - (mean - self.mean);
-            }
-            (self.mean, self.sums) = (mean, self.sums + 1);
+        let (average, is_first) = (total * inverse_hidden, self.sums < 2);
+        self.sums += 1;
+        if !self.sums.is_multiple_of(2) {
+            let centre = if is_first { 0.0 } else { self.centre + average };
+            self.remainder = if is_first { average } else { average - (centre - self.centre) };
+            self.centre = centre;
             return true;
         }
-        if total == 0.0 {
-            // Every element equals the mean, so a remainder is only a rounding error.
+        let square = self.remainder * self.remainder;
+        // The deviations may have finite squares where the elements do not.
+        let is_small = (square <= LARGE_MEAN * average) & (average <= f32::MAX);
+        if is_first & !is_small {
+            self.centre = self.remainder;
+            return true;
+        }
+        // If every element equals the centre, a remainder is only a rounding error.
+        if !is_first & (total == 0.0) {
             self.remainder = 0.0;
         }
-        // No element is nearer to the true mean than `mean` is, so this cancels one bit at most.
-        let variance = average - self.remainder * self.remainder + eps;
-        self.inverse = inverse_root(variance);
-        let is_small = self.mean * self.mean < LARGE_MEAN * variance;
-        self.sums = if is_small { MAX_SUMS } else { self.sums + 1 };
-        self.sums != MAX_SUMS
+        // No element is nearer to the true mean than a refined centre is, so this cancels one bit at most.
+        self.inverse = inverse_root(average - self.remainder * self.remainder + eps);
+        self.sums = MAX_SUMS;
+        false
     }
 
     /// Computes `(z - mean) / sqrt(variance + eps)`.
     #[cfg_attr(gpu, inline(always))]
     fn standardise(&self, z: Floats) -> Floats {
         let shift = -self.remainder * self.inverse;
-        from_fn(|i| fma(z[i] - self.mean, self.inverse, shift))
+        from_fn(|i| fma(z[i] - self.centre, self.inverse, shift))
     }
 }
 
@@ -158,6 +170,6 @@ pub(super) fn sum_of_squares(z: Floats) -> f32 {
 pub(super) fn inverse_root(mean_square: f32) -> f32 {
     let is_normal =
         (f32::MIN_POSITIVE.to_bits()..=f32::MAX.to_bits()).contains(&mean_square.to_bits());
-    let inverse = 1.0 / sqrt(mean_square);
+    let inverse = reciprocal_of_normal(sqrt(mean_square));
     if is_normal { inverse } else { f32::NAN }
 }

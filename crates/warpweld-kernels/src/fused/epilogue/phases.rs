@@ -107,6 +107,19 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         unsafe { self.params.residual.address::<T>(at).cast::<u16>().prefetch() }
     }
 
+    /// Like [`Self::prefetch`], for a pack that need not exist, and that another thread may be writing.
+    ///
+    /// # Safety
+    /// A residual that is given has the pack if that exists.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn prefetch_for_others(&self, at: PackCoord) {
+        if E::POSSIBLE.contains(Steps::RESIDUAL) && !Self::KEEPS_FLOATS {
+            let wanted = self.if_on(Steps::RESIDUAL, at).exists;
+            // SAFETY: the residual holds `T`s, and is prefetched only if it has the pack.
+            unsafe { self.params.residual.address::<T>(at).cast::<u16>().prefetch_if(wanted) }
+        }
+    }
+
     /// Issues the loads for [`Self::add_bias`] and [`Self::compute_z`].
     ///
     /// # Safety
@@ -266,6 +279,18 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
     #[cfg_attr(gpu, inline(always))]
     pub fn stats_term(&self, stats: &RowStats, at: PackCoord, z: Z<T>) -> f32 {
         stats.term::<E>(self.params, at, Self::widen_z(z))
+    }
+
+    /// Whether the norm's second sum is that of the squares of `z`, so that a schedule may start it early.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn sums_squares_second(&self) -> bool {
+        RowStats::sums_squares_second::<E>(self.params)
+    }
+
+    /// What [`Self::stats_term`] gives for that sum.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn squares_term(&self, z: Z<T>) -> f32 {
+        sum_of_squares(Self::widen_z(z))
     }
 
     /// Takes in the total of a row's terms, and returns whether the norm needs another sum over the row.

@@ -144,7 +144,12 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let quantized = &Self::with_groups_as_tiles(rows.quantized.for_row(row));
             let scales = quantized.load_scales();
             if row < packing.prefetching_rows {
-                Self::prefetch(shape, row + packing.rows_ahead, threads.thread, &producer);
+                Self::prefetch(
+                    shape,
+                    row + packing.rows_ahead,
+                    threads.thread,
+                    (&producer, &epilogue),
+                );
             }
             producer.open();
 
@@ -249,14 +254,16 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         shape: &Shape,
         row: u32,
         thread: u32,
-        producer: &impl Producer<T>,
+        (producer, epilogue): (&impl Producer<T>, &EpiloguePhases<T, E>),
     ) {
         let first = thread / QUAD * Self::SPAN + thread % QUAD * 2;
         for sector in 0..RUN * STEPS / 2 {
+            let at = Self::coord(shape, row, first, sector * 2 * QUAD as usize);
             // SAFETY: the inputs have every pack of the row that exists.
             unsafe {
-                producer.prefetch(Self::coord(shape, row, first, sector * 2 * QUAD as usize))
-            };
+                producer.prefetch(at);
+                epilogue.prefetch_for_others(at);
+            }
         }
     }
 
@@ -330,23 +337,29 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         z: Packs<Z<T>, RUN, STEPS>,
     ) -> RowStats {
         let mut stats = RowStats::new();
-        macro_rules! needs_another_sum {
-            () => {{
-                let terms = for_packs!(0.0, |step, i| epilogue.stats_term(
-                    &stats,
-                    at[step][i],
-                    z[step][i].afresh()
-                ));
-                epilogue.update_stats(&mut stats, threads.sum(terms))
-            }};
+        macro_rules! terms {
+            ($z:expr) => {
+                for_packs!(0.0, |step, i| epilogue.stats_term(&stats, at[step][i], $z[step][i]))
+            };
         }
+        let afresh = || for_packs!(Z::zeroed(), |step, i| z[step][i].afresh());
         // SAFETY: all rows agree on the need for a second sum, and they vote on each further one.
         unsafe {
-            if needs_another_sum!() {
-                let mut needs_another = needs_another_sum!();
+            let (widened, mut squares) = (afresh(), 0.0);
+            let first = terms!(widened);
+            // The second sum then shares the first one's widening of `z`.
+            if epilogue.sums_squares_second() {
+                let terms = for_packs!(0.0, |step, i| epilogue.squares_term(widened[step][i]));
+                squares = PackedRow::quad_sum(terms);
+            }
+            if epilogue.update_stats(&mut stats, threads.sum(first)) {
+                let mut needs_another = !epilogue.sums_squares_second()
+                    || epilogue.update_stats(&mut stats, threads.sum_quads(squares));
                 while threads.any(needs_another) {
                     hint::no_unroll();
-                    needs_another = needs_another_sum!();
+                    let z = afresh();
+                    let total = threads.sum(terms!(z));
+                    needs_another = epilogue.update_stats(&mut stats, total);
                 }
             }
         }
