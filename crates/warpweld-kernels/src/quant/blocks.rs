@@ -5,7 +5,7 @@
 use warpweld_simt::convert::software::{e8m0_up, from_e8m0};
 use warpweld_simt::convert::{e4m3x2, from_e4m3x2};
 use warpweld_simt::global::DevPtr;
-use warpweld_simt::hint::{opaque_address, settle};
+use warpweld_simt::hint::{opaque, opaque_address, settle};
 use warpweld_simt::math::{fma, max_magnitude_or_nan, min_or_nan, reciprocal_of_normal};
 use warpweld_simt::warp::warp_shuffle_xor;
 
@@ -37,7 +37,10 @@ impl Quantized {
         let shift = self.blocking.pack_shift();
         // Packs that are a constant number of quads apart share most of their scales' address.
         let quads = at.constant >> shift >> 2;
-        let first = self.grid.column(scales, (at.pack - (quads << 2 << shift)) >> shift);
+        let first = at.pack - (quads << 2 << shift);
+        // LLVM would otherwise keep a term of a run's index in a register of its own.
+        let first = if N == 2 { opaque(first) } else { first };
+        let first = self.grid.column(scales, first >> shift);
         let to =
             if quads == 0 { first } else { self.grid.column(opaque_address(first), 4 * quads) };
         let leader = at.exists && (N == 1 << shift || at.pack & ((1 << shift) - 1) == 0);

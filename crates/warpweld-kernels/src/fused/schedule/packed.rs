@@ -118,6 +118,14 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 producer.prefetch(at);
                 epilogue.prefetch_weights(at);
             }
+            if row < packing.prefetching_rows {
+                Self::prefetch(
+                    shape,
+                    row + packing.rows_ahead,
+                    threads.thread,
+                    (&producer, &epilogue),
+                );
+            }
             grid::follow_predecessor();
             if !batch.counts.is_null() {
                 let count = batch.count(entry);
@@ -143,26 +151,19 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 if is_late { [[Weights::zeroed(); RUN]; STEPS] } else { load_weights() };
             let quantized = &Self::with_groups_as_tiles(rows.quantized.for_row(row));
             let scales = quantized.load_scales();
-            if row < packing.prefetching_rows {
-                Self::prefetch(
-                    shape,
-                    row + packing.rows_ahead,
-                    threads.thread,
-                    (&producer, &epilogue),
-                );
-            }
             producer.open();
 
             let produce = {
                 #[cfg_attr(gpu, inline(always))]
                 || {
+                    // Without a branch here, ptxas would put off some loads until it has computed the first packs.
+                    if is_bad {
+                        batch.report(place().0, place().1 == 0 && first == 0);
+                        return [[T::round([f32::NAN; PACK]); RUN]; STEPS];
+                    }
                     let mut x = [[T::Pack::zeroed(); RUN]; STEPS];
                     for step in 0..STEPS {
                         x[step] = producer.produce(loaded[step]);
-                    }
-                    if is_bad {
-                        batch.report(place().0, place().1 == 0 && first == 0);
-                        x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
                     }
                     x
                 }
