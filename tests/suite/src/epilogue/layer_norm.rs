@@ -62,7 +62,7 @@ fn large_means(machine: Machine) -> Result<()> {
     }
     // Ordinary rows lie between the others, and must not change when those take more sums.
     let device = machine.device(0)?;
-    check::<f32>(&device, &[0.0, 1e3, 2.0, -3e6], 1e-6)?;
+    check::<f32>(&device, &[0.0, 1e3, 2.0, -3e6, 0.25, -0.5, 1.0], 1e-6)?;
     check::<f16>(&device, &[2000.0, 0.0], 5e-4)?;
     check::<bf16>(&device, &[0.0, -200.0], 4e-3)
 }

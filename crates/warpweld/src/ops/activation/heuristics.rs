@@ -28,6 +28,8 @@ const FEW_PACKS_PER_SM: u64 = 256;
 const HUGE_PACKS_PER_SM: u64 = 3 * RESIDENT_THREADS * 4 * 2;
 /// A shorter row would leave many lanes of a packed kernel idle.
 const MIN_PACKED_PACKS: u32 = 128;
+/// A longer row gives an SM enough warps if each thread takes four packs.
+const LONG_PACKS: u32 = 1024;
 /// A row of up to this many packs would give the usual number of threads only one step each.
 const SHORT_ROW_PACKS: u32 = 16;
 /// The threads of a tile kernel that an SM can hold.
@@ -113,7 +115,8 @@ impl Specialized {
         if !rows.stores_codes() {
             // One wave of tiles would spread unevenly over the SMs.
             let sms = device.multiprocessors;
-            return (sms - sms / 8..=sms).contains(&shape.rows).then_some(&activation::plain_rows);
+            let has_a_row_each = (sms - sms / 8..=sms).contains(&shape.rows);
+            return (has_a_row_each && shape.packs > LONG_PACKS).then_some(&activation::plain_rows);
         }
         let variant = match params.formula.function {
             Function::CLAMPED_SWIGLU if !has_gaps(params) => self.clamped,

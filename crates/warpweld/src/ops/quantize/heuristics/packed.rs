@@ -54,7 +54,8 @@ pub(crate) fn packed<P>(
     params.packing = Packing::new(cta_rows, threads, variant.packs);
     // The threads of a first wave load their rows at once anyway, and rows beyond a count are not read.
     let ahead = (*AHEAD * device.multiprocessors).div_ceil(packs.max(1));
-    if *AHEAD != 0 && rows / 4 >= ahead
+    if *AHEAD != 0
+        && rows / 4 >= ahead
         && params.batch.counts.is_null()
         && (*ALL != 0 || leaves_memory_idle(&params.rows, threads))
     {
