@@ -53,11 +53,10 @@ pub(crate) fn packed<P>(
     }
     params.packing = Packing::new(cta_rows, threads, variant.packs);
     // The threads of a first wave load their rows at once anyway, and rows beyond a count are not read.
-    let ahead = (*AHEAD * device.multiprocessors).div_ceil(packs.max(1));
-    if *AHEAD != 0
-        && rows / 4 >= ahead
+    let ahead = (PREFETCHED_PACKS_PER_SM * device.multiprocessors).div_ceil(packs.max(1));
+    if rows / 4 >= ahead
         && params.batch.counts.is_null()
-        && (*ALL != 0 || leaves_memory_idle(&params.rows, threads))
+        && leaves_memory_idle(&params.rows, threads)
     {
         params.packing.prefetch_ahead(ahead, rows);
     }
@@ -80,10 +79,3 @@ fn leaves_memory_idle(rows: &RowParams, threads: u32) -> bool {
         || has(Steps::SANDWICH)
         || has(Steps::LAYER_NORM)
 }
-
-fn knob(name: &str, default: u32) -> u32 {
-    std::env::var(name).map_or(default, |text| text.parse().unwrap())
-}
-static AHEAD: std::sync::LazyLock<u32> =
-    std::sync::LazyLock::new(|| knob("AHEAD", PREFETCHED_PACKS_PER_SM));
-static ALL: std::sync::LazyLock<u32> = std::sync::LazyLock::new(|| knob("AHEAD_ALL", 0));
