@@ -19,9 +19,6 @@ kernels! {
     /// Any activation of a few rows, to a plain output.
     plain_few(ActivationParams), packs 1, max_threads [bf16: 1024, f16: 1024]
         = tiles::<T, Plain, true, PACKS, 1, true>;
-    /// To a plain output, for a long row in each SM.
-    plain_rows(ActivationParams), packs 4, max_threads [bf16: 1024]
-        = packed::<T, Plain, true, 1, PACKS>;
     /// To FP8 with a scale for each 1 x 128 group.
     fp8_per_group(ActivationParams), packs 2, max_threads [bf16: 1024]
         = tiles::<T, Only<Fp8PerGroup>, true, PACKS, 1, true>;
@@ -64,13 +61,7 @@ kernels! {
     /// The same to NVFP4.
     gelu_nvfp4(ActivationParams), packs 8, max_threads [bf16: 1024]
         = packed::<T, Only<Nvfp4>, false, 2, { PACKS / 2 }>;
-    /// The clamped SwiGLU of many rows, to FP8 for each token, in fewer instructions for each element.
-    clamped_fp8_per_token(ActivationParams), packs 4, max_threads [bf16: 1024]
-        = clamped::<T, Fp8PerToken, { PACKS / 2 }>;
-    /// The same with a scale for each 1 x 128 group.
-    clamped_fp8_per_group(ActivationParams), packs 4, max_threads [bf16: 1024]
-        = clamped::<T, Fp8PerGroup, { PACKS / 2 }>;
-    /// The same to NVFP4.
+    /// The same for the clamped SwiGLU.
     clamped_nvfp4(ActivationParams), packs 4, max_threads [bf16: 1024]
         = clamped::<T, Nvfp4, { PACKS / 2 }>;
     /// To any outputs, on aligned rows.

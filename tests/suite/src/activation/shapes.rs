@@ -97,11 +97,10 @@ fn real_widths(machine: Machine) -> Result<()> {
     Ok(())
 }
 
-/// On a GPU with one SM, these calls take the kernels that pack rows into CTAs for one function or output.
+/// On a GPU with one SM, these calls take the kernels that pack rows into CTAs in place of tiles.
 fn packed_rows(machine: Machine) -> Result<()> {
     let device = tiny(&machine.device(0)?);
-    Case::new(Activation::SwiGlu, [1, 1, 14_344], None).check::<bf16>(&device)?;
-    for format in [Format::Fp8PerToken, Format::Fp8PerGroup, Format::Nvfp4] {
+    for format in [Format::Fp8PerGroup, Format::Nvfp4] {
         for (activation, shape) in [
             (CLAMPED, [2, 7, 2880]),
             (Activation::GeluTanh, [1, 13, 2880]),

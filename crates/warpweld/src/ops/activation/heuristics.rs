@@ -28,8 +28,6 @@ const FEW_PACKS_PER_SM: u64 = 256;
 const HUGE_PACKS_PER_SM: u64 = 3 * RESIDENT_THREADS * 4 * 2;
 /// A shorter row would leave many lanes of a packed kernel idle.
 const MIN_PACKED_PACKS: u32 = 128;
-/// A longer row gives an SM enough warps if each thread takes four packs.
-const LONG_PACKS: u32 = 1024;
 /// A row of up to this many packs would give the usual number of threads only one step each.
 const SHORT_ROW_PACKS: u32 = 16;
 /// The threads of a tile kernel that an SM can hold.
@@ -64,14 +62,14 @@ static FP8_PER_GROUP: Specialized = Specialized {
     ungated: Some(&activation::fp8_per_group_ungated),
     general: &activation::fp8_per_group,
     gelu: Some(&activation::gelu_fp8_per_group),
-    clamped: Some(&activation::clamped_fp8_per_group),
+    clamped: None,
 };
 static FP8_PER_TOKEN: Specialized = Specialized {
     few: Some(&activation::fp8_per_token_few),
     ungated: Some(&activation::fp8_per_token_ungated),
     general: &activation::fp8_per_token,
     gelu: None,
-    clamped: Some(&activation::clamped_fp8_per_token),
+    clamped: None,
 };
 static NVFP4: Specialized = Specialized {
     few: Some(&activation::nvfp4_few),
@@ -105,18 +103,12 @@ impl Specialized {
         [self.ungated.filter(|_| is_ungated(params)), Some(self.general)]
     }
 
-    /// The packed variant that beats all others for this call, if there is one. Such a kernel starts a thread in
+    /// The packed variant that beats the tiles for this call, if there is one. Such a kernel starts a thread in
     /// fewer instructions than a tile's, but scatters its scales, and has a CTA even for rows beyond a count.
     fn packed(&self, params: &ActivationParams, device: &DeviceInfo) -> Option<Variant> {
-        let rows @ RowParams { shape, quantized, .. } = &params.common.rows;
+        let RowParams { shape, quantized, .. } = &params.common.rows;
         if !params.common.batch.counts.is_null() || shape.packs < MIN_PACKED_PACKS {
             return None;
-        }
-        if !rows.stores_codes() {
-            // One wave of tiles would spread unevenly over the SMs.
-            let sms = device.multiprocessors;
-            let has_a_row_each = (sms - sms / 8..=sms).contains(&shape.rows);
-            return (has_a_row_each && shape.packs > LONG_PACKS).then_some(&activation::plain_rows);
         }
         let variant = match params.formula.function {
             Function::CLAMPED_SWIGLU if !has_gaps(params) => self.clamped,
@@ -148,7 +140,6 @@ pub(super) fn variants(format: Option<Format>) -> impl Iterator<Item = Variant> 
     let is_per_token = format.is_some_and(Format::is_per_token);
     let by_rows = is_per_token || format == Some(Format::Nvfp4);
     let general = [
-        format.is_none().then_some(&activation::plain_rows),
         by_rows.then_some(&activation::whole_rows),
         by_rows.then_some(&activation::multi_pass),
         (format.is_some() && !is_per_token).then_some(&activation::aligned),
@@ -170,14 +161,13 @@ pub(super) fn choose(
     let most = if rows.stores_codes() { FEW_PACKS_PER_SM } else { 2 * FEW_PACKS_PER_SM };
     let are_few = packs_per_sm(shape, device) <= most;
     let specialized = Specialized::of(rows);
-    let needs_rows = quantized.needs_amax() && quantized.blocking != Blocking::MEASURE;
-    let variant = specialized.filter(|_| !are_few).and_then(|it| it.packed(params, device));
-    if let Some(choice) = variant.and_then(|it| packed(it, dtype, &mut params.common, device)) {
-        Ok(choice)
-    } else if needs_rows {
-        Ok(by_rows(specialized, are_few, dtype, params, device))
-    } else {
-        by_tiles(specialized, are_few, dtype, params, device)
+    if quantized.needs_amax() && quantized.blocking != Blocking::MEASURE {
+        return Ok(by_rows(specialized, are_few, dtype, params, device));
+    }
+    let variant = specialized.and_then(|it| it.packed(params, device));
+    match variant.and_then(|variant| packed(variant, dtype, &mut params.common, device)) {
+        Some(choice) => Ok(choice),
+        None => by_tiles(specialized, are_few, dtype, params, device),
     }
 }
 

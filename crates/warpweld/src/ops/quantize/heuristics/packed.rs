@@ -17,7 +17,8 @@ use crate::device::LaunchConfig;
 const MAX_SHARED_CTA: u32 = 2 * SMALL_CTA;
 /// With this many packs for each SM, a call's time is that of all its instructions, and not of one thread's.
 const BUSY_PACKS_PER_SM: u64 = 4096;
-/// Rows are prefetched this many packs for each SM ahead, which is about a microsecond of reading.
+/// Rows are prefetched this many packs for each SM ahead, which is about a microsecond of reading. From four
+/// times as far, the L2 cache would drop some before they are loaded.
 const PREFETCHED_PACKS_PER_SM: u32 = 2048;
 
 /// Whether a call has enough work to keep the GPU busy.
@@ -52,12 +53,7 @@ pub(crate) fn packed<P>(
         cta_rows *= 2;
     }
     params.packing = Packing::new(cta_rows, threads, variant.packs);
-    // The threads of a first wave load their rows at once anyway, and rows beyond a count are not read.
-    let ahead = (PREFETCHED_PACKS_PER_SM * device.multiprocessors).div_ceil(packs.max(1));
-    if rows / 4 >= ahead
-        && params.batch.counts.is_null()
-        && leaves_memory_idle(&params.rows, threads)
-    {
+    if let Some(ahead) = rows_ahead(params, device) {
         params.packing.prefetch_ahead(ahead, rows);
     }
     let shared_bytes = params.packing.shared_bytes();
@@ -69,13 +65,19 @@ pub(crate) fn packed<P>(
     Some((kernel, config))
 }
 
-/// Whether an SM would have too few loads in flight without a prefetch. That is so if it holds only a few
-/// rows, each of these `threads`, or if they compute for long beside the bytes that they move.
-fn leaves_memory_idle(rows: &RowParams, threads: u32) -> bool {
-    let has = |step| rows.epilogue.steps().contains(step);
-    let quantizes_a_norm = has(Steps::NORM) && !has(Steps::RESIDUAL) && rows.stores_codes();
-    (threads > MAX_SHARED_CTA && rows.reduces())
-        || quantizes_a_norm
-        || has(Steps::SANDWICH)
-        || has(Steps::LAYER_NORM)
+/// How many rows ahead of their own threads should prefetch, if at all. That pays only for a norm which
+/// computes for long beside the bytes that it moves.
+fn rows_ahead(params: &QuantizeParams, device: &DeviceInfo) -> Option<u32> {
+    let RowParams { shape, epilogue, .. } = &params.rows;
+    let has = |step| epilogue.steps().contains(step);
+    let quantizes_a_norm = has(Steps::NORM) && !has(Steps::RESIDUAL) && params.rows.stores_codes();
+    let is_costly = quantizes_a_norm || has(Steps::SANDWICH) || has(Steps::LAYER_NORM);
+    // Some older GPUs have too small an L2 cache, and rows beyond a count are never read.
+    if !is_costly || !device.target.has_sm90() || !params.batch.counts.is_null() {
+        return None;
+    }
+    let loaded_packs = shape.packs.max(1) << u32::from(has(Steps::RESIDUAL));
+    let ahead = (PREFETCHED_PACKS_PER_SM * device.multiprocessors).div_ceil(loaded_packs);
+    // The first wave of CTAs loads its rows at once anyway.
+    (shape.rows / 4 >= ahead).then_some(ahead)
 }
