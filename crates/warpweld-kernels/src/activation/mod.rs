@@ -17,6 +17,6 @@ mod producer;
 
 pub use arithmetic::Arithmetic;
 pub use functions::Function;
-pub use kernels::{Only, Outputs, Plain, clusters, multi_pass, packed, tiles};
+pub use kernels::{Only, Outputs, Plain, clamped, clusters, multi_pass, packed, tiles};
 pub use params::{ActivationParams, Formula, Inputs, Second, Source};
 pub use portable::sigmoid;

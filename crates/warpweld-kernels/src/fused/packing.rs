@@ -33,6 +33,10 @@ pub struct Packing {
     partials: u32,
     /// That number, rounded up to whole trees.
     slots: u32,
+    /// The threads of a row prefetch the row that is this far ahead.
+    pub(super) rows_ahead: u32,
+    /// The number of rows whose threads do that.
+    pub(super) prefetching_rows: u32,
 }
 
 /// The methods for the host.
@@ -52,7 +56,13 @@ impl Packing {
         let partials =
             if WARP_SIZE.is_multiple_of(threads) { 0 } else { threads * thread_packs / TREE };
         let slots = partials.next_multiple_of(TREE);
-        Self { threads: Divisor::new(threads), rows, partials, slots }
+        Self { threads: Divisor::new(threads), rows, partials, slots, ..Self::zeroed() }
+    }
+
+    /// Makes the threads of each row prefetch the row that is `ahead` of it, in a matrix of `rows`.
+    #[inline]
+    pub fn prefetch_ahead(&mut self, ahead: u32, rows: u32) {
+        (self.rows_ahead, self.prefetching_rows) = (ahead, rows.saturating_sub(ahead));
     }
 
     /// The shared memory that the CTA needs: two buffers for each row, which the reductions use in turn.
@@ -138,15 +148,36 @@ impl<'a> PackedRow<'a> {
         &mut self,
         terms: [[f32; RUN]; STEPS],
     ) -> f32 {
-        let (add, mut steps) = (|a: f32, b: f32| a + b, [0.0; STEPS]);
         // SAFETY: the whole CTA is here.
-        unsafe {
-            for step in 0..STEPS {
-                steps[step] = across(0..QUAD.ilog2(), tree(terms[step], add), add);
-            }
-            // The `Reducer` starts from +0, and so never gives -0.
-            self.join_quads(tree(steps, add), add) + 0.0
+        unsafe { self.sum_quads(Self::quad_sum(terms)) }
+    }
+
+    /// The first part of [`Self::sum`], which adds up the terms of a quad.
+    ///
+    /// # Safety
+    /// The whole warp calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn quad_sum<const RUN: usize, const STEPS: usize>(
+        terms: [[f32; RUN]; STEPS],
+    ) -> f32 {
+        let (add, mut steps) = (|a: f32, b: f32| a + b, [0.0; STEPS]);
+        for step in 0..STEPS {
+            // SAFETY: the whole warp is here.
+            steps[step] = unsafe { across(0..QUAD.ilog2(), tree(terms[step], add), add) };
         }
+        tree(steps, add)
+    }
+
+    /// The rest of [`Self::sum`].
+    ///
+    /// # Safety
+    /// The whole CTA calls this.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn sum_quads(&mut self, of_quad: f32) -> f32 {
+        // SAFETY: the whole CTA is here.
+        let sum = unsafe { self.join_quads(of_quad, |a, b| a + b) };
+        // The `Reducer` starts from +0, and so never gives -0.
+        sum + 0.0
     }
 
     /// Folds the values of a row's threads, for an operation whose order does not show and for which 0
@@ -161,6 +192,7 @@ impl<'a> PackedRow<'a> {
     }
 
     /// Whether `condition` holds in any of the threads that must take part in this thread's reductions.
+    /// It is the same in all threads of a row.
     ///
     /// # Safety
     /// The whole CTA calls this.
@@ -169,7 +201,8 @@ impl<'a> PackedRow<'a> {
         // SAFETY: the whole CTA is here, and takes one branch. The reduction over the warp also tells
         // ptxas that the result of the barrier's vote is uniform.
         unsafe {
-            let in_cta = self.packing.partials != 0 && thread::sync_threads_or(condition);
+            let shares_barriers = (self.packing.partials != 0) & (self.packing.rows > 1);
+            let in_cta = shares_barriers && thread::sync_threads_or(condition);
             warp_reduce_max((in_cta | condition).into()) != 0
         }
     }

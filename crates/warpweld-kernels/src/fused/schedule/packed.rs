@@ -118,6 +118,14 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
                 producer.prefetch(at);
                 epilogue.prefetch_weights(at);
             }
+            if row < packing.prefetching_rows {
+                Self::prefetch(
+                    shape,
+                    row + packing.rows_ahead,
+                    threads.thread,
+                    (&producer, &epilogue),
+                );
+            }
             grid::follow_predecessor();
             if !batch.counts.is_null() {
                 let count = batch.count(entry);
@@ -148,13 +156,14 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let produce = {
                 #[cfg_attr(gpu, inline(always))]
                 || {
+                    // Without a branch here, ptxas would put off some loads until it has computed the first packs.
+                    if is_bad {
+                        batch.report(place().0, place().1 == 0 && first == 0);
+                        return [[T::round([f32::NAN; PACK]); RUN]; STEPS];
+                    }
                     let mut x = [[T::Pack::zeroed(); RUN]; STEPS];
                     for step in 0..STEPS {
                         x[step] = producer.produce(loaded[step]);
-                    }
-                    if is_bad {
-                        batch.report(place().0, place().1 == 0 && first == 0);
-                        x = [[T::round([f32::NAN; PACK]); RUN]; STEPS];
                     }
                     x
                 }
@@ -176,7 +185,13 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             // A long thread has no registers to spare, so it stores each part of `y` as soon as it can.
             let streams = Self::IS_LONG && !sink.needs_amax();
             let mut y = for_packs!(T::Pack::zeroed(), |step, i| epilogue.round_z(z[step][i]));
+            // Leaving at the first pack that does not exist lets the compiler share the others' addresses.
+            let may_leave =
+                RUN == 2 && matches!(quantized.blocking, Blocking::NONE | Blocking::NVFP4);
             for step in 0..STEPS {
+                if streams && may_leave && !at[step][0].exists {
+                    return;
+                }
                 // Without this branch, ptxas starts all steps at once, and runs out of registers.
                 if step.is_multiple_of(Self::BRANCH_STEPS) && at[step][0].exists {
                     for pack in 0..Self::BRANCH_STEPS * RUN {
@@ -205,6 +220,9 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> PackedSchedule for Packed
             let group = threads.group(row, is_valid);
             y = Self::reduce_y::<T>(&mut sink, (&mut threads, group), at, y);
             for step in 0..STEPS {
+                if may_leave && !at[step][0].exists {
+                    return;
+                }
                 Self::encode::<T>((&mut sink, quantized), at, y, step, scales());
             }
         }
@@ -225,6 +243,29 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
     #[cfg_attr(gpu, inline(always))]
     fn coord(shape: &Shape, row: u32, first: u32, ahead: usize) -> PackCoord {
         PackCoord { constant: ahead as u32, ..shape.coord(row, first + ahead as u32, true) }
+    }
+
+    /// Brings a later CTA's row into the L2 cache, so that memory stays busy while this SM computes. Each
+    /// lane asks for whole sectors of two packs.
+    ///
+    /// # Safety
+    /// The row exists, and `thread` is this thread's index in its own row.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn prefetch<T: Element>(
+        shape: &Shape,
+        row: u32,
+        thread: u32,
+        (producer, epilogue): (&impl Producer<T>, &EpiloguePhases<T, E>),
+    ) {
+        let first = thread / QUAD * Self::SPAN + thread % QUAD * 2;
+        for sector in 0..RUN * STEPS / 2 {
+            let at = Self::coord(shape, row, first, sector * 2 * QUAD as usize);
+            // SAFETY: the inputs have every pack of the row that exists.
+            unsafe {
+                producer.prefetch(at);
+                epilogue.prefetch_for_others(at);
+            }
+        }
     }
 
     /// The sink looks for an FP8 group in neighbouring lanes, but here a quad holds it. To the sink, it
@@ -297,23 +338,29 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         z: Packs<Z<T>, RUN, STEPS>,
     ) -> RowStats {
         let mut stats = RowStats::new();
-        macro_rules! needs_another_sum {
-            () => {{
-                let terms = for_packs!(0.0, |step, i| epilogue.stats_term(
-                    &stats,
-                    at[step][i],
-                    z[step][i].afresh()
-                ));
-                epilogue.update_stats(&mut stats, threads.sum(terms))
-            }};
+        macro_rules! terms {
+            ($z:expr) => {
+                for_packs!(0.0, |step, i| epilogue.stats_term(&stats, at[step][i], $z[step][i]))
+            };
         }
+        let afresh = || for_packs!(Z::zeroed(), |step, i| z[step][i].afresh());
         // SAFETY: all rows agree on the need for a second sum, and they vote on each further one.
         unsafe {
-            if needs_another_sum!() {
-                let mut needs_another = needs_another_sum!();
+            let (widened, mut squares) = (afresh(), 0.0);
+            let first = terms!(widened);
+            // The second sum then shares the first one's widening of `z`.
+            if epilogue.sums_squares_second() {
+                let terms = for_packs!(0.0, |step, i| epilogue.squares_term(widened[step][i]));
+                squares = PackedRow::quad_sum(terms);
+            }
+            if epilogue.update_stats(&mut stats, threads.sum(first)) {
+                let mut needs_another = !epilogue.sums_squares_second()
+                    || epilogue.update_stats(&mut stats, threads.sum_quads(squares));
                 while threads.any(needs_another) {
                     hint::no_unroll();
-                    needs_another = needs_another_sum!();
+                    let z = afresh();
+                    let total = threads.sum(terms!(z));
+                    needs_another = epilogue.update_stats(&mut stats, total);
                 }
             }
         }
@@ -384,7 +431,7 @@ impl<const RUN: usize, const STEPS: usize, E: StepSet> Packed<RUN, STEPS, E> {
         let group_steps = STEPS.min((GROUP_PACKS / QUAD) as usize / RUN);
         // SAFETY: the whole warp takes the same branches, and only leaders and packs that exist are stored.
         unsafe {
-            if Self::IS_LONG && !is_group {
+            if (Self::IS_LONG || RUN == 2) && !is_group {
                 return sink.store_codes::<T, RUN>(at[last][0], y[last], scales);
             }
             if !(last + 1).is_multiple_of(group_steps) {
