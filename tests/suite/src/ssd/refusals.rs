@@ -89,6 +89,7 @@ fn scans(device: &Device, any: &Phantom) -> Result<()> {
         (usual().gate(any.input([4, 2, 16])), &["`z`", "[4, 2, 8]"]),
         (usual().skip_per_channel::<f32>(any.input([2, 9])), &["`d`", "[2, 8]"]),
         (usual().dt_limits(0.5, 0.1), &["`dt_limits`"]),
+        (usual().dt_limits(-0.5, 0.1), &["`dt_limits`"]),
         (usual().dt_limits(f32::NAN, 1.0), &["`dt_limits`"]),
         (usual().sequences(Sequences::equal(3)), &["3 of equal length", "4 tokens"]),
         (usual().sequences(Sequences::equal(0)), &["0 of equal length"]),

@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("ssd/large_steps", large_steps),
         Test::on_each_target("ssd/forgetting", forgetting),
         Test::on_each_target("ssd/growth", growth),
+        Test::on_each_target("ssd/negative_steps", negative_steps),
     ]
 }
 
@@ -92,5 +93,13 @@ fn forgetting(machine: Machine) -> Result<()> {
 /// No model has a positive `A`, but the recurrence is defined for it.
 fn growth(machine: Machine) -> Result<()> {
     let case = stepping(machine, 150, 0.5, |_| 0.125);
+    every_row(&case, &checked::<bf16, f32>(&device(machine)?, &case)?.y)
+}
+
+/// mamba_ssm's step has no limits, so without softplus its step size may be negative.
+fn negative_steps(machine: Machine) -> Result<()> {
+    let dt = |token| [0.5, -0.25][token % 2];
+    let mut case = Case { decodes: true, ..stepping(machine, 8, -1.0, dt) };
+    case.layer.limits = Some([f32::NEG_INFINITY, f32::INFINITY]);
     every_row(&case, &checked::<bf16, f32>(&device(machine)?, &case)?.y)
 }

@@ -177,8 +177,8 @@ impl<'a, T: Element> Scan<'a, T> {
         self
     }
 
-    /// Clamps `dt` after its softplus. The limits cannot be negative. They default to 0 and infinity, in the
-    /// decode step too.
+    /// Clamps `dt` after its softplus. The limits default to 0 and infinity, in the decode step too. Only
+    /// the decode step takes negative ones.
     #[inline]
     pub fn dt_limits(mut self, min: f32, max: f32) -> Self {
         self.args.dt_limits = [min, max];

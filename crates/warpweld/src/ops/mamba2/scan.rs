@@ -81,9 +81,10 @@ impl ScanArgs<'_> {
     ) -> Result<Layer> {
         let (by_head @ [tokens, heads, channels], by_group) = (sizes.by_head(), sizes.by_group());
         let (dtype, [dt_min, dt_max]) = (self.x.dtype(), self.dt_limits);
-        if !(0.0 <= dt_min && dt_min <= dt_max && dt_min.is_finite()) {
+        let lowest = if self.mode == ScanMode::Decode { f32::NEG_INFINITY } else { 0.0 };
+        if !((lowest..f32::INFINITY).contains(&dt_min) && dt_min <= dt_max) {
             let problem = format!(
-                "are {dt_min} and {dt_max}, but 0 <= min <= max is needed, with min finite"
+                "are {dt_min} and {dt_max}, but {lowest} <= min <= max is needed, with min below inf"
             );
             return Err(Error::argument("dt_limits", problem));
         }
