@@ -2,7 +2,7 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=build.rs");
-    #[cfg(feature = "cuda")]
+    #[cfg(feature = "driver")]
     {
         // The build scripts of these two crates report where cargo has put their source.
         let source = |name, variable| {

@@ -95,10 +95,10 @@ pub fn trusting_multicast(mut options: GroupOptions) -> GroupOptions {
 }
 
 /// C source that compiles only if `cuda.h` agrees with all the library's declarations of the driver.
-/// A build without `cuda` declares nothing.
+/// A build for the simulator alone declares nothing.
 pub fn driver_assertions() -> Option<String> {
     cfg_select! {
-        feature = "cuda" => Some(crate::backend::cuda::header_assertions()),
+        feature = "driver" => Some(crate::backend::cuda::header_assertions()),
         _ => None,
     }
 }

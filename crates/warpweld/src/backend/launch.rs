@@ -59,7 +59,7 @@ pub(crate) struct Launch<'a> {
     /// The kernel's name, and the function that the simulator runs.
     pub entry: &'static Entry,
     /// The kernel's [`Function::raw`].
-    #[cfg_attr(not(feature = "cuda"), expect(dead_code))]
+    #[cfg_attr(not(feature = "driver"), expect(dead_code))]
     pub function: usize,
     /// The architecture whose instructions the simulator allows.
     pub target: Target,

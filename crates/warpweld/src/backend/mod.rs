@@ -1,7 +1,7 @@
 //! What the library needs from a device, and the two providers of it: the CUDA driver and the
 //! simulator. No other layer knows which of the two it drives.
 
-#[cfg_attr(not(feature = "cuda"), path = "no_cuda.rs")]
+#[cfg_attr(not(feature = "driver"), path = "no_cuda.rs")]
 pub(crate) mod cuda;
 mod id;
 mod interface;

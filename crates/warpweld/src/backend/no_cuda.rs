@@ -1,4 +1,4 @@
-//! Stands in for the CUDA backend in builds without the `cuda` feature.
+//! Stands in for the CUDA backend in builds for the simulator alone.
 
 use std::ffi::c_void;
 

@@ -97,7 +97,7 @@ impl std::fmt::Display for SetupError {
 
 /// The properties that every rank's copy of a symmetric allocation has.
 #[derive(Clone, Copy, Debug)]
-#[cfg_attr(not(feature = "cuda"), expect(dead_code, reason = "the simulator rounds nothing"))]
+#[cfg_attr(not(feature = "driver"), expect(dead_code, reason = "the simulator rounds nothing"))]
 pub(crate) struct AllocProps {
     /// The mechanism that the copies are shared by. It is never [`Sharing::Auto`].
     pub sharing: Sharing,

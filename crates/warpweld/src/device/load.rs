@@ -12,7 +12,7 @@ use crate::backend::{Function, SharedMemory};
 use crate::error::{Error, Result};
 use crate::sync::lock;
 
-#[cfg(feature = "cuda")]
+#[cfg(feature = "driver")]
 include!(concat!(env!("OUT_DIR"), "/ptx.rs"));
 
 impl Device {
@@ -102,9 +102,9 @@ impl Device {
 
     /// Returns a kernel's module for this device's target, or a sentence on why the build has none.
     /// The simulator runs the kernel's Rust function, so its module is empty.
-    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    #[cfg_attr(not(feature = "driver"), expect(unused_variables))]
     fn embedded_ptx(&self, entry: &Entry) -> Result<&'static str, String> {
-        #[cfg(feature = "cuda")]
+        #[cfg(feature = "driver")]
         if !self.info().simulated {
             let module = PTX.module(entry.name, &self.info().target.to_string());
             return module.map_err(|missing| missing.to_string());

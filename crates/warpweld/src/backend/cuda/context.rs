@@ -18,9 +18,7 @@ pub(super) struct Entered(Option<CUcontext>);
 
 impl Context {
     /// Retains the primary context of a GPU.
-    pub fn primary(device: cust::device::Device) -> Result<Self> {
-        // `cust` would make the context current, and its error type lacks the code for a busy GPU.
-        let device = device.as_raw();
+    pub fn primary(device: c_int) -> Result<Self> {
         // SAFETY: the call only writes its result, and `Owned` releases the context once.
         unsafe {
             let raw = returned(|context| driver::cuDevicePrimaryCtxRetain(context, device))?;
@@ -62,6 +60,21 @@ impl Drop for Entered {
             let _ = unsafe { driver::cuCtxSetCurrent(before) };
         }
     }
+}
+
+/// Runs `call` with this thread free to make the calls that an open capture forbids.
+///
+/// An operation's first launch loads its kernel and allocates its error record. Neither touches a stream,
+/// so both are safe while an engine captures that launch.
+pub(super) fn despite_captures<T>(call: impl FnOnce() -> Result<T>) -> Result<T> {
+    let mut mode = driver::CU_STREAM_CAPTURE_MODE_RELAXED;
+    // SAFETY: the call only reads and writes `mode`.
+    let mut exchange = || unsafe { driver::cuThreadExchangeStreamCaptureMode(&mut mode) };
+    let (exchanged, result) = (exchange(), call());
+    if exchanged.is_ok() {
+        exchange()?;
+    }
+    result
 }
 
 /// Keeps a context alive for a value, and makes the context current while the value is dropped.

@@ -9,11 +9,9 @@ use std::time::Duration;
 use warpweld_simt::bulk::{TILE, TensorMap};
 use warpweld_simt::entry::Entry;
 
-use super::context::{Context, InContext, Owned};
-use super::driver::{
-    self, CUevent, CUgraphExec, CUlaunchAttribute, CUlaunchConfig, from_cust, returned,
-};
-use super::memory;
+use super::context::{Context, InContext, Owned, despite_captures};
+use super::driver::{self, CUevent, CUgraphExec, CUlaunchAttribute, CUlaunchConfig, returned};
+use super::{memory, module};
 use crate::arch::Traffic;
 use crate::backend::{
     Backend, Function, HostWords, Launch, Memory, RawEvent, RawGraph, RawStream, SharedMemory,
@@ -69,7 +67,7 @@ impl Backend for Gpu {
     }
 
     fn host_words(&self, len: usize) -> Result<Box<dyn HostWords>> {
-        Ok(Box::new(memory::host_words(&self.context, len)?))
+        Ok(Box::new(self.call(|| despite_captures(|| memory::host_words(&self.context, len)))?))
     }
 
     unsafe fn write(&self, stream: RawStream, address: u64, data: &[u8]) -> Result<()> {
@@ -190,12 +188,8 @@ impl Backend for Gpu {
     fn load(&self, entry: &Entry, ptx: &str, shared: SharedMemory) -> Result<Function> {
         let mut raw = 0;
         let module = InContext::make(&self.context, || {
-            let module =
-                cust::module::Module::from_ptx(ptx, &[]).map_err(from_cust("cuModuleLoadData"))?;
-            // This also finishes a lazy load, which a first launch must not be left to do.
-            let function =
-                module.get_function(entry.name).map_err(from_cust("cuModuleGetFunction"))?;
-            raw = function.to_raw().expose_provenance();
+            let module;
+            (module, raw) = despite_captures(|| module::load(ptx, entry.name))?;
             let (attribute, value) = match shared {
                 SharedMemory::Default => return Ok(module),
                 SharedMemory::Most | SharedMemory::Quarter => (

@@ -3,26 +3,25 @@
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
 
-use cust::memory::DeviceBuffer;
-
 use super::context::{Context, InContext, Owned};
-use super::driver::{self, from_cust, returned};
+use super::driver::{self, CUdeviceptr, returned};
 use crate::backend::memory::{HostWords, Memory};
 use crate::error::Result;
 
 /// An allocation from `cuMemAlloc`.
-pub(super) type Plain = InContext<DeviceBuffer<u8>>;
+pub(super) type Plain = InContext<Owned<CUdeviceptr>>;
 
 pub(super) fn allocate(context: &Arc<Context>, bytes: usize) -> Result<Plain> {
-    // SAFETY: the elements are bytes, for which any bits are valid.
+    // SAFETY: the call only writes its result, and the memory is freed once.
     InContext::make(context, || unsafe {
-        DeviceBuffer::uninitialized(bytes).map_err(from_cust("cuMemAlloc"))
+        let address = returned(|address| driver::cuMemAlloc_v2(address, bytes))?;
+        Ok(Owned::new(address, driver::cuMemFree_v2))
     })
 }
 
 impl Memory for Plain {
     fn address(&self) -> u64 {
-        self.as_device_ptr().as_raw()
+        self.raw
     }
 }
 

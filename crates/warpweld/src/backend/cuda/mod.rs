@@ -5,6 +5,7 @@ mod driver;
 mod gpu;
 mod ipc;
 mod memory;
+mod module;
 mod multicast;
 mod open;
 mod share;

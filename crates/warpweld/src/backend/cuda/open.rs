@@ -1,10 +1,10 @@
 //! Finds and opens CUDA GPUs.
 
-use std::ffi::{c_int, c_void};
+use std::ffi::{CStr, c_int, c_void};
 use std::sync::Arc;
 
 use super::context::Context;
-use super::driver::{self, from_cust, returned};
+use super::driver::{self, CUdevice, returned};
 use super::gpu::Gpu;
 use crate::arch::{DeviceInfo, Target};
 use crate::backend::id::DeviceId;
@@ -16,6 +16,9 @@ use crate::error::{Error, Result};
 pub(crate) fn count() -> Result<usize> {
     let none = |cause: &str| Err(Error::NoGpu { cause: cause.into() });
     let no_device = "the driver finds no device; check `nvidia-smi` and CUDA_VISIBLE_DEVICES";
+    if let Err(error) = &*driver::LIBRARY {
+        return none(&format!("the NVIDIA driver cannot be loaded ({error}); check `nvidia-smi`"));
+    }
     // SAFETY: `cuInit` takes no pointers, and may be called again.
     match unsafe { driver::cuInit(0) } {
         Err(Error::Driver { code: driver::CUDA_ERROR_NO_DEVICE, .. }) => return none(no_device),
@@ -24,7 +27,8 @@ pub(crate) fn count() -> Result<usize> {
         }
         other => other?,
     }
-    match cust::device::Device::num_devices().map_err(from_cust("cuDeviceGetCount"))? {
+    // SAFETY: the call only writes its result.
+    match returned(|count| unsafe { driver::cuDeviceGetCount(count) })? {
         0 => none(no_device),
         count => Ok(count as usize),
     }
@@ -54,25 +58,30 @@ pub(crate) unsafe fn borrow(raw: *mut c_void) -> Result<OpenedDevice> {
     assemble(context, device, info)
 }
 
-fn assemble(
-    context: Context,
-    device: cust::device::Device,
-    info: DeviceInfo,
-) -> Result<OpenedDevice> {
+fn assemble(context: Context, device: CUdevice, info: DeviceInfo) -> Result<OpenedDevice> {
     // SAFETY: the call only writes its result.
-    let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device.as_raw()) })?;
+    let uuid = returned(|uuid| unsafe { driver::cuDeviceGetUuid_v2(uuid, device) })?;
     // A new context may get the handle of a destroyed one, but never its id. CUDA 11.8 has no ids.
     // SAFETY: the context is live, and the call only writes the result.
     let id = returned(|id| unsafe { driver::cuCtxGetId(context.raw, id) });
     let id = DeviceId(id.unwrap_or(context.raw as u64));
     let (context, uuid) = (Arc::new(context), u128::from_le_bytes(uuid));
     let shared_bytes = info.shared_bytes as c_int;
-    let gpu = Gpu { context, ordinal: device.as_raw(), uuid, shared_bytes };
+    let gpu = Gpu { context, ordinal: device, uuid, shared_bytes };
     Ok(OpenedDevice { backend: Arc::new(gpu), info, id })
 }
 
+fn name(device: CUdevice) -> Result<String> {
+    let mut name = [0; 256];
+    // SAFETY: the driver is given all of the array but its last byte, which stays a NUL.
+    unsafe {
+        driver::cuDeviceGetName(name.as_mut_ptr(), name.len() as c_int - 1, device)?;
+        Ok(CStr::from_ptr(name.as_ptr()).to_string_lossy().into_owned())
+    }
+}
+
 /// Queries a GPU, and chooses the newest target that it and its driver can run.
-fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
+fn describe(ordinal: usize) -> Result<(CUdevice, DeviceInfo)> {
     let count = count()?;
     if ordinal >= count {
         return Err(Error::argument(
@@ -80,22 +89,20 @@ fn describe(ordinal: usize) -> Result<(cust::device::Device, DeviceInfo)> {
             format!("is {ordinal}, but there are {count} GPUs"),
         ));
     }
-    let device =
-        cust::device::Device::get_device(ordinal as u32).map_err(from_cust("cuDeviceGet"))?;
+    // SAFETY: the call only writes its result.
+    let device = returned(|device| unsafe { driver::cuDeviceGet(device, ordinal as c_int) })?;
     // SAFETY: the three calls only write their results.
     let (attribute, reaches, version) = unsafe {
         (
-            |which| returned(|value| driver::cuDeviceGetAttribute(value, which, device.as_raw())),
-            |peer| {
-                returned(|can| driver::cuDeviceCanAccessPeer(can, device.as_raw(), peer as c_int))
-            },
+            |which| returned(|value| driver::cuDeviceGetAttribute(value, which, device)),
+            |peer| returned(|can| driver::cuDeviceCanAccessPeer(can, device, peer as c_int)),
             returned(|version| driver::cuDriverGetVersion(version))?,
         )
     };
     let capability = 10 * attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR)? as u32
         + attribute(driver::CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR)? as u32;
     let info = DeviceInfo {
-        name: device.name().map_err(from_cust("cuDeviceGetName"))?,
+        name: name(device)?,
         simulated: false,
         capability,
         target: Target::Sm80,

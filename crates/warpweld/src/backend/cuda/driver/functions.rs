@@ -8,17 +8,21 @@ use libloading::os::unix::Library;
 use super::types::*;
 use crate::error::{Error, Result};
 
-/// Finds a function in the driver, which `cust` has linked into the process.
+/// The driver, which is never closed, or the loader's words on why it cannot be opened.
+pub static LIBRARY: LazyLock<Result<Library, String>> = LazyLock::new(|| {
+    // SAFETY: the driver's initializers have no conditions.
+    let opened = unsafe { Library::new("libcuda.so.1") };
+    opened.map_err(|error| std::error::Error::source(&error).unwrap_or(&error).to_string())
+});
+
+/// Finds a function in the driver.
 ///
 /// The global scope comes first, as it does for `cust`'s calls. It lacks the driver if this code is
 /// in a library that was opened privately, such as a Python extension.
 fn resolve<F: Copy>(name: &str) -> Option<F> {
-    // SAFETY: each caller names the function's real signature. The driver is loaded already, so
-    // opening it runs nothing and closing it unloads nothing.
-    unsafe {
-        let find = |library: Library| library.get::<F>(name).ok().map(|function| *function);
-        find(Library::this()).or_else(|| find(Library::new("libcuda.so.1").ok()?))
-    }
+    // SAFETY: each caller names the function's real signature, and the driver stays loaded.
+    let find = |library: &Library| unsafe { library.get::<F>(name) }.ok().map(|function| *function);
+    find(&Library::this()).or_else(|| find(LIBRARY.as_ref().ok()?))
 }
 
 macro_rules! functions {
@@ -48,6 +52,9 @@ macro_rules! functions {
 functions! {
     cuInit(flags: c_uint);
     cuDriverGetVersion(version: &mut c_int);
+    cuDeviceGetCount(count: &mut c_int);
+    cuDeviceGet(device: &mut CUdevice, ordinal: c_int);
+    cuDeviceGetName(name: *mut c_char, len: c_int, device: CUdevice);
     cuDeviceGetAttribute(value: &mut c_int, attribute: CUdevice_attribute, device: CUdevice);
     cuDeviceGetUuid_v2(uuid: &mut CUuuid, device: CUdevice);
     cuDeviceCanAccessPeer(can: &mut c_int, device: CUdevice, peer: CUdevice);
@@ -60,6 +67,8 @@ functions! {
     cuCtxEnablePeerAccess(peer: CUcontext, flags: c_uint);
     cuCtxSynchronize();
 
+    cuMemAlloc_v2(address: &mut CUdeviceptr, bytes: usize);
+    cuMemFree_v2(address: CUdeviceptr);
     cuMemHostAlloc(pointer: &mut *mut c_void, bytes: usize, flags: c_uint);
     cuMemHostGetDevicePointer_v2(address: &mut CUdeviceptr, pointer: *mut c_void, flags: c_uint);
     cuMemFreeHost(pointer: *mut c_void);
@@ -143,6 +152,12 @@ functions! {
     );
     cuLibraryGetModule(module: &mut CUmodule, library: CUlibrary);
     cuLibraryUnload(library: CUlibrary);
+    #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
+    cuModuleLoadData(module: &mut CUmodule, code: *const c_void);
+    #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
+    cuModuleGetFunction(function: &mut CUfunction, module: CUmodule, name: *const c_char);
+    #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
+    cuModuleUnload(module: CUmodule);
     cuFuncSetAttribute(function: CUfunction, attribute: CUfunction_attribute, value: c_int);
     cuLaunchKernelEx(
         config: &CUlaunchConfig, function: CUfunction, params: &mut *mut c_void,
@@ -158,7 +173,7 @@ pub fn returned<T: Default>(call: impl FnOnce(&mut T) -> Result<()>) -> Result<T
 
 /// The error for a result code, with the driver's description of it.
 #[cold]
-fn failure(call: &'static str, code: c_int) -> Error {
+pub fn failure(call: &'static str, code: c_int) -> Error {
     let describe =
         resolve::<unsafe extern "C" fn(c_int, &mut *const c_char) -> c_int>("cuGetErrorString");
     let mut text = std::ptr::null();
@@ -171,9 +186,4 @@ fn failure(call: &'static str, code: c_int) -> Error {
         }
     };
     Error::Driver { call, code, description }
-}
-
-/// Converts the error of a call that `cust` made.
-pub fn from_cust(call: &'static str) -> impl Fn(cust::error::CudaError) -> Error {
-    move |error| failure(call, error as c_int)
 }
