@@ -1,0 +1,190 @@
+//! The Python class of an operator, which binds a call's arguments to its parameters.
+
+use pyo3::exceptions::PyTypeError;
+use pyo3::intern;
+use pyo3::prelude::*;
+use pyo3::types::{PyDict, PyString, PyTuple};
+
+use super::argument::{Kind, Parameter, Values};
+use super::call::Call;
+use crate::error::{catching_panics, refuse};
+use crate::tensor::{Operand, Place, read};
+use crate::torch::Torch;
+
+type Function = for<'a> fn(&mut Call<'_>, &mut Values<'a>) -> PyResult<()>;
+
+/// An operation on tensors, which writes its results to some of them.
+#[pyclass(frozen, module = "warpweld._native")]
+pub(crate) struct Operator {
+    name: &'static str,
+    parameters: Vec<Parameter>,
+    /// The position of each parameter, by its name.
+    positions: Py<PyDict>,
+    function: Function,
+}
+
+/// Adds to the module's `OPERATORS` one that passes the struct `$arguments` to `$function`.
+macro_rules! register {
+    ($module:expr, $name:literal, $arguments:ty, $function:expr) => {
+        $crate::operator::Operator::register(
+            $module,
+            $name,
+            <$arguments as $crate::operator::Argument>::declare,
+            |call, values| $function(call, $crate::operator::Argument::take_from(values)?),
+        )
+    };
+}
+pub(crate) use register;
+
+/// A call's object for each parameter.
+type Objects<'py> = [Option<Bound<'py, PyAny>>];
+
+impl Operator {
+    pub fn register(
+        module: &Bound<'_, PyModule>,
+        name: &'static str,
+        declare: fn(&'static str, &mut Vec<Parameter>),
+        function: Function,
+    ) -> PyResult<()> {
+        let (mut parameters, positions) = (Vec::new(), PyDict::new(module.py()));
+        declare(name, &mut parameters);
+        for (position, parameter) in parameters.iter().enumerate() {
+            positions.set_item(PyString::intern(module.py(), parameter.name), position)?;
+        }
+        let operator = Self { name, parameters, positions: positions.unbind(), function };
+        module.getattr("OPERATORS")?.set_item(name, operator)
+    }
+
+    fn bind<'py>(
+        &self,
+        positional: Option<&Bound<'py, PyTuple>>,
+        named: &Bound<'py, PyDict>,
+    ) -> PyResult<Box<Objects<'py>>> {
+        let mut objects = Box::from_iter(self.parameters.iter().map(|_| None));
+        let given = |object: Bound<'py, PyAny>| (!object.is_none()).then_some(object);
+        for (slot, object) in objects.iter_mut().zip(positional.into_iter().flatten()) {
+            *slot = given(object);
+        }
+        for (name, object) in named {
+            let Some(position) = self.positions.bind(named.py()).get_item(&name)? else {
+                return Err(PyTypeError::new_err(format!("{} takes no `{name}`", self.name)));
+            };
+            objects[position.extract::<usize>()?] = given(object);
+        }
+        Ok(objects)
+    }
+
+    /// The tensors of a call, with their parameters.
+    fn tensors<'a, 'py>(
+        &'a self,
+        objects: &'a Objects<'py>,
+    ) -> impl Iterator<Item = (&'a Parameter, &'a Bound<'py, PyAny>)> {
+        let all = self.parameters.iter().zip(objects);
+        all.filter_map(|(parameter, object)| Some((parameter, object.as_ref()?)))
+            .filter(|(parameter, _)| !matches!(parameter.kind, Kind::Plain(_)))
+    }
+
+    fn refuse_gradients(&self, py: Python<'_>, objects: &Objects<'_>) -> PyResult<()> {
+        if !Torch::get(py)?.is_grad_enabled(py)? {
+            return Ok(());
+        }
+        for (parameter, tensor) in self.tensors(objects) {
+            if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
+                let problem = "needs a gradient, which warpweld does not compute; make the call \
+                               within `torch.no_grad()` or `torch.inference_mode()`";
+                return Err(refuse(parameter.name, problem));
+            }
+        }
+        Ok(())
+    }
+
+    /// Runs a call, and returns true. If the call `is_direct` and the dispatcher must see it, it does
+    /// nothing and returns false.
+    fn run(&self, py: Python<'_>, objects: &Objects<'_>, is_direct: bool) -> PyResult<bool> {
+        let torch = Torch::get(py)?;
+        if is_direct && torch.is_tracing(py)? {
+            return Ok(false);
+        }
+        let mut operands: Vec<Operand> = Vec::with_capacity(self.tensors(objects).count());
+        let mut first: Option<Place> = None;
+        for (&Parameter { name, .. }, tensor) in self.tensors(objects) {
+            if !tensor.get_type().is_subclass(torch.tensor.bind(py))? {
+                let class = tensor.get_type().name()?;
+                return Err(PyTypeError::new_err(format!("`{name}` is a {class}, not a tensor")));
+            }
+            if is_direct && torch.intercepts(tensor)? {
+                return Ok(false);
+            }
+            // SAFETY: the object is a tensor, which `objects` keeps alive.
+            let (view, place) = match unsafe { read(torch, name, tensor) } {
+                Err(_) if is_direct && tensor.getattr("is_meta")?.is_truthy()? => return Ok(false),
+                other => other?,
+            };
+            let first = *first.get_or_insert(place);
+            if place != first {
+                return Err(on_two_devices((name, place), (operands[0].name, first)));
+            }
+            operands.push(Operand { name, view });
+        }
+        let place = first.ok_or_else(|| PyTypeError::new_err("the call has no tensor"))?;
+        self.refuse_gradients(py, objects)?;
+
+        let is_written = |parameter: &Parameter| parameter.kind == Kind::Output;
+        let launch = |call: &mut Call<'_>, operands: &[Operand<'static>]| {
+            let (parameters, operands) = (self.parameters.iter(), operands.iter());
+            (self.function)(call, &mut Values { parameters, objects: objects.iter(), operands })?;
+            let written = self.tensors(objects).filter(|(parameter, _)| is_written(parameter));
+            torch.mark_written(PyTuple::new(py, Vec::from_iter(written.map(|(_, it)| it)))?)
+        };
+        let written = self.tensors(objects).map(|(parameter, _)| is_written(parameter));
+        // SAFETY: `objects` keeps the tensors alive, and all of them are at `place`.
+        unsafe { Call::run(py, place, &operands, written, launch) }.map(|()| true)
+    }
+}
+
+fn on_two_devices<D: std::fmt::Display>(one: (&str, D), first: (&str, D)) -> PyErr {
+    refuse(one.0, format!("is on {}, but `{}` is on {}", one.1, first.0, first.1))
+}
+
+#[pymethods]
+impl Operator {
+    /// The schema for `torch.library`, without the operator's name.
+    #[getter]
+    fn schema(&self) -> String {
+        let declare = |&Parameter { name, kind, is_optional }: &Parameter| {
+            let kind = match kind {
+                Kind::Input => "Tensor".into(),
+                Kind::Output => format!("Tensor({name}!)"),
+                Kind::Plain(kind) => kind.into(),
+            };
+            if is_optional { format!("{kind}? {name}=None") } else { format!("{kind} {name}") }
+        };
+        format!("({}) -> ()", Vec::from_iter(self.parameters.iter().map(declare)).join(", "))
+    }
+
+    /// Runs a call past PyTorch's dispatcher, or returns false if the dispatcher must see it.
+    fn try_launch(&self, named: &Bound<'_, PyDict>) -> PyResult<bool> {
+        catching_panics(|| self.run(named.py(), &self.bind(None, named)?, true))
+    }
+
+    /// Runs a call that the dispatcher has passed on.
+    fn launch(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
+        catching_panics(|| {
+            self.run(named.py(), &self.bind(Some(positional), named)?, false).map(drop)
+        })
+    }
+
+    /// Makes the checks of a traced call that its launch could no longer make.
+    fn trace(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
+        let objects = self.bind(Some(positional), named)?;
+        let mut first = None;
+        for (parameter, tensor) in self.tensors(&objects) {
+            let own = (parameter.name, tensor.getattr("device")?);
+            let first = first.get_or_insert_with(|| own.clone());
+            if own.1.ne(&first.1)? {
+                return Err(on_two_devices(own, first.clone()));
+            }
+        }
+        self.refuse_gradients(named.py(), &objects)
+    }
+}

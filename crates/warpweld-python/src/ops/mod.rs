@@ -1,0 +1,22 @@
+//! The operators on one GPU. Each fills one of the library's untyped structs, and launches it.
+
+mod activation;
+pub(crate) mod epilogue;
+mod mamba2;
+mod mixer;
+pub(crate) mod moe;
+mod norm;
+mod quantize;
+pub(crate) mod quantizer;
+mod sequences;
+
+use pyo3::prelude::*;
+
+pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
+    activation::register(module)?;
+    mamba2::register(module)?;
+    mixer::register(module)?;
+    moe::register(module)?;
+    norm::register(module)?;
+    quantize::register(module)
+}

@@ -1,0 +1,57 @@
+"""The GPU kernels between an LLM's matrix products, for PyTorch.
+
+Every operation runs on its tensors' GPU and on PyTorch's current stream there, and is also an operator
+in `torch.ops.warpweld`. Within `with warpweld.simulator():`, CPU tensors run on a simulated GPU.
+"""
+
+from ._accelerate import accelerate
+from ._activation import Activation, ActivationOptions, activation
+from ._device import check, clear_error, simulator, synchronize
+from ._epilogue import Epilogue
+from ._mamba2 import ChunkScanOptions, ScanOptions, chunk_scan, decode_step, scan
+from ._mixer import Conv1dOptions, GatedNormOptions, conv1d, gated_norm, gated_norm_sums
+from ._moe import MoeOptions, moe_finalize
+from ._native import Error, __version__
+from ._norm import layer_norm, norm, rms_norm
+from ._quantize import QuantizeOptions, deinterleave_scales, dequantize, interleave_scales, quantize
+from ._quantized import Format, Quantized, Quantizer, ScaleLayout
+from ._sequences import Sequences
+
+__all__ = [
+    "Activation",
+    "ActivationOptions",
+    "ChunkScanOptions",
+    "Conv1dOptions",
+    "Epilogue",
+    "Error",
+    "Format",
+    "GatedNormOptions",
+    "MoeOptions",
+    "QuantizeOptions",
+    "Quantized",
+    "Quantizer",
+    "ScaleLayout",
+    "ScanOptions",
+    "Sequences",
+    "__version__",
+    "accelerate",
+    "activation",
+    "check",
+    "chunk_scan",
+    "clear_error",
+    "conv1d",
+    "decode_step",
+    "deinterleave_scales",
+    "dequantize",
+    "gated_norm",
+    "gated_norm_sums",
+    "interleave_scales",
+    "layer_norm",
+    "moe_finalize",
+    "norm",
+    "quantize",
+    "rms_norm",
+    "scan",
+    "simulator",
+    "synchronize",
+]

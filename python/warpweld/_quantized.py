@@ -1,0 +1,171 @@
+"""Quantized tensors, the options of the quantizer, and the allocation of its results."""
+
+import math
+from collections.abc import Sequence
+from typing import Literal, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ._native import Error
+from ._operator import Arguments
+
+Format = Literal[
+    "int8",
+    "int8_per_token",
+    "fp8",
+    "fp8_per_token",
+    "fp8_per_group",
+    "fp8_per_block",
+    "nvfp4",
+    "mxfp4",
+    "mxfp8",
+]
+ScaleLayout = Literal[
+    "linear", "tiles128x4", "tiles8x4", "packed", "column_major", "column_major_unpadded"
+]
+
+
+class Quantized(NamedTuple):
+    """Codes with their scales, as a quantizer returns them and as `dequantize` takes them."""
+
+    format: Format
+    codes: Tensor
+    """`int8`, `float8_e4m3fn`, or `float4_e2m1fn_x2` with half as many columns as the values."""
+    scales: Tensor | None = None
+    """The computed scales, contiguous and in the order of `layout`. "int8" and "fp8" have none."""
+    layout: ScaleLayout = "linear"
+    encode_scale: Tensor | None = None
+    """The static scale, or NVFP4's global scale, if it multiplies the values."""
+    decode_scale: Tensor | None = None
+    """The static scale, or NVFP4's global scale, if it multiplies the codes."""
+    row_sums: Tensor | None = None
+    columns: int | None = None
+    """The length of a row of values. The default is all that a row of `codes` holds."""
+
+
+class Quantizer(NamedTuple):
+    """A format with its options. Where one is expected, a format's name alone will do too."""
+
+    format: Format
+    layout: ScaleLayout = "linear"
+    """The order of the scales, for a format with groups or blocks."""
+    encode_scale: Tensor | None = None
+    """The `float32` scale of "int8" or "fp8", or NVFP4's global scale, which multiplies the values."""
+    decode_scale: Tensor | None = None
+    """The reciprocal of `encode_scale`, to be given in its place."""
+    compute_global_scale: Literal["tensor", "entry", "row"] | Tensor | None = None
+    """What each computed NVFP4 global scale serves, or the tensor that receives those scales."""
+    rule: Literal["up", "floor", "even", "ceil"] | None = None
+    """How an MX format rounds its scales. The default is "up"."""
+    eps: float | None = None
+    """The least amax that the scale of an FP8 group or block is made from. The default is 1e-4."""
+    power_of_two_scales: bool = False
+    """Whether the scales of FP8 groups or blocks are rounded up to powers of two."""
+    min_scale: bool = False
+    """Whether per-token FP8 scales are kept from going below 1/229376."""
+    clamp: Tensor | None = None
+    """The `float32` bounds `[low, high]` on the values of a per-token format."""
+    row_sums: bool | Tensor = False
+    """Whether a per-token format also sums each row, or the tensor that receives the sums."""
+    padded_columns: int | None = None
+    """The length, in whole blocks, to which the rows of the codes are padded with zeros."""
+    codes: Tensor | None = None
+    """The tensor that receives the codes. FP8 and FP4 codes may also be held as `uint8`."""
+    scales: Tensor | None = None
+    """The contiguous tensor, of any shape, that receives the scales. Bytes may be held as `uint8`."""
+
+
+_E2M1, _E4M3, _E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
+
+# Shapes are symbolic under `torch.compile`, so Python works them out. The library checks the results.
+# Each row has the types of the codes and of the scales, and the rows and columns that share a scale.
+_FORMATS: dict[str, tuple[torch.dtype, torch.dtype | None, int, int | None]] = {
+    "int8": (torch.int8, None, 1, None),
+    "int8_per_token": (torch.int8, torch.float32, 1, None),
+    "fp8": (_E4M3, None, 1, None),
+    "fp8_per_token": (_E4M3, torch.float32, 1, None),
+    "fp8_per_group": (_E4M3, torch.float32, 1, 128),
+    "fp8_per_block": (_E4M3, torch.float32, 128, 128),
+    "nvfp4": (_E2M1, _E4M3, 1, 16),
+    "mxfp4": (_E2M1, _E8M0, 1, 32),
+    "mxfp8": (_E4M3, _E8M0, 1, 32),
+}
+
+
+def _round_up(count: int, multiple: int) -> int:
+    return (count + multiple - 1) // multiple * multiple
+
+
+def stored_shape(layout: ScaleLayout, rows: int, columns: int) -> tuple[int, ...]:
+    """The shape of the contiguous tensor that holds `rows` by `columns` scales in `layout`."""
+    if layout == "linear":
+        return rows, columns
+    if layout in ("tiles128x4", "tiles8x4"):
+        return _round_up(rows, 128 if layout == "tiles128x4" else 8), _round_up(columns, 4)
+    if layout == "packed":
+        return (columns + 3) // 4, _round_up(rows, 4), 4
+    return columns, _round_up(rows, 4) if layout == "column_major" else rows
+
+
+def columns_of(quantized: Quantized) -> int:
+    """The length of a row of the values."""
+    if quantized.columns is not None:
+        return quantized.columns
+    return quantized.codes.shape[-1] * (2 if quantized.format in ("nvfp4", "mxfp4") else 1)
+
+
+def add_quantizer(
+    arguments: Arguments, to: Format | Quantizer, like: Tensor, shape: Sequence[int]
+) -> Quantized:
+    """Adds to an operator's arguments a quantizer for values of `shape`, on the device of `like`."""
+    if isinstance(to, str):
+        to = Quantizer(to)
+    if not isinstance(to, Quantizer) or to.format not in _FORMATS:
+        raise Error(f"the format is {to!r}, but must be one of {', '.join(_FORMATS)}")
+    if len(shape) == 0:
+        raise Error("`input` has no axes, but needs at least one")
+    codes_dtype, scales_dtype, height, width = _FORMATS[to.format]
+    *rows, columns = shape
+    stored = columns if to.padded_columns is None else to.padded_columns
+    codes, scales, layout = to.codes, to.scales, to.layout
+    if codes is None:
+        code_columns = (stored + 1) // 2 if codes_dtype is _E2M1 else stored
+        codes = like.new_empty((*rows, code_columns), dtype=codes_dtype)
+    if scales is None and scales_dtype is not None:
+        if scales_dtype is torch.float32 and layout in ("tiles128x4", "tiles8x4", "packed"):
+            scales_dtype = _E8M0
+        scale_rows = ((rows[-1] if rows else 1) + height - 1) // height
+        scale_columns = 1 if width is None else (stored + width - 1) // width
+        scales_shape = (*rows[:-1], *stored_shape(layout, scale_rows, scale_columns))
+        scales = like.new_empty(scales_shape, dtype=scales_dtype)
+
+    row_sums = to.row_sums
+    if isinstance(row_sums, bool):
+        sums = like.new_empty(rows, dtype=torch.float32) if row_sums else None
+    else:
+        sums = row_sums
+    computed = to.compute_global_scale
+    if isinstance(computed, str):
+        served = {"tensor": [], "entry": rows[:-1], "row": rows}
+        if computed not in served:
+            raise Error(f"`compute_global_scale` is {computed!r}, not one of {', '.join(served)}")
+        computed = like.new_empty(math.prod(served[computed]), dtype=torch.float32)
+
+    arguments["format"], arguments["codes"], arguments["scales"] = to.format, codes, scales
+    arguments["layout"] = layout
+    for name, value in (
+        ("encode_scale", to.encode_scale),
+        ("decode_scale", to.decode_scale),
+        ("compute_global_scale", computed),
+        ("rule", to.rule),
+        ("scale_eps", to.eps),
+        ("power_of_two_scales", to.power_of_two_scales or None),
+        ("min_scale", to.min_scale or None),
+        ("clamp", to.clamp),
+        ("row_sums", sums),
+    ):
+        if value is not None:
+            arguments[name] = value
+    encode_scale = to.encode_scale if computed is None else computed
+    return Quantized(to.format, codes, scales, layout, encode_scale, to.decode_scale, sums, columns)
