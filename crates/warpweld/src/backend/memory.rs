@@ -1,6 +1,7 @@
 //! The memory that a backend hands out.
 
 use std::any::Any;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 
 /// CUDA shares memory in blocks of this size, so a smaller allocation would expose its neighbours.
@@ -10,6 +11,11 @@ pub(crate) const SHAREABLE_GRANULE: usize = 2 << 20;
 pub(crate) trait Memory: Any + Send + Sync {
     /// The device address of the first byte.
     fn address(&self) -> u64;
+
+    /// Where the host can reach the first byte, which it can only on the simulator.
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        None
+    }
 }
 
 /// Pinned host memory, zero at first, that kernels and copy engines can reach.

@@ -59,6 +59,12 @@ pub(crate) struct Refusals {
 }
 
 impl Refusals {
+    /// Counts a refused call.
+    pub fn count(&mut self) {
+        self.last_was_refused = true;
+        self.unsent = self.unsent.wrapping_add(REFUSAL);
+    }
+
     /// Takes back the count of the last call, if that call was refused.
     pub fn retry(&mut self) {
         if take(&mut self.last_was_refused) {

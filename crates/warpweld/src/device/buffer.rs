@@ -3,6 +3,7 @@
 use std::marker::PhantomData;
 use std::mem::ManuallyDrop;
 use std::ops::Range;
+use std::ptr::NonNull;
 
 use bytemuck::Pod;
 
@@ -89,6 +90,12 @@ impl<T: Pod> Buffer<T> {
     /// Whether the buffer has no elements.
     pub fn is_empty(&self) -> bool {
         self.len == 0
+    }
+
+    /// The host's pointer to the buffer's bytes, if its device is simulated. The simulator does not check
+    /// accesses through it, so make none while a kernel may be using those bytes.
+    pub fn host_pointer(&self) -> Option<NonNull<u8>> {
+        self.memory.host_pointer()
     }
 
     /// Borrows the whole buffer as a row-major tensor, to be read.

@@ -1,5 +1,7 @@
 //! The handle by which a rank uses its group.
 
+use std::time::Duration;
+
 use bytemuck::Pod;
 
 use super::options::GroupOptions;
@@ -140,6 +142,12 @@ impl Group {
         self.comm.refusals.retry();
     }
 
+    /// Counts a call that the caller has refused before it reached the group, as a binding does with an
+    /// argument that it cannot convert. If this rank goes on alone, all ranks then learn of it.
+    pub fn count_refusal(&mut self) {
+        self.comm.refusals.count();
+    }
+
     /// Allocates a symmetric buffer: `len` zeroed elements on every rank, which all ranks have mapped.
     ///
     /// For an element type that is known only at run time, allocate bytes, and view them with
@@ -167,6 +175,14 @@ impl Group {
         len: usize,
     ) -> Result<Buffer<T>> {
         self.comm.symmetric_zeros(bootstrap, len)
+    }
+
+    /// Drops the group, and waits for the device but for no other rank. It suits a garbage collector,
+    /// which drops each rank's group at a time of its own.
+    ///
+    /// A workspace that a peer may still use is freed later, as a symmetric buffer's copy is.
+    pub fn drop_without_waiting(mut self) {
+        self.comm.options.timeout = Duration::ZERO;
     }
 }
 

@@ -2,7 +2,7 @@
 //!
 //! The count lives in device memory, where a replayed graph sees it too.
 
-use warpweld_kernels::collective::{CountParams, Header, REFUSAL};
+use warpweld_kernels::collective::{CountParams, Header};
 use warpweld_kernels::table::comm::count_handshakes;
 use warpweld_simt::warp::WARP_SIZE;
 
@@ -22,9 +22,9 @@ pub(crate) fn counted_call<R>(
     comm.check_poison()?;
     let ready = comm.stale.check().and_then(|()| send_refusals(comm, stream));
     let outcome = ready.and_then(|()| launch(comm));
-    comm.refusals.last_was_refused = outcome.is_err();
+    comm.refusals.last_was_refused = false;
     if outcome.is_err() {
-        comm.refusals.unsent = comm.refusals.unsent.wrapping_add(REFUSAL);
+        comm.refusals.count();
         // If the stream is why the call was refused, the next call sends the count.
         send_refusals(comm, stream).ok();
     }

@@ -2,6 +2,7 @@
 
 use std::any::Any;
 use std::collections::HashMap;
+use std::ptr::NonNull;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
@@ -198,6 +199,10 @@ impl Backend for SimulatedGpu {
 impl Memory for sim::Allocation {
     fn address(&self) -> u64 {
         self.address()
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        Some(self.host_pointer())
     }
 }
 

@@ -1,6 +1,7 @@
 //! Sharing memory between ranks, and multicast, on the simulator.
 
 use std::os::fd::{AsRawFd, BorrowedFd};
+use std::ptr::NonNull;
 use std::sync::Arc;
 
 use warpweld_sim as sim;
@@ -21,6 +22,10 @@ struct OwnMemory {
 impl Memory for OwnMemory {
     fn address(&self) -> u64 {
         self.allocation.address()
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        Some(self.allocation.host_pointer())
     }
 }
 

@@ -1,5 +1,6 @@
 //! The memory behind a [`Buffer`](crate::Buffer) that is symmetric.
 
+use std::ptr::NonNull;
 use std::sync::{Arc, Weak};
 
 use super::memory::SymmetricMemory;
@@ -26,6 +27,10 @@ pub(crate) struct KeepAlive {
 impl Memory for Arc<SymmetricBuffer> {
     fn address(&self) -> u64 {
         self.symmetric.own.memory.address()
+    }
+
+    fn host_pointer(&self) -> Option<NonNull<u8>> {
+        self.symmetric.own.memory.host_pointer()
     }
 }
 
