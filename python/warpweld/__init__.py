@@ -8,11 +8,21 @@ from ._accelerate import accelerate
 from ._activation import Activation, ActivationOptions, activation
 from ._device import check, clear_error, simulator, synchronize
 from ._epilogue import Epilogue
+from ._executor import ExecuteOptions, Executor
+from ._group import (
+    Algorithm,
+    AlgorithmRule,
+    AllReduceMoeOptions,
+    AllReduceOptions,
+    Group,
+    ShardedResidual,
+)
 from ._mamba2 import ChunkScanOptions, ScanOptions, chunk_scan, decode_step, scan
 from ._mixer import Conv1dOptions, GatedNormOptions, conv1d, gated_norm, gated_norm_sums
 from ._moe import MoeOptions, moe_finalize
 from ._native import Error, __version__
 from ._norm import layer_norm, norm, rms_norm
+from ._plan import Plan, PlanOptions
 from ._quantize import QuantizeOptions, deinterleave_scales, dequantize, interleave_scales, quantize
 from ._quantized import Format, Quantized, Quantizer, ScaleLayout
 from ._sequences import Sequences
@@ -20,19 +30,29 @@ from ._sequences import Sequences
 __all__ = [
     "Activation",
     "ActivationOptions",
+    "Algorithm",
+    "AlgorithmRule",
+    "AllReduceMoeOptions",
+    "AllReduceOptions",
     "ChunkScanOptions",
     "Conv1dOptions",
     "Epilogue",
     "Error",
+    "ExecuteOptions",
+    "Executor",
     "Format",
     "GatedNormOptions",
+    "Group",
     "MoeOptions",
+    "Plan",
+    "PlanOptions",
     "QuantizeOptions",
     "Quantized",
     "Quantizer",
     "ScaleLayout",
     "ScanOptions",
     "Sequences",
+    "ShardedResidual",
     "__version__",
     "accelerate",
     "activation",

@@ -5,6 +5,7 @@
 
 mod device;
 mod error;
+mod group;
 mod operator;
 mod ops;
 mod staging;
@@ -25,5 +26,6 @@ fn _native(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_function(wrap_pyfunction!(device::leave_simulator, module)?)?;
     module.add_function(wrap_pyfunction!(device::check, module)?)?;
     module.add_function(wrap_pyfunction!(device::clear_error, module)?)?;
+    group::register(module)?;
     ops::register(module)
 }
