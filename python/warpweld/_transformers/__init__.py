@@ -1,0 +1,1 @@
+"""The modules that `warpweld.accelerate` puts in the place of transformers' own."""

@@ -1,0 +1,196 @@
+"""The Mamba-2 mixer, on transformers' own cache."""
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from transformers.integrations.accelerate import force_accelerate_hooks
+
+from .._activation import activation
+from .._mamba2 import decode_step
+from .._mixer import conv1d
+from .._native import Error
+from ..compat.causal_conv1d import causal_conv1d_fn
+from ..compat.mamba_ssm import mamba_chunk_scan_combined
+from .replacement import Replacement
+
+MAX_STATE_SIZE = 256
+MAX_CONV_WIDTH = 4
+
+
+def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
+    return x if mask is None else x * mask[..., None].to(x.dtype)
+
+
+class Mixer(Replacement):
+    """The mixer of Mamba2, Nemotron-H and Granite 4 H. Its projections and norm stay modules."""
+
+    in_proj: Callable[[Tensor], Tensor]
+    out_proj: Callable[[Tensor], Tensor]
+    norm: Callable[[Tensor, Tensor], Tensor]
+    conv1d: nn.Conv1d
+    A_log: Tensor
+    D: Tensor
+    dt_bias: Tensor
+    time_step_limit: tuple[float, float]
+    layer_idx: int
+    intermediate_size: int
+    conv_dim: int
+    conv_kernel_size: int
+    chunk_size: int
+    num_heads: int
+    head_dim: int
+    n_groups: int
+    ssm_state_size: int
+
+    @classmethod
+    def supports(cls, module: Any) -> bool:
+        return bool(
+            module.activation in ("silu", "swish")
+            and module.conv_kernel_size <= MAX_CONV_WIDTH
+            and module.ssm_state_size <= MAX_STATE_SIZE
+            and math.gcd(module.head_dim, module.ssm_state_size) % 8 == 0
+        )
+
+    # The convolution's weights are used without a call of its module, and may have been offloaded.
+    @force_accelerate_hooks("conv1d")  # type: ignore[untyped-decorator]
+    def forward(self, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        if self.needs_gradient(hidden_states):
+            return super().forward(hidden_states, *args, **kwargs)
+        return self.mix(hidden_states, *args, **kwargs)
+
+    def mix(
+        self,
+        hidden_states: Tensor,
+        cache: Any = None,
+        attention_mask: Tensor | None = None,
+        *,
+        cache_params: Any = None,
+        seq_idx: Tensor | None = None,
+        cu_seqlens: Tensor | None = None,
+        **_attention_options: object,
+    ) -> Tensor:
+        """Takes the original's arguments. `cache_params` is the older name of `cache`."""
+        if cu_seqlens is not None and seq_idx is None:
+            raise Error("`cu_seqlens` alone does not keep sequences apart; pass `seq_idx` too")
+        cache = cache_params if cache is None else cache
+        layer: Any = None if cache is None else cache.layers[self.layer_idx]
+        z, xbc, dt = self.project(_masked(hidden_states, attention_mask)).split_with_sizes(
+            (self.intermediate_size, self.conv_dim, self.num_heads), 2
+        )
+        resumes = layer is not None and layer.has_previous_state[0]
+        if resumes and seq_idx is None and z.shape[1] == 1 and not layer.record_past:
+            x, b, c = self.split(_masked(self.convolve_step(xbc, layer), attention_mask))
+            y = self.step(x, dt, b, c, layer.recurrent_states[0])
+        else:
+            xbc = self.convolve(xbc, layer, resumes, seq_idx)
+            x, b, c = self.split(_masked(xbc, attention_mask))
+            y = self.scan(x, dt, b, c, layer, resumes, seq_idx)
+        y = self.gate(y.flatten(2), z)
+        return self.out_proj(y if y.dtype == hidden_states.dtype else y.to(hidden_states.dtype))
+
+    def project(self, hidden_states: Tensor) -> Tensor:
+        return self.in_proj(hidden_states)
+
+    def gate(self, y: Tensor, z: Tensor) -> Tensor:
+        return self.norm(y, z)
+
+    def split(self, xbc: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        batch, length, _ = xbc.shape
+        groups, size = self.n_groups, self.ssm_state_size
+        x, b, c = xbc.split_with_sizes((self.intermediate_size, groups * size, groups * size), 2)
+        return (
+            x.view(batch, length, self.num_heads, self.head_dim),
+            b.view(batch, length, groups, size),
+            c.view(batch, length, groups, size),
+        )
+
+    def decay_rates(self) -> Tensor:
+        # This is not kept between calls, because a write to `A_log.data` would leave it stale.
+        return -self.A_log.float().exp()
+
+    def convolve_step(self, xbc: Tensor, layer: Any) -> Tensor:
+        # The cache keeps one input more than the filter reaches, and nothing reads that one.
+        conv, states = self.conv1d, layer.conv_states[0][..., 1:]
+        xbc = conv1d(xbc, conv.weight.squeeze(1), conv.bias, state_pool=states)
+        # Only later releases count the tokens in this cache.
+        if hasattr(layer, "increase_count"):
+            layer.increase_count(0)
+        return xbc
+
+    def convolve(self, xbc: Tensor, layer: Any, resumes: bool, seq_idx: Tensor | None) -> Tensor:
+        conv, width, earlier = self.conv1d, self.conv_kernel_size, None
+        if layer is not None:
+            inputs = layer.update_conv_state(xbc.mT, conv_kernel_size=width)
+            if resumes:
+                # A cache that records the past holds any number of inputs. This keeps W - 1.
+                count = inputs.shape[2] - xbc.shape[1]
+                earlier = nn.functional.pad(inputs[..., :count], (width - 1 - count, 0))
+        weight = conv.weight.squeeze(1)
+        out = causal_conv1d_fn(xbc.mT, weight, conv.bias, seq_idx, earlier, activation="silu")
+        assert isinstance(out, Tensor)
+        return out.mT
+
+    def step(self, x: Tensor, dt: Tensor, b: Tensor, c: Tensor, state: Tensor) -> Tensor:
+        """Like transformers' step, this does not apply `time_step_limit`."""
+        a, d, bias = self.decay_rates(), self.D, self.dt_bias
+        return decode_step(x, dt, a, b, c, d=d, dt_bias=bias, dt_softplus=True, state_pool=state)
+
+    def scan(
+        self,
+        x: Tensor,
+        dt: Tensor,
+        b: Tensor,
+        c: Tensor,
+        layer: Any,
+        resumes: bool,
+        seq_idx: Tensor | None,
+    ) -> Tensor:
+        """Scans a prompt. For assisted decoding, it also saves the states after its last tokens."""
+        length, stepped = x.shape[1], 0
+        if layer is not None and layer.record_past:
+            kept = getattr(layer, "recurrent_states_to_keep", 0)
+            stepped = 1 if resumes and length == 1 else min(kept, length)
+        if stepped and seq_idx is not None:
+            raise Error("`seq_idx` cannot go with a cache that records the past; leave one out")
+        scanned = length - stepped
+        y, state = mamba_chunk_scan_combined(
+            x[:, :scanned],
+            dt[:, :scanned],
+            self.decay_rates(),
+            b[:, :scanned],
+            c[:, :scanned],
+            self.chunk_size,
+            D=self.D,
+            dt_bias=self.dt_bias,
+            initial_states=layer.recurrent_states[0] if resumes else None,
+            seq_idx=seq_idx,
+            dt_softplus=True,
+            dt_limit=self.time_step_limit,
+            return_final_states=True,
+        )
+        outputs, states = [y], [state] if scanned else []
+        for token in range(scanned, length):
+            one, state = slice(token, token + 1), state.clone()
+            outputs.append(self.step(x[:, one], dt[:, one], b[:, one], c[:, one], state))
+            states.append(state)
+        if layer is not None:
+            layer.update_recurrent_state(states if len(states) > 1 else state)
+        return torch.cat(outputs, 1) if stepped else y
+
+
+class FalconMixer(Mixer):
+    """Falcon-H1's mixer, which scales its projection and may have no norm."""
+
+    ssm_in_multiplier: float
+    mup_vector: Tensor
+    mamba_rms_norm: bool
+
+    def project(self, hidden_states: Tensor) -> Tensor:
+        projected = self.in_proj(hidden_states * self.ssm_in_multiplier)
+        return (projected * self.mup_vector).to(projected.dtype)
+
+    def gate(self, y: Tensor, z: Tensor) -> Tensor:
+        return self.norm(y, z) if self.mamba_rms_norm else activation(z, "swiglu", up=y)
