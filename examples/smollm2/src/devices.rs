@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use anyhow::{Result, bail};
 use warpweld::{Device, Error, Simulator};
+use warpweld_candle::Kernels;
 
 use crate::console::note;
 use crate::ranks::under_launcher;
@@ -30,7 +31,7 @@ impl FromStr for Kind {
 }
 
 /// Opens a device for each of this process's ranks. Ranks take the GPUs round-robin.
-pub fn open(kind: Kind, ranks: Range<usize>) -> Result<Vec<Device>> {
+pub fn open(kind: Kind, ranks: Range<usize>) -> Result<Vec<Kernels>> {
     match (kind != Kind::Sim).then(Device::cuda_count) {
         None => simulated(ranks),
         // Only a missing GPU falls back to the simulator. A broken GPU is an error.
@@ -42,16 +43,16 @@ pub fn open(kind: Kind, ranks: Range<usize>) -> Result<Vec<Device>> {
         }
         Some(count) => {
             let count = count?;
-            let gpus = ranks.clone().take(count).map(|rank| Device::cuda(rank % count));
-            let gpus = gpus.collect::<Result<Vec<_>, _>>()?;
-            Ok(gpus.into_iter().cycle().take(ranks.len()).collect())
+            // Each rank needs a stream of its own, because ranks may share a GPU.
+            let open = |rank| candle_core::Device::new_cuda_with_stream(rank % count);
+            ranks.map(|rank| Ok(Kernels::new(&open(rank)?)?)).collect()
         }
     }
 }
 
-fn simulated(ranks: Range<usize>) -> Result<Vec<Device>> {
+fn simulated(ranks: Range<usize>) -> Result<Vec<Kernels>> {
     let simulator = Simulator::new(0)?;
-    Ok(ranks.map(|_| simulator.device()).collect())
+    ranks.map(|_| Ok(Kernels::simulated(&simulator)?)).collect()
 }
 
 /// Threads that share a GPU wait for each other, so each thread's stream needs a hardware queue of its

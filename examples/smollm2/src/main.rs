@@ -1,7 +1,6 @@
-//! Tensor-parallel SmolLM2. Read `collectives.rs` first: it has every call of a warpweld group.
+//! Tensor-parallel SmolLM2. Read `model.rs` first: it has every call of warpweld's kernels.
 
 mod args;
-mod collectives;
 mod config;
 mod console;
 mod devices;
@@ -15,14 +14,14 @@ use std::process::ExitCode;
 
 use anyhow::{Error, Result};
 use tokenizers::{DecodeOptions, EncodeOptions};
-use warpweld::{Bootstrap, Device};
+use warpweld::Bootstrap;
+use warpweld_candle::Kernels;
 
 use args::Args;
-use collectives::{Collectives, MAX_TOKENS};
 use config::Config;
 use console::{note, say};
 use files::Files;
-use model::Model;
+use model::{MAX_TOKENS, Model};
 use ranks::Ranks;
 use weights::{Checkpoint, Shard};
 
@@ -53,7 +52,9 @@ fn run(args: &Args) -> Result<()> {
     let checkpoint = files.read("model.safetensors", Checkpoint::open)?;
 
     let job = Job { config, checkpoint, prompt, max_tokens: args.max_tokens };
-    if let Some(reply) = ranks.run(&devices, |device, bootstrap| job.generate(device, bootstrap))? {
+    if let Some(reply) =
+        ranks.run(&devices, |kernels, bootstrap| job.generate(kernels, bootstrap))?
+    {
         if args.show_tokens {
             say(&format!("prompt: {:?}\nreply: {reply:?}", job.prompt))?;
         }
@@ -79,16 +80,21 @@ struct Job {
 
 impl Job {
     /// Runs one rank of the model, and returns the tokens of the reply.
-    fn generate(&self, device: &Device, bootstrap: &dyn Bootstrap) -> Result<Vec<u32>> {
+    fn generate(&self, kernels: &Kernels, bootstrap: &dyn Bootstrap) -> Result<Vec<u32>> {
         let (config, rank, ranks) = (&self.config, bootstrap.rank(), bootstrap.size());
         if rank == 0 {
-            note(&format!("Ranks: {ranks}, on {}", device.info()));
+            note(&format!("Ranks: {ranks}, on {}", kernels.device().info()));
         }
         let loading = progress::steps("Loading", config.layers, rank == 0);
-        let shard = Shard::load(&self.checkpoint, config, rank, ranks, &loading)?;
+        let shard = Shard::load(
+            &self.checkpoint,
+            config,
+            (rank, ranks),
+            kernels.candle_device(),
+            &loading,
+        )?;
         drop(loading);
-        let collectives = Collectives::join(device, bootstrap, &shard.norms, config)?;
-        let mut model = Model::new(config, &shard, collectives);
+        let mut model = Model::join(config, &shard, kernels, bootstrap)?;
 
         let tokens = self.prompt.len() + self.max_tokens - 1;
         let generating = progress::steps("Generating", tokens, rank == 0);
@@ -103,7 +109,6 @@ impl Job {
             next = feed(&[next])?;
             reply.push(next);
         }
-        model.into_collectives().leave(bootstrap)?;
         Ok(reply)
     }
 }

@@ -1,11 +1,13 @@
 //! Runs the ranks, as threads of this process or as the processes of an MPI job.
 
+use std::io::{self, ErrorKind::BrokenPipe};
 use std::ops::Range;
 
 use anyhow::{Result, ensure};
 #[cfg(feature = "mpi")]
 use warpweld::mpi::traits::Communicator;
-use warpweld::{Bootstrap, Device, Error, ThreadBootstrap};
+use warpweld::{Bootstrap, ThreadBootstrap};
+use warpweld_candle::{Error, Kernels};
 
 const DEFAULT_THREADS: usize = 3;
 
@@ -71,8 +73,8 @@ impl Ranks {
     /// if that rank is in this process.
     pub fn run<T: Send>(
         self,
-        devices: &[Device],
-        body: impl Fn(&Device, &dyn Bootstrap) -> Result<T> + Sync,
+        devices: &[Kernels],
+        body: impl Fn(&Kernels, &dyn Bootstrap) -> Result<T> + Sync,
     ) -> Result<Option<T>> {
         match self {
             Self::Threads(count) => {
@@ -93,7 +95,14 @@ impl Ranks {
     }
 }
 
+/// Waits on the host for all other ranks.
+pub fn meet(bootstrap: &dyn Bootstrap) -> Result<()> {
+    bootstrap.all_gather(&[0]).map(drop).map_err(|cause| io::Error::new(BrokenPipe, cause).into())
+}
+
 /// Whether another rank's failure can cause this error. That rank's own error is the one to show.
 fn is_a_consequence(error: &anyhow::Error) -> bool {
-    matches!(error.downcast_ref(), Some(Error::Bootstrap { .. } | Error::Timeout { .. }))
+    use warpweld::Error::{Bootstrap, Timeout};
+    error.downcast_ref().is_some_and(|error: &io::Error| error.kind() == BrokenPipe)
+        || matches!(error.downcast_ref(), Some(Error::Warpweld(Bootstrap { .. } | Timeout { .. })))
 }

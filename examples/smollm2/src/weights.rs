@@ -16,8 +16,8 @@ pub struct Shard {
     pub vocabulary: Range<usize>,
     pub embedding: Tensor,
     pub layers: Vec<Layer>,
-    /// `[2 * layers + 1, hidden]`: every norm's weights, whole, in the order of their use.
-    pub norms: Vec<f32>,
+    /// Every norm's weights, whole, in the order of their use.
+    pub norms: Vec<Tensor>,
 }
 
 /// One layer's shard. `output` and `down` are row-parallel, so their products are partial sums. The
@@ -36,28 +36,25 @@ impl Shard {
     pub fn load(
         checkpoint: &Checkpoint,
         config: &Config,
-        rank: usize,
-        ranks: usize,
+        (rank, ranks): (usize, usize),
+        device: &Device,
         progress: &ProgressBar,
     ) -> Result<Self> {
         let Config { hidden, intermediate, .. } = *config;
         let kv_width = config.kv_heads * config.head_size;
         let share = |length: usize| rank * length / ranks..(rank + 1) * length / ranks;
-        let rows =
-            |name: &str, rows| checkpoint.part(name, &[rows, hidden], [share(rows), 0..hidden]);
-        let columns = |name: &str, columns| {
-            checkpoint.part(name, &[hidden, columns], [0..hidden, share(columns)])
-        };
-        let norm = |name: &str| -> Result<Vec<f32>> {
-            Ok(checkpoint.part(name, &[hidden], [0..1, 0..hidden])?.squeeze(0)?.to_vec1()?)
-        };
+        let part = |name: &str, shape: &[usize], keep| checkpoint.part(name, shape, keep, device);
+        let rows = |name: &str, rows| part(name, &[rows, hidden], [share(rows), 0..hidden]);
+        let columns =
+            |name: &str, columns| part(name, &[hidden, columns], [0..hidden, share(columns)]);
+        let norm = |name: &str| anyhow::Ok(part(name, &[hidden], [0..1, 0..hidden])?.squeeze(0)?);
 
         let embedding = rows("model.embed_tokens.weight", config.vocabulary)?;
         let (mut layers, mut norms) = (Vec::new(), Vec::new());
         for layer in progress.wrap_iter(0..config.layers) {
             let name = |part: &str| format!("model.layers.{layer}.{part}.weight");
-            norms.extend(norm(&name("input_layernorm"))?);
-            norms.extend(norm(&name("post_attention_layernorm"))?);
+            norms.push(norm(&name("input_layernorm"))?);
+            norms.push(norm(&name("post_attention_layernorm"))?);
             layers.push(Layer {
                 query: rows(&name("self_attn.q_proj"), hidden)?,
                 key: rows(&name("self_attn.k_proj"), kv_width)?,
@@ -68,7 +65,7 @@ impl Shard {
                 down: columns(&name("mlp.down_proj"), intermediate)?,
             });
         }
-        norms.extend(norm("model.norm.weight")?);
+        norms.push(norm("model.norm.weight")?);
         Ok(Self { vocabulary: share(config.vocabulary), embedding, layers, norms })
     }
 }
@@ -83,7 +80,13 @@ impl Checkpoint {
     }
 
     /// Keeps some rows and columns of a bf16 matrix that must have this shape. A vector is one row.
-    fn part(&self, name: &str, shape: &[usize], keep: [Range<usize>; 2]) -> Result<Tensor> {
+    fn part(
+        &self,
+        name: &str,
+        shape: &[usize],
+        keep: [Range<usize>; 2],
+        device: &Device,
+    ) -> Result<Tensor> {
         let whole = self.0.get(name)?;
         let (found, dtype) = (whole.shape(), whole.dtype());
         ensure!(found == shape, "`{name}` is {found:?}, but config.json makes it {shape:?}");
@@ -97,7 +100,7 @@ impl Checkpoint {
             let narrow = &whole.data()[2 * (row * width + columns.start)..][..2 * columns.len()];
             widen(narrow, &mut wide[4 * index * columns.len()..]);
         }
-        Ok(Tensor::from_raw_buffer(&wide, DType::F32, &kept, &Device::Cpu)?)
+        Ok(Tensor::from_raw_buffer(&wide, DType::F32, &kept, device)?)
     }
 }
 
