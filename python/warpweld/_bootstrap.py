@@ -43,9 +43,9 @@ def through_store(ranks: dist.ProcessGroup, mine: bytes) -> list[bytes]:
     A collective would do as well, but none can be cancelled: after Ctrl-C it would stay queued, and
     NCCL's first one cannot even be interrupted. The store also needs no GPU.
     """
-    store = dist.PrefixStore("warpweld", ranks.get_group_store())
+    store = dist.PrefixStore(_prefix(ranks), ranks.get_group_store())
     deadline = time.monotonic() + store.timeout.total_seconds()
-    # The ranks share the exchange's number, so a rank that gave up is in step again at its next try.
+    # The ranks share the exchange's number, so one that gave up is in step at its next try.
     number = store.compare_set("exchange", "", "0").decode()
     keys, left = [f"{number}/{rank}" for rank in range(ranks.size())], f"{number}/left"
 
@@ -78,6 +78,14 @@ def through_store(ranks: dist.ProcessGroup, mine: bytes) -> list[bytes]:
         for key in (*keys, left):
             store.delete_key(key)
     return gathered
+
+
+def _prefix(ranks: dist.ProcessGroup) -> str:
+    """Tells apart disjoint groups that have one name, and so one store."""
+    try:
+        return f"warpweld/{dist.get_global_rank(ranks, 0)}"
+    except ValueError:  # A group that PyTorch has not registered was made with a store of its own.
+        return "warpweld"
 
 
 def through_backend(ranks: dist.ProcessGroup, mine: bytes) -> list[bytes]:

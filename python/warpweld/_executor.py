@@ -57,7 +57,7 @@ class Executor:
         return buffer
 
     def chrome_trace(self) -> str:
-        """Returns the timeline of each plan's latest call on all ranks, as JSON that Perfetto opens.
+        """Returns each plan's latest call on all ranks, as a JSON timeline that Perfetto opens.
 
         All ranks call this together, on an executor that was made with `trace=True`.
         """

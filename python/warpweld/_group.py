@@ -51,7 +51,7 @@ class AlgorithmRule(NamedTuple):
 class ShardedResidual:
     """A residual of which each rank updates only its own rows. `Group.shard_residual` makes one.
 
-    The other ranks' rows are out of reach until `Group.gather_residual`, so none is ever read stale.
+    The other ranks' rows are out of reach until `Group.gather_residual`, so none is read stale.
     """
 
     def __init__(self, rank: Rank, whole: Tensor, rows: slice) -> None:
@@ -75,7 +75,7 @@ class AllReduceOptions(Epilogue, total=False):
     """The keywords of an all-reduce, beside those of the `Epilogue`."""
 
     algorithm: Algorithm | None
-    """How the ranks exchange their addends. Every choice gives the same bits. The default is "auto"."""
+    """How the ranks exchange their addends, which changes no bit. The default is "auto"."""
 
 
 class AllReduceMoeOptions(AllReduceOptions, MoeOptions, total=False):
@@ -83,14 +83,14 @@ class AllReduceMoeOptions(AllReduceOptions, MoeOptions, total=False):
 
 
 class Group:
-    """This rank's handle to the 1 to 64 ranks of a `torch.distributed` process group, of any backend.
+    """This rank's handle to the 1 to 64 ranks of any `torch.distributed` process group.
 
     All ranks make the group together, and then make the same calls in the same order, empty ones
     included. If they do not, or one waits beyond `timeout`, the outputs are NaN, and later calls,
     `check` and `synchronize` raise `Error`. A collective is enqueued on the current stream.
 
     Args:
-        process_group: The ranks, by default all. Only calls that allocate use it, through its store.
+        process_group: The ranks, by default all. Only calls that allocate use it.
         max_tokens: With `hidden` and `dtype`, sizes the workspace. Any other shape or type may be
             sent, and a larger message goes through in pieces.
         dtype: The type whose kernels are loaded now.
@@ -99,9 +99,9 @@ class Group:
         sharing: Requires one way of mapping the peers' memory.
         transport: Turns NVLS multicast off, or requires it.
         one_shot_limit: The bytes that "lamport_one_shot" takes in one piece.
-        rules: Replaces the table from which "auto" picks. The first rule that covers a message applies.
-        load_reduce: Lets the NVSwitch compute sums, in `float32` or in the element type. Their bits may
-            then change from run to run.
+        rules: Replaces the table from which "auto" picks the first rule that covers a message.
+        load_reduce: Lets the NVSwitch compute sums, in `float32` or in the element type. Their
+            bits may then change from run to run.
         max_blocks: The most CTAs in each of the group's kernels.
     """
 
@@ -154,11 +154,11 @@ class Group:
         self._rank, self._dtype = Rank(native, bootstrap, streams, self.device), dtype
 
     def empty(self, *shape: int | Sequence[int], dtype: torch.dtype | None = None) -> Tensor:
-        """Allocates a tensor in a symmetric buffer, which peers read and write with no staging copy.
+        """Allocates a tensor in a symmetric buffer, which peers read and write directly.
 
-        All ranks call this together, with the same number of bytes. A call's operand in such a buffer
-        must have the same offset and strides on every rank. The tensor starts as zeros, has the group's
-        type by default, and may outlive the group. Each takes a multiple of 2 MiB, so make few.
+        All ranks call this together, with the same number of bytes. An operand in such a buffer
+        must have the same offset and strides on every rank. The tensor starts as zeros, has the
+        group's type by default, and may outlive the group. Each takes a multiple of 2 MiB.
         """
         axes = shape[0] if len(shape) == 1 and isinstance(shape[0], Sequence) else shape
         size = [operator.index(extent) for extent in axes]  # type: ignore[arg-type]
@@ -200,15 +200,15 @@ class Group:
         sharded_residual: ShardedResidual | None = None,
         **options: Unpack[AllReduceOptions],
     ) -> Tensor | Quantized:
-        """Sums all ranks' inputs in `float32` and in rank order, runs the `Epilogue`, and returns `y`.
+        """Sums all ranks' inputs in `float32`, runs the `Epilogue`, and returns `y`.
 
         Args:
-            input: `[..., hidden]` of `float16`, `bfloat16` or `float32`, with a dense last axis and one
-                stride between all rows.
+            input: `[..., hidden]` of `float16`, `bfloat16` or `float32`, with a dense last axis and
+                one stride between all rows.
             out: Receives `y`. It may be `input` itself.
             quantize: Returns `y` quantized. `out` still receives it unquantized.
-            sharded_residual: Takes the place of `residual`, so that each rank runs the epilogue only on
-                its own rows.
+            sharded_residual: Takes the place of `residual`, so that each rank runs the epilogue
+                only on its own rows.
             **options: The steps, such as `residual`, `gamma` and `eps`, and the `algorithm`.
         """
         with self._rank.call():
@@ -249,7 +249,7 @@ class Group:
         sharded_residual: ShardedResidual | None = None,
         **options: Unpack[AllReduceMoeOptions],
     ) -> Tensor | Quantized:
-        """Is `all_reduce`, with `moe_finalize` of this rank's experts as its input, in one kernel."""
+        """Is `all_reduce`, with `moe_finalize` of this rank's experts as its input."""
         with self._rank.call():
             arguments: Arguments = {**options, **self._rank.arguments}
             arguments["outputs"], arguments["indices"] = outputs, indices
@@ -267,7 +267,10 @@ class Group:
     def reduce_scatter(
         self, input: Tensor, *, out: Tensor | None = None, **options: Unpack[LaunchOptions]
     ) -> Tensor:
-        """Returns this rank's `shard` of the sum of all ranks' `[tokens, hidden]` inputs."""
+        """Returns this rank's `shard` of the sum of all ranks' `[tokens, hidden]` inputs.
+
+        `out` may be this rank's rows of `input`.
+        """
         with self._rank.call():
             if out is None:
                 rows = (_rows("input", input) + self.size - 1 - self.rank) // self.size
@@ -285,8 +288,8 @@ class Group:
     ) -> Tensor:
         """Returns the `[tokens, hidden]` matrix of which each rank gives its `shard`, bit for bit.
 
-        Without `tokens` or `out`, all ranks' shards have equally many rows. `shard` may be those very
-        rows of `out`.
+        Without `tokens` or `out`, all ranks' shards have equally many rows. `shard` may be this
+        rank's rows of `out`.
         """
         with self._rank.call():
             if out is None:
@@ -300,7 +303,7 @@ class Group:
         return out
 
     def shard_residual(self, residual: Tensor) -> ShardedResidual:
-        """Returns a copy of a `[tokens, hidden]` residual that is sharded by rows. It sends nothing."""
+        """Returns a copy of a `[tokens, hidden]` residual, sharded by rows. It sends nothing."""
         rows = self.shard(_rows("residual", residual))
         whole = residual.clone(memory_format=torch.contiguous_format)
         return ShardedResidual(self._rank, whole, rows)
@@ -328,12 +331,12 @@ class Group:
         staging_limit: int | None = None,
         trace: bool = False,
     ) -> Executor:
-        """Compiles up to 64 plans for one collective. All ranks call this together, with equal plans.
+        """Compiles up to 64 plans for one collective. All ranks call this together.
 
         Args:
-            plans: A call takes the first that covers its message.
-            max_message_bytes: The largest output of an all-gather, or input of any other collective.
-            staging_limit: The largest message that may be copied through the workspace, if that is less.
+            plans: The same on all ranks. A call takes the first that covers its message.
+            max_message_bytes: The largest output of an all-gather, or input of anything else.
+            staging_limit: The largest message that may be copied through the workspace.
             trace: Whether calls record the timeline that `Executor.chrome_trace` returns.
         """
         natives = [plan._native for plan in ([plans] if isinstance(plans, Plan) else plans)]
@@ -349,7 +352,7 @@ class Group:
         self._rank.native.prepare(dtype)
 
     def retry(self) -> None:
-        """Announces that the next call is a corrected repeat of one that was refused on this rank alone.
+        """Announces that the next call repeats one that was refused on this rank alone.
 
         A refused call counts as a call, so without this the next one would be out of step.
         """
@@ -360,15 +363,15 @@ class Group:
         _native.check(self.device.index)
 
     def synchronize(self) -> None:
-        """Waits for the group's calls and the current stream, and then calls `check`. Ctrl-C ends it."""
+        """Waits for the group's calls and the current stream, and then calls `check`."""
         self._rank.streams.wait()
         self.check()
 
     def close(self) -> None:
         """Waits for the device, frees the workspace and the executors, and then calls `check`.
 
-        It waits for no other rank. A group that is only garbage collected is freed when this process
-        next makes or closes a group, or allocates with one.
+        It waits for no other rank. A group that is only garbage collected is freed when this
+        process next makes or closes a group, or allocates with one.
         """
         self._rank.streams.wait()
         self._rank.native.close()

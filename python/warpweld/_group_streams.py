@@ -15,14 +15,14 @@ _busy: set[Stream] = set()
 
 
 class GroupStreams:
-    """The streams of a group's latest calls. On the simulator there are none, since each call waits."""
+    """The streams of a group's latest calls. The simulator has none, since its calls wait."""
 
     def __init__(self, ordinal: int | None) -> None:
         self._ordinal = ordinal
         self._latest: set[Stream] = set()
 
     def switch(self) -> None:
-        """Orders the current stream behind the latest calls. It runs when a call changes the stream."""
+        """Orders the current stream behind the latest calls. It runs when the stream changes."""
         current = torch.cuda.current_stream(self._ordinal)
         # No wait may cross the edge of a capture. Whoever replays a graph orders it.
         captures = _is_capturing(current)
@@ -33,7 +33,7 @@ class GroupStreams:
         _busy.add(current)
 
     def wait(self) -> None:
-        """Waits for the latest calls, and for the current stream, where a graph may have replayed some."""
+        """Waits for the latest calls, and for the current stream, where a graph may replay some."""
         if self._ordinal is not None:
             streams = self._latest | {torch.cuda.current_stream(self._ordinal)}
             if any(map(_is_capturing, streams)):
@@ -55,7 +55,7 @@ def _wait(stream: Stream) -> None:
             wait_for_stream(stream.device_index)
     except KeyboardInterrupt:
         # The exit would otherwise take up the same wait again.
-        _busy.discard(stream)
+        _busy.clear()
         raise
 
 
@@ -63,7 +63,8 @@ def _wait(stream: Stream) -> None:
 def _finish_calls() -> None:
     """Lets queued collectives run, because the other ranks need this rank's part of them."""
     if not hasattr(sys, "last_value"):  # After an uncaught exception the peers may never join them.
-        for stream in list(_busy):
+        # A graph may have replayed some on the current stream.
+        for stream in _busy | {torch.cuda.current_stream(it.device) for it in _busy}:
             _wait(stream)
 
 

@@ -12,18 +12,18 @@ class PlanOptions(TypedDict, total=False):
     """The keywords of the built-in plans."""
 
     in_place: bool
-    """Whether the plan works on one buffer. Any plan can be called either way, at the price of a copy."""
+    """Whether the plan works on one buffer. Calling a plan the other way costs a copy."""
     reduction: Literal["sum", "min", "max"]
     """The operator of a plan that reduces. The default is the sum."""
     message_sizes: tuple[int, int]
-    """The least and the greatest message that the plan is for, in bytes. The default is every size."""
+    """The least and the greatest message that the plan is for, in bytes. The default is all."""
 
 
 class Plan:
     """What every thread block of every rank does in one collective. `Group.executor` runs plans.
 
-    A checker has proved that the plan can neither hang nor race. The constructors raise `Error` for a
-    plan that could, or that computes something other than its collective. They need no device.
+    A checker has proved that the plan can neither hang nor race. The constructors raise `Error`
+    for a plan that could, or that does not compute its collective. They need no device.
     """
 
     def __init__(self, native: "_native.Plan") -> None:
@@ -46,7 +46,7 @@ class Plan:
 
     @classmethod
     def all_reduce_packets(cls, ranks: int, blocks: int, **options: Unpack[PlanOptions]) -> "Plan":
-        """A one-shot all-reduce for small messages: each rank sends its input to all, as packets."""
+        """A one-shot all-reduce for small messages: each rank sends its input as packets."""
         return cls(_native.Plan.built_in("all_reduce_packets", (ranks, blocks, 0), options))
 
     @classmethod

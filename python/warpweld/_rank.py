@@ -1,4 +1,4 @@
-"""What a group's collectives and its executors share: the native group, and the way to launch on it."""
+"""What a group's collectives and its executors share: the native group, and how to call it."""
 
 from contextlib import AbstractContextManager, nullcontext
 
@@ -22,7 +22,7 @@ class Rank:
         device: torch.device,
     ) -> None:
         self.native, self.bootstrap, self.streams = native, bootstrap, streams
-        # Every collective declares that it writes this tensor, so no compiler can reorder or drop one.
+        # Every collective is said to write this tensor, so no compiler can reorder or drop one.
         with torch.inference_mode(False):
             token = torch.zeros(1, dtype=torch.int32, device=device)
         if token.is_cuda:
@@ -31,8 +31,8 @@ class Rank:
         self.arguments: Arguments = {"token": token, "group": native.name}
 
     def call(self) -> AbstractContextManager[None]:
-        """Encloses one collective. If that fails before it reaches the group, it still counts as a call.
+        """Encloses one collective. If it fails before it reaches the group, it still counts.
 
-        Otherwise a rank that went on alone would have its next call paired with its peers' current one.
+        Otherwise a rank that went on alone would have its next call paired with its peers' last.
         """
         return nullcontext() if is_dynamo_compiling() else self.native

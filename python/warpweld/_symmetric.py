@@ -39,5 +39,5 @@ def tensor_of(
         memory = (ctypes.c_ubyte * buffer.bytes).from_address(buffer.address)
         vars(memory)["buffer"] = buffer
         whole = torch.frombuffer(memory, dtype=torch.uint8)
-    # A view of `whole` would have a base of another type, which `torch.compile` cannot always update.
+    # A view of `whole` would have a base of another type, which `torch.compile` may trip over.
     return torch.empty(0, dtype=dtype, device=device).set_(whole.untyped_storage(), 0, shape)

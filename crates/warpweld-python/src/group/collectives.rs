@@ -11,9 +11,10 @@ use super::options::ALGORITHMS;
 use super::shared::Member;
 use crate::error::{raise, refuse};
 use crate::operator::{self, Call, arguments, choose};
-use crate::ops::epilogue::Epilogue;
+use crate::ops::epilogue::{Epilogue, IN_PLACE};
 use crate::ops::moe::Experts;
 use crate::ops::quantizer::Quantizer;
+use crate::tensor::overlap::{is_same_view, overlap};
 use crate::tensor::{Input, Operand, Output};
 
 arguments! {
@@ -162,7 +163,23 @@ arguments! {
 fn reduce_scatter(call: &mut Call<'_>, given: ReduceScatter<'_>) -> PyResult<()> {
     let mut args = ReduceScatterArgs::new(given.input.get(), given.out.get());
     args.dependent_launch = given.dependent_launch.unwrap_or(true);
-    given.member.launch(call, |owned, stream| Ok(args.launch(&mut owned.group, stream)))
+    given.member.launch(call, |owned, stream| {
+        refuse_overlap(&owned.group, given.out.0, given.input.0)?;
+        Ok(args.launch(&mut owned.group, stream))
+    })
+}
+
+/// Refuses a shard that shares memory with the whole matrix, unless it is this rank's rows of that.
+fn refuse_overlap(group: &Group, shard: &Operand<'_>, whole: &Operand<'_>) -> PyResult<()> {
+    let is_own_rows = |&tokens: &usize| {
+        let rows = whole.view.narrow(0, group.shard(tokens));
+        rows.is_ok_and(|rows| is_same_view(&rows, &shard.view))
+    };
+    if overlap(&shard.view, &whole.view) && !whole.view.shape().first().is_some_and(is_own_rows) {
+        let problem = format!("overlaps `{}`, but is not this rank's rows of it", whole.name);
+        return Err(refuse(shard.name, problem));
+    }
+    Ok(())
 }
 
 arguments! {
@@ -175,9 +192,14 @@ arguments! {
 }
 
 fn all_gather(call: &mut Call<'_>, given: AllGather<'_>) -> PyResult<()> {
-    let mut args = AllGatherArgs::new(given.shard.get(), given.out.get());
+    // On its way through the dispatcher, an output of one-byte floats is viewed as bytes.
+    let out = given.out.0.bytes_as(given.shard.get().dtype())?;
+    let mut args = AllGatherArgs::new(given.shard.get(), out.get_mut());
     args.dependent_launch = given.dependent_launch.unwrap_or(true);
-    given.member.launch(call, |owned, stream| Ok(args.launch(&mut owned.group, stream)))
+    given.member.launch(call, |owned, stream| {
+        refuse_overlap(&owned.group, given.shard.0, &out)?;
+        Ok(args.launch(&mut owned.group, stream))
+    })
 }
 
 arguments! {
@@ -212,8 +234,8 @@ fn barrier(call: &mut Call<'_>, given: Barrier<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "all_reduce", AllReduce, all_reduce)?;
-    operator::register!(module, "all_reduce_moe", AllReduceMoe, all_reduce_moe)?;
+    operator::register!(module, "all_reduce", AllReduce, all_reduce, IN_PLACE)?;
+    operator::register!(module, "all_reduce_moe", AllReduceMoe, all_reduce_moe, IN_PLACE)?;
     operator::register!(module, "reduce_scatter", ReduceScatter, reduce_scatter)?;
     operator::register!(module, "all_gather", AllGather, all_gather)?;
     operator::register!(module, "gather_residual", GatherResidual, gather_residual)?;

@@ -89,5 +89,5 @@ fn execute(call: &mut Call<'_>, given: Execute<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "execute", Execute, execute)
+    operator::register!(module, "execute", Execute, execute, &[])
 }

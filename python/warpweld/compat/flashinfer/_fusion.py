@@ -98,10 +98,10 @@ def allreduce_fusion(
 ) -> Tensor:
     """Sums all ranks' inputs, and then does what `pattern` says.
 
-    Returns `quant_out` for a pattern that quantizes, `output` for `kAllReduce`, and else `norm_out`.
-    As in FlashInfer, the pattern says which operands are read and written. Sums are always in
-    `float32`, and a dependent kernel's wait always lasts until the outputs are complete, so every value
-    of `fp32_acc` and of `trigger_completion_at_end` is met.
+    Returns `quant_out` for a pattern that quantizes, `output` for `kAllReduce`, and otherwise
+    `norm_out`. As in FlashInfer, the pattern says which operands are read and written. Sums are
+    always in `float32`, and a dependent kernel's wait always lasts until the outputs are complete,
+    so every value of `fp32_acc` and of `trigger_completion_at_end` is met.
     """
     if not isinstance(workspace, AllReduceFusionWorkspace):
         raise Error("`workspace` must come from this module's `create_allreduce_fusion_workspace`")
@@ -214,7 +214,7 @@ def _scale(scale_factor: Tensor | float | None, like: Tensor) -> Tensor:
 
 
 def _block_scales(scale_out: Tensor, layout: ScaleLayout, like: Tensor, block: int) -> Tensor:
-    """The bytes at the start of `scale_out` that the scales take. It may be longer, and of any type."""
+    """The bytes that the scales take at the start of `scale_out`, which may have any type."""
     if not scale_out.is_contiguous():
         raise Error(f"`scale_out` has strides {list(scale_out.stride())}, but must be contiguous")
     rows, columns = math.prod(like.shape[:-1]), (like.shape[-1] + block - 1) // block
@@ -224,7 +224,7 @@ def _block_scales(scale_out: Tensor, layout: ScaleLayout, like: Tensor, block: i
 def _packed_groups(
     like: Tensor, quant_out: Tensor | None, scale_out: Tensor | None, group_size: int | None
 ) -> Quantizer:
-    """The quantizer whose scales are exponents, four to an `int32`, in a column-major `scale_out`."""
+    """The quantizer whose scales are exponents, four to an `int32`, in column-major order."""
     if group_size != 128:
         raise Error(f"`block_quant_group_size` is {group_size}, but warpweld's groups have 128")
     scale_out = _needed("scale_out", scale_out)

@@ -93,8 +93,8 @@ def fp4_quantize(
 ) -> tuple[Tensor, Tensor]:
     """Returns the NVFP4 or MXFP4 codes `[..., K / 2]` and the matrix of scales, both as `uint8`.
 
-    MXFP4 has no global scale, so its bytes do not depend on `global_scale`. Results are batch invariant
-    whether or not `batch_invariant` asks for that.
+    MXFP4 has no global scale, so its bytes do not depend on `global_scale`. Results are batch
+    invariant whether or not `batch_invariant` asks for that.
     """
     _refuse_backend(backend)
     if (sf_vec_size, bool(sf_use_ue8m0)) not in ((16, False), (32, True)):

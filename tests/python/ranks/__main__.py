@@ -1,0 +1,53 @@
+"""Runs every check on this rank, and writes a line of JSON for each to `FOLDER/RANK`."""
+
+import gc
+import json
+import os
+import sys
+import time
+import traceback
+from contextlib import nullcontext
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+
+import warpweld
+from ranks.job import Job, checks
+
+
+def outcome(check, device):
+    job = Job(device)
+    try:
+        try:
+            check(job)
+        finally:
+            job.finish()
+    except pytest.skip.Exception as reason:
+        return "skipped", str(reason)
+    except (Exception, pytest.fail.Exception):
+        return "failed", traceback.format_exc()
+    return "passed", ""
+
+
+def main(device, folder, prefix=""):
+    dist.init_process_group("gloo", timeout=timedelta(seconds=60))
+    if device == "cuda":
+        torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
+    gc.freeze()  # The checks' collections need not walk PyTorch's modules.
+    with (
+        warpweld.simulator() if device == "cpu" else nullcontext(),
+        Path(folder, str(dist.get_rank())).open("w") as results,
+    ):
+        for name, check in checks().items():
+            if name.startswith(prefix):
+                start = time.monotonic()
+                result = [name, *outcome(check, device), round(time.monotonic() - start, 2)]
+                print(json.dumps(result), file=results, flush=True)
+                dist.barrier()
+    dist.destroy_process_group()
+
+
+main(*sys.argv[1:])
