@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from required import pytest_sessionfinish  # noqa: F401
 
 import warpweld
 

@@ -34,3 +34,8 @@ def unpack(package: str, version: str, parts: Collection[str], folder: Path) -> 
             if source is not None:
                 (folder / path.parent).mkdir(parents=True, exist_ok=True)
                 (folder / path).write_bytes(source.read())
+
+
+if __name__ == "__main__":
+    name, release, destination = sys.argv[1:]
+    unpack(name, release, (name,), Path(destination))

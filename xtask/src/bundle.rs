@@ -7,7 +7,7 @@ use anyhow::{Context, Result, ensure};
 
 use crate::bench::peers;
 use crate::cargo::{Features, program};
-use crate::checkout::{commit, target, workspace};
+use crate::checkout::{commit, shared, target, workspace};
 use crate::packages::Packages;
 use crate::process::run;
 use crate::ptx::PtxChoice;
@@ -54,10 +54,9 @@ pub fn write(options: &Options) -> Result<()> {
     fs::write(bundle.join("commit"), commit())?;
     ensure!(bytes < MAX_BYTES, "the bundle has {bytes} bytes, but must stay under {MAX_BYTES}");
     if options.vectors {
-        let shared = std::env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into());
         for vectors in VECTORS {
             let folder = bundle.join("shared").join(vectors).with_file_name("");
-            copy(&workspace().join(&shared).join(vectors), &folder)?;
+            copy(&shared().join(vectors), &folder)?;
         }
     }
     println!(

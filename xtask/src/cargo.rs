@@ -10,7 +10,7 @@ use crate::checkout::{target, workspace};
 use crate::machine::{self, Driver};
 use crate::process::folders_in;
 use crate::ptx::PtxChoice;
-use crate::tools;
+use crate::{python, tools};
 
 /// The packages that have the features `cuda` and `mpi`.
 const WITH_FEATURES: [&str; 4] = ["warpweld", "warpweld-cli", "warpweld-suite", "warpweld-bench"];
@@ -68,7 +68,7 @@ impl Features {
         let buildable =
             Vec::from_iter(WITH_FEATURES.into_iter().filter(|it| !left_out.contains(it)));
         let mut cargo = self.with_features(subcommand, &buildable)?;
-        cargo.args(["--workspace", "--exclude", "xtask"]);
+        cargo.args(["--workspace", "--exclude", "xtask", "--features", python::SHARED_BUILD]);
         cargo.args(left_out.iter().flat_map(|package| ["--exclude", package]));
         Ok(cargo)
     }

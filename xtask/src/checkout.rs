@@ -16,6 +16,11 @@ pub fn target() -> PathBuf {
     workspace().join(env::var_os("CARGO_TARGET_DIR").unwrap_or("target".into()))
 }
 
+/// The folder of the shared test vectors, which need not exist.
+pub fn shared() -> PathBuf {
+    workspace().join(env::var_os("WARPWELD_SHARED").unwrap_or("../shared".into()))
+}
+
 /// The commit that the working tree is at, with a mark if the tree has changes.
 pub fn commit() -> String {
     let mut git = Command::new("git");

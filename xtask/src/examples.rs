@@ -1,13 +1,14 @@
 //! Runs the examples, each of which checks its own result.
 
 use std::path::PathBuf;
+use std::process::Command;
 
 use anyhow::{Result, ensure};
 
 use crate::cargo::{Features, program};
 use crate::checkout::{target, workspace};
 use crate::machine::{self, Driver};
-use crate::process::run;
+use crate::process::{run, stdout_of};
 use crate::tools;
 
 pub const FAMILIES: [&str; 4] = ["all_reduce", "quantize", "mamba2", "plan"];
@@ -34,15 +35,20 @@ pub fn run_built(features: &Features) -> Result<()> {
     Ok(())
 }
 
-/// The SmolLM2 example. It is a workspace of its own, so that other builds never see candle.
+/// The SmolLM2 example. It shares a workspace with warpweld-candle, so that other builds never see candle.
 pub fn model_folder() -> PathBuf {
     workspace().join("examples/smollm2")
 }
 
 pub fn test_model() -> Result<()> {
-    let features = Features { driver: Driver::real(), mpi: machine::has_mpi() }.ready_to_run()?;
+    let mut driver = Driver::real();
+    if driver.is_some() && stdout_of(Command::new("nvcc").arg("--version")).is_none() {
+        println!("skipped: candle's CUDA tensors need the CUDA toolkit, with `nvcc` on the PATH");
+        driver = None;
+    }
+    let features = Features { driver, mpi: machine::has_mpi() }.ready_to_run()?;
     let mut cargo = features.command(program())?;
-    cargo.current_dir(model_folder()).args(["test", "--locked"]);
+    cargo.current_dir(model_folder()).args(["test", "--workspace", "--locked"]);
     cargo.args(features.names().map(|feature| format!("--features={feature}")));
     // With clippy as its compiler, the example's dependencies are built only once.
     cargo.env("RUSTC_WORKSPACE_WRAPPER", "clippy-driver").env("CLIPPY_ARGS", "-Dwarnings");

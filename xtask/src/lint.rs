@@ -8,6 +8,7 @@ use crate::cargo::Features;
 use crate::checkout::workspace;
 use crate::examples::model_folder;
 use crate::process::run;
+use crate::python::Python;
 use crate::{ptx, tools};
 
 const DENY_WARNINGS: [&str; 4] = ["--all-targets", "--", "-D", "warnings"];
@@ -15,7 +16,7 @@ const DENY_WARNINGS: [&str; 4] = ["--all-targets", "--", "-D", "warnings"];
 pub fn all() -> Result<()> {
     let (all, none) = (Features::require(true)?, Features::NONE);
     run(none.cargo("fmt", &[])?.args(["--all", "--check"]))?;
-    run(none.cargo("fmt", &[])?.current_dir(model_folder()).arg("--check"))?;
+    run(none.cargo("fmt", &[])?.current_dir(model_folder()).args(["--all", "--check"]))?;
     licences()?;
     python()?;
     for features in [&all, &none] {
@@ -41,11 +42,14 @@ fn licences() -> Result<()> {
     Ok(())
 }
 
+/// ruff.toml and mypy.ini say what is checked.
 fn python() -> Result<()> {
-    for words in ["ruff format --check", "ruff check", "mypy --strict --ignore-missing-imports"] {
-        let (program, arguments) = words.split_once(' ').unwrap_or_default();
+    let linter = |program| {
         let mut command = Command::new(tools::linter(program)?);
-        run(command.current_dir(workspace()).args(arguments.split(' ')).arg("xtask"))?;
-    }
-    Ok(())
+        command.current_dir(workspace());
+        anyhow::Ok(command)
+    };
+    run(linter("ruff")?.args(["format", "--check"]))?;
+    run(linter("ruff")?.arg("check"))?;
+    run(linter("mypy")?.arg("--python-executable").arg(Python::with(&["pytest"])?.path()))
 }

@@ -11,6 +11,7 @@ mod machine;
 mod packages;
 mod process;
 mod ptx;
+mod python;
 mod test;
 mod tools;
 
@@ -31,7 +32,13 @@ enum Task {
         #[arg(allow_hyphen_values = true)]
         suite_arguments: Vec<String>,
     },
-    /// Downloads SmolLM2, and tests the example that runs it tensor parallel on three ranks.
+    /// Builds and installs the Python package's wheel, and runs only its tests.
+    Pytest {
+        /// Arguments for pytest, such as `-k norm`.
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Tests warpweld-candle, and the example that runs SmolLM2 on it, which downloads the model.
     Model,
     /// Times warpweld beside other libraries on this machine's GPU.
     Bench(bench::Options),
@@ -43,7 +50,7 @@ enum Task {
     Ptx(ptx::Options),
     /// Runs rustfmt, cargo-deny, ruff, mypy, clippy for the host and the GPU, and rustdoc.
     Lint,
-    /// Installs, with micromamba, what `ptx`, `lint` and the check against `cuda.h` need.
+    /// Installs, with micromamba, what `ptx`, `lint` and the tests need, PyTorch included.
     Tools {
         /// Also installs nvcc, which builds the libraries that the benchmark compares with.
         #[arg(long)]
@@ -55,6 +62,7 @@ fn main() -> Result<()> {
     match Task::parse() {
         Task::Demo { example } => examples::demo(&example),
         Task::Test { suite_arguments } => test::all(&suite_arguments),
+        Task::Pytest { arguments } => python::test(&arguments),
         Task::Model => examples::test_model(),
         Task::Bench(options) => bench::run(&options),
         Task::Bundle(options) => bundle::write(&options),

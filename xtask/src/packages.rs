@@ -14,6 +14,8 @@ use crate::process::run;
 
 /// The largest package that crates.io takes.
 const MAX_BYTES: u64 = 10_000_000;
+/// The first is published as a wheel. The second belongs to the workspace that `cargo xtask model` builds.
+const ELSEWHERE: [&str; 2] = ["warpweld-python", "warpweld-candle"];
 const VERSION: &str = env!("CARGO_PKG_VERSION");
 
 pub struct Packages(TempDir);
@@ -24,6 +26,7 @@ impl Packages {
         for folder in fs::read_dir(workspace().join("crates"))? {
             names.push(folder?.file_name().to_string_lossy().into_owned());
         }
+        names.retain(|name| !ELSEWHERE.contains(&name.as_str()));
         let names = Vec::from_iter(names.iter().map(String::as_str));
         // The caller builds the packages, so cargo need not.
         run(Features::NONE.cargo("package", &names)?.args(["-q", "--no-verify", "--allow-dirty"]))?;

@@ -6,6 +6,7 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 
+use crate::checkout::workspace;
 use crate::process::{folders_in, run, stdout_of};
 
 pub const INSTALL: &str = "run `cargo xtask tools`, which needs micromamba";
@@ -28,10 +29,16 @@ const PEER_TOOLS: [&str; 5] =
 /// TensorRT-LLM includes these headers, but the benchmark calls nothing of their large libraries.
 const PEER_HEADERS: [&str; 3] = ["libcublas-dev", "libcurand-dev", CUDA];
 const LINTERS: [&str; 3] = ["cargo-deny", "ruff", "mypy"];
+/// PyPI's PyTorch would bring several GB of CUDA libraries.
+const PYTORCH: [&str; 3] = ["python=3.12", "pytorch-cpu=2.13.0", "pip"];
+/// The versions of the peers that both the tests and the benchmark compare with.
+pub const FLASHINFER: &str = "0.7.8.post1";
+pub const MAMBA_SSM: &str = "2.3.2.post1";
+pub const CAUSAL_CONV1D: &str = "1.7.0";
 
 fn home() -> PathBuf {
     let default = || env::home_dir().unwrap_or_default().join(".cache/warpweld");
-    env::var_os("WARPWELD_TOOLS").map_or_else(default, PathBuf::from)
+    env::var_os("WARPWELD_TOOLS").map_or_else(default, |folder| workspace().join(folder))
 }
 
 /// The conda prefix of the tools that compile and check kernels.
@@ -63,11 +70,46 @@ pub fn install(peers: bool) -> Result<()> {
     };
     create(prefix(), &KERNEL_TOOLS, &["--no-deps"])?;
     create(home().join("linters"), &LINTERS, &[])?;
+    create(home().join("pytorch"), &PYTORCH, &[])?;
+    install_python_packages()?;
     if peers {
         create(home().join("nvcc"), &PEER_TOOLS, &[])?;
         create(home().join("nvcc"), &PEER_HEADERS, &["--no-deps"])?;
     }
     Ok(())
+}
+
+/// The interpreter that has the pinned PyTorch.
+pub fn python() -> PathBuf {
+    home().join("pytorch/bin/python")
+}
+
+/// The folder of the peers whose signatures the tests read.
+pub fn peer_sources() -> PathBuf {
+    home().join("peer-sources")
+}
+
+/// The folder of vLLM's sources, and of the packages that they import.
+pub fn vllm_sources() -> PathBuf {
+    home().join("vllm")
+}
+
+fn install_python_packages() -> Result<()> {
+    let python = |folder: &str, words: &str| {
+        let mut python = Command::new(python());
+        python.current_dir(workspace().join(folder)).arg("-B").args(words.split(' '));
+        python.env("PIP_ROOT_USER_ACTION", "ignore");
+        python
+    };
+    let (tests, bench, sources) = ("tests/python", "xtask/bench", peer_sources());
+    run(&mut python(tests, "-m pip install -q -r requirements.txt"))?;
+    run(python(tests, "-m vllm_harness --fetch-only").arg(vllm_sources()))?;
+    if !sources.join(format!("flashinfer_python-{FLASHINFER}.dist-info")).exists() {
+        let mut pip = python(tests, "-m pip install -q --no-deps --no-compile --upgrade --target");
+        run(pip.arg(&sources).arg(format!("flashinfer-python=={FLASHINFER}")))?;
+    }
+    run(python(bench, "fetch_mamba_ssm.py").arg(MAMBA_SSM).arg(&sources))?;
+    run(python(bench, "sdist.py causal_conv1d").arg(CAUSAL_CONV1D).arg(&sources))
 }
 
 pub fn linter(program: &str) -> Result<PathBuf> {

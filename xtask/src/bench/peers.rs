@@ -8,9 +8,8 @@ use anyhow::Result;
 
 use crate::checkout::{target, workspace};
 use crate::process::{folders_in, run};
-use crate::tools;
+use crate::tools::{self, FLASHINFER, MAMBA_SSM};
 
-const MAMBA_SSM: &str = "2.3.2.post1";
 /// The flags that FlashInfer's own JIT compiler passes.
 const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fast_math -DNDEBUG \
                                 -DFLASHINFER_ENABLE_BF16 -DFLASHINFER_ENABLE_FP8_E4M3 \
@@ -19,7 +18,7 @@ const FLASHINFER_FLAGS: &str = "-std=c++17 -O3 --expt-relaxed-constexpr -use_fas
 const PEERS: [(&str, &str); 3] = [
     ("flashinfer", "0.6.8.post1"),
     ("tensorrt_llm", "0.6.8.post1"),
-    ("flashinfer_layer", "0.7.8.post1"),
+    ("flashinfer_layer", FLASHINFER),
 ];
 const INCLUDES: [&str; 5] = [
     "include",
@@ -44,6 +43,12 @@ impl Options {
     pub fn folder(&self) -> PathBuf {
         target().join("peers").join(&self.peer_arch)
     }
+}
+
+/// The folder in which an earlier benchmark has made mamba_ssm and causal_conv1d ready to import.
+pub fn built_for_python() -> Option<PathBuf> {
+    let folders = fs::read_dir(target().join("peers")).ok()?.flatten().map(|folder| folder.path());
+    folders.filter(|folder| folder.join("causal_conv1d_cuda.so").exists()).max()
 }
 
 /// Returns the paths of the peers' libraries and packages. For each that cannot be built, it prints why.

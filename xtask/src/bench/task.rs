@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
 
-use super::{compare, peers, plots};
+use super::{compare, peers, plots, python};
 use crate::cargo::Features;
 use crate::checkout::commit;
 use crate::machine::Driver;
@@ -51,7 +51,8 @@ fn measure(Options { json, filters, peers, .. }: &Options) -> Result<()> {
         cargo.arg("--json").arg(std::path::absolute(json)?);
     }
     peers::build(peers);
-    process::run(cargo.arg("--peers").arg(peers.folder()))
+    process::run(cargo.arg("--peers").arg(peers.folder()))?;
+    python::measure(filters, &peers.folder(), json.as_deref())
 }
 
 fn draw(json: &Path) -> Result<()> {
