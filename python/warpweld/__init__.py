@@ -1,7 +1,8 @@
 """The GPU kernels between an LLM's matrix products, for PyTorch.
 
-Every operation runs on its tensors' GPU and on PyTorch's current stream there, and is also an operator
-in `torch.ops.warpweld`. Within `with warpweld.simulator():`, CPU tensors run on a simulated GPU.
+Every operation runs on its tensors' GPU and on PyTorch's current stream there, and is also an
+operator in `torch.ops.warpweld`. Within `with warpweld.simulator():`, CPU tensors run on a
+simulated GPU.
 """
 
 from ._accelerate import accelerate

@@ -72,8 +72,8 @@ def activation(
     """Returns `function` of `input`, in one kernel.
 
     Args:
-        input: `[..., columns]` with a dense last axis. For a gated function each row holds the gate and
-            then the up projection, unless `up` is given. For "clamped_swiglu" the two alternate.
+        input: `[..., columns]` with a dense last axis. For a gated function each row holds the gate
+            and then the up projection, unless `up` is given. For "clamped_swiglu" they alternate.
         function: "gelu_tanh", "gelu_erf" and "relu_squared" have no gate, and the others have one.
         join_heads: Whether the result for `[tokens, heads, d]` is `[tokens, heads * d]`.
         out: Receives the result.

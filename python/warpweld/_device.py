@@ -15,8 +15,8 @@ Device = torch.device | str | int | None
 def simulator() -> Iterator[None]:
     """Runs CPU tensors on the simulator, in every thread of the process, until the block ends.
 
-    The simulator runs the GPU's kernels thread for thread, so it is for tests and small shapes. Each
-    call waits for its kernels, and raises what they found.
+    The simulator runs the GPU's kernels thread for thread, so it is for tests and small shapes.
+    Each call waits for its kernels, and raises what they found.
     """
     _native.enter_simulator()
     try:
@@ -26,7 +26,7 @@ def simulator() -> Iterator[None]:
 
 
 def ordinal_of(device: Device) -> int | None:
-    """The GPU's number, or `None` for the simulator. The default is the current GPU, if there is one."""
+    """The GPU's number, or `None` for the simulator. The default is the current GPU, if any."""
     if device is None:
         device = "cuda" if torch.cuda.is_available() else "cpu"
     device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
@@ -41,7 +41,7 @@ def ordinal_of(device: Device) -> int | None:
 def wait_for_stream(ordinal: int | None) -> None:
     """Waits for the device's current stream. Unlike PyTorch's waits, Ctrl-C ends this one."""
     if ordinal is not None:
-        event = torch.cuda.current_stream(ordinal).record_event()  # type: ignore[no-untyped-call]
+        event = torch.cuda.current_stream(ordinal).record_event()
         while not event.query():
             time.sleep(0)
 

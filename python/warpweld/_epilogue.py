@@ -14,7 +14,7 @@ class LaunchOptions(TypedDict, total=False):
     """The keywords of every operation."""
 
     dependent_launch: bool
-    """Whether to use programmatic dependent launch (PDL) where the GPU has it. The default is true."""
+    """Whether to use programmatic dependent launch (PDL) where the GPU has it, as by default."""
 
 
 class EpilogueSteps(LaunchOptions, total=False):

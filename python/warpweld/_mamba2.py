@@ -14,8 +14,8 @@ _scan, _decode_step, _chunk_scan = define("scan"), define("decode_step"), define
 class ScanOptions(Sequences, total=False):
     """The keywords of `scan` and `decode_step`, beside those of `Sequences`.
 
-    States are `[slots, heads, P, N]`, each contiguous. Those of `int8` or `float8_e4m3fn` need their
-    scales, `[slots, heads, P]` of `float32`.
+    States are `[slots, heads, P, N]`, each contiguous. Those of `int8` or `float8_e4m3fn` need
+    their scales, `[slots, heads, P]` of `float32`.
     """
 
     dt_bias: Tensor | None
@@ -33,7 +33,7 @@ class ScanOptions(Sequences, total=False):
     last_scales: Tensor | None
     checkpoint_scales: Tensor | None
     split: bool
-    """Whether `scan` spreads a long sequence of few heads over more of the GPU. The default is true."""
+    """Whether `scan` spreads a long sequence of few heads over more of the GPU, as by default."""
 
 
 def _recur(launch: Launch, arguments: Arguments, x: Tensor, out: Tensor | None) -> Tensor:
@@ -64,7 +64,7 @@ def scan(
     Args:
         x: `[tokens, heads, P]`, which is one sequence unless `options` divide it, or
             `[sequences, tokens, heads, P]`. The other tensors have the same leading axes.
-        dt: `[tokens, heads]`. It may be expanded over P with a stride of 0, as may `a` and `dt_bias`.
+        dt: `[tokens, heads]`. It, `a`, `d` and `dt_bias` may have further axes with a stride of 0.
         a: `[heads]`. A model's is `-exp(A_log)`.
         b: `[tokens, groups, N]`.
         c: `[tokens, groups, N]`.

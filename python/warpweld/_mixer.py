@@ -37,8 +37,8 @@ def conv1d(
         weight: `[channels, W]`, with W from 1 to 4. The first weight is that of the oldest input.
         bias: `[channels]`.
         out: Receives the result, with any strides. It may be `input` itself.
-        **options: `silu`, and the `Sequences`. States are `[slots, channels, W - 1]` with any strides,
-            oldest input first, and have a further column for each draft token.
+        **options: `silu`, and the `Sequences`. States are `[slots, channels, W - 1]` with any
+            strides, oldest input first, and have a further column for each draft token.
     """
     arguments: Arguments = {**options, "input": input, "weight": weight, "bias": bias}
     if out is None:

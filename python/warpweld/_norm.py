@@ -81,9 +81,9 @@ def rms_norm(
     quantize: Format | Quantizer | None = None,
     **options: Unpack[EpilogueSteps],
 ) -> Tensor | Quantized:
-    """Returns `z / sqrt(mean(z²) + eps) * gamma`, where `z` is `input` after the steps in `options`.
+    """Returns `z / sqrt(mean(z²) + eps) * gamma`, where `z` is `input` after the other steps.
 
-    It is a short form of `norm`. With `residual=`, that tensor is added and overwritten with the sum.
+    It is a short form of `norm`. A `residual` is added, and overwritten with the sum.
     """
     arguments: Arguments = {**options, "input": input, "gamma": gamma, "eps": eps}
     return launch_fused(_launch, arguments, input, None, out, quantize)

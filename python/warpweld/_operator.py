@@ -1,4 +1,4 @@
-"""Registers the extension's operators with PyTorch, and chooses the way by which a call reaches one."""
+"""Registers the extension's operators with PyTorch, and chooses each call's way to one."""
 
 from collections.abc import Callable
 
@@ -11,6 +11,21 @@ Arguments = dict[str, object]
 Launch = Callable[[Arguments], None]
 
 _library = torch.library.Library("warpweld", "FRAGMENT")
+
+
+def _for_dispatcher(arguments: Arguments) -> Arguments:
+    """Puts a call's arguments in the form that PyTorch's tools can take."""
+    # Inductor cannot compile a write to E8M0, and `opcheck` cannot compare any float of one byte.
+    as_bytes = [torch.float8_e8m0fnu]
+    if not is_dynamo_compiling():
+        as_bytes += [torch.float8_e4m3fn, torch.float4_e2m1fn_x2]
+    adapted = {}
+    for name, value in arguments.items():
+        if name in ("codes", "scales", "out") and isinstance(value, torch.Tensor):
+            value = value.view(torch.uint8) if value.dtype in as_bytes else value
+        # Dynamo takes a keyword `out` for that of PyTorch's functions, and refuses a strided one.
+        adapted["output" if name == "out" else name] = value
+    return adapted
 
 
 def define(name: str) -> Launch:
@@ -28,13 +43,13 @@ def define(name: str) -> Launch:
         native.trace(positional, named)
 
     _library.define(name + native.schema, tags=torch.Tag.pt2_compliant_tag)
-    _library.impl(name, kernel, "CompositeExplicitAutograd")  # type: ignore[no-untyped-call]
+    _library.impl(name, kernel, "CompositeExplicitAutograd")
     torch.library.register_fake(f"warpweld::{name}", fake, lib=_library)
     operator = getattr(torch.ops.warpweld, name).default
 
     def launch(arguments: Arguments) -> None:
-        # The dispatcher takes longer than most of the kernels, so only a call that is traced goes there.
+        # The dispatcher takes longer than most of the kernels, so only a traced call goes there.
         if is_dynamo_compiling() or not try_launch(arguments):
-            operator(**arguments)
+            operator(**_for_dispatcher(arguments))
 
     return launch

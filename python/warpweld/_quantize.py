@@ -27,8 +27,8 @@ class DequantizeOptions(LaunchOptions, total=False):
     """The keywords of `dequantize`."""
 
     row_counts: Tensor | None
-    """The number of valid rows in each entry of `[entries, rows, columns]`, in `int32`. The other rows
-    are neither read nor written."""
+    """The number of valid rows in each entry of `[entries, rows, columns]`, in `int32`. The other
+    rows are neither read nor written."""
 
 
 class QuantizeOptions(DequantizeOptions, total=False):
@@ -51,7 +51,7 @@ def quantize(
 
     Args:
         input: `[..., columns]` with a dense last axis. Axes before the last two are a batch, whose
-            entries are padded separately in the layouts that pad. `float8_e4m3fn` can become NVFP4 or MX.
+            entries are padded separately in the layouts that pad. FP8 can become NVFP4 or MX.
         to: The format's name, or a `Quantizer` with its options.
         out: Its `codes` and `scales` receive the result, in place of those of `to`.
         **options: See `QuantizeOptions`.
@@ -127,7 +127,7 @@ def deinterleave_scales(
     out: Tensor | None = None,
     **options: Unpack[LaunchOptions],
 ) -> Tensor:
-    """Returns scales that are stored in `layout` as a linear tensor of `shape`, `[..., rows, columns]`."""
+    """Returns scales in `layout` as a linear tensor of `shape`, which is `[..., rows, columns]`."""
     if out is None:
         out = scales.new_empty(shape)
     elif out.shape != tuple(shape):

@@ -51,7 +51,7 @@ class Quantizer(NamedTuple):
     layout: ScaleLayout = "linear"
     """The order of the scales, for a format with groups or blocks."""
     encode_scale: Tensor | None = None
-    """The `float32` scale of "int8" or "fp8", or NVFP4's global scale, which multiplies the values."""
+    """The `float32` scale of "int8" or "fp8", or NVFP4's global one. It multiplies values."""
     decode_scale: Tensor | None = None
     """The reciprocal of `encode_scale`, to be given in its place."""
     compute_global_scale: Literal["tensor", "entry", "row"] | Tensor | None = None
@@ -73,14 +73,14 @@ class Quantizer(NamedTuple):
     codes: Tensor | None = None
     """The tensor that receives the codes. FP8 and FP4 codes may also be held as `uint8`."""
     scales: Tensor | None = None
-    """The contiguous tensor, of any shape, that receives the scales. Bytes may be held as `uint8`."""
+    """A contiguous tensor of any shape that receives the scales. Bytes may be held as `uint8`."""
 
 
 _E2M1, _E4M3, _E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
 
-# Shapes are symbolic under `torch.compile`, so Python works them out. The library checks the results.
-# Each row has the types of the codes and of the scales, and the rows and columns that share a scale.
-_FORMATS: dict[str, tuple[torch.dtype, torch.dtype | None, int, int | None]] = {
+# Shapes are symbolic under `torch.compile`, so Python works them out, and the library checks them.
+# Each row has the types of the codes and the scales, and the rows and columns that share a scale.
+_FORMATS: dict[Format, tuple[torch.dtype, torch.dtype | None, int, int | None]] = {
     "int8": (torch.int8, None, 1, None),
     "int8_per_token": (torch.int8, torch.float32, 1, None),
     "fp8": (_E4M3, None, 1, None),
@@ -91,6 +91,7 @@ _FORMATS: dict[str, tuple[torch.dtype, torch.dtype | None, int, int | None]] = {
     "mxfp4": (_E2M1, _E8M0, 1, 32),
     "mxfp8": (_E4M3, _E8M0, 1, 32),
 }
+_PLAIN = {name: Quantizer(name) for name in _FORMATS}
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -115,57 +116,64 @@ def columns_of(quantized: Quantized) -> int:
     return quantized.codes.shape[-1] * (2 if quantized.format in ("nvfp4", "mxfp4") else 1)
 
 
+def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int) -> Tensor | None:
+    _, dtype, height, width = _FORMATS[to.format]
+    if dtype is None:
+        return None
+    if dtype is torch.float32 and to.layout in ("tiles128x4", "tiles8x4", "packed"):
+        dtype = _E8M0
+    *leading, _ = shape
+    rows = (leading[-1] + height - 1) // height if leading else 1
+    columns = 1 if width is None else (columns + width - 1) // width
+    return like.new_empty((*leading[:-1], *stored_shape(to.layout, rows, columns)), dtype=dtype)
+
+
+def _new_global_scales(serves: str, like: Tensor, shape: Sequence[int]) -> Tensor:
+    served = {"tensor": (), "entry": shape[:-2], "row": shape[:-1]}
+    if serves not in served:
+        raise Error(f"`compute_global_scale` is {serves!r}, but must be one of {', '.join(served)}")
+    return like.new_empty(math.prod(served[serves]), dtype=torch.float32)
+
+
 def add_quantizer(
     arguments: Arguments, to: Format | Quantizer, like: Tensor, shape: Sequence[int]
 ) -> Quantized:
-    """Adds to an operator's arguments a quantizer for values of `shape`, on the device of `like`."""
-    if isinstance(to, str):
-        to = Quantizer(to)
-    if not isinstance(to, Quantizer) or to.format not in _FORMATS:
+    """Adds to an operator's arguments a quantizer for values of `shape`, like those of `like`."""
+    if isinstance(to, str) and to in _PLAIN:
+        to = _PLAIN[to]
+    elif not isinstance(to, Quantizer) or to.format not in _FORMATS:
         raise Error(f"the format is {to!r}, but must be one of {', '.join(_FORMATS)}")
     if len(shape) == 0:
         raise Error("`input` has no axes, but needs at least one")
-    codes_dtype, scales_dtype, height, width = _FORMATS[to.format]
-    *rows, columns = shape
+    codes, scales, encode_scale, columns = to.codes, to.scales, to.encode_scale, shape[-1]
     stored = columns if to.padded_columns is None else to.padded_columns
-    codes, scales, layout = to.codes, to.scales, to.layout
     if codes is None:
-        code_columns = (stored + 1) // 2 if codes_dtype is _E2M1 else stored
-        codes = like.new_empty((*rows, code_columns), dtype=codes_dtype)
-    if scales is None and scales_dtype is not None:
-        if scales_dtype is torch.float32 and layout in ("tiles128x4", "tiles8x4", "packed"):
-            scales_dtype = _E8M0
-        scale_rows = ((rows[-1] if rows else 1) + height - 1) // height
-        scale_columns = 1 if width is None else (stored + width - 1) // width
-        scales_shape = (*rows[:-1], *stored_shape(layout, scale_rows, scale_columns))
-        scales = like.new_empty(scales_shape, dtype=scales_dtype)
+        dtype = _FORMATS[to.format][0]
+        codes_shape = list(shape)
+        codes_shape[-1] = (stored + 1) // 2 if dtype is _E2M1 else stored
+        codes = like.new_empty(codes_shape, dtype=dtype)
+    if scales is None:
+        scales = _new_scales(to, like, shape, stored)
+    arguments["format"], arguments["layout"] = to.format, to.layout
+    arguments["codes"], arguments["scales"] = codes, scales
+    arguments["encode_scale"], arguments["decode_scale"] = encode_scale, to.decode_scale
 
-    row_sums = to.row_sums
-    if isinstance(row_sums, bool):
-        sums = like.new_empty(rows, dtype=torch.float32) if row_sums else None
-    else:
-        sums = row_sums
-    computed = to.compute_global_scale
-    if isinstance(computed, str):
-        served = {"tensor": [], "entry": rows[:-1], "row": rows}
-        if computed not in served:
-            raise Error(f"`compute_global_scale` is {computed!r}, not one of {', '.join(served)}")
-        computed = like.new_empty(math.prod(served[computed]), dtype=torch.float32)
-
-    arguments["format"], arguments["codes"], arguments["scales"] = to.format, codes, scales
-    arguments["layout"] = layout
-    for name, value in (
-        ("encode_scale", to.encode_scale),
-        ("decode_scale", to.decode_scale),
-        ("compute_global_scale", computed),
-        ("rule", to.rule),
-        ("scale_eps", to.eps),
-        ("power_of_two_scales", to.power_of_two_scales or None),
-        ("min_scale", to.min_scale or None),
-        ("clamp", to.clamp),
-        ("row_sums", sums),
-    ):
-        if value is not None:
-            arguments[name] = value
-    encode_scale = to.encode_scale if computed is None else computed
-    return Quantized(to.format, codes, scales, layout, encode_scale, to.decode_scale, sums, columns)
+    # Each argument takes time to bind, so the rare ones are passed only if they are set.
+    row_sums = None
+    if to.row_sums is True:
+        arguments["row_sums"] = row_sums = like.new_empty(shape[:-1], dtype=torch.float32)
+    elif to.row_sums is not False:
+        arguments["row_sums"] = row_sums = to.row_sums
+    if (computed := to.compute_global_scale) is not None:
+        encode_scale = (
+            _new_global_scales(computed, like, shape) if isinstance(computed, str) else computed
+        )
+        arguments["compute_global_scale"] = encode_scale
+    if to.rule is not None or to.eps is not None or to.clamp is not None:
+        arguments["rule"], arguments["scale_eps"], arguments["clamp"] = to.rule, to.eps, to.clamp
+    if to.power_of_two_scales or to.min_scale:
+        arguments["power_of_two_scales"] = to.power_of_two_scales
+        arguments["min_scale"] = to.min_scale
+    return Quantized(
+        to.format, codes, scales, to.layout, encode_scale, to.decode_scale, row_sums, columns
+    )

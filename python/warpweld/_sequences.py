@@ -18,8 +18,8 @@ class Sequences(LaunchOptions, total=False):
     offsets: Tensor | None
     """Sequence `i` has the tokens `offsets[i]:offsets[i + 1]`. This is `cu_seqlens`."""
     slots: Tensor | None
-    """The slot of each sequence's state, `[sequences]` or `[sequences, columns]`. The default is its
-    index, and a negative slot marks padding."""
+    """The slot of each sequence's state, `[sequences]` or `[sequences, columns]`. The default is
+    its index, and a negative slot marks padding."""
     write_slots: Tensor | None
     """The slot that each sequence ends in, if that is another."""
     resumed: Tensor | None

@@ -9,8 +9,13 @@ use pyo3::prelude::*;
 pyo3::create_exception!(warpweld, Error, PyRuntimeError, "Why a call was refused, or failed.");
 
 /// Rust's names in the library's messages, and what Python calls the same things.
-const NAMES: [(&str, &str); 4] =
-    [("`output`", "`out`"), ("`y`", "`out`"), ("`Device::", "`warpweld."), ("`Group::", "`Group.")];
+const NAMES: [(&str, &str); 5] = [
+    ("`output`", "`out`"),
+    ("`y`", "`out`"),
+    ("`Device::", "`warpweld."),
+    ("`Group::", "`Group."),
+    ("drop the group", "close the group"),
+];
 
 /// The exception for an error of the library.
 #[cold]

@@ -11,6 +11,7 @@ use pyo3::prelude::*;
 use warpweld::{Buffer, Device, TensorRef};
 
 use crate::error::raise;
+use crate::tensor::overlap::span;
 
 /// A copy has the same address as its original, modulo this number. PyTorch aligns CPU tensors to it.
 const ALIGNMENT: usize = 64;
@@ -35,17 +36,6 @@ impl Drop for Alias {
     fn drop(&mut self) {
         aliases().retain(|(host, _)| *host != self.0);
     }
-}
-
-/// The host addresses from a tensor's first byte to its last.
-fn span(tensor: &TensorRef<'_>) -> Range<usize> {
-    let start = tensor.address() as usize;
-    if tensor.shape().contains(&0) {
-        return start..start;
-    }
-    let steps = tensor.shape().iter().zip(tensor.strides());
-    let last: usize = steps.map(|(length, stride)| (length - 1) * stride).sum();
-    start..start + (last + 1) * tensor.dtype().bytes()
 }
 
 fn aliased(host: usize) -> Option<u64> {

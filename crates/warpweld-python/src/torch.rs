@@ -2,6 +2,7 @@
 
 use std::ffi::c_void;
 
+use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
 use pyo3::sync::PyOnceLock;
@@ -53,12 +54,17 @@ impl Torch {
     }
 
     /// Whether a tensor's type wants to see its operators, as those of fake and distributed tensors do.
-    pub fn intercepts(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
-        let class = tensor.get_type();
+    /// It refuses an argument that is no tensor.
+    pub fn intercepts(&self, name: &str, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let (py, class) = (tensor.py(), tensor.get_type());
         if class.is(&self.tensor) || class.is(&self.parameter) {
             return Ok(false);
         }
-        Ok(!class.getattr(intern!(tensor.py(), "__torch_dispatch__"))?.is(&self.plain_dispatch))
+        if !class.is_subclass(self.tensor.bind(py))? {
+            let class = class.name()?;
+            return Err(PyTypeError::new_err(format!("`{name}` is a {class}, not a tensor")));
+        }
+        Ok(!class.getattr(intern!(py, "__torch_dispatch__"))?.is(&self.plain_dispatch))
     }
 
     pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {

@@ -8,6 +8,7 @@ use pyo3::types::{PyDict, PyString, PyTuple};
 use super::argument::{Kind, Parameter, Values};
 use super::call::Call;
 use crate::error::{catching_panics, refuse};
+use crate::tensor::overlap::{InPlace, refuse_overlaps};
 use crate::tensor::{Operand, Place, read};
 use crate::torch::Torch;
 
@@ -21,16 +22,22 @@ pub(crate) struct Operator {
     /// The position of each parameter, by its name.
     positions: Py<PyDict>,
     function: Function,
+    /// If this is `None`, the function itself checks how the tensors overlap.
+    in_place: Option<InPlace>,
 }
 
 /// Adds to the module's `OPERATORS` one that passes the struct `$arguments` to `$function`.
+///
+/// With `$in_place`, overlapping tensors are refused unless it allows them. Without it that is the task of
+/// `$function`.
 macro_rules! register {
-    ($module:expr, $name:literal, $arguments:ty, $function:expr) => {
+    ($module:expr, $name:literal, $arguments:ty, $function:expr $(, $in_place:expr)?) => {
         $crate::operator::Operator::register(
             $module,
             $name,
             <$arguments as $crate::operator::Argument>::declare,
             |call, values| $function(call, $crate::operator::Argument::take_from(values)?),
+            None$(.or(Some::<$crate::tensor::overlap::InPlace>($in_place)))?,
         )
     };
 }
@@ -45,13 +52,16 @@ impl Operator {
         name: &'static str,
         declare: fn(&'static str, &mut Vec<Parameter>),
         function: Function,
+        in_place: Option<InPlace>,
     ) -> PyResult<()> {
         let (mut parameters, positions) = (Vec::new(), PyDict::new(module.py()));
         declare(name, &mut parameters);
         for (position, parameter) in parameters.iter().enumerate() {
-            positions.set_item(PyString::intern(module.py(), parameter.name), position)?;
+            for name in [parameter.name, in_schema(parameter.name)] {
+                positions.set_item(PyString::intern(module.py(), name), position)?;
+            }
         }
-        let operator = Self { name, parameters, positions: positions.unbind(), function };
+        let operator = Self { name, parameters, positions: positions.unbind(), function, in_place };
         module.getattr("OPERATORS")?.set_item(name, operator)
     }
 
@@ -108,11 +118,7 @@ impl Operator {
         let mut operands: Vec<Operand> = Vec::with_capacity(self.tensors(objects).count());
         let mut first: Option<Place> = None;
         for (&Parameter { name, .. }, tensor) in self.tensors(objects) {
-            if !tensor.get_type().is_subclass(torch.tensor.bind(py))? {
-                let class = tensor.get_type().name()?;
-                return Err(PyTypeError::new_err(format!("`{name}` is a {class}, not a tensor")));
-            }
-            if is_direct && torch.intercepts(tensor)? {
+            if torch.intercepts(name, tensor)? && is_direct {
                 return Ok(false);
             }
             // SAFETY: the object is a tensor, which `objects` keeps alive.
@@ -130,16 +136,25 @@ impl Operator {
         self.refuse_gradients(py, objects)?;
 
         let is_written = |parameter: &Parameter| parameter.kind == Kind::Output;
+        let written = || self.tensors(objects).map(|(parameter, _)| is_written(parameter));
+        if let Some(in_place) = self.in_place {
+            let outputs = operands.iter().zip(written()).filter(|&(_, is_written)| is_written);
+            refuse_overlaps(outputs.map(|(operand, _)| operand), &operands, in_place)?;
+        }
         let launch = |call: &mut Call<'_>, operands: &[Operand<'static>]| {
             let (parameters, operands) = (self.parameters.iter(), operands.iter());
             (self.function)(call, &mut Values { parameters, objects: objects.iter(), operands })?;
             let written = self.tensors(objects).filter(|(parameter, _)| is_written(parameter));
             torch.mark_written(PyTuple::new(py, Vec::from_iter(written.map(|(_, it)| it)))?)
         };
-        let written = self.tensors(objects).map(|(parameter, _)| is_written(parameter));
         // SAFETY: `objects` keeps the tensors alive, and all of them are at `place`.
-        unsafe { Call::run(py, place, &operands, written, launch) }.map(|()| true)
+        unsafe { Call::run(py, place, &operands, written(), launch) }.map(|()| true)
     }
+}
+
+/// A parameter's name in the schema. PyTorch's compilers keep `out` for PyTorch's own functions.
+fn in_schema(name: &str) -> &str {
+    if name == "out" { "output" } else { name }
 }
 
 fn on_two_devices<D: std::fmt::Display>(one: (&str, D), first: (&str, D)) -> PyErr {
@@ -152,6 +167,7 @@ impl Operator {
     #[getter]
     fn schema(&self) -> String {
         let declare = |&Parameter { name, kind, is_optional }: &Parameter| {
+            let name = in_schema(name);
             let kind = match kind {
                 Kind::Input => "Tensor".into(),
                 Kind::Output => format!("Tensor({name}!)"),

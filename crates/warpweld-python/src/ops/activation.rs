@@ -56,5 +56,5 @@ fn activation(call: &mut Call<'_>, given: Activate<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "activation", Activate, activation)
+    operator::register!(module, "activation", Activate, activation, &[(&["out"], &["input", "up"])])
 }

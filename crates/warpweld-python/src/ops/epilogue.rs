@@ -5,7 +5,12 @@ use warpweld::untyped::{Branch, EpilogueArgs, Norm, Residual, SandwichNorm};
 
 use crate::error::refuse;
 use crate::operator::{arguments, together};
+use crate::tensor::overlap::InPlace;
 use crate::tensor::{Input, Output};
+
+/// The tensors that a call with an epilogue may update in place.
+pub(crate) const IN_PLACE: InPlace =
+    &[(&["out", "residual_out"], &["input", "residual_from", "shared"])];
 
 arguments! {
     pub(crate) struct Epilogue<'a> {

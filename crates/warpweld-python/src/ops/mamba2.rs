@@ -3,10 +3,14 @@
 use pyo3::prelude::*;
 use warpweld::untyped::{ChunkScanArgs, ChunkTensors, ScanArgs, SequenceBounds};
 
-use super::sequences::Sequences;
+use super::sequences::{STATES, Sequences};
 use crate::error::{raise, refuse};
 use crate::operator::{self, Call, arguments};
+use crate::tensor::overlap::InPlace;
 use crate::tensor::{Input, Operand, Output};
+
+const SCALES: &[&str] = &["state_scales", "initial_scales", "last_scales", "checkpoint_scales"];
+const IN_PLACE: InPlace = &[(STATES, STATES), (SCALES, SCALES)];
 
 arguments! {
     struct Scan<'a> {
@@ -101,7 +105,7 @@ fn chunk_scan(call: &mut Call<'_>, given: ChunkScan<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "scan", Scan, scan::<false>)?;
-    operator::register!(module, "decode_step", Scan, scan::<true>)?;
-    operator::register!(module, "chunk_scan", ChunkScan, chunk_scan)
+    operator::register!(module, "scan", Scan, scan::<false>, IN_PLACE)?;
+    operator::register!(module, "decode_step", Scan, scan::<true>, IN_PLACE)?;
+    operator::register!(module, "chunk_scan", ChunkScan, chunk_scan, &[])
 }

@@ -4,7 +4,7 @@ use pyo3::prelude::*;
 use warpweld::untyped::{Conv1dArgs, GatedNormArgs};
 
 use super::quantizer::Quantizer;
-use super::sequences::Sequences;
+use super::sequences::{STATES, Sequences};
 use crate::error::refuse;
 use crate::operator::{self, Call, arguments, together};
 use crate::tensor::{Input, Operand, Output};
@@ -71,6 +71,12 @@ fn gated_norm(call: &mut Call<'_>, given: GatedNorm<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "conv1d", Conv1d, conv1d)?;
-    operator::register!(module, "gated_norm", GatedNorm, gated_norm)
+    operator::register!(
+        module,
+        "conv1d",
+        Conv1d,
+        conv1d,
+        &[(&["out"], &["input"]), (STATES, STATES)]
+    )?;
+    operator::register!(module, "gated_norm", GatedNorm, gated_norm, &[])
 }

@@ -3,7 +3,7 @@
 use pyo3::prelude::*;
 use warpweld::untyped::{ExpertsArgs, MoeFinalizeArgs, SharedGate};
 
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, IN_PLACE};
 use super::quantizer::Quantizer;
 use crate::error::refuse;
 use crate::operator::{self, Call, arguments};
@@ -56,5 +56,5 @@ fn finalize(call: &mut Call<'_>, given: Finalize<'_>) -> PyResult<()> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "moe_finalize", Finalize, finalize)
+    operator::register!(module, "moe_finalize", Finalize, finalize, IN_PLACE)
 }

@@ -5,7 +5,7 @@ use std::cmp::Reverse;
 use pyo3::prelude::*;
 use warpweld::untyped::NormArgs;
 
-use super::epilogue::Epilogue;
+use super::epilogue::{Epilogue, IN_PLACE};
 use super::quantizer::Quantizer;
 use crate::error::raise;
 use crate::operator::{self, Call, arguments};
@@ -67,5 +67,5 @@ fn memory_order(input: Input<'_>, out: Output<'_>) -> Option<Vec<usize>> {
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "norm", Norm, norm)
+    operator::register!(module, "norm", Norm, norm, IN_PLACE)
 }

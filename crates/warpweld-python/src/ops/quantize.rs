@@ -82,8 +82,8 @@ fn move_scales<const INTERLEAVES: bool>(
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
-    operator::register!(module, "quantize", Quantize, quantize)?;
-    operator::register!(module, "dequantize", Dequantize, dequantize)?;
-    operator::register!(module, "interleave_scales", MoveScales, move_scales::<true>)?;
-    operator::register!(module, "deinterleave_scales", MoveScales, move_scales::<false>)
+    operator::register!(module, "quantize", Quantize, quantize, &[])?;
+    operator::register!(module, "dequantize", Dequantize, dequantize, &[])?;
+    operator::register!(module, "interleave_scales", MoveScales, move_scales::<true>, &[])?;
+    operator::register!(module, "deinterleave_scales", MoveScales, move_scales::<false>, &[])
 }

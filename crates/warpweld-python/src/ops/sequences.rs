@@ -7,6 +7,10 @@ use crate::error::refuse;
 use crate::operator::{arguments, together};
 use crate::tensor::{Input, Output};
 
+/// One tensor may have several of these roles, as `state_pool` has by default.
+pub(super) const STATES: &[&str] =
+    &["state_pool", "initial_states", "last_states", "checkpoint_states"];
+
 arguments! {
     pub(super) struct Sequences<'a> {
         sequences: Option<usize>,

@@ -2,6 +2,7 @@
 
 mod dlpack;
 mod operand;
+pub(crate) mod overlap;
 mod read;
 
 pub(crate) use operand::{Input, Operand, Output};

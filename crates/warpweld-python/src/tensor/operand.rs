@@ -72,8 +72,8 @@ impl<'a> Operand<'a> {
     /// The tensor for a kernel to write. The argument must be declared as an [`Output`].
     pub fn get_mut(self) -> TensorMut<'a> {
         let view = self.view;
-        // SAFETY: the call keeps the memory alive, and the library refuses operands that overlap in a way
-        // that its kernels cannot take. Ordering other users of the memory is PyTorch's task.
+        // SAFETY: the call keeps the memory alive, and has refused operands that overlap in a way that
+        // its kernels cannot take. Ordering other users of the memory is PyTorch's task.
         unsafe { TensorMut::from_raw(view.address(), view.dtype(), view.shape(), view.strides()) }
             .expect("the shape is that of a tensor")
     }

@@ -22,9 +22,12 @@ pub(super) fn load(
     name: &str,
 ) -> Result<(super::context::Owned<driver::CUmodule>, CUfunction)> {
     let [ptx, name] = [ptx, name].map(|text| [text.as_bytes(), &[0]].concat());
-    // SAFETY: both texts end in a NUL, and the module is unloaded once.
+    // SAFETY: both texts end in a NUL, no options are passed, and the module is unloaded once.
     unsafe {
-        let module = driver::returned(|out| driver::cuModuleLoadData(out, ptx.as_ptr().cast()))?;
+        let (code, options, values) =
+            (ptx.as_ptr().cast(), std::ptr::null_mut(), std::ptr::null_mut());
+        let module =
+            driver::returned(|out| driver::cuModuleLoadDataEx(out, code, 0, options, values))?;
         let module = super::context::Owned::new(module, driver::cuModuleUnload);
         let find = |out: &mut _| driver::cuModuleGetFunction(out, module.raw, name.as_ptr().cast());
         driver::returned(find).map(|function| (module, function))

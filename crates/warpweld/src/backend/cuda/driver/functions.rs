@@ -153,7 +153,10 @@ functions! {
     cuLibraryGetModule(module: &mut CUmodule, library: CUlibrary);
     cuLibraryUnload(library: CUlibrary);
     #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
-    cuModuleLoadData(module: &mut CUmodule, code: *const c_void);
+    cuModuleLoadDataEx(
+        module: &mut CUmodule, code: *const c_void, count: c_uint, options: *mut CUjit_option,
+        values: *mut *mut c_void
+    );
     #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
     cuModuleGetFunction(function: &mut CUfunction, module: CUmodule, name: *const c_char);
     #[cfg_attr(feature = "cuda", expect(dead_code, reason = "`cust` makes this call"))]
