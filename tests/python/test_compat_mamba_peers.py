@@ -1,14 +1,12 @@
 """The Mamba-2 `compat` modules against the published mamba_ssm and causal_conv1d themselves.
 
-Signatures are read from their sources, and need no GPU. `cargo xtask bench` fetches both packages.
+Signatures are read from their sources, and need no GPU. `cargo xtask bench` builds their kernels.
 """
 
 import ast
-import importlib
-import importlib.util
 import inspect
-from pathlib import Path
 
+import peer_sources
 import pytest
 import torch
 from mixer_formulas import assert_near
@@ -25,14 +23,6 @@ MODULES = {
 }
 
 
-def source_of(function):
-    package, *parts = MODULES[function].split(".")
-    spec = importlib.util.find_spec(package)
-    if spec is None:
-        pytest.skip(f"{package} is not on the path")
-    return Path(spec.origin).parent.joinpath(*parts).with_suffix(".py")
-
-
 @pytest.mark.parametrize("function", MODULES)
 def test_signature(function):
     def parameters(source):
@@ -42,7 +32,9 @@ def test_signature(function):
             argument.annotation = None
         return ast.unparse(found)
 
-    assert parameters(inspect.getsource(function)) == parameters(source_of(function).read_text())
+    package, *parts = MODULES[function].split(".")
+    original = peer_sources.read(package, "/".join(parts) + ".py")
+    assert parameters(inspect.getsource(function)) == parameters(original)
 
 
 @pytest.fixture
@@ -52,8 +44,7 @@ def agree(monkeypatch):
     monkeypatch.setenv("MAMBA_DETERMINISTIC", "1")
 
     def compare(function, *operands, mutated=None, **options):
-        source_of(function)
-        original = getattr(importlib.import_module(MODULES[function]), function.__name__)
+        original = getattr(pytest.importorskip(MODULES[function]), function.__name__)
         results = []
         for call in function, original:
             own = [it.clone() if at == mutated else it for at, it in enumerate(operands)]

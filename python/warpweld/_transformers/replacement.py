@@ -34,16 +34,17 @@ class Replacement(nn.Module):
 
     def __reduce_ex__(self, protocol: SupportsIndex) -> tuple[Any, ...]:
         # Pickle cannot import the subclass, but it can import both of its bases.
-        return _instantiate, type(self).__bases__, self.__getstate__()
+        state = self.__getstate__()  # type: ignore[no-untyped-call]
+        return _instantiate, type(self).__bases__, state
 
 
 @functools.cache
-def _subclass(ours: type[Replacement], theirs: type[nn.Module]) -> type[Replacement]:
+def _subclass(ours: type, theirs: type) -> type[Replacement]:
     # transformers goes by the names of classes when it initialises weights or divides a model.
     return type(theirs.__name__, (ours, theirs), {"__module__": ours.__module__})
 
 
-def _instantiate(ours: type[Replacement], theirs: type[nn.Module]) -> Replacement:
+def _instantiate(ours: type, theirs: type) -> Replacement:
     return object.__new__(_subclass(ours, theirs))
 
 
@@ -57,7 +58,8 @@ def has_own_forward(module: nn.Module) -> bool:
     return "forward" in vars(module) and _wrapped_forward(module) is not type(module).forward
 
 
-def replace(module: nn.Module, ours: type[Replacement]) -> None:
-    module.__class__ = _subclass(ours, type(module))
+def replace(module: nn.Module, ours: type) -> None:
+    theirs: type = type(module)
+    module.__class__ = _subclass(ours, theirs)
     if _wrapped_forward(module) is not None:
         vars(module)["_old_forward"] = type(module).forward.__get__(module)

@@ -58,7 +58,7 @@ def causal_conv1d_fn(
             slots=runs.rows if resumes else None,
             resumed=runs.starts_row if resumes else None,
         )
-        return out.unflatten(0, (batch, length)).masked_fill(seq_idx[..., None] < 0, 0).mT
+        return out.reshape(batch, length, channels).masked_fill(seq_idx[..., None] < 0, 0).mT
 
     if return_final_states and final_states_out is None:
         final_states_out = x.new_empty(batch, kept, channels).mT

@@ -82,7 +82,7 @@ def mamba_chunk_scan_combined(
         "initial_states": initial_states,
     }
     last = None
-    if seq_idx is None:
+    if seq_idx is None or (length == 0 and not return_varlen_states):
         options["sequences"] = batch
     else:
         require_shape("seq_idx", seq_idx, (batch, length))
