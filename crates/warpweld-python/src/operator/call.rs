@@ -88,12 +88,13 @@ impl<'py> Call<'py> {
         };
         launch(&mut self, &operands.iter().map(staged).collect::<PyResult<Vec<_>>>()?)?;
         let scratch = self.buffers;
-        let (staging, outcome) = interruptible(self.py, move || {
+        // Freeing the copies waits for the device, so the turn lasts until they are gone.
+        let (_turn, staging, outcome) = interruptible(self.py, move || {
             let outcome = simulated.stream.synchronize();
             // The call itself reports its failure, so later calls need not.
             device.clear_error();
-            drop((scratch, turn));
-            (staging, outcome)
+            drop(scratch);
+            (turn, staging, outcome)
         })?;
         // A failed call's outputs are NaN, and those go back too.
         for (operand, _) in operands.iter().zip(written).filter(|&(_, is_written)| is_written) {
