@@ -58,7 +58,8 @@ class Operands:
         """One rank is enough, because the host does the same work for any number."""
         if not dist.is_initialized():
             backend = "cpu:gloo,cuda:nccl" if self.device == "cuda" else "gloo"
-            dist.init_process_group(backend, store=dist.HashStore(), rank=0, world_size=1)
+            store = dist.HashStore()  # type: ignore[attr-defined]
+            dist.init_process_group(backend, store=store, rank=0, world_size=1)
         return dist.group.WORLD
 
     @cached_property

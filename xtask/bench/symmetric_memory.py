@@ -53,8 +53,9 @@ def main() -> None:
     dist.init_process_group(
         "gloo", init_method=f"file://{sys.argv[1]}", rank=rank, world_size=world
     )
+    assert dist.group.WORLD is not None
     group = dist.group.WORLD.group_name
-    memory = symmetric.empty(max(sizes) // 2, dtype=torch.bfloat16, device="cuda")
+    memory = symmetric.empty(max(sizes) // 2, dtype=torch.bfloat16, device=torch.device("cuda"))
     symmetric.rendezvous(memory, group)
     # Small integers, whose sums are exact in any order.
     values = torch.randint(-8, 8, memory.shape, generator=torch.manual_seed(0)).to(memory)

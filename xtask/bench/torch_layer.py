@@ -123,7 +123,7 @@ class Worker:
 
     def backend(self, graph: torch.fx.GraphModule, examples: list[Tensor]) -> Callable[..., object]:
         """torch.compile's default backend, whose result waits for the GPU before it runs."""
-        compiled = torch._inductor.compile(graph, examples)
+        compiled = torch._inductor.compile(graph, [*examples])
 
         def run(*tensors: Tensor) -> object:
             self.take_gpu()
@@ -146,6 +146,7 @@ class Worker:
         )
         x, residual, *weights = sets[0]
         found = compiled(self.given, *sets[0])[0]
+        assert found is not None
         expected = plain(case, x[:CHECKED_ROWS], residual[:CHECKED_ROWS], *weights)[0]
         if case.format == "bf16":
             torch.testing.assert_close(found[: len(expected)], expected, rtol=0.05, atol=0.1)

@@ -6,6 +6,7 @@ steps run in f32 on the same inputs, and their result is rounded once.
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any
 
 import torch
 from families import HIDDEN, TOKENS, build
@@ -22,7 +23,7 @@ def random(*shape: int, scale: float = 1.0) -> Tensor:
     return (scale * torch.randn(shape)).bfloat16()
 
 
-def seeded(family: str) -> Module:
+def seeded(family: str) -> Any:
     model = build(family).bfloat16()
     for parameter in model.parameters():
         parameter.copy_(random(*parameter.shape, scale=0.2 if parameter.dim() > 1 else 1.0))
@@ -108,7 +109,7 @@ def gated_norms() -> dict[str, Named]:
     }
 
 
-class ProductsInBf16(TorchFunctionMode):  # type: ignore[misc]
+class ProductsInBf16(TorchFunctionMode):
     """Rounds each matrix product, so that an f32 block adds up what bf16 GEMMs would give."""
 
     def __torch_function__(
@@ -151,13 +152,13 @@ def recurrences() -> dict[str, Named]:
     a, d, dt_bias = -torch.rand(heads), random(heads), random(heads)
     state = torch.zeros(1, heads, channels, size)
 
-    def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Tensor:
+    def step(x: Tensor, dt: Tensor, b: Tensor, c: Tensor) -> Any:
         operands = (it[None].float() for it in (x, dt[:, None], a[:, None, None], b, c, d[:, None]))
         return nemotron.mamba2_selective_state_update(state, *operands, dt_bias[:, None], True)
 
-    y = torch.cat([step(*token) for token in zip(x, dt, b, c, strict=True)]).bfloat16()
+    outputs = torch.cat([step(*token) for token in zip(x, dt, b, c, strict=True)]).bfloat16()
     inputs = {"x": x, "dt": dt, "a": a, "b": b, "c": c, "d": d, "dt_bias": dt_bias}
-    return {"convolution": convolution, "step": inputs | {"y": y, "state": state}}
+    return {"convolution": convolution, "step": inputs | {"y": outputs, "state": state}}
 
 
 def cases() -> dict[str, Named]:
