@@ -10,25 +10,25 @@ use std::slice;
 use pyo3::prelude::*;
 use pyo3::types::{PyCapsule, PyType};
 
-pub(super) const CPU: i32 = 1;
-pub(super) const CUDA: i32 = 2;
+pub(crate) const CPU: i32 = 1;
+pub(crate) const CUDA: i32 = 2;
 
 /// `DLDataType`: a code, the bits of one number, and the numbers in one element.
 #[repr(C)]
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(super) struct DataType(pub u8, pub u8, pub u16);
+pub(crate) struct DataType(pub u8, pub u8, pub u16);
 
 /// `DLTensor`.
 #[repr(C)]
-struct RawTensor {
-    data: *mut c_void,
-    device_type: i32,
-    device_id: i32,
-    axes: i32,
-    dtype: DataType,
-    shape: *const usize,
-    strides: *const usize,
-    byte_offset: u64,
+pub(crate) struct RawTensor {
+    pub data: *mut c_void,
+    pub device_type: i32,
+    pub device_id: i32,
+    pub axes: i32,
+    pub dtype: DataType,
+    pub shape: *const usize,
+    pub strides: *const usize,
+    pub byte_offset: u64,
 }
 
 /// `DLPackExchangeAPI`, up to the one function that is used.

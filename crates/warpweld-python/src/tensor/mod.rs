@@ -1,6 +1,6 @@
 //! PyTorch's tensors, as the library's.
 
-mod dlpack;
+pub(crate) mod dlpack;
 mod operand;
 pub(crate) mod overlap;
 mod read;
