@@ -2,7 +2,7 @@
 
 import time
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import torch.distributed as dist
@@ -43,7 +43,8 @@ def through_store(ranks: dist.ProcessGroup, mine: bytes) -> list[bytes]:
     A collective would do as well, but none can be cancelled: after Ctrl-C it would stay queued, and
     NCCL's first one cannot even be interrupted. The store also needs no GPU.
     """
-    store = dist.PrefixStore(_prefix(ranks), ranks.get_group_store())
+    # PyTorch's stubs lack the export of this class, and its `timeout`.
+    store: Any = dist.PrefixStore(_prefix(ranks), ranks.get_group_store())  # type: ignore[attr-defined]
     deadline = time.monotonic() + store.timeout.total_seconds()
     # The ranks share the exchange's number, so one that gave up is in step at its next try.
     number = store.compare_set("exchange", "", "0").decode()
@@ -59,7 +60,7 @@ def through_store(ranks: dist.ProcessGroup, mine: bytes) -> list[bytes]:
         return f"ranks {absent}; every rank of the group must make this call"
 
     try:
-        store.set(keys[ranks.rank()], mine)  # type: ignore[arg-type]
+        store.set(keys[ranks.rank()], mine)
         while True:
             is_over = store.get("exchange").decode() != number
             if store.check(keys):

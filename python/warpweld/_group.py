@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple, overload
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils.dlpack import from_dlpack
 from typing_extensions import Self, Unpack
 
 from . import _native
@@ -23,7 +24,6 @@ from ._operator import Arguments, define
 from ._plan import Plan
 from ._quantized import Format, Quantized, Quantizer
 from ._rank import Rank
-from ._symmetric import tensor_of
 
 Algorithm = Literal[
     "auto", "lamport_one_shot", "lamport_two_shot", "one_shot", "two_shot", "two_shot_pull"
@@ -168,8 +168,10 @@ class Group:
         self._rank.streams.wait()
         # PyTorch cannot borrow memory of no bytes.
         bytes = max(math.prod(size), 1) * dtype.itemsize
-        buffer = self._rank.native.symmetric_zeros(self._rank.bootstrap, bytes)
-        return tensor_of(buffer, size, dtype, self.device)
+        whole = from_dlpack(self._rank.native.symmetric_zeros(self._rank.bootstrap, bytes))
+        # A view of `whole` would have a base of another type, which `torch.compile` may trip over.
+        strides = torch.empty(size, device="meta").stride()
+        return whole.new_empty(0, dtype=dtype).set_(whole.untyped_storage(), 0, size, strides)
 
     @overload
     def all_reduce(
@@ -261,7 +263,7 @@ class Group:
     def shard(self, tokens: int) -> slice:
         """This rank's rows out of `tokens`. The first `tokens % size` ranks have one row more."""
         each, rank = tokens // self.size, self.rank
-        start = rank * each + torch.sym_min(rank, tokens % self.size)
+        start = rank * each + min(rank, tokens % self.size)
         return slice(start, start + (tokens + self.size - 1 - rank) // self.size)
 
     def reduce_scatter(

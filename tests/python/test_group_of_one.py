@@ -1,12 +1,12 @@
 """What needs no second process: the operators as PyTorch sees them, and refused arguments."""
 
+import multiprocessing
 import re
 
 import pytest
 import torch
 import torch.distributed as dist
-from operator_cases import values
-from test_operators import Recorder
+from operator_cases import Recorder, values
 
 import warpweld
 from warpweld import Plan
@@ -152,3 +152,19 @@ def test_bad_plans(tmp_path):
             call()
     with pytest.raises(TypeError, match="takes no `inplace`"):
         Plan.all_reduce(2, 1, inplace=True)
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_a_forked_child_is_refused_and_leaves_the_group_alone(ranks):
+    def misuse():
+        for call in (group.barrier, group.close):
+            with pytest.raises(warpweld.Error, match="process"):
+                call()
+
+    # CUDA itself cannot be used after a fork.
+    with warpweld.simulator(), warpweld.Group(ranks, 1, 8, device="cpu") as group:
+        child = multiprocessing.get_context("fork").Process(target=misuse, daemon=True)
+        child.start()
+        child.join(60)
+        assert child.exitcode == 0
+        assert group.all_reduce(torch.ones(8)).sum() == 8

@@ -1,4 +1,7 @@
-"""Runs every check on this rank, and writes a line of JSON for each to `FOLDER/RANK`."""
+"""Runs every check on this rank, and writes a line of JSON for each to `FOLDER/RANK`.
+
+torchrun --nproc-per-node 2 -m ranks DEVICE FOLDER [PREFIX_OF_CHECKS ...]
+"""
 
 import gc
 import json
@@ -32,7 +35,7 @@ def outcome(check, device):
     return "passed", ""
 
 
-def main(device, folder, prefix=""):
+def main(device, folder, *prefixes):
     dist.init_process_group("gloo", timeout=timedelta(seconds=60))
     if device == "cuda":
         torch.cuda.set_device(int(os.environ["LOCAL_RANK"]) % torch.cuda.device_count())
@@ -42,7 +45,7 @@ def main(device, folder, prefix=""):
         Path(folder, str(dist.get_rank())).open("w") as results,
     ):
         for name, check in checks().items():
-            if name.startswith(prefix):
+            if not prefixes or name.startswith(prefixes):
                 start = time.monotonic()
                 result = [name, *outcome(check, device), round(time.monotonic() - start, 2)]
                 print(json.dumps(result), file=results, flush=True)

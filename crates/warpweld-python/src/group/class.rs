@@ -4,6 +4,7 @@ use std::sync::Arc;
 use std::sync::atomic::Ordering;
 
 use pyo3::prelude::*;
+use pyo3::types::PyCapsule;
 use warpweld::plan::ExecutorOptions;
 
 use super::bootstrap::{Purpose, Ranks};
@@ -12,7 +13,7 @@ use super::garbage;
 use super::options::{SHARINGS, element, group_options, value};
 use super::plan::Plan;
 use super::shared::{Owned, Shared};
-use super::symmetric::SymmetricBuffer;
+use super::symmetric;
 use crate::device;
 use crate::error::{catching_panics, raise, refuse};
 
@@ -57,13 +58,17 @@ impl Group {
         &self.shared.name
     }
 
-    fn symmetric_zeros(&self, ranks: Ranks, bytes: &Bound<'_, PyAny>) -> PyResult<SymmetricBuffer> {
+    fn symmetric_zeros<'py>(
+        &self,
+        ranks: Ranks,
+        bytes: &Bound<'py, PyAny>,
+    ) -> PyResult<Bound<'py, PyCapsule>> {
         let (py, bytes) = (bytes.py(), value("shape", bytes)?);
-        garbage::collect(py, self.shared.opened)?;
+        self.shared.collect_garbage(py)?;
         let buffer = ranks.set_up(py, Purpose::Buffer, |bootstrap| {
             self.shared.with(|owned| owned.group.symmetric_zeros(bootstrap, bytes))
         })?;
-        SymmetricBuffer::new(self.shared.opened, buffer)
+        symmetric::capsule(py, self.shared.opened, buffer)
     }
 
     fn executor(
@@ -81,7 +86,7 @@ impl Group {
         if let Some(bytes) = value("staging_limit", &staging_limit)? {
             options = options.staging_limit(bytes);
         }
-        garbage::collect(py, self.shared.opened)?;
+        self.shared.collect_garbage(py)?;
         let number = ranks.set_up(py, Purpose::Executor, |bootstrap| {
             self.shared.with(|Owned { executors, group }| {
                 executors.push(Some(group.executor(bootstrap, &plans, &options)?));
@@ -104,7 +109,7 @@ impl Group {
 
     fn close(&self, py: Python<'_>) -> PyResult<()> {
         py.detach(|| self.shared.retire());
-        garbage::collect(py, self.shared.opened)
+        self.shared.collect_garbage(py)
     }
 
     /// Begins a collective's way through Python.

@@ -16,7 +16,6 @@ pub(crate) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {
     module.add_class::<class::Group>()?;
     module.add_class::<executor::Executor>()?;
     module.add_class::<plan::Plan>()?;
-    module.add_class::<symmetric::SymmetricBuffer>()?;
     collectives::register(module)?;
     executor::register(module)
 }

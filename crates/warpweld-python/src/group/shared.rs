@@ -33,6 +33,8 @@ pub(super) struct Owned {
 pub(super) struct Shared {
     pub name: String,
     pub opened: &'static Opened,
+    /// The process that made the group.
+    process: u32,
     /// Whether Python has begun a call that has not reached the library, which counts all others.
     pub is_uncounted: AtomicBool,
     /// A set-up takes the GIL while it holds this lock, so nothing may lock it while holding the GIL.
@@ -53,8 +55,15 @@ impl Shared {
         let name = format!("group{}", MADE.fetch_add(1, Ordering::Relaxed));
         let owned = Mutex::new(Some(Owned { executors: Vec::new(), group }));
         let (is_uncounted, last_stream) = (AtomicBool::new(false), AtomicUsize::new(usize::MAX));
-        let shared =
-            Arc::new(Self { name, opened, is_uncounted, owned, last_stream, switch_stream });
+        let shared = Arc::new(Self {
+            name,
+            opened,
+            process: std::process::id(),
+            is_uncounted,
+            owned,
+            last_stream,
+            switch_stream,
+        });
         lock(&GROUPS).insert(shared.name.clone(), Arc::downgrade(&shared));
         shared
     }
@@ -73,6 +82,14 @@ impl Shared {
                 group.drop_without_waiting();
             });
         }
+    }
+
+    /// Frees the garbage of the group's device. A forked child would wait for that device for ever.
+    pub fn collect_garbage(&self, py: Python<'_>) -> PyResult<()> {
+        if self.process != std::process::id() {
+            return Err(refuse("group", "belongs to the process that this one was forked from"));
+        }
+        garbage::collect(py, self.opened)
     }
 
     /// Orders the current stream behind the last call if that had another, and returns whether it had.

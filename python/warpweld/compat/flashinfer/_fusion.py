@@ -6,6 +6,7 @@ from typing import TypeVar
 import torch
 from torch import Tensor
 
+from ..._epilogue import Epilogue
 from ..._group import AllReduceMoeOptions, AllReduceOptions
 from ..._native import Error
 from ..._norm import norm
@@ -118,7 +119,7 @@ def allreduce_fusion(
             raise Error(f"`pattern` is {pattern!r}, which is no `AllReduceFusionPattern`")
 
         residual_in = _needed("residual_in", residual_in)
-        steps: AllReduceOptions = {
+        steps: Epilogue = {
             "residual_from": residual_in,
             "residual_out": residual_out,
             "gamma": _needed("rms_gamma", rms_gamma),
@@ -143,6 +144,7 @@ def allreduce_fusion(
         elif format is not None:
             to = _quantizer(format, residual_in, quant_out, scale_out, scale_factor, layout_code)
 
+        fused: AllReduceOptions = {**exchange, **steps}
         experts: AllReduceMoeOptions
         result: Tensor | Quantized
         if is_reduction:
@@ -156,19 +158,20 @@ def allreduce_fusion(
                 _needed("moe_reduction_token_input", moe_reduction_token_input),
             )
             if output is None:
-                experts = {**experts, **exchange, **steps}
+                experts = {**experts, **fused}
                 result = group.all_reduce_moe(outputs, indices, out=y, quantize=to, **experts)
             else:
                 # No kernel stores the bare sum beside the epilogue's results.
-                group.all_reduce_moe(outputs, indices, out=output, **{**experts, **exchange})
+                experts = {**experts, **exchange}
+                group.all_reduce_moe(outputs, indices, out=output, **experts)
                 result = norm(output, out=y, quantize=to, **steps)
         elif is_finalize:
             indices = _needed("expanded_idx_to_permuted_idx", expanded_idx_to_permuted_idx)
             experts = {"weights": expert_scale_factor, "shared": shared_expert_output}
-            experts = {**experts, **exchange, **steps}
+            experts = {**experts, **fused}
             result = group.all_reduce_moe(input, indices, out=y, quantize=to, **experts)
         else:
-            result = group.all_reduce(input, out=y, quantize=to, **{**exchange, **steps})
+            result = group.all_reduce(input, out=y, quantize=to, **fused)
 
     if isinstance(result, Tensor):
         return result
