@@ -14,6 +14,7 @@ mod ptx;
 mod python;
 mod test;
 mod tools;
+mod vllm;
 
 use anyhow::Result;
 use clap::Parser;
@@ -35,6 +36,12 @@ enum Task {
     /// Builds and installs the Python package's wheel, and runs only its tests.
     Pytest {
         /// Arguments for pytest, such as `-k norm`.
+        #[arg(allow_hyphen_values = true)]
+        arguments: Vec<String>,
+    },
+    /// Runs vLLM's own kernel tests on the wheel: on the GPU, or else on the simulator.
+    Vllm {
+        /// Arguments for pytest, such as `-n 8` or `-k conv1d`.
         #[arg(allow_hyphen_values = true)]
         arguments: Vec<String>,
     },
@@ -63,6 +70,7 @@ fn main() -> Result<()> {
         Task::Demo { example } => examples::demo(&example),
         Task::Test { suite_arguments } => test::all(&suite_arguments),
         Task::Pytest { arguments } => python::test(&arguments),
+        Task::Vllm { arguments } => vllm::test(&arguments),
         Task::Model => examples::test_model(),
         Task::Bench(options) => bench::run(&options),
         Task::Bundle(options) => bundle::write(&options),

@@ -1,0 +1,43 @@
+"""vLLM's CUDA platform, with warpweld's norms and all-reduce."""
+
+from typing import TYPE_CHECKING
+
+from vllm.platforms.cuda import CudaPlatform
+
+from . import log
+
+# vLLM imports its platform while its configuration classes are still being imported.
+if TYPE_CHECKING:
+    from vllm.config import VllmConfig
+    from vllm.config.kernel import IrOpPriorityConfig
+
+
+class WarpweldPlatform(CudaPlatform):
+    """Differs from `CudaPlatform` only in the hooks that choose those kernels."""
+
+    @classmethod
+    def import_ir_kernels(cls) -> None:
+        super().import_ir_kernels()
+        from . import norms  # noqa: F401
+
+    @classmethod
+    def get_default_ir_op_priority(cls, vllm_config: "VllmConfig") -> "IrOpPriorityConfig":
+        priority = super().get_default_ir_op_priority(vllm_config)
+        priority.rms_norm = ["warpweld", *priority.rms_norm]
+        priority.fused_add_rms_norm = ["warpweld", *priority.fused_add_rms_norm]
+        return priority
+
+    @classmethod
+    def get_device_communicator_cls(cls) -> str:
+        from vllm.config import get_current_vllm_config_or_none
+
+        config = get_current_vllm_config_or_none()
+        if config is not None and config.parallel_config.enable_elastic_ep:
+            reason = "elastic expert parallelism accepts only vLLM's own communicator"
+        elif config is not None and config.parallel_config.disable_custom_all_reduce:
+            reason = "`disable_custom_all_reduce` is set"
+        else:
+            return "warpweld_vllm.communicator.WarpweldCommunicator"
+        log.leaves("the all-reduce", reason)
+        vllms_own: str = super().get_device_communicator_cls()
+        return vllms_own
