@@ -113,6 +113,8 @@ def require_kernels(side: str, model: torch.nn.Module, prompt: Tensor) -> None:
 
 def main(name: str, side: str, size: str) -> None:
     torch.manual_seed(0)
+    # cuDNN's attention makes a plan for each new length, which every step would pay for.
+    torch.backends.cuda.enable_cudnn_sdp(False)
     config = configuration(name, size == "whole")
     with torch.device("cuda"):
         model: Any = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
