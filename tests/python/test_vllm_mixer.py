@@ -37,12 +37,12 @@ def test_prompts_in_pieces_beside_decoding(device, start, dtype, ssm_dtype):
     assert (runner.pages[:, unused] == -1).all()
 
 
-def test_the_convolutions_state_with_its_channels_first(device, start, monkeypatch):
+def test_a_wide_convolution_with_its_channels_first(device, start, monkeypatch):
     monkeypatch.setenv("VLLM_SSM_CONV_STATE_LAYOUT", "DS")
     mamba_utils.get_conv_state_layout.cache_clear()
     try:
-        runner = start(device)
-        assert runner.model.layers[0].mixer.kv_cache[0].shape[-1] == 3
+        runner = start(device, sizes={"conv_kernel": 8})
+        assert runner.model.layers[0].mixer.kv_cache[0].shape[-1] == 7
         runner.step(prompt(A[:5], 5, 2))
         runner.step(Request(A[:6], 1, [2]))
     finally:

@@ -1,6 +1,6 @@
 """The plugin's entry points, and the variable that switches it on."""
 
-# ruff: noqa: E402
+# ruff: noqa: E402, F401, F811
 
 import os
 import subprocess
@@ -12,6 +12,10 @@ from vllm_harness import environment
 environment.require()
 
 import vllm
+from vllm.config import VllmConfig, set_current_vllm_config
+from vllm.model_executor.custom_op import op_registry_oot
+from vllm.platforms import current_platform
+from vllm_harness.fixtures import vllm_log
 
 import warpweld_vllm
 
@@ -58,7 +62,14 @@ def test_another_release_of_vllm_is_an_error(monkeypatch):
 
 
 def test_vllm_may_load_the_plugin_again():
-    from vllm.model_executor.custom_op import op_registry_oot
-
     warpweld_vllm.register()
     assert op_registry_oot["MambaMixer2"].__module__ == "warpweld_vllm.mixer"
+
+
+@pytest.mark.parametrize("option", ["disable_custom_all_reduce", "enable_elastic_ep"])
+def test_an_option_keeps_vllms_communicator(vllm_log, option):
+    config = VllmConfig()
+    setattr(config.parallel_config, option, True)
+    with set_current_vllm_config(config):
+        assert current_platform.get_device_communicator_cls().endswith(".CudaCommunicator")
+    assert "warpweld leaves the all-reduce to vLLM" in vllm_log.text
