@@ -34,7 +34,9 @@ Call = Callable[[], Tensor]
 
 
 def bind(side: Side) -> Call:
-    return partial(side.call, pkgutil.resolve_name(side.function), Operands(DEVICE))
+    # A package may have a module of the function's name too, which the whole name would find.
+    owner, _, name = side.function.rpartition(".")
+    return partial(side.call, getattr(pkgutil.resolve_name(owner), name), Operands(DEVICE))
 
 
 def label(peer: Side) -> str:
@@ -138,6 +140,8 @@ def main() -> None:
         if arguments.json is not None:
             report = {"gpu": torch.cuda.get_device_name(), "rows": rows}
             arguments.json.write_text(json.dumps(report, indent=1))
+    if torch.distributed.is_initialized():
+        torch.distributed.destroy_process_group()
     if failures:
         raise SystemExit(f"{failures} cases failed")
 
