@@ -15,8 +15,22 @@ use crate::files::{Input, Paths, Tensor, Value};
 
 const INPUT_TYPES: &[DType] = &[DType::Bf16, DType::F16, DType::F32];
 /// The operands of the activations and of their neighbours. Each is refused if the call has no use for it.
-const OPERANDS: &[&str] =
-    &["up", "z", "bias", "input_bias", "gate_factor", "alpha", "limit", "gamma", "residual"];
+const OPERANDS: &[&str] = &[
+    "up",
+    "z",
+    "bias",
+    "input_bias",
+    "gate_factor",
+    "alpha",
+    "limit",
+    "gamma",
+    "residual",
+    "clamp",
+    "input_scale",
+    "beta",
+    "branch",
+    "sum_scale",
+];
 
 #[derive(clap::Args)]
 pub struct Arguments {

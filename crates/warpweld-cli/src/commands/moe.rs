@@ -75,6 +75,11 @@ impl<'a> Job<'a> {
         let (flags, shape) = ((&arguments.epilogue, arguments.eps), &experts.shape[..]);
         let epilogue = Epilogue::read(input, flags, experts.dtype, [shape; 2])?;
         let quantizer = arguments.quantizer.read(input, arguments.quant, shape)?;
+        ensure!(
+            !(arguments.all_reduce && quantizer.as_ref().is_some_and(Quantizer::measures_input)),
+            "`--all-reduce` cannot compute a global scale for several rows; give the input a \
+             `global_scale`, or give `--global-scale row`"
+        );
         let of_quantizer = quantizer.as_ref().map_or(vec!["clamp"], Quantizer::unsupported);
         input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT, &of_quantizer].concat())?;
         Ok(Self { arguments, experts, epilogue, quantizer })

@@ -94,7 +94,8 @@ pub fn run(devices: &DeviceOptions, arguments: &Arguments) -> Result<()> {
     let quantizer = arguments.quantizer.read(input, arguments.quant, &file_shape)?;
     let row_counts = read_row_counts(input, &file_shape, shape)?;
     let of_quantizer = quantizer.as_ref().map_or(Vec::new(), Quantizer::unsupported);
-    input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT, &of_quantizer].concat())?;
+    let of_heads = if arguments.head_size.is_none() { &["head_size"][..] } else { &[] };
+    input.refuse_unread(&[UNSUPPORTED, Epilogue::DEPENDENT, &of_quantizer, of_heads].concat())?;
 
     let device = &devices.open_one()?;
     let (mut steps, stream) = (epilogue.upload(device)?, device.stream()?);

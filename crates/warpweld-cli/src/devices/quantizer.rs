@@ -12,7 +12,7 @@ use warpweld::{DType, Device, Format, ScaleRule, Stream};
 use super::quantized::QuantizedBuffers;
 use super::tensor::DeviceTensor;
 use crate::files::quantized::{FormatName, LayoutName, QuantizedSpec, Scope};
-use crate::files::{Input, Output, Value};
+use crate::files::{Input, Output, Value, pass_over};
 
 /// The flags of every subcommand that has a quantizer, apart from its format.
 #[derive(clap::Args, Clone, Copy, Default, PartialEq)]
@@ -86,6 +86,9 @@ impl QuantizerFlags {
             format.is_per_token() || !(self.sum || self.min_scale),
             "`--sum` and `--min-scale` are for the per-token formats"
         );
+        if self.min_scale && format == Format::Int8PerToken {
+            pass_over("`--min-scale`, which bounds only FP8 scales");
+        }
         ensure!(
             format == Format::Nvfp4 || self.global_scale.is_none(),
             "`--global-scale` is for nvfp4"
@@ -153,6 +156,13 @@ impl Quantizer {
         let clamp = if format.is_per_token() { input.bounds("clamp")? } else { None };
         let eps = if format.is_grouped() { input.number("group_eps")? } else { None };
         Ok(Self { flags: *flags, spec, multipliers, clamp, eps })
+    }
+
+    /// Whether it computes one global scale of NVFP4 for several rows, which takes a pass of its own.
+    pub fn measures_input(&self) -> bool {
+        self.format() == Format::Nvfp4
+            && self.multipliers.is_none()
+            && self.spec.scope != Scope::Row
     }
 
     /// The names that would change the quantizer's result. A subcommand refuses them if they stay unread.

@@ -75,6 +75,10 @@ const OTHER_NAMES: &[(&str, &str)] = &[
         "cache_indices state_indices state_batch_indices dst_state_batch_indices \
          conv_state_indices write_slots",
     ),
+    ("null_slot", "pad_slot_id null_block_id"),
+    ("num_accepted_tokens", "num_accepted accepted_tokens"),
+    ("head_size", "head_dim"),
+    ("activation", "silu silu_activation"),
     ("dt_bias", "delta_bias"),
     ("dt_softplus", "delta_softplus softplus"),
     ("dt_limit", "time_step_limit dt_clamp"),
@@ -85,6 +89,10 @@ const OTHER_NAMES: &[(&str, &str)] = &[
     ("conv_weight", "conv1d.weight"),
     ("group_size", "groups n_groups num_groups"),
 ];
+
+/// The names whose value of false or 0 asks for something, and does not turn it off.
+const NEVER_OFF: &[&str] =
+    &["is_rms_norm", "silu", "silu_activation", "null_slot", "pad_slot_id", "null_block_id"];
 
 /// A name without its case, its punctuation and its plural.
 fn stem(name: &str) -> String {
@@ -111,10 +119,11 @@ impl Input {
     pub fn refuse_unread(&self, unsupported: &[&str]) -> Result<()> {
         let asked = self.asked();
         for entry in &self.entries {
+            let can_be_off = !NEVER_OFF.iter().any(|name| is_spelling(entry, name));
             let is_off = entry
                 .value
                 .as_ref()
-                .is_some_and(|value| value.is_null() || value.flag() == Some(false));
+                .is_some_and(|value| value.is_null() || can_be_off && value.flag() == Some(false));
             if entry.is_read() || entry.is_ignored || entry.is_description() || is_off {
                 continue;
             }

@@ -107,7 +107,8 @@ fn refused(machine: Machine) -> Result<()> {
         ("all-reduce", addends(), "weight bias beta Gamma residuals norm.weight clamp"),
         ("quantize --format nvfp4", addends(), "weight bias beta clamp input_scale weight_scale_2"),
         ("ssd", scan_of_ones(), "seq_idx query_start_loc initial_state d Z delta_bias slots"),
-        ("ssd", convolution(), "bias conv_state seq_idx norm_weight norm_z"),
+        ("activation --activation relu2", addends(), "clamp input_scale beta branch sum_scale"),
+        ("ssd", convolution(), "num_accepted bias conv_state seq_idx norm_weight norm_z"),
     ];
     for (words, input, names) in cases {
         for name in names.split(' ') {
@@ -124,6 +125,11 @@ fn refused(machine: Machine) -> Result<()> {
         ("all-reduce", addends().noted("params", &"[".repeat(100_000)), "`params`"),
         ("quantize --format mxfp4", addends().noted("rule", "floor"), "`rule`"),
         ("quantize --format fp8-group", addends().noted("group_size", "64"), "`group_size`"),
+        ("norm", layer.noted("is_rms_norm", "false"), "`is_rms_norm`"),
+        ("norm", layer.noted("head_dim", "8"), "`head_dim`"),
+        ("ssd", convolution().noted("silu", "false"), "`silu`"),
+        ("ssd", convolution().noted("pad_slot_id", "0"), "`pad_slot_id`"),
+        ("ssd", convolution().noted("state_dtype", "f32"), "`state_dtype`"),
         ("ssd", scan_of_ones().noted("params", r#"{"cu_seqlens": [0, 2, 4]}"#), "a tensor"),
     ] {
         Files::new(machine, &input)?.refuses(words, &[name]).context(name)?;

@@ -16,7 +16,7 @@ pub fn run(operands: &Operands) -> Result<Vec<Output>> {
         outputs.push(normalise(operands, "norm_out_gate_first", false)?);
         outputs.push(normalise(operands, "norm_out_gate_last", true)?);
     }
-    operands.input.refuse_unread(&["norm_z", "gamma", "beta", "z", "residual"])?;
+    operands.input.refuse_unread(&["norm_z", "gamma", "beta", "z", "residual", "state_dtype"])?;
     Ok(outputs)
 }
 
