@@ -140,7 +140,7 @@ impl Layer {
             let step = self.step(head, tokens.dt[token * self.heads + head]);
             // A head with an `A` of minus infinity drops its state even at a step of 0, where the
             // product would be NaN.
-            let forgets = self.a[head] == f32::NEG_INFINITY;
+            let forgets = self.a[head] == f32::NEG_INFINITY && step >= 0.0;
             let decay = if forgets { 0.0 } else { (f64::from(self.a[head]) * step).exp() };
             let x = widened(&tokens.x, token * self.heads + head, self.channels);
             let [b, c] = [&tokens.b, &tokens.c]

@@ -56,7 +56,7 @@ fn activations_equal_candles() -> Result<()> {
             if activation.is_gated() {
                 rig.check(&apart?, &expected)?;
             } else {
-                assert_refused(apart, "`up` is for SwiGlu");
+                assert_refused(apart, "`up` is for gated");
             }
         }
     }

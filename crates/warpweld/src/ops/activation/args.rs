@@ -99,14 +99,14 @@ impl<'a> ActivationArgs<'a> {
         };
         let (option, takers) = match second {
             Second::UP | Second::INTERLEAVED if bias.is_some() => {
-                ("bias", "GeluTanh, GeluErf and ReluSquared")
+                ("bias", "activations with no gate")
             }
             _ if second == Second::UP || (up.is_none() && gate_factor.is_none()) => {
                 return Ok(Formula { function: activation.function(), second, factor, limit });
             }
             _ => (
                 if up.is_some() { "up" } else { "gate_factor" },
-                "SwiGlu, GeGluTanh, GeGluErf and SigmoidGate",
+                "gated activations whose inputs do not alternate",
             ),
         };
         Err(Error::argument(option, format!("is for {takers}, not for {activation:?}")))

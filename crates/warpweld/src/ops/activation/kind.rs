@@ -44,7 +44,11 @@ pub enum Activation {
 impl Activation {
     /// Whether each result comes from two elements, a gate and an up projection.
     pub fn is_gated(self) -> bool {
-        !matches!(self, Self::GeluTanh | Self::GeluErf | Self::ReluSquared)
+        match self {
+            Self::GeluTanh | Self::GeluErf | Self::ReluSquared => false,
+            Self::SwiGlu | Self::ClampedSwiGlu { .. } | Self::SigmoidGate => true,
+            Self::GeGluTanh | Self::GeGluErf => true,
+        }
     }
 
     pub(super) fn function(self) -> Function {
