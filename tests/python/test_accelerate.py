@@ -3,6 +3,7 @@
 import copy
 import gc
 import pickle
+import sys
 import weakref
 
 import pytest
@@ -184,6 +185,16 @@ def test_refuses_the_mixers_of_an_unknown_release(monkeypatch):
     with pytest.raises(warpweld.Error, match="4.1 to 4.2"):
         warpweld.accelerate(model)
     assert classes(model) == before
+
+
+def test_a_model_without_mixers_needs_nothing_of_recent_releases(monkeypatch):
+    model = tiny_model("llama", "cpu")
+    monkeypatch.delattr("transformers.integrations.accelerate.force_accelerate_hooks")
+    monkeypatch.delattr("transformers.activations.GELUTanh")
+    monkeypatch.delattr(warpweld, "_transformers", raising=False)
+    for name in [name for name in sys.modules if name.startswith("warpweld._transformers")]:
+        monkeypatch.delitem(sys.modules, name)
+    assert warpweld.accelerate(model) == {"LlamaRMSNorm": 5, "LlamaMLP": 2}
 
 
 def test_offloaded_weights(device):

@@ -3,19 +3,21 @@
 from collections.abc import Callable
 from typing import Any
 
-from torch import Tensor, nn
-from transformers import activations
+from torch import Tensor
+from transformers.activations import ACT2CLS
 
 from .._activation import Activation, activation
 from .replacement import Replacement
 
-GATED: dict[type, Activation] = {
-    nn.SiLU: "swiglu",
-    activations.SiLUActivation: "swiglu",
-    activations.GELUActivation: "geglu_erf",
-    activations.GELUTanh: "geglu_tanh",
-    activations.NewGELUActivation: "geglu_tanh",
+# The classes' names change between releases, but those in configurations do not.
+_GATED: dict[str, Activation] = {
+    "silu": "swiglu",
+    "swish": "swiglu",
+    "gelu": "geglu_erf",
+    "gelu_pytorch_tanh": "geglu_tanh",
+    "gelu_new": "geglu_tanh",
 }
+GATED = {ACT2CLS[name]: function for name, function in _GATED.items()}
 
 
 class Pointwise(Replacement):

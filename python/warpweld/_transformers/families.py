@@ -7,13 +7,14 @@ from packaging.version import Version
 from torch import nn
 
 from .._native import Error
-from . import activations, mixer, norms
+from . import activations, norms
 from .replacement import Replacement, has_own_forward, replace
 
 # The mixers work on the cache's attributes, which change between releases.
 MIXER_RELEASES = (5, 17), (5, 27)
+MIXERS = ("Mamba2Mixer", "NemotronHMamba2Mixer", "GraniteMoeHybridMambaLayer", "FalconH1Mixer")
 
-# For the folder of each family in transformers, the classes of the modules that its classes hold.
+# For the folder of each family in transformers, the other modules that its classes hold.
 FAMILIES: dict[str, dict[str, type[Replacement]]] = {
     "llama": {"LlamaRMSNorm": norms.PromotingNorm, "LlamaMLP": activations.Mlp},
     "qwen3": {"Qwen3RMSNorm": norms.PromotingNorm, "Qwen3MLP": activations.Mlp},
@@ -27,27 +28,23 @@ FAMILIES: dict[str, dict[str, type[Replacement]]] = {
     },
     "mamba2": {
         "Mamba2RMSNorm": norms.PromotingNorm,
-        "Mamba2Mixer": mixer.Mixer,
         "Mamba2RMSNormGated": norms.GatedNorm,
         "MambaRMSNormGated": norms.GatedNorm,
     },
     "nemotron_h": {
         "NemotronHRMSNorm": norms.Norm,
-        "NemotronHMamba2Mixer": mixer.Mixer,
         "NemotronHRMSNormGated": norms.GatedNorm,
         "Zamba2RMSNormGated": norms.GatedNorm,
         "ReLUSquaredActivation": activations.ReluSquared,
     },
     "granitemoehybrid": {
         "GraniteMoeHybridRMSNorm": norms.PromotingNorm,
-        "GraniteMoeHybridMambaLayer": mixer.Mixer,
         "GraniteMoeHybridRMSNormGated": norms.GatedNorm,
         "GraniteMoeHybridMLP": activations.GraniteMlp,
         "GraniteMoeHybridExperts": activations.Experts,
     },
     "falcon_h1": {
         "FalconH1RMSNorm": norms.PromotingNorm,
-        "FalconH1Mixer": mixer.FalconMixer,
         "FalconH1RMSNormGated": norms.GatedNorm,
         "FalconH1MLP": activations.FalconMlp,
     },
@@ -63,11 +60,12 @@ def _replacement(module: nn.Module, parent: nn.Module) -> type[Replacement] | No
     # Activations and PyTorch's LayerNorm belong to the family of the module that holds them.
     files = (it.__module__ for it in (kind, *type(parent).__mro__))
     known = next((_BY_FILE[file] for file in files if file in _BY_FILE), {})
-    ours = known.get(kind.__name__)
+    is_mixer = kind.__name__ in MIXERS and kind.__module__ in _BY_FILE
+    ours = _mixer(kind.__name__) if is_mixer else known.get(kind.__name__)
     return ours if ours is not None and ours.supports(module) else None
 
 
-def _require_known_mixers() -> None:
+def _mixer(name: str) -> type[Replacement]:
     oldest, newest = MIXER_RELEASES
     if not oldest <= Version(transformers.__version__).release[:2] <= newest:
         first, last = (".".join(map(str, release)) for release in MIXER_RELEASES)
@@ -75,14 +73,16 @@ def _require_known_mixers() -> None:
             f"`model` has the Mamba-2 mixers of transformers {transformers.__version__}, but "
             f"warpweld knows those of {first} to {last}; install one of these releases"
         )
+    # Other releases lack what this module imports, and their other models must still work.
+    from .mixer import FalconMixer, Mixer
+
+    return FalconMixer if name == "FalconH1Mixer" else Mixer
 
 
 def replace_modules(model: nn.Module) -> dict[str, int]:
     """Replaces every known module, or none if there is an error."""
     parents = {child: parent for parent in model.modules() for child in parent.children()}
     found = {it: _replacement(it, parents.get(it, it)) for it in model.modules()}
-    if any(ours is not None and issubclass(ours, mixer.Mixer) for ours in found.values()):
-        _require_known_mixers()
     counts: Counter[str] = Counter()
     for module, ours in found.items():
         if ours is not None:
