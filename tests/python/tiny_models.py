@@ -33,11 +33,19 @@ def _families(scale):
         "ssm_multipliers": [0.5, 0.8, 1.5, 0.7, 1.1],
     }
     # Every token goes to every expert, so that no tie in the routing makes a large difference.
+    experts = {
+        "num_experts": 2,
+        "num_experts_per_tok": 2,
+        "moe_intermediate_size": hidden,
+        "mlp_only_layers": [0],
+    }
     return {
         "llama": ("llama", attention),
         "qwen3": ("qwen3", attention | {"head_dim": head}),
+        "qwen3-moe": ("qwen3_moe", attention | experts | {"head_dim": head}),
         "gemma3": ("gemma3_text", attention | {"head_dim": head}),
         "command-r": ("cohere", attention),
+        "command-r7b": ("cohere2", attention),
         "gpt2": ("gpt2", {"n_embd": hidden, "n_layer": 2, "n_head": 2}),
         "mamba2": (
             "mamba2",

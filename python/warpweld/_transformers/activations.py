@@ -100,7 +100,7 @@ class GraniteMlp(Gated):
 
 
 class Experts(Gated):
-    """Granite's experts. transformers' grouped and batched products call this between them."""
+    """Gated experts. transformers' grouped and batched products call this between them."""
 
     def _apply_gate(self, gate_up: Tensor) -> Any:
         function = self.fused_function(gate_up)

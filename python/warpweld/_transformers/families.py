@@ -18,8 +18,14 @@ MIXERS = ("Mamba2Mixer", "NemotronHMamba2Mixer", "GraniteMoeHybridMambaLayer", "
 FAMILIES: dict[str, dict[str, type[Replacement]]] = {
     "llama": {"LlamaRMSNorm": norms.PromotingNorm, "LlamaMLP": activations.Mlp},
     "qwen3": {"Qwen3RMSNorm": norms.PromotingNorm, "Qwen3MLP": activations.Mlp},
+    "qwen3_moe": {
+        "Qwen3MoeRMSNorm": norms.PromotingNorm,
+        "Qwen3MoeMLP": activations.Mlp,
+        "Qwen3MoeExperts": activations.Experts,
+    },
     "gemma3": {"Gemma3RMSNorm": norms.GemmaNorm, "Gemma3MLP": activations.Mlp},
     "cohere": {"CohereLayerNorm": norms.CohereNorm, "CohereMLP": activations.Mlp},
+    "cohere2": {"Cohere2LayerNorm": norms.CohereNorm, "Cohere2MLP": activations.Mlp},
     "gpt2": {
         "LayerNorm": norms.LayerNorm,
         "GELUActivation": activations.GeluErf,
