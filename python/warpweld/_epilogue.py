@@ -73,7 +73,8 @@ def launch_fused(
     if quantize is not None:
         result = add_quantizer(arguments, quantize, like, like.shape if shape is None else shape)
     elif out is None:
-        result = out = torch.empty_like(like) if shape is None else like.new_empty(shape)
+        # PyTorch parses a shape faster as a keyword.
+        result = out = torch.empty_like(like) if shape is None else like.new_empty(size=shape)
     else:
         result = out
     arguments["out"] = out

@@ -9,7 +9,7 @@ from ._epilogue import Epilogue, EpilogueSteps, launch_fused
 from ._operator import Arguments, define
 from ._quantized import Format, Quantized, Quantizer
 
-_launch = define("norm")
+launch_norm = define("norm")
 
 
 @overload
@@ -49,7 +49,7 @@ def norm(
         **options: The steps, such as `bias`, `residual`, `gamma` and `eps`.
     """
     arguments: Arguments = {**options, "input": input, "row_counts": row_counts}
-    return launch_fused(_launch, arguments, input, None, out, quantize)
+    return launch_fused(launch_norm, arguments, input, None, out, quantize)
 
 
 @overload
@@ -85,8 +85,10 @@ def rms_norm(
 
     It is a short form of `norm`. A `residual` is added, and overwritten with the sum.
     """
-    arguments: Arguments = {**options, "input": input, "gamma": gamma, "eps": eps}
-    return launch_fused(_launch, arguments, input, None, out, quantize)
+    # The dictionary is this call's own, and a copy would cost a tenth of the call.
+    arguments: Arguments = options  # type: ignore[assignment]
+    arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
+    return launch_fused(launch_norm, arguments, input, None, out, quantize)
 
 
 @overload
@@ -119,11 +121,7 @@ def layer_norm(
     **options: Unpack[EpilogueSteps],
 ) -> Tensor | Quantized:
     """Returns `(z - mean(z)) / sqrt(var(z) + eps) * gamma + beta`. It is a short form of `norm`."""
-    arguments: Arguments = {
-        **options,
-        "input": input,
-        "gamma": gamma,
-        "eps": eps,
-        "layer_norm": True,
-    }
-    return launch_fused(_launch, arguments, input, None, out, quantize)
+    arguments: Arguments = options  # type: ignore[assignment]
+    arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
+    arguments["layer_norm"] = True
+    return launch_fused(launch_norm, arguments, input, None, out, quantize)

@@ -85,7 +85,7 @@ def dequantize(
     codes = quantized.codes
     if out is None:
         shape = (*codes.shape[:-1], columns_of(quantized))
-        out = codes.new_empty(shape, dtype=torch.float32 if dtype is None else dtype)
+        out = codes.new_empty(size=shape, dtype=torch.float32 if dtype is None else dtype)
     elif dtype is not None and dtype != out.dtype:
         raise Error(f"`out` has type {out.dtype}, but `dtype` is {dtype}")
     _dequantize(

@@ -116,16 +116,16 @@ def columns_of(quantized: Quantized) -> int:
     return quantized.codes.shape[-1] * (2 if quantized.format in ("nvfp4", "mxfp4") else 1)
 
 
-def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int) -> Tensor | None:
+def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int) -> Tensor:
     _, dtype, height, width = _FORMATS[to.format]
-    if dtype is None:
-        return None
     if dtype is torch.float32 and to.layout in ("tiles128x4", "tiles8x4", "packed"):
         dtype = _E8M0
     *leading, _ = shape
     rows = (leading[-1] + height - 1) // height if leading else 1
     columns = 1 if width is None else (columns + width - 1) // width
-    return like.new_empty((*leading[:-1], *stored_shape(to.layout, rows, columns)), dtype=dtype)
+    return like.new_empty(
+        size=(*leading[:-1], *stored_shape(to.layout, rows, columns)), dtype=dtype
+    )
 
 
 def _new_global_scales(serves: str, like: Tensor, shape: Sequence[int]) -> Tensor:
@@ -139,41 +139,45 @@ def add_quantizer(
     arguments: Arguments, to: Format | Quantizer, like: Tensor, shape: Sequence[int]
 ) -> Quantized:
     """Adds to an operator's arguments a quantizer for values of `shape`, like those of `like`."""
-    if isinstance(to, str) and to in _PLAIN:
-        to = _PLAIN[to]
-    elif not isinstance(to, Quantizer) or to.format not in _FORMATS:
-        raise Error(f"the format is {to!r}, but must be one of {', '.join(_FORMATS)}")
-    if len(shape) == 0:
+    if not isinstance(to, Quantizer):
+        to = _PLAIN[to] if to in _PLAIN else Quantizer(to)
+    # Unpacking is several times as fast as reading each field by its name.
+    format, layout, encode_scale, decode_scale, computed, rule, eps = to[:7]
+    power_of_two_scales, min_scale, clamp, row_sums, padded_columns, codes, scales = to[7:]
+    if format not in _FORMATS:
+        raise Error(f"the format is {format!r}, but must be one of {', '.join(_FORMATS)}")
+    if not shape:
         raise Error("`input` has no axes, but needs at least one")
-    codes, scales, encode_scale, columns = to.codes, to.scales, to.encode_scale, shape[-1]
-    stored = columns if to.padded_columns is None else to.padded_columns
+    columns = shape[-1]
+    stored = columns if padded_columns is None else padded_columns
     if codes is None:
-        dtype = _FORMATS[to.format][0]
-        codes_shape = list(shape)
+        dtype, codes_shape = _FORMATS[format][0], list(shape)
         codes_shape[-1] = (stored + 1) // 2 if dtype is _E2M1 else stored
-        codes = like.new_empty(codes_shape, dtype=dtype)
-    if scales is None:
+        codes = like.new_empty(size=codes_shape, dtype=dtype)
+    if scales is None and _FORMATS[format][1] is not None:
         scales = _new_scales(to, like, shape, stored)
-    arguments["format"], arguments["layout"] = to.format, to.layout
-    arguments["codes"], arguments["scales"] = codes, scales
-    arguments["encode_scale"], arguments["decode_scale"] = encode_scale, to.decode_scale
+    arguments["format"], arguments["codes"] = format, codes
 
-    # Each argument takes time to bind, so the rare ones are passed only if they are set.
-    row_sums = None
-    if to.row_sums is True:
-        arguments["row_sums"] = row_sums = like.new_empty(shape[:-1], dtype=torch.float32)
-    elif to.row_sums is not False:
-        arguments["row_sums"] = row_sums = to.row_sums
-    if (computed := to.compute_global_scale) is not None:
-        encode_scale = (
+    # Each argument takes time to bind, so the others are passed only if they are set.
+    if scales is not None:
+        arguments["scales"] = scales
+    if layout != "linear":
+        arguments["layout"] = layout
+    if encode_scale is not None:
+        arguments["encode_scale"] = encode_scale
+    if decode_scale is not None:
+        arguments["decode_scale"] = decode_scale
+    sums = None
+    if row_sums is not False:
+        arguments["row_sums"] = sums = (
+            like.new_empty(size=shape[:-1], dtype=torch.float32) if row_sums is True else row_sums
+        )
+    if computed is not None:
+        arguments["compute_global_scale"] = encode_scale = (
             _new_global_scales(computed, like, shape) if isinstance(computed, str) else computed
         )
-        arguments["compute_global_scale"] = encode_scale
-    if to.rule is not None or to.eps is not None or to.clamp is not None:
-        arguments["rule"], arguments["scale_eps"], arguments["clamp"] = to.rule, to.eps, to.clamp
-    if to.power_of_two_scales or to.min_scale:
-        arguments["power_of_two_scales"] = to.power_of_two_scales
-        arguments["min_scale"] = to.min_scale
-    return Quantized(
-        to.format, codes, scales, to.layout, encode_scale, to.decode_scale, row_sums, columns
-    )
+    if rule is not None or eps is not None or clamp is not None:
+        arguments["rule"], arguments["scale_eps"], arguments["clamp"] = rule, eps, clamp
+    if power_of_two_scales or min_scale:
+        arguments["power_of_two_scales"], arguments["min_scale"] = power_of_two_scales, min_scale
+    return Quantized(format, codes, scales, layout, encode_scale, decode_scale, sums, columns)

@@ -72,8 +72,22 @@ impl Torch {
     }
 
     /// Tells autograd that these tensors have changed, so that it refuses a saved copy of them.
-    pub fn mark_written(&self, tensors: Bound<'_, PyTuple>) -> PyResult<()> {
-        self.increment_version.bind(tensors.py()).call1((tensors,)).map(drop)
+    pub fn mark_written<'a, 'py: 'a>(
+        &self,
+        py: Python<'py>,
+        tensors: impl Iterator<Item = &'a Bound<'py, PyAny>>,
+    ) -> PyResult<()> {
+        // An inference tensor has no version, and asking that is several times as fast as the increment.
+        let mut versioned = Vec::new();
+        for tensor in tensors {
+            if !tensor.call_method0(intern!(py, "is_inference"))?.is_truthy()? {
+                versioned.push(tensor);
+            }
+        }
+        if !versioned.is_empty() {
+            self.increment_version.bind(py).call1((PyTuple::new(py, versioned)?,))?;
+        }
+        Ok(())
     }
 
     /// This thread's current `CUstream` on a GPU.

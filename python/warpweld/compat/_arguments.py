@@ -1,15 +1,13 @@
 """Checks and conversions for arguments that the originals take more freely than the kernels do."""
 
-from collections.abc import Sequence
-
 import torch
 from torch import Tensor
 
 from .._native import Error
 
 
-def require_shape(name: str, tensor: Tensor, shape: Sequence[int]) -> None:
-    if tensor.shape != tuple(shape):
+def require_shape(name: str, tensor: Tensor, shape: tuple[int, ...]) -> None:
+    if tensor.shape != shape:
         raise Error(f"`{name}` has the shape {list(tensor.shape)}, but must have {list(shape)}")
 
 
@@ -21,6 +19,11 @@ def require_axes(name: str, tensor: Tensor, *axes: str) -> None:
 def with_dense_rows(tensor: Tensor) -> Tensor:
     """Copies `tensor` only if its last axis has gaps."""
     return tensor if tensor.stride(-1) == 1 else tensor.contiguous()
+
+
+def as_matrix(tensor: Tensor) -> Tensor:
+    """Joins all axes but the last. A matrix is returned as it is, because a view takes time."""
+    return tensor if tensor.dim() == 2 else tensor[None].flatten(0, -2)
 
 
 def as_table(table: Tensor) -> Tensor:

@@ -91,11 +91,12 @@ def causal_conv1d_update(
             `cache_seqlens % columns` on.
         conv_state_indices: The slot of each row, `[batch]`. A row with a negative one gives zeros.
     """
-    tokens = x.unsqueeze(-1) if x.dim() == 2 else x
-    require_axes("x", tokens, "batch", "channels", "length")
+    is_one_token = x.dim() == 2
+    if not is_one_token:
+        require_axes("x", x, "batch", "channels", "length")
     require_axes("conv_state", conv_state, "slots", "channels", "columns")
     weight, bias, silu = _filters(weight, bias, activation)
-    (batch, channels, _), kept = tokens.shape, weight.shape[1] - 1
+    (batch, channels, *_), kept = x.shape, weight.shape[1] - 1
     slots = None if conv_state_indices is None else as_table(conv_state_indices)
     columns = max(conv_state.shape[2], kept)
     slot_count = batch if slots is None else len(conv_state)
@@ -105,10 +106,14 @@ def causal_conv1d_update(
             require_shape(name, table, (batch,))
 
     if cache_seqlens is None and columns == kept:
-        out = conv1d(tokens.mT, weight, bias, silu=silu, state_pool=conv_state, slots=slots)
-    else:
-        out = _update_window(tokens, conv_state, weight, bias, silu, cache_seqlens, slots)
-    return out.squeeze(1) if x.dim() == 2 else out.mT
+        tokens = x if is_one_token else x.mT
+        out = conv1d(
+            tokens, weight, bias, silu=silu, sequences=batch, state_pool=conv_state, slots=slots
+        )
+        return out if is_one_token else out.mT
+    tokens = x.unsqueeze(-1) if is_one_token else x
+    out = _update_window(tokens, conv_state, weight, bias, silu, cache_seqlens, slots)
+    return out.squeeze(1) if is_one_token else out.mT
 
 
 def _filters(

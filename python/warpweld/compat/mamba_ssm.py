@@ -10,7 +10,14 @@ from .._mamba2 import ScanOptions, decode_step, scan
 from .._mixer import gated_norm
 from .._native import Error
 from .._norm import rms_norm
-from ._arguments import as_table, gated_norm_takes, require_axes, require_shape, with_dense_rows
+from ._arguments import (
+    as_matrix,
+    as_table,
+    gated_norm_takes,
+    require_axes,
+    require_shape,
+    with_dense_rows,
+)
 from ._seq_idx import find_runs
 
 __all__ = ["mamba_chunk_scan_combined", "rmsnorm_fn", "selective_state_update"]
@@ -165,15 +172,15 @@ def selective_state_update(
     if state_batch_indices is not None:
         require_shape("state_batch_indices", state_batch_indices, x.shape[:1])
     if dt_bias is not None:
-        dt_bias = _per_head("dt_bias", _with_heads(dt_bias, 2, 0), shape[:2], 1).contiguous()
+        dt_bias = _per_head("dt_bias", _with_heads(dt_bias, 2, 0), shape[:2], 1)
     if D is not None:
         D = _with_heads(D, 2, 0)
         require_shape("D", D, shape[:2])
-        D = (D[:, 0] if D.stride(1) == 0 else D).contiguous()
+        D = D if D.stride() == (1, 0) else D.contiguous()
     y = decode_step(
         with_dense_rows(x),
         _per_head("dt", _with_heads(dt, 3, 1), x.shape, 2),
-        _per_head("A", _with_heads(A, 3, 0), shape, 1).contiguous(),
+        _per_head("A", _with_heads(A, 3, 0), shape, 1),
         with_dense_rows(_with_heads(B, 3, 1)),
         with_dense_rows(_with_heads(C, 3, 1)),
         d=D,
@@ -193,16 +200,19 @@ def _with_heads(tensor: Tensor, axes: int, at: int) -> Tensor:
 
 
 def _per_head(name: str, tensor: Tensor, shape: torch.Size, axes: int) -> Tensor:
-    """Returns the first `axes` axes of a tensor whose values repeat along the others."""
+    """Returns, as the step takes it, a tensor whose values repeat after its first `axes` axes."""
     require_shape(name, tensor, shape)
-    if any(tensor.stride()[axes:]):
+    strides = tensor.stride()
+    if strides[axes - 1 :] in ((1, 0), (1, 0, 0)):
+        return tensor
+    if any(strides[axes:]):
         rows = tensor.flatten(axes)
         if not torch.allclose(rows, rows[..., :1], rtol=0, atol=0, equal_nan=True):
             raise Error(
                 f"`{name}` differs between the channels of a head, as in Mamba-1; warpweld has "
                 "only Mamba-2, so use mamba_ssm for this layer"
             )
-    return tensor[..., 0] if tensor.dim() == axes + 1 else tensor[..., 0, 0]
+    return (tensor[..., 0] if tensor.dim() == axes + 1 else tensor[..., 0, 0]).contiguous()
 
 
 def rmsnorm_fn(
@@ -234,14 +244,14 @@ def rmsnorm_fn(
     for name, vector in ("weight", weight), ("bias", bias):
         if vector is not None:
             require_shape(name, vector, (channels,))
-    y, weight = with_dense_rows(x.reshape(-1, channels)), weight.contiguous()
+    y, weight = with_dense_rows(as_matrix(x)), weight.contiguous()
     if z is None:
         return _norm_groups(y, weight, bias, eps, size).view(x.shape)
     require_shape("z", z, x.shape)
-    z = with_dense_rows(z.reshape(-1, channels))
+    z = with_dense_rows(as_matrix(z))
     if bias is None and gated_norm_takes(size) and z.dtype == x.dtype:
         y = gated_norm(y, z, weight, eps, groups=channels // size, gate_last=norm_before_gate)
-        return y.view(x.shape)
+        return y if x.dim() == 2 else y.view(x.shape)
 
     # The values stay in `float32` between the kernels, as they do within the original's one.
     y, z = y.float(), z.float()

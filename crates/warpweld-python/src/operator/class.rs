@@ -1,12 +1,13 @@
-//! The Python class of an operator, which binds a call's arguments to its parameters.
+//! The Python class of an operator, which checks a call's tensors and runs it.
 
 use pyo3::exceptions::PyTypeError;
 use pyo3::intern;
 use pyo3::prelude::*;
-use pyo3::types::{PyDict, PyString, PyTuple};
+use pyo3::types::{PyDict, PyTuple};
 
 use super::argument::{Kind, Parameter, Values};
 use super::call::Call;
+use super::signature::{Objects, Signature};
 use crate::error::{catching_panics, refuse};
 use crate::tensor::overlap::{InPlace, refuse_overlaps};
 use crate::tensor::{Operand, Place, read};
@@ -17,10 +18,7 @@ type Function = for<'a> fn(&mut Call<'_>, &mut Values<'a>) -> PyResult<()>;
 /// An operation on tensors, which writes its results to some of them.
 #[pyclass(frozen, module = "warpweld._native")]
 pub(crate) struct Operator {
-    name: &'static str,
-    parameters: Vec<Parameter>,
-    /// The position of each parameter, by its name.
-    positions: Py<PyDict>,
+    signature: Signature,
     function: Function,
     /// If this is `None`, the function itself checks how the tensors overlap.
     in_place: Option<InPlace>,
@@ -43,9 +41,6 @@ macro_rules! register {
 }
 pub(crate) use register;
 
-/// A call's object for each parameter.
-type Objects<'py> = [Option<Bound<'py, PyAny>>];
-
 impl Operator {
     pub fn register(
         module: &Bound<'_, PyModule>,
@@ -54,51 +49,31 @@ impl Operator {
         function: Function,
         in_place: Option<InPlace>,
     ) -> PyResult<()> {
-        let (mut parameters, positions) = (Vec::new(), PyDict::new(module.py()));
+        let mut parameters = Vec::new();
         declare(name, &mut parameters);
-        for (position, parameter) in parameters.iter().enumerate() {
-            for name in [parameter.name, in_schema(parameter.name)] {
-                positions.set_item(PyString::intern(module.py(), name), position)?;
-            }
-        }
-        let operator = Self { name, parameters, positions: positions.unbind(), function, in_place };
-        module.getattr("OPERATORS")?.set_item(name, operator)
+        let signature = Signature::new(module.py(), name, parameters);
+        module.getattr("OPERATORS")?.set_item(name, Self { signature, function, in_place })
     }
 
-    fn bind<'py>(
+    /// Binds a call's arguments, and gives them to `run`.
+    fn with_objects<'py, T>(
         &self,
         positional: Option<&Bound<'py, PyTuple>>,
         named: &Bound<'py, PyDict>,
-    ) -> PyResult<Box<Objects<'py>>> {
-        let mut objects = Box::from_iter(self.parameters.iter().map(|_| None));
-        let given = |object: Bound<'py, PyAny>| (!object.is_none()).then_some(object);
-        for (slot, object) in objects.iter_mut().zip(positional.into_iter().flatten()) {
-            *slot = given(object);
-        }
-        for (name, object) in named {
-            let Some(position) = self.positions.bind(named.py()).get_item(&name)? else {
-                return Err(PyTypeError::new_err(format!("{} takes no `{name}`", self.name)));
-            };
-            objects[position.extract::<usize>()?] = given(object);
-        }
-        Ok(objects)
-    }
-
-    /// The tensors of a call, with their parameters.
-    fn tensors<'a, 'py>(
-        &'a self,
-        objects: &'a Objects<'py>,
-    ) -> impl Iterator<Item = (&'a Parameter, &'a Bound<'py, PyAny>)> {
-        let all = self.parameters.iter().zip(objects);
-        all.filter_map(|(parameter, object)| Some((parameter, object.as_ref()?)))
-            .filter(|(parameter, _)| !matches!(parameter.kind, Kind::Plain(_)))
+        run: impl FnOnce(&Objects<'py>) -> PyResult<T>,
+    ) -> PyResult<T> {
+        catching_panics(|| {
+            let mut objects = Objects::new();
+            self.signature.bind(&mut objects, positional, named)?;
+            run(&objects)
+        })
     }
 
     fn refuse_gradients(&self, py: Python<'_>, objects: &Objects<'_>) -> PyResult<()> {
         if !Torch::get(py)?.is_grad_enabled(py)? {
             return Ok(());
         }
-        for (parameter, tensor) in self.tensors(objects) {
+        for (parameter, tensor) in self.signature.tensors(objects) {
             if tensor.getattr(intern!(py, "requires_grad"))?.is_truthy()? {
                 let problem = "needs a gradient, which warpweld does not compute; make the call \
                                within `torch.no_grad()` or `torch.inference_mode()`";
@@ -115,9 +90,9 @@ impl Operator {
         if is_direct && torch.is_tracing(py)? {
             return Ok(false);
         }
-        let mut operands: Vec<Operand> = Vec::with_capacity(self.tensors(objects).count());
+        let mut operands: Vec<Operand> = Vec::with_capacity(objects.tensor_count());
         let mut first: Option<Place> = None;
-        for (&Parameter { name, .. }, tensor) in self.tensors(objects) {
+        for (&Parameter { name, .. }, tensor) in self.signature.tensors(objects) {
             if torch.intercepts(name, tensor)? && is_direct {
                 return Ok(false);
             }
@@ -136,25 +111,24 @@ impl Operator {
         self.refuse_gradients(py, objects)?;
 
         let is_written = |parameter: &Parameter| parameter.kind == Kind::Output;
-        let written = || self.tensors(objects).map(|(parameter, _)| is_written(parameter));
+        let written =
+            || self.signature.tensors(objects).map(|(parameter, _)| is_written(parameter));
         if let Some(in_place) = self.in_place {
-            let outputs = operands.iter().zip(written()).filter(|&(_, is_written)| is_written);
-            refuse_overlaps(outputs.map(|(operand, _)| operand), &operands, in_place)?;
+            refuse_overlaps(&operands, written(), in_place)?;
         }
         let launch = |call: &mut Call<'_>, operands: &[Operand<'static>]| {
-            let (parameters, operands) = (self.parameters.iter(), operands.iter());
-            (self.function)(call, &mut Values { parameters, objects: objects.iter(), operands })?;
-            let written = self.tensors(objects).filter(|(parameter, _)| is_written(parameter));
-            torch.mark_written(PyTuple::new(py, Vec::from_iter(written.map(|(_, it)| it)))?)
+            let (parameters, operands) = (self.signature.parameters.iter(), operands.iter());
+            (self.function)(
+                call,
+                &mut Values { parameters, objects: objects.all.iter(), operands },
+            )?;
+            let written =
+                self.signature.tensors(objects).filter(|(parameter, _)| is_written(parameter));
+            torch.mark_written(py, written.map(|(_, tensor)| tensor))
         };
         // SAFETY: `objects` keeps the tensors alive, and all of them are at `place`.
         unsafe { Call::run(py, place, &operands, written(), launch) }.map(|()| true)
     }
-}
-
-/// A parameter's name in the schema. PyTorch's compilers keep `out` for PyTorch's own functions.
-fn in_schema(name: &str) -> &str {
-    if name == "out" { "output" } else { name }
 }
 
 fn on_two_devices<D: std::fmt::Display>(one: (&str, D), first: (&str, D)) -> PyErr {
@@ -166,41 +140,33 @@ impl Operator {
     /// The schema for `torch.library`, without the operator's name.
     #[getter]
     fn schema(&self) -> String {
-        let declare = |&Parameter { name, kind, is_optional }: &Parameter| {
-            let name = in_schema(name);
-            let kind = match kind {
-                Kind::Input => "Tensor".into(),
-                Kind::Output => format!("Tensor({name}!)"),
-                Kind::Plain(kind) => kind.into(),
-            };
-            if is_optional { format!("{kind}? {name}=None") } else { format!("{kind} {name}") }
-        };
-        format!("({}) -> ()", Vec::from_iter(self.parameters.iter().map(declare)).join(", "))
+        self.signature.schema()
     }
 
     /// Runs a call past PyTorch's dispatcher, or returns false if the dispatcher must see it.
     fn try_launch(&self, named: &Bound<'_, PyDict>) -> PyResult<bool> {
-        catching_panics(|| self.run(named.py(), &self.bind(None, named)?, true))
+        self.with_objects(None, named, |objects| self.run(named.py(), objects, true))
     }
 
     /// Runs a call that the dispatcher has passed on.
     fn launch(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
-        catching_panics(|| {
-            self.run(named.py(), &self.bind(Some(positional), named)?, false).map(drop)
+        self.with_objects(Some(positional), named, |objects| {
+            self.run(named.py(), objects, false).map(drop)
         })
     }
 
     /// Makes the checks of a traced call that its launch could no longer make.
     fn trace(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
-        let objects = self.bind(Some(positional), named)?;
-        let mut first = None;
-        for (parameter, tensor) in self.tensors(&objects) {
-            let own = (parameter.name, tensor.getattr("device")?);
-            let first = first.get_or_insert_with(|| own.clone());
-            if own.1.ne(&first.1)? {
-                return Err(on_two_devices(own, first.clone()));
+        self.with_objects(Some(positional), named, |objects| {
+            let mut first = None;
+            for (parameter, tensor) in self.signature.tensors(objects) {
+                let own = (parameter.name, tensor.getattr("device")?);
+                let first = first.get_or_insert_with(|| own.clone());
+                if own.1.ne(&first.1)? {
+                    return Err(on_two_devices(own, first.clone()));
+                }
             }
-        }
-        self.refuse_gradients(named.py(), &objects)
+            self.refuse_gradients(named.py(), objects)
+        })
     }
 }

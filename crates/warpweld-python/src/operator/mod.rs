@@ -3,6 +3,7 @@
 mod argument;
 mod call;
 mod class;
+mod signature;
 
 pub(crate) use argument::{Argument, Parameter, Values, arguments, choose, together};
 pub(crate) use call::Call;

@@ -70,6 +70,7 @@ impl<'a> Operand<'a> {
     }
 
     /// The tensor for a kernel to write. The argument must be declared as an [`Output`].
+    #[inline]
     pub fn get_mut(self) -> TensorMut<'a> {
         let view = self.view;
         // SAFETY: the call keeps the memory alive, and has refused operands that overlap in a way that

@@ -64,34 +64,41 @@ fn can_cover(distance: usize, steps: &[(usize, usize)], budget: &mut usize) -> b
     })
 }
 
+fn intersect(one: &Range<usize>, other: &Range<usize>) -> bool {
+    one.start.max(other.start) < one.end.min(other.end)
+}
+
 /// Whether two tensors share memory.
 pub(crate) fn overlap(first: &TensorRef<'_>, second: &TensorRef<'_>) -> bool {
-    let (one, other) = (span(first), span(second));
-    one.start.max(other.start) < one.end.min(other.end) && share_a_byte(first, second)
+    intersect(&span(first), &span(second)) && share_a_byte(first, second)
 }
 
 /// Whether two tensors have the same elements in the same places.
 pub(crate) fn is_same_view(first: &TensorRef<'_>, second: &TensorRef<'_>) -> bool {
     first.address() == second.address()
         && first.shape() == second.shape()
-        && steps(first).eq(steps(second))
+        && first.dtype() == second.dtype()
+        && (first.strides() == second.strides() || steps(first).eq(steps(second)))
 }
 
-/// Refuses a call in which one of the `written` operands overlaps another operand.
-pub(crate) fn refuse_overlaps<'a>(
-    written: impl Iterator<Item = &'a Operand<'a>>,
-    all: &[Operand<'_>],
+/// Refuses a call in which one of the operands that `written` marks overlaps another operand.
+pub(crate) fn refuse_overlaps(
+    operands: &[Operand<'_>],
+    written: impl Iterator<Item = bool>,
     in_place: InPlace,
 ) -> PyResult<()> {
-    for own in written {
-        for other in all.iter().filter(|other| overlap(&own.view, &other.view)) {
-            let pairs = |one, another| {
-                in_place
-                    .iter()
-                    .any(|(written, beside)| written.contains(one) && beside.contains(another))
-            };
+    let spans = Vec::from_iter(operands.iter().map(|operand| span(&operand.view)));
+    let pairs = |one, other| {
+        in_place.iter().any(|(written, beside)| written.contains(one) && beside.contains(other))
+    };
+    for (index, _) in written.enumerate().filter(|&(_, is_written)| is_written) {
+        for near in
+            (0..spans.len()).filter(|&it| it != index && intersect(&spans[index], &spans[it]))
+        {
+            let (own, other) = (&operands[index], &operands[near]);
             let may_be_same = pairs(&own.name, &other.name) || pairs(&other.name, &own.name);
-            if own.name != other.name && !(may_be_same && is_same_view(&own.view, &other.view)) {
+            let is_in_place = may_be_same && is_same_view(&own.view, &other.view);
+            if !is_in_place && share_a_byte(&own.view, &other.view) {
                 let or_same = if may_be_same { ", or the very same view" } else { "" };
                 let problem =
                     format!("overlaps `{}`; give it memory of its own{or_same}", other.name);

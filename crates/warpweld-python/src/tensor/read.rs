@@ -43,6 +43,7 @@ const TYPES: [(DType, &str, DataType); 11] = [
 ///
 /// # Safety
 /// `tensor` must be an instance of `torch.Tensor`, and must keep its memory while the result is used.
+#[inline]
 pub(crate) unsafe fn read(
     torch: &Torch,
     name: &str,
@@ -80,6 +81,7 @@ pub(crate) unsafe fn read(
 
 /// # Safety
 /// `tensor` must keep its memory while the result is used.
+#[cold]
 unsafe fn by_attributes(
     torch: &Torch,
     name: &str,

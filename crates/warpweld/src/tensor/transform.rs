@@ -39,6 +39,8 @@ pub(super) fn padded<const N: usize>(call: &str, values: &[usize]) -> Result<[us
 }
 
 /// Pads a shape and its strides, which must be equally long.
+// A binding comes here for each tensor of each call, and the result is too large to return cheaply.
+#[inline(always)]
 pub(super) fn padded_pair<const N: usize>(
     call: &str,
     shape: &[usize],

@@ -47,6 +47,7 @@ impl<'a> TensorRef<'a> {
     ///
     /// # Safety
     /// The memory must meet the conditions of [`View::from_raw_strided`].
+    #[inline]
     pub unsafe fn from_raw(
         address: u64,
         dtype: DType,
@@ -115,6 +116,7 @@ impl TensorMut<'_> {
     ///
     /// # Safety
     /// The memory must meet the conditions of [`ViewMut::from_raw_strided`].
+    #[inline]
     pub unsafe fn from_raw(
         address: u64,
         dtype: DType,

@@ -8,9 +8,10 @@ from torch import Tensor
 
 from ..._activation import activation
 from ..._native import Error
-from ..._norm import rms_norm
+from ..._norm import launch_norm, rms_norm
 from ..._quantize import QuantizeOptions, quantize
 from ..._quantized import Quantized, Quantizer, ScaleLayout
+from .._arguments import as_matrix
 
 
 class SfLayout(IntEnum):
@@ -67,7 +68,17 @@ def fused_add_rmsnorm(
     enable_pdl: bool | None = None,
 ) -> None:
     """Adds `input` to `residual`, and overwrites `input` with the RMSNorm of that sum."""
-    rms_norm(input, weight, eps, out=input, residual=residual, dependent_launch=_allows(enable_pdl))
+    # There is nothing to allocate, and the original leaves no time for another call.
+    launch_norm(
+        {
+            "input": input,
+            "out": input,
+            "gamma": weight,
+            "eps": eps,
+            "residual": residual,
+            "dependent_launch": _allows(enable_pdl),
+        }
+    )
 
 
 def silu_and_mul(
@@ -119,7 +130,7 @@ def fp4_quantize(
     to = Quantizer("mxfp4" if sf_use_ue8m0 else "nvfp4", layout)
     options: QuantizeOptions = {"dependent_launch": _allows(enable_pdl)}
     if global_scale is not None and not sf_use_ue8m0:
-        scale = global_scale.to(input.device, torch.float32).reshape(-1)
+        scale = global_scale.to(input.device, torch.float32).contiguous()
         if is_global_scale_inversed:
             to = Quantizer("nvfp4", layout, decode_scale=scale)
         else:
@@ -128,7 +139,7 @@ def fp4_quantize(
         # FlashInfer takes an FP8 code for a sixth of its value, times the global scale.
         options["input_decode_scale"] = input.new_full((1,), 6.0, dtype=torch.float32)
     codes, scales = _as_bytes(quantize(_matrix(input, sf_vec_size), to, **options))
-    codes = codes.view(*input.shape[:-1], codes.shape[-1])
+    codes = _with_leading_axes(codes, input)
     return (codes.mT, scales.mT) if is_column_major else (codes, scales)
 
 
@@ -156,7 +167,7 @@ def mxfp8_quantize(
     columns = (matrix.shape[1] + alignment - 1) // alignment * alignment
     to = Quantizer("mxfp8", layout, padded_columns=columns)
     quantized = quantize(matrix, to, dependent_launch=_allows(enable_pdl))
-    return quantized.codes.view(*input.shape[:-1], columns), _as_bytes(quantized)[1].view(-1)
+    return _with_leading_axes(quantized.codes, input), _as_bytes(quantized)[1].view(-1)
 
 
 def _allows(enable_pdl: bool | None) -> bool:
@@ -172,7 +183,11 @@ def _matrix(input: Tensor, block: int) -> Tensor:
     """All rows as one matrix, because FlashInfer does not pad each entry of a batch on its own."""
     if input.dim() == 0 or input.shape[-1] % block != 0:
         raise Error(f"`input` has shape {list(input.shape)}, but needs rows of whole {block}s")
-    return input[None].flatten(0, -2)
+    return as_matrix(input)
+
+
+def _with_leading_axes(codes: Tensor, input: Tensor) -> Tensor:
+    return codes if input.dim() == 2 else codes.view(*input.shape[:-1], codes.shape[-1])
 
 
 def _as_bytes(quantized: Quantized) -> tuple[Tensor, Tensor]:
