@@ -34,7 +34,7 @@ def conv1d(
 
     Args:
         input: `[tokens, channels]` or `[sequences, tokens, channels]`, with any strides.
-        weight: `[channels, W]`, with W from 1 to 4. The first weight is that of the oldest input.
+        weight: `[channels, W]`, with W from 1 to 8. The first weight is that of the oldest input.
         bias: `[channels]`.
         out: Receives the result, with any strides. It may be `input` itself.
         **options: `silu`, and the `Sequences`. States are `[slots, channels, W - 1]` with any

@@ -224,7 +224,7 @@ assert os.wait()[1] == 0
     subprocess.run([sys.executable, "-c", program], check=True, timeout=100)
 
 
-@pytest.mark.parametrize("page", ["python.md", "migrating.md", "transformers.md"])
+@pytest.mark.parametrize("page", ["../README.md", "python.md", "migrating.md", "transformers.md"])
 def test_the_manual_s_examples(page, device):
     manual = (Path(__file__).parents[2] / "docs" / page).read_text()
     examples = re.findall(r"```python\n(.*?)```", manual, re.DOTALL)

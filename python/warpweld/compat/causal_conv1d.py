@@ -25,7 +25,7 @@ def causal_conv1d_fn(
 
     Args:
         x: `[batch, channels, length]`, with any strides.
-        weight: `[channels, W]`, with W from 1 to 4.
+        weight: `[channels, W]`, with W from 1 to 8.
         bias: `[channels]`.
         seq_idx: `[batch, length]`. A sequence starts wherever the label changes, and tokens with a
             negative label give zeros. Outside a graph, the host waits for this tensor.
@@ -84,7 +84,7 @@ def causal_conv1d_update(
     Args:
         x: `[batch, channels]` or `[batch, channels, length]`.
         conv_state: At least the last W - 1 inputs, oldest first: `[slots, channels, columns]`.
-        weight: `[channels, W]`, with W from 1 to 4.
+        weight: `[channels, W]`, with W from 1 to 8.
         bias: `[channels]`.
         activation: `None`, or "silu", which is also called "swish".
         cache_seqlens: `[batch]`. The state is then circular, and `x` goes to the columns from
