@@ -184,6 +184,19 @@ def test_step_on_a_pool(device, index_type):
     assert_near(pool, expected_pool, 1e-5)
 
 
+@pytest.mark.parametrize("wide", ["B", "C", "z"])
+def test_operands_of_several_types(device, wide):
+    it = layer(device, 2, 1)
+    setattr(it, wide, getattr(it, wide).float())
+    expected, expected_state = recur(it.x, it.steps, it.A, it.B, it.C, it.state, it.D, it.z)
+    scanned = run_scan(it, D=it.D, z=it.z, initial_states=it.state)
+    stepped = selective_state_update(it.state, **step_operands(it), dt_softplus=True)
+    for y in scanned, stepped[:, None]:
+        assert y.dtype == torch.bfloat16
+        assert_near(y, expected)
+    assert_near(it.state, expected_state, 1e-5)
+
+
 def test_step_without_an_axis_of_heads(device):
     it = layer(device, 3, 1)
     expected, expected_state = recur(it.x, it.steps, it.A, it.B, it.C, it.state, it.D, it.z)

@@ -105,14 +105,19 @@ def mamba_chunk_scan_combined(
         last = new_states(batch)
     options["last_states"] = last
 
+    is_mixed = _is_mixed(x, B, C, z)
+
     def tokens(name: str, tensor: Tensor) -> Tensor:
         require_shape(name, tensor, (batch, length, *tensor.shape[2:]))
-        return with_dense_rows(tensor.flatten(0, 1))
+        tensor = with_dense_rows(tensor.flatten(0, 1))
+        return tensor.float() if is_mixed else tensor
 
     options["z"] = None if z is None else tokens("z", z)
     xs, dts, bs, cs = tokens("x", x), tokens("dt", dt), tokens("B", B), tokens("C", C)
-    y = x.new_empty(x.shape)
+    y = xs.new_empty(x.shape)
     scan(xs, dts, A.contiguous(), bs, cs, out=y.flatten(0, 1), **options)
+    if is_mixed:
+        y = y.to(x.dtype)
     if last is None:
         return y
     if not return_varlen_states:
@@ -120,6 +125,11 @@ def mamba_chunk_scan_combined(
     if not return_final_states:
         return y, last.to(C.dtype)
     return y, last[runs.ends_row.int().argmax(0, keepdim=True)], last.to(C.dtype)
+
+
+def _is_mixed(x: Tensor, B: Tensor, C: Tensor, z: Tensor | None) -> bool:
+    """Whether the types differ. The kernels take one for all four, which is then `float32`."""
+    return not x.dtype == B.dtype == C.dtype or (z is not None and z.dtype != x.dtype)
 
 
 def _labels_beside(cu_seqlens: Tensor, seq_idx: Tensor | None, x: Tensor) -> Tensor:
@@ -165,6 +175,11 @@ def selective_state_update(
         dt_softplus: Whether `dt` goes through softplus after its bias.
         state_batch_indices: The slot of each row, `[batch]`. A row with a negative one gives zeros.
     """
+    if _is_mixed(x, B, C, z):
+        z = None if z is None else z.float()
+        others = D, z, dt_bias, dt_softplus, state_batch_indices
+        y = selective_state_update(state, x.float(), dt, A, B.float(), C.float(), *others)
+        return y.to(x.dtype)
     pool = _with_heads(state, 4, 1)
     require_axes("state", pool, "slots", "heads", "P", "N")
     x, shape = _with_heads(x, 3, 1), pool.shape[1:]
