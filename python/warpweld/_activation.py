@@ -6,6 +6,8 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import LaunchOptions, launch_fused
+from ._keywords import check_keywords
+from ._native import Error
 from ._operator import Arguments, define
 from ._quantized import Format, Quantized, Quantizer
 
@@ -80,13 +82,18 @@ def activation(
         quantize: Returns the result quantized. `out` still receives it unquantized.
         **options: See `ActivationOptions`.
     """
+    check_keywords(options, ActivationOptions)
+    if join_heads and (input.dim() < 3 or (out is not None and out.dim() != input.dim() - 1)):
+        raise Error(
+            "`join_heads` needs an `input` of `[..., heads, d]`, and one axis less in `out`"
+        )
     shape = None
     if out is None or quantize is not None:
         shape = list(input.shape)
         has_gate = function not in ("gelu_tanh", "gelu_erf", "relu_squared")
         if shape and has_gate and options.get("up") is None:
             shape[-1] //= 2
-        if join_heads and len(shape) > 1:
+        if join_heads:
             shape[-2:] = [shape[-2] * shape[-1]]
     arguments: Arguments = {**options, "input": input, "function": function}
     return launch_fused(_launch, arguments, input, shape, out, quantize)

@@ -8,6 +8,7 @@ from typing_extensions import Unpack
 
 from . import _native
 from ._epilogue import LaunchOptions
+from ._keywords import check_keywords
 from ._operator import define
 from ._rank import Rank
 
@@ -41,6 +42,7 @@ class Executor:
         number of ranks and a reduce-scatter divides. `out` may have any shape of the right length.
         """
         with self._rank.call():
+            check_keywords(options, ExecuteOptions)
             if out is None:
                 out = input.new_empty(self._output_shape(input))
             _execute({**options, **self._arguments, "input": input, "out": out})
@@ -53,6 +55,7 @@ class Executor:
         reduce-scatter may overwrite the other parts.
         """
         with self._rank.call():
+            check_keywords(options, ExecuteOptions)
             _execute({**options, **self._arguments, "out": buffer})
         return buffer
 

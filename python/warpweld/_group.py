@@ -18,6 +18,7 @@ from ._device import Device, ordinal_of
 from ._epilogue import Epilogue, LaunchOptions, launch_fused
 from ._executor import Executor
 from ._group_streams import GroupStreams
+from ._keywords import check_keywords
 from ._moe import MoeOptions, finalized_shape
 from ._native import Error
 from ._operator import Arguments, define
@@ -214,6 +215,7 @@ class Group:
             **options: The steps, such as `residual`, `gamma` and `eps`, and the `algorithm`.
         """
         with self._rank.call():
+            check_keywords(options, AllReduceOptions)
             arguments: Arguments = {**options, **self._rank.arguments, "input": input}
             if sharded_residual is not None:
                 self._add_sharded(arguments, sharded_residual)
@@ -253,6 +255,7 @@ class Group:
     ) -> Tensor | Quantized:
         """Is `all_reduce`, with `moe_finalize` of this rank's experts as its input."""
         with self._rank.call():
+            check_keywords(options, AllReduceMoeOptions)
             arguments: Arguments = {**options, **self._rank.arguments}
             arguments["outputs"], arguments["indices"] = outputs, indices
             if sharded_residual is not None:
@@ -274,6 +277,7 @@ class Group:
         `out` may be this rank's rows of `input`.
         """
         with self._rank.call():
+            check_keywords(options, LaunchOptions)
             if out is None:
                 rows = (_rows("input", input) + self.size - 1 - self.rank) // self.size
                 out = input.new_empty((rows, input.shape[1]))
@@ -294,6 +298,7 @@ class Group:
         rank's rows of `out`.
         """
         with self._rank.call():
+            check_keywords(options, LaunchOptions)
             if out is None:
                 rows = _rows("shard", shard)
                 out = shard.new_empty(
@@ -315,6 +320,7 @@ class Group:
     ) -> Tensor:
         """Ends the sharding, and returns the residual with all ranks' rows up to date."""
         with self._rank.call():
+            check_keywords(options, LaunchOptions)
             whole = residual._whole_for(self._rank)
             _gather_residual({**options, **self._rank.arguments, "residual": whole})
         residual._whole = None
@@ -323,6 +329,7 @@ class Group:
     def barrier(self, **options: Unpack[LaunchOptions]) -> None:
         """Holds the current stream until all ranks' streams have reached the barrier."""
         with self._rank.call():
+            check_keywords(options, LaunchOptions)
             _barrier({**options, **self._rank.arguments})
 
     def executor(

@@ -5,6 +5,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import LaunchOptions
+from ._keywords import check_keywords
 from ._operator import Arguments, Launch, define
 from ._sequences import Sequences, zero_padding
 
@@ -71,6 +72,7 @@ def scan(
         out: Receives `y`.
         **options: See `ScanOptions`. To get the last states, pass `last_states` or `state_pool`.
     """
+    check_keywords(options, ScanOptions)
     return _recur(_scan, {**options, "x": x, "dt": dt, "a": a, "b": b, "c": c}, x, out)
 
 
@@ -88,6 +90,7 @@ def decode_step(
 
     Each token of `[tokens, heads, P]` is a sequence of its own, unless `options` say otherwise.
     """
+    check_keywords(options, ScanOptions)
     return _recur(_decode_step, {**options, "x": x, "dt": dt, "a": a, "b": b, "c": c}, x, out)
 
 
@@ -127,6 +130,7 @@ def chunk_scan(
         out: Receives `y`. Its rows of padding are left as they were, and are zeros by default.
         **options: See `ChunkScanOptions`.
     """
+    check_keywords(options, ChunkScanOptions)
     if out is None:
         out = torch.zeros_like(x)
     chunks = {"os": os, "dc": dc, "da": da, "cb": cb}

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import LaunchOptions, launch_fused
+from ._keywords import check_keywords
 from ._operator import Arguments, define
 from ._quantized import Format, Quantized, Quantizer
 from ._sequences import Sequences, zero_padding
@@ -40,6 +41,7 @@ def conv1d(
         **options: `silu`, and the `Sequences`. States are `[slots, channels, W - 1]` with any
             strides, oldest input first, and have a further column for each draft token.
     """
+    check_keywords(options, Conv1dOptions)
     arguments: Arguments = {**options, "input": input, "weight": weight, "bias": bias}
     if out is None:
         out = torch.empty_like(input)
@@ -119,6 +121,7 @@ def gated_norm(
         quantize: Returns the result quantized, as `[tokens, channels]`.
         **options: See `GatedNormOptions`.
     """
+    check_keywords(options, GatedNormOptions)
     arguments: Arguments = {**options, "input": input, "z": z, "gamma": gamma, "eps": eps}
     shape = None if quantize is None else _tokens_and_channels(input, options)
     return launch_fused(_gated_norm, arguments, input, shape, out, quantize)
@@ -131,6 +134,7 @@ def gated_norm_sums(
 
     Where a group spans ranks, all-reduce them, and pass the totals to `gated_norm` as `take_sums`.
     """
+    check_keywords(options, GateOptions)
     if out is None:
         groups = input.shape[-2] if options.get("per_head") else options.get("groups") or 1
         tokens, _ = _tokens_and_channels(input, options)

@@ -6,6 +6,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import Epilogue, launch_fused
+from ._keywords import check_keywords
 from ._operator import Arguments, define
 from ._quantized import Format, Quantized, Quantizer
 
@@ -67,6 +68,7 @@ def moe_finalize(
         quantize: Returns `y` quantized. `out` still receives it unquantized.
         **options: See `MoeOptions`.
     """
+    check_keywords(options, MoeOptions)
     arguments: Arguments = {**options, "outputs": outputs, "indices": indices}
     shape = finalized_shape(outputs, indices)
     return launch_fused(_launch, arguments, outputs, shape, out, quantize)

@@ -6,6 +6,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import Epilogue, EpilogueSteps, launch_fused
+from ._keywords import check_keywords
 from ._operator import Arguments, define
 from ._quantized import Format, Quantized, Quantizer
 
@@ -48,6 +49,7 @@ def norm(
         quantize: Returns `y` quantized. `out` still receives it unquantized.
         **options: The steps, such as `bias`, `residual`, `gamma` and `eps`.
     """
+    check_keywords(options, Epilogue)
     arguments: Arguments = {**options, "input": input, "row_counts": row_counts}
     return launch_fused(launch_norm, arguments, input, None, out, quantize)
 
@@ -85,6 +87,7 @@ def rms_norm(
 
     It is a short form of `norm`. A `residual` is added, and overwritten with the sum.
     """
+    check_keywords(options, EpilogueSteps)
     # The dictionary is this call's own, and a copy would cost a tenth of the call.
     arguments: Arguments = options  # type: ignore[assignment]
     arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
@@ -121,6 +124,7 @@ def layer_norm(
     **options: Unpack[EpilogueSteps],
 ) -> Tensor | Quantized:
     """Returns `(z - mean(z)) / sqrt(var(z) + eps) * gamma + beta`. It is a short form of `norm`."""
+    check_keywords(options, EpilogueSteps)
     arguments: Arguments = options  # type: ignore[assignment]
     arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
     arguments["layer_norm"] = True

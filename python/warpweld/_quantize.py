@@ -7,6 +7,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import LaunchOptions
+from ._keywords import check_keywords
 from ._native import Error
 from ._operator import Arguments, define
 from ._quantized import (
@@ -16,6 +17,7 @@ from ._quantized import (
     ScaleLayout,
     add_quantizer,
     columns_of,
+    count_global_scales,
     stored_shape,
 )
 
@@ -53,18 +55,41 @@ def quantize(
         input: `[..., columns]` with a dense last axis. Axes before the last two are a batch, whose
             entries are padded separately in the layouts that pad. FP8 can become NVFP4 or MX.
         to: The format's name, or a `Quantizer` with its options.
-        out: Its `codes` and `scales` receive the result, in place of those of `to`.
+        out: Its tensors receive all that is computed, in place of those of `to`.
         **options: See `QuantizeOptions`.
     """
+    check_keywords(options, QuantizeOptions)
     if out is not None:
-        to = Quantizer(to) if isinstance(to, str) else to
-        if (out.format, out.layout) != (to.format, to.layout):
-            raise Error(f"`out` is {out.format} in {out.layout}, not {to.format} in {to.layout}")
-        to = to._replace(codes=out.codes, scales=out.scales)
+        to = _writing_to(out, Quantizer(to) if isinstance(to, str) else to, input.shape)
     arguments: Arguments = {**options, "input": input}
     result = add_quantizer(arguments, to, input, input.shape)
     _quantize(arguments)
     return result
+
+
+def _writing_to(out: Quantized, to: Quantizer, shape: Sequence[int]) -> Quantizer:
+    """Returns a quantizer after which all of `out` describes the new values."""
+    if (out.format, out.layout) != (to.format, to.layout):
+        raise Error(f"`out` is {out.format} in {out.layout}, not {to.format} in {to.layout}")
+    computed, sums = to.compute_global_scale, to.row_sums
+    if isinstance(computed, str) and out.encode_scale is not None:
+        if out.encode_scale.numel() == count_global_scales(computed, shape):
+            computed = out.encode_scale
+    if sums is True and out.row_sums is not None:
+        sums = out.row_sums
+    for name, own, used in (
+        ("encode_scale", out.encode_scale, to.encode_scale if computed is None else computed),
+        ("decode_scale", out.decode_scale, to.decode_scale),
+        ("row_sums", out.row_sums, sums),
+    ):
+        if own is not None and own is not used:
+            raise Error(
+                f"the `{name}` of `out` is not the one of `to`, and would be stale; give `out` the "
+                "same tensor, or None"
+            )
+    return to._replace(
+        codes=out.codes, scales=out.scales, compute_global_scale=computed, row_sums=sums
+    )
 
 
 def dequantize(
@@ -82,6 +107,7 @@ def dequantize(
         out: Receives the values.
         **options: See `DequantizeOptions`.
     """
+    check_keywords(options, DequantizeOptions)
     codes = quantized.codes
     if out is None:
         shape = (*codes.shape[:-1], columns_of(quantized))
@@ -111,6 +137,7 @@ def interleave_scales(
     **options: Unpack[LaunchOptions],
 ) -> Tensor:
     """Returns contiguous `[..., rows, columns]` scales in `layout`, with zeros for its padding."""
+    check_keywords(options, LaunchOptions)
     if scales.dim() < 2:
         raise Error(f"`scales` has shape {list(scales.shape)}, but needs at least two axes")
     if out is None:
@@ -128,6 +155,7 @@ def deinterleave_scales(
     **options: Unpack[LaunchOptions],
 ) -> Tensor:
     """Returns scales in `layout` as a linear tensor of `shape`, which is `[..., rows, columns]`."""
+    check_keywords(options, LaunchOptions)
     if out is None:
         out = scales.new_empty(shape)
     elif out.shape != tuple(shape):

@@ -128,11 +128,12 @@ def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int)
     )
 
 
-def _new_global_scales(serves: str, like: Tensor, shape: Sequence[int]) -> Tensor:
+def count_global_scales(serves: str, shape: Sequence[int]) -> int:
+    """The number of NVFP4 global scales for values of `shape`."""
     served = {"tensor": (), "entry": shape[:-2], "row": shape[:-1]}
     if serves not in served:
         raise Error(f"`compute_global_scale` is {serves!r}, but must be one of {', '.join(served)}")
-    return like.new_empty(math.prod(served[serves]), dtype=torch.float32)
+    return math.prod(served[serves])
 
 
 def add_quantizer(
@@ -173,9 +174,9 @@ def add_quantizer(
             like.new_empty(size=shape[:-1], dtype=torch.float32) if row_sums is True else row_sums
         )
     if computed is not None:
-        arguments["compute_global_scale"] = encode_scale = (
-            _new_global_scales(computed, like, shape) if isinstance(computed, str) else computed
-        )
+        if isinstance(computed, str):
+            computed = like.new_empty(count_global_scales(computed, shape), dtype=torch.float32)
+        arguments["compute_global_scale"] = encode_scale = computed
     if rule is not None or eps is not None or clamp is not None:
         arguments["rule"], arguments["scale_eps"], arguments["clamp"] = rule, eps, clamp
     if power_of_two_scales or min_scale:

@@ -70,6 +70,8 @@ REFUSALS = [
     ("one of swiglu", lambda x, g: warpweld.activation(x, "swish")),
     ("`alpha`", lambda x, g: warpweld.activation(x, "clamped_swiglu")),
     ("`alpha`", lambda x, g: square(x, alpha=1.0, limit=1.0)),
+    ("`join_heads`", lambda x, g: square(x, join_heads=True)),
+    ("`join_heads`", lambda x, g: square(x[None], join_heads=True, out=x[None])),
     ("one of int8", lambda x, g: warpweld.quantize(x, "fp6")),
     ("one of linear", lambda x, g: warpweld.quantize(x, Quantizer("nvfp4", "swizzled"))),
     ("`decode_scale` or `encode_scale`", lambda x, g: warpweld.quantize(x, "fp8")),
@@ -114,10 +116,31 @@ def test_views_are_refused_exactly_if_they_share_an_element(device):
 
 def test_wrong_keywords_and_types_are_type_errors(device):
     x = values(device, 2, 16)
-    with pytest.raises(TypeError, match="norm takes no `residuals`"):
+    with pytest.raises(TypeError, match="takes no `residuals`"):
         warpweld.norm(x, residuals=x)
     with pytest.raises(TypeError, match="`bias` is a list, not a tensor"):
         warpweld.norm(x, bias=[1.0])
+
+
+@pytest.mark.parametrize(
+    ("name", "call"),
+    [
+        ("layout", lambda x, g: warpweld.quantize(x, "nvfp4", layout="tiles128x4")),
+        ("encode_scale", lambda x, g: warpweld.norm(x, quantize="nvfp4", encode_scale=g[0])),
+        ("codes", lambda x, g: square(x, quantize="int8_per_token", codes=x.char())),
+        ("scales", lambda x, g: warpweld.moe_finalize(x[None], quantize="mxfp8", scales=g)),
+        ("layout", lambda x, g: warpweld.gated_norm(x, x, g, 0.0, quantize="mxfp8", layout="")),
+        ("scales", lambda x, g: warpweld.dequantize(warpweld.quantize(x, "mxfp8"), scales=g)),
+        ("layer_norm", lambda x, g: warpweld.rms_norm(x, g, 0.0, layer_norm=True)),
+        ("layer_norm", lambda x, g: warpweld.layer_norm(x, g, 0.0, layer_norm=False)),
+        ("give_sums", lambda x, g: warpweld.gated_norm_sums(x, x, give_sums=g)),
+        ("output", lambda x, g: warpweld.conv1d(x, g[:, None], output=x)),
+        ("output", lambda x, g: warpweld.scan(x, x, g, x, x, output=x)),
+    ],
+)
+def test_a_parameter_of_the_operator_alone_is_no_keyword(device, name, call):
+    with pytest.raises(TypeError, match=f"takes no `{name}`"):
+        call(values(device, 2, 16), values(device, 16))
 
 
 def test_tensors_of_two_devices_are_refused(gpu):

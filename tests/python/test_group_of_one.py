@@ -168,3 +168,9 @@ def test_a_forked_child_is_refused_and_leaves_the_group_alone(ranks):
         child.join(60)
         assert child.exitcode == 0
         assert group.all_reduce(torch.ones(8)).sum() == 8
+
+
+@pytest.mark.parametrize("method", ["all_reduce", "all_reduce_moe", "reduce_scatter", "all_gather"])
+def test_the_keyword_group_of_torch_distributed_is_refused(group, ranks, method):
+    with pytest.raises(TypeError, match="takes no `group`"):
+        getattr(group, method)(values(group.device, 2, 16), group=ranks)

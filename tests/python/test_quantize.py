@@ -136,6 +136,24 @@ def test_given_tensors_of_bytes_and_row_counts(device):
     assert torch.equal(y, x.half())
 
 
+def test_an_earlier_result_as_out_describes_the_new_values(device):
+    x = values(device, 2, 32, dtype=torch.float32)
+    to = Quantizer("nvfp4", compute_global_scale="tensor")
+    earlier = warpweld.quantize(x / 100, to)
+    warpweld.quantize(x, to, out=earlier)
+    assert (warpweld.dequantize(earlier) - x).norm() < 0.2 * x.norm()
+    for other in "nvfp4", to._replace(compute_global_scale="row"):
+        with pytest.raises(warpweld.Error, match="`encode_scale` of `out`"):
+            warpweld.quantize(x, other, out=earlier)
+
+    to = Quantizer("int8_per_token", row_sums=True)
+    earlier = warpweld.quantize(x / 100, to)
+    warpweld.quantize(x, to, out=earlier)
+    assert_close(earlier.row_sums, x.sum(1))
+    with pytest.raises(warpweld.Error, match="`row_sums` of `out`"):
+        warpweld.quantize(x, "int8_per_token", out=earlier)
+
+
 def test_an_fp8_input(device):
     codes, scale = values(device, 3, 32, dtype=E4M3), torch.tensor([0.25], device=device)
     expected = warpweld.quantize(codes.float() * scale, "mxfp4")
