@@ -9,9 +9,9 @@ from vllm.distributed.device_communicators.cuda_communicator import CudaCommunic
 from vllm.distributed.utils import get_distributed_timeout_or_none
 
 import warpweld
+from warpweld._limits import FLOATS
 
 from . import fusion, log
-from .limits import FLOATS
 
 
 class WarpweldCommunicator(CudaCommunicator):

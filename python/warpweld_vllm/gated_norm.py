@@ -8,9 +8,9 @@ from vllm.model_executor.custom_op import CustomOp
 from vllm.model_executor.layers.mamba.mamba_mixer2 import Mixer2RMSNormGated
 
 import warpweld
+from warpweld._limits import MAX_GATED_NORM_WIDTH, PACK, gated_norm_takes
 
 from . import log
-from .limits import MAX_GATED_NORM_WIDTH, PACK
 
 
 class WarpweldGatedNorm(Mixer2RMSNormGated):
@@ -29,7 +29,7 @@ class WarpweldGatedNorm(Mixer2RMSNormGated):
         width = min(self.group_size, self.per_rank_hidden_size)
         if self.n_groups > 1 and self.n_groups % self.tp_size:
             return f"its {self.n_groups} groups do not divide among {self.tp_size} ranks"
-        if width % PACK or width > MAX_GATED_NORM_WIDTH:
+        if not gated_norm_takes(width):
             return (
                 f"a group has {width} channels on each rank, and warpweld's have a multiple of "
                 f"{PACK} up to {MAX_GATED_NORM_WIDTH}"

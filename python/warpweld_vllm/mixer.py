@@ -13,9 +13,9 @@ from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import warpweld
+from warpweld._limits import mixer_obstacle
 
 from . import kernels, log
-from .limits import MAX_CONV_WIDTH, MAX_STATE_SIZE, PACK
 
 
 class WarpweldMixer(MambaMixer2):
@@ -32,21 +32,12 @@ class WarpweldMixer(MambaMixer2):
 
     def _obstacle(self) -> str | None:
         backends = (self.mamba_config.backend, self.mamba_config.prefill_backend)
-        p, n = self.head_dim, self.ssm_state_size
         if self.use_replayssm or self.ssm_state_quantized:
             return "ReplaySSM keeps its states in another form"
         if MambaBackendEnum.FLASHINFER in backends:
             return "the configuration asks for FlashInfer's kernels"
-        if p % PACK or n % PACK or n > MAX_STATE_SIZE:
-            return (
-                f"its states are {p} by {n}, and warpweld's have multiples of {PACK} "
-                f"and at most {MAX_STATE_SIZE} columns"
-            )
-        if self.conv_kernel_size > MAX_CONV_WIDTH:
-            return f"its convolution has more than {MAX_CONV_WIDTH} taps"
-        if self.activation not in ("silu", "swish"):
-            return f"its activation is {self.activation}"
-        return None
+        sizes = self.head_dim, self.ssm_state_size, self.conv_kernel_size
+        return mixer_obstacle(*sizes, self.activation)
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         if not self.runs_on_warpweld:

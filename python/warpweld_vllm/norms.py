@@ -8,9 +8,9 @@ from torch import Tensor
 from vllm import ir
 
 import warpweld
+from warpweld._limits import FLOATS, MAX_NORM_WIDTH
 
 from . import log
-from .limits import FLOATS, MAX_NORM_WIDTH
 
 
 def _obstacle(x: Tensor, weight: Tensor | None, variance_size: int | None) -> str | None:

@@ -156,7 +156,7 @@ def test_frozen_weights_need_no_no_grad(device):
     [
         ("llama", {"hidden_act": "mish"}, "LlamaMLP"),
         ("mamba2", {"hidden_act": "gelu"}, "Mamba2Mixer"),
-        ("mamba2", {"conv_kernel": 5}, "Mamba2Mixer"),
+        ("mamba2", {"conv_kernel": 9}, "Mamba2Mixer"),
         ("mamba2", {"state_size": 12}, "Mamba2Mixer"),
         ("command-r", {"use_qk_norm": True}, None),
     ],
@@ -167,6 +167,18 @@ def test_leaves_what_the_kernels_do_not_compute(device, family, changes, left):
     replaced = warpweld.accelerate(model)
     assert replaced and left not in replaced
     assert_near(logits(model, device), expected, 1e-3)
+
+
+@pytest.mark.parametrize("taps", [1, 8])
+def test_the_narrowest_and_the_widest_convolution(device, taps):
+    model, ids = (
+        tiny_model("mamba2", device, torch.float32, conv_kernel=taps),
+        prompts(device, 1, 3),
+    )
+    options = {"max_new_tokens": 3, "return_dict_in_generate": True, "output_logits": True}
+    expected = torch.stack(model.generate(ids, **options).logits)
+    assert warpweld.accelerate(model)["Mamba2Mixer"] == 2
+    assert_near(torch.stack(model.generate(ids, **options).logits), expected, 5e-3)
 
 
 def test_leaves_modules_that_are_not_transformers_own():

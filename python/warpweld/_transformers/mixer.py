@@ -1,6 +1,5 @@
 """The Mamba-2 mixer, on transformers' own cache."""
 
-import math
 from collections.abc import Callable
 from typing import Any
 
@@ -9,15 +8,13 @@ from torch import Tensor, nn
 from transformers.integrations.accelerate import force_accelerate_hooks
 
 from .._activation import activation
+from .._limits import mixer_obstacle
 from .._mamba2 import decode_step
 from .._mixer import conv1d
 from .._native import Error
 from ..compat.causal_conv1d import causal_conv1d_fn
 from ..compat.mamba_ssm import mamba_chunk_scan_combined
 from .replacement import Replacement
-
-MAX_STATE_SIZE = 256
-MAX_CONV_WIDTH = 4
 
 
 def _masked(x: Tensor, mask: Tensor | None) -> Tensor:
@@ -47,12 +44,8 @@ class Mixer(Replacement):
 
     @classmethod
     def supports(cls, module: Any) -> bool:
-        return bool(
-            module.activation in ("silu", "swish")
-            and module.conv_kernel_size <= MAX_CONV_WIDTH
-            and module.ssm_state_size <= MAX_STATE_SIZE
-            and math.gcd(module.head_dim, module.ssm_state_size) % 8 == 0
-        )
+        sizes = module.head_dim, module.ssm_state_size, module.conv_kernel_size
+        return mixer_obstacle(*sizes, module.activation) is None
 
     # The convolution's weights are used without a call of its module, and may have been offloaded.
     @force_accelerate_hooks("conv1d")  # type: ignore[untyped-decorator]

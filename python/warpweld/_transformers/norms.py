@@ -5,9 +5,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._limits import gated_norm_takes
 from .._mixer import gated_norm
 from .._norm import layer_norm, rms_norm
-from ..compat._arguments import gated_norm_takes, with_dense_rows
+from ..compat._arguments import with_dense_rows
 from .replacement import Replacement
 
 

@@ -29,7 +29,3 @@ def as_matrix(tensor: Tensor) -> Tensor:
 def as_table(table: Tensor) -> Tensor:
     """Narrows indices to `int32`. One that does not fit saturates, so a kernel still refuses it."""
     return table.clamp(-1, 2**31 - 1).int() if table.dtype == torch.int64 else table
-
-
-def gated_norm_takes(group_size: int) -> bool:
-    return group_size % 8 == 0 and group_size <= 16384

@@ -6,18 +6,12 @@ import torch
 from torch import Tensor
 
 from .._activation import activation
+from .._limits import gated_norm_takes
 from .._mamba2 import ScanOptions, decode_step, scan
 from .._mixer import gated_norm
 from .._native import Error
 from .._norm import rms_norm
-from ._arguments import (
-    as_matrix,
-    as_table,
-    gated_norm_takes,
-    require_axes,
-    require_shape,
-    with_dense_rows,
-)
+from ._arguments import as_matrix, as_table, require_axes, require_shape, with_dense_rows
 from ._seq_idx import find_runs
 
 __all__ = ["mamba_chunk_scan_combined", "rmsnorm_fn", "selective_state_update"]

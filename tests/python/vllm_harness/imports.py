@@ -10,8 +10,8 @@ from vllm import ir
 from vllm.model_executor.layers.mamba.ops import causal_conv1d, mamba_ssm, ssd_combined
 from vllm.platforms import current_platform
 
+from warpweld._limits import PACK
 from warpweld_vllm import kernels
-from warpweld_vllm.limits import PACK
 
 from . import activations
 

@@ -1,0 +1,29 @@
+"""The library's limits, for callers that must choose other code before they make a call."""
+
+import torch
+
+FLOATS = (torch.float16, torch.bfloat16, torch.float32)
+PACK = 8
+"""The head dimension, the state size and a gated norm's groups are multiples of this."""
+MAX_STATE_SIZE = 256
+MAX_CONV_WIDTH = 8
+MAX_GATED_NORM_WIDTH = 16384
+MAX_NORM_WIDTH = 1 << 20
+
+
+def gated_norm_takes(group_size: int) -> bool:
+    return group_size % PACK == 0 and group_size <= MAX_GATED_NORM_WIDTH
+
+
+def mixer_obstacle(head_dim: int, state_size: int, taps: int, activation: str) -> str | None:
+    """Why the kernels cannot run a Mamba-2 mixer, or `None` if they can."""
+    if head_dim % PACK or state_size % PACK or state_size > MAX_STATE_SIZE:
+        return (
+            f"its states are {head_dim} by {state_size}, and warpweld's have multiples of {PACK} "
+            f"and at most {MAX_STATE_SIZE} columns"
+        )
+    if taps > MAX_CONV_WIDTH:
+        return f"its convolution has more than {MAX_CONV_WIDTH} taps"
+    if activation not in ("silu", "swish"):
+        return f"its activation is {activation}"
+    return None
