@@ -18,6 +18,7 @@ from ._quantized import (
     add_quantizer,
     columns_of,
     count_global_scales,
+    refuse_transposed,
     stored_shape,
 )
 
@@ -109,6 +110,9 @@ def dequantize(
     """
     check_keywords(options, DequantizeOptions)
     codes = quantized.codes
+    if quantized.scales is not None and codes.dim():
+        stored = columns_of(quantized._replace(columns=None))
+        refuse_transposed(quantized.scales, quantized.format, quantized.layout, codes.shape, stored)
     if out is None:
         shape = (*codes.shape[:-1], columns_of(quantized))
         out = codes.new_empty(size=shape, dtype=torch.float32 if dtype is None else dtype)

@@ -73,7 +73,7 @@ class Quantizer(NamedTuple):
     codes: Tensor | None = None
     """The tensor that receives the codes. FP8 and FP4 codes may also be held as `uint8`."""
     scales: Tensor | None = None
-    """A contiguous tensor of any shape that receives the scales. Bytes may be held as `uint8`."""
+    """A contiguous tensor, perhaps flat, that receives the scales. Bytes may be held as `uint8`."""
 
 
 _E2M1, _E4M3, _E8M0 = torch.float4_e2m1fn_x2, torch.float8_e4m3fn, torch.float8_e8m0fnu
@@ -116,16 +116,35 @@ def columns_of(quantized: Quantized) -> int:
     return quantized.codes.shape[-1] * (2 if quantized.format in ("nvfp4", "mxfp4") else 1)
 
 
-def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int) -> Tensor:
-    _, dtype, height, width = _FORMATS[to.format]
-    if dtype is torch.float32 and to.layout in ("tiles128x4", "tiles8x4", "packed"):
-        dtype = _E8M0
+def _scales_shape(
+    format: Format, layout: ScaleLayout, shape: Sequence[int], columns: int
+) -> tuple[int, ...]:
+    _, _, height, width = _FORMATS[format]
     *leading, _ = shape
     rows = (leading[-1] + height - 1) // height if leading else 1
     columns = 1 if width is None else (columns + width - 1) // width
-    return like.new_empty(
-        size=(*leading[:-1], *stored_shape(to.layout, rows, columns)), dtype=dtype
-    )
+    return *leading[:-1], *stored_shape(layout, rows, columns)
+
+
+def _new_scales(to: Quantizer, like: Tensor, shape: Sequence[int], columns: int) -> Tensor:
+    dtype = _FORMATS[to.format][1]
+    if dtype is torch.float32 and to.layout in ("tiles128x4", "tiles8x4", "packed"):
+        dtype = _E8M0
+    return like.new_empty(size=_scales_shape(to.format, to.layout, shape, columns), dtype=dtype)
+
+
+def refuse_transposed(
+    scales: Tensor, format: Format, layout: ScaleLayout, shape: Sequence[int], columns: int
+) -> None:
+    """The library takes scales as a flat buffer, so it cannot see that their axes are swapped."""
+    if scales.dim() < 2 or not shape or format not in _FORMATS:
+        return
+    *_, down, across = _scales_shape(format, layout, shape, columns)
+    if down != across and min(down, across) > 1 and tuple(scales.shape[-2:]) == (across, down):
+        raise Error(
+            f"`scales` has shape {list(scales.shape)}, but the layout {layout!r} stores {down} by "
+            f"{across}; give the layout that they are in"
+        )
 
 
 def count_global_scales(serves: str, shape: Sequence[int]) -> int:
@@ -155,7 +174,9 @@ def add_quantizer(
         dtype, codes_shape = _FORMATS[format][0], list(shape)
         codes_shape[-1] = (stored + 1) // 2 if dtype is _E2M1 else stored
         codes = like.new_empty(size=codes_shape, dtype=dtype)
-    if scales is None and _FORMATS[format][1] is not None:
+    if scales is not None:
+        refuse_transposed(scales, format, layout, shape, stored)
+    elif _FORMATS[format][1] is not None:
         scales = _new_scales(to, like, shape, stored)
     arguments["format"], arguments["codes"] = format, codes
 

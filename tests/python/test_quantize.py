@@ -163,3 +163,12 @@ def test_an_fp8_input(device):
         assert_quantizes(
             result, codes.float() * scale, E2M1, (amax(codes, 32) / 24).log2().ceil().exp2()
         )
+
+
+def test_scales_in_another_layout_are_refused(device):
+    x = torch.randn(8, 512, dtype=torch.bfloat16, device=device)
+    by_column = warpweld.quantize(x, warpweld.Quantizer("fp8_per_group", layout="column_major"))
+    with pytest.raises(warpweld.Error, match="stores 8 by 4"):
+        warpweld.dequantize(by_column._replace(layout="linear"))
+    with pytest.raises(warpweld.Error, match="stores 8 by 4"):
+        warpweld.quantize(x, warpweld.Quantizer("fp8_per_group", scales=by_column.scales))
