@@ -9,7 +9,7 @@ use std::fmt::Write;
 const CLASSES: [&str; 5] = ["r", "d", "s", "p", "$L_"];
 
 /// Replaces each number by its distance from the previous one. The distance is zigzag-encoded, so that it
-/// reads as a number again, and any text comes back from [`delta_decode`].
+/// reads as a number again, and any text comes back from `delta_decode`.
 pub fn delta_encode(text: &str) -> String {
     map_numbers(text, |previous, number| {
         let distance = number.wrapping_sub(std::mem::replace(previous, number)) as i32;
