@@ -24,7 +24,7 @@ pub struct Options {
     #[arg(long, conflicts_with_all = ["check", "target", "no_ptxas"])]
     ship: bool,
     /// Fails unless the committed archives hold exactly this PTX, and NVLS reaches the machine code.
-    #[arg(long, conflicts_with_all = ["target", "no_ptxas"])]
+    #[arg(long, conflicts_with = "no_ptxas")]
     check: bool,
     /// Compiles for this target only. It may be repeated: an H100 needs sm_90 and sm_90a.
     #[arg(long, value_parser = PossibleValuesParser::new(TARGETS.map(Target::name)))]
@@ -39,6 +39,12 @@ pub struct Options {
     /// Saves time by not asking ptxas for registers and spills.
     #[arg(long)]
     no_ptxas: bool,
+}
+
+impl Options {
+    fn wants(&self, target: &str) -> bool {
+        self.target.is_empty() || self.target.iter().any(|name| name == target)
+    }
 }
 
 pub fn run(options: &Options) -> Result<()> {
@@ -67,10 +73,10 @@ pub fn run(options: &Options) -> Result<()> {
             }
         }
         if let Some(ptxas) = ptxas.as_deref().filter(|_| options.check) {
-            if let Err(problem) = check_shipped(device_crate, &modules) {
+            if let Err(problem) = check_shipped(device_crate, &modules, options) {
                 problems.push(format!("{problem}; run `cargo xtask ptx --ship`"));
             }
-            if device_crate.package == LIBRARY.package {
+            if device_crate.package == LIBRARY.package && options.wants(Target::SM_90.name()) {
                 ptxas::check_load_reduce(ptxas, &modules)?;
             }
         }
@@ -87,10 +93,7 @@ fn build(
     ptxas: Option<&Path>,
     problems: &mut Vec<String>,
 ) -> Result<Vec<Module>> {
-    let is_wanted = |target: &Target| {
-        options.target.is_empty() || options.target.iter().any(|name| name == target.name())
-    };
-    let targets = Vec::from_iter(TARGETS.into_iter().filter(is_wanted));
+    let targets = Vec::from_iter(TARGETS.into_iter().filter(|it| options.wants(it.name())));
     let hashes = hash_sources(device_crate)?;
     let modules = device_crate.compile(&targets)?;
     ensure!(hash_sources(device_crate)? == hashes, "the kernels were edited meanwhile; run again");
@@ -122,10 +125,12 @@ fn hash_sources(device_crate: &DeviceCrate) -> Result<BTreeMap<String, String>> 
 }
 
 /// The hashes leave out the dependencies' versions, so this compares the modules too.
-fn check_shipped(device_crate: &DeviceCrate, modules: &[Module]) -> Result<()> {
+fn check_shipped(device_crate: &DeviceCrate, modules: &[Module], options: &Options) -> Result<()> {
     let shipped = device_crate.shipped_folder();
     Manifest::read_fresh(&shipped, &device_crate.sources())?;
-    if folder::read(&shipped)? != texts_of(modules) {
+    let mut texts = folder::read(&shipped)?;
+    texts.retain(|(target, _), _| options.wants(target));
+    if texts != texts_of(modules) {
         bail!("{} differs from what the compiler now writes", shipped.display());
     }
     Ok(())
