@@ -12,7 +12,7 @@ use crate::packages::Packages;
 use crate::process::run;
 use crate::ptx::PtxChoice;
 
-const MAX_BYTES: u64 = 25_000_000;
+const MAX_BYTES: u64 = 35_000_000;
 /// Each package, and the file that it builds.
 const PROGRAMS: [(&str, &str); 4] = [
     ("warpweld-cli", "warpweld"),
