@@ -167,6 +167,14 @@ def test_a_gradient_is_refused_only_where_it_would_be_recorded(device):
             assert (square(x, bias=bias) == 4).all()
 
 
+def test_a_tangent_is_refused(device):
+    x, forward = torch.ones(1, 8, device=device), torch.autograd.forward_ad
+    with forward.dual_level(), torch.no_grad():
+        with pytest.raises(Error, match="`input` has a tangent"):
+            square(forward.make_dual(x, x.clone()))
+        assert (square(x) == 1).all()
+
+
 def test_autograd_notices_a_write_in_place(device):
     x, weight = values(device, 2, 8), values(device, 2, 8).requires_grad_()
     loss = (x * weight).sum()

@@ -15,6 +15,7 @@ pub(crate) struct Torch {
     /// The `__torch_dispatch__` of a type that intercepts nothing.
     plain_dispatch: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
+    forward_ad: Py<PyModule>,
     dispatch_modes: Py<PyAny>,
     is_jit_tracing: Py<PyAny>,
     increment_version: Py<PyAny>,
@@ -34,6 +35,7 @@ impl Torch {
                 plain_dispatch: tensor.getattr("__torch_dispatch__")?.unbind(),
                 tensor: tensor.cast_into()?.unbind(),
                 is_grad_enabled: function("is_grad_enabled")?,
+                forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
                 dispatch_modes: function("_len_torch_dispatch_stack")?,
                 is_jit_tracing: function("_is_tracing")?,
                 increment_version: function("_increment_version")?,
@@ -69,6 +71,16 @@ impl Torch {
 
     pub fn is_grad_enabled(&self, py: Python<'_>) -> PyResult<bool> {
         self.is_grad_enabled.bind(py).call0()?.is_truthy()
+    }
+
+    /// Whether forward-mode differentiation is on. `torch.no_grad()` does not turn it off.
+    pub fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
+        Ok(self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0)
+    }
+
+    pub fn has_tangent(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {
+        let parts = self.forward_ad.bind(tensor.py()).call_method1("unpack_dual", (tensor,))?;
+        Ok(!parts.getattr("tangent")?.is_none())
     }
 
     /// Tells autograd that these tensors have changed, so that it refuses a saved copy of them.

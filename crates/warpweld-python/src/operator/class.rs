@@ -70,7 +70,16 @@ impl Operator {
     }
 
     fn refuse_gradients(&self, py: Python<'_>, objects: &Objects<'_>) -> PyResult<()> {
-        if !Torch::get(py)?.is_grad_enabled(py)? {
+        let torch = Torch::get(py)?;
+        if torch.has_dual_level(py)? {
+            for (parameter, tensor) in self.signature.tensors(objects) {
+                if torch.has_tangent(tensor)? {
+                    let problem = "has a tangent, which warpweld does not carry; detach it";
+                    return Err(refuse(parameter.name, problem));
+                }
+            }
+        }
+        if !torch.is_grad_enabled(py)? {
             return Ok(());
         }
         for (parameter, tensor) in self.signature.tensors(objects) {
