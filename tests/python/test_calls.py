@@ -217,7 +217,8 @@ def test_threads_write_interleaved_columns_of_one_tensor(device):
 
 
 def test_ctrl_c_ends_a_wait(device):
-    x = torch.ones(400, 4096, device=device)
+    # The simulator must take many times as long as the timer below.
+    x = torch.ones(6000, 4096, device=device)
     out = torch.zeros_like(x)
     # Loading a kernel waits for the GPU, and cannot be interrupted.
     square(x if device == "cuda" else x[:1])
