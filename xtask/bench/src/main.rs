@@ -111,7 +111,10 @@ fn main() -> Result<()> {
     cases.retain(|case| wanted(&format!("{} {case}", case.family())));
     let outcome = epilogue::measure(&device, &cases, bandwidth, &mut table);
     table.note_failure("the epilogues", outcome);
-    let outcome = processes::measure(&wanted, with_torch, bandwidth, &mut table);
+    let outcome = match arguments.profile {
+        true => processes::mark_ranges(&device, &wanted),
+        false => processes::measure(&wanted, with_torch, bandwidth, &mut table),
+    };
     table.note_failure("ranks as processes", outcome);
 
     let mut cases = quant::cases();

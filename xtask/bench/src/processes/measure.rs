@@ -4,12 +4,13 @@ use std::collections::HashMap;
 use std::process::{Command, Stdio};
 
 use anyhow::{Context, Result, ensure};
+use warpweld::Device;
 
 use super::case::{
     FUSING, LEAST_UNREGISTERED, NCCL, ONLY_RATIOS, Residual, UNREGISTERED, Work, sizes, works,
 };
 use super::mps::{self, Mps};
-use super::nccl_rows;
+use super::{nccl_rows, ranges};
 use crate::python;
 use crate::report::{Row, Table};
 use crate::timing::Time;
@@ -109,17 +110,40 @@ fn ratio(timed: &Row, bytes: usize, work: Work, symmetric_us: f64) -> Option<Row
 }
 
 fn row(world: usize, bytes: usize, work: Work, ours: Time, bandwidth: f64) -> Row {
-    let (residual_copies, residual) = match work.residual {
-        None => (0, ""),
-        Some(Residual::Sharded) => (1, ", sharded"),
-        Some(Residual::Replicated) => (world, ", whole"),
+    let residual_copies = match work.residual {
+        None => 0,
+        Some(Residual::Sharded) => 1,
+        Some(Residual::Replicated) => world,
     };
+    let (family, case) = name(world, bytes, work);
+    Row::new(family, case, ours, (2 * (world + residual_copies) * bytes) as f64 / bandwidth)
+}
+
+/// A row's family and case.
+fn name(world: usize, bytes: usize, work: Work) -> (&'static str, String) {
     // The names of cases stay as earlier runs have them: "ordinary" memory is unregistered, and a
     // "whole" residual is replicated.
     let memory = if work.symmetric { "symmetric" } else { "ordinary" };
-    let family = if work.residual.is_some() { "fused" } else { "all-reduce" };
-    let case = format!("{world} processes, {} KiB, {memory}{residual}", bytes >> 10);
-    Row::new(family, case, ours, (2 * (world + residual_copies) * bytes) as f64 / bandwidth)
+    let (family, residual) = match work.residual {
+        None => ("all-reduce", ""),
+        Some(Residual::Sharded) => ("fused", ", sharded"),
+        Some(Residual::Replicated) => ("fused", ", whole"),
+    };
+    (family, format!("{world} processes, {} KiB, {memory}{residual}", bytes >> 10))
+}
+
+/// Times nothing, and marks a range for each row that is wanted.
+pub fn mark_ranges(device: &Device, wanted: &dyn Fn(&str) -> bool) -> Result<()> {
+    for (world, bytes) in WORLDS.into_iter().flat_map(|world| sizes().map(move |it| (world, it))) {
+        for work in works(bytes, false) {
+            let (family, case) = name(world, bytes, work);
+            if wanted(&format!("{family} {case}")) {
+                println!("a range with ranks as streams: {family} {case}");
+                ranges::mark(device, world, bytes, work)?;
+            }
+        }
+    }
+    Ok(())
 }
 
 fn output(command: &mut Command) -> Result<String> {

@@ -8,12 +8,11 @@ use warpweld::{
 };
 use warpweld_reference::{compare, fused, sample};
 
-use super::case::{BESIDE_NCCL, ONLY_RATIOS, Residual, Work, sizes, works};
+use super::call::{Call, EPS, HIDDEN};
+use super::case::{BESIDE_NCCL, ONLY_RATIOS, sizes, works};
 use super::nccl::Nccl;
 use crate::timing::{Time, microseconds_per_call};
 
-const EPS: f32 = 1e-6;
-const HIDDEN: usize = 8192;
 /// The data repeats after this many rows, which keeps the reference quick.
 const PERIOD: usize = 61;
 
@@ -133,34 +132,4 @@ fn repeats(found: &[bf16], period: &[bf16]) -> Result<(), String> {
     std::iter::once(first)
         .chain(others)
         .try_for_each(|part| compare::same_floats("y", part, &period[..part.len()]))
-}
-
-struct Call<'a> {
-    group: &'a mut Group,
-    work: Work,
-    data: &'a mut Buffer<bf16>,
-    residual: &'a mut Buffer<bf16>,
-    gamma: &'a Buffer<bf16>,
-}
-
-impl Call<'_> {
-    fn launch(&mut self, stream: &Stream) -> Result<()> {
-        let Self { group, work, data, residual, gamma } = self;
-        let shape = [data.len().div_ceil(HIDDEN), data.len().min(HIDDEN)];
-        let (data, residual, gamma) =
-            (data.view_mut(shape)?, residual.view_mut(shape)?, gamma.view([HIDDEN])?);
-        Ok(match work.residual {
-            None => group.all_reduce_in_place(data).launch(stream),
-            Some(Residual::Replicated) => group
-                .all_reduce_in_place(data)
-                .add_residual(residual)
-                .rms_norm(gamma, EPS)
-                .launch(stream),
-            Some(Residual::Sharded) => {
-                let mut residual = group.shard_residual(residual);
-                let call = group.all_reduce_in_place(data).add_sharded_residual(&mut residual);
-                call.rms_norm(gamma, EPS).launch(stream).map(|()| residual.discard())
-            }
-        }?)
-    }
 }
