@@ -17,14 +17,17 @@ pub fn check() -> Result<()> {
     let packages = Packages::unpack()?;
     let [library, command] = ["warpweld", "warpweld-cli"].map(|name| packages.folder(name));
     let user = User { home: packages.home().into(), target: packages.home().join("target") };
-    user.try_out(&["--path", &library.to_string_lossy()], &["--path", &command.to_string_lossy()])?;
+    // A package can only lack files, which a check finds. The code itself runs below.
+    user.start_project(&["--path", &library.to_string_lossy()])?;
+    run(&mut user.check_with_cuda()?)?;
+    run(&mut user.cargo(&command, "check")?)?;
     user.check_stale_ptx_is_refused(&packages)?;
-    println!("the library and the command work from their packages");
+    println!("the library and the command compile from their packages");
 
     let home = tempfile::tempdir()?;
     let url = format!("file://{}", snapshot(home.path())?.display());
     let user = User { home: home.path().into(), ..user };
-    user.try_out(&["--git", &url], &["--git", &url, "warpweld-cli"])?;
+    user.try_out(&url)?;
     println!("the library and the command work from a git URL");
     Ok(())
 }
@@ -49,20 +52,23 @@ struct User {
 }
 
 impl User {
-    /// Runs the README's program and the command. `library` and `command` are the arguments that tell
-    /// `cargo add` and `cargo install` where to get them.
-    fn try_out(&self, library: &[&str], command: &[&str]) -> Result<()> {
+    /// Makes a project of the README's program. `library` tells `cargo add` where to get the library.
+    fn start_project(&self, library: &[&str]) -> Result<PathBuf> {
         let project = self.home.join("engine");
         run(self.cargo(&self.home, "new --vcs=none engine")?.arg("--quiet"))?;
         run(self.cargo(&project, "add warpweld")?.args(library))?;
         fs::write(project.join("src/main.rs"), readme_program()?)?;
-        run(&mut self.cargo(&project, "run")?)?;
-        run(&mut self.check_with_cuda()?)?;
+        Ok(project)
+    }
+
+    /// Runs the README's program and the command, both from the repository at `url`.
+    fn try_out(&self, url: &str) -> Result<()> {
+        run(&mut self.cargo(&self.start_project(&["--git", url])?, "run")?)?;
 
         let mut install = self.cargo(&self.home, "install --debug --root .")?;
-        // From git, the repository's own profile would spend minutes on optimising the kernels.
+        // The repository's own profile would spend minutes on optimising the kernels.
         install.args(["--config", "profile.dev.package.warpweld-kernels.opt-level=0"]);
-        run(install.args(command))?;
+        run(install.args(["--git", url, "warpweld-cli"]))?;
         self.run_command()
     }
 
