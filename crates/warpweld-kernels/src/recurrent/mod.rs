@@ -21,5 +21,6 @@ mod slots;
 mod speculation;
 pub(crate) mod state_rows;
 pub mod states;
+pub(crate) mod storage;
 pub mod tensor;
 pub mod tiling;

@@ -13,7 +13,7 @@ use warpweld_simt::warp::{WARP_SIZE, lane_id, warp_reduce_max, warp_shuffle_idx}
 use super::pipeline::Pipeline;
 use super::sequences::{Batch, Sequence};
 use super::states::Slot;
-use super::tiling::Scan;
+use super::tiling::{Scan, ScanOperands};
 use crate::tile::TILE;
 
 /// The lane's number, found again for each value of `counter` so that nothing that follows from it
@@ -111,7 +111,7 @@ pub(crate) unsafe fn find_segment(
     batch: Batch,
     segment: u32,
 ) -> Option<(u32, u32)> {
-    let sequences = params.sequences();
+    let ScanOperands { tiling, sequences, .. } = params.operands();
     let (mut first, mut segments_before) = (0, 0);
     // SAFETY: the whole warp reaches each shuffle, and every index is clamped to the number of
     // sequences.
@@ -120,7 +120,7 @@ pub(crate) unsafe fn find_segment(
             no_unroll();
             let index = (first + lane_id()).min(sequences.count);
             let end = batch.offset((index + 1).min(sequences.count));
-            let own = params.tiling().segments.count(end - batch.offset(index));
+            let own = tiling.segments.count(end - batch.offset(index));
             let inclusive = inclusive_sum(own);
             let position = segment.wrapping_sub(segments_before + inclusive - own);
             let finder = warp_reduce_max(if position < own { lane_id() + 1 } else { 0 });
@@ -146,15 +146,16 @@ pub(crate) unsafe fn next_checkpoint(
     entries: Range<u32>,
     done: u32,
 ) -> (u32, u32) {
+    let ScanOperands { sequences, states, .. } = params.operands();
     let (mut nearest, mut entry) = ((u32::MAX, u32::MAX), lane_afresh(done));
     // SAFETY: only entries below `checkpoints` are read, and the whole warp reaches the reductions
     // after the loop.
     unsafe {
         while entry < entries.end {
             no_unroll();
-            let (length, slot) = params.sequences().checkpoint(sequence, entry);
+            let (length, slot) = sequences.checkpoint(sequence, entry);
             let ahead = length > done || length == done && entry >= entries.start;
-            if ahead && length < nearest.0 && !params.states().checkpoint.slot(slot).is_null() {
+            if ahead && length < nearest.0 && !states.checkpoint.slot(slot).is_null() {
                 nearest = (length, entry);
             }
             entry += WARP_SIZE;
@@ -190,8 +191,9 @@ pub(crate) unsafe fn zero_outputs(
     tokens: Range<u32>,
     [thread, threads]: [u32; 2],
 ) {
-    let (head, part) = params.tiling().tiles_per_head.split(head_tile);
-    let ((outputs, channels), width) = (params.outputs(), params.tile_channels());
+    let (head, part) = params.operands().tiling.tiles_per_head.split(head_tile);
+    let (ScanOperands { outputs, channels, .. }, width) =
+        (params.operands(), params.tile_channels());
     let channel = part * width + thread % width;
     let mut token = tokens.start + thread / width;
     while (token < tokens.end) & (channel < channels) {
@@ -211,8 +213,8 @@ impl WorkTile {
         segment: Option<(u32, u32)>,
         [from, to]: [u32; 2],
     ) -> Self {
-        let (head, part) = params.tiling().tiles_per_head.split(head_tile);
-        let group = params.heads_per_group().split(head).0;
+        let (head, part) = params.operands().tiling.tiles_per_head.split(head_tile);
+        let group = params.operands().heads_per_group.split(head).0;
         let first_channel = part * params.tile_channels();
         Self { sequence, head_tile, head, group, first_channel, segment, from, to }
     }
@@ -226,8 +228,9 @@ impl WorkTile {
     /// each partial state. With `has_outputs`, a CTA for each head tile of each sequence follows those.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn find(params: &impl Scan, batch: Batch, has_outputs: bool) -> Option<Self> {
-        let (item, head_tile) = params.tiling().head_tiles.split(block_idx_x());
-        let whole = item.checked_sub(params.tiling().partial_states.slots);
+        let ScanOperands { tiling, sequences, .. } = params.operands();
+        let (item, head_tile) = tiling.head_tiles.split(block_idx_x());
+        let whole = item.checked_sub(tiling.partial_states.slots);
         // SAFETY: the whole warp takes the same branch, and both the grid and `find_segment` give
         // only sequences that exist.
         let (sequence, position) = unsafe {
@@ -237,13 +240,13 @@ impl WorkTile {
                 find_segment(params, batch, item)?
             };
             let sequence = batch.get(index);
-            if whole.is_some() & (params.sequences().zeroes_padding != 0) {
+            if whole.is_some() & (sequences.zeroes_padding != 0) {
                 let tokens = batch.zeroed_tokens(index, sequence.is_none());
                 zero_outputs(params, head_tile, tokens, [thread_idx_x(), block_dim_x()]);
             }
             (sequence?, position)
         };
-        let count = params.tiling().segments.count(sequence.length);
+        let count = tiling.segments.count(sequence.length);
         if whole.is_some() && count > 0 {
             return None;
         }
@@ -272,9 +275,10 @@ impl WorkTile {
     pub unsafe fn checked(self, params: &impl Scan, batch: Batch) -> PackedWorkTile {
         // Without checkpoints, comparing slots costs little beside a CTA's other work, so every CTA
         // does it.
-        let compares = (self.head_tile == 0) | (params.sequences().checkpoints == 0);
+        let compares = (self.head_tile == 0) | (params.operands().sequences.checkpoints == 0);
         // SAFETY: the whole CTA passes the same sequence, which is from this batch.
-        let sequence = unsafe { batch.checked(self.sequence, params.states().pools(), compares) };
+        let sequence =
+            unsafe { batch.checked(self.sequence, params.operands().states.pools(), compares) };
         let (segment, position) = self.segment.unwrap_or((0, u32::MAX));
         let flags = u32::from(sequence.failed) | u32::from(sequence.saves_nothing) << 1;
         let words: [u32; WORDS] = [
@@ -303,7 +307,7 @@ impl WorkTile {
     /// The span came from this work tile's [`PackedWorkTile::for_each_span`].
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn slot_after(&self, params: &impl Scan, span: &Span) -> Slot {
-        let (sequences, states) = (params.sequences(), params.states());
+        let ScanOperands { tiling, sequences, states, .. } = params.operands();
         match (span.checkpoint, self.segment) {
             _ if span.is_silent => Slot::unscaled(DevPtr::NULL),
             (Some(entry), _) => {
@@ -311,8 +315,8 @@ impl WorkTile {
                 // exists.
                 states.checkpoint_slot(unsafe { sequences.checkpoint(&self.sequence, entry) }.1)
             }
-            (_, Some((segment, _))) if params.tiling().has_outputs == 0 => {
-                Slot::unscaled(params.tiling().partial_states.slot(segment))
+            (_, Some((segment, _))) if tiling.has_outputs == 0 => {
+                Slot::unscaled(tiling.partial_states.slot(segment))
             }
             _ if self.to == self.sequence.length => states.last_slot(self.sequence.write_slot),
             _ => Slot::unscaled(DevPtr::NULL),
@@ -374,9 +378,9 @@ impl PackedWorkTile {
     /// The whole CTA calls this with the same work tile, and the batch's tables are valid.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn for_each_span<P: Scan>(mut self, params: &P, mut visit: impl FnMut(Span)) {
-        let has_outputs = params.tiling().has_outputs != 0;
-        let entries =
-            if has_outputs | P::HAS_FIXED_CHUNKS { params.sequences().checkpoints } else { 0 };
+        let ScanOperands { tiling, sequences, .. } = params.operands();
+        let has_outputs = tiling.has_outputs != 0;
+        let entries = if has_outputs | P::HAS_FIXED_CHUNKS { sequences.checkpoints } else { 0 };
         // SAFETY: the whole warp reaches this point, as the shuffles in `unpack` need.
         let from = unsafe { self.unpack(params) }.from;
         // A checkpoint on the boundary between two segments belongs to the earlier segment.
@@ -395,8 +399,7 @@ impl PackedWorkTile {
             let is_silent = P::HAS_FIXED_CHUNKS && is_cut | !is_last & !has_outputs;
             let checkpoint = (!is_last).then_some(entry);
             let tokens = length.min(to) - done;
-            let tma_chunks =
-                if has_sm90a() && params.tiling().use_tma != 0 { tokens / TILE } else { 0 };
+            let tma_chunks = if has_sm90a() && tiling.use_tma != 0 { tokens / TILE } else { 0 };
             // Without `wgmma` the mainloop has no register for the entry, so a spare lane keeps it.
             let is_kept = !has_sm90a();
             if is_kept {

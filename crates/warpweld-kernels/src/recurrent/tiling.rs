@@ -60,23 +60,25 @@ pub struct Tiling {
 }
 
 /// What the [scheduler](super::scheduler) reads from a scan's parameters.
+pub(crate) struct ScanOperands<'a> {
+    pub tiling: &'a Tiling,
+    pub sequences: &'a Sequences,
+    pub states: &'a States,
+    pub outputs: &'a HeadTensor,
+    /// The number of channels in each head of the outputs.
+    pub channels: u32,
+    /// The number of heads that share the operands of one group.
+    pub heads_per_group: Divisor,
+}
+
+/// The parameters of a scan that the [scheduler](super::scheduler) serves.
 pub(crate) trait Scan {
     /// Whether the chunks must be the same in every pass. They then end at each checkpoint, and at each
     /// multiple of 64 tokens from the sequence's start. Otherwise they start anew at a checkpoint, and
     /// the first pass ignores checkpoints.
     const HAS_FIXED_CHUNKS: bool;
 
-    fn tiling(&self) -> &Tiling;
-
-    fn sequences(&self) -> &Sequences;
-
-    fn states(&self) -> &States;
-
-    /// The outputs, and the number of channels in each of their heads.
-    fn outputs(&self) -> (&HeadTensor, u32);
-
-    /// The number of heads that share the operands of one group.
-    fn heads_per_group(&self) -> Divisor;
+    fn operands(&self) -> ScanOperands<'_>;
 
     /// The number of channels in a head tile, which divides the number of threads in a CTA.
     #[cfg_attr(gpu, inline(always))]

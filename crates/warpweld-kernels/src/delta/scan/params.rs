@@ -4,13 +4,9 @@ use bytemuck::{Pod, Zeroable};
 use warpweld_simt::bulk::TensorMap;
 
 use super::factors::Factors;
-use crate::batch::Divisor;
 use crate::delta::layer::Layer;
-use crate::recurrent::sequences::Sequences;
 use crate::recurrent::state_rows::StateShape;
-use crate::recurrent::states::States;
-use crate::recurrent::tensor::HeadTensor;
-use crate::recurrent::tiling::{Scan, Tiling};
+use crate::recurrent::tiling::{Scan, ScanOperands, Tiling};
 use crate::tile::TILE;
 
 /// The parameters of [`scan`](super::scan) and [`combine`](super::combine).
@@ -56,28 +52,16 @@ impl Scan for ScanParams {
     const HAS_FIXED_CHUNKS: bool = true;
 
     #[cfg_attr(gpu, inline(always))]
-    fn tiling(&self) -> &Tiling {
-        &self.tiling
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn sequences(&self) -> &Sequences {
-        &self.layer.sequences
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn states(&self) -> &States {
-        &self.layer.states
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn outputs(&self) -> (&HeadTensor, u32) {
-        (&self.layer.o, self.layer.value_size)
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn heads_per_group(&self) -> Divisor {
-        self.layer.heads_per_key
+    fn operands(&self) -> ScanOperands<'_> {
+        let Layer { sequences, states, o, value_size, heads_per_key, .. } = &self.layer;
+        ScanOperands {
+            tiling: &self.tiling,
+            sequences,
+            states,
+            outputs: o,
+            channels: *value_size,
+            heads_per_group: *heads_per_key,
+        }
     }
 
     #[cfg_attr(gpu, inline(always))]

@@ -1,15 +1,13 @@
 //! The layout of the scan's shared memory. In order, it holds the stages' tiles, their records, and their
 //! mbarriers.
 
-use core::ops::Deref;
-
 use warpweld_simt::mbarrier::MBarrier;
-use warpweld_simt::shared::SharedPtr;
 
 use super::factors::{MATRICES, Records};
 use crate::element::Half;
 use crate::recurrent::pipeline::Pipeline;
-use crate::tile::{ALIGNMENT, ALIGNMENT_SLACK, SmemTile, TILE_BYTES};
+use crate::recurrent::storage::Storage;
+use crate::tile::{ALIGNMENT_SLACK, SmemTile, TILE_BYTES};
 
 /// What decides the layout for one launch.
 #[derive(Clone, Copy)]
@@ -23,20 +21,7 @@ pub struct SmemLayout {
 }
 
 /// A [`SmemLayout`] at its address in a running CTA.
-#[derive(Clone, Copy)]
-pub(super) struct SharedStorage {
-    layout: SmemLayout,
-    base: SharedPtr,
-}
-
-impl Deref for SharedStorage {
-    type Target = SmemLayout;
-
-    #[cfg_attr(gpu, inline(always))]
-    fn deref(&self) -> &SmemLayout {
-        &self.layout
-    }
-}
+pub(super) type SharedStorage = Storage<SmemLayout>;
 
 /// One chunk's operands. `k` and `q` are each the first of `k_tiles` tiles. The two terms of `z` follow `n`, as they
 /// do in the scratch. `v` is the first consumer's tile, which that consumer overwrites with `O`.
@@ -73,24 +58,14 @@ impl SmemLayout {
 }
 
 impl SharedStorage {
-    /// Places the layout at the first aligned address of the CTA's shared memory.
-    ///
-    /// # Safety
-    /// The whole warp calls this.
-    #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn new(layout: SmemLayout) -> Self {
-        // SAFETY: the whole warp calls this function, as `kept` needs.
-        Self { layout, base: unsafe { SharedPtr::base().aligned(ALIGNMENT).kept() } }
-    }
-
     /// The mbarrier that counts the bytes of a stage's TMA loads.
     #[cfg_attr(gpu, inline(always))]
-    pub fn barrier(&self, stage: u32) -> MBarrier {
+    pub(super) fn barrier(&self, stage: u32) -> MBarrier {
         MBarrier(self.base.offset(self.barriers_at() + 8 * stage))
     }
 
     #[cfg_attr(gpu, inline(always))]
-    pub fn stage<T: Half>(&self, stage: u32) -> Stage<T> {
+    pub(super) fn stage<T: Half>(&self, stage: u32) -> Stage<T> {
         let k = SmemTile::at(self.base).after(stage * self.stage_tiles());
         let n = k.after(2 * self.k_tiles);
         let records = Records(self.base.offset(self.records_at() + stage * Records::BYTES));

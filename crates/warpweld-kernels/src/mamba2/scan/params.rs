@@ -5,12 +5,8 @@ use warpweld_simt::arch::has_sm90a;
 use warpweld_simt::bulk::TensorMap;
 use warpweld_simt::global::DevPtr;
 
-use crate::batch::Divisor;
 use crate::mamba2::layer::Layer;
-use crate::recurrent::sequences::Sequences;
-use crate::recurrent::states::States;
-use crate::recurrent::tensor::HeadTensor;
-use crate::recurrent::tiling::{Scan, Tiling};
+use crate::recurrent::tiling::{Scan, ScanOperands, Tiling};
 
 /// Whether the intra-chunk consumer is a warpgroup of its own. Otherwise the producer does its
 /// work.
@@ -39,27 +35,9 @@ impl Scan for ScanParams {
     const HAS_FIXED_CHUNKS: bool = false;
 
     #[cfg_attr(gpu, inline(always))]
-    fn tiling(&self) -> &Tiling {
-        &self.tiling
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn sequences(&self) -> &Sequences {
-        &self.layer.sequences
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn states(&self) -> &States {
-        &self.layer.states
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn outputs(&self) -> (&HeadTensor, u32) {
-        (&self.layer.y, self.layer.channels)
-    }
-
-    #[cfg_attr(gpu, inline(always))]
-    fn heads_per_group(&self) -> Divisor {
-        self.layer.heads_per_group
+    fn operands(&self) -> ScanOperands<'_> {
+        let layer @ &Layer { channels, heads_per_group, .. } = &self.layer;
+        let (sequences, states, outputs) = (&layer.sequences, &layer.states, &layer.y);
+        ScanOperands { tiling: &self.tiling, sequences, states, outputs, channels, heads_per_group }
     }
 }

@@ -1,14 +1,12 @@
 //! The layout of a CTA's shared memory. In order, it holds the decays, the stages' mbarriers, the
 //! tiles of `M`, and the stages.
 
-use core::ops::Deref;
-
 use warpweld_simt::mbarrier::MBarrier;
-use warpweld_simt::shared::SharedPtr;
 
 use super::decays::{self, Decays};
 use crate::element::Half;
 use crate::recurrent::pipeline::Pipeline;
+use crate::recurrent::storage::Storage;
 use crate::tile::{ALIGNMENT, SmemTile, TILE_BYTES};
 
 /// The number of chunks whose decays are held: one for each consumer, and the next, which the
@@ -31,20 +29,7 @@ pub struct SmemLayout {
 }
 
 /// A [`SmemLayout`] at its address in a running CTA.
-#[derive(Clone, Copy)]
-pub(super) struct SharedStorage {
-    layout: SmemLayout,
-    base: SharedPtr,
-}
-
-impl Deref for SharedStorage {
-    type Target = SmemLayout;
-
-    #[cfg_attr(gpu, inline(always))]
-    fn deref(&self) -> &SmemLayout {
-        &self.layout
-    }
-}
+pub(super) type SharedStorage = Storage<SmemLayout>;
 
 /// One chunk's tiles. `b` and `c` are each the first of `n_tiles` tiles, and `y` overwrites `x`.
 #[derive(Clone, Copy)]
@@ -76,16 +61,6 @@ impl SmemLayout {
 }
 
 impl SharedStorage {
-    /// Places the layout at the first aligned address of the CTA's shared memory.
-    ///
-    /// # Safety
-    /// The whole warp calls this.
-    #[cfg_attr(gpu, inline(always))]
-    pub(super) unsafe fn new(layout: SmemLayout) -> Self {
-        // SAFETY: the whole warp calls this function, as `kept` needs.
-        Self { layout, base: unsafe { SharedPtr::base().aligned(ALIGNMENT).kept() } }
-    }
-
     #[cfg_attr(gpu, inline(always))]
     pub(super) fn decays(&self, chunk: u32) -> Decays {
         Decays(self.base.offset(chunk % DECAY_SETS * decays::BYTES))
