@@ -40,7 +40,7 @@ pub struct Layer {
     pub activations: FloatType,
     pub g_type: FloatType,
     pub beta_type: FloatType,
-    /// Nonzero if a head's state is `[K, V]`, and zero if it is `[V, K]`, as states of 8 bits always are.
+    /// Nonzero if a head's state is `[K, V]`, and zero if it is `[V, K]`.
     pub k_by_v: u32,
     /// Nonzero if `q` and `k` are normalised.
     pub l2_norm: u32,

@@ -33,6 +33,12 @@ pub(crate) trait RecurrentLayer {
     /// The type of the states, and the numbers of rows and of columns in one head's.
     fn state(&self) -> (StateType, [u32; 2]);
 
+    /// Whether a slot holds a head's state column by column.
+    #[cfg_attr(gpu, inline(always))]
+    fn is_transposed(&self) -> bool {
+        false
+    }
+
     /// The output and its type.
     fn output(&self) -> (FloatType, &HeadTensor);
 }

@@ -2,6 +2,7 @@
 //! in each row.
 
 use bytemuck::cast;
+use warpweld_simt::convert::permute_bytes;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::settle;
 
@@ -25,9 +26,40 @@ fn first_code(layer: &impl RecurrentLayer, lane: &Lane, row: usize) -> u32 {
     (lane.first_row(layer) + row as u32) * columns + lane.part * PACK as u32
 }
 
+/// The address of one of the lane's rows, or in a transposed slot of one of its columns.
 #[cfg_attr(gpu, inline(always))]
 fn address(layer: &impl RecurrentLayer, lane: &Lane, slot: Slot, row: usize) -> DevPtr<[u32; 2]> {
-    slot.elements.at(first_code(layer, lane, row)).cast()
+    let (_, [rows, columns]) = layer.state();
+    let column = lane.head * columns + lane.part * PACK as u32;
+    let (first, step) = match layer.is_transposed() {
+        true => (column * rows + lane.channel, rows),
+        false => (first_code(layer, lane, 0), columns),
+    };
+    slot.elements.at(first + row as u32 * step).cast()
+}
+
+/// Converts a lane's codes between its rows and the order of the slot, either way.
+#[cfg_attr(gpu, inline(always))]
+fn reordered(layer: &impl RecurrentLayer, codes: [[u32; 2]; ROWS]) -> [[u32; 2]; ROWS] {
+    if !layer.is_transposed() {
+        return codes;
+    }
+    let mut transposed = codes;
+    for down in 0..2 {
+        for across in 0..2 {
+            let [a, b, c, d] = [0, 1, 2, 3].map(|row| codes[4 * down + row][across]);
+            let pairs = [
+                [permute_bytes::<0x5140>(a, b), permute_bytes::<0x5140>(c, d)],
+                [permute_bytes::<0x7362>(a, b), permute_bytes::<0x7362>(c, d)],
+            ];
+            for half in 0..2 {
+                let ([upper, lower], column) = (pairs[half], 4 * across + 2 * half);
+                transposed[column][down] = permute_bytes::<0x5410>(upper, lower);
+                transposed[column + 1][down] = permute_bytes::<0x7632>(upper, lower);
+            }
+        }
+    }
+    transposed
 }
 
 impl LaneCodes {
@@ -56,9 +88,10 @@ impl LaneCodes {
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn widen(&self, layer: &impl RecurrentLayer, lane: &Lane) -> [Floats; ROWS] {
         let ((element, _), mut state) = (layer.state(), [[0.0; PACK]; ROWS]);
+        let rows = reordered(layer, self.rows);
         for row in 0..ROWS {
             // SAFETY: the whole warp calls this function, as the shuffle needs.
-            let ([low, high], scale) = (self.rows[row], unsafe { lane.of_row(row, self.scale) });
+            let ([low, high], scale) = (rows[row], unsafe { lane.of_row(row, self.scale) });
             let codes: Floats = cast([element.widen_codes(low), element.widen_codes(high)]);
             state[row] = codes.map(|code| code * scale);
         }
@@ -94,7 +127,7 @@ impl LaneCodes {
                 rounded.scale = if lane.index == row as u32 { scale.value } else { rounded.scale };
             }
         }
-        rounded
+        Self { rows: reordered(layer, rounded.rows), ..rounded }
     }
 
     /// Stores the codes and the scale, unless the slot is null.

@@ -57,7 +57,7 @@ pub(crate) unsafe fn digest<const N_TILES: usize>(
 pub(crate) struct StateShape {
     pub rows: u32,
     pub columns: u32,
-    /// Whether the slot holds the state column by column. That is never so for a state of 8 bits.
+    /// Whether the slot holds the state column by column.
     pub is_transposed: bool,
 }
 
@@ -139,23 +139,20 @@ impl StateRows {
         pairs
     }
 
-    /// [`Self::reordered`] for pairs of 16-bit elements.
+    /// [`Self::reordered`] for pairs of elements of 16 or 8 `BITS`. Only the low half of a word of codes counts.
     ///
     /// # Safety
     /// The whole warp calls this.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn reordered_halves(&self, mut pairs: [u32; 16]) -> [u32; 16] {
+    unsafe fn reordered_bits<const BITS: u32>(&self, mut pairs: [u32; 16]) -> [u32; 16] {
         if self.shape.is_transposed {
-            let is_odd = Pair(0).row() % 2 == 1;
+            let (is_odd, first) = (Pair(0).row() % 2 == 1, (1 << BITS) - 1);
             for pair in 0..16 {
                 // SAFETY: the whole warp takes this branch together.
                 let (own, other) =
                     (pairs[pair], unsafe { warp_shuffle_idx(pairs[pair], lane_id() ^ 4) });
-                pairs[pair] = if is_odd {
-                    other >> 16 | own & 0xFFFF_0000
-                } else {
-                    own & 0xFFFF | other << 16
-                };
+                pairs[pair] =
+                    if is_odd { other >> BITS | own & !first } else { own & first | other << BITS };
             }
         }
         pairs
@@ -248,6 +245,7 @@ impl StateRows {
             for n_tile in 0..N_TILES {
                 let mut codes = [0; 16];
                 self.for_each_pair::<u16>(n_tile, |pair, from| codes[pair.0] = from.load().into());
+                let codes = self.reordered_bits::<8>(codes);
                 let loaded = match self.element {
                     StateType::INT8 => widen_codes(StateType::INT8, codes),
                     _ => widen_codes(StateType::E4M3, codes),
@@ -295,7 +293,7 @@ impl StateRows {
                     StateType::BF16 => round(StateType::BF16, &state[n_tile], dithers),
                     _ => round(StateType::F16, &state[n_tile], dithers),
                 };
-                let halves = self.reordered_halves(halves);
+                let halves = self.reordered_bits::<16>(halves);
                 self.for_each_pair::<u32>(n_tile, |pair, to| to.store(halves[pair.0]));
             }
         }
@@ -339,6 +337,7 @@ impl StateRows {
                     }
                     _ => round_codes(StateType::E4M3, &state[n_tile], scales, dithers),
                 };
+                let codes = self.reordered_bits::<8>(codes);
                 self.for_each_pair::<u16>(n_tile, |pair, to| to.store(codes[pair.0] as u16));
             }
         }

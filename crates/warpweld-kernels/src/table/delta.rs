@@ -22,9 +22,9 @@ kernels! {
     general_16_bits_v_by_k(DecodeParams), max_threads [384] = decode::general::<false, false>;
     /// The same on 16-bit states of `[K, V]`.
     general_16_bits_k_by_v(DecodeParams), max_threads [384] = decode::general::<true, false>;
-    /// The recurrence on states of INT8.
+    /// The recurrence on states of INT8, in either layout.
     int8(DecodeParams), max_threads [384] = decode::on_8_bits::<true>;
-    /// The recurrence on states of E4M3.
+    /// The same on states of E4M3.
     e4m3(DecodeParams), max_threads [384] = decode::on_8_bits::<false>;
     /// The decode step for one token of each sequence, with bf16 heads of 128 channels, on deferred `f32` states of `[V, K]`.
     deferred_v_by_k(DeferredParams), max_threads [512] = deferred::usual::<false>;

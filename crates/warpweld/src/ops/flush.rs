@@ -80,7 +80,7 @@ impl<'a> FlushArgs<'a> {
         let flush = &Flush {
             activations: float_type("activations", require_half("activations", self.activations)?)?,
             sequences: self.sequences.check(device, operands, 0)?,
-            states: self.states.check_dense(operands, &self.sequences, scales, shape)?,
+            states: self.states.check_dense(operands, &self.sequences, scales, shape, false)?,
             ring: &self.state_ring,
             tensors: &self.states,
             groups: self.groups,

@@ -1,9 +1,11 @@
 //! Tests `warpweld run delta-rule` against the reference, on files in several forms, and on bad files.
 
 use anyhow::{Error, Result, ensure};
-use safetensors::Dtype::{BF16, F32, F64, I32, I64};
+use safetensors::Dtype::{BF16, F32, F64, I8, I32, I64};
 use warpweld::bf16;
+use warpweld_reference::casts::Code;
 use warpweld_reference::delta::{Layer, Tokens, transposed};
+use warpweld_reference::ssd::state_values;
 use warpweld_reference::{compare, sample};
 
 use super::forms::same_output;
@@ -22,6 +24,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::alone("command/delta_rule/prompts", prompts),
         Test::alone("command/delta_rule/steps", steps),
+        Test::alone("command/delta_rule/codes", codes).only(once),
         Test::alone("command/delta_rule/forms", forms).only(once),
         Test::alone("command/delta_rule/refusals", refusals).only(once),
     ]
@@ -123,6 +126,19 @@ fn steps(machine: Machine) -> Result<()> {
     pool[..each].copy_from_slice(&some_states()[..each]);
     let found = found.with("pool_after", F32, &[pool.len()], &pool);
     check((&layer, &tokens), [1; TOKENS], &found, ("pool_after", true))
+}
+
+/// States of 8 bits have a scale for each value channel, even where that is their last axis.
+fn codes(machine: Machine) -> Result<()> {
+    let file = qwen().2;
+    let exact = Files::new(machine, &file)?.run(RUN, None)?.values::<f32>("final_states")?;
+    let found = Files::new(machine, &file.noted("state_dtype", "i8"))?.run(RUN, None)?;
+    let (codes, scales) = (found.get("final_states")?, found.get("final_scales")?);
+    ensure!(codes.dtype == I8 && codes.shape == [1, HEADS, K, V] && scales.shape == [1, HEADS, V]);
+    let codes = transposed(&found.values::<u8>("final_states")?, [K, V]);
+    let states = state_values(Code::Int8, &codes, &found.values("final_scales")?);
+    let exact = Vec::from_iter(transposed(&exact, [K, V]).into_iter().map(f64::from));
+    compare::near("final_states", &states, &exact, 2e-2).map_err(Error::msg)
 }
 
 /// The arguments of FLA's function, as PyTorch and numpy save them, give the results of the simplest file.

@@ -1,7 +1,7 @@
 //! Tests random shapes, types and tables, and that a sequence's bits do not depend on its batch.
 
 use anyhow::{Context, Result};
-use warpweld::{DType, StateLayout};
+use warpweld::DType;
 use warpweld_reference::sample;
 
 use super::call::{Case, LAYOUTS, Setup, case, case_of, each_kernel};
@@ -52,7 +52,7 @@ fn random_calls(machine: Machine, decodes: bool, speculates: bool) -> Result<()>
             Case { sequences, skew: random_skew(rng), decodes, ..case }.with_slots(slots + 1);
         let mut setup = Setup {
             gates: [(); 4].map(|()| FLOATS[rng.usize(..3)]),
-            layout: if has_codes { StateLayout::VByK } else { LAYOUTS[round % 2] },
+            layout: LAYOUTS[round % 2],
             null_slot: [None, Some(0), Some(-1)][rng.usize(..3)],
             ..Setup::new(case, FLOATS[round % 3], states)
         };

@@ -2,10 +2,11 @@
 
 use std::ops::Range;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use warpweld::untyped::{DeltaRuleArgs, ScanMode, SequenceBounds};
 use warpweld::{DType, Device, StateLayout, Stream};
 use warpweld_reference::delta::{Layer, Tokens, transposed};
+use warpweld_reference::ssd::state_values;
 use warpweld_reference::{Storage, sample};
 
 use crate::harness::image::Misalignment;
@@ -132,8 +133,34 @@ impl Setup {
 
     /// Reads a pool that has this layout, as `[slots, Hv, V, K]`.
     pub fn read_pool(&self, pool: &Pool, stream: &Stream) -> Result<Vec<f32>> {
-        let (pool, [_, values, keys]) = (pool.read(stream)?, self.case.layer.state());
-        Ok(if self.layout == StateLayout::KByV { transposed(&pool, [keys, values]) } else { pool })
+        let [_, values, keys] = self.case.layer.state();
+        Ok(match (self.layout, pool) {
+            (StateLayout::VByK, _) => pool.read(stream)?,
+            (_, Pool::Floats(pool)) => transposed(&pool.read(stream)?, [keys, values]),
+            (_, Pool::Codes { dtype, codes, scales, .. }) => state_values(
+                code(*dtype).context("the pool has no codes")?,
+                &transposed(&codes.read(stream)?, [keys, values]),
+                &scales.read(stream)?,
+            ),
+        })
+    }
+
+    /// Uploads the case's pool in this layout.
+    fn upload_pool(&self, device: &Device) -> Result<Pool> {
+        let (case, [heads, values, keys]) = (&self.case, self.case.layer.state());
+        let upload = |shape, pool: &[f32]| Pool::new(device, self.states, shape, case.skew, pool);
+        let shape = [case.slots(), heads, keys, values];
+        if self.layout == StateLayout::KByV && code(self.states).is_none() {
+            return upload(shape, &transposed(&case.pool, [values, keys]));
+        }
+        // A scale belongs to a value channel in either layout.
+        Ok(match upload([case.slots(), heads, values, keys], &case.pool)? {
+            Pool::Codes { dtype, codes, scales, .. } if self.layout == StateLayout::KByV => {
+                let codes = transposed(&codes.read(&device.stream()?)?, [values, keys]);
+                Pool::Codes { dtype, shape, codes: device.upload(&codes)?, scales }
+            }
+            pool => pool,
+        })
     }
 
     pub fn check(&self, found: &Results) -> Result<()> {
@@ -189,12 +216,6 @@ impl<'a> Call<'a> {
                 |it| Floats::new(device, setup.gates[at], [heads], Misalignment::default(), it);
             values.as_deref().map(upload).transpose()
         };
-        let (shape, pool) = match setup.layout {
-            StateLayout::KByV => {
-                ([case.slots(), heads, keys, values], &transposed(&case.pool, [values, keys]))
-            }
-            StateLayout::VByK => ([case.slots(), heads, values, keys], &case.pool),
-        };
         let scratch =
             device.delta_rule_scratch_bytes(sequences.len(), count, [heads, keys, values])?;
         Ok(Self {
@@ -214,7 +235,7 @@ impl<'a> Call<'a> {
             gates: [gate(0, &tokens.g)?, gate(1, &tokens.beta)?],
             weights: [weight(2, &layer.a_log)?, weight(3, &layer.dt_bias)?],
             o: tensor(of_values, &vec![f32::NAN; tokens.v.len()])?,
-            pool: Pool::new(device, setup.states, shape, *skew, pool)?,
+            pool: setup.upload_pool(device)?,
             ring: None,
             scratch: Tensor::plain(device, [scratch], &vec![0xFF; scratch])?,
         })
@@ -254,7 +275,7 @@ pub fn each_kernel(case: &Case) -> [Setup; 4] {
     [
         setup(DType::Bf16, DType::Bf16),
         Setup { layout: StateLayout::KByV, ..setup(DType::F16, DType::F32) },
-        setup(DType::Bf16, DType::I8),
+        Setup { layout: StateLayout::KByV, ..setup(DType::Bf16, DType::I8) },
         setup(DType::F32, DType::E4m3),
     ]
 }

@@ -22,6 +22,7 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("delta/deferred/speculation", speculation),
         Test::alone("delta/deferred/tables", tables),
         Test::alone("delta/deferred/failures", failures),
+        Test::alone("delta/deferred/other_layout", other_layout),
         Test::alone("delta/deferred/graph", graph),
     ]
 }
@@ -267,6 +268,19 @@ fn failures(machine: Machine) -> Result<()> {
         let y = setup.with(Case { pool, decodes, ..setup.case.clone() }).run(device)?.y;
         ensure!(y.chunks(8).all(|token| token[0].is_nan()), "a stale state gave {y:?}");
     }
+    Ok(())
+}
+
+/// Where K equals V, only the ring can tell that a flush has the wrong layout.
+fn other_layout(machine: Machine) -> Result<()> {
+    let device = &device(machine)?;
+    let setup = decoding(case::<f32>(machine.seed, [1, 1, 16, 16], &[2]), StateLayout::VByK);
+    let mut deferred = Deferred::new(device, &setup)?;
+    deferred.run(&setup.case.sequences, None)?;
+    deferred.setup.layout = StateLayout::KByV;
+    ensure!(deferred.flush(None).is_err(), "the flush took the ring");
+    reported(&deferred.stream, device, ("slots", 0), &[0])?;
+    ensure!(deferred.flush(None)?.iter().all(|it| it.is_nan()), "the state is not NaN");
     Ok(())
 }
 

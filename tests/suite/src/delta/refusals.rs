@@ -50,7 +50,12 @@ fn refusals(device: &Device, any: &Phantom) -> Result<()> {
         (step().state_pool(KByV(pool(v_by_k))), &["`state_pool`", "[1, 2, 16, 8]"]),
         (step().state_pool(VByK(pool(k_by_v))), &["`state_pool`", "[1, 2, 8, 16]"]),
         (step().state_pool(VByK(pool(v_by_k))).last_states(KByV(pool(k_by_v))), &["one layout"]),
-        (step().state_pool(KByV(any.output::<i8, 4>(k_by_v))), &["`state_pool`", "`VByK`"]),
+        (
+            step()
+                .state_pool(KByV(any.output::<i8, 4>(k_by_v)))
+                .state_scales(any.output([1, 2, 16])),
+            &["`state_scales`", "[1, 2, 8]"],
+        ),
         (step().state_pool(VByK(any.output::<i8, 4>(v_by_k))), &["`state_scales`"]),
         (deferring(1).last_states(VByK(pool(v_by_k))), &["`state_ring`", "`state_pool`"]),
         (deferring(17).state_pool(VByK(pool(v_by_k))).sequences(speculating), &["fewer drafts"]),

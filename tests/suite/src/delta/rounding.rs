@@ -1,9 +1,9 @@
 //! Tests how states of 16 and 8 bits are rounded.
 
-use anyhow::{Result, ensure};
+use anyhow::{Context, Result, ensure};
 use warpweld::{DType, StateLayout};
 
-use super::call::{Call, Case, Setup, case, case_of, each_kernel, ungated};
+use super::call::{Call, Case, LAYOUTS, Setup, case, case_of, each_kernel, ungated};
 use crate::decode::pool::same;
 use crate::harness::{Machine, Test};
 use crate::ssd::case::Sequence;
@@ -15,6 +15,7 @@ pub fn tests() -> Vec<Test> {
         Test::alone("delta/rounding/keeps_decaying", keeps_decaying),
         Test::alone("delta/rounding/follows_the_inputs", follows_the_inputs),
         Test::on_each_target("delta/rounding/speculation", speculation),
+        Test::on_each_target("delta/rounding/codes_in_both_layouts", codes_in_both_layouts),
         Test::alone("delta/rounding/nan", nan),
     ]
 }
@@ -81,6 +82,23 @@ fn speculation(machine: Machine) -> Result<()> {
             same(&setup.about(), &alone.pool[len..][..len], &together.pool[token * len..][..len])?;
             pool = call.pool;
         }
+    }
+    Ok(())
+}
+
+/// A state of 8 bits has the same codes and scales in both layouts.
+fn codes_in_both_layouts(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    for (decodes, states, sizes) in [
+        (true, DType::I8, [1, 2, 144, 40]),
+        (true, DType::E4m3, [1, 1, 16, 8]),
+        (false, DType::I8, [1, 1, 16, 72]),
+        (false, DType::E4m3, [1, 2, 144, 8]),
+    ] {
+        let case = Case { decodes, ..case::<f32>(machine.seed, sizes, &[3]) };
+        let [first, second] =
+            LAYOUTS.map(|layout| Setup { layout, ..Setup::new(case.clone(), DType::Bf16, states) });
+        second.checked(&device)?.same_as(&first.run(&device)?).with_context(|| second.about())?;
     }
     Ok(())
 }

@@ -25,7 +25,8 @@ pub fn scan<L: Layer>(operands: &Operands) -> Result<Vec<Output>> {
     let (input, (layer, offsets)) = (operands.input, packed::<L>(operands)?);
     let [count, heads, rows, columns] = layer.states_shape(operands, offsets.len() - 1)?;
     let dtype = state_dtype(operands, INITIAL)?;
-    let states = |count| States::zeros(operands, dtype, [count, heads, rows, columns]);
+    let channels = layer.values().shape()[2];
+    let states = |count| States::zeros(operands, dtype, [count, heads, rows, columns], channels);
     let initial = initial_states(operands, dtype)?;
     let mut last = states(count)?;
     let lengths = input

@@ -14,7 +14,7 @@ pub const INITIAL: Names = ["initial_states", "initial_scales"];
 pub const FINAL: Names = ["final_states", "final_scales"];
 const SCALED: [DType; 2] = [DType::I8, DType::E4m3];
 
-/// States of `[slots, heads, rows, columns]`. With 8 bits, each row has a scale.
+/// States of `[slots, heads, rows, columns]`. With 8 bits, each of a head's output channels has a scale.
 pub struct States {
     pub elements: DeviceTensor,
     pub scales: Option<DeviceTensor>,
@@ -58,8 +58,14 @@ impl States {
         Ok(Self { elements, scales })
     }
 
-    pub fn zeros(operands: &Operands, dtype: DType, shape: [usize; 4]) -> Result<Self> {
-        let scales = SCALED.contains(&dtype).then(|| operands.zeros(DType::F32, &shape[..3]));
+    pub fn zeros(
+        operands: &Operands,
+        dtype: DType,
+        shape @ [slots, heads, ..]: [usize; 4],
+        channels: usize,
+    ) -> Result<Self> {
+        let scales =
+            SCALED.contains(&dtype).then(|| operands.zeros(DType::F32, &[slots, heads, channels]));
         Ok(Self { elements: operands.zeros(dtype, &shape)?, scales: scales.transpose()? })
     }
 

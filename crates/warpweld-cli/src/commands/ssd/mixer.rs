@@ -47,7 +47,7 @@ fn run(operands: &Operands, mode: ScanMode) -> Result<Vec<Output>> {
         (operands.table(&[count + 1], &offsets)?, state_dtype(operands, INITIAL)?);
     let mut conv_states = ConvStates::upload(operands, &filters, count, false)?;
     let initial = initial_states(operands, dtype)?;
-    let mut last = States::zeros(operands, dtype, [count, heads, head_dim, state_size])?;
+    let mut last = States::zeros(operands, dtype, [count, heads, head_dim, state_size], head_dim)?;
     let mut scratch = operands.zeros(DType::U8, &[bytes])?;
     let mut output = operands.zeros(operands.dtype, &[tokens, inner])?;
 

@@ -39,7 +39,8 @@ pub unsafe fn usual<const K_BY_V: bool, const WIDE: bool>(params: &DecodeParams)
     unsafe { run::<InF32, K_BY_V, true>(&params) }
 }
 
-/// [`general`] for states of INT8, or else of E4M3.
+/// [`general`] for states of INT8, or else of E4M3. Both layouts are dealt to lanes as `[V, K]` is, which keeps
+/// a channel and its scale within one warp.
 ///
 /// # Safety
 /// The conditions of [`general`] hold.

@@ -27,6 +27,11 @@ impl RecurrentLayer for Layer {
     }
 
     #[cfg_attr(gpu, inline(always))]
+    fn is_transposed(&self) -> bool {
+        self.k_by_v != 0
+    }
+
+    #[cfg_attr(gpu, inline(always))]
     fn output(&self) -> (FloatType, &HeadTensor) {
         (self.activations, &self.o)
     }

@@ -174,7 +174,7 @@ impl<'a, T: Element> DeltaRule<'a, T> {
     state_methods! {
         shape: "`[slots, Hv, K, V]` in a [`KByV`](crate::KByV), or `[slots, Hv, V, K]` in a \
                 [`VByK`](crate::VByK). All states of a call have one layout",
-        scales: "`[slots, Hv, V]`. The layout must then be [`VByK`](crate::VByK), and K a multiple of 16.",
+        scales: "`[slots, Hv, V]`. A row is a value channel in either layout, and K must be a multiple of 16.",
         read: impl ConfirmedLayout<View<'a, S, 4>>,
         written: impl ConfirmedLayout<ViewMut<'a, S, 4>>,
         unwrap: note_layout,

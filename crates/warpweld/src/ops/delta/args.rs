@@ -71,8 +71,7 @@ pub struct DeltaRuleArgs<'a> {
     pub states: StateArgs<'a>,
     /// The layout of all the states. A call that has states must give it.
     pub layout: Option<StateLayout>,
-    /// The scales of states of 8 bits, `[slots, Hv, V]`. Such states need [`StateLayout::VByK`], and a K
-    /// that is a multiple of 16.
+    /// The scales of states of 8 bits, `[slots, Hv, V]`. Such states need a K that is a multiple of 16.
     pub scales: StateScaleArgs<'a>,
     /// The [rings](crate::DeltaRule::state_ring) that defer the writes to `state_pool`: `[slots, bytes]` of `u8`.
     pub state_ring: Option<TensorMut<'a>>,

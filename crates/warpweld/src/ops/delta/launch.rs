@@ -9,7 +9,6 @@ use super::ring::check_rings;
 use super::sizes::Sizes;
 use super::step::Step;
 use crate::device::{Device, StreamRef, Uses};
-use crate::dtype::DType;
 use crate::error::{Error, Result};
 use crate::ops::operands::Operands;
 use crate::ops::recurrent::args::ScanMode;
@@ -95,23 +94,17 @@ impl DeltaRuleArgs<'_> {
     fn check_states(&self, operands: &Operands<'_>, sizes: &Sizes) -> Result<States> {
         let ([_, _, keys], [_, heads, values]) = (sizes.of_keys(), sizes.of_values());
         let is_k_by_v = self.layout == Some(StateLayout::KByV);
-        if let Some((name, states)) = self.states.roles().into_iter().flatten().next() {
+        if let Some((name, _)) = self.states.roles().into_iter().flatten().next() {
             if self.layout.is_none() {
                 let problem = "needs a `layout`: `KByV` as FLA and transformers keep states, or `VByK` as vLLM does";
                 return Err(Error::argument(name, problem));
             } else if self.mixes_layouts {
                 let problem = "is `KByV` for some states and `VByK` for others; give all of them in one layout";
                 return Err(Error::argument("layout", problem));
-            } else if is_k_by_v && matches!(states.dtype(), DType::I8 | DType::E4m3) {
-                let problem = format!(
-                    "holds {}, which needs the layout `VByK`; use that, or a wider type",
-                    states.dtype()
-                );
-                return Err(Error::argument(name, problem));
             }
         }
-        let shape = if is_k_by_v { [heads, keys, values] } else { [heads, values, keys] };
-        self.states.check_dense(operands, &self.sequences, &self.scales, shape)
+        let shape = [heads, values, keys];
+        self.states.check_dense(operands, &self.sequences, &self.scales, shape, is_k_by_v)
     }
 }
 

@@ -115,6 +115,7 @@ impl ScanArgs<'_> {
                 &self.sequences,
                 &self.scales,
                 [heads, channels, by_group[2]],
+                false,
             )?,
             heads: sizes.heads,
             channels: sizes.channels,

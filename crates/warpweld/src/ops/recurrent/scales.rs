@@ -16,20 +16,23 @@ fn shared<'s, 'a>(tensor: &'s Option<TensorMut<'a>>) -> Option<&'s TensorRef<'a>
 
 impl StateScaleArgs<'_> {
     /// Returns the pools of scales for the initial states, the last states and the checkpoints. `states`
-    /// have been checked, and hold `element`.
+    /// have been checked, hold `element`, and have this many `rows` in each head.
     #[inline]
     pub(super) fn check(
         &self,
         operands: &Operands<'_>,
         states: &StateArgs<'_>,
         element: StateType,
+        rows: usize,
     ) -> Result<[Pool; 3]> {
         let check = |names, states: Option<&TensorRef<'_>>, scales, access| match (
             states.filter(|_| element.has_8_bits()),
             scales,
         ) {
             (None, None) => Ok(None),
-            (states, scales) => pool_of_scales(operands, names, states, scales, access).map(Some),
+            (states, scales) => {
+                pool_of_scales(operands, names, states, scales, rows, access).map(Some)
+            }
         };
         let written =
             |names, states, scales| check(names, shared(states), shared(scales), Access::Write);
@@ -55,6 +58,7 @@ fn pool_of_scales(
     [states_name, name]: [&'static str; 2],
     states: Option<&TensorRef<'_>>,
     scales: Option<&TensorRef<'_>>,
+    rows: usize,
     access: Access,
 ) -> Result<Pool> {
     let Some(states) = states else {
@@ -65,7 +69,7 @@ fn pool_of_scales(
         let problem = format!("holds {}, so it needs `{name}` too", states.dtype());
         return Err(Error::argument(states_name, problem));
     };
-    let [slots, heads, rows, _] = states.layout(states_name, states.dtype())?.shape;
+    let [slots, heads, _, _] = states.layout(states_name, states.dtype())?.shape;
     operands.tensor(name, scales, DType::F32, &[slots, heads, rows])?;
     let mut layout = scales.layout::<3>(name, DType::F32)?;
     if access == Access::Write {

@@ -69,17 +69,20 @@ impl<'a> StateArgs<'a> {
         Ok(pools)
     }
 
-    /// Checks pools of `[slots, heads, rows, columns]`, all of one type. Each state is contiguous
-    /// and aligned, but the slots may lie any distance apart.
+    /// Checks pools of `[slots, heads, rows, columns]`, all of one type. If `is_transposed`, the last two
+    /// axes change places. Each state is contiguous and aligned, but the slots may lie any distance apart.
     pub(crate) fn check_dense(
         &self,
         operands: &Operands<'_>,
         sequences: &SequenceArgs<'_>,
         scales: &StateScaleArgs<'_>,
         [heads, rows, columns]: [usize; 3],
+        is_transposed: bool,
     ) -> Result<States> {
         let (dtype, element) = self.common_type()?;
-        let pools = self.check_strided(operands, sequences, dtype, [0, heads, rows, columns])?;
+        let shape =
+            if is_transposed { [0, heads, columns, rows] } else { [0, heads, rows, columns] };
+        let pools = self.check_strided(operands, sequences, dtype, shape)?;
         for (role, (pool, _)) in self.roles().into_iter().zip(&pools) {
             let Some((name, tensor)) = role else { continue };
             let mut first_slot = tensor.layout::<4>(name, dtype)?;
@@ -96,7 +99,7 @@ impl<'a> StateArgs<'a> {
             }
         }
         let [initial, last, checkpoint] = pools.map(|(pool, _)| pool);
-        let scales = scales.check(operands, self, element)?;
+        let scales = scales.check(operands, self, element, rows)?;
         Ok(States { initial, last, checkpoint, element, padding: 0, scales })
     }
 

@@ -47,8 +47,8 @@ impl DeferredParams {
         let before = u64::from(elements) * u64::from(layer.states.element.bytes());
         let slots = [layer.states.last.slot(slot), self.rings.unchecked_slot(slot)];
         let counters = self.layout.counters(slots, (tile.position, before), layer.activations);
-        // No ring of Mamba-2's has this format.
-        Counters { format: !counters.format, ..counters }
+        // Neither a ring of Mamba-2's nor one of the other layout has this format.
+        Counters { format: !(2 * counters.format + u32::from(K_BY_V)), ..counters }
     }
 
     /// The addresses of a tile's first entry and of its first key, in a slot that the pool has.
