@@ -2,10 +2,10 @@
 
 use pyo3::prelude::*;
 use warpweld::StateLayout;
-use warpweld::untyped::{DeltaRuleArgs, SequenceBounds};
+use warpweld::untyped::DeltaRuleArgs;
 
+use super::recurrent::launch_recurrence;
 use super::sequences::{IN_PLACE, Sequences, StateScales};
-use crate::error::raise;
 use crate::operator::{self, Call, arguments, choose};
 use crate::tensor::{Input, Operand, Output};
 
@@ -45,18 +45,8 @@ fn delta_rule<'a, const DECODES: bool>(call: &mut Call<'_>, given: DeltaRule<'a>
     args.beta_sigmoid = given.beta_sigmoid == Some(true);
     args.beta_scale = given.beta_scale.unwrap_or(args.beta_scale);
     (args.l2_norm, args.scale) = (given.l2_norm == Some(true), given.scale);
-    if let &[sequences, _] = tokens {
-        args.sequences.bounds = SequenceBounds::Equal(sequences);
-    }
-    given.sequences.fill(&mut args.sequences, &mut args.states)?;
-    (args.scales, args.state_ring) = (given.scales.args(), given.state_ring.map(Output::get));
     args.layout = given.layout.map(|name| choose("layout", name, LAYOUTS)).transpose()?;
-    args.split = given.split.unwrap_or(true);
-    args.dependent_launch = given.dependent_launch.unwrap_or(true);
-    if !DECODES && let bytes @ 1.. = args.scratch_bytes().map_err(raise)? {
-        args.scratch = Some(call.scratch(bytes)?);
-    }
-    call.launch(|device, stream| args.launch(device, stream))
+    launch_recurrence!(call, args, given.scales, tokens, takes_scratch: !DECODES)
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

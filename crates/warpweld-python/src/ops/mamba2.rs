@@ -1,10 +1,10 @@
 //! The operators `scan`, `decode_step` and `chunk_scan`.
 
 use pyo3::prelude::*;
-use warpweld::untyped::{ChunkScanArgs, ChunkTensors, ScanArgs, SequenceBounds};
+use warpweld::untyped::{ChunkScanArgs, ChunkTensors, ScanArgs};
 
+use super::recurrent::launch_recurrence;
 use super::sequences::{IN_PLACE, Sequences, StateScales};
-use crate::error::raise;
 use crate::operator::{self, Call, arguments};
 use crate::tensor::{Input, Operand, Output};
 
@@ -42,22 +42,12 @@ fn scan<'a, const DECODES: bool>(call: &mut Call<'_>, given: Scan<'a>) -> PyResu
         by_token(given.c)?,
         given.out.0.joined(tokens)?.get_mut(),
     );
-    if let &[sequences, _] = tokens {
-        args.sequences.bounds = SequenceBounds::Equal(sequences);
-    }
-    given.sequences.fill(&mut args.sequences, &mut args.states)?;
-    (args.scales, args.state_ring) = (given.scales.args(), given.state_ring.map(Output::get));
     args.dt_bias = given.dt_bias.map(by_head).transpose()?;
     args.dt_softplus = given.dt_softplus == Some(true);
     args.dt_limits = given.dt_limits.unwrap_or(args.dt_limits);
     args.d = given.d.map(by_head).transpose()?;
     args.z = given.z.map(by_token).transpose()?;
-    args.split = given.split.unwrap_or(true);
-    args.dependent_launch = given.dependent_launch.unwrap_or(true);
-    if !DECODES && let bytes @ 1.. = args.scratch_bytes().map_err(raise)? {
-        args.scratch = Some(call.scratch(bytes)?);
-    }
-    call.launch(|device, stream| args.launch(device, stream))
+    launch_recurrence!(call, args, given.scales, tokens, takes_scratch: !DECODES)
 }
 
 arguments! {

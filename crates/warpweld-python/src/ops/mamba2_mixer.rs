@@ -1,11 +1,11 @@
 //! The operators `mamba2_mixer` and `mamba2_mixer_step`.
 
 use pyo3::prelude::*;
-use warpweld::untyped::{Mamba2MixerArgs, SequenceBounds};
+use warpweld::untyped::Mamba2MixerArgs;
 
 use super::quantizer::Quantizer;
+use super::recurrent::launch_recurrence;
 use super::sequences::{SCALES, STATES, Sequences, StateScales};
-use crate::error::raise;
 use crate::operator::{self, Call, arguments, together};
 use crate::tensor::overlap::InPlace;
 use crate::tensor::{Input, Operand, Output};
@@ -62,21 +62,11 @@ fn mixer<'a, const DECODES: bool>(call: &mut Call<'_>, given: Mixer<'a>) -> PyRe
     args.output = given.out.map(|out| out.0.joined(tokens).map(Operand::get_mut)).transpose()?;
     args.to = given.quantizer.args()?;
 
-    if let &[sequences, _] = tokens {
-        args.sequences.bounds = SequenceBounds::Equal(sequences);
-    }
-    given.sequences.fill(&mut args.sequences, &mut args.states)?;
-    (args.scales, args.state_ring) = (given.state_scales.args(), given.state_ring.map(Output::get));
     args.conv_states.state_pool = given.conv_state_pool.map(Output::get);
     args.conv_states.initial_states = given.conv_initial_states.map(Input::get);
     args.conv_states.last_states = given.conv_last_states.map(Output::get);
     args.conv_states.checkpoint_states = given.conv_checkpoint_states.map(Output::get);
-    (args.split, args.dependent_launch) =
-        (given.split != Some(false), given.dependent_launch != Some(false));
-    if let bytes @ 1.. = args.scratch_bytes().map_err(raise)? {
-        args.scratch = Some(call.scratch(bytes)?);
-    }
-    call.launch(|device, stream| args.launch(device, stream))
+    launch_recurrence!(call, args, given.state_scales, tokens, takes_scratch: true)
 }
 
 pub(super) fn register(module: &Bound<'_, PyModule>) -> PyResult<()> {

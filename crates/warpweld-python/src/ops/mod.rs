@@ -11,6 +11,7 @@ pub(crate) mod moe;
 mod norm;
 mod quantize;
 pub(crate) mod quantizer;
+mod recurrent;
 mod sequences;
 
 use pyo3::prelude::*;

@@ -3,7 +3,6 @@
 use std::marker::PhantomData;
 
 use super::layouts::ConfirmedLayout;
-use crate::api::pdl::dependent_launch_method;
 use crate::api::recurrent::{Sequences, StateElement, state_methods};
 use crate::device::{Device, StreamRef};
 use crate::dtype::{DecodeScale, Element};
@@ -175,21 +174,10 @@ impl<'a, T: Element> DeltaRule<'a, T> {
         shape: "`[slots, Hv, K, V]` in a [`KByV`](crate::KByV), or `[slots, Hv, V, K]` in a \
                 [`VByK`](crate::VByK). All states of a call have one layout",
         scales: "`[slots, Hv, V]`. A row is a value channel in either layout, and K must be a multiple of 16.",
+        ring: ["delta_rule_ring_bytes", "flush_delta_states"],
         read: impl ConfirmedLayout<View<'a, S, 4>>,
         written: impl ConfirmedLayout<ViewMut<'a, S, 4>>,
         unwrap: note_layout,
-    }
-
-    /// Defers the writes to the [`state_pool`](Self::state_pool), as [Mamba-2's ring](crate::Scan::state_ring) does.
-    /// `ring` is `[slots, bytes]`, with [`Device::delta_rule_ring_bytes`] for each slot of the pool.
-    ///
-    /// Call [`Device::flush_delta_states`] before anything else reads the states. A prefill that is given the
-    /// ring does so itself, for the slots that it starts from.
-    #[doc(alias("replayssm", "deferred_state"))]
-    #[inline]
-    pub fn state_ring(mut self, ring: ViewMut<'a, u8, 2>) -> Self {
-        self.args.state_ring = Some(ring.into());
-        self
     }
 
     /// Gives a prefill its workspace, which has at least [`Device::delta_rule_scratch_bytes`], is aligned to
@@ -200,16 +188,6 @@ impl<'a, T: Element> DeltaRule<'a, T> {
         self.args.scratch = Some(scratch.into());
         self
     }
-
-    /// Whether a prefill spreads a long sequence of few heads over more SMs, as is the default. The two
-    /// settings may round differently. A decode step ignores it.
-    #[inline]
-    pub fn split(mut self, split: bool) -> Self {
-        self.args.split = split;
-        self
-    }
-
-    dependent_launch_method!();
 
     /// Checks the call and enqueues it.
     ///

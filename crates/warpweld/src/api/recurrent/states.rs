@@ -10,12 +10,16 @@ impl<T: Element> StateElement for T {}
 impl StateElement for i8 {}
 impl StateElement for E4m3 {}
 
-/// Defines the methods that set `sequences`, `states` and `scales` in `self.args`.
+/// Defines the methods that set the [shared fields](crate::ops::recurrent::fields) of `self.args`, but for `scratch`.
 ///
-/// `shape` and `scales` end the documentation's sentences about shapes. `read` and `written` are the types
-/// that confirm the layout of a view of `S`, and `unwrap` takes the arguments and such a value to the view.
+/// `shape` and `scales` end the documentation's sentences about shapes, and `ring` names the methods of `Device`
+/// that size and flush one. `read` and `written` are the types that confirm the layout of a view of `S`, and
+/// `unwrap` takes the arguments and such a value to the view.
 macro_rules! state_methods {
-    (shape: $shape:literal, scales: $scales:literal, read: $read:ty, written: $written:ty, unwrap: $unwrap:expr,) => {
+    (
+        shape: $shape:literal, scales: $scales:literal, ring: [$sizer:literal, $flush:literal],
+        read: $read:ty, written: $written:ty, unwrap: $unwrap:expr,
+    ) => {
         /// Divides the tokens into sequences, and names their slots.
         #[inline]
         pub fn sequences(mut self, sequences: Sequences<'a>) -> Self {
@@ -94,6 +98,37 @@ macro_rules! state_methods {
             self.args.scales.checkpoint_scales = Some(scales.into());
             self
         }
+
+        /// Defers the writes to the [`state_pool`](Self::state_pool). A decode step then keeps its inputs in this
+        /// ring, and writes a state only once in 16 tokens, which nearly halves its memory traffic.
+        ///
+        #[doc = concat!("The ring is `[slots, bytes]`, with at least [`Device::", $sizer, "`] for each slot of the pool.")]
+        /// Each slot's ring is aligned to 16 bytes, and need not be initialised. The activations have 16 bits, and the
+        /// states have a float type.
+        ///
+        /// A state that has tokens in its ring holds NaN in a few elements, so give the ring to every call that
+        #[doc = concat!("reads the pool, or [flush](Device::", $flush, ") it.")]
+        /// A call on prompts first flushes the slots that it starts from. Whatever overwrites a whole state also
+        /// empties its ring.
+        #[doc(alias("replayssm", "deferred_state"))]
+        #[inline]
+        pub fn state_ring(mut self, ring: ViewMut<'a, u8, 2>) -> Self {
+            self.args.state_ring = Some(ring.into());
+            self
+        }
+
+        /// Whether a prefill spreads a long sequence of few heads over more SMs, as is the default.
+        ///
+        /// Without splitting, it needs less scratch or none, and can be faster for a batch that fills the GPU anyway. The
+        /// two settings may round differently. If you choose between them by the batch, a sequence's bits will depend
+        /// on the other sequences in its batch.
+        #[inline]
+        pub fn split(mut self, split: bool) -> Self {
+            self.args.split = split;
+            self
+        }
+
+        $crate::api::pdl::dependent_launch_method!();
     };
 }
 

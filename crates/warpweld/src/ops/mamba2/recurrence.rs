@@ -1,78 +1,24 @@
 //! The arguments that the scan and the whole mixer share.
 
-/// Defines a struct of arguments with its own fields and then those of the recurrence, and its two constructors.
-///
-/// The constructors take the `required` fields, of which the first counts the tokens.
+/// [`recurrent_args`](crate::ops::recurrent::fields::recurrent_args) with the options of Mamba-2's recurrence.
 macro_rules! recurrence_args {
-    (
-        $(#[$doc:meta])*
-        pub struct $name:ident<$a:lifetime>;
-        required { $($(#[$required_doc:meta])* $required:ident: $required_type:ty,)* }
-        optional { $($(#[$optional_doc:meta])* $vis:vis $optional:ident: $optional_type:ty = $default:expr,)* }
-    ) => {
-        $(#[$doc])*
-        #[derive(Debug)]
-        #[non_exhaustive]
-        pub struct $name<$a> {
-            $($(#[$required_doc])* pub $required: $required_type,)*
-            $($(#[$optional_doc])* $vis $optional: $optional_type,)*
-            /// Which kernel runs the recurrence. If the activations are `f32`, or `dt` has another type than
+    ($(#[$doc:meta])* pub struct $name:ident<$a:lifetime>; required $required:tt optional { $($optional:tt)* }) => {
+        $crate::ops::recurrent::fields::recurrent_args! {
+            $(#[$doc])*
+            ///
+            /// The states are `[slots, heads, P, N]`. If the activations are `f32`, or `dt` has another type than
             /// they, a prefill runs token by token, which is far slower.
-            pub mode: ScanMode,
-            /// The sequences and their slots.
-            pub sequences: SequenceArgs<$a>,
-            /// The recurrence's states, `[slots, heads, P, N]`, all of one type: `f32`, `f16`, `bf16`, `i8` or
-            /// `e4m3`. Each state is contiguous and aligned to 16 bytes.
-            pub states: StateArgs<$a>,
-            /// The scales of states of 8 bits, `[slots, heads, P]`. Such states need an N that is a multiple of 16.
-            pub scales: StateScaleArgs<$a>,
-            /// The [ring](crate::Scan::state_ring) that defers the writes to the pool of `states`:
-            /// `[slots, bytes]` of `u8`.
-            pub state_ring: Option<TensorMut<$a>>,
-            /// The bias of `dt`, `[heads]`.
-            pub dt_bias: Option<TensorRef<$a>>,
-            /// The range that `dt` is clamped to after its softplus. The default is 0 to infinity.
-            pub dt_limits: [f32; 2],
-            /// The weight of the skip connection `D x`: `[heads]` or `[heads, P]`.
-            pub d: Option<TensorRef<$a>>,
-            /// The workspace: a vector of at least [`scratch_bytes`](Self::scratch_bytes) of `u8`, aligned to 16
-            /// bytes.
-            pub scratch: Option<TensorMut<$a>>,
-            /// Whether a long sequence of few heads is [split](crate::Scan::split) over more CTAs. The default is
-            /// `true`.
-            pub split: bool,
-            /// Whether to launch with programmatic dependent launch (PDL). The default is `true`.
-            pub dependent_launch: bool,
-        }
-
-        impl<$a> $name<$a> {
-            /// Describes the prefill of one sequence, which starts from zeros.
-            #[inline]
-            pub fn new($($required: $required_type),*) -> Self {
-                Self {
-                    $($required,)*
-                    $($optional: $default,)*
-                    mode: ScanMode::Prefill,
-                    sequences: SequenceArgs::new(SequenceBounds::Equal(1)),
-                    states: StateArgs::default(),
-                    scales: StateScaleArgs::default(),
-                    state_ring: None,
-                    dt_bias: None,
-                    dt_limits: [0.0, f32::INFINITY],
-                    d: None,
-                    scratch: None,
-                    split: true,
-                    dependent_launch: true,
-                }
-            }
-
-            /// Describes a decode step in which each token is a sequence of its own.
-            #[inline]
-            pub fn decode_step($($required: $required_type),*) -> Self {
-                let tokens = ($(&$required,)*).0.shape().first().copied().unwrap_or(0);
-                let mut args = Self::new($($required),*);
-                (args.mode, args.sequences.bounds) = (ScanMode::Decode, SequenceBounds::Equal(tokens));
-                args
+            pub struct $name<$a>;
+            step: decode_step;
+            required $required
+            optional {
+                $($optional)*
+                /// The bias of `dt`, `[heads]`.
+                pub dt_bias: Option<TensorRef<$a>> = None,
+                /// The range that `dt` is clamped to after its softplus. The default is 0 to infinity.
+                pub dt_limits: [f32; 2] = [0.0, f32::INFINITY],
+                /// The weight of the skip connection `D x`: `[heads]` or `[heads, P]`.
+                pub d: Option<TensorRef<$a>> = None,
             }
         }
     };

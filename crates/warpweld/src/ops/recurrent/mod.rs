@@ -4,6 +4,7 @@
 pub(crate) mod args;
 pub(crate) mod chunked;
 pub(crate) mod errors;
+pub(crate) mod fields;
 pub(crate) mod prefetch;
 pub(crate) mod ring;
 mod scales;
