@@ -1,4 +1,4 @@
-"""On the inputs that are hard for a chunked kernel, the prefill is no further off than FLA's."""
+"""On inputs that are hard for a chunked kernel, the prefill is within 1e-2, and as near as FLA."""
 
 import itertools
 import math
@@ -67,6 +67,11 @@ def errors(functions, device, dtype):
         exact = recur(unit(q), unit(k), v, g, beta, initial[index])
         pairs = [zip((o[0, rows], last[index]), exact, strict=True) for o, last in results]
         yield name, [[float((a.cpu() - b).norm() / b.norm()) for a, b in it] for it in pairs]
+
+
+def test_within_the_bound(device):
+    for name, (ours,) in errors([chunk_gated_delta_rule], device, torch.bfloat16):
+        assert all(error < 1e-2 for error in ours), (name, ours)
 
 
 def test_no_further_off_than_fla(gpu):

@@ -85,18 +85,10 @@ impl Block {
         self
     }
 
-    /// Adds `left * right`, where `right` comes from [`SplitTile::load_b`].
-    ///
-    /// # Safety
-    /// The whole warp calls this.
+    /// Zeroes all that lies above the diagonal, even what is not finite.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn add_split_product<T: Half>(self, left: &Split<T>, right: &Split<T>) -> Self {
-        // SAFETY: the whole warp calls this function, as `mma` needs.
-        unsafe {
-            self.add_product::<T>(left.high, right.high)
-                .add_product::<T>(left.high, right.low)
-                .add_product::<T>(left.low, right.high)
-        }
+    pub fn lower(self) -> Self {
+        self.map(|pair, at, it| if pair.is_lower(at, 0) { it } else { 0.0 })
     }
 
     /// Rounds to a fragment of `T`.
@@ -127,7 +119,8 @@ pub fn split_pair<T: Half>(pair: [f32; 2]) -> [u32; 2] {
 /// A fragment as the sum of two 16-bit terms.
 #[derive(Clone, Copy)]
 pub struct Split<T> {
-    high: [u32; 4],
+    /// The large term.
+    pub high: [u32; 4],
     low: [u32; 4],
     element: PhantomData<T>,
 }
@@ -185,19 +178,29 @@ impl<T: Half> SplitTile<T> {
         }
     }
 
-    /// [`SmemTile::load_b`] for both terms.
+    /// Returns `sums` plus `left` times the fragment that [`SmemTile::load_b`] names. Unless `SPLITS`, only the large
+    /// terms count.
     ///
     /// # Safety
     /// The [conditions](Self#safety) hold.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn load_b<const TRANSPOSED: bool>(self, step: usize, fragment: usize) -> Split<T> {
-        // SAFETY: the caller meets the access conditions for both tiles.
+    pub unsafe fn add_product<const TRANSPOSED: bool, const SPLITS: bool>(
+        self,
+        sums: Block,
+        left: &Split<T>,
+        step: usize,
+        fragment: usize,
+    ) -> Block {
+        // SAFETY: the whole warp is here, and the caller meets the access conditions for both tiles.
         unsafe {
-            Split {
-                high: self.0.load_constant_b::<TRANSPOSED>(step, fragment),
-                low: self.0.after(1).load_constant_b::<TRANSPOSED>(step, fragment),
-                element: PhantomData,
+            let high = self.0.load_constant_b::<TRANSPOSED>(step, fragment);
+            if !SPLITS {
+                return sums.add_product::<T>(left.high, high);
             }
+            let low = self.0.after(1).load_constant_b::<TRANSPOSED>(step, fragment);
+            sums.add_product::<T>(left.high, high)
+                .add_product::<T>(left.high, low)
+                .add_product::<T>(left.low, high)
         }
     }
 }

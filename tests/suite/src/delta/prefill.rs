@@ -19,6 +19,7 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("delta/prefill/one_bad_channel", one_bad_channel),
         Test::on_each_target("delta/prefill/ring", ring),
         Test::alone("delta/prefill/repeated_keys", repeated_keys),
+        Test::alone("delta/prefill/methods", methods),
         Test::alone("delta/prefill/faded_update", faded_update),
         Test::alone("delta/prefill/segments", segments),
         Test::alone("delta/prefill/scratch", scratch),
@@ -92,6 +93,26 @@ fn repeated_keys(machine: Machine) -> Result<()> {
         Setup::new(case, DType::Bf16, DType::F32)
             .checked(&device)
             .with_context(|| format!("{distinct} keys"))?;
+    }
+    Ok(())
+}
+
+/// Chunks of one term, of two, and of single tokens follow each other, over more chunks than the producer looks ahead.
+fn methods(machine: Machine) -> Result<()> {
+    let device = device(machine)?;
+    let ([keys, values], length) = machine.scale(([64, 8], 35 * 64), ([128, 128], 80 * 64));
+    let mut case = case_of::<f32>(machine.seed, ungated(keys, values), &[length]);
+    let Tokens { k, g, beta, .. } = &mut case.tokens;
+    g.fill(-1e-4);
+    for chunk in (0..length / 64).filter(|chunk| chunk % 3 == 0) {
+        let first = 64 * chunk;
+        for token in first + 1..first + 64 {
+            k.copy_within(first * keys..(first + 1) * keys, token * keys);
+        }
+        beta[first..first + 64].fill(if chunk % 5 == 0 { 2.0 } else { 1.0 });
+    }
+    for split in machine.scale(vec![false], vec![false, true]) {
+        Setup { split, ..Setup::new(case.clone(), DType::Bf16, DType::F32) }.checked(&device)?;
     }
     Ok(())
 }

@@ -21,6 +21,8 @@ pub fn tests() -> Vec<Test> {
         Test::on_each_target("delta/traps/lengths", lengths),
         Test::on_each_target("delta/traps/range", range),
         Test::on_each_target("delta/traps/non_finite", non_finite),
+        Test::on_each_target("delta/traps/divergence", divergence),
+        Test::alone("delta/traps/reflections", reflections),
         Test::alone("delta/traps/long_f32", long_f32),
     ]
 }
@@ -51,7 +53,8 @@ fn checked(machine: Machine, name: &str, case: &Case) -> Result<()> {
     modes(case).iter().try_for_each(|setup| check(setup).map(drop))
 }
 
-/// Such keys make a chunk's triangular system ill-conditioned.
+/// Such keys make a chunk's triangular system ill-conditioned. With a `beta` of 2 an update is a reflection,
+/// which never forgets the rounding of an operand.
 fn parallel_keys(machine: Machine) -> Result<()> {
     for (noise, beta) in [(0.0, 1.0), (0.05, 0.99), (0.0, 2.0), (0.05, 1.98)] {
         let mut case = plain(machine, 100);
@@ -62,12 +65,7 @@ fn parallel_keys(machine: Machine) -> Result<()> {
         }
         tokens.g.fill(0.0);
         tokens.beta.fill(beta);
-        // With a `beta` of 2 an update is a reflection, which never forgets the rounding of an operand.
-        let slack = if beta > 1.0 { 4.0 } else { 1.0 };
-        for setup in modes(&case).map(|it| Setup { slack, ..it }) {
-            let about = || format!("noise {noise}, beta {beta}: {}", setup.about());
-            setup.checked(&device(machine)?).with_context(about)?;
-        }
+        checked(machine, &format!("noise {noise}, beta {beta}"), &case)?;
     }
     Ok(())
 }
@@ -172,6 +170,43 @@ fn non_finite(machine: Machine) -> Result<()> {
             );
             ensure!(found.pool[..len].iter().all(|it| it.is_finite() == (name == "q")), "{about}");
         }
+    }
+    Ok(())
+}
+
+/// Finite inputs make the state grow. Where it overflows, that reaches no earlier token.
+fn divergence(machine: Machine) -> Result<()> {
+    const BAD: usize = 41;
+    let mut case = plain(machine, 64);
+    (case.tokens.g[10], case.tokens.g[30]) = (7.0, -7.0);
+    checked(machine, "a state that grows and shrinks", &case)?;
+    let (device, good) = (device(machine)?, plain(machine, 64));
+    for setup in &modes(&good)[..2] {
+        let clean = setup.checked(&device)?.y;
+        let before = Vec::from_iter(clean[..(BAD - 1) * VALUES].iter().map(|&it| f64::from(it)));
+        let mut bad = [setup.clone(), setup.clone()];
+        bad[0].case.tokens.g[BAD - 1..=BAD].fill(50.0);
+        bad[1].case.tokens.beta[BAD - 1..=BAD].fill(1e30);
+        for (name, bad) in ["g", "beta"].into_iter().zip(bad) {
+            let (about, y) = (format!("{name}: {}", bad.about()), bad.run(&device)?.y);
+            compare::near(&about, &y[..before.len()], &before, bound(bad.activations))
+                .map_err(Error::msg)?;
+            ensure!(y[BAD * VALUES..].iter().all(|it| !it.is_finite()), "{about}");
+        }
+    }
+    Ok(())
+}
+
+/// Without any decay, errors would add up over the chunks even if the keys are unrelated. Each `beta` up to 2 stays
+/// within the bounds, on either side of where the prefill changes its method.
+fn reflections(machine: Machine) -> Result<()> {
+    for beta in machine.scale(vec![1.8, 2.0], vec![0.8, 1.2, 1.7, 1.8, 1.9, 2.0]) {
+        let mut case = plain(machine, machine.scale(768, 8000));
+        case.tokens.g.fill(0.0);
+        case.tokens.beta.fill(beta);
+        Setup::new(case, DType::Bf16, DType::F32)
+            .checked(&device(machine)?)
+            .with_context(|| format!("beta {beta}"))?;
     }
     Ok(())
 }

@@ -16,9 +16,15 @@
 //! `Z` is the inverse of the chunk's triangular system, and `N` that inverse times the chunk's attention. Neither
 //! depends on the state, so the [WY pass](wy) computes these *factors* for all chunks at once.
 //!
-//! With nearly parallel keys, the terms of the state's update are large and cancel. So both `Z` and `(R Z) w` are
-//! [split](crate::tile::Split) into two 16-bit terms. `Z` is not multiplied by `K` ahead of time, because rounding
-//! that product would leave errors outside the span of the keys, where no later token erases them.
+//! `Z` is not multiplied by `K` ahead of time, because rounding that product would leave errors outside the span of
+//! the keys, where no later token erases them. The WY pass also chooses each chunk's *method*:
+//!
+//! - With nearly parallel keys, the terms of the state's update are large and cancel. So both `Z` and `(R Z) w` are
+//!   [split](crate::tile::Split) into two 16-bit terms.
+//! - Otherwise one term is enough. Only the kernels for bf16 and `wgmma` make use of that.
+//! - If the state outgrows the values, as it does with `beta` near 2 and no decay, even `R` and `N` need more than 16
+//!   bits. Such a chunk runs token by token in `f32`. So does one that may diverge, or whose keys or gates are not finite,
+//!   because a NaN in `Z` would reach earlier tokens through the zeros of a triangular matrix.
 //!
 //! The *scan* then takes the state through a sequence, in registers. Its CTA has a *producer*, which
 //! loads chunks and stores outputs, and one or two *consumers* with 64 value channels each. They meet at a
@@ -36,6 +42,7 @@ mod factors;
 mod kernel;
 mod params;
 mod producer;
+mod sequential;
 mod smem;
 mod update;
 pub mod wy;

@@ -7,9 +7,9 @@ use warpweld_simt::async_copy::{self, copy_or_zero};
 use warpweld_simt::bulk::{TensorMap, copy_tile, prefetch_map};
 use warpweld_simt::hint::{afresh, no_unroll, opaque};
 use warpweld_simt::thread::sync_threads;
-use warpweld_simt::warp::{lane_id, sync_warp};
+use warpweld_simt::warp::{WARP_SIZE, lane_id, sync_warp, warp_shuffle_idx};
 
-use super::factors::{MATRICES, RECORD_BYTES};
+use super::factors::{MATRICES, Method, RECORD_BYTES};
 use super::params::ScanParams;
 use super::smem::{SharedStorage, Stage};
 use crate::element::Half;
@@ -84,7 +84,7 @@ impl Producer<'_> {
     #[cfg_attr(gpu, inline(always))]
     unsafe fn stream<T: Half>(&self, phases: &mut u32) {
         let (pipeline, span, chunks) = (self.smem.pipeline, self.span, self.span.chunks());
-        let (mut write_stage, mut read_stage) = (0, 0);
+        let (mut write_stage, mut read_stage, mut methods) = (0, 0, Method::TWO_TERMS);
         // SAFETY: all roles pass the same barriers. The barrier that hands a chunk over also ends the
         // consumers' use of the chunk before, and the warp that stores some rows is the one that reloads them.
         unsafe {
@@ -94,13 +94,13 @@ impl Producer<'_> {
                 if self.has_outputs() & (step >= pipeline.stages) {
                     self.store(step - pipeline.stages, tiles, span.uses_tma(step));
                 }
-                if span.uses_tma(step) {
-                    self.load_by_tma(step, tiles, write_stage);
-                } else if step < chunks {
-                    self.load_without_tma(step, tiles);
-                }
                 if (step < chunks) & (self.warp == FACTORS_WARP) {
                     self.load_records(step, tiles);
+                }
+                if span.uses_tma(step) {
+                    self.load_by_tma(step, tiles, write_stage, &mut methods);
+                } else if step < chunks {
+                    self.load_without_tma(step, tiles);
                 }
                 async_copy::commit();
                 write_stage = pipeline.next_stage(write_stage);
@@ -169,9 +169,15 @@ impl Producer<'_> {
         }
     }
 
-    /// Starts this warp's part of a chunk's TMA loads.
+    /// Starts this warp's part of a chunk's TMA loads. The lanes' `methods` are those of 32 chunks in a row.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn load_by_tma<T: Half>(&self, chunk: u32, tiles: Stage<T>, stage: u32) {
+    unsafe fn load_by_tma<T: Half>(
+        &self,
+        chunk: u32,
+        tiles: Stage<T>,
+        stage: u32,
+        methods: &mut Method,
+    ) {
         let [q, k, v, matrices] = &self.params.maps;
         let WorkTile { head, group, first_channel, .. } = *self.work_tile;
         let (token, barrier, warp) = (self.tokens(chunk).0, self.smem.barrier(stage), self.warp);
@@ -179,16 +185,19 @@ impl Producer<'_> {
         // SAFETY: a tile of `v` is free once its warp has synchronized, and one lane arrives on the mbarrier.
         // The maps are the kernel's first parameters, so the offsets name them.
         unsafe {
+            let load_matrix = {
+                #[cfg_attr(gpu, inline(always))]
+                |tile: u32| {
+                    let (to, index) = (tiles.n.after(tile), [token, head, TILE * tile]);
+                    copy_tile::<{ 3 * MAP }>(to.address(), matrices, index, barrier);
+                }
+            };
             sync_warp();
             if lane_id() == 0 {
                 if warp < consumers {
                     let index = [token, head, first_channel + TILE * warp];
                     copy_tile::<{ 2 * MAP }>(tiles.v.after(warp).address(), v, index, barrier);
                 } else if warp == KEYS_WARP {
-                    let for_outputs = if self.has_outputs() { k_tiles + 1 } else { 0 };
-                    barrier.arrive_expecting(
-                        (k_tiles + MATRICES - 1 + consumers + for_outputs) * TILE_BYTES,
-                    );
                     for tile in 0..k_tiles {
                         let index = [token, group, TILE * tile];
                         copy_tile::<MAP>(tiles.k.after(tile).address(), k, index, barrier);
@@ -197,15 +206,35 @@ impl Producer<'_> {
                         }
                     }
                 } else if warp == FACTORS_WARP {
-                    for tile in 0..MATRICES {
-                        if self.has_outputs() | (tile > 0) {
-                            let (to, index) = (tiles.n.after(tile), [token, head, TILE * tile]);
-                            copy_tile::<{ 3 * MAP }>(to.address(), matrices, index, barrier);
-                        }
+                    if self.has_outputs() {
+                        load_matrix(0);
                     }
+                    load_matrix(1);
                 }
             }
             sync_warp();
+            if warp == FACTORS_WARP {
+                // Only the last tile waits for this load, and only once in many chunks.
+                let later = chunk + lane_id();
+                if Method::has_one_term::<T>()
+                    && chunk.is_multiple_of(WARP_SIZE) & self.span.uses_tma(later)
+                {
+                    let tokens = self.params.layer.sequences.tokens;
+                    *methods = self.params.factors.method(self.tokens(later).0, head, tokens);
+                }
+                let splits =
+                    Method(warp_shuffle_idx(methods.0, chunk % WARP_SIZE)) == Method::TWO_TERMS;
+                if lane_id() == 0 {
+                    if splits {
+                        load_matrix(2);
+                    }
+                    let for_outputs = if self.has_outputs() { k_tiles + 1 } else { 0 };
+                    barrier.arrive_expecting(
+                        (k_tiles + 1 + u32::from(splits) + consumers + for_outputs) * TILE_BYTES,
+                    );
+                }
+                sync_warp();
+            }
         }
     }
 

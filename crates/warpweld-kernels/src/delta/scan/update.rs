@@ -5,7 +5,8 @@ use warpweld_simt::hint::no_unroll;
 use warpweld_simt::math::fma;
 use warpweld_simt::warp::sync_warp;
 
-use super::factors::Field;
+use super::factors::{Field, Method};
+use super::sequential;
 use super::smem::Stage;
 use crate::element::Half;
 use crate::tile::{
@@ -88,8 +89,20 @@ impl<T: Half> Chunk<T> {
         let Stage { k, q, n, z, records, .. } = self.tiles;
         // SAFETY: the whole warpgroup holds the chunk, whose tiles are complete.
         unsafe {
-            if K_TILES == 2 && has_sm90a() && !has_narrow_range::<T>() {
-                return self.update_interleaved::<K_TILES, HAS_OUTPUTS>(state);
+            let method = records.method();
+            if K_TILES == 2 && Method::has_one_term::<T>() {
+                if method == Method::ONE_TERM {
+                    return self.update_interleaved::<K_TILES, HAS_OUTPUTS, false>(state);
+                } else if method == Method::TWO_TERMS {
+                    return self.update_interleaved::<K_TILES, HAS_OUTPUTS, true>(state);
+                }
+            }
+            if method == Method::SEQUENTIAL || K_TILES == 2 && Method::has_one_term::<T>() {
+                return sequential::update::<T, K_TILES, HAS_OUTPUTS>(
+                    self.tiles,
+                    self.warp_tile,
+                    state,
+                );
             }
             let state_scales = Scale::of_rows::<T, K_TILES>(&state);
             let undo = state_scales.map(Scale::inverse);
@@ -134,7 +147,7 @@ impl<T: Half> Chunk<T> {
             let updates = self.times(Field::Weight, updates.finished().scale_rows(inverses));
             let (scales, inverses) = operand_scales::<T>(&updates, undo);
             let ([high, low], decay) =
-                (updates.scale_rows(scales).split::<T>(), records.chunk_decay());
+                (updates.scale_rows(scales).split::<T>(), records.of(Field::Chunk, 0));
             let mut next = decayed(state, scales.map(|scale| scale * decay));
             for k_tile in 0..K_TILES {
                 self.multiply::<false>(&mut next[k_tile], &high, k.after(k_tile as u32));
@@ -149,10 +162,14 @@ impl<T: Half> Chunk<T> {
         }
     }
 
-    /// [`Self::update`] for bf16, two tiles and `wgmma`. It gives the same bits, but keeps the
-    /// tensor cores busy while each result is scaled and rounded.
+    /// [`Self::update`] for bf16, two tiles and `wgmma`. It keeps the tensor cores busy while each result is
+    /// scaled and rounded. Unless `SPLITS`, `Z` and the updates have one term.
     #[cfg_attr(gpu, inline(always))]
-    unsafe fn update_interleaved<const K_TILES: usize, const HAS_OUTPUTS: bool>(
+    unsafe fn update_interleaved<
+        const K_TILES: usize,
+        const HAS_OUTPUTS: bool,
+        const SPLITS: bool,
+    >(
         &self,
         state: [Accumulator; K_TILES],
     ) -> [Accumulator; K_TILES] {
@@ -162,7 +179,7 @@ impl<T: Half> Chunk<T> {
         unsafe {
             // MMAs keep shared memory busy, so these loads go before them.
             let (values, c) = (v.load_columns(self.warp_tile), records.load(Field::Key));
-            let decay = records.chunk_decay();
+            let decay = records.of(Field::Chunk, 0);
             let (first, second) = (state[0].round::<T>(), state[K_TILES - 1].round::<T>());
             let times_state = {
                 #[cfg_attr(gpu, inline(always))]
@@ -185,12 +202,18 @@ impl<T: Half> Chunk<T> {
             let rounded = residuals(predicted.finished(), &values, &c).round::<T>();
             let (rounded, tails) = rounded.cut_tails(HAS_OUTPUTS && rounded.may_be_non_finite());
             let mut updates = AsyncAccumulator::product(&rounded, z);
-            updates.mma(&rounded, z.after(1));
+            if SPLITS {
+                updates.mma(&rounded, z.after(1));
+            }
 
             let mut outputs = None;
             if let Some(from_state) = from_state {
                 let d = records.load(Field::Query);
-                wait_for_mma::<2>();
+                if SPLITS {
+                    wait_for_mma::<2>()
+                } else {
+                    wait_for_mma::<1>()
+                }
                 let mut sums = AsyncAccumulator::new(
                     from_state.finished().map(|pair, at, it| it * d.of(pair)[at]),
                 );
@@ -208,11 +231,17 @@ impl<T: Half> Chunk<T> {
                 updates.finished().map(|pair, at, it| it * w.of(pair)[at]).split::<T>();
             next[0].mma(&high, k);
             next[K_TILES - 1].mma(&high, k.after(1));
-            next[0].mma(&low, k);
-            next[K_TILES - 1].mma(&low, k.after(1));
+            if SPLITS {
+                next[0].mma(&low, k);
+                next[K_TILES - 1].mma(&low, k.after(1));
+            }
 
             if let Some(outputs) = outputs {
-                wait_for_mma::<4>();
+                if SPLITS {
+                    wait_for_mma::<4>()
+                } else {
+                    wait_for_mma::<2>()
+                }
                 self.store(outputs.finished(), tails);
             }
             wait_for_mma::<0>();

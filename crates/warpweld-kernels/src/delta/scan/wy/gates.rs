@@ -9,12 +9,12 @@ use crate::tile::TILE;
 
 const VECTOR_BYTES: u32 = 4 * TILE;
 
-/// Two vectors in shared memory, each with an `f32` for every token.
+/// Three vectors in shared memory, each with an `f32` for every token.
 #[derive(Clone, Copy)]
 pub(super) struct GateVectors(pub SharedPtr);
 
 impl GateVectors {
-    pub const BYTES: u32 = 2 * VECTOR_BYTES;
+    pub const BYTES: u32 = 3 * VECTOR_BYTES;
 
     /// The cumulative sum of the decays' logarithms, to base 2.
     #[cfg_attr(gpu, inline(always))]
@@ -22,10 +22,24 @@ impl GateVectors {
         self.0
     }
 
-    /// Each token's `beta`, or NaN if its decay is NaN or overflows.
+    /// One token's cumulative sum, its `beta`, and its own term of that sum.
+    ///
+    /// # Safety
+    /// A barrier has published the vectors, and `row` is below 64.
     #[cfg_attr(gpu, inline(always))]
-    pub fn betas(self) -> SharedPtr {
-        self.0.offset(VECTOR_BYTES)
+    pub unsafe fn of(self, row: u32) -> [f32; 3] {
+        // SAFETY: the vectors are complete, and have every token of a chunk.
+        [0, 1, 2].map(|vector| unsafe { self.0.offset(vector * VECTOR_BYTES + 4 * row).load_f32() })
+    }
+
+    /// The cumulative sum over the whole chunk.
+    ///
+    /// # Safety
+    /// A barrier has published the vectors.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn total(self) -> f32 {
+        // SAFETY: the vector is complete.
+        unsafe { self.cumsum().offset(4 * (TILE - 1)).load_f32() }
     }
 
     /// Writes the vectors for the `rows` tokens from `token` on. The others leave the state as it is.
@@ -44,18 +58,15 @@ impl GateVectors {
             let second = layer.load_gates(token + (2 * lane + 1).min(last), head);
             for at in 0..2 {
                 let gates = layer.gates(weights, [first, second][at]);
-                let log = log2_decay(gates.log_decay);
-                let (exists, is_finite) = (2 * lane + at as u32 <= last, log < f32::MAX_EXP as f32);
-                logs[at] = if exists & is_finite { log } else { 0.0 };
-                let beta = if is_finite { gates.beta } else { f32::NAN };
-                betas[at] = if exists { beta } else { 0.0 };
+                let exists = 2 * lane + at as u32 <= last;
+                logs[at] = if exists { log2_decay(gates.log_decay) } else { 0.0 };
+                betas[at] = if exists { gates.beta } else { 0.0 };
             }
             let cumsum = cumulative_sums(logs, lane).0;
-            let store = |vector: SharedPtr, pair: [f32; 2]| {
-                vector.offset(8 * lane).store_u64(bytemuck::cast(pair));
-            };
-            store(self.cumsum(), cumsum);
-            store(self.betas(), betas);
+            for vector in 0..3 {
+                let to = self.0.offset(vector * VECTOR_BYTES + 8 * lane);
+                to.store_u64(bytemuck::cast([cumsum, betas, logs][vector as usize]));
+            }
         }
     }
 }

@@ -11,6 +11,7 @@ use super::smem::SharedStorage;
 use super::solve::Solver;
 use super::system::KeyProducts;
 use crate::batch::Divisor;
+use crate::delta::scan::factors::Method;
 use crate::delta::scan::params::ScanParams;
 use crate::element::Half;
 use crate::recurrent::scheduler::next_checkpoint;
@@ -137,17 +138,29 @@ unsafe fn factorise<T: Half>(params: &WyParams, first_head: u32, token: u32, row
             // Hoisted out of the loop, the addresses of the warp's rows would spill.
             let warp_tile = afresh(warp_tile, index);
             let (head, gates) = (first_head + index, smem.gates(index));
-            let own = products.rows::<T>(gates, warp_tile);
+            let tokens = products.tokens(gates, warp_tile);
+            smem.conditioning().write_terms(&tokens, warp_tile);
+            sync_threads();
+            products.write_system(smem, gates, &tokens, warp_tile);
+            sync_threads();
+            // A short chunk has too few tokens to average the rounding of the diagonal of `Z`.
+            let allows_one_term = Method::has_one_term::<T>() && (k_tiles <= 2) & (rows == TILE);
+            let method = smem.conditioning().method(allows_one_term);
+            let own = products.rows::<T>(gates, method, warp_tile);
             own.write_records(
                 factors.records(token, head, layer.sequences.tokens),
                 rows,
                 warp_tile,
             );
-            sync_threads();
-            products.write_system(smem, gates, &own, warp_tile);
-            sync_threads();
-            let matrices = factors.matrices(token, head, rows);
-            Solver { smem, diagonal: own.diagonal, warp_tile }.run(matrices, &mut products);
+            let (solver, matrices) = (
+                Solver { smem, diagonal: own.diagonal, warp_tile },
+                factors.matrices(token, head, rows),
+            );
+            if Method::has_one_term::<T>() && uniform(method.0) == Method::ONE_TERM.0 {
+                solver.run::<false>(matrices, &mut products);
+            } else {
+                solver.run::<true>(matrices, &mut products);
+            }
         }
     }
 }

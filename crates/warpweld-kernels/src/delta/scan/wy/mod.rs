@@ -14,11 +14,9 @@
 //! A CTA is one warpgroup, with 16 tokens in each warp. It computes `K Kᵀ` and `Q Kᵀ` once for up to four
 //! value heads. For each of those, a warp writes its rows of `L` and `M` to shared memory, and inverts its
 //! block of the diagonal in `f32`. It then finds its rows of `Z` by substitution, a block at a time.
-//! All those products take [split](crate::tile::Split) operands.
-//!
-//! A NaN in `Z` would reach earlier tokens through the zeros of `M`. So a token whose key or gates are not
-//! finite is left out, and its record makes its residual NaN instead.
+//! Those products take [split](crate::tile::Split) operands, unless the chunk is [well conditioned](conditioning).
 
+mod conditioning;
 mod gates;
 mod kernel;
 mod smem;

@@ -3,6 +3,7 @@
 use half::bf16;
 use warpweld_simt::shared::SharedPtr;
 
+use super::conditioning::Conditioning;
 use super::gates::GateVectors;
 use crate::delta::scan::factors::MATRICES;
 use crate::element::Half;
@@ -11,7 +12,8 @@ use crate::tile::{ALIGNMENT, ALIGNMENT_SLACK, SmemTile, SplitTile, TILE, TILE_BY
 /// The most value heads that a CTA takes. Each warp computes the gates of one.
 pub const MAX_HEADS: u32 = WARP_TILES as u32;
 const COLUMN_SCALES_AT: u32 = MAX_HEADS * GateVectors::BYTES;
-const TILES_AT: u32 = (COLUMN_SCALES_AT + 4 * TILE).next_multiple_of(ALIGNMENT);
+const CONDITIONING_AT: u32 = COLUMN_SCALES_AT + 4 * TILE;
+const TILES_AT: u32 = (CONDITIONING_AT + Conditioning::BYTES).next_multiple_of(ALIGNMENT);
 /// The number of tiles that hold `L` and `M`.
 const SYSTEM_TILES: u32 = 4;
 
@@ -63,6 +65,11 @@ impl<T: Half> SharedStorage<T> {
     #[cfg_attr(gpu, inline(always))]
     pub fn column_scales(&self) -> SharedPtr {
         self.base.offset(COLUMN_SCALES_AT)
+    }
+
+    #[cfg_attr(gpu, inline(always))]
+    pub fn conditioning(&self) -> Conditioning {
+        Conditioning(self.base.offset(CONDITIONING_AT))
     }
 
     /// The gates of one of the CTA's heads.

@@ -3,20 +3,21 @@
 use half::bf16;
 use warpweld_simt::global::DevPtr;
 use warpweld_simt::hint::{no_unroll, opaque};
-use warpweld_simt::math::{approximate_exp2, approximate_log2, fma, magnitude};
+use warpweld_simt::math::{approximate_exp2, approximate_log2, fma};
 use warpweld_simt::shared::SharedPtr;
 use warpweld_simt::warp::{lane_id, sync_warp};
 
+use super::conditioning::Token;
 use super::gates::GateVectors;
 use super::smem::SharedStorage;
 use crate::delta::layer::Layer;
-use crate::delta::scan::factors::{FIELDS, Field};
+use crate::delta::scan::factors::{FIELDS, Field, Method};
 use crate::element::Half;
 use crate::recurrent::decays::decay_between;
 use crate::recurrent::scheduler::lane_afresh;
 use crate::tile::{
     Accumulator, AsyncAccumulator, Block, FRAG_SIZE, FRAGS, Pair, PerColumn, Scale, SplitTile,
-    TILE, WARP_ROWS, has_narrow_range, power_of_two, split_pair, wait_for_mma,
+    WARP_ROWS, has_narrow_range, power_of_two, split_pair, wait_for_mma,
 };
 
 /// The length of a row of a block of `f32` in shared memory.
@@ -24,7 +25,7 @@ const BLOCK_ROW_BYTES: u32 = 4 * FRAG_SIZE;
 
 /// What the value heads of one key head share. Each array has this lane's two rows.
 pub(super) struct KeyProducts {
-    /// The warp's rows of `K Kᵀ` up to the diagonal, with zeros in place of what is not finite.
+    /// The warp's rows of `K Kᵀ` up to the diagonal.
     keys: Accumulator,
     /// The same part of `Q Kᵀ`, times the factor and the scale of each query. A row of this reaches only its own token's output.
     queries: Accumulator,
@@ -37,9 +38,6 @@ pub(super) struct KeyProducts {
 
 /// One head's numbers for this lane's two rows.
 pub(super) struct Rows {
-    cumsums: [f32; 2],
-    /// The factors of the rows of `L`.
-    erasing: [f32; 2],
     /// The diagonal of `Z`.
     pub diagonal: [f32; 2],
     /// Each [`Field`] of the records.
@@ -107,8 +105,6 @@ impl KeyProducts {
                     to.store_f32(scale_to::<T>(0, 1.0, key_squares[half]).inverse());
                 }
             }
-            let keys =
-                keys.map(|_, _, it| if magnitude(it) < f32::INFINITY { it } else { 0.0 }).settled();
             let reading = [0, 1].map(|half| query_factors[half] * query_scales[half].0);
             let queries = queries.scale_rows(reading).settled();
             Self { keys, queries, key_squares, key_factors, query_factors, query_scales }
@@ -127,56 +123,74 @@ impl KeyProducts {
     /// # Safety
     /// A barrier has published the gates.
     #[cfg_attr(gpu, inline(always))]
-    pub unsafe fn rows<T: Half>(&self, gates: GateVectors, warp_tile: u32) -> Rows {
-        let mut rows = Rows {
-            cumsums: [0.0; 2],
-            erasing: [0.0; 2],
-            diagonal: [0.0; 2],
-            fields: [[0.0; 2]; FIELDS],
-        };
-        // SAFETY: the vectors are complete, and have every token of a chunk.
-        let load = |vector: SharedPtr, row: u32| unsafe { vector.offset(4 * row).load_f32() };
-        let total = load(gates.cumsum(), TILE - 1);
+    pub unsafe fn tokens(&self, gates: GateVectors, warp_tile: u32) -> [Token; 2] {
+        let mut tokens = [Token::default(); 2];
         for half in 0..2 {
-            let row = WARP_ROWS * warp_tile + Pair(half).row();
-            let (cumsum, beta) = (load(gates.cumsum(), row), load(gates.betas(), row));
-            let (factor, decay) = (self.key_factors[half], approximate_exp2(cumsum));
-            let is_finite = fma(self.key_squares[half], 0.0, beta).is_finite();
+            // SAFETY: the vectors are complete.
+            let [cumsum, beta, log_decay] =
+                unsafe { gates.of(WARP_ROWS * warp_tile + Pair(half).row()) };
+            let (factor, squares) = (self.key_factors[half], self.key_squares[half]);
+            tokens[half] = Token { erasing: beta * factor * factor, squares, log_decay, cumsum };
+        }
+        tokens
+    }
+
+    /// The numbers that a head's solver and the scan need for this lane's two tokens.
+    ///
+    /// # Safety
+    /// A barrier has published the gates.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn rows<T: Half>(&self, gates: GateVectors, method: Method, warp_tile: u32) -> Rows {
+        let mut rows = Rows { diagonal: [0.0; 2], fields: [[0.0; 2]; FIELDS] };
+        // SAFETY: the vectors are complete.
+        let total = unsafe { gates.total() };
+        for half in 0..2 {
+            // SAFETY: the vectors are complete.
+            let [cumsum, beta, log_decay] =
+                unsafe { gates.of(WARP_ROWS * warp_tile + Pair(half).row()) };
+            let (factor, squares, decay) =
+                (self.key_factors[half], self.key_squares[half], approximate_exp2(cumsum));
             // In f16, the scale of a zero key's row would overflow.
-            let has_key = !has_narrow_range::<T>() || self.key_squares[half] > 0.0;
-            let weight = if is_finite & has_key { beta * factor } else { 0.0 };
-            // A token's row of the matrices is no longer than its own update, unless the recurrence diverges.
-            // This scale leaves it room to grow 256 times.
-            let scale = scale_to::<T>(6, weight, self.key_squares[half]);
-            rows.cumsums[half] = cumsum;
-            rows.erasing[half] = if is_finite { -weight * factor } else { 0.0 };
+            let weight =
+                if !has_narrow_range::<T>() || squares > 0.0 { beta * factor } else { 0.0 };
+            // A token's row of the matrices is about as long as its own update. This scale leaves it room to grow 256 times.
+            let scale = scale_to::<T>(6, weight, squares);
             rows.diagonal[half] = weight * scale.0;
-            rows.fields[Field::Key as usize][half] =
-                if is_finite { -decay * factor } else { f32::NAN };
-            rows.fields[Field::Query as usize][half] =
-                decay * self.query_factors[half] * self.query_scales[half].0;
-            rows.fields[Field::ChunkDecay as usize][half] = approximate_exp2(total);
-            rows.fields[Field::Weight as usize][half] =
-                decay_between(cumsum, total) * scale_to::<T>(0, 1.0, self.key_squares[half]).0;
-            rows.fields[Field::Residual as usize][half] = scale.inverse();
-            rows.fields[Field::Output as usize][half] = self.query_scales[half].inverse();
+            let mut set = |field: Field, chunked: f32, sequential: f32| {
+                rows.fields[field as usize][half] =
+                    if method == Method::SEQUENTIAL { sequential } else { chunked };
+            };
+            let (query, query_scale) = (self.query_factors[half], self.query_scales[half]);
+            set(Field::Key, -decay * factor, -factor);
+            set(Field::Query, decay * query * query_scale.0, query);
+            set(
+                Field::Weight,
+                decay_between(cumsum, total) * scale_to::<T>(0, 1.0, squares).0,
+                beta * factor,
+            );
+            set(Field::Residual, scale.inverse(), log_decay);
+            rows.fields[Field::Output as usize][half] = query_scale.inverse();
+            rows.fields[Field::Chunk as usize][half] =
+                if Pair(0).row() == 0 { approximate_exp2(total) } else { f32::from_bits(method.0) };
         }
         rows
     }
 
-    /// Writes the warp's rows of `L` and `M`.
+    /// Writes the warp's rows of `L` and `M`, and its verdict on their conditioning.
     ///
     /// # Safety
-    /// The whole warp calls this, and no other warp is using those rows. A barrier has published the gates.
+    /// The whole warp calls this, and no other warp is using those rows or the verdicts. A barrier has published
+    /// the gates, and the terms of the conditioning.
     #[cfg_attr(gpu, inline(always))]
     pub unsafe fn write_system<T: Half>(
         &self,
         smem: SharedStorage<T>,
         gates: GateVectors,
-        rows: &Rows,
+        tokens: &[Token; 2],
         warp_tile: u32,
     ) {
         let own_block = smem.staging.element(WARP_ROWS * warp_tile, 0);
+        let mut sums = [0.0; 4];
         // SAFETY: the whole warp takes each branch together, and writes only its own rows of each tile.
         unsafe {
             for index in 0..FRAGS {
@@ -186,21 +200,17 @@ impl KeyProducts {
                 let earlier =
                     PerColumn::<2>::load(gates.cumsum().offset(BLOCK_ROW_BYTES * index as u32));
                 let decays = Block::ZERO.map(|pair, at, _| {
-                    decay_between(earlier.of(pair)[at], rows.cumsums[pair.row_half()])
+                    decay_between(earlier.of(pair)[at], tokens[pair.row_half()].cumsum)
                 });
-                let weighted = {
+                let decayed = {
                     #[cfg_attr(gpu, inline(always))]
-                    |products: &Accumulator, factors: [f32; 2]| {
-                        let block = products.block(index);
-                        block.map(|pair, at, it| {
-                            it * factors[pair.row_half()] * decays.get(pair)[at]
-                        })
-                    }
+                    |products: Block| products.map(|pair, at, it| it * decays.get(pair)[at])
                 };
-                let (l, mut m) =
-                    (weighted(&self.keys, rows.erasing), weighted(&self.queries, [1.0; 2]));
+                let (keys, mut m) = (self.keys.block(index), decayed(self.queries.block(index)));
+                let l = decayed(keys).map(|pair, _, it| it * -tokens[pair.row_half()].erasing);
+                let mut overlaps = decayed(keys).map(|pair, at, it| it * keys.get(pair)[at]);
                 if index as u32 == opaque(warp_tile) {
-                    m = m.map(|pair, at, it| if pair.is_lower(at, 0) { it } else { 0.0 });
+                    (m, overlaps) = (m.lower(), overlaps.lower());
                     for pair in (0..4).filter(|&pair| pair != 2).map(Pair) {
                         let to = own_block.offset(BLOCK_ROW_BYTES * pair.row() + 4 * pair.column());
                         to.store_u64(bytemuck::cast(l.get(pair)));
@@ -209,7 +219,9 @@ impl KeyProducts {
                     smem.l.store(warp_tile, index, l.split());
                 }
                 smem.m.store(warp_tile, index, m.split());
+                sums = smem.conditioning().add(sums, index, &overlaps);
             }
+            smem.conditioning().write_verdict(tokens, sums, gates.total(), warp_tile);
             sync_warp();
             invert(own_block, smem.l, warp_tile);
         }
