@@ -1,5 +1,7 @@
 """The library's limits, for callers that must choose other code before they make a call."""
 
+from collections.abc import Sequence
+
 import torch
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32)
@@ -9,6 +11,8 @@ MAX_STATE_SIZE = 256
 MAX_CONV_WIDTH = 8
 MAX_DRAFT_TOKENS = 15
 """The most draft tokens in a step that has a `state_ring`."""
+MIN_DEFERRED_HEADS = 256
+"""The fewest heads, over a whole batch, at which the delta rule's step gains from a ring."""
 MAX_GATED_NORM_WIDTH = 16384
 MAX_NORM_WIDTH = 1 << 20
 
@@ -38,4 +42,22 @@ def mixer_obstacle(head_dim: int, state_size: int, taps: int, activation: str) -
         return f"its convolution has more than {MAX_CONV_WIDTH} taps"
     if activation not in ("silu", "swish"):
         return f"its activation is {activation}"
+    return None
+
+
+def delta_ring_obstacle(
+    heads: int, sizes: Sequence[int], activations: torch.dtype, states: torch.dtype, drafts: int = 0
+) -> str | None:
+    """Why the delta rule's step gains nothing from a `state_ring`, or `None` if it does.
+
+    A deferred step moves fewer bytes and runs more instructions, so the bytes must be many. `heads`
+    counts those of a whole batch, and `sizes` are K and V in any order.
+    """
+    if states != torch.float32:
+        return "deferring is no faster for states of 16 bits"
+    if heads < MIN_DEFERRED_HEADS:
+        return f"deferring is no faster for a batch of fewer than {MIN_DEFERRED_HEADS} heads"
+    # A plain step writes a state for each draft, so there even the general kernel gains.
+    if not drafts and (activations, *sizes) != (torch.bfloat16, 128, 128):
+        return "the fast kernel for deferred states takes only bfloat16 and heads of 128 by 128"
     return None

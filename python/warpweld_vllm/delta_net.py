@@ -14,14 +14,13 @@ from vllm.model_executor.layers.mamba.gdn.qwen_gdn_linear_attn import (
     QwenGatedDeltaNetAttention,
     _resolve_gdn_prefill_backend,
 )
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.gdn_attn import GDNAttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import warpweld
 from warpweld._limits import mixer_obstacle
 
-from . import log
+from .recurrent import Recurrent
 
 
 def _prompts(batch: GDNAttentionMetadata) -> warpweld.Sequences:
@@ -46,19 +45,16 @@ def _drafts(batch: GDNAttentionMetadata) -> warpweld.Sequences:
     }
 
 
-class WarpweldDeltaNet(QwenGatedDeltaNetAttention):
+class WarpweldDeltaNet(Recurrent, QwenGatedDeltaNetAttention):
     """Keeps vLLM's weights and pools, and replaces what lies between its projections."""
+
+    part, is_delta_rule = "the gated delta net", True
 
     def __init__(self, *args: Any, **kwargs: Any) -> None:
         super().__init__(*args, **kwargs)
-        obstacle = self._obstacle()
-        self.runs_on_warpweld = obstacle is None
-        if obstacle is not None:
-            log.leaves("the gated delta net", obstacle)
-            return
-        log.takes("the gated delta net")
-        # With this, vLLM's own fused kernel would take the speculative steps.
-        self.enable_fused_gdn_spec_decode = False
+        if self.runs_on_warpweld:
+            # With this, vLLM's own fused kernel would take the speculative steps.
+            self.enable_fused_gdn_spec_decode = False
 
     def _obstacle(self) -> str | None:
         backend, _ = _resolve_gdn_prefill_backend(self.vllm_config)
@@ -110,7 +106,8 @@ class WarpweldDeltaNet(QwenGatedDeltaNetAttention):
     ) -> None:
         """Runs the convolution and then `call`, on some rows of the tensors of `_forward_core`."""
         qkv, a, b, out = tensors
-        conv_pool, pool = self._pools("num_accepted_tokens" in tables) if tables else (None, None)
+        drafts = self.num_spec if "num_accepted_tokens" in tables else 0
+        conv_pool, pool, rings = self._pools(drafts) if tables else (None, None, None)
         tables["null_slot"], tables["state_pool"] = NULL_BLOCK_ID, conv_pool
         qkv = warpweld.conv1d(qkv, self.conv1d.weight.squeeze(1), self.conv1d.bias, **tables)
         keys = self.key_dim // self.tp_size
@@ -129,14 +126,9 @@ class WarpweldDeltaNet(QwenGatedDeltaNetAttention):
             beta_scale=self.beta_scale,
             l2_norm=True,
             layout="v_by_k",
+            state_ring=rings,
             **tables,
         )
-
-    def _pools(self, speculates: bool) -> tuple[Tensor, Tensor]:
-        """The convolution's states and the delta rule's. Only speculation uses further columns."""
-        conv_pool, pool = self.kv_cache
-        conv_pool = conv_pool if is_conv_state_dim_first() else conv_pool.mT
-        return conv_pool if speculates else conv_pool[..., : self.conv_kernel_size - 1], pool
 
     def _output_projection(self, core_attn_out: Tensor, z: Tensor) -> Any:
         if not self.runs_on_warpweld or self.norm.activation != "silu":

@@ -19,6 +19,6 @@ def leaves(part: str, reason: str) -> None:
         _logger.warning_once("warpweld leaves %s to vLLM, because %s.", part, reason)
 
 
-def writes_states(reason: str) -> None:
-    """Logs, once, why the mixer does not defer the writes of its states."""
-    _logger.info_once("warpweld writes Mamba-2 states at every step, because %s.", reason)
+def writes_states(part: str, reason: str) -> None:
+    """Logs, once, why `part` does not defer the writes of its states."""
+    _logger.info_once("warpweld writes the states of %s at every step, because %s.", part, reason)

@@ -1,41 +1,24 @@
 """vLLM's `MambaMixer2`, with warpweld's mixer up to the gated norm."""
 
-from typing import Any
-
 import torch
 from torch import Tensor
-from vllm.config import get_current_vllm_config
 from vllm.config.mamba import MambaBackendEnum
 from vllm.forward_context import get_forward_context
 from vllm.model_executor.custom_op import PluggableLayer
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2
-from vllm.model_executor.layers.mamba.mamba_utils import is_conv_state_dim_first
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadata
 from vllm.v1.attention.backends.utils import NULL_BLOCK_ID
 
 import warpweld
 from warpweld._limits import mixer_obstacle
 
-from . import log, pages
+from .recurrent import Recurrent
 
 
-class WarpweldMixer(MambaMixer2):
+class WarpweldMixer(Recurrent, MambaMixer2):
     """Keeps vLLM's weights and pools, and replaces what lies between its projections."""
 
-    def __init__(self, *args: Any, **kwargs: Any) -> None:
-        super().__init__(*args, **kwargs)
-        obstacle = self._obstacle()
-        self.runs_on_warpweld = obstacle is None
-        self.ring_config = None
-        if obstacle is not None:
-            log.leaves("the Mamba-2 mixer", obstacle)
-            return
-        log.takes("the Mamba-2 mixer")
-        config = get_current_vllm_config()
-        if reason := pages.ring_obstacle(config):
-            log.writes_states(reason)
-        else:
-            self.ring_config = config
+    part = "the Mamba-2 mixer"
 
     def _obstacle(self) -> str | None:
         backends = (self.mamba_config.backend, self.mamba_config.prefill_backend)
@@ -45,10 +28,6 @@ class WarpweldMixer(MambaMixer2):
             return "the configuration asks for FlashInfer's kernels"
         sizes = self.head_dim, self.ssm_state_size, self.conv_kernel_size
         return mixer_obstacle(*sizes, self.activation)
-
-    def get_state_shape(self) -> pages.Shapes:
-        shapes: pages.Shapes = super().get_state_shape()
-        return shapes if self.ring_config is None else pages.with_ring(self.ring_config, shapes)
 
     def conv_ssm_forward(self, projected_states: Tensor, output: Tensor) -> None:
         if not self.runs_on_warpweld:
@@ -94,16 +73,14 @@ class WarpweldMixer(MambaMixer2):
         return options
 
     def _options(self, drafts: int) -> warpweld.Mamba2MixerOptions:
-        """The layer's weights and pools. The convolution's have a column for each draft token."""
-        conv_pool, states = self.kv_cache
-        conv_pool = conv_pool if is_conv_state_dim_first() else conv_pool.mT
-        pool, rings = pages.divide(states, self.ssm_state_size)
+        """The layer's weights and pools."""
+        conv_pool, pool, rings = self._pools(drafts)
         return {
             "groups": self.n_groups // self.tp_size,
             "conv_bias": self.conv1d.bias,
             "dt_bias": self.dt_bias,
             "d": self.D,
-            "conv_state_pool": conv_pool[..., : self.conv_kernel_size - 1 + drafts],
+            "conv_state_pool": conv_pool,
             "state_pool": pool,
             "state_ring": rings,
             "null_slot": NULL_BLOCK_ID,

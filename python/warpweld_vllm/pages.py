@@ -1,13 +1,12 @@
-"""Makes room in vLLM's pages for the ring that defers a Mamba-2 state's writes.
+"""Makes room in vLLM's pages for the ring that defers a recurrent state's writes.
 
 vLLM copies, caches and frees a state as one tensor. So that tensor gets more columns, and the
-mixer divides it into the state and its ring.
+layer divides it into the state and its ring.
 """
 
 import contextlib
 import math
-from collections.abc import Iterator
-from typing import Any
+from collections.abc import Callable, Iterator
 
 import torch
 from torch import Tensor
@@ -15,15 +14,31 @@ from vllm.config import VllmConfig
 from vllm.model_executor.layers.mamba import mamba_utils
 
 import warpweld
-from warpweld._limits import MAX_DRAFT_TOKENS, state_obstacle
+from warpweld._limits import MAX_DRAFT_TOKENS, delta_ring_obstacle, state_obstacle
 
 Shapes = tuple[tuple[int, ...], ...]
+"""A layer's states: the convolution's, and then `[heads, P, N]` or `[heads, V, K]`."""
 
 
-def ring_obstacle(config: VllmConfig) -> str | None:
-    """Why this configuration must write its states at every step, or `None` if it need not."""
+def _state_dtype(config: VllmConfig) -> torch.dtype:
+    cache = config.cache_config
+    # The gated delta net's states follow the same rule.
+    dtypes: tuple[torch.dtype, ...] = mamba_utils.MambaStateDtypeCalculator.mamba2_state_dtype(
+        config.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
+    )
+    return dtypes[1]
+
+
+def ring_obstacle(config: VllmConfig, shapes: Shapes, is_delta_rule: bool) -> str | None:
+    """Why a layer writes its states at every step, or `None` if it defers them.
+
+    Only the configuration decides. A choice for each batch would make bits depend on batch-mates.
+    """
     cache, drafts = config.cache_config, config.num_speculative_tokens
-    if config.model_config.dtype == torch.float32:
+    activations, (_, (heads, *sizes), *others) = config.model_config.dtype, shapes
+    if others or cache.use_replayssm:
+        return "ReplaySSM keeps them in another form"
+    if activations == torch.float32:
         return "the model is in float32"
     if config.kv_transfer_config is not None:
         return "a KV connector may divide them by heads"
@@ -31,21 +46,25 @@ def ring_obstacle(config: VllmConfig) -> str | None:
         return "prefix caching copies the state of each accepted draft"
     if drafts > MAX_DRAFT_TOKENS:
         return f"there are more than {MAX_DRAFT_TOKENS} draft tokens"
-    return None
+    obstacle = state_obstacle(*sizes)
+    if obstacle or not is_delta_rule:
+        return obstacle
+    heads *= config.scheduler_config.max_num_seqs
+    return delta_ring_obstacle(heads, sizes, activations, _state_dtype(config), drafts)
 
 
-def with_ring(config: VllmConfig, shapes: Shapes) -> Shapes:
-    """Widens the second of a layer's states, `[heads, P, N]`, so that it can also hold a ring."""
-    cache, (conv, (heads, head_dim, state_size), *scales) = config.cache_config, shapes
-    if scales or state_obstacle(head_dim, state_size):
+def with_ring(config: VllmConfig, shapes: Shapes, is_delta_rule: bool) -> Shapes:
+    """Widens the second of a layer's states so that it also holds a ring, if it is deferred."""
+    if ring_obstacle(config, shapes, is_delta_rule):
         return shapes
+    conv, (heads, head_dim, state_size) = shapes
     channels = conv[0 if mamba_utils.is_conv_state_dim_first() else 1]
     groups = (channels - heads * head_dim) // (2 * state_size)
-    _, dtype = mamba_utils.MambaStateDtypeCalculator.mamba2_state_dtype(
-        config.model_config.dtype, cache.mamba_cache_dtype, cache.mamba_ssm_cache_dtype
-    )
-    ring_bytes = warpweld.state_ring_bytes((heads, head_dim, state_size), groups)
-    columns = math.ceil(ring_bytes / (heads * head_dim * dtype.itemsize))
+    if is_delta_rule:
+        ring_bytes = warpweld.delta_rule_ring_bytes((heads, state_size, head_dim), groups)
+    else:
+        ring_bytes = warpweld.state_ring_bytes((heads, head_dim, state_size), groups)
+    columns = math.ceil(ring_bytes / (heads * head_dim * _state_dtype(config).itemsize))
     return conv, (heads, head_dim, state_size + columns)
 
 
@@ -63,14 +82,16 @@ def counting_rings(config: VllmConfig) -> Iterator[None]:
     """Makes a model's class report the wider states. vLLM asks it, and not its layers, for the size
     of a hybrid model's pages."""
     calculator = mamba_utils.MambaStateShapeCalculator
-    original, plain = vars(calculator)["mamba2_state_shape"], calculator.mamba2_state_shape
+    layers = {"mamba2_state_shape": False, "gated_delta_net_state_shape": True}
+    originals = {name: vars(calculator)[name] for name in layers}
 
-    def widened(*arguments: Any, **keywords: Any) -> Shapes:
-        return with_ring(config, plain(*arguments, **keywords))
+    def widened(plain: Callable[..., Shapes], is_delta_rule: bool) -> Callable[..., Shapes]:
+        return lambda *args, **kwargs: with_ring(config, plain(*args, **kwargs), is_delta_rule)
 
-    if ring_obstacle(config) is None and not config.cache_config.use_replayssm:
-        calculator.mamba2_state_shape = staticmethod(widened)
+    for name, is_delta_rule in layers.items():
+        setattr(calculator, name, staticmethod(widened(getattr(calculator, name), is_delta_rule)))
     try:
         yield
     finally:
-        calculator.mamba2_state_shape = original
+        for name, original in originals.items():
+            setattr(calculator, name, original)

@@ -14,9 +14,16 @@ from vllm.config import CacheConfig
 from vllm.model_executor.layers.mamba import mamba_utils
 from vllm.model_executor.layers.mamba.mamba_mixer2 import MambaMixer2, Mixer2RMSNormGated
 from vllm.model_executor.models.mamba2 import Mamba2ForCausalLM
-from vllm.platforms import current_platform
 from vllm_harness.fixtures import become_worker, start, vllm_log
-from vllm_harness.runner import A, B, C, Request, decode_in_a_cuda_graph, prompt
+from vllm_harness.runner import (
+    A,
+    B,
+    C,
+    Request,
+    check_hybrid_pages,
+    decode_in_a_cuda_graph,
+    prompt,
+)
 
 
 @pytest.mark.parametrize(
@@ -94,13 +101,8 @@ def test_a_deferred_state_survives_vllms_copy_of_it(device, start, caches_prefix
 
 def test_a_hybrid_models_pages_have_room_for_the_ring(device, start):
     runner = start(device, torch.bfloat16)
-    config, mixer = runner.config, next(iter(runner.mixers.values()))
-    backend = mock.Mock(customize_spec=lambda _: mock.Mock(page_size_bytes=2))
-    backend.get_supported_kernel_block_sizes.return_value = [16]
-    type(current_platform)._align_hybrid_block_size(config, backend)
-    needed = sum(state[0].nbytes for state in mixer.kv_cache)
-    assert needed <= 2 * config.cache_config.block_size < needed + 32
-    assert Mamba2ForCausalLM.get_mamba_state_shape_from_config(config)[1] == (4, 16, 16)
+    check_hybrid_pages(runner)
+    assert Mamba2ForCausalLM.get_mamba_state_shape_from_config(runner.config)[1] == (4, 16, 16)
 
 
 def test_speculation_with_prefix_caching_defers_no_state(device, start, vllm_log):

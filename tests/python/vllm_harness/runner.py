@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
+from unittest import mock
 
 import torch
 from plain_transformers import hiding_peers
@@ -14,6 +15,7 @@ from transformers import PreTrainedModel
 from vllm import ModelRegistry, config, distributed
 from vllm.forward_context import set_forward_context
 from vllm.model_executor.models.mamba2 import Mamba2ForCausalLM
+from vllm.platforms import current_platform
 from vllm.utils.torch_utils import set_default_torch_dtype
 from vllm.v1.attention.backend import CommonAttentionMetadata
 from vllm.v1.attention.backends.mamba2_attn import Mamba2AttentionMetadataBuilder
@@ -217,6 +219,15 @@ class Runner:
 
     def _upload(self, entries: list[Any]) -> Tensor:
         return torch.tensor(entries, dtype=torch.int32, device=self.device)
+
+
+def check_hybrid_pages(runner: Runner) -> None:
+    """Has vLLM size attention's pages, with 2 bytes for a token, and checks that they just fit."""
+    backend = mock.Mock(customize_spec=lambda _: mock.Mock(page_size_bytes=2))
+    backend.get_supported_kernel_block_sizes.return_value = [16]
+    type(current_platform)._align_hybrid_block_size(runner.config, backend)
+    needed = sum(state[0].nbytes for state in next(iter(runner.mixers.values())).kv_cache)
+    assert needed <= 2 * runner.config.cache_config.block_size < needed + 32
 
 
 def decode_in_a_cuda_graph(runner: Runner, drafts: int) -> None:
