@@ -24,13 +24,16 @@ def without_gradients():
 
 
 @pytest.fixture(params=["mamba2", "qwen3.5"])
-def family(request):
+def family(request, monkeypatch):
+    # These models are too small to gain from a ring.
+    monkeypatch.setattr(delta_net, "delta_ring_obstacle", lambda *_: None)
     return request.param
 
 
-def accelerated(family, device):
+def accelerated(family, device, **sizes):
     # A hybrid needs its layer of attention too.
-    model = tiny_model(family, device, **{"num_hidden_layers": 1} if family == "mamba2" else {})
+    layers = {"num_hidden_layers": 1} if family == "mamba2" else {}
+    model = tiny_model(family, device, **layers, **sizes)
     warpweld.accelerate(model)
     return model
 
@@ -170,6 +173,18 @@ def test_generate_defers_every_step(model, family, device, cache):
         model.generate(prompts(device, length=3), **options)
     assert [call.kwargs["state_ring"] is not None for call in step.mock_calls] == [True] * 3
     flush.assert_not_called()
+
+
+@pytest.mark.parametrize(
+    ("batch", "key_size", "defers"), [(2, 128, True), (1, 128, False), (2, 64, False)]
+)
+def test_a_delta_net_defers_only_where_it_gains(device, monkeypatch, batch, key_size, defers):
+    monkeypatch.setattr(warpweld._limits, "MIN_DEFERRED_HEADS", 2)
+    heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 128}
+    model = accelerated("qwen3.5", device, linear_key_head_dim=key_size, **heads)
+    with mock.patch.object(delta_net, "delta_rule_step", wraps=warpweld.delta_rule_step) as step:
+        model.generate(prompts(device, batch, 2), max_new_tokens=2)
+    assert (step.call_args.kwargs["state_ring"] is not None) == defers
 
 
 def test_a_compiled_step_defers_in_one_graph(model):

@@ -7,13 +7,11 @@ import torch
 from torch import Tensor
 
 from .._delta import DeltaRuleOptions, delta_rule, delta_rule_step
-from .._limits import mixer_obstacle
-from .._mixer import conv1d
+from .._limits import delta_ring_obstacle
 from .._native import Error
 from ..compat._seq_idx import divide
-from ..compat.causal_conv1d import causal_conv1d_fn
 from .deferred import start_deferring, state_and_ring
-from .recurrent import Recurrent, masked
+from .recurrent import Recurrent
 
 Projection = Callable[[Tensor], Tensor]
 
@@ -39,31 +37,21 @@ class DeltaNet(Recurrent):
     head_v_dim: int
     key_dim: int
     value_dim: int
-
-    @classmethod
-    def supports(cls, module: Any) -> bool:
-        sizes = module.head_v_dim, module.head_k_dim, module.conv_kernel_size
-        return mixer_obstacle(*sizes, module.activation) is None
+    state_axes = "head_v_dim", "head_k_dim"
 
     def mix(
         self,
         hidden_states: Tensor,
-        cache: Any = None,
-        attention_mask: Tensor | None = None,
+        layer: Any,
+        resumes: bool,
         *,
-        cache_params: Any = None,
         seq_idx: Tensor | None = None,
         cu_seq_lens_q: Tensor | None = None,
         **_attention_options: object,
     ) -> Tensor:
-        """Takes the original's arguments. `cache_params` is the older name of `cache`."""
-        cache = cache_params if cache is None else cache
-        layer: Any = None if cache is None else cache.layers[self.layer_idx]
-        qkv, z, a, b = self.project(masked(hidden_states, attention_mask))
+        qkv, z, a, b = self.project(hidden_states)
         if seq_idx is None and cu_seq_lens_q is not None:
             seq_idx = _labels(cu_seq_lens_q, qkv.shape[:2])
-        resumes = layer is not None and layer.has_previous_state[0]
-        weight, bias = self.conv1d.weight.squeeze(1), self.conv1d.bias
         options: DeltaRuleOptions = {
             "a_log": self.A_log,
             "dt_bias": self.dt_bias,
@@ -73,13 +61,11 @@ class DeltaNet(Recurrent):
             "layout": "k_by_v",
         }
         if resumes and qkv.shape[1] == 1 and seq_idx is None and not layer.record_past:
-            qkv = conv1d(qkv, weight, bias, state_pool=self.count_step(layer))
+            qkv = self.convolve_step(qkv, layer)
             options["state_pool"], options["state_ring"] = state_and_ring(layer, qkv.dtype)
             o = delta_rule_step(*self.split(qkv), a, b, **options)
         else:
-            earlier = self.cache_inputs(qkv, layer, resumes)
-            out = causal_conv1d_fn(qkv.mT, weight, bias, seq_idx, earlier, activation="silu")
-            assert isinstance(out, Tensor)
+            qkv = self.convolve(qkv, layer, resumes, seq_idx)
             if resumes:
                 options["initial_states"] = layer.recurrent_states[0].float().contiguous()
             states = [] if layer is None else self.new_states(options, qkv, layer)
@@ -87,12 +73,14 @@ class DeltaNet(Recurrent):
                 if len(states) > 1:
                     raise Error("packed prompts cannot go with a cache that records the past")
                 divide(options, seq_idx, cu_seq_lens_q, layer is not None)
-            q, k, v = (it.flatten(0, 1) for it in self.split(out.mT))
+            q, k, v = (it.flatten(0, 1) for it in self.split(qkv))
             options["sequences"] = qkv.shape[0] if seq_idx is None else None
             o = delta_rule(q, k, v, a.flatten(0, 1), b.flatten(0, 1), **options)
             if layer is not None:
                 layer.update_recurrent_state(states if len(states) > 1 else states[0])
-                start_deferring(layer, qkv.dtype, self.num_k_heads, is_delta_rule=True)
+                batch, heads, *sizes = states[0].shape
+                if delta_ring_obstacle(batch * heads, sizes, qkv.dtype, torch.float32) is None:
+                    start_deferring(layer, qkv.dtype, self.num_k_heads, is_delta_rule=True)
         norm, out_proj = self.ending()
         y = norm(o.view(-1, self.head_v_dim), z.reshape(-1, self.head_v_dim))
         return out_proj(y.view(*qkv.shape[:2], self.value_dim))

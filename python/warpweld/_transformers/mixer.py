@@ -7,12 +7,9 @@ import torch
 from torch import Tensor
 
 from .._activation import activation
-from .._limits import mixer_obstacle
 from .._mamba2 import decode_step
 from .._mamba2_mixer import Mamba2MixerOptions, mamba2_mixer, mamba2_mixer_step
-from .._mixer import conv1d
 from .._native import Error
-from ..compat.causal_conv1d import causal_conv1d_fn
 from ..compat.mamba_ssm import mamba_chunk_scan_combined
 from .deferred import start_deferring, state_and_ring
 from .norms import GatedNorm
@@ -34,48 +31,35 @@ class Mixer(Recurrent):
     head_dim: int
     n_groups: int
     ssm_state_size: int
-
-    @classmethod
-    def supports(cls, module: Any) -> bool:
-        sizes = module.head_dim, module.ssm_state_size, module.conv_kernel_size
-        return mixer_obstacle(*sizes, module.activation) is None
+    state_axes = "head_dim", "ssm_state_size"
 
     def mix(
         self,
         hidden_states: Tensor,
-        cache: Any = None,
-        attention_mask: Tensor | None = None,
+        layer: Any,
+        resumes: bool,
         *,
-        cache_params: Any = None,
+        attention_mask: Tensor | None,
         seq_idx: Tensor | None = None,
         cu_seqlens: Tensor | None = None,
         **_attention_options: object,
     ) -> Tensor:
-        """Takes the original's arguments. `cache_params` is the older name of `cache`."""
         if cu_seqlens is not None and seq_idx is None:
             raise Error("`cu_seqlens` alone does not keep sequences apart; pass `seq_idx` too")
-        cache = cache_params if cache is None else cache
-        layer: Any = None if cache is None else cache.layers[self.layer_idx]
-        z, xbc, dt = self.project(masked(hidden_states, attention_mask)).split_with_sizes(
+        z, xbc, dt = self.project(hidden_states).split_with_sizes(
             (self.intermediate_size, self.conv_dim, self.num_heads), 2
         )
-        resumes = layer is not None and layer.has_previous_state[0]
         records = layer is not None and layer.record_past
         steps = resumes and seq_idx is None and z.shape[1] == 1 and not records
         if attention_mask is None and seq_idx is None and not records:
             y = self.mix_in_one_call(z, xbc, dt, layer, resumes)
         elif steps:
             # transformers masks the convolution's output, so that must be a call of its own.
-            states = self.count_step(layer)
-            xbc = conv1d(xbc, self.conv1d.weight.squeeze(1), self.conv1d.bias, state_pool=states)
-            x, b, c = self.split(masked(xbc, attention_mask))
+            x, b, c = self.split(masked(self.convolve_step(xbc, layer), attention_mask))
             y = self.gate(self.step(x, dt, b, c, *state_and_ring(layer, x.dtype)).flatten(2), z)
         else:
-            conv, earlier = self.conv1d, self.cache_inputs(xbc, layer, resumes)
-            weight = conv.weight.squeeze(1)
-            out = causal_conv1d_fn(xbc.mT, weight, conv.bias, seq_idx, earlier, activation="silu")
-            assert isinstance(out, Tensor)
-            x, b, c = self.split(masked(out.mT, attention_mask))
+            xbc = self.convolve(xbc, layer, resumes, seq_idx)
+            x, b, c = self.split(masked(xbc, attention_mask))
             y = self.gate(self.scan(x, dt, b, c, layer, resumes, seq_idx).flatten(2), z)
         if layer is not None and not steps:
             start_deferring(layer, z.dtype, self.n_groups)
