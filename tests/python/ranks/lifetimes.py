@@ -41,14 +41,19 @@ def check_no_rank_waits_for_another_to_let_go(job):
 
 
 def check_dropped_memory_is_freed(job):
+    if job.device == "cuda":
+        # Other processes change the free memory. So the ranks take more than the GPU has, in turns.
+        size, ranks_on_gpu = 1 << 30, max(job.size // torch.cuda.device_count(), 1)
+        _, total = torch.cuda.mem_get_info()
+        for _ in range(total // (size * ranks_on_gpu) + 1):
+            job.group.empty(size, dtype=torch.uint8)
+        assert job.group.empty(size, dtype=torch.uint8)[-8:].fill_(1).sum() == 8
+        return
+
     def held():
-        if job.device == "cuda":
-            free, total = torch.cuda.mem_get_info()
-            return total - free
         return int(open("/proc/self/statm").read().split()[0]) * os.sysconf("SC_PAGE_SIZE")
 
-    # Other processes may be using the GPU, so the buffers there must stand out.
-    size = 1 << (30 if job.device == "cuda" else 24)
+    size = 1 << 24
     job.group.empty(8)
     before = held()
     for _ in range(8):
