@@ -18,8 +18,8 @@ StateLayout = Literal["k_by_v", "v_by_k"]
 class DeltaRuleOptions(ScaledStates, total=False):
     """The keywords of `delta_rule` and `delta_rule_step`, beside those of `Sequences`.
 
-    States are `[slots, heads, K, V]` or `[slots, heads, V, K]`, each contiguous. Only the latter
-    may be `int8` or `float8_e4m3fn`, with scales of `[slots, heads, V]`.
+    States are `[slots, heads, K, V]` or `[slots, heads, V, K]`, each contiguous. Those of `int8`
+    or `float8_e4m3fn` need their scales, which are `[slots, heads, V]` in either layout.
     """
 
     a_log: Tensor | None
