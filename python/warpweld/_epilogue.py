@@ -75,9 +75,10 @@ def launch_fused(
             arguments["out"] = out
         launch(arguments)
         return result
+    is_new = out is None
     if out is None:
         # PyTorch parses a shape faster as a keyword.
         out = torch.empty_like(like) if shape is None else like.new_empty(size=shape)
     arguments["out"] = out
-    launch(arguments)
+    launch(arguments, is_new)
     return out

@@ -1,16 +1,43 @@
 """The norms, and the whole epilogue on one GPU."""
 
-from typing import overload
+from typing import Any, overload
 
+import torch
 from torch import Tensor
 from typing_extensions import Unpack
 
 from ._epilogue import Epilogue, EpilogueSteps, launch_fused
 from ._keywords import check_keywords
 from ._operator import Arguments, define
-from ._quantized import Format, Quantized, Quantizer
+from ._quantized import Format, Quantized, Quantizer, add_quantizer
 
 launch_norm = define("norm")
+_STEPS = EpilogueSteps.__optional_keys__
+
+
+def _short_norm(
+    input: Tensor,
+    gamma: Tensor,
+    eps: float,
+    out: Tensor | None,
+    quantize: Format | Quantizer | None,
+    options: Any,
+    is_layer_norm: bool | None = None,
+) -> Tensor | Quantized:
+    """Runs a short form of `norm`, and may add to `options`.
+
+    The host's time matters most in these calls, so they pass what they can by position.
+    """
+    for name in options or ():
+        if name not in _STEPS:
+            check_keywords(options, EpilogueSteps)
+    if quantize is not None:
+        result = add_quantizer(options, quantize, input, input.shape)
+        launch_norm(options, False, (input, out, gamma, eps, is_layer_norm))
+        return result
+    y = torch.empty_like(input) if out is None else out
+    launch_norm(options, out is None, (input, y, gamma, eps, is_layer_norm))
+    return y
 
 
 @overload
@@ -87,12 +114,7 @@ def rms_norm(
 
     It is a short form of `norm`. A `residual` is added, and overwritten with the sum.
     """
-    if options:
-        check_keywords(options, EpilogueSteps)
-    # The dictionary is this call's own, and a copy would cost a tenth of the call.
-    arguments: Arguments = options  # type: ignore[assignment]
-    arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
-    return launch_fused(launch_norm, arguments, input, None, out, quantize)
+    return _short_norm(input, gamma, eps, out, quantize, options)
 
 
 @overload
@@ -125,9 +147,4 @@ def layer_norm(
     **options: Unpack[EpilogueSteps],
 ) -> Tensor | Quantized:
     """Returns `(z - mean(z)) / sqrt(var(z) + eps) * gamma + beta`. It is a short form of `norm`."""
-    if options:
-        check_keywords(options, EpilogueSteps)
-    arguments: Arguments = options  # type: ignore[assignment]
-    arguments["input"], arguments["gamma"], arguments["eps"] = input, gamma, eps
-    arguments["layer_norm"] = True
-    return launch_fused(launch_norm, arguments, input, None, out, quantize)
+    return _short_norm(input, gamma, eps, out, quantize, options, True)

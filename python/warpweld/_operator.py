@@ -1,6 +1,6 @@
 """Registers the extension's operators with PyTorch, and chooses each call's way to one."""
 
-from collections.abc import Callable
+from typing import Protocol
 
 import torch
 from torch.compiler import is_dynamo_compiling
@@ -8,7 +8,22 @@ from torch.compiler import is_dynamo_compiling
 from . import _native
 
 Arguments = dict[str, object]
-Launch = Callable[[Arguments], None]
+
+
+class Launch(Protocol):
+    """What `define` returns."""
+
+    def __call__(
+        self, arguments: Arguments, out_is_new: bool = False, leading: tuple[object, ...] = ()
+    ) -> None:
+        """Runs the operator. The optional parameters only make the call faster.
+
+        Args:
+            arguments: The arguments by name.
+            out_is_new: Whether `out` was allocated for this call, so autograd need not be told.
+            leading: The schema's first arguments, which then need no names.
+        """
+
 
 _library = torch.library.Library("warpweld", "FRAGMENT")
 
@@ -47,9 +62,11 @@ def define(name: str) -> Launch:
     torch.library.register_fake(f"warpweld::{name}", fake, lib=_library)
     operator = getattr(torch.ops.warpweld, name).default
 
-    def launch(arguments: Arguments) -> None:
+    def launch(
+        arguments: Arguments, out_is_new: bool = False, leading: tuple[object, ...] = ()
+    ) -> None:
         # The dispatcher takes longer than most of the kernels, so only a traced call goes there.
-        if is_dynamo_compiling() or not try_launch(arguments):
-            operator(**_for_dispatcher(arguments))
+        if is_dynamo_compiling() or not try_launch(leading, arguments, out_is_new):
+            operator(*leading, **_for_dispatcher(arguments))
 
     return launch

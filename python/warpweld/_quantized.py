@@ -93,6 +93,7 @@ _FORMATS: dict[Format, tuple[torch.dtype, torch.dtype | None, int, int | None]] 
     "mxfp8": (_E4M3, _E8M0, 1, 32),
 }
 _PLAIN = {name: Quantizer(name) for name in _FORMATS}
+_new_tuple = tuple.__new__
 
 
 def _round_up(count: int, multiple: int) -> int:
@@ -167,21 +168,22 @@ def add_quantizer(
         format, layout, encode_scale, decode_scale, computed, rule, eps,
         power_of_two_scales, min_scale, clamp, row_sums, padded_columns, codes, scales,
     ) = to[:]  # fmt: skip
-    if format not in _FORMATS:
+    if (types := _FORMATS.get(format)) is None:
         raise Error(f"the format is {format!r}, but must be one of {', '.join(_FORMATS)}")
     if not shape:
         raise Error("`input` has no axes, but needs at least one")
     columns = shape[-1]
     stored = columns if padded_columns is None else padded_columns
     if codes is None:
-        dtype, codes_shape = _FORMATS[format][0], list(shape)
+        dtype, codes_shape = types[0], list(shape)
         codes_shape[-1] = (stored + 1) // 2 if dtype is _E2M1 else stored
         codes = like.new_empty(size=codes_shape, dtype=dtype)
     if scales is not None:
         refuse_transposed(scales, format, layout, shape, stored)
-    elif _FORMATS[format][1] is not None:
+    elif types[1] is not None:
         scales = _new_scales(to, like, shape, stored)
-    arguments["format"], arguments["codes"] = format, codes
+    arguments["format"] = format
+    arguments["codes"] = codes
 
     # Each argument takes time to bind, so the others are passed only if they are set.
     if scales is not None:
@@ -207,4 +209,4 @@ def add_quantizer(
         arguments["power_of_two_scales"], arguments["min_scale"] = power_of_two_scales, min_scale
     fields = format, codes, scales, layout, encode_scale, decode_scale, sums, columns
     # The class's own constructor is a Python function, but Dynamo can follow only that one.
-    return Quantized(*fields) if is_dynamo_compiling() else tuple.__new__(Quantized, fields)
+    return Quantized(*fields) if is_dynamo_compiling() else _new_tuple(Quantized, fields)

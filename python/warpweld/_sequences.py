@@ -62,9 +62,10 @@ def launch_on_sequences(
     launch: Launch, arguments: Arguments, like: Tensor, out: Tensor | None
 ) -> Tensor:
     """Launches an operation, and returns its result, which is `out` or a new tensor like `like`."""
+    is_new = out is None
     if out is None:
         out = torch.empty_like(like)
         zero_padding(arguments)
     arguments["out"] = out
-    launch(arguments)
+    launch(arguments, is_new)
     return out

@@ -16,6 +16,8 @@ pub(crate) struct Torch {
     plain_dispatch: Py<PyAny>,
     is_grad_enabled: Py<PyAny>,
     forward_ad: Py<PyModule>,
+    /// That module's variables. A lookup here is faster than `getattr`.
+    forward_ad_globals: Py<PyDict>,
     dispatch_modes: Py<PyAny>,
     is_jit_tracing: Py<PyAny>,
     increment_version: Py<PyAny>,
@@ -30,12 +32,14 @@ impl Torch {
             let module = py.import("torch")?;
             let (native, tensor) = (module.getattr("_C")?, module.getattr("Tensor")?);
             let function = |name| native.getattr(name).map(Bound::unbind);
+            let forward_ad = py.import("torch.autograd.forward_ad")?;
             Ok(Self {
                 parameter: module.getattr("nn")?.getattr("Parameter")?.unbind(),
                 plain_dispatch: tensor.getattr("__torch_dispatch__")?.unbind(),
                 tensor: tensor.cast_into()?.unbind(),
                 is_grad_enabled: function("is_grad_enabled")?,
-                forward_ad: py.import("torch.autograd.forward_ad")?.unbind(),
+                forward_ad_globals: forward_ad.dict().unbind(),
+                forward_ad: forward_ad.unbind(),
                 dispatch_modes: function("_len_torch_dispatch_stack")?,
                 is_jit_tracing: function("_is_tracing")?,
                 increment_version: function("_increment_version")?,
@@ -75,7 +79,9 @@ impl Torch {
 
     /// Whether forward-mode differentiation is on. `torch.no_grad()` does not turn it off.
     pub fn has_dual_level(&self, py: Python<'_>) -> PyResult<bool> {
-        Ok(self.forward_ad.bind(py).getattr(intern!(py, "_current_level"))?.extract::<i64>()? >= 0)
+        let level =
+            self.forward_ad_globals.bind(py).as_any().get_item(intern!(py, "_current_level"))?;
+        Ok(level.extract::<i64>()? >= 0)
     }
 
     pub fn has_tangent(&self, tensor: &Bound<'_, PyAny>) -> PyResult<bool> {

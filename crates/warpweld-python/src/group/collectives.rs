@@ -34,8 +34,8 @@ impl<'a> Sum<'a> {
     where
         'a: 'b,
     {
-        args.epilogue = self.epilogue.args()?;
-        args.quantized = self.quantizer.args()?;
+        self.epilogue.fill(&mut args.epilogue)?;
+        self.quantizer.fill(&mut args.quantized)?;
         args.algorithm = choose("algorithm", self.algorithm.unwrap_or("auto"), ALGORITHMS)?;
         args.dependent_launch = self.dependent_launch.unwrap_or(true);
         Ok(args)

@@ -7,6 +7,9 @@ use pyo3::types::PyString;
 use crate::error::refuse;
 use crate::tensor::{Input, Operand, Output};
 
+/// The most parameters that an operator can have. A set of them is the bits of a `u64`.
+pub(super) const MAX_PARAMETERS: usize = 52;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(crate) enum Kind {
     Input,
@@ -22,11 +25,11 @@ pub(crate) struct Parameter {
     pub is_optional: bool,
 }
 
-/// The values of a call that have not been taken yet, in the order of the parameters.
+/// The values of a call, in the order of the parameters.
 pub(crate) struct Values<'a> {
-    pub(super) parameters: std::slice::Iter<'a, Parameter>,
-    pub(super) objects: std::slice::Iter<'a, Option<Bound<'a, PyAny>>>,
-    /// The tensors among the objects.
+    pub(super) parameters: &'a [Parameter],
+    pub(super) objects: &'a [Option<Bound<'a, PyAny>>; MAX_PARAMETERS],
+    /// The tensors among the objects that have not been taken yet.
     pub(super) operands: std::slice::Iter<'a, Operand<'a>>,
 }
 
@@ -72,7 +75,18 @@ impl<'a> Value<'a> for &'a str {
 /// One parameter, or a struct of them.
 pub(crate) trait Argument<'a>: Sized {
     fn declare(name: &'static str, parameters: &mut Vec<Parameter>);
-    fn take_from(values: &mut Values<'a>) -> PyResult<Self>;
+    /// Takes the values from position `next` on. Once this is inlined, each position is a constant.
+    fn take_from(values: &mut Values<'a>, next: &mut usize) -> PyResult<Self>;
+}
+
+#[cold]
+fn unfit(parameter: &Parameter, object: &Bound<'_, PyAny>, error: PyErr) -> PyErr {
+    refuse(parameter.name, format!("cannot be {object:?}: {error}"))
+}
+
+#[cold]
+fn missing(parameter: &Parameter) -> PyErr {
+    PyTypeError::new_err(format!("`{}` is missing", parameter.name))
 }
 
 impl<'a, T: Value<'a>> Argument<'a> for Option<T> {
@@ -80,15 +94,14 @@ impl<'a, T: Value<'a>> Argument<'a> for Option<T> {
         parameters.push(Parameter { name, kind: T::KIND, is_optional: true });
     }
 
-    #[inline]
-    fn take_from(values: &mut Values<'a>) -> PyResult<Self> {
-        let (Some(parameter), Some(Some(object))) =
-            (values.parameters.next(), values.objects.next())
-        else {
-            return Ok(None);
-        };
-        let unfit = |error| refuse(parameter.name, format!("cannot be {object:?}: {error}"));
-        T::convert(object, values).map(Some).map_err(unfit)
+    #[inline(always)]
+    fn take_from(values: &mut Values<'a>, next: &mut usize) -> PyResult<Self> {
+        let position = std::mem::replace(next, *next + 1);
+        let Some(object) = &values.objects[position] else { return Ok(None) };
+        match T::convert(object, values) {
+            Ok(value) => Ok(Some(value)),
+            Err(error) => Err(unfit(&values.parameters[position], object, error)),
+        }
     }
 }
 
@@ -97,10 +110,10 @@ impl<'a, T: Value<'a>> Argument<'a> for T {
         parameters.push(Parameter { name, kind: T::KIND, is_optional: false });
     }
 
-    fn take_from(values: &mut Values<'a>) -> PyResult<Self> {
-        let name = values.parameters.as_slice()[0].name;
-        Option::take_from(values)?
-            .ok_or_else(|| PyTypeError::new_err(format!("`{name}` is missing")))
+    #[inline(always)]
+    fn take_from(values: &mut Values<'a>, next: &mut usize) -> PyResult<Self> {
+        let position = *next;
+        Option::take_from(values, next)?.ok_or_else(|| missing(&values.parameters[position]))
     }
 }
 
@@ -121,9 +134,12 @@ macro_rules! arguments {
                 $(<$type as $crate::operator::Argument<$a>>::declare(stringify!($field), parameters);)*
             }
 
-            #[inline]
-            fn take_from(values: &mut $crate::operator::Values<$a>) -> pyo3::PyResult<Self> {
-                Ok(Self { $($field: $crate::operator::Argument::take_from(values)?),* })
+            #[inline(always)]
+            fn take_from(
+                values: &mut $crate::operator::Values<$a>,
+                next: &mut usize,
+            ) -> pyo3::PyResult<Self> {
+                Ok(Self { $($field: $crate::operator::Argument::take_from(values, next)?),* })
             }
         }
     };

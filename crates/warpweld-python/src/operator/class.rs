@@ -15,6 +15,14 @@ use crate::torch::Torch;
 
 type Function = for<'a> fn(&mut Call<'_>, &mut Values<'a>) -> PyResult<()>;
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Caller {
+    Dispatcher,
+    Direct,
+    /// A direct caller that has just allocated `out`, of which autograd can thus have no copy.
+    DirectWithNewOut,
+}
+
 /// An operation on tensors, which writes its results to some of them.
 #[pyclass(frozen, module = "warpweld._native")]
 pub(crate) struct Operator {
@@ -34,7 +42,7 @@ macro_rules! register {
             $module,
             $name,
             <$arguments as $crate::operator::Argument>::declare,
-            |call, values| $function(call, $crate::operator::Argument::take_from(values)?),
+            |call, values| $function(call, $crate::operator::Argument::take_from(values, &mut 0)?),
             None$(.or(Some::<$crate::tensor::overlap::InPlace>($in_place)))?,
         )
     };
@@ -58,7 +66,7 @@ impl Operator {
     /// Binds a call's arguments, and gives them to `run`.
     fn with_objects<'py, T>(
         &self,
-        positional: Option<&Bound<'py, PyTuple>>,
+        positional: &Bound<'py, PyTuple>,
         named: &Bound<'py, PyDict>,
         run: impl FnOnce(&Objects<'py>) -> PyResult<T>,
     ) -> PyResult<T> {
@@ -92,31 +100,35 @@ impl Operator {
         Ok(())
     }
 
-    /// Runs a call, and returns true. If the call `is_direct` and the dispatcher must see it, it does
+    /// Runs a call, and returns true. If the call is direct and the dispatcher must see it, it does
     /// nothing and returns false.
-    fn run(&self, py: Python<'_>, objects: &Objects<'_>, is_direct: bool) -> PyResult<bool> {
-        let torch = Torch::get(py)?;
+    fn run(&self, py: Python<'_>, objects: &Objects<'_>, caller: Caller) -> PyResult<bool> {
+        let (torch, is_direct) = (Torch::get(py)?, caller != Caller::Dispatcher);
         if is_direct && torch.is_tracing(py)? {
             return Ok(false);
         }
         let mut operands: Vec<Operand> = Vec::with_capacity(objects.tensor_count());
-        let mut first: Option<Place> = None;
+        let mut first: Option<(&Bound<'_, PyAny>, Place)> = None;
         for (&Parameter { name, .. }, tensor) in self.signature.tensors(objects) {
+            // A call in place gives its first tensor twice.
+            if first.is_some_and(|(first, _)| first.is(tensor)) {
+                operands.push(Operand { name, ..operands[0] });
+                continue;
+            }
             if torch.intercepts(name, tensor)? && is_direct {
                 return Ok(false);
             }
             // SAFETY: the object is a tensor, which `objects` keeps alive.
-            let (view, place) = match unsafe { read(torch, name, tensor) } {
+            let place = match unsafe { read(torch, name, tensor, &mut operands) } {
                 Err(_) if is_direct && tensor.getattr("is_meta")?.is_truthy()? => return Ok(false),
                 other => other?,
             };
-            let first = *first.get_or_insert(place);
+            let (_, first) = *first.get_or_insert((tensor, place));
             if place != first {
                 return Err(on_two_devices((name, place), (operands[0].name, first)));
             }
-            operands.push(Operand { name, view });
         }
-        let place = first.ok_or_else(|| PyTypeError::new_err("the call has no tensor"))?;
+        let (_, place) = first.ok_or_else(|| PyTypeError::new_err("the call has no tensor"))?;
         self.refuse_gradients(py, objects)?;
 
         let is_written = |parameter: &Parameter| parameter.kind == Kind::Output;
@@ -126,13 +138,11 @@ impl Operator {
             refuse_overlaps(&operands, written(), in_place)?;
         }
         let launch = |call: &mut Call<'_>, operands: &[Operand<'static>]| {
-            let (parameters, operands) = (self.signature.parameters.iter(), operands.iter());
-            (self.function)(
-                call,
-                &mut Values { parameters, objects: objects.all.iter(), operands },
-            )?;
-            let written =
-                self.signature.tensors(objects).filter(|(parameter, _)| is_written(parameter));
+            let (parameters, operands) = (&self.signature.parameters, operands.iter());
+            (self.function)(call, &mut Values { parameters, objects: &objects.all, operands })?;
+            let is_new = |name| caller == Caller::DirectWithNewOut && name == "out";
+            let tensors = self.signature.tensors(objects);
+            let written = tensors.filter(|(it, _)| is_written(it) && !is_new(it.name));
             torch.mark_written(py, written.map(|(_, tensor)| tensor))
         };
         // SAFETY: `objects` keeps the tensors alive, and all of them are at `place`.
@@ -153,20 +163,26 @@ impl Operator {
     }
 
     /// Runs a call past PyTorch's dispatcher, or returns false if the dispatcher must see it.
-    fn try_launch(&self, named: &Bound<'_, PyDict>) -> PyResult<bool> {
-        self.with_objects(None, named, |objects| self.run(named.py(), objects, true))
+    fn try_launch(
+        &self,
+        positional: &Bound<'_, PyTuple>,
+        named: &Bound<'_, PyDict>,
+        out_is_new: bool,
+    ) -> PyResult<bool> {
+        let caller = if out_is_new { Caller::DirectWithNewOut } else { Caller::Direct };
+        self.with_objects(positional, named, |objects| self.run(named.py(), objects, caller))
     }
 
     /// Runs a call that the dispatcher has passed on.
     fn launch(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
-        self.with_objects(Some(positional), named, |objects| {
-            self.run(named.py(), objects, false).map(drop)
+        self.with_objects(positional, named, |objects| {
+            self.run(named.py(), objects, Caller::Dispatcher).map(drop)
         })
     }
 
     /// Makes the checks of a traced call that its launch could no longer make.
     fn trace(&self, positional: &Bound<'_, PyTuple>, named: &Bound<'_, PyDict>) -> PyResult<()> {
-        self.with_objects(Some(positional), named, |objects| {
+        self.with_objects(positional, named, |objects| {
             let mut first = None;
             for (parameter, tensor) in self.signature.tensors(objects) {
                 let own = (parameter.name, tensor.getattr("device")?);

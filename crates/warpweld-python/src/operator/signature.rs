@@ -4,16 +4,15 @@ use pyo3::exceptions::PyTypeError;
 use pyo3::prelude::*;
 use pyo3::types::{PyDict, PyString, PyTuple};
 
-use super::argument::{Kind, Parameter};
-
-/// The most parameters that an operator can have. A set of them is the bits of a `u64`.
-const MAX_PARAMETERS: usize = 52;
+use super::argument::{Kind, MAX_PARAMETERS, Parameter};
 
 pub(super) struct Signature {
     operator: &'static str,
     pub parameters: Vec<Parameter>,
     /// The parameters' interned names. A keyword in Python's source is one of these very objects.
     names: Vec<Py<PyString>>,
+    /// The position of a name that has this [`hash`]. It spares most keywords the search.
+    guesses: [u8; 256],
 }
 
 /// A call's object for each parameter.
@@ -33,6 +32,11 @@ impl Objects<'_> {
     }
 }
 
+fn hash<T>(name: &Bound<'_, T>) -> usize {
+    // Objects are aligned to 16 bytes, and may be any multiple of that apart.
+    (name.as_ptr().addr() as u64).wrapping_mul(0x9E37_79B9_7F4A_7C15).to_be_bytes()[0].into()
+}
+
 /// A parameter's name in the schema. PyTorch's compilers keep `out` for PyTorch's own functions.
 fn in_schema(name: &str) -> &str {
     if name == "out" { "output" } else { name }
@@ -41,8 +45,13 @@ fn in_schema(name: &str) -> &str {
 impl Signature {
     pub fn new(py: Python<'_>, operator: &'static str, parameters: Vec<Parameter>) -> Self {
         assert!(parameters.len() <= MAX_PARAMETERS, "{operator} has too many parameters");
-        let names = parameters.iter().map(|it| PyString::intern(py, it.name).unbind()).collect();
-        Self { operator, parameters, names }
+        let (mut names, mut guesses) = (Vec::new(), [0; 256]);
+        for (position, parameter) in parameters.iter().enumerate() {
+            let name = PyString::intern(py, parameter.name);
+            guesses[hash(&name)] = position as u8;
+            names.push(name.unbind());
+        }
+        Self { operator, parameters, names, guesses }
     }
 
     /// The schema for `torch.library`, without the operator's name.
@@ -60,6 +69,15 @@ impl Signature {
     }
 
     fn position(&self, name: &Bound<'_, PyAny>) -> PyResult<usize> {
+        let guess = self.guesses[hash(name)].into();
+        if self.names.get(guess).is_some_and(|known: &Py<_>| known.is(name)) {
+            return Ok(guess);
+        }
+        self.search(name)
+    }
+
+    #[cold]
+    fn search(&self, name: &Bound<'_, PyAny>) -> PyResult<usize> {
         if let Some(position) = self.names.iter().position(|known| known.is(name)) {
             return Ok(position);
         }
@@ -73,7 +91,7 @@ impl Signature {
     pub fn bind<'py>(
         &self,
         objects: &mut Objects<'py>,
-        positional: Option<&Bound<'py, PyTuple>>,
+        positional: &Bound<'py, PyTuple>,
         named: &Bound<'py, PyDict>,
     ) -> PyResult<()> {
         let mut put = |position: usize, object: Bound<'py, PyAny>| {
@@ -83,7 +101,7 @@ impl Signature {
                 objects.all[position] = Some(object);
             }
         };
-        for (position, object) in positional.into_iter().flatten().enumerate() {
+        for (position, object) in positional.iter().enumerate() {
             put(position, object);
         }
         for (name, object) in named {

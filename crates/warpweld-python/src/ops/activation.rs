@@ -49,7 +49,7 @@ fn activation(call: &mut Call<'_>, given: Activate<'_>) -> PyResult<()> {
     args.gate_factor = given.gate_factor;
     args.bias = given.bias.map(Input::get);
     args.output = given.out.map(Output::get);
-    args.to = given.quantizer.args()?;
+    given.quantizer.fill(&mut args.to)?;
     args.row_counts = given.row_counts.map(Input::get);
     args.dependent_launch = given.dependent_launch.unwrap_or(true);
     call.launch(|device, stream| args.launch(device, stream))

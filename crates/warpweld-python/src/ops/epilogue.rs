@@ -34,31 +34,45 @@ arguments! {
 }
 
 impl<'a> Epilogue<'a> {
-    pub fn args(&self) -> PyResult<EpilogueArgs<'a>> {
-        let (is_layer_norm, mut args) = (self.layer_norm == Some(true), EpilogueArgs::default());
-        args.bias = self.bias.map(Input::get);
-        args.sandwich_norm =
-            together(("sandwich_gamma", self.sandwich_gamma), ("sandwich_eps", self.sandwich_eps))?
-                .map(|(gamma, eps)| SandwichNorm { gamma: gamma.get(), eps });
-        args.branch = self.branch.map(|values| Branch {
-            values: values.get(),
-            own_factor: self.own_factor.unwrap_or(1.0),
-            branch_factor: self.branch_factor.unwrap_or(1.0),
-        });
-        args.scale = self.scale;
-        args.residual = match (self.residual, self.residual_from) {
+    /// Sets the given steps in `args`, which has none. It has room for ten tensors, and is slow to move.
+    pub fn fill(&self, args: &mut EpilogueArgs<'a>) -> PyResult<()> {
+        let is_layer_norm = self.layer_norm == Some(true);
+        if let Some(bias) = self.bias {
+            args.bias = Some(bias.get());
+        }
+        let sandwich =
+            (("sandwich_gamma", self.sandwich_gamma), ("sandwich_eps", self.sandwich_eps));
+        if let Some((gamma, eps)) = together(sandwich.0, sandwich.1)? {
+            args.sandwich_norm = Some(SandwichNorm { gamma: gamma.get(), eps });
+        }
+        if let Some(values) = self.branch {
+            let [own_factor, branch_factor] =
+                [self.own_factor, self.branch_factor].map(|factor| factor.unwrap_or(1.0));
+            args.branch = Some(Branch { values: values.get(), own_factor, branch_factor });
+        }
+        match (self.residual, self.residual_from) {
             (Some(_), Some(_)) => return Err(refuse("residual_from", "cannot go with `residual`")),
-            (Some(residual), None) => Some(Residual::InPlace(residual.get())),
-            (None, from) => from.map(|residual| Residual::ReadOnly(residual.get())),
-        };
-        args.residual_out = self.residual_out.map(Output::get);
-        args.norm = together(("gamma", self.gamma), ("eps", self.eps))?.map(|(gamma, eps)| {
-            let gamma = gamma.get();
-            if is_layer_norm { Norm::Layer { gamma, eps } } else { Norm::Rms { gamma, eps } }
-        });
-        args.weight_bias = self.weight_bias.unwrap_or(0.0);
-        args.beta = self.beta.map(Input::get);
-        args.output = self.out.map(Output::get);
+            (Some(residual), None) => args.residual = Some(Residual::InPlace(residual.get())),
+            (None, Some(residual)) => args.residual = Some(Residual::ReadOnly(residual.get())),
+            (None, None) => {}
+        }
+        if let Some(residual_out) = self.residual_out {
+            args.residual_out = Some(residual_out.get());
+        }
+        match together(("gamma", self.gamma), ("eps", self.eps))? {
+            Some((gamma, eps)) if is_layer_norm => {
+                args.norm = Some(Norm::Layer { gamma: gamma.get(), eps });
+            }
+            Some((gamma, eps)) => args.norm = Some(Norm::Rms { gamma: gamma.get(), eps }),
+            None => {}
+        }
+        if let Some(beta) = self.beta {
+            args.beta = Some(beta.get());
+        }
+        if let Some(out) = self.out {
+            args.output = Some(out.get());
+        }
+        (args.scale, args.weight_bias) = (self.scale, self.weight_bias.unwrap_or(0.0));
 
         if args.branch.is_none() && self.own_factor.or(self.branch_factor).is_some() {
             return Err(refuse(
@@ -70,6 +84,6 @@ impl<'a> Epilogue<'a> {
         if args.norm.is_none() && (is_layer_norm || biases_nothing) {
             return Err(refuse("gamma", "is missing, but `layer_norm` and `weight_bias` need it"));
         }
-        Ok(args)
+        Ok(())
     }
 }

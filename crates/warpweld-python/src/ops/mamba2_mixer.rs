@@ -60,7 +60,7 @@ fn mixer<'a, const DECODES: bool>(call: &mut Call<'_>, given: Mixer<'a>) -> PyRe
     }
     (args.norm_groups, args.gate_last) = (given.norm_groups, given.gate_last == Some(true));
     args.output = given.out.map(|out| out.0.joined(tokens).map(Operand::get_mut)).transpose()?;
-    args.to = given.quantizer.args()?;
+    given.quantizer.fill(&mut args.to)?;
 
     args.conv_states.state_pool = given.conv_state_pool.map(Output::get);
     args.conv_states.initial_states = given.conv_initial_states.map(Input::get);

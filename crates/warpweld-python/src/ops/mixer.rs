@@ -60,7 +60,7 @@ fn gated_norm(call: &mut Call<'_>, given: GatedNorm<'_>) -> PyResult<()> {
         (args.gamma, args.eps) = (Some(gamma.get()), eps);
     }
     args.output = given.out.map(|out| out.0.joined(tokens).map(Operand::get_mut)).transpose()?;
-    args.to = given.quantizer.args()?;
+    given.quantizer.fill(&mut args.to)?;
     args.groups = given.groups.unwrap_or(args.groups);
     args.gate_last = given.gate_last == Some(true);
     args.give_sums = given.give_sums.map(Output::get);

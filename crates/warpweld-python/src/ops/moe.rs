@@ -49,8 +49,8 @@ arguments! {
 
 fn finalize(call: &mut Call<'_>, given: Finalize<'_>) -> PyResult<()> {
     let mut args = MoeFinalizeArgs::new(given.experts.args()?);
-    args.epilogue = given.epilogue.args()?;
-    args.quantized = given.quantizer.args()?;
+    given.epilogue.fill(&mut args.epilogue)?;
+    given.quantizer.fill(&mut args.quantized)?;
     args.dependent_launch = given.dependent_launch.unwrap_or(true);
     call.launch(|device, stream| args.launch(device, stream))
 }

@@ -23,8 +23,8 @@ arguments! {
 
 fn norm(call: &mut Call<'_>, given: Norm<'_>) -> PyResult<()> {
     let mut args = NormArgs::new(given.input.get());
-    args.epilogue = given.epilogue.args()?;
-    args.quantized = given.quantizer.args()?;
+    given.epilogue.fill(&mut args.epilogue)?;
+    given.quantizer.fill(&mut args.quantized)?;
     args.row_counts = given.row_counts.map(Input::get);
     args.dependent_launch = given.dependent_launch.unwrap_or(true);
     if let Some(out) = given.epilogue.out

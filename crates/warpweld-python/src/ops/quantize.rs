@@ -22,7 +22,9 @@ arguments! {
 }
 
 fn quantize(call: &mut Call<'_>, given: Quantize<'_>) -> PyResult<()> {
-    let to = given.quantizer.args()?.ok_or_else(|| refuse("format", "is missing"))?;
+    let mut to = None;
+    given.quantizer.fill(&mut to)?;
+    let to = to.ok_or_else(|| refuse("format", "is missing"))?;
     let mut args = QuantizeArgs::new(given.input.get(), to);
     args.input_scale = tensor_scale(given.input_encode_scale, given.input_decode_scale)?;
     args.row_counts = given.row_counts.map(Input::get);

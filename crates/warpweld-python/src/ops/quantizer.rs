@@ -43,6 +43,7 @@ pub(super) fn layout(text: Option<&str>) -> PyResult<ScaleLayout> {
 }
 
 /// A scale for a whole tensor, which is given in one direction or the other.
+#[inline(always)]
 pub(super) fn tensor_scale<'a>(
     encode: Option<Input<'a>>,
     decode: Option<Input<'a>>,
@@ -59,6 +60,7 @@ pub(super) fn tensor_scale<'a>(
 }
 
 /// A format's scales, and the global scale above them. `whole` is the static scale of a format that has one.
+#[inline(always)]
 pub(super) fn scales<'a, T>(
     (format, layout): (Format, ScaleLayout),
     scales: Option<&Operand<'a>>,
@@ -99,7 +101,8 @@ arguments! {
 }
 
 impl<'a> Quantizer<'a> {
-    pub fn args(&self) -> PyResult<Option<QuantizedTensorMut<'a>>> {
+    /// Puts the quantizer, if one is given, in `place`. Like an epilogue, it is slow to move.
+    pub fn fill(&self, place: &mut Option<QuantizedTensorMut<'a>>) -> PyResult<()> {
         let Some((name, codes)) = together(("format", self.format), ("codes", self.codes))? else {
             if self.has_options() {
                 return Err(refuse(
@@ -107,7 +110,7 @@ impl<'a> Quantizer<'a> {
                     "is missing, but an option of the quantizer is given",
                 ));
             }
-            return Ok(None);
+            return Ok(());
         };
         let (format, layout) = (format(name)?, layout(self.layout)?);
         let whole = tensor_scale(self.encode_scale, self.decode_scale)?;
@@ -116,22 +119,27 @@ impl<'a> Quantizer<'a> {
         let codes = codes.0.bytes_as(format.codes_dtype())?.get_mut();
         let flat = |vector: Output<'a>| vector.0.flat().map(Operand::get_mut);
 
-        let mut to = QuantizedTensorMut::new(format, codes, scales);
+        let to = place.insert(QuantizedTensorMut::new(format, codes, scales));
         to.layout = layout;
-        to.global_scale = match (global, self.compute_global_scale) {
+        match (global, self.compute_global_scale) {
             (Some(_), Some(_)) => {
                 return Err(refuse("compute_global_scale", "cannot go with a given global scale"));
             }
-            (None, Some(computed)) => Some(Scales::Dynamic(flat(computed)?)),
-            (given, None) => given.map(Scales::Static),
-        };
+            (None, Some(computed)) => to.global_scale = Some(Scales::Dynamic(flat(computed)?)),
+            (Some(given), None) => to.global_scale = Some(Scales::Static(given)),
+            (None, None) => {}
+        }
         to.rule = self.rule.map(|rule| choose("rule", rule, RULES)).transpose()?;
         to.eps = self.scale_eps;
         to.power_of_two_scales = self.power_of_two_scales == Some(true);
         to.min_scale = self.min_scale == Some(true);
-        to.clamp = self.clamp.map(Input::get);
-        to.row_sums = self.row_sums.map(flat).transpose()?;
-        Ok(Some(to))
+        if let Some(clamp) = self.clamp {
+            to.clamp = Some(clamp.get());
+        }
+        if let Some(row_sums) = self.row_sums {
+            to.row_sums = Some(flat(row_sums)?);
+        }
+        Ok(())
     }
 
     fn has_options(&self) -> bool {

@@ -6,6 +6,7 @@ use warpweld::{DType, TensorMut, TensorRef};
 use crate::error::{raise, refuse};
 
 /// A tensor that a call keeps alive, with the name of its argument.
+// A move of one is a call of `memcpy`, which inlining its methods avoids.
 #[derive(Clone, Copy)]
 pub(crate) struct Operand<'a> {
     pub name: &'static str,
@@ -21,6 +22,7 @@ impl<'a> Operand<'a> {
     }
 
     /// Takes `uint8` for `dtype`, if that is a float of one byte. Many engines store those so.
+    #[inline(always)]
     pub fn bytes_as(self, dtype: DType) -> PyResult<Self> {
         let is_float = matches!(dtype, DType::E4m3 | DType::E2m1x2 | DType::E8m0);
         if self.view.dtype() == DType::U8 && is_float {
@@ -41,15 +43,18 @@ impl<'a> Operand<'a> {
     }
 
     /// Joins all axes into one.
+    #[inline(always)]
     pub fn flat(self) -> PyResult<Self> {
         self.joined(self.view.shape())
     }
 
     /// Joins the first axes, which must have the lengths `leading`, into one.
+    #[inline(always)]
     pub fn joined(self, leading: &[usize]) -> PyResult<Self> {
-        if leading.len() == 1 {
-            return Ok(self);
-        }
+        if leading.len() == 1 { Ok(self) } else { self.join_several(leading) }
+    }
+
+    fn join_several(self, leading: &[usize]) -> PyResult<Self> {
         let (shape, strides) = (self.view.shape(), self.view.strides());
         let Some(rest) = shape.strip_prefix(leading) else {
             let problem = format!("has shape {shape:?}, but its first axes must be {leading:?}");
@@ -81,7 +86,7 @@ impl<'a> Operand<'a> {
     }
 
     /// The tensor for a kernel to write. The argument must be declared as an [`Output`].
-    #[inline]
+    #[inline(always)]
     pub fn get_mut(self) -> TensorMut<'a> {
         let view = self.view;
         // SAFETY: the call keeps the memory alive, and has refused operands that overlap in a way that

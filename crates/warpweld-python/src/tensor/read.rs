@@ -8,6 +8,7 @@ use pyo3::sync::PyOnceLock;
 use warpweld::{DType, TensorRef};
 
 use super::dlpack::{self, DataType, Exchange};
+use super::operand::Operand;
 use crate::error::refuse;
 use crate::torch::Torch;
 
@@ -40,16 +41,17 @@ const TYPES: [(DType, &str, DataType); 12] = [
     (DType::U32, "uint32", DataType(1, 32, 1)),
 ];
 
-/// Reads the `torch.Tensor` that the argument `name` holds.
+/// Reads the `torch.Tensor` that the argument `name` holds, and appends it to `operands`.
 ///
 /// # Safety
-/// `tensor` must be an instance of `torch.Tensor`, and must keep its memory while the result is used.
+/// `tensor` must be an instance of `torch.Tensor`, and must keep its memory while the operand is used.
 #[inline]
 pub(crate) unsafe fn read(
     torch: &Torch,
-    name: &str,
+    name: &'static str,
     tensor: &Bound<'_, PyAny>,
-) -> PyResult<(TensorRef<'static>, Place)> {
+    operands: &mut Vec<Operand<'static>>,
+) -> PyResult<Place> {
     static EXCHANGE: PyOnceLock<Option<Exchange>> = PyOnceLock::new();
     let py = tensor.py();
     let exchange = EXCHANGE.get_or_init(py, || Exchange::of(torch.tensor.bind(py)));
@@ -62,12 +64,21 @@ pub(crate) unsafe fn read(
             _ => return None,
         };
         let &(dtype, ..) = TYPES.iter().find(|(.., known)| *known == found.dtype)?;
-        Some((TensorRef::from_raw(found.address, dtype, found.shape, found.strides).ok()?, place))
+        let view = TensorRef::from_raw(found.address, dtype, found.shape, found.strides).ok()?;
+        operands.push(Operand { name, view });
+        Some(place)
     });
-    // The attributes serve an older PyTorch, and also say what is wrong with a tensor that DLPack refuses.
-    // SAFETY: the caller has promised that the memory stays.
-    let (view, place) =
-        described.map_or_else(|| unsafe { by_attributes(torch, name, tensor) }, Ok)?;
+    let place = match described {
+        Some(place) => place,
+        None => {
+            // The attributes serve an older PyTorch, and also say what is wrong with a tensor that DLPack refuses.
+            // SAFETY: the caller has promised that the memory stays.
+            let (view, place) = unsafe { by_attributes(torch, name, tensor) }?;
+            operands.push(Operand { name, view });
+            place
+        }
+    };
+    let view = &operands[operands.len() - 1].view;
     if view.address() == 0 && !view.shape().contains(&0) {
         return Err(refuse(name, "has no memory"));
     }
@@ -77,7 +88,7 @@ pub(crate) unsafe fn read(
     {
         return Err(refuse(name, "is negated lazily; call `resolve_neg` on it"));
     }
-    Ok((view, place))
+    Ok(place)
 }
 
 /// # Safety

@@ -9,6 +9,7 @@ from torch import Tensor
 from ..._activation import activation
 from ..._native import Error
 from ..._norm import launch_norm, rms_norm
+from ..._operator import Arguments
 from ..._quantize import QuantizeOptions, quantize
 from ..._quantized import Quantized, Quantizer, ScaleLayout
 from .._arguments import as_matrix
@@ -45,7 +46,10 @@ def rmsnorm(
 ) -> Tensor:
     """Returns `input / rms(input) * weight`, over the last axis."""
     _refuse_backend(backend)
-    return rms_norm(input, weight, eps, out=out, dependent_launch=_allows(enable_pdl))
+    # Even a keyword that repeats its default takes time.
+    if enable_pdl is None:
+        return rms_norm(input, weight, eps, out=out)
+    return rms_norm(input, weight, eps, out=out, dependent_launch=bool(enable_pdl))
 
 
 def gemma_rmsnorm(
@@ -69,16 +73,8 @@ def fused_add_rmsnorm(
 ) -> None:
     """Adds `input` to `residual`, and overwrites `input` with the RMSNorm of that sum."""
     # There is nothing to allocate, and the original leaves no time for another call.
-    launch_norm(
-        {
-            "input": input,
-            "out": input,
-            "gamma": weight,
-            "eps": eps,
-            "residual": residual,
-            "dependent_launch": _allows(enable_pdl),
-        }
-    )
+    options: Arguments = {"residual": residual, "dependent_launch": _allows(enable_pdl)}
+    launch_norm(options, False, (input, input, weight, eps))
 
 
 def silu_and_mul(
