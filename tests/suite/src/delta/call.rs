@@ -81,8 +81,6 @@ pub struct Setup {
     /// Whether the call has neither offsets nor `write_slots`, as in an engine's decode step.
     pub is_rectangular: bool,
     pub split: bool,
-    /// The factor of the bounds on a prefill's errors.
-    pub slack: f64,
 }
 
 impl Setup {
@@ -98,7 +96,6 @@ impl Setup {
             speculation: None,
             is_rectangular: false,
             split: true,
-            slack: 1.0,
         }
     }
 
@@ -171,7 +168,7 @@ impl Setup {
             true if code(self.states).is_some() => (stored, stored),
             true if self.activations != DType::F32 => (y, stored.max(1e-4)),
             true => (y, stored),
-            false => (self.slack * y, self.slack * stored.max(y)),
+            false => (y, stored.max(y)),
         };
         self.rounded().check_against(found, Expected { y, state, padding })
     }
