@@ -1,7 +1,9 @@
 //! The Lamport all-reduces, each of which is one kernel.
 
 use crate::collective::lamport::{self, ANY_WORLD, AfterMoe, Fixed, GeneralParams, LamportParams};
-use crate::fused::steps::{All, BiasedLayer, Brief, Early, Gemma, LateInputs, WideResidual};
+use crate::fused::steps::{
+    All, BiasedLayer, Brief, Early, Gemma, LateInputs, Pointwise, WideResidual,
+};
 use crate::fused::{MultiPass, RegisterResident};
 
 kernels! {
@@ -85,6 +87,9 @@ kernels! {
     /// The two-shot for 4 ranks, with a residual in `f32`.
     wide_residual_two_shot_tp4(GeneralParams), max_threads [bf16: 1024]
         = Fixed::<4, 2, true>::further::<T, LateInputs<Early<WideResidual>>>;
+    /// The two-shot for 4 ranks, with a bias, a second branch, a scale or a weight bias.
+    pointwise_two_shot_tp4(GeneralParams), max_threads [bf16: 1024]
+        = Fixed::<4, 2, true>::further::<T, LateInputs<Early<Pointwise>>>;
     /// The one-shot for 2 ranks, with the MoE finalize and its usual steps. It has no format with blocks.
     moe_one_shot_tp2(GeneralParams), packs 1, max_threads [bf16: 1024]
         = lamport::general_one_shot::<T, RegisterResident<PACKS, AfterMoe>, 2, true>;

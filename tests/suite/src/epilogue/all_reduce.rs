@@ -14,6 +14,7 @@ pub fn tests() -> Vec<Test> {
     vec![
         Test::threads("epilogue/all_reduce", &[2, 3, 8], every_algorithm),
         Test::threads("epilogue/models_steps", &[2, 4], models_steps),
+        Test::threads("epilogue/two_shot_steps", &[4], two_shot_steps),
         Test::threads("epilogue/rows_in_pieces", &[3], rows_in_pieces),
         Test::threads("epilogue/long_rows_in_pieces", &[2], long_rows_in_pieces),
         Test::threads("epilogue/other_steps_on_a_peer", &[2], other_steps_on_a_peer)
@@ -118,6 +119,31 @@ fn models_steps(rank: &Rank) -> Result<()> {
         ]
     });
     run(rank, &mut rank.group(8 << 10)?, calls.map(|case| (case, METHODS[0])))
+}
+
+/// The two-shot of 4 ranks has kernels of its own for these steps. One shape has an odd number of packs, which
+/// leaves a lane without the partner that it stores an `f32` residual with, and several rows for each CTA.
+fn two_shot_steps(rank: &Rank) -> Result<()> {
+    let (narrow, wide) = (Some(DType::Bf16), Some(DType::F32));
+    let calls = [[1, 2880], [7, 136]].into_iter().flat_map(|shape| {
+        let usual = Case {
+            residual: narrow,
+            in_place: true,
+            gamma: narrow,
+            ..Case::new(DType::Bf16, shape)
+        };
+        let branches = Case { branch: Some([0.22, -1.7]), ..usual };
+        [
+            Case { format: Some(Format::Fp8PerToken), ..branches },
+            Case { bias: narrow, scale: Some(0.0375), weight_bias: 1.0, ..branches },
+            Case { residual: wide, ..usual },
+            Case { in_place: false, residual_out: wide, has_nan: true, ..usual },
+            Case { sandwich: narrow, weight_bias: 1.0, ..usual },
+            Case { bias: narrow, layer_norm: true, beta: narrow, ..usual },
+        ]
+    });
+    let mut group = rank.group_with(&rank.routed(Rank::options(32 << 10)).max_blocks(4))?;
+    run(rank, &mut group, calls.map(|case| (case, METHODS[1])))
 }
 
 fn rows_in_pieces(rank: &Rank) -> Result<()> {

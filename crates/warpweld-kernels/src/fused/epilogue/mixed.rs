@@ -1,7 +1,10 @@
 //! Operands that have either the activations' type or `f32`, as the call decides.
 
+use core::array::from_fn;
+
 use bytemuck::{Zeroable, cast};
 use warpweld_simt::global::Line;
+use warpweld_simt::warp::warp_shuffle_xor;
 
 use crate::element::{Element, Floats, PACK};
 use crate::matrix::{Matrix, PackCoord, pack_from};
@@ -42,6 +45,28 @@ impl<T: Element> Mixed<T> {
             if is_f32 {
                 matrix.store::<T>(second, pack_from::<T>(|_| lines[1]));
             }
+        }
+    }
+
+    /// Stores a pack of `f32` in a row of `packs`. Two lanes swap halves first, so that each store fills whole
+    /// sectors, which halves the traffic to the L2 cache.
+    ///
+    /// # Safety
+    /// The whole warp calls this, with consecutive packs from an even one on. They are whole and aligned, the
+    /// matrix has those that exist, and no other warp touches them.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn store_by_pairs(matrix: &Matrix, at: PackCoord, packs: u32, values: Floats) {
+        let ([low, high], is_odd) = (cast::<_, [[f32; PACK / 2]; 2]>(values), at.pack & 1 != 0);
+        let sent = if is_odd { low } else { high };
+        // SAFETY: the whole warp is here, and a half is stored only if its pack exists.
+        unsafe {
+            let received = from_fn(|i| warp_shuffle_xor(sent[i], 1));
+            let lines = if is_odd { [received, high] } else { [low, received] };
+            let even = at.pack & !1;
+            let to = matrix.address::<f32>(PackCoord { pack: even, ..at }).cast::<Line>();
+            let to = to.at(at.pack & 1);
+            to.store_if(even < packs, cast(lines[0]));
+            to.at(2).store_if(even + 1 < packs, cast(lines[1]));
         }
     }
 

@@ -259,6 +259,25 @@ impl<T: Element, E: StepSet> EpiloguePhases<'_, T, E> {
         }
     }
 
+    /// [`Self::store_z`] for a warp's packs in a row of `packs`. They need not exist.
+    ///
+    /// # Safety
+    /// The whole warp calls this, with consecutive, whole and aligned packs from an even one on. A barrier has
+    /// followed its last loads of their inputs.
+    #[cfg_attr(gpu, inline(always))]
+    pub unsafe fn store_z_by_warp(&self, at: PackCoord, packs: u32, z: Z<T>) {
+        // SAFETY: `residual_out` has every pack that exists, and no other warp touches these.
+        unsafe {
+            if Self::KEEPS_FLOATS && E::CERTAIN.contains(Steps::F32_Z) {
+                if self.has(Steps::STORE_Z) {
+                    Mixed::<T>::store_by_pairs(&self.params.residual_out, at, packs, z.floats);
+                }
+            } else if at.exists {
+                self.store_z(at, z);
+            }
+        }
+    }
+
     /// Multiplies a pack, and rounds.
     #[cfg_attr(gpu, inline(always))]
     fn scaled(at: PackCoord, pack: T::Pack, factor: f32) -> T::Pack {

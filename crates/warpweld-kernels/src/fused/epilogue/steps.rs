@@ -126,6 +126,18 @@ impl StepSet for Gemma {
         Steps::SANDWICH.with(Steps::RESIDUAL).with(Steps::NORM).with(Steps::WEIGHT_BIAS);
 }
 
+/// The residual and RMSNorm, with any of the steps that need neither a further sum nor an `f32` operand.
+pub struct Pointwise;
+
+impl StepSet for Pointwise {
+    const POSSIBLE: Steps = Brief::POSSIBLE
+        .with(Steps::BIAS)
+        .with(Steps::BRANCH)
+        .with(Steps::SCALE)
+        .with(Steps::WEIGHT_BIAS);
+    const CERTAIN: Steps = Steps::RESIDUAL.with(Steps::NORM);
+}
+
 /// RMSNorm with a residual that is kept in `f32`.
 pub struct WideResidual;
 

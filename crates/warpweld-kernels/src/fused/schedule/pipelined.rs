@@ -2,6 +2,7 @@
 //! runs and its dependent trips to memory.
 
 use bytemuck::Zeroable;
+use warpweld_simt::warp::{lane_id, sync_warp};
 use warpweld_simt::{arch, grid, hint, thread};
 
 use crate::element::Half;
@@ -87,8 +88,8 @@ impl Pipelined<'_> {
         let releases_early = thread::block_dim_x() >= WIDE_CTA;
         // The start of the next kernel takes issue slots, which a grid that has several rows for each CTA is short of.
         let triggers_late = E::POSSIBLE != Steps::NONE && group.groups < shape.rows;
-        // SAFETY: all threads of a group go through the same rows, and each thread touches only its own packs.
-        // It stores only packs that it has sent, so an output may be the input.
+        // SAFETY: all threads of a group go through the same rows, and each warp touches only its own packs.
+        // It stores only packs that it has sent and loaded before a barrier, so an output may be the input.
         unsafe {
             let mut reducer = rows.reducer_for::<E>();
             if E::POSSIBLE != Steps::NONE {
@@ -96,6 +97,12 @@ impl Pipelined<'_> {
             }
             let (first, second) = (coord(row), if_any(coord(row + group.groups)));
             epilogue.prefetch_any_weights(first);
+            // These make ptxas compute the addresses before the wait. One lane is enough to look up their pages.
+            if arch::has_sm90() {
+                let leader = PackCoord { exists: first.exists & (lane_id() == 0), ..first };
+                input.address::<T>(leader).cast::<u16>().prefetch_if(leader.exists);
+                epilogue.prefetch_for_others(leader);
+            }
             grid::wait_for_predecessor();
 
             let inputs_if = |wanted: bool, at| {
@@ -107,6 +114,8 @@ impl Pipelined<'_> {
             let mut next_x = if sends_two { input.load::<T>(second) } else { Zeroable::zeroed() };
             let (mut inputs, scales) =
                 (inputs_if(!late_inputs, first), rows.quantized.load_scales());
+            // ptxas would otherwise issue the load of `x` only once the handshake's load has returned.
+            sync_warp();
             exchange.open();
             exchange.send(first, x);
             if second.row < shape.rows {
@@ -188,9 +197,7 @@ impl Pipelined<'_> {
                     let x = reload(if_any(coord(next.row + group.groups)));
                     upcoming = Some((polls, inputs_if(!inputs_follow_polls, next), x));
                 }
-                if at.exists {
-                    epilogue.store_z(at, z);
-                }
+                epilogue.store_z_by_warp(at, shape.packs, z);
                 if !releases_early {
                     exchange.release(at);
                 }
@@ -249,7 +256,7 @@ impl Pipelined<'_> {
             if at.exists {
                 self.rows.output.store_if_given::<T>(at, y);
             }
-            // A jump table would cost a dependent load.
+            // ptxas would turn a third test of the format into a jump table, which costs a dependent load.
             if self.format.has_blocks() {
                 match self.format {
                     F::GROUP => self.quantize::<T>(F::GROUP, factors, group, at, y),
@@ -257,7 +264,7 @@ impl Pipelined<'_> {
                 }
             } else if self.format == F::STATIC {
                 self.quantize::<T>(F::STATIC, factors, group, at, y);
-            } else if self.format == F::PER_TOKEN {
+            } else if self.rows.stores_codes() {
                 self.quantize::<T>(F::PER_TOKEN, factors, group, at, y);
             }
         }

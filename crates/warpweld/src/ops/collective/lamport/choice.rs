@@ -3,7 +3,7 @@
 use warpweld_kernels::collective::lamport::{
     AfterMoe, FIXED_REACH, GeneralParams, LamportParams, Phases,
 };
-use warpweld_kernels::fused::steps::{BiasedLayer, Brief, Gemma, StepSet, WideResidual};
+use warpweld_kernels::fused::steps::{BiasedLayer, Brief, Gemma, Pointwise, StepSet, WideResidual};
 use warpweld_kernels::quant::DecodeFormat;
 
 use super::kernels::{FixedWorld, LamportKernels};
@@ -52,6 +52,7 @@ impl Choice {
         let special = match steps {
             _ if Gemma::serves(steps) => fixed.gemma_two_shot,
             _ if BiasedLayer::serves(steps) => fixed.layer_norm_two_shot,
+            _ if Pointwise::serves(steps) => fixed.pointwise_two_shot,
             _ => fixed.wide_residual_two_shot.filter(|_| WideResidual::serves(steps)),
         };
         Self::General(set.general_two_shot.preferring(special.or(fixed.all_steps_two_shot)))

@@ -34,6 +34,8 @@ pub(in crate::ops::collective) struct FixedWorld {
     pub layer_norm_two_shot: Option<&'static Kernel<GeneralParams>>,
     /// The same for a residual in `f32`.
     pub wide_residual_two_shot: Option<&'static Kernel<GeneralParams>>,
+    /// The same for a bias, a second branch, a scale or a weight bias.
+    pub pointwise_two_shot: Option<&'static Kernel<GeneralParams>>,
     /// The one-shot for the sum alone.
     pub plain_one_shot: Option<&'static Kernel<LamportParams>>,
     /// The two-shot for the sum alone. Two ranks have none, because the one-shot is always better there.
@@ -72,6 +74,7 @@ impl LamportKernels {
                     gemma_two_shot: None,
                     layer_norm_two_shot: None,
                     wide_residual_two_shot: None,
+                    pointwise_two_shot: None,
                 },
                 FixedWorld {
                     one_shot: lamport::one_shot_tp4.get(dtype),
@@ -85,6 +88,7 @@ impl LamportKernels {
                     gemma_two_shot: lamport::gemma_two_shot_tp4.get(dtype),
                     layer_norm_two_shot: lamport::layer_norm_two_shot_tp4.get(dtype),
                     wide_residual_two_shot: lamport::wide_residual_two_shot_tp4.get(dtype),
+                    pointwise_two_shot: lamport::pointwise_two_shot_tp4.get(dtype),
                     plain_two_shot: lamport::plain_two_shot_tp4.get(dtype),
                 },
                 FixedWorld {
@@ -99,6 +103,7 @@ impl LamportKernels {
                     gemma_two_shot: None,
                     layer_norm_two_shot: None,
                     wide_residual_two_shot: None,
+                    pointwise_two_shot: None,
                     plain_two_shot: lamport::plain_two_shot_tp8.get(dtype),
                 },
             ],
@@ -140,7 +145,7 @@ impl LamportKernels {
             &self.two_shot.entries(),
             &[fixed.gemma_two_shot, fixed.layer_norm_two_shot, fixed.wide_residual_two_shot]
                 .map(entry),
-            &[fixed.gemma_one_shot, fixed.layer_norm_one_shot].map(entry),
+            &[fixed.gemma_one_shot, fixed.layer_norm_one_shot, fixed.pointwise_two_shot].map(entry),
             &[fixed.one_shot, fixed.two_shot, fixed.plain_one_shot, fixed.plain_two_shot]
                 .map(entry),
             &[fixed.all_steps_one_shot, fixed.all_steps_two_shot, fixed.moe_one_shot].map(entry),
