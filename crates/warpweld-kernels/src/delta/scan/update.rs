@@ -179,7 +179,6 @@ impl<T: Half> Chunk<T> {
         unsafe {
             // MMAs keep shared memory busy, so these loads go before them.
             let (values, c) = (v.load_columns(self.warp_tile), records.load(Field::Key));
-            let decay = records.of(Field::Chunk, 0);
             let (first, second) = (state[0].round::<T>(), state[K_TILES - 1].round::<T>());
             let times_state = {
                 #[cfg_attr(gpu, inline(always))]
@@ -189,10 +188,15 @@ impl<T: Half> Chunk<T> {
                     product
                 }
             };
-            // The state decays first, because ptxas would make this wait for any `wgmma` in flight.
-            let mut next = decayed(state, [decay; 2]);
+            let decay = {
+                #[cfg_attr(gpu, inline(always))]
+                || decayed(state, [records.of(Field::Chunk, 0); 2])
+            };
+            // The state decays while the tensor cores work. Without outputs, ptxas would wait for them first.
+            let early = if HAS_OUTPUTS { None } else { Some(decay()) };
             let predicted = times_state(k);
             let from_state = if HAS_OUTPUTS { Some(times_state(q)) } else { None };
+            let mut next = if let Some(next) = early { next } else { decay() };
 
             if HAS_OUTPUTS {
                 wait_for_mma::<2>()
