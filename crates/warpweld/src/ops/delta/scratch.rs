@@ -17,6 +17,9 @@ use crate::ops::recurrent::tensors::kernel_count;
 
 /// The size of one token's rows of the matrices, in one head.
 const ROW_BYTES: u64 = (2 * MATRICES * TILE) as u64;
+/// A layer with room for at most this many segments fills the GPU with a few whole sequences, and splitting those would
+/// only add the first pass. So it splits a sequence only if that is longer than so many shortest segments.
+const FEW_SEGMENTS: u32 = 8;
 
 /// A prefill's workspace. In order, it holds the factors' matrices, their records, and the partial states.
 pub(super) struct Scratch {
@@ -33,7 +36,11 @@ impl Scratch {
         let most = max_segments(sizes.heads * sizes.value_size.div_ceil(TILE));
         let rule = SegmentRule {
             most: if may_split && most >= MIN_SEGMENTS { most } else { 1 },
-            min_length: MIN_SEGMENTS * MIN_SEGMENT_TOKENS,
+            min_length: if most <= FEW_SEGMENTS {
+                FEW_SEGMENTS * MIN_SEGMENT_TOKENS + 1
+            } else {
+                MIN_SEGMENTS * MIN_SEGMENT_TOKENS
+            },
         };
         Self { sizes, rule, segments: rule.most_in_batch(sequences, longest, sizes.tokens) }
     }
