@@ -10,6 +10,7 @@ from delta_formulas import recur, unit
 from warpweld.compat.fla import chunk_gated_delta_rule
 
 HEADS, K, V = 2, 128, 128
+BOUND = 1e-2
 
 
 def ordinary(tokens=200):
@@ -43,9 +44,8 @@ def traps():
     )
 
 
-def errors(functions, device, dtype):
+def errors(functions, device, dtype, sequences):
     """For each trap, each function's relative errors in `o` and in the last state."""
-    sequences = traps()
     packed = {name: torch.cat([it[name] for it in sequences.values()]) for name in ordinary()}
     packed = {name: it if name == "g" else it.to(dtype) for name, it in packed.items()}
     offsets = [0, *itertools.accumulate(len(it["g"]) for it in sequences.values())]
@@ -69,17 +69,18 @@ def errors(functions, device, dtype):
         yield name, [[float((a.cpu() - b).norm() / b.norm()) for a, b in it] for it in pairs]
 
 
-def test_within_the_bound(device):
-    for name, (ours,) in errors([chunk_gated_delta_rule], device, torch.bfloat16):
-        assert all(error < 1e-2 for error in ours), (name, ours)
+def test_reflections_stay_within_the_bound(device):
+    sequences = {beta: parallel_keys(noise, beta) for noise, beta in [(0.0, 2.0), (0.05, 1.98)]}
+    for beta, (ours,) in errors([chunk_gated_delta_rule], device, torch.bfloat16, sequences):
+        assert all(error < BOUND for error in ours), (beta, ours)
 
 
 def test_no_further_off_than_fla(gpu):
     original = pytest.importorskip("fla.ops.gated_delta_rule.chunk").chunk_gated_delta_rule
-    worse = {}
-    for name, (ours, theirs) in errors([chunk_gated_delta_rule, original], gpu, torch.bfloat16):
+    functions, worse = [chunk_gated_delta_rule, original], {}
+    for name, (ours, theirs) in errors(functions, gpu, torch.bfloat16, traps()):
         print(f"{name}: ours {ours}, FLA {theirs}")
-        assert all(map(math.isfinite, ours)), name
+        assert all(error < BOUND for error in ours), name
         # FLA subtracts sums of `g`, so -inf may give it NaN.
         assert all(map(math.isfinite, theirs)) or "inf" in name, name
         if any(own > other for own, other in zip(ours, theirs, strict=True)):
