@@ -5,7 +5,7 @@ use warpweld_simt::async_copy;
 use warpweld_simt::grid::follow_predecessor;
 use warpweld_simt::hint::{afresh, no_unroll};
 use warpweld_simt::shared::proxy_fence;
-use warpweld_simt::thread::{block_idx_x, grid_dim_x, sync_threads};
+use warpweld_simt::thread::{block_idx_x, grid_dim_x, sync_threads, thread_idx_x};
 
 use super::smem::SharedStorage;
 use super::solve::Solver;
@@ -18,6 +18,9 @@ use crate::recurrent::scheduler::next_checkpoint;
 use crate::recurrent::sequences::{Batch, last_where};
 use crate::recurrent::tensor::HeadTensor;
 use crate::tile::{TILE, uniform, warp_index};
+
+/// About how many CTAs later the one starts whose operands a CTA prefetches. That is most of a wave.
+const LOOKAHEAD: u32 = 256;
 
 /// The parameters of [`wy`].
 #[repr(C)]
@@ -105,6 +108,28 @@ impl Chunk {
     }
 }
 
+/// Starts to bring a later CTA's gates, and two tiles of its keys and queries, into L2. A CTA has nothing to do
+/// while it waits for its own.
+///
+/// # Safety
+/// The operands are valid, and have the head and the token.
+#[cfg_attr(gpu, inline(always))]
+unsafe fn prefetch(params: &WyParams, head: u32, token: u32) {
+    // Hoisted out of the loop over a place's chunks, the addresses would spill.
+    let [head, thread, ctas] = [head, thread_idx_x(), LOOKAHEAD].map(|it| afresh(it, token));
+    let (layer, distance) = (&params.scan.layer, TILE * (params.ctas_per_chunk.split(ctas).0 + 1));
+    let key_head = layer.heads_per_key.split(head).0;
+    let Some(first) = token.checked_sub(distance) else { return };
+    let (token, column) = (first + thread / 2, TILE * (thread % 2));
+    // SAFETY: each thread's token lies before the chunk, and only columns that the keys have are prefetched.
+    unsafe {
+        layer.k.at(token, key_head, column).prefetch_if(column < layer.key_size);
+        layer.q.at(token, key_head, column).prefetch_if(column < layer.key_size);
+        layer.g.at(token, head, 0).prefetch_if(column == 0);
+        layer.beta.at(token, head, 0).prefetch_if(column == 0);
+    }
+}
+
 /// Computes the factors of the chunk of `rows` tokens from `token` on, for the CTA's heads.
 ///
 /// # Safety
@@ -112,8 +137,9 @@ impl Chunk {
 #[cfg_attr(gpu, inline(always))]
 unsafe fn factorise<T: Half>(params: &WyParams, first_head: u32, token: u32, rows: u32) {
     let (layer, factors) = (&params.scan.layer, &params.scan.factors);
+    // Told that there is a tile, the compiler zeroes the products only once.
     let (key_head, k_tiles) =
-        (layer.heads_per_key.split(first_head).0, layer.key_size.div_ceil(TILE));
+        (layer.heads_per_key.split(first_head).0, layer.key_size.div_ceil(TILE).max(1));
     let keys = |tensor: &HeadTensor| tensor.global_tile(token, key_head, rows, layer.key_size);
     // SAFETY: a barrier follows the loads, each head's system, and each use of the tiles that the next system
     // overwrites. Only the chunk's own tokens are read and written.
@@ -129,6 +155,7 @@ unsafe fn factorise<T: Half>(params: &WyParams, first_head: u32, token: u32, row
         if warp_tile < params.heads_per_cta {
             smem.gates(warp_tile).write(layer, first_head + warp_tile, token, rows);
         }
+        prefetch(params, first_head, token);
         async_copy::wait::<0>();
         proxy_fence();
         sync_threads();
