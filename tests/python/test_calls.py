@@ -186,6 +186,14 @@ def test_autograd_notices_a_write_in_place(device):
         loss.backward()
 
 
+def test_a_given_out_gets_a_new_version_even_if_it_is_the_input(device):
+    x, out, gamma = (torch.ones(8, device=device) for _ in range(3))
+    warpweld.rms_norm(x, gamma, 1e-5, out=out)
+    assert (x._version, out._version) == (0, 1)
+    warpweld.rms_norm(x, gamma, 1e-5, out=x)
+    assert x._version == 1
+
+
 def test_empty_tensors_succeed(device):
     x = values(device, 0, 32)
     assert warpweld.rms_norm(x, values(device, 32), 1e-6).shape == (0, 32)
