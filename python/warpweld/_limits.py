@@ -11,8 +11,6 @@ MAX_STATE_SIZE = 256
 MAX_CONV_WIDTH = 8
 MAX_DRAFT_TOKENS = 15
 """The most draft tokens in a step that has a `state_ring`."""
-MIN_DEFERRED_HEADS = 256
-"""The fewest heads, over a whole batch, at which the delta rule's step gains from a ring."""
 MAX_GATED_NORM_WIDTH = 16384
 MAX_NORM_WIDTH = 1 << 20
 
@@ -46,17 +44,14 @@ def mixer_obstacle(head_dim: int, state_size: int, taps: int, activation: str) -
 
 
 def delta_ring_obstacle(
-    heads: int, sizes: Sequence[int], activations: torch.dtype, states: torch.dtype, drafts: int = 0
+    sizes: Sequence[int], activations: torch.dtype, states: torch.dtype, drafts: int = 0
 ) -> str | None:
-    """Why the delta rule's step gains nothing from a `state_ring`, or `None` if it does.
+    """Why the delta rule's step gains nothing from a `state_ring`, or `None` if it can.
 
-    A deferred step moves fewer bytes and runs more instructions, so the bytes must be many. `heads`
-    counts those of a whole batch, and `sizes` are K and V in any order.
+    `sizes` are K and V in any order. A ring changes the outputs' last bit, so the batch has no say.
     """
     if states != torch.float32:
-        return "deferring is no faster for states of 16 bits"
-    if heads < MIN_DEFERRED_HEADS:
-        return f"deferring is no faster for a batch of fewer than {MIN_DEFERRED_HEADS} heads"
+        return "the fast kernel for deferred states takes no states of 16 bits"
     # A plain step writes a state for each draft, so there even the general kernel gains.
     if not drafts and (activations, *sizes) != (torch.bfloat16, 128, 128):
         return "the fast kernel for deferred states takes only bfloat16 and heads of 128 by 128"

@@ -18,6 +18,11 @@ from warpweld._limits import MAX_DRAFT_TOKENS, delta_ring_obstacle, state_obstac
 
 Shapes = tuple[tuple[int, ...], ...]
 """A layer's states: the convolution's, and then `[heads, P, N]` or `[heads, V, K]`."""
+MIN_DEFERRED_HEADS = 256
+"""The fewest heads in an engine's largest batch for which a gated delta net gets a ring.
+
+A deferred step moves fewer bytes and runs more instructions, so the bytes must be many.
+"""
 
 
 def _state_dtype(config: VllmConfig) -> torch.dtype:
@@ -49,8 +54,9 @@ def ring_obstacle(config: VllmConfig, shapes: Shapes, is_delta_rule: bool) -> st
     obstacle = state_obstacle(*sizes)
     if obstacle or not is_delta_rule:
         return obstacle
-    heads *= config.scheduler_config.max_num_seqs
-    return delta_ring_obstacle(heads, sizes, activations, _state_dtype(config), drafts)
+    if heads * config.scheduler_config.max_num_seqs < MIN_DEFERRED_HEADS:
+        return f"its largest batch has fewer than {MIN_DEFERRED_HEADS} heads"
+    return delta_ring_obstacle(sizes, activations, _state_dtype(config), drafts)
 
 
 def with_ring(config: VllmConfig, shapes: Shapes, is_delta_rule: bool) -> Shapes:

@@ -25,7 +25,7 @@ def without_gradients():
 
 @pytest.fixture(params=["mamba2", "qwen3.5"])
 def family(request, monkeypatch):
-    # These models are too small to gain from a ring.
+    # The simulator's models have heads that are too small for the fast deferred kernel.
     monkeypatch.setattr(delta_net, "delta_ring_obstacle", lambda *_: None)
     return request.param
 
@@ -176,10 +176,9 @@ def test_generate_defers_every_step(model, family, device, cache):
 
 
 @pytest.mark.parametrize(
-    ("batch", "key_size", "defers"), [(2, 128, True), (1, 128, False), (2, 64, False)]
+    ("batch", "key_size", "defers"), [(2, 128, True), (1, 128, True), (2, 64, False)]
 )
-def test_a_delta_net_defers_only_where_it_gains(device, monkeypatch, batch, key_size, defers):
-    monkeypatch.setattr(warpweld._limits, "MIN_DEFERRED_HEADS", 2)
+def test_a_delta_net_defers_by_its_heads_and_not_by_the_batch(device, batch, key_size, defers):
     heads = {"linear_num_key_heads": 1, "linear_num_value_heads": 1, "linear_value_head_dim": 128}
     model = accelerated("qwen3.5", device, linear_key_head_dim=key_size, **heads)
     with mock.patch.object(delta_net, "delta_rule_step", wraps=warpweld.delta_rule_step) as step:

@@ -26,7 +26,7 @@ from vllm_harness.runner import (
     prompt,
 )
 
-from warpweld import _limits
+from warpweld_vllm import pages
 
 GRAPHS = {"cudagraph_mode": "FULL_DECODE_ONLY"}
 PREFIX_CACHING = {"enable_prefix_caching": True, "mamba_block_size": 256}
@@ -53,7 +53,7 @@ def start(become_worker):
 @pytest.fixture
 def start_deferred(start, monkeypatch):
     """Starts a model that defers its states, although its batches are small."""
-    monkeypatch.setattr(_limits, "MIN_DEFERRED_HEADS", 8)
+    monkeypatch.setattr(pages, "MIN_DEFERRED_HEADS", 8)
 
     def start_deferred(device, dtype=torch.bfloat16, cache=(), **options):
         # Only speculation defers heads of other sizes.
@@ -200,7 +200,10 @@ def test_a_hybrid_models_pages_have_room_for_the_ring(device, start_deferred):
 @pytest.mark.parametrize(
     ("options", "reason"),
     [
-        ({"cache": {"mamba_ssm_cache_dtype": "auto"}}, "deferring is no faster for states of 16"),
+        (
+            {"cache": {"mamba_ssm_cache_dtype": "auto"}},
+            "the fast kernel for deferred states takes no",
+        ),
         ({"dtype": torch.float16}, "the fast kernel for deferred states takes only"),
         ({"drafts": 2, "cache": PREFIX_CACHING}, "prefix caching copies"),
         ({"drafts": 16}, "there are more than 15"),
@@ -225,7 +228,7 @@ def test_an_engine_for_few_requests_defers_no_state(device, start, vllm_log):
     vllm_log.set_level("INFO", "vllm")
     cache = {"mamba_ssm_cache_dtype": "float32"}
     check_hybrid_pages(start(device, torch.bfloat16, sizes=ONE_USUAL_HEAD, cache=cache))
-    assert "because deferring is no faster for a batch of fewer" in vllm_log.text
+    assert "because its largest batch has fewer than 256 heads" in vllm_log.text
 
 
 def test_the_profile_run_has_no_metadata_and_touches_no_state(device, start):

@@ -78,8 +78,7 @@ class DeltaNet(Recurrent):
             o = delta_rule(q, k, v, a.flatten(0, 1), b.flatten(0, 1), **options)
             if layer is not None:
                 layer.update_recurrent_state(states if len(states) > 1 else states[0])
-                batch, heads, *sizes = states[0].shape
-                if delta_ring_obstacle(batch * heads, sizes, qkv.dtype, torch.float32) is None:
+                if delta_ring_obstacle(states[0].shape[2:], qkv.dtype, torch.float32) is None:
                     start_deferring(layer, qkv.dtype, self.num_k_heads, is_delta_rule=True)
         norm, out_proj = self.ending()
         y = norm(o.view(-1, self.head_v_dim), z.reshape(-1, self.head_v_dim))
