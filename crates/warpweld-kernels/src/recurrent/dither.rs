@@ -11,6 +11,7 @@
 //! hash.
 
 use half::f16;
+use warpweld_simt::convert::permute_bytes;
 use warpweld_simt::hint::{opaque, settle};
 use warpweld_simt::thread::thread_idx_x;
 use warpweld_simt::warp::warp_reduce_sum;
@@ -96,8 +97,10 @@ impl Dither {
     #[cfg_attr(gpu, inline(always))]
     pub fn round_numbers_to_bf16(self, pair: [f32; 2]) -> u32 {
         let [low, high] = pair.map(|value| settle(value).to_bits());
-        low.wrapping_add(self.0 >> 16) >> 16
-            | high.wrapping_add(self.after(1).0 >> 16) & 0xFFFF_0000
+        let (low, high) =
+            (low.wrapping_add(self.0 >> 16), high.wrapping_add(self.after(1).0 >> 16));
+        // The compiler would take two instructions to join the upper halves.
+        permute_bytes::<0x7632>(low, high)
     }
 
     /// Rounds this element and the next to either 16-bit type.

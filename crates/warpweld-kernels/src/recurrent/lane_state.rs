@@ -24,6 +24,8 @@ pub(crate) struct LaneState {
     exists: bool,
     /// Always [`ROWS`], but the compiler may not know that.
     rows: u32,
+    /// Whether `row_bytes` is a constant of the kernel.
+    has_fixed_rows: bool,
 }
 
 impl LaneState {
@@ -57,7 +59,15 @@ impl LaneState {
             row_bytes: row_len * element.bytes(),
             exists,
             rows: ROWS as u32,
+            has_fixed_rows: false,
         }
+    }
+
+    /// Says whether the length of a row is a constant of the kernel. All rows then share one address, and
+    /// differ only in their immediates.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn with_fixed_rows(self, has_fixed_rows: bool) -> Self {
+        Self { has_fixed_rows, ..self }
     }
 
     /// Makes the compiler recompute the rows' addresses, because there are no registers to keep
@@ -76,8 +86,21 @@ impl LaneState {
 
     #[cfg_attr(gpu, inline(always))]
     fn quad(&self, slot: DevPtr<u8>, row: usize, quad: usize) -> DevPtr<Line> {
-        let within = row as u32 * self.row_bytes + self.columns[quad] * self.element.bytes();
-        slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes)).at(within).cast()
+        let (down, across) =
+            (row as u32 * self.row_bytes, self.columns[quad] * self.element.bytes());
+        let first = slot.offset::<u8>(u64::from(self.first_row) * u64::from(self.row_bytes));
+        if self.has_fixed_rows { first.at(across).at(down) } else { first.at(down + across) }.cast()
+    }
+
+    /// # Safety
+    /// The slot is writable, and the state has this lane's columns.
+    #[cfg_attr(gpu, inline(always))]
+    unsafe fn store_line(&self, slot: DevPtr<u8>, row: usize, quad: usize, line: Line) {
+        let to = self.quad(slot, row, quad);
+        // `store` takes pairs of words, which ptxas moves through the same four registers, so each store
+        // waits for the one before it. `store_if` takes single words.
+        // SAFETY: the slot has the line.
+        unsafe { if self.has_fixed_rows { to.store_if(true, line) } else { to.store(line) } }
     }
 
     /// Loads 16 bytes of each row, or 32 for `f32`, as they lie in the slot. A null slot gives
@@ -186,8 +209,8 @@ impl LaneState {
                 StateType::F32 if self.exists => {
                     for row in 0..ROWS {
                         let lines: [Line; 2] = cast(state[row]);
-                        self.quad(slot, row, 0).store(lines[0]);
-                        self.quad(slot, row, 1).store(lines[1]);
+                        self.store_line(slot, row, 0, lines[0]);
+                        self.store_line(slot, row, 1, lines[1]);
                     }
                 }
                 StateType::F32 => (),
@@ -257,7 +280,7 @@ impl LaneState {
                 line[pair] = round(dither.after(2 * pair as u32), pairs[pair]);
             }
             // SAFETY: the slot is writable, and the state has this lane's columns.
-            unsafe { self.quad(slot, row, 0).store(line) }
+            unsafe { self.store_line(slot, row, 0, line) }
         }
     }
 }

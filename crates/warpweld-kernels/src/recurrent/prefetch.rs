@@ -62,7 +62,7 @@ impl Sequences {
     /// Starts to load the slot of the CTA that comes `distance` later in the grid. Returns that slot, and a function
     /// which passes it to `prefetch` with that CTA's [position](Self::find_cta), in one thread.
     ///
-    /// A CTA on a deferred state has its own loads in flight for too little of its life to keep the memory busy.
+    /// A CTA on a deferred or a 16-bit state has its loads in flight for too little of its life to keep the memory busy.
     ///
     /// # Safety
     /// The tables are valid, and have every sequence of the grid.

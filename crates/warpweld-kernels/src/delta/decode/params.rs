@@ -29,12 +29,16 @@ pub struct DecodeParams {
     pub later_ctas: Divisor,
     /// The number of tiles in one head's state.
     pub tiles_per_head: Divisor,
+    /// The number of tiles in a state.
+    pub tiles: u32,
     /// The log2 of the lanes that share a channel.
     pub log2_group_lanes: u32,
     /// Nonzero if the quads of `q` and `k` are aligned to their own size.
     pub aligned: u32,
     /// The number of CTAs that prefetch their tile before the previous kernel has finished.
     pub prefetching_ctas: u32,
+    /// A CTA of a usual or a deferred step prefetches the tile of the CTA that comes this much later in the grid.
+    pub lookahead: u32,
     /// Nonzero if a state of 8 bits is rounded after every token, and not only when it is stored.
     pub rounds_every_token: u32,
 }

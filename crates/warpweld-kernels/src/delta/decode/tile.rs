@@ -97,7 +97,7 @@ impl<'a, const K_BY_V: bool> Tile<'a, K_BY_V> {
             params,
             position,
             lane,
-            state,
+            state: state.with_fixed_rows(is_whole),
             keys,
             is_whole,
             leads: exists & (group == 0),

@@ -159,6 +159,12 @@ impl Token {
         (factors, layer.inverse_norm(q_q) * layer.scale)
     }
 
+    /// The token, or if its sequence has `failed` one that makes the state and the output NaN.
+    #[cfg_attr(gpu, inline(always))]
+    pub fn or_nan(self, failed: bool) -> Self {
+        Self { decay: if failed { f32::NAN } else { self.decay }, ..self }
+    }
+
     /// A word that differs from token to token, for the dither of a state that hardly changes.
     #[cfg_attr(gpu, inline(always))]
     pub fn hash(&self) -> u32 {

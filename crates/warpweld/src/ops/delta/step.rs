@@ -21,6 +21,12 @@ use crate::ops::recurrent::ring::Rings;
 use crate::ops::recurrent::tensors::{kernel_count, rows_aligned};
 use crate::tensor::product;
 
+/// How far a step prefetches ahead of its loads. Mamba-2's deferred step gained nothing from half or twice this.
+const LOOKAHEAD_BYTES: u32 = 8 << 20;
+/// A step on `f32` states prefetches ahead only if it has at most this many waves of CTAs. Its own loads keep the
+/// memory busy, except while the first wave reads from L2.
+const FEW_WAVES: u32 = 4;
+
 /// A launch that has been checked and chosen. It takes any legal call.
 pub(crate) struct Step<P: 'static> {
     kernel: &'static Kernel<P>,
@@ -33,17 +39,19 @@ fn plan(layer: &Layer, dependent: bool) -> Result<(DecodeParams, LaunchConfig)> 
     let tiles_per_head = layer.value_size.div_ceil(TILE_CHANNELS);
     let tiles = layer.heads * tiles_per_head;
     let quad_bytes = QUAD as u64 * if layer.activations == FloatType::F32 { 4 } else { 2 };
+    let blocks = product(&[layer.sequences.count as usize, tiles as usize]);
+    let blocks = kernel_count("sequences", "CTAs", blocks)?;
     let params = DecodeParams {
         layer: *layer,
         later_ctas: Divisor::new(tiles.max(2) - 1),
         tiles_per_head: Divisor::new(tiles_per_head),
+        tiles,
         log2_group_lanes: group_lanes(layer.key_size, PACK).ilog2(),
         aligned: [layer.q, layer.k].iter().all(|input| rows_aligned(input, quad_bytes)).into(),
         prefetching_ctas: 0,
+        lookahead: blocks,
         rounds_every_token: 1,
     };
-    let blocks = product(&[layer.sequences.count as usize, tiles as usize]);
-    let blocks = kernel_count("sequences", "CTAs", blocks)?;
     let (threads, shared_bytes) = (params.threads(), params.shared_bytes());
     Ok((params, LaunchConfig { blocks, threads, cluster: 1, shared_bytes, dependent }))
 }
@@ -70,9 +78,15 @@ impl Step<DecodeParams> {
         let (params, config) = plan(layer, dependent)?;
         let mut step = Self { kernel: kernel_for(&params), config, params };
         step.params.rounds_every_token = (mode == ScanMode::Decode).into();
+        let (resident, is_wide) =
+            (step.resident_ctas(device), layer.states.element == StateType::F32);
         // The slot of a speculating sequence depends on its count, which the guess does not read.
         if layer.sequences.accepted.is_null() {
-            step.params.prefetching_ctas = step.resident_ctas(device);
+            step.params.prefetching_ctas = resident;
+        }
+        if !is_wide || config.blocks <= FEW_WAVES * resident {
+            let tile_bytes = TILE_CHANNELS * layer.key_size * if is_wide { 4 } else { 2 };
+            step.params.lookahead = LOOKAHEAD_BYTES / tile_bytes;
         }
         Ok(step)
     }
@@ -86,7 +100,7 @@ impl Step<DeferredParams> {
             step.kernel = DEFERRED_USUAL[layer.k_by_v as usize];
         }
         let resident = step.resident_ctas(device);
-        (step.params.step.prefetching_ctas, step.params.lookahead) = (resident, resident / 2);
+        (step.params.step.prefetching_ctas, step.params.step.lookahead) = (resident, resident / 2);
         Ok(step)
     }
 
@@ -97,14 +111,13 @@ impl Step<DeferredParams> {
         (tables.offsets, tables.length, tables.checkpoints, tables.zeroes_padding) =
             (DevPtr::NULL, 0, 0, 0);
         // Most states may be plain already, so none is prefetched.
-        (step.params.flushes, step.params.lookahead) = (1, step.config.blocks);
+        step.params.flushes = 1;
         Ok(step)
     }
 
     fn on_rings(layer: &Layer, Rings { pool, layout }: Rings, dependent: bool) -> Result<Self> {
-        let ((step, config), tiles) =
-            (plan(layer, dependent)?, layer.heads * layout.tiles_per_head.value());
-        let params = DeferredParams { step, rings: pool, layout, tiles, lookahead: 0, flushes: 0 };
+        let (step, config) = plan(layer, dependent)?;
+        let params = DeferredParams { step, rings: pool, layout, flushes: 0 };
         let config = LaunchConfig { shared_bytes: params.shared_bytes(), ..config };
         Ok(Self { kernel: DEFERRED_GENERAL[layer.k_by_v as usize], config, params })
     }

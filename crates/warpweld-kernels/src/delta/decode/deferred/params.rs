@@ -22,10 +22,6 @@ pub struct DeferredParams {
     pub rings: Pool,
     /// The layout of each ring.
     pub layout: RingLayout,
-    /// The number of tiles in a state.
-    pub tiles: u32,
-    /// A CTA prefetches the tile of the CTA that comes this much later in the grid.
-    pub lookahead: u32,
     /// Nonzero if the call only writes the states that its sequences start from. The layer then needs only its
     /// sizes, its pool and its tables, which have no tokens and no checkpoints, and zero no padding.
     pub flushes: u32,
@@ -62,7 +58,7 @@ impl DeferredParams {
         let group = self.step.layer.heads_per_key.split(tile.lane.head).0;
         self.layout.inputs(
             self.rings.unchecked_slot(slot),
-            [tile.position, self.tiles],
+            [tile.position, self.step.tiles],
             [group, half],
         )
     }

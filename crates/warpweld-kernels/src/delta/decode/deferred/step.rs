@@ -71,7 +71,7 @@ unsafe fn run<const K_BY_V: bool, const USUAL: bool>(mut params: DeferredParams)
         follow_predecessor();
         let (later_slot, prefetch) = tables.look_ahead(
             step.later_ctas,
-            params.lookahead,
+            step.lookahead,
             #[cfg_attr(gpu, inline(always))]
             |cta, slot| params.prefetch(&Tile::<K_BY_V>::new(step, [cta, 0], USUAL), slot),
         );
