@@ -14,7 +14,7 @@
 //! A CTA is one warpgroup, with 16 tokens in each warp. It computes `K Kᵀ` and `Q Kᵀ` once for up to four
 //! value heads. For each of those, a warp writes its rows of `L` and `M` to shared memory, and inverts its
 //! block of the diagonal in `f32`. It then finds its rows of `Z` by substitution, a block at a time.
-//! Those products take [split](crate::tile::Split) operands, unless the chunk is [well conditioned](conditioning).
+//! Those products take [split](crate::tile::Split) operands, unless the chunk is well conditioned (`conditioning.rs`).
 
 mod conditioning;
 mod gates;
