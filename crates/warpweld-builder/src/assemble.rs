@@ -27,11 +27,12 @@ pub fn assemble(ptxas: &Path, target: Target, module: &str) -> Result<Resources,
 }
 
 /// Fails unless a module assembles with no warning for a chip such as `sm_86`, as that chip's driver must
-/// assemble it. This skips most optimisations, and so says nothing of registers.
+/// assemble it. This skips some optimisations, and so says nothing of registers.
 pub fn validate(ptxas: &Path, chip: &str, module: &str) -> Result<(), Error> {
     let folder = tempfile::tempdir()?;
     let cubin = folder.path().join("module.cubin");
-    let options = ["--warning-as-error", "--Ofast-compile=max", "--gpu-name", chip];
+    // The level `max` takes longer, because it leaves more code to assemble.
+    let options = ["--warning-as-error", "--Ofast-compile=mid", "--gpu-name", chip];
     write_cubin(ptxas, &options, module, &cubin)?;
     // On `sm_120` some instructions become calls into the driver, which then reserves gigabytes for them.
     if String::from_utf8_lossy(&std::fs::read(cubin)?).contains("__cuda_syscall") {

@@ -95,14 +95,14 @@ pub fn check_chips(ptxas: &Path, texts: &Texts) -> Result<()> {
 
 /// Checks that the NVLS reduction reaches the machine code. Without an NVSwitch, the machine code is
 /// the only evidence of this instruction.
-pub fn check_load_reduce(ptxas: &Path, modules: &[Module]) -> Result<()> {
+pub fn check_load_reduce(ptxas: &Path, texts: &Texts) -> Result<()> {
     let nvdisasm = tools::nvdisasm()?;
     for kernel in NVLS_KERNELS {
-        let find = |target| modules.iter().find(|it| it.kernel == kernel && it.target == target);
+        let find = |target: Target| texts.get(&(target.name().into(), kernel.into()));
         for target in [Target::SM_90, Target::SM_100A] {
             let module = find(target).or_else(|| find(Target::SM_90));
             let module = module.with_context(|| format!("there is no kernel `{kernel}`"))?;
-            let code = disassemble(ptxas, &nvdisasm, target, &module.text)?;
+            let code = disassemble(ptxas, &nvdisasm, target, module)?;
             let (count, target) = (code.matches("LDGMC").count(), target.name());
             ensure!(count > 0, "`{kernel}` has no multicast load-reduce on {target}");
             println!("{kernel} has {count} multicast load-reduces on {target}");

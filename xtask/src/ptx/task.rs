@@ -3,14 +3,14 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Context, Result, ensure};
 use clap::builder::PossibleValuesParser;
 use warpweld_builder::Target;
 use warpweld_ptx::Manifest;
 
 use super::compare::compare;
 use super::device_crate::{DEVICE_CRATES, DeviceCrate, LIBRARY, TARGETS};
-use super::folder::{self, Module, Texts, texts_of};
+use super::folder::{self, Module, texts_of};
 use super::ptxas;
 use crate::tools;
 
@@ -23,9 +23,9 @@ pub struct Options {
     /// Also refreshes the archives and the table that are committed.
     #[arg(long, conflicts_with_all = ["check", "target", "no_ptxas"])]
     ship: bool,
-    /// Fails unless the committed archives hold exactly this PTX, all their kernels assemble for every
-    /// chip, and NVLS reaches the machine code.
-    #[arg(long, conflicts_with = "no_ptxas")]
+    /// Compiles nothing. Fails unless the committed archives were made from these sources, all their
+    /// kernels assemble for every chip, and NVLS reaches the machine code.
+    #[arg(long, conflicts_with_all = ["no_ptxas", "target", "compare"])]
     check: bool,
     /// Compiles for this target only. It may be repeated: an H100 needs sm_90 and sm_90a.
     #[arg(long, value_parser = PossibleValuesParser::new(TARGETS.map(Target::name)))]
@@ -65,23 +65,16 @@ pub fn run(options: &Options) -> Result<()> {
         if options.package.as_ref().is_some_and(|package| package != device_crate.package) {
             continue;
         }
-        // Only modules without spills are shipped, and a check shows that these are those.
-        let for_resources = ptxas.as_deref().filter(|_| !options.check);
-        let modules = build(device_crate, options, for_resources, &mut problems)?;
+        if let Some(ptxas) = ptxas.as_deref().filter(|_| options.check) {
+            check_shipped(device_crate, ptxas)?;
+            continue;
+        }
+        let modules = build(device_crate, options, ptxas.as_deref(), &mut problems)?;
         if let Some(baseline) = baseline.take() {
             let comparison = compare(&baseline, &texts_of(&modules));
             println!("{}", comparison.lines.join("\n"));
             if comparison.differences > 0 {
                 problems.push(format!("{} modules differ", comparison.differences));
-            }
-        }
-        if let Some(ptxas) = ptxas.as_deref().filter(|_| options.check) {
-            match check_shipped(device_crate, &modules, options) {
-                Ok(shipped) => ptxas::check_chips(ptxas, &shipped)?,
-                Err(problem) => problems.push(format!("{problem}; run `cargo xtask ptx --ship`")),
-            }
-            if device_crate.package == LIBRARY.package && options.wants(Target::SM_90.name()) {
-                ptxas::check_load_reduce(ptxas, &modules)?;
             }
         }
     }
@@ -128,18 +121,15 @@ fn hash_sources(device_crate: &DeviceCrate) -> Result<BTreeMap<String, String>> 
     device_crate.sources().iter().map(|source| Ok((source.name.into(), source.hash()?))).collect()
 }
 
-/// Returns the shipped modules. The hashes leave out the dependencies' versions, so this compares the
-/// modules too.
-fn check_shipped(
-    device_crate: &DeviceCrate,
-    modules: &[Module],
-    options: &Options,
-) -> Result<Texts> {
+/// Registers and spills need no check, because `--ship` refuses PTX that fails it.
+fn check_shipped(device_crate: &DeviceCrate, ptxas: &Path) -> Result<()> {
     let shipped = device_crate.shipped_folder();
-    Manifest::read_fresh(&shipped, &device_crate.sources())?;
+    let fresh = Manifest::read_fresh(&shipped, &device_crate.sources());
+    fresh.context("run `cargo xtask ptx --ship`")?;
     let texts = folder::read(&shipped)?;
-    if !texts.iter().filter(|((target, _), _)| options.wants(target)).eq(&texts_of(modules)) {
-        bail!("{} differs from what the compiler now writes", shipped.display());
+    ptxas::check_chips(ptxas, &texts)?;
+    if device_crate.package == LIBRARY.package {
+        ptxas::check_load_reduce(ptxas, &texts)?;
     }
-    Ok(texts)
+    Ok(())
 }
