@@ -119,7 +119,10 @@ def main(device, folder, rank):
     old_torch.add_tuple_return()
     graphs = {"cudagraph_mode": "FULL_DECODE_ONLY"}
     fusion = {"fuse_allreduce_rms": True, "fi_allreduce_fusion_max_size_mb": 1}
-    compiled = {"mode": 3, "pass_config": fusion, **graphs}
+    # Inductor may pad the projection's odd width if a timing favours that. The gate's strides
+    # would then differ from those that the next piece of vLLM's graph was compiled for.
+    unpadded = {"inductor_compile_config": {"shape_padding": False}}
+    compiled = {"mode": 3, "pass_config": fusion, **graphs, **unpadded}
     # With one group, the gated norm spans the ranks.
     for name, groups, compilation, checks in (
         ("eager", 1, graphs, [all_reduce, fused_operator, model]),
