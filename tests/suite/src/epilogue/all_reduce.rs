@@ -100,16 +100,17 @@ fn every_algorithm(rank: &Rank) -> Result<()> {
     run(rank, &mut rank.group(32 << 10)?, calls)
 }
 
+/// A residual and RMSNorm, in place and all in bf16.
+fn residual_and_norm(shape: [usize; 2]) -> Case {
+    let narrow = Some(DType::Bf16);
+    Case { residual: narrow, in_place: true, gamma: narrow, ..Case::new(DType::Bf16, shape) }
+}
+
 /// Gemma's steps and GPT-2's have kernels of their own, which random steps would seldom reach.
 fn models_steps(rank: &Rank) -> Result<()> {
     let narrow = Some(DType::Bf16);
     let calls = [[1, 2880], [5, 136]].into_iter().flat_map(|shape| {
-        let usual = Case {
-            residual: narrow,
-            in_place: true,
-            gamma: narrow,
-            ..Case::new(DType::Bf16, shape)
-        };
+        let usual = residual_and_norm(shape);
         let gemma = Case { sandwich: narrow, weight_bias: 1.0, ..usual };
         [
             gemma,
@@ -126,12 +127,7 @@ fn models_steps(rank: &Rank) -> Result<()> {
 fn two_shot_steps(rank: &Rank) -> Result<()> {
     let (narrow, wide) = (Some(DType::Bf16), Some(DType::F32));
     let calls = [[1, 2880], [7, 136]].into_iter().flat_map(|shape| {
-        let usual = Case {
-            residual: narrow,
-            in_place: true,
-            gamma: narrow,
-            ..Case::new(DType::Bf16, shape)
-        };
+        let usual = residual_and_norm(shape);
         let branches = Case { branch: Some([0.22, -1.7]), ..usual };
         [
             Case { format: Some(Format::Fp8PerToken), ..branches },
